@@ -1,0 +1,33 @@
+"""Errors, split by whose fault they are. Each message says what happened and what to do next."""
+
+
+class SandboxError(Exception):
+    """The sandbox cannot do its job. The command line prints the message and exits with 125."""
+
+
+class SetupError(SandboxError):
+    """The machine or the workspace lacks something that we need."""
+
+
+class PolicyError(SandboxError):
+    """A policy is broken. The message gives the file, the line and the cause."""
+
+
+class LaneError(SandboxError):
+    """A lane died, hung or broke the protocol. Never the failure of a command."""
+
+
+class AuditError(SandboxError):
+    """A record cannot be written or read."""
+
+
+class ChangeError(SandboxError):
+    """Changes cannot be applied or undone, and the workspace is as it was."""
+
+
+class ToolError(Exception):
+    """The model asked for something that cannot be done. It becomes an `error` result, never an exception."""
+
+
+class ToolDenied(ToolError):
+    """A tool found, while it ran, that the policy forbids what was asked. It becomes a `denied` result."""

@@ -1,0 +1,1 @@
+"""Mount plans, lanes, backends, the runner and the proxy."""

@@ -1,0 +1,38 @@
+"""A mount plan: everything that a lane can see. A backend turns it into a running lane, and adds nothing."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Mode(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    VIEW = "view"
+    """A copy-on-write view of the source, whose changes land in `Mount.upper`."""
+    LINK = "link"
+    """A symlink whose text is the source. Only at the top of the root file system."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A host path, shown at a path in the lane. A mask is a read-only mount of a mode-000 file or folder."""
+
+    source: str
+    target: str
+    mode: Mode = Mode.READ
+    upper: str = ""
+    work: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    mounts: tuple[Mount, ...]
+    """Parents before children. The backend adds only /proc, /dev and the runner's own code."""
+    env: tuple[tuple[str, str], ...]
+    """The whole environment of a command."""
+    python: str
+    """The interpreter that runs the runner, as the lane sees it."""
+    image: str | None = None
+    """None for the host's toolchain, which is then among the mounts."""
+    generation: int = 0
+    """Grows when a mount has fallen off, so that an otherwise equal plan needs a new lane."""

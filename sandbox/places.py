@@ -1,0 +1,43 @@
+"""Where our own files live. No lane may see the state or the settings."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import platformdirs
+
+_APP = "sandbox"
+
+
+def state_dir() -> Path:
+    return _private(platformdirs.user_state_path(_APP))
+
+
+def config_dir() -> Path:
+    """The user's settings. The folder may not exist yet."""
+    return platformdirs.user_config_path(_APP)
+
+
+def system_config_dir() -> Path:
+    return platformdirs.site_config_path(_APP)
+
+
+def workspace_key(workspace: str) -> str:
+    """A short name for a workspace, given its resolved path."""
+    return hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+
+
+def workspace_state_dir(workspace: str) -> Path:
+    return _private(state_dir() / "workspaces" / workspace_key(workspace))
+
+
+def shipped_dir(name: str) -> Path:
+    """`policies` or `images`: inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    packed = package / "shipped" / name
+    return packed if packed.is_dir() else package.parent / name
+
+
+def _private(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,29 @@
+"""Text for people: nothing that an agent wrote may act on a terminal."""
+
+import re
+
+_SUSPECT = re.compile(r"[^\x20-\x7e\n\t]")
+
+
+def visible(text: str, *, one_line: bool = False) -> str:
+    """Spell out control characters, escape sequences, bidirectional marks and undecodable bytes."""
+    shown = _SUSPECT.sub(_spell, text)
+    return shown.replace("\n", "\\n").replace("\t", "\\t") if one_line else shown
+
+
+def _spell(match: re.Match[str]) -> str:
+    character = match[0]
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
+
+
+def size(count: float) -> str:
+    """A number of bytes as people say it."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.1f}".removesuffix(".0") + f" {unit}"
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
