@@ -1,0 +1,125 @@
+"""What a command's text shows: the values that `analyse` returns.
+
+They are named tuples because a verdict makes dozens of them, and a frozen dataclass costs five times as much to build.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sandbox.model import Effect
+
+
+class Word(NamedTuple):
+    """One argument, after quote removal and after brace, tilde and known-variable expansion."""
+
+    text: str
+    """Parts that are known only at run time stand as they were written."""
+    known: bool = True
+    """Whether bash passes exactly `text`, as exactly one argument."""
+    prefix: str = ""
+    """For a word that is not known: every argument that it becomes starts with this. Empty: it can be anything."""
+    suffix: str = ""
+    """Likewise, every argument that it becomes ends with this."""
+    many: bool = False
+    """Whether it can become no argument, or several."""
+    glob: bool = False
+    """Whether `text` is a file name pattern, and nothing else about the word is unknown."""
+
+    def could_be(self, text: str) -> bool:
+        """Whether `text` may be among the arguments that this word becomes."""
+        if self.known:
+            return text == self.text
+        return text.startswith(self.prefix) and text.endswith(self.suffix)
+
+    @property
+    def could_be_flag(self) -> bool:
+        return self.text.startswith("-") if self.known else self.prefix[:1] in ("", "-")
+
+
+class Redirect(NamedTuple):
+    operator: str
+    """Without its descriptor: `<`, `>`, `>>`, `>|`, `&>`, `&>>`, `<>`, `>&`, `<&`, `<<` or `<<<`."""
+    target: Word
+    """For `<<`, the body of the heredoc."""
+    writes: bool = False
+    """Whether it opens a file for writing. /dev/null, the standard streams and descriptors are not files."""
+
+
+class Command(NamedTuple):
+    """One simple command. Paths are absolute and normalised, but links in them are not resolved.
+
+    A path that comes from a pattern keeps the pattern (`/ws/src/*.py`).
+    """
+
+    words: tuple[Word, ...]
+    """Empty for a bare assignment or redirect."""
+    text: str
+    span: tuple[int, int]
+    """Where it stands in the script. Inside `bash -c`, `eval` or backticks, where the enclosing text stands."""
+    effect: Effect
+    """Of the program, its redirects and its variables together."""
+    reason: str
+    """Why, as a short phrase such as `sort -o writes a file`."""
+    program: str = ""
+    """The last component of the first word. Empty if there is none, or it is known only at run time."""
+    certain: bool = True
+    """False if the effect holds only as far as the text shows.
+
+    A word known at run time could be a writing flag (`find $dir`), a script (`sed -n "${n}p"`) or an expression that
+    bash evaluates, or the command writes in /tmp, where a link may lead anywhere. The read lane makes that safe; the
+    write lane does not. `cat $f` is certain: no argument makes cat write.
+    """
+    opaque: bool = False
+    """Whether the words may not say what runs: the program is named at run time (`$tool x`, `eval "$x"`, `... | sh`),
+    or an earlier command changed what names mean (a function, `alias`, `hash`, `source`). No allow rule covers it, and
+    no deny rule can be ruled out."""
+    wrapper: bool = False
+    """Whether it only runs other commands, which follow it in `Script.commands` (`timeout 5 x`, `bash -c 'x'`, the call
+    of a function). Its effect is its own: read-only, unless a redirect, flag or variable of its own says otherwise."""
+    parent: int | None = None
+    """The index in `Script.commands` of the command that runs this one: a wrapper, `find -exec`, `sudo`, `uv run`."""
+    subcommand: int | None = None
+    """For a program known to have subcommands, the index in `words` of the first word after its global options."""
+    cwd: str | None = None
+    """Where it runs, `git -C` and the like included. None if that is known only at run time."""
+    variables: tuple[str, ...] = ()
+    """Variables that the script puts in its environment: before it, by `env`, or by an earlier `export`; also an
+    earlier plain assignment to a name that may already be exported (PATH). Compare with `is_harmless_variable`."""
+    redirects: tuple[Redirect, ...] = ()
+    """Its own. Those of a compound command (`done > f`) are a command of their own, with no words."""
+    names: tuple[str, ...] = ()
+    """Every argument, flag value and redirect that may be a path. Patterns, scripts and messages are left out where
+    the program is known. Includes `reads` and `writes`."""
+    reads: tuple[str, ...] = ()
+    """Files whose content it is known to read: `cat f` and `< f`, not `ls f`."""
+    writes: tuple[str, ...] = ()
+    """Paths that it is known to create, change or remove, those in /tmp included."""
+    unplaced: bool = False
+    """Whether it names a path that `names` lacks, because the word or the directory is known only at run time."""
+    network: bool = False
+    hosts: tuple[str, ...] = ()
+    """Hosts that its words name, in lower case and without a port."""
+    git_state: bool = False
+    """Whether it changes git's index, refs or configuration."""
+    local: bool = False
+    """Whether it starts or touches a background job, a process or a service on the loopback: `x &`, `kill`, `ps`,
+    `curl localhost`. Only the write lane has those, so its effect is never read-only."""
+    needs: tuple[str, ...] = ()
+    """Usually protected paths that it must write to succeed, such as `.git/config` for `git push -u`. Those of an
+    existing repository are given relative to its root; `git init` and `git clone` give an absolute `.git`."""
+
+
+class Script(NamedTuple):
+    commands: tuple[Command, ...]
+    """Every simple command, wherever it is nested. A substitution comes before the command that uses it."""
+    effect: Effect
+    """The worst among the commands: unknown, then mutating. Unknown if the script is not complete."""
+    complete: bool = True
+    """Whether every character was accounted for. If not, `commands` holds what was understood all the same."""
+    problem: str = ""
+    """Why it is not complete."""
+
+    @property
+    def certain(self) -> bool:
+        return self.complete and all(command.certain for command in self.commands)
