@@ -119,6 +119,8 @@ class Verdict:
     access: Access = NO_ACCESS
     hosts: tuple[str, ...] = ()
     """Hosts that the call's text names. Approving the call approves them."""
+    scratch: bool = False
+    """Whether a read-only call writes to the sandbox's /tmp, so that later calls in a batch must wait for it."""
 
 
 class ChangeKind(StrEnum):

@@ -12,6 +12,8 @@ from pydantic import BaseModel, ConfigDict
 from sandbox.model import Change, Effect, Image, Status
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from sandbox.cancel import Cancel
     from sandbox.policy import Intent, Policy, Scene
     from sandbox.tools.runner import Jobs, OnOutput, Runner
@@ -39,6 +41,8 @@ class Context:
     """By resolved path, the version of each file that the model last read or wrote."""
     on_output: OnOutput | None = None
     cancel: Cancel | None = None
+    loop: AbstractEventLoop | None = None
+    """The caller's event loop, where a user's async tool runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,8 @@ class Outcome:
     notes: tuple[str, ...] = ()
     cwd: str | None = None
     """The working directory for the next call."""
+    cut_short: bool = False
+    """Whether the sandbox ended the command, so that its changes may be half made."""
 
 
 class BaseTool(ABC, Generic[A]):
