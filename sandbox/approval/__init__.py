@@ -1,0 +1,29 @@
+"""Asking a person: prompts, pending requests and saved answers."""
+
+from sandbox.approval.approvals import Approvals
+from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
+from sandbox.approval.pending import Entry, Pending, PendingError
+from sandbox.approval.rendering import headline, label, render
+from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.approval.terminal import Terminal
+
+__all__ = [
+    "Answer",
+    "AnyApprover",
+    "Approvals",
+    "Approver",
+    "Callback",
+    "Choice",
+    "Entry",
+    "Grant",
+    "Pending",
+    "PendingError",
+    "Queued",
+    "Request",
+    "Terminal",
+    "defer",
+    "headline",
+    "label",
+    "render",
+    "yes",
+]

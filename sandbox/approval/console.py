@@ -1,0 +1,116 @@
+"""A terminal that a question can be put to."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import termios
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from sandbox.cancel import Cancel
+
+QUIET = 0.25
+"""Seconds without a key, after a question appears, before keys count as its answer."""
+_RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h\r\x1b[J"
+"""Ends whatever earlier output left in force: an open sequence, margins, hidden text, another character set."""
+
+
+class Console(Protocol):
+    @property
+    def colour(self) -> bool: ...
+
+    def size(self) -> tuple[int, int]:
+        """Columns and rows."""
+
+    def write(self, text: str) -> None: ...
+
+    def ask(self, text: str, cancel: Cancel, fresh: bool) -> str | None:
+        """Show text and read a line. If `fresh`, nothing typed before it could be read counts. None: no answer."""
+
+    def close(self) -> None: ...
+
+
+class Tty:
+    """This process's controlling terminal, held against other prompts until it is closed. OSError if there is none."""
+
+    def __init__(self) -> None:
+        self._fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
+        self._dumb = os.environ.get("TERM", "dumb") == "dumb"
+        self.colour = not self._dumb and not os.environ.get("NO_COLOR")
+        self._turn: int | None = None
+
+    def size(self) -> tuple[int, int]:
+        columns, lines = os.get_terminal_size(self._fd)
+        return columns or 80, lines or 24
+
+    def write(self, text: str) -> None:
+        data = memoryview(text.encode())
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def ask(self, text: str, cancel: Cancel, fresh: bool) -> str | None:
+        wake, waker = os.pipe()
+        try:
+            with cancel.calling(lambda: os.write(waker, b"x")):
+                if not self._take_turn(cancel):
+                    return None
+                shown, _, prompt = text.rpartition("\n")
+                with self._mode(lines=False):
+                    self.write(("\n" if self._dumb else "\n" + _RESET) * fresh + shown + "\n" * bool(shown))
+                    while fresh and self._read(wake, QUIET):
+                        pass
+                with self._mode(lines=True):
+                    self.write(prompt)
+                    line = self._read(wake, None)
+                if not line.endswith(b"\n"):
+                    self.write("\n")
+                    return None
+                return line.decode(errors="replace").strip()
+        except (OSError, termios.error):  # The terminal hung up.
+            return None
+        finally:
+            os.close(wake)
+            os.close(waker)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        if self._turn is not None:
+            os.close(self._turn)
+
+    def _take_turn(self, cancel: Cancel) -> bool:
+        """Two prompts on one terminal would each take the other's answer. A session has one terminal."""
+        if self._turn is None:
+            self._turn = os.open(f"/proc/{os.getsid(0)}" if os.path.exists(f"/proc/{os.getsid(0)}") else "/dev/tty", 0)
+        while not cancel.cancelled:
+            with suppress(BlockingIOError):
+                fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            time.sleep(0.05)
+        return False
+
+    def _read(self, wake: int, timeout: float | None) -> bytes:
+        poll = select.poll()
+        poll.register(self._fd, select.POLLIN)
+        poll.register(wake, select.POLLIN)
+        ready = [fd for fd, _ in poll.poll(timeout and timeout * 1000)]
+        return os.read(self._fd, 4096) if ready == [self._fd] else b""
+
+    @contextmanager
+    def _mode(self, lines: bool) -> Iterator[None]:
+        """Read whole, echoed lines or single, silent keys. Input that is waiting is thrown away before and after."""
+        before = termios.tcgetattr(self._fd)
+        mode = termios.tcgetattr(self._fd)
+        mode[0] |= termios.ICRNL
+        mode[1] |= termios.OPOST | termios.ONLCR
+        editing = termios.ICANON | termios.ECHO
+        mode[3] = (mode[3] | editing if lines else mode[3] & ~editing) | termios.ISIG
+        mode[6][termios.VMIN], mode[6][termios.VTIME] = 1, 0
+        termios.tcsetattr(self._fd, termios.TCSAFLUSH, mode)
+        try:
+            yield
+        finally:
+            termios.tcsetattr(self._fd, termios.TCSAFLUSH, before)

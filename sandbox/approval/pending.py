@@ -1,0 +1,265 @@
+"""Requests that wait for an answer, shared by every process that works on a workspace.
+
+A request is one file that never changes. Its answer is a second file, whose name holds the digest of the first, so
+an answer fits nothing but the request that it was given to. Creating a link and unlinking are atomic: one answer
+wins, and one taker.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.cancel import Cancel
+from sandbox.errors import SandboxError
+from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
+from sandbox.places import workspace_state_dir
+
+VERSION = 1
+EXPIRY = 3600.0
+_KEPT_AFTER_EXPIRY = 7 * 86400.0
+_POLL = 0.05
+_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
+_EXPIRED = Answer(Choice.NO, "The request expired. Make the call again if it is still needed.", channel="queue")
+
+
+class PendingError(SandboxError):
+    """There is no such request, or it can no longer be answered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    request: Request
+    created: float
+    expires: float
+    answer: Answer | None
+    """A no once the request has expired, whatever was answered."""
+    awaited: bool
+    """Whether the caller is still waiting, and so needs no `resume`."""
+    digest: str
+
+
+class Pending:
+    def __init__(self, workspace: str) -> None:
+        self._folder = workspace_state_dir(workspace) / "pending"
+
+    def add(self, request: Request, expiry: float = EXPIRY) -> None:
+        """Queue a request. It and its answer are void after `expiry` seconds."""
+        os.close(self._add(request, expiry, awaited=False))
+
+    def all(self) -> list[Request]:
+        """The requests that can be answered now, oldest first."""
+        return [entry.request for entry in self.entries() if entry.answer is None]
+
+    def entries(self) -> list[Entry]:
+        found = (self.entry(path.stem) for path in self._folder.glob("*.request"))
+        return sorted((entry for entry in found if entry), key=lambda entry: entry.created)
+
+    def get(self, id: str) -> Request | None:
+        entry = self.entry(id)
+        return entry.request if entry else None
+
+    def entry(self, id: str) -> Entry | None:
+        if not _ID.fullmatch(id):
+            return None
+        path = self._request_file(id)
+        try:
+            with path.open("rb") as file:
+                data, held = file.read(), _locked(file.fileno())
+        except FileNotFoundError:
+            return None
+        digest = hashlib.sha256(data).hexdigest()[:32]
+        with _reading(path):
+            stored = _load(data, path)
+            entry = Entry(_request(stored["request"]), stored["created"], stored["expires"], None, held, digest)
+            if (stored["awaited"] and not held) or time.time() > entry.expires + _KEPT_AFTER_EXPIRY:
+                self._remove(id)
+                return None
+        return replace(entry, answer=self._answer_to(entry))
+
+    def find(self, start: str) -> Entry:
+        """The one request whose id starts as typed."""
+        ids = sorted(path.stem for path in self._folder.glob("*.request") if start and path.stem.startswith(start))
+        if len(ids) > 1 and start not in ids:
+            raise PendingError(f"{start} is the start of several ids: {', '.join(ids)}. Type more of it.")
+        entry = self.entry(ids[0]) if ids else None
+        if entry is None:
+            raise PendingError(f"No request {start} is pending in this workspace. `sandbox pending` lists them.")
+        return entry
+
+    def answer(self, id: str | Entry, answer: Answer) -> None:
+        """Record the first answer. Given the entry that a person saw, it answers that one or nothing."""
+        shown = self.find(id) if isinstance(id, str) else id
+        name = shown.request.id
+        now = self.entry(name)
+        if now is None or now.digest != shown.digest:
+            raise PendingError(f"Request {name} was withdrawn or answered meanwhile.")
+        if now.answer is _EXPIRED:
+            raise PendingError(f"Request {name} has expired. The call must be made again.")
+        if answer.choice not in now.request.choices:
+            raise PendingError(f"Request {name} can be answered with: {', '.join(now.request.choices)}.")
+        try:
+            os.close(self._create(self._answer_file(now), {"answer": asdict(answer)}))
+        except FileExistsError:
+            raise PendingError(f"Request {name} has already been answered.") from None
+
+    def wait(self, id: str, timeout: float | None = None, cancel: Cancel | None = None) -> Answer | None:
+        """The answer, which stays to be taken. None after a timeout, a cancellation or a withdrawal."""
+        entry = self.entry(id)
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while entry and self._request_file(id).exists():
+            answer = self._answer_to(entry)
+            if answer or time.monotonic() >= deadline or (cancel and cancel.cancelled):
+                return answer
+            time.sleep(_POLL)
+        return None
+
+    def take(self, id: str) -> tuple[Request, Answer] | None:
+        """Remove an answered or expired request. Only one caller ever gets it."""
+        entry = self.entry(id)
+        return (entry.request, entry.answer) if entry and entry.answer and self._remove(id) else None
+
+    def withdraw(self, id: str) -> None:
+        if _ID.fullmatch(id):
+            self._remove(id)
+
+    def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
+        """Queue the requests for as long as this process waits for their answers."""
+        queued: list[tuple[str, int]] = []
+        try:
+            for request in requests:
+                # One call may ask about several hosts at once.
+                id = f"{request.id}-{os.urandom(2).hex()}" if request.host else request.id
+                queued.append((id, self._add(replace(request, id=id), EXPIRY, awaited=True)))
+            return [self.wait(id, None, cancel) or Answer(Choice.NO, "The request was withdrawn.") for id, _ in queued]
+        finally:
+            for id, descriptor in queued:
+                self._remove(id)
+                os.close(descriptor)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Let callers know that a person is there to answer."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def watched(self) -> bool:
+        try:
+            descriptor = os.open(self._folder, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            return _locked(descriptor, fcntl.LOCK_EX)
+        finally:
+            os.close(descriptor)
+
+    def _add(self, request: Request, expiry: float, awaited: bool) -> int:
+        if not _ID.fullmatch(request.id):
+            raise PendingError(f"{request.id!r} cannot be the id of a request.")
+        now = time.time()
+        stored = {"created": now, "expires": now + expiry, "awaited": awaited, "request": asdict(request)}
+        try:
+            return self._create(self._request_file(request.id), stored)
+        except FileExistsError:
+            raise PendingError(f"Request {request.id} is already pending.") from None
+
+    def _create(self, path: Path, content: dict[str, Any]) -> int:
+        """Make the whole file appear at once. It is locked for as long as the descriptor stays open."""
+        data = json.dumps({"version": VERSION, **content}, default=dict).encode()
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._folder / f".{os.getpid()}-{threading.get_ident()}"
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(data)
+            os.fsync(descriptor)
+            os.link(draft, path)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        finally:
+            draft.unlink()
+        return descriptor
+
+    def _remove(self, id: str) -> bool:
+        try:
+            self._request_file(id).unlink()
+        except FileNotFoundError:
+            return False
+        for path in self._folder.glob(f"{id}.*.answer"):
+            path.unlink(missing_ok=True)
+        return True
+
+    def _answer_to(self, entry: Entry) -> Answer | None:
+        if time.time() > entry.expires:
+            return _EXPIRED
+        path = self._answer_file(entry)
+        with suppress(FileNotFoundError), _reading(path):
+            return Answer(**_load(path.read_bytes(), path)["answer"])
+        return None
+
+    def _request_file(self, id: str) -> Path:
+        return self._folder / f"{id}.request"
+
+    def _answer_file(self, entry: Entry) -> Path:
+        return self._folder / f"{entry.request.id}.{entry.digest}.answer"
+
+
+def _locked(descriptor: int, probe: int = fcntl.LOCK_SH) -> bool:
+    try:
+        fcntl.flock(descriptor, probe | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        raise PendingError(f"{path} is damaged ({error!r}). Delete it, and make the call again.") from None
+
+
+def _load(data: bytes, path: Path) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(data)
+    if stored["version"] > VERSION:
+        raise PendingError(f"{path} has format {stored['version']}, from a newer release. Upgrade sandbox to read it.")
+    return stored
+
+
+def _request(stored: dict[str, Any]) -> Request:
+    verdict = stored["verdict"]
+    access = {name: tuple(value) if isinstance(value, list) else value for name, value in verdict["access"].items()}
+    parts = (Part(**_judged(part) | {"span": part["span"] and tuple(part["span"])}) for part in verdict["parts"])
+    verdict = _judged(verdict) | {
+        "parts": tuple(parts),
+        "lane": Lane(verdict["lane"]),
+        "access": Access(**access),
+        "hosts": tuple(verdict["hosts"]),
+    }
+    changes = tuple(Change(**change | {"kind": ChangeKind(change["kind"])}) for change in stored["changes"])
+    grants = tuple(Grant(**grant) for grant in stored["grants"])
+    return Request(**stored | {"verdict": Verdict(**verdict), "changes": changes, "grants": grants})
+
+
+def _judged(stored: dict[str, Any]) -> dict[str, Any]:
+    rule = stored["rule"] and Origin(**stored["rule"])
+    return stored | {"effect": Effect(stored["effect"]), "action": Action(stored["action"]), "rule": rule}

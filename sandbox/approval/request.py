@@ -1,0 +1,113 @@
+"""What a person is asked, and what they can answer."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from sandbox.model import Change, Verdict
+
+
+class Choice(StrEnum):
+    ONCE = "once"
+    SESSION = "session"
+    """Yes, and allow the request's rules until this sandbox closes."""
+    ALWAYS = "always"
+    """Yes, and save the request's rules for this workspace."""
+    ACCEPT_EDITS = "accept_edits"
+    """Yes, and accept all ordinary edits until this sandbox closes."""
+    DIRECT = "direct"
+    """Drop the preview's changes, and run the command again in the write lane."""
+    NO = "no"
+    LATER = "later"
+    """Leave the call pending."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    choice: Choice
+    message: str = ""
+    """For the model."""
+    by: str = ""
+    channel: str = ""
+    """How the answer came, such as terminal, callback, flag or queue."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "choice", Choice(self.choice))
+
+    @property
+    def approved(self) -> bool:
+        return self.choice not in (Choice.NO, Choice.LATER)
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Grant:
+    """An allow rule that an answer can add."""
+
+    kind: str
+    """bash, edit, read, host or tool."""
+    pattern: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.pattern}"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    """The call's id."""
+    workspace: str
+    tool: str
+    args: Mapping[str, Any]
+    cwd: str
+    verdict: Verdict
+    """Why a person is asked: the verdict on the changes where there are some, else on the call."""
+    changes: tuple[Change, ...] = ()
+    exit_code: int | None = None
+    output: str = ""
+    """What the preview printed."""
+    binding: str = ""
+    """A digest of exactly what would happen."""
+    host: str = ""
+    """Set when a running call wants to connect to a host that no rule names."""
+    port: int = 0
+    timed_out: bool = False
+    """Whether the preview was cut short, so that its changes may be half done."""
+    grants: tuple[Grant, ...] = ()
+    """What `session` and `always` would allow. `Approvals` fills it in."""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that the pipeline needs to resume the call. Never shown."""
+
+    @property
+    def command(self) -> str | None:
+        command = self.args.get("command") if self.tool == "bash" else None
+        return command if isinstance(command, str) else None
+
+    @property
+    def previewed(self) -> bool:
+        return self.command is not None and bool(self.changes)
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        """The answers that make sense here, in the order in which to offer them."""
+        offered = {
+            Choice.ONCE: True,
+            Choice.SESSION: bool(self.grants),
+            Choice.ALWAYS: bool(self.grants),
+            Choice.ACCEPT_EDITS: any(not change.protected for change in self.changes),
+            Choice.DIRECT: self.previewed,
+            Choice.NO: True,
+        }
+        return tuple(choice for choice, fits in offered.items() if fits)
+
+
+def user_name() -> str:
+    """Who answers on this machine. The environment has no say in it."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid {os.getuid()}"
