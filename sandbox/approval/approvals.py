@@ -13,6 +13,8 @@ from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from sandbox.policy import PolicySource
 
 NO_APPROVER = "It needs a person's approval, and this sandbox has no approver."
@@ -26,11 +28,17 @@ class Approvals:
         """Attach the rules that `session` and `always` would add. Queue a deferred request in this form."""
         return request
 
-    def ask(self, requests: Sequence[Request], approver: AnyApprover | None, cancel: Cancel | None = None) -> list[Answer]:
+    def ask(
+        self,
+        requests: Sequence[Request],
+        approver: AnyApprover | None,
+        cancel: Cancel | None = None,
+        loop: AbstractEventLoop | None = None,
+    ) -> list[Answer]:
         """One answer a request. It holds no lock, and raises nothing that an approver did."""
         if approver is None or not requests:
             return [Answer(Choice.NO, NO_APPROVER, channel="none")] * len(requests)
-        asked = approver if isinstance(approver, Approver) else Callback(approver)
+        asked = approver if isinstance(approver, Approver) else Callback(approver, loop)
         if asked.prompt:
             requests = [self.prepare(request) for request in requests]
             answers = _in_time(asked, requests, 600.0, cancel or Cancel())

@@ -81,7 +81,9 @@ def _named(width: int, change: Change, note: str = "") -> Iterator[Row]:
     alert = stands_out(change)
     spans: list[Span] = [(f"{change.kind:<9}", Style.ALERT if alert else Style.PLAIN)]
     # The flags come before the name, which therefore cannot push them away.
-    spans += [("PROTECTED ", Style.ALERT)] * change.protected + [("POINTS OUTSIDE ", Style.ALERT)] * change.points_outside
+    spans += [("PROTECTED ", Style.ALERT)] * change.protected + [
+        ("POINTS OUTSIDE ", Style.ALERT)
+    ] * change.points_outside
     spans.append((change.path + "/" * change.folder, Style.BOLD if alert else Style.PLAIN))
     extras = (
         (f"+{change.added:,}" if change.added else "", Style.ADDED),

@@ -14,17 +14,19 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
 from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
 from sandbox.places import workspace_state_dir
+
+T = TypeVar("T")
 
 VERSION = 1
 EXPIRY = 3600.0
@@ -172,7 +174,7 @@ class Pending:
     def _add(self, request: Request, expiry: float, awaited: bool) -> int:
         if not _ID.fullmatch(request.id):
             raise PendingError(f"{request.id!r} cannot be the id of a request.")
-        now = time.time()
+        now, request = time.time(), replace(request, args=dict(request.args), context=dict(request.context))
         stored = {"created": now, "expires": now + expiry, "awaited": awaited, "request": asdict(request)}
         try:
             return self._create(self._request_file(request.id), stored)
@@ -246,20 +248,25 @@ def _load(data: bytes, path: Path) -> dict[str, Any]:
 
 
 def _request(stored: dict[str, Any]) -> Request:
-    verdict = stored["verdict"]
-    access = {name: tuple(value) if isinstance(value, list) else value for name, value in verdict["access"].items()}
-    parts = (Part(**_judged(part) | {"span": part["span"] and tuple(part["span"])}) for part in verdict["parts"])
-    verdict = _judged(verdict) | {
-        "parts": tuple(parts),
-        "lane": Lane(verdict["lane"]),
-        "access": Access(**access),
-        "hosts": tuple(verdict["hosts"]),
-    }
-    changes = tuple(Change(**change | {"kind": ChangeKind(change["kind"])}) for change in stored["changes"])
-    grants = tuple(Grant(**grant) for grant in stored["grants"])
-    return Request(**stored | {"verdict": Verdict(**verdict), "changes": changes, "grants": grants})
+    return _revive(
+        Request,
+        stored,
+        verdict=lambda verdict: _judged(
+            Verdict,
+            verdict,
+            lane=Lane,
+            access=lambda access: _revive(Access, access),
+            parts=lambda parts: [_judged(Part, part) for part in parts],
+        ),
+        changes=lambda changes: [_revive(Change, change, kind=ChangeKind) for change in changes],
+        grants=lambda grants: [Grant(**grant) for grant in grants],
+    )
 
 
-def _judged(stored: dict[str, Any]) -> dict[str, Any]:
-    rule = stored["rule"] and Origin(**stored["rule"])
-    return stored | {"effect": Effect(stored["effect"]), "action": Action(stored["action"]), "rule": rule}
+def _judged(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[[Any], object]) -> T:
+    return _revive(kind, stored, effect=Effect, action=Action, rule=lambda rule: rule and Origin(**rule), **convert)
+
+
+def _revive(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[[Any], object]) -> T:
+    values = {name: convert[name](value) if name in convert else value for name, value in stored.items()}
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})

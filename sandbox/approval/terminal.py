@@ -44,7 +44,9 @@ class Terminal(Approver):
             try:
                 return dialogue.many(requests) if len(requests) > 1 else [dialogue.one(requests[0])]
             except EOFError:
-                return [Answer(Choice.NO, "The prompt was closed without an answer.", channel="terminal")] * len(requests)
+                return [Answer(Choice.NO, "The prompt was closed without an answer.", channel="terminal")] * len(
+                    requests
+                )
 
 
 class _Dialogue:
