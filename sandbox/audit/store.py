@@ -1,0 +1,203 @@
+"""The SQLite file and its format.
+
+`records` is the truth: append-only JSON bodies, each hashed together with the hash before it. `calls` is one narrow
+row a call, for filtering, and follows from the records by `opening` and `amendment` alone, so that it can be checked.
+`policies` holds each policy's text once, under the hash by which records name it.
+"""
+
+import hashlib
+import json
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from sandbox.errors import AuditError
+from sandbox.places import workspace_state_dir
+
+FORMAT = 1
+FILE_NAME = "audit.db"
+GENESIS = "0" * 64
+OPEN = "open"
+"""The stored status of a call with no outcome yet. Readers tell running from interrupted by its writer."""
+PATIENCE = 30.0
+"""Seconds to wait for another process's write."""
+
+Record = dict[str, Any]
+
+_APPLICATION = int.from_bytes(b"SBXA")
+TABLES = (
+    "CREATE TABLE records (seq INTEGER PRIMARY KEY, body TEXT NOT NULL, hash TEXT NOT NULL)",
+    "CREATE TABLE calls (seq INTEGER PRIMARY KEY, last INTEGER NOT NULL, time REAL NOT NULL, status TEXT NOT NULL,"
+    " tool TEXT NOT NULL, action TEXT NOT NULL, asked INTEGER NOT NULL, id TEXT NOT NULL, run TEXT NOT NULL,"
+    " agent TEXT NOT NULL, records TEXT NOT NULL, paths TEXT NOT NULL, text TEXT NOT NULL)",
+    "CREATE TABLE policies (hash TEXT NOT NULL, digest TEXT PRIMARY KEY, text TEXT NOT NULL)",
+    "CREATE TABLE running (writer TEXT PRIMARY KEY)",
+)
+_OPEN_CALL = "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_AMEND_CALL = (
+    "UPDATE calls SET last = ?1, records = records || ',' || ?1, status = coalesce(?2, status),"
+    " asked = max(asked, ?3), paths = paths || ?4 WHERE seq = ?5"
+)
+_creating = threading.Lock()
+
+
+def log_path(workspace: str) -> Path:
+    return workspace_state_dir(workspace) / FILE_NAME
+
+
+def encode(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # orjson refuses the lone surrogates that stand for undecodable bytes
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def decode(body: str | bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except ValueError:
+        return json.loads(body)
+
+
+def link(previous: str, body: bytes) -> str:
+    return hashlib.sha256(previous.encode() + body).hexdigest()
+
+
+def storable(text: str) -> str:
+    """Text that SQLite can hold and compare to its end."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def strings(value: object) -> Iterator[str]:
+    """Every string in a JSON value, but for the keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings(item)
+
+
+def opening(record: Record) -> tuple[Any, ...]:
+    """The row of `calls` that a `call` record starts."""
+    seq, verdict = record["seq"], record["verdict"]
+    words = [*strings(record["args"])]
+    if verdict and verdict["rule"]:
+        words.append(verdict["rule"]["text"])
+    return (
+        seq,
+        seq,
+        record["time"],
+        OPEN,
+        storable(record["tool"]),
+        verdict["action"] if verdict else "",
+        0,
+        storable(record["id"]),
+        storable(record["run"]),
+        storable(record["agent"]),
+        str(seq),
+        _lines([record["path"]]) if record["path"] else "",
+        storable("\n".join(words).casefold()),
+    )
+
+
+def amendment(record: Record) -> tuple[str | None, int, str]:
+    """What a later record does to its call's row: a new status if any, whether someone was asked, more paths."""
+    match record["kind"]:
+        case "outcome":
+            paths = [change["path"] for change in record["changes"]] + (record["touched"] or [])
+            return record["status"], 0, _lines(paths) if paths else ""
+        case "approval":
+            return None if record["late"] else OPEN, 1, ""
+    return None, 0, ""
+
+
+def _lines(paths: list[str]) -> str:
+    return storable("".join(f"\n{path}/" for path in dict.fromkeys(paths)))
+
+
+def append(db: sqlite3.Connection, record: Record) -> int:
+    """Add a record to the chain, inside the caller's write transaction. `of` names the record that began its call."""
+    seq, previous = head(db)
+    record["seq"] = seq = seq + 1
+    record["time"] = time.time()
+    body = encode(record)
+    db.execute("INSERT INTO records VALUES (?, CAST(? AS TEXT), ?)", (seq, body, link(previous, body)))
+    if record["kind"] == "call":
+        db.execute(_OPEN_CALL, opening(record))
+    elif record.get("of"):
+        db.execute(_AMEND_CALL, (seq, *amendment(record), record["of"]))
+    return seq
+
+
+def head(db: sqlite3.Connection) -> tuple[int, str]:
+    return db.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone() or (0, GENESIS)
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection, mode: str = "IMMEDIATE") -> Iterator[None]:
+    db.execute(f"BEGIN {mode}")
+    with db:
+        yield
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    """Commits survive the death of the process at once, and of the machine once the write-ahead file is synced."""
+    # Closing any descriptor of a file drops the process's locks on it, so no thread may connect before this one is shut.
+    with _creating, suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    db = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
+    try:
+        if is_blank(db):
+            _create(db)
+        check_format(db, path)
+        _use_write_ahead(db)
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA secure_delete = FAST")
+        db.execute("PRAGMA wal_autocheckpoint = 4000")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def is_blank(db: sqlite3.Connection) -> bool:
+    return not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+
+
+def check_format(db: sqlite3.Connection, path: Path) -> None:
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION:
+        raise AuditError(f"{path} is not an audit log or bundle.")
+    version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise AuditError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade sandbox.")
+
+
+def _create(db: sqlite3.Connection) -> None:
+    db.execute("PRAGMA page_size = 2048")
+    with transaction(db):
+        if is_blank(db):
+            for table in TABLES:
+                db.execute(table)
+            db.execute(f"PRAGMA application_id = {_APPLICATION}")
+            db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _use_write_ahead(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for the lock that this change needs, so two first writers take turns here."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            head(db)
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.002)
