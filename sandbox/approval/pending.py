@@ -267,6 +267,6 @@ def _judged(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[
     return _revive(kind, stored, effect=Effect, action=Action, rule=lambda rule: rule and Origin(**rule), **convert)
 
 
-def _revive(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[[Any], object]) -> T:
+def _revive(kind: Callable[..., T], stored: dict[str, Any], /, **convert: Callable[[Any], object]) -> T:
     values = {name: convert[name](value) if name in convert else value for name, value in stored.items()}
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
