@@ -5,8 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import select
+import socket
 import termios
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
@@ -15,7 +15,7 @@ from sandbox.cancel import Cancel
 
 QUIET = 0.25
 """Seconds without a key, after a question appears, before keys count as its answer."""
-_RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h\r\x1b[J"
+_RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h"
 """Ends whatever earlier output left in force: an open sequence, margins, hidden text, another character set."""
 
 
@@ -26,9 +26,7 @@ class Console(Protocol):
     def size(self) -> tuple[int, int]:
         """Columns and rows."""
 
-    def write(self, text: str) -> None: ...
-
-    def ask(self, text: str, cancel: Cancel, fresh: bool) -> str | None:
+    def ask(self, text: str, fresh: bool, cancel: Cancel) -> str | None:
         """Show text and read a line. If `fresh`, nothing typed before it could be read counts. None: no answer."""
 
     def close(self) -> None: ...
@@ -47,57 +45,56 @@ class Tty:
         columns, lines = os.get_terminal_size(self._fd)
         return columns or 80, lines or 24
 
-    def write(self, text: str) -> None:
-        data = memoryview(text.encode())
+    def _write(self, text: str) -> None:
+        data = memoryview(text.encode(errors="replace"))
         while data:
             data = data[os.write(self._fd, data) :]
 
-    def ask(self, text: str, cancel: Cancel, fresh: bool) -> str | None:
-        wake, waker = os.pipe()
+    def ask(self, text: str, fresh: bool, cancel: Cancel) -> str | None:
+        wake, waker = socket.socketpair()
+        with wake, waker, cancel.calling(waker.close):
+            return self.converse(text, fresh, wake.fileno())
+
+    def converse(self, text: str, fresh: bool, wake: int) -> str | None:
+        """`ask`, given up as soon as the descriptor `wake` can be read."""
+        shown, newline, prompt = text.rpartition("\n")
         try:
-            with cancel.calling(lambda: os.write(waker, b"x")):
-                if not self._take_turn(cancel):
-                    return None
-                shown, _, prompt = text.rpartition("\n")
-                with self._mode(lines=False):
-                    self.write(("\n" if self._dumb else "\n" + _RESET) * fresh + shown + "\n" * bool(shown))
-                    while fresh and self._read(wake, QUIET):
-                        pass
-                with self._mode(lines=True):
-                    self.write(prompt)
+            if not self._take_turn(wake):
+                return None
+            with self._mode(lines=False):
+                self._write(("\n" if self._dumb else f"{_RESET}\n\x1b[J") * fresh + shown + newline)
+                while fresh and self._read(wake, QUIET):
+                    pass
+            with self._mode(lines=True):
+                self._write(prompt)
+                line = b""
+                try:
                     line = self._read(wake, None)
-                if not line.endswith(b"\n"):
-                    self.write("\n")
-                    return None
-                return line.decode(errors="replace").strip()
+                finally:
+                    self._write("" if line.endswith(b"\n") else "\n")
         except (OSError, termios.error):  # The terminal hung up.
             return None
-        finally:
-            os.close(wake)
-            os.close(waker)
+        return line.decode(errors="replace").strip() if line.endswith(b"\n") else None
 
     def close(self) -> None:
         os.close(self._fd)
         if self._turn is not None:
             os.close(self._turn)
 
-    def _take_turn(self, cancel: Cancel) -> bool:
+    def _take_turn(self, wake: int) -> bool:
         """Two prompts on one terminal would each take the other's answer. A session has one terminal."""
         if self._turn is None:
-            self._turn = os.open(f"/proc/{os.getsid(0)}" if os.path.exists(f"/proc/{os.getsid(0)}") else "/dev/tty", 0)
-        while not cancel.cancelled:
+            leader = f"/proc/{os.getsid(0)}"
+            self._turn = os.open(leader if os.path.exists(leader) else "/dev/tty", os.O_RDONLY)
+        while True:
             with suppress(BlockingIOError):
                 fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
-            time.sleep(0.05)
-        return False
+            if _ready([wake], 0.05):
+                return False
 
     def _read(self, wake: int, timeout: float | None) -> bytes:
-        poll = select.poll()
-        poll.register(self._fd, select.POLLIN)
-        poll.register(wake, select.POLLIN)
-        ready = [fd for fd, _ in poll.poll(timeout and timeout * 1000)]
-        return os.read(self._fd, 4096) if ready == [self._fd] else b""
+        return os.read(self._fd, 4096) if _ready([self._fd, wake], timeout) == [self._fd] else b""
 
     @contextmanager
     def _mode(self, lines: bool) -> Iterator[None]:
@@ -114,3 +111,10 @@ class Tty:
             yield
         finally:
             termios.tcsetattr(self._fd, termios.TCSAFLUSH, before)
+
+
+def _ready(descriptors: list[int], timeout: float | None) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(timeout and timeout * 1000)]

@@ -151,7 +151,7 @@ class _Dialogue:
         yield from rows(self._width, "", *row)
 
     def _read(self, lines: list[Row], prompt: str, fresh: bool) -> str:
-        line = self._console.ask(paint(lines, self._console.colour) + prompt, self._cancel, fresh)
+        line = self._console.ask(paint(lines, self._console.colour) + prompt, fresh, self._cancel)
         if line is None:
             raise EOFError
         return line
