@@ -1,0 +1,27 @@
+"""Schema, layers, matching and verdicts. Pure, but for loading."""
+
+from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
+from sandbox.policy.paths import escape_pattern
+from sandbox.policy.policy import Policy
+from sandbox.policy.reader import dump_rules, read_rules
+from sandbox.policy.scene import Intent, Scene, resolver, within
+from sandbox.policy.schema import Rule
+from sandbox.policy.settings import ExtraMount
+from sandbox.policy.source import PolicySource
+
+__all__ = [
+    "SHIPPED",
+    "ExtraMount",
+    "Intent",
+    "Policy",
+    "PolicySource",
+    "Rule",
+    "Scene",
+    "dump_rules",
+    "escape_pattern",
+    "grants_file",
+    "read_rules",
+    "resolver",
+    "within",
+    "workspace_file",
+]

@@ -1,0 +1,147 @@
+"""Verdicts for the file tools, for the user's own tools, and for what a preview changed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
+from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.rulebook import Rulebook, strictest
+from sandbox.policy.scene import Intent, Scene, within
+
+_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+_NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN, 0)
+
+
+def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
+    scratch = bool(intent.edits) and all(scene.in_scratch(path) for path in intent.edits)
+    effect = Effect.READ_ONLY if scratch else intent.effect
+    default = book.defaults[effect]
+    rule = book.tool_rule(intent.tool, default)
+    parts = [rule.part(intent.tool, effect)] if rule else []
+    if intent.needs_approval:
+        action = strictest(Action.ASK, Action.ASK if rule else default)
+        parts.append(Part(intent.tool, effect, action, "this tool always needs approval", _NEEDS_APPROVAL))
+
+    files, readable, writable = [], [], []
+    for path in intent.reads:
+        if book.hiding(path, scene) or not book.is_visible(path, scene):
+            parts.append(read_part(book, path, scene))
+            if book.hiding(path, scene):
+                files.append(path)
+            if not book.is_visible(path, scene):
+                readable.append(path)
+    for path in intent.edits:
+        parts.append(_edit_part(book, path, scene, rule))
+        if scene.in_workspace(path) and book.guarded_edits.find(path):
+            writable.append(path)
+
+    if not rule and (scratch or not intent.edits):
+        action = default
+        if default is Action.PREVIEW:
+            action = Action.ALLOW if effect is Effect.READ_ONLY and not intent.on_host else Action.ASK
+        parts.append(Part(intent.tool, effect, action, explain_default(_describe(intent, effect), effect, action)))
+    lane = Lane.HOST if intent.on_host else Lane.READ if effect is Effect.READ_ONLY else Lane.WRITE
+    access = NO_ACCESS
+    if files or readable or writable:
+        access = Access(files=tuple(files), readable=tuple(readable), writable=tuple(writable))
+    return book.verdict(parts, lane, access, effect=effect, scratch=scratch)
+
+
+def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Verdict:
+    changes = list(changes)
+    default = book.defaults[Effect.MUTATING]
+    parts = []
+    undecided = []
+    for change in changes:
+        path = os.path.join(scene.workspace, change.path)
+        hidden = None if change.kind is ChangeKind.CREATED else book.hiding(path, scene, change.folder)
+        entry = book.guarded_edits.find(path, change.folder, default=default)
+        if hidden and hidden.action is Action.DENY:
+            entry = hidden
+        if entry := entry or hidden:
+            parts.append(path_part(entry, change.path, Effect.MUTATING))
+        elif change.points_outside and default is not Action.DENY:
+            reason = f"{change.path} is a link that leads out of the workspace"
+            parts.append(Part(change.path, Effect.MUTATING, Action.ASK, reason))
+        elif entry := book.allowed_edits.find(path, change.folder, default=default):
+            parts.append(entry.part(change.path, Effect.MUTATING))
+        else:
+            undecided.append(change)
+
+    # A new folder needs no rule of its own if it is made to hold something that has one.
+    holders = {folder for part in parts for folder in _folders_above(part.text)} if undecided else set()
+    undecided = [c for c in undecided if not (c.folder and c.kind is ChangeKind.CREATED and c.path in holders)]
+    if not undecided and parts:
+        return book.verdict(parts)
+    action = Action.ALLOW if not undecided else Action.ASK if default is Action.PREVIEW else default
+    reason = f"no rule allows the change to {undecided[0].path}" if undecided else "nothing changed"
+    if len(undecided) > 1:
+        reason += f", or {len(undecided) - 1:,} more"
+    if undecided and action is Action.ALLOW:
+        reason = "`defaults.mutating` allows changes"
+    verdict = book.verdict([*parts, Part("", Effect.MUTATING, action, reason)])
+    return replace(verdict, parts=verdict.parts[:-1])
+
+
+def read_part(book: Rulebook, path: str, scene: Scene) -> Part:
+    """For a path that is hidden, or that lanes do not have."""
+    text = shown(path, scene)
+    default = book.defaults[Effect.READ_ONLY if book.is_visible(path, scene) else "outside"]
+    entry = book.hiding(path, scene) or book.hiding(path, scene, folder=True)
+    if entry and entry.decides(default):
+        return path_part(entry, text, Effect.READ_ONLY)
+    if any(within(path, folder) for folder in _KERNEL_FOLDERS):
+        return Part(text, Effect.READ_ONLY, Action.DENY, f"{text} shows the host's processes or devices")
+    if not entry and (allowed := book.allowed_reads.find(path, True, default=default)):
+        return allowed.part(text, Effect.READ_ONLY)
+    return Part(text, Effect.READ_ONLY, default, explain_default(f"{text} is outside the workspace", "outside", default))
+
+
+def _edit_part(book: Rulebook, path: str, scene: Scene, tool_rule: Entry | None) -> Part:
+    text = shown(path, scene)
+    if hidden := book.hiding(path, scene):
+        return replace(path_part(hidden, text, Effect.MUTATING), action=Action.DENY)
+    if scene.in_scratch(path):
+        return Part(text, Effect.READ_ONLY, Action.ALLOW, f"{text} is in the sandbox's own /tmp")
+    if not scene.in_workspace(path):
+        reason = f"{text} is outside the workspace, where nothing can be written. Use the workspace or /tmp"
+        return Part(text, Effect.MUTATING, Action.DENY, reason)
+    default = book.defaults[Effect.MUTATING]
+    if entry := book.guarded_edits.find(path, default=default):
+        return path_part(entry, text, Effect.MUTATING)
+    if entry := book.allowed_edits.find(path, default=default) or tool_rule:
+        return entry.part(text, Effect.MUTATING)
+    action = Action.ASK if default is Action.PREVIEW and not book.settings.prompts else default
+    return Part(text, Effect.MUTATING, action, explain_default(f"it changes {text}", Effect.MUTATING, action))
+
+
+def path_part(entry: Entry, text: str, effect: Effect) -> Part:
+    """The part for a hidden or protected path. Its reason names the path, which a rule's own reason cannot."""
+    state = "hidden" if entry.rule.read else "protected"
+    why = f". {entry.rule.reason}" if entry.rule.reason else f" by the rule `{entry.origin.text}`"
+    return Part(text, effect, entry.action, f"{text} is {state}{why}", entry.origin)
+
+
+def explain_default(fact: str, key: str, action: Action) -> str:
+    if action is not Action.DENY:
+        return fact
+    return f"{fact}, and this policy denies that (`defaults.{key}`). Use another way, or ask the user to allow it"
+
+
+def shown(path: str, scene: Scene) -> str:
+    """A path as people name it: from the top of the workspace where it lies there."""
+    return path[len(scene.workspace) :].lstrip("/") or "." if scene.in_workspace(path) else path
+
+
+def _describe(intent: Intent, effect: Effect) -> str:
+    if effect is Effect.READ_ONLY:
+        return f"{intent.tool} changes nothing" + (" in the workspace" if intent.edits else "")
+    return f"{intent.tool} runs on the host, outside the sandbox" if intent.on_host else f"{intent.tool} changes state"
+
+
+def _folders_above(path: str) -> Iterable[str]:
+    while path := path.rpartition("/")[0]:
+        yield path

@@ -1,0 +1,178 @@
+"""The patterns of `read` and `edit` rules, and an index that finds the few worth trying on a path."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+from sandbox.policy.scene import within
+
+T = TypeVar("T")
+
+_MAGIC = re.compile(r"[*?\[\]\\]")
+_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+_CACHED_FOLDERS = 50_000
+
+
+def check_pattern(text: str) -> None:
+    """Refuse what gitignore would silently take for something else."""
+    if text.startswith("!"):
+        raise ValueError("a pattern cannot be negated. List what the rule spares under `except`")
+    if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", text):
+        raise ValueError("gitignore patterns have no {a,b}. Write one rule for each")
+    if re.search(r"\\(?:\w|$)", text.replace("\\\\", "")):
+        raise ValueError("folders are separated by /, and a backslash only escapes the next character")
+    if ".." in re.sub(r"^(\.\./)*(\.\.$)?", "", text).split("/"):
+        raise ValueError("`..` can stand only at the start of a pattern")
+    if "[" in text:
+        _regex(text)
+
+
+def escape_pattern(name: str) -> str:
+    """The pattern text that stands for exactly this name or path."""
+    return re.sub(r"[*?\[\]\\{]|^[!#~$ ]| $", r"\\\g<0>", name)
+
+
+def composed(path: str) -> str:
+    return path if path.isascii() else unicodedata.normalize("NFC", path)
+
+
+@cache
+def _regex(glob: str) -> re.Pattern[str]:
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
+    source, _ = GitIgnoreSpecPattern.pattern_to_regex("\\" + glob if glob.startswith("#") else glob)
+    if source is None:
+        raise ValueError("a `[` is not closed. Write `\\[` for the character itself")
+    # A file's name may hold a newline, which `.` would stop at and `$` would forgive.
+    return re.compile(re.sub(r"(?<!\\)\$", r"\\Z", source), re.DOTALL)
+
+
+class Pattern(NamedTuple):
+    """A gitignore pattern, split into the folder that it starts from and the rest."""
+
+    base: str
+    glob: str
+    """Relative to `base`. Empty for `base` itself and all below it; `/` if that must be a folder."""
+    anywhere: bool = False
+    """Whether it matches outside `base` too, as a bare name in a deny rule does."""
+
+    def matches(self, path: str, folder: bool) -> bool:
+        if within(path, self.base):
+            rest = path[len(self.base) :].lstrip("/")
+        elif self.anywhere:
+            rest = path[1:]
+        else:
+            return False
+        if self.glob in ("", "/"):
+            return bool(rest) or folder or not self.glob
+        if not rest:
+            return self.glob in ("/**", "**") and folder
+        return _regex(self.glob).search(rest + "/" if folder else rest) is not None
+
+    def may_match_below(self, folder: str) -> bool:
+        return self.anywhere or within(self.base, folder) or (within(folder, self.base) and bool(self.glob))
+
+
+def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tuple[Pattern, ...]:
+    """Each reading of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
+    text = composed(text)
+    if found := _HOME.match(text):
+        return _on_host(home, text[found.end() :])
+    if text.startswith("//"):
+        return _on_host("/", text)
+    if text == ".." or text.startswith("../"):
+        return _on_host(workspace, text)
+    if text.startswith("/") and text != "/" and not _MAGIC.search(text.split("/")[1]):
+        return _anchored(workspace, text), *_on_host("/", text)
+    if text.startswith("**/") or ("/" not in text.rstrip("/") and text not in (".", "./", "/")):
+        return (Pattern(composed(workspace), text, anywhere and bool(text.strip("*/"))),)
+    return (_anchored(workspace, text),)
+
+
+def _anchored(root: str, text: str) -> Pattern:
+    names = [name for name in text.split("/") if name not in ("", ".")]
+    fixed = next((index for index, name in enumerate(names) if _MAGIC.search(name)), len(names))
+    glob = "".join("/" + name for name in names[fixed:]) + ("/" if text.endswith("/") else "")
+    return Pattern(composed(os.path.normpath(os.path.join(root, *names[:fixed]))), glob)
+
+
+def _on_host(root: str, text: str) -> tuple[Pattern, ...]:
+    """Rules see resolved paths, and `~/.aws` may be a link into a folder of dotfiles."""
+    pattern = _anchored(root, text)
+    real = composed(os.path.realpath(pattern.base))
+    return (pattern,) if real == pattern.base else (pattern, pattern._replace(base=real))
+
+
+class PathIndex(Generic[T]):
+    """Files each value under something that any path matching its pattern must hold.
+
+    That is a whole name, the start or the end of a name, or else the pattern's base. A look-up costs the same with ten
+    patterns as with a thousand.
+    """
+
+    def __init__(self, entries: Iterable[tuple[Iterable[Pattern], T]]) -> None:
+        self._values: list[T] = []
+        self._bases: dict[str, list[int]] = {}
+        self._names: dict[str, list[int]] = {}
+        self._starts: dict[str, list[int]] = {}
+        self._ends: dict[str, list[int]] = {}
+        for number, (patterns, value) in enumerate(entries):
+            self._values.append(value)
+            for pattern in patterns:
+                table, key = min(self._keys(pattern), key=lambda place: len(place[0].get(place[1], ())))
+                table.setdefault(key, []).append(number)
+        self._start_lengths = tuple({len(start) for start in self._starts})
+        self._end_lengths = tuple({len(end) for end in self._ends})
+        self._folders = {"": self._bases.get("/", [])}
+
+    def _keys(self, pattern: Pattern) -> list[tuple[dict[str, list[int]], str]]:
+        keys = []
+        for name in reversed(pattern.glob.split("/")):
+            pieces = _MAGIC.split(name)
+            if len(pieces) == 1:
+                keys.append((self._names, name))
+            else:
+                keys += [(self._starts, pieces[0]), (self._ends, pieces[-1])]
+        keys = [(table, key) for table, key in keys if key]
+        if pattern.anywhere:
+            return keys or [(self._bases, "/")]
+        return [*keys, (self._bases, pattern.base)]
+
+    def candidates(self, path: str) -> list[T]:
+        """In the order given, the values whose patterns may match a composed path."""
+        folder, _, name = path.rpartition("/")
+        inherited = self._folders.get(folder)
+        if inherited is None:
+            inherited = self._enter(folder)
+        numbers = inherited + self._own(path, name)
+        return [self._values[number] for number in sorted(set(numbers))] if numbers else []
+
+    def _enter(self, folder: str) -> list[int]:
+        known = self._folders
+        if len(known) > _CACHED_FOLDERS:
+            known = self._folders = {"": known[""]}
+        missing = []
+        while folder not in known:
+            missing.append(folder)
+            folder = folder.rpartition("/")[0]
+        numbers = known[folder]
+        for path in reversed(missing):
+            own = self._own(path, path.rpartition("/")[2])
+            numbers = known[path] = list({*numbers, *own}) if own else numbers
+        return numbers
+
+    def _own(self, path: str, name: str) -> list[int]:
+        numbers = [*self._bases.get(path, ()), *self._names.get(name, ())]
+        starts, ends = self._starts, self._ends
+        for length in self._start_lengths:
+            if name[:length] in starts:
+                numbers += starts[name[:length]]
+        for length in self._end_lengths:
+            if name[-length:] in ends:
+                numbers += ends[name[-length:]]
+        return numbers

@@ -1,0 +1,95 @@
+"""A workspace's merged policy: the one object that the rest of the sandbox asks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from sandbox.model import Change, Origin, Verdict
+from sandbox.policy import judge_paths, reader
+from sandbox.policy.layers import Layer
+from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
+from sandbox.policy.rulebook import Rulebook
+from sandbox.policy.scene import Intent, Scene
+from sandbox.policy.schema import Document, Rule
+
+
+class Policy:
+    """Immutable, and safe to share between threads."""
+
+    def __init__(self, layers: Sequence[Layer], workspace: str) -> None:
+        self.layers = tuple(layers)
+        self.workspace = workspace
+        self.digest = self.digest_of(layers)
+        self.book = Rulebook(layers, workspace, os.path.realpath(os.path.expanduser("~")))
+        settings = self.book.settings
+        self.limits = settings.limits
+        self.approvals = settings.approvals
+        self.undo = settings.undo
+        self.prompts = settings.prompts
+        self.image = settings.image
+        self.env = settings.variables(workspace)
+        self.mounts = tuple(settings.mounts.values())
+        self.publish = settings.publish
+        self.ignored = tuple(settings.ignored)
+        """What the workspace's file says to no effect until it is trusted, each as `file:line: key`."""
+
+    @staticmethod
+    def digest_of(layers: Sequence[Layer]) -> str:
+        facts = [(layer.file.path, layer.digest, layer.trusted) for layer in layers]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def granting(self, rules: Iterable[Rule]) -> Policy:
+        """This policy as it would be with some more saved approvals."""
+        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
+
+    def judge(self, intent: Intent, scene: Scene) -> Verdict:
+        return judge_paths.judge_tool(self.book, intent, scene)
+
+    def judge_changes(self, changes: Iterable[Change], scene: Scene) -> Verdict:
+        """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
+        return judge_paths.judge_changes(self.book, changes, scene)
+
+    def judge_host(self, host: str, port: int | None = None) -> Verdict:
+        return self.book.verdict([self.book.host_part(host, port)], hosts=(host,))
+
+    def names_address(self, host: str, port: int | None = None) -> bool:
+        """Whether a trusted allow or ask rule names this host exactly, as a private address needs."""
+        return self.book.names_address(host, port)
+
+    def hidden(self, path: str, scene: Scene, folder: bool = False) -> Origin | None:
+        """The `read` rule, under deny or ask, that masks a path. For a folder: that masks all which it may hold."""
+        entry = self.book.hiding(path, scene, folder)
+        return entry.origin if entry else None
+
+    def protected(self, path: str, folder: bool = False) -> Origin | None:
+        """The `edit` rule, under deny or ask, that guards a path. For a folder: that guards all which it may hold."""
+        entry = self.book.guarded_edits.find(path, folder, whole=True)
+        return entry.origin if entry else None
+
+    def is_cache(self, relative_path: str, folder: bool = False) -> bool:
+        path = composed(os.path.join(self.workspace, relative_path))
+        return any(p.matches(path, folder) for patterns in self._caches.candidates(path) for p in patterns)
+
+    @cached_property
+    def _caches(self) -> PathIndex[tuple[Pattern, ...]]:
+        found = (parse_pattern(t, self.workspace, self.book.home, anywhere=False) for t in self.book.settings.caches)
+        return PathIndex((patterns, patterns) for patterns in found)
+
+    def text(self) -> str:
+        """The merged result, as a policy file whose comments say where each rule came from."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        from sandbox.policy.show import merged_text
+
+        return merged_text(self.book, self.layers)
+
+
+def session_layer(rules: tuple[Rule, ...]) -> Layer:
+    lines: dict[reader.Place, int] = {("allow", index): index + 1 for index in range(len(rules))}
+    file = reader.PolicyFile("this session", Document(allow=rules), lines)
+    return Layer(file, hashlib.sha256(ascii(rules).encode()).hexdigest(), granted=True)

@@ -1,0 +1,149 @@
+"""The rules in force, indexed by kind, and the steps that every judgement shares."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from sandbox.model import NO_ACCESS, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.policy.entries import BUILT_IN, Entry, entries, own_folders
+from sandbox.policy.hosts import HostPattern, canonical
+from sandbox.policy.layers import Layer
+from sandbox.policy.path_rules import PathRules, in_toolchain
+from sandbox.policy.scene import SCRATCH, Scene, within
+from sandbox.policy.schema import KINDS
+from sandbox.policy.settings import Settings
+
+_SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
+
+
+class Rulebook:
+    def __init__(self, layers: Sequence[Layer], workspace: str, home: str) -> None:
+        self.workspace = workspace
+        self.home = home
+        self.settings = Settings.merged(layers, workspace, home)
+        self.defaults = self.settings.defaults
+        self.entries = entries(layers, workspace)
+        self.own_folders = own_folders()
+        self.by_kind: dict[str, list[Entry]] = {kind: [] for kind in KINDS}
+        for entry in self.entries:
+            self.by_kind[entry.rule.kind].append(entry)
+        self.guarded_reads, self.allowed_reads = self._path_rules("read")
+        self.guarded_edits, self.allowed_edits = self._path_rules("edit")
+        self._mounted = tuple(os.path.realpath(path) for path in self.settings.mounts)
+        self._tools: dict[str, list[Entry]] = {}
+        self._hosts: dict[str, list[tuple[int, Entry, HostPattern]]] = {}
+        for number, entry in enumerate(self.by_kind["host"]):
+            pattern = HostPattern.parse(entry.rule.pattern)
+            key = pattern.name.rpartition("*")[2].partition(".")[2] if "*" in pattern.name else pattern.name
+            self._hosts.setdefault(key, []).append((number, entry, pattern))
+
+    def _path_rules(self, kind: str) -> tuple[PathRules, PathRules]:
+        found, places = self.by_kind[kind], (self.workspace, self.home)
+        return (
+            PathRules((e for e in found if e.action is not Action.ALLOW), *places, self.settings.exempt),
+            PathRules((e for e in found if e.action is Action.ALLOW), *places),
+        )
+
+    def hiding(self, path: str, scene: Scene, folder: bool = False) -> Entry | None:
+        """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
+        entry = self.guarded_reads.find(path, folder, whole=True, tracked=scene.tracked)
+        if entry and entry.origin.file != BUILT_IN and scene.in_scratch(path):
+            return None
+        return entry
+
+    def is_visible(self, path: str, scene: Scene) -> bool:
+        """Whether every lane has this path without being given it."""
+        return (
+            within(path, scene.workspace)
+            or (within(path, SCRATCH) and scene.in_scratch(path))
+            or in_toolchain(path)
+            or path == os.devnull
+            or any(within(path, mount) for mount in self._mounted)
+        )
+
+    def tool_rule(self, name: str, default: Action) -> Entry | None:
+        found = self._tools.get(name)
+        if found is None:
+            found = self._tools[name] = [entry for entry in self.by_kind["tool"] if names_tool(entry, name)]
+        for entry in found:
+            if entry.decides(default):
+                return entry
+        return None
+
+    def host_part(self, host: str, port: int | None) -> Part:
+        """With no port, a host is allowed if any of its ports is. The proxy judges each connection again."""
+        default = self.defaults["host"]
+        text = host if port is None else f"{host}:{port}"
+        for entry, _ in self._host_rules(canonical(host), port):
+            if entry.decides(default):
+                return entry.part(text, Effect.MUTATING)
+        return Part(text, Effect.MUTATING, default, f"no rule names the host {host}")
+
+    def names_address(self, host: str, port: int | None) -> bool:
+        return any(
+            entry.trusted and entry.action is not Action.DENY and "*" not in pattern.name
+            for entry, pattern in self._host_rules(canonical(host), port)
+        )
+
+    def _host_rules(self, host: str, port: int | None) -> list[tuple[Entry, HostPattern]]:
+        labels = host.split(".")
+        keys = {".".join(labels[start:]) for start in range(len(labels) + 1)}
+        found = sorted(rule for key in keys for rule in self._hosts.get(key, ()))
+        return [
+            (entry, pattern)
+            for _, entry, pattern in found
+            if names_host(entry, host, pattern.port if port is None and entry.action is Action.ALLOW else port)
+        ]
+
+    def verdict(
+        self,
+        parts: Sequence[Part],
+        lane: Lane = Lane.WRITE,
+        access: Access = NO_ACCESS,
+        hosts: tuple[str, ...] = (),
+        *,
+        effect: Effect | None = None,
+        scratch: bool = False,
+    ) -> Verdict:
+        """The strictest part wins; among equals, one that a rule decided, then the one with the worst effect."""
+        top = parts[0] if len(parts) == 1 else max(parts, key=_weight)
+        if top.action is Action.ASK and not self.settings.prompts:
+            parts = [_unasked(part) if part.action is Action.ASK else part for part in parts]
+            top = _unasked(top)
+        if top.action is Action.DENY:
+            access = NO_ACCESS
+        effect = effect or worst(*(part.effect for part in parts))
+        return Verdict(effect, top.action, top.reason, top.rule, tuple(parts), lane, access, hosts, scratch)
+
+
+def names_tool(entry: Entry, name: str) -> bool:
+    rule = entry.rule
+    return fnmatchcase(name, rule.pattern) and not any(fnmatchcase(name, spared) for spared in rule.except_)
+
+
+def names_host(entry: Entry, host: str, port: int | None) -> bool:
+    if not HostPattern.parse(entry.rule.pattern).matches(host, port):
+        return False
+    spared = map(HostPattern.parse, entry.rule.except_)
+    tightens = entry.action is not Action.ALLOW
+    return not any(p.matches(host, p.port if port is None and tightens else port) for p in spared)
+
+
+def worst(*effects: Effect) -> Effect:
+    return max(effects, key=_SEVERITY.__getitem__)
+
+
+def strictest(*actions: Action) -> Action:
+    return max(actions, key=STRICTNESS.__getitem__)
+
+
+def _weight(part: Part) -> tuple[int, bool, int]:
+    return STRICTNESS[part.action], part.rule is not None, _SEVERITY[part.effect]
+
+
+def _unasked(part: Part) -> Part:
+    reason = f"{part.reason.rstrip('.')}. That needs a person's approval, and this policy never prompts."
+    return replace(part, action=Action.DENY, reason=reason)

@@ -1,0 +1,218 @@
+"""What a policy file may say. The descriptions become the JSON Schema that editors show."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    WithJsonSchema,
+    model_validator,
+)
+
+from sandbox.model import Action
+from sandbox.policy import units
+from sandbox.policy.hosts import HostPattern
+from sandbox.policy.paths import check_pattern
+from sandbox.policy.words import split_rule
+
+VERSION = 1
+KINDS = ("bash", "read", "edit", "host", "tool")
+SECTIONS = (Action.DENY, Action.ASK, Action.ALLOW)
+
+
+def _printable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("text cannot hold a NUL character")
+    text.encode()
+    return text
+
+
+def _path_pattern(text: str) -> str:
+    check_pattern(text)
+    return text
+
+
+def _variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("expected the name of a variable, such as API_TOKEN")
+    return name
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _mount(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
+
+
+def _either(*schemas: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": list(schemas)})
+
+
+_STRING, _NUMBER = {"type": "string"}, {"type": "number"}
+_STRINGS = {"type": "array", "items": _STRING}
+
+Text = Annotated[str, StringConstraints(min_length=1, max_length=4096), AfterValidator(_printable)]
+PathPattern = Annotated[Text, AfterValidator(_path_pattern)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Duration = Annotated[float, BeforeValidator(units.seconds), _either(_STRING, _NUMBER)]
+Size = Annotated[int, BeforeValidator(units.byte_count), _either(_STRING, _NUMBER)]
+Answer = Literal["allow", "ask", "deny"]
+Default = Literal["allow", "preview", "ask", "deny"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def data(self) -> dict[str, Any]:
+        """What a file would say."""
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+
+class Extras(Section):
+    """What the rule's command gets, and no other."""
+
+    env: tuple[Variable, ...] = Field((), description="Variables of the host.")
+    files: tuple[Text, ...] = Field((), description="Hidden files to reveal, read-only.")
+    ports: tuple[Port, ...] = Field((), description="TCP ports on the host's loopback.")
+    ssh_agent: bool = Field(False, description="The host's SSH agent.")
+
+
+class Examples(Section):
+    """Commands, paths, hosts or tools that the rule is checked against whenever it is loaded."""
+
+    match: tuple[Text, ...] = ()
+    no_match: tuple[Text, ...] = ()
+
+
+class Rule(Section):
+    """One of `bash`, `read`, `edit`, `host` and `tool`, and what goes with it."""
+
+    bash: Text | None = Field(None, description="The leading words of a command. `*` globs within a word.")
+    read: Text | None = Field(None, description="A gitignore pattern for paths that are read.")
+    edit: Text | None = Field(None, description="A gitignore pattern for paths that are changed.")
+    host: Text | None = Field(None, description="A host, with or without a port. `*` globs.")
+    tool: Text | None = Field(None, description="The name of a tool. `*` globs.")
+    reason: Text | None = Field(None, description="Shown in prompts, and to the model when it is refused.")
+    except_: tuple[Text, ...] = Field((), alias="except", description="Patterns of the same kind that it spares.")
+    with_: Extras | None = Field(None, alias="with", description="What this command gets, and no other.")
+    examples: Examples | None = Field(None, description="Checked whenever the policy is loaded.")
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+    @property
+    def pattern(self) -> str:
+        return str(getattr(self, self.kind))
+
+    @property
+    def text(self) -> str:
+        return f"{self.kind}: {self.pattern}"
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> Self:
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if not kinds:
+            raise ValueError(f"a rule needs one of {', '.join(KINDS)}, with a value")
+        if len(kinds) > 1:
+            raise ValueError(f"this rule has both `{kinds[0]}` and `{kinds[1]}`. Start each rule with its own `- `")
+        if self.with_ and self.bash is None:
+            raise ValueError("only a `bash` rule can have `with`")
+        for pattern in (self.pattern, *self.except_):
+            if not pattern.strip():
+                raise ValueError("a pattern cannot be blank")
+            if self.bash:
+                split_rule(pattern)
+            elif self.host:
+                HostPattern.parse(pattern)
+            elif not self.tool:
+                check_pattern(pattern)
+        return self
+
+
+class Defaults(Section):
+    """What happens where no rule decides."""
+
+    read_only: Default | None = Field(None, description="For a call whose text shows that it changes nothing.")
+    mutating: Default | None = Field(None, description="For a call whose text shows that it changes something.")
+    unknown: Default | None = Field(None, description="For a call that runs code which cannot be seen into.")
+    host: Answer | None = Field(None, description="For a connection to a host.")
+    outside: Answer | None = Field(None, description="For reading a path outside the workspace.")
+
+
+class LimitSettings(Section):
+    timeout: Duration | None = Field(None, description="For a command that names none.")
+    max_timeout: Duration | None = Field(None, description="The longest that a call may ask for.")
+    memory: Size | None = Field(None, description="For each lane.")
+    cpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = Field(None, description="For each lane.")
+    processes: Annotated[int, Field(ge=1, le=1 << 22)] | None = Field(None, description="For each lane.")
+    scratch: Size | None = Field(None, description="For the sandbox's /tmp and the lanes' home folders.")
+    view: Size | None = Field(None, description="What one preview may write.")
+
+
+class ApprovalSettings(Section):
+    timeout: Duration | None = Field(None, description="How long an approver has to answer.")
+    expiry: Duration | None = Field(None, description="How long a pending request, or its answer, stays valid.")
+
+
+class UndoSettings(Section):
+    size: Size | None = Field(None, description="The most that saved copies may take up.")
+    age: Duration | None = Field(None, description="How long saved copies are kept.")
+
+
+class MountSetting(Section):
+    path: Text
+    writable: bool = Field(False, description="Whether the write lane may change it.")
+
+
+def _variables(value: object) -> object:
+    """A list names variables to pass on. A mapping gives values."""
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        return dict.fromkeys(value)
+    return value
+
+
+class Document(Section):
+    """A policy for sandbox."""
+
+    model_config = ConfigDict(title="sandbox policy")
+
+    version: int = Field(VERSION, ge=1, description="The version of this format.")
+    extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
+        (), description="default, read-only, accept-edits, ci, or a path from this file. One, or a list."
+    )
+    allow: tuple[Rule, ...] = Field((), description="What runs at once.")
+    ask: tuple[Rule, ...] = Field((), description="What a person sees first. Beats `allow`.")
+    deny: tuple[Rule, ...] = Field((), description="What is refused. Beats `ask` and `allow`.")
+    defaults: Defaults | None = None
+    read_only: tuple[Text, ...] = Field((), description="Your own commands that change nothing, as leading words.")
+    exempt: tuple[PathPattern, ...] = Field((), description="Paths that the shipped read and edit rules leave alone.")
+    caches: tuple[PathPattern, ...] = Field((), description="Paths whose changes a preview throws away.")
+    prompts: bool | None = Field(None, description="If false, whatever would be asked is denied.")
+    sealed: bool = Field(False, description="If true, the allow rules of earlier layers do not apply.")
+    limits: LimitSettings | None = None
+    approvals: ApprovalSettings | None = None
+    undo: UndoSettings | None = None
+    image: Text | None = Field(None, description="A Docker image to use in place of the host's toolchain.")
+    env: Annotated[
+        dict[Variable, Annotated[str, AfterValidator(_printable)] | None],
+        BeforeValidator(_variables),
+        _either(_STRINGS, {"type": "object"}),
+    ] = Field({}, description="Variables for every command: names to pass on from the host, or names with values.")
+    mounts: tuple[
+        Annotated[MountSetting, BeforeValidator(_mount, json_schema_input_type=str | MountSetting)], ...
+    ] = Field((), description="Paths of the host that every lane sees.")
+    publish: tuple[Port, ...] = Field((), description="Ports of background jobs to publish on the host's loopback.")
+
+    def rules(self, action: Action) -> tuple[Rule, ...]:
+        rules: tuple[Rule, ...] = getattr(self, action)
+        return rules

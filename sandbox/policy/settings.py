@@ -1,0 +1,135 @@
+"""Everything in the layers that is not a rule, merged. A later layer wins; an untrusted one only where stricter."""
+
+from __future__ import annotations
+
+import os
+import string
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sandbox.model import STRICTNESS, Action, Limits
+from sandbox.policy.layers import Layer
+from sandbox.policy.schema import Document
+
+_GIB = 1 << 30
+_ONLY_IF_TRUSTED = ("allow", "read_only", "exempt", "caches", "approvals", "undo", "image", "env", "mounts", "publish")
+
+
+@dataclass(frozen=True, slots=True)
+class ExtraMount:
+    path: str
+    """Absolute, and the same in a lane as on the host. It may not exist."""
+    writable: bool = False
+    """In the write lane. The other lanes only read it."""
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalLimits:
+    timeout: float = 600.0
+    """Seconds that an approver has to answer."""
+    expiry: float = 3600.0
+    """Seconds for which a pending request, or its answer, stays valid."""
+
+
+@dataclass(frozen=True, slots=True)
+class UndoLimits:
+    size: int = _GIB
+    age: float = 14 * 86400.0
+
+
+def machine_limits() -> Limits:
+    """Half the memory, within reason, and every processor."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    gibibytes = min(max(round(memory / 2 / _GIB), 1), 32)
+    return Limits(memory=gibibytes * _GIB, cpus=float(cpus), processes=max(1024, 256 * cpus))
+
+
+@dataclass(slots=True)
+class Settings:
+    defaults: dict[str, Action] = field(default_factory=dict)
+    limits: Limits = field(default_factory=machine_limits)
+    approvals: ApprovalLimits = ApprovalLimits()
+    undo: UndoLimits = UndoLimits()
+    prompts: bool = True
+    image: str | None = None
+    env: dict[str, str | None] = field(default_factory=dict)
+    """As written: None passes the host's value on."""
+    mounts: dict[str, ExtraMount] = field(default_factory=dict)
+    publish: tuple[int, ...] = ()
+    read_only: tuple[str, ...] = ()
+    exempt: tuple[str, ...] = ()
+    caches: tuple[str, ...] = ()
+    ignored: list[str] = field(default_factory=list)
+    """What untrusted layers say to no effect, each as `file:line: key`."""
+
+    @classmethod
+    def merged(cls, layers: Iterable[Layer], workspace: str, home: str) -> Settings:
+        settings = cls()
+        for layer in layers:
+            if layer.trusted:
+                settings._adopt(layer.file.document, workspace, home)
+            else:
+                settings._tighten(layer)
+        return settings
+
+    def _adopt(self, document: Document, workspace: str, home: str) -> None:
+        self.defaults |= {key: Action(action) for key, action in _given(document, "defaults").items()}
+        limits = _given(document, "limits")
+        if "max_timeout" not in limits:
+            limits["max_timeout"] = max(self.limits.max_timeout, limits.get("timeout", 0))
+        self._limit(limits)
+        self.approvals = replace(self.approvals, **_given(document, "approvals"))
+        self.undo = replace(self.undo, **_given(document, "undo"))
+        self.prompts = self.prompts if document.prompts is None else document.prompts
+        self.image = document.image or self.image
+        self.env |= document.env
+        for mount in document.mounts:
+            path = host_path(mount.path, workspace, home)
+            self.mounts[path] = ExtraMount(path, mount.writable)
+        for key in ("publish", "read_only", "exempt", "caches"):
+            setattr(self, key, tuple(dict.fromkeys(getattr(self, key) + getattr(document, key))))
+
+    def _tighten(self, layer: Layer) -> None:
+        file, document = layer.file, layer.file.document
+        loosening: list[tuple[str | int, ...]] = [(key,) for key in _ONLY_IF_TRUSTED if getattr(document, key)]
+        loosening += [("ask", index, "with") for index, rule in enumerate(document.ask) if rule.with_]
+        for key, action in _given(document, "defaults").items():
+            if STRICTNESS[action] >= STRICTNESS[self.defaults[key]]:
+                self.defaults[key] = Action(action)
+            else:
+                loosening.append(("defaults", key))
+        limits = _given(document, "limits")
+        loosening += [("limits", key) for key, value in limits.items() if value > getattr(self.limits, key)]
+        self._limit({key: min(value, getattr(self.limits, key)) for key, value in limits.items()})
+        if document.prompts and not self.prompts:
+            loosening.append(("prompts",))
+        self.prompts &= document.prompts is not False
+        for place in sorted(loosening, key=lambda place: file.line(*place)):
+            name = ".".join(step for step in place if isinstance(step, str))
+            self.ignored.append(f"{file.path}:{file.line(*place)}: {name}")
+
+    def _limit(self, values: Mapping[str, Any]) -> None:
+        limits = replace(self.limits, **values)
+        cpus = min(limits.cpus, machine_limits().cpus)
+        self.limits = replace(limits, timeout=min(limits.timeout, limits.max_timeout), cpus=cpus)
+
+    def variables(self, workspace: str) -> dict[str, str]:
+        """`env` with its values filled in from the host's."""
+        known = defaultdict(str, os.environ, WORKSPACE=workspace)
+        return {
+            name: os.environ[name] if value is None else string.Template(value).safe_substitute(known)
+            for name, value in self.env.items()
+            if value is not None or name in os.environ
+        }
+
+
+def host_path(text: str, workspace: str, home: str) -> str:
+    """A path as a policy gives it: absolute, from `~`, or from the top of the workspace."""
+    return os.path.normpath(os.path.join(workspace, home + text[1:] if text.split("/")[0] == "~" else text))
+
+
+def _given(document: Document, key: str) -> dict[str, Any]:
+    return {name: value for name, value in getattr(document, key) or () if value is not None}

@@ -1,0 +1,69 @@
+"""The merged policy as one file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sandbox.policy import units
+from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.layers import Layer
+from sandbox.policy.reader import dump, inline
+from sandbox.policy.rulebook import Rulebook
+from sandbox.policy.schema import SECTIONS, VERSION
+from sandbox.text import visible
+
+_SIZES = ("memory", "scratch", "view", "size")
+_COUNTS = ("cpus", "processes")
+
+
+def merged_text(book: Rulebook, layers: Sequence[Layer]) -> str:
+    settings = book.settings
+    lines = ["# Merged from these layers, in order:"]
+    lines += [_comment(f"  {layer.file.path}" + ("" if layer.trusted else " (not trusted)")) for layer in layers]
+    if settings.ignored:
+        lines += ["# Ignored until `sandbox trust`:", *(_comment(f"  {item}") for item in settings.ignored)]
+    lines.append(f"version: {VERSION}")
+    for action in SECTIONS:
+        found = [entry for entry in book.entries if entry.action is action]
+        lines.append(f"{action}:" if found else f"{action}: []")
+        source = None
+        for entry in found:
+            if source != entry.origin.file:
+                source = entry.origin.file
+                lines.append("  " + _comment(source))
+            lines += _rule_lines(entry)
+    rest = {
+        "defaults": {key: str(action) for key, action in settings.defaults.items()},
+        "prompts": settings.prompts,
+        "limits": _with_units(settings.limits),
+        "approvals": _with_units(settings.approvals),
+        "undo": _with_units(settings.undo),
+        "image": settings.image,
+        "env": settings.env,
+        "mounts": [asdict(mount) for mount in settings.mounts.values()],
+        **{key: list(getattr(settings, key)) for key in ("publish", "read_only", "exempt", "caches")},
+    }
+    return "\n".join(lines) + "\n" + dump({key: value for key, value in rest.items() if value or value is False})
+
+
+def _rule_lines(entry: Entry) -> list[str]:
+    data = entry.rule.data()
+    data.pop("examples", None)
+    if not entry.extras:
+        data.pop("with", None)
+    lines = [f"{key}: {inline(value)}" for key, value in data.items()]
+    place = "" if entry.origin.file == BUILT_IN else f"  # line {entry.origin.line}"
+    return [f"  - {lines[0]}{place}", *(f"    {line}" for line in lines[1:])]
+
+
+def _with_units(values: Any) -> dict[str, object]:
+    return {
+        key: value if key in _COUNTS else units.size_text(value) if key in _SIZES else units.duration_text(value)
+        for key, value in asdict(values).items()
+    }
+
+
+def _comment(text: str) -> str:
+    return f"# {visible(text, one_line=True)}"

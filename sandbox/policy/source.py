@@ -1,0 +1,65 @@
+"""The policy in force for a workspace, kept up to date with its files."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+
+from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
+from sandbox.policy.policy import Policy, session_layer
+from sandbox.policy.schema import Rule
+
+_CLOCK_TICK_NS = 20_000_000
+
+
+class PolicySource:
+    """Safe to share between threads. Nothing is read before the first `current()`."""
+
+    def __init__(self, workspace: str | os.PathLike[str], policy: str | os.PathLike[str] = "default") -> None:
+        self.workspace = os.path.realpath(workspace)
+        self.name = os.fspath(policy)
+        self._chosen = locate(self.name, "")
+        self._lock = threading.Lock()
+        self._session: tuple[Rule, ...] = ()
+        self._policy: Policy | None = None
+        self._stamps: tuple[tuple[str, Stamp], ...] | None = None
+
+    def current(self) -> Policy:
+        """The same object until a layer changes. While a file is broken, every call raises `PolicyError`."""
+        with self._lock:
+            if self._policy is not None and self._stamps is not None:
+                for path, seen in self._stamps:
+                    # Most layers do not exist, and `access` says so without the cost of an exception.
+                    if stamp(path) != seen if seen else os.access(path, os.F_OK):
+                        break
+                else:
+                    return self._policy
+            return self._load()
+
+    @property
+    def session_rules(self) -> tuple[Rule, ...]:
+        return self._session
+
+    def allow_for_session(self, rules: Iterable[Rule]) -> None:
+        with self._lock:
+            self._session += tuple(rule for rule in rules if rule not in self._session)
+            self._stamps = None
+
+    def accept_edits_for_session(self) -> None:
+        self.allow_for_session([Rule(edit="**")])
+
+    def _load(self) -> Policy:
+        self._stamps = None
+        started = time.time_ns()
+        loader = Loader(self.workspace)
+        layers: list[Layer] = loader.layers(self._chosen)
+        if self._session:
+            layers.append(session_layer(self._session))
+        if self._policy is None or self._policy.digest != Policy.digest_of(layers):
+            self._policy = Policy(layers, self.workspace)
+        # A file written within this tick of the file system's clock could change again and keep its stamp.
+        if not any(seen and abs(started - seen[0]) < _CLOCK_TICK_NS for seen in loader.stamps.values()):
+            self._stamps = tuple(loader.stamps.items())
+        return self._policy
