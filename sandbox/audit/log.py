@@ -15,6 +15,7 @@ from sandbox.audit.redact import Redactor
 from sandbox.audit.store import Record
 from sandbox.errors import AuditError
 from sandbox.model import Call, Origin, Result, Status, Verdict
+from sandbox.repository import Repository
 
 if TYPE_CHECKING:
     from sandbox.approval import Answer
@@ -40,7 +41,8 @@ class AuditLog:
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
         self._writer = os.urandom(6).hex()
-        self._where = {"workspace": workspace, "user": _user(), "machine": os.uname().nodename, "writer": self._writer}
+        self._where = {"workspace": workspace, **whoami(), "writer": self._writer}
+        self._repository = Repository(workspace)
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._path = ""
@@ -52,7 +54,7 @@ class AuditLog:
         clean = Redactor()
         record = records.call(call, verdict, self.workspace, clean)
         record |= self._where
-        record["repository"], record["branch"] = None, None
+        record["repository"], record["branch"] = self._repository.root, self._repository.branch()
         self._running[call.id] = _Begun(self._append(record, policy), clean, verdict)
         if durable:
             self.sync()
@@ -77,10 +79,8 @@ class AuditLog:
         record["of"] = begun.seq
         with self._lock:
             self._append(record)
-            begun.over, begun.verdict = (
-                result.status != Status.PENDING,
-                begun.verdict if result.status == Status.PENDING else None,
-            )
+            if result.status != Status.PENDING:
+                begun.over, begun.verdict = True, None
             self._running.pop(result.id, None)
             self._keep(result.id, begun)
 
@@ -168,7 +168,7 @@ class AuditLog:
 
 
 def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
-    """Store the policy's text if it is new. Asked anew for each call, since a prune may have dropped it."""
+    """Store the policy's text if it is new."""
     if row := db.execute("SELECT hash FROM policies WHERE digest = ?", (policy.digest,)).fetchone():
         return str(row[0])
     text = store.storable(Redactor().text(policy.text(), _POLICY))
@@ -177,8 +177,10 @@ def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
     return name
 
 
-def _user() -> str:
+def whoami() -> Record:
+    """The environment has no say in it."""
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
+        user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
-        return str(os.getuid())
+        user = f"uid {os.getuid()}"
+    return {"user": user, "machine": os.uname().nodename}

@@ -1,0 +1,188 @@
+"""One call as readers see it: all its records folded into one value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Any
+
+from sandbox.audit.store import Record, encode
+from sandbox.model import Effect, Lane, Status
+
+RUNNING = "running"
+INTERRUPTED = "interrupted"
+STATUSES = (*map(str, Status), RUNNING, INTERRUPTED)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """The field names are the keys of `audit log --json`."""
+
+    id: str
+    time: datetime
+    tool: str
+    args: dict[str, Any]
+    effect: str | None
+    action: str | None
+    """The verdict on the call itself. None if the call was invalid."""
+    reason: str | None
+    rule: str | None
+    """The rule that had the last word, on the call or on its changes. None where `defaults` decided."""
+    rule_file: str | None
+    rule_line: int | None
+    status: str
+    exit_code: int | None
+    duration: float | None
+    lane: str | None
+    approved_by: str | None
+    approval_channel: str | None
+    approval_seconds: float | None
+    changed_paths: list[str] | None
+    """What changed in the workspace. None if that was not observed."""
+    changes: list[Record]
+    """With diffs. They were only proposed unless `applied`."""
+    applied: bool
+    paths_cut: int
+    hosts: list[str]
+    output_bytes: int | None
+    output_sha256: str | None
+    output_excerpt: str | None
+    notes: list[str]
+    fault: bool
+    user: str
+    machine: str
+    workspace: str
+    repository: str | None
+    branch: str | None
+    cwd: str
+    run: str
+    agent: str
+    via: str
+    policy: str
+    args_cut: dict[str, Record]
+    verdict: Record | None
+    later_verdict: Record | None
+    approvals: list[Record]
+    connections: list[Record]
+    record: int
+
+    def json(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in _FIELDS}
+        return values | {"time": self.time.isoformat(timespec="milliseconds")}
+
+    @property
+    def command(self) -> str | None:
+        command = self.args.get("command") if self.tool == "bash" else None
+        return command if isinstance(command, str) else None
+
+    @property
+    def subject(self) -> str:
+        """The arguments in brief."""
+        if self.command is not None:
+            return self.command
+        named = [value for key in ("pattern", "path") if isinstance(value := self.args.get(key), str)]
+        return " in ".join(named) or (encode(self.args).decode() if self.args else "")
+
+    @property
+    def answers(self) -> list[Record]:
+        """One for each prompt. Putting a question off is no answer."""
+        return [approval for approval in self.approvals if approval["choice"] != "later"]
+
+
+_FIELDS = tuple(field.name for field in fields(Entry))
+
+
+def writer(records: Sequence[Record]) -> str:
+    """Who owes the call its outcome."""
+    return str(next(record["writer"] for record in reversed(records) if "writer" in record))
+
+
+def fold(records: Sequence[Record], unfinished: str | None) -> Entry:
+    """`unfinished` is the status to show if the call has no outcome yet."""
+    call, verdict = records[0], records[0]["verdict"]
+    approvals, connections, outcomes = (
+        [_plain(record) for record in records if record["kind"] == kind]
+        for kind in ("approval", "connection", "outcome")
+    )
+    outcome = outcomes[-1] if outcomes and not unfinished else {}
+    output = outcome.get("output", {})
+    later = _later(approvals, outcomes, verdict)
+    rule = (later and later["rule"]) or (verdict and verdict["rule"]) or {}
+    answers = [approval for approval in approvals if approval["choice"] != "later"]
+    approval = next((answer for answer in answers if answer["approved"]), {})
+    changes: list[Record] = next((each["changes"] for each in reversed(outcomes) if each["changes"]), [])
+    named = verdict.get("hosts", []) if verdict else []
+    return Entry(
+        id=call["id"],
+        time=_moment(call),
+        tool=call["tool"],
+        args=dict(call["args"]),
+        effect=verdict and verdict["effect"],
+        action=verdict and verdict["action"],
+        reason=verdict and (later or verdict)["reason"],
+        rule=rule.get("text"),
+        rule_file=rule.get("file"),
+        rule_line=rule.get("line"),
+        status=unfinished or outcome["status"],
+        exit_code=outcome.get("exit_code"),
+        duration=outcome.get("duration"),
+        lane=outcome.get("lane"),
+        approved_by=approval.get("by"),
+        approval_channel=approval.get("channel"),
+        approval_seconds=sum(each["waited"] for each in approvals) if approvals else None,
+        changed_paths=_changed(outcome, changes, verdict),
+        changes=changes,
+        applied=outcome.get("applied", False),
+        paths_cut=outcome.get("paths_cut", 0),
+        hosts=list(dict.fromkeys([*named, *(each["host"] for each in connections)])),
+        output_bytes=output.get("bytes"),
+        output_sha256=output.get("sha256"),
+        output_excerpt=output.get("excerpt"),
+        notes=outcome.get("notes", []),
+        fault=outcome.get("fault", False),
+        user=call["user"],
+        machine=call["machine"],
+        workspace=call["workspace"],
+        repository=call["repository"],
+        branch=call["branch"],
+        cwd=call["cwd"],
+        run=call["run"],
+        agent=call["agent"],
+        via=call["via"],
+        policy=call["policy"],
+        args_cut=call["args_cut"],
+        verdict=verdict,
+        later_verdict=later,
+        approvals=approvals,
+        connections=connections,
+        record=call["seq"],
+    )
+
+
+def _moment(record: Record) -> datetime:
+    return datetime.fromtimestamp(record["time"], UTC)
+
+
+def _plain(record: Record) -> Record:
+    kept = {key: value for key, value in record.items() if key not in ("kind", "of", "seq", "writer", "late")}
+    return kept | {"time": _moment(record).isoformat(timespec="milliseconds")}
+
+
+def _later(approvals: list[Record], outcomes: list[Record], first: Record | None) -> Record | None:
+    """The verdict on a preview's changes, or on a host that came up while the call ran."""
+    verdicts = (record["verdict"] for record in (*reversed(outcomes), *reversed(approvals)))
+    return next((verdict for verdict in verdicts if verdict and verdict != first), None)
+
+
+def _changed(outcome: Record, changes: list[Record], verdict: Record | None) -> list[str] | None:
+    """Empty only where the call could not write, or was seen not to."""
+    applied = [change["path"] for change in changes] if outcome.get("applied") else []
+    if applied or outcome.get("touched") is not None:
+        return list(dict.fromkeys(applied + (outcome["touched"] or [])))
+    if not outcome:
+        return [] if verdict is None or verdict["lane"] == Lane.READ else None
+    if outcome["lane"] is None:  # it never ran, or it was only judged here and left to the agent's own tool
+        harmless = verdict is None or verdict["effect"] == Effect.READ_ONLY
+        return [] if harmless or outcome["status"] != Status.OK else None
+    return [] if outcome["lane"] in (Lane.READ, Lane.PREVIEW) else None

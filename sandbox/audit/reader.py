@@ -1,0 +1,219 @@
+"""Reading logs and bundles. No transaction stays open between pages, so a slow reader never holds up a writer."""
+
+from __future__ import annotations
+
+import heapq
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+from typing import Self
+
+from sandbox.audit import presence, store
+from sandbox.audit.entry import INTERRUPTED, RUNNING, Entry, fold, writer
+from sandbox.audit.filters import EVERYTHING, INVALID, Filter, has_path, names_path
+from sandbox.audit.store import Record
+from sandbox.errors import AuditError
+from sandbox.places import state_dir
+
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, StopIteration, RecursionError)
+"""What reading a record that we did not write can raise."""
+BUNDLE = ".audit"
+_END = 1 << 62
+_PAGE = 500
+
+
+class Log:
+    """One chain, read-only: a workspace's log or an exported bundle."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.before = _END
+        """Calls from this record on are left to a later copy of the same chain."""
+        if not path.is_file():
+            raise AuditError(f"There is no audit log or bundle at {path}.")
+        with self.reading():
+            address = f"{path.resolve().as_uri()}?mode=ro"
+            self.db = sqlite3.connect(
+                address, uri=True, timeout=store.PATIENCE, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._prepare()
+            except BaseException:
+                self.close()
+                raise
+
+    def _prepare(self) -> None:
+        self.db.execute("PRAGMA trusted_schema = OFF")
+        store.check_format(self.db, self.path)
+        # A view or an index could show a query something other than what `verify` reads.
+        if {sql for (sql,) in self.db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")} != {*store.TABLES}:
+            raise AuditError(f"The tables of {self.path} were altered, so it cannot be trusted.")
+        self.db.create_function("has_path", 2, has_path, deterministic=True)
+        self.db.create_function("names_path", 2, names_path, deterministic=True)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise AuditError(f"Cannot read {self.path} as an audit log: {error}.") from error
+        except MALFORMED as error:
+            raise AuditError(f"{self.path} has a damaged record. `sandbox audit verify` says which.") from error
+
+    def head(self) -> tuple[int, str]:
+        with self.reading():
+            return store.head(self.db)
+
+    def first(self) -> int:
+        with self.reading():
+            return int(self.db.execute("SELECT coalesce(min(seq), 1) FROM records").fetchone()[0])
+
+    def hash_at(self, seq: int) -> str | None:
+        with self.reading():
+            row = self.db.execute("SELECT hash FROM records WHERE seq = ?", (seq,)).fetchone()
+        return row[0] if row else None
+
+    def policy(self, name: str) -> str | None:
+        with self.reading():
+            row = self.db.execute("SELECT text FROM policies WHERE hash = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    def alive(self) -> set[str]:
+        """For a bundle, the writers that were alive when it was made."""
+        return presence.alive(self.path) | {name for (name,) in self.db.execute("SELECT writer FROM running")}
+
+    def records(self, listed: str) -> list[Record]:
+        query = f"SELECT body FROM records WHERE seq IN ({','.join(str(int(seq)) for seq in listed.split(','))})"
+        return [store.decode(body) for (body,) in self.db.execute(query + " ORDER BY seq")]
+
+    def entries(
+        self, wanted: Filter = EVERYTHING, newest_first: bool = False, among: Iterable[int] | None = None
+    ) -> Iterator[Entry]:
+        test, values = wanted.sql()
+        if among is not None:
+            test += f" AND seq IN ({','.join(map(str, among))})"
+        query = (
+            f"SELECT seq, status, records FROM calls WHERE seq > ? AND seq < ? AND {test}"
+            f" ORDER BY seq {'DESC' if newest_first else ''} LIMIT {_PAGE}"
+        )
+        low, high = 0, self.before
+        with self.reading():
+            while True:
+                rows = self.db.execute(query, (low, high, *values)).fetchall()
+                for row in rows:
+                    entry = self._entry(*row)
+                    if entry and (not wanted.statuses or entry.status in wanted.statuses):
+                        yield entry
+                if len(rows) < _PAGE:
+                    return
+                low, high = (low, rows[-1][0]) if newest_first else (rows[-1][0], high)
+
+    def _entry(self, seq: int, status: str, listed: str) -> Entry | None:
+        """None if the call was pruned meanwhile."""
+        records = self.records(listed)
+        if records and status != store.OPEN:
+            return fold(records, None)
+        if records and writer(records) in self.alive():
+            return fold(records, RUNNING)
+        # A writer that is gone may have finished the call since we read its row.
+        row = self.db.execute("SELECT status, records FROM calls WHERE seq = ?", (seq,)).fetchone()
+        if row and row != (status, listed):
+            return self._entry(seq, *row)
+        return fold(records, INTERRUPTED) if row else None
+
+    def counts(self, wanted: Filter) -> Counter[tuple[str, str, str]]:
+        """Calls by tool, action and status. Only unfinished calls have to be read for this."""
+        test, values = wanted.sql()
+        query = (
+            f"SELECT tool, action, status, count(*) FROM calls WHERE seq < ? AND status != ? AND {test}"
+            " GROUP BY tool, action, status"
+        )
+        with self.reading():
+            rows = self.db.execute(query, (self.before, store.OPEN, *values)).fetchall()
+        found = Counter({(tool, action or INVALID, status): count for tool, action, status, count in rows})
+        unfinished = tuple(each for each in (RUNNING, INTERRUPTED) if not wanted.statuses or each in wanted.statuses)
+        if unfinished:
+            entries = self.entries(replace(wanted, statuses=unfinished))
+            found.update((entry.tool, entry.action or INVALID, entry.status) for entry in entries)
+        return found
+
+
+class Logs:
+    """Several chains read as one, in order of time. Copies of one chain that overlap show each call once."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.logs: list[Log] = []
+        try:
+            for path in paths:
+                self.logs.append(Log(path))
+            longest_first = sorted(self.logs, key=lambda log: -log.head()[0])
+            for index, shorter in enumerate(longest_first):
+                seq, mark = shorter.head()
+                for longer in longest_first[:index]:
+                    if longer.hash_at(seq) == mark:
+                        shorter.before = min(shorter.before, longer.first())
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def of(cls, workspace: str) -> Self:
+        return cls(existing([store.log_path(workspace)]))
+
+    def close(self) -> None:
+        for log in self.logs:
+            log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def entries(self, wanted: Filter = EVERYTHING, newest_first: bool = False) -> Iterator[Entry]:
+        streams = [log.entries(wanted, newest_first) for log in self.logs]
+        return heapq.merge(*streams, key=attrgetter("time"), reverse=newest_first)
+
+    def latest(self, wanted: Filter, count: int) -> list[Entry]:
+        """The last `count` calls, oldest first."""
+        return list(islice(self.entries(wanted, newest_first=True), count))[::-1]
+
+    def counts(self, wanted: Filter = EVERYTHING) -> Counter[tuple[str, str, str]]:
+        return sum((log.counts(wanted) for log in self.logs), Counter())
+
+    def policy(self, name: str) -> str | None:
+        return next(filter(None, (log.policy(name) for log in self.logs)), None)
+
+
+def existing(paths: Iterable[Path]) -> list[Path]:
+    """The logs that a writer has got as far as creating."""
+    return [path for path in paths if path.exists() and path.stat().st_size]
+
+
+def every_log() -> list[Path]:
+    return existing(sorted(state_dir().glob(f"workspaces/*/{store.FILE_NAME}")))
+
+
+def bundles(names: Sequence[str]) -> list[Path]:
+    """A folder stands for the bundles in it and below it."""
+    found: list[Path] = []
+    for path in map(Path, names):
+        inside = sorted(path.rglob(f"*{BUNDLE}")) if path.is_dir() else [path]
+        if not inside:
+            raise AuditError(f"There are no *{BUNDLE} bundles in {path}.")
+        found += inside
+    return found
