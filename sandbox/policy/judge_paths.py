@@ -97,7 +97,9 @@ def read_part(book: Rulebook, path: str, scene: Scene) -> Part:
         return Part(text, Effect.READ_ONLY, Action.DENY, f"{text} shows the host's processes or devices")
     if not entry and (allowed := book.allowed_reads.find(path, True, default=default)):
         return allowed.part(text, Effect.READ_ONLY)
-    return Part(text, Effect.READ_ONLY, default, explain_default(f"{text} is outside the workspace", "outside", default))
+    return Part(
+        text, Effect.READ_ONLY, default, explain_default(f"{text} is outside the workspace", "outside", default)
+    )
 
 
 def _edit_part(book: Rulebook, path: str, scene: Scene, tool_rule: Entry | None) -> Part:

@@ -119,7 +119,9 @@ def dump(data: object) -> str:
 
 def inline(value: object) -> str:
     """A value as YAML on one line, quoted only where it must be."""
-    text = yaml.dump([value], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES, default_flow_style=True)
+    text = yaml.dump(
+        [value], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES, default_flow_style=True
+    )
     return text.strip()[1:-1]
 
 
@@ -152,7 +154,7 @@ class _Builder:
         return data
 
     def _value(self, event: Any, events: Iterator[Any], place: Place) -> Any:
-        self.lines.setdefault(place, event.start_mark.line + 1)
+        self.lines.setdefault(place, _line_of(event))
         before = self._values
         value: Any
         if isinstance(event, yaml.AliasEvent):
@@ -187,7 +189,7 @@ class _Builder:
             key = event.value
             if key in seen:
                 raise self._fail(event, f"`{key}` is given twice, first on line {seen[key]}. Join the two")
-            seen[key] = self.lines[*place, key] = event.start_mark.line + 1
+            seen[key] = self.lines[*place, key] = _line_of(event)
             value = self._value(next(events), events, (*place, key))
             # A key with nothing under it, such as `deny:` with its rules commented out, says nothing.
             if value is not None or place == ("env",) or key not in _keys(place) or key in schema.KINDS:
@@ -200,7 +202,7 @@ class _Builder:
             raise self._fail(event, f"a policy can hold at most {MAX_VALUES:,} values")
 
     def _fail(self, event: Any, cause: str) -> PolicyError:
-        return _error(self._path, event.start_mark.line + 1, cause)
+        return _error(self._path, _line_of(event), cause)
 
 
 def _check_sections(file: PolicyFile) -> None:
@@ -215,6 +217,10 @@ def _check_sections(file: PolicyFile) -> None:
             Rule(bash=words)
         except ValidationError as error:
             raise file.error(_cause(error.errors()[0]), "read_only", index) from None
+
+
+def _line_of(event: Any) -> int:
+    return int(event.start_mark.line) + 1
 
 
 def _keys(place: Place) -> list[str]:

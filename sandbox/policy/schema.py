@@ -80,10 +80,10 @@ class Section(BaseModel):
 class Extras(Section):
     """What the rule's command gets, and no other."""
 
-    env: tuple[Variable, ...] = Field((), description="Variables of the host.")
-    files: tuple[Text, ...] = Field((), description="Hidden files to reveal, read-only.")
-    ports: tuple[Port, ...] = Field((), description="TCP ports on the host's loopback.")
-    ssh_agent: bool = Field(False, description="The host's SSH agent.")
+    env: tuple[Variable, ...] = Field(default=(), description="Variables of the host.")
+    files: tuple[Text, ...] = Field(default=(), description="Hidden files to reveal, read-only.")
+    ports: tuple[Port, ...] = Field(default=(), description="TCP ports on the host's loopback.")
+    ssh_agent: bool = Field(default=False, description="The host's SSH agent.")
 
 
 class Examples(Section):
@@ -96,15 +96,17 @@ class Examples(Section):
 class Rule(Section):
     """One of `bash`, `read`, `edit`, `host` and `tool`, and what goes with it."""
 
-    bash: Text | None = Field(None, description="The leading words of a command. `*` globs within a word.")
-    read: Text | None = Field(None, description="A gitignore pattern for paths that are read.")
-    edit: Text | None = Field(None, description="A gitignore pattern for paths that are changed.")
-    host: Text | None = Field(None, description="A host, with or without a port. `*` globs.")
-    tool: Text | None = Field(None, description="The name of a tool. `*` globs.")
-    reason: Text | None = Field(None, description="Shown in prompts, and to the model when it is refused.")
-    except_: tuple[Text, ...] = Field((), alias="except", description="Patterns of the same kind that it spares.")
-    with_: Extras | None = Field(None, alias="with", description="What this command gets, and no other.")
-    examples: Examples | None = Field(None, description="Checked whenever the policy is loaded.")
+    bash: Text | None = Field(default=None, description="The leading words of a command. `*` globs within a word.")
+    read: Text | None = Field(default=None, description="A gitignore pattern for paths that are read.")
+    edit: Text | None = Field(default=None, description="A gitignore pattern for paths that are changed.")
+    host: Text | None = Field(default=None, description="A host, with or without a port. `*` globs.")
+    tool: Text | None = Field(default=None, description="The name of a tool. `*` globs.")
+    reason: Text | None = Field(default=None, description="Shown in prompts, and to the model when it is refused.")
+    except_: tuple[Text, ...] = Field(
+        default=(), alias="except", description="Patterns of the same kind that it spares."
+    )
+    with_: Extras | None = Field(default=None, alias="with", description="What this command gets, and no other.")
+    examples: Examples | None = Field(default=None, description="Checked whenever the policy is loaded.")
 
     @property
     def kind(self) -> str:
@@ -142,36 +144,38 @@ class Rule(Section):
 class Defaults(Section):
     """What happens where no rule decides."""
 
-    read_only: Default | None = Field(None, description="For a call whose text shows that it changes nothing.")
-    mutating: Default | None = Field(None, description="For a call whose text shows that it changes something.")
-    unknown: Default | None = Field(None, description="For a call that runs code which cannot be seen into.")
-    host: Answer | None = Field(None, description="For a connection to a host.")
-    outside: Answer | None = Field(None, description="For reading a path outside the workspace.")
+    read_only: Default | None = Field(default=None, description="For a call whose text shows that it changes nothing.")
+    mutating: Default | None = Field(default=None, description="For a call whose text shows that it changes something.")
+    unknown: Default | None = Field(default=None, description="For a call that runs code which cannot be seen into.")
+    host: Answer | None = Field(default=None, description="For a connection to a host.")
+    outside: Answer | None = Field(default=None, description="For reading a path outside the workspace.")
 
 
 class LimitSettings(Section):
-    timeout: Duration | None = Field(None, description="For a command that names none.")
-    max_timeout: Duration | None = Field(None, description="The longest that a call may ask for.")
-    memory: Size | None = Field(None, description="For each lane.")
-    cpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = Field(None, description="For each lane.")
-    processes: Annotated[int, Field(ge=1, le=1 << 22)] | None = Field(None, description="For each lane.")
-    scratch: Size | None = Field(None, description="For the sandbox's /tmp and the lanes' home folders.")
-    view: Size | None = Field(None, description="What one preview may write.")
+    timeout: Duration | None = Field(default=None, description="For a command that names none.")
+    max_timeout: Duration | None = Field(default=None, description="The longest that a call may ask for.")
+    memory: Size | None = Field(default=None, description="For each lane.")
+    cpus: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = Field(
+        default=None, description="For each lane."
+    )
+    processes: Annotated[int, Field(ge=1, le=1 << 22)] | None = Field(default=None, description="For each lane.")
+    scratch: Size | None = Field(default=None, description="For the sandbox's /tmp and the lanes' home folders.")
+    view: Size | None = Field(default=None, description="What one preview may write.")
 
 
 class ApprovalSettings(Section):
-    timeout: Duration | None = Field(None, description="How long an approver has to answer.")
-    expiry: Duration | None = Field(None, description="How long a pending request, or its answer, stays valid.")
+    timeout: Duration | None = Field(default=None, description="How long an approver has to answer.")
+    expiry: Duration | None = Field(default=None, description="How long a pending request, or its answer, stays valid.")
 
 
 class UndoSettings(Section):
-    size: Size | None = Field(None, description="The most that saved copies may take up.")
-    age: Duration | None = Field(None, description="How long saved copies are kept.")
+    size: Size | None = Field(default=None, description="The most that saved copies may take up.")
+    age: Duration | None = Field(default=None, description="How long saved copies are kept.")
 
 
 class MountSetting(Section):
     path: Text
-    writable: bool = Field(False, description="Whether the write lane may change it.")
+    writable: bool = Field(default=False, description="Whether the write lane may change it.")
 
 
 def _variables(value: object) -> object:
@@ -186,32 +190,40 @@ class Document(Section):
 
     model_config = ConfigDict(title="sandbox policy")
 
-    version: int = Field(VERSION, ge=1, description="The version of this format.")
+    version: int = Field(default=VERSION, ge=1, description="The version of this format.")
     extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
-        (), description="default, read-only, accept-edits, ci, or a path from this file. One, or a list."
+        default=(), description="default, read-only, accept-edits, ci, or a path from this file. One, or a list."
     )
-    allow: tuple[Rule, ...] = Field((), description="What runs at once.")
-    ask: tuple[Rule, ...] = Field((), description="What a person sees first. Beats `allow`.")
-    deny: tuple[Rule, ...] = Field((), description="What is refused. Beats `ask` and `allow`.")
+    allow: tuple[Rule, ...] = Field(default=(), description="What runs at once.")
+    ask: tuple[Rule, ...] = Field(default=(), description="What a person sees first. Beats `allow`.")
+    deny: tuple[Rule, ...] = Field(default=(), description="What is refused. Beats `ask` and `allow`.")
     defaults: Defaults | None = None
-    read_only: tuple[Text, ...] = Field((), description="Your own commands that change nothing, as leading words.")
-    exempt: tuple[PathPattern, ...] = Field((), description="Paths that the shipped read and edit rules leave alone.")
-    caches: tuple[PathPattern, ...] = Field((), description="Paths whose changes a preview throws away.")
-    prompts: bool | None = Field(None, description="If false, whatever would be asked is denied.")
-    sealed: bool = Field(False, description="If true, the allow rules of earlier layers do not apply.")
+    read_only: tuple[Text, ...] = Field(
+        default=(), description="Your own commands that change nothing, as leading words."
+    )
+    exempt: tuple[PathPattern, ...] = Field(
+        default=(), description="Paths that the shipped read and edit rules leave alone."
+    )
+    caches: tuple[PathPattern, ...] = Field(default=(), description="Paths whose changes a preview throws away.")
+    prompts: bool | None = Field(default=None, description="If false, whatever would be asked is denied.")
+    sealed: bool = Field(default=False, description="If true, the allow rules of earlier layers do not apply.")
     limits: LimitSettings | None = None
     approvals: ApprovalSettings | None = None
     undo: UndoSettings | None = None
-    image: Text | None = Field(None, description="A Docker image to use in place of the host's toolchain.")
+    image: Text | None = Field(default=None, description="A Docker image to use in place of the host's toolchain.")
     env: Annotated[
         dict[Variable, Annotated[str, AfterValidator(_printable)] | None],
         BeforeValidator(_variables),
         _either(_STRINGS, {"type": "object"}),
-    ] = Field({}, description="Variables for every command: names to pass on from the host, or names with values.")
-    mounts: tuple[
-        Annotated[MountSetting, BeforeValidator(_mount, json_schema_input_type=str | MountSetting)], ...
-    ] = Field((), description="Paths of the host that every lane sees.")
-    publish: tuple[Port, ...] = Field((), description="Ports of background jobs to publish on the host's loopback.")
+    ] = Field(
+        default={}, description="Variables for every command: names to pass on from the host, or names with values."
+    )
+    mounts: tuple[Annotated[MountSetting, BeforeValidator(_mount, json_schema_input_type=str | MountSetting)], ...] = (
+        Field((), description="Paths of the host that every lane sees.")
+    )
+    publish: tuple[Port, ...] = Field(
+        default=(), description="Ports of background jobs to publish on the host's loopback."
+    )
 
     def rules(self, action: Action) -> tuple[Rule, ...]:
         rules: tuple[Rule, ...] = getattr(self, action)
