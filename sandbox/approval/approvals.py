@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, failure
-from sandbox.approval.request import Answer, Choice, Request
+from sandbox.approval.pending import Pending
+from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
+from sandbox.model import Action, Effect
+from sandbox.repository import Repository
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -25,8 +29,16 @@ class Approvals:
         self._source = source
 
     def prepare(self, request: Request) -> Request:
-        """Attach the rules that `session` and `always` would add. Queue a deferred request in this form."""
-        return request
+        """Attach the rules that `session` and `always` would add, if they would really settle the question."""
+        from sandbox.approval.proposals import propose
+
+        home = os.path.realpath(os.path.expanduser("~"))
+        grants = propose(request, home)
+        return replace(request, grants=grants if grants and self._settles(grants, request, home) else ())
+
+    def defer(self, request: Request) -> None:
+        """Queue a request that was answered with `later`."""
+        Pending(request.workspace).add(self.prepare(request), self._source.current().approvals.expiry)
 
     def ask(
         self,
@@ -41,7 +53,7 @@ class Approvals:
         asked = approver if isinstance(approver, Approver) else Callback(approver, loop)
         if asked.prompt:
             requests = [self.prepare(request) for request in requests]
-            answers = _in_time(asked, requests, 600.0, cancel or Cancel())
+            answers = _in_time(asked, requests, self._source.current().approvals.timeout, cancel or Cancel())
         else:
             answers = asked.ask(requests, cancel or Cancel())
         answers = [replace(answer, channel=answer.channel or asked.channel) for answer in answers]
@@ -53,7 +65,40 @@ class Approvals:
             return replace(answer, choice=Choice.NO, message="A connection cannot wait for a later answer.")
         if answer.approved and answer.choice not in request.choices:
             return replace(answer, choice=Choice.ONCE)
+        if answer.choice == Choice.ACCEPT_EDITS:
+            self._source.accept_edits_for_session()
+        elif answer.choice in (Choice.SESSION, Choice.ALWAYS):
+            from sandbox.approval.grants import Grants, as_rules
+
+            keep = self._source.allow_for_session if answer.choice == Choice.SESSION else Grants(request.workspace).add
+            try:
+                keep(as_rules(request.grants))
+            except OSError as error:
+                return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
+
+    def _settles(self, grants: tuple[Grant, ...], request: Request, home: str) -> bool:
+        from sandbox.approval.grants import as_rules
+        from sandbox.policy import Intent, Scene, resolver
+
+        try:
+            policy = self._source.current().granting(as_rules(grants))
+        except ValueError:  # Too long for a rule.
+            return False
+        workspace = request.workspace
+        scene = Scene(workspace, request.cwd, home, True, resolver(workspace, home), Repository(workspace).tracked)
+        if request.host:
+            verdict = policy.judge_host(request.host, request.port or None)
+        elif request.changes:
+            verdict = policy.judge_changes(request.changes, scene)
+        elif request.command is not None:
+            flags = {name: bool(request.args.get(name)) for name in ("direct", "network", "background")}
+            verdict = policy.judge(
+                Intent("bash", Effect.UNKNOWN, request.command, request.start, (), (), **flags), scene
+            )
+        else:
+            return True
+        return verdict.action == Action.ALLOW
 
 
 def _in_time(approver: Approver, requests: Sequence[Request], timeout: float, cancel: Cancel) -> list[Answer]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator
 
 from sandbox.approval import listing
@@ -175,9 +174,8 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
     elif request.exit_code is not None:
         style = Style.ALERT if request.exit_code else Style.PLAIN
         yield from _field(width, "Preview", (f"exit code {request.exit_code}", style), "; nothing is changed yet")
-    cwd = os.path.normpath(os.path.join(request.cwd, str(request.args.get("cwd") or "")))
-    if request.command is not None and cwd != request.workspace:
-        yield from _field(width, "In", _paths(request, (cwd,)))
+    if request.command is not None and request.start != request.workspace:
+        yield from _field(width, "In", _paths(request, (request.start,)))
     if request.command is not None and request.args.get("background"):
         yield from _field(width, "Runs", "in the background, until it is stopped")
     yield from _reasons(request, width, everything)

@@ -88,6 +88,11 @@ class Request:
         return command if isinstance(command, str) else None
 
     @property
+    def start(self) -> str:
+        """The folder in which the command starts."""
+        return os.path.normpath(os.path.join(self.cwd, str(self.args.get("cwd") or "")))
+
+    @property
     def previewed(self) -> bool:
         return self.command is not None and bool(self.changes)
 

@@ -1,0 +1,146 @@
+"""The narrowest rules that would spare a person the same question. Pure."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from sandbox import shell
+from sandbox.approval.request import Grant, Request
+from sandbox.model import Action, Change, ChangeKind, Effect, Lane
+from sandbox.policy import escape_pattern
+from sandbox.shell import Command, Word
+
+MOST = 6
+"""More rules than this would be saved unread."""
+_HOST = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,252})")
+_PLAIN = re.compile(r"[\w@%+=:,./^~\[\]-]{1,100}", re.ASCII)
+_NAME = re.compile(r"[A-Za-z][\w:-]*", re.ASCII)
+_ADDRESS = re.compile(r"://|@.+:|^localhost\b|^\d+(\.\d+){3}")
+
+
+class _NoRule(Exception):
+    """Any rule for this would allow much more than was asked."""
+
+
+def propose(request: Request, home: str) -> tuple[Grant, ...]:
+    """Rules that cover all that was asked, or none. What a deny or an ask rule decided gets none."""
+    verdict = request.verdict
+    open_parts = [part for part in verdict.parts if part.action != Action.ALLOW]
+    if verdict.action == Action.DENY or verdict.rule or any(part.rule for part in open_parts):
+        return ()
+    try:
+        if request.host:
+            grants = [_host(request.host, request.port)]
+        elif request.changes:
+            allowed = {part.text for part in verdict.parts if part.action == Action.ALLOW}
+            grants = list(_edits([change for change in request.changes if change.path not in allowed]))
+        elif request.command is not None:
+            grants = [*_commands(request, request.command, home)]
+            grants += [_host(part.text, 0) for part in open_parts if part.text in verdict.hosts and not part.span]
+        else:
+            grants = [Grant("tool", request.tool)] if verdict.lane == Lane.HOST else []
+        grants += [Grant("read", "/" + escape_pattern(path)) for path in _outside(request, home)]
+    except _NoRule:
+        return ()
+    unique = tuple(dict.fromkeys(grants))
+    return unique if len(unique) <= MOST and all(grant.pattern.isprintable() for grant in unique) else ()
+
+
+def _host(host: str, port: int) -> Grant:
+    if not _HOST.fullmatch(host):
+        raise _NoRule
+    return Grant("host", host if port in (0, 80, 443) else f"{host}:{port}")
+
+
+def _outside(request: Request, home: str) -> Iterator[str]:
+    for path in request.verdict.access.readable:
+        if os.path.commonpath([path, home]) == path or os.path.commonpath([path, request.workspace]) == path:
+            raise _NoRule
+        yield path
+
+
+def _edits(changes: Sequence[Change]) -> Iterator[Grant]:
+    """For each top folder: the one file that changed, or the deepest folder that holds all that did."""
+    if any(change.protected or change.points_outside for change in changes):
+        raise _NoRule
+    groups = defaultdict(list)
+    for change in changes:
+        groups[change.path.partition("/")[0]].append(change)
+    for _, group in sorted(groups.items()):
+        parents = {os.path.dirname(change.path) for change in group}
+        made = {change.path for change in group if change.folder and change.kind == ChangeKind.CREATED}
+        # A folder that was only made to hold something needs no rule of its own.
+        paths = [change.path for change in group if change.path not in made or change.path not in parents]
+        common = os.path.commonpath(paths)
+        if len(paths) == 1 and os.path.dirname(common) in made:
+            common = os.path.dirname(common)
+        pattern = escape_pattern(common)
+        if common in paths:
+            yield Grant("edit", pattern if "/" in common else f"/{pattern}")
+        else:
+            yield Grant("edit", f"{pattern}/**")
+
+
+def _commands(request: Request, text: str, home: str) -> Iterator[Grant]:
+    script = shell.analyse(text, request.start, home)
+    if not script.complete:
+        raise _NoRule
+    allowed = {(part.span, part.text) for part in request.verdict.parts if part.action == Action.ALLOW}
+    for index, command in enumerate(script.commands):
+        if not (command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed):
+            yield Grant("bash", shlex.join(word.text for word in _leading(script.commands, index)))
+
+
+def _leading(commands: Sequence[Command], index: int) -> Sequence[Word]:
+    """The words that say what a command does, without those that differ each time."""
+    command = commands[index]
+    words = command.words
+    # A rule also covers further arguments, so one for `rm x` or `cp a b` would reach any file, with no undo.
+    changes_files = command.writes and not (command.network or command.git_state)
+    if not words or command.opaque or command.wrapper or changes_files or command.program in _DESTRUCTIVE:
+        raise _NoRule
+    plain = list(takewhile(lambda word: word.known and _PLAIN.fullmatch(word.text), words))
+    inner = [number for number, other in enumerate(commands) if other.parent == index]
+    if inner:  # Such as `uv run pytest`.
+        tail = commands[inner[0]].words
+        if len(inner) > 1 or not tail or words[-len(tail) :] != tail:
+            raise _NoRule
+        count = len(words) - len(tail) + len(_leading(commands, inner[0]))
+    elif shell.runs_its_arguments(command.program):
+        count = _through_script(words)
+    elif command.network and len(plain) == len(words) and not any(_ADDRESS.search(word.text) for word in words):
+        count = len(words)  # What is installed, or where it is pushed, is the point.
+    else:
+        count = (command.subcommand or 0) + 1
+        while count < min(len(words), (command.subcommand or 0) + 3) and _is_name(words[count], command):
+            count += 1
+        if command.subcommand and words[count - 1 : count] and words[count - 1].text in _RUNNING:
+            raise _NoRule
+    if count > len(plain):
+        raise _NoRule
+    return plain[:count]
+
+
+_DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find"})
+_RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
+"""Subcommands that are wrappers unless what they run is named too."""
+
+
+def _through_script(words: Sequence[Word]) -> int:
+    """An interpreter counts only together with the script or module that it runs."""
+    position = 2 if len(words) > 1 and words[1].text == "-m" else 1
+    if position >= len(words) or words[position].text.startswith(("-", "/tmp/", "/dev/")):
+        raise _NoRule
+    if words[position].text in _RUNNING:
+        return position + _through_script(words[position:])
+    names = takewhile(lambda word: _NAME.fullmatch(word.text), words[position + 1 : position + 3])
+    return position + 1 + len(list(names))
+
+
+def _is_name(word: Word, command: Command) -> bool:
+    return word.known and bool(_NAME.fullmatch(word.text)) and word.text not in command.hosts
