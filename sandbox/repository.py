@@ -1,35 +1,312 @@
-"""What we need to know about the git repository round a workspace."""
+"""What we need to know about the git repositories in and round a workspace. All of it works outside git too."""
 
+import hashlib
 import os
-import subprocess
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from sandbox import places
+from sandbox.hostgit import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer
+from sandbox.pathnames import covered, is_folder, names_in, parents, read_regular, route, status, within
+
+_T = TypeVar("_T")
+
+_LARGEST_INDEX = 1 << 30
+_LARGEST_PROOF = 16 << 20
+_GITLINK_MODE = (0o160000).to_bytes(4)
+_ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
+_INCLUDE = re.compile(r"include(if\..*)?\.path")
+_COMMON_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit", "post-merge",
+                 "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc", "post-index-change",
+                 "reference-transaction", "applypatch-msg", "pre-applypatch", "post-applypatch")  # fmt: skip
+
+
+class Entry(NamedTuple):
+    """A file as git's index remembers it."""
+
+    path: str
+    mode: int
+    blob: str
+    mtime: int
+    size: int
 
 
 class Repository:
+    """Answers are kept until the file that they came from changes."""
+
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
+        self._git = Git(workspace)
+        self._kept: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
+        self._settings: dict[Checkout | None, tuple[dict[str, tuple[int, ...] | None], tuple[Setting, ...]]] = {}
+
+    @property
+    def checkout(self) -> Checkout | None:
+        return checkout_around(self.workspace)
 
     @property
     def root(self) -> str | None:
-        folder = self.workspace
-        while not os.path.lexists(folder + "/.git"):
-            if folder == "/":
-                return None
-            folder = os.path.dirname(folder)
-        return folder
+        return checkout.root if (checkout := self.checkout) else None
 
-    def tracked(self, path: str) -> bool:
-        command = [
-            "git",
-            "-c",
-            "core.fsmonitor=false",
-            "--literal-pathspecs",
-            "ls-files",
-            "--error-unmatch",
-            "--",
-            path,
-        ]
-        return subprocess.run(command, cwd=self.workspace, capture_output=True).returncode == 0
+    @property
+    def git_dirs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(checkout[1:])) if (checkout := self.checkout) else ()
 
     def branch(self) -> str | None:
-        command = ["git", "symbolic-ref", "--short", "-q", "HEAD"]
-        return subprocess.run(command, cwd=self.workspace, capture_output=True, text=True).stdout.strip() or None
+        """None outside git, and where HEAD is detached."""
+        if not (checkout := self.checkout):
+            return None
+        head = read_regular(checkout.git_dir + "/HEAD") or b""
+        if head.startswith(b"ref: refs/heads/.invalid"):  # the reftable format keeps HEAD elsewhere
+            head = b"ref: " + self._git.run(checkout, "symbolic-ref", "-q", "HEAD")
+        before, _, name = head.strip().partition(b"ref: refs/heads/")
+        return None if before else os.fsdecode(name) or None
+
+    def tracked(self, path: str) -> bool:
+        """Whether git tracks this file, or a file in this folder.
+
+        A lane can put any name in the index without reading the file. So an empty entry, or one for a path that was
+        ever withheld from a lane, counts only once it holds the file's very content.
+        """
+        checkout = checkout_around(os.path.dirname(path))
+        blobs = self._blobs(checkout, path) if checkout else {}
+        if not blobs:
+            return False
+        marker = self._marker(path)
+        withheld = os.path.lexists(marker)
+        if not withheld and not all(_holds(blob, b"") for blob in blobs.values()):
+            return True
+        contents = ((blob, read_regular(file, _LARGEST_PROOF)) for file, blob in blobs.items())
+        if not any(_holds(blob, content) for blob, content in contents if content or (content == b"" and not withheld)):
+            return False
+        with suppress(FileNotFoundError):
+            os.unlink(marker)
+        return True
+
+    def withhold(self, paths: Iterable[str]) -> None:
+        """Remember, for later processes too, that a lane which can write the index was not shown these paths."""
+        for marker in map(self._marker, paths):
+            if not os.path.lexists(marker):
+                os.makedirs(self._markers, exist_ok=True)
+                os.close(os.open(marker, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def entries(self, path: str) -> tuple[Entry, ...]:
+        """What the index holds at or beneath `path`, whoever put it there."""
+        checkout = checkout_around(os.path.dirname(path))
+        if not checkout or not self._blobs(checkout, path):
+            return ()
+        return tuple(entry for entry in self._entries(checkout) if within(entry.path, path))
+
+    def settle(self, entries: Iterable[Entry]) -> None:
+        """Let git trust the size and time of these entries, so that it need not read their files.
+
+        Git rereads files that are as young as the index. As `git status` would, we check those files and then mark the
+        index as newer. That can take up to a second, once.
+        """
+        for entry in entries:
+            checkout = checkout_around(os.path.dirname(entry.path))
+            index = status(checkout.index) if checkout else None
+            if not checkout or not index or not int(index.st_mtime) <= entry.mtime < time.time():
+                continue
+            time.sleep(max(0.0, entry.mtime + 1.02 - time.time()))
+            young = (other for other in self._entries(checkout) if other.mtime >= int(index.st_mtime))
+            if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index) == _stamp_of(index):
+                with suppress(OSError):
+                    os.utime(checkout.index, follow_symlinks=False)
+
+    def gitlinks(self, checkout: Checkout) -> tuple[str, ...]:
+        """The folders that git enters as submodules."""
+
+        def find() -> tuple[str, ...]:
+            split = any(name.startswith("sharedindex.") for name in names_in(checkout.git_dir))
+            if not split and _GITLINK_MODE not in (read_regular(checkout.index, _LARGEST_INDEX) or b""):
+                return ()
+            names = re.findall(rb"\x00160000 \w+ \d\t([^\0]*)", self._listing(checkout))
+            return tuple(os.path.normpath(f"{checkout.root}/{os.fsdecode(name)}") for name in names)
+
+        return self._keep("gitlinks", checkout, _stamp(checkout.index), find)
+
+    def unignored(self, path: str) -> bool:
+        """Whether `git status` on the host would list this untracked path."""
+        checkout = checkout_around(os.path.dirname(path))
+        listing = ("ls-files", "--others", "--exclude-standard", "--directory", "--", path)
+        return checkout is not None and bool(self._git.run(checkout, *listing))
+
+    def rewrites(self, cwd: str, revisions: tuple[str, ...]) -> tuple[str, ...]:
+        """The tracked files that differ between the work tree and HEAD or any of `revisions`.
+
+        Words that name no revision are skipped. `*` stands for one that is not known yet, and gives every tracked file.
+        """
+        if not (checkout := checkout_around(cwd)):
+            return ()
+        filters = [setting.key for setting in self.settings(checkout) if setting.key.startswith("filter.")]
+        if "*" in revisions or any("=" in key for key in filters):  # `git -c` cannot blank such a key
+            names = self._git.run(checkout, "ls-files", "-z")
+        else:
+            words = ["@{-1}" if word == "-" else word for word in revisions if "\n" not in word]
+            asked = "".join(f"{word}^{{tree}}\norigin/{word}^{{tree}}\n" for word in words) + "HEAD^{tree}\n"
+            found = self._git.run(checkout, "cat-file", "--batch-check", stdin=os.fsencode(asked))
+            compare = ("diff-index", "--name-only", "-z", "--no-renames", "--ignore-submodules=all")
+            trees = set(re.findall(rb"^(\w+) tree \d+$", found, re.MULTILINE))
+            names = b"".join(self._git.run(checkout, *compare, tree.decode(), "--", without=filters) for tree in trees)
+        paths = {os.path.normpath(f"{checkout.root}/{name}") for name in os.fsdecode(names).split("\0") if name}
+        return tuple(sorted(path for path in paths if within(path, self.workspace)))
+
+    def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
+        own = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree") if checkout else ()
+        kept = self._settings.get(checkout)
+        if kept is None or any(_stamp(file) != stamp for file, stamp in kept[0].items()):
+            stamps = {file: _stamp(file) for file in own}
+            settings = self._git.settings(checkout)
+            stamps = {setting.file: _stamp(setting.file) for setting in settings} | stamps
+            kept = self._settings[checkout] = (stamps, settings)
+        return kept[1]
+
+    def configured(self, checkout: Checkout | None) -> set[str]:
+        """Paths beyond a git folder's own controls that git runs or obeys, as they are spelled. They need not exist."""
+        paths = set(_user_configs())
+        hooks = [checkout.common_dir + "/hooks"] if checkout else []
+        for file, key, value in self.settings(self._speaking_for(checkout)):
+            paths.add(file)
+            if _INCLUDE.fullmatch(key):
+                paths.add(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
+            elif checkout and key == "core.fsmonitor" and "/" in value:
+                paths.add(os.path.join(checkout.root, os.path.expanduser(value)))
+            elif checkout and key == "core.hookspath" and value:
+                folder = os.path.normpath(os.path.join(checkout.root, os.path.expanduser(value)))
+                hooks.append(folder.removesuffix("/_"))  # husky's stubs in `_` run the scripts one level up
+        for folder in hooks:
+            if within(self.workspace, os.path.realpath(folder)):
+                paths.update(f"{folder}/{name}" for name in _COMMON_HOOKS)
+            else:
+                inside = (f"{folder}/{name}" for name in names_in(folder) if not name.endswith(".sample"))
+                paths.update((folder, *filter(os.path.islink, inside)))
+        return paths
+
+    def host_runs(self, path: str) -> bool:
+        """Whether the host would run or obey what is written at this path in the workspace, whatever the rules say."""
+        if not within(path, self.workspace):
+            return False
+        folder, name = os.path.split(path)
+        if covered(path, self.own_code) or (name == ".git" and not is_folder(path)):
+            return True
+        if name == "HEAD" and os.path.basename(folder) not in ("logs", "origin") and not is_git_dir(folder):
+            return True
+        for control in (path, *parents(path)):
+            above, name = os.path.split(control)
+            if name in CONTROLS and (above.endswith("/.git") or "/.git/modules/" in above or is_git_dir(above)):
+                return True
+        return any(covered(path, self._resolved(checkout)) for checkout in {self.checkout, checkout_around(folder)})
+
+    @cached_property
+    def own_code(self) -> frozenset[str]:
+        """Where the workspace holds the program that is running now, or its environment."""
+        paths = {os.path.dirname(__file__), str(places.shipped_dir("policies"))}
+        for prefix in map(os.path.realpath, {sys.prefix, sys.base_prefix}):
+            parts = [f"{prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg")]
+            paths.update(parts if prefix == self.workspace else [prefix])
+        real = map(os.path.realpath, paths)
+        return frozenset(path for path in real if within(path, self.workspace) and path != self.workspace)
+
+    def owns(self, checkout: Checkout) -> bool:
+        """Whether the git folder agrees that it serves this work tree. A `.git` file can name any folder at all."""
+        if checkout.git_dir == checkout.root + "/.git":
+            return checkout.common_dir == checkout.git_dir
+        if pointer(checkout.git_dir + "/gitdir") == checkout.root + "/.git":
+            return not within(checkout.git_dir, self.workspace)
+        config = checkout.git_dir + "/config"
+        trees = (value for file, key, value in self.settings(checkout) if (file, key) == (config, "core.worktree"))
+        named = any(os.path.realpath(os.path.join(checkout.git_dir, tree)) == checkout.root for tree in trees)
+        return named and checkout.common_dir == checkout.git_dir
+
+    def _speaking_for(self, checkout: Checkout | None) -> Checkout | None:
+        """Saves running git for each of many nested repositories: most say nothing beyond the user's own settings."""
+        if checkout is None or checkout.root == self.root:
+            return checkout
+        files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
+        text = b"".join(read_regular(file) or b"" for file in files)
+        return checkout if re.search(rb"(?i)include|hookspath|fsmonitor", text) else None
+
+    def _resolved(self, checkout: Checkout | None) -> frozenset[str]:
+        def resolve() -> frozenset[str]:
+            routes = map(route, self.configured(checkout))
+            return frozenset(path for links, end in routes for path in (*links, end) if within(path, self.workspace))
+
+        hooks = _stamp(checkout.common_dir + "/hooks") if checkout else None
+        return self._keep("resolved", checkout, (self.settings(self._speaking_for(checkout)), hooks), resolve)
+
+    def _listing(self, checkout: Checkout) -> bytes:
+        stamp = _stamp(checkout.index)
+        run = self._git.run
+        return self._keep("index", checkout, stamp, lambda: b"\0" + run(checkout, "ls-files", "-sz") if stamp else b"")
+
+    def _blobs(self, checkout: Checkout, path: str) -> dict[str, str]:
+        known: dict[str, dict[str, str]] = self._keep("blobs", checkout, _stamp(checkout.index), dict)
+        if path not in known:
+            listing, found = self._listing(checkout), {}
+            name = re.escape(os.fsencode(path[len(checkout.root) + 1 :]))
+            for match in re.finditer(rb"\t(%s(?:/[^\0]*)?)\0" % name, listing):
+                fields = listing[listing.rfind(b"\0", 0, match.start()) + 1 : match.start()].split(b" ")
+                if len(fields) == 3 and len(fields[2]) == 1:
+                    found[f"{checkout.root}/{os.fsdecode(match[1])}"] = fields[1].decode()
+            known[path] = found
+        return known[path]
+
+    def _entries(self, checkout: Checkout) -> tuple[Entry, ...]:
+        def read() -> tuple[Entry, ...]:
+            found = _ENTRY.findall(self._git.run(checkout, "ls-files", "-sz", "--debug"))
+            return tuple(
+                Entry(f"{checkout.root}/{os.fsdecode(name)}", int(mode, 8), blob.decode(), int(mtime), int(size))
+                for mode, blob, name, mtime, size in found
+                if not {b"..", b".", b""} & set(name.split(b"/"))
+            )
+
+        return self._keep("entries", checkout, _stamp(checkout.index), read)
+
+    def _keep(self, what: str, checkout: Checkout | None, stamp: object, make: Callable[[], _T]) -> _T:
+        kept = self._kept.get((what, checkout))
+        if kept is None or kept[0] != stamp:
+            kept = self._kept[what, checkout] = (stamp, make())
+        value: _T = kept[1]
+        return value
+
+    @cached_property
+    def _markers(self) -> str:
+        return str(places.state_dir() / "withheld" / "1")
+
+    def _marker(self, path: str) -> str:
+        return f"{self._markers}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def _user_configs() -> tuple[str, ...]:
+    home = os.path.expanduser("~")
+    return (home + "/.gitconfig", (os.environ.get("XDG_CONFIG_HOME") or home + "/.config") + "/git/config")
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    return _stamp_of(found) if (found := status(path)) else None
+
+
+def _stamp_of(found: os.stat_result) -> tuple[int, ...]:
+    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _holds(blob: str, content: bytes) -> bool:
+    """Whether the blob is this content, as it stands or with git's line endings."""
+    algorithm = "sha1" if len(blob) == 40 else "sha256"
+    forms = {content, content.replace(b"\r\n", b"\n")}
+    return any(hashlib.new(algorithm, b"blob %d\0%s" % (len(form), form)).hexdigest() == blob for form in forms)
+
+
+def _changed_unnoticeably(entry: Entry) -> bool:
+    found = status(entry.path)
+    if not found or (found.st_size, int(found.st_mtime)) != (entry.size, entry.mtime) or is_folder(entry.path):
+        return False
+    link = os.path.islink(entry.path)
+    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, _LARGEST_PROOF)
+    return content is None or not _holds(entry.blob, content)

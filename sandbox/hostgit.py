@@ -1,0 +1,114 @@
+"""Git's folders, and git itself run on the host so that nothing which a repository configures is executed."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sandbox.pathnames import parents, read_regular, within
+
+CONTROLS = ("config", "config.worktree", "commondir", "hooks")
+"""The entries of a git folder that decide what git runs."""
+
+_TIMEOUT = 10
+_PASSED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_FIXED = {
+    "LC_ALL": "C",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_LITERAL_PATHSPECS": "1",
+    # A partial clone fetches what it lacks, through whatever program its config names.
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "",
+}
+_SETTING = re.compile(rb"file:([^\0]*)\0([^\0\n]*)\n?([^\0]*)\0")
+
+
+class Checkout(NamedTuple):
+    root: str
+    git_dir: str
+    common_dir: str
+    """Where objects, config and hooks are. It differs from `git_dir` in a worktree."""
+
+    @property
+    def index(self) -> str:
+        return self.git_dir + "/index"
+
+
+class Setting(NamedTuple):
+    file: str
+    key: str
+    value: str
+
+
+def checkout_at(folder: str) -> Checkout | None:
+    entry = folder + "/.git"
+    git_dir = os.path.realpath(entry) if os.path.isdir(entry) else pointer(entry, b"gitdir: ")
+    return Checkout(folder, git_dir, pointer(git_dir + "/commondir") or git_dir) if git_dir else None
+
+
+def checkout_around(path: str) -> Checkout | None:
+    """The nearest checkout that is at `path` or above it."""
+    for folder in (path, *parents(path)):
+        if os.access(folder + "/.git", os.F_OK) and (checkout := checkout_at(folder)):
+            return checkout
+    return None
+
+
+def pointer(file: str, prefix: bytes = b"") -> str | None:
+    """The resolved path that one of git's one-line files names."""
+    text = read_regular(file, 8192)
+    if not text or not text.startswith(prefix) or b"\0" in text:
+        return None
+    return os.path.realpath(os.path.join(os.path.dirname(file), os.fsdecode(text[len(prefix) :].rstrip(b"\r\n"))))
+
+
+def is_git_dir(folder: str) -> bool:
+    """Whether git could take `folder` for a repository. It goes by shape, not by name."""
+    head, common, objects, refs = (os.path.lexists(f"{folder}/{n}") for n in ("HEAD", "commondir", "objects", "refs"))
+    return head and (common or (objects and refs))
+
+
+class Git:
+    """Only for plumbing that reads. Commands that compare the work tree must be given `without` its filters."""
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = workspace
+        self._program: str | None = None
+
+    def run(self, checkout: Checkout | None, *words: str, stdin: bytes = b"", without: Iterable[str] = ()) -> bytes:
+        """Git's output, which is empty if git is missing, fails or hangs. `without` names settings to blank."""
+        if self._program is None:
+            self._program = self._find()
+        if not self._program:
+            return b""
+        place = [f"--git-dir={checkout.git_dir}", f"--work-tree={checkout.root}"] if checkout else []
+        blanked = [word for key in ("core.fsmonitor", *without) for word in ("-c", key + "=")]
+        try:
+            return subprocess.run(
+                [self._program, "--no-pager", *place, *blanked, *words],
+                input=stdin,
+                capture_output=True,
+                cwd=checkout.root if checkout else "/",
+                env={name: os.environ[name] for name in _PASSED if name in os.environ} | _FIXED,
+                timeout=_TIMEOUT,
+            ).stdout
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            return b""
+
+    def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
+        """Every setting in force, weakest first. Sections and names are in lower case."""
+        listing = self.run(checkout, "config", "--list", "--show-origin", "-z")
+        base = checkout.root if checkout else "/"
+        fields = (map(os.fsdecode, found) for found in _SETTING.findall(listing))
+        return tuple(Setting(os.path.join(base, file), key, value) for file, key, value in fields)
+
+    def _find(self) -> str:
+        """The first git on PATH that no lane can have written."""
+        for folder in (*os.get_exec_path(), "/usr/bin"):
+            program = folder + "/git"
+            if folder.startswith("/") and os.access(program, os.X_OK):
+                real = os.path.realpath(program)
+                if not any(within(path, self._workspace) for path in (real, os.path.realpath(folder))):
+                    return real
+        return ""
