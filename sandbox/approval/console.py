@@ -38,7 +38,7 @@ class Tty:
     def __init__(self) -> None:
         self._fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
         self._dumb = os.environ.get("TERM", "dumb") == "dumb"
-        self.colour = not self._dumb and not os.environ.get("NO_COLOR")
+        self.colour = wants_colour()
         self._turn: int | None = None
 
     def size(self) -> tuple[int, int]:
@@ -111,6 +111,10 @@ class Tty:
             yield
         finally:
             termios.tcsetattr(self._fd, termios.TCSAFLUSH, before)
+
+
+def wants_colour() -> bool:
+    return os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
 
 
 def _ready(descriptors: list[int], timeout: float | None) -> list[int]:

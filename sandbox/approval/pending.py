@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +56,7 @@ class Entry:
 class Pending:
     def __init__(self, workspace: str) -> None:
         self._folder = workspace_state_dir(workspace) / "pending"
+        self._parsed = lru_cache(maxsize=64)(_parse)  # For those who poll.
 
     def add(self, request: Request, expiry: float = EXPIRY) -> None:
         """Queue a request. It and its answer are void after `expiry` seconds."""
@@ -62,11 +64,15 @@ class Pending:
 
     def all(self) -> list[Request]:
         """The requests that can be answered now, oldest first."""
-        return [entry.request for entry in self.entries() if entry.answer is None]
+        return [entry.request for entry in self.unanswered()]
 
-    def entries(self) -> list[Entry]:
+    def unanswered(self) -> list[Entry]:
         found = (self.entry(path.stem) for path in self._folder.glob("*.request"))
-        return sorted((entry for entry in found if entry), key=lambda entry: entry.created)
+        return sorted((entry for entry in found if entry and not entry.answer), key=lambda entry: entry.created)
+
+    def is_open(self, entry: Entry) -> bool:
+        """Whether that very request still waits for an answer."""
+        return self.entry(entry.request.id) == entry and not entry.answer
 
     def get(self, id: str) -> Request | None:
         entry = self.entry(id)
@@ -81,13 +87,10 @@ class Pending:
                 data, held = file.read(), _locked(file.fileno())
         except FileNotFoundError:
             return None
-        digest = hashlib.sha256(data).hexdigest()[:32]
-        with _reading(path):
-            stored = _load(data, path)
-            entry = Entry(_request(stored["request"]), stored["created"], stored["expires"], None, held, digest)
-            if (stored["awaited"] and not held) or time.time() > entry.expires + _KEPT_AFTER_EXPIRY:
-                self._remove(id)
-                return None
+        entry = self._parsed(data, path)
+        if (entry.awaited and not held) or time.time() > entry.expires + _KEPT_AFTER_EXPIRY:
+            self._remove(id)
+            return None
         return replace(entry, answer=self._answer_to(entry))
 
     def find(self, start: str) -> Entry:
@@ -137,13 +140,13 @@ class Pending:
             self._remove(id)
 
     def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
-        """Queue the requests for as long as this process waits for their answers."""
+        """Queue the requests for as long as this process waits for their answers. `cancel` is the deadline."""
         queued: list[tuple[str, int]] = []
         try:
             for request in requests:
                 # One call may ask about several hosts at once.
                 id = f"{request.id}-{os.urandom(2).hex()}" if request.host else request.id
-                queued.append((id, self._add(replace(request, id=id), EXPIRY, awaited=True)))
+                queued.append((id, self._add(replace(request, id=id), _KEPT_AFTER_EXPIRY, awaited=True)))
             return [self.wait(id, None, cancel) or Answer(Choice.NO, "The request was withdrawn.") for id, _ in queued]
         finally:
             for id, descriptor in queued:
@@ -238,6 +241,13 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (ValueError, KeyError, TypeError) as error:
         raise PendingError(f"{path} is damaged ({error!r}). Delete it, and make the call again.") from None
+
+
+def _parse(data: bytes, path: Path) -> Entry:
+    digest = hashlib.sha256(data).hexdigest()[:32]
+    with _reading(path):
+        stored = _load(data, path)
+        return Entry(_request(stored["request"]), stored["created"], stored["expires"], None, stored["awaited"], digest)
 
 
 def _load(data: bytes, path: Path) -> dict[str, Any]:

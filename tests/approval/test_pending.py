@@ -78,7 +78,7 @@ def test_among_rivals_one_answer_wins_and_one_taker(pending):
         (winner,) = filter(None, pool.map(answer, range(8)))
         (taken,) = filter(None, pool.map(lambda _: Pending("/ws").take("c1"), range(8)))
     assert taken[1].message == winner
-    assert pending.entries() == []
+    assert pending.get("c1") is None
 
 
 def test_an_approval_expires(pending, monkeypatch):
