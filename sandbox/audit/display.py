@@ -36,12 +36,16 @@ def line(entry: Entry, colour: bool = False, place: bool = False) -> str:
     if colour:
         status = f"\x1b[{_COLOURS.get(entry.status, 0)}m{status}\x1b[0m"
     where = f"{brief(origin(entry), 60)}  " if place else ""
-    facts = "; ".join(filter(None, (_decided(entry), _answered(entry), _effects(entry))))
     return (
         f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}  {brief(entry.id, 40)}  {where}"
-        f"{brief(entry.action or INVALID, 7):<7}  {status}  {f'[{brief(facts, 200)}]':<11}  "
+        f"{brief(entry.action or INVALID, 7):<7}  {status}  {f'[{brief(remark(entry), 200)}]':<11}  "
         f"{brief(entry.tool, 40)}: {brief(entry.subject, 160)}"
     )
+
+
+def remark(entry: Entry) -> str:
+    """What decided, who answered, and what changed."""
+    return "; ".join(filter(None, (_decided(entry), _answered(entry), _effects(entry))))
 
 
 def origin(entry: Entry) -> str:

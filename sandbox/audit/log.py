@@ -46,6 +46,7 @@ class AuditLog:
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._path = ""
+        self._inode = self._written = self._synced = 0
         self._running: dict[str, _Begun] = {}
         self._recent: dict[str, _Begun] = {}
 
@@ -131,7 +132,7 @@ class AuditLog:
         path = store.log_path(self.workspace)
         self._path = str(path)
         db = store.open_for_writing(path)
-        self._inode: int = path.stat().st_ino
+        self._inode = path.stat().st_ino
         self._journal = open(f"{path}-wal", "rb", buffering=0)  # noqa: SIM115
         self._presence = Presence(path, self._writer)
         self._written = self._synced = 0

@@ -138,6 +138,9 @@ def _changes(changes: tuple[Change, ...], clean: Redactor) -> list[Record]:
                 "detail": clean.text(change.detail),
                 "added": change.added,
                 "removed": change.removed,
+                "folder": change.folder,
+                "protected": change.protected,
+                "points_outside": change.points_outside,
             }
         )
     return kept

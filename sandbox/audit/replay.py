@@ -1,0 +1,151 @@
+"""Judging past calls again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from typing import Any
+
+from sandbox.audit import store
+from sandbox.audit.entry import Entry
+from sandbox.audit.redact import MARK
+from sandbox.errors import ToolError
+from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Verdict
+from sandbox.policy import Intent, Policy, Scene, resolver
+from sandbox.repository import Repository
+from sandbox.tools.registry import Registry, validate
+
+_JUDGED = ("command", "cwd", "path")
+"""The arguments of built-in tools whose text a policy reads."""
+
+
+class Judge:
+    """Sets past calls, from whatever machine, in one workspace as it is today."""
+
+    def __init__(self, workspace: str) -> None:
+        home = os.path.realpath(os.path.expanduser("~"))
+        tracked = cache(Repository(workspace).tracked)
+        self._scene = Scene(workspace, workspace, home, True, resolver(workspace, home), tracked)
+        self._tools = Registry()
+        self._judge = lru_cache(maxsize=10_000)(self._judge_anew)
+
+    def scene(self, entry: Entry) -> Scene:
+        return replace(self._scene, cwd=self._moved(entry.cwd, entry))
+
+    def args(self, entry: Entry) -> dict[str, Any]:
+        return {
+            name: self._moved(value, entry) if name in _JUDGED and isinstance(value, str) else value
+            for name, value in entry.args.items()
+        }
+
+    def call(self, entry: Entry, policy: Policy) -> Verdict | None:
+        """None for what no policy judges: an invalid call, or an undo."""
+        if entry.verdict is None or entry.tool == "undo":
+            return None
+        scene = self.scene(entry)
+        if entry.tool not in self._tools:
+            on_host = entry.verdict["lane"] == Lane.HOST
+            intent = Intent(entry.tool, Effect(entry.verdict["effect"]), on_host=on_host)
+            variants = [(intent, scene), (replace(intent, needs_approval=True), scene)]
+        else:
+            tool = self._tools[entry.tool]
+            try:
+                intent = tool.intent(validate(tool, self.args(entry)), scene)
+            except ToolError:
+                return None
+            variants = [(intent, scene), (intent, replace(scene, can_preview=False))]
+        # Whether the tool needs approval, or the machine could preview, shows only in the reason on record.
+        if entry.action == Action.ASK:
+            verdict = self._judge(policy, *variants[1])
+            if verdict.reason == entry.verdict["reason"]:
+                return verdict
+        return self._judge(policy, *variants[0])
+
+    def changes(self, entry: Entry, policy: Policy) -> Verdict:
+        return policy.judge_changes(changes_of(entry), self.scene(entry))
+
+    def lacks(self, entry: Entry) -> bool:
+        """Whether something that the policy would have read was redacted or cut."""
+        judged = [entry.cwd, *(change["path"] for change in entry.changes)]
+        if entry.tool in self._tools:
+            if any(name in entry.args_cut for name in _JUDGED):
+                return True
+            judged += store.strings([entry.args.get(name) for name in _JUDGED])
+        return bool(entry.paths_cut) or any(MARK in text for text in judged)
+
+    def _moved(self, text: str, entry: Entry) -> str:
+        return text.replace(entry.workspace, self._scene.workspace)
+
+    @staticmethod
+    def _judge_anew(policy: Policy, intent: Intent, scene: Scene) -> Verdict:
+        return policy.judge(intent, scene)
+
+
+def changes_of(entry: Entry) -> list[Change]:
+    return [Change(**change | {"kind": ChangeKind(change["kind"])}) for change in entry.changes]
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    entry: Entry
+    about: str
+    """`call`, `changes`, or the host that the call reached for."""
+    before: str
+    after: Verdict
+
+
+@dataclass(slots=True)
+class Tally:
+    unchanged: int = 0
+    changed: int = 0
+    uncertain: int = 0
+    skipped: int = 0
+    """Invalid calls and undos."""
+    shifts: dict[str, int] = field(default_factory=dict)
+
+
+def replay(entries: Iterable[Entry], policy: Policy, tally: Tally) -> Iterator[tuple[Difference, bool]]:
+    """Each difference, and whether it is certain. Every call is counted in `tally`, under exactly one heading."""
+    judge = Judge(policy.workspace)
+    for entry in entries:
+        verdict = judge.call(entry, policy)
+        difference = verdict and _difference(judge, entry, policy, verdict)
+        certain = not judge.lacks(entry)
+        if entry.verdict and not certain:
+            tally.uncertain += 1
+        elif verdict is None:
+            tally.skipped += 1
+        elif difference is None:
+            tally.unchanged += 1
+        else:
+            tally.changed += 1
+            shift = f"{difference.before} -> {difference.after.action}"
+            tally.shifts[shift] = tally.shifts.get(shift, 0) + 1
+        if difference:
+            yield difference, certain
+
+
+def _difference(judge: Judge, entry: Entry, policy: Policy, verdict: Verdict) -> Difference | None:
+    if verdict.action != entry.action:
+        return Difference(entry, "call", str(entry.action), verdict)
+    if verdict.action == Action.PREVIEW and entry.command is not None and entry.changes:
+        before = _on_changes(entry)
+        if (after := judge.changes(entry, policy)).action != before:
+            return Difference(entry, "changes", before, after)
+    for reached in entry.connections:
+        after = policy.judge_host(reached["host"], reached["port"])
+        ruled = reached["rule"] is not None
+        if after.rule and after.action == Action.DENY and not (ruled and after.rule.text == reached["rule"]["text"]):
+            return Difference(entry, reached["host"], reached["outcome"], after)
+    return None
+
+
+def _on_changes(entry: Entry) -> str:
+    """What the policy said to a preview's changes."""
+    if entry.approvals:
+        return Action.ASK
+    if entry.applied:
+        return Action.ALLOW
+    return str((entry.later_verdict or {}).get("action", Action.ASK))
