@@ -1,5 +1,8 @@
 """Errors, split by whose fault they are. Each message says what happened and what to do next."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 
 class SandboxError(Exception):
     """The sandbox cannot do its job. The command line prints the message and exits with 125."""
@@ -27,6 +30,9 @@ class ChangeError(SandboxError):
 
 class ToolError(Exception):
     """The model asked for something that cannot be done. It becomes an `error` result, never an exception."""
+
+    data: Mapping[str, object] = MappingProxyType({})
+    """The result's `data`."""
 
 
 class ToolDenied(ToolError):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from sandbox.model import Change, Effect, Image, Status
+from sandbox.model import Change, Effect, Image, Lane, Status
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -34,6 +34,9 @@ class Context:
 
     scene: Scene
     policy: Policy
+    intent: Intent
+    """What was judged. Use its paths, so that a link swapped since the verdict leads nowhere new."""
+    lane: Lane
     runner: Runner
     """The lane that the verdict chose. It starts when first used."""
     jobs: Jobs

@@ -1,0 +1,143 @@
+"""The bash tool: one command line, in the lane that its verdict chose."""
+
+from __future__ import annotations
+
+import os
+
+from pydantic import Field, field_validator
+
+from sandbox.errors import ToolError
+from sandbox.model import Effect, Lane, Limits, Status
+from sandbox.policy import Intent, Scene
+from sandbox.text import plural, size
+from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.tools.output import KEEP, stream_text
+from sandbox.tools.runner import Ending, Finished, Process
+
+
+class BashArguments(Arguments):
+    command: str = Field(description="The bash command line.")
+    timeout: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="Seconds before the command is stopped. Usually 60."
+    )
+    cwd: str | None = Field(None, description="The folder to run in, for this call only.")
+    background: bool = Field(False, description="Start it as a job, such as a server, and return at once.")
+    direct: bool = Field(
+        False, description="Run on the real workspace, beside the jobs, and not on a preview. Needs approval."
+    )
+    network: bool = Field(False, description="Run directly, and with the network. Needs approval.")
+
+    @field_validator("command", "cwd")
+    @classmethod
+    def _bash_can_take_it(cls, text: str | None) -> str | None:
+        if text is not None and b"\0" in os.fsencode(text):
+            raise ValueError("bash cannot take a NUL character; write it as an escape, as in printf '\\0'")
+        return text
+
+
+class Bash(Tool[BashArguments]):
+    name = "bash"
+    description = (
+        "Run a bash command in the sandbox. The working directory carries over to the next call; shell variables "
+        "do not. Read-only commands run at once. Most others run offline on a preview of the workspace, and "
+        "their changes are kept if the policy or the user accepts them. /tmp is free scratch space. Stdin is "
+        "empty. To read, search or edit files, prefer the tools made for that."
+    )
+    arguments = BashArguments
+    effect = Effect.UNKNOWN
+
+    def intent(self, args: BashArguments, scene: Scene) -> Intent:
+        if not args.command.strip():
+            raise ToolError("command is empty. Send the bash command line to run.")
+        return Intent(
+            self.name,
+            self.effect,
+            command=args.command,
+            cwd=scene.cwd if args.cwd is None else scene.resolve(os.path.join(scene.cwd, args.cwd)),
+            direct=args.direct,
+            network=args.network,
+            background=args.background,
+        )
+
+    def run(self, args: BashArguments, context: Context) -> Outcome:
+        limits = context.policy.limits
+        process = Process(
+            args.command,
+            context.intent.cwd or context.scene.cwd,
+            min(args.timeout or limits.timeout, limits.max_timeout),
+            keep=KEEP,
+            keep_children=context.lane is Lane.WRITE,
+            on_output=context.on_output,
+            cancel=context.cancel,
+        )
+        if args.background:
+            job = context.runner.start(process)
+            return Outcome(_job_started(job.id), data={"job": job.id})
+        return outcome_of(context.runner.run(process), process, limits, carry_cwd=args.cwd is None)
+
+
+def outcome_of(finished: Finished, process: Process, limits: Limits, *, carry_cwd: bool) -> Outcome:
+    stdout, stderr = stream_text(finished.stdout), stream_text(finished.stderr)
+    notes = []
+    if finished.ending is not Ending.EXIT:
+        notes.append(_why_ended(finished.ending, process.timeout, limits))
+    if finished.job:
+        notes.append(_job_started(finished.job))
+    if finished.killed_children:
+        left = plural(finished.killed_children, "process", "processes")
+        notes.append(f"{left} outlived the command and had to end. To keep one running, set background=true.")
+
+    sections = [stdout] if stdout else []
+    if stderr:
+        sections.append(f"[stderr]\n{stderr}")
+    if not sections:
+        sections.append("(no output)")
+    if finished.exit_code:
+        sections.append(f"[exit code {finished.exit_code}]")
+    output = "".join(section.removesuffix("\n") + "\n" for section in sections[:-1]) + sections[-1]
+
+    status = Status.OK if finished.exit_code == 0 and finished.ending is Ending.EXIT else Status.ERROR
+    return Outcome(
+        output,
+        Status.TIMEOUT if finished.ending is Ending.TIMEOUT else status,
+        data={
+            "ending": finished.ending.value,
+            "job": finished.job,
+            "stdout_bytes": finished.stdout.size,
+            "stderr_bytes": finished.stderr.size,
+            "stdout_file": finished.stdout.file,
+            "stderr_file": finished.stderr.file,
+        },
+        exit_code=finished.exit_code,
+        stdout=stdout,
+        stderr=stderr,
+        notes=tuple(notes),
+        cwd=finished.cwd if carry_cwd else None,
+        cut_short=finished.ending is not Ending.EXIT,
+    )
+
+
+def _job_started(job: str) -> str:
+    return f'Running in the background as job {job}. Read it with job_output(job="{job}"); end it with stop_job.'
+
+
+def _why_ended(ending: Ending, timeout: float, limits: Limits) -> str:
+    if ending is Ending.CANCELLED:
+        return "The call was cancelled, and the command was stopped."
+    if ending is Ending.TIMEOUT:
+        more = (
+            f"Set a longer timeout (up to {limits.max_timeout:g} s), or background=true."
+            if timeout < limits.max_timeout
+            else "That is the most that the policy's limits.max_timeout allows. Set background=true."
+        )
+        return f"Timed out after {timeout:g} s, and the command was stopped. {more}"
+    limit = {
+        Ending.MEMORY: f"{size(limits.memory)} of memory",
+        Ending.PROCESSES: plural(limits.processes, "process", "processes"),
+        Ending.SCRATCH: f"{size(limits.scratch)} of scratch space",
+        Ending.VIEW: f"{size(limits.view)} of changes in a preview",
+    }[ending]
+    return f"The command hit the sandbox's limit of {limit}. The user can raise limits.{ending} in the policy."
+
+
+TOOL = Bash()
