@@ -6,6 +6,8 @@ from pathlib import Path
 
 import platformdirs
 
+from sandbox.errors import SetupError
+
 _APP = "sandbox"
 
 
@@ -20,6 +22,16 @@ def config_dir() -> Path:
 
 def system_config_dir() -> Path:
     return platformdirs.site_config_path(_APP)
+
+
+def find_workspace(path: str | os.PathLike[str]) -> str:
+    workspace = os.path.realpath(os.path.expanduser(path))
+    if not os.path.isdir(workspace):
+        what = "is not a folder" if os.path.exists(workspace) else "does not exist"
+        raise SetupError(f"The workspace {workspace} {what}. Name the folder that the agent should work in.")
+    if workspace == "/":
+        raise SetupError("The workspace cannot be /. Name the folder that the agent should work in.")
+    return workspace
 
 
 def workspace_key(workspace: str) -> str:

@@ -1,0 +1,7 @@
+"""The command line."""
+
+
+def main() -> int:
+    from sandbox.cli.commands import run
+
+    return run()

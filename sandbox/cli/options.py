@@ -1,0 +1,32 @@
+"""The options that subcommands share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from sandbox.places import find_workspace
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "workspace": {"default": ".", "metavar": "DIR", "help": "the folder to work in (default: the current one)"},
+    "policy": {
+        "default": "default",
+        "metavar": "NAME|FILE",
+        "help": "default, read-only, accept-edits, ci, or a YAML file",
+    },
+    "backend": {
+        "default": "auto",
+        "choices": ("auto", "docker", "bubblewrap"),
+        "help": "auto takes Docker when it answers, and else bubblewrap",
+    },
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "stop a bash command after this long"},
+    "json": {"action": "store_true", "help": "print JSON"},
+    "yes": {"action": "store_true", "help": "answer each prompt with 'once'; never overrides a deny"},
+}
+
+
+def add(parser: ArgumentParser, *names: str) -> None:
+    for name in names:
+        parser.add_argument(f"--{name}", **_OPTIONS[name])
+
+
+def workspace(args: Namespace) -> str:
+    return find_workspace(args.workspace)
