@@ -1,3 +1,50 @@
-"""A policy-enforcing executor for AI agents' tool calls."""
+"""A policy-enforcing executor for AI agents' tool calls.
+
+The command line's thin client imports this module, so it imports nothing: each name loads when first used.
+"""
 
 __version__ = "0.1.0"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.api import AsyncSandbox, Sandbox
+    from sandbox.approval import Answer, Choice, Request, Terminal, defer
+    from sandbox.cancel import Cancel
+    from sandbox.errors import PolicyError, SandboxError, SetupError, ToolError
+    from sandbox.model import Action, Change, Effect, Image, Result, Status, Verdict
+    from sandbox.tools.custom import tool
+
+__all__ = [
+    "Action",
+    "Answer",
+    "AsyncSandbox",
+    "Cancel",
+    "Change",
+    "Choice",
+    "Effect",
+    "Image",
+    "PolicyError",
+    "Request",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "SetupError",
+    "Status",
+    "Terminal",
+    "ToolError",
+    "Verdict",
+    "defer",
+    "tool",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            from importlib import import_module
+
+            for home in ("errors", "cancel", "model", "approval", "api", "tools.custom"):
+                if value := vars(import_module(f"sandbox.{home}")).get(name):
+                    globals()[name] = value
+                    return value
+        raise AttributeError(f"module 'sandbox' has no attribute {name!r}")

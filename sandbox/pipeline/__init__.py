@@ -1,0 +1,9 @@
+"""The one pipeline, and the only place that joins the packages below it.
+
+call -> validate -> classify -> decide -> (preview) -> (approve) -> run or apply -> result
+"""
+
+from sandbox.pipeline.caller import Caller
+from sandbox.pipeline.entry import Asked, Pipeline
+
+__all__ = ["Asked", "Caller", "Pipeline"]

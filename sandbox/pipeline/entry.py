@@ -1,0 +1,81 @@
+"""Where every way in enters."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from sandbox.approval import Pending
+from sandbox.errors import ChangeError, SandboxError
+from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
+from sandbox.pipeline import wording
+from sandbox.pipeline.batch import Asked, Batch, fly
+from sandbox.pipeline.caller import Caller
+from sandbox.pipeline.flight import Flight, new_id
+from sandbox.pipeline.parts import Parts
+from sandbox.waiting import Cancelled
+
+_UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
+
+
+class Pipeline(Parts):
+    """One workspace's sandbox. Safe to share between threads."""
+
+    def check(self, tool: str, arguments: object, caller: Caller) -> Verdict:
+        flight = Flight(self, caller, tool, arguments)
+        if flight.verdict:
+            return flight.verdict
+        if flight.problem.fault:
+            raise SandboxError(flight.problem.output)
+        return Verdict(Effect.UNKNOWN, Action.DENY, flight.problem.output)
+
+    def call(self, tool: str, arguments: object, caller: Caller) -> Result:
+        self.ready()
+        return fly(self, caller, Flight(self, caller, tool, arguments))
+
+    def call_many(self, calls: Iterable[Asked], caller: Caller) -> list[Result]:
+        self.ready()
+        return Batch(self, replace(caller, cwd=caller.cwd or self.working_directory()), list(calls)).run()
+
+    def resume(self, call_id: str, caller: Caller, wait: float = 0) -> Result:
+        self.ready()
+        pending = Pending(self.workspace)
+        pending.wait(call_id, wait, caller.cancel)
+        entry = pending.entry(call_id)
+        if entry and (entry.answer is None or entry.awaited):
+            request = entry.request
+            text = wording.waiting(call_id, request.verdict)
+            return Result(Status.PENDING, text, request.exit_code, request.changes, id=call_id, verdict=request.verdict)
+        taken = pending.take(call_id)
+        if taken is None:
+            text = f"No call {call_id[:40]!r} is pending. An approval is used once: make the call again."
+            return Result(Status.ERROR, text, id=call_id)
+        request, answer = taken
+        flight = Flight(self, replace(caller, cwd=request.cwd), request.tool, request.args, call_id)
+        try:
+            flight.resume(request, self.approvals.settle(request, answer), time.time() - request.context["asked"])
+            return flight.land()
+        finally:
+            flight.abandon()
+
+    def undo(self, call_id: str | None, caller: Caller) -> Result:
+        from sandbox.isolation.quarantine import permit
+
+        self.ready()
+        started = time.monotonic()
+        call = Call(new_id(), "undo", {"id": call_id}, self.workspace, caller.run, caller.agent, caller.via)
+        self.audit.begin(call, _UNDO, self.policy(), True)
+        try:
+            with self.turns.take(caller.cancel, alone=True), permit(self.workspace):
+                undone = self.store.undo(call_id)
+        except (ChangeError, Cancelled) as error:
+            result = Result(Status.ERROR, str(error))
+        else:
+            text = wording.with_notes(f"Took back call {undone.id}: {wording.listing(undone.changes)}.", undone.notes)
+            result = Result(
+                Status.OK, text, changes=undone.changes, applied=True, notes=undone.notes, data={"undone": undone.id}
+            )
+        result = replace(result, id=call.id, verdict=_UNDO, lane=Lane.HOST, duration=time.monotonic() - started)
+        self.audit.finish(result, ())
+        return result

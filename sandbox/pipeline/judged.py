@@ -1,0 +1,103 @@
+"""A call that has been validated and judged, and how its tool is run."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import ToolDenied, ToolError
+from sandbox.model import Call, Lane, Result, Status, Verdict
+from sandbox.pipeline import wording
+from sandbox.tools.base import BaseTool, Context, Outcome, Tool
+from sandbox.tools.registry import validate
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from sandbox.pipeline.caller import Caller
+    from sandbox.pipeline.parts import Parts
+    from sandbox.policy import Intent, Policy, Scene
+    from sandbox.tools.runner import Runner
+
+
+@dataclass(frozen=True, slots=True)
+class Judged:
+    parts: Parts
+    caller: Caller
+    call: Call
+    tool: BaseTool[Any]
+    args: BaseModel
+    policy: Policy
+    scene: Scene
+    intent: Intent
+    verdict: Verdict
+
+    @classmethod
+    def of(cls, parts: Parts, caller: Caller, call: Call, policy: Policy) -> Judged:
+        """Raises `ToolError` for a call that is not valid."""
+        tool = parts.registry[call.tool]
+        args = validate(tool, call.args)
+        scene = parts.scene(call.cwd)
+        intent = tool.intent(args, scene)
+        return cls(parts, caller, call, tool, args, policy, scene, intent, policy.judge(intent, scene))
+
+    def binding(self, *details: bytes | None) -> str:
+        """A digest of the call and of what it would be given, so that an approval fits nothing else."""
+        verdict = self.verdict
+        what = (self.call.tool, self.args.model_dump(), self.intent, verdict.lane, verdict.access, verdict.hosts)
+        digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
+        return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
+
+    def context(self, runner: Runner, lane: Lane) -> Context:
+        parts, caller = self.parts, self.caller
+        return Context(
+            self.scene,
+            self.policy,
+            self.intent,
+            lane,
+            runner,
+            parts.lanes.jobs,
+            parts.seen,
+            caller.on_output,
+            caller.cancel,
+            caller.loop,
+        )
+
+    def run(self, runner: Runner, lane: Lane) -> Outcome:
+        assert isinstance(self.tool, Tool)
+        try:
+            return self.tool.run(self.args, self.context(runner, lane))
+        except ToolError as error:
+            return outcome_of(error)
+
+    def explained(self, outcome: Outcome, lane: Lane, notes: tuple[str, ...]) -> Outcome:
+        """Add the lane's notes, and say where the sandbox may have shaped what a command printed."""
+        if self.intent.command is not None and (outcome.exit_code is not None or outcome.cut_short):
+            verdict = self.verdict if self.verdict.lane is lane else replace(self.verdict, lane=lane)
+            cwd = self.intent.cwd or self.call.cwd
+            notes += self.parts.lanes.guard.explain(verdict, self.intent.command, cwd, outcome.stdout + outcome.stderr)
+        return replace(outcome, notes=outcome.notes + notes) if notes else outcome
+
+    def result(self, outcome: Outcome, lane: Lane | None, *notes: str, **fields: Any) -> Result:
+        """The outcome as a result. The working directory moves unless the call was refused."""
+        status = fields.pop("status", outcome.status)
+        if outcome.cwd and self.caller.cwd is None and status not in (Status.DENIED, Status.PENDING):
+            self.parts.cwd = outcome.cwd if outcome.cwd == self.call.cwd else self.scene.resolve(outcome.cwd)
+        notes = outcome.notes + notes
+        return Result(
+            status,
+            wording.with_notes(wording.clipped(outcome.output, self.tool.max_result), notes),
+            outcome.exit_code,
+            stdout=outcome.stdout,
+            stderr=outcome.stderr,
+            notes=notes,
+            data=outcome.data,
+            images=outcome.images,
+            lane=lane,
+            **fields,
+        )
+
+
+def outcome_of(error: ToolError) -> Outcome:
+    return Outcome(str(error), Status.DENIED if isinstance(error, ToolDenied) else Status.ERROR, dict(error.data))

@@ -1,0 +1,63 @@
+"""What the model is told about a call: each message says what happened and what to do next."""
+
+from collections.abc import Sequence
+
+from sandbox.approval import Answer
+from sandbox.model import Change, Verdict
+from sandbox.text import plural, visible
+
+_MOST_PATHS = 8
+
+NEVER_ASKS = "It needs approval, and this policy never asks."
+NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
+
+
+def with_notes(text: str, notes: Sequence[str]) -> str:
+    if not notes:
+        return text
+    lines = [text.removesuffix("\n")] if text else []
+    return "\n".join([*lines, *(f"[sandbox: {note}]" for note in notes)])
+
+
+def clipped(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    head, tail = most - most // 2, most // 2
+    cut = f"[sandbox: {plural(len(text) - most, 'character')} cut here. Ask for less at a time.]"
+    return f"{text[:head]}\n{cut}\n{text[len(text) - tail :]}"
+
+
+def denied(verdict: Verdict) -> str:
+    rule = f" Rule: {verdict.rule}." if verdict.rule else ""
+    return f"Denied by the policy. {_sentence(verdict.reason)}{rule}"
+
+
+def declined(verdict: Verdict, answer: Answer) -> str:
+    said = _sentence(answer.message) or "The user declined. Do not try the same thing another way."
+    return f"Not approved. {said} (Why it was asked: {verdict.reason.removesuffix('.')}.)"
+
+
+def waiting(call_id: str, verdict: Verdict) -> str:
+    return (
+        f"Waiting for approval, and nothing has changed yet. {_sentence(verdict.reason)} "
+        f"The user can answer with `sandbox approve {call_id}` or `sandbox reject {call_id}`."
+    )
+
+
+def applied(changes: Sequence[Change]) -> str:
+    return f"Applied to the workspace: {listing(changes)}."
+
+
+def dropped(changes: Sequence[Change], why: str) -> str:
+    return f"The command's changes were dropped, and the workspace is as it was: {listing(changes)}. {why}"
+
+
+def listing(changes: Sequence[Change]) -> str:
+    shown = [f"{change.kind} {visible(change.path, one_line=True)}" for change in changes[:_MOST_PATHS]]
+    more = f" and {len(changes) - _MOST_PATHS:,} more" if len(changes) > _MOST_PATHS else ""
+    return ", ".join(shown) + more
+
+
+def _sentence(text: str) -> str:
+    text = text.strip()
+    return text if not text or text[-1] in ".!?" else f"{text}."
