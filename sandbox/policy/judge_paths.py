@@ -27,12 +27,13 @@ def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
 
     files, readable, writable = [], [], []
     for path in intent.reads:
-        if book.hiding(path, scene) or not book.is_visible(path, scene):
+        hidden, visible = book.hiding_either(path, scene), book.is_visible(path, scene)
+        if hidden:
+            files.append(path)
+        if not visible:
+            readable.append(path)
+        if hidden or not visible:
             parts.append(read_part(book, path, scene))
-            if book.hiding(path, scene):
-                files.append(path)
-            if not book.is_visible(path, scene):
-                readable.append(path)
     for path in intent.edits:
         parts.append(_edit_part(book, path, scene, rule))
         if scene.in_workspace(path) and book.guarded_edits.find(path):
@@ -90,7 +91,7 @@ def read_part(book: Rulebook, path: str, scene: Scene) -> Part:
     """For a path that is hidden, or that lanes do not have."""
     text = shown(path, scene)
     default = book.defaults[Effect.READ_ONLY if book.is_visible(path, scene) else "outside"]
-    entry = book.hiding(path, scene) or book.hiding(path, scene, folder=True)
+    entry = book.hiding_either(path, scene)
     if entry and entry.decides(default):
         return path_part(entry, text, Effect.READ_ONLY)
     if any(within(path, folder) for folder in _KERNEL_FOLDERS):

@@ -59,6 +59,9 @@ class PathRules:
         matchers = (PathMatcher.of(entry, workspace, home, exempt) for entry in entries)
         self._index = PathIndex((matcher.patterns, matcher) for matcher in matchers)
 
+    def may_match(self, path: str) -> bool:
+        return bool(self._index.candidates(composed(path)))
+
     def find(
         self,
         path: str,

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
+from sandbox.policy.names import NameIndex, Slot
 from sandbox.policy.scene import within
 
 T = TypeVar("T")
@@ -109,47 +110,32 @@ def _on_host(root: str, text: str) -> tuple[Pattern, ...]:
 
 
 class PathIndex(Generic[T]):
-    """Files each value under something that any path matching its pattern must hold.
-
-    That is a whole name, the start or the end of a name, or else the pattern's base. A look-up costs the same with ten
-    patterns as with a thousand.
-    """
+    """Files each value under something that any path matching its pattern must hold: a name, or else the base."""
 
     def __init__(self, entries: Iterable[tuple[Iterable[Pattern], T]]) -> None:
         self._values: list[T] = []
         self._bases: dict[str, list[int]] = {}
-        self._names: dict[str, list[int]] = {}
-        self._starts: dict[str, list[int]] = {}
-        self._ends: dict[str, list[int]] = {}
+        self._names = NameIndex()
         for number, (patterns, value) in enumerate(entries):
             self._values.append(value)
             for pattern in patterns:
-                table, key = min(self._keys(pattern), key=lambda place: len(place[0].get(place[1], ())))
-                table.setdefault(key, []).append(number)
-        self._start_lengths = tuple({len(start) for start in self._starts})
-        self._end_lengths = tuple({len(end) for end in self._ends})
+                self._names.file(number, self._slots(pattern))
         self._folders = {"": self._bases.get("/", [])}
 
-    def _keys(self, pattern: Pattern) -> list[tuple[dict[str, list[int]], str]]:
-        keys = []
-        for name in reversed(pattern.glob.split("/")):
-            pieces = _MAGIC.split(name)
-            if len(pieces) == 1:
-                keys.append((self._names, name))
-            else:
-                keys += [(self._starts, pieces[0]), (self._ends, pieces[-1])]
-        keys = [(table, key) for table, key in keys if key]
+    def _slots(self, pattern: Pattern) -> list[Slot]:
+        slots = [slot for name in reversed(pattern.glob.split("/")) for slot in self._names.slots(_MAGIC.split(name))]
         if pattern.anywhere:
-            return keys or [(self._bases, "/")]
-        return [*keys, (self._bases, pattern.base)]
+            return slots or [(self._bases, "/")]
+        return [*slots, (self._bases, pattern.base)]
 
     def candidates(self, path: str) -> list[T]:
         """In the order given, the values whose patterns may match a composed path."""
         folder, _, name = path.rpartition("/")
         inherited = self._folders.get(folder)
-        if inherited is None:
-            inherited = self._enter(folder)
-        numbers = inherited + self._own(path, name)
+        numbers = self._names.lookup(name)
+        numbers += self._enter(folder) if inherited is None else inherited
+        if path in self._bases:
+            numbers += self._bases[path]
         return [self._values[number] for number in sorted(set(numbers))] if numbers else []
 
     def _enter(self, folder: str) -> list[int]:
@@ -162,17 +148,6 @@ class PathIndex(Generic[T]):
             folder = folder.rpartition("/")[0]
         numbers = known[folder]
         for path in reversed(missing):
-            own = self._own(path, path.rpartition("/")[2])
+            own = [*self._names.lookup(path.rpartition("/")[2]), *self._bases.get(path, ())]
             numbers = known[path] = list({*numbers, *own}) if own else numbers
-        return numbers
-
-    def _own(self, path: str, name: str) -> list[int]:
-        numbers = [*self._bases.get(path, ()), *self._names.get(name, ())]
-        starts, ends = self._starts, self._ends
-        for length in self._start_lengths:
-            if name[:length] in starts:
-                numbers += starts[name[:length]]
-        for length in self._end_lengths:
-            if name[-length:] in ends:
-                numbers += ends[name[-length:]]
         return numbers

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from sandbox.model import Change, Origin, Verdict
 from sandbox.policy import judge_paths, reader
+from sandbox.policy.judge_bash import judge_bash
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
 from sandbox.policy.rulebook import Rulebook
@@ -19,7 +20,7 @@ from sandbox.policy.schema import Document, Rule
 class Policy:
     """Immutable, and safe to share between threads."""
 
-    def __init__(self, layers: Sequence[Layer], workspace: str) -> None:
+    def __init__(self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ) -> None:
         self.layers = tuple(layers)
         self.workspace = workspace
         self.digest = self.digest_of(layers)
@@ -30,7 +31,7 @@ class Policy:
         self.undo = settings.undo
         self.prompts = settings.prompts
         self.image = settings.image
-        self.env = settings.variables(workspace)
+        self.env = self.env_from(environ)
         self.mounts = tuple(settings.mounts.values())
         self.publish = settings.publish
         self.ignored = tuple(settings.ignored)
@@ -41,11 +42,17 @@ class Policy:
         facts = [(layer.file.path, layer.digest, layer.trusted) for layer in layers]
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
+    def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables that every command gets, given the caller's own."""
+        return self.book.settings.variables(self.workspace, environ)
+
     def granting(self, rules: Iterable[Rule]) -> Policy:
         """This policy as it would be with some more saved approvals."""
         return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
 
     def judge(self, intent: Intent, scene: Scene) -> Verdict:
+        if intent.command is not None:
+            return judge_bash(self.book, intent.command, intent, scene)
         return judge_paths.judge_tool(self.book, intent, scene)
 
     def judge_changes(self, changes: Iterable[Change], scene: Scene) -> Verdict:

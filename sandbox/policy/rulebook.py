@@ -6,8 +6,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from sandbox.model import NO_ACCESS, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.policy.command_rules import CommandRules
 from sandbox.policy.entries import BUILT_IN, Entry, entries, own_folders
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
@@ -47,12 +49,22 @@ class Rulebook:
             PathRules((e for e in found if e.action is Action.ALLOW), *places),
         )
 
+    @cached_property
+    def commands(self) -> CommandRules:
+        return CommandRules(self.by_kind["bash"], self.settings.read_only, self.home)
+
     def hiding(self, path: str, scene: Scene, folder: bool = False) -> Entry | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
         entry = self.guarded_reads.find(path, folder, whole=True, tracked=scene.tracked)
         if entry and entry.origin.file != BUILT_IN and scene.in_scratch(path):
             return None
         return entry
+
+    def hiding_either(self, path: str, scene: Scene) -> Entry | None:
+        """For a path that a call names, which may be a file or a folder."""
+        if not self.guarded_reads.may_match(path):
+            return None
+        return self.hiding(path, scene) or self.hiding(path, scene, folder=True)
 
     def is_visible(self, path: str, scene: Scene) -> bool:
         """Whether every lane has this path without being given it."""

@@ -219,7 +219,7 @@ class Document(Section):
         default={}, description="Variables for every command: names to pass on from the host, or names with values."
     )
     mounts: tuple[Annotated[MountSetting, BeforeValidator(_mount, json_schema_input_type=str | MountSetting)], ...] = (
-        Field((), description="Paths of the host that every lane sees.")
+        Field(default=(), description="Paths of the host that every lane sees.")
     )
     publish: tuple[Port, ...] = Field(
         default=(), description="Ports of background jobs to publish on the host's loopback."

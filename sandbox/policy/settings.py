@@ -116,13 +116,13 @@ class Settings:
         cpus = min(limits.cpus, machine_limits().cpus)
         self.limits = replace(limits, timeout=min(limits.timeout, limits.max_timeout), cpus=cpus)
 
-    def variables(self, workspace: str) -> dict[str, str]:
+    def variables(self, workspace: str, environ: Mapping[str, str]) -> dict[str, str]:
         """`env` with its values filled in from the host's."""
-        known = defaultdict(str, os.environ, WORKSPACE=workspace)
+        known = defaultdict(str, environ, WORKSPACE=workspace)
         return {
-            name: os.environ[name] if value is None else string.Template(value).safe_substitute(known)
+            name: environ[name] if value is None else string.Template(value).safe_substitute(known)
             for name, value in self.env.items()
-            if value is not None or name in os.environ
+            if value is not None or name in environ
         }
 
 

@@ -1,0 +1,223 @@
+"""Whether one `bash` rule matches one simple command.
+
+A rule that loosens matches only the words as they lead. A rule that tightens matches however they are spelled.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from sandbox import shell
+from sandbox.policy.words import RuleWord, split_rule
+from sandbox.shell import Command, Word
+
+_BUNDLE = re.compile(r"-([A-Za-z0-9]+)")
+_NO_BUNDLES = frozenset(
+    {"find", "go", "java", "javac", "terraform", "tofu", "openssl", "ffmpeg", "gcc", "g++", "clang", "xcodebuild"}
+)
+"""Programs whose long options have one dash."""
+_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+
+
+class Match(IntEnum):
+    NO = 0
+    MAYBE = 1
+    """It depends on a word that is known only at run time, or on how the program reads a shortened flag."""
+    YES = 2
+
+
+class Arguments(NamedTuple):
+    """A command's arguments, taken apart without regard to their order."""
+
+    flags: frozenset[str]
+    operands: tuple[tuple[str, ...], ...]
+    """For each operand or flag value, the ways to spell it."""
+    unknown: tuple[Word, ...]
+
+    @classmethod
+    def of(cls, command: Command) -> Arguments:
+        flags: set[str] = set()
+        operands, unknown = [], []
+        options = True
+        for word in command.words[1:]:
+            text = word.text
+            if not word.known:
+                unknown.append(word)
+            if options and text == "--":
+                options = command.program in _NO_BUNDLES
+            elif options and text[:1] == "-" and text != "-":
+                names, value = _take_apart(text, command.program)
+                flags.update(names)
+                if value:
+                    operands.append((value,))
+            else:
+                operands.append(_spellings(word, command.cwd))
+                if text[:1] == "+" and command.program == "git":
+                    # A refspec that starts with + forces its update.
+                    flags.add("--force")
+                    operands[-1] += (text[1:],)
+        return cls(frozenset(flags), tuple(operands), tuple(unknown))
+
+
+class CommandPattern:
+    def __init__(self, text: str, home: str) -> None:
+        self.words = tuple(_at_home(word, home) for word in split_rule(text))
+        self.every = self.words == (RuleWord(("", "")),)
+
+    def leads(self, command: Command) -> bool:
+        """Whether the command starts with exactly these words."""
+        if len(command.words) < len(self.words):
+            return self.every
+        for pattern, word in zip(self.words, command.words, strict=False):
+            if not pattern.matches(word.text) or not (word.known or word.glob or self.every):
+                return False
+        return True
+
+    @cached_property
+    def program(self) -> RuleWord:
+        """The first word without its folder: `./deploy.sh` is also `scripts/../deploy.sh`."""
+        pieces = self.words[0].pieces
+        last = max((index for index, piece in enumerate(pieces) if "/" in piece), default=0)
+        return RuleWord((pieces[last].rpartition("/")[2], *pieces[last + 1 :]))
+
+    @cached_property
+    def subcommand(self) -> RuleWord | None:
+        return self.words[1] if len(self.words) > 1 and not self.words[1].text.startswith("-") else None
+
+    @cached_property
+    def flags(self) -> tuple[RuleWord, ...]:
+        return tuple(flag for flag, _ in self._arguments if flag)
+
+    @cached_property
+    def operands(self) -> tuple[RuleWord, ...]:
+        """Literal ones first, so that a wildcard never takes the argument that one of them needs."""
+        return tuple(sorted((operand for _, operand in self._arguments if operand), key=lambda word: not word.literal))
+
+    @cached_property
+    def _arguments(self) -> list[tuple[RuleWord | None, RuleWord | None]]:
+        found: list[tuple[RuleWord | None, RuleWord | None]] = []
+        for word in self.words[1:]:
+            name, equals, value = word.pieces[0].partition("=")
+            if word.text == "--":
+                continue
+            if not word.text.startswith("-") or word.text == "-":
+                found.append((None, RuleWord((os.path.normpath(word.text),)) if _is_path(word) else word))
+            elif equals and name.startswith("--"):
+                found.append((RuleWord((name,)), RuleWord((value, *word.pieces[1:]))))
+            else:
+                found.append((word, None))
+        return found
+
+    def spellings(self, flag: str) -> frozenset[str]:
+        """The flag, and those that mean the same to this program."""
+        subcommand = self.subcommand.text if self.subcommand else ""
+        return shell.flag_spellings(self.program.text, subcommand, flag) | {flag}
+
+    def match(self, command: Command, arguments: Arguments) -> Match:
+        if self.every:
+            return Match.YES
+        if not self._names_program(command):
+            return Match.NO
+        result = self._match_subcommand(command)
+        for flag in self.flags:
+            result = result and min(result, self._match_flag(flag, arguments))
+        return result and min(result, self._match_operands(arguments))
+
+    def _names_program(self, command: Command) -> bool:
+        if not command.program or not self.program.matches(command.program):
+            return False
+        # `scripts/*` means the programs in that folder, and not every program.
+        if self.program.literal or self.program == self.words[0]:
+            return True
+        given = command.words[0].text
+        whole = os.path.normpath(os.path.join(command.cwd or "", given))
+        inside = RuleWord(("", "/" + self.words[0].pieces[0].removeprefix("./").lstrip("/"), *self.words[0].pieces[1:]))
+        return "/" in given and inside.matches("/" + whole)
+
+    def _match_subcommand(self, command: Command) -> Match:
+        """`git push` is not `git stash push`."""
+        if self.subcommand is None or command.subcommand is None or command.subcommand >= len(command.words):
+            return Match.YES
+        word = command.words[command.subcommand]
+        if self.subcommand.matches(word.text):
+            return Match.YES
+        return Match.MAYBE if not word.known or not all(w.known for w in command.words[: command.subcommand]) else Match.NO
+
+    def _match_flag(self, flag: RuleWord, arguments: Arguments) -> Match:
+        if not flag.literal:
+            if any(flag.matches(given) for given in arguments.flags):
+                return Match.YES
+            return Match.MAYBE if any(word.could_be_flag for word in arguments.unknown) else Match.NO
+        result = self._match_spelling(flag.text, arguments)
+        if result is not Match.YES and len(flag.text) > 2 and self.is_bundle(flag.text):
+            return min(self._match_spelling("-" + letter, arguments) for letter in flag.text[1:])
+        return result
+
+    def is_bundle(self, flag: str) -> bool:
+        return self.program.text not in _NO_BUNDLES and _BUNDLE.fullmatch(flag) is not None
+
+    def _match_spelling(self, flag: str, arguments: Arguments) -> Match:
+        spellings = self.spellings(flag)
+        if not spellings.isdisjoint(arguments.flags):
+            return Match.YES
+        result = Match.NO
+        for spelling in spellings:
+            if any(word.prefix[:1] == "-" or word.could_be(spelling) for word in arguments.unknown):
+                result = Match.MAYBE
+            for given in arguments.flags:
+                # Many programs take any start of a long flag, but `--force` is no way to say `--force-with-lease`.
+                if len(given) > 2 and given[1] == "-" and spelling.startswith(given) and spelling[len(given)] != "-":
+                    if 2 * len(given) > len(spelling) + 2:
+                        return Match.YES
+                    result = Match.MAYBE
+        return result
+
+    def _match_operands(self, arguments: Arguments) -> Match:
+        left = list(arguments.operands)
+        result = Match.YES
+        for operand in self.operands:
+            taken = next((spellings for spellings in left if any(map(operand.matches, spellings))), None)
+            if taken is not None:
+                left.remove(taken)
+            elif any(not operand.literal or word.could_be(operand.text) for word in arguments.unknown):
+                result = Match.MAYBE
+            else:
+                return Match.NO
+        return result
+
+
+def _take_apart(flag: str, program: str) -> tuple[list[str], str]:
+    """The flags that one word may stand for, and the value joined to them."""
+    if flag[1] == "-" or program in _NO_BUNDLES:
+        name, _, value = flag.partition("=")
+        return [name], value
+    bundle = _BUNDLE.match(flag)
+    letters = bundle[1] if bundle else ""
+    if program == "git" and "m" in letters:
+        letters = letters[: letters.index("m") + 1]
+    return [flag, flag.partition("=")[0], *("-" + letter for letter in letters)], flag[2:]
+
+
+def _spellings(word: Word, cwd: str | None) -> tuple[str, ...]:
+    """`build`, `./build/` and `build/*` all mean that folder."""
+    text = word.text
+    if not text or not (word.known or word.glob):
+        return (text,)
+    plain = text.removesuffix("*") or "." if word.glob and (text == "*" or text.endswith("/*")) else text
+    if "/" not in plain and plain[0] != ".":
+        return (text, f"{cwd.rstrip('/')}/{text}") if cwd else (text,)
+    whole = os.path.normpath(os.path.join(cwd or "", plain))
+    return text, os.path.normpath(plain), whole[1:] if whole.startswith("//") else whole
+
+
+def _is_path(word: RuleWord) -> bool:
+    return word.literal and "/" in word.text and "://" not in word.text
+
+
+def _at_home(word: RuleWord, home: str) -> RuleWord:
+    found = _HOME.match(word.pieces[0])
+    return RuleWord((home + word.pieces[0][found.end() :], *word.pieces[1:])) if found else word

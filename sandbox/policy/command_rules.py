@@ -1,0 +1,141 @@
+"""Which `bash` rules speak for a simple command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sandbox.model import Action
+from sandbox.policy.command_match import Arguments, CommandPattern, Match
+from sandbox.policy.entries import Entry
+from sandbox.policy.names import NameIndex, Slot
+from sandbox.policy.words import RuleWord
+from sandbox.shell import Command
+
+
+class CommandMatcher(NamedTuple):
+    entry: Entry
+    pattern: CommandPattern
+    spared: tuple[CommandPattern, ...]
+
+    @classmethod
+    def of(cls, entry: Entry, home: str) -> CommandMatcher:
+        rule = entry.rule
+        return cls(entry, CommandPattern(rule.pattern, home), tuple(CommandPattern(t, home) for t in rule.except_))
+
+    def match(self, command: Command, arguments: Arguments | None = None) -> Match:
+        """An exception is read the other way round from its rule, so that doubt always falls on the strict side."""
+        if self.entry.action is Action.ALLOW:
+            if not self.pattern.leads(command):
+                return Match.NO
+            return Match.NO if any(p.match(command, Arguments.of(command)) for p in self.spared) else Match.YES
+        if any(pattern.leads(command) for pattern in self.spared):
+            return Match.NO
+        return self.pattern.match(command, arguments or Arguments.of(command))
+
+
+class _Group:
+    """The rules for one program, each filed under one of its other words."""
+
+    def __init__(self) -> None:
+        self.all: list[int] = []
+        self.index = NameIndex()
+        self.unfiled: list[int] = []
+
+    def add(self, number: int, slots: Sequence[Slot]) -> None:
+        self.all.append(number)
+        if slots:
+            self.index.file(number, slots)
+        else:
+            self.unfiled.append(number)
+
+    def lookup(self, texts: Iterable[str]) -> list[int]:
+        if len(self.all) == 1:
+            return self.all
+        return self.unfiled + [number for text in texts for number in self.index.lookup(text)]
+
+
+class _Programs:
+    def __init__(self) -> None:
+        self._numbers: dict[RuleWord, int] = {}
+        self._groups: list[_Group] = []
+        self._index = NameIndex()
+        self._any: list[int] = []
+
+    def group(self, program: RuleWord) -> _Group:
+        if program not in self._numbers:
+            number = self._numbers[program] = len(self._groups)
+            self._groups.append(_Group())
+            if slots := self._index.slots(program.pieces):
+                self._index.file(number, slots)
+            else:
+                self._any.append(number)
+        return self._groups[self._numbers[program]]
+
+    def lookup(self, program: str) -> list[_Group]:
+        numbers = self._index.lookup(program) + self._any
+        return [self._groups[number] for number in numbers] if numbers else []
+
+
+class CommandRules:
+    def __init__(self, entries: Iterable[Entry], read_only: Iterable[str], home: str) -> None:
+        self._matchers = [CommandMatcher.of(entry, home) for entry in entries]
+        self._declared = [CommandPattern(text, home) for text in read_only]
+        self._guarding, self._allowing, self._declaring = _Programs(), _Programs(), _Programs()
+        for number, (entry, pattern, _) in enumerate(self._matchers):
+            if entry.action is Action.ALLOW:
+                _file_by_words(self._allowing, number, pattern)
+            else:
+                _file_by_arguments(self._guarding.group(pattern.program), number, pattern)
+        for number, pattern in enumerate(self._declared):
+            _file_by_words(self._declaring, number, pattern)
+
+    def guarding(self, command: Command) -> tuple[list[Entry], Entry | None]:
+        """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
+        groups = self._guarding.lookup(command.program)
+        if not groups:
+            return [], None
+        arguments = Arguments.of(command)
+        texts = [*arguments.flags, *(text for spellings in arguments.operands for text in spellings)]
+        filed = sorted({number for group in groups for number in group.lookup(texts)})
+        results = [(self._matchers[number].match(command, arguments), number) for number in filed]
+        doubt = next((number for result, number in results if result is Match.MAYBE), None)
+        if doubt is None and arguments.unknown:
+            others = (number for group in groups for number in group.all)
+            doubt = next((n for n in others if self._matchers[n].match(command, arguments) is Match.MAYBE), None)
+        certain = [self._matchers[number].entry for result, number in results if result is Match.YES]
+        return certain, None if doubt is None else self._matchers[doubt].entry
+
+    def allowing(self, command: Command) -> list[CommandMatcher]:
+        """The allow rules whose words lead the command. Whether they cover it is another matter."""
+        numbers = _lookup_by_words(self._allowing, command)
+        return [self._matchers[n] for n in numbers if self._matchers[n].match(command)] if numbers else []
+
+    def is_declared_read_only(self, command: Command) -> bool:
+        return any(self._declared[number].leads(command) for number in _lookup_by_words(self._declaring, command))
+
+
+def _file_by_words(programs: _Programs, number: int, pattern: CommandPattern) -> None:
+    group = programs.group(pattern.words[0])
+    group.add(number, [slot for word in reversed(pattern.words[1:]) for slot in group.index.slots(word.pieces)])
+
+
+def _lookup_by_words(programs: _Programs, command: Command) -> list[int]:
+    groups = programs.lookup(command.words[0].text if command.words else "")
+    if not groups:
+        return []
+    texts = [word.text for word in command.words[1:]]
+    return sorted({number for group in groups for number in group.lookup(texts)})
+
+
+def _file_by_arguments(group: _Group, number: int, pattern: CommandPattern) -> None:
+    """Under an operand if it has one to itself; else under every way to write a long flag."""
+    slots = [slot for word in reversed(pattern.operands) for slot in group.index.slots(word.pieces)]
+    flag = next((flag.text for flag in pattern.flags if flag.literal and flag.text.startswith("--")), None)
+    if flag is None or any(key not in table for table, key in slots):
+        group.add(number, slots)
+        return
+    group.all.append(number)
+    for spelling in pattern.spellings(flag):
+        for length in range(min(3, len(spelling)), len(spelling) + 1):
+            group.index.file(number, group.index.slots([spelling[:length]]))

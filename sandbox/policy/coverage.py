@@ -1,0 +1,87 @@
+"""An allow rule covers only what was understood. These say what was not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from sandbox import shell
+from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.scene import Scene
+from sandbox.shell import Command
+
+_TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes", "--description", "--"})
+"""Whatever follows one of these is no flag."""
+_FILTERS = frozenset({"cat", "echo", "grep", "head", "tail", "true", "wc"})
+_STREAMS = frozenset({os.devnull, "/dev/stdin", "/dev/stdout", "/dev/stderr"})
+
+
+def gap_in_setting(command: Command) -> str:
+    """Why the command's words alone do not say what it does. Empty if they do."""
+    if command.opaque:
+        return "what it runs is known only at run time"
+    for redirect in command.redirects:
+        if redirect.writes:
+            return f"it redirects into {redirect.target.text}"
+    for name in command.variables:
+        if not shell.is_harmless_variable(name):
+            return f"it sets {name}"
+    return ""
+
+
+def gap(command: Command, scene: Scene) -> str:
+    """Why an allow rule that matches the command does not cover it. Empty if it does."""
+    if reason := gap_in_setting(command) or _gap_in_directory(command, scene):
+        return reason
+    previous = ""
+    for word in command.words:
+        if not (word.known or word.glob) and (word.many or (word.could_be_flag and previous not in _TAKE_TEXT)):
+            return f"{word.text} is known only at run time"
+        previous = word.text
+    if command.unplaced:
+        return "it names a path that is known only at run time"
+    for name in command.names:
+        if name not in _STREAMS and not scene.in_workspace(scene.resolve(name)):
+            return f"{name} is outside the workspace"
+    return ""
+
+
+def doubt_about_reader(command: Command, scene: Scene) -> str:
+    """Why a command that looks read-only needs the read lane's mounts behind it. Empty if it can do without."""
+    if not command.certain:
+        return gap_in_setting(command) or "only a read-only mount could make sure that it writes nothing"
+    return gap_in_setting(command) or ("" if command.program == "cd" else _gap_in_directory(command, scene))
+
+
+def _gap_in_directory(command: Command, scene: Scene) -> str:
+    if command.cwd is None:
+        return "its directory is known only at run time"
+    if command.cwd != scene.workspace and not scene.in_workspace(scene.resolve(command.cwd)):
+        return f"it runs in {command.cwd}, outside the workspace"
+    return ""
+
+
+def spells_out(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
+    """Whether a rule for `outer` also names the command that it runs, as `uv run pytest` does and `find` does not."""
+    words = pattern.words
+    if len(words) == len(outer.words) > 1 and all(word.literal for word in words):
+        return True
+    if words[-1].text in ("run", "exec"):
+        return True
+    return bool(inner.words) and any(word.matches(inner.words[0].text) for word in words[1:])
+
+
+def is_bystander(command: Command) -> bool:
+    """Whether it can share a line with a command that is given secrets, and see none of them."""
+    if not all(word.known for word in command.words) or gap_in_setting(command):
+        return False
+    if command.program == "cd":
+        return True
+    if any(not redirect.target.known for redirect in command.redirects):
+        return False
+    return command.wrapper or (command.program in _FILTERS and not command.names and not _recurses(command.words))
+
+
+def _recurses(words: Sequence[shell.Word]) -> bool:
+    flags = (word.text for word in words if words[0].text.endswith("grep") and word.text.startswith("-"))
+    return any(flag.startswith(("--r", "--d")) or (flag[:2] != "--" and set(flag) & set("rRd")) for flag in flags)
