@@ -8,19 +8,19 @@ from typing import Self
 from sandbox.audit import store
 from sandbox.audit.entry import INTERRUPTED, RUNNING, Entry
 from sandbox.audit.filters import EVERYTHING, Filter
-from sandbox.audit.reader import Log, existing
+from sandbox.audit.reader import Log
 from sandbox.audit.store import Record
 
 
 class Follower:
     """Reports calls whose status changes from now on. The log need not exist yet, and may be started anew."""
 
-    def __init__(self, path: Path, wanted: Filter = EVERYTHING) -> None:
+    def __init__(self, path: Path, wanted: Filter = EVERYTHING, from_start: bool = False) -> None:
         self._path, self._wanted = path, wanted
         self._log: Log | None = None
         self._inode = self._cursor = 0
         self._running: set[int] = set()
-        if log := self._current():
+        if not from_start and (log := self._current()):
             with log.reading(), store.transaction(log.db, "DEFERRED"):
                 self._cursor = log.head()[0]
                 self._running = {entry.record for entry in log.entries(Filter(statuses=(RUNNING,)))}
@@ -60,7 +60,7 @@ class Follower:
             self._log = None
 
     def _current(self) -> Log | None:
-        inode = self._path.stat().st_ino if existing([self._path]) else 0
+        inode = self._path.stat().st_ino if self._path.exists() else 0
         if inode != self._inode:
             self.close()
             self._log = Log(self._path) if inode else None

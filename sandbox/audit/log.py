@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import sqlite3
+import sys
 import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from sandbox.repository import Repository
 
 if TYPE_CHECKING:
     from sandbox.approval import Answer
+    from sandbox.audit.telemetry import Trace
     from sandbox.policy import Policy
 
 _POLICY = 1 << 20
@@ -32,6 +34,7 @@ class _Begun:
     clean: Redactor
     verdict: Verdict | None = None
     over: bool = False
+    trace: Trace | None = None
     connections: set[tuple[str, int, str]] = field(default_factory=set)
 
 
@@ -56,7 +59,11 @@ class AuditLog:
         record = records.call(call, verdict, self.workspace, clean)
         record |= self._where
         record["repository"], record["branch"] = self._repository.root, self._repository.branch()
-        self._running[call.id] = _Begun(self._append(record, policy), clean, verdict)
+        self._running[call.id] = begun = _Begun(self._append(record, policy), clean, verdict)
+        if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
+            from sandbox.audit import telemetry
+
+            begun.trace = telemetry.start(record)
         if durable:
             self.sync()
 
@@ -65,6 +72,8 @@ class AuditLog:
         begun = self._find(call_id)
         record = records.approval(answer, waited, verdict, begun.clean)
         self._append(record | {"of": begun.seq, "late": begun.over, "writer": self._writer})
+        if begun.trace:
+            begun.trace.answered(record)
 
     def connection(self, call_id: str, host: str, port: int, outcome: str, rule: Origin | None) -> None:
         """Record where a call reached for, once for each host, port and outcome."""
@@ -78,6 +87,9 @@ class AuditLog:
         begun = self._find(result.id)
         record = records.outcome(result, touched, begun.verdict, begun.clean)
         record["of"] = begun.seq
+        if trace := begun.trace:
+            begun.trace = None
+            trace.end(record)
         with self._lock:
             self._append(record)
             if result.status != Status.PENDING:

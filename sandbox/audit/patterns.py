@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import re2
 
-from sandbox.audit.store import decode, encode
+from sandbox.audit.store import decode, encode, private
 from sandbox.places import state_dir
 
 
@@ -31,6 +31,7 @@ _NAME = (
 )
 _QUOTED = r"""\\"([^"\\\n]+)\\"|"((?:[^"\\\n]|\\.)+)"|'([^'\n]+)'"""
 _VALUE = rf"""(?:{_QUOTED}|["']?([^\s"'`;&|<>]+))"""
+_AFTER_COLON = r"""(?:"[^:"]*:([^"]+)|'[^:']*:([^']+)|[^\s:]*:([^\s;&|]+))"""
 _SAME_COMMAND = r"\b(?:[^\n;&|]|\\\n)*?\s"
 _BASE64 = r"[A-Za-z0-9+/=]"
 _KEY_BODY = r"""[A-Za-z0-9+/=\s\\"',:-]"""
@@ -44,6 +45,10 @@ _CODE = re.compile(
 
 def _is_literal(value: bytes) -> bool:
     return not _REFERENCE.match(value)
+
+
+def _is_operand(value: bytes) -> bool:
+    return _is_literal(value) and not value.startswith(b"-")
 
 
 def _is_data(value: bytes) -> bool:
@@ -60,7 +65,7 @@ _OWN = (
     Pattern(rf"""(?i){_NAME}\\?["']?\]?[ \t]*(?::\s*\w+\s*=|:=|=>|[:=])[ \t]*(?:{_QUOTED})""", _is_literal),
     Pattern(rf"""(?i){_NAME}=["']?([^\s"'`;&|<>]+)""", _is_data),
     Pattern(rf"""(?i){_NAME}["']?(?:[ \t]*:[ \t]+|[ \t]+=[ \t]*)["']?([^\s"'`]+)""", _is_data),
-    Pattern(rf"(?i)(?:\s--?(?:[\w-]*{_NAME}|pass)|\bset\s+\S*{_NAME})[ =]+{_VALUE}", lambda v: _is_literal(v) and v[:1] != b"-"),
+    Pattern(rf"(?i)(?:\s--?(?:[\w-]*{_NAME}|pass)|\bset\s+\S*{_NAME})[ =]+{_VALUE}", _is_operand),
     Pattern(r"""(?i)authorization\\?["']?\s*[:=]\s*\\?["']?(?:[a-z]+ +)?([^\s"'\\]{6,})""", _is_data),
     Pattern(r"(?i)\bbearer +([\w.~+/=-]{16,})"),
     Pattern(r"""(?i)\bcookie: *([\w.-]+=[^\n"']+)"""),
@@ -69,11 +74,12 @@ _OWN = (
     Pattern(r"""://[^\s:/@"']*:([^\s/"']+)@""", _is_literal),
     Pattern(r"://([\w-]{20,})@"),
     Pattern(r"(?i)[?&](?:key|sig|[\w-]*signature)=([\w%+/=.-]{12,})"),
-    Pattern(rf"""\bcurl{_SAME_COMMAND}(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)[ =]*(?:"[^:"]*:([^"]+)|'[^:']*:([^']+)|[^\s:]*:([^\s;&|]+))""", _is_literal),
+    Pattern(rf"\bcurl{_SAME_COMMAND}(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)[ =]*{_AFTER_COLON}", _is_literal),
     Pattern(rf"\b(?:mysql|mariadb)[\w-]*{_SAME_COMMAND}-p{_VALUE}", _is_literal),
     Pattern(rf"\b(?:sshpass\s+|login{_SAME_COMMAND})-p *{_VALUE}", _is_literal),
     Pattern(rf"\bredis-cli{_SAME_COMMAND}-a +{_VALUE}", _is_literal),
-    Pattern(rf"(?:\s-pass(?:in|out)? +pass:|\blogin +\S+\s+password +|(?i:identified by|with password) +){_VALUE}", _is_literal),
+    Pattern(rf"(?:\s-pass(?:in|out)? +pass:|\blogin +\S+\s+password +){_VALUE}", _is_literal),
+    Pattern(rf"(?i)(?:identified by|with password) +(?:{_QUOTED})", _is_literal),
     Pattern(rf"PRIVATE KEY(?: BLOCK)?-----\s*({_KEY_BODY}+?)\s*-----END"),
     Pattern(rf"BEGIN[A-Z ]* PRIVATE KEY(?: BLOCK)?-----\s*((?:{_KEY_BODY}{{0,12}}?{_BASE64}{{16,}})+)"),
     Pattern(rf"({_BASE64}+)[\s\d+-]*-----END[A-Z ]* PRIVATE KEY"),
@@ -82,7 +88,7 @@ _OWN = (
     Pattern(r"\b(?:gh[pousr]|github_pat)_\w{20,}|\bgl(?:pat|dt|rt|ptt|cbt)-[\w.-]{20,}|\bpypi-AgE[\w-]{20,}"),
     Pattern(r"\b(?:hf|gsk|r8|dop_v1|shpat|lin_api|ntn)_[A-Za-z0-9]{30,}|\b(?:xai|pplx|tvly)-[A-Za-z0-9]{30,}"),
     Pattern(r"\bx(?:ox[a-z]|app)-[\w-]{10,}|\bhvs\.[\w-]{24,}|\bAGE-SECRET-KEY-1\w+|\b\d{8,10}:AA[\w-]{33}"),
-)  # fmt: skip
+)
 
 
 class Matcher:
@@ -124,7 +130,7 @@ def _vendor_patterns() -> list[str]:
     with suppress(OSError, ValueError):
         return list(decode(kept.read_bytes()))
     sources = list(library_patterns())
-    with suppress(OSError), open(kept, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    with suppress(OSError), open(kept, "wb", opener=private) as file:
         file.write(encode(sources))
     return sources
 

@@ -1,9 +1,10 @@
 """Which writers are alive. Each holds a lock on a file of its own, which the kernel releases however it dies."""
 
 import fcntl
-import os
 from contextlib import suppress
 from pathlib import Path
+
+from sandbox.audit.store import private
 
 
 class Presence:
@@ -13,7 +14,7 @@ class Presence:
         self._path = folder / writer
         # The file gets its name only once it is locked, or a sweep could take it for a dead writer's.
         draft = folder / f".{writer}"
-        self._file = open(draft, "wb", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        self._file = open(draft, "wb", buffering=0, opener=private)  # noqa: SIM115
         fcntl.flock(self._file, fcntl.LOCK_EX)
         draft.rename(self._path)
 

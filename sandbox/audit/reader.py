@@ -172,7 +172,7 @@ class Logs:
 
     @classmethod
     def of(cls, workspace: str) -> Self:
-        return cls(existing([store.log_path(workspace)]))
+        return cls(log_of(workspace))
 
     def close(self) -> None:
         for log in self.logs:
@@ -199,13 +199,13 @@ class Logs:
         return next(filter(None, (log.policy(name) for log in self.logs)), None)
 
 
-def existing(paths: Iterable[Path]) -> list[Path]:
-    """The logs that a writer has got as far as creating."""
-    return [path for path in paths if path.exists() and path.stat().st_size]
+def log_of(workspace: str) -> list[Path]:
+    """Empty before the workspace's first call."""
+    return [path] if (path := store.log_path(workspace)).exists() else []
 
 
 def every_log() -> list[Path]:
-    return existing(sorted(state_dir().glob(f"workspaces/*/{store.FILE_NAME}")))
+    return sorted(state_dir().glob(f"workspaces/*/{store.FILE_NAME}"))
 
 
 def bundles(names: Sequence[str]) -> list[Path]:

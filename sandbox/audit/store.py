@@ -5,14 +5,14 @@ row a call, for filtering, and follows from the records by `opening` and `amendm
 `policies` holds each policy's text once, under the hash by which records name it.
 """
 
+import fcntl
 import hashlib
 import json
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,12 @@ _AMEND_CALL = (
     "UPDATE calls SET last = ?1, records = records || ',' || ?1, status = coalesce(?2, status),"
     " asked = max(asked, ?3), paths = paths || ?4 WHERE seq = ?5"
 )
-_creating = threading.Lock()
+_SCRIPT = f"""
+    PRAGMA page_size = 2048; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {FORMAT};
+    {";".join(TABLES)};
+    PRAGMA journal_mode = WAL;
+"""
 
 
 def log_path(workspace: str) -> Path:
@@ -149,26 +154,20 @@ def transaction(db: sqlite3.Connection, mode: str = "IMMEDIATE") -> Iterator[Non
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
     """Commits survive the death of the process at once, and of the machine once the write-ahead file is synced."""
-    # Closing any descriptor of a file drops the process's locks on it, so no thread may connect before this one is shut.
-    with _creating, suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    if not path.exists():
+        _create(path)
     db = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
     try:
-        if is_blank(db):
-            _create(db)
         check_format(db, path)
-        _use_write_ahead(db)
+        db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA secure_delete = FAST")
         db.execute("PRAGMA wal_autocheckpoint = 4000")
+        head(db)
     except BaseException:
         db.close()
         raise
     return db
-
-
-def is_blank(db: sqlite3.Connection) -> bool:
-    return not db.execute("SELECT 1 FROM sqlite_master").fetchone()
 
 
 def check_format(db: sqlite3.Connection, path: Path) -> None:
@@ -179,25 +178,23 @@ def check_format(db: sqlite3.Connection, path: Path) -> None:
         raise AuditError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade sandbox.")
 
 
-def _create(db: sqlite3.Connection) -> None:
-    db.execute("PRAGMA page_size = 2048")
-    with transaction(db):
-        if is_blank(db):
-            for table in TABLES:
-                db.execute(table)
-            db.execute(f"PRAGMA application_id = {_APPLICATION}")
-            db.execute(f"PRAGMA user_version = {FORMAT}")
+def private(path: str, flags: int) -> int:
+    """An opener for files that only the user may read."""
+    return os.open(path, flags, 0o600)
 
 
-def _use_write_ahead(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for the lock that this change needs, so two first writers take turns here."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            head(db)
+def _create(path: Path) -> None:
+    """The file appears whole or not at all, and only one process makes it."""
+    with open(f"{path}-lock", "wb", opener=private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if path.exists():
             return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.002)
+        # What a deleted log left behind would be taken for a part of the new one.
+        with suppress(FileNotFoundError):
+            os.rename(f"{path}-wal", f"{path}-wal.{time.time_ns()}")
+        Path(f"{path}-shm").unlink(missing_ok=True)
+        with open(f"{path}-new", "wb", opener=private) as draft:
+            with closing(sqlite3.connect(draft.name, isolation_level=None)) as db:
+                db.executescript(_SCRIPT)
+            os.fsync(draft)
+        os.rename(draft.name, path)
