@@ -11,7 +11,7 @@ from sandbox.model import Effect
 
 
 class Word(NamedTuple):
-    """One argument, after quote removal and after brace, tilde and known-variable expansion."""
+    """One argument, after quote removal and after braces, `~` and `$HOME` are expanded."""
 
     text: str
     """Parts that are known only at run time stand as they were written."""
@@ -25,6 +25,12 @@ class Word(NamedTuple):
     """Whether it can become no argument, or several."""
     glob: bool = False
     """Whether `text` is a file name pattern, and nothing else about the word is unknown."""
+    guess: str = ""
+    """For a word that is not known, a likely value. It may choose the read lane for a call, but it proves nothing."""
+
+    @property
+    def likely(self) -> str:
+        return self.text if self.known else self.guess
 
     def could_be(self, text: str) -> bool:
         """Whether `text` may be among the arguments that this word becomes."""
@@ -72,7 +78,7 @@ class Command(NamedTuple):
     """
     opaque: bool = False
     """Whether the words may not say what runs: the program is named at run time (`$tool x`, `eval "$x"`, `... | sh`),
-    or an earlier command changed what names mean (a function, `alias`, `hash`, `source`). No allow rule covers it, and
+    or an earlier command changed what names mean (a function, `alias`, `hash -p`). No allow rule covers it, and
     no deny rule can be ruled out."""
     wrapper: bool = False
     """Whether it only runs other commands, which follow it in `Script.commands` (`timeout 5 x`, `bash -c 'x'`, the call
@@ -104,7 +110,7 @@ class Command(NamedTuple):
     """Whether it changes git's index, refs or configuration."""
     local: bool = False
     """Whether it starts or touches a background job, a process or a service on the loopback: `x &`, `kill`, `ps`,
-    `curl localhost`. Only the write lane has those, so its effect is never read-only."""
+    `curl localhost`. Only the write lane has those. Merely listing them (`ps`, `lsof`) is read-only."""
     needs: tuple[str, ...] = ()
     """Usually protected paths that it must write to succeed, such as `.git/config` for `git push -u`. Those of an
     existing repository are given relative to its root; `git init` and `git clone` give an absolute `.git`."""

@@ -1,5 +1,7 @@
 """Which variables cannot change what program runs, what code it loads, or where it writes."""
 
+import re
+
 HARMLESS_VARIABLES = frozenset(
     """
     CI TZ LANG LANGUAGE TERM COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE TIME_STYLE BLOCK_SIZE
@@ -18,6 +20,34 @@ HARMLESS_VARIABLES = frozenset(
     """.split()  # noqa: SIM905
 )
 
+_EVALUATED = frozenset(
+    "RANDOM SRANDOM SECONDS OPTIND HISTCMD LINENO BASHPID MAILCHECK PS4 BASH_CMDS BASH_ALIASES".split()  # noqa: SIM905
+)
+
+_STEERING = re.compile(
+    r"""
+    (?:LD|GO|CD|MAN|INFO|LOC|NLS|AWK|AWKLIB|PYTHON|CLASS|C|F|\w+_LIBRARY_|PKG_CONFIG_|GCONV_|NODE_|GEM_|LIBRARY_)?PATH
+    | (?:\w+_)?(?:HOME|PAGER|EDITOR|ASKPASS|OPTIONS|OPTS|CONFIG|CONFIG_PATH|CONFIG_FILE|TOKEN|CA_BUNDLE)
+    | (?:LD|DYLD|BASH|GIT|GH|XDG|SSH|SSL|NODE|NPM|YARN|PNPM|BUN|PIP|UV|CARGO|RUSTUP|CONDA|PYTEST|GLIBC|SANDBOX)_\w+
+    | (?:PYTHON|PERL|RUBY|RUSTC|LESS|npm_config_)\w* | (?i:\w+_proxy)
+    | GO(?:ROOT|BIN|ENV|CACHE|MODCACHE|PROXY|TOOLCHAIN|WORK)
+    | IFS | ENV | SHELL | SHELLOPTS | BASHOPTS | GLOBIGNORE | EXECIGNORE | POSIXLY_CORRECT | PROMPT_COMMAND
+    | PWD | OLDPWD | \w*FLAGS
+    | TMPDIR | VISUAL | BROWSER | VIRTUAL_ENV | TEXTDOMAIN(?:DIR)? | HISTFILE | CC | CXX | TAPE | GZIP | UNZIP | MAGIC
+    """,
+    re.VERBOSE,
+)
+
 
 def is_harmless_variable(name: str) -> bool:
     return name in HARMLESS_VARIABLES
+
+
+def is_steering_variable(name: str) -> bool:
+    """Whether bash or common programs act on it, or a lane may export it. Even a plain assignment to it matters."""
+    return name not in HARMLESS_VARIABLES and _STEERING.fullmatch(name) is not None
+
+
+def is_evaluated_variable(name: str) -> bool:
+    """Whether bash evaluates what is assigned to it, or looks up commands in it."""
+    return name in _EVALUATED

@@ -1,0 +1,188 @@
+"""From a program's words to its effect."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from sandbox.model import Effect
+from sandbox.shell import addresses, awk, rows, sed, special
+from sandbox.shell.arguments import Arguments
+from sandbox.shell.finding import Finding, Inner
+from sandbox.shell.rows import Operand, Row
+from sandbox.shell.script import Word
+
+_SYSTEM_FOLDERS = frozenset({"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
+_SUBCOMMAND = re.compile(r"[a-z][a-z-]*")
+_CHANGES = frozenset({"write", "run", "git", "config", "hooks", "job"})
+_EFFECTS = {
+    "run": (Effect.UNKNOWN, "runs code that the command does not show"),
+    "git": (Effect.MUTATING, "changes git's state"),
+    "config": (Effect.MUTATING, "changes git's configuration"),
+    "hooks": (Effect.MUTATING, "installs git hooks"),
+    "write": (Effect.MUTATING, "changes files"),
+    "job": (Effect.MUTATING, "starts or touches a job or a local service"),
+}
+
+
+def runs_anything(program: str) -> bool:
+    """Whether the program is a shell, an interpreter or a wrapper, so that allowing it by name allows everything."""
+    row = rows.find(program)
+    if row is None:
+        return False
+    roles = {operand.role for operand in row.operands} | {flag.role for flag in row.flags.values()}
+    return "interpreter" in row.traits or not roles.isdisjoint({"cmd", "sh", "sed", "awk"})
+
+
+def classify(words: Sequence[Word]) -> tuple[str, Finding]:
+    """The program's name, and what it does with these words."""
+    finding = Finding()
+    first = words[0]
+    folder, slash, program = first.text.rpartition("/")
+    if not first.known:
+        finding.opaque = True
+        finding.worsen(Effect.UNKNOWN, f"the program {first.text} is known only at run time")
+        finding.paths += [("path", word) for word in words[1:]]
+        return "", finding
+    if slash and folder not in _SYSTEM_FOLDERS:
+        finding.worsen(Effect.UNKNOWN, f"{first.text} is a program that we cannot see into")
+        finding.paths.append(("path", first))
+    row = rows.find(program)
+    if _asks_for_help(words, row):
+        finding.doubt(f"{program} should only describe itself")
+        if row and row.has_subcommands and len(words) > 2:
+            finding.subcommand = 1
+    elif row is None:
+        finding.worsen(Effect.UNKNOWN, f"{program} is a program that we cannot see into")
+        _loose_paths(words[1:], finding)
+    elif row.name in special.READERS:
+        special.READERS[row.name](words, finding)
+    else:
+        arguments = Arguments(row, special.respell(row.name, words), finding)
+        _apply(arguments, finding)
+        if refine := special.REFINERS.get(arguments.row.name):
+            refine(arguments, finding)
+        if program == "git":
+            special.git_settings(arguments, finding)
+    if slash:
+        finding.wrapper &= folder in _SYSTEM_FOLDERS
+        finding.assigned.clear()
+    return program, finding
+
+
+def _asks_for_help(words: Sequence[Word], row: Row | None) -> bool:
+    if not 1 < len(words) < 5 or words[-1].text not in ("--help", "--version", "-version"):
+        return False
+    path = [word.text for word in words[1:-1]]
+    if row and row.traits <= {"read"} and not (row.has_subcommands or row.counts_operands):
+        return False  # its row says as much, and for certain
+    if path and (words[-1].text != "--help" or not all(map(_SUBCOMMAND.fullmatch, path))):
+        return False
+    return row is None or not path or rows.find(" ".join([row.name, *path])) is not None or row.name == "gh"
+
+
+def _loose_paths(words: Sequence[Word], finding: Finding) -> None:
+    """Note whatever could be a path among words whose meaning is not known."""
+    for word in words:
+        if not word.known or not word.text.startswith("-"):
+            finding.paths.append(("path", word))
+        if word.known and (match := re.match(r"-[\w-]*=|[\w.-]+=(?=[/.])|-[A-Za-z]+(?=/|\.\.)", word.text)):
+            finding.paths.append(("path", Word(word.text[match.end() :])))
+
+
+def _apply(arguments: Arguments, finding: Finding) -> None:
+    row = arguments.row
+    traits = dict.fromkeys(row.traits, row.name)  # each with who brought it
+    flagged: dict[str, str] = {}
+    values: list[tuple[str, Word]] = []
+    for given, flag, value in arguments.flags:
+        for trait in flag.traits:
+            flagged[trait] = given
+        if value is not None:
+            values.append((flag.role, value))
+    for operand, word in _operands(arguments, flagged):
+        values.append((operand.role, word))
+        for trait in operand.traits:
+            traits[trait] = f"{row.name} {word.text}"
+    if "dry" in flagged:
+        traits = {trait: who for trait, who in traits.items() if trait not in _CHANGES}
+        finding.doubt(f"{flagged['dry']} should change nothing")
+    if "offline" in flagged:
+        traits.pop("net", None)
+    traits.update(flagged)
+    if arguments.rejected:
+        finding.worsen(Effect.UNKNOWN, f"{arguments.rejected} is a flag that we do not know")
+        finding.opaque |= row.takes_command
+    if arguments.unlisted:
+        _loose_paths([Word(text) for text in arguments.unlisted if "=" in text], finding)
+    _apply_traits(traits, finding)
+    _apply_values(values, traits.get("net"), finding)
+    if arguments.command:
+        finding.inner += (Inner(arguments.command, in_project="project" in traits),)
+    finding.wrapper = bool(finding.inner) and ("wrap" in traits or "project" in traits)
+
+
+def _operands(arguments: Arguments, flagged: dict[str, str]) -> list[tuple[Operand, Word]]:
+    row, words = arguments.row, arguments.operands
+    head, repeated, tail = row.operands[: row.repeated], row.operands[row.repeated], row.operands[row.repeated + 1 :]
+    if "given" in flagged:
+        head = head[1:]
+    if "into" in flagged or len(words) <= len(head) + len(tail):
+        tail = ()
+    operands = [*head, *[repeated] * (len(words) - len(head) - len(tail)), *tail]
+    if "inplace" in flagged:
+        operands = [operand._replace(role="out") if operand.role == "in" else operand for operand in operands]
+    elif "dry" in flagged:
+        operands = [operand._replace(role="in") if operand.role == "out" else operand for operand in operands]
+    return list(zip(operands, words, strict=False))
+
+
+def _apply_traits(traits: dict[str, str], finding: Finding) -> None:
+    for trait, (effect, phrase) in _EFFECTS.items():
+        if trait in traits:
+            finding.worsen(effect, f"{traits[trait]} {phrase}")
+    if "unsure" in traits:
+        finding.doubt(f"{traits['unsure']} only reads in ordinary use")
+    finding.git_state = "git" in traits or "config" in traits or "hooks" in traits
+    finding.local = "job" in traits or "peek" in traits
+    finding.configured |= "configured" in traits
+    if finding.git_state:
+        finding.needs = tuple(f".git/{name}" for name in ("config", "hooks") if name in traits)
+
+
+def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding: Finding) -> None:
+    scripts: list[Word] = []
+    reached: list[str | None] = []
+    for role, word in values:
+        if role == "text":
+            continue
+        if networker and role in ("url", "path"):
+            likely = addresses.host(word.likely, bare=role == "url")
+            if likely or role == "url":
+                reached.append(likely)
+                if (host := addresses.named_host(word, bare=role == "url")) and not addresses.is_loopback(host):
+                    finding.hosts += () if host in finding.hosts else (host,)
+                continue
+        if role in ("path", "in", "out"):
+            finding.paths.append((role, word))
+        elif role == "dir":
+            finding.directories += (word,)
+        elif role == "var":
+            finding.assigned.append(word)
+        elif role == "sh":
+            finding.inner += (Inner(word),)
+        elif role in ("sed", "awk"):
+            scripts.append(word)
+            examine = sed.examine if role == "sed" else awk.examine
+    if scripts:
+        examine("\n".join([script.likely for script in scripts]), finding)
+        if not all(script.known for script in scripts):
+            finding.doubt("the script is known only at run time")
+    if networker:
+        loopback = [host is not None and addresses.is_loopback(host) for host in reached]
+        finding.local |= any(loopback)
+        finding.network = not (loopback and all(loopback))
+        what = "uses the network" if finding.network else "talks to a local service"
+        if finding.effect is Effect.MUTATING:
+            finding.reason = f"{networker} {what}"
+        finding.worsen(Effect.MUTATING, f"{networker} {what}")

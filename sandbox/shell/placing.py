@@ -1,0 +1,171 @@
+"""Turns a finding into a command: its paths are placed in a directory, and its redirects and variables are weighed."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from sandbox.model import Effect
+from sandbox.shell import addresses
+from sandbox.shell.expansion import PIPE_PREFIX
+from sandbox.shell.finding import Finding
+from sandbox.shell.script import Command, Redirect, Word
+from sandbox.shell.state import State, climbs_back, is_inside, place
+from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable
+
+_STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
+_DESCRIPTOR = re.compile(r"\d+-?|-", re.ASCII)
+_SOCKET = re.compile(r"/dev/(?:tcp|udp)/([^/]*)")
+_LONGEST_PATH = 4096
+
+
+class Surroundings(NamedTuple):
+    cwd: str
+    home: str
+    workspace: str
+
+    def is_scratch(self, path: str) -> bool:
+        """Whether the path is in the sandbox's own /tmp. A workspace may be mounted below that."""
+        if not is_inside(path, "/tmp") or is_inside(path, self.workspace):
+            return False
+        fixed = re.split(r"[*?\[]", path, maxsplit=1)[0]
+        return not (self.workspace.startswith(fixed) if fixed != path else is_inside(self.workspace, path))
+
+    def directory(self, state: State) -> str | None:
+        """The state's directory, if a `cd` that failed could only have left the shell higher up in the workspace."""
+        cwd = state.cwd
+        for other in state.others:
+            if cwd is None or other is None:
+                return None
+            if other != self.cwd and not (is_inside(cwd, other) and is_inside(other, self.workspace)):
+                return None
+        return cwd
+
+
+def redirect(operator: str, target: Word, finding: Finding) -> Redirect:
+    """Describe a redirect, and add what it does to the finding."""
+    if operator in ("<<", "<<<", "<&") or (operator == ">&" and target.known and _DESCRIPTOR.fullmatch(target.text)):
+        return Redirect(operator, target)
+    if socket := _SOCKET.match(target.likely):
+        is_local = addresses.is_loopback(socket[1])
+        finding.worsen(Effect.MUTATING, f"{target.text} is a network connection")
+        finding.local |= is_local
+        finding.network |= not is_local
+        finding.hosts += (socket[1].lower(),) if target.known and not is_local else ()
+        return Redirect(operator, target, True)
+    if operator == ">&" and not target.known:
+        finding.opaque = True  # bash expands such a word twice
+    if operator == "<" and not target.known and "/dev/tcp/".startswith(target.prefix[:6]) and not _is_stream(target):
+        finding.doubt(f"{target.text} is known only at run time, and could be a network connection")
+    if operator == ">&" and re.search(r"[$`<>]", target.likely):
+        finding.worsen(Effect.UNKNOWN, "bash expands the target of >& twice")
+        finding.opaque = True
+    finding.redirected.append(("in" if operator == "<" else "out", target))
+    return Redirect(operator, target, operator != "<" and not _is_stream(target))
+
+
+def _is_stream(word: Word) -> bool:
+    return word.text in _STREAMS if word.known else word.prefix == PIPE_PREFIX and word.text[-1] == ")"
+
+
+class Paths:
+    """The paths of one command."""
+
+    __slots__ = ("finding", "names", "reads", "surroundings", "unplaced", "writes")
+
+    def __init__(self, finding: Finding, surroundings: Surroundings) -> None:
+        self.finding = finding
+        self.surroundings = surroundings
+        self.names: list[str] = []
+        self.reads: list[str] = []
+        self.writes: list[str] = []
+        self.unplaced = False
+
+    def add(self, role: str, word: Word, state: State, who: str) -> None:
+        text = word.text
+        if (text == "-" and role != "out") or not text or _is_stream(word):
+            return
+        if role == "path" and (len(text) > _LONGEST_PATH or "\n" in text):
+            return
+        path = place(text, state.cwd) if word.known or word.glob else None
+        if path is None or climbs_back(text) or (state.others and self._may_stray(text, state)):
+            self.unplaced = True
+        if role == "need":
+            self.finding.needs += (path,) if path else ()
+            return
+        if path is not None:
+            self.names.append(path)
+            if role != "path":
+                (self.reads if role == "in" else self.writes).append(path)
+        if role == "out":
+            likely = path or place(word.guess, state.cwd)
+            if likely and self.surroundings.is_scratch(likely):
+                self.finding.doubt(f"{who} writes only in /tmp")
+            else:
+                self.finding.worsen(Effect.MUTATING, f"{who} writes {text}")
+
+    def _may_stray(self, text: str, state: State) -> bool:
+        return not text.startswith("/") and (text.startswith("..") or self.surroundings.directory(state) is None)
+
+
+def command(
+    words: tuple[Word, ...],
+    text: str,
+    span: tuple[int, int],
+    program: str,
+    finding: Finding,
+    redirects: tuple[Redirect, ...],
+    state: State,
+    parent: int | None,
+    surroundings: Surroundings,
+) -> Command:
+    paths = Paths(finding, surroundings)
+    for role, word in finding.redirected:
+        paths.add(role, word, state, "a redirect")
+    for directory in finding.directories:
+        paths.add("path", directory, state, program)
+        state = state.moved(directory)
+    for role, word in finding.paths:
+        paths.add(role, word, state, program)
+    cwd = surroundings.directory(state) if state.others else state.cwd
+    if finding.configured and (cwd is None or not is_inside(cwd, surroundings.workspace)):
+        finding.doubt(f"{program} obeys settings in a directory that may be outside the workspace")
+    if words and (state.variables or state.confused):
+        _weigh_environment(state, finding)
+    return Command(
+        words,
+        text,
+        span,
+        finding.effect,
+        finding.reason or ("runs the command after it" if finding.wrapper else "only reads"),
+        program,
+        finding.certain and not finding.opaque,
+        finding.opaque,
+        finding.wrapper,
+        parent,
+        finding.subcommand,
+        cwd,
+        state.variables,
+        redirects,
+        tuple(paths.names),
+        tuple(paths.reads),
+        tuple(paths.writes),
+        paths.unplaced,
+        finding.network,
+        finding.hosts,
+        finding.git_state,
+        finding.local,
+        finding.needs,
+    )
+
+
+def _weigh_environment(state: State, finding: Finding) -> None:
+    if state.confused:
+        finding.worsen(Effect.UNKNOWN, f"after {state.confused}, words may not mean what they seem to")
+        finding.opaque = True
+    for name in state.variables:
+        if name in HARMLESS_VARIABLES:
+            continue
+        if is_steering_variable(name) and name != "IFS":
+            finding.worsen(Effect.UNKNOWN, f"{name} can change what runs")
+        finding.doubt(f"{name} is set, and is not known to be harmless")

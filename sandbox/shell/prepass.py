@@ -1,0 +1,438 @@
+"""The pre-pass: it masks each simple command as one word, so that bashlex sees only what it reads correctly.
+
+What bashlex lacks is rewritten into what it has: `[[ ]]` and `(( ))` become a word, `case` a row of `if`s, `select`
+and the arithmetic `for` a plain `for`. Comments, `time`, heredoc bodies and blank lines never reach it.
+"""
+
+from __future__ import annotations
+
+import re
+
+from sandbox.shell import grammar, heredocs
+from sandbox.shell.scanner import Scanner, joined
+from sandbox.shell.syntax import (
+    MAX_COMMANDS,
+    Binding,
+    Body,
+    Budget,
+    Evaluation,
+    Expansion,
+    Kind,
+    Leaf,
+    RawRedirect,
+    RawWord,
+    Shape,
+    TooBig,
+    Tree,
+    Unreadable,
+)
+
+_GAP = r"(?:[ \t]++|\\\n)*+"
+_TOKEN = re.compile(
+    _GAP
+    + r"""(?:
+        (?: (?P<bare>(?!\#)[^ \t\n;&|<>()'"\\$`*?\[{~]++) | '(?P<single>[^']*+)' | "(?P<double>[^"\\$`]*+)" )
+        (?=[ \t\n;&|)]|\Z)
+      | (?P<redirect>(?P<descriptor>\d++|\{[A-Za-z_]\w*+\})?(?:<<[<-]?|<[>&]|>[>|&]|[<>](?!\())|&>>?)
+      | (?P<operator>&&|\|[|&]?|;;&?|;&|[;&()\n])
+      | (?P<comment>\#[^\n]*+)
+      | (?P<end>\Z)
+      | (?P<word>)
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_BLANKS = re.compile(_GAP + r"(?:#[^\n]*+)?")
+_SPLIT_OPERATOR = re.compile(r"(?:\\\n)+[;&|<>(-]")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(?:\[(.*?)\])?\+?=", re.ASCII | re.DOTALL)
+_SUBSCRIPTED = re.compile(r"[A-Za-z_]\w*+\[", re.ASCII)
+_EMPTY_PARENTHESES = re.compile(r"[ \t]*\([ \t]*\)")
+_TIME_OPTIONS = re.compile(rf"(?:{_GAP}-p(?=\s))?(?:{_GAP}--(?=\s))?", re.ASCII)
+_SEPARATOR = re.compile(r"[\n;&|]|\Z")
+
+_OPENERS = frozenset({"if", "while", "until", "{", "!"})
+_MIDDLES = frozenset({"then", "elif", "else", "do"})
+_CLOSERS = frozenset({"fi", "done", "}"})
+_KEYWORDS = _OPENERS | _MIDDLES | _CLOSERS | {"for", "select", "case", "esac", "function", "time", "[[", "coproc"}
+_ENDS_COMMAND = _CLOSERS | {"x", ")", "> x"}
+DECLARATIONS = frozenset({"export", "declare", "typeset", "local", "readonly"})
+_MAX_PROBLEMS = 20
+
+
+def read(text: str, budget: Budget) -> Body:
+    """Read a whole script. Its problems are added to the budget's, and what was understood is returned all the same."""
+    return _Reader(text, budget).body()
+
+
+class _Reader(Scanner):
+    """Reads one script, or the inside of one substitution."""
+
+    def __init__(self, text: str, budget: Budget, position: int = 0, outer: _Reader | None = None) -> None:
+        super().__init__(text, budget, position)
+        self.outer = outer
+        self.skeleton: list[str] = []
+        self.leaves: list[Leaf] = []
+        self.leaf: Leaf | None = None
+        """The leaf that the next word or redirect belongs to."""
+        self.open: list[str] = []
+        """Unclosed subshells and `case`s, which decide what a `)` means."""
+        self.heredocs: list[heredocs.Heredoc] = []
+
+    def substitution(self) -> Body:
+        if _SPLIT_OPERATOR.match(self.text, self.position):
+            raise Unreadable("a line continuation splits an operator")
+        reader = _Reader(self.text, self.budget, self.position, self)
+        body = reader.body()
+        self.position = reader.position
+        return body
+
+    def script(self, text: str) -> Body:
+        return read(text, self.budget)
+
+    def body(self) -> Body:
+        budget = self.budget
+        depth, earlier = budget.depth, len(budget.problems)
+        tree: Tree | None = None
+        try:
+            while len(budget.problems) < _MAX_PROBLEMS:
+                try:
+                    budget.depth = depth
+                    budget.descend()
+                    self._tokens()
+                    break
+                except Unreadable as problem:
+                    budget.problems.append(str(problem))
+                    self._skip_command()
+            if self.skeleton and len(budget.problems) == earlier:
+                tree = grammar.parse(" ".join(self.skeleton).removesuffix(" ;"))
+                if tree is None:
+                    budget.problems.append("it is not valid bash")
+        except TooBig as problem:
+            budget.problems += [str(problem)] * _MAX_PROBLEMS
+        budget.depth = depth
+        return Body(["list", *range(len(self.leaves))] if tree is None else tree, self.leaves, self.text)
+
+    def _skip_command(self) -> None:
+        match = _SEPARATOR.search(self.text, self.position)
+        self.position = match.start() if match else len(self.text)
+        self.leaf = None
+        if self.position == len(self.text):
+            self.outer = None
+
+    def _tokens(self) -> None:
+        text, budget = self.text, self.budget
+        while len(budget.problems) < _MAX_PROBLEMS:
+            budget.spend()
+            match = _TOKEN.match(text, self.position)
+            assert match and match.lastgroup
+            kind = match.lastgroup
+            self.position = match.end()
+            if kind == "bare":
+                self._add_word(match[kind], match[kind], match.start(kind))
+            elif kind in ("single", "double"):
+                self._add_word(match[kind], "'", match.start(kind) - 1)
+            elif kind == "word":
+                self._complex_word()
+            elif kind == "end":
+                if self.outer:
+                    raise Unreadable("a closing `)` is missing")
+                return
+            elif kind != "comment":
+                if match[kind] != "\n" and _SPLIT_OPERATOR.match(text, self.position):
+                    raise Unreadable("a line continuation splits an operator")
+                if kind == "redirect":
+                    self._redirect(match)
+                elif match[kind] == ")" and self.outer and not self.open:
+                    if self.heredocs:
+                        budget.problems.append("a heredoc has no body inside its `$( )`")
+                    return
+                else:
+                    self._operator(match[kind])
+
+    def _begin(self, kind: Kind, start: int, mask: str = "x") -> Leaf:
+        if len(self.leaves) >= MAX_COMMANDS:
+            raise TooBig(f"it has more than {MAX_COMMANDS:,} commands")
+        if mask == "x" and self.skeleton and self.skeleton[-1] in _ENDS_COMMAND:
+            self.budget.problems.append("it is not valid bash")
+        leaf = self.leaf = Leaf(kind, start)
+        self.leaves.append(leaf)
+        self.skeleton.append(mask)
+        self.inner = leaf.inner
+        return leaf
+
+    def _end_command(self, *tokens: str) -> None:
+        self.leaf = None
+        if self.skeleton and self.skeleton[-1] in _ENDS_COMMAND:
+            self.skeleton.append(";")
+        self.skeleton += tokens
+
+    def _spelled_word(self) -> tuple[RawWord | None, str]:
+        """The next word on this line, and how it is written."""
+        self._skip_blanks()
+        start = self.position
+        return self.word(), self.text[start : self.position].replace("\\\n", "")
+
+    def _complex_word(self) -> None:
+        start = self.position
+        self.inner = []
+        inner = self.inner
+        word, spelling = self._spelled_word()
+        if word is None:
+            raise Unreadable("a word was expected")
+        if self.text.startswith(("<", ">"), self.position) and re.fullmatch(r"\d+|\{.*\}", spelling, re.DOTALL):
+            raise Unreadable("a redirect has an unusual descriptor")
+        if self.text.startswith("(", self.position) and _ASSIGNMENT.fullmatch(spelling):
+            word = self._array(word, start)
+        self._add_word(word, spelling, start)
+        if inner:
+            self.leaves[-1].inner += inner
+
+    def _add_word(self, word: RawWord, spelling: str, start: int) -> None:
+        leaf = self.leaf
+        if leaf is None or leaf.kind is not Kind.COMMAND:
+            if spelling in _KEYWORDS and not (spelling == "time" and self.skeleton[-1:] in (["|"], ["|&"])):
+                self._keyword(spelling, start)
+                return
+            leaf = self._begin(Kind.COMMAND, start)
+        leaf.end = self.position
+        if leaf.words:
+            leaf.words.append(word)
+        elif match := _ASSIGNMENT.match(spelling):
+            leaf.assignments.append((match[1], word))
+            if match[2] is not None:
+                if match[2].count("[") != match[2].count("]") or re.search(r"""\\|['"].*\]""", match[2], re.DOTALL):
+                    raise Unreadable("a subscript has no clear end")
+                leaf.inner.append(Evaluation(match[2]))
+        elif _SUBSCRIPTED.match(spelling):
+            raise Unreadable("a subscript has no clear end")
+        else:
+            leaf.words.append(word)
+
+    def _array(self, name: RawWord, start: int) -> RawWord:
+        self.position += 1
+        while not self._take(")", lines=True):
+            word, spelling = self._spelled_word()
+            if word is None or (spelling.startswith("[") and "]" not in spelling):
+                raise Unreadable("an array is not closed")
+            if spelling.startswith("["):
+                self.inner.append(Evaluation(spelling))
+        if self.text[self.position : self.position + 1] not in " \t\n;&|)":
+            raise Unreadable("text follows an array")
+        return (Expansion(self.text[start : self.position], True, Shape.LIST),)
+
+    def _redirect(self, match: re.Match[str]) -> None:
+        descriptor = match["descriptor"] or ""
+        operator = match["redirect"][len(descriptor) :]
+        leaf = self.leaf
+        if leaf is None and self.skeleton and self.skeleton[-1] in _ENDS_COMMAND:
+            leaf = self._begin(Kind.REDIRECTS, match.start("redirect"), "> x")
+        leaf = leaf or self._begin(Kind.COMMAND, match.start("redirect"))
+        self.inner = leaf.inner
+        if descriptor.startswith("{"):
+            leaf.inner.append(Binding(descriptor[1:-1]))
+        elif len(descriptor) > 9:
+            raise Unreadable("a redirect has an unusual descriptor")
+        self._skip_blanks()
+        if operator in ("<<", "<<-"):
+            redirect = RawRedirect(descriptor, "<<", "")
+            delimiter, quoted, self.position = heredocs.delimiter(self.text, self.position)
+            self.heredocs.append(heredocs.Heredoc(leaf, redirect, delimiter, quoted, operator == "<<-"))
+        else:
+            target = "-" if operator in (">&", "<&") and self._take("-") else self.word()
+            if target is None:
+                raise Unreadable(f"`{operator}` has no target")
+            redirect = RawRedirect(descriptor, operator, target)
+        leaf.redirects.append(redirect)
+        leaf.end = self.position
+
+    def _operator(self, operator: str) -> None:
+        leaf, self.leaf = self.leaf, None
+        if operator == "\n":
+            self._end_command()
+            self._heredoc_bodies()
+        elif operator == "(":
+            self._parenthesis(leaf)
+        elif operator == ")":
+            self._close("(")
+            self._end_command(")")
+        elif operator in (";;", ";&", ";;&"):
+            self._close("case")
+            self._end_command("fi", ";")
+            self._case_arm()
+        else:
+            self.skeleton.append(operator)
+
+    def _parenthesis(self, leaf: Leaf | None) -> None:
+        start = self.position - 1
+        if leaf:
+            if len(leaf.words) != 1 or leaf.assignments or leaf.redirects or not self._take(")"):
+                raise Unreadable("a `(` stands inside a command")
+            leaf.kind = Kind.WORDS
+            self.skeleton.append("( )")
+            return
+        self.position = start
+        self.inner = []
+        inner = self.inner
+        if self.text.startswith("((", start) and self.arithmetic():
+            leaf = self._begin(Kind.ARITHMETIC, start)
+            leaf.inner += inner
+            leaf.end = self.position
+        else:
+            self.position += 1
+            self.open.append("(")
+            self.skeleton.append("(")
+
+    def _close(self, opener: str) -> None:
+        if not self.open or self.open.pop() != opener:
+            raise Unreadable("it is not valid bash")
+
+    def _heredoc_bodies(self) -> None:
+        outer = self.outer
+        while outer:
+            if outer.heredocs:
+                raise Unreadable("a `$( )` of several lines stands between a heredoc and its body")
+            outer = outer.outer
+        pending, self.heredocs = self.heredocs, []
+        inner = self.inner
+        for heredoc in pending:
+            content, self.position = heredocs.body(
+                heredoc, self.text, self.position, self.budget, in_substitution=self.outer is not None
+            )
+            self.inner = heredoc.leaf.inner
+            heredoc.redirect.target = content if heredoc.quoted else joined(self.embedded(content))
+        self.inner = inner
+
+    def _skip_blanks(self, *, lines: bool = False) -> None:
+        while True:
+            match = _BLANKS.match(self.text, self.position)
+            assert match
+            self.position = match.end()
+            if not lines or not self.text.startswith("\n", self.position):
+                return
+            self.budget.spend()
+            self.position += 1
+            self._heredoc_bodies()
+
+    def _take(self, token: str, *, lines: bool = False) -> bool:
+        """Step over blanks, and over `token` if it is next."""
+        self._skip_blanks(lines=lines)
+        end = self.position + len(token)
+        if not self.text.startswith(token, self.position):
+            return False
+        if len(token) > 1 and self.text[end : end + 1] not in " \t\n;&|()<>":
+            if self.text.startswith("\\\n", end):
+                raise Unreadable("a line continuation follows a keyword")
+            return False
+        self.position = end
+        return True
+
+    def _keyword(self, keyword: str, start: int) -> None:
+        self.leaf = None
+        if keyword in _OPENERS:
+            self.skeleton.append(keyword)
+        elif keyword in _MIDDLES or keyword in _CLOSERS:
+            self._end_command(keyword)
+        elif keyword == "time":
+            match = _TIME_OPTIONS.match(self.text, self.position)
+            assert match
+            self.position = match.end()
+        elif keyword == "[[":
+            self._test(self._begin(Kind.TEST, start))
+        elif keyword in ("for", "select"):
+            self.skeleton.append("for")
+            self._loop_head(self._begin(Kind.LOOP, start))
+        elif keyword == "case":
+            self.skeleton.append("{")
+            self._expect_word(self._begin(Kind.WORDS, start))
+            if not self._take("in", lines=True):
+                raise Unreadable("a `case` has no `in`")
+            self._end_command()
+            self._case_arm()
+        elif keyword == "esac":
+            self._close("case")
+            self._end_command("fi", ";", "}")
+        elif keyword == "function":
+            self._expect_word(self._begin(Kind.WORDS, start))
+            if match := _EMPTY_PARENTHESES.match(self.text, self.position):
+                self.position = match.end()
+            self.leaf = None
+            self.skeleton.append("( )")
+        else:
+            self.budget.problems.append("`coproc` is not supported")
+
+    def _expect_word(self, leaf: Leaf) -> str:
+        word, spelling = self._spelled_word()
+        if word is None:
+            raise Unreadable("a word was expected")
+        leaf.words.append(word)
+        leaf.end = self.position
+        return spelling
+
+    def _loop_head(self, leaf: Leaf) -> None:
+        self._skip_blanks()
+        if not (self.text.startswith("((", self.position) and self.arithmetic()):
+            self._expect_word(leaf)
+            if self._take("in", lines=True):
+                self._skip_blanks()
+                while self.text[self.position : self.position + 1] not in ";\n":
+                    self._expect_word(leaf)
+                    self._skip_blanks()
+        leaf.end = self.position
+        self._take(";")
+        self._end_command()
+
+    def _case_arm(self) -> None:
+        if self._take("esac", lines=True):
+            self.skeleton.append("}")
+            return
+        self.skeleton.append("if")
+        patterns = self._begin(Kind.WORDS, self.position)
+        self._take("(")
+        while True:
+            if self._expect_word(patterns) == "esac" and len(patterns.words) == 1:
+                raise Unreadable("a `case` has no clear end")
+            if not self._take("|"):
+                break
+        if not self._take(")"):
+            raise Unreadable("a pattern of a `case` has no `)`")
+        self._end_command("then")
+        self._begin(Kind.WORDS, self.position)  # an arm may be empty, a branch may not
+        self._end_command()
+        self.open.append("case")
+
+    def _test(self, leaf: Leaf) -> None:
+        spellings: list[str] = []
+        while not self._take("]]", lines=True):
+            self.budget.spend()
+            if spellings and spellings[-1] in ("=~", "==", "!=", "="):
+                self._pattern(regex=spellings[-1] == "=~")
+                spellings.append("pattern")
+                continue
+            word, spelling = self._spelled_word()
+            if word is not None and spelling != "]]":
+                if self.text.startswith("(", self.position) and spelling != "!":
+                    raise Unreadable("a `(` follows a word in `[[`")
+                leaf.words.append(word)
+                spellings.append(spelling)
+            elif word is None and self.text.startswith(tuple("&|()<>"), self.position):
+                self.position += 1
+                spellings.append("operator")
+            else:
+                raise Unreadable("a `[[` is never closed")
+        for index, spelling in enumerate(spellings):
+            if spelling in ("-eq", "-ne", "-lt", "-le", "-gt", "-ge"):
+                leaf.inner.append(Evaluation(" ".join(spellings[max(index - 1, 0) : index + 2 : 2])))
+            elif spelling in ("-v", "-R") and not "".join(spellings[index + 1 : index + 2]).isidentifier():
+                leaf.inner.append(Evaluation("".join(spellings[index + 1 : index + 2])))
+        leaf.end = self.position
+
+    def _pattern(self, *, regex: bool) -> None:
+        """The right side of a match in `[[`. Parentheses in it hold anything, blanks and `#` included."""
+        level = 0
+        while True:
+            self.budget.spend()
+            self.word()
+            character = self.text[self.position : self.position + 1]
+            if not character or not (level or character == "(" or (regex and character == "|")):
+                return
+            level += (character == "(") - (character == ")")
+            self.position += 1

@@ -1,0 +1,5 @@
+"""What is known about each program, one row each. `sandbox.shell.rows` explains the notation."""
+
+from sandbox.shell.programs import development, files, git, network, system, text
+
+ROWS = [row for table in (files, text, system, git, network, development) for row in table.ROWS.items()]

@@ -1,0 +1,84 @@
+"""Builtins, wrappers, processes and the machine."""
+
+_DAEMON = "job run"
+
+ROWS = {
+    # Builtins. What they do to the shell's own state is in builtins.py.
+    ":|true|false|exit|return|break|continue|shift|pwd|dirs|type|help|times|caller|umask|ulimit|unalias": "<text>...",
+    "export|declare|typeset|local|readonly|set|shopt|let|alias|hash|enable": "<text>...",
+    "cd|pushd|popd": "read",
+    "read": "<var>... -a=var -d=text -i=text -n=text -N=text -p=text -t=text -u=text -r -s",
+    "mapfile|readarray": "<var>... -C=text:run -c=text -d=text -n=text -O=text -s=text -u=text -t",
+    "unset": "<var>... -f -v -n",
+    "getopts": "<text> <var> <text>...",
+    "wait": "<text>... -p=var",
+    "history": "<text>... -w,-a:write",
+    "jobs": "<text>... peek -x:run",
+    "source|.": "run interpreter <in>",
+    "eval|trap|bash|sh|dash|ash|zsh|ksh|mksh|fish": "interpreter",
+    "fc|compgen|complete|bind|csh|tcsh|pwsh|expect|parallel|script|at|batch": "run interpreter",
+    # Wrappers
+    "command": "wrap strict <cmd> -v,-V -p",
+    "builtin|nohup|busybox|chronic|unbuffer": "wrap strict <cmd>",
+    "exec": "wrap strict <cmd> -c:unsure -l:unsure -a=text:run",
+    "env": (
+        "wrap strict <cmd> -i,--ignore-environment -0,--null -u,--unset=text -C,--chdir=dir -v,--debug "
+        "-S,--split-string=sh:run"
+    ),
+    "timeout|gtimeout": (
+        "wrap strict <text> <cmd> -s,--signal=text -k,--kill-after=text -p,--preserve-status -f,--foreground "
+        "-v,--verbose"
+    ),
+    "nice": "wrap strict <cmd> -n,--adjustment=text -0,-1,-2,-3,-4,-5,-6,-7,-8,-9",
+    "ionice": "wrap strict <cmd> -c,--class=text -n,--classdata=text -t,--ignore",
+    "stdbuf": "wrap strict <cmd> -i,--input=text -o,--output=text -e,--error=text",
+    "taskset": "wrap strict <text> <cmd> -c,--cpu-list -a",
+    "time": "wrap strict <cmd> -p,--portability -v,--verbose -l -q -a,--append -f,--format=text -o,--output=out",
+    "xargs": (
+        "wrap strict <cmd> -0,--null -a,--arg-file=in -d,--delimiter=text -E=text -e,--eof?text -I=text "
+        "-i,--replace?text -L=text -l,--max-lines?text -n,--max-args=text -P,--max-procs=text -r,--no-run-if-empty "
+        "-s,--max-chars=text -t,--verbose -x,--exit"
+    ),
+    "watch": "wrap strict <cmd> -n,--interval=text -d,--differences?text -t,--no-title -g,--chgexit -e -c -x,--exec",
+    "setsid": "wrap strict job <cmd> -f,--fork -w,--wait -c,--ctty",
+    "flock": "run <out> <cmd> -w,--wait,--timeout=text -E=text",
+    "sudo|doas|pkexec": "run <cmd> -u,--user=text -g,--group=text -p=text -C=text -D,--chdir=dir -h=text -R=text",
+    "su|runuser": "run <text>... -c,--command=sh",
+    "chroot": "run <path> <cmd>",
+    "strace|ltrace": "run <cmd> -o=out -e=text -p=text:job -s=text",
+    "unshare|nsenter|fakeroot|valgrind|xvfb-run|caffeinate|cross-env|dotenv|rtk": "run <cmd>",
+    "hyperfine": "run <sh>... -w,--warmup=text -r,--runs=text -p,--prepare=sh",
+    # Facts about the machine
+    "whoami|id|groups|logname|who|w|users|tty|uname|arch|nproc|uptime|free|locale|printenv|getconf|hostid": "<text>...",
+    "which|whereis|sleep|uuidgen|mcookie|tput|clear|lscpu|lsblk|lsb_release|sw_vers|vmstat|iostat|lsmod": "<text>...",
+    "getent": "<text>... unsure",
+    "getent hosts|ahosts|ahostsv4|ahostsv6": "net <url>...",
+    "date": "<text>... -s,--set=text:write -d,--date=text -f,--file=in -r,--reference=path -I,--iso-8601?text -u",
+    "hostname": "<text:write>... -F,--file=in:write",
+    "ldd|dmesg|journalctl|fc-list|last": "unsure",
+    "sysctl": "<text>... unsure -w,--write:write -p,--load?in:write",
+    "mount": "<path:write>... -a,--all:write -t=text",
+    "umount|mkfs|mkswap|fdisk|parted|wipefs|useradd|usermod|userdel|groupadd|passwd|ldconfig|sync": "write",
+    "shutdown|reboot|halt|poweroff|open|xdg-open|osascript|pbcopy|xclip|notify-send": "run",
+    "crontab": "write -l:dry",
+    # Processes and local services
+    "ps|pgrep|pidof|pstree|top|netstat": "<text>... peek",
+    "lsof": "<text>... peek -D=text:write",
+    "ss": "<text>... peek -K,--kill:job -D,--diag=out",
+    "fuser": "<text>... peek -k,--kill:job",
+    "ip|ifconfig": "<text>... peek unsure",
+    "kill": "<text>... job -9 -s,--signal=text -l,-L,--list:dry",
+    "pkill|killall|renice|disown|fg|bg": "<text>... job",
+    "tmux|screen|pm2|supervisorctl|systemctl|service|launchctl|nginx|redis-server|pg_ctl|mongod": _DAEMON,
+    "tmux ls|list-sessions|list-windows|list-panes|has-session|capture-pane": "<text>... job",
+    "systemctl status|is-active|is-enabled|list-units|show|cat": "<text>... peek unsure",
+    "launchctl list|print": "<text>... peek unsure",
+    "psql|pg_dump|pg_isready|mysql|mariadb|mysqldump|redis-cli|mongosh": f"{_DAEMON} <text>... -h,--host=url:net",
+    "sqlite3|duckdb": "run interpreter <path> <text>...",
+    "docker|podman|docker-compose": f"{_DAEMON} -H,--host=text --context=text -f,--file=path",
+    "docker|podman ps|images|logs|inspect|version|info|top|port|history|diff": "<text>... peek unsure",
+    "docker|podman pull|push|login|search": "net job <text>...",
+    "docker|podman compose": f"{_DAEMON} -f,--file=path -p,--project-name=text --profile=text",
+    "docker|podman container|image|network|volume": _DAEMON,
+    "docker|podman compose|container|image|network|volume ls|ps|logs|inspect": "<text>... peek unsure",
+}
