@@ -1,0 +1,95 @@
+"""The typed face of the runner's file operations. None follows a symlink, and each raises the lane's `OSError`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from sandbox.tools.runner import Runner
+
+MAX_FILE = 100 << 20
+"""Bytes of a file that is read or written whole."""
+
+
+class Kind(StrEnum):
+    FILE = "f"
+    FOLDER = "d"
+    LINK = "l"
+    SPECIAL = "s"
+    BINARY = "b"
+    UNREADABLE = "u"
+    MISSING = "-"
+
+
+class Window(NamedTuple):
+    """A stretch of a file, and the facts about the whole."""
+
+    data: bytes
+    last: bool
+    """Whether `data` reaches the end of the file."""
+    skipped: int
+    """Bytes of its first line that lie before `data`."""
+    size: int
+    lines: int | None
+    """None for a huge file."""
+    version: str
+    head: bytes
+    binary: bool
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: Kind
+
+
+class Facts(NamedTuple):
+    kind: Kind
+    size: int
+    target: str
+    """A link's text."""
+
+
+_KINDS = {kind.value: kind for kind in Kind}
+
+
+class Files:
+    def __init__(self, runner: Runner) -> None:
+        self._request = runner.request
+
+    def window(self, path: str, length: int, line: int = 1, skip: int = 0, codec: str | None = None) -> Window:
+        """Up to `length` bytes from `skip` bytes into a line. With a `codec`, of the file turned into UTF-8."""
+        reply, data = self._request(
+            "read", {"path": path, "line": line, "skip": skip, "length": length, "codec": codec}
+        )
+        facts = (reply[key] for key in ("last", "skipped", "size", "lines", "version"))
+        return Window._make((data, *facts, bytes.fromhex(reply["head"]), reply["binary"]))
+
+    def load(self, path: str, limit: int = MAX_FILE, *, to_replace: bool = False) -> tuple[bytes, str]:
+        """A whole file and its version. With `to_replace`, only if `replace` would not refuse it."""
+        reply, data = self._request("load", {"path": path, "limit": limit, "to_replace": to_replace})
+        return data, reply["version"]
+
+    def replace(self, path: str, before: bytes | None, after: bytes) -> tuple[str | None, str]:
+        """Swap `before`, where None is no file, for `after`, or raise ESTALE. Returns the two versions."""
+        expect = None if before is None else hashlib.sha256(before).hexdigest()
+        reply, _ = self._request("write", {"path": path, "expect": expect}, after)
+        return reply["was"], reply["version"]
+
+    def entries(self, folder: str) -> list[Entry]:
+        """Sorted by name."""
+        _, names = self._request("entries", {"path": folder})
+        return sorted(Entry(name[1:], _KINDS[name[0]]) for name in os.fsdecode(names).split("\0")[:-1])
+
+    def probe(self, paths: Sequence[str], *, sniff: bool = False) -> list[Facts]:
+        """Only with `sniff` are files opened, and so found to be binary or unreadable."""
+        if not paths:
+            return []
+        reply, _ = self._request("probe", {"sniff": sniff}, os.fsencode("\0".join(paths) + "\0"))
+        return [Facts(_KINDS[kind], size, target) for kind, size, target in reply["found"]]
+
+    def resolve(self, path: str) -> str:
+        """Where a path leads in the lane. It has yet to be judged."""
+        return os.path.normpath(os.fsdecode(self._request("resolve", {"path": path})[1]))
