@@ -139,7 +139,7 @@ class Pending:
         if _ID.fullmatch(id):
             self._remove(id)
 
-    def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
+    def ask(self, requests: Sequence[Request], cancel: Cancel, while_watched: bool = False) -> list[Answer]:
         """Queue the requests for as long as this process waits for their answers. `cancel` is the deadline."""
         queued: list[tuple[str, int]] = []
         try:
@@ -147,7 +147,7 @@ class Pending:
                 # One call may ask about several hosts at once.
                 id = f"{request.id}-{os.urandom(2).hex()}" if request.host else request.id
                 queued.append((id, self._add(replace(request, id=id), _KEPT_AFTER_EXPIRY, awaited=True)))
-            return [self.wait(id, None, cancel) or Answer(Choice.NO, "The request was withdrawn.") for id, _ in queued]
+            return [self._attend(id, cancel, while_watched) for id, _ in queued]
         finally:
             for id, descriptor in queued:
                 self._remove(id)
@@ -173,6 +173,15 @@ class Pending:
             return _locked(descriptor, fcntl.LOCK_EX)
         finally:
             os.close(descriptor)
+
+    def _attend(self, id: str, cancel: Cancel, while_watched: bool) -> Answer:
+        while True:
+            deserted = while_watched and not self.watched()
+            if answer := self.wait(id, 0 if deserted else 0.5, cancel):
+                return answer
+            if deserted or cancel.cancelled or not self._request_file(id).exists():
+                why = "`sandbox watch` ended without answering." if deserted else "The request was withdrawn."
+                return Answer(Choice.NO, why, channel="queue")
 
     def _add(self, request: Request, expiry: float, awaited: bool) -> int:
         if not _ID.fullmatch(request.id):

@@ -1,0 +1,156 @@
+"""What the subcommands that run in the resident service share.
+
+Beside `configure`, such a module has `serve(args, client, boxes) -> int`, which runs in the service. It must take the
+directory, the environment and the streams from `client`, never from its own process. Its `run` is the one below.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, NoReturn
+
+from sandbox.approval import Answer, Approver, Pending, Request, Terminal, defer, yes
+from sandbox.cancel import Cancel
+from sandbox.cli import SERVED, options
+from sandbox.cli.commands import FAILED
+from sandbox.errors import SandboxError
+from sandbox.model import Result, Status
+from sandbox.places import find_workspace
+from sandbox.service.client import forward
+from sandbox.text import visible
+
+if TYPE_CHECKING:
+    from sandbox.api import Options, Sandbox
+    from sandbox.service.boxes import Boxes
+    from sandbox.service.peer import Client
+
+_EXIT_CODES = {Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}
+
+
+def run(args: Namespace) -> int:
+    """For a command line that the thin client could not place: say what is wrong with it, or else send it on."""
+    code = forward(sys.argv[1:], options.workspace(args))
+    return FAILED if code is None else code
+
+
+def service(workspace: str, path: str, listener: str) -> None:
+    """The service's main program."""
+    from sandbox.service.server import Server
+
+    Server(workspace, path, int(listener), _carry_out).run()
+
+
+def complaint(error: Exception) -> str:
+    if not isinstance(error, SandboxError | OSError):
+        raise error
+    return f"sandbox: {visible(str(error))}\n"
+
+
+def add_options(parser: ArgumentParser) -> None:
+    options.add(parser, "workspace", "policy", "backend", "json", "yes")
+    parser.add_argument("--defer", action="store_true", help="do not prompt: leave the call pending, for `resume`")
+    parser.add_argument("--run-id", metavar="ID", help="for the audit log (default: $SANDBOX_RUN)")
+    parser.add_argument("--agent", metavar="NAME", help="for the audit log (default: $SANDBOX_AGENT)")
+
+
+@contextmanager
+def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
+    """The sandbox that the options name, and the client's own options for a call."""
+    from sandbox.policy import within
+    from sandbox.policy.layers import SHIPPED, locate
+
+    workspace = find_workspace(os.path.join(client.cwd, os.path.expanduser(args.workspace)))
+    policy = args.policy if args.policy in SHIPPED else locate(args.policy, client.cwd)
+    with boxes.using(workspace, policy, args.backend, client.environ) as box:
+        own: Options = {
+            "approver": yes if args.yes else defer if args.defer else _Nearest(client),
+            "cwd": client.cwd if within(client.cwd, workspace) else workspace,
+            "cancel": client.cancel,
+            "environ": client.environ,
+            "run": args.run_id or client.environ.get("SANDBOX_RUN", ""),
+            "agent": args.agent or client.environ.get("SANDBOX_AGENT", ""),
+            "via": "cli",
+        }
+        yield box, own
+
+
+def report(result: Result, args: Namespace, client: Client, *, streamed: bool = False) -> int:
+    """Print a result as a shell user expects it, and return the exit code."""
+    if args.json:
+        client.write("stdout", as_json(result))
+    elif "ending" in result.data and not result.fault:  # A command ran.
+        if not streamed:
+            client.write("stdout", result.stdout)
+            client.write("stderr", result.stderr)
+        client.write("stderr", "".join(f"sandbox: {visible(note)}\n" for note in result.notes))
+    elif result.status == Status.OK:
+        client.write("stdout", result.output.removesuffix("\n") + "\n")
+    else:
+        client.write("stderr", f"sandbox: {visible(result.output.rstrip())}\n")
+    return exit_code(result)
+
+
+def exit_code(result: Result) -> int:
+    if result.fault:
+        return FAILED
+    return 0 if result.status == Status.OK else _EXIT_CODES.get(result.status, result.exit_code or 1)
+
+
+def as_json(result: Result) -> str:
+    import json
+    from base64 import b64encode
+    from dataclasses import asdict
+
+    return json.dumps(asdict(result), default=lambda image: b64encode(image).decode()) + "\n"
+
+
+class _Nearest(Approver):
+    """The client's terminal, or failing that, `sandbox watch` for as long as it runs."""
+
+    channel = Terminal.channel
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
+        answers = Terminal(self._client.console).ask(requests, cancel)
+        pending = Pending(requests[0].workspace)
+        if answers[0].channel == Terminal.channel or not pending.watched():
+            return answers
+        self._client.write("stderr", "sandbox: waiting for an answer in `sandbox watch`.\n")
+        return pending.ask(requests, cancel, while_watched=True)
+
+
+class _Misused(Exception):
+    pass
+
+
+class _Silent(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _Misused
+
+
+@cache
+def _parser(name: str) -> ArgumentParser:
+    parser = _Silent(add_help=False)
+    import_module(f"sandbox.cli.{name}").configure(parser)
+    return parser
+
+
+def _carry_out(client: Client, boxes: Boxes) -> int | None:
+    name, *words = client.argv
+    assert name in SERVED
+    try:
+        code: int = import_module(f"sandbox.cli.{name}").serve(_parser(name).parse_args(words), client, boxes)
+    except _Misused:
+        return None  # The client parses it again itself, and explains.
+    except SandboxError as error:
+        client.write("stderr", complaint(error))
+        return FAILED
+    return code

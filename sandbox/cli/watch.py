@@ -1,0 +1,84 @@
+"""Show calls as they happen, and ask about requests as they arrive."""
+
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, closing, suppress
+from threading import Event, Thread
+
+from sandbox.approval import Entry, Pending, PendingError, Terminal, headline
+from sandbox.approval.console import Tty, wants_colour
+from sandbox.audit.display import line
+from sandbox.audit.follow import Follower
+from sandbox.cancel import Cancel
+from sandbox.cli import options
+from sandbox.text import visible
+
+_POLL = 0.1
+_PAUSE = 1.5
+"""Seconds after a question is withdrawn, so that a key meant for it cannot answer the next."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add(parser, "workspace")
+
+
+def run(args: Namespace) -> int:
+    workspace = options.workspace(args)
+    pending = Pending(workspace)
+    colour = sys.stdout.isatty() and wants_colour()
+    can_ask = _has_terminal()
+    listed: set[str] = set()
+    with ExitStack() as stack, suppress(KeyboardInterrupt, EOFError):
+        follower = stack.enter_context(closing(Follower.of(workspace)))
+        if can_ask:
+            stack.enter_context(pending.watching())
+        print(f"Watching {visible(workspace, one_line=True)}. Ctrl-C ends it.", file=sys.stderr)
+        while True:
+            for call in follower.poll():
+                print(line(call, colour), flush=True)
+            waiting = pending.unanswered()
+            if waiting and can_ask:
+                _ask(pending, waiting)
+                continue
+            for entry in waiting:
+                if entry.digest not in listed:
+                    print(f"Waiting for `sandbox approve {entry.request.id}`: {headline(entry.request)}", flush=True)
+            listed = {entry.digest for entry in waiting}
+            time.sleep(_POLL)
+    return 0
+
+
+def _has_terminal() -> bool:
+    try:
+        Tty().close()
+    except OSError:
+        return False
+    return True
+
+
+def _ask(pending: Pending, entries: list[Entry]) -> None:
+    """Raises EOFError if the person leaves, and the requests stay pending."""
+    overtaken, done = Cancel(), Event()
+
+    def notice_others() -> None:
+        while not done.wait(_POLL):
+            if not all(map(pending.is_open, entries)):
+                overtaken.cancel()
+
+    Thread(target=notice_others, daemon=True).start()
+    try:
+        answers = Terminal().ask([entry.request for entry in entries], overtaken)
+    finally:
+        done.set()
+    if not answers[0].by:
+        if not overtaken.cancelled:
+            raise EOFError
+        print("That request was answered elsewhere, withdrawn or has expired.", flush=True)
+        time.sleep(_PAUSE)
+        return
+    for entry, answer in zip(entries, answers, strict=True):
+        try:
+            pending.answer(entry, answer)
+        except PendingError as error:
+            print(error, flush=True)

@@ -1,0 +1,63 @@
+"""Which service a call belongs to, and where that service listens.
+
+Lanes are shaped by the process that makes them: its PATH, its Docker settings, its umask. So callers who differ in
+any of that get separate services, and a service is started with those variables and no others.
+"""
+
+import _socket
+import os
+import sys
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+IDLE_VARIABLE = "SANDBOX_IDLE"
+_VARIABLES = {
+    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LANG", "LANGUAGE", "TZ", IDLE_VARIABLE),
+    *("XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS", "XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "LD_LIBRARY_PATH", "PYTHONHOME"),
+}
+_PREFIXES = ("LC_", "DOCKER_", "OTEL_")
+
+
+def shaping(environ: dict[str, str]) -> dict[str, str]:
+    return {name: environ[name] for name in sorted(environ) if name in _VARIABLES or name.startswith(_PREFIXES)}
+
+
+def folder() -> str:
+    """Inside `places.state_dir()`, which no lane sees, worked out without importing platformdirs."""
+    state = os.environ.get("XDG_STATE_HOME", "").strip()
+    return os.path.join(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "sandbox", "services")
+
+
+def prefix(workspace: str) -> str:
+    """How the names of all of a workspace's services start."""
+    return f"{_digest(workspace)}-"
+
+
+def name(workspace: str, environ: dict[str, str]) -> str:
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return prefix(workspace) + _digest(
+        (sys.executable, sys.hexversion, PACKAGE, umask, os.getgroups(), shaping(environ))
+    )
+
+
+def connect(path: str) -> "_socket.socket | None":
+    """None if nothing listens there."""
+    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+    try:
+        # A socket's address holds 107 bytes. Through a descriptor, any path is short enough.
+        descriptor = os.open(path, os.O_PATH)
+        try:
+            connection.connect(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        connection.close()
+        return None
+    return connection
+
+
+def _digest(value: object) -> str:
+    # The remainder by a large prime. Importing hashlib would cost more than all the rest of a warm call.
+    return f"{int.from_bytes(ascii(value).encode()) % 0xB5AD4ECEDA1CE2A9B5AD4F45:024x}"

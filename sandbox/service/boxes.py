@@ -1,0 +1,85 @@
+"""The service's open sandboxes. Callers share one only if they agree on all that shapes it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import Lock
+
+from sandbox.api import Sandbox
+
+_SPARE = 4
+"""Unused sandboxes to keep warm."""
+
+
+class Elsewhere(Exception):
+    """The call belongs to another workspace's service."""
+
+    def __init__(self, workspace: str) -> None:
+        self.workspace = workspace
+
+
+@dataclass(slots=True, eq=False)
+class _Open:
+    box: Sandbox
+    options: tuple[str, str]
+    users: int = 0
+    used: float = 0.0
+
+
+class Boxes:
+    def __init__(self, workspace: str) -> None:
+        self.workspace = workspace
+        self._lock = Lock()
+        self._open: list[_Open] = []
+
+    @contextmanager
+    def using(self, workspace: str, policy: str, backend: str, environ: Mapping[str, str]) -> Iterator[Sandbox]:
+        """`policy` is a shipped name or an absolute path. Enter before doing anything that must not be repeated."""
+        if workspace != self.workspace:
+            raise Elsewhere(workspace)
+        with self._lock:
+            entry = next((e for e in self._open if e.options == (policy, backend) and _suits(e.box, environ)), None)
+            if entry is None:
+                entry = _Open(Sandbox(workspace, policy=policy, backend=backend, environ=environ), (policy, backend))
+                self._open.append(entry)
+            entry.users += 1
+        try:
+            yield entry.box
+        finally:
+            with self._lock:
+                entry.users -= 1
+                entry.used = time.monotonic()
+
+    def any_open(self) -> bool:
+        return bool(self._open)
+
+    def has_jobs(self) -> bool:
+        return any(_busy(entry.box) for entry in list(self._open))
+
+    def close_unused(self, idle: float) -> None:
+        with self._lock:
+            unused = [entry for entry in self._open if not entry.users and not _busy(entry.box)]
+            unused.sort(key=lambda entry: -entry.used)
+            closing = [e for rank, e in enumerate(unused) if rank >= _SPARE or time.monotonic() - e.used > idle]
+            self._open = [entry for entry in self._open if entry not in closing]
+        for entry in closing:
+            entry.box.close()
+
+    def close(self) -> None:
+        with self._lock:
+            closing, self._open = self._open, []
+        for entry in closing:
+            entry.box.close()
+
+
+def _busy(box: Sandbox) -> bool:
+    return any(job.running for job in box.jobs)
+
+
+def _suits(box: Sandbox, environ: Mapping[str, str]) -> bool:
+    """Whether the variables that the policy passes on to every command are this caller's too."""
+    policy = box.policy
+    return policy.env_from(environ) == policy.env
