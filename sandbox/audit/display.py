@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from sandbox.audit.entry import Entry
+from sandbox.audit.entry import NOBODY, Entry
 from sandbox.audit.filters import INVALID
 from sandbox.audit.store import Record
 from sandbox.text import plural, size, visible
@@ -63,6 +63,8 @@ def _answered(entry: Entry) -> str:
 
 
 def _answer(answer: Record) -> str:
+    if answer["channel"] == NOBODY:
+        return "nobody to ask"
     verb = "approved" if answer["approved"] else "put off" if answer["choice"] == "later" else "declined"
     return verb + f" by {answer['by']}" * bool(answer["by"]) + f" via {answer['channel']}" * bool(answer["channel"])
 

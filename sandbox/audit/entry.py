@@ -12,6 +12,8 @@ from sandbox.model import Effect, Lane, Status
 
 RUNNING = "running"
 INTERRUPTED = "interrupted"
+NOBODY = "none"
+"""The channel of the no that stands in where there is nobody to ask."""
 STATUSES = (*map(str, Status), RUNNING, INTERRUPTED)
 
 
@@ -177,12 +179,13 @@ def _later(approvals: list[Record], outcomes: list[Record], first: Record | None
 
 def _changed(outcome: Record, changes: list[Record], verdict: Record | None) -> list[str] | None:
     """Empty only where the call could not write, or was seen not to."""
-    applied = [change["path"] for change in changes] if outcome.get("applied") else []
-    if applied or outcome.get("touched") is not None:
-        return list(dict.fromkeys(applied + (outcome["touched"] or [])))
     if not outcome:
         return [] if verdict is None or verdict["lane"] == Lane.READ else None
-    if outcome["lane"] is None:  # it never ran, or it was only judged here and left to the agent's own tool
+    if outcome["lane"] is None:  # it never ran, failed on the way, or was left to the agent's own tool
         harmless = verdict is None or verdict["effect"] == Effect.READ_ONLY
-        return [] if harmless or outcome["status"] != Status.OK else None
+        refused = outcome["status"] in (Status.DENIED, Status.PENDING)
+        return [] if harmless or refused or (outcome["status"] != Status.OK and outcome["touched"] == []) else None
+    applied = [change["path"] for change in changes] if outcome["applied"] else []
+    if applied or outcome["touched"] is not None:
+        return list(dict.fromkeys(applied + (outcome["touched"] or [])))
     return [] if outcome["lane"] in (Lane.READ, Lane.PREVIEW) else None

@@ -82,10 +82,13 @@ class AuditLog:
             self._append(records.connection(host, port, outcome, rule, begun.clean) | {"of": begun.seq})
             begun.connections.add((host, port, outcome))
 
-    def finish(self, result: Result, touched: tuple[str, ...] | None = None) -> None:
-        """Record the outcome. `touched` is what the watcher saw in the write lane, or None if nothing watched."""
+    def finish(self, result: Result, touched: tuple[str, ...] | None, decided: Verdict | None = None) -> None:
+        """Record the outcome. `touched` is what the watcher saw in the write lane, or None if nothing watched.
+
+        `decided` is the verdict that had the last word, such as that on a preview's changes.
+        """
         begun = self._find(result.id)
-        record = records.outcome(result, touched, begun.verdict, begun.clean)
+        record = records.outcome(result, touched, None if decided is begun.verdict else decided, begun.clean)
         record["of"] = begun.seq
         if trace := begun.trace:
             begun.trace = None

@@ -63,8 +63,7 @@ def connection(host: str, port: int, outcome: str, rule: Origin | None, clean: R
     }
 
 
-def outcome(result: Result, touched: tuple[str, ...] | None, first: Verdict | None, clean: Redactor) -> Record:
-    """`first` is the verdict on record. A later one, such as that on a preview's changes, is kept too."""
+def outcome(result: Result, touched: tuple[str, ...] | None, later: Verdict | None, clean: Redactor) -> Record:
     changes = _changes(result.changes, clean) if result.changes else []
     return {
         "kind": "outcome",
@@ -79,7 +78,7 @@ def outcome(result: Result, touched: tuple[str, ...] | None, first: Verdict | No
         "paths_cut": max(0, max(len(result.changes), len(touched or ())) - PATHS),
         "output": {**fingerprint(result.output), "excerpt": clean.text(result.output, EXCERPT)},
         "notes": [clean.text(note) for note in result.notes[:PARTS]],
-        "verdict": None if result.verdict is first or result.verdict == first else _verdict(result.verdict, clean),
+        "verdict": _verdict(later, clean),
     }
 
 

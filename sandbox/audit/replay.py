@@ -12,7 +12,7 @@ from sandbox.audit import store
 from sandbox.audit.entry import Entry
 from sandbox.audit.redact import MARK
 from sandbox.errors import ToolError
-from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Verdict
+from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Status, Verdict
 from sandbox.policy import Intent, Policy, Scene, resolver
 from sandbox.repository import Repository
 from sandbox.tools.registry import Registry, validate
@@ -84,7 +84,7 @@ class Judge:
 
 
 def changes_of(entry: Entry) -> list[Change]:
-    return [Change(**change | {"kind": ChangeKind(change["kind"])}) for change in entry.changes]
+    return [replace(Change(**change), kind=ChangeKind(change["kind"])) for change in entry.changes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ def replay(entries: Iterable[Entry], policy: Policy, tally: Tally) -> Iterator[t
     judge = Judge(policy.workspace)
     for entry in entries:
         verdict = judge.call(entry, policy)
-        difference = verdict and _difference(judge, entry, policy, verdict)
+        difference = _difference(judge, entry, policy, verdict) if verdict else None
         certain = not judge.lacks(entry)
         if entry.verdict and not certain:
             tally.uncertain += 1
@@ -144,8 +144,6 @@ def _difference(judge: Judge, entry: Entry, policy: Policy, verdict: Verdict) ->
 
 def _on_changes(entry: Entry) -> str:
     """What the policy said to a preview's changes."""
-    if entry.approvals:
-        return Action.ASK
-    if entry.applied:
-        return Action.ALLOW
-    return str((entry.later_verdict or {}).get("action", Action.ASK))
+    if entry.later_verdict:
+        return str(entry.later_verdict["action"])
+    return Action.ALLOW if entry.applied else Action.ASK if entry.status == Status.PENDING else Action.DENY

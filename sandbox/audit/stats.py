@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import median
 
-from sandbox.audit.entry import Entry
+from sandbox.audit.entry import NOBODY, Entry
 from sandbox.audit.filters import Filter
 from sandbox.audit.reader import Logs
 from sandbox.audit.store import Record
@@ -73,6 +73,6 @@ def topic(entry: Entry) -> str:
 
 
 def _denier(entry: Entry) -> str:
-    if any(not answer["approved"] for answer in entry.answers):
-        return "declined"
+    if refusals := [answer for answer in entry.answers if not answer["approved"]]:
+        return "nobody to ask" if refusals[-1]["channel"] == NOBODY else "declined"
     return entry.rule or "defaults"

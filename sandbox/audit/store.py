@@ -117,7 +117,7 @@ def amendment(record: Record) -> tuple[str | None, int, str]:
     match record["kind"]:
         case "outcome":
             paths = [change["path"] for change in record["changes"]] + (record["touched"] or [])
-            return record["status"], 0, _lines(paths) if paths else ""
+            return record["status"], int(record["status"] == "pending"), _lines(paths) if paths else ""
         case "approval":
             return None if record["late"] else OPEN, 1, ""
     return None, 0, ""

@@ -10,14 +10,12 @@ from sandbox.approval.grants import as_rules
 from sandbox.approval.proposals import propose
 from sandbox.approval.request import Grant, Request
 from sandbox.audit import store
-from sandbox.audit.entry import Entry
+from sandbox.audit.entry import NOBODY, Entry
 from sandbox.audit.replay import Judge, changes_of
 from sandbox.model import Action, Verdict
 from sandbox.policy import Policy
 
 _CANDIDATES = 40
-_NOBODY = ("", "none", "timeout")
-"""Channels of a no that no person gave."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +70,7 @@ def _prompts(entries: Iterable[Entry], judge: Judge) -> Iterator[_Prompt]:
             key = store.encode([host, port] if host else [entry.tool, judge.args(entry), entry.cwd, paths])
             prompt = alike.setdefault(key, _Prompt(entry, host, port))
             prompt.approved += answer["approved"]
-            prompt.declined += not answer["approved"] and answer["channel"] not in _NOBODY
+            prompt.declined += not answer["approved"] and answer["channel"] != NOBODY
     return iter(alike.values())
 
 

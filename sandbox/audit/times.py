@@ -48,4 +48,4 @@ def _in_words(text: str) -> tuple[datetime, str]:
     if found.date_obj is None:
         raise ValueError("not a time")
     counted_back = re.search(r"(?i)\b(ago|now|(?:sec|min|hour|day|week|month|year)\w*)$", text)
-    return found.date_obj, "time" if counted_back else found.period
+    return found.date_obj, "time" if counted_back or found.period not in ("day", "month", "year") else found.period

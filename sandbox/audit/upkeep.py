@@ -8,7 +8,8 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 
 from sandbox.audit import store
@@ -18,7 +19,10 @@ from sandbox.audit.log import whoami
 from sandbox.audit.reader import Log
 from sandbox.audit.verify import Anchor
 from sandbox.errors import AuditError
+from sandbox.model import Status
 
+_PENDING = timedelta(days=7)
+"""How long a pending call is kept in case it is resumed."""
 _BATCH = 20_000
 """Calls dropped in one transaction, which is as long as writers have to wait."""
 
@@ -27,15 +31,16 @@ _BATCH = 20_000
 class Pruned:
     calls: int
     kept_back: int
-    """Calls as old as those, kept because they overlap one that is running or that ended later."""
+    """Calls as old as those, kept because they overlap one that is running, is pending or that ended later."""
 
 
 def prune(log: Log, before: datetime, dry_run: bool = False) -> Pruned:
     """Drop the start of the chain, whole calls only. A `prune` record keeps the hash at which it was cut."""
     with log.reading():
         limit = _last_before(log, before.timestamp())
-        running = [entry.record - 1 for entry in log.entries(Filter(statuses=(RUNNING,)))]
-        cut = _between_calls(log.db, min([limit, *running]))
+        waiting = Filter(statuses=(Status.PENDING,), since=datetime.now(UTC) - _PENDING)
+        unfinished = chain(log.entries(Filter(statuses=(RUNNING,))), log.entries(waiting))
+        cut = _between_calls(log.db, min([limit, *(entry.record - 1 for entry in unfinished)]))
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:

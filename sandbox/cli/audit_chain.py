@@ -132,7 +132,7 @@ def prune(args: Namespace) -> int:
         verb = "Would drop" if args.dry_run else "Dropped"
         say(f"{verb} {plural(pruned.calls, 'call')} from before {before:%Y-%m-%d %H:%M} ({path})")
         if pruned.kept_back:
-            say(f"Kept {pruned.kept_back:,} more, from the start of a call that is running or that ended later.")
+            say(f"Kept {pruned.kept_back:,} more, from the start of a call that is unfinished or that ended later.")
     return 0
 
 

@@ -36,9 +36,8 @@ def replay(args: Namespace) -> int:
         print(json_line({"summary": asdict(tally)}))
         return 0
     shifts = ", ".join(f"{count:,} {shift}" for shift, count in tally.shifts.items())
-    say(
-        f"{plural(tally.changed, 'verdict')} would change{f' ({shifts})' * bool(shifts)}, and {tally.unchanged:,} would not."
-    )
+    detail = f" ({shifts})" if shifts else ""
+    say(f"{plural(tally.changed, 'verdict')} would change{detail}, and {tally.unchanged:,} would not.")
     if tally.uncertain:
         say(f"Uncertain, since text that the policy reads was redacted or cut: {plural(tally.uncertain, 'call')}.")
     if tally.skipped:
@@ -48,7 +47,7 @@ def replay(args: Namespace) -> int:
 
 def suggest(args: Namespace) -> int:
     """As text, the answer is a policy file."""
-    policy = PolicySource(options.workspace(args), args.policy or "default").current()
+    policy = PolicySource(options.workspace(args), args.policy).current()
     with Logs(paths(args)) as logs:
         found = suggesting.suggest(logs.entries(replace(wanted(args), asked=True)), policy, max(args.min, 1))
     if args.json:
