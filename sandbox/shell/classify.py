@@ -78,7 +78,11 @@ def _asks_for_help(words: Sequence[Word], row: Row | None) -> bool:
         return False  # its row says as much, and for certain
     if path and (words[-1].text != "--help" or not all(map(_SUBCOMMAND.fullmatch, path))):
         return False
-    return row is None or not path or rows.find(" ".join([row.name, *path])) is not None or row.name == "gh"
+    if row is None or not path or rows.find(" ".join([row.name, *path])):
+        return True
+    if row.takes_command or "interpreter" in row.traits:
+        return False  # the flag may be meant for what it runs
+    return "net" in row.traits or (len(path) == 1 and (row.has_subcommands or "run" in row.traits))
 
 
 def _loose_paths(words: Sequence[Word], finding: Finding) -> None:

@@ -21,6 +21,11 @@ _FIND_VALUED = re.compile(
 )
 _BASH_ONLY = re.compile(r"""\$['"\[]|\[\[|\(\(|&>|\{.*(?:,|\.\.)|\$\{|\b(?:function|time|select)\b|\w\+=|\w\[|\d\d>""")
 _SHELL_FLAGS = re.compile(r"[-+][celuxvfCsp]*o?|--(?:login|noprofile|norc|verbose)")
+_SQL_QUERY = re.compile(
+    r"\s*+(?:(?:select|explain)\b(?!.*(?:writefile|edit|load_extension)\W*\().*"
+    r"|pragma\s+(?:table|index|foreign_key)_\w*(?:info|list)\b[^=]*|\.(?:tables|schema|indexes|dump|headers|mode)\b[^\n]*|)",
+    re.IGNORECASE | re.DOTALL,
+)
 _PYTHON_MODULES = frozenset({"pip", "uv", "pytest", "json.tool", "http.server", "pre_commit", "poetry", "twine"})
 _HARMLESS_GIT_SETTINGS = re.compile(
     r"(?i:color\.[\w.]+|advice\.\w+|user\.(?:name|email)|core\.(?:quotepath|abbrev|autocrlf)|init\.defaultbranch"
@@ -306,6 +311,13 @@ def git_settings(arguments: Arguments, finding: Finding) -> None:
             finding.opaque |= not setting.known or setting.text.lower().startswith("alias.")
 
 
+def sqlite(arguments: Arguments, finding: Finding) -> None:
+    statements = [part for word in arguments.operands[1:] for part in re.split(r";|\n(?=\.)", word.likely)]
+    if not statements or not all(map(_SQL_QUERY.fullmatch, statements)):
+        finding.worsen(Effect.UNKNOWN, "sqlite3 runs statements that may write")
+    finding.doubt("sqlite3 only runs queries")
+
+
 def package_runner(arguments: Arguments, finding: Finding) -> None:
     """`npx tool@2` has to ask the registry; `npx tool` usually finds the project's own."""
     finding.network |= any("@" in word.text[1:] for word in arguments.command[:1])
@@ -346,6 +358,7 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "watch": watch,
     "tar": tar,
     "unzip": unzip,
+    "sqlite3": sqlite,
     "ln": link,
     "mktemp": mktemp,
     "git init": git_init,

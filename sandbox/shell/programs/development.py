@@ -32,7 +32,7 @@ ROWS = {
     "pip index|search": "net <text>...",
     "pipx install|upgrade|inject": "net run",
     "pipx run": "net run <cmd> --spec=text",
-    "uv": f"run {_UV_FLAGS}",
+    "uv": f"run interpreter {_UV_FLAGS}",
     "uv run": (
         f"project strict <cmd> {_UV_FLAGS} --frozen --locked --no-sync --no-project --active --all-extras --all-groups "
         "--all-packages --dev --no-dev --extra=text --group=text --package=text --isolated:run --with=text:net+run "
@@ -53,7 +53,7 @@ ROWS = {
     "ruff|mypy|pyright|ty|flake8|pylint|black|isort|bandit|coverage|tox|nox|sphinx-build|mkdocs|alembic": "run",
     "uvicorn|gunicorn|flask|django-admin|celery|jupyter|streamlit": "run",
     # JavaScript
-    _NODE: f"run {_NODE_FLAGS} -v:dry",
+    _NODE: f"run interpreter {_NODE_FLAGS} -v:dry",
     f"{_NODE} install|i|ci|add|update|up|upgrade|dedupe|create|publish|unpublish|login|deprecate": (
         f"{_FETCH} {_NODE_FLAGS}"
     ),

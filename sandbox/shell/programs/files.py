@@ -18,7 +18,7 @@ ROWS = {
         "<text> -x,--exec=text:run -X,--exec-batch=text:run -e,--extension=text -t,--type=text -E,--exclude=text "
         "-d,--max-depth=text -S,--size=text -c,--color=text interpreter"
     ),
-    "locate|plocate": "<text>...",
+    "locate|plocate|mdfind": "<text>...",
     "tokei|scc": "unsure -o,--output=text",
     "cloc": "unsure --out,--report-file=out --sql=out --extract-with=text:run",
     "mkdir": "<out>... -m,--mode=text -p,--parents",
