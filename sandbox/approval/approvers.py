@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.pending import Pending
 from sandbox.approval.request import Answer, Choice, Request, user_name
 from sandbox.cancel import Cancel
+from sandbox.waiting import settle
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -46,9 +46,7 @@ class Callback(Approver):
 
     def _ask(self, request: Request, cancel: Cancel) -> Answer:
         try:
-            reply: object = self._function(request)
-            if isinstance(reply, Awaitable):
-                reply = self._await(reply, cancel)
+            reply = settle(self._function(request), self._loop, cancel)
         except Exception as error:
             return failure(error)
         if isinstance(reply, bool):
@@ -58,22 +56,6 @@ class Callback(Approver):
         if not isinstance(reply, Answer):
             return Answer(Choice.NO, f"The approver returned {reply!r:.80}, not True, False or an Answer.")
         return replace(reply, by=reply.by or getattr(self._function, "__name__", type(self._function).__name__))
-
-    def _await(self, awaitable: Awaitable[object], cancel: Cancel) -> object:
-        import asyncio
-
-        async def wait() -> object:
-            task = asyncio.ensure_future(awaitable)
-            loop = task.get_loop()
-
-            def stop() -> None:
-                with suppress(RuntimeError):  # The loop has just closed.
-                    loop.call_soon_threadsafe(task.cancel)
-
-            with cancel.calling(stop):
-                return await task
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result() if self._loop else asyncio.run(wait())
 
 
 class Queued(Approver):

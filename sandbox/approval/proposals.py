@@ -13,7 +13,7 @@ from sandbox import shell
 from sandbox.approval.request import Grant, Request
 from sandbox.model import Action, Change, ChangeKind, Effect, Lane
 from sandbox.policy import escape_pattern
-from sandbox.shell import Command, Word
+from sandbox.shell import Command, Word, rows
 
 MOST = 6
 """More rules than this would be saved unread."""
@@ -21,6 +21,12 @@ _HOST = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,252})")
 _PLAIN = re.compile(r"[\w@%+=:,./^~\[\]-]{1,100}", re.ASCII)
 _NAME = re.compile(r"[A-Za-z][\w:-]*", re.ASCII)
 _ADDRESS = re.compile(r"://|@.+:|^localhost\b|^\d+(\.\d+){3}")
+_DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find", "clean"})
+"""Programs and subcommands whose arguments say what is lost."""
+_RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
+"""Subcommands that are wrappers unless what they run is named too."""
+_TARGETED = frozenset({"install", "i", "add", "get", "push", "publish", "api"})
+_RUN_THE_PROJECT = frozenset({"cargo", "dotnet", "swift"})
 
 
 class _NoRule(Exception):
@@ -104,6 +110,9 @@ def _leading(commands: Sequence[Command], index: int) -> Sequence[Word]:
     changes_files = command.writes and not (command.network or command.git_state)
     if not words or command.opaque or command.wrapper or changes_files or command.program in _DESTRUCTIVE:
         raise _NoRule
+    first = command.subcommand or 0
+    if first < len(words) and command.git_state and words[first].text in _DESTRUCTIVE:
+        raise _NoRule
     plain = list(takewhile(lambda word: word.known and _PLAIN.fullmatch(word.text), words))
     inner = [number for number, other in enumerate(commands) if other.parent == index]
     if inner:  # Such as `uv run pytest`.
@@ -111,24 +120,34 @@ def _leading(commands: Sequence[Command], index: int) -> Sequence[Word]:
         if len(inner) > 1 or not tail or words[-len(tail) :] != tail:
             raise _NoRule
         count = len(words) - len(tail) + len(_leading(commands, inner[0]))
-    elif shell.runs_its_arguments(command.program):
+    elif len(plain) == len(words) > 1 and _target_matters(command):
+        count = len(words)
+    elif shell.runs_anything(command.program) and not first:
         count = _through_script(words)
-    elif command.network and len(plain) == len(words) and not any(_ADDRESS.search(word.text) for word in words):
-        count = len(words)  # What is installed, or where it is pushed, is the point.
     else:
-        count = (command.subcommand or 0) + 1
-        while count < min(len(words), (command.subcommand or 0) + 3) and _is_name(words[count], command):
+        count = first + 1
+        while count < min(len(words), first + 3) and _is_name(words[count], command):
             count += 1
-        if command.subcommand and words[count - 1 : count] and words[count - 1].text in _RUNNING:
-            raise _NoRule
-    if count > len(plain):
+    if count > len(plain) or _is_open(command.program, plain[:count]):
         raise _NoRule
     return plain[:count]
 
 
-_DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find"})
-_RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
-"""Subcommands that are wrappers unless what they run is named too."""
+def _target_matters(command: Command) -> bool:
+    """What is installed, where it is pushed, or what another machine is told to do."""
+    words = [word.text for word in command.words]
+    if not command.network or any(_ADDRESS.search(word) for word in words):
+        return False
+    return not command.subcommand or not _TARGETED.isdisjoint(words[command.subcommand :][:2])
+
+
+def _is_open(program: str, words: Sequence[Word]) -> bool:
+    """Whether the words stop before saying what is run, as `git`, `python -m` and `npm exec` do."""
+    row = rows.find(program)
+    if not (shell.runs_anything(program) or (row and row.has_subcommands)):
+        return False
+    operands = [word.text for word in words[1:] if not word.text.startswith("-") and "=" not in word.text]
+    return not operands or (operands[-1] in _RUNNING and len(operands) < 3 and program not in _RUN_THE_PROJECT)
 
 
 def _through_script(words: Sequence[Word]) -> int:

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from sandbox.service.boxes import Boxes
     from sandbox.service.peer import Client
 
-_EXIT_CODES = {Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}
+_EXIT_CODES = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}
+_KILLED = 137
 
 
 def run(args: Namespace) -> int:
@@ -97,9 +98,11 @@ def report(result: Result, args: Namespace, client: Client, *, streamed: bool = 
 
 
 def exit_code(result: Result) -> int:
-    if result.fault:
+    if result.fault or result.verdict is None:
         return FAILED
-    return 0 if result.status == Status.OK else _EXIT_CODES.get(result.status, result.exit_code or 1)
+    if result.status != Status.ERROR:
+        return _EXIT_CODES[result.status]
+    return result.exit_code or (_KILLED if result.data.get("ending", "exit") != "exit" else 1)
 
 
 def as_json(result: Result) -> str:
