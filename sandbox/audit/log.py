@@ -59,7 +59,7 @@ class AuditLog:
         record = records.call(call, verdict, self.workspace, clean)
         record |= self._where
         record["repository"], record["branch"] = self._repository.root, self._repository.branch()
-        self._running[call.id] = begun = _Begun(self._append(record, policy), clean, verdict)
+        self._running[call.id] = begun = _Begun(self._append(record, policy=policy), clean, verdict)
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
 
@@ -71,7 +71,7 @@ class AuditLog:
         """Record an answer, and what it was an answer to. A pending call counts as running again."""
         begun = self._find(call_id)
         record = records.approval(answer, waited, verdict, begun.clean)
-        self._append(record | {"of": begun.seq, "late": begun.over, "writer": self._writer})
+        self._append(record | {"late": begun.over, "writer": self._writer}, begun)
         if begun.trace:
             begun.trace.answered(record)
 
@@ -79,7 +79,7 @@ class AuditLog:
         """Record where a call reached for, once for each host, port and outcome."""
         begun = self._find(call_id)
         if (host, port, outcome) not in begun.connections:
-            self._append(records.connection(host, port, outcome, rule, begun.clean) | {"of": begun.seq})
+            self._append(records.connection(host, port, outcome, rule, begun.clean), begun)
             begun.connections.add((host, port, outcome))
 
     def finish(self, result: Result, touched: tuple[str, ...] | None, decided: Verdict | None = None) -> None:
@@ -89,12 +89,11 @@ class AuditLog:
         """
         begun = self._find(result.id)
         record = records.outcome(result, touched, None if decided is begun.verdict else decided, begun.clean)
-        record["of"] = begun.seq
         if trace := begun.trace:
             begun.trace = None
             trace.end(record)
         with self._lock:
-            self._append(record)
+            self._append(record, begun)
             if result.status != Status.PENDING:
                 begun.over, begun.verdict = True, None
             self._running.pop(result.id, None)
@@ -120,10 +119,12 @@ class AuditLog:
                 self._journal.close()
                 self._presence.close()
 
-    def _append(self, record: Record, policy: Policy | None = None) -> int:
+    def _append(self, record: Record, of: _Begun | None = None, policy: Policy | None = None) -> int:
         with self._lock:
             try:
                 db = self._connection()
+                if of is not None:
+                    record["of"] = of.seq
                 db.execute("BEGIN IMMEDIATE")
                 with db:
                     if policy is not None:

@@ -82,12 +82,12 @@ _OWN = (
     Pattern(rf"(?i)(?:identified by|with password) +(?:{_QUOTED})", _is_literal),
     Pattern(rf"PRIVATE KEY(?: BLOCK)?-----\s*({_KEY_BODY}+?)\s*-----END"),
     Pattern(rf"BEGIN[A-Z ]* PRIVATE KEY(?: BLOCK)?-----\s*((?:{_KEY_BODY}{{0,12}}?{_BASE64}{{16,}})+)"),
-    Pattern(rf"({_BASE64}+)[\s\d+-]*-----END[A-Z ]* PRIVATE KEY"),
+    Pattern(rf"({_BASE64}+)(?:[\s\d+-]|\\[nr])*-----END[A-Z ]* PRIVATE KEY"),
     Pattern(rf"{_BASE64}{{60,}}", _is_random),
     Pattern(r"\bsk-[\w-]{20,}|\b[rs]k_(?:live|test)_\w{16,}|\bwhsec_\w{20,}|\bAIza[\w-]{30,}|\bya29\.[\w-]{20,}"),
     Pattern(r"\b(?:gh[pousr]|github_pat)_\w{20,}|\bgl(?:pat|dt|rt|ptt|cbt)-[\w.-]{20,}|\bpypi-AgE[\w-]{20,}"),
     Pattern(r"\b(?:hf|gsk|r8|dop_v1|shpat|lin_api|ntn)_[A-Za-z0-9]{30,}|\b(?:xai|pplx|tvly)-[A-Za-z0-9]{30,}"),
-    Pattern(r"\bx(?:ox[a-z]|app)-[\w-]{10,}|\bhvs\.[\w-]{24,}|\bAGE-SECRET-KEY-1\w+|\b\d{8,10}:AA[\w-]{33}"),
+    Pattern(r"x(?:ox[a-z]|app)-\d[\w-]+|\bhvs\.[\w-]{24,}|\bAGE-SECRET-KEY-1\w+|\b\d{8,10}:AA[\w-]{33}"),
 )
 
 

@@ -21,7 +21,7 @@ _MARGIN = 1024
 """How far past a cut we look for a secret that lies across it."""
 _REMEMBERED = 32
 
-# No pattern can match text that has neither one of these words nor a long run of token characters.
+# Every secret that the patterns know comes with one of these words, or has a long run of token characters.
 _CUES = (
     *(b"pass", b"pwd", b"secret", b"token", b"key", b"credential", b"auth", b"bearer", b"cookie", b"://", b"sig"),
     *(b"curl", b"mysql", b"mariadb", b"login", b"redis-cli", b"identified", b"xox", b"xapp"),

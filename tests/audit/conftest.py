@@ -1,0 +1,96 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from sandbox.audit import AuditLog, store
+from sandbox.audit.filters import Filter
+from sandbox.audit.reader import Log, Logs
+from sandbox.audit.verify import verify
+from sandbox.cli.commands import run
+from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
+from sandbox.policy import PolicySource
+
+
+class Scribe:
+    """Writes calls as the pipeline does, with verdicts and results of the test's choosing."""
+
+    def __init__(self, workspace):
+        self.workspace = str(workspace)
+        self.policy = PolicySource(workspace).current()
+        self.log = AuditLog(self.workspace)
+        self.path = store.log_path(self.workspace)
+
+    def begin(self, command="echo hi", *, tool="bash", args=None, action="allow", rule=None, durable=False, **call):
+        effect, lane = (Effect.READ_ONLY, Lane.READ) if action == "allow" else (Effect.MUTATING, Lane.WRITE)
+        reason = f"Because of `{command[:200]}`."
+        parts = (Part(command, effect, Action(action or "deny"), reason, rule),)
+        verdict = Verdict(effect, Action(action), reason, rule, parts, lane) if action else None
+        made = Call(os.urandom(6).hex(), tool, {"command": command} if args is None else args, self.workspace)
+        made = replace(made, **call)
+        self.log.begin(made, verdict, self.policy, durable)
+        return made.id
+
+    def finish(self, call_id, status="ok", output="hi\n", touched=None, lane=Lane.READ, **result):
+        self.log.finish(Result(Status(status), output, id=call_id, lane=lane, **result), touched)
+        return call_id
+
+    def call(self, command="echo hi", result=None, **begin):
+        return self.finish(self.begin(command, **begin), **result or {})
+
+    def entries(self, **wanted):
+        with Logs.of(self.workspace) as logs:
+            return list(logs.entries(Filter(**wanted)))
+
+    def problems(self, *anchors):
+        with Log(self.path) as log:
+            return [problem.text for problem in verify(log, anchors).problems]
+
+    def stored(self):
+        """Every byte that the log has put on disk."""
+        return b"".join(path.read_bytes() for path in self.path.parent.glob("audit.db*") if path.is_file())
+
+
+@pytest.fixture
+def scribes():
+    made = []
+
+    def make(workspace):
+        os.makedirs(workspace, exist_ok=True)
+        made.append(Scribe(workspace))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.log.close()
+
+
+@pytest.fixture
+def scribe(scribes, workspace):
+    return scribes(workspace)
+
+
+class Ran:
+    def __init__(self, code, out, err):
+        self.code, self.out, self.err = code, out, err
+
+    @property
+    def objects(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def audit(capsys, workspace, monkeypatch):
+    """Runs `sandbox audit ...` in the workspace."""
+    monkeypatch.chdir(workspace)
+
+    def command(*words):
+        try:
+            code = run(["audit", *map(str, words)])
+        except SystemExit as exit:
+            code = exit.code
+        return Ran(code, *capsys.readouterr())
+
+    return command

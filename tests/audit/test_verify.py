@@ -1,0 +1,193 @@
+import json
+import shutil
+import sqlite3
+import tracemalloc
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from sandbox.approval import Answer
+from sandbox.audit import store, upkeep
+from sandbox.audit.reader import Log
+from sandbox.audit.verify import Anchor, verify
+from sandbox.model import Lane
+
+
+@pytest.fixture
+def filled(scribe):
+    """Five calls: call n is records 2n-1 and 2n."""
+    for number in range(1, 6):
+        scribe.call(f"echo {number}", {"touched": (f"file{number}",), "lane": Lane.WRITE}, run="r", agent="a")
+    return scribe
+
+
+def tamper(scribe, script):
+    with closing(sqlite3.connect(scribe.path)) as db:
+        db.executescript(script)
+
+
+def head(scribe):
+    with Log(scribe.path) as log:
+        return Anchor(*log.head())
+
+
+def prune(scribe, before=None, **options):
+    with Log(scribe.path) as log:
+        return upkeep.prune(log, before or datetime.now(UTC), **options)
+
+
+@pytest.mark.parametrize(
+    ("script", "problems"),
+    [
+        ("", []),
+        ("UPDATE records SET body = replace(body, 'echo 2', 'echo 9')", ["record 3 was edited"]),
+        ("UPDATE records SET body = replace(body, 'echo 1', 'echo 9')", ["record 1 was edited"]),
+        ("UPDATE records SET body = body || ' ' WHERE seq = 10", ["record 10 was edited"]),
+        ("UPDATE records SET hash = 'x' WHERE seq = 4", ["record 4 was edited"]),
+        ("UPDATE records SET body = x'ff00' WHERE seq = 4", ["record 4 was edited, and is no longer a record"]),
+        ("DELETE FROM records WHERE seq = 4", ["record 4 was removed"]),
+        ("DELETE FROM records WHERE seq IN (5, 6); DELETE FROM calls WHERE seq = 5", ["records 5 to 6 were removed"]),
+        ("DELETE FROM records WHERE seq = 10", ["record 10 was removed from the end"]),
+        (
+            "DELETE FROM records WHERE seq < 3; DELETE FROM calls WHERE seq < 3",
+            ["records before 3 were removed, and no prune accounts for them"],
+        ),
+        (
+            "UPDATE records SET seq = -seq WHERE seq IN (3, 7); UPDATE records SET seq = 10 + seq WHERE seq < 0",
+            [
+                "record 3 is out of order: it was written as record 7",
+                "record 7 is out of order: it was written as record 3",
+            ],
+        ),
+        ("DELETE FROM calls WHERE seq = 3", ["record 3 is hidden from queries: the list of calls was edited"]),
+        ("DELETE FROM policies", ["record 1 names a policy whose text was edited or removed"]),
+    ],
+)
+def test_verify_says_which_record_was_edited_removed_or_moved(filled, script, problems):
+    tamper(filled, script)
+    assert filled.problems() == problems
+
+
+def test_an_edit_to_any_column_of_any_table_is_found(filled):
+    filled.log.close()
+    sound = filled.path.read_bytes()
+    with closing(sqlite3.connect(filled.path)) as db:
+        tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        columns = [(table, row[1], row[2]) for table in tables for row in db.execute(f"PRAGMA table_info({table})")]
+    assert len(columns) > 15
+    for table, column, kind in columns:
+        if table != "running":  # empty but in bundles
+            filled.path.write_bytes(sound)
+            edited = f"{column} || '1'" if kind == "TEXT" else f"{column} + 100"
+            tamper(filled, f"UPDATE {table} SET {column} = {edited} WHERE rowid = 1")
+            assert filled.problems(), (table, column)
+
+
+def test_an_invented_call_is_found(filled):
+    tamper(
+        filled,
+        "CREATE TEMP TABLE t AS SELECT * FROM calls WHERE seq = 1; UPDATE t SET seq = 2; INSERT INTO calls SELECT * FROM t",
+    )
+    assert filled.problems() == ["record 2 was edited in the list of calls: seq"]
+
+
+def test_only_an_anchor_finds_a_cleanly_cut_tail(filled):
+    anchor = head(filled)
+    filled.call()
+    assert filled.problems(anchor) == []
+    tamper(filled, "DELETE FROM records WHERE seq > 8; DELETE FROM calls WHERE seq > 8")
+    assert filled.problems() == []
+    assert filled.problems(anchor) == ["the log ends at record 8, before the anchor's 10: its tail was cut"]
+
+
+def test_only_an_anchor_finds_a_rebuilt_chain(filled):
+    anchor = head(filled)
+    with closing(sqlite3.connect(filled.path)) as db, db:
+        bodies = [json.loads(body.replace("echo 2", "echo 9")) for (body,) in db.execute("SELECT body FROM records")]
+        db.execute("DELETE FROM records")
+        db.execute("DELETE FROM calls")
+        for body in bodies:
+            store.append(db, body)
+    assert filled.problems() == []
+    assert filled.problems(anchor) == ["record 10 is not the anchor's: the chain was rebuilt, or this is another log"]
+
+
+def test_verify_reports_progress_in_flat_memory(scribe):
+    peaks = []
+    for count in (200, 2000):
+        for _ in range(count):
+            scribe.call()
+        steps = []
+        with Log(scribe.path) as log:
+            tracemalloc.start()
+            verify(log, progress=lambda done, total: steps.append(done / total))  # noqa: B023
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 20_000
+    assert steps == sorted(steps) and len(steps) > 5 and steps[-1] == 1
+
+
+def test_prune_drops_old_calls_from_the_disk_and_the_rest_verifies(filled):
+    old, middle = head(filled), datetime.now(UTC)
+    filled.call("echo kept")
+    anchor = head(filled)
+    assert prune(filled, middle, dry_run=True).calls == 5 and len(filled.entries()) == 6
+    assert prune(filled, middle) == upkeep.Pruned(calls=5, kept_back=0)
+    filled.call("echo later")
+    assert [entry.command for entry in filled.entries()] == ["echo kept", "echo later"]
+    assert b"echo 3" not in filled.stored()
+    assert filled.problems(old, anchor) == []
+    assert filled.problems(Anchor(4, "0" * 64)) == [
+        "the anchor's record 4 was pruned, so it proves nothing; use a later anchor"
+    ]
+    tamper(filled, "UPDATE records SET body = replace(body, 'kept', 'kelp')")
+    assert filled.problems() == ["record 11 was edited"]
+
+
+def test_removing_more_after_a_prune_is_found(filled):
+    prune(filled, filled.entries()[1].time - timedelta(microseconds=2))
+    tamper(filled, "DELETE FROM records WHERE seq < 5; DELETE FROM calls WHERE seq < 5")
+    assert filled.problems() == ["records before 5 were removed, and no prune accounts for them"]
+
+
+def test_pruning_everything_again_and_again_in_batches_leaves_a_sound_log(filled, monkeypatch):
+    monkeypatch.setattr(upkeep, "_BATCH", 2)
+    for calls in (5, 1):
+        assert prune(filled).calls == calls
+        assert (filled.entries(), filled.problems()) == ([], [])
+        filled.call()
+    assert filled.problems() == []
+
+
+def test_prune_never_splits_a_call_or_drops_a_running_one(scribe):
+    scribe.call("echo old")
+    slow = scribe.begin("sleep 9")
+    scribe.call("echo beside")
+    assert prune(scribe) == upkeep.Pruned(calls=1, kept_back=2)
+    middle = datetime.now(UTC)
+    scribe.finish(slow)
+    assert prune(scribe, middle) == upkeep.Pruned(calls=0, kept_back=2)
+    assert ([entry.status for entry in scribe.entries()], scribe.problems()) == (["ok", "ok"], [])
+
+
+def test_prune_keeps_a_pending_call_so_that_it_never_runs_off_the_record(scribe):
+    call = scribe.call("make", {"status": "pending"}, action="ask")
+    assert prune(scribe).calls == 0
+    scribe.log.approval(call, Answer("once"), 1, None)
+    scribe.finish(call)
+    assert [entry.status for entry in scribe.entries()] == ["ok"]
+
+
+def test_a_bundle_of_format_1_still_opens_and_takes_more_calls(scribe):
+    shutil.copy(Path(__file__).with_name("format-1.audit"), scribe.path)
+    scribe.call("echo new")
+    found = [(entry.command, entry.status, entry.approved_by, entry.changed_paths) for entry in scribe.entries()]
+    assert found == [
+        ("sudo ls", "denied", None, []),
+        ("touch notes.txt", "ok", "user", ["notes.txt"]),
+        ("sleep 30", "interrupted", None, None),
+        ("echo new", "ok", None, []),
+    ]
+    assert scribe.problems() == []
