@@ -22,13 +22,20 @@ deny:
   - {bash: pkexec, reason: *root}
   - bash: rm -r /
     reason: That would remove the whole file system. Name the folder that you mean.
+    examples:
+      match: [rm -rf /, /bin/rm -fR /*, rm --recursive --force --no-preserve-root /]
+      no_match: [rm -rf build, rm -rf /tmp/scratch]
   - bash: rm -r ~
     reason: That would remove the home folder. Name the folder that you mean.
+    examples: {match: [rm -rf ~/, rm -rf "$HOME", cd && rm -rf *], no_match: [rm -rf ~/.cache/old]}
   - bash: mkfs*
     reason: &disks The sandbox has no disks to format. Ask the user to run this.
   - {bash: mke2fs, reason: *disks}
   - {bash: mkswap, reason: *disks}
   - {bash: wipefs, reason: *disks}
+  - bash: sandbox trust
+    reason: &person Only the user can do that. Tell them what you need.
+  - {bash: sandbox approve, reason: *person}
 
   # Path rules are gitignore patterns. `//` starts at the root of the file system, and `~` at the home folder.
   - edit: //dev/**

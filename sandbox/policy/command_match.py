@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sandbox import shell
+from sandbox.policy.paths import HOME
 from sandbox.policy.words import RuleWord, split_rule
 from sandbox.shell import Command, Word
 
@@ -20,7 +21,6 @@ _NO_BUNDLES = frozenset(
     {"find", "go", "java", "javac", "terraform", "tofu", "openssl", "ffmpeg", "gcc", "g++", "clang", "xcodebuild"}
 )
 """Programs whose long options have one dash."""
-_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 
 
 class Match(IntEnum):
@@ -41,7 +41,8 @@ class Arguments(NamedTuple):
     @classmethod
     def of(cls, command: Command) -> Arguments:
         flags: set[str] = set()
-        operands, unknown = [], []
+        operands: list[tuple[str, ...]] = []
+        unknown = []
         options = True
         for word in command.words[1:]:
             text = word.text
@@ -64,7 +65,8 @@ class Arguments(NamedTuple):
 
 
 class CommandPattern:
-    def __init__(self, text: str, home: str) -> None:
+    def __init__(self, text: str, home: str, exact: bool = False) -> None:
+        self.exact = exact
         self.words = tuple(_at_home(word, home) for word in split_rule(text))
         self.every = self.words == (RuleWord(("", "")),)
 
@@ -72,6 +74,8 @@ class CommandPattern:
         """Whether the command starts with exactly these words."""
         if len(command.words) < len(self.words):
             return self.every
+        if self.exact and len(command.words) > len(self.words):
+            return False
         for pattern, word in zip(self.words, command.words, strict=False):
             if not pattern.matches(word.text) or not (word.known or word.glob or self.every):
                 return False
@@ -145,7 +149,9 @@ class CommandPattern:
         word = command.words[command.subcommand]
         if self.subcommand.matches(word.text):
             return Match.YES
-        return Match.MAYBE if not word.known or not all(w.known for w in command.words[: command.subcommand]) else Match.NO
+        return (
+            Match.MAYBE if not word.known or not all(w.known for w in command.words[: command.subcommand]) else Match.NO
+        )
 
     def _match_flag(self, flag: RuleWord, arguments: Arguments) -> Match:
         if not flag.literal:
@@ -219,5 +225,5 @@ def _is_path(word: RuleWord) -> bool:
 
 
 def _at_home(word: RuleWord, home: str) -> RuleWord:
-    found = _HOME.match(word.pieces[0])
+    found = HOME.match(word.pieces[0])
     return RuleWord((home + word.pieces[0][found.end() :], *word.pieces[1:])) if found else word

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, replace
 
@@ -64,9 +63,9 @@ class _Line:
         self._judge_whole_call(steps)
         extras = [extra for step in steps for extra in step.extras]
         effect = Effect.READ_ONLY
-        for item in (*steps, *self.others):
-            if item.effect is not effect:
-                effect = worst(effect, item.effect)
+        for own in [step.effect for step in steps] + [part.effect for part in self.others]:
+            if own is not effect:
+                effect = worst(effect, own)
         if effect is Effect.READ_ONLY and (self.forced or any(extra.ports or extra.ssh_agent for extra in extras)):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
@@ -83,7 +82,7 @@ class _Line:
             self._distrust_readers(steps)
         if extras:
             self._keep_extras_apart(steps)
-        actions = {item.action for item in (*steps, *self.others)}
+        actions = self._actions(steps)
         lane = Lane.WRITE if writes else Lane.READ
         if Action.PREVIEW in actions:
             obstacle = self._obstacle(steps, extras, actions)
@@ -97,6 +96,9 @@ class _Line:
         network = self.intent.network or any(step.command.network for step in steps)
         access = _access(network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
+
+    def _actions(self, steps: list[_Step]) -> set[Action]:
+        return {step.action for step in steps} | {part.action for part in self.others}
 
     def _step(self, index: int) -> _Step:
         if index not in self.steps:
@@ -186,7 +188,7 @@ class _Line:
         for step in steps:
             if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.cover:
                 doubt = step.doubt or ("" if anything_goes else coverage.doubt_about_reader(step.command, self.scene))
-                if doubt and all(other.action is Action.ALLOW for other in (*steps, *self.others)):
+                if doubt and self._actions(steps) == {Action.ALLOW}:
                     step.action = strictest(Action.PREVIEW, defaults[Effect.UNKNOWN])
                     fact = f"it shares a line with a command that writes, and {doubt}"
                     step.reason = explain_default(fact, Effect.UNKNOWN, step.action)

@@ -15,7 +15,7 @@ from sandbox.policy.scene import within
 T = TypeVar("T")
 
 _MAGIC = re.compile(r"[*?\[\]\\]")
-_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 _CACHED_FOLDERS = 50_000
 
 
@@ -82,7 +82,7 @@ class Pattern(NamedTuple):
 def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tuple[Pattern, ...]:
     """Each reading of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
     text = composed(text)
-    if found := _HOME.match(text):
+    if found := HOME.match(text):
         return _on_host(home, text[found.end() :])
     if text.startswith("//"):
         return _on_host("/", text)

@@ -13,7 +13,7 @@ from sandbox.policy.judge_bash import judge_bash
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import Intent, Scene
+from sandbox.policy.scene import Intent, Scene, host_home
 from sandbox.policy.schema import Document, Rule
 
 
@@ -24,7 +24,7 @@ class Policy:
         self.layers = tuple(layers)
         self.workspace = workspace
         self.digest = self.digest_of(layers)
-        self.book = Rulebook(layers, workspace, os.path.realpath(os.path.expanduser("~")))
+        self.book = Rulebook(layers, workspace, host_home())
         settings = self.book.settings
         self.limits = settings.limits
         self.approvals = settings.approvals

@@ -209,6 +209,10 @@ def _check_sections(file: PolicyFile) -> None:
     for index, rule in enumerate(file.document.deny):
         if rule.with_:
             raise file.error("a denied command never runs, so it takes no `with`", Action.DENY, index, "with")
+    for action in (Action.DENY, Action.ASK):
+        for index, rule in enumerate(file.document.rules(action)):
+            if rule.exact:
+                raise file.error("`exact` is for allow rules: one more flag would slip past this one", action, index)
     for index, rule in enumerate(file.document.allow):
         if rule.tool == "bash":
             raise file.error('to allow every command, write `bash: "*"`', Action.ALLOW, index)

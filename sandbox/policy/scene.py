@@ -54,16 +54,20 @@ def within(path: str, folder: str) -> bool:
     return path.startswith(folder) and (path[len(folder) : len(folder) + 1] in ("", "/") or folder == "/")
 
 
+def host_home() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
+
+
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
     """A `Scene.resolve` that follows links on the host, except in /tmp, of which the sandbox has its own."""
-    host_home = home or os.path.realpath(os.path.expanduser("~"))
+    users_home = home or host_home()
 
     def resolve(path: str) -> str:
         if "\0" in path:
             return os.path.normpath(path)
         if not path.startswith(workspace + "/") or "/." in path or "//" in path or path.endswith("/"):
             plain = "/" + os.path.normpath(path).lstrip("/")
-            return plain if _in_scratch(plain, workspace, host_home) else os.path.realpath(path)
+            return plain if _in_scratch(plain, workspace, users_home) else os.path.realpath(path)
         return _resolve_below(workspace, path)
 
     return resolve

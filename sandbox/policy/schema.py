@@ -101,6 +101,7 @@ class Rule(Section):
     edit: Text | None = Field(default=None, description="A gitignore pattern for paths that are changed.")
     host: Text | None = Field(default=None, description="A host, with or without a port. `*` globs.")
     tool: Text | None = Field(default=None, description="The name of a tool. `*` globs.")
+    exact: bool = Field(default=False, description="For a `bash` rule under `allow`: no more words may follow.")
     reason: Text | None = Field(default=None, description="Shown in prompts, and to the model when it is refused.")
     except_: tuple[Text, ...] = Field(
         default=(), alias="except", description="Patterns of the same kind that it spares."
@@ -127,8 +128,8 @@ class Rule(Section):
             raise ValueError(f"a rule needs one of {', '.join(KINDS)}, with a value")
         if len(kinds) > 1:
             raise ValueError(f"this rule has both `{kinds[0]}` and `{kinds[1]}`. Start each rule with its own `- `")
-        if self.with_ and self.bash is None:
-            raise ValueError("only a `bash` rule can have `with`")
+        if self.bash is None and (self.with_ or self.exact):
+            raise ValueError(f"only a `bash` rule can have `{'exact' if self.exact else 'with'}`")
         for pattern in (self.pattern, *self.except_):
             if not pattern.strip():
                 raise ValueError("a pattern cannot be blank")

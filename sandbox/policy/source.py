@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 
+from sandbox.policy.examples import require_examples
 from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
 from sandbox.policy.policy import Policy, session_layer
 from sandbox.policy.schema import Rule
@@ -17,7 +18,12 @@ _CLOCK_TICK_NS = 20_000_000
 class PolicySource:
     """Safe to share between threads. Nothing is read before the first `current()`."""
 
-    def __init__(self, workspace: str | os.PathLike[str], policy: str | os.PathLike[str] = "default", environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        workspace: str | os.PathLike[str],
+        policy: str | os.PathLike[str] = "default",
+        environ: Mapping[str, str] = os.environ,
+    ) -> None:
         self.workspace = os.path.realpath(workspace)
         self.name = os.fspath(policy)
         self._chosen = locate(self.name, "")
@@ -59,6 +65,7 @@ class PolicySource:
         if self._session:
             layers.append(session_layer(self._session))
         if self._policy is None or self._policy.digest != Policy.digest_of(layers):
+            require_examples(layers, self.workspace)
             self._policy = Policy(layers, self.workspace, self._environ)
         # A file written within this tick of the file system's clock could change again and keep its stamp.
         if not any(seen and abs(started - seen[0]) < _CLOCK_TICK_NS for seen in loader.stamps.values()):

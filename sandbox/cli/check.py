@@ -1,0 +1,112 @@
+"""Explain the verdict on a command, part by part. Nothing runs."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from typing import Any
+
+from sandbox.api import Sandbox
+from sandbox.cli import options
+from sandbox.errors import SetupError
+from sandbox.model import Access, Action, Lane, Origin, Verdict
+from sandbox.text import visible
+
+_SHOWN = 160
+_LANES = {
+    Lane.READ: "in the read lane",
+    Lane.PREVIEW: "on a copy-on-write view, and asks only if something changed",
+    Lane.WRITE: "in the write lane",
+    Lane.HOST: "on the host",
+}
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "command",
+        nargs="?",
+        help='a bash command. Without one, JSON lines are read from stdin: {"command": ...} or {"tool": ..., "args": ...}',
+    )
+    options.add(parser, "workspace", "policy", "backend", "json")
+
+
+def run(args: Namespace) -> int:
+    if args.command is None and sys.stdin.isatty():
+        raise SetupError("Give a command, as in `sandbox check 'git status'`, or pipe JSON lines in.")
+    with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
+        if args.command in (None, "-"):
+            return _batch(box)
+        verdict = box.check("bash", {"command": args.command})
+        print(json.dumps({"command": args.command, **asdict(verdict)}) if args.json else explain(verdict))
+        if box.policy.ignored:
+            ignored = visible(", ".join(item.rpartition(": ")[2] for item in box.policy.ignored))
+            print(f"Until `sandbox trust`, the workspace's policy is ignored in: {ignored}.", file=sys.stderr)
+    return 0
+
+
+def explain(verdict: Verdict) -> str:
+    lines = [f"{verdict.action}: {_one_line(verdict.reason, None)}", f"  effect: {verdict.effect}"]
+    if verdict.action is not Action.DENY:
+        lines.append(f"  runs {'if approved, ' * (verdict.action is Action.ASK)}{_LANES[verdict.lane]}")
+    if given := _given(verdict.access):
+        lines.append(f"  gets {_one_line(given, None)}")
+    for part in verdict.parts:
+        lines += [
+            "",
+            f"  {part.action:<8} {part.effect:<10} {_one_line(part.text, _SHOWN)}",
+            f"{'':22}{_one_line(part.reason, None)}",
+            f"{'':22}{_one_line(_decider(part.rule), None)}",
+        ]
+    return "\n".join(lines)
+
+
+def _batch(box: Sandbox) -> int:
+    """One line out for each line in. A bad line gets an `error`, and the rest are still answered."""
+    failed = False
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if not line.removeprefix(b"\xef\xbb\xbf").strip():
+            continue
+        try:
+            asked = _call(json.loads(line))
+            answer = {**asked, **asdict(box.check(asked.get("tool", "bash"), asked.get("args", asked)))}
+        except (ValueError, RecursionError) as error:
+            failed = True
+            answer = {"line": number, "error": str(error)}
+            print(f"sandbox: line {number}: {visible(str(error))}", file=sys.stderr)
+        print(json.dumps(answer), flush=True)
+    return 125 if failed else 0
+
+
+def _call(item: object) -> dict[str, Any]:
+    if isinstance(item, str):
+        return {"command": item}
+    if isinstance(item, dict) and isinstance(item.get("tool"), str) and "args" in item:
+        return {"tool": item["tool"], "args": item["args"]}
+    if isinstance(item, dict) and isinstance(item.get("command"), str):
+        return {key: item[key] for key in ("command", "cwd", "direct", "network", "background") if key in item}
+    raise ValueError('expected a string, {"command": ...} or {"tool": ..., "args": ...}')
+
+
+def _decider(rule: Origin | None) -> str:
+    if rule is None:
+        return "no rule: decided by `defaults`"
+    return f"rule {rule}" if rule.line else f"rule {rule.text} ({rule.file})"
+
+
+def _given(access: Access) -> str:
+    return "; ".join(
+        [
+            *["the network, through the proxy"] * access.network,
+            *["the SSH agent"] * access.ssh_agent,
+            *(f"the variable {name}" for name in access.env),
+            *(f"the host's port {port}" for port in access.ports),
+            *(f"to read {path}" for path in dict.fromkeys(access.files + access.readable)),
+            *(f"to write {path}" for path in access.writable),
+        ]
+    )
+
+
+def _one_line(text: str, width: int | None) -> str:
+    return visible(text[:width], one_line=True) + ("..." if width and len(text) > width else "")

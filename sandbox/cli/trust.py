@@ -1,0 +1,44 @@
+"""Let the workspace's policy loosen as well as tighten, until it is next edited."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from sandbox.cli import options
+from sandbox.errors import SetupError
+from sandbox.policy import trust, workspace_file
+from sandbox.policy.examples import require_examples
+from sandbox.policy.layers import Layer, Loader, fingerprint
+from sandbox.policy.reader import inline
+from sandbox.text import visible
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--revoke", action="store_true", help="withdraw the trust")
+    options.add(parser, "workspace", "yes")
+
+
+def run(args: Namespace) -> int:
+    workspace = options.workspace(args)
+    name = visible(str(workspace_file(workspace)))
+    if args.revoke:
+        trust.withdraw(workspace)
+        print(f"{name} can now only tighten.")
+        return 0
+    layers = Loader(workspace).workspace_chain()
+    if not layers:
+        raise SetupError(f"There is no {name} to trust. `sandbox init` writes one.")
+    require_examples(layers, workspace)
+    trust.record(workspace, fingerprint(layers))
+    print(f"Trusted {name}. Any edit to it, or to a file that it extends, withdraws the trust.")
+    for line in (line for layer in layers if not layer.shipped for line in _loosenings(layer)):
+        print(f"  {visible(line, one_line=True)}")
+    return 0
+
+
+def _loosenings(layer: Layer) -> list[str]:
+    """All that a file says, but for the rules that bound already."""
+    data = layer.file.document.data()
+    lines = [f"allow {inline(rule)}" for rule in data.pop("allow", ())]
+    lines += [f"ask {inline(rule)}" for rule in data.pop("ask", ()) if "with" in rule]
+    return lines + [f"{key} {inline(value)}" for key, value in data.items() if key != "deny"]

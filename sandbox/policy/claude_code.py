@@ -1,0 +1,142 @@
+"""Converts the `permissions` of Claude Code's settings. No allow rule comes out covering more commands than it did."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from sandbox.errors import PolicyError
+from sandbox.model import Action
+from sandbox.policy import reader
+from sandbox.policy.dead_rules import unmatchable_words
+from sandbox.policy.paths import escape_pattern
+from sandbox.policy.schema import VERSION, Rule
+from sandbox.text import visible
+
+_RULE = re.compile(r"\s*([\w*.-]+)(?:\((.*)\))?\s*", re.DOTALL)
+_MODES = {"default": "default", "acceptEdits": "accept-edits", "plan": "read-only", "dontAsk": "ci"}
+_READERS = {"Read": "read_file", "NotebookRead": "read_file", "Glob": "glob", "Grep": "grep", "LS": "list_directory"}
+_EDITORS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
+_SECTIONS = (Action.ALLOW, Action.ASK, Action.DENY)
+
+
+@dataclass
+class Conversion:
+    extends: str = "default"
+    rules: dict[Action, list[Rule]] = field(default_factory=lambda: {action: [] for action in _SECTIONS})
+    left_out: list[str] = field(default_factory=list)
+    """What could not be carried over, each with why."""
+
+    def add_file(self, path: str) -> bool:
+        """Whether the file has any permissions."""
+        permissions = _permissions(path)
+        for key, value in permissions.items():
+            if key in _SECTIONS:
+                for item in _texts(value, key, path):
+                    self._add(Action(key), item)
+            elif key == "additionalDirectories":
+                for folder in _texts(value, key, path):
+                    self._add_folder(folder)
+            elif key == "defaultMode" and isinstance(value, str) and value in _MODES:
+                self.extends = _MODES[value]
+            else:
+                self._leave_out(f"{key}: {json.dumps(value)}", "a policy has no such setting")
+        return bool(permissions)
+
+    def text(self) -> str:
+        sections = {str(action): [rule.data() for rule in rules] for action, rules in self.rules.items() if rules}
+        notes = ["", "# Not carried over:", *(f"#   {item}" for item in self.left_out), ""] if self.left_out else []
+        return reader.dump({"version": VERSION, "extends": self.extends, **sections}) + "\n".join(notes)
+
+    def _add(self, action: Action, item: str) -> None:
+        try:
+            rule = _convert(action, item)
+        except ValidationError as error:
+            self._leave_out(f"{action}: {item}", error.errors()[0]["msg"].removeprefix("Value error, "))
+        except ValueError as error:
+            self._leave_out(f"{action}: {item}", str(error))
+        else:
+            if rule not in self.rules[action]:
+                self.rules[action].append(rule)
+
+    def _add_folder(self, folder: str) -> None:
+        root, rest = ("~", folder[1:]) if folder.startswith("~") else ("/" if folder[:1] == "/" else "", folder)
+        self._add(Action.ALLOW, f"Read({root}{escape_pattern(rest.rstrip('/'))}/**)")
+        self._leave_out(f"additionalDirectories: {folder}", "it can be read, but only the workspace can be changed")
+
+    def _leave_out(self, what: str, why: str) -> None:
+        self.left_out.append(visible(f"{what} ({why})", one_line=True))
+
+
+def _convert(action: Action, item: str) -> Rule:
+    found = _RULE.fullmatch(item)
+    if not found:
+        raise ValueError("expected Tool or Tool(pattern)")
+    tool, argument = found[1], (found[2] or "").strip()
+    whole = argument in ("", "*")
+    if tool == "Bash":
+        return Rule(bash="*") if whole else _command(action, argument)
+    if tool in _EDITORS:
+        return Rule(edit="**" if whole else _path(argument))
+    if tool in _READERS and not whole:
+        return Rule(read=_path(argument))
+    if tool in _READERS:
+        if action is Action.ALLOW:
+            raise ValueError("reading in the workspace needs no rule")
+        return Rule(tool=_READERS[tool])
+    if tool == "WebFetch" and argument.startswith("domain:"):
+        return Rule(host=argument.removeprefix("domain:").strip())
+    if tool == "WebFetch":
+        raise ValueError("a host rule binds every command, so name the hosts")
+    raise ValueError("that tool does not run through the sandbox")
+
+
+def _command(action: Action, text: str) -> Rule:
+    words = re.sub(r"(:\*|\s+\*)$", "", text).strip()
+    if why := unmatchable_words(words or "*"):
+        raise ValueError(why.partition(". ")[0])
+    return Rule(bash=words or "*", exact=action is Action.ALLOW and not text.endswith("*"))
+
+
+def _path(text: str) -> str:
+    """There, one leading slash means the project and never the root of the file system."""
+    return "." + text if text.startswith("/") and not text.startswith("//") else text
+
+
+def _permissions(path: str) -> dict[str, Any]:
+    content = reader.read_bytes(path)
+    if content is None:
+        raise _error(path, "there is no such file")
+    try:
+        settings = json.loads(content, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise _error(f"{path}:{error.lineno}", f"this is not JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise _error(path, f"cannot read it: {error}") from None
+    permissions = settings.get("permissions", {}) if isinstance(settings, dict) else None
+    if not isinstance(permissions, dict):
+        raise _error(path, "expected an object, with another under `permissions`")
+    return permissions
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"`{key}` is given twice. Join the two")
+        found[key] = value
+    return found
+
+
+def _texts(value: object, key: str, path: str) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise _error(path, f"`permissions.{key}` must be a list of strings")
+    return value
+
+
+def _error(place: str, cause: str) -> PolicyError:
+    return PolicyError(visible(f"{place}: {cause}.", one_line=True))

@@ -1,0 +1,112 @@
+"""Rules that can never match, or that a stricter rule always beats."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
+
+from sandbox import shell
+from sandbox.model import STRICTNESS, Action, Effect
+from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.command_rules import CommandMatcher
+from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.examples import Finding
+from sandbox.policy.hosts import HostPattern
+from sandbox.policy.path_rules import PathMatcher
+from sandbox.policy.rulebook import Rulebook
+from sandbox.policy.scene import within
+from sandbox.shell import Command, Word
+
+_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")
+_KEYWORDS = frozenset({"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "!"})
+_ANYTHING = "\uf8ff"
+"""Stands for whatever a wildcard takes: only another wildcard matches it."""
+_TOOLS_BY_OTHER_NAMES = {"read": "read_file", "write": "write_file", "edit": "edit_file", "ls": "list_directory"}
+
+
+def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[Finding]:
+    """`tools` are the built-in tools' names. Any other name may be that of a user's own."""
+    for entry in book.entries:
+        if entry.shipped or entry.origin.file == BUILT_IN:
+            continue
+        why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, book)
+        if why:
+            yield Finding(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
+
+
+def unmatchable_words(text: str) -> str:
+    """Why no simple command has these words. Empty if one may."""
+    bare = _QUOTED.sub("q", text)
+    if operator := re.search(r"&&|\|\||[|;&<>`]|\$\(", bare):
+        return f"a rule sees one simple command at a time, without `{operator[0]}`. Write a rule for each command"
+    if re.fullmatch(r"\w+\(.*\)", bare):
+        return "that is another tool's notation, which `sandbox policy import` converts"
+    if re.match(r"\s*[A-Za-z_]\w*=", bare):
+        return "variables set before a command are not among its words"
+    if bare.split()[0] in _KEYWORDS:
+        return f"`{bare.split()[0]}` is the shell's grammar, and not a command"
+    return ""
+
+
+def _malformed(entry: Entry, book: Rulebook, tools: Collection[str]) -> str:
+    rule = entry.rule
+    if rule.bash:
+        if re.fullmatch(r"\S+:\*", rule.bash):
+            return f"leading words need no `:*`. Write `{rule.bash[:-2]}`"
+        return unmatchable_words(rule.bash)
+    if rule.tool and not any(fnmatchcase(name, rule.tool) for name in tools):
+        plain = re.sub(r"[-_ ]", "", rule.tool.lower())
+        meant = _TOOLS_BY_OTHER_NAMES.get(plain) or next((n for n in tools if n.replace("_", "") == plain), None)
+        return f"the built-in tool is called `{meant}`" if meant else ""
+    if rule.edit and entry.action is not Action.DENY:
+        bases = [pattern.base for pattern in PathMatcher.of(entry, book.workspace, book.home).patterns]
+        if not any(within(base, book.workspace) or within(book.workspace, base) for base in bases):
+            return "it lies outside the workspace, where nothing can be changed"
+    return ""
+
+
+def _spared_whole(entry: Entry, book: Rulebook) -> str:
+    rule = entry.rule
+    spared = rule.pattern in rule.except_ or any(text in ("*", "**") for text in rule.except_)
+    if rule.bash and entry.action is Action.ALLOW and not spared:
+        spared = not CommandMatcher.of(entry, book.home).match(_sample(rule.bash, book))
+    return "its `except` spares all that it names" if spared else ""
+
+
+def _beaten(entry: Entry, book: Rulebook) -> str:
+    for other in _rivals(entry, book):
+        if STRICTNESS[other.action] > STRICTNESS[entry.action] and not other.rule.except_:
+            return f"the {other.action} rule `{other.origin.text}` ({other.origin.file}:{other.origin.line}) always wins"
+    return ""
+
+
+def _rivals(entry: Entry, book: Rulebook) -> Iterator[Entry]:
+    """Rules that, but for their exceptions, match whatever this one does."""
+    rule = entry.rule
+    if rule.bash:
+        yield from book.commands.guarding(_sample(rule.bash, book))[0]
+        return
+    if rule.read or rule.edit:
+        guards = book.guarded_reads if rule.read else book.guarded_edits
+        pattern = PathMatcher.of(entry, book.workspace, book.home).patterns[0]
+        if found := guards.find(pattern.base, bool(pattern.glob), whole=True):
+            yield found
+    for other in book.by_kind[rule.kind]:
+        if other.rule.pattern == rule.pattern:
+            yield other
+        elif rule.host:
+            name, port = HostPattern.parse(rule.host)
+            if HostPattern.parse(other.rule.pattern).matches(name.replace("*", _ANYTHING), port):
+                yield other
+        elif rule.tool and fnmatchcase(rule.tool.replace("*", _ANYTHING), other.rule.pattern):
+            yield other
+
+
+def _sample(text: str, book: Rulebook) -> Command:
+    """The shortest command that a rule matches."""
+    words = [_ANYTHING.join(word.pieces) for word in CommandPattern(text, book.home).words]
+
+    commands = shell.analyse(shlex.join(words), book.workspace, book.home, book.workspace).commands
+    return commands[0] if commands else Command(tuple(map(Word, words)), text, (0, 0), Effect.UNKNOWN, "")

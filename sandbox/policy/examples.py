@@ -1,0 +1,82 @@
+"""The `examples` of rules: a policy's own tests."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sandbox import shell
+from sandbox.errors import PolicyError
+from sandbox.model import Origin
+from sandbox.policy.command_match import Match
+from sandbox.policy.command_rules import CommandMatcher
+from sandbox.policy.entries import Entry
+from sandbox.policy.hosts import HostPattern
+from sandbox.policy.layers import Layer
+from sandbox.policy.path_rules import PathMatcher
+from sandbox.policy.paths import composed
+from sandbox.policy.rulebook import names_host, names_tool
+from sandbox.policy.scene import host_home
+from sandbox.policy.schema import SECTIONS
+from sandbox.policy.settings import host_path
+from sandbox.text import visible
+
+
+class Finding(NamedTuple):
+    """Something wrong with a rule."""
+
+    file: str
+    line: int
+    problem: str
+
+    def __str__(self) -> str:
+        return visible(f"{self.file}:{self.line}: {self.problem}.", one_line=True)
+
+
+def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[Finding | None]:
+    """For each example, None if it holds."""
+    home = host_home()
+    for layer in layers:
+        file = layer.file
+        for action in SECTIONS:
+            for index, rule in enumerate(file.document.rules(action)):
+                for key, examples in rule.examples or ():
+                    for number, example in enumerate(examples):
+                        line = file.line(action, index, "examples", key, number)
+                        entry = Entry(rule, action, Origin(rule.text, file.path, line))
+                        problem = _problem(entry, example, key == "match", workspace, home)
+                        yield Finding(file.path, line, problem) if problem else None
+
+
+def require_examples(layers: Iterable[Layer], workspace: str) -> None:
+    """The shipped files are left to `sandbox policy test`, which keeps their examples off every process's start."""
+    failures = [str(f) for f in run_examples((layer for layer in layers if not layer.shipped), workspace) if f]
+    if failures:
+        raise PolicyError("\n".join(failures))
+
+
+def _problem(entry: Entry, example: str, expected: bool, workspace: str, home: str) -> str:
+    try:
+        if _matches(entry, example, workspace, home) == expected:
+            return ""
+    except ValueError as error:
+        return f"the example `{example}` is not valid: {error}"
+    verb = "does not match its example" if expected else "matches its `no_match` example"
+    return f"`{entry.rule.text}` {verb} `{example}`. Change the rule or the example"
+
+
+def _matches(entry: Entry, example: str, workspace: str, home: str) -> bool:
+    kind = entry.rule.kind
+    if kind == "bash":
+        script = shell.analyse(example, workspace, home, workspace)
+        if not script.complete:
+            raise ValueError(script.problem)
+        matcher = CommandMatcher.of(entry, home)
+        return any(matcher.match(command) is Match.YES for command in script.commands)
+    if kind == "host":
+        return names_host(entry, *HostPattern.parse(example))
+    if kind == "tool":
+        return names_tool(entry, example)
+    path = "/" + host_path(example, workspace, home).lstrip("/")
+    return PathMatcher.of(entry, workspace, home).matches(composed(path), example.endswith(os.sep))

@@ -1,0 +1,145 @@
+"""What a project's files say about the secrets and services that its commands need. Only names leave here, no values."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from sandbox.errors import PolicyError
+from sandbox.policy import reader
+from sandbox.policy.policy import Policy
+from sandbox.policy.scene import Scene
+from sandbox.policy.schema import Extras, Rule
+
+_LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"
+_SERVICE_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "redis": 6379, "mongodb": 27017, "amqp": 5672}
+_COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_LOCK_FILES = {"pnpm-lock.yaml": "pnpm", "yarn.lock": "yarn", "bun.lock": "bun", "bun.lockb": "bun"}
+_PYTEST_SIGNS = ("pytest.ini", "conftest.py", "tests/conftest.py", "tests/test_*.py", "test_*.py")
+_TEST_COMMANDS = {"go.mod": "go test", "Cargo.toml": "cargo test", "mix.exs": "mix test", ".rspec": "bundle exec rspec"}
+_FORGE_TOKENS = {"gh": ("GH_TOKEN", "GITHUB_TOKEN"), "glab": ("GITLAB_TOKEN",)}
+
+
+class Proposal(NamedTuple):
+    why: str
+    rules: tuple[Rule, ...]
+
+
+class Survey:
+    def __init__(self, policy: Policy, scene: Scene, git_config: str | None, environ: Mapping[str, str]) -> None:
+        self._policy, self._scene, self._environ = policy, scene, environ
+        self._root = Path(scene.workspace)
+        self._git = configparser.RawConfigParser(strict=False, allow_no_value=True)
+        with suppress(configparser.Error):
+            self._git.read_string(re.sub(r"(?m)^[ \t]+", "", self._text(git_config)) if git_config else "")
+
+    def proposals(self) -> list[Proposal]:
+        return [*self._for_tests(), *self._for_packages(), *self._for_git(), *self._for_forges()]
+
+    def test_commands(self) -> list[str]:
+        commands = []
+        if re.search(r'"test"\s*:', self._text("package.json")):
+            commands += [f"{self._node_manager()} test", f"{self._node_manager()} run test"]
+        settings = "".join(map(self._text, ("pyproject.toml", "setup.cfg", "tox.ini", "requirements.txt")))
+        if "pytest" in settings or any(next(self._root.glob(sign), None) for sign in _PYTEST_SIGNS):
+            commands += ["pytest", "python* -m pytest"]
+        if (self._root / "manage.py").exists():
+            commands.append("python* manage.py test")
+        commands += [command for name, command in _TEST_COMMANDS.items() if (self._root / name).exists()]
+        if re.search(r"(?m)^test\s*:", self._text("Makefile")):
+            commands.append("make test")
+        return commands
+
+    def hosts(self) -> list[str]:
+        """Those of the repository's remotes."""
+        return list(dict.fromkeys(host for _, host in self._remotes()))
+
+    def _for_tests(self) -> Iterator[Proposal]:
+        found = sorted(path.name for path in self._root.glob(".env*") if path.is_file())
+        # Tests have no business with what is kept for a deployment.
+        files = [name for name in found if self._is_hidden(name) and not re.search("prod|stag|live|envrc", name)]
+        ports = sorted({*(port for name in files for port in _local_ports(self._text(name))), *self._compose_ports()})
+        if files or ports:
+            extras = Extras(files=tuple(files), ports=tuple(ports))
+            needs = [f"read {' and '.join(files)}"] * bool(files) + ["use services on this machine"] * bool(ports)
+            yield _proposal(f"If the tests {' and '.join(needs)}.", self.test_commands() or ["make test"], extras)
+
+    def _for_packages(self) -> Iterator[Proposal]:
+        names = tuple(dict.fromkeys(re.findall(r"\$\{([A-Za-z_]\w*)\}", self._text(".npmrc"), re.ASCII)))
+        files = (".npmrc",) if (self._root / ".npmrc").is_file() and self._is_hidden(".npmrc") else ()
+        if names or files:
+            manager = self._node_manager()
+            commands = [f"{manager} install", *(["npm ci"] if manager == "npm" else [])]
+            yield _proposal(".npmrc says how to reach the packages.", commands, Extras(env=names, files=files))
+
+    def _for_git(self) -> Iterator[Proposal]:
+        commands = ["git push", "git fetch", "git pull"]
+        helpers = " ".join(self._git.get(s, "helper", fallback="") or "" for s in self._git if s.startswith("credential"))
+        names = tuple(dict.fromkeys(re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", helpers)))
+        schemes = {scheme for scheme, _ in self._remotes()}
+        stored = os.path.isfile(os.path.join(self._scene.home, ".git-credentials")) and not names
+        over_http = bool(schemes & {"http", "https"})
+        extras = Extras(
+            ssh_agent="ssh" in schemes,
+            env=names if over_http else (),
+            files=("~/.git-credentials",) if over_http and stored else (),
+        )
+        if extras.data():
+            yield _proposal("The repository's remotes may want to know who you are.", commands, extras)
+
+    def _for_forges(self) -> Iterator[Proposal]:
+        signs = {"gh": ("github", ".github"), "glab": ("gitlab", ".gitlab-ci.yml")}
+        for program, tokens in _FORGE_TOKENS.items():
+            word, path = signs[program]
+            if any(word in host for host in self.hosts()) or (self._root / path).exists():
+                names = tuple(name for name in tokens if name in self._environ) or tokens[:1]
+                yield _proposal(f"{program} takes its token from the environment.", [program], Extras(env=names))
+
+    def _remotes(self) -> Iterator[tuple[str, str]]:
+        """The scheme and the host of each."""
+        for section in self._git:
+            for key in ("url", "pushurl") if section.startswith("remote ") else ():
+                url = (self._git.get(section, key, fallback="") or "").strip('"')
+                with suppress(ValueError):
+                    parts = urlsplit(url if "://" in url else re.sub(r"^([^/:]+):", r"ssh://\1/", url))
+                    if parts.hostname and re.fullmatch(r"[a-z0-9][a-z0-9._-]*", parts.hostname):
+                        yield "ssh" if "ssh" in parts.scheme else parts.scheme, parts.hostname
+
+    def _compose_ports(self) -> Iterator[int]:
+        """The host's side of each port that a known service publishes."""
+        text = "\n".join(map(self._text, _COMPOSE_FILES))
+        for outer, inner in re.findall(r"([0-9]{2,5})\}?:([0-9]{2,5})\b", text):
+            if int(inner) in _SERVICE_PORTS.values() and 0 < int(outer) < 65536:
+                yield int(outer)
+
+    def _node_manager(self) -> str:
+        return next((manager for name, manager in _LOCK_FILES.items() if (self._root / name).exists()), "npm")
+
+    def _is_hidden(self, name: str) -> bool:
+        return name.isprintable() and self._policy.hidden(str(self._root / name), self._scene) is not None
+
+    def _text(self, name: str) -> str:
+        """Empty if it cannot be read: a survey is only a help."""
+        with suppress(PolicyError):
+            return (reader.read_bytes(str(self._root / name)) or b"").decode("utf-8-sig", "replace")
+        return ""
+
+
+def _proposal(why: str, commands: list[str], extras: Extras) -> Proposal:
+    return Proposal(why, tuple(Rule.model_validate({"bash": command, "with": extras}) for command in commands))
+
+
+def _local_ports(text: str) -> set[int]:
+    text = re.sub(r"(?m)^[ \t]*#.*", "", text)
+    ports = {int(port) for port in re.findall(rf"{_LOOPBACK}:([0-9]{{1,5}})\b", text)}
+    for scheme in re.findall(rf"\b([a-z]{{1,12}})[+\w]{{0,20}}://(?:[^\s/]{{0,200}}@)?{_LOOPBACK}(?![:\w.])", text):
+        ports |= {port for service, port in _SERVICE_PORTS.items() if scheme.startswith(service)}
+    for prefix in re.findall(rf"\b(\w+)HOST=[\"']?{_LOOPBACK}", text):
+        ports |= {int(port) for port in re.findall(rf"\b{prefix}PORT=[\"']?([0-9]{{1,5}})\b", text)}
+    return {port for port in ports if 0 < port < 65536}
