@@ -27,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "command",
         nargs="?",
-        help='a bash command. Without one, JSON lines are read from stdin: {"command": ...} or {"tool": ..., "args": ...}',
+        help='a bash command; without one, stdin gives lines of {"command": ...} or {"tool": ..., "args": ...}',
     )
     options.add(parser, "workspace", "policy", "backend", "json")
 

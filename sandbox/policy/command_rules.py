@@ -21,7 +21,9 @@ class CommandMatcher(NamedTuple):
     @classmethod
     def of(cls, entry: Entry, home: str) -> CommandMatcher:
         rule = entry.rule
-        return cls(entry, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_))
+        return cls(
+            entry, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_)
+        )
 
     def match(self, command: Command, arguments: Arguments | None = None) -> Match:
         """An exception is read the other way round from its rule, so that doubt always falls on the strict side."""

@@ -78,7 +78,9 @@ def _spared_whole(entry: Entry, book: Rulebook) -> str:
 def _beaten(entry: Entry, book: Rulebook) -> str:
     for other in _rivals(entry, book):
         if STRICTNESS[other.action] > STRICTNESS[entry.action] and not other.rule.except_:
-            return f"the {other.action} rule `{other.origin.text}` ({other.origin.file}:{other.origin.line}) always wins"
+            return (
+                f"the {other.action} rule `{other.origin.text}` ({other.origin.file}:{other.origin.line}) always wins"
+            )
     return ""
 
 

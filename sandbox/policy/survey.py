@@ -1,4 +1,4 @@
-"""What a project's files say about the secrets and services that its commands need. Only names leave here, no values."""
+"""What a project's files say about the secrets and services that its commands need. No secret value leaves here."""
 
 from __future__ import annotations
 
@@ -80,7 +80,9 @@ class Survey:
 
     def _for_git(self) -> Iterator[Proposal]:
         commands = ["git push", "git fetch", "git pull"]
-        helpers = " ".join(self._git.get(s, "helper", fallback="") or "" for s in self._git if s.startswith("credential"))
+        helpers = " ".join(
+            self._git.get(s, "helper", fallback="") or "" for s in self._git if s.startswith("credential")
+        )
         names = tuple(dict.fromkeys(re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", helpers)))
         schemes = {scheme for scheme, _ in self._remotes()}
         stored = os.path.isfile(os.path.join(self._scene.home, ".git-credentials")) and not names
