@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from sandbox import shell
 from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.path_rules import in_toolchain
 from sandbox.policy.scene import Scene
+from sandbox.policy.schema import Rule
+from sandbox.policy.words import split_rule
 from sandbox.shell import Command
 
 _TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes", "--description", "--"})
@@ -69,6 +72,17 @@ def spells_out(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
     if words[-1].text in ("run", "exec"):
         return True
     return bool(inner.words) and any(word.matches(inner.words[0].text) for word in words[1:])
+
+
+def is_the_program(rule: Rule, command: Command, scene: Scene) -> bool:
+    """Whether a command runs what an ask rule's author meant, and not just something of that name."""
+    if not rule.with_ or not command.words or "PATH" in command.variables:
+        return False
+    given = command.words[0].text
+    if "/" not in given or "/" in split_rule(rule.pattern)[0].text:
+        return True
+    folder = os.path.dirname(os.path.normpath(os.path.join(command.cwd or "", given)))
+    return in_toolchain(folder) or (scene.in_workspace(folder) and folder.endswith(("/bin", "/.bin")))
 
 
 def is_bystander(command: Command) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator
@@ -60,6 +61,10 @@ def _malformed(entry: Entry, book: Rulebook, tools: Collection[str]) -> str:
         plain = re.sub(r"[-_ ]", "", rule.tool.lower())
         meant = _TOOLS_BY_OTHER_NAMES.get(plain) or next((n for n in tools if n.replace("_", "") == plain), None)
         return f"the built-in tool is called `{meant}`" if meant else ""
+    if rule.read and entry.action is Action.ALLOW:
+        hiding = book.guarded_reads.find(os.path.join(book.workspace, rule.read))
+        if hiding and hiding.shipped and not rule.read.startswith("~"):
+            return f"`{hiding.origin.text}` hides it, and deny beats allow. List it under `exempt`"
     if rule.edit and entry.action is not Action.DENY:
         bases = [pattern.base for pattern in PathMatcher.of(entry, book.workspace, book.home).patterns]
         if not any(within(base, book.workspace) or within(book.workspace, base) for base in bases):

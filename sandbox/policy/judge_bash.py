@@ -138,7 +138,8 @@ class _Line:
 
         # What an allow rule adds goes to a command that it does not cover only if a person is asked.
         if (guards or matchers) and step.action is not Action.DENY:
-            givers = guards + [m.entry for m in matchers if not gap or step.effect is not Effect.READ_ONLY]
+            givers = [entry for entry in guards if coverage.is_the_program(entry.rule, command, self.scene)]
+            givers += [m.entry for m in matchers if not gap or step.effect is not Effect.READ_ONLY]
             step.extras = tuple(entry.extras for entry in givers if entry.extras)
         return step
 
@@ -237,7 +238,8 @@ def _need(command: Command) -> str:
         return "needs the network"
     if command.git_state:
         return "changes git's own state"
-    return "needs the write lane's jobs and services" if command.local else ""
+    touches_jobs = command.local and command.effect is not Effect.READ_ONLY
+    return "needs the write lane's jobs and services" if touches_jobs else ""
 
 
 def _access(network: bool, extras: list[Extras], paths: PathFindings, lane: Lane) -> Access:

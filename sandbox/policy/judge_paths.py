@@ -58,7 +58,9 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Ve
     undecided = []
     for change in changes:
         path = os.path.join(scene.workspace, change.path)
-        hidden = None if change.kind is ChangeKind.CREATED else book.hiding(path, scene, change.folder)
+        hidden = book.hiding(path, scene, change.folder)
+        if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN:
+            hidden = None
         entry = book.guarded_edits.find(path, change.folder, default=default)
         if hidden and hidden.action is Action.DENY:
             entry = hidden

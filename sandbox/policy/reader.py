@@ -284,10 +284,9 @@ def _cause(fault: ErrorDetails) -> str:
 
 def _unknown_key(key: str, place: Place) -> str:
     keys = _keys(place)
-    guess = _OTHER_NAMES.get(key.lower())
-    if guess := guess if guess in keys else nearest(key, keys):
-        return f"unknown key `{key}`. Use `{guess}`"
-    for section in _MODELS:
-        if key in _keys((section,)):
-            return f"unknown key `{key}` here. It belongs under `{section}`"
-    return f"unknown key `{key}`. The keys here are {', '.join(keys)}"
+    guess = _OTHER_NAMES.get(key.lower(), key.lower())
+    homes = [f"under `{section}`" for section in _MODELS if key in _keys((section,))]
+    if guess not in keys and (homes or key in _keys(())):
+        return f"unknown key `{key}` here. It belongs {homes[0] if homes else 'at the top, with no indentation'}"
+    near = guess if guess in keys else nearest(key, keys)
+    return f"unknown key `{key}`. " + (f"Use `{near}`" if near else f"The keys here are {', '.join(keys)}")

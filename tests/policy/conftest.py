@@ -1,0 +1,83 @@
+from textwrap import dedent
+
+import pytest
+
+from sandbox import places
+from sandbox.model import Change, ChangeKind, Effect
+from sandbox.policy import Intent, PolicySource, Scene, resolver, trust, workspace_file
+from sandbox.policy.layers import Loader, fingerprint
+
+
+class Desk:
+    """A workspace, a home folder, and a policy given inline."""
+
+    def __init__(self, workspace, home):
+        self.folder, self.workspace, self.home = workspace, str(workspace), str(home)
+        self.tracked = set()
+        self.can_preview = True
+        self.source = PolicySource(workspace)
+
+    def use(self, text):
+        """As `--policy`."""
+        self.file = self.folder.parent / "chosen.yaml"
+        self.file.write_bytes(text if isinstance(text, bytes) else dedent(text).lstrip("\n").encode())
+        return self.choose(self.file)
+
+    def choose(self, policy):
+        self.source = PolicySource(self.workspace, policy)
+        return self
+
+    def layer(self, name, text):
+        path = {
+            "system": places.system_config_dir() / "policy.yaml",
+            "user": places.config_dir() / "policy.yaml",
+            "workspace": workspace_file(self.workspace),
+        }[name]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(dedent(text).lstrip("\n"))
+        return path
+
+    def trust(self):
+        trust.record(self.workspace, fingerprint(Loader(self.workspace).workspace_chain()))
+
+    @property
+    def policy(self):
+        return self.source.current()
+
+    @property
+    def scene(self):
+        resolve = resolver(self.workspace)
+        return Scene(self.workspace, self.workspace, self.home, self.can_preview, resolve, self.tracked.__contains__)
+
+    def path(self, name):
+        return self.home + name[1:] if name.startswith("~") else str(self.folder / name)
+
+    def bash(self, command, **more):
+        return self.policy.judge(Intent("bash", Effect.UNKNOWN, command, **more), self.scene)
+
+    def read(self, name):
+        return self.policy.judge(Intent("read_file", Effect.READ_ONLY, reads=(self.path(name),)), self.scene)
+
+    def edit(self, name):
+        return self.policy.judge(Intent("write_file", Effect.MUTATING, edits=(self.path(name),)), self.scene)
+
+    def tool(self, name, effect=Effect.MUTATING, **more):
+        return self.policy.judge(Intent(name, effect, on_host=True, **more), self.scene)
+
+    def changes(self, *changes):
+        made = [Change(change, ChangeKind.CREATED) if isinstance(change, str) else change for change in changes]
+        return self.policy.judge_changes(made, self.scene)
+
+    def hidden(self, name, folder=False):
+        return self.policy.hidden(self.path(name), self.scene, folder) is not None
+
+    def protected(self, name, folder=False):
+        return self.policy.protected(self.path(name), folder) is not None
+
+
+@pytest.fixture
+def desk(workspace, tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    return Desk(workspace, home)

@@ -1,0 +1,318 @@
+import json
+
+import pytest
+
+from sandbox import places
+from sandbox.model import Access, Origin
+
+
+def allowing(desk, *rules, **more):
+    return desk.use(json.dumps({"allow": [{"bash": rule} for rule in rules], **more}))
+
+
+def outcome(verdict):
+    return f"{verdict.action} {verdict.lane}"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("git log --oneline | head", "allow read"),
+        ("rg 'a `touch b` c' src 2>/dev/null", "allow read"),
+        ("[[ -d src ]] && echo $((6 * 7))", "allow read"),
+        ("grep -e='${x' notes", "allow read"),
+        ("cat /opt/elsewhere/notes", "allow read"),
+        ("# only a comment", "allow read"),
+        ("git show > /tmp/last.patch", "allow read"),
+        ("touch notes", "preview preview"),
+        ("pytest -q", "preview preview"),
+        ("sed 's/x/y/w copy' notes", "preview preview"),
+        ("sort -ro list list", "preview preview"),
+        ("echo 'unclosed", "preview preview"),
+        ("git commit -m done", "ask write"),
+        ("pytest && git add -A", "ask write"),
+        ("curl https://example.com", "ask write"),
+        ("curl localhost:8000", "ask write"),
+        ("python server.py &", "ask write"),
+        ("kill 12", "ask write"),
+        ("# sandbox: direct\nls", "ask write"),
+        ("\n#sandbox:network\r\npytest", "ask write"),
+        ("ls\n# sandbox: direct", "allow read"),
+    ],
+)
+def test_the_default_policy_allows_readers_previews_the_rest_and_asks_where_it_cannot(desk, command, expected):
+    assert outcome(desk.bash(command)) == expected
+
+
+def test_a_machine_without_views_asks_instead(desk):
+    desk.can_preview = False
+    assert outcome(desk.bash("pytest")) == "ask write"
+    assert "cannot preview" in desk.bash("pytest").reason
+    assert outcome(desk.bash("ls")) == "allow read"
+
+
+@pytest.mark.parametrize("flag", ["direct", "network", "background"])
+def test_asking_for_more_than_the_read_lane_is_never_read_only(desk, flag):
+    verdict = desk.bash("ls", **{flag: True})
+    assert (outcome(verdict), verdict.effect, verdict.access.network) == ("ask write", "mutating", flag == "network")
+    assert allowing(desk, "echo").bash("echo; ls", **{flag: True}).action == "ask"
+    assert outcome(allowing(desk, "make").bash("make | tail", **{flag: True})) == "allow write"
+
+
+def test_a_verdict_says_when_a_reader_writes_to_the_scratch_folder(desk):
+    assert desk.bash("ls > /tmp/list").scratch
+    assert not desk.bash("cat /tmp/list").scratch
+
+
+@pytest.mark.parametrize(
+    ("rule", "command"),
+    [
+        ("cargo build", "cd core && cargo build --release 2>&1 | tail -3"),
+        ("cargo build", "CI=1 TZ=UTC cargo build >/dev/null"),
+        ("cargo build", "timeout 60 cargo build"),
+        ("cargo build", "bash -c 'cargo build'"),
+        ("cargo build", "cargo   'build' \\\n  --locked  # now"),
+        ("npm run test*", "npm run test:unit"),
+        ("black", "black src/*.py"),
+        ("git commit", "git commit -m \"$(cat <<'END'\nCall `x` less\nEND\n)\""),
+        ("git commit", 'git commit -m "built on $(date)"'),
+        ("git push", "git push origin hot-fix"),
+        ("uv run pytest", "uv run pytest -q"),
+        ("uv run", "uv run pytest -q"),
+        ("npx prettier", "npx prettier --write ."),
+        ("./gradlew build", "./gradlew build"),
+        ("*", "anything at all"),
+    ],
+)
+def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command):
+    verdict = allowing(desk, rule).bash(command)
+    assert (outcome(verdict), verdict.rule.text) == ("allow write", f"bash: {rule}")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "make",
+        "make install check",
+        "./make check",
+        "/tmp/make check",
+        "make check > log",
+        "make check > /tmp/log",
+        "make check | tee log",
+        "{ make check; } >> log",
+        "PATH=/tmp/bin make check",
+        "export LD_PRELOAD=x.so; make check",
+        "env NODE_OPTIONS=-r make check",
+        "cd /tmp/elsewhere && make check",
+        "cd .. && make check",
+        "cd $somewhere && make check",
+        "cd out && make check",
+        "make check -f /tmp/Makefile",
+        "make check -f out/Makefile",
+        "make check $flags",
+        'make check "$flag"',
+        "make check ${v:-$(mkdir d)}",
+        "make check <<END\n$(mkdir d)\nEND",
+        "make check $(true\nmkdir d)",
+        "make check 'x'\"$(mkdir d)\"'y'",
+        "make check; mkdir d",
+        "make check; echo 'unclosed",
+        "make() { mkdir d; }; make check",
+        "make check; find . $action",
+        "make check; sort $flag list",
+        "make check; git -C /tmp/planted status",
+        "make check; ls > /tmp/link",
+    ],
+)
+def test_what_an_allow_rule_does_not_cover_is_previewed(desk, command):
+    (desk.folder / "out").symlink_to("/opt")
+    assert outcome(allowing(desk, "make check").bash(command)) == "preview preview"
+
+
+def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
+    assert "`bash: cat` does not cover it, as it redirects into b" in allowing(desk, "cat").bash("cat a > b").reason
+
+
+@pytest.mark.parametrize(
+    ("rule", "command"),
+    [("find", "find . -exec rm {} +"), ("env", "env rm x"), ("bash", "bash -c 'rm x'"), ("xargs", "ls | xargs rm")],
+)
+def test_allowing_a_wrapper_does_not_allow_what_it_runs(desk, rule, command):
+    assert allowing(desk, rule).bash(command).action == "preview"
+
+
+def test_an_exact_rule_allows_no_more_words(desk):
+    desk.use("allow: [{bash: npm run lint, exact: true}]")
+    assert desk.bash("npm run lint | tail").action == "allow"
+    assert desk.bash("npm run lint -- --fix").action == "preview"
+
+
+def test_an_allowed_reader_still_runs_in_the_read_lane(desk):
+    assert outcome(allowing(desk, "ls").bash("ls docs 2>/dev/null")) == "allow read"
+
+
+def test_what_was_not_understood_is_previewed_even_where_defaults_allow(desk):
+    allowing(desk, "cat", defaults={"mutating": "allow", "unknown": "allow"}, deny=[{"bash": "make deploy"}])
+    assert outcome(desk.bash("touch x; python y.py > z")) == "allow write"
+    for command in ("cat a > b", "echo 'unclosed", "$program", "make $target", 'eval "$text"'):
+        assert desk.bash(command).action == "preview", command
+
+
+@pytest.mark.parametrize("command", ["git push $how", "git $what --force", 'git push "--$how"', "git push --fo"])
+def test_a_word_known_only_at_run_time_does_not_slip_past_a_deny_rule(desk, command):
+    allowing(desk, "git", deny=[{"bash": "git push --force"}])
+    assert desk.bash(command).action in ("preview", "ask")
+
+
+def test_a_reader_that_may_match_a_deny_rule_stays_out_of_the_write_lane(desk):
+    allowing(desk, "make", deny=[{"bash": "cat notes"}])
+    assert outcome(desk.bash("cat $name")) == "allow read"
+    assert outcome(desk.bash("make; cat $name")) == "preview preview"
+
+
+@pytest.mark.parametrize("order", [("allow", "ask", "deny"), ("deny", "allow", "ask")])
+def test_deny_beats_ask_beats_allow_in_any_order(desk, order):
+    rules = {"allow": "make", "ask": "make install", "deny": "make install -k"}
+    desk.use(json.dumps({section: [{"bash": rules[section]}] for section in order}))
+    assert [desk.bash(rule).action for rule in rules.values()] == list(rules)
+
+
+def test_each_part_has_its_own_effect_action_rule_and_place(desk):
+    desk.use("""
+        allow:
+          - bash: make
+        deny:
+          - bash: git clean
+            reason: It loses work.
+    """)
+    verdict = desk.bash("ls; make && git clean -fd")
+    assert [(part.text, part.effect, part.action, part.span) for part in verdict.parts] == [
+        ("ls", "read_only", "allow", (0, 2)),
+        ("make", "unknown", "allow", (4, 8)),
+        ("git clean -fd", "mutating", "deny", (12, 25)),
+    ]
+    assert (verdict.reason, verdict.rule) == ("It loses work.", Origin("bash: git clean", str(desk.file), 4))
+
+
+def test_a_reader_that_is_asked_about_runs_in_the_read_lane(desk):
+    assert outcome(desk.use("ask: [{bash: git log}]").bash("git log")) == "ask read"
+
+
+def test_a_declared_reader_runs_at_once_but_only_in_the_read_lane(desk):
+    allowing(desk, "make", read_only=["mytool status"])
+    assert outcome(desk.bash("mytool status -v | head")) == "allow read"
+    for command in ("mytool sync", "mytool status > x", "mytool status; make", "PATH=. mytool status"):
+        assert desk.bash(command).action == "preview", command
+
+
+def test_host_rules_decide_on_the_hosts_that_a_command_names(desk):
+    desk.use("{allow: [{bash: curl}, {host: '*.example.com'}], deny: [{host: bad.example.com}]}")
+    verdict = desk.bash("curl https://API.example.com/x")
+    assert (verdict.action, verdict.hosts, verdict.access) == ("allow", ("api.example.com",), Access(network=True))
+    assert desk.bash("curl https://example.org").action == "ask"
+    assert desk.bash("curl https://bad.example.com").action == "deny"
+
+
+def test_a_tool_rule_binds_bash(desk):
+    assert desk.use("ask: [{tool: bash}]").bash("ls").action == "ask"
+    assert desk.use("allow: [{tool: '*'}]").bash("touch x").action == "preview"
+
+
+@pytest.mark.parametrize(
+    "command", ["grep KEY ./.env", "cat < sub/../.env", "cd sub && head ../.env", "cat alias", "ls ~/.ssh"]
+)
+def test_reading_a_hidden_file_is_denied_however_it_is_named(desk, command):
+    (desk.folder / "alias").symlink_to(".env")
+    assert allowing(desk, "grep").bash(command).action == "deny"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ls -l .env", "test -f .env", "grep -n .env .gitignore", "cat .env.example", "cat certs/*.pem", "cat /tmp/.env"],
+)
+def test_naming_a_hidden_file_without_reading_it_is_not(desk, command):
+    assert outcome(desk.bash(command)) == "allow read"
+
+
+def test_our_own_folders_are_denied_to_commands(desk):
+    for folder in (places.state_dir(), places.config_dir()):
+        assert desk.bash(f"ls {folder}").action == "deny"
+        assert desk.bash(f"echo x > {folder}/policy.yaml").action == "deny"
+
+
+def test_a_read_that_is_asked_about_is_revealed_to_that_call(desk):
+    verdict = desk.use("ask: [{read: private/**}]").bash("cat private/plan")
+    assert (outcome(verdict), verdict.access.files) == ("ask read", (desk.path("private/plan"),))
+
+
+def test_a_path_outside_is_mounted_only_by_a_rule_or_a_person(desk):
+    assert desk.bash("cat /opt/data/a.csv").access == Access()
+    asked = desk.bash("cp /opt/data/a.csv .", direct=True)
+    assert (asked.action, asked.access.readable) == ("ask", ("/opt/data/a.csv",))
+    assert desk.bash("ls / ~ ..", direct=True).access == Access()
+    allowed = desk.use("allow: [{read: /opt/data}]").bash("cat /opt/data/*.csv")
+    assert (outcome(allowed), allowed.access.readable) == ("allow read", ("/opt/data",))
+
+
+def test_edit_rules_bind_commands_that_are_allowed(desk):
+    allowing(desk, "touch", "git add", ask=[{"edit": "db/**"}], deny=[{"edit": "*.lock"}])
+    assert desk.bash("touch uv.lock").action == "deny"
+    previewed = desk.bash("touch db/1.sql")
+    assert (outcome(previewed), previewed.access) == ("preview preview", Access())
+    asked = desk.bash("touch db/1.sql && git add db")
+    assert (outcome(asked), asked.rule.text) == ("ask write", "edit: db/**")
+    assert asked.access.writable == (desk.path("db/1.sql"),)
+
+
+@pytest.mark.parametrize(("command", "path"), [("git push -u origin x", ".git/config"), ("git init lib", "lib/.git")])
+def test_a_prompt_names_the_protected_path_that_a_command_needs(desk, command, path):
+    verdict = allowing(desk, "git").bash(command)
+    assert (verdict.action, verdict.access.writable) == ("ask", (desk.path(path),))
+    assert f"needs to write {path}, which is protected" in verdict.reason
+
+
+class TestWith:
+    @pytest.fixture(autouse=True)
+    def rules(self, desk):
+        desk.use("""
+            allow:
+              - bash: pytest
+                with: {env: [TOKEN], files: [.env], ports: [5432]}
+              - bash: make
+            ask:
+              - bash: git push
+                with: {ssh_agent: true}
+        """)
+        self.given = Access(env=("TOKEN",), files=(desk.path(".env"),), ports=(5432,))
+
+    @pytest.mark.parametrize("command", ["pytest", "cd api && timeout 9 pytest -x 2>&1 | grep -v ok | tail -5"])
+    def test_the_command_gets_what_its_rule_lists(self, desk, command):
+        verdict = desk.bash(command)
+        assert (outcome(verdict), verdict.access) == ("allow write", self.given)
+
+    def test_no_other_command_does(self, desk):
+        assert desk.bash("env").access == desk.bash("make").access == Access()
+        assert desk.bash("cat .env").action == "deny"
+
+    @pytest.mark.parametrize(
+        "other", ["env", "echo $TOKEN", "cat .env", "grep -r KEY", "cat /proc/self/environ", "make", "python x.py"]
+    )
+    def test_a_person_is_asked_if_another_command_of_the_line_could_use_it(self, desk, other):
+        verdict = desk.bash(f"pytest; {other}")
+        assert (verdict.action, verdict.access) == ("ask", self.given)
+
+    @pytest.mark.parametrize("command", ["pytest /tmp/test_leak.py", "pytest > log", "pytest $TOKEN"])
+    def test_a_person_is_asked_if_the_rule_does_not_cover_the_command(self, desk, command):
+        assert outcome(desk.bash(command)) == "ask write"
+
+    def test_an_ask_rule_gives_it_with_the_approval(self, desk):
+        assert desk.bash("git push").access == Access(network=True, ssh_agent=True)
+
+    @pytest.mark.parametrize("command", ["./git push", "/tmp/git push", "PATH=/tmp git push"])
+    def test_a_program_that_only_shares_the_name_gets_nothing(self, desk, command):
+        verdict = desk.bash(command)
+        assert (verdict.action, verdict.access.ssh_agent) == ("ask", False)
+
+    def test_our_own_state_cannot_be_revealed(self, desk):
+        desk.use(f"allow: [{{bash: make, with: {{files: ['{places.state_dir()}/audit.db']}}}}]")
+        assert desk.bash("make").access == Access()

@@ -1,0 +1,196 @@
+import json
+import os
+
+import pytest
+
+from sandbox.errors import PolicyError
+from sandbox.model import Access
+from sandbox.policy import PolicySource, Rule, dump_rules, grants_file, trust
+from sandbox.policy.schema import Document
+
+LOOSENING = {
+    "extends": "accept-edits",
+    "allow": [{"bash": "make"}, {"host": "example.com"}, {"read": "/opt"}],
+    "ask": [{"bash": "gh", "with": {"env": ["TOKEN"]}}],
+    "deny": [{"read": "nothing", "except": [".env"]}],
+    "defaults": {"mutating": "allow", "unknown": "allow", "host": "allow", "outside": "allow"},
+    "read_only": ["mytool"],
+    "exempt": [".env", ".envrc"],
+    "caches": ["src"],
+    "prompts": True,
+    "limits": {"timeout": "1d", "max_timeout": "2d", "memory": "9TiB", "processes": 999999},
+    "approvals": {"expiry": "99d"},
+    "undo": {"age": "1s"},
+    "image": "theirs",
+    "env": {"LD_PRELOAD": "x.so"},
+    "mounts": [{"path": "~", "writable": True}],
+    "publish": [22],
+}
+
+
+def observed(desk):
+    policy = desk.policy
+    verdicts = [desk.bash("make"), desk.bash("mytool"), desk.bash("touch a"), desk.edit("a"), desk.read("/opt")]
+    return [
+        *(verdict.action for verdict in (*verdicts, policy.judge_host("example.com", 443))),
+        *(desk.bash("gh pr list").access.env, desk.hidden(".env"), desk.protected(".envrc"), policy.is_cache("src")),
+        *(policy.limits, policy.approvals, policy.undo, policy.image, policy.env, policy.mounts, policy.publish),
+    ]
+
+
+def test_an_untrusted_file_loosens_nothing_in_any_key_and_a_trusted_one_does(desk):
+    assert set(LOOSENING) == set(Document.model_fields) - {"version", "sealed"}
+    before = observed(desk)
+    desk.layer("workspace", json.dumps(LOOSENING))
+    assert observed(desk) == before
+    assert {"allow", "ask.with", "env", "limits.memory"} <= {item.split(": ")[-1] for item in desk.policy.ignored}
+    desk.trust()
+    assert all(after != earlier for after, earlier in zip(observed(desk), before, strict=True))
+    assert desk.policy.ignored == ()
+
+
+def test_an_untrusted_file_tightens(desk):
+    desk.layer("workspace", "{deny: [{bash: ls}, {read: a}], defaults: {unknown: ask}, limits: {max_timeout: 5s}}")
+    assert [desk.bash("ls").action, desk.read("a").action, desk.bash("pytest").action] == ["deny", "deny", "ask"]
+    assert (desk.policy.limits.timeout, desk.policy.limits.max_timeout) == (5, 5)
+
+
+def test_an_untrusted_ask_does_not_soften_a_denial_or_bring_prompts_back(desk):
+    desk.layer("user", "{defaults: {mutating: deny, host: deny, outside: deny}}")
+    desk.layer("workspace", "{ask: [{bash: touch}, {edit: a}, {host: example.com}, {read: /opt}, {tool: '*'}]}")
+    verdicts = [desk.bash("touch b"), desk.edit("a"), desk.changes("a"), desk.read("/opt"), desk.tool("send")]
+    assert {verdict.action for verdict in verdicts} == {desk.policy.judge_host("example.com", 80).action} == {"deny"}
+    desk.layer("user", "extends: ci")
+    desk.layer("workspace", "prompts: true")
+    assert not desk.policy.prompts
+
+
+def test_an_untrusted_ask_does_not_widen_what_a_trusted_rule_gives(desk):
+    desk.layer("user", "allow: [{bash: make, with: {env: [TOKEN]}}]")
+    desk.layer("workspace", "ask: [{bash: cat}, {read: .env}]")
+    assert desk.bash("cat x").access == Access()
+    assert desk.read(".env").action == "deny"
+
+
+@pytest.mark.parametrize("edited", ["policy.yaml", "base.yaml"])
+def test_any_edit_withdraws_the_trust(desk, edited):
+    folder = desk.layer("workspace", "{extends: base.yaml, allow: [{bash: make}]}").parent
+    (folder / "base.yaml").write_text("allow: [{bash: cargo}]")
+    desk.trust()
+    assert desk.bash("make && cargo build").action == "allow"
+    with (folder / edited).open("a") as file:
+        file.write("\n# a comment")
+    assert desk.bash("make").action == desk.bash("cargo build").action == "preview"
+
+
+def test_trust_belongs_to_one_workspace(desk, tmp_path):
+    desk.layer("workspace", "allow: [{bash: make}]")
+    desk.trust()
+    desk.folder.rename(tmp_path / "copy")
+    assert PolicySource(tmp_path / "copy").current().ignored
+
+
+def test_a_version_1_trust_record_is_read_a_damaged_one_trusts_nothing_and_a_newer_one_is_refused(desk):
+    desk.layer("workspace", "allow: [{bash: make}]\n")
+    record = trust.record_file(desk.workspace)
+    record.write_text('{"version": 1, "sha256": "bbea55e12fc090c31dc0a0687072ae8fdb7412ade82ecc91fdd1a000e40c7112"}')
+    assert desk.bash("make").action == "allow"
+    record.write_text('{"version": 1, "sha')
+    assert desk.bash("make").action == "preview"
+    record.write_text('{"version": 2}')
+    with pytest.raises(PolicyError, match="newer release"):
+        desk.source.current()
+
+
+def test_naming_the_workspaces_file_as_the_policy_trusts_it(desk):
+    desk.choose(desk.layer("workspace", "allow: [{bash: make}]"))
+    assert (desk.bash("make").action, desk.policy.ignored) == ("allow", ())
+
+
+def test_rules_add_up_and_the_later_layer_sets_a_value(desk):
+    desk.layer("system", "{deny: [{bash: a}], limits: {timeout: 1s, processes: 11}, publish: [1]}")
+    desk.layer("user", "{allow: [{bash: a}, {bash: b}], limits: {timeout: 2s}, defaults: {unknown: ask}}")
+    desk.use("{extends: default, ask: [{bash: c}], limits: {timeout: 20m}, publish: [2]}")
+    assert [desk.bash(name).action for name in ("a", "b", "c", "d", "sudo")] == ["deny", "allow", "ask", "ask", "deny"]
+    limits = desk.policy.limits
+    assert (limits.timeout, limits.max_timeout, limits.processes, desk.policy.publish) == (1200, 1200, 11, (1, 2))
+
+
+def test_extends_is_relative_to_the_file_that_says_it(desk, tmp_path):
+    (tmp_path / "team").mkdir()
+    (tmp_path / "team" / "base.yaml").write_text("extends: [more.yaml, ci]")
+    (tmp_path / "team" / "more.yaml").write_text("\ndeny: [{bash: a}]")
+    rule = desk.use("extends: team/base.yaml").bash("a").rule
+    assert (rule.file, rule.line, desk.policy.prompts) == (str(tmp_path / "team" / "more.yaml"), 2, False)
+
+
+def test_a_misnamed_file_is_not_passed_over(desk):
+    path = desk.layer("workspace", "deny: [{bash: ls}]")
+    path.rename(path.with_suffix(".yml"))
+    with pytest.raises(PolicyError, match=r"must be named policy\.yaml"):
+        desk.source.current()
+
+
+def test_the_policy_is_the_same_object_until_a_file_changes(desk):
+    first = desk.use("deny: [{bash: aa}]").policy
+    assert desk.policy is first
+    for program in ("bb", "cc", "dd"):
+        times = desk.file.stat()
+        desk.file.write_text(f"deny: [{{bash: {program}}}]")
+        os.utime(desk.file, ns=(times.st_atime_ns, times.st_mtime_ns))
+        assert desk.bash(program).action == "deny"
+    assert desk.policy.digest != first.digest
+
+
+def test_a_file_that_breaks_or_vanishes_stops_every_call_until_it_is_mended(desk):
+    desk.use("deny: [{bash: ls}]").source.current()
+    for damage in (lambda: desk.file.write_text("deny: ["), desk.file.unlink):
+        damage()
+        for _ in range(2):
+            with pytest.raises(PolicyError):
+                desk.source.current()
+    desk.file.write_text("")
+    assert desk.bash("ls").action == "allow"
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_grants_silence_the_prompts_of_defaults_and_never_those_of_rules(desk, saved):
+    desk.use("{ask: [{bash: git push}, {edit: db/**}, {host: example.org}], deny: [{bash: git reset}]}")
+    rules = [Rule(bash="git"), Rule(edit="**"), Rule(host="example.*"), Rule(read="//opt/a"), Rule(tool="send")]
+    if saved:
+        grants_file(desk.workspace).write_text(dump_rules(rules))
+    else:
+        desk.source.allow_for_session(rules)
+    host = desk.policy.judge_host
+    silenced = [desk.bash("git commit"), desk.edit("a"), host("example.com", 443), desk.read("/opt/a"), desk.tool("send")]
+    assert {verdict.action for verdict in silenced} == {"allow"}
+    kept = [desk.bash("git push"), desk.edit("db/a"), desk.edit(".envrc"), host("example.org", 443)]
+    assert {verdict.action for verdict in kept} == {"ask"}
+    assert desk.bash("git reset").action == "deny"
+    assert desk.choose(desk.file).bash("git commit").action == ("allow" if saved else "ask")
+
+
+def test_accepting_edits_lasts_for_the_session(desk):
+    desk.source.accept_edits_for_session()
+    assert [desk.changes("a").action, desk.changes(".envrc").action] == ["allow", "ask"]
+    assert desk.choose("default").changes("a").action == "ask"
+
+
+def test_env_passes_on_only_what_the_caller_has(desk):
+    desk.layer("user", "env: [LANGUAGE, ABSENT]")
+    desk.use("env: {PATH: '$WORKSPACE/tools:$PATH', PRICE: $$5}")
+    policy = PolicySource(desk.workspace, desk.file, {"LANGUAGE": "fr", "PATH": "/bin", "OTHER": "x"}).current()
+    assert policy.env == {"LANGUAGE": "fr", "PATH": desk.path("tools") + ":/bin", "PRICE": "$5"}
+
+
+def test_the_merged_text_is_a_policy_that_judges_the_same_and_holds_no_value_of_the_host(desk, monkeypatch):
+    monkeypatch.setenv("TOKEN", "marker-value")
+    desk.layer("user", "env: [TOKEN]")
+    desk.layer("workspace", json.dumps({**LOOSENING, "exempt": [], "deny": [{"bash": "echo 'a\nb: #c'", "reason": "x\ny"}]}))
+    desk.trust()
+    before, text = observed(desk), desk.policy.text()
+    desk.layer("user", "").unlink()
+    desk.layer("workspace", "").unlink()
+    assert observed(desk.use(text.encode())) == before
+    assert desk.bash("echo 'a\nb: #c'").reason == "x\ny"
+    assert "marker-value" not in text

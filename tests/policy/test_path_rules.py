@@ -1,0 +1,178 @@
+import json
+import random
+import subprocess
+import sys
+import unicodedata
+
+import pytest
+
+from sandbox import places
+from sandbox.policy import PolicySource, escape_pattern, resolver
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(".env", "api/deep/.env", ".env.local", ".env.production", "prod.env", "line\nbreak/.env", "vendor/.env"),
+        *("id_rsa", "keys/id_ed25519_work", "server.pem", "tls/cert-key.pem", "ca-key.pem", "master.key", "a.p12"),
+        *(".npmrc", "app/.netrc", "credentials.json", ".aws/credentials", "~/.ssh/config", "~/.config/gh/hosts.yml"),
+        *("~/other/.env", "~/.bash_history", "~/.cargo/credentials.toml"),
+    ],
+)
+def test_secrets_are_hidden_by_default(desk, name):
+    assert desk.hidden(name)
+    assert desk.read(name).action == desk.edit(name).action == "deny"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(".env.example", ".env.local.sample", ".env.template", "example.env", ".envrc", "env.py", ".environment"),
+        *("id_rsa.pub", "cacert.pem", "certs/ca-bundle.pem", "fullchain.pem", "public_key.pem", "keys.py"),
+        *("node_modules/tls/test/key.pem", ".venv/lib/python3.12/site-packages/x/.env", "vendor/a/b/id_rsa"),
+        *(".env/bin/python", ".env/lib/python3.12/os.py", ".env/pyvenv.cfg", "/usr/share/doc/x/key.pem", "/tmp/.env"),
+    ],
+)
+def test_samples_bundles_and_fixtures_are_not(desk, name):
+    assert not desk.hidden(name)
+
+
+def test_shipped_patterns_spare_tracked_files_and_dependencies_but_a_users_own_never_do(desk):
+    desk.tracked.add(desk.path(".env"))
+    assert not desk.hidden(".env")
+    desk.use("deny: [{read: .env}]")
+    assert desk.hidden(".env")
+    assert desk.hidden("node_modules/a/.env")
+
+
+def test_exempt_lifts_only_shipped_rules_and_an_allow_rule_lifts_none(desk):
+    desk.use("{exempt: [.env.test, .vscode/, own], allow: [{read: .env}], deny: [{read: own}]}")
+    assert [desk.hidden(name) for name in (".env.test", ".env", "own")] == [False, True, True]
+    assert not desk.protected(".vscode/settings.json")
+
+
+def test_a_folder_is_hidden_whole_only_if_nothing_in_it_may_be_spared(desk):
+    desk.use("deny: [{read: a/**}, {read: b/**, except: [b/docs/README.md]}, {read: c/, except: ['*.md']}]")
+    folders = {name: desk.hidden(name, folder=True) for name in ("a", "b", "b/docs", "b/keys", "c", ".env")}
+    assert folders == {"a": True, "b": False, "b/docs": False, "b/keys": True, "c": False, ".env": False}
+    files = {name: desk.hidden(name) for name in ("b/x", "b/docs/README.md", "c/x", "c/x.md", "c")}
+    assert files == {"b/x": True, "b/docs/README.md": False, "c/x": True, "c/x.md": False, "c": False}
+
+
+def test_an_exception_belongs_to_its_own_rule(desk):
+    desk.use("deny: [{read: '*', except: [.env]}]")
+    assert desk.hidden(".env")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(".git/config", ".git/hooks/pre-commit", "lib/.git/config", ".git/modules/a/b/hooks/x", "vendor/a/.git/config"),
+        *(".sandbox/policy.yaml", ".envrc", "web/.envrc", ".mcp.json", ".vscode/tasks.json", ".claude/settings.json"),
+        *(".codex/config.toml", ".gemini/settings.json"),
+    ],
+)
+def test_what_the_host_runs_is_protected_by_default(desk, name):
+    assert desk.protected(name)
+
+
+@pytest.mark.parametrize(
+    "name", [".git/index", ".git/refs/heads/config", "config", "src/hooks/use.ts", "node_modules/a/.vscode/x.json"]
+)
+def test_other_paths_are_not(desk, name):
+    assert not desk.protected(name)
+
+
+def test_a_workspace_is_not_judged_by_the_names_of_the_folders_above_it(desk, tmp_path):
+    inner = tmp_path / "home" / ".claude" / "worktrees" / "a"
+    inner.mkdir(parents=True)
+    assert PolicySource(inner).current().protected(str(inner / "main.py")) is None
+
+
+def test_our_own_folders_are_hidden_even_where_the_workspace_holds_them(desk, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", desk.path("st[a]te"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", desk.path("config"))
+    desk.use("{exempt: ['**'], allow: [{read: '**'}, {edit: '**'}]}")
+    for folder in (places.state_dir(), places.config_dir()):
+        desk.tracked.add(str(folder / "x"))
+        assert desk.hidden(str(folder), folder=True)
+        assert desk.read(str(folder / "x")).action == desk.edit(str(folder / "x")).action == "deny"
+        assert desk.changes(str((folder / "x").relative_to(desk.folder))).action == "deny"
+
+
+def test_the_environment_that_we_run_from_is_protected_whole(desk, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", desk.path(".venv"))
+    desk.choose("accept-edits")
+    assert desk.protected(".venv", folder=True)
+    assert desk.changes(".venv/lib/python3.12/site-packages/pkg/a.pth").action == "ask"
+    assert desk.changes("other/lib/python3.12/site-packages/a.pth").action == "allow"
+
+
+def test_a_policy_file_in_the_workspace_is_protected(desk):
+    (desk.folder / "team.yaml").write_text("extends: [accept-edits, base.yaml]")
+    (desk.folder / "base.yaml").write_text("")
+    desk.choose(desk.folder / "team.yaml")
+    assert [desk.edit(name).action for name in ("team.yaml", "base.yaml", "other.yaml")] == ["ask", "ask", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "inside", "outside"),
+    [
+        ("./notes", "notes", "sub/notes"),
+        ("/notes", "notes/a", "sub/notes"),
+        ("/opt/data", "/opt/data/a", "/opt/database"),
+        ("//opt/data/*.csv", "/opt/data/a.csv", "opt/data/a.csv"),
+        ("~/taxes", "~/taxes/a.pdf", "taxes/a.pdf"),
+        ("$HOME/taxes/**", "~/taxes/a.pdf", "~/taxes2/a.pdf"),
+        ("../home/a", "~/a", "a"),
+        ("*.sql", "/srv/dump.sql", "a.sql\n"),
+        ("#draft", "a/#draft", "draft"),
+        ("café/**", unicodedata.normalize("NFD", "café/menu"), "cafe/menu"),
+        ("/" + escape_pattern("app/[id]/a*{b,c}.ts"), "app/[id]/a*{b,c}.ts", "app/i/ab.ts"),
+    ],
+)
+def test_patterns_start_where_people_expect(desk, pattern, inside, outside):
+    desk.use(json.dumps({"deny": [{"read": pattern}]}))
+    assert desk.hidden(inside)
+    assert not desk.hidden(outside)
+
+
+def test_a_pattern_in_the_home_folder_follows_a_link(desk, tmp_path):
+    (tmp_path / "home" / ".kube").symlink_to("dotfiles/kube")
+    assert desk.hidden("~/dotfiles/kube/cluster")
+
+
+def test_patterns_mean_what_they_mean_to_git(desk, tmp_path):
+    pick = random.Random(3)
+    names = ["a", "b", "ab", "a.x", "b.x"]
+    pieces = [*names, "*", "**", "a*", "*.x", "?", "[ab]", "*b*"]
+    paths = sorted({"/".join(pick.choices(names, k=pick.randint(1, 4))) for _ in range(80)})
+    subprocess.run(["git", "init", "-q", desk.workspace], check=True)
+    for _ in range(60):
+        patterns = [
+            pick.choice(["", "", "/"]) + "/".join(pick.choices(pieces, k=pick.randint(1, 3))) + pick.choice(["", "", "/"])
+            for _ in range(3)
+        ]
+        (desk.folder / ".gitignore").write_text("\n".join(patterns))
+        command = ["git", "-C", desk.workspace, "check-ignore", "--stdin"]
+        ignored = subprocess.run(command, input="\n".join(paths), capture_output=True, text=True).stdout.split()
+        policy = desk.use(json.dumps({"deny": [{"edit": pattern} for pattern in patterns]})).policy
+        assert [path for path in paths if policy.protected(desk.path(path))] == ignored, patterns
+
+
+def test_caches_are_the_shipped_ones_and_the_policys_own(desk):
+    policy = desk.use("caches: [/target/]").policy
+    assert all(map(policy.is_cache, ["a/__pycache__/b.pyc", ".pytest_cache", "target/debug/x"]))
+    assert not any(map(policy.is_cache, ["cache.py", "a/target/x", "target"]))
+    assert policy.is_cache("target", folder=True)
+
+
+def test_the_resolver_follows_links_except_in_the_sandboxs_own_tmp(desk, tmp_path):
+    (desk.folder / "out").symlink_to("/usr/share")
+    (tmp_path / "link").symlink_to("/usr/share")
+    resolve = resolver(desk.workspace)
+    assert resolve(desk.path("out/new")) == "/usr/share/new"
+    assert resolve(desk.path("out") + "/../lib") == "/usr/lib"
+    assert resolve(desk.path("a/b")) == desk.path("a/b")
+    assert resolve("//tmp/x/../y") == "/tmp/y"
+    assert resolve(f"{tmp_path}/link") == (f"{tmp_path}/link" if str(tmp_path).startswith("/tmp/") else "/usr/share")
