@@ -1,0 +1,148 @@
+"""Starts commands, reaps their processes and holds them to the limits.
+
+A spare shell waits only while the runner is otherwise alone. So no command ever shares the lane with a shell that is
+waiting for another call, and cannot signal it, trace it or feed it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from time import monotonic
+
+from sandbox.isolation.runner import processes
+from sandbox.isolation.runner.command import Command
+from sandbox.isolation.runner.limits import Limits
+from sandbox.isolation.runner.shell import Shell, find_bash, quote
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from sandbox.isolation.runner.loop import Loop
+    from sandbox.isolation.runner.wire import Fields
+
+_CALL_TICK, _JOB_TICK = 0.025, 0.1
+_SIGKILL = 9
+
+
+class Supervisor:
+    def __init__(self, loop: Loop, send: Callable[..., None], settings: Fields) -> None:
+        self.loop, self.send = loop, send
+        self.spill_room: int = settings["spill_room"]
+        self.limits = Limits(settings["memory"], settings["processes"], settings["cpus"])
+        self.commands: dict[int, Command] = {}
+        """By exchange."""
+        self._env: dict[str, str] = settings["env"]
+        self._spares: bool = settings["spares"]
+        self._bash = find_bash(self._env.get("PATH", "")) or _no_bash()
+        self._tag = processes.FIRST_TAG
+        self._spare: Shell | None = None
+
+    def run(self, exchange: int, fields: Fields, payload: bytes) -> None:
+        """The payload is the command's text, then its stdin."""
+        os.stat(fields["cwd"] + "/.")
+        text = payload[: fields["text"]]
+        stdin = payload[fields["text"] :] if fields["stdin"] else None
+        if fields["argv"]:
+            text = os.fsencode("exec -- " + " ".join(map(quote, fields["argv"])))
+        if self._spare and (stdin is not None or fields["env"]):
+            self._drop_spare(kill=True)
+        shell, self._spare = self._spare or self._start_shell(fields["env"], stdin), None
+        shell.begin(text, fields["cwd"])
+        self.commands[exchange] = Command(self, exchange, shell, fields)
+        self.loop.later(_CALL_TICK, self._measure)
+
+    def prepare(self) -> None:
+        """Start the next call's shell, if it may wait."""
+        if self._spares and not self.commands and processes.none_left():
+            try:
+                self._spare = self._start_shell({}, None)
+            except OSError:
+                return  # the call that needs one will report why
+
+    def reap(self) -> None:
+        touched = []
+        while not processes.none_left():
+            child = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if child is None:
+                break
+            if self._spare and child.si_pid == self._spare.pid:
+                self._drop_spare(kill=False)
+                continue
+            owner = self._owner(child.si_pid)
+            os.waitpid(child.si_pid, 0)
+            if owner:
+                owner.reaped(child.si_pid, child.si_status + (0 if child.si_code == os.CLD_EXITED else 128))
+                touched.append((owner, child.si_status))
+        if measure := self.limits.hit():
+            self._blame(measure, [owner for owner, status in touched if status in (_SIGKILL, 128 + _SIGKILL)])
+        for command in list(self.commands.values()):
+            if command.exchange in self.commands:
+                command.finish_if_over()
+
+    def processes_of(self, command: Command) -> list[int]:
+        """Its own, and any that have shed their tag."""
+        if processes.none_left():
+            return []
+        others = {other.tag for other in self.commands.values() if other is not command}
+        pids = [pid for tag, pids in processes.census().items() if tag not in others for pid in pids]
+        return pids if pids or others else [-1]
+
+    def kill(self, command: Command, signal: int) -> None:
+        """With no other command to spare, one `kill(-1)` leaves no moment to fork in."""
+        processes.send(signal, [-1] if len(self.commands) == 1 else [-command.pid, *self.processes_of(command)])
+
+    def writes_most(self, command: Command, least: int) -> bool:
+        written = {tag: processes.written(pids) for tag, pids in processes.census().items()}
+        return written.get(command.tag, 0) >= max([least, *written.values()])
+
+    def forget(self, command: Command) -> None:
+        del self.commands[command.exchange]
+        if not self.commands:
+            self.loop.never(self._measure)
+            self.prepare()
+
+    def _start_shell(self, env: dict[str, str], stdin: bytes | None) -> Shell:
+        self._tag += 1
+        shell = Shell(self.loop, self._bash, {**self._env, **env}, self._tag, stdin)
+        self.limits.prefer_as_victim(shell.pid)
+        return shell
+
+    def _drop_spare(self, kill: bool) -> None:
+        spare, self._spare = self._spare, None
+        if spare:
+            if kill:
+                os.kill(spare.pid, _SIGKILL)
+            os.waitpid(spare.pid, 0)
+            spare.end()
+            os.close(spare.stdout)
+            os.close(spare.stderr)
+
+    def _owner(self, pid: int) -> Command | None:
+        for command in self.commands.values():
+            if command.pid == pid:
+                return command
+        tag = processes.tag_of(pid)
+        return next((command for command in self.commands.values() if command.tag == tag), None)
+
+    def _measure(self) -> None:
+        began = monotonic()
+        found = processes.census()
+        tags = [command.tag for command in self.commands.values()]
+        owned = {tag: found.pop(tag, []) for tag in tags}
+        owned[max(tags)] += [pid for pids in found.values() for pid in pids]
+        if measure := self.limits.exceeded(owned):
+            self._blame(measure, [])
+        if self.commands:
+            tick = _JOB_TICK if all(command.is_job for command in self.commands.values()) else _CALL_TICK
+            self.loop.later(min(max(tick, 30 * (monotonic() - began)), 0.5), self._measure)
+
+    def _blame(self, measure: str, killed: list[Command]) -> None:
+        suspects = (measure == "memory" and killed) or self.commands.values()
+        if suspects:
+            max(suspects, key=lambda command: self.limits.share(measure, command.tag)).end(measure, gently=False)
+
+
+def _no_bash() -> str:
+    raise OSError(errno.ENOENT, "bash is not installed")

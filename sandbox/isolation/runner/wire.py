@@ -1,0 +1,78 @@
+"""The frames on a lane's stream, the same in both directions: an exchange's number, JSON fields, and raw bytes.
+
+The host opens an exchange with a frame that has an `op`, under a number that it never uses again. Later frames of that
+number belong to the same exchange, so any number of calls, jobs and byte channels share the stream.
+"""
+
+from __future__ import annotations
+
+import _json
+import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Fields = dict[str, Any]
+    Frame = tuple[int, Fields, bytes, int]
+    """The last is its size on the wire."""
+
+MAX_FRAME = 256 << 20
+WINDOW = 256 << 10
+"""Bytes that one exchange may stream before the other side acknowledges them."""
+
+_HEADER = struct.Struct("<QII")
+
+
+class _Dialect:
+    """Settings for the C half of `json`. The Python half imports `re`, which would double a lane's start."""
+
+    strict = True
+    object_hook = object_pairs_hook = None
+    parse_float = parse_constant = float
+    parse_int = int
+
+
+_dialect: Any = _Dialect
+_scan = _json.make_scanner(_dialect)
+_dump = _json.make_encoder(None, dict, _json.encode_basestring_ascii, None, ":", ",", False, False, True)
+
+
+def encode(exchange: int, fields: Fields, payload: bytes = b"") -> bytes:
+    text = "".join(_dump(fields, 0)).encode()
+    if len(text) + len(payload) > MAX_FRAME:
+        raise OSError(27, f"More than {MAX_FRAME >> 20} MiB at once")
+    return _HEADER.pack(exchange, len(text), len(payload)) + text + payload
+
+
+class Decoder:
+    """Turns bytes, however they were split, back into frames. Anything else raises `ValueError`."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Frame]:
+        buffer, frames = self._buffer, []
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            exchange, text_size, payload_size = _HEADER.unpack_from(buffer)
+            if text_size + payload_size > MAX_FRAME:
+                raise ValueError("a frame is too long")
+            middle = _HEADER.size + text_size
+            end = middle + payload_size
+            if len(buffer) < end:
+                break
+            fields, payload = _parse(buffer[_HEADER.size : middle]), bytes(memoryview(buffer)[middle:end])
+            frames.append((exchange, fields, payload, end))
+            del buffer[:end]
+        return frames
+
+
+def _parse(text: bytearray) -> Fields:
+    try:
+        fields, _ = _scan(text.decode(), 0)
+    except Exception as error:
+        raise ValueError("a frame's fields are not JSON") from error
+    if not isinstance(fields, dict):
+        raise ValueError("a frame's fields are not an object")
+    return fields
