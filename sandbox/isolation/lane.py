@@ -36,6 +36,7 @@ MAX_KEEP = 100 << 20
 _START_PATIENCE = 60.0
 _FILE_PATIENCE = 120.0
 _TICK = 0.1
+_CLOSED = "it was closed"
 _MOST_SAVED = 256 << 20
 
 
@@ -122,14 +123,18 @@ class LiveLane:
 
         return Channel(self._stream, {"op": "connect", "address": address})
 
+    def hang_up(self) -> None:
+        """Let the lane begin to end, without waiting for it."""
+        self._stream.fail(_CLOSED)
+
     def close(self) -> None:
         """Returns once every process of the lane is dead."""
         with self._closing:
             if not self._closed:
-                self._closed, patience = True, 0 if self._stream.failure else 3
-                self._stream.fail("it was closed")
+                self._closed = True
+                self.hang_up()
                 self._stream.close()
-                self._connection.dispose(patience)
+                self._connection.dispose(patience=3 if self._stream.failure == _CLOSED else 0)
 
     def follow_job(self, exchange: Exchange) -> Finished:
         """Wait for a job's end, holding it to the scratch limit. Its last output is in `stdout`."""

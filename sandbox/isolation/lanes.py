@@ -1,0 +1,280 @@
+"""One sandbox's lanes: started when first needed, kept warm, and replaced when their plan changes or they die."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import SandboxError, SetupError
+from sandbox.isolation import backends, host
+from sandbox.isolation.guard import Guard, Observation
+from sandbox.isolation.jobs import JobTable
+from sandbox.isolation.lane import LiveLane
+from sandbox.isolation.plan import Plan
+from sandbox.isolation.scratch import Scratch
+from sandbox.model import NO_ACCESS, Access, Lane, Limits
+from sandbox.tools.runner import Finished, Job, Process
+
+if TYPE_CHECKING:
+    from sandbox.isolation.backends.base import Backend
+    from sandbox.policy import Policy
+
+_CLOSED = "This sandbox is closed. Make a new one."
+
+
+@dataclass(slots=True)
+class _Tenure:
+    """What keeps a lane open: being the warm one, a call in flight, or a job."""
+
+    kind: Lane
+    base: Plan
+    """The warm lane's plan at the time. A one-off lane is out of date once that changes."""
+    visits: int = 0
+
+
+class Lanes:
+    """Making one starts nothing. Every method is thread-safe."""
+
+    def __init__(self, workspace: str, policy: Policy, backend: str = "auto") -> None:
+        backends.check_name(backend)
+        self.workspace, self.policy = workspace, policy
+        self._notes: deque[str] = deque(maxlen=20)
+        self.jobs = JobTable(self._close_if_unused, self._notes.append)
+        self._wanted = backend
+        self._chosen: Backend | None = None
+        self._no_preview: tuple[str | None] | None = None
+        self._parts: tuple[Scratch, Guard] | None = None
+        self._lock = threading.RLock()
+        self._starting = {Lane.READ: threading.Lock(), Lane.WRITE: threading.Lock()}
+        self._warm: dict[Lane, LiveLane] = {}
+        self._open: dict[LiveLane, _Tenure] = {}
+        self._closers: list[threading.Thread] = []
+        self._closed = False
+
+    @property
+    def guard(self) -> Guard:
+        return (self._parts or self._set_up())[1]
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use. Raises `SetupError` if there is none."""
+        return self._backend().name
+
+    @property
+    def view_marks(self) -> str:
+        return self._backend().view_marks
+
+    def use(self, policy: Policy) -> None:
+        with self._lock:
+            self.policy = policy
+            if self._parts:
+                self.guard.use(policy)
+
+    def can_preview(self) -> bool:
+        return self.why_no_preview() is None
+
+    def why_no_preview(self) -> str | None:
+        """Why this machine cannot make a view of this workspace, if it cannot. Starts no lane."""
+        if self._no_preview is None:
+            try:
+                backend = self._backend()
+            except SetupError as error:
+                return str(error)
+            self._no_preview = (backend.why_no_view() or host.why_no_view(self.workspace, backend.view_marks),)
+        return self._no_preview[0]
+
+    def visit(self, lane: Lane, access: Access = NO_ACCESS) -> Visit:
+        """One call's use of the read or the write lane, as a context manager."""
+        return Visit(self, lane, access)
+
+    def launch(self, plan: Plan) -> LiveLane:
+        """A lane that the caller must close. No process in it outlives its call."""
+        return self._start(plan, None, private=False)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            lanes, self._warm, self._open = list(self._open), {}, {}
+        for lane in lanes:
+            lane.hang_up()
+        for lane in lanes:
+            lane.close()
+        for closer in self._closers:
+            closer.join()
+        if self._parts:
+            self._parts[1].close()
+            self._parts[0].close()
+
+    def _backend(self) -> Backend:
+        if self._chosen is None:
+            with self._lock:
+                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
+        return self._chosen
+
+    def _set_up(self) -> tuple[Scratch, Guard]:
+        with self._lock:
+            if self._closed:
+                raise SandboxError(_CLOSED)
+            if self._parts is None:
+                scratch = Scratch()
+                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path, self.jobs.any_running)
+            return self._parts
+
+    def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
+        return LiveLane(self._backend(), plan, self.policy.limits, self._set_up()[0], jobs, private)
+
+    def _enter(self, kind: Lane, access: Access) -> LiveLane:
+        """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
+        if self.jobs.any_running():
+            self._stop_jobs_under_old_plans()
+        private = bool(access.env or access.files or access.ports or access.ssh_agent)
+        with self._starting[kind]:
+            base = self.guard.plan(kind)
+            if access is NO_ACCESS or not (private or self.guard.plan(kind, access) != base):
+                return self._enter_warm(kind, base)
+        return self._open_lane(kind, access, private)
+
+    def _enter_warm(self, kind: Lane, plan: Plan) -> LiveLane:
+        with self._lock:
+            lane = self._warm.get(kind)
+            if lane and self._is_current(lane, plan) and lane.alive:
+                self._open[lane].visits += 1
+                return lane
+            self._warm.pop(kind, None)
+        if lane:
+            self._stop_jobs(lane)
+            self._close_if_unused(lane)
+        lane = self._open_lane(kind, NO_ACCESS, private=False)
+        with self._lock:
+            if not self._closed:
+                self._warm[kind] = lane
+        return lane
+
+    def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
+        jobs = self.jobs if kind is Lane.WRITE else None
+        base, plan = self.guard.plan(kind), self.guard.plan(kind, access)
+        try:
+            lane = self._start(plan, jobs, private)
+        except SetupError:  # the host may have deleted something that the plan mounts. Nothing has run yet.
+            base, newer = self.guard.plan(kind), self.guard.plan(kind, access)
+            if newer == plan:
+                raise
+            lane = self._start(newer, jobs, private)
+        with self._lock:
+            if not self._closed:
+                self._open[lane] = _Tenure(kind, lane.plan if access is NO_ACCESS else base, visits=1)
+                return lane
+        lane.close()
+        raise SandboxError(_CLOSED)
+
+    def _leave(self, lane: LiveLane) -> None:
+        with self._lock:
+            if tenure := self._open.get(lane):
+                tenure.visits -= 1
+                self._close_if_unused(lane)
+
+    def _is_current(self, lane: LiveLane, plan: Plan) -> bool:
+        tenure, limits = self._open[lane], self.policy.limits
+        if tenure.base is not plan:
+            if tenure.base != plan:
+                return False
+            tenure.base = plan
+        return lane.limits is limits or _enforced(lane.limits) == _enforced(limits)
+
+    def _stop_jobs_under_old_plans(self) -> None:
+        """Before a call in any lane, because a job could copy a newly hidden file to the shared /tmp."""
+        plan = self.guard.plan(Lane.WRITE)
+        with self._lock:
+            writers = [lane for lane, tenure in self._open.items() if tenure.kind is Lane.WRITE]
+            stale = [lane for lane in writers if not self._is_current(lane, plan)]
+        for lane in stale:
+            self._stop_jobs(lane)
+
+    def _stop_jobs(self, lane: LiveLane) -> None:
+        jobs = self.jobs.running_in(lane)
+        planned = lane.alive
+        self.jobs.stop_all(jobs)
+        if jobs and planned:
+            new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
+            why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
+            which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
+            self._notes.append(
+                f"Background {which} stopped, because {why} and the write lane had to be replaced. "
+                "Start again whatever you still need."
+            )
+
+    def _close_if_unused(self, lane: LiveLane) -> None:
+        """Nothing runs in it any more, so nobody needs to wait for the backend to finish."""
+        with self._lock:
+            tenure = self._open.get(lane)
+            if not tenure or tenure.visits or self._warm.get(tenure.kind) is lane or self.jobs.running_in(lane):
+                return
+            del self._open[lane]
+            closer = threading.Thread(target=lane.close, name="sandbox-close", daemon=True)
+            closer.start()
+            self._closers = [*filter(threading.Thread.is_alive, self._closers), closer]
+
+    def take_notes(self) -> tuple[str, ...]:
+        """What happened between calls, which the next result must say."""
+        notes = self._parts[1].take_notes() if self._parts else ()
+        with self._lock:
+            while self._notes:
+                notes += (self._notes.popleft(),)
+        return notes
+
+
+class Visit:
+    """A `Runner` that enters its lane when first used. `notes` and `touched` are filled in when the block ends."""
+
+    def __init__(self, lanes: Lanes, kind: Lane, access: Access) -> None:
+        self.notes: tuple[str, ...] = ()
+        self.touched: tuple[str, ...] | None = None
+        self._lanes, self._kind, self._access = lanes, kind, access
+        self._lane: LiveLane | None = None
+        self._observing: tuple[AbstractContextManager[Observation], Observation] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def lane(self) -> LiveLane:
+        """The running lane, for its byte channels."""
+        with self._lock:
+            if self._lane is None:
+                if self._kind is Lane.WRITE and not self._observing:
+                    observer = self._lanes.guard.observe(self._access)
+                    self._observing = observer, observer.__enter__()
+                self._lane = self._lanes._enter(self._kind, self._access)
+            return self._lane
+
+    def run(self, process: Process) -> Finished:
+        return self.lane.run(process)
+
+    def start(self, process: Process) -> Job:
+        return self.lane.start(process)
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self.lane.request(op, fields, payload)
+
+    def __enter__(self) -> Visit:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._lane:
+            self._lanes._leave(self._lane)
+        if self._observing:
+            observer, seen = self._observing
+            observer.__exit__(None, None, None)
+            self.notes, self.touched = tuple(seen.notes), seen.touched
+        if error is None:  # otherwise no result carries them, and they wait for the next
+            self.notes += self._lanes.take_notes()
+
+
+def _enforced(limits: Limits) -> tuple[float, ...]:
+    """The limits that a lane is given at its start."""
+    return limits.memory, limits.cpus, limits.processes, limits.scratch
