@@ -124,7 +124,7 @@ class Lanes:
                 raise SandboxError(_CLOSED)
             if self._parts is None:
                 scratch = Scratch()
-                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path, self.jobs.any_running)
+                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path)
             return self._parts
 
     def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
@@ -203,7 +203,7 @@ class Lanes:
         self.jobs.stop_all(jobs)
         if jobs and planned:
             new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
-            why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
+            why = "the policy's limits changed" if new_limits else "its mounts changed"
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(
                 f"Background {which} stopped, because {why} and the write lane had to be replaced. "
@@ -223,7 +223,7 @@ class Lanes:
 
     def take_notes(self) -> tuple[str, ...]:
         """What happened between calls, which the next result must say."""
-        notes = self._parts[1].take_notes() if self._parts else ()
+        notes: tuple[str, ...] = ()
         with self._lock:
             while self._notes:
                 notes += (self._notes.popleft(),)

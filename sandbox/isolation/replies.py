@@ -38,7 +38,9 @@ def finished(reply: Reply, keep: int) -> Finished:
         raise ValueError("the exit code is out of range")
     if cwd is not None and (not cwd.startswith("/") or "\0" in cwd or len(cwd) > 4096):
         cwd = None  # the command itself can write this
-    return Finished(Ending(field(fields, "result", str)), exit_code, stdout, stderr, cwd, None, field(fields, "killed", int))
+    return Finished(
+        Ending(field(fields, "result", str)), exit_code, stdout, stderr, cwd, None, field(fields, "killed", int)
+    )
 
 
 def captures(reply: Reply, keep: int) -> list[Captured]:

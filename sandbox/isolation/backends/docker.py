@@ -59,7 +59,7 @@ class Docker(Backend):
             try:
                 wanted = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
                 attached: Any = client.attach_socket(container, params=wanted)
-                with closing(attached._response), closing(attached):
+                with closing(attached._response):
                     sock = socket.socket(fileno=os.dup(attached.fileno()))
                 try:
                     client.start(container)
@@ -175,7 +175,7 @@ def _client(target: engine.Engine, purpose: str) -> Iterator[APIClient]:
         raise SetupError(f"Docker could not {purpose}: {cause}. `sandbox doctor` checks the machine.") from error
 
 
-def _create(client: APIClient, config: dict[str, Any], plan: Plan) -> str:
+def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
     from docker.errors import NotFound
 
     name = f"sandbox-{config['Labels'][OWNER_LABEL]}-{os.urandom(3).hex()}"
