@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import sqlite3
 import sys
 import threading
@@ -14,9 +13,9 @@ from sandbox.audit import records, store
 from sandbox.audit.presence import Presence
 from sandbox.audit.redact import Redactor
 from sandbox.audit.store import Record
+from sandbox.audit.whereabouts import Whereabouts
 from sandbox.errors import AuditError
 from sandbox.model import Call, Origin, Result, Status, Verdict
-from sandbox.repository import Repository
 
 if TYPE_CHECKING:
     from sandbox.approval import Answer
@@ -44,8 +43,7 @@ class AuditLog:
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
         self._writer = os.urandom(6).hex()
-        self._where = {"workspace": workspace, **whoami(), "writer": self._writer}
-        self._repository = Repository(workspace)
+        self._where = Whereabouts(workspace)
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._path = ""
@@ -57,8 +55,8 @@ class AuditLog:
         """Put a call on record before it runs: on disk, if `durable`. An invalid call has no verdict."""
         clean = Redactor()
         record = records.call(call, verdict, self.workspace, clean)
-        record |= self._where
-        record["repository"], record["branch"] = self._repository.root, self._repository.branch()
+        record |= self._where.now()
+        record["writer"] = self._writer
         self._running[call.id] = begun = _Begun(self._append(record, policy=policy), clean, verdict)
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
@@ -192,12 +190,3 @@ def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
     name = store.link(policy.digest, text.encode())
     db.execute("INSERT INTO policies VALUES (?, ?, ?)", (name, policy.digest, text))
     return name
-
-
-def whoami() -> Record:
-    """The environment has no say in it."""
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = f"uid {os.getuid()}"
-    return {"user": user, "machine": os.uname().nodename}

@@ -7,6 +7,7 @@ from datetime import date, datetime, time, timedelta
 from sandbox.errors import AuditError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+_DAYS_BACK = {"today": 0, "yesterday": 1}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) ?([smhdwy])")
 
 
@@ -17,7 +18,7 @@ def moment(text: str, end: bool = False) -> datetime:
         if re.fullmatch(f"(?:{_SPAN.pattern} ?)+", text):
             back = sum(float(count) * _UNITS[unit] for count, unit in _SPAN.findall(text))
             return datetime.now().astimezone() - timedelta(seconds=back)
-        found, period = _iso(text) or _in_words(text)
+        found, period = _common(text) or _in_words(text)
         if period != "time":
             day = found.date()
             if period == "day":
@@ -31,8 +32,10 @@ def moment(text: str, end: bool = False) -> datetime:
     raise AuditError(f"Cannot read {text[:100]!r} as a time. Try 2h, 3d, yesterday, 'Dec 24' or '2026-12-24 18:00'.")
 
 
-def _iso(text: str) -> tuple[datetime, str] | None:
-    """What programs write needs no parser that takes longer to load than the query takes to run."""
+def _common(text: str) -> tuple[datetime, str] | None:
+    """The usual forms are spared a parser that takes longer to load than the query takes to run."""
+    if text.lower() in _DAYS_BACK:
+        return datetime.now() - timedelta(days=_DAYS_BACK[text.lower()]), "day"
     with suppress(ValueError):
         return datetime.fromisoformat(text), "day" if len(text) <= 10 else "time"
     return None

@@ -15,9 +15,9 @@ from pathlib import Path
 from sandbox.audit import store
 from sandbox.audit.entry import RUNNING
 from sandbox.audit.filters import Filter
-from sandbox.audit.log import whoami
 from sandbox.audit.reader import Log
 from sandbox.audit.verify import Anchor
+from sandbox.audit.whereabouts import whoami
 from sandbox.errors import AuditError
 from sandbox.model import Status
 

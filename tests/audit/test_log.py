@@ -53,12 +53,12 @@ def test_a_call_is_recorded_with_who_what_why_and_outcome(workspace, scribes):
 
     (entry,) = scribe.entries()
     expected = {
-        **{"id": call, "tool": "bash", "args": {"command": "npm publish"}, "effect": "mutating", "action": "ask"},
-        **{"rule": "bash: npm publish", "rule_file": "/etc/policy.yaml", "rule_line": 7, "lane": "write"},
-        **{"approved_by": "user", "approval_channel": "terminal", "approval_seconds": 2.5, "status": "error"},
-        **{"exit_code": 3, "duration": 1.25, "changed_paths": ["dist/a.tgz"], "hosts": ["example.com"]},
-        **{"output_bytes": 3, "output_sha256": hashlib.sha256("é\n".encode()).hexdigest(), "output_excerpt": "é\n"},
-        **{"repository": str(workspace), "branch": "topic", "run": "run-1", "agent": "builder", "via": "mcp"},
+        "id": call, "tool": "bash", "args": {"command": "npm publish"}, "effect": "mutating", "action": "ask",
+        "rule": "bash: npm publish", "rule_file": "/etc/policy.yaml", "rule_line": 7, "lane": "write",
+        "approved_by": "user", "approval_channel": "terminal", "approval_seconds": 2.5, "status": "error",
+        "exit_code": 3, "duration": 1.25, "changed_paths": ["dist/a.tgz"], "hosts": ["example.com"],
+        "output_bytes": 3, "output_sha256": hashlib.sha256("é\n".encode()).hexdigest(), "output_excerpt": "é\n",
+        "repository": str(workspace), "branch": "topic", "run": "run-1", "agent": "builder", "via": "mcp",
         "machine": os.uname().nodename,
     }
     assert {key: entry.json()[key] for key in expected} == expected
@@ -66,6 +66,14 @@ def test_a_call_is_recorded_with_who_what_why_and_outcome(workspace, scribes):
     assert abs(entry.time.timestamp() - time.time()) < 60
     with Log(scribe.path) as log:
         assert log.policy(entry.policy) == scribe.policy.text()
+
+
+def test_each_call_has_the_branch_of_its_own_moment(scribe):
+    git = ["git", "-C", scribe.workspace]
+    for step in (["--version"], ["init", "-qb", "one"], ["--version"], ["switch", "-qc", "second"]):
+        subprocess.run(git + step, check=True, capture_output=True)
+        scribe.call()
+    assert [entry.branch for entry in scribe.entries()] == [None, "one", "one", "second"]
 
 
 def test_the_rule_that_decided_on_a_previews_changes_is_the_rule_shown(scribe):
