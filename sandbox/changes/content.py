@@ -1,0 +1,91 @@
+"""The bytes of files. Holes cost nothing, and a function that is given a descriptor closes it."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+_BLOCK = 1 << 16
+_ZEROS = bytes(_BLOCK)
+
+
+def digest(source: int) -> str:
+    try:
+        size = os.fstat(source).st_size
+        return _digest(size, _blocks(source, size))
+    finally:
+        os.close(source)
+
+
+def digest_bytes(data: bytes) -> str:
+    blocks = ((offset, data[offset : offset + _BLOCK]) for offset in range(0, len(data), _BLOCK))
+    return _digest(len(data), (block for block in blocks if not _ZEROS.startswith(block[1])))
+
+
+def copy(source: int, target: str) -> tuple[int, str]:
+    """Copy to a new, private file. Returns the size and the digest of what was written."""
+    try:
+        size = os.fstat(source).st_size
+        fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            written = _digest(size, _writing(fd, _blocks(source, size)))
+            os.ftruncate(fd, size)
+        finally:
+            os.close(fd)
+        return size, written
+    finally:
+        os.close(source)
+
+
+def read(source: int, limit: int) -> bytes:
+    with open(source, "rb") as file:
+        return file.read(min(limit, os.fstat(source).st_size))
+
+
+def copy_attributes(source: str, target: str) -> None:
+    """Carry access lists and users' extended attributes over, where both sides have them."""
+    with suppress(OSError):
+        for name in os.listxattr(source, follow_symlinks=False):
+            if name.startswith(("user.", "system.posix_acl_")):
+                os.setxattr(target, name, os.getxattr(source, name, follow_symlinks=False), follow_symlinks=False)
+
+
+def saved(folder: str, path: str) -> str:
+    """Where the copy of a workspace path lies. Copies lie flat, whatever their names and depth."""
+    return f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def _blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
+    """The aligned blocks that hold anything but zeros."""
+    offset = 0
+    while offset < size:
+        block = os.pread(fd, min(_BLOCK, size - offset), offset)
+        if not _ZEROS.startswith(block):
+            yield offset, block
+            offset += _BLOCK
+            continue
+        try:
+            offset = os.lseek(fd, offset + _BLOCK, os.SEEK_DATA) // _BLOCK * _BLOCK
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return
+
+
+def _writing(fd: int, blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    for offset, block in blocks:
+        done = 0
+        while done < len(block):
+            done += os.pwrite(fd, block[done:], offset + done)
+        yield offset, block
+
+
+def _digest(size: int, blocks: Iterable[tuple[int, bytes]]) -> str:
+    state = hashlib.sha256(size.to_bytes(8))
+    for offset, block in blocks:
+        state.update(offset.to_bytes(8))
+        state.update(block)
+    return state.hexdigest()

@@ -1,0 +1,172 @@
+"""What is stored of a workspace's changes, in format 1.
+
+held/ID/                       waits for an answer
+done/TIME-BYTES-STATE-ID/      is `applied` or `undone`; TIME is in nanoseconds
+    record.json, after/, before/    the copies are named by `content.saved`
+direct, direct.old             a line for each call in the write lane: TIME ID CHANGED
+journal                        exists while the workspace is being changed
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sandbox import places, trees
+from sandbox.changes.entries import Entry, Retime, load_entries
+from sandbox.errors import ChangeError
+from sandbox.model import Change, ChangeKind
+from sandbox.text import visible
+
+VERSION = 1
+BEFORE, AFTER = "before", "after"
+APPLIED, UNDONE, DIRECT = "applied", "undone", "direct"
+MAX_RECORDS = 2000
+
+_RECORD = "record.json"
+_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
+_DONE = re.compile(r"(\d+)-(\d+)-(applied|undone)-(.+)")
+_DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
+_MAX_DIRECT = 1 << 19
+_CHANGE = ("path", "kind", "diff", "detail", "added", "removed", "folder", "protected", "points_outside")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    entries: tuple[Entry, ...]
+    retimes: tuple[Retime, ...]
+    changes: tuple[Change, ...]
+    digest: str
+    """Of all the above, and so of the new content too."""
+    size: int
+
+    @classmethod
+    def save(
+        cls, folder: Path, entries: tuple[Entry, ...], retimes: tuple[Retime, ...], changes: tuple[Change, ...]
+    ) -> Record:
+        rows = [[getattr(change, name) for name in _CHANGE] for change in changes]
+        data = json.dumps({"version": VERSION, "entries": entries, "retimes": retimes, "changes": rows}).encode()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / "part").write_bytes(data)
+        os.rename(folder / "part", folder / _RECORD)
+        return cls(entries, retimes, changes, hashlib.sha256(data).hexdigest(), len(data))
+
+    @classmethod
+    def load(cls, folder: Path) -> Record | None:
+        try:
+            data = (folder / _RECORD).read_bytes()
+            stored = json.loads(data)
+            check_version(stored, folder)
+            retimes = tuple(Retime(*row) for row in stored["retimes"])
+            changes = tuple(Change(path, ChangeKind(kind), *rest) for path, kind, *rest in stored["changes"])
+            return cls(load_entries(stored["entries"]), retimes, changes, hashlib.sha256(data).hexdigest(), len(data))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ChangeError(f"The record in {folder} cannot be read: {error}") from error
+
+
+def check_version(stored: Mapping[str, Any], place: Path) -> None:
+    if stored["version"] > VERSION:
+        raise ChangeError(f"{place} has format {stored['version']}, from a newer release. Upgrade sandbox to use it.")
+
+
+class Past(NamedTuple):
+    """A call that changed the workspace, or may have."""
+
+    time: int
+    size: int
+    state: str
+    id: str
+    changed: bool = True
+
+
+class History:
+    def __init__(self, workspace: str) -> None:
+        self.root = places.workspace_state_dir(workspace) / "changes"
+        for name in ("held", "done"):
+            (self.root / name).mkdir(parents=True, exist_ok=True)
+        self._direct = str(self.root / DIRECT)
+
+    def held(self, call_id: str) -> Path:
+        if not _ID.fullmatch(call_id):
+            raise ChangeError(f"{visible(call_id, one_line=True)!r} is not the id of a call.")
+        return self.root / "held" / call_id
+
+    def folder(self, past: Past) -> Path:
+        return self.root / "done" / f"{past.time}-{past.size}-{past.state}-{past.id}"
+
+    def record(self, past: Past) -> Record:
+        if past.state == DIRECT:
+            raise ChangeError(f"Call {past.id} ran in the write lane, where no copies are kept, so it has no diff.")
+        record = Record.load(self.folder(past))
+        if record is None:
+            raise ChangeError(f"The record of call {past.id} is gone.")
+        return record
+
+    def diff(self, call_id: str | None = None) -> tuple[str, tuple[Change, ...]]:
+        """The whole id and the changes of a call that is held or past. By default, the one that undo would take."""
+        if call_id and (record := Record.load(self.held(call_id))):
+            return call_id, record.changes
+        past = self.find(call_id)
+        return past.id, self.record(past).changes
+
+    def find(self, call_id: str | None) -> Past:
+        """By the start of its id. With none, the latest call whose changes stand."""
+        calls = self.done() + self._ran_directly()
+        if call_id is None:
+            if standing := [past for past in calls if past.changed and past.state != UNDONE]:
+                return max(standing)
+            raise ChangeError("No change to this workspace is on record, so there is nothing to undo.")
+        found = [past for past in calls if past.id == call_id] or [p for p in calls if p.id.startswith(call_id)]
+        shown = visible(call_id, one_line=True)
+        if not found or not call_id:
+            raise ChangeError(
+                f"No changes are on record for call {shown}. It changed nothing, belongs to another workspace, "
+                "or is past the policy's `undo` limits."
+            )
+        if len({past.id for past in found}) > 1:
+            raise ChangeError(f"More than one call's id starts with {shown}. Give more of it.")
+        return max(found, key=lambda past: (past.state != DIRECT, past.time))
+
+    def done(self) -> list[Past]:
+        """Oldest first."""
+        matches = map(_DONE.fullmatch, os.listdir(self.root / "done"))
+        return sorted(Past(int(match[1]), int(match[2]), match[3], match[4]) for match in matches if match)
+
+    def add_direct(self, call_id: str, changed: bool) -> None:
+        fd = os.open(self._direct, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(fd, f"{time.time_ns()} {call_id} {changed:d}\n".encode())
+            if os.lseek(fd, 0, os.SEEK_CUR) > _MAX_DIRECT:
+                os.rename(self._direct, self._direct + ".old")
+        finally:
+            os.close(fd)
+
+    def prune(self, size: int, age: float, expiry: float) -> int:
+        """Drop what is past its limit, oldest first, and return the bytes that are left to use."""
+        now = time.time_ns()
+        for folder in (self.root / "held").iterdir():
+            with suppress(FileNotFoundError):
+                if now - max(place.stat().st_mtime_ns for place in (folder, *folder.iterdir())) > expiry * 1e9:
+                    trees.remove(folder)
+        for rank, past in enumerate(reversed(self.done())):
+            size -= past.size
+            if (size < 0 and rank > 0) or rank >= MAX_RECORDS or now - past.time > age * 1e9:
+                trees.remove(self.folder(past))
+        return max(size, 0)
+
+    def _ran_directly(self) -> list[Past]:
+        text = ""
+        for name in (self._direct + ".old", self._direct):
+            with suppress(FileNotFoundError):
+                text += Path(name).read_text(errors="replace")
+        return [Past(int(at), 0, DIRECT, name, changed == "1") for at, name, changed in _DIRECT_LINE.findall(text)]

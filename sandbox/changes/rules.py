@@ -1,0 +1,58 @@
+"""What the policy says of the paths in a change."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from functools import cached_property
+
+from sandbox.changes.entries import is_folder, look
+from sandbox.policy import Policy, Scene, resolver
+from sandbox.repository import Repository
+from sandbox.text import visible
+from sandbox.trees import Tree, join
+
+_NAMED = 5
+
+
+class Rules:
+    """Paths are relative to the workspace."""
+
+    def __init__(self, workspace: str, policy: Policy) -> None:
+        self.workspace, self.policy = workspace, policy
+
+    @cached_property
+    def _scene(self) -> Scene:
+        home = os.path.realpath(os.path.expanduser("~"))
+        tracked = Repository(self.workspace).tracked
+        return Scene(self.workspace, self.workspace, home, True, resolver(self.workspace, home), tracked)
+
+    def hidden(self, path: str, folder: bool = False) -> bool:
+        return self.policy.hidden(f"{self.workspace}/{path}", self._scene, folder) is not None
+
+    def protected(self, path: str, folder: bool = False) -> bool:
+        return bool(path) and self.policy.protected(f"{self.workspace}/{path}", folder) is not None
+
+    def cache(self, path: str, folder: bool) -> bool:
+        """Whether a path is named like a cache. Nothing of git's own is."""
+        return self.policy.is_cache(path, folder) and not in_git(path)
+
+    def tracked(self, path: str) -> bool:
+        return self._scene.tracked(f"{self.workspace}/{path}")
+
+    def disposable(self, tree: Tree, path: str) -> bool:
+        """Whether what stands at a path is nothing but cache, so that it may go with its folder unlisted."""
+        folder = is_folder(look(tree, path))
+        if not self.cache(path, folder) or self.hidden(path, folder) or self.tracked(path):
+            return False
+        return not folder or all(self.disposable(tree, join(path, name)) for name in tree.names(path))
+
+
+def in_git(path: str) -> bool:
+    return "/.git/" in f"/{path}/"
+
+
+def named(paths: Collection[str]) -> str:
+    """A few paths for a message."""
+    shown = ", ".join(visible(path or ".", one_line=True) for path in sorted(paths)[:_NAMED])
+    return shown + (f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else "")

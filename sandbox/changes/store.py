@@ -1,0 +1,302 @@
+"""Holds, applies and takes back the changes of one workspace. Any number of threads and processes may share it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sandbox import trees
+from sandbox.changes import conflicts, content
+from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, Retime, is_file, look
+from sandbox.changes.records import AFTER, APPLIED, BEFORE, DIRECT, UNDONE, History, Past, Record
+from sandbox.changes.report import report
+from sandbox.changes.rules import Rules, named
+from sandbox.changes.scan import USE_DIRECT, Scan
+from sandbox.changes.transaction import Transaction
+from sandbox.changes.undo import Reversal
+from sandbox.errors import ChangeError, SandboxError
+from sandbox.model import Change
+from sandbox.text import size
+from sandbox.trees import Tree
+
+if TYPE_CHECKING:
+    from sandbox.isolation.views import ViewVisit
+    from sandbox.policy import Policy
+    from sandbox.tools.base import Draft
+
+_PRUNE_EVERY = 60.0
+_BLOCK = 4096
+_NOT_APPLIED = "Nothing was applied: {} changed in the workspace after the command started. Run it again."
+_NOT_UNDONE = "Nothing was undone: {} changed after that call, and the later work would be lost."
+
+
+@dataclass(frozen=True, slots=True)
+class Undone:
+    id: str
+    changes: tuple[Change, ...]
+    """What the undo itself changed."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """Changes that wait for an answer. They are a copy that no lane can reach, and they outlive the process."""
+
+    id: str
+    record: Record = field(repr=False)
+    store: Store = field(repr=False)
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return self.record.changes
+
+    @property
+    def digest(self) -> str:
+        """Of exactly what `apply` would do."""
+        return self.record.digest
+
+    def apply(self) -> tuple[str, ...]:
+        """Returns notes. After a `ChangeError` the workspace is as it was, and the changes are dropped."""
+        return self.store.apply(self)
+
+    def drop(self) -> None:
+        self.store.drop(self.id)
+
+
+class Store:
+    def __init__(self, workspace: str, policy: Policy) -> None:
+        self._workspace = workspace
+        self._rules = Rules(workspace, policy)
+        self._history = History(workspace)
+        self._journal = self._history.root / "journal"
+        self._room = 0
+        self._prune_at = 0.0
+
+    def use(self, policy: Policy) -> None:
+        if policy is not self._rules.policy:
+            self._rules, self._prune_at = Rules(self._workspace, policy), 0.0
+
+    def hold(self, call_id: str, visit: ViewVisit) -> Held | None:
+        """Take the changes out of a finished visit, and free its view. What is left out is added to `visit.notes`."""
+        folder = self._history.held(call_id)
+        record = None
+        try:
+            record = None if visit.overflowed else self._scan(visit, folder)
+        except OSError as error:
+            raise ChangeError(
+                f"The changes cannot be held ({_cause(error)}), and were dropped. {USE_DIRECT}"
+            ) from error
+        except ChangeError as error:
+            raise ChangeError(f"{error} The workspace is as it was.") from None
+        finally:
+            visit.release()
+            if record is None:
+                trees.remove(folder)
+        return record and Held(call_id, record, self)
+
+    def held(self, call_id: str) -> Held | None:
+        """None once they are applied, dropped or expired."""
+        self._prune()
+        record = Record.load(self._history.held(call_id))
+        return record and Held(call_id, record, self)
+
+    def drop(self, call_id: str) -> None:
+        with self._locked():
+            trees.remove(self._history.held(call_id))
+
+    def apply(self, held: Held) -> tuple[str, ...]:
+        folder, record = self._history.held(held.id), held.record
+        old = _weight(entry.before for entry in record.entries)
+        keep = old <= self._rules.policy.undo.size
+        with self._locked() as notes:
+            if not folder.exists():
+                raise ChangeError("These changes are no longer held: they were applied or dropped, or they expired.")
+            past = Past(time.time_ns(), record.size + old * keep, APPLIED, held.id)
+            try:
+                with self._transaction(folder, past, keep, notes) as transaction:
+                    self._carry_out(transaction, record.entries, record.retimes, folder / AFTER, _NOT_APPLIED)
+            except ChangeError:
+                trees.remove(folder)
+                raise
+        if not keep:
+            notes.append(f"This cannot be undone: it replaced {size(old)}, more than the policy's `undo.size`.")
+        self._spend(past.size)
+        return tuple(notes)
+
+    def remember(self, call_id: str, draft: Draft) -> None:
+        """Save what a file tool is about to replace."""
+        if not draft.path.startswith(self._workspace + "/"):
+            return
+        path, folder = draft.path[len(self._workspace) + 1 :], self._history.held(call_id)
+        try:
+            record = Record.save(folder, self._drafted(path, draft), (), (draft.change,))
+            used = record.size
+            if draft.before is not None and len(draft.before) <= self._rules.policy.undo.size:
+                (folder / BEFORE).mkdir()
+                used += Path(content.saved(str(folder / BEFORE), path)).write_bytes(draft.before)
+            folder.rename(self._history.folder(Past(time.time_ns(), used, APPLIED, call_id)))
+        except OSError as error:
+            trees.remove(folder)
+            raise ChangeError(f"Nothing was written, as no copy for undo can be saved ({_cause(error)}).") from error
+        self._spend(used)
+
+    def forget(self, call_id: str) -> None:
+        """The write that was remembered did not happen."""
+        for past in self._history.done():
+            if past.id == call_id:
+                trees.remove(self._history.folder(past))
+
+    def remember_direct(self, call_id: str, changed: bool = True) -> None:
+        """Note a call in the write lane. `changed` is false only if it is known to have changed nothing."""
+        with suppress(OSError):
+            self._history.add_direct(call_id, changed)
+
+    def undo(self, call_id: str | None = None) -> Undone:
+        """Take a call back: by default, the latest whose changes stand."""
+        self._prune()
+        rules = self._rules
+        with self._locked() as notes:
+            past = self._undoable(call_id)
+            record, folder = self._history.record(past), self._history.folder(past)
+            copies = folder / BEFORE
+            with self._transaction(folder, past._replace(state=UNDONE, size=record.size), False, notes) as transaction:
+                reversal = Reversal(transaction.tree, transaction.unlocked, str(copies), rules)
+                reversal.plan(record.entries)
+                _refuse(_NOT_UNDONE, reversal.later_work)
+                changes = report(reversal.entries, transaction.tree, str(copies), rules, {})
+                retimes = [retime._replace(before=retime.after, after=retime.before) for retime in record.retimes]
+                self._carry_out(transaction, reversal.entries, retimes, copies, _NOT_UNDONE)
+        if reversal.special:
+            notes.append(f"Sockets, FIFOs and devices cannot be brought back: {named(reversal.special)}.")
+        return Undone(past.id, changes, tuple(notes))
+
+    def diff(self, call_id: str | None = None) -> tuple[Change, ...]:
+        return self._history.diff(call_id)[1]
+
+    def recover(self) -> tuple[str, ...]:
+        """End what a dead process left half done, and return notes on it. With nothing to do, it costs one `stat`."""
+        notes: list[str] = []
+        if os.access(self._journal, os.F_OK):
+            with self._locked() as notes:
+                pass
+        self._spend(0)
+        return tuple(notes)
+
+    def _scan(self, visit: ViewVisit, folder: Path) -> Record | None:
+        rules, copies = self._rules, str(folder / AFTER)
+        with Tree(visit.upper, lambda *_: None) as upper, Tree(self._workspace) as host:
+            scan = Scan(upper, visit.marks, host, rules, copies)
+            scan.run(visit.root_mode)
+            visit.notes += scan.notes()
+            if not scan.entries:
+                return None
+            _refuse(_NOT_APPLIED, conflicts.during_run(scan.entries, host, rules, visit.started, visit.touched))
+            changes = report(scan.entries, host, copies, rules, scan.details)
+        return Record.save(folder, tuple(scan.entries), tuple(scan.retimes), changes)
+
+    def _drafted(self, path: str, draft: Draft) -> tuple[Entry, ...]:
+        with Tree(self._workspace) as host:
+            found = look(host, path)
+            missing = [folder for folder in trees.parents(path) if not found and not host.stat(folder)]
+        known = found if found and found.kind is Kind.FILE else Node(Kind.FILE, ANY_MODE)
+        before, after = (
+            None if data is None else known._replace(size=len(data), content=content.digest_bytes(data))
+            for data in (draft.before, draft.after)
+        )
+        folders = (Entry(folder, None, Node(Kind.FOLDER, ANY_MODE)) for folder in reversed(missing))
+        return (*folders, Entry(path, before, after))
+
+    def _undoable(self, call_id: str | None) -> Past:
+        past = self._history.find(call_id)
+        if past.state == UNDONE:
+            raise ChangeError(f"Call {past.id} has been undone already.")
+        if past.state == DIRECT:
+            earlier = [other.id for other in self._history.done() if other.state == APPLIED and call_id is None]
+            raise ChangeError(
+                f"Call {past.id} ran in the write lane, where no copies are kept, so it cannot be undone."
+                + (f" The latest call that can be is {earlier[-1]}: name it to undo that." if earlier else "")
+            )
+        return past
+
+    def _carry_out(
+        self, transaction: Transaction, entries: Sequence[Entry], retimes: Sequence[Retime], copies: Path, refusal: str
+    ) -> None:
+        rules, host = self._rules, transaction.tree
+        _refuse(refusal, conflicts.since_scan(entries, host, rules))
+        _refuse(refusal, conflicts.new_modes(entries, host, transaction.unlocked))
+
+        def check(group: Sequence[Entry]) -> None:
+            # Setting one name of a file aside moves the ctime of its other names.
+            _refuse(refusal, conflicts.since_scan(group, host, rules, by_ctime=False))
+
+        transaction.run(entries, retimes, str(copies), check)
+
+    @contextmanager
+    def _transaction(self, record: Path, outcome: Past, keep: bool, notes: list[str]) -> Iterator[Transaction]:
+        transaction = None
+        try:
+            committed = self._history.folder(outcome)
+            transaction = Transaction.begin(self._workspace, self._journal, record, committed, keep=keep)
+            yield transaction
+        except OSError as error:
+            raise ChangeError(f"Nothing was changed, as the changes cannot be written ({_cause(error)}).") from error
+        finally:
+            if transaction:
+                notes += self._end(transaction)[1]
+
+    @contextmanager
+    def _locked(self) -> Iterator[list[str]]:
+        """Keeps every other thread and process out, and first ends what a dead one began. Yields notes on that."""
+        fd = os.open(self._history.root, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            notes: list[str] = []
+            if transaction := Transaction.interrupted(self._workspace, self._journal):
+                committed, notes = self._end(transaction)
+                fate = "finished" if committed else "rolled back"
+                notes.insert(0, f"An earlier change to the workspace was interrupted, and has now been {fate}.")
+            yield notes
+        finally:
+            os.close(fd)
+
+    def _end(self, transaction: Transaction) -> tuple[bool, list[str]]:
+        try:
+            return transaction.end()
+        except OSError as error:
+            raise SandboxError(
+                f"A change to {self._workspace} is half made, and cannot be ended ({_cause(error)}). "
+                "Mend that, and the next call will finish it or roll it back."
+            ) from error
+
+    def _spend(self, used: int) -> None:
+        self._room -= used
+        if self._room < 0 or time.monotonic() >= self._prune_at:
+            self._prune()
+
+    def _prune(self) -> None:
+        policy = self._rules.policy
+        waiting = policy.approvals.timeout + policy.approvals.expiry
+        with self._locked():
+            self._room = self._history.prune(policy.undo.size, policy.undo.age, waiting)
+        self._prune_at = time.monotonic() + _PRUNE_EVERY
+
+
+def _refuse(message: str, paths: Iterable[str]) -> None:
+    if found := set(paths):
+        raise ChangeError(message.format(named(found)))
+
+
+def _weight(nodes: Iterable[Node | None]) -> int:
+    return sum(max(node.size, _BLOCK) for node in nodes if node and is_file(node))
+
+
+def _cause(error: OSError) -> str:
+    name = os.path.basename(error.filename) if isinstance(error.filename, str) else ""
+    plain = name and not name.startswith(".sandbox-") and not name.isdigit()
+    return f"{error.strerror}: {named([name])}" if plain else str(error.strerror or error)

@@ -1,0 +1,67 @@
+"""Works out the entries that take a call back, from what is in the workspace now."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+
+from sandbox.changes import content
+from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, is_folder, look, same_content
+from sandbox.changes.rules import Rules, named
+from sandbox.errors import ChangeError
+from sandbox.trees import Tree
+
+
+class Reversal:
+    def __init__(self, host: Tree, unlocked: Mapping[str, int], copies: str, rules: Rules) -> None:
+        self.entries: list[Entry] = []
+        self.later_work: list[str] = []
+        self.special: list[str] = []
+        """Sockets, FIFOs and devices, which cannot be brought back."""
+        self._host, self._unlocked, self._copies, self._rules = host, unlocked, copies, rules
+
+    def plan(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            path, before, after = entry
+            found = look(self._host, path)
+            if found and path in self._unlocked:
+                found = found._replace(mode=self._unlocked[path])
+            if before and before.kind is Kind.SPECIAL:
+                self.special.append(path)
+                before = None
+            if self._holds(entry, found, after):
+                if before and before.kind is Kind.FILE:
+                    before = self._saved(path, before)
+                    if found and found.kind is Kind.FILE and after:
+                        found = found._replace(content=after.content)
+                if found or before:
+                    self.entries.append(Entry(path, found, before))
+            elif not self._is_back(entry, found, before):
+                self.later_work.append(path)
+
+    def _holds(self, entry: Entry, found: Node | None, wanted: Node | None) -> bool:
+        if found and wanted and wanted.mode not in (found.mode, ANY_MODE) and (entry.in_place or not is_folder(found)):
+            return False
+        return same_content(self._host, entry.path, found, wanted)
+
+    def _is_back(self, entry: Entry, found: Node | None, before: Node | None) -> bool:
+        """Whether someone has put the path back already, or a program has made its cache anew."""
+        if found and before and not entry.after and self._rules.disposable(self._host, entry.path):
+            return True
+        if found and before and before.kind is Kind.FILE and not before.content:
+            copy = content.saved(self._copies, entry.path)
+            if not os.path.exists(copy):
+                return False
+            before = before._replace(content=content.digest(os.open(copy, os.O_RDONLY)))
+        return self._holds(entry, found, before)
+
+    def _saved(self, path: str, node: Node) -> Node:
+        try:
+            size = os.stat(content.saved(self._copies, path)).st_size
+        except FileNotFoundError:
+            raise ChangeError(
+                f"No copy of {named([path])} was kept, so the call cannot be undone. "
+                "What it replaced was larger than the policy's `undo.size`, or the disk was full."
+            ) from None
+        # A program that had the file open may have written on after it was set aside.
+        return node if size == node.size else node._replace(size=size, content="")
