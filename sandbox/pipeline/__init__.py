@@ -3,7 +3,8 @@
 call -> validate -> classify -> decide -> (preview) -> (approve) -> run or apply -> result
 """
 
+from sandbox.pipeline.batch import Asked
 from sandbox.pipeline.caller import Caller
-from sandbox.pipeline.entry import Asked, Pipeline
+from sandbox.pipeline.entry import Pipeline
 
 __all__ = ["Asked", "Caller", "Pipeline"]

@@ -88,7 +88,7 @@ class Runner(Protocol):
         """Start a job, and return at once. The timeout does not apply."""
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        """One file operation. `sandbox.tools.files.Files` is its typed face. An `OSError` in the lane is raised here."""
+        """One file operation, of which `tools.files.Files` is the typed face. The lane's `OSError` is raised here."""
 
 
 class Jobs(Protocol):
