@@ -9,7 +9,7 @@ from sandbox.errors import SetupError
 from sandbox.policy import trust, workspace_file
 from sandbox.policy.examples import require_examples
 from sandbox.policy.layers import Layer, Loader, fingerprint
-from sandbox.policy.reader import inline
+from sandbox.policy.writer import inline
 from sandbox.text import visible
 
 

@@ -3,11 +3,12 @@
 from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
 from sandbox.policy.paths import escape_pattern
 from sandbox.policy.policy import Policy
-from sandbox.policy.reader import dump_rules, read_rules
+from sandbox.policy.reader import read_rules
 from sandbox.policy.scene import Intent, Scene, resolver, within
 from sandbox.policy.schema import Rule
 from sandbox.policy.settings import ExtraMount
 from sandbox.policy.source import PolicySource
+from sandbox.policy.writer import dump_rules
 
 __all__ = [
     "SHIPPED",

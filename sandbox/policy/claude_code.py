@@ -15,6 +15,7 @@ from sandbox.policy import reader
 from sandbox.policy.dead_rules import unmatchable_words
 from sandbox.policy.paths import escape_pattern
 from sandbox.policy.schema import VERSION, Rule
+from sandbox.policy.writer import dump
 from sandbox.text import visible
 
 _RULE = re.compile(r"\s*([\w*.-]+)(?:\((.*)\))?\s*", re.DOTALL)
@@ -50,7 +51,7 @@ class Conversion:
     def text(self) -> str:
         sections = {str(action): [rule.data() for rule in rules] for action, rules in self.rules.items() if rules}
         notes = ["", "# Not carried over:", *(f"#   {item}" for item in self.left_out), ""] if self.left_out else []
-        return reader.dump({"version": VERSION, "extends": self.extends, **sections}) + "\n".join(notes)
+        return dump({"version": VERSION, "extends": self.extends, **sections}) + "\n".join(notes)
 
     def _add(self, action: Action, item: str) -> None:
         try:

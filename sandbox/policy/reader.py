@@ -44,16 +44,6 @@ _MODELS: dict[str, type[schema.Section]] = {
 _OTHER_NAMES = {"write": "edit", "command": "bash", "shell": "bash", "domain": "host", "block": "deny", "path": "read"}
 
 
-class _Dumper(yaml.SafeDumper):
-    """Spells out line breaks and whatever a terminal would act on."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, None if data.isprintable() else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
 class PolicyFile(NamedTuple):
     path: str
     document: Document
@@ -111,23 +101,6 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     """The allow rules of one file, such as the saved approvals. None if it does not exist."""
     content = read_bytes(os.fspath(path))
     return [] if content is None else list(parse(content, os.fspath(path)).document.allow)
-
-
-def dump(data: object) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
-
-
-def inline(value: object) -> str:
-    """A value as YAML on one line, quoted only where it must be."""
-    text = yaml.dump(
-        [value], Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES, default_flow_style=True
-    )
-    return text.strip()[1:-1]
-
-
-def dump_rules(rules: Iterable[Rule]) -> str:
-    """A whole policy file that allows these rules."""
-    return dump({"version": schema.VERSION, "allow": [rule.data() for rule in rules]})
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -63,24 +64,27 @@ def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
     users_home = home or host_home()
 
     def resolve(path: str) -> str:
-        if "\0" in path:
-            return os.path.normpath(path)
-        if not path.startswith(workspace + "/") or "/." in path or "//" in path or path.endswith("/"):
-            plain = "/" + os.path.normpath(path).lstrip("/")
-            return plain if _in_scratch(plain, workspace, users_home) else os.path.realpath(path)
-        return _resolve_below(workspace, path)
+        plain = "/" + os.path.normpath(path).lstrip("/")
+        if "\0" in path or _in_scratch(plain, workspace, users_home):
+            return plain
+        if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
+            return path
+        return os.path.realpath(path)
 
     return resolve
 
 
-def _resolve_below(folder: str, path: str) -> str:
-    """`realpath`, without looking again at the components of a folder that is already resolved."""
-    end = len(folder)
-    while end != -1:
-        end = path.find("/", end + 1)
-        if os.path.islink(path if end == -1 else path[:end]):
-            return os.path.realpath(path)
-    return path
+def _has_link(path: str, start: int) -> bool:
+    """Whether a component after `start` is a link. It is asked on every call, and costs a third of `realpath`."""
+    end = start
+    while end < len(path):
+        end = (path + "/").find("/", end + 1)
+        try:
+            if stat.S_ISLNK(os.lstat(path[:end]).st_mode):
+                return True
+        except OSError:
+            break
+    return False
 
 
 def _in_scratch(path: str, workspace: str, home: str) -> bool:

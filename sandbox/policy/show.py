@@ -9,9 +9,9 @@ from typing import Any
 from sandbox.policy import units
 from sandbox.policy.entries import BUILT_IN, Entry
 from sandbox.policy.layers import Layer
-from sandbox.policy.reader import dump, inline
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import SECTIONS, VERSION
+from sandbox.policy.writer import dump, inline
 from sandbox.text import visible
 
 _SIZES = ("memory", "scratch", "view", "size")

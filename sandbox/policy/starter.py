@@ -1,8 +1,8 @@
 """The file that `sandbox init` writes."""
 
-from sandbox.policy.reader import inline
 from sandbox.policy.schema import VERSION
 from sandbox.policy.survey import Survey
+from sandbox.policy.writer import inline
 from sandbox.text import visible
 
 _TEMPLATE = """\

@@ -141,7 +141,9 @@ def test_the_index_finds_exactly_the_rules_that_trying_each_one_finds(desk, sect
     programs = ["git", "rm", "tool", "./tool"]
     words = ["push", "run", "a", "ab", "a/b", "./a", "-f", "-rf", "--force", "--forc", "--name=a", "--name", "-n"]
     rules = {
-        " ".join([pick.choice([*programs, "t*", "*l", "*"]), *pick.sample([*words, "*", "a*", "*b"], pick.randint(1, 2))])
+        " ".join(
+            [pick.choice([*programs, "t*", "*l", "*"]), *pick.sample([*words, "*", "a*", "*b"], pick.randint(1, 2))]
+        )
         for _ in range(200)
     }
     book = desk.use(json.dumps({section: [{"bash": rule} for rule in sorted(rules)]})).policy.book

@@ -90,7 +90,13 @@ def test_read_only_denies_every_change_whatever_earlier_layers_allow(desk):
 
 def test_ci_denies_whatever_would_be_asked(desk):
     desk.use("{extends: ci, allow: [{edit: dist/**}], ask: [{bash: gh}]}")
-    verdicts = [desk.bash("gh pr list"), desk.bash("git commit"), desk.edit("a"), desk.edit(".envrc"), desk.read("/opt")]
+    verdicts = [
+        desk.bash("gh pr list"),
+        desk.bash("git commit"),
+        desk.edit("a"),
+        desk.edit(".envrc"),
+        desk.read("/opt"),
+    ]
     verdicts += [desk.changes("a"), desk.tool("send"), desk.policy.judge_host("example.com", 443)]
     assert all(verdict.action == "deny" and "never prompts" in verdict.reason for verdict in verdicts)
     assert not desk.policy.prompts

@@ -162,7 +162,13 @@ def test_grants_silence_the_prompts_of_defaults_and_never_those_of_rules(desk, s
     else:
         desk.source.allow_for_session(rules)
     host = desk.policy.judge_host
-    silenced = [desk.bash("git commit"), desk.edit("a"), host("example.com", 443), desk.read("/opt/a"), desk.tool("send")]
+    silenced = [
+        desk.bash("git commit"),
+        desk.edit("a"),
+        host("example.com", 443),
+        desk.read("/opt/a"),
+        desk.tool("send"),
+    ]
     assert {verdict.action for verdict in silenced} == {"allow"}
     kept = [desk.bash("git push"), desk.edit("db/a"), desk.edit(".envrc"), host("example.org", 443)]
     assert {verdict.action for verdict in kept} == {"ask"}
@@ -186,7 +192,9 @@ def test_env_passes_on_only_what_the_caller_has(desk):
 def test_the_merged_text_is_a_policy_that_judges_the_same_and_holds_no_value_of_the_host(desk, monkeypatch):
     monkeypatch.setenv("TOKEN", "marker-value")
     desk.layer("user", "env: [TOKEN]")
-    desk.layer("workspace", json.dumps({**LOOSENING, "exempt": [], "deny": [{"bash": "echo 'a\nb: #c'", "reason": "x\ny"}]}))
+    desk.layer(
+        "workspace", json.dumps({**LOOSENING, "exempt": [], "deny": [{"bash": "echo 'a\nb: #c'", "reason": "x\ny"}]})
+    )
     desk.trust()
     before, text = observed(desk), desk.policy.text()
     desk.layer("user", "").unlink()

@@ -67,7 +67,13 @@ def test_an_exception_belongs_to_its_own_rule(desk):
 @pytest.mark.parametrize(
     "name",
     [
-        *(".git/config", ".git/hooks/pre-commit", "lib/.git/config", ".git/modules/a/b/hooks/x", "vendor/a/.git/config"),
+        *(
+            ".git/config",
+            ".git/hooks/pre-commit",
+            "lib/.git/config",
+            ".git/modules/a/b/hooks/x",
+            "vendor/a/.git/config",
+        ),
         *(".sandbox/policy.yaml", ".envrc", "web/.envrc", ".mcp.json", ".vscode/tasks.json", ".claude/settings.json"),
         *(".codex/config.toml", ".gemini/settings.json"),
     ],
@@ -150,7 +156,9 @@ def test_patterns_mean_what_they_mean_to_git(desk, tmp_path):
     subprocess.run(["git", "init", "-q", desk.workspace], check=True)
     for _ in range(60):
         patterns = [
-            pick.choice(["", "", "/"]) + "/".join(pick.choices(pieces, k=pick.randint(1, 3))) + pick.choice(["", "", "/"])
+            pick.choice(["", "", "/"])
+            + "/".join(pick.choices(pieces, k=pick.randint(1, 3)))
+            + pick.choice(["", "", "/"])
             for _ in range(3)
         ]
         (desk.folder / ".gitignore").write_text("\n".join(patterns))

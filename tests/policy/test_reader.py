@@ -167,14 +167,25 @@ def test_what_is_no_readable_file_of_a_sane_size_is_refused(desk, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "dangling").symlink_to("gone")
     (tmp_path / "huge").write_bytes(b"#" * (reader.MAX_BYTES + 1))
-    causes = {"pipe": "regular file", "dangling": "nowhere", "huge": "at most 4 MiB", "home": "directory", "x": "no such"}
+    causes = {
+        "pipe": "regular file",
+        "dangling": "nowhere",
+        "huge": "at most 4 MiB",
+        "home": "directory",
+        "x": "no such",
+    }
     for name, cause in causes.items():
         with pytest.raises(PolicyError, match=cause):
             desk.choose(tmp_path / name).source.current()
 
 
 def test_rules_built_in_code_come_back_from_their_yaml(tmp_path):
-    rules = [Rule(bash="yes"), Rule(bash="echo 'a: b' #c\n"), Rule(edit="**", reason="\x1b"), Rule(host="*.example.com")]
+    rules = [
+        Rule(bash="yes"),
+        Rule(bash="echo 'a: b' #c\n"),
+        Rule(edit="**", reason="\x1b"),
+        Rule(host="*.example.com"),
+    ]
     (tmp_path / "rules.yaml").write_text(dump_rules(rules))
     assert read_rules(tmp_path / "rules.yaml") == rules
     assert read_rules(tmp_path / "absent.yaml") == []
