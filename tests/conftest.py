@@ -2,6 +2,8 @@
 
 import pytest
 
+from sandbox.service.launch import stop as stop_services
+
 BACKENDS = ("docker", "bubblewrap")
 
 
@@ -10,7 +12,8 @@ def private_state(tmp_path_factory, monkeypatch):
     root = tmp_path_factory.mktemp("xdg")
     for variable, name in (("XDG_STATE_HOME", "state"), ("XDG_CONFIG_HOME", "config"), ("XDG_CONFIG_DIRS", "system")):
         monkeypatch.setenv(variable, str(root / name))
-    return root
+    yield root
+    stop_services()
 
 
 @pytest.fixture(params=BACKENDS)

@@ -133,7 +133,8 @@ class Flight:
         if self._recorded:
             self._recorded = False
             try:
-                self._parts.audit.finish(result, self.step.touched if self.step else ())
+                step = self.step
+                self._parts.audit.finish(result, step.touched if step else (), step.verdict if step else None)
             except AuditError as error:
                 note = f"The outcome of this call could not be recorded. {error}"
                 result = replace(result, output=wording.with_notes(result.output, [note]), notes=(*result.notes, note))

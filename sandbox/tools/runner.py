@@ -41,7 +41,9 @@ class Captured:
     tail: bytes = b""
     size: int = 0
     file: str | None = None
-    """Where the lanes find the whole."""
+    """Where the lanes find it saved."""
+    saved: int = 0
+    """Bytes in `file`. Fewer than `size` if it holds only the start."""
 
 
 class Ending(StrEnum):

@@ -1,0 +1,168 @@
+import subprocess
+import sys
+
+import pytest
+
+from sandbox import Answer, Choice, Sandbox, SandboxError
+from sandbox.audit import AuditLog
+from sandbox.errors import AuditError
+
+
+def bash(box, command, **args):
+    return box.call("bash", {"command": command, **args})
+
+
+def test_a_read_runs_at_once_in_the_read_lane(open_box, person, workspace, backend):
+    (workspace / "a.txt").write_text("hello\n")
+    you = person(False)
+    result = bash(open_box(you, backend=backend), "cat a.txt | tr a-z A-Z")
+    assert (result.status, result.output, result.exit_code, result.lane) == ("ok", "HELLO\n", 0, "read")
+    assert you.asked == []
+
+
+def test_with_no_approver_a_write_is_denied_and_keeps_its_output(open_box, workspace, backend):
+    result = bash(open_box(backend=backend), "touch notes.txt; echo made")
+    assert (result.status, result.exit_code, result.applied) == ("denied", 0, False)
+    assert result.output.startswith("made\n")
+    assert "dropped" in result.output
+    assert list(workspace.iterdir()) == []
+
+
+def test_an_accepted_preview_is_applied_without_running_again(open_box, person, workspace, backend):
+    you = person(True)
+    box = open_box(you, backend=backend)
+    result = bash(box, "date +%N | tee stamp.txt")
+    assert (result.status, result.applied) == ("ok", True)
+    assert (workspace / "stamp.txt").read_text() == result.stdout
+    assert [(change.path, change.kind) for change in you.asked[0].changes] == [("stamp.txt", "created")]
+    assert box.undo().status == "ok"
+    assert list(workspace.iterdir()) == []
+
+
+def test_the_third_answer_runs_the_command_for_real(open_box, person, workspace):
+    result = bash(open_box(person(Choice.DIRECT)), "echo once >> log.txt")
+    assert (result.status, result.lane) == ("ok", "write")
+    assert (workspace / "log.txt").read_text() == "once\n"
+
+
+def test_a_denied_command_never_reaches_the_approver(open_box, person):
+    you = person(True)
+    result = bash(open_box(you), "sudo ls")
+    assert (result.status, result.exit_code, you.asked) == ("denied", None, [])
+    assert result.verdict.reason.rstrip(".") in result.output
+
+
+def test_the_model_gets_the_message_of_a_no(open_box, person):
+    result = bash(open_box(person(Answer("no", "Use the staging branch"))), "touch x", direct=True)
+    assert result.status == "denied"
+    assert "Use the staging branch." in result.output
+
+
+def test_a_denied_path_drops_all_of_a_previews_changes(open_box, person, workspace):
+    you = person(True)
+    box = open_box(you, "deny:\n  - edit: '*.lock'\n    reason: Use the package manager.\n")
+    result = bash(box, """python3 -c "open('ok.txt', 'w'); open('a.lock', 'w')" """)
+    assert (result.status, you.asked, list(workspace.iterdir())) == ("denied", [], [])
+    assert "Use the package manager." in result.output
+
+
+def test_no_rule_applies_a_preview_that_timed_out(open_box, workspace):
+    result = bash(open_box(rules="extends: accept-edits\n"), "touch half; sleep 30", timeout=1)
+    assert (result.status, result.applied, list(workspace.iterdir())) == ("timeout", False, [])
+
+
+def test_the_directory_carries_over_and_variables_do_not(open_box, workspace):
+    (workspace / "sub").mkdir()
+    box = open_box()
+    commands = ("cd sub; export KEEP=1", "set -euo pipefail; false", "exit 7", 'false; echo "alive $KEEP ${PWD##*/}"')
+    results = [bash(box, command) for command in commands]
+    assert [result.exit_code for result in results] == [0, 1, 7, 0]
+    assert results[-1].stdout == "alive  sub\n"
+
+
+def test_a_working_directory_that_has_gone_is_named_and_left(open_box, workspace):
+    (workspace / "sub").mkdir()
+    box = open_box()
+    bash(box, "cd sub")
+    (workspace / "sub").rmdir()
+    result = bash(box, "pwd")
+    assert result.stdout == f"{workspace}\n"
+    assert "is gone" in result.output
+
+
+def test_a_declined_command_does_not_move_the_directory(open_box, workspace):
+    box = open_box()
+    assert bash(box, "mkdir new && cd new").status == "denied"
+    assert box.cwd == str(workspace)
+
+
+@pytest.mark.parametrize(
+    ("tool", "args", "says"),
+    [
+        ("read_fil", {"path": "a"}, "Did you mean read_file?"),
+        ("Bash", {"command": "ls"}, "Did you mean bash?"),
+        (None, {}, "There is no tool named"),
+        ("bash", {}, "command is required"),
+        ("bash", {"comand": "ls"}, "Did you mean command?"),
+        ("bash", {"command": ["ls"]}, "command: Input should be a valid string"),
+        ("bash", {"command": "ls", "timeout": -1}, "timeout: Input should be greater than 0"),
+        ("bash", {"command": "ls\0"}, "NUL"),
+        ("bash", {"command": "  "}, "command is empty"),
+        ("bash", {"command": object()}, "command: Input should be a valid string"),
+        ("bash", {1: 2}, "Wrong arguments"),
+        ("bash", '{"command": "ls"', "not valid JSON"),
+        pytest.param("bash", "[" * 100_000, "not valid JSON", id="deep"),
+        ("bash", '["ls"]', "must be a JSON object"),
+    ],
+)
+def test_a_bad_call_is_an_error_that_the_model_can_correct(open_box, tool, args, says):
+    box = open_box()
+    result = box.call(tool, args)
+    assert (result.status, result.fault, result.verdict) == ("error", False, None)
+    assert says in result.output
+    assert box.check(tool, args).action == "deny"
+
+
+def test_null_stands_for_an_argument_left_out(open_box):
+    assert open_box().call("bash", '{"command": "echo hi", "timeout": null, "direct": null}').output == "hi\n"
+
+
+def test_a_call_that_cannot_be_recorded_does_not_run(open_box, person, workspace, monkeypatch):
+    def full(*_):
+        raise AuditError("The disk is full.")
+
+    box = open_box(person(True))
+    for step in ("sync", "approval", "begin"):
+        monkeypatch.setattr(AuditLog, step, full)
+        for tool, args in [
+            ("bash", {"command": "touch x"}),
+            ("bash", {"command": "touch x", "direct": True}),
+            ("write_file", {"path": "x", "content": "x"}),
+        ]:
+            result = box.call(tool, args)
+            assert (result.status, result.fault, list(workspace.iterdir())) == ("error", True, [])
+
+
+def test_a_policy_that_breaks_stops_calls_until_it_is_mended(open_box, tmp_path):
+    box = open_box(rules="deny:\n  - bash: date\n")
+    policy = tmp_path / "policy-0.yaml"
+    policy.write_text("denny: []\n")
+    result = bash(box, "date")
+    assert (result.status, result.fault) == ("error", True)
+    assert "denny" in result.output
+    policy.write_text("deny: []\n")
+    assert bash(box, "date").status == "ok"
+
+
+def test_a_missing_workspace_and_a_closed_sandbox_are_the_programs_errors(open_box, workspace):
+    with pytest.raises(SandboxError, match="does not exist"):
+        Sandbox(workspace / "nowhere")
+    box = open_box()
+    box.close()
+    with pytest.raises(SandboxError, match="closed"):
+        bash(box, "true")
+
+
+def test_importing_the_package_loads_nothing_else():
+    code = "import sys; before = set(sys.modules); import sandbox; print(set(sys.modules) - before)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'sandbox'}\n"
