@@ -22,6 +22,7 @@ from sandbox.shell.syntax import (
     Budget,
     Kind,
     Leaf,
+    RawRedirect,
     RawWord,
     Text,
     TooBig,
@@ -38,6 +39,8 @@ _INERT_SETTINGS = re.compile(r"(?:GIT_|GH_|MAN)?PAGER=(?:cat|)|GIT_(?:SEQUENCE_)
 """Variables that name a program, set to one that does nothing."""
 
 Span = tuple[int, int]
+Redirection = tuple[str, str, Word]
+"""A descriptor, an operator and a target."""
 
 
 def analyse(text: str, cwd: str, home: str, workspace: str | None = None) -> Script:
@@ -182,9 +185,7 @@ class _Walk:
         if leaf.kind is Kind.WORDS:
             return
         words = self._words(leaf) if leaf.kind is Kind.COMMAND else ()
-        redirects = [
-            (redirect.operator, self._target(redirect.operator, redirect.target)) for redirect in leaf.redirects
-        ]
+        redirects = [self._redirect(redirect) for redirect in leaf.redirects]
         if words:
             self._run(words, text, leaf.assignments, redirects)
             return
@@ -202,11 +203,10 @@ class _Walk:
     def _side_effects(self, leaf: Leaf, text: str) -> None:
         """Walk what expanding a leaf's words sets off. Arithmetic that may do harm is listed as a command."""
         finding = Finding()
-        state = self.state
-        for name, _ in leaf.assignments[: None if len(leaf.assignments) > 1 or leaf.redirects else 0]:
-            state = builtins.assign(name, "1", state, Finding(), self.expander)  # later ones see earlier ones
-        outer, self.state = self.state, state
-        span = self.span
+        outer, span = self.state, self.span
+        # A substitution in an assignment or a redirect may see the assignments before it.
+        for name, _ in leaf.assignments if leaf.redirects else leaf.assignments[:-1]:
+            self.state = builtins.assign(name, "1", self.state, Finding(), self.expander)
         for item in leaf.inner:
             if isinstance(item, Body):
                 self.budget.descend()
@@ -240,16 +240,16 @@ class _Walk:
             self.budget.problems.append(str(problem))
             return [self.expander.value(raw)._replace(known=False, many=True)]
 
-    def _target(self, operator: str, raw: RawWord) -> Word:
-        words = [self.expander.value(raw)] if operator in ("<<", "<<<") else self._expand(raw)
-        return words[0] if len(words) == 1 else self.expander.value(raw)
+    def _redirect(self, raw: RawRedirect) -> Redirection:
+        words = [] if raw.operator in ("<<", "<<<") else self._expand(raw.target)
+        return raw.descriptor, raw.operator, words[0] if len(words) == 1 else self.expander.value(raw.target)
 
     def _run(
         self,
         words: tuple[Word, ...],
         text: str,
         assignments: list[tuple[str, RawWord]],
-        redirects: list[tuple[str, Word]],
+        redirects: list[Redirection],
         *,
         in_project: bool = False,
     ) -> None:
@@ -268,9 +268,9 @@ class _Walk:
                 finding.wrapper = True
             finding.opaque = True
             finding.doubt(f"{name} is a function, if its definition ran")
-        after = self._builtin(words, finding)
+        after = self._builtin(words, finding, state)
         if finding.runs_input:
-            finding.inner += tuple(Inner(word) for operator, word in redirects if operator in ("<<", "<<<"))
+            finding.inner += tuple(Inner(word) for _, operator, word in redirects if operator in ("<<", "<<<"))
         if finding.inner and any(isinstance(inner.what, Word) and not inner.what.known for inner in finding.inner):
             finding.doubt("the script is known only at run time")
             finding.opaque = True
@@ -282,14 +282,14 @@ class _Walk:
             after, arrived = self.state if self.state is not state else before, None
         self.state, self.arrived = after, arrived
 
-    def _builtin(self, words: tuple[Word, ...], finding: Finding) -> State:
-        """The shell's state after these words."""
+    def _builtin(self, words: tuple[Word, ...], finding: Finding, own: State) -> State:
+        """The shell's state after these words. `own` has the variables that are set for them alone."""
         name, state = words[0].text, self.state
         self.arrived = None
         for word in finding.assigned:
             state = builtins.assign_word(word, state, finding, self.expander)
         if name in builtins.CHANGES_DIRECTORY:
-            moved = state.moved(builtins.destination(words, state, self.expander.home))
+            moved = state.moved(builtins.destination(words, own, self.expander.home))
             self.arrived = None if name in state.functions else moved
             return moved.or_else(state.others | {state.cwd})
         if name == "wait" and len(words) == 1:
@@ -331,14 +331,14 @@ class _Walk:
         text: str,
         program: str,
         finding: Finding,
-        redirects: list[tuple[str, Word]],
+        redirects: list[Redirection],
         state: State,
     ) -> None:
         if len(self.commands) >= 2 * MAX_COMMANDS:
             raise TooBig(f"it has more than {MAX_COMMANDS:,} commands")
         described: tuple[Redirect, ...] = ()
         if redirects:
-            described = tuple([placing.redirect(operator, target, finding) for operator, target in redirects])
+            described = tuple([placing.redirect(*redirect, finding) for redirect in redirects])
         self.commands.append(
             placing.command(words, text, self.span, program, finding, described, state, self.parent, self.surroundings)
         )

@@ -35,7 +35,8 @@ class Arguments:
         return [value for _, flag, value in self.flags if value and spelling in flag.spellings]
 
     def _read(self, words: Sequence[Word]) -> None:
-        index, ended, may_be_value = 1, False, False
+        index = start = 1
+        ended = may_be_value = False
         while index < len(words):
             word, row = words[index], self.row
             index += 1
@@ -55,7 +56,7 @@ class Arguments:
                     self.shifted |= may_be_value
                     self._value(flag, words[index])
                     index += 1
-                if row.takes_command and self.flags and "last" in self.flags[-1][1].traits:
+                if self.flags and "last" in self.flags[-1][1].traits:
                     self.command = tuple(words[index:])
                     return
                 may_be_value = len(self.unlisted) > unlisted and "=" not in text
@@ -67,15 +68,16 @@ class Arguments:
                     self.finding.subcommand = index - 1
                 if may_be_value:
                     self.finding.doubt(f"{row.name} {self.unlisted[-1]} may take a value")
-                if word.known and " " not in text and (child := rows.find(f"{row.name} {text}")):
-                    self.row, ended, may_be_value = child, False, False
+                is_plain = word.known and " " not in text and not (index > start + 1 and "git" in row.traits)
+                if is_plain and (child := rows.find(f"{row.name} {text}")):
+                    self.row, start, ended, may_be_value = child, index, False, False
                     self.finding.configured |= "configured" in row.traits
                     continue
             if row.takes_command and row.operands[len(self.operands)].role == "cmd":
                 self.command = tuple(words[index - 1 :])
                 return
             self.operands.append(word)
-            ended |= row.takes_command
+            ended |= row.takes_command or "ordered" in row.traits
             may_be_value = False
 
     def _run_time_word(self, word: Word, ended: bool) -> None:
@@ -97,10 +99,11 @@ class Arguments:
         self.flags.append((*flag, value))
         if not (row.has_harmful_flag or row.counts_operands):
             return
-        if value.many or (self.shifted and not value.known):
+        doubtful = self.shifted or "strict" not in row.traits  # one row can serve subcommands whose flags differ
+        if value.many or (doubtful and not value.known and value.could_be_flag):
             self.finding.doubt(f"{value.text} is known only at run time, and could be a flag of {row.name}")
-            self.finding.opaque |= row.takes_command
-        elif self.shifted and value.text.startswith("-"):
+            self.finding.opaque |= row.takes_command and value.many
+        elif doubtful and value.text.startswith("-"):
             self._suspect(value.text)
 
     def _suspect(self, text: str) -> None:

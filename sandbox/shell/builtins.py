@@ -14,6 +14,7 @@ from sandbox.shell.state import State
 from sandbox.shell.variables import is_evaluated_variable, is_steering_variable
 
 _PLAIN_ARITHMETIC = re.compile(r"(?:[\s\d+\-*/%()<>=!&|^~?:,;\"]|\$[?#$]|\$\{#\w+(?:\[[@*]\])?\}|0[xX][\da-fA-F]+)*+")
+_COMMAND_IN_SUBSCRIPT = re.compile(r"\w\[[^\]]{0,200}(?:\$\(|`)")
 _DECLARED = re.compile(r"([A-Za-z_]\w*+)(?:\[(.*?)\])?(?:(\+?=)(.*))?", re.ASCII | re.DOTALL)
 _SET_FLAGS = re.compile(r"[-+][euxvfCETnbhm]*o?")
 _SET_OPTIONS = frozenset({"errexit", "nounset", "pipefail", "xtrace", "verbose", "noglob", "noclobber", "errtrace"})
@@ -28,7 +29,7 @@ def evaluate(text: str, finding: Finding, expander: Expander) -> None:
     finding.doubt("bash evaluates a value that is known only at run time")
     names = set(re.findall(r"[A-Za-z_]\w*", text))
     shown = [text, *(expander.guesses.get(name, "") for name in names)]
-    if any("[" in value and ("$(" in value or "`" in value) for value in shown):
+    if any(map(_COMMAND_IN_SUBSCRIPT.search, shown)):
         finding.worsen(Effect.UNKNOWN, "bash evaluates a subscript that holds a command")
         finding.opaque = True
 
@@ -36,9 +37,11 @@ def evaluate(text: str, finding: Finding, expander: Expander) -> None:
 def assign(name: str, value: str | None, state: State, finding: Finding, expander: Expander) -> State:
     """The state after a variable is set or unset without `export`."""
     expander.remember(name, value or "1")
-    if is_evaluated_variable(name) and not (value or "").isdigit():
-        finding.worsen(Effect.UNKNOWN, f"bash acts on what is assigned to {name}")
-        return state._replace(confused=name)
+    if is_evaluated_variable(name):
+        finding.doubt(f"bash acts on what is assigned to {name}")
+        if name.startswith("BASH_") or not (value or "").isdigit():
+            finding.worsen(Effect.UNKNOWN, finding.reason)
+            return state._replace(confused=name)
     return export(name, state) if state.exports_all or is_steering_variable(name) else state
 
 
@@ -122,7 +125,7 @@ def destination(words: Sequence[Word], state: State, home: str | None) -> Word:
     name = words[0].text
     operands = [word for word in words[1:] if word.text not in ("--", "-L")]
     if not operands:
-        return Word(home) if name == "cd" and home else ANYWHERE
+        return Word(home) if name == "cd" and home and "HOME" not in state.variables else ANYWHERE
     if len(operands) > 1 or name == "popd" or "CDPATH" in state.variables or operands[0].text[:1] in ("+", "-"):
         if operands[0].text == "-" and state.previous:
             return Word(state.previous, False, guess=state.previous)

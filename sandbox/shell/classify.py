@@ -131,7 +131,7 @@ def _operands(arguments: Arguments, flagged: dict[str, str]) -> list[tuple[Opera
     head, repeated, tail = row.operands[: row.repeated], row.operands[row.repeated], row.operands[row.repeated + 1 :]
     if "given" in flagged:
         head = head[1:]
-    if "into" in flagged or len(words) <= len(head) + len(tail):
+    if "into" in flagged or len(words) < len(head) + len(tail):
         tail = ()
     operands = [*head, *[repeated] * (len(words) - len(head) - len(tail)), *tail]
     if "inplace" in flagged:

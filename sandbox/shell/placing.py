@@ -42,8 +42,11 @@ class Surroundings(NamedTuple):
         return cwd
 
 
-def redirect(operator: str, target: Word, finding: Finding) -> Redirect:
+def redirect(descriptor: str, operator: str, target: Word, finding: Finding) -> Redirect:
     """Describe a redirect, and add what it does to the finding."""
+    copies = operator in ("<&", ">&") and (operator == "<&" or target.text[:1].isdigit())
+    if (operator == "<" and descriptor not in ("", "0")) or (copies and target.text not in ("1", "2", "-")):
+        finding.doubt("a file that is open for reading can be opened again for writing, as /dev/stdout")
     if operator in ("<<", "<<<", "<&") or (operator == ">&" and target.known and _DESCRIPTOR.fullmatch(target.text)):
         return Redirect(operator, target)
     if socket := _SOCKET.match(target.likely):
@@ -65,7 +68,7 @@ def redirect(operator: str, target: Word, finding: Finding) -> Redirect:
 
 
 def _is_stream(word: Word) -> bool:
-    return word.text in _STREAMS if word.known else word.prefix == PIPE_PREFIX and word.text[-1] == ")"
+    return word.text in _STREAMS if word.known else word.prefix == PIPE_PREFIX and word.text[0] in "<>"
 
 
 class Paths:

@@ -12,6 +12,7 @@ from sandbox.shell import grammar, heredocs
 from sandbox.shell.scanner import Scanner, joined
 from sandbox.shell.syntax import (
     MAX_COMMANDS,
+    MAX_DEPTH,
     Binding,
     Body,
     Budget,
@@ -76,6 +77,8 @@ class _Reader(Scanner):
         self.open: list[str] = []
         """Unclosed subshells and `case`s, which decide what a `)` means."""
         self.heredocs: list[heredocs.Heredoc] = []
+        self.level = 0
+        """Of compound commands."""
 
     def substitution(self) -> Body:
         if _SPLIT_OPERATOR.match(self.text, self.position):
@@ -90,10 +93,10 @@ class _Reader(Scanner):
 
     def body(self) -> Body:
         budget = self.budget
-        depth, earlier = budget.depth, len(budget.problems)
+        depth, earlier, nested = budget.depth, len(budget.problems), self.outer is not None
         tree: Tree | None = None
         try:
-            while len(budget.problems) < _MAX_PROBLEMS:
+            while True:
                 try:
                     budget.depth = depth
                     budget.descend()
@@ -101,13 +104,19 @@ class _Reader(Scanner):
                     break
                 except Unreadable as problem:
                     budget.problems.append(str(problem))
+                    if len(budget.problems) > earlier + _MAX_PROBLEMS:
+                        raise TooBig(str(problem)) from None
                     self._skip_command()
+            if len(self.skeleton) > 6 * MAX_COMMANDS:
+                raise TooBig(f"it has more than {6 * MAX_COMMANDS:,} commands, operators and keywords")
             if self.skeleton and len(budget.problems) == earlier:
                 tree = grammar.parse(" ".join(self.skeleton).removesuffix(" ;"))
                 if tree is None:
                     budget.problems.append("it is not valid bash")
         except TooBig as problem:
-            budget.problems += [str(problem)] * _MAX_PROBLEMS
+            if nested:
+                raise
+            budget.problems.append(str(problem))
         budget.depth = depth
         return Body(["list", *range(len(self.leaves))] if tree is None else tree, self.leaves, self.text)
 
@@ -120,7 +129,7 @@ class _Reader(Scanner):
 
     def _tokens(self) -> None:
         text, budget = self.text, self.budget
-        while len(budget.problems) < _MAX_PROBLEMS:
+        while True:
             budget.spend()
             match = _TOKEN.match(text, self.position)
             assert match and match.lastgroup
@@ -253,6 +262,7 @@ class _Reader(Scanner):
             self._parenthesis(leaf)
         elif operator == ")":
             self._close("(")
+            self._nest(-1)
             self._end_command(")")
         elif operator in (";;", ";&", ";;&"):
             self._close("case")
@@ -278,8 +288,14 @@ class _Reader(Scanner):
             leaf.end = self.position
         else:
             self.position += 1
+            self._nest(1)
             self.open.append("(")
             self.skeleton.append("(")
+
+    def _nest(self, step: int) -> None:
+        self.level = max(self.level + step, 0)
+        if self.level > MAX_DEPTH:
+            raise TooBig(f"it is nested more than {MAX_DEPTH} deep")
 
     def _close(self, opener: str) -> None:
         if not self.open or self.open.pop() != opener:
@@ -327,6 +343,9 @@ class _Reader(Scanner):
 
     def _keyword(self, keyword: str, start: int) -> None:
         self.leaf = None
+        self._nest((keyword in ("if", "do", "{", "case")) - (keyword in _CLOSERS or keyword == "esac"))
+        if keyword == "!" and self.skeleton[-1:] == ["!"]:
+            return  # the status is not followed, so one is as good as many
         if keyword in _OPENERS:
             self.skeleton.append(keyword)
         elif keyword in _MIDDLES or keyword in _CLOSERS:
@@ -382,6 +401,7 @@ class _Reader(Scanner):
 
     def _case_arm(self) -> None:
         if self._take("esac", lines=True):
+            self._nest(-1)
             self.skeleton.append("}")
             return
         self.skeleton.append("if")

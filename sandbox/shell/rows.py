@@ -52,6 +52,7 @@ TRAITS = {
     "configured": "obeys settings that it finds from its directory, and those can name programs",
     "strict": "every flag has a term, so an unlisted one may do anything",
     "go": "flags are whole words with one dash or two",
+    "ordered": "its flags end at its first operand",
     "wrap": "does nothing but run its command",
     "project": "runs its command in the project's own environment",
     "interpreter": "allowing it by name allows everything",
@@ -112,6 +113,10 @@ def names() -> list[str]:
     return list(_index()[0])
 
 
+def spell_out(key: str) -> list[str]:
+    return [" ".join(words) for words in itertools.product(*(choices.split("|") for choices in key.split()))]
+
+
 def flag_spellings(program: str, subcommand: str, flag: str) -> frozenset[str]:
     """The spellings of a flag, itself included: `-f` and `--force` for `git`, `push`, `-f`."""
     for row in (find(f"{program} {subcommand}"), find(program)):
@@ -122,11 +127,7 @@ def flag_spellings(program: str, subcommand: str, flag: str) -> frozenset[str]:
 
 @functools.cache
 def _index() -> tuple[dict[str, str], frozenset[str]]:
-    terms = {
-        " ".join(words): value
-        for key, value in ROWS
-        for words in itertools.product(*(choices.split("|") for choices in key.split()))
-    }
+    terms = {name: value for key, value in ROWS for name in spell_out(key)}
     return terms, frozenset(name.rpartition(" ")[0] for name in terms)
 
 

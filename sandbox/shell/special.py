@@ -26,6 +26,7 @@ _SQL_QUERY = re.compile(
     r"|pragma\s+(?:table|index|foreign_key)_\w*(?:info|list)\b[^=]*|\.(?:tables|schema|indexes|dump|headers|mode)\b[^\n]*|)",
     re.IGNORECASE | re.DOTALL,
 )
+_REMOTE_FILE = re.compile(r"(\w+://)?(?:[^/@:]+@)?([\w.-]+)(?(1)[:/]|:)")
 _PYTHON_MODULES = frozenset({"pip", "uv", "pytest", "json.tool", "http.server", "pre_commit", "poetry", "twine"})
 _HARMLESS_GIT_SETTINGS = re.compile(
     r"(?i:color\.[\w.]+|advice\.\w+|user\.(?:name|email)|core\.(?:quotepath|abbrev|autocrlf)|init\.defaultbranch"
@@ -39,7 +40,7 @@ def find(words: Sequence[Word], finding: Finding) -> None:
     while index < len(words) and re.fullmatch(r"-[HLP]|-O\d|--", words[index].text):
         index += 1
     starts: list[Word] = []
-    while index < len(words) and not words[index].likely.startswith(("-", "(", "!")):
+    while index < len(words) and not re.match(r"-.|[(!]$", words[index].likely):
         starts.append(words[index])
         index += 1
     finding.paths += [("path", start) for start in starts]
@@ -102,16 +103,16 @@ def _with_placeholder(word: Word, mark: str, value: Word) -> Word:
 
 
 def xargs(arguments: Arguments, finding: Finding) -> None:
-    marks = arguments.values("-I") + arguments.values("-i") or [Word("{}")] * arguments.has("-i")
+    marks = [mark or Word("{}") for _, flag, mark in arguments.flags if flag.spellings[0] in ("-I", "-i")]
     command = arguments.command
     if not command:
         return
-    if not all(mark.known and mark.text for mark in marks):
+    if len(marks) > 1 or not all(mark.known and mark.text for mark in marks):
         finding.opaque = True
         finding.doubt("what xargs replaces is known only at run time")
     elif marks:
         command = tuple(_with_placeholder(word, marks[-1].text, Word("", False, guess="1")) for word in command)
-    if not marks or len(marks) > 1 or any(map(arguments.has, ("-L", "-l", "-n"))):  # these can cancel -I
+    if not marks or any(map(arguments.has, ("-L", "-l", "-n"))):  # these can cancel -I
         command += (Word("<input>", False, many=True, guess="1"),)
     finding.inner = (Inner(command),)
 
@@ -318,13 +319,20 @@ def sqlite(arguments: Arguments, finding: Finding) -> None:
     finding.doubt("sqlite3 only runs queries")
 
 
+def remote_copy(arguments: Arguments, finding: Finding) -> None:
+    for word in arguments.operands:
+        if remote := _REMOTE_FILE.match(word.likely):
+            finding.network = True
+            finding.hosts += (remote[2].lower(),) if word.known and remote[2].lower() not in finding.hosts else ()
+
+
 def package_runner(arguments: Arguments, finding: Finding) -> None:
     """`npx tool@2` has to ask the registry; `npx tool` usually finds the project's own."""
     finding.network |= any("@" in word.text[1:] for word in arguments.command[:1])
 
 
 def respell(program: str, words: Sequence[Word]) -> Sequence[Word]:
-    """Spell an old-style command line as getopt would have it."""
+    """Spell an unusual command line as getopt would have it."""
     if program == "tar" and len(words) > 1 and words[1].known and words[1].text.isalpha():
         values = list(words[2:])
         flags: list[Word] = []
@@ -333,6 +341,9 @@ def respell(program: str, words: Sequence[Word]) -> Sequence[Word]:
             if letter in "bCfFgHIKLNTVX" and values:
                 flags.append(values.pop(0))
         return [words[0], *flags, *values]
+    if program == "jq":  # these take a name and a value
+        pairs = ("--arg", "--argjson", "--slurpfile", "--rawfile")
+        return [words[0], *(word for before, word in itertools.pairwise(words) if before.text not in pairs)]
     return words
 
 
@@ -358,6 +369,8 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "watch": watch,
     "tar": tar,
     "unzip": unzip,
+    "rsync": remote_copy,
+    "scp": remote_copy,
     "sqlite3": sqlite,
     "ln": link,
     "mktemp": mktemp,

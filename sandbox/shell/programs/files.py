@@ -11,11 +11,11 @@ ROWS = {
     "du": "-d,--max-depth=text -B,--block-size=text -t,--threshold=text --exclude=text -X,--exclude-from=in",
     "df|readlink|realpath|pathchk|lsattr|getfacl|namei|mountpoint|findmnt|dust": "read",
     "basename|dirname": "<text>...",
-    "tree": "-o=out -R:write -L?text -I?text -P?text",
+    "tree": "-o=out -R:write",
     "file": "-C,--compile:write -m,--magic-file=in -f,--files-from=in -F,--separator=text -z,-Z,--uncompress:unsure",
     "find": "interpreter",
     "fd|fdfind": (
-        "<text> -x,--exec=text:run -X,--exec-batch=text:run -e,--extension=text -t,--type=text -E,--exclude=text "
+        "<text> -x,--exec:run+last -X,--exec-batch:run+last -e,--extension=text -t,--type=text -E,--exclude=text "
         "-d,--max-depth=text -S,--size=text -c,--color=text interpreter"
     ),
     "locate|plocate|mdfind": "<text>...",
@@ -33,16 +33,16 @@ ROWS = {
     "ln": f"<path>... <out> {_COPY} -s,--symbolic",
     "link": "<path> <out>",
     "install": f"<in>... <out> {_COPY} -d,--directory:inplace -m,--mode=text -o=text -g=text --strip-program=text:run",
-    "chmod": f"<text> <out>... {_OWNER} -r,-w,-x:given",
-    "chown|chgrp|chattr": f"<text> <out>... {_OWNER}",
-    "setfacl|rename|trash|dos2unix|unix2dos|csplit|strip|ranlib|ar|cpio": "write",
+    "chmod": f"<text> <out>... {_OWNER} unsure -r,-w,-x,-X,-s,-t,-u,-g,-o,-0,-1,-2,-3,-4,-5,-6,-7:given",
+    "chown|chgrp": f"<text> <out>... {_OWNER} unsure",
+    "chattr|setfacl|rename|trash|dos2unix|unix2dos|csplit|strip|ranlib|ar|cpio": "write",
     "split": "write --filter=text:run",
     "dd": "read",
     "mktemp": "<text>... -p=out --tmpdir?out --suffix=text -t",
     "patch": "write -d,--directory=dir -i,--input=in -o,--output=out -r,--reject-file=out -p=text --dry-run:dry",
     "tar": (
         "<path>... -c,--create -x,--extract,--get -t,--list -r,--append -u,--update -A,--catenate,--concatenate "
-        "--delete -d,--diff,--compare -f,--file=text -C,--directory=dir -O,--to-stdout -T,--files-from=in "
+        "--delete -d,--diff,--compare -f,--file=text -C,--directory=dir -O,--to-stdout -T,--files-from=in:unsure "
         "-X,--exclude-from=in --exclude=text --transform,--xform=text --strip-components=text -z,--gzip -j,--bzip2 "
         "-J,--xz --zstd -a,--auto-compress -v,--verbose -p,--preserve-permissions -h,--dereference -m,--touch -o "
         "-k,--keep-old-files --wildcards --no-same-owner --overwrite --numeric-owner --exclude-vcs --null --totals "

@@ -42,7 +42,7 @@ ROWS = {
     ),
     "git tag": f"<text:git>... {_LIST} {_MESSAGE} -n?text:dry -v,--verify:dry -d,--delete:git -f,--force:git",
     "git config": (
-        "<text> <text:config>... --get:dry --get-all:dry --get-regexp:dry --get-urlmatch:dry -l,--list "
+        "ordered <text> <text:config>... --get:dry --get-all:dry --get-regexp:dry --get-urlmatch:dry -l,--list "
         "--unset:config --unset-all:config --add:config --replace-all:config --rename-section:config "
         "--remove-section:config -e,--edit:config+run -f,--file=path -t,--type=text --default=text --blob=text "
         "--global --local --system --show-origin --show-scope"

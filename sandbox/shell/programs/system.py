@@ -7,10 +7,10 @@ ROWS = {
     ":|true|false|exit|return|break|continue|shift|pwd|dirs|type|help|times|caller|umask|ulimit|unalias": "<text>...",
     "export|declare|typeset|local|readonly|set|shopt|let|alias|hash|enable": "<text>...",
     "cd|pushd|popd": "read",
-    "read": "<var>... -a=var -d=text -i=text -n=text -N=text -p=text -t=text -u=text -r -s",
-    "mapfile|readarray": "<var>... -C=text:run -c=text -d=text -n=text -O=text -s=text -u=text -t",
-    "unset": "<var>... -f -v -n",
-    "getopts": "<text> <var> <text>...",
+    "read": "ordered <var>... -a=var -d=text -i=text -n=text -N=text -p=text -t=text -u=text -r -s",
+    "mapfile|readarray": "ordered <var>... -C=text:run -c=text -d=text -n=text -O=text -s=text -u=text -t",
+    "unset": "ordered <var>... -f -v -n",
+    "getopts": "ordered <text> <var> <text>...",
     "wait": "<text>... -p=var",
     "history": "<text>... -w,-a:write",
     "jobs": "<text>... peek -x:run",
@@ -19,7 +19,8 @@ ROWS = {
     "fc|compgen|complete|bind|csh|tcsh|pwsh|expect|parallel|script|at|batch": "run interpreter",
     # Wrappers
     "command": "wrap strict <cmd> -v,-V -p",
-    "builtin|nohup|busybox|chronic|unbuffer": "wrap strict <cmd>",
+    "builtin|nohup|chronic": "wrap strict <cmd>",
+    "busybox|unbuffer": "wrap strict unsure <cmd>",
     "exec": "wrap strict <cmd> -c:unsure -l:unsure -a=text:run",
     "env": (
         "wrap strict <cmd> -i,--ignore-environment -0,--null -u,--unset=text -C,--chdir=dir -v,--debug "

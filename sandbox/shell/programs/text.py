@@ -5,7 +5,7 @@ _GREP = (
     f"<text> <in>... -e,--regexp=text:given -f,--file=in:given {_CONTEXT} --include=text --exclude=text "
     "--exclude-dir=text --exclude-from=in -d,--directories=text -D,--devices=text --label=text -r,-R,--recursive"
 )
-_JQ = "<text> <in>... -f,--from-file=in:given --arg=text --argjson=text --indent=text"
+_JQ = "<text> <in>... -f,--from-file=in:given --arg=text --argjson=text --slurpfile=in --rawfile=in --indent=text"
 
 ROWS = {
     "cat|rev|sum|cksum|md5sum|md5|sha1sum|sha224sum|sha256sum|sha384sum|sha512sum|shasum|b2sum|tsort": "<in>...",
@@ -34,7 +34,7 @@ ROWS = {
     "uniq": "<in> <out>... -f,--skip-fields=text -s,--skip-chars=text -w,--check-chars=text",
     "shuf": "<in>... -o,--output=out -n,--head-count=text -i,--input-range=text --random-source=in",
     "iconv": "<in>... -o,--output=out -f,--from-code=text -t,--to-code=text",
-    "xxd": "<in> <out>... -l,-len=text -s,-seek=text -c,-cols=text -g=text -o=text -n,-name=text -ps -plain -bits",
+    "xxd": "go ordered <in> <out>... -l,-len=text -s,-seek=text -c,-cols=text -g=text -o=text -n,-name=text",
     "grep|egrep|fgrep": _GREP,
     "zgrep|zegrep|bzgrep|xzgrep": f"{_GREP} unsure",
     "rg": (
@@ -53,8 +53,8 @@ ROWS = {
         "-l,--line-length=text --posix --debug --sandbox --follow-symlinks -b,--binary"
     ),
     "awk|gawk|mawk|nawk": (
-        "<awk> <in>... strict -F,--field-separator=text -v,--assign=text -e,--source=awk:given -f,--file=in:given+run "
-        "-i,--include=text:run+inplace -b -k,--csv -P,--posix -r,--re-interval -S,--sandbox -M,--bignum"
+        "<awk> <in>... strict ordered -F,--field-separator=text -v,--assign=text -e,--source=awk:given "
+        "-f,--file=in:given+run -i,--include=text:run+inplace -b -k,--csv -P,--posix -r,--re-interval -S,--sandbox -M"
     ),
     "sd": "<text> <text> <out>... -p,--preview:dry -f,--flags=text",
     "ed|ex|vi|vim|nvim|nano|emacs|code|dc": "run interpreter",
