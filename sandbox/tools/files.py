@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from sandbox.tools.content.encoding import Encoding, encoding_of
 from sandbox.tools.runner import Runner
 
 MAX_FILE = 100 << 20
@@ -66,6 +68,18 @@ class Files:
         )
         facts = (reply[key] for key in ("last", "skipped", "size", "lines", "version"))
         return Window._make((data, *facts, bytes.fromhex(reply["head"]), reply["binary"]))
+
+    def text(self, path: str, length: int, line: int = 1, skip: int = 0) -> tuple[Window, Encoding]:
+        """A window on the file as UTF-8 with no BOM, and the encoding that it really has."""
+        window = self.window(path, length, line, skip)
+        encoding = encoding_of(window.head)
+        if not encoding.bom:
+            return window, encoding
+        mark = len(codecs.BOM_UTF8) if line == 1 else 0
+        window = self.window(path, length, line, skip + mark, encoding.codec if encoding.wide else None)
+        lines = 0 if window.size == len(encoding.bom) else window.lines
+        binary = b"\0" in window.data if encoding.wide else window.binary
+        return window._replace(skipped=window.skipped - mark, lines=lines, binary=binary), encoding
 
     def load(self, path: str, limit: int = MAX_FILE, *, to_replace: bool = False) -> tuple[bytes, str]:
         """A whole file and its version. With `to_replace`, only if `replace` would not refuse it."""

@@ -1,0 +1,1 @@
+"""What is in a file: decoding, paging, matching and outlines. Pure."""

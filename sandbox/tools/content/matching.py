@@ -1,0 +1,270 @@
+"""Replaces quoted text. Whatever the model did not mean to change keeps the file's own spelling.
+
+Matching looks at the text as read_file shows it, with `\\r\\n` as `\\n`. Similarity is never a match.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from difflib import SequenceMatcher
+from itertools import islice
+from typing import NamedTuple
+
+from sandbox.errors import ToolError
+from sandbox.tools.content import hints
+from sandbox.tools.content.encoding import is_legacy, refuse_mixing, unspelled
+from sandbox.tools.content.indentation import Reindenter, indent_of, same_shape
+
+MAX_INEXACT = 8 << 20
+"""Characters of a file in which inexact matches are tried."""
+MAX_PLACES = 1_000_000
+
+_STRAIGHT = str.maketrans("‘’“”", "''\"\"")
+_PREFIX = re.compile(r" *(\d{1,12})(?:\t|$)")
+_EFFORT = 250_000
+
+
+class Replaced(NamedTuple):
+    text: str
+    places: int
+    inexact: str = ""
+    """What had to be overlooked."""
+
+
+class _Place(NamedTuple):
+    start: int
+    end: int
+    new: str
+
+
+def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: bool = True) -> Replaced:
+    if old == new:
+        raise ToolError("old_string and new_string are the same, so there is nothing to change.")
+    if not old:
+        if text:
+            raise ToolError("old_string is empty. Quote the text to replace, or use write_file for the whole file.")
+        return Replaced(new, 1)
+    if is_legacy(text) and (raw := unspelled(old, text)) != old:
+        old, new = raw, unspelled(new, text)
+    refuse_mixing(new, text)
+    literal = "\r" in old and old in text
+    view = text if literal else text.replace("\r\n", "\n")
+    if not literal and ("\r\n" in old or len(view) < len(text)):
+        old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
+
+    inexact = ""
+    if old in view:
+        places = _exact(view, old, new, replace_all)
+    else:
+        inexact, place = _inexact(view, old, new, fuzzy)
+        places = [place]
+    pieces: list[str] = []
+    at = 0
+    for start, end, replacement in places if len(view) == len(text) else _with_endings(text, places):
+        pieces += (text[at:start], replacement)
+        at = end
+    return Replaced("".join([*pieces, text[at:]]), len(places), inexact)
+
+
+def _exact(view: str, old: str, new: str, replace_all: bool) -> list[_Place]:
+    if not replace_all:
+        starts = list(islice(_starts(view, old, 1), hints.PLACES + 1))
+        if len(starts) > 1:
+            where = hints.places(view, starts, max(len(starts), view.count(old)))
+            raise ToolError(f"old_string matches {where}. Include more context, or set replace_all.")
+        return [_Place(starts[0], starts[0] + len(old), new)]
+    count = view.count(old)
+    if count > MAX_PLACES or count * (len(new) - len(old)) > 100 << 20:
+        raise ToolError(f"old_string matches {count:,} places, which is too much for one edit. Use sed in bash.")
+    return [_Place(start, start + len(old), new) for start in _starts(view, old, len(old))]
+
+
+def _starts(text: str, part: str, step: int = 1) -> Iterator[int]:
+    at = text.find(part)
+    while at >= 0:
+        yield at
+        at = text.find(part, at + step)
+
+
+def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
+    if len(view) > MAX_INEXACT:
+        raise ToolError("old_string was not found. In a file this large it must match exactly.")
+    ways = [("", _as_quoted), ("straight against curly quotes", _across_quotes)]
+    if fuzzy:
+        ways.append(("whitespace and indentation", _across_whitespace))
+    readings = [("", old, new)]
+    if (bare := _without_numbers(old, new)) and bare[0].strip():
+        readings.append(("line-number prefixes", *bare))
+    for overlooked, find in ways:
+        for stripped, quoted, replacement in readings:
+            places = find(view, quoted, replacement)
+            if stripped:
+                places = (p for p in places if not view[view.rfind("\n", 0, p.start) + 1 : p.start].strip())
+            found = list(islice(places, hints.PLACES + 1))
+            inexact = " and ".join(filter(None, (stripped, overlooked)))
+            if len(found) == 1:
+                return inexact, found[0]
+            if found:
+                where = hints.places(view, [place.start for place in found])
+                raise ToolError(
+                    f"old_string has no exact match. Ignoring {inexact}, it matches {where}, and an inexact match "
+                    "must be unique. Quote the text exactly, with more context."
+                )
+    raise ToolError(f"old_string was not found. {hints.nearest(view, readings[-1][1], new)}")
+
+
+def _without_numbers(old: str, new: str) -> tuple[str, str] | None:
+    """Both strings without read_file's prefixes, if each line of `old` has one and they count up."""
+    prefixes = [_PREFIX.match(line) for line in old.removesuffix("\n").split("\n")]
+    numbers = [int(prefix[1]) for prefix in prefixes if prefix]
+    if len(numbers) < len(prefixes) or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        return None
+    # In `new`, a number is a prefix only if it is near those quoted. Any other is data.
+    near = range(numbers[0], numbers[-1] + new.count("\n") + 2)
+
+    def bare(text: str) -> str:
+        lines = ((line, _PREFIX.match(line)) for line in text.split("\n"))
+        return "\n".join(line[found.end() :] if found and int(found[1]) in near else line for line, found in lines)
+
+    return bare(old), bare(new)
+
+
+def _as_quoted(view: str, old: str, new: str) -> Iterator[_Place]:
+    return (_Place(start, start + len(old), new) for start in _starts(view, old))
+
+
+def _across_quotes(view: str, old: str, new: str) -> Iterator[_Place]:
+    for start in _starts(_straight(view), _straight(old)):
+        actual = view[start : start + len(old)]
+        yield _Place(start, start + len(old), _requoted(old, actual, new))
+
+
+def _straight(text: str) -> str:
+    return text if text.isascii() else text.translate(_STRAIGHT)
+
+
+def _requoted(old: str, actual: str, new: str) -> str:
+    """`new`, with the file's quotes wherever it keeps those of `old`."""
+    theirs, ours = (re.findall("[\"'‘’“”]", text) for text in (old, actual))
+    if theirs == ours:
+        return new
+    if _straight(actual) == actual:
+        return _straight(new)
+    if re.findall("[\"'‘’“”]", new) == theirs:
+        return re.sub("[\"'‘’“”]", lambda _: ours.pop(0), new)
+    words = [re.findall(r"\w+|\S", text) for text in (old, actual)]
+    spans = list(re.finditer(r"\w+|\S", new))
+    letters = list(new)
+    for index, source in _kept(words[0], [span[0] for span in spans]).items():
+        letters[spans[index].start()] = words[1][source][0]
+    return "".join(letters)
+
+
+def _across_whitespace(view: str, old: str, new: str) -> Iterator[_Place]:
+    if not old.strip():
+        return
+    to_line_end = old.endswith("\n") and new.endswith("\n")
+    if to_line_end:
+        old, new = old[:-1], new[:-1]
+    lines, quoted = view.split("\n"), old.split("\n")
+    squeezed, needle = ("\n".join(" ".join(line.split()) for line in _straight(t).split("\n")) for t in (view, old))
+    row = offset = seen = 0
+    for at in _starts(squeezed, needle):
+        stop = at + len(needle)
+        if _splits_word(squeezed, at) or _splits_word(squeezed, stop):
+            continue
+        ends_line = squeezed[stop : stop + 1] in ("", "\n")
+        if to_line_end and not ends_line:
+            continue
+        passed = squeezed.count("\n", seen, at)
+        offset += sum(map(len, lines[row : row + passed])) + passed
+        row, seen = row + passed, at
+        actual = lines[row : row + len(quoted)]
+        before = squeezed[squeezed.rfind("\n", 0, at) + 1 : at]
+        through = squeezed[squeezed.rfind("\n", 0, stop) + 1 : stop]
+        if not ends_line or not (to_line_end or quoted[-1] != quoted[-1].rstrip()):
+            actual[-1] = actual[-1][: _after(actual[-1], through)]
+        start = 0
+        if before:
+            start = _after(lines[row], before)
+            start += len(indent_of(lines[row][start:])) if quoted[0].strip() else 0
+        actual[0] = actual[0][start:]
+        matched = "\n".join(actual)
+        replacement = _refitted(quoted, actual, _requoted(old, matched, new), lines, row, bool(before))
+        if replacement is not None:
+            yield _Place(offset + start, offset + start + len(matched), replacement)
+
+
+def _splits_word(text: str, at: int) -> bool:
+    return at > 0 and re.fullmatch(r"\w\w", text[at - 1 : at + 1]) is not None
+
+
+def _after(line: str, squeezed: str) -> int:
+    """The column in `line` just after the last visible character of its squeezed start."""
+    visible = len(squeezed.replace(" ", ""))
+    return next(islice(re.finditer(r"\S", line), visible - 1, None)).end() if visible else 0
+
+
+def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], row: int, midline: bool) -> str | None:
+    """`new` in the file's indentation, or None if the quoted lines nest differently from the file's."""
+    lines = new.split("\n")
+    pairs = [(indent_of(a), indent_of(b)) for a, b in zip(quoted, actual, strict=True) if a.strip()]
+    # A quote may start at the first word of its line, and so say nothing about that line's indent.
+    loose_start = bool(quoted[0].strip()) and (midline or (not pairs[0][0] and not same_shape(pairs)))
+    if loose_start:
+        pairs = pairs[1:]
+    if not same_shape(pairs):
+        return None
+    reindent = Reindenter(pairs, lines + quoted, file[max(0, row - 200) : row + 200])
+    kept = _kept([_straight(line) for line in quoted], [_straight(line) for line in lines])
+    fit: Callable[[int], str] = lambda i: actual[kept[i]] if i in kept else reindent(lines[i])  # noqa: E731
+    if loose_start:
+        first = actual[0] if kept.get(0) == 0 else indent_of(actual[0]) + lines[0].lstrip()
+        kept = {index: source for index, source in kept.items() if source}
+    else:
+        first = fit(0)
+    fitted = [first, *map(fit, range(1, len(lines)))]
+    if quoted[-1].strip() and quoted[-1] != quoted[-1].rstrip() and actual[-1] == actual[-1].rstrip():
+        fitted[-1] = fitted[-1].rstrip()
+    return "\n".join(fitted)
+
+
+def _kept(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    """For each item of `new` that carries over from `old`, its index there."""
+    shorter = min(len(old), len(new))
+    head = next((i for i in range(shorter) if old[i] != new[i]), shorter)
+    tail = next((i for i in range(shorter - head) if old[-1 - i] != new[-1 - i]), shorter - head)
+    kept = {i: i for i in range(head)} | {len(new) - 1 - i: len(old) - 1 - i for i in range(tail)}
+    a, b = old[head : len(old) - tail], new[head : len(new) - tail]
+    if 0 < len(a) * len(b) <= _EFFORT:
+        for i, j, length in SequenceMatcher(None, a, b).get_matching_blocks():
+            kept.update((head + j + k, head + i + k) for k in range(length))
+    return kept
+
+
+def _with_endings(text: str, places: Sequence[_Place]) -> Iterator[_Place]:
+    """Places in the view as places in the text. A line that stays keeps its ending; a new one takes its neighbour's."""
+    pairs = [found.start() - index for index, found in enumerate(re.finditer("\r\n", text))]
+    last_end = text.rfind("\n")
+    end_of_line = -1
+    for place in places:
+        start, end = (at + bisect_left(pairs, at) for at in (place.start, place.end))
+        if "\n" not in place.new:
+            yield _Place(start, end, place.new)
+            continue
+        if end_of_line < end:
+            end_of_line = text.find("\n", end) if end <= last_end else last_end
+        parts = re.split("(\r?\n)", text[start:end])
+        endings = [*parts[1::2], "\r\n" if text[end_of_line - 1 : end_of_line] == "\r" else "\n"]
+        if not parts[-1] and len(endings) > 1:
+            endings[-1] = endings[-2]
+        lines = place.new.split("\n")
+        kept = _kept(parts[::2], lines) if len(set(endings)) > 1 else {}
+        pieces: list[str] = []
+        source = -1
+        for index, line in enumerate(lines[:-1]):
+            source = kept.get(index, min(source + 1, len(endings) - 1))
+            pieces += (line, endings[source])
+        yield _Place(start, end, "".join([*pieces, lines[-1]]))

@@ -1,0 +1,98 @@
+"""One page of a file's lines. Lines end at `\\n` and nowhere else, as they do for grep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sandbox.tools.content.encoding import readable
+
+LINE = 2000
+"""Characters of a line that are shown among other lines."""
+PIECE = 40_000
+"""Bytes of a long line that are shown when the call asks for its rest."""
+_END = 120
+
+
+class Clip(NamedTuple):
+    """A line that is shown only in part."""
+
+    row: int
+    """Its place on the page."""
+    resume: int
+    """The byte within the line at which the rest starts."""
+    end: str
+    """Its last characters, if they are known and worth showing."""
+
+
+class Page(NamedTuple):
+    lines: list[str]
+    """Without the `\\n`, but with a `\\r` that stood before it."""
+    clips: list[Clip]
+    more: bool
+    """Whether lines follow."""
+    ended: bool
+    """Whether the last line is whole and has its `\\n`."""
+
+    @property
+    def content(self) -> str:
+        """The text itself. A clipped line holds only its start."""
+        return "\n".join(self.lines) + "\n" * self.ended
+
+
+def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0) -> Page:
+    """Up to `limit` lines and about `budget` characters from the start of a window, which is longer than `PIECE`.
+
+    `last` says that the window ends where the file does. `skipped` bytes of the first line lie before it: then the
+    page is the next piece of that line alone.
+    """
+    if skipped:
+        limit = 1
+    if len(window) <= budget and last and not skipped:
+        lines = readable(window).split("\n")
+        ended = not lines[-1]
+        if ended:
+            lines.pop()
+        if max(map(len, lines), default=0) <= LINE and len(window) + 7 * len(lines) <= budget:
+            more = len(lines) > limit
+            return Page(lines[:limit], [], more, more or (ended and bool(lines)))
+    lines, clips, at, ended = [], [], 0, False
+    while len(lines) < limit and at < len(window) and budget > 0:
+        end = window.find(b"\n", at)
+        whole = end >= 0 or last
+        if not whole and lines:
+            break
+        raw = window[at:end] if end >= 0 else window[at:]
+        keep = boundary(raw, PIECE) if skipped else _bytes_of_first(raw, LINE)
+        if raw[keep:] in (b"", b"\r"):
+            keep = len(raw)
+        else:
+            ending = readable(raw[boundary(raw, max(keep, len(raw) - _END)) :]) if whole and not skipped else ""
+            clips.append(Clip(len(lines), skipped + keep, ending.removesuffix("\r")))
+        lines.append(readable(raw[:keep]))
+        budget -= len(lines[-1]) + (7 if keep == len(raw) else 300)
+        ended = end >= 0 and keep == len(raw)
+        at += len(raw) + 1
+    return Page(lines, clips, at < len(window) or not last, ended)
+
+
+def boundary(data: bytes, at: int) -> int:
+    """The nearest place at or before `at` that splits no UTF-8 character."""
+    if at >= len(data):
+        return len(data)
+    return next((place for place in range(at, max(at - 4, -1), -1) if data[place] & 0xC0 != 0x80), at)
+
+
+def _bytes_of_first(raw: bytes, characters: int) -> int:
+    if len(raw) <= characters:
+        return len(raw)
+    start = raw[: boundary(raw, 4 * characters)].decode(errors="surrogateescape")[:characters]
+    return len(start.encode(errors="surrogateescape"))
+
+
+def numbered(lines: Sequence[str], first: int) -> list[str]:
+    """Lines as `cat -n` shows them, without a closing `\\r`."""
+    return [
+        str(number).rjust(6) + "\t" + (line[:-1] if line[-1:] == "\r" else line)
+        for number, line in enumerate(lines, first)
+    ]

@@ -1,0 +1,115 @@
+"""edit_file: quoted text replaced, and every other byte left as it was."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from sandbox.errors import ToolError
+from sandbox.model import Change
+from sandbox.policy import Intent, Scene
+from sandbox.text import plural
+from sandbox.tools.base import Arguments, Context, Draft, Outcome
+from sandbox.tools.content.encoding import encoding_of
+from sandbox.tools.editing import FileEditor, change_of
+from sandbox.tools.files import Files
+from sandbox.tools.paths import Word, reach
+from sandbox.tools.wording import shown
+
+_SHOWN_LINES = 80
+_SHOWN_WIDTH = 400
+_OLD = "The text to replace, as it stands in the file, with enough context to be unique."
+_NEW = "The text to put in its place."
+_ALL = "Replace every exact match."
+
+
+class Edit(Arguments):
+    old_string: str = Field(description=_OLD)
+    new_string: str = Field(description=_NEW)
+    replace_all: bool = Field(False, description=_ALL)
+
+
+class EditFileArguments(Arguments):
+    path: Word = Field(description="The file, absolute or from the working directory.")
+    old_string: str | None = Field(None, description=_OLD)
+    new_string: str | None = Field(None, description=_NEW)
+    replace_all: bool = Field(False, description=_ALL)
+    edits: list[Edit] | None = Field(
+        None,
+        max_length=200,
+        description="Several edits in place of one. Each sees the result of those before it. All are made, or none.",
+    )
+    fuzzy: bool = Field(True, description="Accept one match that differs only in whitespace and indentation.")
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.edits and (self.old_string or self.new_string):
+            raise ValueError("give old_string and new_string, or edits, but not both")
+        if not self.edits and (self.old_string is None or self.new_string is None):
+            raise ValueError("give both old_string and new_string, or edits")
+        return self
+
+
+class EditFile(FileEditor[EditFileArguments]):
+    name = "edit_file"
+    description = (
+        "Replace text in a file. old_string must match one place, unless replace_all is set. "
+        "Line endings, encoding and all other text stay as they are."
+    )
+    arguments = EditFileArguments
+
+    def intent(self, args: EditFileArguments, scene: Scene) -> Intent:
+        return self.intent_for(args.path, scene)
+
+    def draft(self, args: EditFileArguments, context: Context) -> Draft:
+        from sandbox.tools.content.matching import replace
+
+        files = Files(context.runner)
+        path, (before, version), remark = reach(
+            context.intent.edits[0], context, "edit", lambda name: files.load(name, to_replace=True)
+        )
+        name = shown(path, context.scene)
+        encoding = encoding_of(before)
+        text = encoding.decode(before)
+        edits = args.edits or [
+            Edit(old_string=args.old_string or "", new_string=args.new_string or "", replace_all=False)
+        ]
+        remarks, count, inexact = [remark] if remark else [], 0, []
+        for number, edit in enumerate(edits, 1):
+            which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
+            every = edit.replace_all or args.replace_all
+            try:
+                text, places, overlooked = replace(
+                    text, edit.old_string, edit.new_string, replace_all=every, fuzzy=args.fuzzy
+                )
+            except ToolError as error:
+                raise ToolError(f"{name} was not changed. {which}{error}") from None
+            count += places
+            if overlooked:
+                inexact.append(overlooked)
+                remarks.append(f"[{which}Not an exact match: it matched once, ignoring {overlooked}.]")
+        after = encoding.encode(text)
+        if after == before:
+            raise ToolError(f"{name} was not changed: the edit gives the text that it already has.")
+        if context.seen.get(path, version) != version:
+            remarks.append("[The file had changed since you last read it. Those changes are kept.]")
+        change = change_of(path, before, after, context.scene)
+        summary = f"Edited {name}: {plural(count, 'replacement')}."
+        data = {"path": name, "replacements": count, "inexact": inexact, "size": len(after)}
+        data |= {"added": change.added, "removed": change.removed}
+        output = "\n".join([summary, *remarks, *_changed_lines(change)])
+        return Draft(path, before, after, change, Outcome(output, data=data))
+
+
+def _changed_lines(change: Change) -> list[str]:
+    lines = [line.removesuffix("\r").replace("\ufeff", "") for line in change.diff.split("\n")[:-1]]
+    shown = [line if len(line) <= _SHOWN_WIDTH else line[:_SHOWN_WIDTH] + " [...]" for line in lines[:_SHOWN_LINES]]
+    if len(lines) > _SHOWN_LINES:
+        shown.append(f"[The diff goes on. In all, {change.added:,} lines were added and {change.removed:,} removed.]")
+    elif change.detail:
+        shown.append(f"[{change.detail}]")
+    return shown
+
+
+TOOL = EditFile()

@@ -1,0 +1,223 @@
+"""grep: lines by content."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import Field
+
+from sandbox.errors import ToolError
+from sandbox.model import Effect
+from sandbox.policy import Intent, Scene
+from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.tools.files import Kind
+from sandbox.tools.paths import Word, folder_at, resolved
+from sandbox.tools.search.engine import Findings, Query
+from sandbox.tools.search.file_types import names_for
+from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
+from sandbox.tools.search.hits import clipped, hits_in
+from sandbox.tools.search.scope import SKIPPED, Scope
+from sandbox.tools.search.searcher import Searcher
+from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, PAGE, call_text, fitting, following, paged, shown
+
+_FAIR_SHARE = 5
+_MAX_CONTEXT = 100
+
+
+class GrepArguments(Arguments):
+    pattern: Word = Field(description="A regex in ripgrep's syntax, which has no look-around or backreferences.")
+    path: Word = Field(".", description="The folder or file to search.")
+    glob: Word | None = Field(None, description="Only files that match, such as `*.{ts,tsx}`. A leading `!` excludes.")
+    file_type: Word | None = Field(None, description="Only files of a language, such as py, js, ts, go or rust.")
+    case_insensitive: bool = Field(False, description="Ignore case.")
+    literal: bool = Field(False, description="The pattern is plain text.")
+    multiline: bool = Field(False, description="A match may span lines, and `.` matches a line break.")
+    context: int = Field(0, ge=0, le=_MAX_CONTEXT, description="Lines to show on both sides of each match.")
+    context_before: int | None = Field(None, ge=0, le=_MAX_CONTEXT, description="Lines to show before each match.")
+    context_after: int | None = Field(None, ge=0, le=_MAX_CONTEXT, description="Lines to show after each match.")
+    output_mode: Literal["content", "files_with_matches", "count"] = Field(
+        "content", description="Matching lines, the names of the files that have any, or their number in each file."
+    )
+    limit: int = Field(100, ge=1, description="The most matching lines, or files, to return.")
+    offset: int = Field(0, ge=0, description=OFFSET)
+    include_ignored: bool = Field(False, description=INCLUDE_IGNORED)
+
+
+class Grep(Tool[GrepArguments]):
+    name = "grep"
+    description = (
+        "Search the contents of files. Gives `file:line: text`, sorted by path. "
+        "Skips binary files, and ignored files and dependency folders unless you name them."
+    )
+    arguments = GrepArguments
+    effect = Effect.READ_ONLY
+
+    def intent(self, args: GrepArguments, scene: Scene) -> Intent:
+        return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
+
+    def run(self, args: GrepArguments, context: Context) -> Outcome:
+        searcher, query = Searcher(context), _query(args)
+        root, kind, remark = folder_at(context.intent.reads[0], context, "search")
+        scope = None
+        if kind is Kind.FOLDER:
+            scope, names, wanted = _selection(searcher, root, args)
+            root, findings = scope.root, searcher.search_folder(query, scope, names)
+            if wanted:
+                findings.counts = {path: count for path, count in findings.counts.items() if wanted(path)}
+                findings.binary = list(filter(wanted, findings.binary))
+        else:
+            binary = searcher.files.probe([root], sniff=True)[0].kind is Kind.BINARY
+            root, name = os.path.split(root)
+            findings = searcher.search_files(query, root, [name])
+            if binary:
+                findings = Findings(binary=list(findings.counts))
+
+        if args.output_mode == "content":
+            lines, data = _content(searcher, root, findings, query, args, share=scope is not None)
+        else:
+            lines, data = _files(root, findings, args, context.scene)
+        if not findings.counts:
+            lines = _nothing(searcher, scope, args)
+        left_out = ([os.path.join(root, path) for path in paths] for paths in (findings.binary, findings.unreadable))
+        lines += [*filter(None, [remark]), *searcher.not_searched(*left_out)]
+        data["skipped"] = {"binary": len(findings.binary), "unreadable": len(findings.unreadable)}
+        return Outcome("\n".join(lines), data=data)
+
+
+def _query(args: GrepArguments) -> Query:
+    query = Query(args.pattern, args.case_insensitive, args.literal, args.multiline)
+    if args.output_mode != "content":
+        return query._replace(most=1 if args.output_mode == "files_with_matches" else None)
+    before, after = (args.context if lines is None else lines for lines in (args.context_before, args.context_after))
+    return query._replace(before=before, after=after)
+
+
+def _selection(
+    searcher: Searcher, root: str, args: GrepArguments
+) -> tuple[Scope, tuple[str, ...], Callable[[str], bool] | None]:
+    """Where to search, the file names that the engine can pick out itself, and a test for what it cannot."""
+    texts = [text.strip() for text in expand("{" + (args.glob or "") + ",}") if text.strip()]  # `*.c,*.h` is a list
+    starts = (root.rstrip("/") + "/", os.path.relpath(root, searcher.context.scene.cwd) + "/")
+    including = [_anchored(text, starts) for text in texts if not text.startswith("!")]
+    excluding = [Glob(_anchored(text[1:], starts) + end) for text in texts if text[:1] == "!" for end in ("", "/**")]
+    fixed, lead = {split_fixed(text)[0] for text in including}, ""
+    if len(fixed) == 1 and (folder := fixed.pop()) and ".." not in folder.split("/"):
+        inner = os.path.normpath(os.path.join(root, folder))
+        if searcher.files.probe([inner])[0].kind is Kind.FOLDER:
+            root, lead = inner, folder
+    globs = [Glob(text.removeprefix(lead)) for text in including]
+    types = [Glob("**/" + name) for name in names_for(args.file_type)] if args.file_type else []
+    named = list(dict.fromkeys(folder for glob in globs for folder in glob.folders))
+    scope = searcher.scope(root, args.include_ignored, named)
+
+    def wanted(path: str) -> bool:
+        fits = all(not group or any(glob.regex.fullmatch(path) for glob in group) for group in (globs, types))
+        return fits and not any(glob.regex.fullmatch(lead + path) for glob in excluding)
+
+    by_engine = not excluding and not (globs and types) and all(glob.by_name_alone for glob in (*globs, *types))
+    return scope, names_of(types) or names_of(globs), None if by_engine else wanted
+
+
+def _anchored(text: str, starts: tuple[str, ...]) -> str:
+    """A glob from the folder that is searched. One with no slash is for names at any depth."""
+    if "/" not in text.rstrip("/"):
+        return "**/" + text + "**" * text.endswith("/")
+    text = text.removeprefix("./")
+    text = next((text.removeprefix(start) for start in starts if text.startswith(start)), text)
+    return text.lstrip("/") + "**" * text.endswith("/")
+
+
+def _content(
+    searcher: Searcher, root: str, findings: Findings, query: Query, args: GrepArguments, *, share: bool
+) -> tuple[list[str], dict[str, Any]]:
+    counts, scene = findings.counts, searcher.context.scene
+    total = sum(counts.values())
+    cap = _FAIR_SHARE if share and total > args.limit else total
+    page: list[tuple[str, int, int]] = []
+    at, end = 0, args.offset + args.limit
+    for path in sorted(counts):
+        listed = min(counts[path], cap)
+        if at + listed > args.offset:
+            page.append((path, max(0, args.offset - at), min(listed, end - at)))
+        at += listed
+        if at >= end:
+            break
+    if unlisted := [(path, stop) for path, _, stop in page if path not in findings.listings]:
+        most = max(stop for _, stop in unlisted)
+        findings.listings |= searcher.search_files(query._replace(most=most), root, [p for p, _ in unlisted]).listings
+
+    lines: list[str] = []
+    matches: list[dict[str, Any]] = []
+    room, count, cut = PAGE, 0, None
+    for path, start, stop in page:
+        if path not in findings.listings:
+            raise ToolError("The matching lines are too many to hold, or have just changed. Narrow the search.")
+        full = os.path.join(root, path)
+        name, previous = shown(full, scene), None
+        for hit in hits_in(findings.listings[path], start, stop, query):
+            if room < 0 and matches:
+                break
+            if (query.before or query.after) and lines and previous != hit.number - 1:
+                lines.append("--")
+            text, previous = clipped(hit, full, searcher.files), hit.number
+            lines.append(f"{name}:{hit.number}: {text}" if hit.column else f"{name}-{hit.number}- {text}")
+            room -= len(lines[-1]) + 4
+            if hit.column:
+                matches.append({"path": name, "line": hit.number, "text": text})
+        if room < 0 and len(matches) < count + stop - start:
+            count = len(matches)
+            break
+        count += stop - start
+        if stop == cap < counts[path]:
+            lines.append(f"{name}: +{counts[path] - cap} more")
+            room -= len(lines[-1])
+            cut = cut or name
+
+    listed = total if cap == total else sum(min(number, cap) for number in counts.values())
+    closing, data = paged(Grep.name, args, args.offset, count, listed, "lines" if listed < total else "matches")
+    if listed < total:
+        rest = f" For the rest of a file: {call_text(Grep.name, following(args, path=cut, offset=cap))}" if cut else ""
+        closing.insert(0, f"[{total} matches in {len(counts)} files, so at most {cap} lines a file are listed.{rest}]")
+    data |= {"matches": matches, "total": total, "file_count": len(counts)}
+    data["truncated"] |= listed < total
+    return lines + closing, data
+
+
+def _files(root: str, findings: Findings, args: GrepArguments, scene: Scene) -> tuple[list[str], dict[str, Any]]:
+    paths = sorted(findings.counts)[args.offset : args.offset + args.limit]
+    names = fitting(shown(os.path.join(root, path), scene) for path in paths)
+    closing, data = paged(Grep.name, args, args.offset, len(names), len(findings.counts), "files")
+    if args.output_mode != "count":
+        return names + closing, {"files": names, **data}
+    counts = [{"path": name, "count": findings.counts[path]} for name, path in zip(names, paths, strict=False)]
+    total = sum(findings.counts.values())
+    lines = [f"{row['path']}: {row['count']}" for row in counts]
+    return [*lines, f"[{total} matching lines in all.]", *closing], {"counts": counts, "match_count": total, **data}
+
+
+def _nothing(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> list[str]:
+    lines = ["No matches."]
+    if scope is None:
+        return lines
+    if args.file_type:
+        lines.append(f"[file_type covered {', '.join(names_for(args.file_type))}.]")
+    if words := re.findall(r"[^\W_]{3,}", re.sub(r"\\[a-zA-Z]", " ", args.pattern))[:8]:
+        paths, _ = searcher.list_files(scope, ())
+        plain = "\0".join(paths).lower().replace("_", "").replace("-", "").split("\0")
+        for needle in ("".join(words).lower(), max(words, key=len).lower()):
+            fit = [
+                path
+                for path, key in zip(paths, plain, strict=False)
+                if needle in key and needle in key[key.rfind("/") + 1 :]
+            ]
+            if fit:
+                names = [shown(scope.prefix + path, searcher.context.scene) for path in sorted(fit)[:5]]
+                lines.append(f"Files whose names fit: {', '.join(names)}")
+                break
+    return lines if args.include_ignored else [*lines, f"[{SKIPPED}]"]
+
+
+TOOL = Grep()

@@ -1,0 +1,60 @@
+"""list_directory: all that one folder holds."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from pydantic import Field
+
+from sandbox.model import Effect
+from sandbox.policy import Intent, Scene
+from sandbox.text import size
+from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.tools.files import Files, Kind
+from sandbox.tools.paths import Word, entries_at, resolved
+from sandbox.tools.wording import MARKS, OFFSET, fitting, paged, printable, shown
+
+
+class ListDirectoryArguments(Arguments):
+    path: Word = Field(".", description="The folder, absolute or from the working directory.")
+    limit: int = Field(200, ge=1, description="The most entries to return.")
+    offset: int = Field(0, ge=0, description=OFFSET)
+
+
+class ListDirectory(Tool[ListDirectoryArguments]):
+    name = "list_directory"
+    description = "List one folder by name, with the sizes of its files. Nothing is skipped."
+    arguments = ListDirectoryArguments
+    effect = Effect.READ_ONLY
+
+    def intent(self, args: ListDirectoryArguments, scene: Scene) -> Intent:
+        return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
+
+    def run(self, args: ListDirectoryArguments, context: Context) -> Outcome:
+        folder, entries, remark = entries_at(context.intent.reads[0], context)
+        page = entries[args.offset : args.offset + min(args.limit, 10_000)]
+        paths = [os.path.join(folder, entry.name) for entry in page]
+        lines, rows = [], []
+        for entry, path, facts in zip(page, paths, Files(context.runner).probe(paths), strict=True):
+            row: dict[str, Any] = {"name": printable(entry.name), "kind": entry.kind.name.lower()}
+            line = row["name"] + MARKS[entry.kind]
+            if context.policy.hidden(path, context.scene, folder=entry.kind is Kind.FOLDER):
+                row["hidden"] = True
+                line += "  (hidden by the policy)"
+            elif entry.kind is Kind.LINK:
+                row["target"] = printable(facts.target)
+                line = f"{row['name']} -> {row['target']}"
+            elif facts.kind is Kind.FILE:
+                row["size"] = facts.size
+                line += f"  ({size(facts.size)})"
+            lines.append(line)
+            rows.append(row)
+        lines = fitting(lines)
+        name = shown(folder, context.scene)
+        closing, data = paged(self.name, args, args.offset, len(lines), len(entries), "entries")
+        output = "\n".join([*lines, *(closing if entries else [f"{name} is empty."]), *filter(None, [remark])])
+        return Outcome(output, data={"path": name, "entries": rows[: len(lines)], **data})
+
+
+TOOL = ListDirectory()

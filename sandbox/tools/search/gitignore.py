@@ -1,0 +1,66 @@
+"""What `.gitignore` files name, with or without a repository."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+from sandbox.tools.search.globs import Glob
+
+
+class _Rule(NamedTuple):
+    matches: Callable[[str], object]
+    anchored: bool
+    folders_only: bool
+    ignores: bool
+
+
+@lru_cache(maxsize=128)
+def _rules(content: bytes) -> tuple[_Rule, ...]:
+    """Last first. Our own globs, because an agent can write this file, and a library's regexes backtrack."""
+    rules = []
+    for line in reversed(content.decode("utf-8-sig", "surrogateescape").split("\n")):
+        text = line.removesuffix("\r")
+        text = text if text.endswith("\\ ") else text.rstrip(" ")
+        pattern = text.removeprefix("!").removesuffix("/")
+        if pattern.strip("/.") and not text.startswith("#"):
+            matches = Glob(pattern, literal_brackets=False).regex.fullmatch
+            rules.append(_Rule(matches, "/" in pattern, text.endswith("/"), not text.startswith("!")))
+    return tuple(rules)
+
+
+class Gitignore:
+    """The rules that hold below the folder `top`. `load` gives a folder's `.gitignore`, or no bytes."""
+
+    def __init__(self, top: str, load: Callable[[str], bytes]) -> None:
+        self._top, self._load = top, load
+        self._chains: dict[str, list[tuple[int, tuple[_Rule, ...]]]] = {}
+        self._folders = {top: False}
+
+    def ignores(self, path: str, folder: bool) -> bool:
+        """Whether a rule names this path or a folder above it."""
+        if folder and path in self._folders:
+            return self._folders[path]
+        parent, name = os.path.split(path)
+        unknown = [parent]
+        while unknown[-1] not in self._folders:
+            unknown.append(os.path.dirname(unknown[-1]))
+        for above in reversed(unknown[:-1]):
+            self.ignores(above, True)
+        ignored = self._folders[parent] or self._named(parent, name, path, folder)
+        if folder:
+            self._folders[path] = ignored
+        return ignored
+
+    def _named(self, parent: str, name: str, path: str, folder: bool) -> bool:
+        if parent not in self._chains:
+            inherited = [] if parent == self._top else self._chains[os.path.dirname(parent)]
+            own = _rules(self._load(parent))
+            self._chains[parent] = [(len(parent.rstrip("/")) + 1, own), *inherited] if own else inherited
+        for cut, rules in self._chains[parent]:
+            for matches, anchored, folders_only, ignores in rules:
+                if (folder or not folders_only) and matches(path[cut:] if anchored else name):
+                    return ignores
+        return False

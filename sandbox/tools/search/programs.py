@@ -1,0 +1,81 @@
+"""Runs the programs of one search in the lane, with no shell, under one deadline."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from sandbox.errors import ToolError
+from sandbox.tools.runner import Ending, Process
+
+if TYPE_CHECKING:
+    from sandbox.tools.base import Context
+
+PATIENCE = 30.0
+KEEP = 64 << 20
+_ARGUMENT_CHARACTERS = 60_000
+_NARROW = "Narrow it with path, glob or a simpler pattern."
+
+
+class Ran(NamedTuple):
+    code: int
+    text: str
+    errors: str
+    whole: bool
+    """Whether `text` is all that the program printed."""
+
+    def all_text(self) -> str:
+        if not self.whole:
+            raise ToolError(f"The search found too much to hold. {_NARROW}")
+        return self.text
+
+
+class Programs:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._allowed = min(PATIENCE, context.policy.limits.timeout)
+        self._spent = 0.0
+
+    def run(self, command: Sequence[str], cwd: str, stdin: str | None = None, locale: str = "C.UTF-8") -> Ran:
+        """A program that the lane lacks ends with 127."""
+        process = Process(
+            tuple(command),
+            cwd,
+            timeout=max(0.01, self._allowed - self._spent),
+            keep=KEEP,
+            spill=False,
+            stdin=None if stdin is None else stdin.encode(errors="surrogateescape"),
+            env={"LC_ALL": locale},
+            cancel=self._context.cancel,
+        )
+        started = time.monotonic()
+        try:
+            finished = self._context.runner.run(process)
+        except OSError as error:
+            raise ToolError(f"Cannot search there: {error.strerror}.") from None
+        self._spent += time.monotonic() - started
+        if finished.ending is Ending.CANCELLED:
+            raise ToolError("The search was cancelled.")
+        if finished.ending is Ending.TIMEOUT or self._spent > self._allowed:
+            raise ToolError(f"The search was stopped after {self._allowed:g} s. {_NARROW}")
+        if finished.exit_code is None or finished.exit_code > 128:
+            raise ToolError(f"The search was stopped ({finished.ending}, code {finished.exit_code}). {_NARROW}")
+        out, errors = finished.stdout, finished.stderr
+        whole = out.size == len(out.head) + len(out.tail)
+        text = (out.head + out.tail if whole else out.head).decode(errors="surrogateescape")
+        return Ran(finished.exit_code, text, (errors.head + errors.tail).decode(errors="surrogateescape"), whole)
+
+
+def batches(names: Sequence[str]) -> Iterator[list[str]]:
+    """Relative paths as arguments that no program takes for a flag, in lots that fit on a command line."""
+    lot: list[str] = []
+    room = _ARGUMENT_CHARACTERS
+    for name in names:
+        lot.append("./" + name)
+        room -= len(name) + 10
+        if room < 0:
+            yield lot
+            lot, room = [], _ARGUMENT_CHARACTERS
+    if lot:
+        yield lot

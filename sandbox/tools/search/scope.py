@@ -1,0 +1,95 @@
+"""Which files under a folder a search or a tree covers."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from sandbox.pathnames import within
+from sandbox.tools.files import Files
+from sandbox.tools.search.gitignore import Gitignore
+from sandbox.tools.search.programs import Programs
+from sandbox.tools.search.tracked import Tracked, tracked_in
+
+if TYPE_CHECKING:
+    from sandbox.tools.base import Context
+
+BULKY = ("node_modules", "__pycache__", ".venv", ".next", ".nuxt", ".cache", "dist", "build", "out", "coverage")
+SKIPPED = (
+    "Skipped: .git, what .gitignore names, and dependency, cache and build folders such as node_modules and dist. "
+    "Set include_ignored=true to include them."
+)
+_ANY_NAME = "\x01"
+_MAX_GITIGNORE = 1 << 20
+
+
+class Scope:
+    """The files under `root`, less what is skipped. `named` are folders below it that the call names."""
+
+    def __init__(
+        self, root: str, context: Context, programs: Programs, everything: bool, named: Sequence[str] = ()
+    ) -> None:
+        self.root, self.prefix = root, root.rstrip("/") + "/"
+        self.files = Files(context.runner)
+        workspace = context.scene.workspace
+        self.top = workspace if within(root, workspace) else root
+        """The highest folder whose `.gitignore` counts."""
+        self.gitignored: Collection[str] | None = None
+        """If a caller knows them: the only folders below the root that have a `.gitignore`."""
+        self._gitignore = Gitignore(self.top, self._gitignore_in)
+        self._tracked = Tracked()
+        self.skipped_names: tuple[str, ...] = ()
+        self.obeys_gitignore = False
+        if everything:
+            return
+        if self.top == workspace:
+            self._tracked = tracked_in(workspace, BULKY, programs)
+        self.skipped_names = () if ".git" in named else (".git",)
+        if root != self.top and self._shuts_out(root):
+            return
+        self.skipped_names += tuple(name for name in BULKY if name not in named)
+        self.obeys_gitignore = not named or not self._shuts_out(self.prefix + "/".join(named))
+
+    def skips(self, path: str, folder: bool) -> bool:
+        """For a path whose parent is not skipped."""
+        if path in (self._tracked.folders if folder else self._tracked.ignored_files):
+            return False
+        name = os.path.basename(path)
+        if name in self.skipped_names and (folder or name == ".git"):
+            return True
+        return self.obeys_gitignore and self._gitignore.ignores(path, folder)
+
+    def rules(self) -> str:
+        """The skipped names, less those where git tracks files, as an ignore file for the root."""
+        kept = (
+            "!/" + re.sub(r"([^\w/])", r"\\\1", path[len(self.prefix) :]) + "/"
+            for path in self._tracked.folders
+            if os.path.basename(path) in self.skipped_names and path.startswith(self.prefix) and path.isprintable()
+        )
+        return "\n".join([*(name if name == ".git" else name + "/" for name in self.skipped_names), *kept])
+
+    def tracked_but_ignored(self) -> list[str]:
+        """Relative paths that a program which obeys `.gitignore` will miss. They may no longer exist."""
+        if not self.obeys_gitignore:
+            return []
+        return sorted(path[len(self.prefix) :] for path in self._tracked.ignored_files if path.startswith(self.prefix))
+
+    def _shuts_out(self, folder: str) -> bool:
+        """Whether a search that did not name this folder would find nothing in it."""
+        above = self.top.rstrip("/")
+        for name in folder[len(above) + 1 :].split("/"):
+            above += "/" + name
+            if name == ".git" or (name in BULKY and above not in self._tracked.folders):
+                return True
+        inside = f"{folder}/{_ANY_NAME}"
+        return self._gitignore.ignores(inside, False) and self._gitignore.ignores(inside, True)
+
+    def _gitignore_in(self, folder: str) -> bytes:
+        if self.gitignored is not None and folder.startswith(self.prefix) and folder not in self.gitignored:
+            return b""
+        try:
+            return self.files.load(os.path.join(folder, ".gitignore"), _MAX_GITIGNORE)[0]
+        except OSError:
+            return b""

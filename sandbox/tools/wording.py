@@ -1,0 +1,101 @@
+"""How the file tools name paths, failures and the next call."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import ToolError
+from sandbox.text import size
+from sandbox.tools.files import MAX_FILE, Kind
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from sandbox.policy import Scene
+
+PAGE = 80_000
+"""Characters of one page of names or matches."""
+OFFSET = "How many results to skip."
+INCLUDE_IGNORED = "Also cover .git, what .gitignore names, and dependency, cache and build folders."
+MARKS = {Kind.FILE: "", Kind.FOLDER: "/", Kind.LINK: "  (symlink)", Kind.SPECIAL: "  (FIFO, socket or device)"}
+
+_UNSHOWABLE = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
+_CAUSES = {
+    errno.ENOENT: "it does not exist.",
+    errno.EISDIR: "it is a directory. Use list_directory to see what it holds.",
+    errno.ENOTDIR: "part of that path is a file, not a directory.",
+    errno.ELOOP: "a symlink on the way to it loops, or has just changed.",
+    errno.EFBIG: f"it is too large. The limit is {size(MAX_FILE)}; use bash for more.",
+    errno.EMLINK: "it is a hard link, and replacing it would part it from its other names. "
+    "To change them all, write to it in place with bash and direct=true.",
+    errno.ESTALE: "it changed in the meantime, and nothing was overwritten. Read it again, then repeat the change.",
+    errno.ENOSPC: "no space is left on the disk. The file is as it was.",
+}
+_CAUSES[errno.EEXIST] = _CAUSES[errno.ESTALE]
+
+
+class FileError(ToolError):
+    """A failure with a name that programs know, such as ENOENT."""
+
+    def __init__(self, message: str, number: int | None) -> None:
+        super().__init__(message)
+        self.data = {"errno": errno.errorcode.get(number or 0, "EIO")}
+
+
+def failure(verb: str, name: str, error: OSError, advice: str = "") -> FileError:
+    said = error.strerror or str(error)
+    cause = _CAUSES.get(error.errno or 0) or f"{said[:1].lower()}{said[1:]}."
+    return FileError(f"Cannot {verb} {name}: {cause} {advice}".rstrip(), error.errno)
+
+
+def printable(name: str) -> str:
+    """A name on one line, with control characters and undecodable bytes spelled out."""
+    return _UNSHOWABLE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", name)
+
+
+def shown(path: str, scene: Scene) -> str:
+    """A path as the model can pass it back: from the working directory, if it lies below that."""
+    if path.startswith(scene.cwd + os.sep):
+        path = path[len(scene.cwd) + 1 :]
+        return printable("./" + path if path.partition("/")[0] == "~" else path)
+    return "." if path == scene.cwd else printable(path)
+
+
+def following(args: BaseModel, **changes: Any) -> dict[str, Any]:
+    """The arguments of a call like this one, with some changed. None drops an argument."""
+    merged = args.model_dump(exclude_defaults=True) | changes
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def call_text(tool: str, args: Mapping[str, Any]) -> str:
+    return f"{tool}({', '.join(f'{name}={json.dumps(value, ensure_ascii=False)}' for name, value in args.items())})"
+
+
+def fitting(lines: Iterable[str]) -> list[str]:
+    """As many of the first lines as a page holds."""
+    page, room = [], PAGE
+    for line in lines:
+        room -= len(line) + 1
+        if room < 0:
+            break
+        page.append(line)
+    return page
+
+
+def paged(
+    tool: str, args: BaseModel, offset: int, count: int, total: int, noun: str
+) -> tuple[list[str], dict[str, Any]]:
+    """The closing line, if one is needed, and the data for a page that shows `count` of `total` things."""
+    more = following(args, offset=offset + count) if offset + count < total else None
+    data = {"total": total, "truncated": more is not None, "next": more}
+    if offset and not count:
+        return [f"[offset={offset} is past the end: there are {total} {noun}.]"], data
+    if not offset and not more:
+        return [], data
+    onward = f" Next: {call_text(tool, more)}" if more else ""
+    return [f"[Showing {offset + 1}-{offset + count} of {total} {noun}{', truncated' * bool(more)}.{onward}]"], data

@@ -1,0 +1,135 @@
+"""write_file: a whole file, made or replaced."""
+
+from __future__ import annotations
+
+import base64
+import errno
+from typing import Literal
+
+from pydantic import Field
+
+from sandbox.errors import ToolError
+from sandbox.policy import Intent, Scene
+from sandbox.text import plural, size
+from sandbox.tools.base import Arguments, Context, Draft, Outcome
+from sandbox.tools.content.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
+from sandbox.tools.editing import FileEditor, change_of
+from sandbox.tools.files import Files
+from sandbox.tools.paths import Word, follow, look_alike, permit
+from sandbox.tools.wording import FileError, failure, shown
+
+
+class WriteFileArguments(Arguments):
+    path: Word = Field(description="The file, absolute or from the working directory. Missing folders are made.")
+    content: str = Field(description="All that the file is to hold.")
+    encoding: Literal["text", "utf-8", "base64"] = Field(
+        "text",
+        description="`text` keeps an existing file's BOM, UTF-16 and CRLF line endings. `utf-8` writes content "
+        "exactly as given. With `base64`, content is the file's bytes in base64.",
+    )
+
+
+class WriteFile(FileEditor[WriteFileArguments]):
+    name = "write_file"
+    description = (
+        "Create a file, or replace all of one. To change part of a file, use edit_file. "
+        "Fails if the file changed since you last read it."
+    )
+    arguments = WriteFileArguments
+
+    def intent(self, args: WriteFileArguments, scene: Scene) -> Intent:
+        return self.intent_for(args.path, scene)
+
+    def draft(self, args: WriteFileArguments, context: Context) -> Draft:
+        if args.path.endswith("/"):
+            raise FileError(f"{args.path} names a directory. Give the path of a file.", errno.EISDIR)
+        path, before, version, remarks = _present(context.intent.edits[0], context)
+        name = shown(path, context.scene)
+        if before is not None and context.seen.get(path, version) != version:
+            raise FileError(
+                f"{name} has changed since you last read it, so it was not overwritten. "
+                "Read it again, then repeat the write.",
+                errno.ESTALE,
+            )
+        if args.encoding == "base64":
+            after = _decoded(args.content)
+        elif args.encoding == "text" and before:
+            after = _in_the_style_of(before, args.content, remarks)
+        else:
+            after = UTF8.encode(args.content)
+        change = change_of(path, before, after, context.scene)
+        counted = change.added or change.removed
+        lines = f", {plural(change.added, 'line')} added, {change.removed:,} removed" if counted else ""
+        if before is None:
+            summary = f"Created {name} ({size(len(after))}{lines})."
+        else:
+            summary = f"{name} was overwritten ({size(len(after))}{', unchanged' if before == after else lines})."
+        data = {"path": name, "created": before is None, "size": len(after), "encoding": args.encoding}
+        data |= {"added": change.added, "removed": change.removed}
+        return Draft(path, before, after, change, Outcome("\n".join([summary, *remarks]), data=data))
+
+    def commit(self, draft: Draft, context: Context) -> None:
+        super().commit(draft, context)
+        if draft.outcome.data["encoding"] == "base64":
+            context.seen.pop(draft.path, None)  # a program's upload is nothing that the model has seen
+
+
+def _present(path: str, context: Context) -> tuple[str, bytes | None, str, list[str]]:
+    """The file that the write means, what it holds, its version, and what to say about its name."""
+    files = Files(context.runner)
+
+    def load(name: str) -> tuple[bytes | None, str]:
+        try:
+            return files.load(name, to_replace=True)
+        except FileNotFoundError:
+            return None, ""
+
+    try:
+        (before, version), path = follow(path, context, load)
+        twin = None if before is not None or (path.isascii() and " " not in path) else look_alike(path, files)[0]
+        if twin is None:
+            return path, before, version, []
+        name = shown(twin, context.scene)
+        if twin not in context.seen:
+            return path, None, "", [f"[A separate file with a look-alike name also exists: {name}]"]
+        permit(twin, context)
+        return twin, *load(twin), ["[No file has exactly that name, so this is the look-alike that you read.]"]
+    except OSError as error:
+        raise failure("write", shown(path, context.scene), error) from None
+
+
+def _decoded(content: str) -> bytes:
+    try:
+        return base64.b64decode("".join(content.split()), validate=True)
+    except ValueError as error:
+        raise ToolError(f"content is not base64: {error}.") from None
+
+
+def _in_the_style_of(before: bytes, content: str, remarks: list[str]) -> bytes:
+    """Put back what read_file does not show: the BOM, the encoding and CRLF."""
+    encoding = encoding_of(before)
+    try:
+        text = encoding.decode(before)
+    except ToolError:
+        text = "\0"
+    if "\0" in text:
+        return UTF8.encode(content)
+    kept = []
+    if is_legacy(text) and (raw := unspelled(content, text)) != content:
+        refuse_mixing(raw, text)
+        content = raw
+        kept.append("bytes that are not UTF-8")
+    elif is_legacy(text) and not content.isascii():
+        remarks.append("[The old file was not UTF-8. The new one is.]")
+    if encoding.bom:
+        content = content.removeprefix("\ufeff")
+        kept.append(f"encoding ({encoding.label})")
+    if "\n" in content and "\r" not in content and 0 < text.count("\r\n") == text.count("\n"):
+        content = content.replace("\n", "\r\n")
+        kept.append("CRLF line endings")
+    if kept:
+        remarks.append(f'[Kept the file\'s {" and ".join(kept)}. To write content exactly, set encoding="utf-8".]')
+    return encoding.encode(content)
+
+
+TOOL = WriteFile()
