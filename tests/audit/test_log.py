@@ -53,12 +53,31 @@ def test_a_call_is_recorded_with_who_what_why_and_outcome(workspace, scribes):
 
     (entry,) = scribe.entries()
     expected = {
-        "id": call, "tool": "bash", "args": {"command": "npm publish"}, "effect": "mutating", "action": "ask",
-        "rule": "bash: npm publish", "rule_file": "/etc/policy.yaml", "rule_line": 7, "lane": "write",
-        "approved_by": "user", "approval_channel": "terminal", "approval_seconds": 2.5, "status": "error",
-        "exit_code": 3, "duration": 1.25, "changed_paths": ["dist/a.tgz"], "hosts": ["example.com"],
-        "output_bytes": 3, "output_sha256": hashlib.sha256("é\n".encode()).hexdigest(), "output_excerpt": "é\n",
-        "repository": str(workspace), "branch": "topic", "run": "run-1", "agent": "builder", "via": "mcp",
+        "id": call,
+        "tool": "bash",
+        "args": {"command": "npm publish"},
+        "effect": "mutating",
+        "action": "ask",
+        "rule": "bash: npm publish",
+        "rule_file": "/etc/policy.yaml",
+        "rule_line": 7,
+        "lane": "write",
+        "approved_by": "user",
+        "approval_channel": "terminal",
+        "approval_seconds": 2.5,
+        "status": "error",
+        "exit_code": 3,
+        "duration": 1.25,
+        "changed_paths": ["dist/a.tgz"],
+        "hosts": ["example.com"],
+        "output_bytes": 3,
+        "output_sha256": hashlib.sha256("é\n".encode()).hexdigest(),
+        "output_excerpt": "é\n",
+        "repository": str(workspace),
+        "branch": "topic",
+        "run": "run-1",
+        "agent": "builder",
+        "via": "mcp",
         "machine": os.uname().nodename,
     }
     assert {key: entry.json()[key] for key in expected} == expected
@@ -243,7 +262,7 @@ def test_a_newer_format_is_refused_by_writers_and_readers(scribe):
     with closing(sqlite3.connect(scribe.path)) as db:
         db.execute("PRAGMA user_version = 2")
     for use in (scribe.begin, scribe.entries):
-        with pytest.raises(AuditError, match="format 2.*Upgrade"):
+        with pytest.raises(AuditError, match=r"format 2.*Upgrade"):
             use()
 
 
@@ -270,7 +289,8 @@ import sys
 from sandbox.audit import AuditLog
 from sandbox.model import Call
 from sandbox.policy import PolicySource
-AuditLog({scribe.workspace!r}).begin(Call("1", "bash", {{"command": "ls"}}, "/"), None, PolicySource(".").current(), False)
+call = Call("1", "bash", {{"command": "ls"}}, "/")
+AuditLog({scribe.workspace!r}).begin(call, None, PolicySource({scribe.workspace!r}).current(), False)
 print(*{{"detect_secrets", "opentelemetry", "sandbox.audit.reader"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

@@ -88,7 +88,7 @@ def test_an_edit_to_any_column_of_any_table_is_found(filled):
 def test_an_invented_call_is_found(filled):
     tamper(
         filled,
-        "CREATE TEMP TABLE t AS SELECT * FROM calls WHERE seq = 1; UPDATE t SET seq = 2; INSERT INTO calls SELECT * FROM t",
+        "CREATE TEMP TABLE t AS SELECT * FROM calls LIMIT 1; UPDATE t SET seq = 2; INSERT INTO calls SELECT * FROM t",
     )
     assert filled.problems() == ["record 2 was edited in the list of calls: seq"]
 
