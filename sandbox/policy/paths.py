@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
@@ -29,7 +29,7 @@ def check_pattern(text: str) -> None:
         raise ValueError("folders are separated by /, and a backslash only escapes the next character")
     if ".." in re.sub(r"^(\.\./)*(\.\.$)?", "", text).split("/"):
         raise ValueError("`..` can stand only at the start of a pattern")
-    if "[" in text:
+    if "[" in re.sub(r"\[(\w+|[._]+-?)\]", "", text):
         _regex(text)
 
 
@@ -40,6 +40,17 @@ def escape_pattern(name: str) -> str:
 
 def composed(path: str) -> str:
     return path if path.isascii() else unicodedata.normalize("NFC", path)
+
+
+@cache
+def _matcher(glob: str) -> Callable[[str], bool]:
+    """Plain names and clear misses are settled without pathspec, so that most processes never pay for its import."""
+    name = glob.removeprefix("**/")
+    if name and not _MAGIC.search(name):
+        needle, end = f"/{name.rstrip('/')}/", "" if name.endswith("/") else "/"
+        return lambda path: needle in f"/{path}{end}"
+    pieces = [piece.strip("/") for piece in re.split(r"[*?]|\[.*\]|\\.", glob)]
+    return lambda path: all(piece in path for piece in pieces) and _regex(glob).search(path) is not None
 
 
 @cache
@@ -73,7 +84,7 @@ class Pattern(NamedTuple):
             return bool(rest) or folder or not self.glob
         if not rest:
             return self.glob in ("/**", "**") and folder
-        return _regex(self.glob).search(rest + "/" if folder else rest) is not None
+        return _matcher(self.glob)(rest + "/" if folder else rest)
 
     def may_match_below(self, folder: str) -> bool:
         return self.anywhere or within(self.base, folder) or (within(folder, self.base) and bool(self.glob))

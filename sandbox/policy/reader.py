@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import stat
@@ -104,7 +103,9 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower(), list(choices), n=1)), None)
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)
 
 
 class _Builder:
