@@ -39,7 +39,16 @@ def test_a_permission_becomes_the_rule_that_means_the_same(tmp_path, section, th
 
 @pytest.mark.parametrize(
     "theirs",
-    ["mcp__db__query", "WebFetch", "Read", "Bash(cd a && make)", "Bash(A=1 make:*)", "Bash(echo 'x)", "Edit(*.{a,b})", "("],
+    [
+        "mcp__db__query",
+        "WebFetch",
+        "Read",
+        "Bash(cd a && make)",
+        "Bash(A=1 make:*)",
+        "Bash(echo 'x)",
+        "Edit(*.{a,b})",
+        "(",
+    ],
 )
 def test_what_has_no_equal_is_listed(tmp_path, theirs):
     conversion = convert(tmp_path, {"allow": [theirs]})
