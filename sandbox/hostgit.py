@@ -31,7 +31,7 @@ class Checkout(NamedTuple):
     """Where objects, config and hooks are. It differs from `git_dir` in a worktree."""
 
     @property
-    def index(self) -> str:
+    def index_file(self) -> str:
         return self.git_dir + "/index"
 
 

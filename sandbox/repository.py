@@ -110,26 +110,26 @@ class Repository:
         """
         for entry in entries:
             checkout = checkout_around(os.path.dirname(entry.path))
-            index = status(checkout.index) if checkout else None
+            index = status(checkout.index_file) if checkout else None
             if not checkout or not index or not int(index.st_mtime) <= entry.mtime < time.time():
                 continue
             time.sleep(max(0.0, entry.mtime + 1.02 - time.time()))
             young = (other for other in self._entries(checkout) if other.mtime >= int(index.st_mtime))
-            if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index) == _stamp_of(index):
+            if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index_file) == _stamp_of(index):
                 with suppress(OSError):
-                    os.utime(checkout.index, follow_symlinks=False)
+                    os.utime(checkout.index_file, follow_symlinks=False)
 
     def gitlinks(self, checkout: Checkout) -> tuple[str, ...]:
         """The folders that git enters as submodules."""
 
         def find() -> tuple[str, ...]:
             split = any(name.startswith("sharedindex.") for name in names_in(checkout.git_dir))
-            if not split and _GITLINK_MODE not in (read_regular(checkout.index, _LARGEST_INDEX) or b""):
+            if not split and _GITLINK_MODE not in (read_regular(checkout.index_file, _LARGEST_INDEX) or b""):
                 return ()
             names = re.findall(rb"\x00160000 \w+ \d\t([^\0]*)", self._listing(checkout))
             return tuple(os.path.normpath(f"{checkout.root}/{os.fsdecode(name)}") for name in names)
 
-        return self._keep("gitlinks", checkout, _stamp(checkout.index), find)
+        return self._keep("gitlinks", checkout, _stamp(checkout.index_file), find)
 
     def unignored(self, path: str) -> bool:
         """Whether `git status` on the host would list this untracked path."""
@@ -241,12 +241,12 @@ class Repository:
         return self._keep("resolved", checkout, (self.settings(self._speaking_for(checkout)), hooks), resolve)
 
     def _listing(self, checkout: Checkout) -> bytes:
-        stamp = _stamp(checkout.index)
+        stamp = _stamp(checkout.index_file)
         run = self._git.run
         return self._keep("index", checkout, stamp, lambda: b"\0" + run(checkout, "ls-files", "-sz") if stamp else b"")
 
     def _blobs(self, checkout: Checkout, path: str) -> dict[str, str]:
-        known: dict[str, dict[str, str]] = self._keep("blobs", checkout, _stamp(checkout.index), dict)
+        known: dict[str, dict[str, str]] = self._keep("blobs", checkout, _stamp(checkout.index_file), dict)
         if path not in known:
             listing, found = self._listing(checkout), {}
             name = re.escape(os.fsencode(path[len(checkout.root) + 1 :]))
@@ -266,7 +266,7 @@ class Repository:
                 if not {b"..", b".", b""} & set(name.split(b"/"))
             )
 
-        return self._keep("entries", checkout, _stamp(checkout.index), read)
+        return self._keep("entries", checkout, _stamp(checkout.index_file), read)
 
     def _keep(self, what: str, checkout: Checkout | None, stamp: object, make: Callable[[], _T]) -> _T:
         kept = self._kept.get((what, checkout))

@@ -1,60 +1,351 @@
 """Decides what each lane sees, and keeps that true while the workspace changes."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import select
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from sandbox.isolation.plan import Mode, Mount, Plan
+from sandbox import places
+from sandbox.errors import SetupError
+from sandbox.hostgit import CONTROLS, checkout_around, checkout_at
+from sandbox.isolation.areas import check_workspace, may_show, own_places
+from sandbox.isolation.kernel import Identity
+from sandbox.isolation.layout import Layout
+from sandbox.isolation.notes import Explainer
+from sandbox.isolation.observation import Observation
+from sandbox.isolation.plan import Plan
+from sandbox.isolation.quarantine import Quarantine, permit
+from sandbox.isolation.sieve import guarding
+from sandbox.isolation.survey import Survey
+from sandbox.isolation.watch import Watch
 from sandbox.model import NO_ACCESS, Access, Lane, Verdict
+from sandbox.pathnames import covered, parents, read_regular, within
+from sandbox.policy import Policy
+from sandbox.repository import Repository
+from sandbox.text import visible
 
-_WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mode.WRITE}
+_PATROL = 0.25
+"""Seconds between looks at whether jobs still run, and at folders that inotify does not cover."""
+_BATCH = 0.002
+"""Seconds for which events may gather after each look, so that a build does not keep us busy."""
+_NOTHING = Survey()
 
 
 @dataclass(slots=True)
-class Observation:
-    touched: tuple[str, ...] | None = None
-    notes: tuple[str, ...] = ()
+class _Issued:
+    """The last plan of a lane, and what it rests on."""
+
+    plan: Plan
+    survey: Survey | None
+    anchors: dict[str, Identity | None]
+    fallen: set[str] = field(default_factory=set)
+    why: str = ""
 
 
 class Guard:
-    def __init__(self, workspace: str, policy: Any, scratch: Path) -> None:
-        self._workspace, self._policy, self._scratch = workspace, policy, scratch
-        self._plans: dict[Lane, Plan] = {}
+    """Thread-safe. Nothing is scanned or made before the first plan.
 
-    def use(self, policy: Any) -> None:
-        self._policy = policy
+    While a write-lane call is observed, or `jobs_running`, protected paths that appear are quarantined.
+    """
+
+    def __init__(
+        self, workspace: str, policy: Policy, scratch: Path, jobs_running: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
+        self._scratch = Path(os.path.realpath(scratch))
+        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._repository = Repository(workspace)
+        self._quarantine = Quarantine(workspace)
+        self._lock = threading.RLock()
+        self._layout: Layout | None = None
+        self._watch: Watch | None = None
+        self._surveyed: Survey | None = None
+        self._issued: dict[Lane, _Issued] = {}
+        self._one_off: tuple[Access, Plan, Survey] | None = None
+        self._explainers: dict[Lane, tuple[Plan, Survey, Explainer]] = {}
+        self._observations: list[Observation] = []
+        self._grants: list[frozenset[str]] = []
+        self._had_jobs = False
+        self._closed = threading.Event()
+        self._sentry: threading.Thread | None = None
+
+    def use(self, policy: Policy) -> None:
+        if policy is self._policy:
+            return
+        with self._lock:
+            if self._watch and _shaping(policy) != _shaping(self._policy):
+                self._sync()
+                self._stop_watching()
+            self._policy = policy
 
     def plan(self, lane: Lane, access: Access = NO_ACCESS) -> Plan:
-        if lane not in self._plans:
-            self._plans[lane] = self._build(lane)
-        return self._plans[lane]
+        """What the lane must see now. It is the same object as last time unless the lane must be replaced."""
+        with self._lock:
+            watch = self._sync()
+            issued = self._issued.get(lane)
+            if issued is None or issued.survey is not watch.survey or issued.fallen:
+                issued = self._issue(lane, watch)
+            if access is NO_ACCESS or replace(access, network=False, ports=()) == NO_ACCESS:
+                return issued.plan
+            access = self._usable(access)
+            outside = watch.survey_outside(access.readable)
+            plan = replace(self._lay_out(lane, watch, access, outside), generation=issued.plan.generation)
+            self._one_off = (access, plan, outside)
+            return issued.plan if plan == issued.plan else plan
+
+    def why(self, lane: Lane) -> str:
+        """Why the lane's plan last changed, to follow `because`."""
+        return issued.why if (issued := self._issued.get(lane)) else ""
+
+    @contextmanager
+    def watching(self) -> Iterator[Observation]:
+        """Note what changes in the workspace during the block, whoever changes it."""
+        seen = Observation()
+        with self._lock:
+            self._sync()
+            self._observations.append(seen)
+        try:
+            yield seen
+        finally:
+            with self._lock:
+                try:
+                    if not self._closed.is_set():
+                        seen.end(self._workspace, self._sync().exact)
+                finally:
+                    self._observations.remove(seen)
 
     @contextmanager
     def observe(self, access: Access = NO_ACCESS) -> Iterator[Observation]:
-        yield Observation()
+        """Goes round each call in the write lane. Git's own files are reported as `.git`."""
+        granted = frozenset(self._usable(access).writable if access.writable else ())
+        with ExitStack() as stack:
+            seen = stack.enter_context(self.watching())
+            with self._lock:
+                survey = self._sync().survey
+                if not self._grants:
+                    self._quarantine.accept(survey)
+                beside = self._quarantine.entries_beside(granted, survey)
+                if granted:
+                    self._quarantine.own_permits.add(stack.enter_context(permit(self._workspace, granted)))
+                self._grants.append(granted)
+                self._post_sentry()
+            try:
+                yield seen
+            finally:
+                with self._lock:
+                    try:
+                        if not self._closed.is_set():
+                            self._conclude(granted, beside)
+                    finally:
+                        self._grants.remove(granted)
+                        seen.notes = self._quarantine.take_notes()
+        if seen.touched:
+            seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
+
+    def take_notes(self) -> tuple[str, ...]:
+        """What was quarantined since the last call."""
+        with self._lock:
+            return self._quarantine.take_notes()
 
     def explain(self, verdict: Verdict, command: str, cwd: str, outcome_text: str) -> tuple[str, ...]:
-        return ()
+        """How the sandbox may have shaped what a command that has just run printed."""
+        with self._lock:
+            issued, watch, layout = self._issued.get(verdict.lane), self._watch, self._layout
+            if not issued or not watch or not layout:
+                return ()
+            plan, survey, access = issued.plan, watch.survey, verdict.access
+            if (access.readable or access.files or access.writable) and self._one_off:
+                access, plan, outside = (
+                    self._one_off if self._one_off[0] == self._usable(access) else (access, plan, _NOTHING)
+                )
+                survey = replace(survey, hidden=survey.hidden | outside.hidden)
+            kept = self._explainers.get(verdict.lane)
+            if not kept or kept[0] is not plan or kept[1] is not survey:
+                explainer = Explainer(verdict.lane, plan, survey, watch.areas, layout, self._repository, self._home)
+                kept = self._explainers[verdict.lane] = (plan, survey, explainer)
+        return kept[2].explain(command, cwd, outcome_text, access, self._jobs_running())
 
     def close(self) -> None:
-        self._plans.clear()
+        """Call it after the lanes have ended: it takes a last look at what they left."""
+        with self._lock:
+            if self._watch and not self._closed.is_set() and (self._grants or self._had_jobs):
+                with suppress(SetupError):
+                    self._sync()
+            self._closed.set()
+            self._stop_watching()
 
-    def _build(self, lane: Lane) -> Plan:
-        mounts = [Mount(self._workspace, self._workspace, _WORKSPACE_MODE[lane])]
-        for name, target in (("tmp", "/tmp"), (f"{lane}/home", "/sandbox/home"), (f"{lane}/tmp", "/sandbox/tmp")):
-            (self._scratch / name).mkdir(parents=True, exist_ok=True)
-            mounts.append(Mount(str(self._scratch / name), target, Mode.WRITE))
-        shown = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd"]
-        for path in filter(os.path.exists, shown):
-            link = os.path.islink(path)
-            mounts.append(Mount(os.readlink(path), path, Mode.LINK) if link else Mount(path, path))
-        python = os.path.realpath(sys.executable)
-        if not sys.base_prefix.startswith("/usr"):
-            mounts.append(Mount(sys.base_prefix, sys.base_prefix))
-        env = {"HOME": "/sandbox/home", "TMPDIR": "/sandbox/tmp", "LANG": "C.UTF-8", "TERM": "dumb"}
-        env |= {"PATH": f"{os.path.dirname(python)}:/usr/local/bin:/usr/bin:/bin", "PAGER": "cat", "EDITOR": "false"}
-        return Plan(tuple(sorted(mounts, key=lambda mount: mount.target.count("/"))), tuple(env.items()), python)
+    def _sync(self) -> Watch:
+        try:
+            return self._refresh(self._watch or self._start_watching())
+        except OSError as error:
+            self._stop_watching()
+            raise SetupError(f"Cannot check {self._workspace} for hidden and protected paths: {error}") from error
+
+    def _refresh(self, watch: Watch) -> Watch:
+        # Asked first: whatever a job did before it ended is then among the events that follow.
+        jobs = self._jobs_running()
+        armed, self._had_jobs = bool(self._grants) or jobs or self._had_jobs, jobs
+        for _ in range(3):
+            news = watch.refresh()
+            if news is None and watch.survey is self._surveyed:
+                break
+            if news:
+                for seen in self._observations:
+                    seen.add(news)
+                for issued in self._issued.values():
+                    issued.fallen |= news.moved & issued.anchors.keys()
+                if any(path.endswith(("/pyvenv.cfg", "/bin/python")) for path in (*news.moved, *news.written)):
+                    self._retool()
+            changed, self._surveyed = watch.survey is not self._surveyed, watch.survey
+            if not armed:
+                self._quarantine.accept(watch.survey)
+            if not (armed and changed and self._quarantine.inspect(watch.survey, frozenset().union(*self._grants))):
+                break
+        return watch
+
+    def _conclude(self, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
+        watch = self._sync()
+        if self._quarantine.on_probation:  # not every way of writing a file makes an event
+            watch.resurvey()
+            self._sync()
+        self._quarantine.inspect_after_call(watch.survey, granted, beside)
+
+    def _start_watching(self) -> Watch:
+        if self._closed.is_set():
+            raise SetupError("This sandbox is closed.")
+        if not os.path.isdir(self._workspace):
+            raise SetupError(f"The workspace {self._workspace} is gone.")
+        if self._layout is None:
+            private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
+            check_workspace(self._workspace, private)
+            if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
+                places.config_dir().mkdir(parents=True, exist_ok=True)
+            self._layout = Layout(self._workspace, self._home, self._scratch, private)
+        self._retool()
+        toolchain = self._layout.toolchain
+        watch = self._watch = Watch(self._repository, self._policy, self._home, str(self._scratch), toolchain)
+        self._quarantine.accept(watch.survey)
+        return watch
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.close()
+        self._watch = None
+        for seen in self._observations:
+            seen.lose()
+
+    def _retool(self) -> None:
+        assert self._layout
+        self._layout.use(self._policy)
+        for issued in self._issued.values():
+            issued.survey = None
+
+    def _issue(self, lane: Lane, watch: Watch) -> _Issued:
+        assert self._layout
+        survey, before = watch.survey, self._issued.get(lane)
+        if survey.identities.get(self._workspace) is None:
+            raise SetupError(f"The workspace {self._workspace} is gone.")
+        self._prepare_git(lane, survey)
+        plan = self._lay_out(lane, watch, NO_ACCESS, _NOTHING)
+        held = {path for mount in plan.mounts for path in (mount.source, mount.target)}
+        anchors = {path: known and known._replace(links=0) for path, known in survey.identities.items() if path in held}
+        why = ""
+        if before:
+            fallen = [p for p, was in before.anchors.items() if p in before.fallen or anchors.get(p, was) != was]
+            plan = replace(plan, generation=before.plan.generation + bool(fallen))
+            plan, why = (
+                (before.plan, before.why) if plan == before.plan else (plan, self._cause(before, anchors, fallen))
+            )
+        self._issued[lane] = _Issued(plan, survey, anchors, why=why)
+        return self._issued[lane]
+
+    def _lay_out(self, lane: Lane, watch: Watch, access: Access, outside: Survey) -> Plan:
+        assert self._layout
+        try:
+            return self._layout.plan(lane, watch.areas, watch.survey, access, outside)
+        except OSError as error:
+            raise SetupError(f"Cannot prepare a lane in {self._scratch}: {error}") from error
+
+    def _prepare_git(self, lane: Lane, survey: Survey) -> None:
+        assert self._layout
+        repository = self._repository
+        if lane is not Lane.READ:
+            repository.withhold(survey.hidden)
+        repository.settle(entry for entries in survey.indexed.values() for entry in entries)
+        excluded: set[str] = set()
+        for path in survey.hidden:
+            checkout = checkout_around(os.path.dirname(path))
+            root = checkout.root if checkout else self._workspace
+            if within(path, root):
+                excluded.add(os.path.relpath(path, root))
+        checkout = repository.checkout
+        self._layout.git.update(repository.settings(checkout), self._users_ignores(), excluded, bool(survey.indexed))
+
+    def _users_ignores(self) -> bytes:
+        """Only the user's own settings may name the file: its content is shown to lanes."""
+        named = [value for _, key, value in self._repository.settings(None) if key == "core.excludesfile"]
+        usual = (os.environ.get("XDG_CONFIG_HOME") or self._home + "/.config") + "/git/ignore"
+        file = os.path.expanduser(named[-1]) if named else usual
+        planted = within(file, self._workspace) and os.path.realpath(file) != file
+        return b"" if planted else read_regular(file) or b""
+
+    def _cause(self, before: _Issued, anchors: dict[str, Identity | None], fallen: list[str]) -> str:
+        for paths, what in (
+            ([path for path in fallen if path in anchors], "was replaced, and had to be guarded anew"),
+            (anchors.keys() - before.anchors.keys(), "has to be guarded now"),
+            (before.anchors.keys() - anchors.keys(), "is gone, or no longer has to be guarded"),
+        ):
+            if paths:
+                return f"{visible(os.path.relpath(max(paths, key=len), self._workspace), one_line=True)} {what}"
+        return "the policy or the toolchain changed"
+
+    def _usable(self, access: Access) -> Access:
+        """Only paths that exist can be shown, and never our own. `.git/config` is wherever git keeps it."""
+        private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
+        writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
+        files, readable = (tuple(p for p in paths if may_show(p, private)) for paths in (access.files, access.readable))
+        granted = tuple(sorted(path for path in writable if not covered(path, private)))
+        return replace(access, files=files, readable=readable, writable=granted)
+
+    def _post_sentry(self) -> None:
+        if self._sentry is None:
+            self._sentry = threading.Thread(target=self._patrol, name="sandbox-sentry", daemon=True)
+            self._sentry.start()
+
+    def _patrol(self) -> None:
+        while not self._closed.wait(_BATCH):
+            waiting = select.poll()
+            if (watch := self._watch) and (inotify := watch.inotify):
+                waiting.register(inotify.descriptor, select.POLLIN)
+            woken = waiting.poll(_PATROL * 1000)
+            with self._lock, suppress(SetupError):  # the next call meets the same fault, and reports it
+                if self._watch and (woken or self._grants or self._had_jobs):
+                    self._sync()
+
+
+def _shaping(policy: Policy) -> object:
+    """What a plan depends on. Most changes of policy are saved approvals, which leave it alone."""
+    return (
+        [(m.entry.origin.text, m.entry.shipped, m.patterns, m.spared) for m in guarding(policy)],
+        policy.image,
+        policy.env,
+        policy.mounts,
+    )
+
+
+def _in_gits_terms(path: str) -> set[str]:
+    paths = {path, os.path.realpath(path)}
+    for entry in (path, *parents(path)):
+        folder, name = os.path.split(entry)
+        if name == ".git":
+            inner = path[len(entry) + 1 :]
+            checkout = checkout_around(folder) if inner.split("/")[0] in CONTROLS else checkout_at(folder)
+            if checkout:
+                paths.update(os.path.normpath(f"{git_dir}/{inner}") for git_dir in checkout[1:])
+            if checkout and inner == "config":
+                paths.add(checkout.git_dir + "/config.worktree")
+            break
+    return paths

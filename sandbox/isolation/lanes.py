@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import SandboxError, SetupError
 from sandbox.isolation import backends, host
-from sandbox.isolation.guard import Guard, Observation
+from sandbox.isolation.guard import Guard
 from sandbox.isolation.jobs import JobTable
 from sandbox.isolation.lane import LiveLane
+from sandbox.isolation.observation import Observation
 from sandbox.isolation.plan import Plan
 from sandbox.isolation.scratch import Scratch
 from sandbox.model import NO_ACCESS, Access, Lane, Limits
@@ -124,7 +125,7 @@ class Lanes:
                 raise SandboxError(_CLOSED)
             if self._parts is None:
                 scratch = Scratch()
-                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path)
+                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path, self.jobs.any_running)
             return self._parts
 
     def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
@@ -203,7 +204,7 @@ class Lanes:
         self.jobs.stop_all(jobs)
         if jobs and planned:
             new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
-            why = "the policy's limits changed" if new_limits else "its mounts changed"
+            why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(
                 f"Background {which} stopped, because {why} and the write lane had to be replaced. "
@@ -223,7 +224,7 @@ class Lanes:
 
     def take_notes(self) -> tuple[str, ...]:
         """What happened between calls, which the next result must say."""
-        notes: tuple[str, ...] = ()
+        notes = self._parts[1].take_notes() if self._parts else ()
         with self._lock:
             while self._notes:
                 notes += (self._notes.popleft(),)

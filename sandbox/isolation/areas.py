@@ -1,0 +1,67 @@
+"""The host's folders that lanes work in: the workspace, its repository, and what the policy adds."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sandbox import places
+from sandbox.errors import SetupError
+from sandbox.pathnames import covered, outermost, parents, within
+from sandbox.policy import Policy
+from sandbox.repository import Repository
+
+RESERVED = frozenset({"/proc", "/sys", "/dev", "/sandbox"})
+"""Each lane has its own."""
+
+
+class Areas(NamedTuple):
+    workspace: str
+    writable: tuple[str, ...] = ()
+    """Beyond the workspace, and only for the write lane."""
+    readable: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()
+    """The folders from the workspace's parent up to its repository's root. Their untracked entries are hidden."""
+    git_withheld: bool = False
+    """Whether there is a repository that lanes are not shown."""
+
+    @property
+    def roots(self) -> tuple[str, ...]:
+        return tuple(filter(os.path.isdir, outermost((self.workspace, *self.writable, *self.readable))))
+
+
+def find_areas(repository: Repository, policy: Policy, home: str, private: Iterable[str]) -> Areas:
+    workspace, checkout = repository.workspace, repository.checkout
+    writable, readable, levels, withheld = [], [], [], False
+    if checkout and not all(within(path, workspace) for path in checkout):
+        # Without the rest of its work tree, git would take that for deleted. A home folder is too much to show.
+        nested = checkout.root != workspace
+        withheld = not repository.owns(checkout) or (
+            nested and (within(home, checkout.root) or not repository.tracked(workspace))
+        )
+        if not withheld:
+            writable += [checkout.git_dir, checkout.common_dir]
+            levels = [folder for folder in parents(workspace) if within(folder, checkout.root)]
+            readable += levels[-1:]
+    for mount in policy.mounts:
+        (writable if mount.writable else readable).append(os.path.realpath(mount.path))
+
+    def usable(paths: list[str]) -> tuple[str, ...]:
+        return tuple(p for p in outermost(paths) if not within(p, workspace) and may_show(p, frozenset(private)))
+
+    return Areas(workspace, usable(writable), usable(readable), tuple(levels), withheld)
+
+
+def may_show(path: str, private: frozenset[str]) -> bool:
+    return path not in ("/", "/tmp") and not covered(path, RESERVED | private) and os.path.exists(path)
+
+
+def own_places(scratch: str) -> list[str]:
+    """Our state, settings and sockets, as they are spelled."""
+    return [scratch, *map(str, (places.state_dir(), places.config_dir(), places.system_config_dir()))]
+
+
+def check_workspace(workspace: str, private: frozenset[str]) -> None:
+    if workspace in ("/", "/etc", "/usr") or covered(workspace, RESERVED | private):
+        raise SetupError(
+            f"{workspace} cannot be a workspace: the sandbox needs it for itself. Choose a project's folder."
+        )

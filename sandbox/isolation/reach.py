@@ -1,0 +1,114 @@
+"""Which of some paths a command may have tried to open, going by its text."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from itertools import pairwise
+
+from sandbox.model import Effect
+from sandbox.pathnames import within
+from sandbox.shell import Command, Script
+
+_NAMES_ONLY = frozenset(
+    {"ls", "echo", "printf", "basename", "dirname", "realpath", "readlink", "cd", "pushd", "find", "tree", "which"}
+)
+_TESTS = frozenset({"test", "[", "[["})
+_GREPS = frozenset({"grep", "egrep", "fgrep", "rgrep"})
+_SEARCHERS = frozenset({"rg", "ag", "ack"})
+_ALWAYS_RECURSIVE = frozenset({"tar", "rsync", "7z", "rgrep"})
+_RECURSIVE_BY_FLAG = re.compile(r"-[a-zA-Z]*[rRa][a-zA-Z]*|--(dereference-)?recursive|--archive")
+_GREP_RECURSIVE = re.compile(r"-[a-zA-Z]*[rR][a-zA-Z]*|--(dereference-)?recursive")
+_TOKEN = re.compile(r"[\w.*?\[\]/@+-]+")
+_GLOB = re.compile(r"[*?\[]")
+
+
+def reached(
+    script: Script,
+    text: str,
+    cwd: str,
+    paths: Collection[str],
+    resolve: Callable[[str], str],
+    ignored: Callable[[str], bool],
+) -> set[str]:
+    """`ignored` tells whether searchers that follow .gitignore pass a path by."""
+    found: set[str] = set()
+    commands = [command for command in script.commands if not command.wrapper or command.redirects]
+    for command in commands:
+        names = [name if _GLOB.search(name) else resolve(name) for name in command.names]
+        if _opens_what_it_names(command):
+            found.update(path for name in names for path in paths if _leads_into(name, path))
+        elif command.program in ("ls", "find", "tree", "cd"):
+            found.update(p for name in names for p in paths if _leads_into(name, p) and os.path.isdir(p))
+        found.update(_walked(command, script, names, paths, ignored))
+    if not script.complete or any(_is_guesswork(command) for command in commands):
+        tokens = {token for token in _TOKEN.findall(text) if "." in token or "/" in token or "_" in token}
+        names = [os.path.normpath(os.path.join(cwd, token)) for token in tokens]
+        found.update(p for p in paths if os.path.basename(p) in tokens or any(_leads_into(name, p) for name in names))
+    return found
+
+
+def _opens_what_it_names(command: Command) -> bool:
+    if command.program in _TESTS:
+        return any(word.text in ("-r", "-w", "-s") for word in command.words)
+    return command.program not in _NAMES_ONLY or bool(command.reads or command.writes)
+
+
+def _is_guesswork(command: Command) -> bool:
+    return command.effect is Effect.UNKNOWN or (command.unplaced and _opens_what_it_names(command))
+
+
+def _leads_into(name: str, path: str) -> bool:
+    """Whether a path or a pattern of the shell's may stand for `path`, or for something in it."""
+    if not _GLOB.search(name):
+        return within(name, path)
+    patterns, parts = name.split("/"), path.split("/")
+    return len(patterns) >= len(parts) and all(
+        part == pattern or (fnmatchcase(part, pattern) and (pattern.startswith(".") or not part.startswith(".")))
+        for pattern, part in zip(patterns, parts, strict=False)
+    )
+
+
+def _walked(
+    command: Command, script: Script, names: list[str], paths: Collection[str], ignored: Callable[[str], bool]
+) -> Iterator[str]:
+    program, words = command.program, [word.text for word in command.words[1:]]
+    flag = _GREP_RECURSIVE if program in _GREPS or program == "diff" else _RECURSIVE_BY_FLAG
+    flagged = program in (*_GREPS, "cp", "zip", "diff") and any(map(flag.fullmatch, words))
+    feeds = program == "find" and any(other.unplaced and _opens_what_it_names(other) for other in script.commands)
+    lists = program in ("find", "tree", "du") or (program == "ls" and any(re.fullmatch(r"-\w*R\w*", w) for w in words))
+    if not (flagged or feeds or lists or program in _ALWAYS_RECURSIVE or program in _SEARCHERS):
+        return
+    tops = [name for name in names if _GLOB.search(name) or os.path.lexists(name)] or [command.cwd or "/"]
+    only = _values(words, "--include", "-name", "-iname", "-g", "--glob")
+    only = [pattern for pattern in only if not pattern.startswith("!")]
+    only += [f"*.{kind}" for kind in _values(words, "-t", "--type") if program in _SEARCHERS]
+    if {"!", "-not", "-prune"} & set(words):
+        only = []
+    skipped = _values(words, "--exclude", "--exclude-dir")
+    for path in paths:
+        folder, parts = os.path.isdir(path), path.split("/")
+        top = next(
+            (t for t in tops if _leads_into(t, "/".join(parts[: t.count("/") + 1])) and t.count("/") < len(parts)), None
+        )
+        below = parts[top.count("/") + 1 :] if top else []
+        if not below or (lists and not feeds and not folder) or any(fnmatchcase(n, p) for n in below for p in skipped):
+            continue
+        if only and not folder and not any(fnmatchcase(parts[-1], os.path.basename(pattern)) for pattern in only):
+            continue
+        if program in _SEARCHERS and not only and _passes_by(words, below, lambda: ignored(path)):  # noqa: B023
+            continue
+        yield path
+
+
+def _passes_by(words: list[str], names: list[str], ignored: Callable[[], bool]) -> bool:
+    unrestricted = sum(word.count("u") for word in words if re.fullmatch(r"-[a-zA-Z]+", word))
+    dotted = any(name.startswith(".") for name in names)
+    if dotted and unrestricted < 2 and not {"--hidden", "-."} & set(words):
+        return True
+    return not unrestricted and not any(word.startswith("--no-ignore") for word in words) and ignored()
+
+
+def _values(words: list[str], *flags: str) -> list[str]:
+    joined = [word.partition("=")[2] for word in words if "=" in word and word.partition("=")[0] in flags]
+    return joined + [value for flag, value in pairwise(words) if flag in flags]

@@ -1,0 +1,228 @@
+"""Which paths are hidden and which protected, as things stand."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from sandbox.hostgit import CONTROLS, Checkout, checkout_around, checkout_at, is_git_dir
+from sandbox.isolation.areas import Areas
+from sandbox.isolation.kernel import Identity, identity
+from sandbox.isolation.sieve import Sieve
+from sandbox.isolation.tree import Kind, News, Tree, kind_of
+from sandbox.pathnames import beneath, covered, is_folder, link_text, names_in, parents, route, status, within
+from sandbox.repository import Entry, Repository
+
+OURS = "it is the sandbox's own"
+
+_UNLISTED = "its folder cannot be listed on the host"
+_UNTRACKED = "it is outside the workspace, and git does not track it"
+_GIT_RUNS = "git on the host runs what it names"
+_OWN_CODE = "the sandbox itself runs from it"
+_ON_THE_WAY = "it is a link on the way to a path that a rule guards"
+
+
+@dataclass(slots=True)
+class Survey:
+    """Paths that exist, each with the reason in words."""
+
+    hidden: dict[str, str] = field(default_factory=dict)
+    protected: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    """The text of those protected paths that are links. Nothing can be mounted on them."""
+    special: set[str] = field(default_factory=set)
+    sealed: set[str] = field(default_factory=set)
+    indexed: dict[str, tuple[Entry, ...]] = field(default_factory=dict)
+    """What git's index holds of hidden paths."""
+    git_dirs: set[str] = field(default_factory=set)
+    named: set[str] = field(default_factory=set)
+    """Paths, existing or not, that are protected only because something else points to them."""
+    identities: dict[str, Identity | None] = field(default_factory=dict)
+    """Of all that a lane may have something mounted on."""
+    triggers: set[str] = field(default_factory=set)
+    trigger_folders: set[str] = field(default_factory=set)
+
+    def is_outdated_by(self, news: News) -> bool:
+        if news.remarked or not news.exact or not news.moved.isdisjoint(self.identities):
+            return True
+        paths = news.moved | news.written
+        if not paths.isdisjoint(self.triggers):
+            return True
+        if any(path.rpartition("/")[0] in self.trigger_folders for path in news.moved):
+            return True
+        if not news.moved:
+            return False
+        # A new hard link to a guarded file is announced only under its own name.
+        files = {path: known for path, known in self.identities.items() if known and known.links}
+        linked = {known.inode for known in files.values() if known.links > 1}
+        return any(identity(path) != known for path, known in files.items()) or bool(
+            linked and any((found := status(path)) and found.st_ino in linked for path in paths)
+        )
+
+
+class Surveyor:
+    def __init__(self, tree: Tree, sieve: Sieve, repository: Repository, areas: Areas) -> None:
+        self._tree, self._sieve, self._repository, self._areas = tree, sieve, repository, areas
+        self._changeable = frozenset((areas.workspace, *areas.writable))
+        self._linked: list[str] = []
+
+    def survey(self, ours: Iterable[str], elsewhere: Iterable[str]) -> Survey:
+        """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the tree that a rule may hide."""
+        found = self.hidden_only(elsewhere)
+        for path, kind in self._tree.marked.items():
+            self._protect_by_rule(found, path, kind)
+        for path in ours:
+            links, end = route(path)
+            self._protect_named(found, links, OURS)
+            if covered(end, self._tree.roots) and os.path.exists(end):
+                found.hidden[end] = OURS
+        self._protect_named(found, self._repository.own_code, _OWN_CODE)
+        for path in self._sieve.approaches:
+            if beneath(path, self._changeable):
+                found.triggers.add(path)
+                if os.path.islink(path):
+                    self._protect(found, path, _ON_THE_WAY)
+        self._hide_untracked_neighbours(found)
+        self._protect_git(found)
+        self._guard_hard_links(found)
+        found.hidden = {path: why for path, why in found.hidden.items() if not beneath(path, found.hidden)}
+        found.special = {path for path in found.special if not covered(path, found.hidden)}
+        found.indexed = {path: entries for path in found.hidden if (entries := self._repository.entries(path))}
+        guarded = {*found.hidden, *found.special, *(p for p in found.protected if not beneath(p, found.protected))}
+        above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
+        mounted = guarded | above | self._changeable | set(self._areas.readable)
+        found.identities = {path: identity(path) for path in mounted}
+        return found
+
+    def hidden_only(self, elsewhere: Iterable[str] = ()) -> Survey:
+        found = Survey()
+        others = ((path, kind) for path in elsewhere if (kind := kind_of(path)))
+        for path, kind in (*self._tree.marked.items(), *others):
+            if kind is Kind.SPECIAL:
+                found.special.add(path)
+            elif kind is Kind.SEALED:
+                found.sealed.add(path)
+                found.hidden[path] = _UNLISTED
+            elif not beneath(path, found.hidden):
+                self._hide_by_rule(found, path, kind)
+        return found
+
+    def _hide_by_rule(self, found: Survey, path: str, kind: Kind) -> None:
+        target = os.path.realpath(path) if kind is Kind.LINK else path
+        rule = self._sieve.policy.hidden(path, self._sieve.scene, is_folder(target))
+        if rule and target != path:  # `.env -> config/local`: the secrets are in the target
+            found.triggers.add(target)
+            ordinary = kind_of(target) in (Kind.FILE, Kind.FOLDER) and not within(self._areas.workspace, target)
+            if not ordinary or not beneath(target, self._tree.roots) or self._repository.tracked(target):
+                return
+        if rule:
+            found.hidden[target] = f"the rule `{rule.text}`"
+
+    def _protect_by_rule(self, found: Survey, path: str, kind: Kind) -> None:
+        if not beneath(path, self._changeable):
+            return
+        if rule := self._sieve.policy.protected(path, os.path.isdir(path)):
+            why = f"the rule `{rule.text}`"
+            self._protect(found, path, why)
+            if kind is Kind.LINK:
+                self._protect_named(found, _steps(path)[1:], why)
+
+    def _protect(self, found: Survey, path: str, why: str) -> None:
+        found.protected.setdefault(path, why)
+        found.named.discard(path)
+        if (text := link_text(path)) is not None:
+            found.links[path] = text
+
+    def _protect_named(self, found: Survey, paths: Iterable[str], why: str) -> None:
+        for path in paths:
+            known = next((folder for folder in parents(path) if is_folder(folder)), "")
+            if path not in found.protected and beneath(path, self._changeable) and self._tree.holds(known):
+                if os.path.lexists(path):
+                    self._protect(found, path, why)
+                found.named.add(path)
+                found.triggers.add(path)
+
+    def _hide_untracked_neighbours(self, found: Survey) -> None:
+        for level in self._areas.levels:
+            found.trigger_folders.add(level)
+            for name in names_in(level):
+                path = f"{level}/{name}"
+                needed = name in (".git", "node_modules") or within(self._areas.workspace, path)
+                if not needed and not os.path.islink(path) and not self._repository.tracked(path):
+                    found.hidden.setdefault(path, _UNTRACKED)
+
+    def _protect_git(self, found: Survey) -> None:
+        entries = []
+        for path, kind in self._tree.marked.items():
+            folder, name = os.path.split(path)
+            if name == ".git":
+                entries.append(path)
+            elif name == "HEAD":
+                found.triggers.update(f"{folder}/{part}" for part in ("objects", "refs", "commondir"))
+                if is_git_dir(folder):
+                    found.git_dirs.add(folder)
+            if kind is Kind.LINK and "/.git/" in path and beneath(path, self._changeable):
+                self._protect(found, path, _GIT_RUNS)
+        checkouts = self._follow_gitlinks(found, entries)
+        for git_dir in found.git_dirs:
+            found.triggers.update(f"{git_dir}/{name}" for name in (*CONTROLS, "index"))
+            found.trigger_folders.add(git_dir + "/hooks")
+            hooks = names_in(git_dir + "/hooks") if is_folder(git_dir + "/hooks") else []
+            for path in (f"{git_dir}/{name}" for name in (*CONTROLS, *(f"hooks/{hook}" for hook in hooks))):
+                if not path.endswith(".sample") and beneath(path, self._changeable) and os.path.lexists(path):
+                    self._protect(found, path, _GIT_RUNS)
+        for path in {path for checkout in (*checkouts, None) for path in self._repository.configured(checkout)}:
+            steps = _steps(path)
+            if not (os.path.basename(steps[-1]) in CONTROLS and os.path.dirname(steps[-1]) in found.git_dirs):
+                found.trigger_folders.add(steps[-1])
+                self._protect_named(found, steps, _GIT_RUNS)
+
+    def _follow_gitlinks(self, found: Survey, entries: list[str]) -> set[Checkout]:
+        """Git enters every submodule that an index names, also in the dependency folders that we skip."""
+        checkouts: set[Checkout] = set()
+        if around := checkout_around(self._areas.workspace):
+            entries.append(around.root + "/.git")
+        seen = set(entries)
+        for entry in entries:
+            found.triggers.add(entry)
+            if os.path.realpath(os.path.dirname(entry)) != os.path.dirname(entry):
+                continue
+            if is_folder(entry):
+                found.git_dirs.add(entry)
+            elif beneath(entry, self._changeable) and os.path.lexists(entry):
+                self._protect(found, entry, _GIT_RUNS)
+            if checkout := checkout_at(os.path.dirname(entry)):
+                checkouts.add(checkout)
+                found.triggers.add(checkout.index_file)
+                more = {link + "/.git" for link in self._repository.gitlinks(checkout)} - seen
+                more = {path for path in more if beneath(path, self._changeable)}
+                seen |= more
+                entries += more
+        return checkouts
+
+    def _guard_hard_links(self, found: Survey) -> None:
+        """Only a walk can find a file's other names, so it is repeated only while one is unaccounted for."""
+        guarded = (*found.hidden, *(path for path in found.protected if not beneath(path, found.protected)))
+        linked = {path: known for path in guarded if (known := identity(path)) and known.links > 1}
+        if any(sum(identity(name) == known for name in self._linked) < known.links for known in linked.values()):
+            inodes = {known.inode for known in linked.values()}
+            self._linked = [path for folder in self._tree.folders() for path in _entries_among(folder, inodes)]
+        for path, known in linked.items():
+            why = f"it is a hard link to {os.path.relpath(path, self._areas.workspace)}"
+            aliases = [name for name in self._linked if identity(name) == known]
+            if path in found.hidden:
+                found.hidden = dict.fromkeys(aliases, why) | found.hidden
+            else:
+                self._protect_named(found, aliases, why)
+
+
+def _steps(path: str) -> list[str]:
+    links, end = route(path)
+    return [*links, end]
+
+
+def _entries_among(folder: str, inodes: set[int]) -> list[str]:
+    try:
+        with os.scandir(folder) as listing:
+            return [entry.path for entry in listing if entry.inode() in inodes]
+    except OSError:
+        return []

@@ -1,0 +1,265 @@
+"""A picture of the entries that matter in some folders, kept current without scanning them again.
+
+Whatever happened before `refresh` is in the picture after it. Inotify tells us what to look at. A folder that cannot be
+watched is checked by its times at each refresh instead, and when events are lost everything is scanned anew.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from sandbox.isolation import kernel
+from sandbox.isolation.kernel import Inotify
+from sandbox.isolation.sieve import Sieve
+from sandbox.pathnames import covered, outermost, status
+
+_COARSEST_CLOCK = 2_000_000_000
+"""Nanoseconds. A folder changed more recently than this can change again and keep its times."""
+
+
+class Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    LINK = auto()
+    SPECIAL = auto()
+    """A socket, a FIFO or a device."""
+    SEALED = auto()
+    """A folder that we cannot list, although a lane could get into it."""
+
+
+_KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER, stat.S_IFLNK: Kind.LINK}
+
+
+def kind_of(path: str) -> Kind | None:
+    return _KINDS.get(stat.S_IFMT(found.st_mode), Kind.SPECIAL) if (found := status(path)) else None
+
+
+@dataclass(slots=True)
+class News:
+    """What one refresh learned."""
+
+    moved: set[str] = field(default_factory=set)
+    """Paths that were created, removed or renamed."""
+    written: set[str] = field(default_factory=set)
+    """Paths whose content or mode changed, and all that new folders held."""
+    born: set[str] = field(default_factory=set)
+    """Those of `moved` that did not exist before."""
+    remarked: bool = False
+    """Whether `Tree.marked` changed."""
+    exact: bool = True
+    """False if there may be more than the sets hold."""
+
+
+@dataclass(slots=True)
+class _Folder:
+    suspect: bool
+    """Whether a rule may match any name in it."""
+    watch: int | None
+    times: tuple[int, ...] | None = None
+    folders: set[str] = field(default_factory=set)
+    marks: set[str] = field(default_factory=set)
+
+
+class Tree:
+    """Not thread-safe. Roots are resolved folders, and none lies in another."""
+
+    def __init__(self, roots: Iterable[str], sieve: Sieve, inotify: Inotify | None, most: float = float("inf")) -> None:
+        self.roots = tuple(roots)
+        self.marked: dict[str, Kind] = {}
+        self.room = most
+        """How many more entries may be scanned. Below zero, the picture is incomplete."""
+        self._sieve, self._inotify = sieve, inotify
+        self._remote = kernel.remote_mounts() if inotify else frozenset()
+        self._folders: dict[str, _Folder] = {}
+        self._watches: dict[int, str] = {}
+        self._unwatched: dict[str, _Folder] = {}
+        self.rescan()
+
+    @property
+    def exact(self) -> bool:
+        """Whether inotify covers every folder."""
+        return not self._unwatched
+
+    def watches(self, folder: str) -> bool:
+        return folder in self._folders and folder not in self._unwatched
+
+    def holds(self, folder: str) -> bool:
+        return folder in self._folders
+
+    def folders(self) -> list[str]:
+        return list(self._folders)
+
+    def rescan(self) -> None:
+        self.clear()
+        for root in self.roots:
+            self._scan(root, self._sieve.suspects_all_in(root), None)
+
+    def clear(self) -> None:
+        for root in self.roots:
+            self._drop(root)
+
+    def refresh(self) -> News | None:
+        """None if nothing happened."""
+        inotify = self._inotify
+        pending = inotify is not None and inotify.pending()
+        if not pending and not self._unwatched:
+            return None
+        news, before = News(exact=self.exact), dict(self.marked)
+        stale = self._read(inotify, news) if inotify and pending else set()
+        if stale is None:
+            news.exact = False
+            self.rescan()
+        else:
+            for path in stale:
+                self._drop(path)
+            for path in stale:
+                self._look(path, news)
+            for path, folder in list(self._unwatched.items()):
+                if self._unwatched.get(path) is folder and (folder.times is None or folder.times != _times(path)):
+                    self._relist(path, folder)
+        news.remarked = self.marked != before
+        news.exact &= self.exact
+        return news
+
+    def _read(self, inotify: Inotify, news: News) -> set[str] | None:
+        """The paths to look at again, or None if events were lost."""
+        stale, lost = set(), False
+        for watch, mask, name in inotify.events():
+            lost |= bool(mask & (kernel.OVERFLOW | kernel.UNMOUNT))
+            if watch not in self._watches:
+                continue
+            path = f"{self._watches[watch]}/{name}" if name else self._watches[watch]
+            if mask & kernel.STRUCTURE:
+                if mask & kernel.CREATE and path not in news.moved:
+                    news.born.add(path)
+                news.moved.add(path)
+                stale.add(path)
+            elif name:
+                news.written.add(path)
+                if mask & kernel.IS_FOLDER and (self.marked.get(path) is Kind.SEALED or not os.access(path, os.R_OK)):
+                    stale.add(path)
+        return None if lost else set(outermost(stale) if len(stale) > 1 else stale)
+
+    def _look(self, path: str, news: News | None) -> None:
+        above, name = os.path.split(path)
+        folder = self._folders.get(above)
+        if folder and (kind := kind_of(path)):
+            suspect = folder.suspect or bool(self._sieve.suspects(above, (name,)))
+            if self._add(folder, path, kind, suspect):
+                self._scan(path, suspect, news)
+
+    def _add(self, folder: _Folder, path: str, kind: Kind, suspect: bool) -> bool:
+        """Mark an entry if it matters, and say whether it is a folder to scan."""
+        marked = kind is Kind.SPECIAL
+        if not marked and suspect:
+            marked = self._sieve.matters(path, kind is Kind.FOLDER)
+            marked |= kind is Kind.LINK and ("/.git/" in path or self._sieve.matters(path, True))
+        if marked:
+            self.marked[path] = kind
+            folder.marks.add(path)
+        if kind is not Kind.FOLDER:
+            return False
+        folder.folders.add(path)
+        return self._sieve.enters(path, marked)
+
+    def _scan(self, top: str, suspect: bool, news: News | None) -> None:
+        work = [(top, suspect)]
+        while work and self.room >= 0:
+            path, suspect = work.pop()
+            folder = self._folders[path] = _Folder(suspect, self._watch(path))
+            if folder.watch is None:
+                self._unwatched[path] = folder
+            work += self._list(path, folder, news)
+
+    def _list(self, path: str, folder: _Folder, news: News | None) -> list[tuple[str, bool]]:
+        """Sift a folder's entries, and return the folders to scan next."""
+        if folder.watch is None:
+            times = _times(path)
+            folder.times = times if times and time.time_ns() - times[-1] > _COARSEST_CLOCK else None
+        try:
+            with os.scandir(path) as listing:
+                entries = list(listing)
+        except OSError as error:
+            self._unlisted(path, error)
+            return []
+        self.room -= len(entries)
+        if news:
+            news.written.update(entry.path for entry in entries)
+        names = [entry.name for entry in entries]
+        suspects = set(names if folder.suspect else self._sieve.suspects(path, names))
+        found = []
+        for entry in [e for e in entries if not e.is_file(follow_symlinks=False) or (suspects and e.name in suspects)]:
+            suspect = entry.name in suspects
+            if self._add(folder, entry.path, _kind(entry), suspect):
+                found.append((entry.path, suspect))
+        return found
+
+    def _relist(self, path: str, folder: _Folder) -> None:
+        known = folder.folders
+        if self.marked.get(path) is Kind.SEALED and (above := self._folders.get(os.path.dirname(path))):
+            above.times = None  # it may be open again, and only its parent can say what it is then
+        for mark in folder.marks:
+            self.marked.pop(mark, None)
+        folder.folders, folder.marks = set(), set()
+        found = self._list(path, folder, None)
+        for gone in known - {inner for inner, _ in found}:
+            self._forget(gone)
+        for inner, suspect in found:
+            if inner not in self._unwatched or not os.access(inner, os.R_OK):
+                self._forget(inner)  # a watch cannot tell us that its folder was replaced
+                self._scan(inner, suspect, None)
+
+    def _unlisted(self, path: str, error: OSError) -> None:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            return
+        if not isinstance(error, PermissionError):
+            raise error
+        found, above = status(path), self._folders.get(os.path.dirname(path))
+        if above and found and (found.st_uid == os.getuid() or os.access(path, os.X_OK)):
+            self.marked[path] = Kind.SEALED
+            above.marks.add(path)
+        if above and above.watch is not None:  # its parent's watch tells us when its mode changes
+            self._forget(path)
+
+    def _watch(self, path: str) -> int | None:
+        if self._inotify is None or (self._remote and covered(path, self._remote)):
+            return None
+        watch = self._inotify.watch(path)
+        if watch is None or watch in self._watches:  # a bind mount shows one folder at two paths
+            return None
+        self._watches[watch] = path
+        return watch
+
+    def _drop(self, path: str) -> None:
+        self.marked.pop(path, None)
+        if above := self._folders.get(os.path.dirname(path)):
+            above.marks.discard(path)
+            above.folders.discard(path)
+        self._forget(path)
+
+    def _forget(self, top: str) -> None:
+        work = [top]
+        while work:
+            path = work.pop()
+            if folder := self._folders.pop(path, None):
+                work += folder.folders
+                self._unwatched.pop(path, None)
+                for mark in folder.marks:
+                    self.marked.pop(mark, None)
+                if self._inotify and folder.watch is not None:
+                    self._inotify.forget(folder.watch)
+                    del self._watches[folder.watch]
+
+
+def _kind(entry: os.DirEntry[str]) -> Kind:
+    if entry.is_dir(follow_symlinks=False):
+        return Kind.FOLDER
+    return Kind.FILE if entry.is_file(follow_symlinks=False) else Kind.LINK if entry.is_symlink() else Kind.SPECIAL
+
+
+def _times(path: str) -> tuple[int, ...] | None:
+    return (found.st_ino, found.st_mtime_ns, found.st_ctime_ns) if (found := status(path)) else None

@@ -1,0 +1,103 @@
+"""Keeps the survey of a workspace current."""
+
+import os
+from collections.abc import Iterable
+
+from sandbox.isolation.areas import find_areas, own_places
+from sandbox.isolation.kernel import Identity, Inotify, identity
+from sandbox.isolation.sieve import Sieve
+from sandbox.isolation.survey import Survey, Surveyor
+from sandbox.isolation.toolchain import Toolchain
+from sandbox.isolation.tree import News, Tree
+from sandbox.pathnames import covered, names_in, outermost, within
+from sandbox.policy import Policy
+from sandbox.repository import Repository
+
+MOST_ENTRIES_OUTSIDE = 200_000
+"""How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
+
+TOO_LARGE = "its folder is too large to search for hidden files, so name a narrower path"
+
+
+class Watch:
+    """Not thread-safe."""
+
+    def __init__(
+        self, repository: Repository, policy: Policy, home: str, scratch: str, toolchain: Toolchain | None
+    ) -> None:
+        self._repository, self._policy, self._home = repository, policy, home
+        self._ours = own_places(scratch)
+        self._private = frozenset(map(os.path.realpath, self._ours))
+        self._sieve = Sieve(policy, repository, self._private)
+        self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
+        self._polled: dict[str, Identity | None] = {}
+        self.inotify = Inotify.open()
+        self.areas = find_areas(repository, policy, home, self._private)
+        try:
+            self._plant()
+            self.resurvey()
+        except BaseException:
+            self.close()
+            raise
+
+    def refresh(self) -> News | None:
+        """Take in all that has happened. `survey` is a new object only if it may have changed."""
+        news = self._tree.refresh()
+        replaced = [path for path, known in self._polled.items() if identity(path) != known]
+        if replaced:
+            news = news or News()
+            if not set(replaced).isdisjoint(self._tree.roots):
+                news.exact = False
+                self._tree.rescan()
+        if replaced or (news and self.survey.is_outdated_by(news)):
+            self.resurvey()
+        return news
+
+    def resurvey(self) -> None:
+        areas = find_areas(self._repository, self._policy, self._home, self._private)
+        if areas != self.areas:
+            self.areas = areas
+            self._tree.clear()
+            self._plant()
+        survey = self.survey = self._surveyor.survey(self._ours, self._elsewhere)
+        roots, watches = self._tree.roots, self._tree.watches
+        paths = (*survey.identities, *(path for path in survey.triggers if covered(path, roots)))
+        unwatched = (path for path in paths if not watches(os.path.dirname(path)))
+        # A missing folder is announced where it appears.
+        self._polled = {path: identity(path) for path in unwatched if os.path.isdir(os.path.dirname(path))}
+        self._polled |= {path: survey.identities[path] for path in self._polled if path in survey.identities}
+
+    @property
+    def exact(self) -> bool:
+        return self._tree.exact
+
+    def survey_outside(self, paths: Iterable[str]) -> Survey:
+        """What must be hidden in paths that one call may read."""
+        paths = [path for path in outermost(paths) if not covered(path, self._tree.roots)]
+        sieve = Sieve(self._policy, self._repository, (*self._private, *self._tree.roots))
+        found = Survey()
+        for path in paths:
+            tree = Tree([path] if os.path.isdir(path) else [], sieve, None, MOST_ENTRIES_OUTSIDE)
+            one = Surveyor(tree, sieve, self._repository, self.areas).hidden_only([path])
+            if tree.room < 0:
+                inner = (f"{path}/{name}" for name in names_in(path))
+                folders = (p for p in inner if os.path.isdir(p) and not os.path.islink(p) and p not in self._tree.roots)
+                one.hidden |= dict.fromkeys(folders, TOO_LARGE)
+            found.hidden |= {hidden: why for hidden, why in one.hidden.items() if within(hidden, path)}
+            found.special |= one.special
+        return found
+
+    def close(self) -> None:
+        if self.inotify:
+            self.inotify.close()
+            self.inotify = None
+
+    def _in_toolchain(self, toolchain: Toolchain) -> list[str]:
+        """Installations are too large to search. Rules apply at their tops, and to the paths that they spell out."""
+        tops = (f"{top}/{name}" for top in toolchain.tops() for name in self._sieve.suspects(top, names_in(top)))
+        spelled = filter(toolchain.shows, self._sieve.bases)
+        return [path for path in (*tops, *spelled) if self._sieve.matters(path, os.path.isdir(path))]
+
+    def _plant(self) -> None:
+        self._tree = Tree(self.areas.roots, self._sieve, self.inotify)
+        self._surveyor = Surveyor(self._tree, self._sieve, self._repository, self.areas)

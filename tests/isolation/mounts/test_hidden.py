@@ -1,0 +1,154 @@
+import os
+import socket
+import sys
+
+from sandbox.model import Access
+
+SECRET = "marker-secret"
+
+
+def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_are_not(bench, repo, host):
+    host(f"""
+        echo shown-tracked > test.key && git add test.key && echo shown-edited >> test.key
+        mkdir -p a/b/.ssh node_modules/pkg target/classes
+        for f in .env a/.env.local a/b/id_rsa a/b/.ssh/config target/classes/.env 'a/we[i]rd name.pem'; do
+            echo {SECRET} > "$f"
+        done
+        for f in .env.example ca-bundle.pem node_modules/pkg/test.key; do echo shown-$f > $f; done
+    """)
+    lanes = bench()
+    for run in (lanes.read, lanes.write):
+        found = run("grep -rh --exclude-dir=.git -e marker -e shown . 2>/dev/null").out
+        assert sorted(found.split()) == [
+            *("shown-.env.example", "shown-ca-bundle.pem", "shown-edited"),
+            *("shown-node_modules/pkg/test.key", "shown-tracked"),
+        ]
+        assert "Permission denied" in run("chmod 600 .env; cat .env").out
+
+
+def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(bench, host):
+    lanes = bench()
+    assert lanes.read("true").code == 0
+    for change in (
+        f"mkdir -p new/deep && echo {SECRET} > new/deep/.env",
+        f"echo {SECRET} > next && mv next new/deep/.env",
+        f"rm new/deep/.env && echo {SECRET} > new/deep/.env",
+        "mv new moved",
+    ):
+        host(change)
+        ran = lanes.read("cat */deep/.env")
+        assert "Permission denied" in ran.out and SECRET not in ran.out, change
+
+
+def test_no_rename_link_or_move_of_a_parent_reveals_a_file(bench, workspace, host):
+    host(f"mkdir -p conf/prod src && echo {SECRET} > conf/prod/db.yml && touch src/a")
+    lanes = bench("deny: [{read: conf/prod/db.yml}]")
+    for attempt in ("mv conf c", "mv conf/prod p", "mv conf/prod/db.yml x", "ln conf/prod/db.yml x", "rm -r conf"):
+        assert lanes.write(attempt).code != 0, attempt
+    assert SECRET not in lanes.write("ln -s conf/prod/db.yml s; cat s; grep -R marker . /sandbox/pins").out
+    assert (workspace / "conf/prod/db.yml").read_text() == SECRET + "\n"
+    rename = 'python3 -c \'import os; os.rename("src/a", "conf/prod/a")\''
+    assert lanes.write(rename).code == 0, "holding a folder in place must not make it another device"
+
+
+def test_other_names_that_the_host_gave_a_hidden_file_are_hidden(bench, host):
+    host(f"mkdir d && echo {SECRET} | tee .env > d/settings && ln .env d/before && ln -s d/settings .env.local")
+    lanes = bench()
+    assert lanes.read("cat d/before d/settings .env.local").out.count("Permission denied") == 3
+    host("ln .env d/after")
+    assert "Permission denied" in lanes.read("cat d/after").out
+
+
+def test_naming_a_hidden_file_in_the_index_does_not_reveal_it(bench, repo, host):
+    host(f"echo {SECRET} | tee .env > .env.local")
+    lanes = bench()
+    forge = "git add -fN .env; git update-index --add --cacheinfo 100644,$(git rev-parse :a.txt),.env.local"
+    lanes.write(forge)
+    assert host("git ls-files").split() == [".env", ".env.local", "a.txt"]
+    for reader in (lanes, bench()):
+        assert reader.read("cat .env .env.local").out.count("Permission denied") == 2
+    host("git add .env")
+    assert lanes.read("cat .env").out == SECRET + "\n"
+
+
+def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, repo, host):
+    host(f"""
+        mkdir -p vault/deep .ssh && echo {SECRET} | tee vault/deep/k run.secret > .ssh/id && chmod +x run.secret
+        echo .env.ignored > .gitignore && git add .gitignore vault run.secret && git commit -qm secrets
+        echo {SECRET} | tee .env .env.ignored vault/untracked > '#odd [name] .key'
+        echo two >> a.txt && echo new > b.txt && echo edited >> run.secret
+    """)
+    lanes = bench("deny: [{read: vault/**}, {read: '*.secret'}]")
+    assert lanes.read("git status --porcelain && git diff --name-only")[:2] == (0, " M a.txt\n?? b.txt\na.txt\n")
+    ran = lanes.write("git stash -q && git stash pop -q && git stash -qu 2>&- && git stash pop -q")
+    assert ran[:2] == (0, "")
+    ran = lanes.write("git add -A && git commit -qm second")
+    assert ran[:2] == (0, "")
+    assert host("git show --name-status --format= HEAD").split() == ["M", "a.txt", "A", "b.txt"]
+    assert (repo / "run.secret").read_text() == SECRET + "\nedited\n"
+    assert " M run.secret" in host("git status --porcelain")
+    assert lanes.read("cat vault/deep/k run.secret; ls vault").out.count("Permission denied") == 3
+
+
+def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(bench, workspace, monkeypatch):
+    lanes = bench()
+    lanes.read("true")
+    monkeypatch.chdir(workspace)
+    os.mkfifo("pipe")
+    connect = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"app.sock\")'"
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("app.sock")
+        server.listen()
+        assert lanes.read(connect).code == 1
+        assert "Permission denied" in lanes.read("cat pipe").out
+        assert lanes.write(connect).code == 0
+
+
+def test_an_approved_call_gets_just_the_files_that_it_was_given(bench, workspace, home, host):
+    host(f"echo given > .env; echo {SECRET} > .env.other")
+    host(f"mkdir .aws; echo given > .aws/config; echo {SECRET} > .aws/credentials", home)
+    lanes = bench()
+    access = Access(files=(str(workspace / ".env"), str(home / ".aws/config")))
+    ran = lanes.write("cat .env ~/.aws/config .env.other ~/.aws/credentials; cp .env ~/kept; echo x >> .env", access)
+    assert ran.out.count("given") == 2 and SECRET not in ran.out and "Read-only" in ran.out
+    assert "given" not in lanes.write("cat .env ~/.aws/config ~/kept").out
+
+
+def test_a_folder_outside_is_shown_to_one_call_without_its_secrets(bench, home, host):
+    host(f"mkdir -p other/sub; echo notes > other/n.txt; echo {SECRET} > other/sub/.env; mkfifo other/pipe", home)
+    lanes = bench()
+    ran = lanes.read("cat ~/other/n.txt ~/other/sub/.env ~/other/pipe", Access(readable=(str(home / "other"),)))
+    assert ran.out.startswith("notes\n") and ran.out.count("Permission denied") == 2
+    assert lanes.read(f"cat {home}/other/n.txt || cat ~/other/n.txt").code == 1
+
+
+def test_a_folder_too_large_to_search_shows_only_its_top(bench, home, host, monkeypatch):
+    monkeypatch.setattr("sandbox.isolation.watch.MOST_ENTRIES_OUTSIDE", 5)
+    host(f"mkdir -p big/deep/er; touch big/deep/{{1..9}}; echo top > top; echo {SECRET} > big/deep/er/.env", home)
+    ran = bench().read("cat ~/top ~/big/deep/er/.env", Access(readable=(str(home),)))
+    assert ran.out.startswith("top\n") and "Permission denied" in ran.out
+
+
+def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(bench, home, monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    lanes = bench(folder=home)
+    for attempt in (
+        "ls .local/state/sandbox",
+        "echo x > .config/sandbox/policy.yaml",
+        "mv .config c",
+        "mv .local/state s",
+        "echo x >> .gitconfig",
+    ):
+        assert lanes.write(attempt).code != 0, attempt
+    state = str(home / ".local/state/sandbox")
+    assert lanes.read(f"ls {state}", Access(files=(state,), readable=(state,))).code != 0
+    assert lanes.write("echo ok > note && cat note").out == "ok\n"
+
+
+def test_the_environment_that_we_run_from_is_protected(bench, workspace, host, monkeypatch):
+    host("mkdir -p .venv/lib/python3.11/site-packages")
+    monkeypatch.setattr(sys, "prefix", str(workspace / ".venv"))
+    lanes = bench()
+    assert "Read-only" in lanes.write("touch .venv/lib/python3.11/site-packages/planted.pth").out
+    assert lanes.write("mv .venv old").code != 0

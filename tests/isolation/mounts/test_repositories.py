@@ -1,0 +1,53 @@
+from sandbox.model import Access
+
+COMMIT = "echo two >> a.txt && git add -A && git commit -qm second"
+
+
+def test_git_works_in_a_worktree_whose_hooks_and_config_stay_read_only(bench, repo, host, tmp_path):
+    host("git worktree add -q ../tree -b side")
+    lanes = bench(folder=tmp_path / "tree")
+    assert lanes.read("git status --short")[:2] == (0, "")
+    assert lanes.write(COMMIT)[:2] == (0, "")
+    assert host("git log -1 --format='%s %an %ae' side") == "second Test User test@example.com\n"
+    for path in (".git", *(f"{repo}/.git/{name}" for name in ("config", "hooks/x", "worktrees/tree/commondir"))):
+        assert "Read-only" in lanes.write(f"echo x >> {path}").out, path
+    assert lanes.read(f"cat {repo}/a.txt").code == 1
+    assert lanes.write("git config a.b c", Access(writable=(f"{tmp_path}/tree/.git/config",))).code == 0
+
+
+def test_git_works_in_a_submodule_and_in_its_parent(bench, repo, host, tmp_path):
+    host(f"git init -q top && cd top && git -c protocol.file.allow=always submodule -q add {repo} vendor/lib", tmp_path)
+    inner = bench(folder=tmp_path / "top/vendor/lib")
+    assert inner.write(COMMIT)[:2] == (0, "")
+    assert inner.write("git config core.pager x").code != 0
+    outer = bench(folder=tmp_path / "top")
+    assert outer.write("git commit -qam first && git status --short")[:2] == (0, "")
+    for attempt in ("git -C vendor/lib config core.pager x", "echo x > vendor/lib/.git", "mv vendor v"):
+        assert outer.write(attempt).code != 0, attempt
+
+
+def test_a_subfolder_sees_its_repositorys_tracked_neighbours_read_only(bench, repo, host):
+    host("""
+        mkdir app lib && echo x | tee app/a.txt > lib/code && git add . && git commit -qm more
+        mkdir private && echo marker | tee private/f lib/.env > notes.txt
+    """)
+    lanes = bench(folder=repo / "app")
+    assert lanes.read("git status --short; grep -rs --exclude-dir=.git marker ..").out == ""
+    assert lanes.write(COMMIT)[:2] == (0, "")
+    assert host("git show --name-status --format= HEAD").split() == ["M", "app/a.txt"]
+    assert "Read-only" in lanes.write("echo y >> ../lib/code").out
+
+
+def test_a_repository_that_does_not_own_the_workspace_is_not_shown(bench, repo, host, tmp_path):
+    host(f"mkdir untracked ../stray && echo 'gitdir: {repo}/.git' > ../stray/.git")
+    for folder in (tmp_path / "stray", repo / "untracked"):
+        assert bench(folder=folder).read(f"ls {repo}/.git || ls {repo}/a.txt").code != 0
+
+
+def test_no_lane_can_move_the_workspaces_parents_in_the_shared_tmp(bench, workspace):
+    assert workspace.is_relative_to("/tmp")
+    lanes = bench()
+    assert "busy" in lanes.read(f"mv {workspace.parent} {workspace.parent}-moved").out
+    assert lanes.read(f"echo shared | tee /tmp/note > {workspace.parent}/note").code == 0
+    assert lanes.write("cat /tmp/note ../note").out == "shared\nshared\n"
+    assert not (workspace.parent / "note").exists()
