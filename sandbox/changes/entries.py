@@ -35,6 +35,8 @@ class Node(NamedTuple):
     links: int = 1
     uid: int = -1
     gid: int = -1
+    used: int = 0
+    """Bytes on disk."""
     content: str = ""
     """A link's target, or a file's digest where it was read."""
 
@@ -44,7 +46,8 @@ class Node(NamedTuple):
         target = os.readlink(tree.at(path)) if kind is Kind.LINK else ""
         times, owner = (status.st_mtime_ns, status.st_ctime_ns), (status.st_uid, status.st_gid)
         links = status.st_nlink if kind is Kind.FILE else 1
-        return cls(kind, stat.S_IMODE(status.st_mode), status.st_size, *times, status.st_ino, links, *owner, target)
+        mode, used = stat.S_IMODE(status.st_mode), status.st_blocks * 512
+        return cls(kind, mode, status.st_size, *times, status.st_ino, links, *owner, used, target)
 
     @property
     def identity(self) -> tuple[int, int, int]:

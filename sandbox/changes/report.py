@@ -18,7 +18,7 @@ from sandbox.text import size
 from sandbox.trees import Tree
 
 MAX_DIFFS = 8_000_000
-"""Characters of diff for one call. Protected files get theirs first, then edited, new and deleted ones, smallest first."""
+"""Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
 _MAX_READ = 64 << 20
 _USUAL_FILE = (0o644, 0o664)
 _USUAL_FOLDER = (0o755, 0o775, 0o2755, 0o2775)

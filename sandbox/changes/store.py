@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from sandbox.changes.scan import USE_DIRECT, Scan
 from sandbox.changes.transaction import Transaction
 from sandbox.changes.undo import Reversal
 from sandbox.errors import ChangeError, SandboxError
-from sandbox.model import Change
+from sandbox.model import Change, ChangeKind
 from sandbox.text import size
 from sandbox.trees import Tree
 
@@ -98,13 +98,13 @@ class Store:
             visit.release()
             if record is None:
                 trees.remove(folder)
-        return record and Held(call_id, record, self)
+        return Held(call_id, record, self) if record else None
 
     def held(self, call_id: str) -> Held | None:
         """None once they are applied, dropped or expired."""
         self._prune()
         record = Record.load(self._history.held(call_id))
-        return record and Held(call_id, record, self)
+        return Held(call_id, record, self) if record else None
 
     def drop(self, call_id: str) -> None:
         with self._locked():
@@ -112,7 +112,7 @@ class Store:
 
     def apply(self, held: Held) -> tuple[str, ...]:
         folder, record = self._history.held(held.id), held.record
-        old = _weight(entry.before for entry in record.entries)
+        old = _replaced_bytes(record.entries)
         keep = old <= self._rules.policy.undo.size
         with self._locked() as notes:
             if not folder.exists():
@@ -198,6 +198,8 @@ class Store:
                 return None
             _refuse(_NOT_APPLIED, conflicts.during_run(scan.entries, host, rules, visit.started, visit.touched))
             changes = report(scan.entries, host, copies, rules, scan.details)
+        if _replaced_bytes(scan.entries) > rules.policy.undo.size:
+            changes = tuple(map(_for_good, changes))
         return Record.save(folder, tuple(scan.entries), tuple(scan.retimes), changes)
 
     def _drafted(self, path: str, draft: Draft) -> tuple[Entry, ...]:
@@ -292,8 +294,14 @@ def _refuse(message: str, paths: Iterable[str]) -> None:
         raise ChangeError(message.format(named(found)))
 
 
-def _weight(nodes: Iterable[Node | None]) -> int:
-    return sum(max(node.size, _BLOCK) for node in nodes if node and is_file(node))
+def _replaced_bytes(entries: Iterable[Entry]) -> int:
+    return sum(max(min(old.size, old.used), _BLOCK) for _, old, _ in entries if old and is_file(old))
+
+
+def _for_good(change: Change) -> Change:
+    if change.kind not in (ChangeKind.DELETED, ChangeKind.MODIFIED):
+        return change
+    return replace(change, detail="; ".join(filter(None, (change.detail, "cannot be undone"))))
 
 
 def _cause(error: OSError) -> str:

@@ -158,8 +158,11 @@ class Transaction:
         path, before, after = group[0]
         new, old = self._spare_names(index, path)
         aside = self.tree.stat(old)
-        if self._staged and after and not self.tree.stat(new) and (aside or not before) and self._intact(group):
-            self._rename(path, new)
+        if self._staged and after and not self.tree.stat(new) and (aside or not before) and self.tree.stat(path):
+            if self._intact(group):
+                self._rename(path, new)
+            elif not before:
+                self._notes.append(f"{named([path])} was changed meanwhile and stays.")
         present = self.tree.stat(path)
         if aside and not present:
             self._rename(old, path)
@@ -207,7 +210,8 @@ class Transaction:
         if node.links == 1:
             with suppress(OSError):
                 self.tree.chmod(source, 0o600)
-                return os.rename(self.tree.at(source), target)
+                os.rename(self.tree.at(source), target)
+                return
         trees.remove(target + ".part")
         content.copy(self.tree.open(source), target + ".part")
         content.copy_attributes(self.tree.at(source), target + ".part")

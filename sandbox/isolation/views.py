@@ -180,6 +180,7 @@ class Views:
                 visit.started = _turn_of_the_clock(view.folder)
                 yield visit
             visit.touched = seen.touched
+            visit.notes += tuple(lanes.take_notes())
         except BaseException:
             visit.release()
             raise
