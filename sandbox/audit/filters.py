@@ -52,7 +52,7 @@ class Filter:
         if self.id:
             tests.append(("id GLOB ?", _literal(self.id) + "*"))
         if self.text:
-            tests.append(("text GLOB ?", f"*{_literal(self.text.casefold())}*"))
+            tests.append(("instr(text, ?)", storable(self.text.casefold())))
         if self.path:
             tests.append(_path_test(storable(self.path)))
         return " AND ".join(test[0] for test in tests), [value for test in tests for value in test[1:]]
@@ -74,15 +74,16 @@ def names_path(command: str, wanted: str) -> bool:
 
 
 def _path_test(wanted: str) -> tuple[str, *tuple[object, ...]]:
-    """The globs are sieves that spare most rows the call into Python."""
+    """Each `instr` spares most rows the call into Python."""
     if wanted == ".":
         return ("paths != ''",)
     longest = max(re.split(r"[*?]|\[.*?\]", wanted), key=len)
     return (
-        "(paths GLOB ? AND has_path(paths, ?) OR text GLOB ? AND tool = 'bash' AND names_path(text, ?))",
-        f"*{_literal(longest)}*/*",
+        "(paths != '' AND instr(paths, ?) AND has_path(paths, ?)"
+        " OR tool = 'bash' AND instr(text, ?) AND names_path(text, ?))",
+        longest,
         wanted,
-        f"*{_literal(wanted.casefold())}*",
+        wanted.casefold(),
         wanted.casefold(),
     )
 

@@ -25,6 +25,8 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, 
 BUNDLE = ".audit"
 _END = 1 << 62
 _PAGE = 500
+_FIRST_PAGE = 64
+"""Enough for a screenful, so that the scan for one stops early."""
 
 
 class Log:
@@ -108,18 +110,19 @@ class Log:
             test += f" AND seq IN ({','.join(map(str, among))})"
         query = (
             f"SELECT seq, status, records FROM calls WHERE seq > ? AND seq < ? AND {test}"
-            f" ORDER BY seq {'DESC' if newest_first else ''} LIMIT {_PAGE}"
+            f" ORDER BY seq {'DESC' if newest_first else ''} LIMIT ?"
         )
-        low, high = 0, self.before
+        low, high, page = 0, self.before, min(_FIRST_PAGE, _PAGE)
         with self.reading():
             while True:
-                rows = self.db.execute(query, (low, high, *values)).fetchall()
+                rows = self.db.execute(query, (low, high, *values, page)).fetchall()
                 for row in rows:
                     entry = self._entry(*row)
                     if entry and (not wanted.statuses or entry.status in wanted.statuses):
                         yield entry
-                if len(rows) < _PAGE:
+                if len(rows) < page:
                     return
+                page = _PAGE
                 low, high = (low, rows[-1][0]) if newest_first else (rows[-1][0], high)
 
     def _entry(self, seq: int, status: str, listed: str) -> Entry | None:
