@@ -1,0 +1,104 @@
+import pytest
+
+from sandbox import Sandbox
+from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Verdict
+
+
+@pytest.fixture
+def explain(guard, repo, host, home):
+    host("""
+        mkdir -p src conf/.ssh; touch src/a.py conf/server.key conf/.ssh/k ~/diary; mkfifo pipe; mkdir .vscode
+        echo PORT=1 > .env; echo .env > .gitignore; ln -s ~/diary link
+    """)
+
+    def run(command, output="", lane=Lane.READ, access=NO_ACCESS, jobs=False):
+        one = guard(jobs_running=lambda: jobs)
+        one.plan(lane, access)
+        verdict = Verdict(Effect.UNKNOWN, Action.ALLOW, "", lane=lane, access=access)
+        return "\n".join(one.explain(verdict, command, str(repo), output))
+
+    return run
+
+
+SHAPED = [
+    ("grep PORT .e* 2>/dev/null || echo unset", "unset", ".env is hidden"),
+    ("cd src && cat ../.env | wc -l", "0", ".env is hidden"),
+    ("wc -l < .env", "", ".env is hidden"),
+    ("for f in .e*; do cat $f; done 2>/dev/null", "", ".env is hidden"),
+    ("[ -r .env ] && echo yes", "", ".env is hidden"),
+    ("python3 -c \"import os; print(os.access('.env', 4))\"", "False", ".env is hidden"),
+    ("python3 app.py", "PermissionError: [Errno 13] Permission denied: '.env'", ".env is hidden"),
+    ("node app.js", "Error: DATABASE_URL is not set", ".env is hidden"),
+    ("ls -la", "---------- 1 u u 22 Jan 1 00:00 .env", ".env is hidden"),
+    ("grep -rs PORT .", "", "conf/server.key is hidden"),
+    ("rg BEGIN conf 2>/dev/null", "", "conf/server.key is hidden"),
+    ("find . -name '*.key' | xargs cat 2>/dev/null", "", "conf/server.key is hidden"),
+    ("tar cf /tmp/a.tar conf 2>/dev/null", "", "conf/server.key is hidden"),
+    ("ls conf/.ssh 2>/dev/null", "", "conf/.ssh is hidden"),
+    ("git status -s", "", "conf/server.key are hidden"),
+    ("cat pipe", "", "FIFO"),
+    ("cat ~/diary 2>/dev/null", "", "diary is outside the workspace"),
+    ("cat link 2>/dev/null", "", "diary is outside the workspace"),
+    ("ls /var 2>/dev/null | wc -l", "0", "/var is outside the workspace"),
+    ("cat /etc/hosts", "", "/etc/hosts is outside the workspace"),
+    ("ls /tmp", "", "its own /tmp"),
+    ("lsof -i :3000 | head", "", "own processes and ports"),
+    ("timeout 5 ps aux | grep node", "", "own processes and ports"),
+    ("docker ps | head", "", "`docker` in the sandbox cannot see"),
+    ("curl -s localhost:3000 | head", "", "localhost is the sandbox's own"),
+    ("curl -s https://example.com || true", "", "network was off"),
+    ("python3 fetch.py | tail -1", "[Errno -3] Temporary failure in name resolution", "network was off"),
+    ("echo ${API_TOKEN:-none}", "none", "clean environment"),
+    ("env | grep -i proxy", "", "clean environment"),
+    ("sort src/a.py", "sort: cannot create x: Read-only file system", "direct=true"),
+]
+UNSHAPED = [
+    ("echo hi", "hi"),
+    ("echo .env >> .gitignore", ""),
+    ("cat .gitignore src/*.py", ".env"),
+    ("grep -n .env .gitignore", "1:.env"),
+    ("cat src/a.py", "open('.env'): Permission denied\nRead-only file system\nCould not resolve host"),
+    ("ls -a . src; [ -f .env ]; test -e .env", ".env"),
+    ("grep -r PORT src", ""),
+    ("grep -r --include='*.py' PORT src", ""),
+    ("rg PORT src", ""),
+    ("find src -name '*.py' | xargs wc -l", ""),
+    ("git log --oneline | head; git diff", ""),
+    ("python3 -c 'print(1)'", "1"),
+    ("python3 -m pytest -q", "1 failed: assert 1 == 2"),
+    ("cat /etc/os-release /usr/include/stdio.h missing 2>/dev/null", ""),
+    ("echo x > /tmp/new-scratch-file; cat /tmp/new-scratch-file", "x"),
+    ("MY_DIR=src; echo $MY_DIR $HOME $PWD $RANDOM", ""),
+    ("docker --version", ""),
+    ("env CI=1 python3 src/a.py", ""),
+]
+
+
+@pytest.mark.parametrize(("command", "output", "expected"), SHAPED)
+def test_a_result_that_the_sandbox_may_have_shaped_says_so(explain, command, output, expected):
+    assert expected in explain(command, output)
+
+
+@pytest.mark.parametrize(("command", "output"), UNSHAPED)
+def test_a_result_that_it_cannot_have_shaped_has_no_note(explain, command, output):
+    assert explain(command, output) == ""
+
+
+def test_notes_follow_the_lane_and_what_the_call_was_given(explain, repo, home):
+    assert "Background jobs run in the write lane" in explain("ps aux", jobs=True)
+    assert explain("curl localhost:3000", lane=Lane.WRITE, jobs=True) == ""
+    assert explain("curl https://example.com", lane=Lane.WRITE, access=Access(network=True)) == ""
+    assert explain("cat .env", lane=Lane.WRITE, access=Access(files=(f"{repo}/.env",))) == ""
+    assert explain("cat ~/diary", access=Access(readable=(f"{home}/diary",))) == ""
+    stuck = "error: could not write config file .git/config: Device or resource busy"
+    assert ".git/config is protected" in explain("make setup", stuck, Lane.WRITE)
+    assert "conf is held in place" in explain("make", "mv: cannot move 'conf': Device or resource busy", Lane.WRITE)
+
+
+def test_the_model_gets_the_note_although_the_command_succeeded(backend, repo, host):
+    host("echo PORT=marker > .env")
+    with Sandbox(repo, backend=backend) as box:
+        for command in ("grep PORT .e* 2>/dev/null || echo unset", "sh -c 'python3 -V; cat .e*' 2>/dev/null; true"):
+            result = box.call("bash", {"command": command})
+            assert result.exit_code == 0 and "marker" not in result.output and ".env is hidden" in result.output
+        assert box.call("bash", {"command": "cat a.txt"}).notes == ()

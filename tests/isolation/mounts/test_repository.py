@@ -1,0 +1,77 @@
+import os
+
+import pytest
+
+from sandbox.repository import Repository
+
+
+def test_outside_git_nothing_is_tracked(workspace):
+    repository = Repository(str(workspace))
+    assert (repository.root, repository.branch(), repository.git_dirs) == (None, None, ())
+    assert not repository.tracked(f"{workspace}/a") and repository.rewrites(str(workspace), ("main",)) == ()
+
+
+@pytest.mark.parametrize("form", ["--index-version 2", "--index-version 4", "--split-index"])
+def test_tracked_follows_the_index_of_the_nearest_repository(repo, host, form):
+    repository = Repository(str(repo))
+    assert not repository.tracked(f"{repo}/d/é\tb")
+    host(f"""
+        mkdir d; echo x | tee 'd/é\tb' d/untracked > b; git add 'd/é\tb'; git update-index {form}
+        git init -q --object-format=sha256 inner; cd inner; echo x > f; git add f
+    """)
+    names = ["a.txt", "a", "b", "d", "d/é\tb", "d/untracked", "inner/f"]
+    assert [name for name in names if repository.tracked(f"{repo}/{name}")] == ["a.txt", "d", "d/é\tb", "inner/f"]
+
+
+def test_the_branch_follows_head(repo, host):
+    repository = Repository(str(repo))
+    host("git switch -qc feature/x")
+    assert repository.branch() == "feature/x"
+    host("git switch -q --detach")
+    assert repository.branch() is None
+
+
+def test_rewrites_are_what_a_switch_or_a_stash_would_touch(repo, host):
+    host("""
+        git switch -qc side; echo x > only-side; git add .; git commit -qm side
+        git update-ref refs/remotes/origin/theirs side; git switch -q main
+    """)
+    repository = Repository(str(repo))
+    for words in (("side",), ("theirs",), ("-",), ("--output=x", "no-such", "side")):
+        assert repository.rewrites(str(repo), words) == (f"{repo}/only-side",)
+    assert repository.rewrites(str(repo), ("*",)) == (f"{repo}/a.txt",)
+    host("echo two >> a.txt")
+    assert repository.rewrites(str(repo), ()) == (f"{repo}/a.txt",)
+
+
+def test_nothing_that_the_workspace_configures_is_run(repo, host, tmp_path, monkeypatch):
+    marker = tmp_path / "ran"
+    host(f"""
+        mkdir tools; printf '#!/bin/sh\ntouch {marker}\n' > tools/git; chmod +x tools/git
+        touch -d tomorrow a.txt; git add a.txt; echo '* filter=f diff=d' > .gitattributes
+        cp tools/git .git/hooks/post-index-change
+        for key in core.fsmonitor core.pager filter.f.clean diff.external diff.d.textconv; do
+            git config $key $PWD/tools/git
+        done
+    """)
+    path = os.environ["PATH"]
+    monkeypatch.setenv("PATH", f"{repo}/tools:{path}")
+    repository = Repository(str(repo))
+    assert repository.tracked(f"{repo}/a.txt") and repository.entries(f"{repo}/a.txt")
+    assert repository.unignored(f"{repo}/tools") and repository.rewrites(str(repo), ("main",)) == ()
+    assert not marker.exists()
+    monkeypatch.setenv("PATH", path)
+    host("git -c core.fsmonitor= diff-index HEAD")
+    assert marker.exists(), "plain git runs the filter here"
+
+
+def test_host_runs_names_what_git_would_obey(repo, host):
+    host("""
+        git config core.hooksPath .husky/_; git config include.path ../shared.cfg; git init -q --bare store
+        ln -s ../../scripts/check .git/hooks/pre-commit
+    """)
+    obeyed = [".husky/pre-commit", "shared.cfg", "scripts/check", "sub/.git", ".git/commondir", "x/HEAD"]
+    obeyed += [".git/modules/a/b/config", "store/hooks/update"]
+    plain = ["a.txt", "config", "src/hooks/use.js", "scripts/other", ".git/index", ".git/HEAD", ".git/logs/HEAD", ".git"]
+    repository = Repository(str(repo))
+    assert [name for name in obeyed + plain if repository.host_runs(f"{repo}/{name}")] == obeyed

@@ -1,0 +1,123 @@
+"""Plans stay true however the changes are learned of."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sandbox.errors import SetupError
+from sandbox.isolation import kernel
+from sandbox.model import Lane
+
+
+@pytest.fixture(params=["inotify", "few watches", "no inotify"])
+def watching(request, monkeypatch):
+    if request.param == "no inotify":
+        monkeypatch.setattr(kernel.Inotify, "open", lambda: None)
+    elif request.param == "few watches":
+        watch = kernel.Inotify.watch
+        monkeypatch.setattr(kernel.Inotify, "watch", lambda self, path: None if len(path) % 2 else watch(self, path))
+    return request.param
+
+
+def guarded(plan, workspace):
+    inside = f"{workspace}/"
+    return sorted(mount.target.removeprefix(inside) for mount in plan.mounts if mount.target.startswith(inside))
+
+
+def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspace, watching):
+    chance = random.Random(7)
+    names = ["a", "bb", "ccc", ".env", "x.pem", ".vscode", ".ssh", ".envrc", "node_modules"]
+    kept = guard()
+    seen = set()
+    for _ in range(60):
+        for _ in range(chance.randint(1, 5)):
+            paths = sorted(workspace.rglob("*"))
+            new = chance.choice([workspace, *filter(Path.is_dir, paths)]) / chance.choice(names)
+            old = chance.choice(paths) if paths else new
+            try:
+                chance.choice(
+                    [new.mkdir, new.mkdir, lambda: new.touch(exist_ok=False), lambda: os.mkfifo(new), old.unlink]  # noqa: B023
+                    + [lambda: old.rename(new), lambda: shutil.rmtree(old) if old.is_dir() else None]  # noqa: B023, RUF005
+                )()
+            except OSError:
+                continue
+        fresh = guard()
+        for lane in (Lane.READ, Lane.WRITE):
+            assert guarded(kept.plan(lane), workspace) == guarded(fresh.plan(lane), workspace)
+        seen.update(guarded(fresh.plan(Lane.WRITE), workspace))
+        fresh.close()
+    assert len(seen) > 10
+
+
+def test_the_plan_is_the_same_object_until_a_mount_must_change(guard, repo, host, watching):
+    host("echo a > .env")
+    one = guard()
+    read, write = one.plan(Lane.READ), one.plan(Lane.WRITE)
+    host("mkdir src; touch src/x; git add src; git commit -qm more; echo b >> .env")
+    assert one.plan(Lane.READ) is read and one.plan(Lane.WRITE) is write
+    host("git config a.b c")
+    assert one.plan(Lane.READ) is read and one.plan(Lane.WRITE) != write
+    assert one.why(Lane.WRITE) == ".git/config was replaced, and had to be guarded anew"
+    host("sleep 0.02; rm .env; echo c > .env")
+    assert one.plan(Lane.READ) != read
+
+
+def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace, watching):
+    one = guard()
+    with one.observe() as seen:
+        (workspace / "a/b").mkdir(parents=True)
+        (workspace / "a/b/.envrc").touch()
+    assert not (workspace / "a/b/.envrc").exists() and len(seen.notes) == 1
+    assert seen.touched is None or watching != "no inotify"
+
+
+def test_lost_events_cause_a_new_scan(guard, workspace):
+    one = guard()
+    with one.watching() as seen:
+        with open(workspace / "a", "wb", 0) as a, open(workspace / "b", "wb", 0) as b:
+            for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
+                a.write(b"x"), b.write(b"x")
+        (workspace / ".env").touch()
+    assert seen.touched is None and guarded(one.plan(Lane.READ), workspace) == [".env"]
+
+
+def test_a_workspace_that_is_replaced_is_scanned_again_and_one_that_is_gone_is_an_error(guard, workspace):
+    one = guard()
+    one.plan(Lane.READ)
+    workspace.rename(workspace.with_name("old"))
+    with pytest.raises(SetupError, match="is gone"):
+        one.plan(Lane.READ)
+    workspace.mkdir()
+    (workspace / ".env").touch()
+    assert guarded(one.plan(Lane.READ), workspace) == [".env"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("'*.txt'", ["docs/a/n.txt", "node_modules/pkg/n.txt"]),
+        ("docs/**/*.txt", ["docs/a/n.txt"]),
+        ("'*/*/?.[t]xt'", ["docs/a/n.txt", "node_modules/pkg/n.txt"]),
+        ("docs/*/*", ["docs/a/keep", "docs/a/n.txt"]),
+        ("docs", ["docs"]),
+        ("docs, except: [keep]", ["docs/a/n.txt"]),
+        ("node_modules/pkg/n.txt", ["node_modules/pkg/n.txt"]),
+    ],
+)
+def test_a_new_rule_applies_at_once_wherever_it_reaches(guard, workspace, host, policy_for, rule, expected):
+    host("mkdir -p docs/a node_modules/pkg; touch docs/a/{n.txt,keep} node_modules/pkg/n.txt")
+    one = guard()
+    before = one.plan(Lane.READ)
+    one.use(policy_for(workspace, "allow: [{bash: make}]"))
+    assert one.plan(Lane.READ) is before
+    one.use(policy_for(workspace, f"deny: [{{read: {rule}}}]"))
+    assert guarded(one.plan(Lane.READ), workspace) == expected
+
+
+def test_too_many_masks_are_refused_with_the_rule_to_blame(guard, host):
+    host("touch {1..2001}.csv")
+    with pytest.raises(SetupError, match=r"more than 2,000 mounts.*read: \*\.csv"):
+        guard("deny: [{read: '*.csv'}]").plan(Lane.READ)
