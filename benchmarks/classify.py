@@ -19,6 +19,8 @@ from pathlib import Path
 from sandbox import Sandbox
 from sandbox.shell import analyse
 
+TURN = 100
+"""Commands that one judge takes before the other gets them."""
 LABELS = Path(__file__).with_name("classify-labels.txt")
 
 
@@ -35,12 +37,13 @@ def dippy_judge(workspace):
 def measure(judges, commands):
     """For each judge, whether it allows each command at once, and how long it took to say so."""
     allowed, seconds = {name: [] for name in judges}, {name: [] for name in judges}
-    for command in commands:
+    for first in range(0, len(commands), TURN):
         for name, judge in judges.items():
-            start = time.perf_counter()
-            answer = judge(command)
-            seconds[name].append(time.perf_counter() - start)
-            allowed[name].append(answer)
+            for command in commands[first : first + TURN]:
+                start = time.perf_counter()
+                answer = judge(command)
+                seconds[name].append(time.perf_counter() - start)
+                allowed[name].append(answer)
     return allowed, seconds
 
 
@@ -80,10 +83,14 @@ def main():
             if dippy := dippy_judge(workspace):
                 judges["Dippy"] = dippy
             allowed, seconds = measure(judges, commands)
+            labels = labels_of(commands)
+            readers = [command for command, label in zip(commands, labels, strict=True) if label == "read_only"]
+            verdicts = [box.check("bash", {"command": command}) for command in readers]
         complete = sum(analyse(command, workspace, folder).complete for command in commands)
 
-    labels = labels_of(commands)
     print(f"fully parsed                    {share(complete, len(commands))}")
+    print(f"read_only, and classified so    {share(sum(v.effect == 'read_only' for v in verdicts), len(readers))}")
+    print(f"  but denied, for a hidden file {sum(v.effect == 'read_only' and v.action == 'deny' for v in verdicts)}")
     for name in judges:
         report(name, allowed[name], seconds[name], labels)
     if dippy:

@@ -34,6 +34,8 @@ from sandbox.text import size
 FAULT = "the analysis failed"
 """How a problem starts if it is ours, not the script's."""
 
+_PIECES_A_COMMAND = 10
+"""Loops and functions are walked more than once, so walking is charged too."""
 _LONGEST_CACHED = 16 << 10
 _INERT_SETTINGS = re.compile(r"(?:GIT_|GH_|MAN)?PAGER=(?:cat|)|GIT_(?:SEQUENCE_)?EDITOR=(?:true|:)")
 """Variables that name a program, set to one that does nothing."""
@@ -48,18 +50,23 @@ def analyse(text: str, cwd: str, home: str, workspace: str | None = None) -> Scr
 
     `workspace` defaults to `cwd`. It tells writes in the sandbox's own /tmp from those in a workspace below /tmp.
     """
-    surroundings = Surroundings(cwd, home, workspace or cwd)
-    return _cached(text, surroundings) if len(text) <= _LONGEST_CACHED else _analyse(text, surroundings)
+    return (_cached if len(text) <= _LONGEST_CACHED else _analyse)(text, cwd, home, workspace or cwd)
 
 
-def _analyse(text: str, surroundings: Surroundings) -> Script:
+@functools.lru_cache(maxsize=64)
+def _start(cwd: str, home: str, workspace: str) -> tuple[Surroundings, State]:
+    return Surroundings(cwd, home, workspace), State(cwd)
+
+
+def _analyse(text: str, cwd: str, home: str, workspace: str) -> Script:
     if len(text) > MAX_TEXT:
         return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}")
-    walk = _Walk(text, surroundings)
+    walk = _Walk(text, *_start(cwd, home, workspace))
     problems = walk.budget.problems
     try:
         walk.script(text)
-        walk.uncalled_functions()
+        if walk.uncalled:
+            walk.uncalled_functions()
     except TooBig as problem:
         problems.append(str(problem))
     except Exception as error:  # fail closed, also when the caller's stack is nearly full
@@ -69,20 +76,24 @@ def _analyse(text: str, surroundings: Surroundings) -> Script:
     commands = tuple(walk.commands)
     if problems:
         return Script(commands, Effect.UNKNOWN, False, problems[0])
-    effects = [command.effect for command in commands]
-    return Script(commands, max(effects, key=SEVERITY.__getitem__, default=Effect.READ_ONLY))
+    effect = Effect.READ_ONLY
+    for command in commands:
+        if command.effect is not effect and SEVERITY[command.effect] > SEVERITY[effect]:
+            effect = command.effect
+    return Script(commands, effect)
 
 
+_literal = functools.lru_cache(maxsize=2048)(Word)
 _cached = functools.lru_cache(maxsize=256)(_analyse)
 
 
 class _Walk:
-    def __init__(self, text: str, surroundings: Surroundings) -> None:
+    def __init__(self, text: str, surroundings: Surroundings, state: State) -> None:
         self.text = text
         self.surroundings = surroundings
         self.budget = Budget()
         self.expander = Expander(surroundings.home, self.budget)
-        self.state = State(surroundings.cwd)
+        self.state = state
         self.commands: list[Command] = []
         self.parent: int | None = None
         self.span: Span = (0, len(text))
@@ -175,20 +186,21 @@ class _Walk:
         self.state = self.state._replace(functions={**self.state.functions, name: function})
 
     def _leaf(self, leaf: Leaf, body: Body) -> None:
-        self.budget.spend(len(leaf.words) // 4 + 1)
+        self.budget.spend(len(leaf.words) // 4 + _PIECES_A_COMMAND)
         if body.source is self.text:
             self.span = (leaf.start, leaf.end)
         span, text = self.span, body.source[leaf.start : leaf.end]
         if leaf.inner:
             self._side_effects(leaf, text)
             self.span = span
-        if leaf.kind is Kind.WORDS:
-            return
         words = self._words(leaf) if leaf.kind is Kind.COMMAND else ()
-        redirects = [self._redirect(redirect) for redirect in leaf.redirects]
+        redirects = [self._redirect(redirect) for redirect in leaf.redirects] if leaf.redirects else []
         if words:
             self._run(words, text, leaf.assignments, redirects)
-            return
+        elif leaf.kind is not Kind.WORDS:
+            self._without_program(leaf, text, redirects)
+
+    def _without_program(self, leaf: Leaf, text: str, redirects: list[Redirection]) -> None:
         finding = Finding()
         assignments = [(name, self.expander.value(raw).likely.partition("=")[2]) for name, raw in leaf.assignments]
         if leaf.kind is Kind.LOOP and leaf.words:
@@ -226,7 +238,7 @@ class _Walk:
         declares = bool(leaf.words) and leaf.words[0] in prepass.DECLARATIONS
         for raw in leaf.words:
             if isinstance(raw, str):
-                words.append(Word(raw))
+                words.append(_literal(raw) if len(raw) < 100 else Word(raw))
             elif declares and _is_plain_assignment(raw):
                 words.append(self.expander.value(raw))
             else:

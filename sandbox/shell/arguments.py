@@ -144,6 +144,8 @@ class Arguments:
 
     def _bundle(self, word: Word, text: str) -> tuple[str, Flag] | None:
         row = self.row
+        if text[1:].isdigit() and not row.takes_command and text[:2] not in row.flags and "strict" not in row.traits:
+            return None  # a count, as in `head -20`
         for index in range(1, len(text)):
             name = "-" + text[index]
             flag = row.flags.get(name)

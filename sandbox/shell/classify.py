@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sandbox.model import Effect
 from sandbox.shell import addresses, awk, rows, sed, special
@@ -13,8 +13,10 @@ from sandbox.shell.rows import Operand, Row
 from sandbox.shell.script import Word
 
 _SYSTEM_FOLDERS = frozenset({"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
+_HELP = frozenset({"--help", "--version", "-version"})
 _SUBCOMMAND = re.compile(r"[a-z][a-z-]*")
 _CHANGES = frozenset({"write", "run", "git", "config", "hooks", "job"})
+_WEIGHTY = _CHANGES | {"unsure", "peek", "configured"}
 _EFFECTS = {
     "run": (Effect.UNKNOWN, "runs code that the command does not show"),
     "git": (Effect.MUTATING, "changes git's state"),
@@ -48,7 +50,7 @@ def classify(words: Sequence[Word]) -> tuple[str, Finding]:
         finding.worsen(Effect.UNKNOWN, f"{first.text} is a program that we cannot see into")
         finding.paths.append(("path", first))
     row = rows.find(program)
-    if _asks_for_help(words, row):
+    if words[-1].text in _HELP and _asks_for_help(words, row):
         finding.doubt(f"{program} should only describe itself")
         if row and row.has_subcommands and len(words) > 2:
             finding.subcommand = 1
@@ -58,11 +60,11 @@ def classify(words: Sequence[Word]) -> tuple[str, Finding]:
     elif row.name in special.READERS:
         special.READERS[row.name](words, finding)
     else:
-        arguments = Arguments(row, special.respell(row.name, words), finding)
+        arguments = Arguments(row, special.respell(program, words) if program in special.RESPELLED else words, finding)
         _apply(arguments, finding)
         if refine := special.REFINERS.get(arguments.row.name):
             refine(arguments, finding)
-        if program == "git":
+        if program == "git" and arguments.flags:
             special.git_settings(arguments, finding)
     if slash:
         finding.wrapper &= folder in _SYSTEM_FOLDERS
@@ -71,7 +73,7 @@ def classify(words: Sequence[Word]) -> tuple[str, Finding]:
 
 
 def _asks_for_help(words: Sequence[Word], row: Row | None) -> bool:
-    if not 1 < len(words) < 5 or words[-1].text not in ("--help", "--version", "-version"):
+    if not 1 < len(words) < 5:
         return False
     path = [word.text for word in words[1:-1]]
     if row and row.traits <= {"read"} and not (row.has_subcommands or row.counts_operands):
@@ -96,7 +98,7 @@ def _loose_paths(words: Sequence[Word], finding: Finding) -> None:
 
 def _apply(arguments: Arguments, finding: Finding) -> None:
     row = arguments.row
-    traits = dict.fromkeys(row.traits, row.name)  # each with who brought it
+    traits = dict.fromkeys(row.traits, row.name) if row.traits else {}  # each with who brought it
     flagged: dict[str, str] = {}
     values: list[tuple[str, Word]] = []
     for given, flag, value in arguments.flags:
@@ -104,30 +106,41 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
             flagged[trait] = given
         if value is not None:
             values.append((flag.role, value))
-    for operand, word in _operands(arguments, flagged):
+    for operand, word in _operands(arguments, flagged) if arguments.operands else ():
         values.append((operand.role, word))
         for trait in operand.traits:
             traits[trait] = f"{row.name} {word.text}"
+    if flagged:
+        traits = _with_flags(traits, flagged, finding)
+    if arguments.rejected:
+        finding.worsen(Effect.UNKNOWN, f"{arguments.rejected} is a flag that we do not know")
+        finding.opaque |= row.takes_command
+    for text in arguments.unlisted:
+        if "=" in text:
+            _loose_paths([Word(text)], finding)
+    if not _WEIGHTY.isdisjoint(traits):
+        _apply_traits(traits, finding)
+    if values or "net" in traits:
+        _apply_values(values, traits.get("net"), finding)
+    if arguments.command:
+        finding.inner += (Inner(arguments.command, in_project="project" in traits),)
+    if finding.inner:
+        finding.wrapper = "wrap" in traits or "project" in traits
+
+
+def _with_flags(traits: dict[str, str], flagged: dict[str, str], finding: Finding) -> dict[str, str]:
     if "dry" in flagged:
         traits = {trait: who for trait, who in traits.items() if trait not in _CHANGES}
         finding.doubt(f"{flagged['dry']} should change nothing")
     if "offline" in flagged:
         traits.pop("net", None)
-    traits.update(flagged)
-    if arguments.rejected:
-        finding.worsen(Effect.UNKNOWN, f"{arguments.rejected} is a flag that we do not know")
-        finding.opaque |= row.takes_command
-    if arguments.unlisted:
-        _loose_paths([Word(text) for text in arguments.unlisted if "=" in text], finding)
-    _apply_traits(traits, finding)
-    _apply_values(values, traits.get("net"), finding)
-    if arguments.command:
-        finding.inner += (Inner(arguments.command, in_project="project" in traits),)
-    finding.wrapper = bool(finding.inner) and ("wrap" in traits or "project" in traits)
+    return traits | flagged
 
 
-def _operands(arguments: Arguments, flagged: dict[str, str]) -> list[tuple[Operand, Word]]:
+def _operands(arguments: Arguments, flagged: dict[str, str]) -> Iterable[tuple[Operand, Word]]:
     row, words = arguments.row, arguments.operands
+    if not flagged and row.repeated == len(row.operands) - 1:
+        return zip(row.operands + row.operands[-1:] * len(words), words, strict=False)
     head, repeated, tail = row.operands[: row.repeated], row.operands[row.repeated], row.operands[row.repeated + 1 :]
     if "given" in flagged:
         head = head[1:]
@@ -138,7 +151,7 @@ def _operands(arguments: Arguments, flagged: dict[str, str]) -> list[tuple[Opera
         operands = [operand._replace(role="out") if operand.role == "in" else operand for operand in operands]
     elif "dry" in flagged:
         operands = [operand._replace(role="in") if operand.role == "out" else operand for operand in operands]
-    return list(zip(operands, words, strict=False))
+    return zip(operands, words, strict=False)
 
 
 def _apply_traits(traits: dict[str, str], finding: Finding) -> None:
@@ -155,7 +168,7 @@ def _apply_traits(traits: dict[str, str], finding: Finding) -> None:
 
 
 def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding: Finding) -> None:
-    scripts: list[Word] = []
+    scripts: list[str] = []
     reached: list[str | None] = []
     for role, word in values:
         if role == "text":
@@ -176,12 +189,12 @@ def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding
         elif role == "sh":
             finding.inner += (Inner(word),)
         elif role in ("sed", "awk"):
-            scripts.append(word)
+            scripts.append(word.likely)
+            if not word.known:
+                finding.doubt("the script is known only at run time")
             examine = sed.examine if role == "sed" else awk.examine
     if scripts:
-        examine("\n".join([script.likely for script in scripts]), finding)
-        if not all(script.known for script in scripts):
-            finding.doubt("the script is known only at run time")
+        examine("\n".join(scripts), finding)
     if networker:
         loopback = [host is not None and addresses.is_loopback(host) for host in reached]
         finding.local |= any(loopback)

@@ -135,7 +135,7 @@ def command(
         finding.doubt(f"{program} obeys settings in a directory that may be outside the workspace")
     if words and (state.variables or state.confused):
         _weigh_environment(state, finding)
-    return Command(
+    fields = (
         words,
         text,
         span,
@@ -160,6 +160,7 @@ def command(
         finding.local,
         finding.needs,
     )
+    return Command._make(fields)
 
 
 def _weigh_environment(state: State, finding: Finding) -> None:

@@ -29,15 +29,17 @@ from sandbox.shell.syntax import (
 )
 
 _GAP = r"(?:[ \t]++|\\\n)*+"
+_BARE = r"""(?!\#)(?:[^ \t\n;&|<>()'"\\$`*?\[{~]++|(?<=\w)~)++"""
+_WORD_END = r"(?=[ \t\n;&|)]|\Z)"
+_PLAIN_WORDS = re.compile(rf"""(?:[ \t]++(?:{_BARE}|'[^']*+'|"(?:[^"\\$`]++|\\[^"\\$`\n])*+"){_WORD_END}){{1,256}}+""")
+"""Most of a command's arguments need no more than their quotes taken off, so they are taken in one step."""
+_PLAIN_WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^ \t]+)""")
 _TOKEN = re.compile(
-    _GAP
-    + r"""(?:
-        (?: (?P<bare>(?!\#)[^ \t\n;&|<>()'"\\$`*?\[{~]++) | '(?P<single>[^']*+)' | "(?P<double>[^"\\$`]*+)" )
-        (?=[ \t\n;&|)]|\Z)
+    rf"{_GAP}(?: (?P<bare>{_BARE}){_WORD_END}"
+    + r"""
       | (?P<redirect>(?P<descriptor>\d++|\{[A-Za-z_]\w*+\})?(?:<<[<-]?|<[>&]|>[>|&]|[<>](?!\())|&>>?)
       | (?P<operator>&&|\|[|&]?|;;&?|;&|[;&()\n])
-      | (?P<comment>\#[^\n]*+)
-      | (?P<end>\Z)
+      | (?P<comment>\#[^\n]*+|\Z)
       | (?P<word>)
     )""",
     re.VERBOSE | re.ASCII,
@@ -129,7 +131,7 @@ class _Reader(Scanner):
 
     def _tokens(self) -> None:
         text, budget = self.text, self.budget
-        while True:
+        while self.position < len(text):
             budget.spend()
             match = _TOKEN.match(text, self.position)
             assert match and match.lastgroup
@@ -137,14 +139,10 @@ class _Reader(Scanner):
             self.position = match.end()
             if kind == "bare":
                 self._add_word(match[kind], match[kind], match.start(kind))
-            elif kind in ("single", "double"):
-                self._add_word(match[kind], "'", match.start(kind) - 1)
+                self._plain_words()
             elif kind == "word":
                 self._complex_word()
-            elif kind == "end":
-                if self.outer:
-                    raise Unreadable("a closing `)` is missing")
-                return
+                self._plain_words()
             elif kind != "comment":
                 if match[kind] != "\n" and _SPLIT_OPERATOR.match(text, self.position):
                     raise Unreadable("a line continuation splits an operator")
@@ -156,6 +154,21 @@ class _Reader(Scanner):
                     return
                 else:
                     self._operator(match[kind])
+        if self.outer:
+            raise Unreadable("a closing `)` is missing")
+
+    def _plain_words(self) -> None:
+        leaf = self.leaf
+        if (
+            leaf
+            and leaf.words
+            and leaf.kind is Kind.COMMAND
+            and (match := _PLAIN_WORDS.match(self.text, self.position))
+        ):
+            words = _PLAIN_WORD.findall(match[0])
+            leaf.words += map("".join, words)
+            self.budget.spend(len(words))
+            self.position = leaf.end = match.end()
 
     def _begin(self, kind: Kind, start: int, mask: str = "x") -> Leaf:
         if len(self.leaves) >= MAX_COMMANDS:
@@ -205,13 +218,13 @@ class _Reader(Scanner):
         leaf.end = self.position
         if leaf.words:
             leaf.words.append(word)
-        elif match := _ASSIGNMENT.match(spelling):
+        elif "=" in spelling and (match := _ASSIGNMENT.match(spelling)):
             leaf.assignments.append((match[1], word))
             if match[2] is not None:
                 if match[2].count("[") != match[2].count("]") or re.search(r"""\\|['"].*\]""", match[2], re.DOTALL):
                     raise Unreadable("a subscript has no clear end")
                 leaf.inner.append(Evaluation(match[2]))
-        elif _SUBSCRIPTED.match(spelling):
+        elif "[" in spelling and _SUBSCRIPTED.match(spelling):
             raise Unreadable("a subscript has no clear end")
         else:
             leaf.words.append(word)

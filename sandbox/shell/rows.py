@@ -99,13 +99,20 @@ class Row(NamedTuple):
     """Whether harm depends on an operand's position."""
 
 
+_found: dict[str, Row] = {}
+
+
 def find(name: str) -> Row | None:
     """The row of a program, such as `git`, or of a subcommand, such as `git stash list`."""
+    return _found.get(name) or _look_up(name)
+
+
+def _look_up(name: str) -> Row | None:
     terms, _ = _index()
     if name in terms:
-        return _row(name)
-    if name[-1:].isdigit() and " " not in name and (bare := _VERSION.sub("", name)) in terms:
-        return _row(bare)  # python3.12, gcc-13
+        return _found.setdefault(name, _row(name))
+    if name[-1:].isdigit() and len(name) < 40 and " " not in name and (bare := _VERSION.sub("", name)) in terms:
+        return find(bare)  # python3.12, gcc-13
     return None
 
 
@@ -131,7 +138,6 @@ def _index() -> tuple[dict[str, str], frozenset[str]]:
     return terms, frozenset(name.rpartition(" ")[0] for name in terms)
 
 
-@functools.cache
 def _row(name: str) -> Row:
     terms, parents = _index()
     traits: set[str] = set()

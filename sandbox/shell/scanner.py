@@ -26,6 +26,8 @@ _EXPANDS = re.compile(r"[*?\[{]|(?:^|[=:])~")
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
 _PARAMETER = re.compile(r"([#!](?!\}))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
 _BACKTICKS = re.compile(r"`((?:[^`\\]++|\\.)*+)`", re.DOTALL)
+_DEAD_ON_ARRIVAL = re.compile(r"[ \t]*[|;)][^\n]*")
+"""Stray backticks in a quoted pattern often enclose a line that starts with a syntax error. Bash runs none of it."""
 _ANSI_C = re.compile(r"\$'((?:[^'\\]++|\\.)*+)'", re.DOTALL)
 _ANSI_ESCAPE = re.compile(r"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))", re.DOTALL)
 _ANSI_LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
@@ -171,7 +173,8 @@ class Scanner(ABC):
                 raise Unreadable("a backtick is never closed")
             self.position = match.end()
             escape = r'\\([$`\\"])|\\\n' if in_quotes else r"\\([$`\\])|\\\n"
-            self.inner.append(self.script(re.sub(escape, r"\1", match[1])))
+            if not _DEAD_ON_ARRIVAL.fullmatch(match[1]):
+                self.inner.append(self.script(re.sub(escape, r"\1", match[1])))
         elif text.startswith("((", start + 1) and self.arithmetic():
             shape = Shape.NUMBER
         elif text.startswith("(", start + 1):

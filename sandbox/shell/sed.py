@@ -8,6 +8,8 @@ from sandbox.model import Effect
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Word
 
+_PRINTS_LINES = re.compile(r"\d+(?:,(?:\d+|\$))?p")
+"""Nearly every script that an agent gives to sed."""
 _GAP = re.compile(r"[\s;]*")
 _LINE_ADDRESS = re.compile(r"[ \t]*(?:[+~]?\d+(?:[ \t]*~[ \t]*\d+)?|\$)?")
 _MODIFIERS = re.compile(r"[ \tIM]*")
@@ -28,6 +30,8 @@ class _Invalid(Exception):
 
 
 def examine(script: str, finding: Finding) -> None:
+    if _PRINTS_LINES.fullmatch(script):
+        return
     try:
         if len(script) > _LONGEST:
             raise _Invalid

@@ -347,6 +347,7 @@ def respell(program: str, words: Sequence[Word]) -> Sequence[Word]:
     return words
 
 
+RESPELLED = frozenset({"tar", "jq"})
 SHELLS = ("bash", "sh", "dash", "ash", "zsh", "ksh", "mksh", "fish")
 
 READERS: dict[str, Callable[[Sequence[Word], Finding], None]] = {
