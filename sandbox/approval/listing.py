@@ -69,7 +69,7 @@ def diffs(width: int, changes: Sequence[Change], everything: bool) -> Iterator[R
         source = (row for line in lines for row in quoted(width, (line, _STYLES.get(line[:1], Style.PLAIN))))
         shown = clipped(width, source, None if everything else share)
         yield BLANK
-        yield from rows(width, "  ", (change.path, Style.BOLD))
+        yield from rows(width, "  diff     ", (change.path, Style.BOLD))
         yield from shown
         room -= len(shown) + 2
         with_diff -= 1

@@ -9,12 +9,15 @@ from sandbox.approval import listing
 from sandbox.approval.layout import BLANK, NARROWEST, Row, Span, Style, cells, clipped, omitted, paint, quoted, rows
 from sandbox.approval.request import Choice, Request
 from sandbox.model import Action, Lane, Part
+from sandbox.places import shipped_dir
 from sandbox.text import plural, visible
 
 COMMAND_ROWS = 120
+_RECAP_SHARE = 8
 _REASONS = 8
 _REASON_ROWS = 4
 _OUTPUT_LINES = 5
+_SHIPPED = f"{shipped_dir('policies')}/"
 _LABELS = {
     Choice.ONCE: "yes, once",
     Choice.SESSION: "yes, for this session",
@@ -52,7 +55,7 @@ def headline(request: Request, width: int = 100) -> str:
 
 def body(request: Request, width: int, everything: bool = False) -> list[Row]:
     width = max(width, NARROWEST)
-    lines = [*_title(request, width), *_call(request, width, None if everything else COMMAND_ROWS)]
+    lines = [*_title(request, width), *_call_rows(request, width, None if everything else COMMAND_ROWS)]
     lines += [*_facts(request, width, everything), *_output(request, width, everything)]
     if changes := request.changes:
         lines += [BLANK, *_field(width, "Changes", *listing.totals(changes))]
@@ -63,18 +66,18 @@ def body(request: Request, width: int, everything: bool = False) -> list[Row]:
 
 
 def recap(request: Request, width: int, height: int) -> list[Row]:
-    """What matters most, in `height` rows or so, for the foot of a request that is taller than the screen."""
+    """What matters most, in `height` rows if it can be, for the foot of a request that is taller than the screen."""
     width = max(width, NARROWEST)
     totals = list(_field(width, "Changes", *listing.totals(request.changes))) if request.changes else []
     title = list(_title(request, width))[:2]
-    share = max((height - len(title) - len(totals) - 3) // (3 if request.changes else 2), 1)
-    return [
-        *title,
-        *_call(request, width, share),
-        *clipped(width, _facts(request, width, False), share),
-        *totals,
-        *clipped(width, listing.standing_out(width, request.changes, False), share),
-    ]
+    command, facts = _call_rows(request, width), list(_facts(request, width, False))
+    alerts = list(listing.standing_out(width, request.changes, False))
+    for share in range(min(max(height, 1), _RECAP_SHARE), 0, -1):
+        call = _cut(command, width, share) if request.command is not None else clipped(width, command, share)
+        lines = [*title, *call, *clipped(width, facts, share), *totals, *clipped(width, alerts, 2 * share)]
+        if len(lines) <= height:
+            break
+    return lines
 
 
 def _title(request: Request, width: int) -> Iterator[Row]:
@@ -93,12 +96,16 @@ def _address(request: Request) -> str:
     return f"{host}:{request.port}" if request.port else host
 
 
-def _call(request: Request, width: int, limit: int | None) -> list[Row]:
+def _call_rows(request: Request, width: int, limit: int | None = None) -> list[Row]:
     if request.command is None:
         # The diff says all that a file tool's arguments do.
         return [] if request.changes else list(_arguments(request, width, limit))
     lines = list(_command(request.command, [part.span for part in _deciding(request) if part.span], width))
-    if limit is None or len(lines) <= limit:
+    return _cut(lines, width, limit) if limit else lines
+
+
+def _cut(lines: list[Row], width: int, limit: int) -> list[Row]:
+    if len(lines) <= limit:
         return lines
     # Padding cannot push a marked part out: rows where a mark begins are kept first, then the head and the tail.
     marked = [any(style == Style.MARKED for _, style in row) for row in lines]
@@ -188,7 +195,7 @@ def _reasons(request: Request, width: int, everything: bool) -> Iterator[Row]:
     for index, (reason, rule) in enumerate(shown):
         yield from clipped(width, _field(width, "" if index else "Why", reason), None if everything else _REASON_ROWS)
         if rule:
-            where = f"{_paths(request, (rule.file,))}:{rule.line}"
+            where = f"{_paths(request, (rule.file,)).removeprefix(_SHIPPED)}:{rule.line}"
             yield from _field(width, "", (f"rule {rule.text} ({where})", Style.DIM))
     if len(reasons) > len(shown):
         yield from omitted(width, plural(len(reasons) - len(shown), "more reason"))

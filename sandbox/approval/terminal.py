@@ -9,6 +9,7 @@ from contextlib import closing
 from sandbox.approval.approvers import Approver
 from sandbox.approval.console import Console, Tty
 from sandbox.approval.layout import BLANK, NARROWEST, Row, Span, Style, paint, rows
+from sandbox.approval.listing import totals
 from sandbox.approval.rendering import body, headline, label, recap
 from sandbox.approval.request import Answer, Choice, Request, user_name
 from sandbox.cancel import Cancel
@@ -84,7 +85,9 @@ class _Dialogue:
             return [
                 row
                 for number, request in enumerate(requests, 1)
-                for row in rows(self._width, f"{number:>3}  ", headline(request, self._width - 6))
+                for row in rows(
+                    self._width, f"{number:>3}  ", headline(request, self._width // 2), "  ", *totals(request.changes)
+                )
             ]
 
         def screen() -> list[Row]:
@@ -130,7 +133,7 @@ class _Dialogue:
         if len(lines) <= room:
             return lines + menu
         notice = f"↑ {plural(len(lines), 'line')}, more than fit on this screen. Scroll up, or type v."
-        return [*lines, BLANK, *summary(room // 2), *rows(self._width, "", (notice, Style.NOTICE)), *menu]
+        return [*lines, BLANK, *summary(room - 3), *rows(self._width, "", (notice, Style.NOTICE)), *menu]
 
     def _page(self, lines: list[Row]) -> None:
         step = max(self._height - 2, 1)

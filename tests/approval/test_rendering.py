@@ -40,7 +40,7 @@ def test_a_preview_shows_its_exit_code_changes_and_diff():
         "  modified a.py  +1  -1\n"
         "  mode     run.sh  0644 -> 0755\n"
         "\n"
-        "  a.py\n"
+        "  diff     a.py\n"
         "  │ @@ -1 +1 @@\n"
         "  │ -old\n"
         "  │ +new\n"
@@ -100,7 +100,7 @@ def test_agent_text_never_starts_a_row_or_overflows_one():
         request = asking(text, marked=text[5:20], changes=(change(text, diff=text),), output=text, exit_code=1)
         for row in render(request, width=width).splitlines():
             assert cells(row) <= width
-            assert not re.match(r" {0,3}FORGED", row) or row.startswith("  FORGED")  # The name above a diff.
+            assert not re.match(r" {0,3}FORGED", row)
 
 
 @pytest.mark.parametrize("padding", ["\n" * 3000, " " * 300_000, "true\n" * 3000])

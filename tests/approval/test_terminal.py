@@ -121,6 +121,7 @@ def test_a_request_taller_than_the_screen_says_so_and_repeats_what_matters(ask):
     screen = ask(f"[asking({command}, marked='./tidy', changes={changes})]", columns=80, lines=24)
     shown = screen.prompt()
     assert "more than fit on this screen" in shown and "./tidy" in shown and "! deleted  thesis.tex" in shown
+    assert "sandbox: Apply this command's changes?" in shown
 
 
 def test_everything_can_be_paged_through_before_answering(ask):

@@ -1,0 +1,96 @@
+"""Answering from another terminal, and the commands for it."""
+
+import json
+
+from tests.approval.tmux import terminal
+
+
+def deferred(sandbox, command):
+    done = sandbox.run("--defer", "--json", command)
+    assert json.loads(done.stdout)["status"] == "pending"
+    return json.loads(done.stdout)["id"]
+
+
+def resume(sandbox, id):
+    return sandbox("resume", "--backend", "bubblewrap", id)
+
+
+def test_a_deferred_call_is_listed_shown_approved_and_resumed_once(sandbox, workspace):
+    id = deferred(sandbox, "echo hello >> a.txt")
+    assert sandbox("pending").stdout.startswith(id) and "+hello" in sandbox("pending", id[:6]).stdout
+    assert json.loads(sandbox("pending", "--json").stdout)["changes"][0]["path"] == "a.txt"
+    assert resume(sandbox, id).returncode == 126
+    assert sandbox("approve", id, "nonesuch").returncode == 125 and sandbox("pending").stdout
+    assert f"sandbox resume {id}" in sandbox("approve", id).stdout
+    assert "already been answered" in sandbox("reject", id).stderr
+    assert not (workspace / "a.txt").exists()
+    sandbox("stop")
+    assert resume(sandbox, id).returncode == 0
+    assert resume(sandbox, id).returncode == 125
+    assert (workspace / "a.txt").read_text() == "hello\n"
+
+
+def test_a_rejection_reaches_the_model_with_its_message(sandbox, workspace):
+    id = deferred(sandbox, "touch a")
+    sandbox("reject", id, "-m", "Use b.")
+    done = resume(sandbox, id)
+    assert done.returncode == 126 and "Use b." in done.stderr and list(workspace.iterdir()) == []
+
+
+def test_always_saves_a_rule_that_grants_lists_and_revokes(sandbox):
+    id = deferred(sandbox, "mkdir dist; touch dist/a.js dist/b.js")
+    assert "edit: dist/**" in sandbox("approve", "--always", id).stdout
+    resume(sandbox, id)
+    assert sandbox("grants").stdout == "  1  edit: dist/**\n"
+    assert sandbox.run("touch dist/c.js").returncode == 0
+    assert [sandbox("grants", "revoke", *words).returncode for words in ([], ["2"])] == [125, 125]
+    assert sandbox("grants", "revoke", "1").stdout == "Revoked edit: dist/**\n"
+    assert sandbox.run("touch dist/d.js").returncode == 126
+
+
+def test_accepting_edits_lasts_for_the_session_and_spares_protected_paths(sandbox, workspace):
+    id = deferred(sandbox, "touch a")
+    sandbox("approve", "--edits", id)
+    resume(sandbox, id)
+    assert sandbox.run("touch b").returncode == 0
+    assert sandbox.run("mkdir .sandbox; touch .sandbox/policy.yaml").returncode == 126
+    assert sandbox.run("ln -s /usr/bin/env out").returncode == 126
+    sandbox("stop")
+    assert sandbox.run("touch c").returncode == 126
+    assert sorted(path.name for path in workspace.iterdir()) == ["a", "b"]
+
+
+def test_the_third_answer_runs_the_command_for_real(sandbox, workspace):
+    with terminal(workspace) as screen:
+        screen.enter("sandbox run --backend bubblewrap 'echo x >> /tmp/runs; wc -l < /tmp/runs > count'; echo ended $?")
+        assert "│ +1" in screen.prompt()
+        screen.enter("r")
+        screen.wait("ended 0")
+    assert (workspace / "count").read_text() == "2\n"
+
+
+def test_watch_shows_calls_and_answers_for_callers_with_no_terminal(sandbox, workspace):
+    with terminal(workspace, lines=70) as screen:
+        screen.enter("sandbox watch; echo ended $?")
+        screen.wait("Watching")
+        sandbox.run("echo seen live")
+        screen.wait("echo seen live")
+
+        waiting = sandbox.begin("touch first")
+        screen.prompt("│ touch first")
+        screen.enter("y")
+        assert waiting.wait() == 0
+
+        leaving = sandbox.begin("touch second")
+        screen.prompt("│ touch second")
+        leaving.kill()
+        screen.wait("withdrawn")
+
+        deserted = sandbox.begin("touch third")
+        screen.prompt("│ touch third")
+        id = deferred(sandbox, "touch fourth")
+        screen.press("C-d")
+        screen.wait("ended 0")
+        assert deserted.wait() == 126
+    assert sandbox("pending").stdout.startswith(id)
+    assert [path.name for path in workspace.iterdir()] == ["first"]
