@@ -88,9 +88,13 @@ class _Walk:
         self._excluded: list[Callable[[str], object]] = [
             Glob(text if "/" in text else "**/" + text).regex.fullmatch for text in texts if text
         ]
+        self._gitignored: set[str] = set()
+        scope.gitignored = self._gitignored
         self.skipped = False
 
     def rows(self, folder: str, entries: list[Entry], level: int) -> Iterator[_Row]:
+        if (".gitignore", Kind.FILE) in entries:
+            self._gitignored.add(folder)
         for name, kind in entries:
             path = os.path.join(folder, name)
             if any(matches(path[len(self._scope.prefix) :]) for matches in self._excluded):

@@ -97,6 +97,9 @@ class Files:
         _, names = self._request("entries", {"path": folder})
         return sorted(Entry(name[1:], _KINDS[name[0]]) for name in os.fsdecode(names).split("\0")[:-1])
 
+    def names(self, folder: str) -> list[str]:
+        return [entry.name for entry in self.entries(folder)]
+
     def probe(self, paths: Sequence[str], *, sniff: bool = False) -> list[Facts]:
         """Only with `sniff` are files opened, and so found to be binary or unreadable."""
         if not paths:

@@ -18,7 +18,7 @@ from sandbox.tools.paths import Word, folder_at, resolved
 from sandbox.tools.search.engine import Findings, Query
 from sandbox.tools.search.file_types import names_for
 from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
-from sandbox.tools.search.hits import clipped, hits_in
+from sandbox.tools.search.hits import clipped, hits_between
 from sandbox.tools.search.scope import SKIPPED, Scope
 from sandbox.tools.search.searcher import Searcher
 from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, PAGE, call_text, fitting, following, paged, shown
@@ -157,7 +157,7 @@ def _content(
             raise ToolError("The matching lines are too many to hold, or have just changed. Narrow the search.")
         full = os.path.join(root, path)
         name, previous = shown(full, scene), None
-        for hit in hits_in(findings.listings[path], start, stop, query):
+        for hit in hits_between(findings.listings[path], start, stop, query):
             if room < 0 and matches:
                 break
             if (query.before or query.after) and lines and previous != hit.number - 1:

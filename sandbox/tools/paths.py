@@ -7,6 +7,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Generic, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _MAX_TEXT = 20_000
 _CJK = "\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef"
 _SPACE_BESIDE_CJK = f"(?<=[{_CJK}]) | (?=[{_CJK}])"
+_LOOK_ALIKE = "[No file has exactly that name. This is its look-alike, {}]"
 _QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
@@ -55,6 +57,15 @@ def resolved(text: str, scene: Scene) -> str:
     return scene.resolve(os.path.join(scene.cwd, text))
 
 
+def located(text: str, scene: Scene) -> Found[None]:
+    """As `resolved`. Outside the workspace a lane gets only what was judged, so there a look-alike is found first."""
+    path = resolved(text, scene)
+    if scene.in_workspace(path) or scene.in_scratch(path) or os.path.lexists(path):
+        return Found(path, None)
+    twin, _ = look_alike(path, os.listdir)
+    return Found(scene.resolve(twin), None, _LOOK_ALIKE.format(shown(twin, scene))) if twin else Found(path, None)
+
+
 def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Found[T]:
     """Call `use` on a resolved path, or on the real name behind it: a link's target in /tmp, or one look-alike."""
     scene = context.scene
@@ -62,7 +73,7 @@ def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Fo
         value, real = follow(path, context, use)
         return Found(real, value)
     except FileNotFoundError as missing:
-        twin, near = look_alike(path, Files(context.runner))
+        twin, near = look_alike(path, Files(context.runner).names)
         if twin is None:
             names = [shown(name, scene) for name in near if not context.policy.hidden(name, scene)]
             advice = f"Did you mean {' or '.join(names)}?" if names else "Use glob to find it by name."
@@ -75,7 +86,7 @@ def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Fo
         value, real = follow(scene.resolve(twin), context, use)
     except OSError as error:
         raise failure(verb, shown(twin, scene), error) from None
-    return Found(real, value, f"[No file has exactly that name. This is its look-alike, {shown(twin, scene)}]")
+    return Found(real, value, _LOOK_ALIKE.format(shown(twin, scene)))
 
 
 def follow(path: str, context: Context, use: Callable[[str], T]) -> tuple[T, str]:
@@ -111,15 +122,18 @@ def permit(path: str, context: Context) -> None:
     )
 
 
-def look_alike(path: str, files: Files) -> tuple[str | None, list[str]]:
+def look_alike(path: str, names_in: Callable[[str], list[str]]) -> tuple[str | None, list[str]]:
     """The one existing path that reads like a missing one. Failing that, a few that are near it."""
-    folder, missing = os.path.dirname(path), [os.path.basename(path)]
-    while folder != "/" and files.probe([folder])[0].kind is Kind.MISSING:
+    folder, missing = path, list[str]()
+    names = None
+    while names is None and folder != "/":
         folder, name = os.path.split(folder)
         missing.insert(0, name)
+        with suppress(OSError):
+            names = names_in(folder)
     for index, name in enumerate(missing):
         try:
-            names = [entry.name for entry in files.entries(folder)]
+            names = names_in(folder) if index or names is None else names
         except OSError:
             return None, []
         key = _as_read(name)

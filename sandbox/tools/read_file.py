@@ -10,7 +10,7 @@ from sandbox.errors import ToolDenied, ToolError
 from sandbox.model import Effect, Status
 from sandbox.policy import Intent, Scene
 from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.paths import Word, resolved
+from sandbox.tools.paths import Word, located
 from sandbox.tools.reading import Reading
 from sandbox.tools.wording import call_text, following, shown
 
@@ -60,7 +60,7 @@ class ReadFile(Tool[ReadFileArguments]):
     max_result = 2 * _BUDGET
 
     def intent(self, args: ReadFileArguments, scene: Scene) -> Intent:
-        paths = tuple(resolved(name, scene) for name in args.named)
+        paths = tuple(located(name, scene).path for name in args.named)
         if len(paths) > 1:
             # Those that the lane already has are judged one by one as they are read, so one denial spares the rest.
             paths = tuple(path for path in paths if not scene.in_workspace(path))
@@ -69,7 +69,9 @@ class ReadFile(Tool[ReadFileArguments]):
     def run(self, args: ReadFileArguments, context: Context) -> Outcome:
         names = args.named
         if len(names) == 1 and not args.paths:
-            return Reading(args, context, _BUDGET).of(context.intent.reads[0])
+            path = context.intent.reads[0]
+            remark = "" if context.scene.in_workspace(path) else located(names[0], context.scene).remark
+            return Reading(args, context, _BUDGET).of(path, remark)
         texts: list[str] = []
         files: list[dict[str, Any]] = []
         outcomes: list[Outcome] = []
@@ -79,9 +81,9 @@ class ReadFile(Tool[ReadFileArguments]):
                 more = following(args, path=None, paths=names[index:])
                 texts.append(f"[No room for the other files. Next: {call_text(self.name, more)}]")
                 break
-            path = resolved(name, context.scene)
+            path, _, remark = located(name, context.scene)
             try:
-                outcomes.append(Reading(args, context, room).of(path))
+                outcomes.append(Reading(args, context, room).of(path, remark))
                 text, data = outcomes[-1].output, dict(outcomes[-1].data)
             except ToolError as error:
                 denied += isinstance(error, ToolDenied)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolError
@@ -33,17 +34,17 @@ class Reading:
         self._first = max(1, args.offset)
         self._path = self._name = ""
 
-    def of(self, path: str) -> Outcome:
+    def of(self, path: str, remark: str = "") -> Outcome:
         args, context = self._args, self._context
         if args.encoding == "base64":
-            path, (data, _), remark = reach(path, context, "read", self._files.load)
+            path, (data, _), found = reach(path, context, "read", self._files.load)
             name = shown(path, context.scene)
             facts = {"path": name, "size": len(data), "content": base64.b64encode(data).decode(), "encoding": "base64"}
-            return Outcome(f"{name} ({size(len(data))}) is in the result's data. {remark}".strip(), data=facts)
+            return Outcome(f"{name} ({size(len(data))}) is in the result's data. {remark or found}".strip(), data=facts)
         paging = not (args.outline or args.search)
         length = min(_WINDOW, 2 * PIECE + 300 * args.limit)
         where = (self._first, args.byte_offset) if paging else (1, 0)
-        path, (window, encoding), remark = reach(path, context, "read", lambda p: self._files.text(p, length, *where))
+        path, (window, encoding), found = reach(path, context, "read", lambda p: self._files.text(p, length, *where))
         self._path, self._name = path, shown(path, context.scene)
         try:
             if window.binary or signed_type(window.head):
@@ -56,7 +57,11 @@ class Reading:
             raise failure("read", self._name, error) from None
         unchanged = context.seen.get(path) == window.version
         context.seen[path] = window.version
-        parts = [remark, outcome.output, "[The file is unchanged since you last read or wrote it.]" * unchanged]
+        parts = [
+            remark or found,
+            outcome.output,
+            "[The file is unchanged since you last read or wrote it.]" * unchanged,
+        ]
         facts = {"path": self._name, "size": window.size, "total_lines": window.lines, "unchanged": unchanged}
         return replace(outcome, output="\n".join(filter(None, parts)), data={**facts, **outcome.data})
 
@@ -128,8 +133,8 @@ class Reading:
         count = findings.counts.get(name, 0)
         if count and name not in findings.listings:
             raise ToolError(f"{count:,} lines match, which is too many to hold. Use a narrower pattern, or grep.")
-        most = min(self._args.limit, 10_000) + 1
-        hits = hits_in(findings.listings.get(name, ""), 0, most, query, self._first)[:most]
+        onward = (hit for hit in hits_in(findings.listings.get(name, "")) if hit.number >= self._first)
+        hits = list(islice(onward, min(self._args.limit, self._budget // 7) + 1))
         rows = []
         for index, hit in enumerate(hits):
             gap = "--\n" if index and hit.number > hits[index - 1].number + 1 else ""

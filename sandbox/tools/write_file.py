@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import errno
+import re
 from typing import Literal
 
 from pydantic import Field
@@ -17,6 +18,8 @@ from sandbox.tools.editing import FileEditor, change_of
 from sandbox.tools.files import Files
 from sandbox.tools.paths import Word, follow, look_alike, permit
 from sandbox.tools.wording import FileError, failure, shown
+
+_MAY_DECEIVE = re.compile(r"""[^!-~]|['"\\]""")
 
 
 class WriteFileArguments(Arguments):
@@ -86,7 +89,7 @@ def _present(path: str, context: Context) -> tuple[str, bytes | None, str, list[
 
     try:
         (before, version), path = follow(path, context, load)
-        twin = None if before is not None or (path.isascii() and " " not in path) else look_alike(path, files)[0]
+        twin = look_alike(path, files.names)[0] if before is None and _MAY_DECEIVE.search(path) else None
         if twin is None:
             return path, before, version, []
         name = shown(twin, context.scene)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 from typing import NamedTuple
@@ -208,18 +208,28 @@ def _after(line: str, squeezed: str) -> int:
 
 
 def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], row: int, midline: bool) -> str | None:
-    """`new` in the file's indentation, or None if the quoted lines nest differently from the file's."""
+    """`new` in the file's indentation, or None if that would be a guess.
+
+    Where the quoted lines nest differently from the file's, only an edit that leaves the nesting alone is no guess.
+    """
     lines = new.split("\n")
     pairs = [(indent_of(a), indent_of(b)) for a, b in zip(quoted, actual, strict=True) if a.strip()]
     # A quote may start at the first word of its line, and so say nothing about that line's indent.
-    loose_start = bool(quoted[0].strip()) and (midline or (not pairs[0][0] and not same_shape(pairs)))
+    unindented = bool(pairs[0][1]) and not pairs[0][0] and all(bool(a) == bool(b) for a, b in pairs[1:])
+    loose_start = bool(quoted[0].strip()) and (midline or (unindented and not same_shape(pairs)))
     if loose_start:
         pairs = pairs[1:]
     if not same_shape(pairs):
-        return None
+        if list(map(indent_of, lines)) != list(map(indent_of, quoted)):
+            return None
+        rows = zip(quoted, actual, lines, strict=True)
+        return "\n".join(ours if line == theirs else indent_of(ours) + line.lstrip() for theirs, ours, line in rows)
     reindent = Reindenter(pairs, lines + quoted, file[max(0, row - 200) : row + 200])
     kept = _kept([_straight(line) for line in quoted], [_straight(line) for line in lines])
-    fit: Callable[[int], str] = lambda i: actual[kept[i]] if i in kept else reindent(lines[i])  # noqa: E731
+
+    def fit(index: int) -> str:
+        return actual[kept[index]] if index in kept else reindent(lines[index])
+
     if loose_start:
         first = actual[0] if kept.get(0) == 0 else indent_of(actual[0]) + lines[0].lstrip()
         kept = {index: source for index, source in kept.items() if source}

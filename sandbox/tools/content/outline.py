@@ -115,7 +115,7 @@ def _label(node: Node) -> Node:
     """The node that names a definition. C wraps a function's name in declarators."""
     for field in ("name", "declarator", "property", "left", "key", "type"):
         if label := node.child_by_field_name(field):
-            while inner := label.child_by_field_name("declarator"):
-                label = inner
+            while label.type.endswith("_declarator") and label.named_children:
+                label = label.child_by_field_name("declarator") or label.named_children[-1]
             return label
     return node

@@ -25,8 +25,9 @@ class Gnu:
 
     def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
         command = ["find", ".", "-mindepth", "1", *(["-maxdepth", str(depth)] if depth else [])]
+        spared = set(map(os.path.basename, scope.spared()))
         for name in scope.skipped_names:
-            if f"/{name}/" not in scope.rules():
+            if name not in spared:
                 command += ["-name", name, "-type", "d", "-prune", "-o"]
         ran = self._run([*command, "-type", "f", "-printf", r"%P\0"], scope.root, locale="C")
         paths = ran.all_text().split("\0")[:-1]
@@ -134,7 +135,7 @@ class Gnu:
             raise ToolError("The pattern holds a line break. To match across lines, set multiline=true.")
         if query.literal:
             pattern = re.sub(r"([ -/:-@\[-`{-~])", r"\\\1", pattern)
-        pattern = "(*UCP)(*ANYCRLF)" + "(?sm)" * query.multiline + pattern.replace("\n", "\\n")
+        pattern = "(*UCP)(*ANYCRLF)(?m)" + "(?s)" * query.multiline + pattern.replace("\n", "\\n")
         command = ["grep", "--perl-regexp", "--text", "--null", "--with-filename", f"--regexp={pattern}"]
         command += ["--ignore-case"] * query.case_insensitive + ["--null-data"] * query.multiline
         ran = self._run([*command, *options], root, stdin)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sandbox.tools.content.encoding import readable
@@ -22,15 +23,16 @@ class Hit(NamedTuple):
     text: str
 
 
-def hits_in(listing: str, start: int, stop: int, query: Query, from_line: int = 1) -> list[Hit]:
-    """Matching lines `start` to `stop`, counted from `from_line`, with their context. That ends at any other match."""
+def hits_in(listing: str) -> Iterator[Hit]:
+    return (Hit(int(line[1]), int(line[2] or 0), line[3]) for line in _LINE.finditer(listing))
+
+
+def hits_between(listing: str, start: int, stop: int, query: Query) -> list[Hit]:
+    """Matching lines `start` to `stop`, with their context. That ends at any other match."""
     chosen: list[Hit] = []
     context: list[Hit] = []
     index, last = 0, None
-    for line in _LINE.finditer(listing):
-        hit = Hit(int(line[1]), int(line[2] or 0), line[3])
-        if hit.number < from_line:
-            continue
+    for hit in hits_in(listing):
         if not hit.column:
             (chosen if last is not None and hit.number <= last + query.after else context).append(hit)
             continue

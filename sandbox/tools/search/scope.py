@@ -61,14 +61,18 @@ class Scope:
             return True
         return self.obeys_gitignore and self._gitignore.ignores(path, folder)
 
+    def spared(self) -> list[str]:
+        """Relative paths of the folders that have a skipped name, but in which git tracks files."""
+        return [
+            path[len(self.prefix) :]
+            for path in self._tracked.bulky
+            if path.startswith(self.prefix) and path.isprintable()
+        ]
+
     def rules(self) -> str:
-        """The skipped names, less those where git tracks files, as an ignore file for the root."""
-        kept = (
-            "!/" + re.sub(r"([^\w/])", r"\\\1", path[len(self.prefix) :]) + "/"
-            for path in self._tracked.folders
-            if os.path.basename(path) in self.skipped_names and path.startswith(self.prefix) and path.isprintable()
-        )
-        return "\n".join([*(name if name == ".git" else name + "/" for name in self.skipped_names), *kept])
+        """The skipped names and their exceptions, as an ignore file for the root."""
+        names = (name if name == ".git" else name + "/" for name in self.skipped_names)
+        return "\n".join([*names, *("!/" + re.sub(r"([^\w/])", r"\\\1", path) + "/" for path in self.spared())])
 
     def tracked_but_ignored(self) -> list[str]:
         """Relative paths that a program which obeys `.gitignore` will miss. They may no longer exist."""

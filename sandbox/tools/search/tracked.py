@@ -20,6 +20,8 @@ class Tracked(NamedTuple):
     """Tracked, although a `.gitignore` names them."""
     folders: frozenset[str] = frozenset()
     """Those above the tracked files that a search would otherwise skip."""
+    bulky: tuple[str, ...] = ()
+    """Those of `folders` whose name would have them skipped."""
 
 
 class _Memory(NamedTuple):
@@ -34,24 +36,25 @@ _memories: dict[str, _Memory] = {}
 def tracked_in(workspace: str, bulky: Sequence[str], programs: Programs) -> Tracked:
     """Git is asked again only when its index or a `.gitignore` has changed."""
     checkout = checkout_around(workspace)
-    if checkout is None or status(checkout.index) is None:
+    if checkout is None or status(checkout.index_file) is None:
         return Tracked()
     known = _memories.get(workspace)
-    if known and known.sources[0] == checkout.index and known.stamps == _stamps(known.sources):
+    if known and known.sources[0] == checkout.index_file and known.stamps == _stamps(known.sources):
         return known.tracked
 
     def listed(*rules: str) -> list[str]:
         git = ("git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", *rules)
         return [f"{workspace}/{name}" for name in programs.run(git, workspace).text.split("\0")[:-1]]
 
-    sources = (checkout.index, workspace + "/.gitignore")
+    sources = (checkout.index_file, workspace + "/.gitignore")
     stamps = _stamps(sources)
     notable = listed("--exclude=.gitignore", *(f"--exclude={name}/" for name in bulky))
     nested = tuple(path for path in notable if path.endswith("/.gitignore"))
     stamps += _stamps(nested)
     ignored = listed("--exclude-per-directory=.gitignore")
     holders = {os.path.dirname(path) for path in (*notable, *ignored)}
-    tracked = Tracked(frozenset(ignored), frozenset(holders.union(*map(parents, holders))))
+    folders = frozenset(holders.union(*map(parents, holders)))
+    tracked = Tracked(frozenset(ignored), folders, tuple(path for path in folders if os.path.basename(path) in bulky))
     if len(_memories) >= _REMEMBERED:
         _memories.clear()
     _memories[workspace] = _Memory(sources + nested, stamps, tracked)

@@ -1,0 +1,77 @@
+"""The file tools are tested through a real sandbox. They are the same on each backend, but for `test_boundaries`."""
+
+import os
+import subprocess
+
+import pytest
+
+from sandbox import Sandbox
+from sandbox.tools.search import ripgrep
+
+
+class Project:
+    """A workspace, and a sandbox on it whose approver says yes."""
+
+    def __init__(self, root, backend):
+        self.root = root
+        self.requests = []
+        self.while_asking = lambda: None
+        self.box = Sandbox(root, approver=self._approve, backend=backend)
+
+    def _approve(self, request):
+        self.requests.append(request)
+        self.while_asking()
+        return True
+
+    def put(self, files):
+        for name, content in files.items():
+            path = self.root / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(os.fsencode(content))
+
+    def bytes(self, name):
+        return (self.root / name).read_bytes()
+
+    def git(self, *words):
+        subprocess.run(["git", *words], cwd=self.root, check=True, capture_output=True)
+
+    def call(self, tool, **args):
+        return self.box.call(tool, args)
+
+    def ok(self, tool, **args):
+        result = self.call(tool, **args)
+        assert result.status == "ok", result.output
+        return result
+
+    def error(self, tool, **args):
+        result = self.call(tool, **args)
+        assert (result.status, result.fault) == ("error", False), result.output
+        return result.output
+
+    def pages(self, tool, **args):
+        while args:
+            result = self.ok(tool, **args)
+            yield result
+            args = result.data["next"]
+
+
+@pytest.fixture
+def project(workspace):
+    made = Project(workspace, "bubblewrap")
+    with made.box:
+        yield made
+
+
+@pytest.fixture
+def project_on_each_backend(workspace, backend):
+    made = Project(workspace, backend)
+    with made.box:
+        yield made
+
+
+@pytest.fixture(params=["ripgrep", "gnu"])
+def engine(request, monkeypatch):
+    """`gnu` is a lane in which the program that we take for ripgrep does not exist."""
+    if request.param == "gnu":
+        monkeypatch.setattr(ripgrep, "PROGRAM", "rg-is-not-installed")
+    return request.param

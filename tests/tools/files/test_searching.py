@@ -1,0 +1,193 @@
+"""glob and grep. Every test runs with ripgrep and with the fallback, and expects the same of both."""
+
+import pytest
+
+from sandbox.tools.search import programs
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+
+def found(project, **args):
+    """The files that glob gives, having checked that grep covers the same where it can be asked to."""
+    files = project.ok("glob", pattern="**/*", **args).data["files"]
+    assert project.ok("grep", pattern="", output_mode="files_with_matches", **args).data["files"] == files
+    rows = project.ok("directory_tree", depth=20, **args).data["entries"]
+    assert sorted(row["path"] for row in rows if row["kind"] == "file") == files
+    return files
+
+
+def test_glob_patterns(project):
+    names = ["a.ts", "b.tsx", ".c.ts", "src/d.ts", "src/deep/e.ts", "src/f.py", "-g.py", "é:1.py", "new\nline.txt"]
+    project.put(dict.fromkeys(names, ""))
+    for pattern, files in {
+        "*.ts": [".c.ts", "a.ts"],
+        "**/*.{ts,tsx}": [".c.ts", "a.ts", "b.tsx", "src/d.ts", "src/deep/e.ts"],
+        "./src/**": ["src/d.ts", "src/deep/e.ts", "src/f.py"],
+        "{src,missing}/*.py": ["src/f.py"],
+        "*/*/?.ts": ["src/deep/e.ts"],
+        "-*": ["-g.py"],
+        "?:1.py": ["é:1.py"],
+        "*.txt": ["new\\x0aline.txt"],
+        f"{project.root}/src/[a-d].*": ["src/d.ts"],
+    }.items():
+        assert project.ok("glob", pattern=pattern).data["files"] == files, pattern
+    assert project.ok("glob", patterns=["*.py", "**/f.*", "f.py"], path="src").output == "src/f.py"
+    assert "**/e.ts would find some, such as src/deep/e.ts" in project.ok("glob", pattern="e.ts").output
+    assert "Did you mean src?" in project.error("glob", pattern="*", path="srcs")
+
+
+def test_brackets_are_a_name_where_one_exists(project):
+    project.put(dict.fromkeys(["app/[id]/a.ts", "app/i/a.ts", "app/[[...rest]]/a.ts", "app/[user-id]/a.js"], "x"))
+    for pattern, file in {
+        "app/[id]/*.[jt]s": "app/[id]/a.ts",
+        "**/[[...rest]]/*": "app/[[...rest]]/a.ts",
+        "app/[user-id]/a.js": "app/[user-id]/a.js",
+        "app/[hi]/*": "app/i/a.ts",
+    }.items():
+        assert project.ok("glob", pattern=pattern).output == file
+    assert project.ok("grep", pattern="x", glob="app/[user-id]/*").output == "app/[user-id]/a.js:1: x"
+
+
+def test_glob_pages_joined_are_the_whole(project):
+    names = sorted(f"d{n % 7}/f{n}.txt" for n in range(250))
+    project.put(dict.fromkeys(names, ""))
+    pages = list(project.pages("glob", pattern="**/*.txt"))
+    assert [name for page in pages for name in page.data["files"]] == names
+    assert [(page.data["total"], page.data["truncated"]) for page in pages] == [(250, True), (250, True), (250, False)]
+    assert pages[0].output.endswith('of 250 files, truncated. Next: glob(pattern="**/*.txt", offset=100)]')
+
+
+def test_ignored_files_and_bulky_folders_are_skipped_even_outside_git(project):
+    kept = [".dot/a", ".gitignore", "keep.log", "src/.gitignore", "src/a", "src/build", "src/top"]
+    skipped = ["a.log", "top", "src/gen/a", "src/b.tmp", "node_modules/p/a", "src/dist/a", ".venv/a", ".git/HEAD"]
+    project.put(dict.fromkeys(kept + skipped, "x\n"))
+    project.put({".gitignore": "*.log\r\n!keep.log\r\n/top\r\n/src/gen/\r\n", "src/.gitignore": "*.tmp  \n"})
+    assert found(project) == kept
+    assert found(project, path="src") == kept[3:]
+    assert found(project, include_ignored=True) == sorted(kept + skipped)
+    assert "include_ignored" in project.ok("glob", pattern="**/*.tmp").output
+    assert "include_ignored" in project.ok("grep", pattern="absent").output
+
+
+def test_a_folder_that_the_call_names_is_not_skipped(project):
+    names = ["node_modules/p/dist/a.js", "gen/a.js", "logs/a.js", "pkg/dist/a.js", "pkg/target/a.js", "a.log"]
+    project.put(dict.fromkeys(names, "x\n") | {".gitignore": "gen\nlogs/*\n*.log\ntarget/\nnode_modules\n"})
+    for name in names[:5]:
+        folder = name.rpartition("/dist")[0] if name.startswith("node") else name.rpartition("/")[0]
+        assert found(project, path=folder) == [name]
+        assert project.ok("glob", pattern=f"{folder}/**/*.js").output == name
+        assert project.ok("grep", pattern="x", glob=f"{folder}/**").output == f"{name}:1: x"
+    assert project.ok("glob", pattern="**/dist/*.js").output == "pkg/dist/a.js"
+    assert project.ok("glob", pattern="*/target/*.js").output == "pkg/target/a.js"
+    assert project.ok("glob", pattern="a.log").output == "a.log"
+    assert project.ok("grep", pattern="x", path="a.log").output == "a.log:1: x"
+
+
+def test_what_git_tracks_is_not_skipped(project):
+    project.put(dict.fromkeys(["src/[x]/build/a", "dist/a", "dist/gone", "a.log"], "x\n"))
+    project.git("init")
+    project.git("add", ".")
+    project.put(dict.fromkeys(["src/[x]/build/new", "build/a", "dist/new", "b.log"], "x\n"))
+    project.put({".gitignore": "dist\n*.log\n"})
+    (project.root / "dist/gone").unlink()
+    assert found(project) == [".gitignore", "a.log", "dist/a", "src/[x]/build/a", "src/[x]/build/new"]
+    project.git("add", "build")
+    assert "build/a" in found(project)
+    assert project.ok("grep", pattern="x", glob="*.log").output == "a.log:1: x"
+
+
+def test_grep_options(project):
+    project.put({"a.py": "one\nNeedle (x)\nthree\nfour\nfive\nneedle --gap\n", "sub/b.ts": "=needle été\r\nend"})
+    for args, output in [
+        ({"pattern": "needle"}, "a.py:6: needle --gap\nsub/b.ts:1: =needle été"),
+        ({"pattern": "NEEDLE \\(", "case_insensitive": True}, "a.py:2: Needle (x)"),
+        ({"pattern": "(x)", "literal": True}, "a.py:2: Needle (x)"),
+        ({"pattern": "--gap"}, "a.py:6: needle --gap"),
+        ({"pattern": "=n"}, "sub/b.ts:1: =needle été"),
+        ({"pattern": r"e \w{3}$"}, "sub/b.ts:1: =needle été"),
+        ({"pattern": "needle", "glob": "*.{ts,tsx}"}, "sub/b.ts:1: =needle été"),
+        ({"pattern": "needle", "glob": "*.c, *.ts"}, "sub/b.ts:1: =needle été"),
+        ({"pattern": "needle", "glob": "sub/*.ts", "path": "sub"}, "sub/b.ts:1: =needle été"),
+        ({"pattern": "needle", "glob": "!sub"}, "a.py:6: needle --gap"),
+        ({"pattern": "needle", "file_type": "python"}, "a.py:6: needle --gap"),
+        ({"pattern": "three.f", "multiline": True}, "a.py:3: three\na.py:4: four"),
+        ({"pattern": "four\\n", "multiline": True, "context_after": 1}, "a.py:4: four\na.py-5- five"),
+        ({"pattern": "^end|one", "context": 1}, "a.py:1: one\na.py-2- Needle (x)\n--\nsub/b.ts-1- =needle été\nsub/b.ts:2: end"),
+        ({"pattern": "four", "context_before": 1}, "a.py-3- three\na.py:4: four"),
+        ({"pattern": "eedle", "output_mode": "files_with_matches"}, "a.py\nsub/b.ts"),
+        ({"pattern": "eedle", "output_mode": "count"}, "a.py: 2\nsub/b.ts: 1\n[3 matching lines in all.]"),
+    ]:  # fmt: skip
+        assert project.ok("grep", **args).output == output, args
+
+
+def test_no_pattern_reaches_a_shell(project):
+    project.put({"a.txt": "$(echo hi); `x` --version\n"})
+    for pattern in ("$(echo hi); `x`", "--version"):
+        assert project.ok("grep", pattern=pattern, literal=True).data["total"] == 1
+
+
+@pytest.mark.parametrize("keep", [programs.KEEP, 4000])
+def test_one_file_cannot_crowd_out_the_rest(project, monkeypatch, keep):
+    monkeypatch.setattr(programs, "KEEP", keep)
+    project.put({"a.txt": "hit\n" * 500, "b.txt": "hit\n" * 2})
+    result = project.ok("grep", pattern="hit")
+    assert result.output.split("\n")[4:8] == ["a.txt:5: hit", "a.txt: +495 more", "b.txt:1: hit", "b.txt:2: hit"]
+    assert (result.data["total"], result.data["truncated"]) == (502, True)
+    assert 'grep(pattern="hit", path="a.txt", offset=5)' in result.output
+    assert project.ok("grep", pattern="hit", path="a.txt", offset=5).data["matches"][-1]["line"] == 105
+
+
+def test_grep_pages_joined_are_the_whole(project):
+    project.put({f"{n:02}.txt": "hit\nrow\n" * 3 for n in range(20)})
+    pages = list(project.pages("grep", pattern="hit", limit=7, context=2))
+    assert [(m["path"], m["line"]) for page in pages for m in page.data["matches"]] == [
+        (f"{n:02}.txt", line) for n in range(20) for line in (1, 3, 5)
+    ]
+
+
+def test_a_page_that_fills_up_goes_on_where_it_stopped(project):
+    project.put({"a.txt": ("hit" + "w" * 280 + "\n") * 700})
+    pages = list(project.pages("grep", pattern="hit", path="a.txt", limit=1000))
+    assert len(pages) > 1
+    assert [match["line"] for page in pages for match in page.data["matches"]] == list(range(1, 701))
+
+
+@pytest.mark.parametrize("lead", [0, 130, 260, 290, 50_000])
+def test_a_long_line_is_clipped_around_the_match(project, lead):
+    project.put({"a.js": "first\n" + "é" * lead + "NEEDLE" + "€" * 9000 + "\n"})
+    output = project.ok("grep", pattern="NEEDLE").output
+    assert "é" * min(lead, 40) + "NEEDLE" + "€" * 20 in output
+    assert len(output) < 400
+    assert "\\x" not in output
+
+
+def test_binary_and_unreadable_files_are_skipped_and_counted(project):
+    project.put({"a.bin": b"\0hit\n", "b.txt": "hit\n", "c.txt": b"hit caf\xe9\n", "z.bin": b"hit\0"})
+    (project.root / "b.txt").chmod(0)
+    for mode in ("content", "count", "files_with_matches"):
+        assert project.ok("grep", pattern="hit", output_mode=mode).data["skipped"] == {"binary": 2, "unreadable": 1}
+    assert project.ok("grep", pattern="hit").output == (
+        "c.txt:1: hit caf\\xe9\n[Skipped 2 binary files that matched (a.bin, z.bin); 1 unreadable path (b.txt).]"
+    )
+    assert "1 binary file" in project.ok("grep", pattern="hit", path="a.bin").output
+
+
+def test_no_match_suggests_files_whose_names_fit(project):
+    project.put({"src/user_service.py": "pass\n"})
+    assert "Files whose names fit: src/user_service.py" in project.ok("grep", pattern=r"\bUserService").output
+
+
+def test_a_bad_regex_names_its_fault(project, engine):
+    fault = {"ripgrep": "unclosed group", "gnu": "missing closing parenthesis"}[engine]
+    assert fault in project.error("grep", pattern="f(x")
+    assert "multiline=true" in project.error("grep", pattern="a\nb")
+
+
+def test_no_pattern_hangs_the_call(project, monkeypatch):
+    project.put({"a" * 200: "a" * 5000 + "!\n", ".gitignore": "*a" * 30 + "*b\n"})
+    assert project.call("grep", pattern="(a+)+$").status in ("ok", "error")
+    assert project.ok("glob", pattern="*a" * 30 + "*b").data["total"] == 0
+    assert project.ok("directory_tree").data["entries"]
+    assert "alternatives" in project.error("glob", pattern="{a,b}" * 40)
+    monkeypatch.setattr(programs, "PATIENCE", 1e-6)
+    assert "was stopped" in project.error("grep", pattern="a")
