@@ -139,11 +139,12 @@ def prune(args: Namespace) -> int:
 def report(args: Namespace) -> int:
     from sandbox.audit.report import report
 
-    chosen, found = wanted(args), paths(args)
-    with Logs(found) as logs:
+    chosen = wanted(args)
+    with Logs(paths(args)) as logs:
         entries = logs.latest(chosen, args.limit or sys.maxsize)
         total = max(len(entries), logs.counts(chosen).total())
-    page = report(entries, total, [(str(path), _finding(path)) for path in found])
+        chains = [(_title(log), _finding(log.path)) for log in logs.logs]
+    page = report(entries, total, chains)
     target = args.output or args.target or "audit-report.html"
     if target == "-":
         print(page, end="")
@@ -160,6 +161,13 @@ def report(args: Namespace) -> int:
         part = f"the latest {len(entries):,} of " if len(entries) < total else ""
         say(f"Wrote {target}, with {part}{plural(total, 'call')}")
     return 0
+
+
+def _title(log: Log) -> str:
+    """A live log's own path says nothing to a reader."""
+    latest = next(log.entries(newest_first=True), None)
+    bundle = f" in {log.path.name}" * (log.path.name != store.FILE_NAME)
+    return f"{latest.user}@{latest.machine}:{latest.workspace}{bundle}" if latest else str(log.path)
 
 
 def _refuse_to_replace(target: str) -> None:

@@ -115,7 +115,11 @@ def test_stats_ranks_what_was_asked_and_denied(audit, scribe):
     scribe.begin()
     assert audit("stats", "--json").objects == [
         {
-            "calls": 6, "prompts": 3, "approved": 2, "median_wait": 3, "by_tool": {"bash": 6},
+            "calls": 6,
+            "prompts": 3,
+            "approved": 2,
+            "median_wait": 3,
+            "by_tool": {"bash": 6},
             "by_status": {"denied": 3, "ok": 2, "running": 1},
             "by_action": {"ask": 3, "deny": 2, "allow": 1},
             "most_asked": [

@@ -46,14 +46,14 @@ def test_the_page_counts_filters_and_shows_diffs(opened, scribe, scribes, tmp_pa
     scribe.call("sudo ls", {"status": "denied", "lane": None}, action="deny")
     call = scribe.begin("sed -i s/old/new/ a.txt", action="preview")
     scribe.log.approval(call, Answer("once", by="user", channel="terminal"), 2, None)
-    change = Change("a.txt", ChangeKind.MODIFIED, "@@ -1 +1 @@\n-old\n+needle\n")
+    change = Change("a.txt", ChangeKind.MODIFIED, "@@ -1 +1 @@\n same\n-old\n+needle\n")
     scribe.finish(call, changes=(change,), applied=True, lane=Lane.PREVIEW)
     scribes(tmp_path / "ci").call("make")
     page = opened("--all")
     rows = page.locator("details")
 
     expect(page.locator("#chains b")).to_have_text(["Chain verified"] * 2)
-    expect(page.locator("#counts button")).to_have_text(["213calls", "212ok", "1denied", "1asked", "1changed files"])
+    expect(page.locator("#counts button")).to_have_text(["213calls", "212ok", "1denied", "1asked", "1made changes"])
     expect(rows).to_have_count(200)
     page.click("#more")
     expect(rows).to_have_count(213)
@@ -74,6 +74,7 @@ def test_the_page_counts_filters_and_shows_diffs(opened, scribe, scribes, tmp_pa
     expect(rows).to_have_count(1)
     page.click("summary")
     expect(page.locator(".diff .ok")).to_have_text("+needle")
+    expect(page.locator(".diff span", has_text="same")).to_have_css("color", "rgb(27, 35, 48)")
     expect(page.locator("dl")).to_contain_text("approved by user via terminal")
 
 

@@ -43,10 +43,19 @@ def traced(workspace, setting="", outer=()):
 def test_a_call_is_a_span_after_the_conventions_with_no_content_and_no_invented_ids(workspace):
     spans, metrics = traced(workspace)
     assert spans["execute_tool bash"] == {
-        "gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "bash", "gen_ai.tool.type": "function",
-        "gen_ai.agent.name": "builder", "error.type": "error", "process.exit.code": 1,
-        "sandbox.call.id": "id-1", "sandbox.effect": "read_only", "sandbox.action": "allow",
-        "sandbox.status": "error", "sandbox.lane": "read", "kind": "INTERNAL", "child": True,
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "bash",
+        "gen_ai.tool.type": "function",
+        "gen_ai.agent.name": "builder",
+        "error.type": "error",
+        "process.exit.code": 1,
+        "sandbox.call.id": "id-1",
+        "sandbox.effect": "read_only",
+        "sandbox.action": "allow",
+        "sandbox.status": "error",
+        "sandbox.lane": "read",
+        "kind": "INTERNAL",
+        "child": True,
     }
     assert metrics == ["gen_ai.execute_tool.duration"]
 

@@ -6,7 +6,7 @@ const calls = data.calls.reverse();
 const form = $("filters").elements;
 const STATUSES = ["ok", "error", "timeout", "denied", "pending", "running", "interrupted"];
 const MENUS = ["tool", "action", "status", "source"];
-const FLAGS = { asked: "asked", changed: "changed files" };
+const FLAGS = { asked: "asked", changed: "made changes" };
 const DIFF_TONES = { "+": "ok", "-": "denied", "@": "pending" };
 const BARS = 60;
 const PAGE = 200;
@@ -116,7 +116,7 @@ function detail(call) {
 
 function row(call) {
   const remark = form.source.hidden ? call.remark : `${call.source} · ${call.remark}`;
-  const node = make("details", tone(call.status), make("summary", "",
+  const node = make("details", "", make("summary", tone(call.status),
     make("time", "", when(call.time)), make("span", "status", call.status), make("span", "action", call.action),
     make("div", "", make("code", "", make("b", "", call.tool), " ", call.subject), make("small", "", remark))));
   node.addEventListener("toggle", () => node.append(detail(call)), { once: true });
