@@ -92,7 +92,7 @@ _OWN = (
 
 
 class Matcher:
-    """One pass says which patterns occur. Only those are then run for their places."""
+    """One pass says which patterns may occur. Only those are then run for their places."""
 
     def __init__(self, patterns: list[Pattern]) -> None:
         self._options = re2.Options()
@@ -102,7 +102,8 @@ class Matcher:
         self._set = re2.Set.SearchSet(self._options)
         self._patterns = patterns
         for pattern in patterns:
-            self._set.Add(pattern.source.encode())
+            # Counting out a gap multiplies the states of the joint automaton, and this pass may well match too much.
+            self._set.Add(re.sub(r"\.\{0,\d+\}", ".*", pattern.source).encode())
         self._set.Compile()
         self._compiled = cache(lambda index: re2.compile(patterns[index].source.encode(), self._options))
 

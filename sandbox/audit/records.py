@@ -24,7 +24,8 @@ _PATH = 4096
 
 def call(call: Call, verdict: Verdict | None, workspace: str, clean: Redactor) -> Record:
     args = clean.arguments(call.args)
-    cwd, path = clean.text(call.cwd, _PATH), args.get("path")
+    cwd = workspace if call.cwd == workspace else clean.text(call.cwd, _PATH)
+    path = args.get("path")
     return {
         "kind": "call",
         "id": call.id,

@@ -83,7 +83,7 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
         bash(box, f"touch once-{round}")
 
     (workspace / "notes").mkdir()
-    with Sandbox(workspace, approver=approve) as box:
+    with Sandbox(workspace, approver=approve, backend="bubblewrap") as box:
         work(box, "a")
     assert len(asked) == 11
     found = [(each["rules"], each["prompts_saved"]) for each in audit("suggest", "--json").objects]
@@ -91,7 +91,7 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
 
     adopted = policy(audit("suggest").out)
     asked.clear()
-    with Sandbox(workspace, policy=adopted, approver=approve) as box:
+    with Sandbox(workspace, policy=adopted, approver=approve, backend="bubblewrap") as box:
         work(box, "b")
     assert len(asked) == 11 - 6
     assert audit("suggest", "--policy", adopted, "--json").objects == []
