@@ -50,7 +50,7 @@ deny:
     except: ["**/.env/bin/", "**/.env/lib*", "**/.env/include/", "**/.env/share/", "**/.env/pyvenv.cfg"]
     reason: &secret It may hold secrets. Work without it, or ask the user for a rule that gives it to the one command that needs it.
   - read: .env[._-]*
-    except: &samples ["*[._-]example", "*[._-]sample", "*[._-]template", "*.tmpl", "*.tpl", "*.dist", "*.defaults", "*.schema", "*.d.ts", ".env.example.*", ".env.sample.*"]
+    except: ["**/.env*/bin/", "**/.env*/lib*", "**/.env*/pyvenv.cfg", "*[._-]example", "*[._-]sample", "*[._-]template", "*.tmpl", "*.tpl", "*.dist", "*.defaults", "*.schema", "*.d.ts", ".env.example.*", ".env.sample.*"]
     reason: *secret
   - {read: "?*.env", except: ["*example*.env", "*sample*.env", "*template*.env", "*.env/"], reason: *secret}
   - {read: .dev.vars, reason: *secret}

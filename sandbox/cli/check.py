@@ -73,8 +73,13 @@ def _batch(box: Sandbox) -> int:
             answer = {**asked, **asdict(box.check(asked.get("tool", "bash"), asked.get("args", asked)))}
         except (ValueError, RecursionError) as error:
             failed = True
-            answer = {"line": number, "error": str(error)}
-            print(f"sandbox: line {number}: {visible(str(error))}", file=sys.stderr)
+            cause = (
+                f"expected one JSON value a line: {error.msg}"
+                if isinstance(error, json.JSONDecodeError)
+                else str(error)
+            )
+            answer = {"line": number, "error": cause}
+            print(f"sandbox: line {number}: {visible(cause)}", file=sys.stderr)
         print(json.dumps(answer), flush=True)
     return 125 if failed else 0
 

@@ -78,7 +78,7 @@ class Sieve:
             above, name = os.path.split(folder)
             if name in _GIT_DATA and os.path.lexists(above + "/HEAD") and not os.path.lexists(folder + "/config"):
                 return False
-        if not self.policy.book.guarded_reads._is_foreign(folder + "/"):
+        if not self.policy.book.guarded_reads.is_foreign(folder + "/"):
             return True
         subject = composed(folder)
         return any(_tells_apart(pattern, subject, bool(m.spared)) for m in self._own_rules for pattern in m.patterns)

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sandbox import shell
-from sandbox.policy.paths import HOME
+from sandbox.policy.paths import HOME, composed
 from sandbox.policy.words import RuleWord, split_rule
 from sandbox.shell import Command, Word
 
@@ -67,7 +67,7 @@ class Arguments(NamedTuple):
 class CommandPattern:
     def __init__(self, text: str, home: str, exact: bool = False) -> None:
         self.exact = exact
-        self.words = tuple(_at_home(word, home) for word in split_rule(text))
+        self.words = tuple(_at_home(word, home) for word in split_rule(composed(text)))
         self.every = self.words == (RuleWord(("", "")),)
 
     def leads(self, command: Command) -> bool:

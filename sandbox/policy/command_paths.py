@@ -9,22 +9,24 @@ import os
 from dataclasses import replace
 
 from sandbox.model import Action, Effect, Part
+from sandbox.pathnames import covered, within
+from sandbox.policy import git_rewrites
 from sandbox.policy.entries import BUILT_IN, Entry
 from sandbox.policy.judge_paths import path_part, read_part, shown
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import Scene, within
+from sandbox.policy.scene import Scene
 from sandbox.shell import Command
 
-_LANES_OWN = ("/dev/", "/proc/", "/sys/")
+_LANES_OWN = ("/dev/", "/proc/", "/sys/", "/sandbox/")
 
 
 class PathFindings:
     def __init__(self, book: Rulebook, scene: Scene, given: tuple[str, ...], direct: bool) -> None:
         """`given` are the hidden files that a rule's `with` reveals to this line."""
         self._book, self._scene, self._direct = book, scene, direct
+        self._given = tuple(path for path in given if not covered(path, book.own_folders)) if given else ()
         self.parts: list[Part] = []
-        self.revealed = dict.fromkeys(p for p in given if not any(within(p, own) for own in book.own_folders))
-        self._given = tuple(self.revealed)
+        self.revealed = dict.fromkeys(self._given)
         self.readable: dict[str, None] = {}
         self.protected: dict[str, Part] = {}
         """Protected paths that the line needs to write, each with the part that asks for it."""
@@ -32,53 +34,78 @@ class PathFindings:
         """Whether the line writes in the sandbox's own /tmp."""
 
     def look_at(self, command: Command, effect: Effect) -> None:
+        scene = self._scene
+        reads, writes = frozenset(command.reads), frozenset(command.writes)
+        thorough = self._direct or self._book.has_conditional_reads
         for name in command.names:
-            path = name if name.startswith(_LANES_OWN) else self._scene.resolve(name)
-            if name in command.writes:
+            inside = within(name, scene.workspace)
+            # Following links is the dearest step of a verdict, so it is left out where it cannot change one.
+            matters = thorough or name in writes or (inside and name in reads)
+            if inside and not matters:
+                continue
+            path = scene.resolve(name) if inside or (matters and not name.startswith(_LANES_OWN)) else name
+            if name in writes:
                 self._written(path, command)
-            self._named(path, name, command, effect)
+            if entry := self._book.hiding_either(path, scene):
+                self._hidden(
+                    entry, path, command, name in reads or (entry.action is Action.ASK and effect != "read_only")
+                )
+            elif thorough and name not in writes:
+                self._outside(path, command)
+
+    def look_at_git(self, command: Command, allowed: bool, alone: bool) -> None:
+        """git writes protected paths without naming them. `alone`: nothing else in the line writes."""
+        book, scene = self._book, self._scene
         for need in command.needs:
-            self._needed(os.path.join(self._scene.workspace, need), command)
+            path = scene.resolve(os.path.join(command.cwd or scene.cwd, need))
+            controls = (path + "/config", path + "/hooks") if path.endswith("/.git") else (path,)
+            entry = next(filter(None, (book.guarding(control, scene) for control in controls)), None)
+            if entry and scene.in_workspace(path):
+                # A clone brings its own .vscode and .envrc.
+                cloned = alone and any(word.text == "clone" for word in command.words) and path.endswith("/.git")
+                self._needed(entry, os.path.dirname(path) if cloned else path, shown(path, scene), command)
+        revisions = git_rewrites.revisions(command, allowed and not self._direct)
+        for path in git_rewrites.rewritten(command, revisions, scene) if revisions is not None else ():
+            entry = book.guarding(path, scene)
+            if entry and (entry.action is Action.ASK or revisions != (git_rewrites.EVERYTHING,)):
+                self._needed(entry, path, shown(path, scene), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
         """No preview will show these changes, so their rules ask now."""
-        asking = list(self.protected.values())
-        return [part for part in parts if not any(_same_path(part, other) for other in asking)] + asking
+        asking = {(part.text, part.rule): part for part in self.protected.values()}
+        return [part for part in parts if (part.text, part.rule) not in asking] + list(asking.values())
 
-    def _named(self, path: str, name: str, command: Command, effect: Effect) -> None:
+    def _hidden(self, entry: Entry, path: str, command: Command, read: bool) -> None:
+        """`ls .env` and `echo x > .env` name a hidden file, and show nothing of it."""
+        visible = self._book.is_visible(path, self._scene)
+        if entry.origin.file != BUILT_IN:
+            guessed = path != _fixed_part(path) and (entry.shipped or entry.action is Action.ASK)
+            if guessed or covered(path, self._given) or (visible and not read):
+                return
+        self.parts.append(replace(read_part(self._book, path, self._scene), span=command.span))
+        self.revealed[path] = None
+        if not visible:
+            self.readable[path] = None
+
+    def _outside(self, path: str, command: Command) -> None:
+        """Unless a rule gives it or the call asks for more, the line runs without the path, and its result says so."""
         book, scene = self._book, self._scene
-        visible = book.is_visible(path, scene)
-        entry = book.hiding_either(path, scene)
-        if entry:
-            if self._binds(entry, path, name in command.reads, visible, effect):
-                self._add(read_part(book, path, scene), command)
-                self.revealed[path] = None
-                if not visible:
-                    self.readable[path] = None
-        elif not visible and name not in command.writes and not (path + "/").startswith(_LANES_OWN):
-            # Unless the call asks for more, it runs without the path, and its result says so.
-            part = read_part(book, path, scene)
-            too_wide = within(scene.workspace, path) or within(scene.home, path)
-            if (part.action is Action.ALLOW or (self._direct and part.action is Action.ASK)) and not too_wide:
-                self._add(part, command)
-                self.readable[_fixed_part(path)] = None
-
-    def _binds(self, entry: Entry, path: str, read: bool, visible: bool, effect: Effect) -> bool:
-        """Whether naming a hidden path decides the call. `ls .env` and `echo x > .env` show nothing of it."""
-        if entry.origin.file == BUILT_IN:
-            return True
-        if any(within(path, given) for given in self._given):
-            return False
-        if path != _fixed_part(path) and (entry.shipped or entry.action is Action.ASK):
-            return False
-        return read or not visible or (entry.action is Action.ASK and effect is not Effect.READ_ONLY)
+        folder = _fixed_part(path)
+        if book.is_visible(folder, scene) or (folder + "/").startswith(_LANES_OWN):
+            return
+        if within(scene.workspace, folder) or within(scene.home, folder):
+            return
+        part = read_part(book, folder, scene)
+        if (part.action is Action.ALLOW or (self._direct and part.action is Action.ASK)) and not scene.mounted(folder):
+            self.parts.append(replace(part, span=command.span))
+            self.readable[folder] = None
 
     def _written(self, path: str, command: Command) -> None:
         book, scene = self._book, self._scene
         if scene.in_scratch(path):
             self.scratch = True
             return
-        entry = book.guarded_edits.find(path) or book.guarded_edits.find(path, True, whole=True)
+        entry = book.guarding(path, scene) or book.guarded_edits.find(path, True, whole=True)
         if entry is None:
             return
         part = replace(path_part(entry, shown(path, scene), Effect.MUTATING), span=command.span)
@@ -86,20 +113,15 @@ class PathFindings:
             self.parts.append(part)
         elif scene.in_workspace(path):
             self.parts.append(replace(part, action=Action.PREVIEW))
-            self.protected[_fixed_part(path)] = part
+            # `rm *.sql` must not open the whole workspace.
+            if path == _fixed_part(path) or book.guarded_edits.find(_fixed_part(path), True) is entry:
+                self.protected[_fixed_part(path)] = part
 
-    def _needed(self, path: str, command: Command) -> None:
-        book, scene = self._book, self._scene
-        inside = (path + "/config", path + "/hooks") if path.endswith("/.git") else (path,)
-        entry = next(filter(None, map(book.guarded_edits.find, inside)), None)
-        if entry and not scene.in_scratch(path):
-            part = path_part(entry, shown(path, scene), Effect.MUTATING)
-            reason = f"it needs to write {part.text}, which {part.reason.removeprefix(part.text + ' ')}"
-            self.protected[path] = part = replace(part, reason=reason, span=command.span)
-            self.parts.append(part)
-
-    def _add(self, part: Part, command: Command) -> None:
-        self.parts.append(replace(part, span=command.span))
+    def _needed(self, entry: Entry, path: str, text: str, command: Command) -> None:
+        part = path_part(entry, text, Effect.MUTATING)
+        reason = f"it needs to write {text}, which {part.reason.removeprefix(text + ' ')}"
+        self.protected[path] = part = replace(part, reason=reason, span=command.span)
+        self.parts.append(part)
 
 
 def _fixed_part(path: str) -> str:
@@ -107,7 +129,3 @@ def _fixed_part(path: str) -> str:
     while "*" in path or "?" in path:
         path = os.path.dirname(path)
     return path
-
-
-def _same_path(one: Part, other: Part) -> bool:
-    return one.text == other.text and one.rule == other.rule

@@ -9,8 +9,11 @@ from sandbox.model import Action
 from sandbox.policy.command_match import Arguments, CommandPattern, Match
 from sandbox.policy.entries import Entry
 from sandbox.policy.names import NameIndex, Slot
+from sandbox.policy.paths import composed
 from sandbox.policy.words import RuleWord
 from sandbox.shell import Command
+
+_CACHED_PROGRAMS = 1000
 
 
 class CommandMatcher(NamedTuple):
@@ -63,6 +66,7 @@ class _Programs:
         self._groups: list[_Group] = []
         self._index = NameIndex()
         self._any: list[int] = []
+        self._seen: dict[str, list[_Group]] = {}
 
     def group(self, program: RuleWord) -> _Group:
         if program not in self._numbers:
@@ -75,13 +79,18 @@ class _Programs:
         return self._groups[self._numbers[program]]
 
     def lookup(self, program: str) -> list[_Group]:
-        numbers = self._index.lookup(program) + self._any
-        return [self._groups[number] for number in numbers] if numbers else []
+        found = self._seen.get(program)
+        if found is None:
+            found = [self._groups[number] for number in self._index.lookup(program) + self._any]
+            if len(self._seen) < _CACHED_PROGRAMS and len(program) < 100:
+                self._seen[program] = found
+        return found
 
 
 class CommandRules:
     def __init__(self, entries: Iterable[Entry], read_only: Iterable[str], home: str) -> None:
         self._matchers = [CommandMatcher.of(entry, home) for entry in entries]
+        self._has_allow_rules = any(matcher.entry.action is Action.ALLOW for matcher in self._matchers)
         self._declared = [CommandPattern(text, home) for text in read_only]
         self._guarding, self._allowing, self._declaring = _Programs(), _Programs(), _Programs()
         for number, (entry, pattern, _) in enumerate(self._matchers):
@@ -91,6 +100,12 @@ class CommandRules:
                 _file_by_arguments(self._guarding.group(pattern.program), number, pattern)
         for number, pattern in enumerate(self._declared):
             _file_by_words(self._declaring, number, pattern)
+
+    def speaking_for(self, command: Command) -> tuple[list[Entry], Entry | None, list[CommandMatcher]]:
+        """What `guarding` and `allowing` say."""
+        if not command.text.isascii():
+            command = with_composed_words(command)
+        return *self.guarding(command), self.allowing(command) if self._has_allow_rules else []
 
     def guarding(self, command: Command) -> tuple[list[Entry], Entry | None]:
         """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
@@ -115,6 +130,11 @@ class CommandRules:
 
     def is_declared_read_only(self, command: Command) -> bool:
         return any(self._declared[number].leads(command) for number in _lookup_by_words(self._declaring, command))
+
+
+def with_composed_words(command: Command) -> Command:
+    """A rule matches whether an accent is typed as part of its letter or after it."""
+    return command._replace(words=tuple(word._replace(text=composed(word.text)) for word in command.words))
 
 
 def _file_by_words(programs: _Programs, number: int, pattern: CommandPattern) -> None:

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 
 from sandbox import shell
 from sandbox.model import STRICTNESS, Action, Effect
+from sandbox.pathnames import within
 from sandbox.policy.command_match import CommandPattern
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.entries import BUILT_IN, Entry
@@ -17,7 +18,6 @@ from sandbox.policy.examples import Finding
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import within
 from sandbox.shell import Command, Word
 
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")

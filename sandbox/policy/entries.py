@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from sandbox import places
 from sandbox.model import Action, Effect, Origin, Part
+from sandbox.pathnames import within
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import escape_pattern
-from sandbox.policy.scene import within
 from sandbox.policy.schema import SECTIONS, Extras, Rule
 
 BUILT_IN = "built in"
@@ -43,6 +43,14 @@ class Entry:
     def decides(self, default: Action) -> bool:
         """Whether it takes the place of a default."""
         return self.lifts_denial or default is not Action.DENY or self.action is Action.DENY
+
+
+HOST_RUNS = Entry(
+    Rule.model_construct(edit="**", reason="git or the sandbox, on the host, would run or obey it."),
+    Action.ASK,
+    Origin("edit: what the host runs", BUILT_IN, 0),
+)
+"""Speaks for paths that only the repository can tell: `core.hooksPath`, included configs, `.git` files."""
 
 
 def entries(layers: Sequence[Layer], workspace: str) -> list[Entry]:
@@ -86,5 +94,7 @@ def _outermost(paths: list[str], workspace: str) -> list[str]:
 
 
 def _fixed(action: Action, kind: str, path: str, reason: str) -> Entry:
-    rule = Rule.model_construct(None, **{kind: "/" + escape_pattern(path), "reason": reason})
+    rule = Rule.model_construct(
+        None, **{kind: "/" + escape_pattern(os.fsencode(path).decode(errors="surrogateescape")), "reason": reason}
+    )
     return Entry(rule, action, Origin(f"{kind}: {path}", BUILT_IN, 0))

@@ -10,7 +10,7 @@ from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Origin
 from sandbox.policy.command_match import Match
-from sandbox.policy.command_rules import CommandMatcher
+from sandbox.policy.command_rules import CommandMatcher, with_composed_words
 from sandbox.policy.entries import Entry
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
@@ -73,7 +73,7 @@ def _matches(entry: Entry, example: str, workspace: str, home: str) -> bool:
         if not script.complete:
             raise ValueError(script.problem)
         matcher = CommandMatcher.of(entry, home)
-        return any(matcher.match(command) is Match.YES for command in script.commands)
+        return any(matcher.match(with_composed_words(command)) is Match.YES for command in script.commands)
     if kind == "host":
         return names_host(entry, *HostPattern.parse(example))
     if kind == "tool":

@@ -7,7 +7,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-_PATTERN = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<name>[^\s:/@\[\]?,]+))(?::(?P<port>[0-9]{1,5}))?")
+_PATTERN = re.compile(r"(?:\[(?P<six>[^\]]+)\]|(?P<name>[\w*.-]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
 class HostPattern(NamedTuple):

@@ -58,31 +58,36 @@ class _Line:
         """Parts that are no simple command."""
 
     def verdict(self) -> Verdict:
-        book, scene = self.book, self.scene
+        book = self.book
         steps = [self._step(index) for index in range(len(self.script.commands))]
         self._judge_whole_call(steps)
-        extras = [extra for step in steps for extra in step.extras]
-        effect = Effect.READ_ONLY
-        for own in [step.effect for step in steps] + [part.effect for part in self.others]:
-            if own is not effect:
-                effect = worst(effect, own)
-        if effect is Effect.READ_ONLY and (self.forced or any(extra.ports or extra.ssh_agent for extra in extras)):
+        effect = Effect.READ_ONLY if self.script.complete else Effect.UNKNOWN
+        network = self.intent.network
+        extras: list[Extras] = []
+        hosts: tuple[str, ...] = ()
+        for step in steps:
+            if step.effect is not effect:
+                effect = worst(effect, step.effect)
+            network = network or step.command.network
+            extras += step.extras
+            hosts += step.command.hosts
+        if effect is Effect.READ_ONLY and (self.forced or (extras and any(e.ports or e.ssh_agent for e in extras))):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
 
-        given = tuple(scene.resolve(host_path(file, scene.workspace, book.home)) for e in extras for file in e.files)
-        paths = PathFindings(book, scene, given, self.forced)
-        for step in steps:
-            paths.look_at(step.command, step.effect)
-        hosts = tuple(dict.fromkeys(host for step in steps for host in step.command.hosts))
+        paths = self._paths(steps, extras)
         self.others += paths.parts
-        self.others += [book.host_part(host, None) for host in hosts]
-
-        if writes:
-            self._distrust_readers(steps)
+        if hosts:
+            hosts = tuple(dict.fromkeys(hosts))
+            self.others += [book.host_part(host, None) for host in hosts]
+        actions = self._actions(steps)
         if extras:
             self._keep_extras_apart(steps)
-        actions = self._actions(steps)
+            actions = self._actions(steps)
+        if writes and actions == {Action.ALLOW}:
+            self._distrust_readers(steps)
+            actions = self._actions(steps)
+
         lane = Lane.WRITE if writes else Lane.READ
         if Action.PREVIEW in actions:
             obstacle = self._obstacle(steps, extras, actions)
@@ -91,11 +96,26 @@ class _Line:
             else:
                 self._ask_instead(steps, obstacle)
         parts = [step.part() for step in steps] + self.others
-        if lane is Lane.WRITE:
+        if lane is Lane.WRITE and paths.protected:
             parts = paths.for_write_lane(parts)
-        network = self.intent.network or any(step.command.network for step in steps)
         access = _access(network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
+
+    def _paths(self, steps: list[_Step], extras: list[Extras]) -> PathFindings:
+        book, scene = self.book, self.scene
+        given: tuple[str, ...] = ()
+        for extra in extras:
+            given += tuple(scene.resolve(host_path(file, scene.workspace, book.home)) for file in extra.files)
+        paths = PathFindings(book, scene, given, self.forced)
+        writers = None
+        for step in steps:
+            command = step.command
+            if command.names:
+                paths.look_at(command, step.effect)
+            if (command.git_state or command.needs) and step.action is not Action.DENY:
+                writers = writers or sum(other.effect is not Effect.READ_ONLY for other in steps)
+                paths.look_at_git(command, step.action is Action.ALLOW, alone=writers == 1)
+        return paths
 
     def _actions(self, steps: list[_Step]) -> set[Action]:
         return {step.action for step in steps} | {part.action for part in self.others}
@@ -112,13 +132,19 @@ class _Line:
             step.effect, step.reason = Effect.READ_ONLY, "the policy declares it read-only"
             step.doubt = "only the policy says that it writes nothing"
         default = step.action = book.defaults[step.effect]
-        guards, possible = book.commands.guarding(command)
+        guards, possible, matchers = book.commands.speaking_for(command)
+        if (
+            not (guards or possible or matchers or command.opaque)
+            and command.parent is None
+            and default is not Action.DENY
+        ):
+            return step
         guards = [entry for entry in guards if entry.decides(default)]
         if guards and guards[0].action is Action.DENY:
             step.action, step.reason, step.entry = Action.DENY, guards[0].reason, guards[0]
             return step
 
-        matchers = [m for m in book.commands.allowing(command) or self._inherited(command) if m.entry.decides(default)]
+        matchers = [m for m in matchers or self._inherited(command) if m.entry.decides(default)]
         gap = ""
         if possible:
             gap = step.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
@@ -189,7 +215,7 @@ class _Line:
         for step in steps:
             if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.cover:
                 doubt = step.doubt or ("" if anything_goes else coverage.doubt_about_reader(step.command, self.scene))
-                if doubt and self._actions(steps) == {Action.ALLOW}:
+                if doubt:
                     step.action = strictest(Action.PREVIEW, defaults[Effect.UNKNOWN])
                     fact = f"it shares a line with a command that writes, and {doubt}"
                     step.reason = explain_default(fact, Effect.UNKNOWN, step.action)
@@ -197,14 +223,12 @@ class _Line:
     def _keep_extras_apart(self, steps: list[_Step]) -> None:
         """A lane gives the same to every command of a line, so a person must agree to any other that could use it."""
         everything = {extra for step in steps for extra in step.extras}
-        giver = next(step for step in steps if step.extras).command.text
+        giver = next(step for step in steps if step.extras)
+        gift = f"it would also get what the policy gives only to `{giver.command.text[:_SHOWN]}`. Run that by itself"
         for step in steps:
             shares = set(step.extras) != everything and not coverage.is_bystander(step.command)
             if shares and step.action is not Action.DENY:
-                if step.action is not Action.ASK:
-                    step.entry = None
-                step.action = Action.ASK
-                step.reason = f"it would also get what the policy gives only to `{giver}`. Run that by itself"
+                step.action, step.reason, step.entry = Action.ASK, gift, giver.entry
 
     def _obstacle(self, steps: list[_Step], extras: list[Extras], actions: set[Action]) -> str | None:
         """Why the line cannot run on a view. None if it can."""
@@ -228,7 +252,10 @@ class _Line:
         for step in steps:
             if step.action is Action.PREVIEW:
                 step.action = Action.ASK
-                if obstacle and (self.forced or not _need(step.command)):
+                command = step.command
+                if command.network and not self.forced:
+                    step.reason += "" if "network" in step.reason else "; it needs the network"
+                elif obstacle and (self.forced or not _need(command)):
                     step.reason += f"; {obstacle}"
         self.others = [replace(p, action=Action.ASK) if p.action is Action.PREVIEW else p for p in self.others]
 

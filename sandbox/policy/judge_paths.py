@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
+from sandbox.pathnames import within
 from sandbox.policy.entries import BUILT_IN, Entry
 from sandbox.policy.rulebook import Rulebook, strictest
-from sandbox.policy.scene import Intent, Scene, within
+from sandbox.policy.scene import Intent, Scene
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN, 0)
@@ -27,7 +28,7 @@ def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
 
     files, readable, writable = [], [], []
     for path in intent.reads:
-        hidden, visible = book.hiding_either(path, scene), book.is_visible(path, scene)
+        hidden, visible = book.hiding_either(path, scene), book.is_visible(path, scene) or scene.mounted(path)
         if hidden:
             files.append(path)
         if not visible:
@@ -36,7 +37,7 @@ def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
             parts.append(read_part(book, path, scene))
     for path in intent.edits:
         parts.append(_edit_part(book, path, scene, rule))
-        if scene.in_workspace(path) and book.guarded_edits.find(path):
+        if scene.in_workspace(path) and book.guarding(path, scene):
             writable.append(path)
 
     if not rule and (scratch or not intent.edits):
@@ -61,7 +62,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Ve
         hidden = book.hiding(path, scene, change.folder)
         if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN:
             hidden = None
-        entry = book.guarded_edits.find(path, change.folder, default=default)
+        entry = book.guarding(path, scene, change.folder, default)
         if hidden and hidden.action is Action.DENY:
             entry = hidden
         if entry := entry or hidden:
@@ -115,7 +116,7 @@ def _edit_part(book: Rulebook, path: str, scene: Scene, tool_rule: Entry | None)
         reason = f"{text} is outside the workspace, where nothing can be written. Use the workspace or /tmp"
         return Part(text, Effect.MUTATING, Action.DENY, reason)
     default = book.defaults[Effect.MUTATING]
-    if entry := book.guarded_edits.find(path, default=default):
+    if entry := book.guarding(path, scene, default=default):
         return path_part(entry, text, Effect.MUTATING)
     if entry := book.allowed_edits.find(path, default=default) or tool_rule:
         return entry.part(text, Effect.MUTATING)

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sandbox.model import Action
+from sandbox.pathnames import within
 from sandbox.policy.entries import Entry
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
-from sandbox.policy.scene import within
 
-_TOOLCHAIN = re.compile(r"/(?:usr|bin|sbin|lib|lib32|lib64|libx32|nix/store|etc/alternatives|etc/ssl/certs)(?:/|\Z)")
+_TOOLCHAIN = re.compile(
+    r"/(?:usr|bin|sbin|lib|lib32|lib64|libx32|nix/store|gnu/store|etc/alternatives|etc/ssl/certs)(?:/|\Z)"
+)
 _IN_DEPENDENCY = re.compile(
     r"/(?:node_modules|bower_components|site-packages|dist-packages|vendor|Pods|gems|pkg/mod|registry/src"
-    r"|\.yarn/unplugged|\.cache/uv|\.terraform/modules|lib/python3[.0-9]*t?)/[^/]+/"
+    r"|\.yarn/unplugged|\.cache/uv|\.terraform/modules|lib/python3[.0-9]*t?|target/(?:[^/]+/)?(?:debug|release))/[^/]+/"
 )
 
 
@@ -80,12 +82,12 @@ class PathRules:
             if entry.action is Action.ALLOW:
                 if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in entry.rule.pattern.split("/"):
                     continue
-            elif entry.shipped and (self._is_foreign(subject) or (tracked and tracked(path))):
+            elif entry.shipped and (self.is_foreign(subject) or (tracked and tracked(path))):
                 continue
             return entry
         return None
 
-    def _is_foreign(self, path: str) -> bool:
+    def is_foreign(self, path: str) -> bool:
         """Whether a file came with a dependency. Its keys are fixtures and its editor settings are never opened."""
         if not within(path, self._workspace):
             return in_toolchain(path) or _IN_DEPENDENCY.search(path) is not None

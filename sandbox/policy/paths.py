@@ -9,18 +9,24 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
+from sandbox.pathnames import within
 from sandbox.policy.names import NameIndex, Slot
-from sandbox.policy.scene import within
 
 T = TypeVar("T")
 
 _MAGIC = re.compile(r"[*?\[\]\\]")
 HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+PASTED = r"^[\s“”‘’„]|\s$|[\xa0\xad\u200b\u2060\ufeff]"
+"""What a word processor or a web page slips into a pattern, which then matches nothing."""
 _CACHED_FOLDERS = 50_000
 
 
 def check_pattern(text: str) -> None:
     """Refuse what gitignore would silently take for something else."""
+    if found := re.search(PASTED, re.sub(r"\\.", "x", text, flags=re.DOTALL)):
+        raise ValueError(
+            f"the character {found[0]!a} would have to be part of the name. Remove it, or escape it with \\"
+        )
     if text.startswith("!"):
         raise ValueError("a pattern cannot be negated. List what the rule spares under `except`")
     if re.search(r"(?<!\\)\{[^{}]*,[^{}]*\}", text):
@@ -35,7 +41,12 @@ def check_pattern(text: str) -> None:
 
 def escape_pattern(name: str) -> str:
     """The pattern text that stands for exactly this name or path."""
-    return re.sub(r"[*?\[\]\\{]|^[!#~$ ]| $", r"\\\g<0>", name)
+    return re.sub(rf"[*?\[\]\\{{]|^[!#~$]|{PASTED}", r"\\\g<0>", name)
+
+
+def as_path(text: str) -> str:
+    """A policy's text, spelled as this process spells the file system's names."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def composed(path: str) -> str:
@@ -92,7 +103,7 @@ class Pattern(NamedTuple):
 
 def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tuple[Pattern, ...]:
     """Each reading of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
-    text = composed(text)
+    text = composed(as_path(text))
     if found := HOME.match(text):
         return _on_host(home, text[found.end() :])
     if text.startswith("//"):

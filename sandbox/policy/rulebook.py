@@ -9,16 +9,18 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from sandbox.model import NO_ACCESS, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.pathnames import within
 from sandbox.policy.command_rules import CommandRules
-from sandbox.policy.entries import BUILT_IN, Entry, entries, own_folders
+from sandbox.policy.entries import BUILT_IN, HOST_RUNS, Entry, entries, own_folders
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
 from sandbox.policy.path_rules import PathRules, in_toolchain
-from sandbox.policy.scene import SCRATCH, Scene, within
+from sandbox.policy.scene import SCRATCH, Scene
 from sandbox.policy.schema import KINDS
 from sandbox.policy.settings import Settings
 
 _SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
+_LANE_FOLDERS = "/sandbox"
 
 
 class Rulebook:
@@ -35,6 +37,12 @@ class Rulebook:
         self.guarded_reads, self.allowed_reads = self._path_rules("read")
         self.guarded_edits, self.allowed_edits = self._path_rules("edit")
         self._mounted = tuple(os.path.realpath(path) for path in self.settings.mounts)
+        self.has_conditional_reads = (
+            any(entry.action is not Action.DENY for entry in self.by_kind["read"])
+            or self.defaults["outside"] is Action.ALLOW
+            or any(within(folder, workspace) for folder in self.own_folders)
+        )
+        """Whether a path that a command merely names can change its verdict or its mounts."""
         self._tools: dict[str, list[Entry]] = {}
         self._hosts: dict[str, list[tuple[int, Entry, HostPattern]]] = {}
         for number, entry in enumerate(self.by_kind["host"]):
@@ -66,6 +74,11 @@ class Rulebook:
             return None
         return self.hiding(path, scene) or self.hiding(path, scene, folder=True)
 
+    def guarding(self, path: str, scene: Scene, folder: bool = False, default: Action = Action.ASK) -> Entry | None:
+        """The rule that keeps a path from being changed freely."""
+        entry = self.guarded_edits.find(path, folder, default=default)
+        return HOST_RUNS if entry is None and HOST_RUNS.decides(default) and scene.host_runs(path) else entry
+
     def is_visible(self, path: str, scene: Scene) -> bool:
         """Whether every lane has this path without being given it."""
         return (
@@ -73,6 +86,7 @@ class Rulebook:
             or (within(path, SCRATCH) and scene.in_scratch(path))
             or in_toolchain(path)
             or path == os.devnull
+            or within(path, _LANE_FOLDERS)
             or any(within(path, mount) for mount in self._mounted)
         )
 

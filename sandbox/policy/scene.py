@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandbox.model import Effect
+from sandbox.pathnames import within
 
 SCRATCH = "/tmp"
 
@@ -22,7 +23,13 @@ class Scene:
     resolve: Callable[[str], str]
     """From an absolute path to the one that it leads to. See `resolver`."""
     tracked: Callable[[str], bool]
-    """Whether git tracks the file at an absolute path."""
+    """Whether git tracks the file at an absolute path, or anything in the folder."""
+    host_runs: Callable[[str], bool] = lambda path: False
+    """Whether the host would run or obey what is written at a path, whatever the rules say."""
+    rewrites: Callable[[str, tuple[str, ...]], tuple[str, ...]] = lambda cwd, revisions: ()
+    """The tracked files that differ between the work tree and HEAD or any of the revisions; for `*`, all of them."""
+    mounted: Callable[[str], bool] = lambda path: False
+    """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
 
     def in_workspace(self, path: str) -> bool:
         return within(path, self.workspace)
@@ -48,11 +55,6 @@ class Intent:
     background: bool = False
     on_host: bool = False
     needs_approval: bool = False
-
-
-def within(path: str, folder: str) -> bool:
-    """Whether a path is the folder, or lies below it."""
-    return path.startswith(folder) and (path[len(folder) : len(folder) + 1] in ("", "/") or folder == "/")
 
 
 def host_home() -> str:

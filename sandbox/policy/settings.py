@@ -11,6 +11,7 @@ from typing import Any
 
 from sandbox.model import STRICTNESS, Action, Limits
 from sandbox.policy.layers import Layer
+from sandbox.policy.paths import as_path
 from sandbox.policy.schema import Document
 
 _GIB = 1 << 30
@@ -128,6 +129,7 @@ class Settings:
 
 def host_path(text: str, workspace: str, home: str) -> str:
     """A path as a policy gives it: absolute, from `~`, or from the top of the workspace."""
+    text = as_path(text)
     return os.path.normpath(os.path.join(workspace, home + text[1:] if text.split("/")[0] == "~" else text))
 
 

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 _PIECE = r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|(\*+)|([^\s'"\\*]+)"""
+_PASTED = r"[\xad\u200b\u2060\ufeff]"
 _TOKEN = re.compile(rf"{_PIECE}|(\s+)|(.)", re.DOTALL)
 
 
@@ -49,6 +50,8 @@ def split_rule(text: str) -> tuple[RuleWord, ...]:
                 words.append(RuleWord(tuple(pieces)))
             pieces = []
             continue
+        if plain and (found := re.search(_PASTED if pieces else f"^[–—−“‘„]|{_PASTED}", plain)):
+            raise ValueError(f"{found[0]!a} looks pasted from a web page. Type a plain - or quote, or put it in quotes")
         pieces = pieces or [""]
         if star:
             pieces.append("")

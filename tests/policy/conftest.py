@@ -15,6 +15,7 @@ class Desk:
         self.folder, self.workspace, self.home = workspace, str(workspace), str(home)
         self.tracked = set()
         self.can_preview = True
+        self.facts = {}
         self.source = PolicySource(workspace)
 
     def use(self, text):
@@ -47,7 +48,15 @@ class Desk:
     @property
     def scene(self):
         resolve = resolver(self.workspace)
-        return Scene(self.workspace, self.workspace, self.home, self.can_preview, resolve, self.tracked.__contains__)
+        return Scene(
+            self.workspace,
+            self.workspace,
+            self.home,
+            self.can_preview,
+            resolve,
+            self.tracked.__contains__,
+            **self.facts,
+        )
 
     def path(self, name):
         return self.home + name[1:] if name.startswith("~") else str(self.folder / name)

@@ -55,6 +55,8 @@ def denying(desk, rule, **more):
         ("*", "$anything"),
         ("*", "echo 'unclosed"),
         ("true", "true"),
+        ("make cafe\u0301", "make caf\xe9"),
+        ("make\xa0caf\xe9", "make cafe\u0301"),
     ],
 )
 def test_a_deny_rule_matches_however_the_command_is_spelled(desk, rule, command):

@@ -116,3 +116,9 @@ def test_a_users_own_tool_is_asked_about_unless_it_only_reads_or_a_rule_decides(
 def test_allowing_a_file_tool_does_not_open_protected_or_outside_paths(desk):
     desk.use("allow: [{tool: write_file}, {tool: read_file}]")
     assert [desk.edit("a").action, desk.edit(".envrc").action, desk.read("/opt").action] == ["allow", "ask", "ask"]
+
+
+def test_a_toolchain_that_lanes_already_have_is_read_without_a_prompt(desk):
+    desk.facts["mounted"] = lambda path: path.startswith(desk.path("~/.pyenv/"))
+    verdict = desk.read("~/.pyenv/versions/3.12/lib/os.py")
+    assert (verdict.action, verdict.access) == ("allow", Access())

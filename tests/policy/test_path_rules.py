@@ -132,6 +132,7 @@ def test_a_policy_file_in_the_workspace_is_protected(desk):
         ("$HOME/taxes/**", "~/taxes/a.pdf", "~/taxes2/a.pdf"),
         ("../home/a", "~/a", "a"),
         ("*.sql", "/srv/dump.sql", "a.sql\n"),
+        ("/" + escape_pattern("“a\xa0b” "), "“a\xa0b” ", "“a b”"),
         ("#draft", "a/#draft", "draft"),
         ("café/**", unicodedata.normalize("NFD", "café/menu"), "cafe/menu"),
         ("/" + escape_pattern("app/[id]/a*{b,c}.ts"), "app/[id]/a*{b,c}.ts", "app/i/ab.ts"),
