@@ -57,13 +57,14 @@ class PathFindings:
         """git writes protected paths without naming them. `alone`: nothing else in the line writes."""
         book, scene = self._book, self._scene
         for need in command.needs:
-            path = scene.resolve(os.path.join(command.cwd or scene.cwd, need))
+            given = scene.resolve(os.path.join(command.cwd or scene.cwd, need))
+            # A clone needs its whole folder, for it brings its own .vscode and .envrc.
+            path = given + "/.git" if need in command.writes and not need.endswith("/.git") else given
             controls = (path + "/config", path + "/hooks") if path.endswith("/.git") else (path,)
             entry = next(filter(None, (book.guarding(control, scene) for control in controls)), None)
             if entry and scene.in_workspace(path):
-                # A clone brings its own .vscode and .envrc.
-                cloned = alone and any(word.text == "clone" for word in command.words) and path.endswith("/.git")
-                self._needed(entry, os.path.dirname(path) if cloned else path, shown(path, scene), command)
+                opened = given if alone or given != scene.workspace else path
+                self._needed(entry, opened, shown(path, scene), command)
         revisions = git_rewrites.revisions(command, allowed and not self._direct)
         for path in git_rewrites.rewritten(command, revisions, scene) if revisions is not None else ():
             entry = book.guarding(path, scene)
