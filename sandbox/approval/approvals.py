@@ -13,6 +13,7 @@ from sandbox.approval.approvers import AnyApprover, Approver, Callback, failure
 from sandbox.approval.pending import Pending
 from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
+from sandbox.errors import PolicyError
 from sandbox.model import Action, Effect
 from sandbox.repository import Repository
 
@@ -52,8 +53,12 @@ class Approvals:
             return [Answer(Choice.NO, NO_APPROVER, channel="none")] * len(requests)
         asked = approver if isinstance(approver, Approver) else Callback(approver, loop)
         if asked.prompt:
-            requests = [self.prepare(request) for request in requests]
-            answers = _in_time(asked, requests, self._source.current().approvals.timeout, cancel or Cancel())
+            try:
+                requests = [self.prepare(request) for request in requests]
+                timeout = self._source.current().approvals.timeout
+            except PolicyError as error:  # It was edited during the call.
+                return [Answer(Choice.NO, str(error), channel="none")] * len(requests)
+            answers = _in_time(asked, requests, timeout, cancel or Cancel())
         else:
             answers = asked.ask(requests, cancel or Cancel())
         answers = [replace(answer, channel=answer.channel or asked.channel) for answer in answers]
@@ -73,7 +78,7 @@ class Approvals:
             keep = self._source.allow_for_session if answer.choice == Choice.SESSION else Grants(request.workspace).add
             try:
                 keep(as_rules(request.grants))
-            except OSError as error:
+            except (OSError, PolicyError) as error:
                 return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
 

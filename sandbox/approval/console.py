@@ -14,7 +14,7 @@ from typing import Protocol
 from sandbox.cancel import Cancel
 
 QUIET = 0.25
-"""Seconds without a key, after a question appears, before keys count as its answer."""
+"""Seconds without a key before a question appears, so that someone who is typing does not answer it by accident."""
 _RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h"
 """Ends whatever earlier output left in force: an open sequence, margins, hidden text, another character set."""
 
@@ -27,7 +27,7 @@ class Console(Protocol):
         """Columns and rows."""
 
     def ask(self, text: str, fresh: bool, cancel: Cancel) -> str | None:
-        """Show text and read a line. If `fresh`, nothing typed before it could be read counts. None: no answer."""
+        """Show text and read a line. If `fresh`, it first waits for typing to stop. None: no answer."""
 
     def close(self) -> None: ...
 
@@ -62,9 +62,9 @@ class Tty:
             if not self._take_turn(wake):
                 return None
             with self._mode(lines=False):
-                self._write(("\n" if self._dumb else f"{_RESET}\n\x1b[J") * fresh + shown + newline)
                 while fresh and self._read(wake, QUIET):
                     pass
+                self._write(("\n" if self._dumb else f"{_RESET}\n\x1b[J") * fresh + shown + newline)
             with self._mode(lines=True):
                 self._write(prompt)
                 line = b""

@@ -71,7 +71,7 @@ class _Dialogue:
         def screen() -> list[Row]:
             menu = [BLANK, *self._menu(options)]
             if request.grants:
-                menu += rows(self._width, "  s and a allow  ", (", ".join(map(str, request.grants)), Style.HUNK))
+                menu += rows(self._width, "  [s] and [a] allow  ", (", ".join(map(str, request.grants)), Style.HUNK))
             return self._fit(body(request, self._width), lambda room: recap(request, self._width, room), menu)
 
         key = self._choose(screen, options, [request])

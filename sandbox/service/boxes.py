@@ -56,12 +56,15 @@ class Boxes:
     def any_open(self) -> bool:
         return bool(self._open)
 
-    def has_jobs(self) -> bool:
-        return any(_busy(entry.box) for entry in list(self._open))
-
     def close_unused(self, idle: float) -> None:
+        """A running job counts as use, so that there is time to read its output after it ends."""
         with self._lock:
-            unused = [entry for entry in self._open if not entry.users and not _busy(entry.box)]
+            unused = []
+            for entry in self._open:
+                if entry.users or any(job.running for job in entry.box.jobs):
+                    entry.used = time.monotonic()
+                else:
+                    unused.append(entry)
             unused.sort(key=lambda entry: -entry.used)
             closing = [e for rank, e in enumerate(unused) if rank >= _SPARE or time.monotonic() - e.used > idle]
             self._open = [entry for entry in self._open if entry not in closing]
@@ -73,10 +76,6 @@ class Boxes:
             closing, self._open = self._open, []
         for entry in closing:
             entry.box.close()
-
-
-def _busy(box: Sandbox) -> bool:
-    return any(job.running for job in box.jobs)
 
 
 def _suits(box: Sandbox, environ: Mapping[str, str]) -> bool:

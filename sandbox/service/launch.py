@@ -53,10 +53,11 @@ def locked(folder: str) -> Iterator[int]:
 
 
 def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+    for stale in (path, log_file(path)):
+        with suppress(FileNotFoundError):
+            os.unlink(stale)
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    log = os.open(log_file(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    log = os.open(log_file(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
         listener.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
         os.chmod(path, 0o600)

@@ -51,6 +51,7 @@ class Server:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._stop())
+        next_tidy = time.monotonic() + _TICK
         try:
             while not self._finished():
                 ready, _, _ = select.select([self._listener.fileno(), self._wake], [], [], _TICK)
@@ -58,8 +59,9 @@ class Server:
                     os.read(self._wake, 4096)
                 if self._listener.fileno() in ready:
                     Thread(target=self._attend, args=self._listener.accept()[:1], daemon=True).start()
-                elif not ready:
+                if time.monotonic() >= next_tidy:
                     self._tidy()
+                    next_tidy = time.monotonic() + _TICK
         finally:
             self._shut_down()
 
@@ -70,8 +72,7 @@ class Server:
             return self._stopping
 
     def _unneeded(self) -> bool:
-        limit = self._idle if self._boxes.any_open() else min(self._idle, _UNUSED)
-        return time.monotonic() - self._last_call > max(limit, _TICK) and not self._boxes.has_jobs()
+        return not self._boxes.any_open() and time.monotonic() - self._last_call > _UNUSED
 
     def _tidy(self) -> None:
         if not _is_still(*self._workspace) or not _is_still(self._path, self._socket):

@@ -126,3 +126,9 @@ def test_rules_saved_at_the_same_time_are_all_kept(workspace):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda rule: Grants(str(workspace)).add([rule, rules[0]]), rules))
     assert sorted(rule.text for rule in Grants(str(workspace)).all()) == sorted(rule.text for rule in rules)
+
+
+def test_a_policy_that_breaks_during_a_call_means_no(hasty, request_, tmp_path):
+    (tmp_path / "p.yaml").write_text("deny: [")
+    (answer,) = hasty.ask([request_], lambda request: True)
+    assert not answer.approved and "p.yaml" in answer.message

@@ -84,10 +84,11 @@ def test_what_was_typed_ahead_does_not_answer(ask, tmp_path):
     assert answers(screen) == "no:"
 
 
-def test_keys_that_keep_coming_as_the_prompt_appears_do_not_answer(ask):
-    screen = ask(before="import sandbox.approval.console as c; c.QUIET = 2")
-    screen.wait("[y]")
-    screen.enter("y")
+def test_a_prompt_waits_until_typing_stops(ask):
+    screen = ask(before="import sandbox.approval.console as c; c.QUIET = 2; print('soon')")
+    screen.wait("soon")
+    for _ in range(10):
+        screen.enter("y")
     screen.prompt()
     screen.enter("n")
     assert answers(screen) == "no:"
@@ -172,3 +173,18 @@ def test_without_a_terminal_the_answer_is_no_whatever_stdin_says():
     program = PROGRAM.format(root=str(ROOT), before="", requests="[asking()]")
     done = subprocess.run([sys.executable, "-c", program], input=b"y\n", capture_output=True, start_new_session=True)
     assert done.stdout.startswith(b"ANSWERS no:There is no terminal")
+
+
+def test_one_prompt_answers_a_real_batch(workspace, tmp_path):
+    (tmp_path / "batch.py").write_text(
+        "from sandbox import Sandbox, Terminal\n"
+        "calls = [('write_file', {'path': name, 'content': name}) for name in 'abc'] + [('list_directory', {})]\n"
+        "with Sandbox(approver=Terminal(), backend='bubblewrap') as box:\n"
+        "    print('ANSWERS', *(result.status for result in box.call_many(calls)), 'END')\n"
+    )
+    with terminal(workspace, lines=60) as screen:
+        screen.enter("python ../batch.py")
+        assert "+b" in screen.prompt("3 calls need approval")
+        screen.enter("1 3")
+        assert answers(screen) == "ok denied ok ok"
+    assert sorted(path.name for path in workspace.iterdir()) == ["a", "c"]

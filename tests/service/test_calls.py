@@ -207,3 +207,8 @@ def test_a_commands_output_cannot_act_on_the_terminal(sandbox, workspace):
     with terminal(workspace) as screen:
         screen.enter(r"""sandbox run --backend bubblewrap "printf '\e[%sJ\n' 2" """)
         screen.wait(r"\x1b[2J")
+
+
+def test_bytes_that_are_not_text_pass_through_a_pipe_unchanged(sandbox, workspace):
+    (workspace / "data").write_bytes(data := bytes(range(256)) * 400)
+    assert sandbox.begin("cat data").stdout.buffer.read() == data
