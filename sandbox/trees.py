@@ -27,6 +27,8 @@ class Tree:
     def __init__(self, root: str | os.PathLike[str], unlock: Callable[[str, int], object] | None = None) -> None:
         self._unlock = unlock
         self._fds = [os.open(root, _FOLDER & ~os.O_NOFOLLOW)]
+        self.root = os.fstat(self._fds[0])
+        """As it was found."""
         self._names: list[str] = []
         self._current: str | None = None
 

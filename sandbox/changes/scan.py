@@ -48,7 +48,7 @@ class Scan:
 
     def run(self, root_mode: int) -> None:
         """`root_mode` is the mode that the view's root began with."""
-        before, after = look(self._host, ""), look(self._upper, "")
+        before, after = look(self._host, ""), Node.of(self._upper, "", self._upper.root)
         if before and after and after.mode not in (root_mode, before.mode):
             self.entries.append(Entry("", before, after))
         self._folder("", in_upper=True, lower="", on_host=True)

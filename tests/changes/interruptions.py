@@ -95,6 +95,7 @@ def main(folder, how, what, layout):
         for step in count():
             reset()
             visit.started = time.time_ns()
+            os.chmod(f"{visit.upper}/ro", 0o500)  # Reading the layer opens it up.
             held = bench.hold(visit)
             if what == "undo":
                 held.apply()

@@ -1,0 +1,111 @@
+import os
+import time
+
+import pytest
+
+from sandbox import places
+from sandbox.isolation.lanes import Lanes
+from sandbox.isolation.views import NoView, Views
+from sandbox.policy import PolicySource
+from sandbox.tools.runner import Ending, Process
+from tests.changes.support import policy_file, sh
+
+
+@pytest.fixture
+def views(workspace, backend):
+    policy = PolicySource(str(workspace), policy_file(workspace, "limits: {view: 8MiB}")).current()
+    lanes = Lanes(str(workspace), policy, backend)
+    views = Views(lanes)
+    yield views
+    views.close()
+    lanes.close()
+
+
+@pytest.fixture
+def layers(workspace):
+    return places.workspace_state_dir(str(workspace)) / "views"
+
+
+def run(views, workspace, command):
+    with views.visit() as visit:
+        finished = visit.run(Process(command, str(workspace), 60))
+    visit.release()
+    return finished, visit
+
+
+def spares(views):
+    """The folders of the spare views, once every one is ready."""
+    deadline = time.monotonic() + 60
+    while not (ready := [view.folder for view in list(views._spares) if view.fresh()]) or views._starting:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return ready
+
+
+def test_a_view_is_used_once_and_the_next_was_started_ahead(views, workspace):
+    run(views, workspace, "touch left")
+    ready = spares(views)
+    finished, visit = run(views, workspace, "ls")
+    assert finished.stdout.head == b""
+    assert os.path.dirname(visit.upper) in map(str, ready)
+    assert os.listdir(workspace) == []
+
+
+def test_a_host_edit_just_before_a_call_is_always_seen(views, workspace):
+    sh(workspace, "mkdir -p src/deep conf; echo 0 | tee top src/deep/f conf/f conf/.env; git init -q")
+    look = "cat top src/deep/f conf/f 2>&1; ls . src src/deep conf 2>&1; stat -c %a . conf"
+    run(views, workspace, look)
+    for edit in (
+        "echo 1 > src/deep/f; echo 1 >> top; echo 1 > conf/f",
+        "echo 2 > src/deep/new; mv src/deep/new src/deep/f; mv src/deep src/old; cp -r src/old src/deep",
+        "echo 3 > new; mv new top; chmod 750 .",
+        "mv conf old; cp -r old conf; echo 4 > conf/f; rm -r old; chmod 700 conf",
+    ):
+        spares(views)
+        sh(workspace, edit)
+        seen = run(views, workspace, look)[0].stdout.head
+        sh(workspace, f"({look}) > ../expected")
+        assert seen == (workspace.parent / "expected").read_bytes(), edit
+
+
+def test_a_secret_that_appears_after_the_spare_started_is_hidden(views, workspace):
+    sh(workspace, "mkdir -p a/b")
+    run(views, workspace, "true")
+    spares(views)
+    sh(workspace, "echo marker > a/b/.env")
+    finished, _ = run(views, workspace, "cat a/b/.env")
+    assert (finished.stdout.head, finished.exit_code) == (b"", 1)
+
+
+def test_a_stale_spare_is_replaced_before_the_next_call(views, workspace):
+    run(views, workspace, "true")
+    old = spares(views)
+    (workspace / "new").touch()
+    assert set(spares(views)).isdisjoint(old)
+
+
+@pytest.mark.parametrize(
+    "command", ["while :; do head -c 1M /dev/urandom >> big; sleep 0.01; done", "head -c 9M /dev/urandom > big"]
+)
+def test_a_view_that_outgrows_its_limit_ends_the_command(views, workspace, command):
+    finished, visit = run(views, workspace, command)
+    assert (finished.ending, visit.overflowed) == (Ending.VIEW, True)
+    assert "8 MiB of `limits.view`" in visit.notes[0]
+
+
+def test_no_layer_is_left_after_closing_not_even_a_dead_processs(workspace, layers, request, backend):
+    (layers / "abandoned/upper/d").mkdir(parents=True)
+    os.utime(layers / "abandoned", (0, 0))
+    views = request.getfixturevalue("views")
+    sh(workspace, "touch a b")
+    run(views, workspace, "rm a b; mkdir -p d/e; chmod 0 d/e d; sleep 100 &")
+    spares(views)
+    views.close()
+    assert os.listdir(layers) == []
+
+
+def test_a_view_that_cannot_be_made_says_so_before_anything_runs(views, workspace, layers):
+    layers.write_text("in the way")
+    with pytest.raises(NoView, match="No copy-on-write view"):
+        run(views, workspace, "true")
+    assert views.failure
