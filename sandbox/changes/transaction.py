@@ -141,8 +141,7 @@ class Transaction:
         elif node.kind is Kind.LINK:
             os.symlink(node.content, place)
         else:
-            size, digest = content.copy(os.open(copy, os.O_RDONLY), place)
-            if size != node.size or node.content not in ("", digest):
+            if content.copy(os.open(copy, os.O_RDONLY), place) != (node.size, node.content):
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
             content.copy_attributes(self.tree.at(path) if replaces else copy, place)
         made = os.lstat(place)

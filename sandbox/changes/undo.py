@@ -48,20 +48,21 @@ class Reversal:
         """Whether someone has put the path back already, or a program has made its cache anew."""
         if found and before and not entry.after and self._rules.disposable(self._host, entry.path):
             return True
-        if found and before and before.kind is Kind.FILE and not before.content:
-            copy = content.saved(self._copies, entry.path)
-            if not os.path.exists(copy):
-                return False
-            before = before._replace(content=content.digest(os.open(copy, os.O_RDONLY)))
+        if found and before and before.kind is Kind.FILE:
+            before = self._saved(entry.path, before)
         return self._holds(entry, found, before)
 
     def _saved(self, path: str, node: Node) -> Node:
+        """The old file, with its digest."""
+        copy = content.saved(self._copies, path)
         try:
-            size = os.stat(content.saved(self._copies, path)).st_size
+            size = os.stat(copy).st_size
         except FileNotFoundError:
             raise ChangeError(
                 f"No copy of {named([path])} was kept, so the call cannot be undone. "
                 "What it replaced was larger than the policy's `undo.size`, or the disk was full."
             ) from None
+        if node.content and size == node.size:
+            return node
         # A program that had the file open may have written on after it was set aside.
-        return node if size == node.size else node._replace(size=size, content="")
+        return node._replace(size=size, content=content.digest(os.open(copy, os.O_RDONLY)))

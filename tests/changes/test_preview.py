@@ -161,8 +161,8 @@ def test_renaming_a_folder_works_or_the_result_says_why_not(workspace, backend):
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    pip = [os.path.join(sys.base_prefix, "bin", "python3"), "-m", "pip"]
-    subprocess.run([*pip, "download", "-q", "--no-deps", "--no-binary", "inflection", "inflection==0.5.1"], cwd=folder)
+    download = ["download", "-q", "--no-deps", "--no-binary", "inflection", "inflection==0.5.1"]
+    subprocess.run([sys.executable, "-m", "pip", *download], cwd=folder, check=True)
     (archive,) = folder.iterdir()
     return archive
 

@@ -7,7 +7,12 @@ from sandbox import Sandbox
 
 
 def cli(workspace, *words):
-    return subprocess.run([sys.executable, "-m", "sandbox", *words], cwd=workspace, capture_output=True, text=True)
+    return subprocess.run(
+        [os.path.join(os.path.dirname(sys.executable), "sandbox"), *words],
+        cwd=workspace,
+        capture_output=True,
+        text=True,
+    )
 
 
 def test_diff_shows_a_call_and_undo_takes_it_back_on_record(workspace):
