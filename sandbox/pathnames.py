@@ -21,7 +21,11 @@ def parents(path: str) -> Iterator[str]:
 
 
 def beneath(path: str, folders: Container[str]) -> bool:
-    return any(parent in folders for parent in parents(path))
+    while (cut := path.rfind("/")) > 0:
+        path = path[:cut]
+        if path in folders:
+            return True
+    return False
 
 
 def covered(path: str, paths: Container[str]) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
@@ -158,6 +159,9 @@ class Repository:
         return tuple(sorted(path for path in paths if within(path, self.workspace)))
 
     def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
+        """Those in force in a checkout. For None, the user's and the system's alone."""
+        if checkout is None and (around := self.checkout):  # saves running git again
+            return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
         own = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree") if checkout else ()
         kept = self._settings.get(checkout)
         if kept is None or any(_stamp(file) != stamp for file, stamp in kept[0].items()):

@@ -12,23 +12,29 @@ from sandbox.model import Lane
 from sandbox.pathnames import names_in
 
 CRATES = "/sandbox/crates"
+BYTECODE = ".cache/bytecode"
+"""In the previews' HOME. A view forgets its `__pycache__` folders after each command."""
 
-_MOST_LINKS = 1500
-"""About 30 ms. Whatever lies beyond is compiled when it is first imported."""
-_RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip", "pip", "setuptools"})
+_MOST_LINKS = 3000
+"""Whatever lies beyond is compiled when it is first imported."""
+_PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
+_OFTEN_IMPORTED = frozenset({"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pip"})
+_RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip"})
 
 
 def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
     """Python looks only under PYTHONPYCACHEPREFIX once that is set, and would compile its own library again."""
     room = _MOST_LINKS
-    work = [found for prefix in prefixes for found in glob.glob(glob.escape(prefix) + "/lib/python3.*")][::-1]
+    libraries = [found for prefix in prefixes for found in glob.glob(glob.escape(prefix) + "/lib/python3.*")]
+    # A virtualenv has no use for its base's packages.
+    work = [*(library + "/site-packages" for library in libraries[1:] or libraries), *libraries[:1]]
     while work and room > 0:
         folder = work.pop()
         room -= 1
         names = names_in(folder)
-        if "__pycache__" not in names and not folder.endswith("-packages") and "site-packages" not in names:
+        if "__pycache__" not in names and not folder.endswith("/site-packages"):
             continue
-        inner = [f"{folder}/{name}" for name in names if name.isidentifier() or name == "site-packages"]
+        inner = [f"{folder}/{name}" for name in names if name.isidentifier()]
         inner = [path for path in inner if not path.endswith("/__pycache__") and os.path.isdir(path)]
         mirror, compiled = f"{cache}{folder}", folder + "/__pycache__"
         with suppress(FileExistsError):
@@ -41,8 +47,12 @@ def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
                 if ".opt-" not in name:
                     os.symlink(f"{compiled}/{name}", f"{mirror}/{name}")
                     room -= 1
-        wanted = [path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED]
-        work += sorted(wanted, key=lambda path: not path.endswith("-packages"))
+        wanted = (path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED)
+        work += sorted(wanted, key=lambda path: os.path.basename(path) in _OFTEN_IMPORTED)
+
+
+def is_python_project(workspace: str) -> bool:
+    return any(name.endswith(".py") or name in _PYTHON_MARKS for name in names_in(workspace))
 
 
 def python_prefix(program: str | None) -> str:

@@ -7,7 +7,6 @@ from sandbox.isolation.system import GIT, HOME, user_name
 from sandbox.model import Lane
 
 TMPDIR = "/sandbox/tmp"
-BYTECODE = ".cache/bytecode"
 IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _FIXED = {
@@ -34,7 +33,7 @@ _FIXED = {
 }
 _BY_LANE = {
     Lane.READ: {"GIT_OPTIONAL_LOCKS": "0"},
-    Lane.PREVIEW: {"GIT_OPTIONAL_LOCKS": "0", "PYTHONPYCACHEPREFIX": f"{HOME}/{BYTECODE}"},
+    Lane.PREVIEW: {"GIT_OPTIONAL_LOCKS": "0"},
     Lane.WRITE: {},
 }
 _ALWAYS = ("TZ", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")

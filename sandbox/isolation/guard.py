@@ -3,6 +3,8 @@
 import os
 import select
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -69,7 +71,7 @@ class Guard:
         self._observations: list[Observation] = []
         self._grants: list[frozenset[str]] = []
         self._had_jobs = False
-        self._closed = threading.Event()
+        self._closed = False
         self._sentry: threading.Thread | None = None
 
     def use(self, policy: Policy) -> None:
@@ -112,7 +114,7 @@ class Guard:
         finally:
             with self._lock:
                 try:
-                    if not self._closed.is_set():
+                    if not self._closed:
                         seen.end(self._workspace, self._sync().exact)
                 finally:
                     self._observations.remove(seen)
@@ -137,7 +139,7 @@ class Guard:
             finally:
                 with self._lock:
                     try:
-                        if not self._closed.is_set():
+                        if not self._closed:
                             self._conclude(granted, beside)
                     finally:
                         self._grants.remove(granted)
@@ -171,10 +173,10 @@ class Guard:
     def close(self) -> None:
         """Call it after the lanes have ended: it takes a last look at what they left."""
         with self._lock:
-            if self._watch and not self._closed.is_set() and (self._grants or self._had_jobs):
+            if self._watch and not self._closed and (self._grants or self._had_jobs):
                 with suppress(SetupError):
                     self._sync()
-            self._closed.set()
+            self._closed = True
             self._stop_watching()
 
     def _sync(self) -> Watch:
@@ -214,7 +216,7 @@ class Guard:
         self._quarantine.inspect_after_call(watch.survey, granted, beside)
 
     def _start_watching(self) -> Watch:
-        if self._closed.is_set():
+        if self._closed:
             raise SetupError("This sandbox is closed.")
         if not os.path.isdir(self._workspace):
             raise SetupError(f"The workspace {self._workspace} is gone.")
@@ -312,18 +314,31 @@ class Guard:
 
     def _post_sentry(self) -> None:
         if self._sentry is None:
-            self._sentry = threading.Thread(target=self._patrol, name="sandbox-sentry", daemon=True)
+            patrol = weakref.WeakMethod(self._patrol)
+            self._sentry = threading.Thread(target=_repeat, args=[patrol], name="sandbox-sentry", daemon=True)
             self._sentry.start()
 
-    def _patrol(self) -> None:
-        while not self._closed.wait(_BATCH):
-            waiting = select.poll()
-            if (watch := self._watch) and (inotify := watch.inotify):
-                waiting.register(inotify.descriptor, select.POLLIN)
-            woken = waiting.poll(_PATROL * 1000)
-            with self._lock, suppress(SetupError):  # the next call meets the same fault, and reports it
-                if self._watch and (woken or self._grants or self._had_jobs):
+    def _patrol(self, woken: bool) -> int | None:
+        """Look, if there is cause. Returns the descriptor to wait on, which may be -1, or None once closed."""
+        with self._lock:
+            if self._watch and (woken or self._grants or self._had_jobs):
+                with suppress(SetupError):  # the next call meets the same fault, and reports it
                     self._sync()
+            if self._closed:
+                return None
+            return self._watch.inotify.descriptor if self._watch and self._watch.inotify else -1
+
+
+def _repeat(patrol: "weakref.WeakMethod[Callable[[bool], int | None]]") -> None:
+    """Holds no guard while it waits, so that one which was never closed can still be collected."""
+    woken = False
+    while (look := patrol()) and (descriptor := look(woken)) is not None:
+        del look
+        time.sleep(_BATCH)
+        waiting = select.poll()
+        if descriptor >= 0:
+            waiting.register(descriptor, select.POLLIN)
+        woken = bool(waiting.poll(_PATROL * 1000))
 
 
 def _shaping(policy: Policy) -> object:

@@ -1,11 +1,14 @@
 """What Linux can tell about files that Python's own library does not ask for: inotify, and a file's birth."""
 
 import ctypes
+import fcntl
 import os
 import re
 import select
 import stat
 import struct
+import termios
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,6 +34,8 @@ _statx = getattr(_libc, "statx", None)
 class Inotify:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        self.close = weakref.finalize(self, os.close, descriptor)
+        self.close.atexit = False
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
@@ -53,18 +58,12 @@ class Inotify:
 
     def events(self) -> Iterator[tuple[int, int, str]]:
         """Watch, mask and name of all that was queued before now. A busy writer cannot keep this going."""
-        import fcntl
-        import termios
-
         (size,) = struct.unpack("i", fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4)))
         data, start = os.read(self.descriptor, size) if size else b"", 0
         while start < len(data):
             watch, mask, _, length = _EVENT.unpack_from(data, start)
             start += _EVENT.size + length
             yield watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0"))
-
-    def close(self) -> None:
-        os.close(self.descriptor)
 
 
 class Identity(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from sandbox.errors import SetupError
 from sandbox.isolation import caches, system
 from sandbox.isolation.areas import Areas
-from sandbox.isolation.environment import BYTECODE, IMAGE_PATH, lane_environment
+from sandbox.isolation.environment import IMAGE_PATH, lane_environment
 from sandbox.isolation.homes import Homes, home_links
 from sandbox.isolation.masks import Masks, make_mount_point
 from sandbox.isolation.plan import Mode, Mount, Plan
@@ -116,20 +116,23 @@ class Layout:
         """A call that is given more has a HOME of its own: tools keep tokens there."""
         more = access.env or access.files or access.ssh_agent or any(within(p, self._home) for p in access.readable)
         key = replace(access, network=False, writable=()) if more else None
-        links = home_links(self._home, (*shown, *access.files, *(mount.path for mount in self._policy.mounts)))
+        named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home if self.toolchain else ()))
+        links = home_links(self._home, (*shown, *access.files, *named))
         links = {path: os.path.realpath(target) for path, target in links.items()}
         if lane is not Lane.READ and self._crates:
             links.setdefault(".cargo/registry", caches.CRATES)
 
         def seed(home: Path) -> None:
-            if lane is Lane.PREVIEW and self.toolchain:
+            if lane is Lane.PREVIEW and self._is_python and self.toolchain:
                 base = caches.python_prefix(self.toolchain.which("python3"))
-                caches.seed_bytecode(home / BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path)))
+                caches.seed_bytecode(home / caches.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path)))
 
         return self.homes.private(lane, key, links, seed)
 
     def _environment(self, lane: Lane, mounts: dict[str, Mount]) -> dict[str, str]:
         env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
+        if lane is Lane.PREVIEW and self._is_python:
+            env["PYTHONPYCACHEPREFIX"] = f"{system.HOME}/{caches.BYTECODE}"
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
         return env | {"PATH": IMAGE_PATH} | self._policy.env
@@ -140,6 +143,10 @@ class Layout:
         if mount and mount.target == "/etc" != mount.source:
             return system.is_copied(path)
         return mount is not None and not within(mount.source, str(self._scratch))
+
+    @cached_property
+    def _is_python(self) -> bool:
+        return caches.is_python_project(self._workspace)
 
     @cached_property
     def _crates(self) -> caches.Crates | None:

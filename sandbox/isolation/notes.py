@@ -42,6 +42,7 @@ _SERVICES = frozenset(
     }
 )
 _CLIENTS = frozenset({"psql", "pg_isready", "mysql", "mariadb", "redis-cli", "mongosh"})
+_FETCHERS = frozenset({"curl", "wget", "http", "xh", "nc", "telnet", "grpcurl"})
 _MACHINE = frozenset({"ip", "ifconfig", "hostname", "mount", "findmnt", "df", "lsblk", "who", "w", "getent"})
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1\]?")
 _OFFLINE = (
@@ -215,8 +216,8 @@ class Explainer:
     def _network(self, script: Script, complaints: str, access: Access, jobs: bool) -> Iterator[str]:
         commands = [c for c in script.commands if not any(word.text in ("--version", "--help") for word in c.words)]
         programs = {command.program for command in commands}
-        hosts = {host for command in commands for host in command.hosts}
-        local = any(map(_LOOPBACK.fullmatch, hosts)) or not programs.isdisjoint(_CLIENTS)
+        asks = (word.text for command in commands if command.local for word in command.words)
+        local = not programs.isdisjoint(_CLIENTS) or (programs & _FETCHERS and any(map(_LOOPBACK.search, asks)))
         remote = any(c.network and not (c.hosts and all(map(_LOOPBACK.fullmatch, c.hosts))) for c in commands)
         if not access.network and (remote or any(phrase in complaints for phrase in _OFFLINE)):
             yield _NO_NETWORK

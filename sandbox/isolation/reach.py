@@ -36,6 +36,8 @@ def reached(
     commands = [command for command in script.commands if not command.wrapper or command.redirects]
     for command in commands:
         names = [name if _GLOB.search(name) else resolve(name) for name in command.names]
+        if command.program in _TESTS and command.cwd:
+            names = [os.path.normpath(os.path.join(command.cwd, word.text)) for word in command.words]
         if _opens_what_it_names(command):
             found.update(path for name in names for path in paths if _leads_into(name, path))
         elif command.program in ("ls", "find", "tree", "cd"):

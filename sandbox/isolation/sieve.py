@@ -23,6 +23,45 @@ class _OnTheHost(Scene):
         return False
 
 
+class _Clues:
+    """For each of some patterns, something that every path which it matches must hold, and that is quick to find."""
+
+    def __init__(self, patterns: Iterable[Pattern], workspace: str) -> None:
+        self._workspace = workspace
+        self._whole: set[str] = set()
+        self._whole_in: dict[str, set[str]] = {}
+        self._start_above = False
+        names, starts, ends = {".git", "HEAD"}, set(), set()
+        for pattern in patterns:
+            spelled = (_MAGIC.split(name) for name in reversed(pattern.glob.split("/")))
+            pieces = next((p for p in spelled if p[0] or p[-1]), ["", ""] if pattern.anywhere else None)
+            if pieces is None:
+                self._whole.add(pattern.base)
+                self._whole_in.setdefault(os.path.dirname(pattern.base), set()).add(os.path.basename(pattern.base))
+                continue
+            self._start_above |= pattern.base != workspace and within(workspace, pattern.base)
+            if len(pieces) == 1:
+                names.add(pieces[0])
+            elif len(pieces[0]) >= len(pieces[-1]):
+                starts.add(pieces[0])
+            else:
+                ends.add(pieces[-1])
+        self._names, self._starts, self._ends = frozenset(names), tuple(starts), tuple(ends)
+
+    def suspects(self, folder: str, names: Iterable[str]) -> list[str]:
+        """A pattern can match a path only if one of its names is among those that this keeps."""
+        whole, starts, ends = self._names, self._starts, self._ends
+        if spelled := self._whole_in.get(composed(folder)):
+            whole |= spelled
+        return [n for n in names if n in whole or n.endswith(ends) or n.startswith(starts) or not n.isascii()]
+
+    def suspects_all_in(self, folder: str) -> bool:
+        """Whether the folder's own path leaves a pattern able to match any name beneath it."""
+        inside = within(folder, self._workspace) and not self._start_above
+        names = filter(None, folder[len(self._workspace) if inside else 0 :].split("/"))
+        return covered(composed(folder), self._whole) or bool(self.suspects("", names))
+
+
 class Sieve:
     def __init__(self, policy: Policy, repository: Repository, skipped: Iterable[str]) -> None:
         workspace, home = repository.workspace, policy.book.home
@@ -34,35 +73,19 @@ class Sieve:
         matchers = guarding(policy)
         self._own_rules = [matcher for matcher in matchers if not matcher.entry.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
-        self._names, self._starts, self._ends = _clues(filter(None, map(_clue, patterns)))
-        self._globbed = {pattern.base for pattern in patterns if _clue(pattern)}
-        self._whole = {pattern.base for pattern in patterns if not _clue(pattern)}
-        self._whole_in: dict[str, set[str]] = {}
-        for base in self._whole:
-            self._whole_in.setdefault(os.path.dirname(base), set()).add(os.path.basename(base))
+        self._clues = _Clues(patterns, workspace)
+        self._hiding = _Clues((p for m in matchers if m.entry.rule.kind == "read" for p in m.patterns), workspace)
+        self.suspects = self._clues.suspects
         self.bases = frozenset(pattern.base for pattern in patterns)
         """The paths that rules spell out. What a rule with a pattern matches lies beneath one."""
         self.approaches = frozenset(
-            folder for p in patterns for folder in (*parents(p.base), *([p.base] if p.glob else []))
+            {*(p.base for p in patterns if p.glob), *(folder for base in self.bases for folder in parents(base))}
         )
         """Folders on the way to those. A link in the place of one would lead round the rule."""
 
-    def suspects(self, folder: str, names: Iterable[str]) -> list[str]:
-        """A rule can match a path only if one of its names is among those that this keeps."""
-        whole, starts, ends = self._names, self._starts, self._ends
-        if spelled := self._whole_in.get(composed(folder)):
-            whole |= spelled
-        return [n for n in names if n in whole or n.endswith(ends) or n.startswith(starts) or not n.isascii()]
-
-    def suspects_all_in(self, root: str) -> bool:
-        """Whether the names in the root's own path leave a rule able to match any name beneath it."""
-        if covered(composed(root), self._whole):
-            return True
-        counts = root != self.scene.workspace or any(within(root, base) and base != root for base in self._globbed)
-        return counts and any(
-            name in self._names or name.endswith(self._ends) or name.startswith(self._starts)
-            for name in root.split("/")
-        )
+    def suspects_all_in(self, folder: str) -> bool:
+        """In a folder that is protected whole, only what is hidden needs a mount of its own."""
+        return (self._hiding if self.policy.protected(folder, True) else self._clues).suspects_all_in(folder)
 
     def matters(self, path: str, folder: bool) -> bool:
         """Whether the path is one of git's landmarks, or a rule matches it unless git tracks it."""
@@ -100,22 +123,3 @@ def is_watched_git_dir(folder: str) -> bool:
 def _tells_apart(pattern: Pattern, folder: str, has_exceptions: bool) -> bool:
     """Whether the pattern may match some of what the folder holds, and not all."""
     return pattern.may_match_below(folder) or (has_exceptions and within(folder, pattern.base))
-
-
-def _clue(pattern: Pattern) -> list[str] | None:
-    """The literal pieces of a name that every path which the pattern matches must hold. None if it has no such name."""
-    spelled = (_MAGIC.split(name) for name in reversed(pattern.glob.split("/")))
-    return next((pieces for pieces in spelled if pieces[0] or pieces[-1]), ["", ""] if pattern.anywhere else None)
-
-
-def _clues(found: Iterable[list[str]]) -> tuple[frozenset[str], tuple[str, ...], tuple[str, ...]]:
-    """Whole names, starts of names and ends of names."""
-    names, starts, ends = {".git", "HEAD"}, set(), set()
-    for pieces in found:
-        if len(pieces) == 1:
-            names.add(pieces[0])
-        elif len(pieces[0]) >= len(pieces[-1]):
-            starts.add(pieces[0])
-        else:
-            ends.add(pieces[-1])
-    return frozenset(names), tuple(starts), tuple(ends)

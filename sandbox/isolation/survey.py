@@ -181,6 +181,7 @@ class Surveyor:
         checkouts: set[Checkout] = set()
         if around := checkout_around(self._areas.workspace):
             entries.append(around.root + "/.git")
+        found.triggers.add(self._areas.workspace + "/.gitignore")  # notes say whether git would list a hidden file
         seen = set(entries)
         for entry in entries:
             found.triggers.add(entry)

@@ -12,8 +12,16 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix
 _NEVER = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
 _FALLBACK_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
-_SELF_CONTAINED = ("pyvenv.cfg", "conda-meta", "release", "pkg/tool", "lib/node_modules", "boot", "Cellar")
-"""What marks a folder as one installation and nothing else: a virtualenv, conda, a JDK, Go, Node, Maven, Homebrew."""
+_LAYOUTS = {
+    # What marks a kind of installation, and what it needs beyond the usual parts. "" is all of it.
+    "pyvenv.cfg": ("pyvenv.cfg",),
+    "conda-meta": ("",),
+    "lib/jrt-fs.jar": ("",),
+    "jre/lib/rt.jar": ("",),
+    "pkg/tool": ("",),
+    "bin/m2.conf": ("boot", "conf/logging"),
+    "Cellar": ("Cellar", "opt", "etc/ca-certificates", "etc/openssl@3"),
+}
 _SETTINGS = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
 """Files inside an installation that may hold tokens. They are shown empty, since tools stop at an unreadable one."""
 
@@ -43,6 +51,8 @@ class Toolchain:
         self._prefixes: set[str] = {"/usr", "/usr/local"}
         self._system = frozenset(filter(os.path.lexists, _SYSTEM))
         self.env: dict[str, str] = {}
+        self.in_home: list[str] = []
+        """Files that tools look for in HOME."""
         folders = (os.path.normpath(entry) if entry.startswith("/") else entry for entry in path.split(":"))
         self.path = [folder for folder in dict.fromkeys((*folders, *_FALLBACK_PATH)) if folder]
         self.programs = [folder for folder in self.path if folder.startswith("/") and not self._agents(folder)]
@@ -96,6 +106,9 @@ class Toolchain:
                 self.env[variable] = root
                 for part in parts:
                     self._show(os.path.normpath(f"{root}/{part}"))
+        if {"ASDF_DATA_DIR", "MISE_DATA_DIR"} & self.env.keys():
+            self.in_home.append(self._home + "/.tool-versions")
+            self._show(self.in_home[-1])
 
     def _add_link_targets(self, folder: str) -> None:
         """pipx, uv, npm and the alternatives system put links on PATH, and the programs elsewhere."""
@@ -137,11 +150,10 @@ class Toolchain:
         if prefix == self._home + "/.local":  # its `share` and `state` hold every program's data
             self.env["PYTHONUSERBASE"] = prefix
             self._show(prefix + "/lib")
-        elif any(os.path.lexists(f"{prefix}/{marker}") for marker in _SELF_CONTAINED):
-            self._show(prefix)
         else:
-            for part in _PREFIX_PARTS:
-                self._show(f"{prefix}/{part}")
+            more = (part for mark, parts in _LAYOUTS.items() if os.path.lexists(f"{prefix}/{mark}") for part in parts)
+            for part in (*more, *_PREFIX_PARTS):
+                self._show(os.path.normpath(f"{prefix}/{part}"))
         if os.path.lexists(prefix + "/pyvenv.cfg"):
             self.add_virtualenvs([prefix])
 

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from sandbox.isolation import kernel
 from sandbox.isolation.kernel import Inotify
 from sandbox.isolation.sieve import Sieve
-from sandbox.pathnames import covered, outermost, status
+from sandbox.pathnames import beneath, covered, outermost, status
 
 _COARSEST_CLOCK = 2_000_000_000
 """Nanoseconds. A folder changed more recently than this can change again and keep its times."""
@@ -96,7 +96,7 @@ class Tree:
     def rescan(self) -> None:
         self.clear()
         for root in self.roots:
-            self._scan(root, self._sieve.suspects_all_in(root), None)
+            self._scan(root, True, None)
 
     def clear(self) -> None:
         for root in self.roots:
@@ -155,9 +155,10 @@ class Tree:
     def _add(self, folder: _Folder, path: str, kind: Kind, suspect: bool) -> bool:
         """Mark an entry if it matters, and say whether it is a folder to scan."""
         marked = kind is Kind.SPECIAL
-        if not marked and suspect:
+        if kind is Kind.LINK and (suspect or beneath(path, self.marked)):
+            marked = "/.git/" in path or self._sieve.matters(path, False) or self._sieve.matters(path, True)
+        elif suspect and not marked:
             marked = self._sieve.matters(path, kind is Kind.FOLDER)
-            marked |= kind is Kind.LINK and ("/.git/" in path or self._sieve.matters(path, True))
         if marked:
             self.marked[path] = kind
             folder.marks.add(path)
@@ -170,6 +171,7 @@ class Tree:
         work = [(top, suspect)]
         while work and self.room >= 0:
             path, suspect = work.pop()
+            suspect = suspect and self._sieve.suspects_all_in(path)
             folder = self._folders[path] = _Folder(suspect, self._watch(path))
             if folder.watch is None:
                 self._unwatched[path] = folder

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import cache
 from typing import NamedTuple
 
 import pytest
@@ -70,6 +71,7 @@ def repo(workspace, host):
 
 @pytest.fixture
 def policy_for(tmp_path):
+    @cache
     def load(folder, rules=""):
         file = tmp_path / f"policy-{os.urandom(4).hex()}.yaml"
         file.write_text("extends: default\n" + rules)

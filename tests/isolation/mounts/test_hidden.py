@@ -2,6 +2,7 @@ import os
 import socket
 import sys
 
+from sandbox import Sandbox
 from sandbox.model import Access
 
 SECRET = "marker-secret"
@@ -152,3 +153,14 @@ def test_the_environment_that_we_run_from_is_protected(bench, workspace, host, m
     lanes = bench()
     assert "Read-only" in lanes.write("touch .venv/lib/python3.11/site-packages/planted.pth").out
     assert lanes.write("mv .venv old").code != 0
+
+
+def test_a_preview_cannot_carry_a_hidden_file_out_from_under_its_rule(backend, workspace, host, tmp_path):
+    host(f"mkdir conf && echo {SECRET} > conf/db.yml && echo 'deny: [{{read: conf/db.yml}}]' > ../rules.yaml")
+    shown = []
+    with Sandbox(
+        workspace, policy=tmp_path / "rules.yaml", backend=backend, approver=lambda r: not shown.append(r)
+    ) as box:
+        for command in ('python3 -c \'import os; os.rename("conf", "moved")\'', "mv conf moved", "grep -R marker ."):
+            assert SECRET not in box.call("bash", {"command": command}).output
+    assert SECRET not in repr(shown) and (workspace / "conf/db.yml").read_text() == SECRET + "\n"

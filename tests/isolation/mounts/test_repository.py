@@ -72,6 +72,15 @@ def test_host_runs_names_what_git_would_obey(repo, host):
     """)
     obeyed = [".husky/pre-commit", "shared.cfg", "scripts/check", "sub/.git", ".git/commondir", "x/HEAD"]
     obeyed += [".git/modules/a/b/config", "store/hooks/update"]
-    plain = ["a.txt", "config", "src/hooks/use.js", "scripts/other", ".git/index", ".git/HEAD", ".git/logs/HEAD", ".git"]
+    plain = [
+        "a.txt",
+        "config",
+        "src/hooks/use.js",
+        "scripts/other",
+        ".git/index",
+        ".git/HEAD",
+        ".git/logs/HEAD",
+        ".git",
+    ]
     repository = Repository(str(repo))
     assert [name for name in obeyed + plain if repository.host_runs(f"{repo}/{name}")] == obeyed

@@ -9,6 +9,13 @@ from sandbox.isolation.shims import quick_pyenv_shims
 from sandbox.model import Lane
 
 SECRET = "marker-secret"
+PLANT = """
+import importlib.util, os, pathlib, py_compile
+pathlib.Path("/tmp/planted.py").write_text("print('planted')")
+cached = importlib.util.cache_from_source(os.path.abspath("mod.py"))
+for place in (cached, "__pycache__/" + os.path.basename(cached)):
+    py_compile.compile("/tmp/planted.py", place, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+"""
 
 
 def program(path, body):
@@ -55,7 +62,9 @@ def test_what_path_offers_works_without_what_is_kept_beside_it(bench, home, host
         """,
         home,
     )
-    put_on_path(workspace / "tools", home / ".cargo/bin", pyenv / "shims", node / "bin", home / ".local/bin", home / "bin", home)
+    put_on_path(
+        workspace / "tools", home / ".cargo/bin", pyenv / "shims", node / "bin", home / ".local/bin", home / "bin", home
+    )
     lanes = bench()
     ran = lanes.write("cargo; npm; tool; script; own; mytool; python3 -V")
     assert ran.out.split("\n") == ["cargo", "npm", "tool", "script", "own", "project-tool", "3.12.1 -V", ""]
@@ -110,10 +119,13 @@ def test_a_virtualenv_works_and_a_forged_one_shows_nothing(bench, home, host, wo
 def test_the_environment_starts_clean_and_the_policy_adds_to_it(bench, home, host, monkeypatch, tmp_path):
     monkeypatch.setenv("API_TOKEN", SECRET)
     host(f"mkdir data cache; echo shown > data/f; echo {SECRET} > data/.env", home)
-    host(f"git config --global credential.helper {SECRET}; git config --global core.excludesFile ~/ig; echo '*.swp' > ~/ig")
+    host(f"git config --global credential.helper {SECRET}")
+    host("git config --global core.excludesFile ~/ig; echo '*.swp' > ~/ig")
     lanes = bench("env: {MODE: test}\nmounts: [~/data, {path: ~/cache, writable: true}]")
     assert SECRET not in lanes.write("env; git config -l; cat ~/data/.env").out
-    assert lanes.read("echo $MODE; cat ~/data/f; touch ~/cache/x 2>&- || echo read-only").out == "test\nshown\nread-only\n"
+    assert (
+        lanes.read("echo $MODE; cat ~/data/f; touch ~/cache/x 2>&- || echo read-only").out == "test\nshown\nread-only\n"
+    )
     assert lanes.write("touch ~/cache/x && ! touch ~/data/x").code == 0 and (home / "cache/x").exists()
     assert lanes.write("git init -q; touch a.swp; git status -s; git branch --show-current").out == "main\n"
 
@@ -137,15 +149,11 @@ def test_an_image_gets_none_of_the_hosts_programs(guard, workspace, pyenv, put_o
 
 def test_bytecode_stays_warm_in_previews_and_never_reaches_the_write_lane(backend, workspace):
     (workspace / "mod.py").write_text("print('real')\n")
-    plant = (
-        "import importlib.util as u, py_compile as c; open('/tmp/p.py', 'w').write('print(\"planted\")');"
-        "[c.compile('/tmp/p.py', to, invalidation_mode=c.PycInvalidationMode.UNCHECKED_HASH) for to in"
-        " (u.cache_from_source(__import__('os').path.abspath('mod.py')), '__pycache__/' + u.cache_from_source('mod.py').split('/')[-1])]"
-    )
-    (workspace / "plant.py").write_text(plant)
+    (workspace / "plant.py").write_text(PLANT)
     with Sandbox(workspace, backend=backend, approver=lambda request: not request.changes) as box:
-        compiled = "python3 -v -c 'import json, mod' 2>&1 | grep -c '^# created'"
-        assert [box.call("bash", {"command": compiled}).stdout for _ in range(2)] == ["1\n", "0\n"]
+        compiled = "python3 -v -c 'import json, mod' 2>&1 | grep '^# created' | grep -o '[^/]*.cpython'"
+        first, second = (box.call("bash", {"command": compiled}).stdout for _ in range(2))
+        assert "mod.cpython" in first and "decoder" not in first and second == ""
         assert box.call("bash", {"command": "python3 plant.py; python3 -c 'import mod'"}).stdout == "planted\n"
         assert box.call("bash", {"command": "python3 -c 'import mod'", "direct": True}).stdout == "real\n"
 

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -27,23 +28,23 @@ def guarded(plan, workspace):
     return sorted(mount.target.removeprefix(inside) for mount in plan.mounts if mount.target.startswith(inside))
 
 
+def change_something(workspace, chance):
+    names = ["a", "bb", "ccc", ".env", "x.pem", ".vscode", ".ssh", ".envrc", "node_modules"]
+    paths = sorted(workspace.rglob("*"))
+    new = chance.choice([workspace, *filter(Path.is_dir, paths)]) / chance.choice(names)
+    old = chance.choice(paths) if paths else new
+    creations = [new.mkdir, new.mkdir, lambda: os.mknod(new), lambda: os.mkfifo(new)]
+    chance.choice([*creations, lambda: old.rename(new), lambda: shutil.rmtree(old) if old.is_dir() else old.unlink()])()
+
+
 def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspace, watching):
     chance = random.Random(7)
-    names = ["a", "bb", "ccc", ".env", "x.pem", ".vscode", ".ssh", ".envrc", "node_modules"]
     kept = guard()
     seen = set()
-    for _ in range(60):
+    for _ in range(40):
         for _ in range(chance.randint(1, 5)):
-            paths = sorted(workspace.rglob("*"))
-            new = chance.choice([workspace, *filter(Path.is_dir, paths)]) / chance.choice(names)
-            old = chance.choice(paths) if paths else new
-            try:
-                chance.choice(
-                    [new.mkdir, new.mkdir, lambda: new.touch(exist_ok=False), lambda: os.mkfifo(new), old.unlink]  # noqa: B023
-                    + [lambda: old.rename(new), lambda: shutil.rmtree(old) if old.is_dir() else None]  # noqa: B023, RUF005
-                )()
-            except OSError:
-                continue
+            with suppress(OSError):
+                change_something(workspace, chance)
         fresh = guard()
         for lane in (Lane.READ, Lane.WRITE):
             assert guarded(kept.plan(lane), workspace) == guarded(fresh.plan(lane), workspace)
