@@ -18,6 +18,7 @@ from sandbox.policy.scene import Scene
 from sandbox.shell import Command
 
 _LANES_OWN = ("/dev/", "/proc/", "/sys/", "/sandbox/")
+_PATH_MAX = 4096
 
 
 class PathFindings:
@@ -41,7 +42,7 @@ class PathFindings:
             inside = within(name, scene.workspace)
             # Following links is the dearest step of a verdict, so it is left out where it cannot change one.
             matters = thorough or name in writes or (inside and name in reads)
-            if inside and not matters:
+            if (inside and not matters) or len(name) > _PATH_MAX:
                 continue
             path = scene.resolve(name) if inside or (matters and not name.startswith(_LANES_OWN)) else name
             if name in writes:

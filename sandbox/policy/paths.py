@@ -19,6 +19,8 @@ HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
 PASTED = r"^[\s“”‘’„]|\s$|[\xa0\xad\u200b\u2060\ufeff]"
 """What a word processor or a web page slips into a pattern, which then matches nothing."""
 _CACHED_FOLDERS = 50_000
+_LONGEST_INDEXED = 1024
+"""Remembering each folder above a longer path would cost more than trying every pattern."""
 
 
 def check_pattern(text: str) -> None:
@@ -152,6 +154,8 @@ class PathIndex(Generic[T]):
 
     def candidates(self, path: str) -> list[T]:
         """In the order given, the values whose patterns may match a composed path."""
+        if len(path) > _LONGEST_INDEXED:
+            return self._values
         folder, _, name = path.rpartition("/")
         inherited = self._folders.get(folder)
         numbers = self._names.lookup(name)

@@ -133,10 +133,12 @@ def test_a_policy_file_in_the_workspace_is_protected(desk):
         ("../home/a", "~/a", "a"),
         ("*.sql", "/srv/dump.sql", "a.sql\n"),
         ("/" + escape_pattern("“a\xa0b” "), "“a\xa0b” ", "“a b”"),
+        ("*.sql", "deep/" * 50_000 + "a.sql", "deep/" * 50_000 + "a.txt"),
         ("#draft", "a/#draft", "draft"),
         ("café/**", unicodedata.normalize("NFD", "café/menu"), "cafe/menu"),
         ("/" + escape_pattern("app/[id]/a*{b,c}.ts"), "app/[id]/a*{b,c}.ts", "app/i/ab.ts"),
     ],
+    ids=lambda text: ascii(text[:20]),
 )
 def test_patterns_start_where_people_expect(desk, pattern, inside, outside):
     desk.use(json.dumps({"deny": [{"read": pattern}]}))
