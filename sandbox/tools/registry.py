@@ -80,7 +80,7 @@ def validate(tool: BaseTool[Any], arguments: Mapping[str, Any]) -> BaseModel:
     """Check the arguments. Null stands for an optional one left out, as strict function calling sends it."""
     model: type[BaseModel] = tool.arguments
     if any(value is None for value in arguments.values()):
-        required = {name for name, field in model.model_fields.items() if field.is_required()}
+        required = {field.alias or name for name, field in model.model_fields.items() if field.is_required()}
         arguments = {name: value for name, value in arguments.items() if value is not None or name in required}
     try:
         return model.model_validate(arguments)
