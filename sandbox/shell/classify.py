@@ -11,6 +11,7 @@ from sandbox.shell.arguments import Arguments
 from sandbox.shell.finding import Finding, Inner
 from sandbox.shell.rows import Operand, Row
 from sandbox.shell.script import Word
+from sandbox.shell.special import git
 
 _SYSTEM_FOLDERS = frozenset({"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
 _HELP = frozenset({"--help", "--version", "-version"})
@@ -60,12 +61,13 @@ def classify(words: Sequence[Word]) -> tuple[str, Finding]:
     elif row.name in special.READERS:
         special.READERS[row.name](words, finding)
     else:
-        arguments = Arguments(row, special.respell(program, words) if program in special.RESPELLED else words, finding)
+        respell = special.RESPELLERS.get(program)
+        arguments = Arguments(row, respell(words) if respell else words, finding)
         _apply(arguments, finding)
         if refine := special.REFINERS.get(arguments.row.name):
             refine(arguments, finding)
         if program == "git" and arguments.flags:
-            special.git_settings(arguments, finding)
+            git.settings(arguments, finding)
     if slash:
         finding.wrapper &= folder in _SYSTEM_FOLDERS
         finding.assigned.clear()

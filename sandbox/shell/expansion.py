@@ -74,8 +74,9 @@ class Expander:
             offset = end
         if not expanded:
             return Word(text, False, text[:first], text[last:], True, True, text) if pattern else Word(text)
-        guess = "".join([_guess(part, self.guesses) if isinstance(part, Expansion) else part.text for part in parts])
-        self.budget.spend(len(guess) // _MAX_GUESS)
+        guessed = [_guess(part, self.guesses) if isinstance(part, Expansion) else part.text for part in parts]
+        self.budget.spend(sum(map(len, guessed)) // 256)
+        guess = "".join(guessed)
         if anything:
             return Word(text, False, many=True, guess=guess)
         is_pipe = isinstance(parts[0], Expansion) and parts[0].shape is Shape.PIPE
@@ -108,6 +109,7 @@ class Expander:
         tokens: list[Part] = []
         for part in raw:
             if type(part) is Text and not part.quoted:
+                self.budget.spend(sum(map(part.text.count, "{,}")))
                 tokens += [Text(piece, False) for piece in _BRACE_TOKEN.split(part.text) if piece]
             else:
                 tokens.append(part)

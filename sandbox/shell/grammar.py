@@ -81,7 +81,10 @@ def _convert(node: Any, leaves: Iterator[int], depth: int) -> Tree:
         return next(leaves)
     if node.kind == "list":
         return _convert_list(node.parts, leaves, depth)
-    parts = node.list if node.kind == "compound" else node.parts
+    parts = node.list if node.kind == "compound" else list(node.parts)
+    for index, part in enumerate(parts):
+        if isinstance(getattr(part, "word", ""), list):  # bashlex files a second `elif` under a keyword
+            parts[index + 1 : index + 1] = part.word
     children = [
         _convert(part, leaves, depth + 1) for part in parts if part.kind not in ("reservedword", "operator", "pipe")
     ]

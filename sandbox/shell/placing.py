@@ -10,13 +10,12 @@ from sandbox.shell import addresses
 from sandbox.shell.expansion import PIPE_PREFIX
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Command, Redirect, Word
-from sandbox.shell.state import State, climbs_back, is_inside, place
+from sandbox.shell.state import LONGEST_PATH, State, climbs_back, is_inside, place
 from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable
 
 _STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
 _DESCRIPTOR = re.compile(r"\d+-?|-", re.ASCII)
 _SOCKET = re.compile(r"/dev/(?:tcp|udp)/([^/]*)")
-_LONGEST_PATH = 4096
 
 
 class Surroundings(NamedTuple):
@@ -88,7 +87,7 @@ class Paths:
         text = word.text
         if (text == "-" and role != "out") or not text or _is_stream(word):
             return
-        if role == "path" and (len(text) > _LONGEST_PATH or "\n" in text):
+        if role == "path" and (len(text) > LONGEST_PATH or "\n" in text):
             return
         path = place(text, state.cwd) if word.known or word.glob else None
         if path is None or climbs_back(text) or (state.others and self._may_stray(text, state)):
@@ -167,6 +166,7 @@ def _weigh_environment(state: State, finding: Finding) -> None:
     if state.confused:
         finding.worsen(Effect.UNKNOWN, f"after {state.confused}, words may not mean what they seem to")
         finding.opaque = True
+        return
     for name in state.variables:
         if name in HARMLESS_VARIABLES:
             continue

@@ -1,4 +1,4 @@
-"""The pre-pass's lower half: where a word ends, what is quoted in it, and what expanding it sets off."""
+"""The pre-pass's lowest layer: where a word ends, what is quoted in it, and what expanding it sets off."""
 
 from __future__ import annotations
 
@@ -63,10 +63,11 @@ class Scanner(ABC):
             if match := _UNQUOTED.match(text, at):
                 self.position = match.end()
                 run = match[0]
-                if parts and type(parts[-1]) is Text and not parts[-1].quoted:
-                    run = parts.pop().text + run
-                parts.append(Text(run, False))
                 expands = expands or _EXPANDS.search(run) is not None
+                if parts and type(parts[-1]) is Text and not parts[-1].quoted:  # after a line continuation
+                    run = parts.pop().text + run
+                    self.budget.spend(len(run) // 1024)
+                parts.append(Text(run, False))
             elif text[at] == "'":
                 parts.append(Text(self._single_quoted(), True))
             elif text[at] == '"':
@@ -160,6 +161,7 @@ class Scanner(ABC):
         start = self.position
         self.position += 2
         self.inner.append(self.substitution())
+        self.budget.spend((self.position - start) // 256)
         return Expansion(self.text[start : self.position], True, Shape.PIPE)
 
     def _expansion(self, *, quoted: bool, in_quotes: bool = False) -> Part:
@@ -198,6 +200,7 @@ class Scanner(ABC):
                 return Text("$", quoted)
             name = match[0]
             shape = Shape.LIST if name == "@" else Shape.NUMBER if name in "#?$" else Shape.TEXT
+        self.budget.spend((self.position - start) // 256)  # each level of nesting keeps a copy
         return Expansion(text[start : self.position], quoted, shape, name)
 
     def _parameter(self, quoted: bool) -> tuple[Shape, str]:

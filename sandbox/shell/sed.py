@@ -14,7 +14,7 @@ _GAP = re.compile(r"[\s;]*")
 _LINE_ADDRESS = re.compile(r"[ \t]*(?:[+~]?\d+(?:[ \t]*~[ \t]*\d+)?|\$)?")
 _MODIFIERS = re.compile(r"[ \tIM]*")
 _NEGATION = re.compile(r"[ \t!]*")
-_BRACKET = re.compile(r"\[\^?\]?(?:\[([:.=])[^\n\]]*?\1\]|[^\]\n])*+\]")
+_BRACKET = re.compile(r"\[\^?\]?(?:\[([:.=])[^\n\]]{0,20}?\1\]|[^\]\n])*+\]")
 _PLAIN = re.compile(r"[^\\\[\n!-/:-@\]-`{-~]+")
 _REST_OF_LINE = re.compile(r"[ \t]*([^\n]*)")
 _TEXT = re.compile(r"(?:[^\\\n]++|\\.?)*+", re.DOTALL)
@@ -45,6 +45,8 @@ class _Script:
         self.text = text
         self.position = 0
         self.finding = finding
+        self.last_harm = max(map(text.rfind, "wWe"))
+        """Past this position, no reading of the script can write or run anything."""
 
     def read(self) -> None:
         while self._skip(_GAP).end() < len(self.text):
@@ -81,7 +83,7 @@ class _Script:
                 self._character()
             elif character == "[" and regex:
                 self.position -= 1
-                if delimiter in self._skip(_BRACKET)[0] and re.search("[wWe]", self.text[self.position :]):
+                if delimiter in self._skip(_BRACKET)[0] and self.position <= self.last_harm:
                     self.finding.doubt("versions of sed disagree on a delimiter in brackets")
             elif not (delimiter.isalnum() or delimiter.isspace()) and (run := _PLAIN.match(self.text, self.position)):
                 self.position = run.end() if delimiter not in run[0] else self.position
@@ -105,12 +107,12 @@ class _Script:
             self._skip(_TEXT)
             self.finding.worsen(Effect.UNKNOWN, "the sed command e runs a command")
         elif command in "aic":
-            if re.search(r"\n.*[wWe]", self._skip(_TEXT)[0], re.DOTALL):
+            if re.search("[wWe]", self._skip(_TEXT)[0].partition("\n")[2]):
                 self.finding.doubt("versions of sed disagree on where added text ends")
         elif command == "#":
             self._skip(_REST_OF_LINE)
         elif command in ":btTv":
-            if self.text.startswith(("#", "}"), self._skip(_LABEL).end()) and re.search("[wWe]", self.text):
+            if self.text.startswith(("#", "}"), self._skip(_LABEL).end()) and self.position <= self.last_harm:
                 self.finding.doubt("versions of sed disagree on where a label ends")
             return
         elif command in "qQlL":

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sandbox.shell.script import Word
 from sandbox.shell.syntax import Body, Tree
 
+LONGEST_PATH = 4096
 _MAX_OTHERS = 8
 _CLIMBS_BACK = re.compile(r"(?:^|/)(?!\.\.?/)[^/]+/+(?:\./+)*\.\.(?:/|$)")
 LOST: frozenset[str | None] = frozenset({None})
@@ -29,6 +30,8 @@ class State(NamedTuple):
 
     def moved(self, directory: Word) -> State:
         """The state after a change of directory that worked."""
+        if len(directory.text) + len(self.cwd or "") > LONGEST_PATH:
+            return self._replace(cwd=None, others=LOST, previous=self.cwd)
         if not directory.known:
             guess = directory.guess if directory.guess.startswith("/tmp") else None
             return self._replace(cwd=guess and place(guess, None), others=LOST, previous=self.cwd)

@@ -43,7 +43,7 @@ class Scripts:
                 "{ S; }",
                 "{\nS\n} 2>/dev/null",
                 "if S; then S; fi",
-                "if nope\nthen S\nelif S; then S; else S; fi",
+                "if nope\nthen S\nelif nope; then S; elif S; then S; else S; fi",
                 "for v in W W; do S; done",
                 "for v in W\ndo\nS\ndone >/dev/null",
                 "for ((i = 0; i < 1; i++)); do S; done",

@@ -31,6 +31,7 @@ from tests.shell.helpers import calls, last, lines, read
         ('a ~ ~/b "$HOME"/c "~" k=~/d', [["a", "/home/me", "/home/me/b", "/home/me/c", "~", "k=/home/me/d"]]),
         ("time -p a | time b", [["a"], ["time", "b"], ["b"]]),
         ("if a; then b; elif c\nthen d; else e; fi", [["a"], ["b"], ["c"], ["d"], ["e"]]),
+        ("if a; then :; elif b; then c; elif d; then e; elif f; then g; fi", [[name] for name in "a:bcdefg"]),
         ("while a; do b; done; until c; do d; done < f", [["a"], ["b"], ["c"], ["d"]]),
         ("case $x in a|b) c;; (d) ;; *) e; esac; f", [["c"], ["e"], ["f"]]),
         ("[[ -f a && $b =~ ^(c|d#)$ ]] && e", [["e"]]),
@@ -208,6 +209,27 @@ def test_a_script_past_a_limit_is_refused(make, problem):
 
     assert not script.complete
     assert problem in script.problem
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "a b" + "\\\nc" * 90_000,
+        lambda: "sed '" + "s/[/]/a/;" * 28_000 + "'",
+        lambda: "sed 's/[" + "[:" * 100_000 + "'",
+        lambda: "find . " + "-name * -exec a {} + " * 9_000,
+        lambda: "printf %" + "t" * 1_000_000,
+        lambda: "sh -c '" + "{" * 1_000_000 + "'",
+        lambda: "cd " + "a" * 1_000_000 + "; cat " + "b " * 100_000,
+        lambda: "a=" + "b" * 4000 + "; c " + "$a" * 90_000,
+    ],
+)
+@pytest.mark.timeout(60)
+def test_repetition_does_not_blow_up(make):
+    script = read(make())
+
+    assert not script.problem.startswith(FAULT)
+    assert sum(len(name) for command in script.commands for name in command.names) < 1 << 24
 
 
 def test_nesting_just_below_the_limit_is_understood():

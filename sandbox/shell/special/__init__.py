@@ -1,0 +1,48 @@
+"""The few programs about which a row cannot say it all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from sandbox.shell.arguments import Arguments
+from sandbox.shell.finding import Finding
+from sandbox.shell.script import Word
+from sandbox.shell.special import git, operands, wrappers
+
+SHELLS = ("bash", "sh", "dash", "ash", "zsh", "ksh", "mksh", "fish")
+
+READERS: dict[str, Callable[[Sequence[Word], Finding], None]] = {
+    "find": wrappers.find,
+    "eval": wrappers.evaluate,
+    "trap": wrappers.trap,
+    "test": operands.test,
+    "[": operands.test,
+    "printf": operands.printf,
+    "dd": operands.dd,
+    **dict.fromkeys(SHELLS, wrappers.shell),
+}
+"""Programs whose words are read here instead of by a row."""
+
+REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
+    "xargs": wrappers.xargs,
+    "env": wrappers.env,
+    "command": wrappers.command,
+    "builtin": wrappers.command,
+    "watch": wrappers.watch,
+    "tar": operands.tar,
+    "unzip": operands.unzip,
+    "rsync": operands.remote_copy,
+    "scp": operands.remote_copy,
+    "sqlite3": operands.sqlite,
+    "ln": operands.link,
+    "mktemp": operands.mktemp,
+    "git init": git.init,
+    "git clone": git.clone,
+    **dict.fromkeys(("git branch", "git checkout", "git switch", "git worktree add"), git.branches),
+    **dict.fromkeys(("python", "pypy"), wrappers.python),
+    **dict.fromkeys(("npx", "bunx", "npm exec", "bun x"), wrappers.package_runner),
+}
+"""Programs whose row is read first."""
+
+RESPELLERS = {"tar": operands.respell_tar, "jq": operands.respell_jq}
+"""Programs whose words are first spelled as getopt would have them."""
