@@ -1,0 +1,59 @@
+import hashlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox.model import Lane
+
+ECHO = """
+import socket
+server = socket.create_server(("127.0.0.1", 8800))
+print("ready", flush=True)
+client, _ = server.accept()
+while data := client.recv(65536):
+    client.sendall(data)
+"""
+
+
+def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
+    data = random.Random(1).randbytes(5_000_000)
+    with rig.lanes.visit(Lane.WRITE) as visit, ThreadPoolExecutor() as pool:
+        rig.read_until(visit.start(rig.process((visit.lane.plan.python, "-c", ECHO))).id, b"ready")
+        channel = visit.lane.connect(8800)
+        pool.submit(lambda: (channel.sendall(data), channel.shutdown()))
+        echoed = b"".join(iter(channel.recv, b""))
+        channel.close()
+    assert hashlib.sha256(echoed).digest() == hashlib.sha256(data).digest()
+
+
+def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
+    with rig.lanes.visit(Lane.WRITE) as visit, ThreadPoolExecutor() as pool:
+        listener = visit.lane.listen(0)
+        call = pool.submit(rig.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE)
+        channel = listener.accept()
+        assert channel.recv() == b"ping\n"
+        channel.sendall(b"pong")
+        channel.close()
+        assert call.result() == "pong"
+        waiting = pool.submit(listener.accept)
+        rig.say("true", Lane.WRITE)
+        listener.close()
+        assert waiting.result(30) is None
+
+
+def test_a_channel_that_nobody_reads_holds_up_no_call(rig):
+    with rig.lanes.visit(Lane.WRITE) as visit:
+        listener = visit.lane.listen(0)
+        job = rig.start(f"yes > /dev/tcp/127.0.0.1/{listener.address}")
+        channel = listener.accept()
+        assert rig.say("sleep 0.2; echo free", Lane.WRITE) == "free"
+        assert channel.recv().startswith(b"y\n")
+        channel.close()
+        listener.close()
+        rig.until(lambda: not rig.jobs.get(job).running)
+
+
+def test_a_port_that_nothing_listens_on_refuses(rig):
+    with rig.lanes.visit(Lane.WRITE) as visit, pytest.raises(ConnectionRefusedError):
+        visit.lane.connect(8801)

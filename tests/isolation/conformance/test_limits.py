@@ -1,0 +1,88 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox.cancel import Cancel
+from sandbox.model import Lane
+
+HOG = "head -c 1000000000 /dev/zero | tail"
+SWARM = "for n in {1..200}; do sleep 600 & done; wait"
+FLOOD = "while :; do head -c 1000000 /dev/zero >> {}/flood; sleep 0.002; done"
+
+
+@pytest.fixture
+def small(shared_rigs, backend):
+    rig = shared_rigs(backend, memory="128MiB", processes=48, scratch="16MiB")
+    yield rig
+    rig.say("rm -f /tmp/flood ~/flood")
+
+
+def python(rig, code):
+    return (rig.lanes.guard.plan(Lane.READ).python, "-c", code)
+
+
+def test_docker_really_applies_the_limits_and_bubblewrap_has_someone_watching(small):
+    with small.lanes.visit(Lane.READ) as visit:
+        enforcers = visit.lane.enforcers
+    allowed = {"cgroup"} if small.backend == "docker" else {"cgroup", "runner"}
+    assert {enforcers["memory"], enforcers["processes"]} <= allowed
+
+
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        (HOG, "memory"),
+        (f"({HOG}) 2>/dev/null | cat; true", "memory"),
+        (SWARM, "processes"),
+        (FLOOD.format("/tmp"), "scratch"),
+        (FLOOD.format("~"), "scratch"),
+    ],
+)
+def test_a_limit_ends_only_the_command_that_hit_it(small, command, ending):
+    marker, cancel = small.marker(), Cancel()
+    with ThreadPoolExecutor() as pool:
+        bystander = pool.submit(small.run, f"sleep {marker}", cancel=cancel)
+        small.until(lambda: small.sleepers(marker))
+        finished = small.run(f"echo before; {command}")
+        cancel.cancel()
+    assert (finished.ending, finished.exit_code, finished.stdout.head[:7]) == (ending, None, b"before\n")
+    assert bystander.result().ending == "cancelled"
+    assert small.say("echo next > /tmp/next; cat /tmp/next") == "next"
+
+
+def test_threads_count_as_processes(small):
+    code = "import threading as t, time\nfor _ in range(80): t.Thread(target=time.sleep, args=[600]).start()"
+    assert small.run(python(small, code)).ending == "processes"
+
+
+def test_address_space_and_shared_pages_are_not_memory(small):
+    code = (
+        "import mmap, os, time\n"
+        "reserved, shared = mmap.mmap(-1, 4 << 30, flags=mmap.MAP_PRIVATE, prot=0), b'x' * (40 << 20)\n"
+        "os.fork(); os.fork(); time.sleep(0.3)"
+    )
+    assert small.run(python(small, code)).ending == "exit"
+
+
+def test_a_command_that_overfills_the_scratch_space_at_once_is_named(small):
+    assert small.run("fallocate -l 32M /tmp/flood").ending == "scratch"
+    assert small.say("rm /tmp/flood; echo cleared") == "cleared"
+    assert small.run("fallocate -l 32M /tmp/flood").ending == "scratch"
+
+
+def test_the_workspace_is_not_scratch_space(small):
+    small.say("head -c 32000000 /dev/zero > big; sleep 0.2; rm big", Lane.WRITE)
+
+
+@pytest.mark.parametrize(("command", "key"), [(HOG, "memory"), (FLOOD.format("/tmp"), "scratch")])
+def test_a_job_that_hits_a_limit_is_ended_and_the_next_result_says_so(small, command, key):
+    job = small.start(command)
+    small.until(lambda: not small.jobs.get(job).running)
+    small.say("true")
+    assert small.notes == (f"Job {job} was ended because it went over the policy's `limits.{key}`.",)
+
+
+def test_cpus_are_limited(new_rig):
+    rig = new_rig(cpus=1)
+    quota = "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us 2>/dev/null || true"
+    assert rig.say("nproc") == "1" or rig.say(quota).split()[0] == "100000"

@@ -1,0 +1,83 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sandbox.cancel import Cancel
+from sandbox.model import Lane
+
+
+def tree(marker):
+    """Five sleepers, each of which escapes some way of finding a command's children."""
+    return (
+        f"(sleep {marker} &); setsid sh -c 'trap \"\" TERM; sleep {marker}; true' & "
+        f"(env -i setsid sleep {marker} >/dev/null 2>&1 &); (ulimit -x 5; setsid sleep {marker} &); "
+        f"set -m; sleep {marker} & "
+    )
+
+
+@pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
+def test_a_timeout_kills_the_whole_tree_and_keeps_the_output_so_far(rig, lane):
+    marker = rig.marker()
+    finished = rig.run(f"echo started; {tree(marker)} sleep {marker}", lane, timeout=1, keep_children=True)
+    assert (finished.ending, finished.exit_code, finished.job) == ("timeout", None, None)
+    assert finished.stdout.head == b"started\n"
+    assert not rig.sleepers(marker)
+
+
+def test_a_cancellation_kills_its_own_tree_and_spares_other_calls_and_jobs(rig):
+    mine, theirs, jobs = rig.marker(), rig.marker(), rig.marker()
+    cancels = Cancel(), Cancel()
+    rig.write(f"(setsid sleep {jobs} &)")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(rig.write, f"{tree(mine)} wait", cancel=cancels[0])
+        second = pool.submit(rig.write, f"(setsid sleep {theirs} &); sleep {theirs}", cancel=cancels[1])
+        rig.until(lambda: (len(rig.sleepers(mine)), len(rig.sleepers(theirs))) == (5, 2))
+        cancels[0].cancel()
+        assert first.result().ending == "cancelled"
+        left = [len(rig.sleepers(marker)) for marker in (mine, theirs, jobs)]
+        cancels[1].cancel()
+    assert left == [0, 2, 1]
+    assert second.result().ending == "cancelled"
+
+
+def test_a_call_that_is_already_cancelled_never_starts(rig):
+    cancel = Cancel()
+    cancel.cancel()
+    assert rig.write("touch never", cancel=cancel).ending == "cancelled"
+    assert not (rig.workspace / "never").exists()
+
+
+def test_a_command_gets_a_moment_to_tidy_up_when_it_is_ended(rig):
+    cancel = Cancel()
+    command = "trap 'echo tidied; exit' TERM; echo ready; while :; do :; done"
+    assert rig.run(command, cancel=cancel, on_output=lambda *_: cancel.cancel()).stdout.head == b"ready\ntidied\n"
+
+
+def test_nothing_outlives_a_call_in_the_read_lane(rig):
+    marker = rig.marker()
+    finished = rig.run(f"{tree(marker)} echo done", keep_children=True)
+    assert (finished.ending, finished.exit_code, finished.job) == ("exit", 0, None)
+    assert finished.killed_children >= 5
+    assert not rig.sleepers(marker)
+
+
+def test_a_process_that_keeps_forking_away_does_not_outlive_its_call(rig):
+    rig.run("hop() { ((left--)) && setsid true && hop & }; left=100000; hop")
+    assert rig.say("set -- /proc/[0-9]*; echo $#") == "2"  # the runner and this shell
+
+
+def test_a_stopped_command_still_times_out(rig):
+    assert rig.run("kill -STOP $$", timeout=0.1).ending == "timeout"
+
+
+def test_calls_run_side_by_side_and_each_gets_its_own_result(rig):
+    folder = rig.say("mktemp -d")
+    meet = f"touch {folder}/%d; until set -- {folder}/*; [ $# = 16 ]; do sleep 0.05; done; echo %d; exit %d"
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(lambda n: rig.run(meet % (n, n, n)), range(16)))
+    assert [(each.exit_code, int(each.stdout.head)) for each in results] == [(n, n) for n in range(16)]
+
+
+def test_many_threads_share_a_lane_without_mixing_anything_up(rig):
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda n: rig.say(f"echo {n}"), range(300))) == [str(n) for n in range(300)]
