@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from queue import SimpleQueue
 
 from sandbox.errors import SetupError
@@ -25,6 +26,7 @@ _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", HOSTNAME, "--chdir", "/"),
 )
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"}
 
 
@@ -59,18 +61,22 @@ class Bubblewrap(Backend):
         for mount in plan.mounts:
             options += _options_for(mount)
         size = ("--size", str(limits.memory // 2)) if self._version >= _WITH_SIZES else ()
-        options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm", "--remount-ro", "/dev"]
+        options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
+        devices = scratch.path / f"dev-{os.urandom(4).hex()}"
+        if os.getuid() == 0:  # even with no capabilities, root owns the kernel's settings and the host's device nodes
+            options += ["--remount-ro", "/proc", *_own_devices(devices)]
         cgroup = cgroups.create(limits, scratch.owner)
         if cgroup:
             options += ["--ro-bind", cgroup, "/sys/fs/cgroup"]
-        return _Sandbox(self._program, [*options, "--remount-ro", "/"], [plan.python, *bundle.ARGUMENTS], cgroup)
+        options += ["--remount-ro", "/dev", "--remount-ro", "/"]
+        return _Sandbox(self._program, options, [plan.python, *bundle.ARGUMENTS], cgroup, devices)
 
 
 class _Sandbox(Connection):
     """`--die-with-parent` means the thread that forked, so each lane has a thread that lives as long as it does."""
 
-    def __init__(self, program: str, options: list[str], command: list[str], cgroup: str | None) -> None:
-        self._cgroup = cgroup
+    def __init__(self, program: str, options: list[str], command: list[str], cgroup: str | None, devices: Path) -> None:
+        self._cgroup, self._devices = cgroup, devices
         self._stderr = os.fdopen(os.memfd_create("stderr"), "rb", buffering=0)
         self.socket, theirs = socket.socketpair()
         listing, writer = os.pipe()
@@ -120,6 +126,7 @@ class _Sandbox(Connection):
         if self._parent.is_alive():
             self._kill()
         self._stderr.close()
+        shutil.rmtree(self._devices, ignore_errors=True)
         if self._cgroup:
             cgroups.remove(self._cgroup)
 
@@ -138,6 +145,18 @@ def _options_for(mount: Mount) -> list[str]:
     if mount.mode is Mode.VIEW:
         return ["--overlay-src", mount.source, "--overlay", mount.upper, mount.work, mount.target]
     return [_OPTIONS[mount.mode], mount.source, mount.target]
+
+
+def _own_devices(folder: Path) -> list[str]:
+    """Copies to mount over the host's nodes, whose modes a command could otherwise change. None if we may not make any."""
+    options = []
+    with suppress(OSError):
+        folder.mkdir()
+        for name in () if os.statvfs(folder).f_flag & os.ST_NODEV else _DEVICES:
+            node = os.stat(f"/dev/{name}")
+            os.mknod(folder / name, node.st_mode, node.st_rdev)
+            options += ["--dev-bind", str(folder / name), f"/dev/{name}"]
+    return options
 
 
 def _find(workspace: str) -> str:

@@ -41,7 +41,7 @@ SAME_AS_BASH = [
     "ls /proc/self/fd",
     "cat; echo done; test -c /dev/stdin && echo chardev",
     "yes | head -1; echo ${PIPESTATUS[@]}",
-    "grep -E '^Sig(Blk|Ign)' /proc/self/status | tr -d 0; true",
+    "grep -E '^Sig(Blk|Ign)' /proc/self/status | grep -o '.......$'",
     "echo out >/dev/stdout; echo err >/dev/stderr",
     "echo late > >(cat)",
     "sleep 0.01 & wait; echo waited",

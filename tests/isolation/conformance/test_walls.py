@@ -23,8 +23,13 @@ def test_a_command_has_no_capabilities_and_can_gain_none(rig, lane):
 
 @both_lanes
 def test_the_root_file_system_is_read_only(rig, lane):
-    command = "for place in / /usr /etc /usr/bin /proc/sys/kernel/hostname; do [ -w $place ] && echo $place; done; true"
+    command = "for place in / /usr /etc /proc/sys/kernel/* /proc/sysrq-trigger; do [ -w $place ] && echo $place; done; true"
     assert rig.say(command, lane) == ""
+
+
+def test_root_does_not_get_the_hosts_own_device_nodes(rig):
+    node = os.stat("/dev/null")
+    assert rig.say("stat -c '%d %i' /dev/null") != f"{node.st_dev} {node.st_ino}" or node.st_uid != os.getuid()
 
 
 def test_only_the_write_lane_changes_the_workspace_and_what_it_makes_is_the_callers(rig):
