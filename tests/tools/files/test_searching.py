@@ -112,11 +112,14 @@ def test_grep_options(project):
         ({"pattern": "needle", "file_type": "python"}, "a.py:6: needle --gap"),
         ({"pattern": "three.f", "multiline": True}, "a.py:3: three\na.py:4: four"),
         ({"pattern": "four\\n", "multiline": True, "context_after": 1}, "a.py:4: four\na.py-5- five"),
-        ({"pattern": "^end|one", "context": 1}, "a.py:1: one\na.py-2- Needle (x)\n--\nsub/b.ts-1- =needle été\nsub/b.ts:2: end"),
+        (
+            {"pattern": "^end|one", "context": 1},
+            "a.py:1: one\na.py-2- Needle (x)\n--\nsub/b.ts-1- =needle été\nsub/b.ts:2: end",
+        ),
         ({"pattern": "four", "context_before": 1}, "a.py-3- three\na.py:4: four"),
         ({"pattern": "eedle", "output_mode": "files_with_matches"}, "a.py\nsub/b.ts"),
         ({"pattern": "eedle", "output_mode": "count"}, "a.py: 2\nsub/b.ts: 1\n[3 matching lines in all.]"),
-    ]:  # fmt: skip
+    ]:
         assert project.ok("grep", **args).output == output, args
 
 
