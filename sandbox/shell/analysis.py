@@ -37,7 +37,7 @@ def _start(cwd: str, home: str, workspace: str) -> tuple[Surroundings, State]:
 
 def _analyse(text: str, cwd: str, home: str, workspace: str) -> Script:
     if len(text) > MAX_TEXT:
-        return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}")
+        return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}", too_big=True)
     walk = Walk(text, *_start(cwd, home, workspace))
     problems = walk.budget.problems
     try:
@@ -45,12 +45,14 @@ def _analyse(text: str, cwd: str, home: str, workspace: str) -> Script:
         if walk.uncalled:
             walk.uncalled_functions()
     except TooBig as problem:
-        problems.append(str(problem))
+        walk.budget.excess = str(problem)
     except Exception as error:  # fail closed, also when the caller's stack is nearly full
         problems.insert(0, f"{FAULT}: {error!r}")
     if "\0" in text:
         problems.append("it holds a NUL character")
     commands = tuple(walk.commands)
+    if walk.budget.excess:
+        return Script(commands, Effect.UNKNOWN, False, walk.budget.excess, too_big=True)
     if problems:
         return Script(commands, Effect.UNKNOWN, False, problems[0])
     effect = Effect.READ_ONLY

@@ -14,7 +14,7 @@ from sandbox.shell.script import Word
 from sandbox.shell.special import git
 
 _SYSTEM_FOLDERS = frozenset({"/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin"})
-_HELP = frozenset({"--help", "--version", "-version"})
+_HELP = frozenset({"--help", "--version", "-version", "-h"})
 _SUBCOMMAND = re.compile(r"[a-z][a-z-]*")
 _CHANGES = frozenset({"write", "run", "git", "config", "hooks", "job"})
 _WEIGHTY = _CHANGES | {"unsure", "peek", "configured"}
@@ -78,6 +78,8 @@ def _asks_for_help(words: Sequence[Word], row: Row | None) -> bool:
     if not 1 < len(words) < 5:
         return False
     path = [word.text for word in words[1:-1]]
+    if words[-1].text == "-h":  # which means something else to many simpler programs
+        return row is not None and row.has_subcommands and rows.find(" ".join([row.name, *path])) is not None
     if row and row.traits <= {"read"} and not (row.has_subcommands or row.counts_operands):
         return False  # its row says as much, and for certain
     if path and (words[-1].text != "--help" or not all(map(_SUBCOMMAND.fullmatch, path))):

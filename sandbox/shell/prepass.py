@@ -84,7 +84,7 @@ class _Reader(SkeletonBuilder):
                 except Unreadable as problem:
                     budget.problems.append(str(problem))
                     if len(budget.problems) > earlier + _MAX_PROBLEMS:
-                        raise TooBig(str(problem)) from None
+                        raise TooBig(f"it cannot be read in more than {_MAX_PROBLEMS} places: {problem}") from None
                     self._skip_command()
             if len(self.skeleton) > 6 * MAX_COMMANDS:
                 raise TooBig(f"it has more than {6 * MAX_COMMANDS:,} commands, operators and keywords")
@@ -95,6 +95,7 @@ class _Reader(SkeletonBuilder):
         except TooBig as problem:
             if nested:
                 raise
+            budget.excess = str(problem)
             budget.problems.append(str(problem))
         budget.depth = depth
         return Body(["list", *range(len(self.leaves))] if tree is None else tree, self.leaves, self.text)

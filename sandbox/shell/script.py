@@ -125,6 +125,8 @@ class Script(NamedTuple):
     """Whether every character was accounted for. If not, `commands` holds what was understood all the same."""
     problem: str = ""
     """Why it is not complete."""
+    too_big: bool = False
+    """Whether the problem is that it is past a limit on size or nesting, so that the rest was not read at all."""
 
     @property
     def certain(self) -> bool:

@@ -25,12 +25,14 @@ class TooBig(Exception):
 class Budget:
     """What one analysis has used, and the problems that it has met."""
 
-    __slots__ = ("depth", "pieces", "problems")
+    __slots__ = ("depth", "excess", "pieces", "problems")
 
     def __init__(self) -> None:
         self.depth = 0
         self.pieces = 0
         self.problems: list[str] = []
+        self.excess = ""
+        """The limit that was passed, if one was."""
 
     def spend(self, pieces: int = 1) -> None:
         self.pieces += pieces

@@ -76,7 +76,8 @@ class Walk:
         for index in self.jobs:
             command = self.commands[index]
             if command.effect is Effect.READ_ONLY:
-                command = command._replace(effect=Effect.MUTATING, reason="is left running in the background")
+                reason = f"{command.program or 'it'} is left running in the background"
+                command = command._replace(effect=Effect.MUTATING, reason=reason)
             self.commands[index] = command._replace(local=True)
         self.jobs = jobs
         if not keeps_state:

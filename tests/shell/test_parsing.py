@@ -141,6 +141,7 @@ def test_what_we_cannot_be_sure_of_is_unknown(text):
 
     assert (script.complete, script.effect, script.certain) == (False, "unknown", False)
     assert script.problem
+    assert not script.too_big
     assert not script.problem.startswith(FAULT)
 
 
@@ -200,14 +201,14 @@ def test_a_heredoc_of_a_mebibyte_is_ordinary(delimiter):
         (lambda: "eval " * 1000 + "a", "nested more than"),
         (lambda: "a " + "$((" * 30 + "b" + ") )" * 30, "more than"),
         (lambda: "while a; do (cd /b; " * 19 + "d" + "); cd /c; done" * 19, "more than"),
-        (lambda: "a\0b", "NUL"),
+        (lambda: "a ${ b; }\n" * 100, "more than 20 places"),
         (lambda: "".join(f"f{n}() {{ f{n + 1}; f{n + 1}; }};" for n in range(30)) + "f0", "more than"),
     ],
 )
 def test_a_script_past_a_limit_is_refused(make, problem):
     script = read(make())
 
-    assert not script.complete
+    assert (script.complete, script.too_big) == (False, True)
     assert problem in script.problem
 
 
@@ -230,6 +231,10 @@ def test_repetition_does_not_blow_up(make):
 
     assert not script.problem.startswith(FAULT)
     assert sum(len(name) for command in script.commands for name in command.names) < 1 << 24
+
+
+def test_a_nul_character_is_refused():
+    assert read("a\0b").problem == "it holds a NUL character"
 
 
 def test_nesting_just_below_the_limit_is_understood():

@@ -99,6 +99,8 @@ READ_ONLY_AS_FAR_AS_THE_TEXT_SHOWS = r"""
     python3 --version
     cat f | python3 -m json.tool
     pip list
+    git commit -h
+    ip addr show
     npm ls
     go env GOPATH
     unzip -l a.zip
@@ -177,6 +179,9 @@ MUTATING = r"""
     git clean -e -n -f
     sleep 5 &
     kill 1
+    ip link set a up
+    dmesg -Tc
+    shutdown -h
 """
 
 UNKNOWN = r"""

@@ -20,9 +20,9 @@ ROWS = {
     "deno": "run interpreter",
     "deno install|add|cache|upgrade|publish": "net run",
     # Python
-    "pip|pipx": "run",
+    "pip|pipx": "run -V:dry",
     "pip list": f"{_LOOK} -o,--outdated:net -u,--uptodate:net --log=out",
-    "pip show|freeze|check|inspect|debug|help": f"{_LOOK} --log=out",
+    "pip show|freeze|check|inspect|debug|hash|help": f"{_LOOK} --log=out",
     "pip config|cache": "write",
     "pip config|cache list|get|dir|info": _LOOK,
     "pip install|download|wheel": (

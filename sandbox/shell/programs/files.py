@@ -55,7 +55,9 @@ ROWS = {
     "zstdcat": "<in>... -o=out",
     "zip": "<out> <in>... -m,--move:write -T,--test:run -O,--out=out unsure",
     "unzip": "<in> <text>... -l:dry -p:dry -t:dry -v:dry -c:dry -z:dry -Z:dry -d=out -P=text -T:write unsure",
-    "7z|7za|unrar": "write",
-    "7z|7za|unrar l|t": "unsure",
+    "7z|7za|7zr|7zz|unrar": "write",
+    "7z|7za|7zr|7zz|unrar l|t": "unsure",
+    "jar": "write",
+    "jar tf|tvf": "<in> <text>... unsure",
     "rsync": "write -e,--rsh=text:run+net --rsync-path=text:net --exclude=text --include=text -n,--dry-run:dry",
 }

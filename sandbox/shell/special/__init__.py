@@ -38,6 +38,7 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "mktemp": operands.mktemp,
     "git init": git.init,
     "git clone": git.clone,
+    "gh repo clone": git.clone,
     **dict.fromkeys(("git branch", "git checkout", "git switch", "git worktree add"), git.branches),
     **dict.fromkeys(("python", "pypy"), wrappers.python),
     **dict.fromkeys(("npx", "bunx", "npm exec", "bun x"), wrappers.package_runner),
