@@ -51,17 +51,15 @@ class Parts:
         self._store: Store | None = None
         self._views: Views | None = None
         self._news: tuple[str, ...] = ()
-        self._recovered = self._closed = False
+        self._closed = False
 
     def ready(self) -> None:
         """Before any call: finish or roll back what a killed process was applying."""
         if self._closed:
             raise SandboxError("This sandbox is closed. Make a new one.")
-        if not self._recovered:
+        if news := self.store.recover():
             with self._lock:
-                if not self._recovered:
-                    self._news += tuple(self.store.recover())
-                    self._recovered = True
+                self._news += news
 
     def take_news(self) -> tuple[str, ...]:
         """What happened between calls, for the next result to tell."""
@@ -92,7 +90,10 @@ class Parts:
 
     def scene(self, cwd: str) -> Scene:
         can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
-        return Scene(self.workspace, cwd, self._home, can_preview, self.resolve, self._repository.tracked)
+        git = self._repository
+        return Scene(
+            self.workspace, cwd, self._home, can_preview, self.resolve, git.tracked, git.host_runs, git.rewrites
+        )
 
     def turns_at(self, path: str) -> Turns:
         with self._lock:

@@ -89,7 +89,8 @@ class Edit(Step):
         if self._needless:
             self.verdict = replace(self.verdict, action=Action.ALLOW)
         elif judged.scene.in_workspace(self._draft.path):
-            protected = judged.policy.protected(self._draft.path) is not None
+            path = self._draft.path
+            protected = judged.policy.protected(path) is not None or judged.scene.host_runs(path)
             self.changes = (replace(self._draft.change, protected=protected),)
 
     def binding(self) -> str:
