@@ -59,6 +59,7 @@ class Guard:
         self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
         self._home = os.path.realpath(os.path.expanduser("~"))
+        self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._repository = Repository(workspace)
         self._quarantine = Quarantine(workspace)
         self._lock = threading.RLock()
@@ -97,6 +98,12 @@ class Guard:
             plan = replace(self._lay_out(lane, watch, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
+
+    def shows(self, path: str) -> bool:
+        """Whether the path is part of the host's toolchain, which every lane has. Scans nothing."""
+        with self._lock:
+            toolchain = (self._layout if self._layout and self._watch else self._retool()).toolchain
+            return toolchain is not None and toolchain.shows(path)
 
     def why(self, lane: Lane) -> str:
         """Why the lane's plan last changed, to follow `because`."""
@@ -216,18 +223,9 @@ class Guard:
         self._quarantine.inspect_after_call(watch.survey, granted, beside)
 
     def _start_watching(self) -> Watch:
-        if self._closed:
-            raise SetupError("This sandbox is closed.")
         if not os.path.isdir(self._workspace):
             raise SetupError(f"The workspace {self._workspace} is gone.")
-        if self._layout is None:
-            private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
-            check_workspace(self._workspace, private)
-            if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
-                places.config_dir().mkdir(parents=True, exist_ok=True)
-            self._layout = Layout(self._workspace, self._home, self._scratch, private)
-        self._retool()
-        toolchain = self._layout.toolchain
+        toolchain = self._retool().toolchain
         watch = self._watch = Watch(self._repository, self._policy, self._home, str(self._scratch), toolchain)
         self._quarantine.accept(watch.survey)
         return watch
@@ -239,11 +237,18 @@ class Guard:
         for seen in self._observations:
             seen.lose()
 
-    def _retool(self) -> None:
-        assert self._layout
+    def _retool(self) -> Layout:
+        if self._closed:
+            raise SetupError("This sandbox is closed.")
+        if self._layout is None:
+            check_workspace(self._workspace, self._private)
+            if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
+                places.config_dir().mkdir(parents=True, exist_ok=True)
+            self._layout = Layout(self._workspace, self._home, self._scratch, self._private)
         self._layout.use(self._policy)
         for issued in self._issued.values():
             issued.survey = None
+        return self._layout
 
     def _issue(self, lane: Lane, watch: Watch) -> _Issued:
         assert self._layout
@@ -306,7 +311,7 @@ class Guard:
 
     def _usable(self, access: Access) -> Access:
         """Only paths that exist can be shown, and never our own. `.git/config` is wherever git keeps it."""
-        private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
+        private = self._private
         writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
         files, readable = (tuple(p for p in paths if may_show(p, private)) for paths in (access.files, access.readable))
         granted = tuple(sorted(path for path in writable if not covered(path, private)))

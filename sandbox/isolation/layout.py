@@ -167,7 +167,9 @@ def _protect(survey: Survey, granted: frozenset[str]) -> dict[str, Mount]:
     locked = [*outermost(survey.protected), *(f"{folder}/{name}" for folder in opened for name in names_in(folder))]
     locked = [path for path in locked if path not in opened and not covered(path, granted) and not os.path.islink(path)]
     mounts = {path: Mount(path, path) for path in locked}
-    return mounts | {folder: Mount(folder, folder, Mode.WRITE) for folder in opened if beneath(folder, mounts)}
+    mounts |= {folder: Mount(folder, folder, Mode.WRITE) for folder in opened if beneath(folder, mounts)}
+    forbidden = (path for path in outermost(survey.forbidden) if covered(path, granted) and path not in survey.links)
+    return mounts | {path: Mount(path, path) for path in forbidden}
 
 
 def _holding(path: str, mounts: dict[str, Mount]) -> Mount | None:

@@ -67,7 +67,9 @@ class Quarantine:
             if self._accepted.get(path, False) == text or beneath(path, planted):
                 continue
             git_dir = _git_dir_of(path, survey)
-            if self._is_approved(path, granted, text) or self._is_not_the_lanes(path, survey):
+            if path in survey.forbidden and covered(path, granted) and not beneath(path, survey.forbidden):
+                planted[path] = survey.protected[path]
+            elif self._is_approved(path, granted, text) or self._is_not_the_lanes(path, survey):
                 self._accepted[path] = text
             elif (git_dir or path.endswith("/.git")) and is_inert(path, self._workspace):
                 self.on_probation = True

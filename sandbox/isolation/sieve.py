@@ -74,7 +74,8 @@ class Sieve:
         self._own_rules = [matcher for matcher in matchers if not matcher.entry.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
         self._clues = _Clues(patterns, workspace)
-        self._hiding = _Clues((p for m in matchers if m.entry.rule.kind == "read" for p in m.patterns), workspace)
+        strictest = (m for m in matchers if m.entry.rule.kind == "read" or m.entry.action is Action.DENY)
+        self._strictest = _Clues((pattern for matcher in strictest for pattern in matcher.patterns), workspace)
         self.suspects = self._clues.suspects
         self.bases = frozenset(pattern.base for pattern in patterns)
         """The paths that rules spell out. What a rule with a pattern matches lies beneath one."""
@@ -84,8 +85,13 @@ class Sieve:
         """Folders on the way to those. A link in the place of one would lead round the rule."""
 
     def suspects_all_in(self, folder: str) -> bool:
-        """In a folder that is protected whole, only what is hidden needs a mount of its own."""
-        return (self._hiding if self.policy.protected(folder, True) else self._clues).suspects_all_in(folder)
+        """In a folder that is protected whole, only what is hidden or forbidden needs a mount of its own."""
+        return (self._strictest if self.policy.protected(folder, True) else self._clues).suspects_all_in(folder)
+
+    def forbids(self, path: str) -> bool:
+        """Whether a deny rule protects the path, so that no approval opens it."""
+        entry = self.policy.book.guarded_edits.find(path, os.path.isdir(path), whole=True)
+        return entry is not None and entry.action is Action.DENY
 
     def matters(self, path: str, folder: bool) -> bool:
         """Whether the path is one of git's landmarks, or a rule matches it unless git tracks it."""

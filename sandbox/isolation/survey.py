@@ -9,7 +9,18 @@ from sandbox.isolation.areas import Areas
 from sandbox.isolation.kernel import Identity, identity
 from sandbox.isolation.sieve import Sieve
 from sandbox.isolation.tree import Kind, News, Tree, kind_of
-from sandbox.pathnames import beneath, covered, is_folder, link_text, names_in, parents, route, status, within
+from sandbox.pathnames import (
+    beneath,
+    covered,
+    is_folder,
+    link_text,
+    names_in,
+    outermost,
+    parents,
+    route,
+    status,
+    within,
+)
 from sandbox.repository import Entry, Repository
 
 OURS = "it is the sandbox's own"
@@ -27,6 +38,8 @@ class Survey:
 
     hidden: dict[str, str] = field(default_factory=dict)
     protected: dict[str, str] = field(default_factory=dict)
+    forbidden: set[str] = field(default_factory=set)
+    """The protected paths that stay so beneath a folder which a call may write."""
     links: dict[str, str] = field(default_factory=dict)
     """The text of those protected paths that are links. Nothing can be mounted on them."""
     special: set[str] = field(default_factory=set)
@@ -87,7 +100,7 @@ class Surveyor:
         found.hidden = {path: why for path, why in found.hidden.items() if not beneath(path, found.hidden)}
         found.special = {path for path in found.special if not covered(path, found.hidden)}
         found.indexed = {path: entries for path in found.hidden if (entries := self._repository.entries(path))}
-        guarded = {*found.hidden, *found.special, *(p for p in found.protected if not beneath(p, found.protected))}
+        guarded = {*found.hidden, *found.special, *outermost(found.protected), *outermost(found.forbidden)}
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
         mounted = guarded | above | self._changeable | set(self._areas.readable)
         found.identities = {path: identity(path) for path in mounted}
@@ -123,6 +136,8 @@ class Surveyor:
         if rule := self._sieve.policy.protected(path, os.path.isdir(path)):
             why = f"the rule `{rule.text}`"
             self._protect(found, path, why)
+            if self._sieve.forbids(path):
+                found.forbidden.add(path)
             if kind is Kind.LINK:
                 self._protect_named(found, _steps(path)[1:], why)
 
@@ -202,7 +217,7 @@ class Surveyor:
 
     def _guard_hard_links(self, found: Survey) -> None:
         """Only a walk can find a file's other names, so it is repeated only while one is unaccounted for."""
-        guarded = (*found.hidden, *(path for path in found.protected if not beneath(path, found.protected)))
+        guarded = (*found.hidden, *outermost(found.protected))
         linked = {path: known for path in guarded if (known := identity(path)) and known.links > 1}
         if any(sum(identity(name) == known for name in self._linked) < known.links for known in linked.values()):
             inodes = {known.inode for known in linked.values()}

@@ -1,6 +1,6 @@
 import time
 
-from sandbox import places
+from sandbox import Sandbox, places
 from sandbox.isolation.quarantine import permit
 from sandbox.model import Access
 from sandbox.repository import Repository
@@ -148,3 +148,31 @@ def test_a_background_job_is_watched_between_calls_and_stopped_with_a_reason(ben
     assert "stopped, because .vscode has to be guarded now" in lanes.write("true").notes
     host("touch .envrc")
     assert lanes.write("true").notes == "" and (repo / ".envrc").exists()
+
+
+def test_what_a_deny_rule_protects_stays_so_inside_an_approved_folder(bench, workspace, host):
+    host("mkdir -p db/old && touch db/a.sql db/old/a.lock")
+    lanes = bench("ask: [{edit: db/**}]\ndeny: [{edit: '*.lock'}]")
+    ran = lanes.write("echo x | tee db/a.sql db/b.sql db/b.lock db/old/a.lock; mv db/old x", writable(workspace / "db"))
+    assert "a.lock: Read-only" in ran.out and "busy" in ran.out and quarantined(workspace) == ["db/b.lock"]
+    assert host("cat db/a.sql db/b.sql db/old/a.lock") == "x\nx\n"
+
+
+def test_an_agents_git_commands_are_asked_for_what_they_need_and_work(backend, repo, host):
+    host("""
+        git switch -qc side && mkdir .vscode && echo 1 > .vscode/a && git add . && git commit -qm side
+        git switch -q main && git init -q --bare r.git && git remote add o r.git && git config core.hooksPath hooks
+    """)
+    reasons = []
+    with Sandbox(repo, backend=backend, approver=lambda request: not reasons.append(request.verdict.reason)) as box:
+        for command, named in (
+            ("git switch side", ".vscode"),
+            ("git clone . copy", "copy"),
+            ("git switch main", ".vscode"),
+            ("git push -u o main", ".git/config"),
+            ("mkdir hooks && touch hooks/pre-commit", "hooks"),
+        ):
+            result = box.call("bash", {"command": command})
+            assert result.status == "ok" and named in reasons.pop(), (command, result.output)
+    assert quarantined(repo) == [] and (repo / "copy/.vscode/a").exists() and not (repo / ".vscode").exists()
+    assert host("git config branch.main.remote") == "o\n"

@@ -163,3 +163,10 @@ def test_a_rust_project_has_the_hosts_crates_and_room_for_more(bench, home, host
     (workspace / "Cargo.toml").touch()
     ran = bench().write("cd ~/.cargo/registry/src/index; cat dep-1.0/lib.rs; mkdir new-1.0 && ! touch dep-1.0/x 2>&-")
     assert ran[:2] == (0, "code\n") and os.listdir(home / ".cargo/registry/src/index") == ["dep-1.0"]
+
+
+def test_the_guard_says_what_every_lane_has(guard, home, pyenv, put_on_path):
+    put_on_path(pyenv / "shims")
+    paths = ("/usr/include", f"{pyenv}/versions/3.12.1", f"{pyenv}/token", str(home))
+    assert list(map(guard().shows, paths)) == [True, True, False, False]
+    assert not any(map(guard("image: example").shows, paths))
