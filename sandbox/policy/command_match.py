@@ -146,12 +146,16 @@ class CommandPattern:
         """`git push` is not `git stash push`."""
         if self.subcommand is None or command.subcommand is None or command.subcommand >= len(command.words):
             return Match.YES
-        word = command.words[command.subcommand]
+        before, (word, *after) = command.words[: command.subcommand], command.words[command.subcommand :]
         if self.subcommand.matches(word.text):
             return Match.YES
-        return (
-            Match.MAYBE if not word.known or not all(w.known for w in command.words[: command.subcommand]) else Match.NO
-        )
+        if not word.known or not all(earlier.known for earlier in before):
+            return Match.MAYBE
+        # After an option that is not known, what passes for the subcommand may be that option's value.
+        following = next((later.text for later in after if not later.text.startswith("-")), "")
+        if re.fullmatch(r"-[^=]+", before[-1].text) and command.program != "git" and self.subcommand.matches(following):
+            return Match.MAYBE if re.fullmatch(r"[a-z-]+", word.text) else Match.YES
+        return Match.NO
 
     def _match_flag(self, flag: RuleWord, arguments: Arguments) -> Match:
         if not flag.literal:

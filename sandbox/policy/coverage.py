@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 from sandbox import shell
@@ -16,6 +17,7 @@ from sandbox.shell import Command
 _TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes", "--description", "--"})
 """Whatever follows one of these is no flag."""
 _FILTERS = frozenset({"cat", "echo", "grep", "head", "tail", "true", "wc"})
+_PATH_SETTING = re.compile(r"[A-Z_][A-Z0-9_]*=((?:\.\.)?/.*)")
 _STREAMS = frozenset({os.devnull, "/dev/stdin", "/dev/stdout", "/dev/stderr"})
 
 
@@ -43,7 +45,9 @@ def gap(command: Command, scene: Scene) -> str:
         previous = word.text
     if command.unplaced:
         return "it names a path that is known only at run time"
-    for name in command.names:
+    # `make CC=/tmp/cc` names a path too.
+    settings = filter(None, (_PATH_SETTING.fullmatch(word.text) for word in command.words))
+    for name in (*command.names, *(os.path.join(command.cwd or "", found[1]) for found in settings)):
         if name not in _STREAMS and not scene.in_workspace(scene.resolve(name)):
             return f"{name} is outside the workspace"
     return ""

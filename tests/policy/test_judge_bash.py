@@ -109,6 +109,7 @@ def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command)
         "cd out && make check",
         "make check -f /tmp/Makefile",
         "make check -f out/Makefile",
+        "make check SHELL=/tmp/sh",
         "make check $flags",
         'make check "$flag"',
         "make check ${v:-$(mkdir d)}",
