@@ -45,7 +45,7 @@ def name(workspace: str, environ: dict[str, str]) -> str:
     umask = os.umask(0o077)
     os.umask(umask)
     return prefix(workspace) + _digest(
-        (sys.executable, sys.hexversion, PACKAGE, umask, os.getgroups(), shaping(environ))
+        (os.path.abspath(sys.prefix), sys.hexversion, PACKAGE, umask, os.getgroups(), shaping(environ))
     )
 
 
