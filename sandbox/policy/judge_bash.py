@@ -26,6 +26,9 @@ def judge_bash(book: Rulebook, text: str, intent: Intent, scene: Scene) -> Verdi
     if marker := _MARKER.match(text):
         intent = replace(intent, direct=True, network=intent.network or "network" in marker[1].lower())
     script = shell.analyse(text, intent.cwd or scene.cwd, scene.home, scene.workspace)
+    if script.too_big:
+        reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
+        return book.verdict([Part(_clipped(text), Effect.UNKNOWN, Action.DENY, reason)])
     return _Line(book, text, script, intent, scene).verdict()
 
 
@@ -190,7 +193,7 @@ class _Line:
         if not script.complete:
             action = strictest(book.defaults[Effect.UNKNOWN], Action.PREVIEW)
             reason = explain_default(f"not all of it was understood: {script.problem}", Effect.UNKNOWN, action)
-            text = self.text if len(self.text) <= _SHOWN else self.text[:_SHOWN] + "..."
+            text = _clipped(self.text)
             self.others.append(Part(text, Effect.UNKNOWN, action, reason))
             # Only a rule for every command can match what has no words.
             guards, _ = book.commands.guarding(Command((), text, (0, 0), Effect.UNKNOWN, ""))
@@ -224,7 +227,7 @@ class _Line:
         """A lane gives the same to every command of a line, so a person must agree to any other that could use it."""
         everything = {extra for step in steps for extra in step.extras}
         giver = next(step for step in steps if step.extras)
-        gift = f"it would also get what the policy gives only to `{giver.command.text[:_SHOWN]}`. Run that by itself"
+        gift = f"it would also get what the policy gives only to `{_clipped(giver.command.text)}`. Run that by itself"
         for step in steps:
             shares = set(step.extras) != everything and not coverage.is_bystander(step.command)
             if shares and step.action is not Action.DENY:
@@ -236,7 +239,7 @@ class _Line:
             return self._request()
         for step in steps:
             if need := _need(step.command):
-                return f"`{step.command.text[:_SHOWN]}` {need}" if len(steps) > 1 else f"it {need}"
+                return f"`{_clipped(step.command.text)}` {need}" if len(steps) > 1 else f"it {need}"
         if extras:
             return "a rule gives it more than a preview has"
         if not self.scene.can_preview:
@@ -258,6 +261,10 @@ class _Line:
                 elif obstacle and (self.forced or not _need(command)):
                     step.reason += f"; {obstacle}"
         self.others = [replace(p, action=Action.ASK) if p.action is Action.PREVIEW else p for p in self.others]
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
 
 
 def _need(command: Command) -> str:

@@ -44,6 +44,12 @@ def test_the_default_policy_allows_readers_previews_the_rest_and_asks_where_it_c
     assert outcome(desk.bash(command)) == expected
 
 
+@pytest.mark.parametrize("command", ["echo " + "$(" * 100 + ")" * 100, "true;" * 6000], ids=["deep", "long"])
+def test_a_command_past_the_parsers_limits_is_refused(desk, command):
+    verdict = desk.bash(command)
+    assert (verdict.action, verdict.reason.partition(":")[0]) == ("deny", "The command is too big to judge")
+
+
 def test_a_machine_without_views_asks_instead(desk):
     desk.can_preview = False
     assert outcome(desk.bash("pytest")) == "ask write"
