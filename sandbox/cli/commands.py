@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from typing import NoReturn
 
 from sandbox import __version__
@@ -60,6 +61,9 @@ def parser_for(names: Sequence[str]) -> Parser:
 
 def run(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         args = parser_for(argv[:1]).parse_args(argv or ["--help"])
         code: int = import_module(f"sandbox.cli.{args.subcommand}").run(args)

@@ -31,7 +31,8 @@ def test_a_deferred_call_is_listed_shown_approved_and_resumed_once(sandbox, work
 
 
 def test_a_rejection_reaches_the_model_with_its_message(sandbox, workspace):
-    id = deferred(sandbox, "touch a")
+    id = deferred(sandbox, "touch é")
+    assert "│ touch é" in sandbox("pending", id, env={"LC_ALL": "C", "PYTHONUTF8": "0"}).stdout
     sandbox("reject", id, "-m", "Use b.")
     done = resume(sandbox, id)
     assert done.returncode == 126 and "Use b." in done.stderr and list(workspace.iterdir()) == []
