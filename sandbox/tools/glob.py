@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
 import os
+from math import isqrt
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -17,7 +17,7 @@ from sandbox.tools.paths import Word, folder_at, not_a_folder, resolved
 from sandbox.tools.search.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed, names_of, split_fixed
 from sandbox.tools.search.scope import SKIPPED
 from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, FileError, fitting, paged, printable, shown
+from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, FileError, fitting, paged, printable, shown, shown_below
 
 
 class GlobArguments(Arguments):
@@ -68,14 +68,21 @@ class GlobTool(Tool[GlobArguments]):
         if len(groups) == len(roots) == 1:
             [(base, paths)] = groups.items()
         else:
-            base, paths = "/", list({os.path.join(root, path) for root in groups for path in groups[root]})
-        first = heapq.nsmallest(args.offset + args.limit, paths)[args.offset :]
-        page = fitting(shown(os.path.join(base, path), scene) for path in first)
+            base, paths = "/", list({os.path.join(root, path)[1:] for root in groups for path in groups[root]})
+        page = fitting(shown_below(base, _least(paths, args.offset + args.limit)[args.offset :], scene))
         closing, data = paged(self.name, args, args.offset, len(page), len(paths), "files")
         if not paths:
             closing = _nothing(searcher, {root: roots[root] for root in groups if root in roots}, args)
         output = "\n".join([*page, *closing, *remarks, *searcher.not_searched((), unreadable)])
         return Outcome(output, data={"files": page, **data})
+
+
+def _least(paths: list[str], count: int) -> list[str]:
+    """`sorted(paths)[:count]`. Any `count` of them bound the rest, which spares most of the sorting."""
+    if len(paths) > 8 * count:
+        bound = sorted(paths[:: max(2, isqrt(len(paths) // count))])[count - 1]
+        paths = list(filter(bound.__ge__, paths))
+    return sorted(paths)[:count]
 
 
 def _by_root(args: GlobArguments, scene: Scene) -> dict[str, list[Glob]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import re
 from collections.abc import Callable
@@ -21,10 +22,21 @@ from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
 from sandbox.tools.search.hits import clipped, hits_between
 from sandbox.tools.search.scope import SKIPPED, Scope
 from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, PAGE, call_text, fitting, following, paged, shown
+from sandbox.tools.wording import (
+    INCLUDE_IGNORED,
+    OFFSET,
+    PAGE,
+    call_text,
+    fitting,
+    following,
+    paged,
+    shown,
+    shown_below,
+)
 
 _FAIR_SHARE = 5
 _MAX_CONTEXT = 100
+_WORD = re.compile(r"[A-Z]{3,}(?![a-z])|[A-Z][a-z]{2,}|[^\W_A-Z]{3,}")
 
 
 class GrepArguments(Arguments):
@@ -188,7 +200,7 @@ def _content(
 
 def _files(root: str, findings: Findings, args: GrepArguments, scene: Scene) -> tuple[list[str], dict[str, Any]]:
     paths = sorted(findings.counts)[args.offset : args.offset + args.limit]
-    names = fitting(shown(os.path.join(root, path), scene) for path in paths)
+    names = fitting(shown_below(root, paths, scene))
     closing, data = paged(Grep.name, args, args.offset, len(names), len(findings.counts), "files")
     if args.output_mode != "count":
         return names + closing, {"files": names, **data}
@@ -204,20 +216,19 @@ def _nothing(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> li
         return lines
     if args.file_type:
         lines.append(f"[file_type covered {', '.join(names_for(args.file_type))}.]")
-    if words := re.findall(r"[^\W_]{3,}", re.sub(r"\\[a-zA-Z]", " ", args.pattern))[:8]:
-        paths, _ = searcher.list_files(scope, ())
-        plain = "\0".join(paths).lower().replace("_", "").replace("-", "").split("\0")
-        for needle in ("".join(words).lower(), max(words, key=len).lower()):
-            fit = [
-                path
-                for path, key in zip(paths, plain, strict=False)
-                if needle in key and needle in key[key.rfind("/") + 1 :]
-            ]
-            if fit:
-                names = [shown(scope.prefix + path, searcher.context.scene) for path in sorted(fit)[:5]]
-                lines.append(f"Files whose names fit: {', '.join(names)}")
-                break
+    if fit := _named_like(args.pattern, searcher, scope):
+        lines.append(f"Files whose names fit: {', '.join(shown_below(scope.root, fit, searcher.context.scene))}")
     return lines if args.include_ignored else [*lines, f"[{SKIPPED}]"]
+
+
+def _named_like(pattern: str, searcher: Searcher, scope: Scope) -> list[str]:
+    """A few files whose names hold the pattern's longest word, whatever its case. Those with more words come first."""
+    words = [word.lower() for word in _WORD.findall(re.sub(r"\\[a-zA-Z]", " ", pattern))[:8]]
+    if not words:
+        return []
+    letters = (f"[{c}{c.upper()}]" if c.isascii() and c.isalpha() else c for c in max(words, key=len)[:30])
+    paths, _ = searcher.list_files(scope, [f"*{''.join(letters)}*"])
+    return heapq.nsmallest(5, paths, key=lambda path: (-sum(word in path.lower() for word in words), path))
 
 
 TOOL = Grep()

@@ -6,7 +6,7 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolError
@@ -64,6 +64,13 @@ def shown(path: str, scene: Scene) -> str:
         path = path[len(scene.cwd) + 1 :]
         return printable("./" + path if path.partition("/")[0] == "~" else path)
     return "." if path == scene.cwd else printable(path)
+
+
+def shown_below(folder: str, paths: Sequence[str], scene: Scene) -> list[str]:
+    """`shown` for many paths that are relative to one folder."""
+    if folder == scene.cwd and "~" not in (text := "".join(paths)) and text.isprintable():
+        return list(paths)
+    return [shown(f"{folder.rstrip('/')}/{path}", scene) for path in paths]
 
 
 def following(args: BaseModel, **changes: Any) -> dict[str, Any]:

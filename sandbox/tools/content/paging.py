@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import repeat
+from operator import add
 from typing import NamedTuple
 
 from sandbox.tools.content.encoding import readable
@@ -12,6 +15,8 @@ LINE = 2000
 PIECE = 40_000
 """Bytes of a long line that are shown when the call asks for its rest."""
 _END = 120
+_PREFIX = "{:6}\t".format
+_USUAL = 2048
 
 
 class Clip(NamedTuple):
@@ -48,15 +53,10 @@ def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0
     """
     if skipped:
         limit = 1
-    if len(window) <= budget and last and not skipped:
-        lines = readable(window).split("\n")
-        ended = not lines[-1]
-        if ended:
-            lines.pop()
-        if max(map(len, lines), default=0) <= LINE and len(window) + 7 * len(lines) <= budget:
-            more = len(lines) > limit
-            return Page(lines[:limit], [], more, more or (ended and bool(lines)))
-    lines, clips, at, ended = [], [], 0, False
+    elif page := _plain_page(window, last, limit, budget):
+        return page
+    lines: list[str] = []
+    clips, at, ended = [], 0, False
     while len(lines) < limit and at < len(window) and budget > 0:
         end = window.find(b"\n", at)
         whole = end >= 0 or last
@@ -76,6 +76,22 @@ def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0
     return Page(lines, clips, at < len(window) or not last, ended)
 
 
+def _plain_page(window: bytes, last: bool, limit: int, budget: int) -> Page | None:
+    """The usual page, on which all the lines asked for fit and none is clipped, with no loop over them."""
+    *whole, rest = window.split(b"\n", min(limit, budget))
+    full = len(whole) == limit
+    body = window[: len(window) - len(rest)] if full else window
+    if not (full or last) or len(body) + 7 * len(whole) > budget:
+        return None
+    lines = readable(body).split("\n")
+    ended = not lines[-1]
+    if ended:
+        lines.pop()
+    if max(map(len, lines), default=0) > LINE:
+        return None
+    return Page(lines, [], full and (bool(rest) or not last), ended and bool(lines))
+
+
 def boundary(data: bytes, at: int) -> int:
     """The nearest place at or before `at` that splits no UTF-8 character."""
     if at >= len(data):
@@ -92,7 +108,11 @@ def _bytes_of_first(raw: bytes, characters: int) -> int:
 
 def numbered(lines: Sequence[str], first: int) -> list[str]:
     """Lines as `cat -n` shows them, without a closing `\\r`."""
-    return [
-        str(number).rjust(6) + "\t" + (line[:-1] if line[-1:] == "\r" else line)
-        for number, line in enumerate(lines, first)
-    ]
+    end = first + len(lines)
+    prefixes = _usual_prefixes()[first:end] if end <= _USUAL else map(_PREFIX, range(first, end))
+    return list(map(add, prefixes, map(str.removesuffix, lines, repeat("\r"))))
+
+
+@cache
+def _usual_prefixes() -> list[str]:
+    return list(map(_PREFIX, range(_USUAL)))
