@@ -288,7 +288,8 @@ def _complaint(programs: tuple[str, ...]) -> re.Pattern[str]:
 
 def _says_unset(complaints: str) -> bool:
     clues = ("KeyError", "not set", "issing", "required", "not defined", "undefined", "unset", "not found")
-    return any(clue in complaints for clue in clues) and _UNSET.search(complaints) is not None
+    end = complaints[-4000:]  # a program stops when it finds that
+    return any(clue in end for clue in clues) and _UNSET.search(end) is not None
 
 
 def _mentioned(paths: Iterable[str], output: str, phrases: tuple[str, ...], workspace: str = "") -> list[str]:

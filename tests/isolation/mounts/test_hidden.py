@@ -2,6 +2,8 @@ import os
 import socket
 import sys
 
+import pytest
+
 from sandbox import Sandbox
 from sandbox.model import Access
 
@@ -164,3 +166,15 @@ def test_a_preview_cannot_carry_a_hidden_file_out_from_under_its_rule(backend, w
         for command in ('python3 -c \'import os; os.rename("conf", "moved")\'', "mv conf moved", "grep -R marker ."):
             assert SECRET not in box.call("bash", {"command": command}).output
     assert SECRET not in repr(shown) and (workspace / "conf/db.yml").read_text() == SECRET + "\n"
+
+
+@pytest.mark.parametrize("name", ["a,b:c=d.key", 'new\nline "\\.key', "caf\udce9.key", "caf\udce9/.env"])
+def test_a_file_with_an_odd_name_is_hidden_or_the_call_is_refused(backend, workspace, name):
+    (workspace / name).parent.mkdir(exist_ok=True)
+    (workspace / name).write_text(SECRET)
+    before = sorted(workspace.rglob("*"))
+    with Sandbox(workspace, backend=backend, approver=lambda request: True) as box:
+        result = box.call("bash", {"command": "grep -r marker .", "direct": True})
+    refused = backend == "docker" and "\udce9" in name
+    assert ("not valid UTF-8" if refused else "Permission denied") in result.output
+    assert SECRET not in result.output and sorted(workspace.rglob("*")) == before
