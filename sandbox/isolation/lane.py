@@ -6,7 +6,7 @@ import codecs
 import errno
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from time import monotonic
@@ -257,12 +257,15 @@ class _CallbackFailed(Exception):
 
 
 class _Relay:
-    """Passes a command's output to a callback as text, and lets the runner send more once the callback has taken it."""
+    """Passes a command's output to a callback as text, and lets the runner send more once the callback has taken it.
+
+    A callback that needs the exact bytes has the attribute `errors = "surrogateescape"`.
+    """
 
     def __init__(self, exchange: Exchange, on_output: OnOutput) -> None:
         self._exchange, self._on_output, self._taken = exchange, on_output, 0
-        decoder: Callable[[str], codecs.IncrementalDecoder] = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+        errors = getattr(on_output, "errors", "replace")
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")(errors) for name in ("stdout", "stderr")}
 
     def show(self, reply: Reply) -> float:
         """Gives the seconds that the callback took, which are not the runner's fault."""

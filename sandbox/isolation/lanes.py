@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from sandbox.errors import SandboxError, SetupError
+from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.isolation import backends, host
 from sandbox.isolation.guard import Guard
 from sandbox.isolation.jobs import JobTable
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sandbox.policy import Policy
 
 _CLOSED = "This sandbox is closed. Make a new one."
+_STARTS = 5
 
 
 @dataclass(slots=True)
@@ -159,21 +160,28 @@ class Lanes:
         return lane
 
     def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
-        jobs = self.jobs if kind is Lane.WRITE else None
-        base, plan = self.guard.plan(kind), self.guard.plan(kind, access)
-        try:
-            lane = self._start(plan, jobs, private)
-        except SetupError:  # the host may have deleted something that the plan mounts. Nothing has run yet.
-            base, newer = self.guard.plan(kind), self.guard.plan(kind, access)
-            if newer == plan:
-                raise
-            lane = self._start(newer, jobs, private)
-        with self._lock:
-            if not self._closed:
-                self._open[lane] = _Tenure(kind, lane.plan if access is NO_ACCESS else base, visits=1)
-                return lane
-        lane.close()
-        raise SandboxError(_CLOSED)
+        """A mount's source may be deleted or swapped during the start, so the plan is checked again after it."""
+        plan = self.guard.plan(kind, access)
+        for _ in range(_STARTS):
+            try:
+                lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private)
+            except SetupError:
+                if plan == (plan := self.guard.plan(kind, access)):
+                    raise
+                continue
+            kept = False
+            try:
+                base = self.guard.plan(kind)
+                if plan == (plan := base if access is NO_ACCESS else self.guard.plan(kind, access)):
+                    with self._lock:
+                        if self._closed:
+                            raise SandboxError(_CLOSED)
+                        self._open[lane], kept = _Tenure(kind, base, visits=1), True
+                    return lane
+            finally:
+                if not kept:
+                    lane.close()
+        raise LaneError(f"No lane could be started, because {self.guard.why(kind)} each time. Nothing ran. Try again.")
 
     def _leave(self, lane: LiveLane) -> None:
         with self._lock:

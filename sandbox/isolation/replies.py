@@ -59,7 +59,7 @@ def captures(reply: Reply, keep: int) -> list[Captured]:
         at += first + last
         if size > first:
             head, tail = split_unfinished(head)[0], skip_unstarted(tail)
-        found.append(Captured(head, tail, size, file))
+        found.append(Captured(head, tail, size, file, field(stream, "saved", int)))
     return found
 
 

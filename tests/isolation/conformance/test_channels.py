@@ -30,7 +30,9 @@ def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
 def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
     with rig.lanes.visit(Lane.WRITE) as visit, ThreadPoolExecutor() as pool:
         listener = visit.lane.listen(0)
-        call = pool.submit(rig.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE)
+        call = pool.submit(
+            rig.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE
+        )
         channel = listener.accept()
         assert channel.recv() == b"ping\n"
         channel.sendall(b"pong")

@@ -182,7 +182,9 @@ def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_ar
     marker = rig.marker()
     job = rig.start(f"echo last words; sleep {marker}")
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(rig.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok")
+        call = pool.submit(
+            rig.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok"
+        )
         rig.until(lambda: rig.run("test -e /tmp/waiting").exit_code == 0 and rig.sleepers(marker))
         rig.lanes.use(rig.policy(processes=99))
         assert rig.say("ls /dev/shm") == ""

@@ -23,7 +23,9 @@ def test_a_command_has_no_capabilities_and_can_gain_none(rig, lane):
 
 @both_lanes
 def test_the_root_file_system_is_read_only(rig, lane):
-    command = "for place in / /usr /etc /proc/sys/kernel/* /proc/sysrq-trigger; do [ -w $place ] && echo $place; done; true"
+    command = (
+        "for place in / /usr /etc /proc/sys/kernel/* /proc/sysrq-trigger; do [ -w $place ] && echo $place; done; true"
+    )
     assert rig.say(command, lane) == ""
 
 
@@ -86,7 +88,9 @@ def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(rig):
 def test_file_operations_are_served_and_their_errors_cross(rig):
     (rig.workspace / "odd\udcff").write_bytes(b"\0\xff" * 5_000_000)
     with rig.lanes.visit(Lane.READ) as visit:
-        assert visit.request("load", {"path": f"{rig.workspace}/odd\udcff", "limit": 1 << 30})[1] == b"\0\xff" * 5_000_000
+        assert (
+            visit.request("load", {"path": f"{rig.workspace}/odd\udcff", "limit": 1 << 30})[1] == b"\0\xff" * 5_000_000
+        )
         with pytest.raises(FileNotFoundError, match="No such file"):
             visit.request("load", {"path": f"{rig.workspace}/missing", "limit": 1})
         with pytest.raises(OSError, match="Read-only"):
