@@ -174,6 +174,8 @@ class Scanner(ABC):
             if not match:
                 raise Unreadable("a backtick is never closed")
             self.position = match.end()
+            if in_quotes:
+                _refuse_exposed_braces(match[1].partition('"')[2])
             escape = r'\\([$`\\"])|\\\n' if in_quotes else r"\\([$`\\])|\\\n"
             if not _DEAD_ON_ARRIVAL.fullmatch(match[1]):
                 self.inner.append(self.script(re.sub(escape, r"\1", match[1])))
@@ -250,10 +252,13 @@ class Scanner(ABC):
             elif character == "'":
                 inside = self._single_quoted()
                 if quoted:
+                    _refuse_exposed_braces("'" if '"' in inside else "")
                     self.embedded(inside)
             elif character == '"':
                 self.position += 1
-                self.quoted(_IN_QUOTES)
+                parts = self.quoted(_IN_QUOTES)
+                if quoted and closer != ")":
+                    _refuse_exposed_braces("".join(part.text for part in parts if type(part) is Text))
             elif text.startswith("$'", at):
                 part = self._ansi_c()
                 if quoted and re.search(r"""[$`'"}\\]""", part.text):
@@ -278,6 +283,12 @@ def joined(parts: list[Part]) -> RawWord:
     if all(type(part) is Text for part in parts):
         return "".join([part.text for part in parts])
     return tuple(parts)
+
+
+def _refuse_exposed_braces(text: str) -> None:
+    """Brace expansion takes quotes inside quotes, as in `"${x:-"{a,b}"}"`, for the end of the quoting."""
+    if text != "{}" and ("{" in text or "'" in text):
+        raise Unreadable("braces may be expanded inside nested quotes")
 
 
 def _ansi_character(match: re.Match[str]) -> str:

@@ -24,7 +24,7 @@ from sandbox.shell.syntax import (
 GAP = r"(?:[ \t]++|\\\n)*+"
 _BLANKS = re.compile(GAP + r"(?:#[^\n]*+)?")
 _EMPTY_PARENTHESES = re.compile(r"[ \t]*\([ \t]*\)")
-_TIME_OPTIONS = re.compile(rf"(?:{GAP}-p(?=\s))?(?:{GAP}--(?=\s))?", re.ASCII)
+_COMPOUND = re.compile(GAP + r"(?:[({!]|\[\[|(?:if|while|until|for|select|case|function)\b|\w*\\\n)")
 _OPENERS = frozenset({"if", "while", "until", "{", "!"})
 _MIDDLES = frozenset({"then", "elif", "else", "do"})
 _CLOSERS = frozenset({"fi", "done", "}"})
@@ -129,9 +129,7 @@ class SkeletonBuilder(Scanner):
         elif keyword in _MIDDLES or keyword in _CLOSERS:
             self._end_command(keyword)
         elif keyword == "time":
-            match = _TIME_OPTIONS.match(self.text, self.position)
-            assert match
-            self.position = match.end()
+            self._time()
         elif keyword == "[[":
             self._test(self._begin(Kind.TEST, start))
         elif keyword in ("for", "select"):
@@ -155,6 +153,14 @@ class SkeletonBuilder(Scanner):
             self.skeleton.append("( )")
         else:
             self.budget.problems.append("`coproc` is not supported")
+
+    def _time(self) -> None:
+        self._take("-p")
+        self._take("--")
+        if self.text.startswith("-\\\n", self.position):
+            raise Unreadable("a line continuation splits an option of `time`")
+        if self.outer and not self.skeleton and _COMPOUND.match(self.text, self.position):
+            raise Unreadable("versions of bash disagree on `time` at the start of `$( )`")
 
     def _expect_word(self, leaf: Leaf) -> str:
         word, spelling = self._spelled_word()

@@ -31,7 +31,7 @@ class Scripts:
         return text
 
     def pipeline(self, depth):
-        text = self.pick(("", "", "", "", "! ", "time ", "time -p ")) + self.command(depth)
+        text = self.pick(("", "", "", "", "! ", "yep; time ", "yep; time -p ")) + self.command(depth)
         return text + self.pick((" | ", " |& ", " |\n")) + self.command(depth) if self.random.random() < 0.2 else text
 
     def command(self, depth):
@@ -57,7 +57,7 @@ class Scripts:
                 "[[ aW =~ ^(a|#b)+$ ]]",
                 "(( 1 + 2 > 1 ))",
                 "v=W",
-                "list=(W W)",
+                "list=(aW aW)",
                 "{ yep <<XDEPTH\nit's $( S ) \\$(nope) `other`\nXDEPTH\n}",
                 "{ yep <<'E' | other\n$(nope) ' \" \\ )\nE\n}",
                 "{ yep <<-E <<YDEPTH\n\ta\n\tE\n$( S )\nYDEPTH\n}",
@@ -158,6 +158,7 @@ FRAGMENTS = [
         "\t",
     ),
     *("<<<", ">&", "-", "2>", "case a in ", "a)", ";;", " esac", "{ ", "; }", "v=", "v=(", "! ", "time ", "$v", ":"),
+    *('"${v:-"', '"}"', "{a,b}", "{$,}", "(other)", "${v/", "${v[", "${#", "1..3", "\\'", '\\"', "$\\\n", "a[", "]="),
     *("$(other)", "`other`", "'$(other)'", "if yep; then ", "; fi", "for v in a; do ", "; done", "eval ", "*", "~"),
 ]
 

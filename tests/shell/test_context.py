@@ -140,6 +140,10 @@ def test_a_wrapper_is_followed_by_what_it_runs():
         watch -n 1 rm -rf a
         flock lock rm -rf a
         git rebase -x 'rm -rf a' main
+        git submodule foreach --recursive rm -rf a
+        git submodule foreach 'rm -rf a'
+        git bisect run rm -rf a
+        git filter-branch --tree-filter 'rm -rf a'
         fd -e py -x rm -rf a
         ./timeout 5 rm -rf a
     """),

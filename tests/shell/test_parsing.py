@@ -29,6 +29,7 @@ from tests.shell.helpers import calls, last, lines, read
         ),
         ("{rm,-rf,x}", [["rm", "-rf", "x"]]),
         ('a ~ ~/b "$HOME"/c "~" k=~/d', [["a", "/home/me", "/home/me/b", "/home/me/c", "~", "k=/home/me/d"]]),
+        ("time -p<f a", [["a"]]),
         ("time -p a | time b", [["a"], ["time", "b"], ["b"]]),
         ("if a; then b; elif c\nthen d; else e; fi", [["a"], ["b"], ["c"], ["d"], ["e"]]),
         ("if a; then :; elif b; then c; elif d; then e; elif f; then g; fi", [[name] for name in "a:bcdefg"]),
@@ -124,6 +125,9 @@ def test_a_command_is_found_wherever_it_is_nested(text):
         [[ a
         case a in
         coproc a
+        a "${x:-"{$,}(b)"}"
+        a "`b "{$,}(c)"`"
+        a $(time case b in c) d;; esac)
         a &\⏎& b
         a "$\⏎(b)"
         a {$,}{x@P}

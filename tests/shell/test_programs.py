@@ -181,11 +181,11 @@ MUTATING = r"""
     kill 1
     ip link set a up
     dmesg -Tc
-    shutdown -h
 """
 
 UNKNOWN = r"""
     unheard-of
+    shutdown -h
     ./ls
     bin/cat f
     /tmp/cat f

@@ -69,7 +69,7 @@ ROWS = {
     "git submodule status|summary": "unsure",
     "git submodule init|deinit|sync|set-url|set-branch": "config",
     "git submodule add|update": "config net -N,--no-fetch:offline",
-    "git submodule foreach": "git run <sh>",
+    "git submodule foreach": "git run <cmd> --recursive -q,--quiet",
     "git sparse-checkout|maintenance": "config",
     "git sparse-checkout list": "read",
     "git bisect": "git <text>...",
@@ -99,7 +99,12 @@ ROWS = {
     ),
     "git am|gc|prune|repack|pack-refs|update-ref|update-index|read-tree|write-tree|commit-tree|replace|rerere": "git",
     "git checkout-index|mktree|mktag|fast-import|commit-graph|multi-pack-index|subtree": "git",
-    "git filter-branch|filter-repo|mergetool|difftool|hook": "git run",
+    "git filter-repo|mergetool|hook": "git run",
+    "git difftool": "run -x,--extcmd=sh",
+    "git filter-branch": (
+        "git run --setup=sh --env-filter=sh --tree-filter=sh --index-filter=sh --parent-filter=sh --msg-filter=sh "
+        "--commit-filter=sh --tag-name-filter=sh"
+    ),
     "git init": "git -b,--initial-branch=text --template=path --object-format=text",
     "git clone": (
         f"git net <path> <text> {_TRANSPORT} -u=text:run -c,--config=text:run --template=path:run -b,--branch=text "

@@ -37,6 +37,7 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "ln": operands.link,
     "mktemp": operands.mktemp,
     "git init": git.init,
+    "git submodule foreach": git.foreach,
     "git clone": git.clone,
     "gh repo clone": git.clone,
     **dict.fromkeys(("git branch", "git checkout", "git switch", "git worktree add"), git.branches),

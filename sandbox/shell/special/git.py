@@ -6,7 +6,7 @@ import re
 
 from sandbox.model import Effect
 from sandbox.shell.arguments import Arguments
-from sandbox.shell.finding import Finding
+from sandbox.shell.finding import ANYWHERE, Finding, Inner
 from sandbox.shell.script import Word
 
 _HARMLESS_GIT_SETTINGS = re.compile(
@@ -29,6 +29,12 @@ def clone(arguments: Arguments, finding: Finding) -> None:
         finding.paths += [("need", folder), ("out", folder)]
         if source.known and source.text.startswith(("/", ".", "file://")):
             finding.network = False
+
+
+def foreach(arguments: Arguments, finding: Finding) -> None:
+    """One word is a script for sh, several are a command. Either runs in each submodule."""
+    command = arguments.command
+    finding.inner = (Inner(command[0] if len(command) == 1 else command, directory=ANYWHERE),) if command else ()
 
 
 def branches(arguments: Arguments, finding: Finding) -> None:
