@@ -26,7 +26,7 @@ from sandbox.text import size
 from sandbox.trees import Tree
 
 if TYPE_CHECKING:
-    from sandbox.isolation.views import ViewVisit
+    from sandbox.isolation.view import ViewVisit
     from sandbox.policy import Policy
     from sandbox.tools.base import Draft
 

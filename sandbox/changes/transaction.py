@@ -15,7 +15,7 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from sandbox.changes.entries import (
 from sandbox.changes.records import AFTER, BEFORE, VERSION, check_version
 from sandbox.changes.rules import named
 from sandbox.errors import ChangeError
+from sandbox.isolation.quarantine import permit
 from sandbox.trees import Tree, join
 
 
@@ -49,6 +50,8 @@ class Transaction:
         self._entries = load_entries(facts.get("entries", ()))
         self._retimes = [Retime(*row) for row in facts.get("retimes", ())]
         self._staged: bool = facts.get("staged", False)
+        self._workspace = workspace
+        self._permit: ExitStack | None = None
         self._ending = False
         self._notes: list[str] = []
         self.unlocked: dict[str, int] = facts.get("unlocked", {})
@@ -85,6 +88,7 @@ class Transaction:
         _append(self._journal, {"entries": entries, "retimes": retimes}, durable=True)
         self._entries, self._retimes = tuple(entries), list(retimes)
         groups = replacements(entries)
+        self._get_permit()
         self._stage(groups, copies)
         _append(self._journal, {"staged": True}, durable=True)
         self._staged = True
@@ -102,7 +106,9 @@ class Transaction:
         """Finish, or roll back. Returns whether it was committed, and what the user should know."""
         self._ending = True
         committed = self._committed.exists()
-        with self.tree:
+        with suppress(OSError):  # A full disk must not keep the workspace half changed.
+            self._get_permit()
+        with self.tree, self._permit or ExitStack():
             for index, group in enumerate(replacements(self._entries)):
                 with suppress(*trees.ABSENT):  # The folder above has been removed since.
                     (self._put_away if committed else self._roll_back)(index, group)
@@ -114,6 +120,14 @@ class Transaction:
             self._set_modes(self._entries if committed else ())
         self._journal.unlink()
         return committed, self._notes
+
+    def _get_permit(self) -> None:
+        """A guard would otherwise quarantine a protected path that appears while a job runs."""
+        if self._permit is None:
+            self._permit = ExitStack()
+            leaders = enumerate(group[0].path for group in replacements(self._entries))
+            if paths := [name for index, path in leaders for name in (path, *self._spare_names(index, path))]:
+                self._permit.enter_context(permit(self._workspace, paths))
 
     def _stage(self, groups: Sequence[Sequence[Entry]], copies: str) -> None:
         firsts: dict[tuple[object, ...], str] = {}
@@ -130,9 +144,11 @@ class Transaction:
                 self._make(staged, after, path, content.saved(copies, path), replaces=is_file(before))
                 if is_file(before) and is_file(after):
                     irreplaceable.append(staged)
-        for staged in irreplaceable:
-            with suppress(PermissionError), open(self.tree.open(staged), "rb", buffering=0) as file:
-                os.fdatasync(file)
+        # After a power cut, a file must hold its old content or its new. Sent off together, they share a wait.
+        for flush in (_start_writing, os.fdatasync):
+            for staged in irreplaceable:
+                with suppress(PermissionError), open(self.tree.open(staged), "rb", buffering=0) as file:
+                    flush(file.fileno())
 
     def _make(self, staged: str, node: Node, path: str, copy: str, *, replaces: bool) -> None:
         place = self.tree.at(staged)
@@ -268,6 +284,10 @@ class Transaction:
             os.link(name, self.tree.at(path), src_dir_fd=folder, follow_symlinks=False)
         finally:
             os.close(folder)
+
+
+def _start_writing(fd: int) -> None:
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _append(journal: Path, step: dict[str, Any], *, durable: bool = False) -> None:

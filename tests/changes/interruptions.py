@@ -79,7 +79,12 @@ def main(folder, how, what, layout):
     history = History(str(workspace))
 
     def reset():
-        for place in (workspace, *history.root.glob("*/*"), *(f"{disk}/ballast" for disk in disks)):
+        for place in (
+            workspace,
+            history.root.parent / "permits",
+            *history.root.glob("*/*"),
+            *(f"{disk}/ballast" for disk in disks),
+        ):
             trees.remove(place)
         for place in (workspace, *(f"{disk}/ballast" for disk in disks)):
             os.mkdir(place)

@@ -1,0 +1,223 @@
+"""One copy-on-write view of the workspace, and one call's use of it.
+
+An overlay remembers every name that it has looked up, found or not, and never asks the workspace about it again. So a
+view that was started ahead is as good as a new one while nothing has come or gone in the folders that starting it may
+have looked into. Those are the ones on the way to a mount, or to a path in the environment.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any
+
+from sandbox import trees
+from sandbox.cancel import Cancel
+from sandbox.errors import ToolError
+from sandbox.isolation.plan import Mode, Plan
+from sandbox.model import Lane
+from sandbox.text import size
+from sandbox.tools.runner import Ending, Finished, Job, Process
+
+if TYPE_CHECKING:
+    from sandbox.isolation.lane import LiveLane
+    from sandbox.isolation.lanes import Lanes
+
+_MEASURE_EVERY = 0.05
+_ABANDONED_AFTER = 60.0
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
+
+_RENAME_FAILED = re.compile(rb"(?i)cross-device link|\bEXDEV\b")
+_RENAMES = re.compile(r"\.rename\w*\(|\bos\.replace\(|\brename\b")
+_HIDES_ERRORS = re.compile(r"2>|&>")
+_OWNER_UNMAPPED = b"Value too large for defined data type"
+
+
+class View:
+    """A lane and the folder of its layers, which is locked from `start` to `end`."""
+
+    lane: LiveLane
+
+    def __init__(self, lanes: Lanes, root: Path) -> None:
+        self._lanes, self._policy = lanes, lanes.policy
+        self.plan = lanes.guard.plan(Lane.PREVIEW)
+        self.folder = root / os.urandom(8).hex()
+        self._touched = _touched_by_start(self.plan, lanes.workspace)
+        self._stamps = self.stamps()
+        self.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
+
+    def start(self) -> None:
+        self.folder.mkdir(parents=True)
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            turn_of_the_clock(self.folder)
+            self.lane = self._lanes.launch(_with_layers(self.plan, self.folder, self.root_mode))
+        except BaseException:
+            os.close(self._lock)
+            trees.remove(self.folder)
+            raise
+
+    def stamps(self) -> list[tuple[int, int] | None]:
+        return [_stamp(path) for path in self._touched]
+
+    def undisturbed(self) -> bool:
+        return self._lanes.policy is self._policy and self.stamps() == self._stamps
+
+    def planned(self) -> bool:
+        return self._lanes.guard.plan(Lane.PREVIEW) == self.plan
+
+    def fresh(self) -> bool:
+        return self.planned() and self.undisturbed() and self.lane.alive
+
+    def end(self) -> None:
+        try:
+            self.lane.close()
+            _erase(self._lanes, self.folder)
+        finally:
+            os.close(self._lock)
+
+
+class ViewVisit:
+    """A `Runner`."""
+
+    def __init__(self, view: View, marks: str, limit: int, release: Callable[[], None]) -> None:
+        self.upper = str(view.folder / "upper")
+        """What the command wrote. Untrusted, and there until `release`."""
+        self.marks = marks
+        """How the names of the overlay's own extended attributes begin."""
+        self.root_mode = view.root_mode
+        self.started = 0
+        """A file whose ctime is later than this was changed on the host after the visit began."""
+        self.touched: tuple[str, ...] | None = None
+        """What the host changed during the visit, or None if that could not be observed."""
+        self.overflowed = False
+        self.notes: tuple[str, ...] = ()
+        self.release = release
+        self._lane, self._limit = view.lane, limit
+
+    def run(self, process: Process) -> Finished:
+        stop, done = Cancel(), Event()
+        Thread(target=self._watch, args=(stop, done, self._free()), name="sandbox-view-size", daemon=True).start()
+        try:
+            with (process.cancel or Cancel()).calling(stop.cancel):
+                finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
+        finally:
+            done.set()
+        if self.overflowed or trees.usage(self.upper, self._limit) > self._limit:
+            self.overflowed = True
+            self.notes += (
+                f"The command wrote more than the {size(self._limit)} of `limits.view`, and all its changes were "
+                "dropped. Use direct=true to let it write to the workspace itself.",
+            )
+            return replace(finished, ending=Ending.VIEW)
+        self.notes += tuple(self._differences(process, finished))
+        return finished
+
+    def start(self, process: Process) -> Job:
+        raise ToolError("A job cannot outlive a preview. Use direct=true.")
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self._lane.request(op, fields, payload)
+
+    def _watch(self, stop: Cancel, done: Event, free_at_first: int) -> None:
+        pause = _MEASURE_EVERY
+        with suppress(FileNotFoundError):  # The view has just ended.
+            while not done.wait(pause):
+                began = time.monotonic()
+                # No walk finds a file that is open but unlinked. The disk's own count includes other programs'
+                # writes, so it is believed only when room is running out.
+                free = self._free()
+                if free < self._limit < free_at_first - free or trees.usage(self.upper, self._limit) > self._limit:
+                    self.overflowed = True
+                    stop.cancel()
+                    return
+                pause = max(_MEASURE_EVERY, 10 * (time.monotonic() - began))
+
+    def _free(self) -> int:
+        disk = os.statvfs(self.upper)
+        return disk.f_bavail * disk.f_frsize
+
+    def _differences(self, process: Process, finished: Finished) -> Iterator[str]:
+        """Notes on what may have failed only because this is a view."""
+        streams, command = (finished.stdout, finished.stderr), str(process.command)
+        output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
+        silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
+        if self.marks == "user.overlay." and (silenced or _RENAME_FAILED.search(output)):
+            yield "In a preview, rename() fails on a folder that already existed. Use `mv`, or direct=true."
+        if _OWNER_UNMAPPED in output:
+            yield "A preview cannot change a file that belongs to another user or group. Use direct=true."
+
+
+def sweep(lanes: Lanes, root: Path) -> None:
+    """Remove the layers that dead processes left."""
+    for folder in root.iterdir():
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY)
+            try:
+                if time.time() - os.fstat(fd).st_mtime > _ABANDONED_AFTER:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _erase(lanes, folder)
+            finally:
+                os.close(fd)
+
+
+def turn_of_the_clock(folder: Path) -> int:
+    """A moment that no earlier change is stamped after, and that every change from now on is.
+
+    File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.
+    """
+    moment = time.time_ns()
+    while True:
+        for _ in range(3):
+            os.utime(folder)
+            if os.stat(folder).st_ctime_ns > moment:
+                return moment
+        if time.clock_gettime_ns(_COARSE_CLOCK) > moment or time.time_ns() < moment:
+            return moment
+        time.sleep(0.0005)
+
+
+def _with_layers(plan: Plan, folder: Path, root_mode: int) -> Plan:
+    upper, work = folder / "upper", folder / "work"
+    upper.mkdir()
+    upper.chmod(root_mode)
+    work.mkdir(exist_ok=True)
+    mounts = (replace(m, upper=str(upper), work=str(work)) if m.mode is Mode.VIEW else m for m in plan.mounts)
+    return replace(plan, mounts=tuple(mounts))
+
+
+def _erase(lanes: Lanes, folder: Path) -> None:
+    trees.remove(folder / "upper")
+    try:
+        trees.remove(folder)
+    except PermissionError:
+        # Under an engine that runs as root, the kernel leaves a file of root's in the work folder. Mounting clears it.
+        lanes.launch(_with_layers(lanes.guard.plan(Lane.PREVIEW), folder, 0o700)).close()
+        trees.remove(folder)
+
+
+def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
+    named = [mount.target for mount in plan.mounts] + [part for _, value in plan.env for part in value.split(":")]
+    found = {workspace}
+    for path in named:
+        while path.startswith(workspace + "/") and path not in found:
+            found.add(path)
+            path = os.path.dirname(path)
+    return sorted(found)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
