@@ -78,15 +78,15 @@ class Repository:
         blobs = self._blobs(checkout, path) if checkout else {}
         if not blobs:
             return False
-        marker = self._marker(path)
-        withheld = os.path.lexists(marker)
+        withheld = any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
         if not withheld and not all(_holds(blob, b"") for blob in blobs.values()):
             return True
         contents = ((blob, read_regular(file, _LARGEST_PROOF)) for file, blob in blobs.items())
         if not any(_holds(blob, content) for blob, content in contents if content or (content == b"" and not withheld)):
             return False
-        with suppress(FileNotFoundError):
-            os.unlink(marker)
+        if path in blobs:  # one file that is known says nothing for the rest of a folder
+            with suppress(FileNotFoundError):
+                os.unlink(self._marker(path))
         return True
 
     def withhold(self, paths: Iterable[str]) -> None:

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from sandbox import places
 from sandbox.errors import SetupError
+from sandbox.hostgit import CONTROLS, checkout_around, checkout_at
+from sandbox.model import Access
 from sandbox.pathnames import covered, outermost, parents, within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
@@ -45,13 +48,21 @@ def find_areas(repository: Repository, policy: Policy, home: str, private: Itera
     for mount in policy.mounts:
         (writable if mount.writable else readable).append(os.path.realpath(mount.path))
 
-    def usable(paths: list[str]) -> tuple[str, ...]:
-        return tuple(p for p in outermost(paths) if not within(p, workspace) and may_show(p, frozenset(private)))
+    def beyond(paths: list[str]) -> tuple[str, ...]:
+        return tuple(p for p in outermost(paths) if not within(p, workspace) and _may_show(p, frozenset(private)))
 
-    return Areas(workspace, usable(writable), usable(readable), tuple(levels), withheld)
+    return Areas(workspace, beyond(writable), beyond(readable), tuple(levels), withheld)
 
 
-def may_show(path: str, private: frozenset[str]) -> bool:
+def usable(access: Access, private: frozenset[str]) -> Access:
+    """Only paths that exist can be shown, and never our own. `.git/config` is wherever git keeps it."""
+    writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
+    files, readable = (tuple(p for p in paths if _may_show(p, private)) for paths in (access.files, access.readable))
+    granted = tuple(sorted(path for path in writable if not covered(path, private)))
+    return replace(access, files=files, readable=readable, writable=granted)
+
+
+def _may_show(path: str, private: frozenset[str]) -> bool:
     return path not in ("/", "/tmp") and not covered(path, RESERVED | private) and os.path.exists(path)
 
 
@@ -65,3 +76,18 @@ def check_workspace(workspace: str, private: frozenset[str]) -> None:
         raise SetupError(
             f"{workspace} cannot be a workspace: the sandbox needs it for itself. Choose a project's folder."
         )
+
+
+def _in_gits_terms(path: str) -> set[str]:
+    paths = {path, os.path.realpath(path)}
+    for entry in (path, *parents(path)):
+        folder, name = os.path.split(entry)
+        if name == ".git":
+            inner = path[len(entry) + 1 :]
+            checkout = checkout_around(folder) if inner.split("/")[0] in CONTROLS else checkout_at(folder)
+            if checkout:
+                paths.update(os.path.normpath(f"{git_dir}/{inner}") for git_dir in checkout[1:])
+            if checkout and inner == "config":
+                paths.add(checkout.git_dir + "/config.worktree")
+            break
+    return paths

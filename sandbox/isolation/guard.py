@@ -1,10 +1,7 @@
 """Decides what each lane sees, and keeps that true while the workspace changes."""
 
 import os
-import select
 import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,27 +9,23 @@ from pathlib import Path
 
 from sandbox import places
 from sandbox.errors import SetupError
-from sandbox.hostgit import CONTROLS, checkout_around, checkout_at
-from sandbox.isolation.areas import check_workspace, may_show, own_places
+from sandbox.isolation.areas import check_workspace, own_places, usable
 from sandbox.isolation.kernel import Identity
 from sandbox.isolation.layout import Layout
 from sandbox.isolation.notes import Explainer
 from sandbox.isolation.observation import Observation
 from sandbox.isolation.plan import Plan
 from sandbox.isolation.quarantine import Quarantine, permit
+from sandbox.isolation.sentry import post_sentry
 from sandbox.isolation.sieve import guarding
 from sandbox.isolation.survey import Survey
 from sandbox.isolation.watch import Watch
 from sandbox.model import NO_ACCESS, Access, Lane, Verdict
-from sandbox.pathnames import covered, parents, read_regular, within
+from sandbox.pathnames import within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
 from sandbox.text import visible
 
-_PATROL = 0.25
-"""Seconds between looks at whether jobs still run, and at folders that inotify does not cover."""
-_BATCH = 0.002
-"""Seconds for which events may gather after each look, so that a build does not keep us busy."""
 _NOTHING = Survey()
 
 
@@ -73,7 +66,7 @@ class Guard:
         self._grants: list[frozenset[str]] = []
         self._had_jobs = False
         self._closed = False
-        self._sentry: threading.Thread | None = None
+        self._patrolled = False
 
     def use(self, policy: Policy) -> None:
         if policy is self._policy:
@@ -82,6 +75,7 @@ class Guard:
             if self._watch and _shaping(policy) != _shaping(self._policy):
                 self._sync()
                 self._stop_watching()
+                self._surveyed = None
             self._policy = policy
 
     def plan(self, lane: Lane, access: Access = NO_ACCESS) -> Plan:
@@ -93,7 +87,7 @@ class Guard:
                 issued = self._issue(lane, watch)
             if access is NO_ACCESS or replace(access, network=False, ports=()) == NO_ACCESS:
                 return issued.plan
-            access = self._usable(access)
+            access = usable(access, self._private)
             outside = watch.survey_outside(access.readable)
             plan = replace(self._lay_out(lane, watch, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
@@ -129,7 +123,7 @@ class Guard:
     @contextmanager
     def observe(self, access: Access = NO_ACCESS) -> Iterator[Observation]:
         """Goes round each call in the write lane. Git's own files are reported as `.git`."""
-        granted = frozenset(self._usable(access).writable if access.writable else ())
+        granted = frozenset(usable(access, self._private).writable if access.writable else ())
         with ExitStack() as stack:
             seen = stack.enter_context(self.watching())
             with self._lock:
@@ -140,7 +134,9 @@ class Guard:
                 if granted:
                     self._quarantine.own_permits.add(stack.enter_context(permit(self._workspace, granted)))
                 self._grants.append(granted)
-                self._post_sentry()
+                if not self._patrolled:
+                    post_sentry(self._patrol)
+                    self._patrolled = True
             try:
                 yield seen
             finally:
@@ -168,7 +164,7 @@ class Guard:
             plan, survey, access = issued.plan, watch.survey, verdict.access
             if (access.readable or access.files or access.writable) and self._one_off:
                 access, plan, outside = (
-                    self._one_off if self._one_off[0] == self._usable(access) else (access, plan, _NOTHING)
+                    self._one_off if self._one_off[0] == usable(access, self._private) else (access, plan, _NOTHING)
                 )
                 survey = replace(survey, hidden=survey.hidden | outside.hidden)
             kept = self._explainers.get(verdict.lane)
@@ -227,7 +223,8 @@ class Guard:
             raise SetupError(f"The workspace {self._workspace} is gone.")
         toolchain = self._retool().toolchain
         watch = self._watch = Watch(self._repository, self._policy, self._home, str(self._scratch), toolchain)
-        self._quarantine.accept(watch.survey)
+        if self._surveyed is None:  # after a fault, what appeared meanwhile is still to be inspected
+            self._quarantine.accept(watch.survey)
         return watch
 
     def _stop_watching(self) -> None:
@@ -255,7 +252,9 @@ class Guard:
         survey, before = watch.survey, self._issued.get(lane)
         if survey.identities.get(self._workspace) is None:
             raise SetupError(f"The workspace {self._workspace} is gone.")
-        self._prepare_git(lane, survey)
+        if lane is not Lane.READ:
+            self._repository.withhold(survey.hidden)
+        self._layout.git.update(self._repository, survey)
         plan = self._lay_out(lane, watch, NO_ACCESS, _NOTHING)
         held = {path for mount in plan.mounts for path in (mount.source, mount.target)}
         anchors = {path: known and known._replace(links=0) for path, known in survey.identities.items() if path in held}
@@ -276,29 +275,6 @@ class Guard:
         except OSError as error:
             raise SetupError(f"Cannot prepare a lane in {self._scratch}: {error}") from error
 
-    def _prepare_git(self, lane: Lane, survey: Survey) -> None:
-        assert self._layout
-        repository = self._repository
-        if lane is not Lane.READ:
-            repository.withhold(survey.hidden)
-        repository.settle(entry for entries in survey.indexed.values() for entry in entries)
-        excluded: set[str] = set()
-        for path in survey.hidden:
-            checkout = checkout_around(os.path.dirname(path))
-            root = checkout.root if checkout else self._workspace
-            if within(path, root):
-                excluded.add(os.path.relpath(path, root))
-        checkout = repository.checkout
-        self._layout.git.update(repository.settings(checkout), self._users_ignores(), excluded, bool(survey.indexed))
-
-    def _users_ignores(self) -> bytes:
-        """Only the user's own settings may name the file: its content is shown to lanes."""
-        named = [value for _, key, value in self._repository.settings(None) if key == "core.excludesfile"]
-        usual = (os.environ.get("XDG_CONFIG_HOME") or self._home + "/.config") + "/git/ignore"
-        file = os.path.expanduser(named[-1]) if named else usual
-        planted = within(file, self._workspace) and os.path.realpath(file) != file
-        return b"" if planted else read_regular(file) or b""
-
     def _cause(self, before: _Issued, anchors: dict[str, Identity | None], fallen: list[str]) -> str:
         for paths, what in (
             ([path for path in fallen if path in anchors], "was replaced, and had to be guarded anew"),
@@ -308,20 +284,6 @@ class Guard:
             if paths:
                 return f"{visible(os.path.relpath(max(paths, key=len), self._workspace), one_line=True)} {what}"
         return "the policy or the toolchain changed"
-
-    def _usable(self, access: Access) -> Access:
-        """Only paths that exist can be shown, and never our own. `.git/config` is wherever git keeps it."""
-        private = self._private
-        writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
-        files, readable = (tuple(p for p in paths if may_show(p, private)) for paths in (access.files, access.readable))
-        granted = tuple(sorted(path for path in writable if not covered(path, private)))
-        return replace(access, files=files, readable=readable, writable=granted)
-
-    def _post_sentry(self) -> None:
-        if self._sentry is None:
-            patrol = weakref.WeakMethod(self._patrol)
-            self._sentry = threading.Thread(target=_repeat, args=[patrol], name="sandbox-sentry", daemon=True)
-            self._sentry.start()
 
     def _patrol(self, woken: bool) -> int | None:
         """Look, if there is cause. Returns the descriptor to wait on, which may be -1, or None once closed."""
@@ -334,18 +296,6 @@ class Guard:
             return self._watch.inotify.descriptor if self._watch and self._watch.inotify else -1
 
 
-def _repeat(patrol: "weakref.WeakMethod[Callable[[bool], int | None]]") -> None:
-    """Holds no guard while it waits, so that one which was never closed can still be collected."""
-    woken = False
-    while (look := patrol()) and (descriptor := look(woken)) is not None:
-        del look
-        time.sleep(_BATCH)
-        waiting = select.poll()
-        if descriptor >= 0:
-            waiting.register(descriptor, select.POLLIN)
-        woken = bool(waiting.poll(_PATROL * 1000))
-
-
 def _shaping(policy: Policy) -> object:
     """What a plan depends on. Most changes of policy are saved approvals, which leave it alone."""
     return (
@@ -354,18 +304,3 @@ def _shaping(policy: Policy) -> object:
         policy.env,
         policy.mounts,
     )
-
-
-def _in_gits_terms(path: str) -> set[str]:
-    paths = {path, os.path.realpath(path)}
-    for entry in (path, *parents(path)):
-        folder, name = os.path.split(entry)
-        if name == ".git":
-            inner = path[len(entry) + 1 :]
-            checkout = checkout_around(folder) if inner.split("/")[0] in CONTROLS else checkout_at(folder)
-            if checkout:
-                paths.update(os.path.normpath(f"{git_dir}/{inner}") for git_dir in checkout[1:])
-            if checkout and inner == "config":
-                paths.add(checkout.git_dir + "/config.worktree")
-            break
-    return paths

@@ -10,6 +10,7 @@ from sandbox.errors import SetupError
 from sandbox.isolation import caches, system
 from sandbox.isolation.areas import Areas
 from sandbox.isolation.environment import IMAGE_PATH, lane_environment
+from sandbox.isolation.gitfiles import GitFiles
 from sandbox.isolation.homes import Homes, home_links
 from sandbox.isolation.masks import Masks, make_mount_point
 from sandbox.isolation.plan import Mode, Mount, Plan
@@ -32,7 +33,7 @@ class Layout:
         self._workspace, self._home, self._scratch, self._private = workspace, home, scratch, private
         self.homes = Homes(scratch)
         self._masks = Masks(scratch / "masks")
-        self.git = system.GitFiles(scratch / "git")
+        self.git = GitFiles(scratch / "git")
         self._etcs: dict[object, list[Mount]] = {}
         self._shims: dict[str, list[Mount]] = {}
         self._path: str | None = None

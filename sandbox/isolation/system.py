@@ -1,14 +1,11 @@
-"""The lanes' /etc: as much of the host's as tools need, an account for the user, and git's settings."""
+"""The lanes' /etc: as much of the host's as tools need, an account for the user, and where git's settings are."""
 
 import glob
 import os
 import pwd
-import re
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sandbox.hostgit import Setting
 from sandbox.isolation.plan import Mount
 from sandbox.pathnames import read_regular
 
@@ -24,19 +21,6 @@ _BOUND = """
     alternatives ssl/certs pki/tls/certs pki/ca-trust/extracted ca-certificates/extracted crypto-policies fonts java
     java-* R php mono texmf ImageMagick-* groff
 """
-_GIT_KEYS = re.compile(
-    r"(user|author|committer)\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol|safecrlf|whitespace)"
-    r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.prune|merge\.conflictstyle"
-    r"|rebase\.(autostash|autosquash|updaterefs)|filter\.lfs\.(clean|smudge|process|required)"
-)
-"""Who the user is, and how they like their history. Nothing that holds a credential or changes what a command means."""
-_GIT_FIXED = (
-    ("safe.directory", "*"),
-    ("core.excludesfile", GIT + "/ignore"),
-    ("gc.autodetach", "false"),
-    ("maintenance.autodetach", "false"),
-)
-_GIT_BY_SIZE_AND_TIME = (("core.checkstat", "minimal"), ("core.trustctime", "false"))
 
 
 def user_name() -> str:
@@ -78,36 +62,6 @@ def etc_mounts(folder: Path, image: bool) -> list[Mount]:
     for inner in bound:
         (folder / inner).mkdir(parents=True, exist_ok=True)
     return [Mount(str(folder), "/etc"), *(Mount(os.path.realpath("/etc/" + inner), "/etc/" + inner) for inner in bound)]
-
-
-class GitFiles:
-    """The folder that lanes see at `GIT`. Its files are replaced in place, so a change needs no new lane."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir()
-        self.mount = Mount(str(folder), GIT)
-        self._folder = folder
-        self._written: dict[str, bytes] = {}
-
-    def update(self, settings: Iterable[Setting], ignores: bytes, excluded: Iterable[str], twins: bool) -> None:
-        """`excluded` are hidden paths, each relative to a repository. Ignoring them keeps git from opening them."""
-        chosen = {key: value for _, key, value in settings if _GIT_KEYS.fullmatch(key)}
-        pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if twins else ()))
-        self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))
-        patterns = ("/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?") for path in sorted(excluded))
-        self._write("ignore", ignores + os.fsencode("".join(f"\n{pattern}" for pattern in patterns) + "\n"))
-
-    def _write(self, name: str, content: bytes) -> None:
-        if self._written.get(name) != content:
-            (self._folder / "next").write_bytes(content)
-            (self._folder / "next").replace(self._folder / name)
-            self._written[name] = content
-
-
-def _config_line(key: str, value: str) -> str:
-    section, *subsection, name = key.split(".")
-    quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return "[" + section + "".join(f' "{part}"' for part in subsection) + f']\n\t{name} = "{quoted}"\n'
 
 
 def _on_host(patterns: str) -> list[str]:

@@ -74,6 +74,16 @@ def test_naming_a_hidden_file_in_the_index_does_not_reveal_it(bench, repo, host)
     assert lanes.read("cat .env").out == SECRET + "\n"
 
 
+def test_knowing_one_file_of_a_hidden_folder_does_not_reveal_the_others(bench, repo, host):
+    host(f"mkdir .aws && cp a.txt .aws/config && echo {SECRET} > .aws/credentials")
+    lanes = bench()
+    lanes.write(
+        'printf "100644 $(git rev-parse :a.txt)\\t.aws/%s\\n" config credentials | git update-index --index-info'
+    )
+    assert ".aws/credentials" in host("git ls-files")
+    assert "Permission denied" in lanes.read("cat .aws/credentials").out
+
+
 def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, repo, host):
     host(f"""
         mkdir -p vault/deep .ssh && echo {SECRET} | tee vault/deep/k run.secret > .ssh/id && chmod +x run.secret

@@ -1,5 +1,6 @@
 """Plans stay true however the changes are learned of."""
 
+import errno
 import os
 import random
 import shutil
@@ -122,3 +123,19 @@ def test_too_many_masks_are_refused_with_the_rule_to_blame(guard, host):
     host("touch {1..2001}.csv")
     with pytest.raises(SetupError, match=r"more than 2,000 mounts.*read: \*\.csv"):
         guard("deny: [{read: '*.csv'}]").plan(Lane.READ)
+
+
+def test_a_fault_refuses_the_call_and_blesses_nothing(guard, workspace, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    one = guard()
+    with one.observe():
+        with monkeypatch.context() as broken:
+            broken.setattr(os, "scandir", fail)
+            (workspace / "a").mkdir()
+            (workspace / "a/.envrc").touch()
+            with pytest.raises(SetupError, match="Too many open files"):
+                one.plan(Lane.WRITE)
+        assert guarded(one.plan(Lane.WRITE), workspace) == []
+    assert not (workspace / "a/.envrc").exists()

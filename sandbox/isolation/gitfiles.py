@@ -1,0 +1,76 @@
+"""Git's settings in a lane: who the user is, and what keeps git from opening hidden files.
+
+An untracked one is ignored. A tracked one has a mask of the size and time that the index expects, and git is told to
+look at nothing else.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from sandbox.hostgit import checkout_around
+from sandbox.isolation.plan import Mount
+from sandbox.isolation.survey import Survey
+from sandbox.isolation.system import GIT
+from sandbox.pathnames import read_regular, within
+from sandbox.repository import Repository
+
+_GIT_KEYS = re.compile(
+    r"(user|author|committer)\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol|safecrlf|whitespace)"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.prune|merge\.conflictstyle"
+    r"|rebase\.(autostash|autosquash|updaterefs)|filter\.lfs\.(clean|smudge|process|required)"
+)
+"""Who the user is, and how they like their history. Nothing that holds a credential or changes what a command means."""
+_GIT_FIXED = (
+    ("safe.directory", "*"),
+    ("core.excludesfile", GIT + "/ignore"),
+    ("gc.autodetach", "false"),
+    ("maintenance.autodetach", "false"),
+)
+_GIT_BY_SIZE_AND_TIME = (("core.checkstat", "minimal"), ("core.trustctime", "false"))
+
+
+class GitFiles:
+    """The folder that lanes see at `GIT`. Its files are replaced in place, so a change needs no new lane."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self.mount = Mount(str(folder), GIT)
+        self._folder = folder
+        self._written: dict[str, bytes] = {}
+
+    def update(self, repository: Repository, survey: Survey) -> None:
+        repository.settle(entry for entries in survey.indexed.values() for entry in entries)
+        chosen = {key: value for _, key, value in repository.settings(repository.checkout) if _GIT_KEYS.fullmatch(key)}
+        pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if survey.indexed else ()))
+        self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))
+        patterns = sorted({_ignoring(path, repository.workspace) for path in survey.hidden})
+        self._write("ignore", _users_ignores(repository) + os.fsencode("\n".join(("", *patterns, ""))))
+
+    def _write(self, name: str, content: bytes) -> None:
+        if self._written.get(name) != content:
+            (self._folder / "next").write_bytes(content)
+            (self._folder / "next").replace(self._folder / name)
+            self._written[name] = content
+
+
+def _config_line(key: str, value: str) -> str:
+    section, *subsection, name = key.split(".")
+    quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return "[" + section + "".join(f' "{part}"' for part in subsection) + f']\n\t{name} = "{quoted}"\n'
+
+
+def _ignoring(path: str, workspace: str) -> str:
+    checkout = checkout_around(os.path.dirname(path))
+    root = checkout.root if checkout else workspace
+    return re.sub(r"[\\*?\[ ]", r"\\\g<0>", path[len(root) :]).replace("\n", "?") if within(path, root) else ""
+
+
+def _users_ignores(repository: Repository) -> bytes:
+    """Only the user's own settings may name the file: its content is shown to lanes."""
+    named = [value for _, key, value in repository.settings(None) if key == "core.excludesfile"]
+    file = os.path.expanduser(
+        named[-1] if named else (os.environ.get("XDG_CONFIG_HOME") or "~/.config") + "/git/ignore"
+    )
+    planted = within(file, repository.workspace) and os.path.realpath(file) != file
+    return b"" if planted else read_regular(file) or b""
