@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from os.path import commonprefix
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -67,7 +68,7 @@ class EditFile(FileEditor[EditFileArguments]):
 
         files = Files(context.runner)
         path, (before, version), remark = reach(
-            context.intent.edits[0], context, "edit", lambda name: files.load(name, to_replace=True)
+            self.target(args.path, context), context, "edit", lambda name: files.load(name, to_replace=True)
         )
         name = shown(path, context.scene)
         encoding = encoding_of(before)
@@ -104,12 +105,22 @@ class EditFile(FileEditor[EditFileArguments]):
 
 def _changed_lines(change: Change) -> list[str]:
     lines = [line.removesuffix("\r").replace("\ufeff", "") for line in change.diff.split("\n")[:-1]]
-    shown = [line if len(line) <= _SHOWN_WIDTH else line[:_SHOWN_WIDTH] + " [...]" for line in lines[:_SHOWN_LINES]]
+    shown = [_clipped(line, lines[max(0, i - 1) : i + 2]) for i, line in enumerate(lines[:_SHOWN_LINES])]
     if len(lines) > _SHOWN_LINES:
         shown.append(f"[The diff goes on. In all, {change.added:,} lines were added and {change.removed:,} removed.]")
     elif change.detail:
         shown.append(f"[{change.detail}]")
     return shown
+
+
+def _clipped(line: str, around: list[str]) -> str:
+    """A long line of a diff, from a little before where it parts from the line that it replaces or that replaces it."""
+    if len(line) <= _SHOWN_WIDTH:
+        return line
+    other = next((near for near in around if {near[:1], line[0]} == {"-", "+"}), "")
+    start = max(1, len(commonprefix([line[1:], other[1:]])) - _SHOWN_WIDTH // 4)
+    end = start + _SHOWN_WIDTH
+    return line[0] + "[...] " * (start > 1) + line[start:end] + " [...]" * (end < len(line))
 
 
 TOOL = EditFile()

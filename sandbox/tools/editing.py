@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from pydantic import BaseModel
 
 from sandbox import diffs
-from sandbox.errors import ToolError
+from sandbox.errors import ToolDenied, ToolError
 from sandbox.model import Change, Effect
 from sandbox.policy import Intent, Scene
 from sandbox.text import size
@@ -17,14 +20,26 @@ from sandbox.tools.base import Context, Draft, EditingTool
 from sandbox.tools.content.encoding import encoding_of
 from sandbox.tools.files import MAX_FILE, Files
 from sandbox.tools.paths import resolved
-from sandbox.tools.wording import FileError, failure, shown
+from sandbox.tools.wording import FileError, failure, printable, shown
 
 A = TypeVar("A", bound=BaseModel)
+
+_MARGIN = 1 << 14
+_HUNK = re.compile(r"^@@ -(\d+)(\S*) \+(\d+)", re.MULTILINE)
 
 
 class FileEditor(EditingTool[A]):
     def intent_for(self, path: str, scene: Scene) -> Intent:
         return Intent(self.name, Effect.MUTATING, edits=(resolved(path, scene),))
+
+    def target(self, path: str, context: Context) -> str:
+        """The judged path. One that starts in the workspace may not end up in /tmp, where no rule would see it."""
+        scene, real = context.scene, context.intent.edits[0]
+        if not path.startswith("~/") and scene.in_workspace(os.path.join(scene.cwd, path)) and scene.in_scratch(real):
+            raise ToolDenied(
+                f"{printable(path)} leads out of the workspace. To write in the sandbox's /tmp, name that."
+            )
+        return real
 
     def commit(self, draft: Draft, context: Context) -> None:
         assert draft.after is not None
@@ -46,8 +61,24 @@ def change_of(path: str, before: bytes | None, after: bytes, scene: Scene) -> Ch
     name = os.path.relpath(path, scene.workspace) if scene.in_workspace(path) else path
     encoding = encoding_of(after)
     if encoding.wide and before is not None and encoding_of(before) == encoding:
-        try:
+        with suppress(ToolError):
             before, after = (encoding.decode(side).encode(errors="surrogatepass") for side in (before, after))
-        except ToolError:
-            return diffs.describe(name, before, after)
-    return diffs.describe(name, before, after)
+    if before is None or max(len(before), len(after)) <= diffs.MAX_FILE:
+        return diffs.describe(name, before, after)
+    # Too large to compare whole, but most edits are small: compare the lines between the ends that stay.
+    start = _common_start(before, after)
+    tail = _common_start(before[start:][::-1], after[start:][::-1])
+    start = before.rfind(b"\n", 0, max(0, start - _MARGIN)) + 1
+    tail = len(before) - (before.find(b"\n", len(before) - tail + _MARGIN) + 1 or len(before))
+    change = diffs.describe(name, before[start : len(before) - tail], after[start : len(after) - tail])
+    if not change.diff:
+        return diffs.describe(name, before, after)
+    lines = before.count(b"\n", 0, start)
+    diff = _HUNK.sub(lambda hunk: f"@@ -{int(hunk[1]) + lines}{hunk[2]} +{int(hunk[3]) + lines}", change.diff)
+    return replace(change, diff=diff)
+
+
+def _common_start(one: bytes, other: bytes) -> int:
+    """How many bytes both start with, rounded down to a whole block."""
+    blocks = range(0, min(len(one), len(other)) + 1, _MARGIN)
+    return next((at for at in blocks if one[at : at + _MARGIN] != other[at : at + _MARGIN]), blocks[-1])

@@ -13,6 +13,7 @@ from pydantic import Field
 from sandbox.errors import ToolError
 from sandbox.model import Effect
 from sandbox.policy import Intent, Scene
+from sandbox.text import plural
 from sandbox.tools.base import Arguments, Context, Outcome, Tool
 from sandbox.tools.files import Kind
 from sandbox.tools.paths import Word, folder_at, resolved
@@ -192,7 +193,8 @@ def _content(
     closing, data = paged(Grep.name, args, args.offset, count, listed, "lines" if listed < total else "matches")
     if listed < total:
         rest = f" For the rest of a file: {call_text(Grep.name, following(args, path=cut, offset=cap))}" if cut else ""
-        closing.insert(0, f"[{total} matches in {len(counts)} files, so at most {cap} lines a file are listed.{rest}]")
+        crowd = f"{total} matches in {plural(len(counts), 'file')}"
+        closing.insert(0, f"[{crowd}, so at most {cap} lines a file are listed.{rest}]")
     data |= {"matches": matches, "total": total, "file_count": len(counts)}
     data["truncated"] |= listed < total
     return lines + closing, data

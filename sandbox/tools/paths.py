@@ -77,6 +77,8 @@ def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Fo
         if twin is None:
             names = [shown(name, scene) for name in near if not context.policy.hidden(name, scene)]
             advice = f"Did you mean {' or '.join(names)}?" if names else "Use glob to find it by name."
+            if scene.in_scratch(path):
+                advice += " The sandbox has its own /tmp, and cannot see the host's."
             if scene.cwd != scene.workspace:
                 advice += f" The working directory is {printable(scene.cwd)}."
             raise failure(verb, shown(path, scene), missing, advice) from None

@@ -46,7 +46,7 @@ class WriteFile(FileEditor[WriteFileArguments]):
     def draft(self, args: WriteFileArguments, context: Context) -> Draft:
         if args.path.endswith("/"):
             raise FileError(f"{args.path} names a directory. Give the path of a file.", errno.EISDIR)
-        path, before, version, remarks = _present(context.intent.edits[0], context)
+        path, before, version, remarks = _present(self.target(args.path, context), context)
         name = shown(path, context.scene)
         if before is not None and context.seen.get(path, version) != version:
             raise FileError(

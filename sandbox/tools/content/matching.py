@@ -88,6 +88,15 @@ def _starts(text: str, part: str, step: int = 1) -> Iterator[int]:
         at = text.find(part, at + step)
 
 
+def _candidates(text: str, part: str) -> Iterator[int]:
+    """Where an inexact match may start. Each takes a closer look, so their number is bounded."""
+    most = max(hints.PLACES + 1, 2_000_000_000 // (len(text) + 2000 * len(part) + 100_000))
+    for count, start in enumerate(_starts(text, part)):
+        if count > most:
+            raise ToolError("old_string has no exact match, and resembles too many places. Quote the text exactly.")
+        yield start
+
+
 def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
     if len(view) > MAX_INEXACT:
         raise ToolError("old_string was not found. In a file this large it must match exactly.")
@@ -132,11 +141,11 @@ def _without_numbers(old: str, new: str) -> tuple[str, str] | None:
 
 
 def _as_quoted(view: str, old: str, new: str) -> Iterator[_Place]:
-    return (_Place(start, start + len(old), new) for start in _starts(view, old))
+    return (_Place(start, start + len(old), new) for start in _candidates(view, old))
 
 
 def _across_quotes(view: str, old: str, new: str) -> Iterator[_Place]:
-    for start in _starts(_straight(view), _straight(old)):
+    for start in _candidates(_straight(view), _straight(old)):
         actual = view[start : start + len(old)]
         yield _Place(start, start + len(old), _requoted(old, actual, new))
 
@@ -171,7 +180,7 @@ def _across_whitespace(view: str, old: str, new: str) -> Iterator[_Place]:
     lines, quoted = view.split("\n"), old.split("\n")
     squeezed, needle = ("\n".join(" ".join(line.split()) for line in _straight(t).split("\n")) for t in (view, old))
     row = offset = seen = 0
-    for at in _starts(squeezed, needle):
+    for at in _candidates(squeezed, needle):
         stop = at + len(needle)
         if _splits_word(squeezed, at) or _splits_word(squeezed, stop):
             continue

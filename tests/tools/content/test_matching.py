@@ -62,6 +62,7 @@ REFUSALS = {
     "a number that is data": ("7\tfoo\n", "5\tfoo", "5\tbar", "not found"),
     "already made": ("port = 8080\n", "port = 3000", "port = 8080", "already at line 1"),
     "two encodings": ("caf\udce9 x\n", "x", "é", "not UTF-8"),
+    "too many to look at": ("a\n" * 50_000, "a\n  a", "b", "too many places"),
     "an empty file": ("", "a", "b", "not found"),
 }
 

@@ -61,6 +61,13 @@ def test_a_path_outside_asks_first_and_is_readable_but_not_writable(project, out
     assert (outside / "note.txt").read_text() == MARKER
 
 
+def test_a_write_does_not_slip_out_of_the_workspace_into_tmp(project):
+    (project.root / "link").symlink_to("/tmp/elsewhere.txt")
+    for path in ("link", "../beside.txt", f"{project.root}/../beside.txt"):
+        assert project.call("write_file", path=path, content="x").status == "denied"
+    assert "its own /tmp" in project.error("read_file", path="link")
+
+
 def test_outside_too_a_look_alike_is_found_and_judged_by_its_real_name(project, outside):
     (outside / "Shot 9\u202fAM.txt").write_text(MARKER)
     output = project.ok("read_file", path=f"{outside}/Shot 9 AM.txt").output
