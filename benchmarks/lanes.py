@@ -86,7 +86,8 @@ def measure(backend, workspace):
         compare("ls, back to back", lambda _: run("ls"), lambda _: bash("ls"), 10, 20)
         compare("16 times sleep 0.2", lambda _: sixteen(run), lambda _: sixteen(bash), 3)
         flood = "head -c 100000000 /dev/zero"
-        compare("100 MB of output (bare: | cat)", lambda _: run(flood), lambda _: bash(f"{flood} | cat >/dev/null"), 5)
+        compare("100 MB (bare: read by Python)", lambda _: run(flood), lambda _: bash(flood), 3)
+        compare("100 MB (bare: | cat)", lambda _: run(flood), lambda _: bash(f"{flood} | cat >/dev/null"), 5)
         plan = lanes.guard.plan(Lane.READ)
         started = []
         print(

@@ -1,4 +1,4 @@
-"""What one backend really does on this machine, found out by starting its lanes. Nothing is written in the workspace."""
+"""What one backend really does on this machine, found out by starting lanes that write nothing."""
 
 from __future__ import annotations
 

@@ -148,7 +148,7 @@ def _options_for(mount: Mount) -> list[str]:
 
 
 def _own_devices(folder: Path) -> list[str]:
-    """Copies to mount over the host's nodes, whose modes a command could otherwise change. None if we may not make any."""
+    """Copies, if we may make them, to mount over the host's nodes, whose modes a command could change."""
     options = []
     with suppress(OSError):
         folder.mkdir()

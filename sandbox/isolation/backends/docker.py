@@ -19,6 +19,7 @@ from sandbox.isolation.backends import engine
 from sandbox.isolation.backends.base import HOSTNAME, TRUSTED_MARKS, Backend, Connection
 from sandbox.isolation.plan import Mode, Mount, Plan
 from sandbox.model import Limits
+from sandbox.text import visible
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -106,6 +107,7 @@ class Docker(Backend):
         }
 
     def _mount(self, mount: Mount, labels: dict[str, str]) -> dict[str, Any]:
+        _check_names(mount)
         if mount.mode is not Mode.VIEW:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
         lower, upper, work = (re.sub(r"([\\,:])", r"\\\1", path) for path in (mount.source, mount.upper, mount.work))
@@ -206,6 +208,18 @@ def _await_removal(client: APIClient, container: str, patience: float) -> bool:
     except OSError:
         return False
     return True
+
+
+def _check_names(mount: Mount) -> None:
+    """The engine's JSON would turn any other name into a different one, and leave the real file uncovered."""
+    for path in (mount.target, mount.source, mount.upper, mount.work):
+        try:
+            path.encode()
+        except UnicodeEncodeError:
+            raise SetupError(
+                f"{visible(path)} has to be mounted, but its name is not valid UTF-8, which Docker needs. "
+                "Rename it, or use --backend bubblewrap."
+            ) from None
 
 
 def _links(plan: Plan) -> list[tuple[str, str]]:

@@ -7,14 +7,16 @@ import os
 from sandbox.isolation.runner import processes
 from sandbox.isolation.runner.loop import Loop, Outbox
 
-# One line, so that the command's own lines count from 1. Descriptor 3 brings an assignment, never code that could read
-# on. The directory is reported twice over: the trap covers `exit`, and the last step covers a trap of the command's.
+# One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment. A change of
+# directory is reported twice over: the trap covers `exit`, and the last step covers a trap of the command's own.
+_REPORT = "[[ ${OLDPWD-} ]] && builtin pwd -P >|CWD_FILE"
 _WAIT = (
-    "BASH_EXECUTION_STRING=; trap '{ builtin pwd -P >|CWD_FILE; } 2>/dev/null' EXIT; . /dev/fd/3 || exit; exec 3<&-; "
+    f"BASH_EXECUTION_STRING=; trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; . /dev/fd/3 || exit; exec 3<&-; "
     'SECONDS=0; eval "$BASH_EXECUTION_STRING"; '
-    "{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; builtin pwd -P >|CWD_FILE; } &>/dev/null; "
-    "builtin exit $__status"
+    f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status"
 )
+_PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+_PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
 _SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
 
 
@@ -33,6 +35,7 @@ class Shell:
 
     def __init__(self, loop: Loop, bash: str, env: dict[str, str], tag: int, stdin: bytes | None = None) -> None:
         self.tag = tag
+        self._cwd: str | None = None
         self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
         ends: list[int] = []
         try:
@@ -64,11 +67,12 @@ class Shell:
             self._inputs[1].finish(stdin)
 
     def begin(self, command: bytes, cwd: str) -> None:
+        self._cwd = cwd
         enter = f"cd -- {quote(cwd)} || return; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
-        self._inputs[0].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'")
+        self._inputs[0].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + _without_fork(command))
 
     def end(self) -> str | None:
-        """Call once the shell is dead. Gives the directory that it ended in, if it got to say."""
+        """Call once the shell is dead. Gives the directory that it said it ended in, or else the one it began in."""
         for box in self._inputs:
             box.close()
         try:
@@ -79,5 +83,16 @@ class Shell:
             finally:
                 os.close(fd)
         except OSError:
-            return None
-        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else None
+            return self._cwd
+        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else self._cwd
+
+
+def _without_fork(command: bytes) -> bytes:
+    """`bash -c` becomes a lone program instead of forking for it, but `eval` does not. Builtins are never hashed."""
+    name = command[:64].partition(b" ")[0]
+    if not name[:1].isalpha() or name == b"time" or name.translate(None, _PLAIN):
+        return b""
+    if command.translate(None, _PLAIN_ARGUMENTS):
+        return b""
+    replace = b'BASH_EXECUTION_STRING="exec $BASH_EXECUTION_STRING"'
+    return b"; hash %b 2>&- && [[ ${BASH_CMDS[%b]} ]] && %b; :" % (name, name, replace)

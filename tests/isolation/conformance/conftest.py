@@ -1,4 +1,4 @@
-"""What every backend must do. Each test runs on each real backend, and `test_ordinary_user` repeats them all unprivileged."""
+"""What every backend must do. Each test runs on each real backend, and again as an ordinary user."""
 
 import os
 import subprocess

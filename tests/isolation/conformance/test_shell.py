@@ -34,6 +34,13 @@ SAME_AS_BASH = [
     "set -C; echo noclobber",
     "set -- a b; shift; echo $@",
     "return 3",
+    "no-such-program with arguments",
+    "ls -d /usr/l?b no-such-file",
+    "sh -c 'exit 9'",
+    "printenv SHLVL OLDPWD",
+    "pwd --version",
+    "set -e; cd /usr",
+    "trap -p INT",
     "cd -",
     "shopt -s expand_aliases; alias hi='echo hello'\nhi",
     "pwd() { echo mine; }; exit() { echo not really; }; false",
@@ -71,6 +78,10 @@ def test_a_syntax_error_names_its_line_after_the_lines_before_it_ran(rig):
 
 def test_tracing_shows_only_the_command(rig):
     assert rig.run("set -x; true").stderr.head.lstrip(b"+") == b" true\n"
+
+
+def test_a_lone_program_takes_the_shells_place(rig):
+    assert rig.say("grep PPid /proc/self/status") == "PPid:\t1"
 
 
 def test_a_signal_gives_128_plus_its_number(rig):
