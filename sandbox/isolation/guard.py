@@ -12,7 +12,7 @@ from sandbox.errors import SetupError
 from sandbox.isolation.areas import check_workspace, own_places, usable
 from sandbox.isolation.kernel import Identity
 from sandbox.isolation.layout import Layout
-from sandbox.isolation.notes import Explainer
+from sandbox.isolation.notes import Explainer, shortfalls
 from sandbox.isolation.observation import Observation
 from sandbox.isolation.plan import Plan
 from sandbox.isolation.quarantine import Quarantine, permit
@@ -64,6 +64,7 @@ class Guard:
         self._explainers: dict[Lane, tuple[Plan, Survey, Explainer]] = {}
         self._observations: list[Observation] = []
         self._grants: list[frozenset[str]] = []
+        self._notes: dict[str, None] = {}
         self._had_jobs = False
         self._closed = False
         self._patrolled = False
@@ -87,8 +88,9 @@ class Guard:
                 issued = self._issue(lane, watch)
             if access is NO_ACCESS or replace(access, network=False, ports=()) == NO_ACCESS:
                 return issued.plan
-            access = usable(access, self._private)
+            asked, access = access, usable(access, self._private)
             outside = watch.survey_outside(access.readable)
+            self._notes |= dict.fromkeys(shortfalls(asked, outside))
             plan = replace(self._lay_out(lane, watch, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
@@ -151,9 +153,10 @@ class Guard:
             seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
 
     def take_notes(self) -> tuple[str, ...]:
-        """What was quarantined since the last call."""
+        """What was quarantined since the last call, and what a plan could not give."""
         with self._lock:
-            return self._quarantine.take_notes()
+            notes, self._notes = self._notes, {}
+            return (*notes, *self._quarantine.take_notes())
 
     def explain(self, verdict: Verdict, command: str, cwd: str, outcome_text: str) -> tuple[str, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""

@@ -14,6 +14,7 @@ from sandbox.isolation.layout import Layout
 from sandbox.isolation.plan import Plan
 from sandbox.isolation.reach import reached
 from sandbox.isolation.survey import Survey
+from sandbox.isolation.watch import TOO_LARGE
 from sandbox.model import Access, Effect, Lane
 from sandbox.pathnames import beneath, covered, outermost, parents, within
 from sandbox.policy import resolver
@@ -263,6 +264,16 @@ class Explainer:
         names = sorted(visible(path.removeprefix(inside), one_line=True) for path in paths)
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         return ", ".join(names[:_MOST_NAMED]) + more + (" is" if len(names) == 1 else " are")
+
+
+def shortfalls(asked: Access, outside: Survey) -> Iterator[str]:
+    """Where a call gets less of the host than it was approved to read."""
+    for path in asked.readable:
+        name = visible(path, one_line=True)
+        if path == "/" or covered(path, RESERVED):
+            yield f"{name} is the sandbox's own here, not that of the user's machine."
+        elif any(why == TOO_LARGE and within(hidden, path) for hidden, why in outside.hidden.items()):
+            yield f"{name} is too large to search for hidden files, so its subfolders are closed. Name a narrower path."
 
 
 def _is_sealed_off(text: str, script: Script) -> bool:

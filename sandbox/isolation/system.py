@@ -32,7 +32,7 @@ def user_name() -> str:
 
 def etc_mounts(folder: Path, image: bool) -> list[Mount]:
     """Fill `folder`. It is the whole /etc on the host's toolchain, and adds a few files to an image's."""
-    folder.mkdir()
+    (folder / "ssh").mkdir(parents=True)
     name, uid, gid = user_name(), os.getuid(), os.getgid()
     # A rootless engine runs the user as root.
     accounts = {0: ("root", 0, HOME), 65534: ("nobody", 65534, "/nonexistent"), uid: (name, gid, HOME)}
@@ -41,6 +41,7 @@ def etc_mounts(folder: Path, image: bool) -> list[Mount]:
         "passwd": "".join(f"{n}:x:{u}:{g}:{n}:{home}:/bin/bash\n" for u, (n, g, home) in accounts.items()),
         "group": "".join(f"{group}:x:{number}:\n" for number, group in groups.items()),
         "gitconfig": f"[include]\n\tpath = {GIT}/config\n",
+        "ssh/ssh_config": "Include /dev/shm/.sandbox/ssh_config\n",  # written for a call that has the network
     }
     if not image:
         files |= {
@@ -51,6 +52,7 @@ def etc_mounts(folder: Path, image: bool) -> list[Mount]:
         }
     for file, text in files.items():
         (folder / file).write_text(text)
+        (folder / file).chmod(0o644)
     if image:
         return [Mount(str(folder / file), f"/etc/{file}") for file in files]
     (folder / "mtab").symlink_to("/proc/self/mounts")

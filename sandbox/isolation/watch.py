@@ -16,7 +16,7 @@ from sandbox.repository import Repository
 MOST_ENTRIES_OUTSIDE = 200_000
 """How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
 
-TOO_LARGE = "its folder is too large to search for hidden files, so name a narrower path"
+TOO_LARGE = "its folder is too large to search for hidden files"
 
 
 class Watch:

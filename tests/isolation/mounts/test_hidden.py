@@ -139,7 +139,12 @@ def test_a_folder_too_large_to_search_shows_only_its_top(bench, home, host, monk
     monkeypatch.setattr("sandbox.isolation.watch.MOST_ENTRIES_OUTSIDE", 5)
     host(f"mkdir -p big/deep/er; touch big/deep/{{1..9}}; echo top > top; echo {SECRET} > big/deep/er/.env", home)
     ran = bench().read("cat ~/top ~/big/deep/er/.env", Access(readable=(str(home),)))
-    assert ran.out.startswith("top\n") and "Permission denied" in ran.out
+    assert ran.out.startswith("top\n") and "Permission denied" in ran.out and "narrower path" in ran.notes
+
+
+def test_the_hosts_root_is_never_shown_and_the_result_says_so(bench):
+    ran = bench().read("ls /var", Access(readable=("/",)))
+    assert ran.code != 0 and "the sandbox's own" in ran.notes
 
 
 def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(bench, home, monkeypatch):

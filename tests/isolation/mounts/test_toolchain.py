@@ -135,7 +135,10 @@ def test_etc_has_what_tools_need_and_no_more(bench):
     ran = lanes.read("id -un && getent hosts localhost && echo a | awk '{print}' && cat /etc/os-release >/dev/null")
     assert ran.code == 0
     assert lanes.read(f"getent passwd {os.getuid()} | cut -d: -f6; echo $HOME").out == "/sandbox/home\n" * 2
-    assert lanes.read("ls -d /etc/shadow /etc/ssh /etc/ssl/private /etc/machine-id /var /root/.ssh 2>&-").out == ""
+    assert (
+        lanes.read("ls -d /etc/shadow /etc/ssh/ssh_config.d /etc/ssl/private /etc/machine-id /var /root/.ssh 2>&-").out
+        == ""
+    )
 
 
 def test_an_image_gets_none_of_the_hosts_programs(guard, workspace, pyenv, put_on_path):
