@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from os.path import commonprefix
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -118,7 +117,8 @@ def _clipped(line: str, around: list[str]) -> str:
     if len(line) <= _SHOWN_WIDTH:
         return line
     other = next((near for near in around if {near[:1], line[0]} == {"-", "+"}), "")
-    start = max(1, len(commonprefix([line[1:], other[1:]])) - _SHOWN_WIDTH // 4)
+    shorter = min(len(line), len(other))
+    start = max(1, next((at for at in range(1, shorter) if line[at] != other[at]), shorter) - _SHOWN_WIDTH // 4)
     end = start + _SHOWN_WIDTH
     return line[0] + "[...] " * (start > 1) + line[start:end] + " [...]" * (end < len(line))
 
