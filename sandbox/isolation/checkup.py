@@ -57,7 +57,8 @@ class Report:
 
 
 def examine(backend: str, workspace: str, policy: Policy) -> Report:
-    version, findings = "", []
+    version = ""
+    findings: list[Finding] = []
     try:
         version = backends.choose(backend, workspace).version
         with closing(Lanes(workspace, policy, backend)) as lanes:

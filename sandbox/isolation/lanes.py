@@ -139,7 +139,7 @@ class Lanes:
         private = bool(access.env or access.files or access.ports or access.ssh_agent)
         with self._starting[kind]:
             base = self.guard.plan(kind)
-            if access is NO_ACCESS or not (private or self.guard.plan(kind, access) != base):
+            if access is NO_ACCESS or not (private or access.network or self.guard.plan(kind, access) != base):
                 return self._enter_warm(kind, base)
         return self._open_lane(kind, access, private)
 

@@ -22,7 +22,7 @@ def check_name(name: str) -> None:
 def choose(name: str, workspace: str) -> Backend:
     """The named backend, or for `auto` the first that is there. Raises `SetupError`, which says how to get one."""
     if name != "auto":
-        backend: Backend = import_module(f"{__name__}.{name}").BACKEND(workspace)
+        backend: Backend = import_module(f"{__name__}.{name}").find(workspace)
         return backend
     problems = []
     for candidate in NAMES:

@@ -32,7 +32,7 @@ class Connection(ABC):
 
 
 class Backend(ABC):
-    """Making one proves cheaply that it is there, or raises `SetupError` with the remedy."""
+    """Its module's `find(workspace)` proves cheaply that it is there, or raises `SetupError` with the remedy."""
 
     name: str
     version: str

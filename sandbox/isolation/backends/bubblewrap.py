@@ -33,10 +33,8 @@ _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"
 class Bubblewrap(Backend):
     name = "bubblewrap"
 
-    def __init__(self, workspace: str) -> None:
-        if sys.platform != "linux":
-            raise SetupError("bubblewrap needs Linux.")
-        self._program = _find(workspace)
+    def __init__(self, program: str) -> None:
+        self._program = program
         self._version = _version_of(self._program)
         self.version = ".".join(map(str, self._version))
         if self._version < _OLDEST:
@@ -159,14 +157,16 @@ def _own_devices(folder: Path) -> list[str]:
     return options
 
 
-def _find(workspace: str) -> str:
+def find(workspace: str) -> Bubblewrap:
     """Never a program from the workspace, which an agent could have put there."""
+    if sys.platform != "linux":
+        raise SetupError("bubblewrap needs Linux.")
     for folder in [*os.get_exec_path(), "/usr/bin"]:
         found = shutil.which("bwrap", path=folder)
         if found and os.path.isabs(found):
             places = (os.path.realpath(folder), os.path.realpath(found))
             if not any(os.path.commonpath([workspace, place]) == workspace for place in places):
-                return found
+                return Bubblewrap(found)
     raise SetupError(f"bubblewrap is not installed. {_INSTALL}")
 
 
@@ -177,6 +177,3 @@ def _version_of(program: str) -> tuple[int, ...]:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"Cannot run {program}: {error}. {_INSTALL}") from error
     return tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
-
-
-BACKEND = Bubblewrap

@@ -36,8 +36,8 @@ _importing = threading.Lock()
 class Docker(Backend):
     name = "docker"
 
-    def __init__(self, workspace: str) -> None:
-        self._engine = engine.describe(engine.find_socket())
+    def __init__(self, target: engine.Engine) -> None:
+        self._engine = target
         self.version = self._engine.version + (" (rootless)" if self._engine.rootless else "")
         if not self._engine.rootless and host.can_mark(TRUSTED_MARKS):
             self.view_marks = TRUSTED_MARKS
@@ -255,4 +255,5 @@ def _below_read_only(mounts: list[Mount]) -> list[Mount]:
     return list(added.values())
 
 
-BACKEND = Docker
+def find(workspace: str) -> Docker:
+    return Docker(engine.describe(engine.find_socket()))

@@ -15,7 +15,7 @@ from sandbox.isolation.runner.wire import WINDOW
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.isolation.runner.shell import Shell
+    from sandbox.isolation.runner.shell import Child
     from sandbox.isolation.runner.supervisor import Supervisor
     from sandbox.isolation.runner.wire import Fields
 
@@ -29,7 +29,7 @@ _F_SETPIPE_SZ = 1031
 
 
 class Command:
-    def __init__(self, supervisor: Supervisor, exchange: int, shell: Shell, fields: Fields) -> None:
+    def __init__(self, supervisor: Supervisor, exchange: int, shell: Child, fields: Fields) -> None:
         self.tag, self.pid, self.exchange = shell.tag, shell.pid, exchange
         self.is_job = False
         self._supervisor, self._loop, self._shell = supervisor, supervisor.loop, shell
@@ -42,7 +42,7 @@ class Command:
         self._readers: dict[int, int] = {}
         self._shell_ended = False
         self._exit_code: int | None = None
-        self._cwd: str | None = None
+        self._cwd: str = fields["cwd"]
         self._ending = "exit"
         self._killed = 0
         self._killing = False
@@ -76,7 +76,7 @@ class Command:
         """One of its processes ended as a child of the runner."""
         if pid == self.pid and not self._shell_ended:
             self._shell_ended = True
-            self._exit_code, self._cwd = exit_code, self._shell.end()
+            self._exit_code, self._cwd = exit_code, self._shell.end() or self._cwd
             self._loop.never(self._time_out)
             if not self.is_job:
                 self._loop.later(_LINGER, self._settle_survivors)

@@ -1,6 +1,6 @@
 """Which process belongs to which command.
 
-Each command's shell gets a number, its tag, as its hard limit on file locks. Linux has not enforced that limit since
+Each command gets a number, its tag, as its hard limit on file locks. Linux has not enforced that limit since
 2.4, but every descendant inherits it, through `setsid`, double forks and `env -i` alike, and none can raise it. Tags
 grow, so a process that lowers its own can pass only for an older command, or for none.
 """
@@ -12,8 +12,9 @@ import resource
 
 _RLIMIT_LOCKS = 10
 _PAGE = resource.getpagesize()
+_UNTAGGED = resource.getrlimit(_RLIMIT_LOCKS)[1]
 
-FIRST_TAG = (resource.getrlimit(_RLIMIT_LOCKS)[1] & (1 << 30) - 1) // 2
+FIRST_TAG = (_UNTAGGED & (1 << 30) - 1) // 2
 
 
 def set_tag(pid: int, tag: int) -> None:
@@ -22,7 +23,12 @@ def set_tag(pid: int, tag: int) -> None:
 
 def tag_of(pid: int) -> int | None:
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+        tag = resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+        if tag == _UNTAGGED:  # forked in the moment before its program was given the tag
+            return resource.prlimit(os.getsid(pid), _RLIMIT_LOCKS)[1]
+        return tag
+    except ProcessLookupError:
+        return _UNTAGGED if os.path.exists(f"/proc/{pid}") else None
     except OSError:
         return None
 

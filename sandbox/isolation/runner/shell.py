@@ -1,4 +1,4 @@
-"""A bash that is started before its command is known, and then behaves like `bash -c COMMAND`."""
+"""The runner's children: programs, and a bash that starts before its command is known and then acts as `bash -c`."""
 
 from __future__ import annotations
 
@@ -20,61 +20,70 @@ _PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
 _SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
 
 
-def find_bash(path: str) -> str | None:
-    """The system's own comes first, because PATH may lead into the workspace."""
-    places = ["/bin", "/usr/bin", *path.split(":")]
-    return next((f"{place}/bash" for place in places if os.access(f"{place}/bash", os.X_OK)), None)
+def find_program(name: str, folders: list[str]) -> str | None:
+    paths = [name] if "/" in name else [f"{folder}/{name}" for folder in folders if folder.startswith("/")]
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
 
 
 def quote(word: str) -> str:
     return "'" + word.replace("'", "'\\''") + "'"
 
 
-class Shell:
-    """Does nothing until `begin`. Whoever takes `stdout` and `stderr` closes them."""
+class Child:
+    """A program in a session of its own, with a tag. Whoever takes `stdout` and `stderr` closes them.
 
-    def __init__(self, loop: Loop, bash: str, env: dict[str, str], tag: int, stdin: bytes | None = None) -> None:
+    `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null.
+    """
+
+    def __init__(
+        self, loop: Loop, path: str, argv: list[str], env: dict[str, str], tag: int, inputs: list[int]
+    ) -> None:
         self.tag = tag
-        self._cwd: str | None = None
-        self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
-        ends: list[int] = []
+        ours: dict[int, int] = {}
+        theirs: dict[int, int] = {}
         try:
-            for _ in range(3 if stdin is None else 4):
-                ends += os.pipe()
-            self.stdout, stdout, self.stderr, stderr, script, script_writer = ends[:6]
-            actions = [
-                (os.POSIX_SPAWN_DUP2, ends[6], 0) if stdin is not None else (os.POSIX_SPAWN_OPEN, 0, "/dev/null", 0, 0),
-                (os.POSIX_SPAWN_DUP2, stdout, 1),
-                (os.POSIX_SPAWN_DUP2, stderr, 2),
-                (os.POSIX_SPAWN_DUP2, script, 3),
-            ]
-            arguments = ["bash", "-c", _WAIT.replace("CWD_FILE", self._cwd_file)]
-            self.pid = os.posix_spawn(
-                bash, arguments, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS, setsigmask=()
-            )
+            for fd in (1, 2):
+                ours[fd], theirs[fd] = os.pipe()
+            for fd in inputs:
+                theirs[fd], ours[fd] = os.pipe()
+            actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in theirs.items()]
+            if 0 not in inputs:
+                actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
+            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
         except BaseException:
-            for end in ends:
+            for end in ours.values():
                 os.close(end)
             raise
-        processes.set_tag(self.pid, tag)
-        for end in (stdout, stderr, script, *ends[6:7]):
-            os.close(end)
+        else:
+            processes.set_tag(self.pid, tag)
+        finally:
+            for end in theirs.values():
+                os.close(end)
+        self.stdout, self.stderr = ours[1], ours[2]
         os.set_blocking(self.stdout, False)
         os.set_blocking(self.stderr, False)
-        self._inputs = [Outbox(loop, script_writer)]
-        if stdin is not None:
-            self._inputs.append(Outbox(loop, ends[7]))
-            self._inputs[1].finish(stdin)
-
-    def begin(self, command: bytes, cwd: str) -> None:
-        self._cwd = cwd
-        enter = f"cd -- {quote(cwd)} || return; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
-        self._inputs[0].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + _without_fork(command))
+        self.inputs = {fd: Outbox(loop, ours[fd]) for fd in inputs}
 
     def end(self) -> str | None:
-        """Call once the shell is dead. Gives the directory that it said it ended in, or else the one it began in."""
-        for box in self._inputs:
+        """Call once it is dead. Gives the directory that it said it ended in."""
+        for box in self.inputs.values():
             box.close()
+        return None
+
+
+class Shell(Child):
+    """Does nothing until `begin`."""
+
+    def __init__(self, loop: Loop, bash: str, env: dict[str, str], tag: int, inputs: list[int]) -> None:
+        self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
+        super().__init__(loop, bash, ["bash", "-c", _WAIT.replace("CWD_FILE", self._cwd_file)], env, tag, [*inputs, 3])
+
+    def begin(self, command: bytes, cwd: str) -> None:
+        enter = f"cd -- {quote(cwd)} || return; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
+        self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + _without_fork(command))
+
+    def end(self) -> str | None:
+        super().end()
         try:
             fd = os.open(self._cwd_file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             try:
@@ -83,8 +92,8 @@ class Shell:
             finally:
                 os.close(fd)
         except OSError:
-            return self._cwd
-        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else self._cwd
+            return None
+        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else None
 
 
 def _without_fork(command: bytes) -> bytes:

@@ -13,7 +13,7 @@ from time import monotonic
 from sandbox.isolation.runner import processes
 from sandbox.isolation.runner.command import Command
 from sandbox.isolation.runner.limits import Limits
-from sandbox.isolation.runner.shell import Shell, find_bash, quote
+from sandbox.isolation.runner.shell import Child, Shell, find_program, quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sandbox.isolation.runner.wire import Fields
 
 _CALL_TICK, _JOB_TICK = 0.025, 0.1
+_AFTER_A_PROGRAM = 0.01  # searches come in runs, and each would only have to kill the spare again
 _SIGKILL = 9
 
 
@@ -35,29 +36,35 @@ class Supervisor:
         """By exchange."""
         self._env: dict[str, str] = settings["env"]
         self._spares: bool = settings["spares"]
-        self._bash = find_bash(self._env.get("PATH", "")) or _no_bash()
+        system_first = ["/bin", "/usr/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
+        self._bash = find_program("bash", system_first) or _no_bash()
+        self._spare_delay = 0.0
         self._tag = processes.FIRST_TAG
         self._spare: Shell | None = None
 
     def run(self, exchange: int, fields: Fields, payload: bytes) -> None:
         """The payload is the command's text, then its stdin."""
         os.stat(fields["cwd"] + "/.")
-        text = payload[: fields["text"]]
-        stdin = payload[fields["text"] :] if fields["stdin"] else None
-        if fields["argv"]:
-            text = os.fsencode("exec -- " + " ".join(map(quote, fields["argv"])))
-        if self._spare and (stdin is not None or fields["env"]):
+        argv, env, inputs = fields["argv"], fields["env"], [0] if fields["stdin"] else []
+        if argv or env or inputs:
             self._drop_spare(kill=True)
-        shell, self._spare = self._spare or self._start_shell(fields["env"], stdin), None
-        shell.begin(text, fields["cwd"])
-        self.commands[exchange] = Command(self, exchange, shell, fields)
+        child = self._start_program(argv, fields["cwd"], env, inputs) if argv else None
+        self._spare_delay = _AFTER_A_PROGRAM if child else 0
+        if child is None:
+            child, self._spare = self._spare or self._start_shell(env, inputs), None
+            text = os.fsencode("exec -- " + " ".join(map(quote, argv))) if argv else payload[: fields["text"]]
+            child.begin(text, fields["cwd"])
+        if inputs:
+            child.inputs[0].finish(payload[fields["text"] :])
+        self.commands[exchange] = Command(self, exchange, child, fields)
+        self.loop.never(self.prepare)
         self.loop.later(_CALL_TICK, self._measure)
 
     def prepare(self) -> None:
         """Start the next call's shell, if it may wait."""
         if self._spares and not self.commands and processes.none_left():
             try:
-                self._spare = self._start_shell({}, None)
+                self._spare = self._start_shell({}, [])
             except OSError:
                 return  # the call that needs one will report why
 
@@ -101,11 +108,27 @@ class Supervisor:
         del self.commands[command.exchange]
         if not self.commands:
             self.loop.never(self._measure)
-            self.prepare()
+            self.loop.later(self._spare_delay, self.prepare)
 
-    def _start_shell(self, env: dict[str, str], stdin: bytes | None) -> Shell:
+    def _start_program(self, argv: list[str], cwd: str, env: dict[str, str], inputs: list[int]) -> Child | None:
+        """None if it cannot be started, which a shell will then say in the usual words and exit code."""
+        env = {**self._env, **env}
         self._tag += 1
-        shell = Shell(self.loop, self._bash, {**self._env, **env}, self._tag, stdin)
+        try:
+            os.chdir(cwd)
+            path = find_program(argv[0], env.get("PATH", "").split(":"))
+            child = Child(self.loop, path, argv, env, self._tag, inputs) if path else None
+        except OSError:
+            return None
+        finally:
+            os.chdir("/")
+        if child:
+            self.limits.prefer_as_victim(child.pid)
+        return child
+
+    def _start_shell(self, env: dict[str, str], inputs: list[int]) -> Shell:
+        self._tag += 1
+        shell = Shell(self.loop, self._bash, {**self._env, **env}, self._tag, inputs)
         self.limits.prefer_as_victim(shell.pid)
         return shell
 

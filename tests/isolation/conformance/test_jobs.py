@@ -90,6 +90,11 @@ def test_a_one_off_lane_lives_as_long_as_its_job(rig):
     rig.until(lambda: not visit.lane.alive)
 
 
+def test_a_call_with_the_network_has_a_loopback_of_its_own(rig):
+    namespace = "readlink /proc/self/ns/net"
+    assert rig.say(namespace, Lane.WRITE) != rig.say(namespace, Lane.WRITE, access=Access(network=True))
+
+
 def test_closing_the_sandbox_ends_its_jobs(new_rig):
     rig = new_rig()
     marker = rig.marker()

@@ -121,6 +121,8 @@ def test_a_program_gets_its_arguments_and_stdin_untouched(rig):
     assert rig.say(("printf", "%s|", "$HOME", "a b", "'", "")) == "$HOME|a b|'||"
     assert rig.say(("wc", "-c"), stdin=b"\0" * 1_000_000) == "1000000"
     assert rig.say(("true",), stdin=b"\0" * 1_000_000) == ""
+    assert rig.say(("pwd",), cwd="/usr/lib") == "/usr/lib"
+    assert rig.run(("/usr/lib",)).exit_code == 126
     assert rig.run(("no-such-program",)).exit_code == 127
 
 
