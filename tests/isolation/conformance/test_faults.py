@@ -33,6 +33,8 @@ def owners():
 
 
 def on_engine(rig, owner):
+    if rig.backend != "docker":
+        return []
     theirs = ("-q", "--filter", f"label={OWNER_LABEL}={owner}")
     return rig.docker("ps", "-a", *theirs) + rig.docker("volume", "ls", *theirs)
 

@@ -21,7 +21,7 @@ def python(rig, code):
     return (rig.lanes.guard.plan(Lane.READ).python, "-c", code)
 
 
-def test_docker_really_applies_the_limits_and_bubblewrap_has_someone_watching(small):
+def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
     with small.lanes.visit(Lane.READ) as visit:
         enforcers = visit.lane.enforcers
     allowed = {"cgroup"} if small.backend == "docker" else {"cgroup", "runner"}
