@@ -40,10 +40,17 @@ class EditFileArguments(Arguments):
         max_length=200,
         description="Several edits in place of one. Each sees the result of those before it. All are made, or none.",
     )
+    insert_line: int | None = Field(
+        None, ge=0, le=1 << 48, description="In place of old_string: put new_string after this line. 0 is the top."
+    )
     fuzzy: bool = Field(True, description="Accept one match that differs only in whitespace and indentation.")
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
+        if self.insert_line is not None:
+            if self.old_string or self.edits or self.new_string is None:
+                raise ValueError("with insert_line, give new_string, and neither old_string nor edits")
+            return self
         if self.edits and (self.old_string or self.new_string):
             raise ValueError("give old_string and new_string, or edits, but not both")
         if not self.edits and (self.old_string is None or self.new_string is None):
@@ -63,7 +70,7 @@ class EditFile(FileEditor[EditFileArguments]):
         return self.intent_for(args.path, scene)
 
     def draft(self, args: EditFileArguments, context: Context) -> Draft:
-        from sandbox.tools.content.matching import replace
+        from sandbox.tools.content.matching import insert, replace
 
         files = Files(context.runner)
         path, (before, version), remark = reach(
@@ -80,8 +87,10 @@ class EditFile(FileEditor[EditFileArguments]):
             which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
             every = edit.replace_all or args.replace_all
             try:
-                text, places, overlooked = replace(
-                    text, edit.old_string, edit.new_string, replace_all=every, fuzzy=args.fuzzy
+                text, places, overlooked = (
+                    replace(text, edit.old_string, edit.new_string, replace_all=every, fuzzy=args.fuzzy)
+                    if args.insert_line is None
+                    else insert(text, args.insert_line, edit.new_string)
                 )
             except ToolError as error:
                 raise ToolError(f"{name} was not changed. {which}{error}") from None
@@ -95,7 +104,7 @@ class EditFile(FileEditor[EditFileArguments]):
         if context.seen.get(path, version) != version:
             remarks.append("[The file had changed since you last read it. Those changes are kept.]")
         change = change_of(path, before, after, context.scene)
-        summary = f"Edited {name}: {plural(count, 'replacement')}."
+        summary = f"Edited {name}: {plural(count, 'replacement' if args.insert_line is None else 'insertion')}."
         data = {"path": name, "replacements": count, "inexact": inexact, "size": len(after)}
         data |= {"added": change.added, "removed": change.removed}
         output = "\n".join([summary, *remarks, *_changed_lines(change)])

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox.errors import ToolError
+from sandbox.text import plural
 from sandbox.tools.content import hints
 from sandbox.tools.content.encoding import is_legacy, refuse_mixing, unspelled
 from sandbox.tools.content.indentation import Reindenter, indent_of, same_shape
@@ -66,6 +67,20 @@ def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: 
         pieces += (text[at:start], replacement)
         at = end
     return Replaced("".join([*pieces, text[at:]]), len(places), inexact)
+
+
+def insert(text: str, after_line: int, new: str) -> Replaced:
+    """`new` as whole lines, ended like the line before them. A file that had no final newline still has none."""
+    refuse_mixing(new, text)
+    lines = text.split("\n", after_line)
+    ended = len(lines) > after_line
+    if not ended and len(lines) - (not lines[-1]) < after_line:
+        raise ToolError(f"insert_line is past the end: the file has {plural(len(lines) - (not lines[-1]), 'line')}.")
+    at = len(text) - len(lines[-1]) if ended else len(text)
+    neighbour = text.rfind("\n", 0, at) if at else text.find("\n")
+    ending = "\r\n" if neighbour > 0 and text[neighbour - 1] == "\r" else "\n"
+    block = new.replace("\r\n", "\n").removesuffix("\n").replace("\n", ending)
+    return Replaced(text[:at] + (block + ending if ended else ending + block) + text[at:], 1)
 
 
 def _exact(view: str, old: str, new: str, replace_all: bool) -> list[_Place]:

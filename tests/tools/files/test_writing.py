@@ -74,6 +74,20 @@ def test_the_changed_lines_are_shown_in_a_large_file_and_on_a_long_line(project)
     assert project.ok("edit_file", path="wide.txt", old_string="old", new_string="new").output.endswith("xxnew")
 
 
+def test_inserted_lines_take_the_files_line_ending(project):
+    for before, line, after in [
+        ("\ufeffa\r\nb\r\n", 0, "\ufeffx\r\ny\r\na\r\nb\r\n"),
+        ("a\nb\r\n", 1, "a\nx\ny\nb\r\n"),
+        ("a\nb\r\n", 2, "a\nb\r\nx\r\ny\r\n"),
+        ("a\r\nb", 2, "a\r\nb\r\nx\r\ny"),
+        ("", 0, "x\ny\n"),
+    ]:
+        project.put({"a.txt": before})
+        project.ok("edit_file", path="a.txt", insert_line=line, new_string="x\ny")
+        assert project.bytes("a.txt") == after.encode()
+    assert "has 2 lines" in project.error("edit_file", path="a.txt", insert_line=3, new_string="z")
+
+
 def test_several_edits_are_made_all_or_none(project):
     project.put({"a.txt": "a b b\n"})
     edits = [{"old_string": "a", "new_string": "c"}, {"old_string": "b", "new_string": "d"}]
