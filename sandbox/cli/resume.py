@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def serve(args: Namespace, client: Client, boxes: Boxes) -> int:
     with served.opened(args, client, boxes) as (box, own):
-        own["on_output"] = None if args.json else client.write
+        own["on_output"] = None if args.json else client
         request = Pending(box.workspace).find(args.id).request
         result = box.resume(request.id, args.wait, **own)
         # A preview's output is repeated, since whoever resumes it may not have seen it.

@@ -37,5 +37,5 @@ def serve(args: Namespace, client: Client, boxes: Boxes) -> int:
     if args.timeout is not None:
         call["timeout"] = args.timeout
     with served.opened(args, client, boxes) as (box, own):
-        own["on_output"] = None if args.json else client.write
+        own["on_output"] = None if args.json else client
         return served.report(box.call("bash", call, **own), args, client, streamed=True)

@@ -16,6 +16,9 @@ from sandbox.text import visible
 class Client:
     """Everything that belongs to one command line. Nothing of it outlives the call."""
 
+    errors = "surrogateescape"
+    """Asks the lane for output in a form that goes back to the same bytes."""
+
     def __init__(self, connection: socket.socket, call: tuple[Any, ...]) -> None:
         self.argv: list[str] = call[0]
         self.cwd: str = call[1]
@@ -30,6 +33,10 @@ class Client:
         self._gone = False
         Thread(target=self._listen, name="sandbox-client", daemon=True).start()
 
+    def __call__(self, stream: str, text: str) -> None:
+        """A client is its command's `on_output`."""
+        self.write(stream, text)
+
     def write(self, stream: str, text: str) -> None:
         """Write to `stdout` or `stderr`: escaped on a terminal, and never into an open prompt."""
         if not text:
@@ -38,7 +45,7 @@ class Client:
         if self._terminals[descriptor - 1]:
             text = visible(text.replace("\r\n", "\n"))
         with self._screen:
-            self.send(wire.WRITE, descriptor, text.encode(errors="surrogateescape"))
+            self.send(wire.WRITE, descriptor, text.encode(errors=self.errors))
 
     def stdin(self) -> bytes:
         """All of the client's standard input."""
