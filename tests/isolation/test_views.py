@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -8,7 +10,7 @@ from sandbox.isolation.lanes import Lanes
 from sandbox.isolation.views import NoView, Views
 from sandbox.policy import PolicySource
 from sandbox.tools.runner import Ending, Process
-from tests.changes.support import policy_file, sh
+from tests.changes.support import ORDINARY_USER, policy_file, sh
 
 
 @pytest.fixture
@@ -109,3 +111,18 @@ def test_a_view_that_cannot_be_made_says_so_before_anything_runs(views, workspac
     with pytest.raises(NoView, match="No copy-on-write view"):
         run(views, workspace, "true")
     assert views.failure
+
+
+def test_a_file_with_no_name_cannot_fill_the_disk(workspace, tmp_path):
+    code = """if True:
+        import sys
+        from sandbox import Sandbox
+        fill = "exec 3> f; rm f; while head -c 1M /dev/zero >&3; do sleep 0.02; done; sleep 30"
+        with Sandbox(sys.argv[1], sys.argv[2], backend="bubblewrap") as box:
+            print(box.call("bash", {"command": fill}).output)
+    """
+    disk, policy = tmp_path / "disk", policy_file(workspace, "limits: {view: 8MiB}")
+    disk.mkdir()
+    small = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--size", str(32 << 20), "--tmpfs", disk]
+    command = [*small, "--setenv", "XDG_STATE_HOME", disk, *ORDINARY_USER, sys.executable, "-c", code, workspace, policy]
+    assert "8 MiB of `limits.view`" in subprocess.check_output(command, text=True)
