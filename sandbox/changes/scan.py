@@ -10,6 +10,7 @@ import stat
 from collections import defaultdict
 from enum import Enum
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from sandbox.changes import content, git_index
 from sandbox.changes.entries import Entry, Kind, Node, Retime, is_file, is_folder, look
@@ -17,6 +18,9 @@ from sandbox.changes.rules import Rules, in_git, named
 from sandbox.errors import ChangeError
 from sandbox.text import size
 from sandbox.trees import Tree, join
+
+if TYPE_CHECKING:
+    from sandbox.isolation.view import ViewVisit
 
 MAX_DEPTH = 200
 MAX_ENTRIES = 500_000
@@ -37,19 +41,19 @@ class Left(Enum):
 
 
 class Scan:
-    def __init__(self, upper: Tree, marks: str, host: Tree, rules: Rules, copies: str) -> None:
+    def __init__(self, visit: ViewVisit, upper: Tree, host: Tree, rules: Rules, copies: str) -> None:
         self.entries: list[Entry] = []
         self.retimes: list[Retime] = []
         self.details: dict[str, str] = {}
         self.left: dict[Left, list[str]] = defaultdict(list)
-        self._upper, self._marks, self._host, self._rules, self._copies_path = upper, marks, host, rules, copies
+        self._visit, self._marks = visit, visit.marks
+        self._upper, self._host, self._rules, self._copies_path = upper, host, rules, copies
         self._room = rules.policy.limits.view
         self._copied: dict[tuple[Tree, int], Entry] = {}
 
-    def run(self, root_mode: int) -> None:
-        """`root_mode` is the mode that the view's root began with."""
+    def run(self) -> None:
         before, after = look(self._host, ""), Node.of(self._upper, "", self._upper.root)
-        if before and after and after.mode not in (root_mode, before.mode):
+        if before and after and after.mode not in (self._visit.root_mode, before.mode):
             self.entries.append(Entry("", before, after))
         self._folder("", in_upper=True, lower="", on_host=True)
         if all(self._is_cache(entry.path, entry.before, entry.after) for entry in self.entries):
@@ -160,8 +164,9 @@ class Scan:
         return staged == set() and not (before and before.content == after.content != "")
 
     def _refuse_hidden(self, path: str, node: Node, verb: str) -> None:
-        if node.kind is not Kind.LINK and path and self._rules.hidden(path, is_folder(node)):
-            raise ChangeError(f"The command would {verb} {named([path])}, which is hidden. Leave it where it is.")
+        masked = f"{self._rules.workspace}/{path}" in self._visit.masked
+        if masked or (node.kind is not Kind.LINK and self._rules.hidden(path, is_folder(node))):
+            raise ChangeError(f"The command would {verb} {named([path])}, which is hidden and must stay as it is.")
 
     def _digest_on_host(self, path: str) -> str:
         try:

@@ -93,7 +93,7 @@ class Store:
                 f"The changes cannot be held ({_cause(error)}), and were dropped. {USE_DIRECT}"
             ) from error
         except ChangeError as error:
-            raise ChangeError(f"{error} The workspace is as it was.") from None
+            raise ChangeError(f"{error} All its changes were dropped.") from None
         finally:
             visit.release()
             if record is None:
@@ -191,8 +191,8 @@ class Store:
     def _scan(self, visit: ViewVisit, folder: Path) -> Record | None:
         rules, copies = self._rules, str(folder / AFTER)
         with Tree(visit.upper, lambda *_: None) as upper, Tree(self._workspace) as host:
-            scan = Scan(upper, visit.marks, host, rules, copies)
-            scan.run(visit.root_mode)
+            scan = Scan(visit, upper, host, rules, copies)
+            scan.run()
             visit.notes += scan.notes()
             if not scan.entries:
                 return None

@@ -95,6 +95,8 @@ class ViewVisit:
         self.marks = marks
         """How the names of the overlay's own extended attributes begin."""
         self.root_mode = view.root_mode
+        self.masked = frozenset(mount.target for mount in view.plan.mounts if mount.source != mount.target)
+        """The absolute paths at which the command saw something other than what is there."""
         self.started = 0
         """A file whose ctime is later than this was changed on the host after the visit began."""
         self.touched: tuple[str, ...] | None = None

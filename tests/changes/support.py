@@ -55,6 +55,7 @@ class Bench:
             upper=str(layers / "upper"),
             marks="user.overlay.",
             root_mode=mode,
+            masked=frozenset(),
             started=started,
             touched=(),
             overflowed=False,

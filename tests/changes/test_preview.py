@@ -146,6 +146,14 @@ def test_a_hidden_file_is_neither_read_nor_moved_nor_lost(workspace, backend):
     assert [path for path, facts in snapshot(workspace).items() if b"marker\n" in facts] == ["conf/.env"]
 
 
+def test_moving_a_folder_shows_nothing_that_a_mask_in_it_covers(workspace, backend):
+    sh(workspace, "mkdir conf; echo marker > conf/plain-name; ln -s conf/plain-name .env")
+    with Sandbox(workspace, approver=Approver(), backend=backend) as box:
+        assert "marker" not in bash(box, "cat conf/*").output
+        assert "marker" not in repr(bash(box, "mv conf moved"))
+    assert (workspace / ".env").read_text() == "marker\n"
+
+
 def test_renaming_a_folder_works_or_the_result_says_why_not(workspace, backend):
     sh(workspace, "mkdir -p a/sub b; echo 1 > a/sub/f; echo 2 > a/g")
     script = "import os; os.rename('a', 'z'); os.rename('z/sub', 'b/sub'); os.remove('z/g'); open('b/sub/h', 'w')"

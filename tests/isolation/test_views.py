@@ -95,7 +95,7 @@ def test_a_view_that_outgrows_its_limit_ends_the_command(views, workspace, comma
     assert "8 MiB of `limits.view`" in visit.notes[0]
 
 
-def test_no_layer_is_left_after_closing_not_even_a_dead_processs(workspace, layers, request, backend):
+def test_no_layer_is_left_after_closing_not_even_an_abandoned_one(workspace, layers, request, backend):
     (layers / "abandoned/upper/d").mkdir(parents=True)
     os.utime(layers / "abandoned", (0, 0))
     views = request.getfixturevalue("views")
@@ -124,5 +124,16 @@ def test_a_file_with_no_name_cannot_fill_the_disk(workspace, tmp_path):
     disk, policy = tmp_path / "disk", policy_file(workspace, "limits: {view: 8MiB}")
     disk.mkdir()
     small = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--size", str(32 << 20), "--tmpfs", disk]
-    command = [*small, "--setenv", "XDG_STATE_HOME", disk, *ORDINARY_USER, sys.executable, "-c", code, workspace, policy]
+    command = [
+        *small,
+        "--setenv",
+        "XDG_STATE_HOME",
+        disk,
+        *ORDINARY_USER,
+        sys.executable,
+        "-c",
+        code,
+        workspace,
+        policy,
+    ]
     assert "8 MiB of `limits.view`" in subprocess.check_output(command, text=True)
