@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import copy_context
 from dataclasses import replace
 from functools import cache
+from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from sandbox.cancel import Cancel
 from sandbox.pipeline import Asked, Caller, Pipeline
+from sandbox.pipeline.warming import warm
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -43,6 +45,13 @@ class Options(TypedDict, total=False):
     via: str
 
 
+def _close(pipeline: Pipeline, warming: list[Thread]) -> None:
+    for thread in warming:
+        if thread is not current_thread():
+            thread.join()
+    pipeline.close()
+
+
 class _Box:
     def __init__(
         self,
@@ -61,7 +70,8 @@ class _Box:
         Raises `SandboxError` for a missing workspace, a broken policy or an unknown backend.
         """
         self._pipeline = Pipeline(workspace, policy, backend, tools, environ)
-        self._close = weakref.finalize(self, self._pipeline.close)
+        self._warming: list[Thread] = []
+        self._close = weakref.finalize(self, _close, self._pipeline, self._warming)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
         self.approver = approver
 
@@ -94,6 +104,10 @@ class _Box:
         """Add a tool that `@tool` made."""
         self._pipeline.registry.add(tool)
         return tool
+
+    def warm(self) -> None:
+        """Get ready for the first call in the background, and return at once."""
+        self._warming.append(warm(self._pipeline))
 
     def _caller(self, options: Options) -> Caller:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options}

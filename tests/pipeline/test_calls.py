@@ -166,3 +166,10 @@ def test_a_missing_workspace_and_a_closed_sandbox_are_the_programs_errors(open_b
 def test_importing_the_package_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import sandbox; print(set(sys.modules) - before)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{'sandbox'}\n"
+
+
+def test_warming_starts_the_read_lane_and_a_call_may_overtake_it(open_box, backend):
+    box = open_box(backend=backend)
+    box.warm()
+    assert bash(box, "echo hi").output == "hi\n"
+    assert len(box._pipeline.lanes._open) == 1
