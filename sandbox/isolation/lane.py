@@ -16,7 +16,7 @@ from sandbox.errors import LaneError, SetupError, ToolError
 from sandbox.isolation import bundle, host, replies
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.runner.wire import WINDOW
-from sandbox.isolation.stream import Exchange, Reply, Stream
+from sandbox.isolation.stream import FORKED, Exchange, Reply, Stream
 from sandbox.model import Limits
 from sandbox.text import size, visible
 from sandbox.tools.runner import Captured, Ending, Finished, Job, OnOutput, Process
@@ -130,7 +130,7 @@ class LiveLane:
     def close(self) -> None:
         """Returns once every process of the lane is dead."""
         with self._closing:
-            if not self._closed:
+            if not self._closed and self._stream.failure != FORKED:
                 self._closed = True
                 self.hang_up()
                 self._stream.close()

@@ -53,6 +53,7 @@ class Lanes:
         self._parts: tuple[Scratch, Guard] | None = None
         self._lock = threading.RLock()
         self._starting = {Lane.READ: threading.Lock(), Lane.WRITE: threading.Lock()}
+        self._stopping = threading.Lock()
         self._warm: dict[Lane, LiveLane] = {}
         self._open: dict[LiveLane, _Tenure] = {}
         self._closers: list[threading.Thread] = []
@@ -207,9 +208,9 @@ class Lanes:
             self._stop_jobs(lane)
 
     def _stop_jobs(self, lane: LiveLane) -> None:
-        jobs = self.jobs.running_in(lane)
-        planned = lane.alive
-        self.jobs.stop_all(jobs)
+        with self._stopping:
+            jobs, planned = self.jobs.running_in(lane), lane.alive
+            self.jobs.stop_all(jobs)
         if jobs and planned:
             new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
             why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)

@@ -6,6 +6,7 @@ No thread is set aside for reading. Whichever waiter comes first reads for all, 
 from __future__ import annotations
 
 import itertools
+import os
 import select
 import socket
 import threading
@@ -13,6 +14,7 @@ from collections import deque
 from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
+from weakref import WeakSet
 
 from sandbox.errors import LaneError
 from sandbox.isolation.backends.base import Connection
@@ -20,6 +22,8 @@ from sandbox.isolation.runner import wire
 from sandbox.text import visible
 
 Reply = tuple[dict[str, Any], bytes]
+
+FORKED = "it belongs to the process that this one was forked from"
 
 _SEND_PATIENCE = 60
 _MOST_UNREAD = 2 * wire.MAX_FRAME
@@ -75,6 +79,7 @@ class Stream:
         self._reading: object = None
         """On whose behalf a thread is reading, if one is."""
         self._unread = 0
+        _streams.add(self)
 
     def open(self) -> Exchange:
         exchange = Exchange(self, next(self._numbers), self._lock)
@@ -157,6 +162,12 @@ class Stream:
                         return
                 sleep(0.001)
 
+    def disown(self) -> None:
+        """In a forked child, which must neither talk over its parent nor keep the lane alive after it."""
+        self._lock, self._writing, self._reading = threading.Lock(), threading.Lock(), None
+        self.failure = FORKED
+        self._socket.close()
+
     def _fail(self, reason: str) -> LaneError:
         if not self.failure:
             self.failure = reason
@@ -211,3 +222,12 @@ class Stream:
         writable.register(self._socket, select.POLLOUT)
         if not writable.poll(_SEND_PATIENCE * 1000):
             self.fail("it stopped reading requests")
+
+
+def _disown_all() -> None:
+    for stream in list(_streams):
+        stream.disown()
+
+
+_streams: WeakSet[Stream] = WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

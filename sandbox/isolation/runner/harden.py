@@ -29,7 +29,7 @@ _SYSTEM_CALLS = {
 def harden() -> None:
     if os.getpid() != 1:
         raise OSError("the runner must be the first process of its lane")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     libc = ctypes.CDLL(None, use_errno=True)
     steps = _filter()
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))

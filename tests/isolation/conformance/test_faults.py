@@ -179,6 +179,31 @@ def test_a_lane_outlives_the_thread_that_started_it(new_rig):
     assert rig.say("sleep 0.1; ls /dev/shm") == "first"
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_end_its_parents_lane(rig):
+    with rig.lanes.visit(Lane.READ) as visit:
+        lane = visit.lane
+        if (child := os.fork()) == 0:
+            try:
+                alive = lane.alive
+                lane.close()
+                os._exit(int(alive))
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        assert lane.run(rig.process("true")).exit_code == 0
+
+
+def test_a_newly_hidden_file_stops_jobs_before_the_next_call_which_says_why(new_rig):
+    rig = new_rig()
+    job = rig.start("sleep 600")
+    (rig.workspace / ".env").write_text("MARKER=1")
+    assert rig.run("cat .env").stdout.size == 0
+    (note,) = rig.notes
+    assert note.startswith(f"Background job {job} was stopped, because") and ".env" in note
+    assert not rig.jobs.get(job).running
+
+
 def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_are_told_why(new_rig):
     rig = new_rig()
     marker = rig.marker()
