@@ -136,7 +136,8 @@ class Walk:
 
     def _define(self, leaf: Leaf, tree: Tree, body: Body) -> None:
         name = self.expander.value(leaf.words[0]).text
-        function = self.uncalled[id(tree)] = (tree, body)
+        function = (tree, body)
+        self.uncalled[id(function)] = function
         self.budget.spend(len(self.state.functions) // 16)
         self.state = self.state._replace(functions={**self.state.functions, name: function})
 
@@ -271,7 +272,7 @@ class Walk:
         span = self.span
         if function and name not in self.running:
             self.running.add(name)
-            self.uncalled.pop(id(function[0]), None)
+            self.uncalled.pop(id(function), None)
             self._node(*function)
             self.running.discard(name)
         elif function:

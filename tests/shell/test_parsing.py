@@ -97,6 +97,7 @@ def test_commands_and_words_are_read_as_bash_reads_them(text, expected):
         f() { hit; }
         function f { hit; }; f
         f() { hit; }; f() { a; }; f
+        eval 'f() { hit; }'; eval 'g() { a; }'
         trap 'hit' EXIT
         bash <<E⏎hit⏎E
     """),
