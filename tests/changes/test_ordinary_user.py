@@ -1,0 +1,40 @@
+"""Previews again, as a user who is not root. Docker then mounts the view with more privilege than its caller has."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from tests.isolation.test_ordinary_user import ROOT, USER, reachable
+
+from sandbox.isolation.backends import engine
+
+TESTS = (
+    "tests/changes/test_preview.py::test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothing",
+    "tests/changes/test_preview.py::test_renaming_a_folder_works_or_the_result_says_why_not",
+    "tests/isolation/test_views.py::test_no_layer_is_left_after_closing_not_even_an_abandoned_one",
+)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="the suite is already running as an ordinary user")
+def test_previews_work_for_an_ordinary_user(backend):
+    home, socket = tempfile.mkdtemp(prefix="ordinary-"), engine.find_socket()
+    os.chown(home, USER, USER)
+    try:
+        suite = subprocess.run(
+            [
+                *("bwrap", "--dev-bind", "/", "/", *reachable([ROOT, sys.prefix, sys.base_prefix]), "--cap-add", "ALL"),
+                *("setpriv", f"--reuid={USER}", f"--regid={USER}", f"--groups={os.stat(socket).st_gid}"),
+                *("--inh-caps=-all", sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"),
+                *(f"--basetemp={home}/tests", *(f"{test}[{backend}]" for test in TESTS)),
+            ],
+            cwd=ROOT,
+            env={"PATH": "/usr/bin:/bin", "HOME": home, "DOCKER_HOST": f"unix://{socket}", "ROUNDS": "2", "SEED": "2"},
+            capture_output=True,
+            text=True,
+        )
+    finally:
+        shutil.rmtree(home)
+    assert suite.returncode == 0, suite.stdout[-8000:] + suite.stderr[-2000:]
