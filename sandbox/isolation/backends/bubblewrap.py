@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from functools import cache
@@ -75,7 +76,7 @@ class _Sandbox(Connection):
 
     def __init__(self, program: str, options: list[str], command: list[str], cgroup: str | None, devices: Path) -> None:
         self._cgroup, self._devices = cgroup, devices
-        self._stderr = os.fdopen(os.memfd_create("stderr"), "rb", buffering=0)
+        self._stderr = tempfile.TemporaryFile(buffering=0, dir=devices.parent)  # noqa: SIM115
         self.socket, theirs = socket.socketpair()
         listing, writer = os.pipe()
         started: SimpleQueue[subprocess.Popen[bytes] | OSError] = SimpleQueue()

@@ -25,7 +25,7 @@ def tag_of(pid: int) -> int | None:
     try:
         tag = resource.prlimit(pid, _RLIMIT_LOCKS)[1]
         if tag == _UNTAGGED:  # forked in the moment before its program was given the tag
-            return resource.prlimit(os.getsid(pid), _RLIMIT_LOCKS)[1]
+            return resource.prlimit(os.getpgid(pid), _RLIMIT_LOCKS)[1]
         return tag
     except ProcessLookupError:
         return _UNTAGGED if os.path.exists(f"/proc/{pid}") else None

@@ -30,7 +30,7 @@ def quote(word: str) -> str:
 
 
 class Child:
-    """A program in a session of its own, with a tag. Whoever takes `stdout` and `stderr` closes them.
+    """A program in a process group of its own, with a tag. Whoever takes `stdout` and `stderr` closes them.
 
     `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null.
     """
@@ -49,7 +49,8 @@ class Child:
             actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in theirs.items()]
             if 0 not in inputs:
                 actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
-            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
+            # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
+            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
         except BaseException:
             for end in ours.values():
                 os.close(end)
