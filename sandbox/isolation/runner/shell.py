@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 
 from sandbox.isolation.runner import processes
 from sandbox.isolation.runner.loop import Loop, Outbox
 
-# One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment. A change of
-# directory is reported twice over: the trap covers `exit`, and the last step covers a trap of the command's own.
+# One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment, and ends in
+# failure if the command's last directory is wanted. That is reported twice over: the trap covers `exit`, and the last
+# step covers a trap of the command's own.
 _REPORT = "[[ ${OLDPWD-} ]] && builtin pwd -P >|CWD_FILE"
+_RUN = 'exec 3<&-; SECONDS=0; eval "$BASH_EXECUTION_STRING"'
 _WAIT = (
-    f"BASH_EXECUTION_STRING=; trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; . /dev/fd/3 || exit; exec 3<&-; "
-    'SECONDS=0; eval "$BASH_EXECUTION_STRING"; '
-    f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status"
+    f"BASH_EXECUTION_STRING=; if . /dev/fd/3; then {_RUN}; else trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; {_RUN}; "
+    f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status; fi"
 )
+_MAY_MOVE = (b"cd", b"pushd", b"popd", b"source", b". ", b".\t", b"$", b"`", b"\\")
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 _PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
-_SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
+_IGNORED_SIGNALS = [number for number in range(1, 32) if _signal.getsignal(number) == _signal.SIG_IGN]
 
 
 def find_program(name: str, folders: list[str]) -> str | None:
@@ -50,7 +53,7 @@ class Child:
             if 0 not in inputs:
                 actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
             # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
-            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
+            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_SIGNALS)
         except BaseException:
             for end in ours.values():
                 os.close(end)
@@ -80,8 +83,9 @@ class Shell(Child):
         super().__init__(loop, bash, ["bash", "-c", _WAIT.replace("CWD_FILE", self._cwd_file)], env, tag, [*inputs, 3])
 
     def begin(self, command: bytes, cwd: str) -> None:
-        enter = f"cd -- {quote(cwd)} || return; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
-        self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + _without_fork(command))
+        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
+        last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_MOVE) else b"")
+        self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + last)
 
     def end(self) -> str | None:
         super().end()
@@ -100,9 +104,9 @@ class Shell(Child):
 def _without_fork(command: bytes) -> bytes:
     """`bash -c` becomes a lone program instead of forking for it, but `eval` does not. Builtins are never hashed."""
     name = command[:64].partition(b" ")[0]
-    if not name[:1].isalpha() or name == b"time" or name.translate(None, _PLAIN):
+    if not name[:1].isalpha() or name in (b"time", b"echo") or name.translate(None, _PLAIN):
         return b""
     if command.translate(None, _PLAIN_ARGUMENTS):
         return b""
     replace = b'BASH_EXECUTION_STRING="exec $BASH_EXECUTION_STRING"'
-    return b"; hash %b 2>&- && [[ ${BASH_CMDS[%b]} ]] && %b; :" % (name, name, replace)
+    return b"; hash %b 2>&- && [[ ${BASH_CMDS[%b]} ]] && %b" % (name, name, replace)

@@ -94,7 +94,16 @@ def test_a_command_of_a_mebibyte_runs(rig):
 
 
 @pytest.mark.parametrize(
-    "command", ["cd /usr/lib", "cd /usr/lib; exit 3", "set -e; cd /usr/lib; false", "trap true EXIT; cd /usr/lib"]
+    "command",
+    [
+        "cd /usr/lib",
+        "pushd /usr/lib",
+        "eval c'd' /usr/lib",
+        "go=c; ${go}d /usr/lib",
+        "cd /usr/lib; exit 3",
+        "set -e; cd /usr/lib; false",
+        "trap true EXIT; cd /usr/lib",
+    ],
 )
 def test_the_final_directory_comes_back(rig, command):
     assert rig.run(command).cwd == "/usr/lib"
