@@ -30,6 +30,7 @@ COMMANDS = {
     "init": "Write a starter policy for this workspace.",
     "policy": "Show, test or import a policy.",
     "trust": "Let the workspace's policy file loosen the policy.",
+    "mcp": "Serve the tools to an MCP client, on stdin and stdout.",
     "doctor": "Check this machine, and say how to mend what is missing.",
     "stop": "End this workspace's resident service.",
 }

@@ -1,0 +1,6 @@
+"""A sandbox's tools as an MCP server. It needs the `mcp` extra."""
+
+from sandbox.integrations.mcp.server import make_server
+from sandbox.integrations.mcp.stdio import serve
+
+__all__ = ["make_server", "serve"]
