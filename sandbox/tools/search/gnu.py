@@ -25,10 +25,8 @@ class Gnu:
 
     def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
         command = ["find", ".", "-mindepth", "1", *(["-maxdepth", str(depth)] if depth else [])]
-        spared = set(map(os.path.basename, scope.spared()))
-        for name in scope.skipped_names:
-            if name not in spared:
-                command += ["-name", name, "-type", "d", "-prune", "-o"]
+        for name in scope.always_skipped():
+            command += ["-name", name, "-type", "d", "-prune", "-o"]
         ran = self._run([*command, "-type", "f", "-printf", r"%P\0"], scope.root, locale="C")
         paths = ran.all_text().split("\0")[:-1]
         scope.gitignored = {scope.prefix + path[:-11] for path in paths if path.endswith("/.gitignore")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -26,12 +27,12 @@ class Ripgrep:
 
     def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
         limit = [f"--max-depth={depth}"] if depth else []
-        ran = self._run(["--files", *limit, *_walking(scope, names)], scope.root, scope.rules())
+        ran = self._run(["--files", *limit, *_walking(scope, names)], scope.root, _exceptions(scope))
         text = ran.all_text()
         return (text[2:-1].split("\0./") if text else []), _UNREADABLE.findall(ran.errors)
 
     def search_folder(self, query: Query, scope: Scope, names: Sequence[str]) -> Findings:
-        return self._search(query, "--binary", _walking(scope, names), scope.root, scope.rules())
+        return self._search(query, "--binary", _walking(scope, names), scope.root, _exceptions(scope))
 
     def search_files(self, query: Query, root: str, paths: Sequence[str]) -> Findings:
         findings = Findings()
@@ -63,15 +64,24 @@ class Ripgrep:
 
 
 def _walking(scope: Scope, names: Sequence[str]) -> list[str]:
-    options = [*_WALK, "--ignore-file=/dev/stdin"]
+    options = [*_WALK, *(f"--glob=!{name}{'/' * (name != '.git')}" for name in scope.always_skipped())]
+    if _exceptions(scope):
+        options.append("--ignore-file=/dev/stdin")
     if not scope.obeys_gitignore:
         options.append("--no-ignore-vcs")
     if scope.root == scope.top:
         options.append("--no-ignore-parent")
     if names:
-        # A type narrows the walk. A --glob would also override what is ignored.
+        # A type narrows the walk. A --glob without `!` would also override what is ignored.
         options += [*(f"--type-add=named:{name}" for name in names), "--type=named"]
     return [*options, "./"]
+
+
+def _exceptions(scope: Scope) -> str | None:
+    """An ignore file for the names that are skipped only in some places, which --glob cannot say."""
+    spared = [path for path in scope.spared() if os.path.basename(path) in scope.skipped_names]
+    names = sorted({os.path.basename(path) + "/" for path in spared})
+    return "\n".join([*names, *("!/" + re.sub(r"([^\w/])", r"\\\1", path) + "/" for path in spared)]) or None
 
 
 def _matching(query: Query) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -69,10 +68,10 @@ class Scope:
             if path.startswith(self.prefix) and path.isprintable()
         ]
 
-    def rules(self) -> str:
-        """The skipped names and their exceptions, as an ignore file for the root."""
-        names = (name if name == ".git" else name + "/" for name in self.skipped_names)
-        return "\n".join([*names, *("!/" + re.sub(r"([^\w/])", r"\\\1", path) + "/" for path in self.spared())])
+    def always_skipped(self) -> list[str]:
+        """The skipped names that have no exception."""
+        spared = set(map(os.path.basename, self.spared()))
+        return [name for name in self.skipped_names if name not in spared]
 
     def tracked_but_ignored(self) -> list[str]:
         """Relative paths that a program which obeys `.gitignore` will miss. They may no longer exist."""
