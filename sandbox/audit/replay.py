@@ -19,6 +19,8 @@ from sandbox.tools.registry import Registry, validate
 
 _JUDGED = ("command", "cwd", "path")
 """The arguments of built-in tools whose text a policy reads."""
+_ON_HOST = {"allowed": Action.ALLOW, "approved": Action.ASK, "declined": Action.ASK, "denied": Action.DENY}
+"""What the policy had said of a host, by the outcome of a connection. Other outcomes do not come from that."""
 
 
 class Judge:
@@ -136,8 +138,7 @@ def _difference(judge: Judge, entry: Entry, policy: Policy, verdict: Verdict) ->
             return Difference(entry, "changes", before, after)
     for reached in entry.connections:
         after = policy.judge_host(reached["host"], reached["port"])
-        ruled = reached["rule"] is not None
-        if after.rule and after.action == Action.DENY and not (ruled and after.rule.text == reached["rule"]["text"]):
+        if after.action != _ON_HOST.get(reached["outcome"], after.action):
             return Difference(entry, reached["host"], reached["outcome"], after)
     return None
 

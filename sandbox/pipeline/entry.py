@@ -60,14 +60,12 @@ class Pipeline(Parts):
             flight.abandon()
 
     def undo(self, call_id: str | None, caller: Caller) -> Result:
-        from sandbox.isolation.quarantine import permit
-
         self.ready()
         started = time.monotonic()
         call = Call(new_id(), "undo", {"id": call_id}, self.workspace, caller.run, caller.agent, caller.via)
         self.audit.begin(call, _UNDO, self.policy(), True)
         try:
-            with self.turns.take(caller.cancel, alone=True), permit(self.workspace):
+            with self.turns.take(caller.cancel, alone=True):
                 undone = self.store.undo(call_id)
         except (ChangeError, Cancelled) as error:
             result = Result(Status.ERROR, str(error))

@@ -119,6 +119,7 @@ class Flight:
         """Take the last step if it may be taken, and record the result."""
         if self._result is None:
             self._attempt(self._conclude)
+        self._notes += self._parts.take_news()
         result = self.problem
         if isinstance(self.step, Apply) and not result.applied and result.status is not Status.PENDING:
             self.step.drop()

@@ -57,7 +57,7 @@ class Judged:
             self.intent,
             lane,
             runner,
-            parts.lanes.jobs,
+            parts.jobs,
             parts.seen,
             caller.on_output,
             caller.cancel,

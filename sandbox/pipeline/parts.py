@@ -20,8 +20,11 @@ from sandbox.tools.registry import Registry
 
 if TYPE_CHECKING:
     from sandbox.changes import Store
+    from sandbox.isolation.network.switchboard import Switchboard
+    from sandbox.isolation.secrets.masking import Masking
     from sandbox.isolation.views import Views
     from sandbox.tools.base import BaseTool
+    from sandbox.tools.runner import Jobs
 
 
 class Parts:
@@ -38,6 +41,8 @@ class Parts:
         self.source = PolicySource(self.workspace, policy, environ)
         self.last_policy = self.source.current()
         self.lanes = Lanes(self.workspace, self.last_policy, backend)
+        self.jobs: Jobs = self.lanes.jobs
+        """As tools see them, with each one's secrets masked."""
         self.approvals = Approvals(self.source)
         self.audit = AuditLog(self.workspace)
         self.turns = Turns()
@@ -50,6 +55,7 @@ class Parts:
         self._lock = RLock()
         self._store: Store | None = None
         self._views: Views | None = None
+        self._switchboard: Switchboard | None = None
         self._news: tuple[str, ...] = ()
         self._closed = False
 
@@ -58,8 +64,11 @@ class Parts:
         if self._closed:
             raise SandboxError("This sandbox is closed. Make a new one.")
         if news := self.store.recover():
-            with self._lock:
-                self._news += news
+            self.tell(*news)
+
+    def tell(self, *news: str) -> None:
+        with self._lock:
+            self._news += news
 
     def take_news(self) -> tuple[str, ...]:
         """What happened between calls, for the next result to tell."""
@@ -91,13 +100,36 @@ class Parts:
     def scene(self, cwd: str) -> Scene:
         can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
         git = self._repository
-        return Scene(
-            self.workspace, cwd, self._home, can_preview, self.resolve, git.tracked, git.host_runs, git.rewrites
-        )
+        facts = (self.resolve, git.tracked, git.host_runs, git.rewrites, self._is_mounted)
+        return Scene(self.workspace, cwd, self._home, can_preview, *facts)
+
+    def _is_mounted(self, path: str) -> bool:
+        return self.lanes.guard.shows(path)
 
     def turns_at(self, path: str) -> Turns:
         with self._lock:
             return self._file_turns.setdefault(path, Turns())
+
+    def mask_job(self, job: str, masking: Masking, after_cut: bool) -> None:
+        from sandbox.isolation.secrets.runners import MaskedJobs
+
+        if not isinstance(self.jobs, MaskedJobs):
+            self.jobs = MaskedJobs(self.jobs)
+        self.jobs.mask(job, masking, after_cut)
+
+    @property
+    def has_jobs(self) -> bool:
+        """Whether any lane may be serving ports to others."""
+        return self._switchboard is not None and self._switchboard.busy
+
+    @property
+    def switchboard(self) -> Switchboard:
+        with self._lock:
+            if self._switchboard is None:
+                from sandbox.isolation.network.switchboard import Switchboard
+
+                self._switchboard = Switchboard(self.lanes.jobs, lambda: self.last_policy.publish, self.tell)
+            return self._switchboard
 
     @property
     def store(self) -> Store:
@@ -122,6 +154,8 @@ class Parts:
         try:
             if self._views:
                 self._views.close()
+            if self._switchboard:
+                self._switchboard.close()
             self.lanes.close()
         finally:
             self.audit.close()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sandbox.approval import Request
 from sandbox.errors import ChangeError, ToolError
 from sandbox.model import Action, Change, Effect, Lane, Result, Status, Verdict
-from sandbox.pipeline import wording
+from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
 from sandbox.tools.base import EditingTool, Outcome
 
@@ -66,7 +66,7 @@ class Run(Step):
                 self.touched = None
             try:
                 with parts.lanes.visit(Lane.READ if lane is Lane.HOST else lane, self.verdict.access) as visit:
-                    outcome = judged.run(visit, lane)
+                    outcome = wiring.run(judged, visit, lane)
                 if lane is Lane.WRITE:
                     self.touched = visit.touched
             finally:
@@ -151,11 +151,9 @@ class Apply(Step):
         )
 
     def take(self) -> Result:
-        from sandbox.isolation.quarantine import permit
-
         parts = self.judged.parts
         try:
-            with parts.turns.take(self.judged.caller.cancel, alone=True), permit(parts.workspace):
+            with parts.turns.take(self.judged.caller.cancel, alone=True):
                 parts.audit.sync()
                 notes = self._held.apply()
         except ChangeError as error:

@@ -37,6 +37,12 @@ def declined(verdict: Verdict, answer: Answer) -> str:
     return f"Not approved. {said} (Why it was asked: {verdict.reason.removesuffix('.')}.)"
 
 
+def host_declined(host: str, answer: Answer) -> str:
+    if not answer.message:
+        return "The user declined. Do not try the same thing another way."
+    return f"Not approved. {_sentence(answer.message)} The user can allow `host: {host}` in the policy."
+
+
 def waiting(call_id: str, verdict: Verdict) -> str:
     return (
         f"Waiting for approval, and nothing has changed yet. {_sentence(verdict.reason)} "

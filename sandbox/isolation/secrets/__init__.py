@@ -1,0 +1,1 @@
+"""Keeps the values that a rule's `with` gives a command out of what the command prints."""

@@ -1,0 +1,166 @@
+"""A command's lane, with what its verdict adds: the proxy, variables, ports and the SSH agent, and the masking."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import LaneError, SandboxError
+from sandbox.isolation.network import agent, clients
+from sandbox.isolation.network.ends import Door, End, Plug, dial
+from sandbox.isolation.secrets.masking import Masking
+from sandbox.isolation.secrets.runners import run_masked
+from sandbox.isolation.secrets.values import secrets_of
+from sandbox.model import Action, Lane
+from sandbox.policy.judge_paths import read_part
+from sandbox.text import visible
+
+if TYPE_CHECKING:
+    from sandbox.isolation.lanes import Visit
+    from sandbox.pipeline.gate import Gate
+    from sandbox.pipeline.judged import Judged
+    from sandbox.tools.runner import Finished, Job, Process
+
+_MOST_NOTES = 10
+_AGENT = f"{clients.FOLDER}/agent"
+_MASKED = "Where the output says [masked: NAME], the command saw the real value."
+_NO_SSH_KEYS = (
+    "SSH has none of the user's keys or known hosts. The user can add them with a rule's `with: {ssh_agent: true}`."
+)
+
+
+class Supplied:
+    """A `Runner` for one command. What it opens lasts as long as the lane, which is the call's own."""
+
+    def __init__(self, judged: Judged, visit: Visit) -> None:
+        self._judged, self._parts, self._visit, self._access = judged, judged.parts, visit, judged.verdict.access
+        self._lock = threading.Lock()
+        self._notes: dict[str, None] = {}
+        self._over = False
+        self._gate: Gate | None = None
+        self._ports: list[int] = []
+        environ = judged.caller.environ
+        self._env = {name: environ[name] for name in self._access.env if name in environ}
+        self._masking = Masking(secrets_of(self._env, filter(self._is_given, self._access.files)))
+        if unset := [name for name in self._access.env if name not in environ]:
+            self._note(f"A rule gives this command the user's {', '.join(unset)}, but the user has not set that.")
+
+    def run(self, process: Process) -> Finished:
+        process = self._prepared(process)
+        run = partial(self._gate.clock.run, self._visit.run) if self._gate else self._visit.run
+        with self._joined():
+            if not self._masking:
+                finished = run(process)
+            else:
+                finished, masked = run_masked(run, process, self._masking)
+                if masked:
+                    self._note(_MASKED)
+                if finished.job:
+                    self._parts.mask_job(finished.job, self._masking, after_cut=True)
+        said = finished.stdout.head + finished.stderr.head
+        if self._gate and not self._has_keys and (b"Host key verification" in said or b"(publickey" in said):
+            self._note(_NO_SSH_KEYS)
+        return finished
+
+    def start(self, process: Process) -> Job:
+        process = self._prepared(process)
+        if self._gate:
+            self._gate.stop_asking()
+        with self._joined():
+            job = self._visit.start(process)
+            if self._masking:
+                self._parts.mask_job(job.id, self._masking, after_cut=False)
+        return job
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self._visit.request(op, fields, payload)
+
+    def end(self) -> tuple[str, ...]:
+        """The call's notes. Any that its jobs cause from now on go to the next result."""
+        if self._gate:
+            self._gate.stop_asking()
+        with self._lock:
+            self._over = True
+            return tuple(self._notes)
+
+    @property
+    def _has_keys(self) -> bool:
+        return self._access.ssh_agent or bool(self._access.files)
+
+    def _is_given(self, path: str) -> bool:
+        """A hidden file that a person was asked to show to the model is not masked."""
+        judged = self._judged
+        part = read_part(judged.policy.book, path, judged.scene)
+        shown = (replace(other, span=None) for other in judged.verdict.parts)
+        return part.action is not Action.ASK or part not in shown
+
+    def _joined(self) -> AbstractContextManager[None]:
+        if self._judged.verdict.lane is not Lane.WRITE:
+            return nullcontext()
+        return self._parts.switchboard.joined(self._visit.lane, self._ports)
+
+    def _prepared(self, process: Process) -> Process:
+        env = {**process.env, **self._env}
+        for port in self._access.ports:
+            self._open_port(port)
+        try:
+            if self._access.ssh_agent:
+                env |= self._open_agent()
+            if self._access.network:
+                env |= self._open_proxy()
+        except OSError as error:
+            raise LaneError(f"The lane could not be connected ({error.strerror}). The command did not run.") from None
+        return replace(process, env=env)
+
+    def _open_port(self, port: int) -> None:
+        def connect() -> End:
+            try:
+                self._parts.audit.connection(self._judged.call.id, "localhost", port, "forwarded", None)
+                return Plug(dial(("127.0.0.1", "::1"), port))
+            except (OSError, SandboxError) as error:
+                self._note(f"Port {port} leads to the user's machine, and the connection failed there: {error}.")
+                raise ConnectionRefusedError(port) from error
+
+        try:
+            Door.to(self._visit.lane.listen(port), connect)
+            self._ports.append(port)
+        except OSError as error:
+            self._note(f"The user's port {port} could not be opened in the sandbox: {error.strerror}.")
+
+    def _open_agent(self) -> dict[str, str]:
+        path = self._judged.caller.environ.get("SSH_AUTH_SOCK", "")
+        if not os.path.exists(path):
+            self._note("A rule gives this command the user's SSH agent, but SSH_AUTH_SOCK names none that is running.")
+            return {}
+        clients.place(self._visit.lane, {})
+        Door(self._visit.lane.listen(_AGENT), partial(agent.serve, path=path))
+        return {"SSH_AUTH_SOCK": _AGENT}
+
+    def _open_proxy(self) -> dict[str, str]:
+        from sandbox.isolation.network import proxy
+        from sandbox.pipeline.gate import Gate
+
+        lane, policy = self._visit.lane, self._judged.policy
+        self._gate = Gate(self._judged, lane, self._note, self._masking.text)
+        port = int(Door(lane.listen(0), partial(proxy.serve, route=self._gate.route)).address)
+        self._ports.append(port)
+        clients.set_up_ssh(lane, port, self._judged.scene.home if self._has_keys else None)
+        # A rule may open the user's own localhost. The proxy then tries the lane's first.
+        opened = any(map(policy.names_address, clients.LOCALHOST))
+        return clients.variables(port, () if opened else clients.LOCALHOST, policy.approvals.timeout, policy.env)
+
+    def _note(self, text: str) -> None:
+        text = visible(self._masking.text(text) if text is not _MASKED else text, one_line=True)
+        with self._lock:
+            if text in self._notes or len(self._notes) > _MOST_NOTES:
+                return
+            if len(self._notes) == _MOST_NOTES:
+                text = "More connections were refused or failed. The audit log has them all."
+            self._notes[text] = None
+            if self._over:
+                self._parts.tell(f"From a background job: {text}")

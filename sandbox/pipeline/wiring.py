@@ -1,0 +1,42 @@
+"""Runs a tool in its lane. Only a command that has been given more, or that meets jobs, pays for the wiring."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sandbox.model import Lane
+
+if TYPE_CHECKING:
+    from sandbox.isolation.lanes import Visit
+    from sandbox.pipeline.judged import Judged
+    from sandbox.tools.base import Outcome
+
+
+def run(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
+    parts, access = judged.parts, judged.verdict.access
+    if judged.intent.command is None:
+        outcome = judged.run(visit, lane)
+        if parts.has_jobs and "running" in outcome.data and not outcome.data["running"]:
+            parts.switchboard.update()  # a job is over, so its ports are free by the time that the model hears of it
+        return outcome
+    if access.network or access.env or access.files or access.ports or access.ssh_agent:
+        return _supplied(judged, visit, lane)
+    if lane is Lane.WRITE and parts.has_jobs:
+        with parts.switchboard.joined(visit.lane):
+            return judged.run(visit, lane)
+    outcome = judged.run(visit, lane)
+    if outcome.data.get("job"):
+        parts.switchboard.add(visit.lane)
+    return outcome
+
+
+def _supplied(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
+    from sandbox.pipeline.supplied import Supplied
+
+    runner = Supplied(judged, visit)
+    try:
+        outcome = judged.run(runner, lane)
+    finally:
+        notes = runner.end()
+    return replace(outcome, notes=outcome.notes + notes)
