@@ -17,6 +17,7 @@ from sandbox.isolation.lanes import Lanes
 from sandbox.isolation.plan import Mode, Mount, Plan
 from sandbox.model import Lane, Limits
 from sandbox.policy import PolicySource
+from sandbox.tools.runner import Process
 
 INFO = {"ServerVersion": "28.0", "NCPU": 4, "KernelVersion": os.uname().release, "OperatingSystem": "Debian"}
 
@@ -136,6 +137,16 @@ def test_a_lane_that_cannot_start_says_why(workspace, backend):
             lanes.launch(replace(plan, python="/no/such/python"))
         with pytest.raises(SetupError, match=r"no image called no-such-image|only Docker runs images"):
             lanes.launch(replace(plan, image="no-such-image"))
+
+
+def test_an_images_path_keeps_its_order_after_the_folders_that_the_plan_adds(workspace):
+    with lanes_for(workspace, "docker") as lanes:
+        plan = lanes.guard.plan(Lane.READ)
+        lanes.launch(plan).close()
+        image = docker.find("").configure(plan, Limits(), "")["Image"]
+        with closing(lanes.launch(replace(plan, image=image, env=(("PATH", "/bin:/tools"),)))) as lane:
+            path = lane.run(Process("echo $PATH", "/", 30)).stdout.head
+    assert path == b"/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
 
 
 def test_a_python_that_cannot_use_our_bytecode_gets_the_source(workspace, monkeypatch):

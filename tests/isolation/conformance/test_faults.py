@@ -246,6 +246,7 @@ def test_two_sandboxes_share_a_workspace_and_nothing_else(new_rig):
     assert two.say("cat file") == "shared"
 
 
+@pytest.mark.timeout(600)
 def test_fifty_sandboxes_are_open_at_once(new_rig):
     rigs = [new_rig() for _ in range(50)]
     with ThreadPoolExecutor(4) as pool:
@@ -255,6 +256,7 @@ def test_fifty_sandboxes_are_open_at_once(new_rig):
     assert owners() == set()
 
 
+@pytest.mark.timeout(600)
 def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_calls(new_rig):
     rig = new_rig()
     (rig.workspace / "file").write_text("text")
