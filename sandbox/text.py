@@ -18,10 +18,12 @@ def _spell(match: re.Match[str]) -> str:
 
 def size(count: float) -> str:
     """A number of bytes as people say it."""
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
+    if count < 1024:
+        return plural(round(count), "byte").replace(",", "")
+    for unit in ("KiB", "MiB", "GiB"):
+        count /= 1024
         if count < 1024 or unit == "GiB":
             break
-        count /= 1024
     return f"{count:.1f}".removesuffix(".0") + f" {unit}"
 
 
