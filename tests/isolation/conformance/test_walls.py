@@ -23,7 +23,8 @@ def test_a_command_has_no_capabilities_and_can_gain_none(rig, lane):
 
 @both_lanes
 def test_the_root_file_system_is_read_only(rig, lane):
-    command = "for place in / /usr /etc /proc/sys/kernel/core_pattern /proc/sysrq-trigger; do [ -w $place ] && echo $place; done; true"
+    places = "/ /usr /etc /proc/sys/kernel/core_pattern /proc/sysrq-trigger"
+    command = f"for place in {places}; do [ -w $place ] && echo $place; done; true"
     assert rig.say(command, lane) == ""
 
 
