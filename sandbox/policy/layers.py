@@ -14,7 +14,7 @@ from sandbox.policy import reader, trust
 from sandbox.policy.reader import PolicyFile
 from sandbox.text import visible
 
-SHIPPED = ("default", "read-only", "accept-edits", "ci")
+SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
 
 Stamp = tuple[int, int, int, int] | None

@@ -193,7 +193,7 @@ class Document(Section):
 
     version: int = Field(default=VERSION, ge=1, description="The version of this format.")
     extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
-        default=(), description="default, read-only, accept-edits, ci, or a path from this file. One, or a list."
+        default=(), description="default, read-only, accept-edits, ci, evaluation, or a path from this file. One, or a list."
     )
     allow: tuple[Rule, ...] = Field(default=(), description="What runs at once.")
     ask: tuple[Rule, ...] = Field(default=(), description="What a person sees first. Beats `allow`.")

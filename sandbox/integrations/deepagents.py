@@ -1,0 +1,262 @@
+"""A backend for LangChain's deepagents. Each of its operations is a call of the tool made for that.
+
+Its own `BaseSandbox` sends generated scripts through the shell instead, in which no rule could see a path.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shlex
+from base64 import b64encode
+from collections.abc import Iterator
+from typing import Any
+
+from deepagents.backends.protocol import (
+    DeleteResult,
+    EditResult,
+    ExecuteResponse,
+    FileDownloadResponse,
+    FileInfo,
+    FileUploadResponse,
+    GlobResult,
+    GrepMatch,
+    GrepResult,
+    LsResult,
+    ReadResult,
+    SandboxBackendProtocol,
+    WriteResult,
+)
+from deepagents.backends.sandbox import MAX_BINARY_BYTES
+from deepagents.backends.utils import compile_grep_include_glob
+
+from sandbox.api import Sandbox
+from sandbox.cancel import Cancel
+from sandbox.errors import SetupError
+from sandbox.integrations.exact import NAMES, Stream, content, is_stand_in, noted
+from sandbox.model import Result, Status
+from sandbox.places import workspace_key
+from sandbox.policy import resolver
+from sandbox.tools.content.encoding import encoding_of, spelled
+
+MAX_OUTPUT = 1 << 20
+"""Bytes of each of a command's streams that are returned whole."""
+MAX_FOUND = 10_000
+"""Files or lines from one search."""
+
+_VIA = "deepagents"
+_ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
+"""deepagents keeps these at the root, which no lane can write."""
+_ARTIFACTS_ROOT = "/tmp/deepagents"
+_EXIT_CODES = {Status.TIMEOUT: 124, Status.ERROR: 125, Status.DENIED: 126, Status.PENDING: 126}
+_ERRORS = {
+    "ENOENT": "file_not_found",
+    "EISDIR": "is_directory",
+    "ENOTDIR": "invalid_path",
+    **dict.fromkeys(("EACCES", "EPERM", "EROFS"), "permission_denied"),
+}
+
+_PROMPT = """\
+Your tools run in a sandbox, under the user's policy. The project is in {workspace}, where each command starts.
+
+- Read-only commands run at once. Most others run offline on a preview, and the policy or the user accepts or drops \
+their changes. /tmp is free scratch space.
+- If a command needs the network, make `# sandbox: network` its first line. If it must run on the real workspace or \
+reach a background job, use `# sandbox: direct`. Either may interrupt the user.
+- glob and grep skip hidden secrets, ignored files and dependency folders. To search such a folder, give it as the path.
+- Lines like [sandbox: ...] say how the sandbox may have shaped a result. A denied call changed nothing: follow the \
+reason given, and never seek the same effect by another route.
+"""
+
+
+class SandboxBackend(SandboxBackendProtocol):
+    """The `backend` for `create_deep_agent`. The sandbox's approver is asked, and its owner closes it."""
+
+    def __init__(self, box: Sandbox) -> None:
+        if not isinstance(box, Sandbox):
+            raise SetupError(f"SandboxBackend takes a Sandbox, for async agents too, not {type(box).__name__}.")
+        self.box = box
+        self.system_prompt = _PROMPT.format(workspace=box.workspace)
+
+    @property
+    def id(self) -> str:
+        return f"sandbox-{workspace_key(self.box.workspace)}"
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        return self._execute(command, timeout, Cancel())
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        cancel = Cancel()
+        try:
+            return await asyncio.to_thread(self._execute, command, timeout, cancel)
+        except asyncio.CancelledError:
+            cancel.cancel()
+            raise
+
+    def ls(self, path: str) -> LsResult:
+        entries: list[FileInfo] = []
+        for page in self._pages("list_directory", path=self._real(path), limit=MAX_FOUND):
+            if page.status is not Status.OK:
+                return LsResult(error=_failure(path, page))
+            for row in page.data["entries"]:
+                entry = FileInfo(path=self._absolute(page.data["path"], row["name"]), is_dir=row["kind"] == "folder")
+                if "size" in row:
+                    entry["size"] = row["size"]
+                entries.append(entry)
+        return LsResult(entries=entries)
+
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        if limit <= 0:
+            return ReadResult(file_data={"content": "", "encoding": "utf-8"}, no_lines_requested=True)
+        path = self._real(file_path)
+        page = self._call("read_file", path=path, offset=max(offset, 0) + 1, limit=limit)
+        if page.status is not Status.OK:
+            return ReadResult(error=_failure(file_path, page))
+        data, binary = page.data, page.data["type"] != "text"
+        if binary and data["size"] > MAX_BINARY_BYTES:
+            why = f"Binary file exceeds maximum preview size of {MAX_BINARY_BYTES} bytes"
+            return ReadResult(error=f"File '{file_path}': {why}")
+        text = data.get("content", "").removesuffix("\n")
+        if binary or data["clipped"]:
+            whole = self._call("read_file", path=path, encoding="base64")
+            if whole.status is not Status.OK:
+                return ReadResult(error=_failure(file_path, whole))
+            if binary:
+                return ReadResult(file_data={"content": whole.data["content"], "encoding": "base64"})
+            text = _lines(content(whole), data["start_line"], data["end_line"])
+        if data["end_line"] < data["start_line"]:
+            return ReadResult(file_data={"content": "", "encoding": "utf-8"})
+        return ReadResult(
+            file_data={"content": text, "encoding": "utf-8"},
+            total_lines=data["total_lines"],
+            start_line=data["start_line"],
+            end_line=data["end_line"],
+            next_offset=data["end_line"] if data["next"] else None,
+        )
+
+    def write(self, file_path: str, content: str) -> WriteResult:
+        path = self._real(file_path)
+        result = self._call("write_file", path=path, content=content)
+        return WriteResult(path=path) if result.status is Status.OK else WriteResult(error=result.output)
+
+    def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
+        path = self._real(file_path)
+        change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
+        result = self._call("edit_file", path=path, fuzzy=False, **change)
+        if result.status is Status.OK:
+            return EditResult(path=path, occurrences=result.data["replacements"])
+        several = result.output.endswith("or set replace_all.")
+        return EditResult(error="The string appears multiple times. " * several + _failure(file_path, result))
+
+    def delete(self, file_path: str) -> DeleteResult:
+        path = self._real(file_path)
+        result = self._call("bash", command=shlex.join(["rm", "-r", "--", path]))
+        return DeleteResult(path=path) if result.status is Status.OK else DeleteResult(error=result.output)
+
+    def glob(self, pattern: str, path: str | None = None) -> GlobResult:
+        root = self._real(path or ".")
+        pattern = "/" + pattern.removeprefix(f"{root}/") if pattern.startswith(f"{root}/") else pattern
+        try:
+            fits = compile_grep_include_glob(pattern)  # Theirs differs on names that start with a dot.
+        except ValueError as error:
+            return GlobResult(error=str(error))
+        ours = "./" + pattern.lstrip("/") if "/" in pattern else f"**/{pattern}"
+        start = resolver(self.box.workspace)(root).rstrip("/") + "/"
+        matches: list[FileInfo] = []
+        for page in self._pages("glob", pattern=ours, path=root, limit=MAX_FOUND):
+            if page.status is not Status.OK:
+                return GlobResult(error=_failure(root, page))
+            found = (self._absolute(name) for name in page.data["files"])
+            matches += [{"path": file, "is_dir": False} for file in found if fits(file.removeprefix(start))]
+            if len(matches) >= MAX_FOUND and page.data["next"]:
+                return GlobResult(matches=matches, truncated=True, truncation_reason="budget")
+        return GlobResult(matches=matches)
+
+    def grep(
+        self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
+    ) -> GrepResult:
+        root, most = self._real(path or "."), MAX_FOUND if max_count is None else max(max_count, 0)
+        matches: list[GrepMatch] = []
+        # A limit that is never reached, because past one each file gives only its first few lines.
+        for page in self._pages("grep", pattern=pattern, path=root, glob=glob, literal=True, limit=1 << 40):
+            if page.status is not Status.OK:
+                return GrepResult(error=_failure(root, page))
+            for hit in page.data["matches"]:
+                matches.append({"path": self._absolute(hit["path"]), "line": hit["line"], "text": hit["text"]})
+            if len(matches) >= most:
+                break
+        return GrepResult(matches=matches[:most], truncated=page.data["total"] > most)
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        results = self._transfer("write_file", [(path, {"content": b64encode(data).decode()}) for path, data in files])
+        return [FileUploadResponse(path, _error(result)) for (path, _), result in zip(files, results, strict=True)]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        results = self._transfer("read_file", [(path, {}) for path in paths])
+        return [
+            FileDownloadResponse(path, None, error)
+            if (error := _error(result))
+            else FileDownloadResponse(path, content(result))
+            for path, result in zip(paths, results, strict=True)
+        ]
+
+    def _execute(self, command: str, timeout: int | None, cancel: Cancel) -> ExecuteResponse:
+        seconds = self.box.policy.limits.max_timeout if timeout == 0 else timeout
+        result = self._call("bash", cancel, command=command, timeout=seconds)
+        if "ending" not in result.data:
+            return ExecuteResponse(result.output, _EXIT_CODES.get(result.status, 0))
+        streams = [Stream.of(result, name) for name in NAMES]
+        for index, stream in enumerate(streams):
+            if rest := stream.rest(MAX_OUTPUT):
+                streams[index] = stream.completed(self._call("read_file", **rest))
+        stdout, stderr = (stream.text for stream in streams)
+        output = stdout + "\n" * bool(stdout and stderr and not stdout.endswith("\n")) + stderr
+        code = result.exit_code if result.status is Status.OK or result.exit_code else _EXIT_CODES[result.status]
+        return ExecuteResponse(noted(output, result), code, not all(stream.whole for stream in streams))
+
+    def _transfer(self, tool: str, files: list[tuple[str, dict[str, str]]]) -> list[Result]:
+        """As one batch, so that a person is asked once. The protocol refuses relative paths."""
+        calls = [
+            (tool, {"path": self._real(path), "encoding": "base64", **args})
+            for path, args in files
+            if os.path.isabs(path)
+        ]
+        results = iter(self.box.call_many(calls, cwd=self.box.workspace, via=_VIA))
+        return [next(results) if os.path.isabs(path) else Result(Status.ERROR, "invalid_path") for path, _ in files]
+
+    def _call(self, tool: str, cancel: Cancel | None = None, /, **args: Any) -> Result:
+        return self.box.call(tool, args, cwd=self.box.workspace, via=_VIA, cancel=cancel or Cancel())
+
+    def _pages(self, tool: str, **args: Any) -> Iterator[Result]:
+        while args:
+            page = self._call(tool, **args)
+            yield page
+            args = page.data.get("next") or {}
+
+    def _real(self, path: str) -> str:
+        """deepagents puts a slash before every path, so one whose top folder does not exist is the workspace's."""
+        top = path.lstrip("/").partition("/")[0]
+        if not os.path.isabs(path) or (top and os.path.lexists(f"/{top}")):
+            return os.path.join(self.box.workspace, path).removesuffix("/.")
+        base = _ARTIFACTS_ROOT if top in _ARTIFACTS else self.box.workspace
+        return base + path.rstrip("/")
+
+    def _absolute(self, *names: str) -> str:
+        return os.path.normpath(os.path.join(self.box.workspace, *names))
+
+
+def _lines(data: bytes, first: int, last: int) -> str:
+    return spelled("\n".join(encoding_of(data).decode(data).split("\n", last)[first - 1 : last]))
+
+
+def _failure(path: str, result: Result) -> str:
+    return f"'{path}' was not found. {result.output}" if result.data.get("errno") == "ENOENT" else result.output
+
+
+def _error(result: Result) -> str | None:
+    """The protocol's name for a failed transfer, or our own words where it has none."""
+    if result.status is Status.OK:
+        return "file_not_found" if is_stand_in(result) else None
+    if result.status is Status.DENIED:
+        return "permission_denied"
+    return _ERRORS.get(result.data.get("errno", ""), result.output)

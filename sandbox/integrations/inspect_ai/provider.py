@@ -1,0 +1,228 @@
+"""Inspect's `SandboxEnvironment`, as calls of `bash`, `read_file` and `write_file`."""
+
+from __future__ import annotations
+
+import errno
+import os
+from base64 import b64encode
+from logging import getLogger
+from typing import Any, ClassVar, Literal, overload
+
+import anyio
+from anyio.to_thread import run_sync
+from inspect_ai.log._samples import sample_active
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+from pydantic import BaseModel
+
+from sandbox.api import AsyncSandbox
+from sandbox.approval.request import user_name
+from sandbox.errors import SandboxError, SetupError
+from sandbox.integrations.inspect_ai.command import line_for
+from sandbox.integrations.inspect_ai.workspaces import Workspaces
+from sandbox.integrations.exact import NAMES, Name, Stream, content, is_stand_in, noted
+from sandbox.model import Action, Result, Status
+from sandbox.policy.layers import SHIPPED
+from sandbox.text import size
+from sandbox.tools.files import MAX_FILE
+
+_VIA = "inspect"
+_KILLED = 137
+_CANNOT_EXECUTE = 126
+
+
+class Config(BaseModel, frozen=True, extra="forbid"):
+    """A task's settings. A string in its place is the policy."""
+
+    policy: str = "evaluation"
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    network: bool = False
+    """Whether every command gets the proxy, and not only those whose text shows a need. The policy names the hosts."""
+
+
+@sandboxenv(name="sandbox")
+class Environment(SandboxEnvironment):
+    """One sample's sandbox, on a workspace of its own."""
+
+    _workspaces = Workspaces()
+    _open: ClassVar[dict[Environment, str]] = {}
+    """Each with its task's name."""
+
+    def __init__(self, box: AsyncSandbox, *, direct: bool = False, network: bool = False) -> None:
+        super().__init__()
+        self.box = box
+        self._lane = {"direct": direct, "network": network}
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> Config:
+        return Config(**config)
+
+    @classmethod
+    def default_concurrency(cls) -> int:
+        return 2 * (os.cpu_count() or 1)
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        settings, sample = _settings(config), sample_active()
+        run = f"{sample.eval_id}/{sample.sample.id}/{sample.epoch}" if sample else ""
+
+        def open_box() -> AsyncSandbox:
+            workspace = cls._workspaces.take()
+            try:
+                return AsyncSandbox(workspace, settings.policy, backend=settings.backend, run=run, agent=task_name)
+            except SandboxError:
+                cls._workspaces.give_back(workspace)
+                raise
+
+        with anyio.CancelScope(shield=True):
+            box = await run_sync(open_box)
+            # Where the policy lets any command have the write lane, all share it, as the processes of one machine do.
+            verdict = await box.check("bash", {"command": "true", "direct": True})
+            environment = cls(box, direct=verdict.action is Action.ALLOW, network=settings.network)
+            cls._open[environment] = task_name
+        return {"default": environment}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(Environment)._end(keep=False)
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool) -> None:
+        """Inspect calls this once, when all of a run's tasks have ended."""
+        for environment in list(cls._open):
+            await environment._end(keep=not cleanup)
+        cls._workspaces.tidy()
+
+    async def _end(self, *, keep: bool) -> None:
+        task = self._open.pop(self, None)
+        with anyio.CancelScope(shield=True):
+            await self.box.close()
+            if task is not None and keep:
+                getLogger(__name__).warning("A workspace of %s is kept in %s", task, self.box.workspace)
+            elif task is not None:
+                await run_sync(self._workspaces.give_back, self.box.workspace)
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        _check_user(user)
+        line = line_for(cmd, env or {}, input)
+        if line.upload:
+            await self.write_file(*line.upload)
+        seconds = timeout or self.box.policy.limits.max_timeout
+        result = await self._call("bash", command=line.text, cwd=cwd, timeout=seconds, **self._lane)
+        if result.status is Status.TIMEOUT:
+            raise SandboxTimeoutError(" ".join(result.notes), result.stdout + result.stderr, reason="command")
+        if "ending" not in result.data:
+            return ExecResult(False, 1, "", result.output)
+        if result.exit_code == _CANNOT_EXECUTE and f"{cmd[0]}: Permission denied" in _unquoted(result.stderr):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        stdout, stderr = [await self._whole(result, name) for name in NAMES]
+        ok = result.status is Status.OK
+        code = _KILLED if result.exit_code is None else result.exit_code or int(not ok)
+        return ExecResult(ok, code, stdout, noted(stderr, result))
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        _check_user(user)
+        data = contents.encode() if isinstance(contents, str) else contents
+        await self._file_call("write_file", file, content=b64encode(data).decode())
+
+    @overload
+    async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
+    @overload
+    async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
+        _check_user(user)
+        try:
+            result = await self._file_call("read_file", file)
+        except PermissionError:
+            # Outside the workspace, read_file means the host's path. Inspect means the lane's, which has its own /etc.
+            if (await self.exec(["test", "-d", os.path.join(self.box.workspace, file)])).success:
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file) from None
+            raise
+        except OSError as error:
+            if error.errno == errno.EFBIG:
+                raise OutputLimitExceededError(size(MAX_FILE), None) from None
+            raise
+        if is_stand_in(result):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
+        if result.data["size"] > SandboxEnvironmentLimits.MAX_READ_FILE_SIZE:
+            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
+        return content(result).decode() if text else content(result)
+
+    async def _whole(self, result: Result, name: Name) -> str:
+        stream = Stream.of(result, name)
+        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        if stream.size > most:
+            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stream.text)
+        if rest := stream.rest(most):
+            stream = stream.completed(await self._call("read_file", **rest))
+        if not stream.whole:
+            raise OutputLimitExceededError("what the sandbox could save", stream.text)
+        return stream.text
+
+    async def _file_call(self, tool: str, file: str, **args: str) -> Result:
+        result = await self._call(tool, path=os.path.join(self.box.workspace, file), encoding="base64", **args)
+        if result.status is not Status.OK:
+            raise OSError(getattr(errno, result.data.get("errno") or "EIO"), result.output, file)
+        return result
+
+    async def _call(self, tool: str, **args: object) -> Result:
+        try:
+            result = await self.box.call(tool, args, cwd=self.box.workspace, via=_VIA)
+        except SandboxError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        if result.fault:
+            raise SandboxUnavailableError(result.output)
+        if result.status in (Status.DENIED, Status.PENDING):
+            raise PermissionError(errno.EACCES, result.output)
+        return result
+
+
+def _settings(config: SandboxEnvironmentConfigType | None) -> Config:
+    if isinstance(config, str):
+        # Inspect takes a string for a path from the task's folder, so a shipped name arrives as the end of one.
+        name = os.path.basename(config)
+        return Config(policy=name if name in SHIPPED and not os.path.isfile(config) else config)
+    if config is None or isinstance(config, Config):
+        return config or Config()
+    raise SetupError(f"The sandbox's config is a policy or a {Config.__module__}.Config, not {type(config).__name__}.")
+
+
+def _check_user(user: str | None) -> None:
+    if user is not None and (user in ("root", "0") or user not in (user_name(), str(os.getuid()))):
+        raise SandboxUserUnsupportedError(f"Nothing in the sandbox can become {user!r}: it has no capabilities.")
+
+
+def _unquoted(text: str) -> str:
+    """env puts quotes round the name of a program that it cannot start, and bash does not."""
+    return text.replace("’:", ":").replace("':", ":")

@@ -1,0 +1,34 @@
+import pytest
+
+from sandbox.audit.reader import Logs
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "true")
+
+
+@pytest.fixture(scope="module")
+def shared_state(tmp_path_factory):
+    """State and settings for a sandbox that all tests of a module use."""
+    root = tmp_path_factory.mktemp("xdg")
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
+            patch.setenv(variable, str(root / variable))
+        yield root
+
+
+@pytest.fixture
+def audit():
+    def entries(workspace):
+        with Logs.of(str(workspace)) as logs:
+            return list(logs.entries())
+
+    return entries

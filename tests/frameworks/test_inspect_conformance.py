@@ -1,0 +1,33 @@
+"""Inspect's own checks of a provider, on each backend. docs/frameworks.md lists those that are expected to fail."""
+
+import pytest
+from inspect_ai.util import SandboxUserUnsupportedError
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
+
+from sandbox.integrations.inspect_ai import Config, Environment
+
+pytestmark = pytest.mark.anyio
+
+NEED_ROOT = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
+
+
+@pytest.fixture(autouse=True)
+def private_state(shared_state):
+    return shared_state
+
+
+@pytest.fixture(scope="module", params=["docker", "bubblewrap"])
+async def environment(request, shared_state):
+    config = Config(backend=request.param)
+    environments = await Environment.sample_init("conformance", config, {})
+    yield environments["default"]
+    await Environment.sample_cleanup("conformance", config, environments, False)
+    await Environment.task_cleanup("conformance", config, True)
+
+
+@pytest.fixture
+def sandbox_env(request, environment):
+    if request.node.originalname in NEED_ROOT:
+        reason = "It becomes root to add a user, and nothing in the sandbox can."
+        request.node.add_marker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
+    return environment
