@@ -69,10 +69,14 @@ async def measure(mode, workspace, rounds):
         for _ in range(WARM_UP + rounds):
             for name, client in clients.items():
                 times[name].append(await milliseconds(client))
-    medians = {name: statistics.median(taken[WARM_UP:]) for name, taken in times.items()}
-    for name, median in medians.items():
-        over = f"  {median - medians['empty tool']:+.2f} ms" if name.startswith("bash") else ""
-        print(f"{'':12}{name:<18} median {median:5.2f} ms{over}")
+    # On a busy machine, the fastest twentieth is the nearer to a quiet one.
+    cuts = {name: statistics.quantiles(taken[WARM_UP:], n=20) for name, taken in times.items()}
+    for name, cut in cuts.items():
+        figures = [
+            f"{label} {cut[at]:5.2f} ms ({cut[at] - cuts['empty tool'][at]:+.2f})"
+            for label, at in (("median", 9), ("5th percentile", 0))
+        ]
+        print(f"{'':12}{name:<18} {', '.join(figures)}")
 
 
 def main(rounds=300):

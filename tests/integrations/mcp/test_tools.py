@@ -45,6 +45,10 @@ async def test_tools_are_listed_honestly_and_give_text_images_and_errors(connect
         assert (image.type, image.mime_type, image.data) == ("image", "image/png", PNG)
         assert "caf" in (await client.call_tool("list_directory")).content[0].text
 
+        long = "é" * 1999 + "\n"  # Both ways, many times what a pipe holds.
+        assert not (await client.call_tool("write_file", {"path": "/tmp/long", "content": long * 60})).is_error
+        assert (await client.call_tool("read_file", {"path": "/tmp/long"})).content[0].text.count(long) == 60
+
         for name, arguments, status, says in [
             ("bash", {"command": "exit 3"}, "error", "[exit code 3]"),
             ("bash", {"command": "sudo ls"}, "denied", "Denied by the policy"),
