@@ -31,6 +31,7 @@ COMMANDS = {
     "policy": "Show, test or import a policy.",
     "trust": "Let the workspace's policy file loosen the policy.",
     "mcp": "Serve the tools to an MCP client, on stdin and stdout.",
+    "image": "Build a Docker image to use in place of the host's toolchain.",
     "doctor": "Check this machine, and say how to mend what is missing.",
     "stop": "End this workspace's resident service.",
 }

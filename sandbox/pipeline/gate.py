@@ -87,7 +87,7 @@ class Gate:
             self._parts.audit.sync()
             if upstream is None:
                 return Route(Plug(dial(addresses, target.port)))
-            return Route(upstream.tunnel(target)) if tunnel else Route(Plug(upstream.connect()), upstream)
+            return Route(upstream.tunnel(target)) if tunnel else Route(upstream.connect(), upstream)
         except OSError as error:
             self._record(target, "failed", verdict.rule)
             raise Refused(f"{error.strerror or error}.", HTTPStatus.BAD_GATEWAY) from None

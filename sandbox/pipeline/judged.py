@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.model import Call, Lane, Result, Status, Verdict
+from sandbox.model import Action, Call, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.tools.base import BaseTool, Context, Outcome, Tool
 from sandbox.tools.registry import validate
@@ -40,7 +40,12 @@ class Judged:
         args = validate(tool, call.args)
         scene = parts.scene(call.cwd)
         intent = tool.intent(args, scene)
-        return cls(parts, caller, call, tool, args, policy, scene, intent, policy.judge(intent, scene))
+        verdict = policy.judge(intent, scene)
+        if verdict.access.network and verdict.action is Action.ASK:
+            from sandbox.pipeline.remotes import with_remotes
+
+            verdict = with_remotes(verdict, intent, policy, scene, parts.repository)
+        return cls(parts, caller, call, tool, args, policy, scene, intent, verdict)
 
     def binding(self, *details: bytes | None) -> str:
         """A digest of the call and of what it would be given, so that an approval fits nothing else."""

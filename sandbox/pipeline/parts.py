@@ -51,7 +51,7 @@ class Parts:
         self._file_turns: WeakValueDictionary[str, Turns] = WeakValueDictionary()
         self._home = os.path.realpath(os.path.expanduser("~"))
         self.resolve = resolver(self.workspace, self._home)
-        self._repository = Repository(self.workspace)
+        self.repository = Repository(self.workspace)
         self._lock = RLock()
         self._store: Store | None = None
         self._views: Views | None = None
@@ -99,7 +99,7 @@ class Parts:
 
     def scene(self, cwd: str) -> Scene:
         can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
-        git = self._repository
+        git = self.repository
         facts = (self.resolve, git.tracked, git.host_runs, git.rewrites, self._is_mounted)
         return Scene(self.workspace, cwd, self._home, can_preview, *facts)
 

@@ -48,14 +48,19 @@ def web(serve):
 
 
 @pytest.fixture
-def secure_web(serve, workspace, tmp_path):
-    """At https://site.test, with its certificate in the workspace as ca.crt."""
+def tls(workspace, tmp_path):
+    """For a server called site.test, whose certificate is in the workspace as ca.crt."""
     key, certificate = tmp_path / "site.key", workspace / "ca.crt"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=site.test"
     options = ["-addext", "subjectAltName=DNS:site.test", "-keyout", key, "-out", certificate]
     subprocess.run([*request.split(), *options], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
+    return tls
+
+
+@pytest.fixture
+def secure_web(serve, tls):
     return serve(tls=tls)
 
 

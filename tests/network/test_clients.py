@@ -42,6 +42,11 @@ def test_pip_installs_over_https(open_box, secure_web, workspace):
     assert (workspace / "lib/tiny.py").read_text() == "VALUE = 7\n"
 
 
+def test_pythons_own_client_finds_the_proxy(open_box, web):
+    script = f"import urllib.request as u; print(u.urlopen('http://site.test:{web.port}/').read())"
+    assert open_box(SITE).online(f'python3 -c "{script}"').stdout == "b'hello'\n"
+
+
 @needs("npm")
 def test_npm_installs(open_box, web, workspace):
     url, package = f"http://site.test:{web.port}", {"name": "tiny", "version": "1.0.0"}

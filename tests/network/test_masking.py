@@ -110,6 +110,10 @@ def test_a_short_password_is_masked_but_not_the_name_beside_it(masking_of):
     assert masking_of("DB_PASSWORD=4711\n").text("DB_PASSWORD=4711") == "DB_PASSWORD=[masked: DB_PASSWORD]"
 
 
+def test_a_harmless_name_does_not_excuse_a_value_that_looks_like_a_secret():
+    assert set(secrets_of({"APP_ENV": "k3j4h5g6f7", "PASSWORD": "!@#$%^&*"}, [])) == {"k3j4h5g6f7", "!@#$%^&*"}
+
+
 def test_a_revealed_folder_counts_with_its_text_files(tmp_path):
     (tmp_path / "keys/deep").mkdir(parents=True)
     (tmp_path / "keys/deep/token").write_text("hunter22")

@@ -186,6 +186,16 @@ def test_the_users_own_proxy_is_used_but_for_what_it_exempts(open_box, serve, we
     assert "proxy answered 407" in nameless.output
 
 
+def test_the_users_own_proxy_may_speak_tls(open_box, serve, web, tls, workspace, monkeypatch):
+    company = serve(CompanyProxy, tls=tls)
+    box = open_box(https_proxy=f"https://me:pass@site.test:{company.port}")
+    (workspace / "sent").write_bytes(random.Random(1).randbytes(2_000_000))
+    post = f"curl -sSp --data-binary @sent http://far.invalid:{web.port}/ | cmp - sent"
+    assert "certificate verify failed" in box.bash(post).output
+    monkeypatch.setenv("SSL_CERT_FILE", str(workspace / "ca.crt"))
+    assert box.bash(post).status == "ok"
+
+
 def test_the_log_suggests_and_replays_rules_for_hosts(open_box, web, workspace, tmp_path, capsys):
     box = open_box(SITE, lambda request: True)
     for _ in range(3):

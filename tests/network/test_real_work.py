@@ -53,6 +53,20 @@ class GitOverHttp(Handler):
     do_POST = do_GET
 
 
+def test_one_prompt_covers_git_and_the_host_of_its_remote(open_box, web, workspace):
+    run("git", "init", "-q", workspace)
+    run("git", "remote", "add", "origin", f"http://one.test:{web.port}/", cwd=workspace)
+    run("git", "remote", "add", "fork", "me@two.test:fork.git", cwd=workspace)
+    run("git", "remote", "set-url", "--push", "fork", "three.test:fork.git", cwd=workspace)
+    run("git", "remote", "add", "near", "../near.git", cwd=workspace)
+    box = open_box()
+    commands = ("git pull --rebase", "git fetch -p fork", "git push fork main", "git push near", "npm install")
+    hosts = [box.check("bash", {"command": command}).hosts for command in commands]
+    assert hosts == [("one.test",), ("two.test",), ("three.test",), (), ()]
+    box.bash("git ls-remote")
+    assert (len(box.asked), len(web.seen)) == (1, 1)
+
+
 def test_git_pushes_over_http_with_a_token(open_box, serve, workspace, remote):
     token, server = marker(), serve(GitOverHttp)
     server.root, server.login = remote.parent, base64.b64encode(f"me:{token}".encode()).decode()
@@ -115,6 +129,15 @@ def test_git_pushes_over_ssh_with_the_users_agent(open_box, ssh, workspace, remo
     assert "Host key verification failed" in box.bash("git push origin main").stderr
     box.approver = lambda request: False
     assert "sandbox: The sandbox's proxy refused" in box.bash("git push origin main").stderr
+
+
+def test_ssh_logs_in_with_a_key_file_that_a_rule_reveals(open_box, ssh, tmp_path):
+    key = shutil.copy(tmp_path / "user", tmp_path / "home/.ssh/id_ed25519")
+    box = open_box("allow: [{host: git.test}]\nask: [{bash: ssh, with: {files: [~/.ssh/id_ed25519]}}]")
+    result = box.bash(f"ssh work 'echo in; cat {tmp_path}/user'")
+    assert result.stdout.startswith("in\n"), result.output
+    with open(key) as file:
+        assert [line for line in file if line in result.stdout and not line.startswith("-----")] == []
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,19 @@ def test_a_secret_is_masked_across_chunks_and_cuts(open_box, workspace, private_
     assert [line for line in set(result.stdout.splitlines()) if "cut here" not in line and len(line) > 3] == [
         "[masked: TOKEN]"
     ]
-    assert "cut here" in result.stdout
+    assert "cut here" in result.stdout and result.data["stdout_file"] is None
+    box.close()
     assert_not_stored(private_state, TOKEN)
+
+
+def test_a_callback_that_wants_the_exact_bytes_gets_them_round_the_masks(open_box, workspace):
+    def show(name, text):
+        chunks.append(text)
+
+    chunks, show.errors = [], "surrogateescape"
+    (workspace / "job.sh").write_text(r'printf "\377$TOKEN\376"')
+    open_box(GIVES, TOKEN=TOKEN).call("bash", {"command": "sh job.sh"}, on_output=show)
+    assert os.fsencode("".join(chunks)) == b"\xff[masked: TOKEN]\xfe"
 
 
 def test_a_jobs_output_is_masked_across_readings(open_box, workspace):

@@ -97,10 +97,7 @@ def test_options_last_one_call_and_a_changed_policy_applies_to_the_next(sandbox,
     "policy",
     [
         "env: [MARKER]\nallow: [{bash: ./show}]",
-        pytest.param(
-            "allow: [{bash: ./show, with: {env: [MARKER]}}]",
-            marks=pytest.mark.xfail(strict=True, reason="the pipeline does not pass `with` variables on yet"),
-        ),
+        "allow: [{bash: ./show, with: {env: [MARKER]}}]",
     ],
 )
 def test_one_callers_variables_never_reach_another(sandbox, workspace, tmp_path, policy):

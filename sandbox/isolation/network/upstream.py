@@ -42,16 +42,8 @@ class Upstream:
                 return cls(parts.hostname, parts.port or (443 if tls else 80), tls, headers)
         raise OSError(f"the user's ${name} is not the URL of an HTTP or HTTPS proxy, and no other kind is supported")
 
-    def connect(self) -> socket.socket:
-        try:
-            sock = socket.create_connection((self.host, self.port), PATIENCE)
-            if not self.tls:
-                return sock
-            import ssl
-
-            return ssl.create_default_context().wrap_socket(sock, server_hostname=self.host)
-        except (OSError, UnicodeError) as error:
-            raise OSError(f"the user's proxy at {self.host}:{self.port} does not answer ({error})") from None
+    def connect(self) -> Plug:
+        return self._plug(self._dial())
 
     def tunnel(self, target: Target) -> Plug:
         peer = h11.Connection(h11.CLIENT)
@@ -59,7 +51,7 @@ class Upstream:
             method="CONNECT", target=str(target), headers=[(b"Host", str(target).encode()), *self.headers]
         )
         with ExitStack() as stack:
-            sock = stack.enter_context(self.connect())
+            sock = stack.enter_context(self._dial())
             sock.sendall((peer.send(request) or b"") + (peer.send(h11.EndOfMessage()) or b""))
             try:
                 while not isinstance(response := peer.next_event(), h11.Response):
@@ -70,7 +62,25 @@ class Upstream:
             if response.status_code // 100 != 2:
                 raise OSError(f"the user's proxy answered {response.status_code}")
             stack.pop_all()
-        return Plug(sock, peer.trailing_data[0])
+        return self._plug(sock, peer.trailing_data[0])
+
+    def _plug(self, sock: socket.socket, early: bytes = b"") -> Plug:
+        if not self.tls:
+            return Plug(sock, early)
+        from sandbox.isolation.network.tls import TlsPlug
+
+        return TlsPlug(sock, early)
+
+    def _dial(self) -> socket.socket:
+        try:
+            sock = socket.create_connection((self.host, self.port), PATIENCE)
+            if not self.tls:
+                return sock
+            from sandbox.isolation.network.tls import secure
+
+            return secure(sock, self.host)
+        except (OSError, UnicodeError) as error:
+            raise OSError(f"the user's proxy at {self.host}:{self.port} does not answer ({error})") from None
 
 
 def is_exempt(target: Target, no_proxy: str) -> bool:

@@ -116,7 +116,7 @@ def _forms(secret: str) -> set[str]:
     raw = _bytes(secret)
     escaped = (json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1])
     quoted = (secret.replace("'", "'\\''"), quote(raw, safe=""), quote_plus(raw))
-    return {secret, raw.decode(errors="replace"), *escaped, *quoted, *_base64(raw)}
+    return {secret, *escaped, *quoted, *_base64(raw)}
 
 
 def _base64(raw: bytes) -> Iterator[str]:

@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from sandbox.isolation.secrets.masking import MaskedStream, Masking
-from sandbox.tools.runner import Captured, Ending, Finished, Job, Jobs, Process
+from sandbox.tools.runner import Captured, Ending, Finished, Job, Jobs, OnOutput, Process
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
+
+class _Live:
+    """An `OnOutput` in front of the caller's, which still decides what becomes of bytes that are not UTF-8."""
+
+    errors = "surrogateescape"
+
+    def __init__(self, show: OnOutput, masking: Masking) -> None:
+        self._show = show
+        self._streams = {"stdout": MaskedStream(masking), "stderr": MaskedStream(masking)}
+
+    def __call__(self, name: str, text: str) -> None:
+        self._pass(name, self._streams[name].feed(text.encode(errors=self.errors)))
+
+    def finish(self, cut: bool) -> None:
+        for name, stream in self._streams.items():
+            self._pass(name, stream.feed(b"", True, cut))
+
+    def _pass(self, name: str, data: bytes) -> None:
+        if data:
+            self._show(name, data.decode(errors=getattr(self._show, "errors", "replace")))
 
 
 def run_masked(run: Callable[[Process], Finished], process: Process, masking: Masking) -> tuple[Finished, bool]:
     """Also says whether anything was masked."""
-    show = process.on_output
-    live = {"stdout": MaskedStream(masking), "stderr": MaskedStream(masking)}
-
-    def relay(name: str, text: str, last: bool = False, cut: bool = False) -> None:
-        if show and (data := live[name].feed(text.encode(), last, cut)):
-            show(name, data.decode(errors="replace"))
-
-    finished = run(replace(process, on_output=relay if show else None, spill=False))
+    live = _Live(process.on_output, masking) if process.on_output else None
+    finished = run(replace(process, on_output=live, spill=False))
     cut = finished.ending is not Ending.EXIT or finished.job is not None
-    for name in live:
-        relay(name, "", True, cut)
+    if live:
+        live.finish(cut)
     out, err = MaskedStream(masking), MaskedStream(masking)
     stdout, stderr = out.captured(finished.stdout, True, cut), err.captured(finished.stderr, True, cut)
     return replace(finished, stdout=stdout, stderr=stderr), out.masked or err.masked

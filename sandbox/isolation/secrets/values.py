@@ -21,7 +21,7 @@ MOST_FILES = 1_000
 _TRIVIA = re.compile(
     r"true|false|none|null|default|enabled|disabled|debug|info|warn|warning|error|trace|verbose|utf-?8|json|text|https?"
     r"|test|testing|local|development|staging|production|main|master|root|admin|user|password|secret|token|bearer"
-    r"|postgres|postgresql|mysql|redis|sqlite3?|(\w+://)?(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?/?|-----.*-----|\W*",
+    r"|postgres|postgresql|mysql|redis|sqlite3?|(\w+://)?(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?/?|-----.*-----",
     re.IGNORECASE,
 )
 _SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|auth|cred|salt|private|sign|cookie|hook|(?<![a-z])pin", re.I)
@@ -29,8 +29,8 @@ _SETTING_NAME = re.compile(
     r"(host|hostname|port|user|username|login|name|env|level|mode|region|lang|tz|timezone|db|database|schema|dir|type)$",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"[\w./-]{1,40}")
-_NUMBER = re.compile(r"[\d.]{1,7}[a-z]{0,2}", re.IGNORECASE)
+_WORD = re.compile(r"[A-Za-z_./-]{1,24}\d{0,2}")
+_NUMBER_OR_MARKS = re.compile(r"[\d.]{1,7}[a-z]{0,2}|\W+", re.IGNORECASE)
 _LABEL = re.compile(r"[\w.-]{1,40}")
 
 _PAIR = re.compile(r"""(?:export\s+|-\s+)?["']?(?P<name>[\w./@:-]+?)["']?\s*(?:=|:(?=\s|$))\s*(?P<value>.*)""")
@@ -69,7 +69,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if _SECRET_NAME.search(name):
         return True
-    return not (_NUMBER.fullmatch(value) or (_SETTING_NAME.search(name) and _WORD.fullmatch(value)))
+    return not (_NUMBER_OR_MARKS.fullmatch(value) or (_SETTING_NAME.search(name) and _WORD.fullmatch(value)))
 
 
 def values_in(text: str) -> Iterator[tuple[str, str]]:

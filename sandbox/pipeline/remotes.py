@@ -1,0 +1,46 @@
+"""`git push` names no host, but the repository does. Showing it in the call's prompt saves a second one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sandbox.hostgit import checkout_around
+from sandbox.model import Action, Verdict
+from sandbox.shell import Command, addresses, analyse
+
+if TYPE_CHECKING:
+    from sandbox.policy import Intent, Policy, Scene
+    from sandbox.repository import Repository
+
+_TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
+_HOST_AND_PATH = re.compile(r"([A-Za-z0-9][\w.-]*):(?![/:]{2}|:)", re.ASCII)
+
+
+def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene, repository: Repository) -> Verdict:
+    """For a call that will be asked about. A wrong guess costs only the prompt that it meant to save."""
+    script = analyse(intent.command or "", intent.cwd or scene.cwd, scene.home, scene.workspace)
+    found = (host for command in script.commands for host in _hosts(command, scene, repository))
+    for host in dict.fromkeys(found):
+        judged = policy.judge_host(host)
+        if host not in verdict.hosts and judged.action is not Action.DENY:
+            verdict = replace(verdict, hosts=(*verdict.hosts, host), parts=verdict.parts + judged.parts)
+    return verdict
+
+
+def _hosts(command: Command, scene: Scene, repository: Repository) -> Iterator[str]:
+    words = [word.text for word in command.words[command.subcommand or 0 :]]
+    if command.program != "git" or words[0] not in _TO_A_REMOTE or command.hosts:
+        return
+    checkout = checkout_around(command.cwd) if command.cwd and scene.in_workspace(command.cwd) else None
+    if checkout is None:
+        return
+    settings = {key: value for _, key, value in repository.settings(checkout)}
+    remote = f"remote.{next((word for word in words[1:] if f'remote.{word}.url' in settings), 'origin')}"
+    url = (words[0] == "push" and settings.get(f"{remote}.pushurl")) or settings.get(f"{remote}.url", "")
+    if host := addresses.host(url, bare=False):
+        yield host
+    elif short := _HOST_AND_PATH.match(url):
+        yield short[1].lower()
