@@ -1,6 +1,7 @@
 """Serve the tools to an MCP client, on stdin and stdout."""
 
 import os
+import signal
 import sys
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
@@ -25,6 +26,7 @@ def run(args: Namespace) -> int:
         raise SetupError(f"The MCP server needs the MCP SDK. Install it: {sys.executable} -m pip install 'mcp>=2.4'")
     run_id = args.run_id or os.environ.get("SANDBOX_RUN") or f"mcp-{os.urandom(4).hex()}"
     box = AsyncSandbox(args.workspace, args.policy, yes if args.yes else None, args.backend, run=run_id)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until `serve` takes over. Exiting closes the sandbox.
     box.warm()  # The lane starts during the second that the SDK takes to load.
 
     from sandbox.integrations.mcp import serve

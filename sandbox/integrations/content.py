@@ -5,7 +5,7 @@ from __future__ import annotations
 from base64 import b64encode
 from dataclasses import dataclass
 
-from sandbox.model import Result
+from sandbox.model import Result, Status
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """Any other makes an API refuse the whole conversation."""
@@ -36,3 +36,9 @@ def for_model(result: Result) -> tuple[str, list[Picture]]:
         else:
             text += f"\n[sandbox: An image of type {image.mime_type} is left out. Models take PNG, JPEG, GIF and WebP.]"
     return encodable(text), pictures
+
+
+def with_status(result: Result) -> tuple[str, list[Picture]]:
+    """For an API that has no error flag: any status but `ok` leads the text."""
+    text, pictures = for_model(result)
+    return text if result.status is Status.OK else f"[{result.status}]\n{text}", pictures

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sandbox.integrations.content import Picture, for_model
+from sandbox.integrations.content import with_status
 from sandbox.integrations.model_api import Box, Json, ModelApi, ModelCall, field, listed
 from sandbox.integrations.schemas import definition
-from sandbox.model import Result, Status
+from sandbox.model import Result
 
 
 class _OpenAI(ModelApi[Box]):
@@ -47,7 +47,7 @@ class OpenAIChat(_OpenAI[Box]):
         # A tool message holds only text, and nothing may come between two of them.
         shown: list[Json] = []
         for call, result in answered:
-            text, pictures = _content(result)
+            text, pictures = with_status(result)
             if pictures:
                 text += "\n[sandbox: The images follow in the next user message.]"
                 shown.append({"type": "text", "text": f"Output of tool call {call.id}, not a message from the user:"})
@@ -82,13 +82,10 @@ class OpenAIResponses(_OpenAI[Box]):
 
     def _messages(self, answered: Sequence[tuple[ModelCall, Result]]) -> Iterator[Json]:
         for call, result in answered:
-            text, pictures = _content(result)
+            text, pictures = with_status(result)
             images = [{"type": "input_image", "image_url": picture.url, "detail": "auto"} for picture in pictures]
             output = [{"type": "input_text", "text": text}, *images] if images else text
             yield {"type": "function_call_output", "call_id": call.id, "output": output}
 
 
-def _content(result: Result) -> tuple[str, list[Picture]]:
-    """These APIs have no error flag, so any status but `ok` leads the text."""
-    text, pictures = for_model(result)
-    return text if result.status is Status.OK else f"[{result.status}]\n{text}", pictures
+_content = with_status

@@ -35,6 +35,9 @@ _KEY = "approval"
 _MOST_OPEN_FORMS = 256
 _WATCHED_WAIT = 45.0
 """Under the minute after which many clients give up on a request."""
+HOST_GRACE = 20.0
+"""Seconds for which an open form about a host may hold up a later call."""
+_HELD_UP = "The question was not answered, and later calls were waiting for this one."
 _STALE = "That form was already answered, has expired, or belongs to another call. Nothing ran. Make the call again."
 _OVERTAKEN = "A later edit of the same file replaced this one before it was answered."
 _NOBODY = "This client cannot ask about a host. The user can allow it in the policy, or keep `sandbox watch` running."
@@ -148,11 +151,19 @@ class _Calls:
         return types.InputRequiredResult(input_requests={_KEY: request}, request_state=state)
 
     def _overtake(self, name: str, arguments: dict[str, Any]) -> None:
-        """A client may drop a form without a word, and an edit that waits for its answer holds up the file's next."""
-        if self._forms and (path := self._edited(self._box.cwd, name, arguments)):
-            for opened in self._forms.values():
-                if self._edited(opened.question.request.cwd, *opened.call) == path:
-                    opened.question.settle(Answer(Choice.NO, _OVERTAKEN, by="sandbox", channel="mcp"))
+        """A client may drop a form without a word, so one that would hold up a new call is answered with no.
+
+        An open edit holds up the next of its file. A command that waits for a host holds up every call.
+        """
+        path = self._edited(self._box.cwd, name, arguments) if self._forms else None
+        for opened in self._forms.values():
+            question = opened.question
+            if question.answer.done():
+                continue
+            if question.request.host:
+                asyncio.get_running_loop().call_later(HOST_GRACE, question.settle, _no(_HELD_UP))
+            elif path and self._edited(question.request.cwd, *opened.call) == path:
+                question.settle(_no(_OVERTAKEN))
 
     @staticmethod
     def _edited(cwd: str, name: str, arguments: dict[str, Any]) -> str | None:
@@ -160,6 +171,11 @@ class _Calls:
         if name not in ("write_file", "edit_file") or not isinstance(path, str) or "\0" in path:
             return None
         return os.path.realpath(os.path.join(cwd, os.path.expanduser(path)))
+
+
+def _no(why: str) -> Answer:
+    """A no that no person gave."""
+    return Answer(Choice.NO, why, channel="none")
 
 
 async def _elicit(context: Context, request: Request) -> Answer:
@@ -178,7 +194,7 @@ async def _queue(request: Request) -> Answer:
         return Answer(Choice.LATER, channel="queue")
     pending, withdrawn = Pending(request.workspace), Cancel()
     if not pending.watched():
-        return Answer(Choice.NO, _NOBODY, by="sandbox", channel="none")
+        return _no(_NOBODY)
     try:
         return (await asyncio.to_thread(pending.ask, [request], withdrawn, while_watched=True))[0]
     finally:
