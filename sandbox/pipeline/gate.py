@@ -39,6 +39,8 @@ class Gate:
     def __init__(self, judged: Judged, lane: LiveLane, note: Callable[[str], None], hide: Callable[[str], str]) -> None:
         """`hide` masks the call's secrets."""
         self.clock = Clock()
+        self.host_ports: set[int] = set()
+        """Those that were reached on the host's loopback."""
         self._judged, self._parts, self._lane, self._note, self._hide = judged, judged.parts, lane, note, hide
         self._environ = dict(judged.caller.environ)
         # An allowed call names only hosts that rules allow, and perhaps only on some ports.
@@ -86,7 +88,9 @@ class Gate:
             self._record(target, outcome, verdict.rule)
             self._parts.audit.sync()
             if upstream is None:
-                return Route(Plug(dial(addresses, target.port)))
+                plug = Plug(dial(addresses, target.port))
+                self.host_ports.update([target.port] if here else ())
+                return Route(plug)
             return Route(upstream.tunnel(target)) if tunnel else Route(upstream.connect(), upstream)
         except OSError as error:
             self._record(target, "failed", verdict.rule)

@@ -80,6 +80,8 @@ class Judged:
         """Add the lane's notes, and say where the sandbox may have shaped what a command printed."""
         if self.intent.command is not None and (outcome.exit_code is not None or outcome.cut_short):
             verdict = self.verdict if self.verdict.lane is lane else replace(self.verdict, lane=lane)
+            if outcome.host_ports:
+                verdict = replace(verdict, access=replace(verdict.access, ports=outcome.host_ports))
             cwd = self.intent.cwd or self.call.cwd
             notes += self.parts.lanes.guard.explain(verdict, self.intent.command, cwd, outcome.stdout + outcome.stderr)
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome

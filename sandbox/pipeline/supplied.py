@@ -89,6 +89,10 @@ class Supplied:
             return tuple(self._notes)
 
     @property
+    def host_ports(self) -> tuple[int, ...]:
+        return tuple(self._gate.host_ports.copy()) if self._gate else ()
+
+    @property
     def _has_keys(self) -> bool:
         return self._access.ssh_agent or bool(self._access.files)
 

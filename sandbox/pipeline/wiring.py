@@ -39,4 +39,4 @@ def _supplied(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
         outcome = judged.run(runner, lane)
     finally:
         notes = runner.end()
-    return replace(outcome, notes=outcome.notes + notes)
+    return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)

@@ -64,6 +64,8 @@ class Outcome:
     """The working directory for the next call."""
     cut_short: bool = False
     """Whether the sandbox ended the command, so that its changes may be half made."""
+    host_ports: tuple[int, ...] = ()
+    """Ports on the host's loopback that a `host` rule let the command reach."""
 
 
 class BaseTool(ABC, Generic[A]):

@@ -166,7 +166,7 @@ def test_the_hosts_localhost_needs_a_rule(open_box, serve):
     plain, forced = (f"curl -sf {flag} http://localhost:{web.port}/" for flag in ("", "--noproxy ''"))
     closed = open_box(on_host=lambda request: True)
     assert (closed.online(plain).exit_code, closed.online(forced).exit_code, web.seen) == (7, 22, [])
-    assert open_box(f"allow: [{{host: 'localhost:{web.port}'}}]").online(plain).stdout == "hello"
+    assert open_box(f"allow: [{{host: 'localhost:{web.port}'}}]").online(plain).output == "hello"
 
 
 def test_the_users_own_proxy_is_used_but_for_what_it_exempts(open_box, serve, web, workspace, capsys):
