@@ -77,7 +77,10 @@ class Tree:
             return None
 
     def names(self, path: str) -> list[str]:
-        return os.listdir(self.inside(path))
+        try:
+            return os.listdir(self.inside(path))
+        except PermissionError as error:
+            raise PermissionError(error.errno, error.strerror, path) from None
 
     def open(self, path: str, *, force: bool = False) -> int:
         """Open a regular file to read. `force` makes it readable for good, if it is not."""

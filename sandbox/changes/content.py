@@ -45,12 +45,20 @@ def read(source: int, limit: int) -> bytes:
         return file.read(min(limit, os.fstat(source).st_size))
 
 
-def copy_attributes(source: str, target: str) -> None:
-    """Carry access lists and users' extended attributes over, where both sides have them."""
+def attributes(path: str) -> dict[str, bytes]:
+    """Access lists and users' extended attributes, as far as they can be read."""
+    found = {}
     with suppress(OSError):
-        for name in os.listxattr(source, follow_symlinks=False):
+        for name in os.listxattr(path, follow_symlinks=False):
             if name.startswith(("user.", "system.posix_acl_")):
-                os.setxattr(target, name, os.getxattr(source, name, follow_symlinks=False), follow_symlinks=False)
+                found[name] = os.getxattr(path, name, follow_symlinks=False)
+    return found
+
+
+def copy_attributes(source: str, target: str) -> None:
+    with suppress(OSError):
+        for name, value in attributes(source).items():
+            os.setxattr(target, name, value, follow_symlinks=False)
 
 
 def saved(folder: str, path: str) -> str:

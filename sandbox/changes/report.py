@@ -51,16 +51,20 @@ class _Reporter:
         self._host, self._copies, self._rules, self._details = host, copies, rules, details
         self._after = {entry.path: entry.after for entry in entries}
         self._holders = {entry.path.rpartition("/")[0] for entry in entries}
+        self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
         self._twins = Counter(node.identity for node in self._after.values() if node and node.links > 1)
         self._room, self._unread = MAX_DIFFS, _MAX_READ
 
     def changes(self, entry: Entry, protected: bool) -> Iterator[Change]:
-        """One change, or two where one kind of thing gave way to another. A plain new folder goes without saying."""
+        """One change, or two where one kind of thing gave way to another.
+
+        Of plain new folders that hold something, only the outermost is listed.
+        """
         path, before, after = entry
         steps = [(before, None), (None, after)] if before and after and before.kind != after.kind else [(before, after)]
         for old, new in steps:
             implied = not before and new and is_folder(new) and new.mode in _USUAL_FOLDER and path in self._holders
-            if protected or not implied:
+            if protected or not (implied and path.rpartition("/")[0] in self._made):
                 change = self._file(path, old, new) if is_file(old or new) else self._other(path, old, new)
                 yield replace(change, protected=True) if protected else change
 

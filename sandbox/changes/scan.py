@@ -17,7 +17,7 @@ from sandbox.changes.entries import Entry, Kind, Node, Retime, is_file, is_folde
 from sandbox.changes.rules import Rules, in_git, named
 from sandbox.errors import ChangeError
 from sandbox.text import size
-from sandbox.trees import Tree, join
+from sandbox.trees import Tree, join, parents
 
 if TYPE_CHECKING:
     from sandbox.isolation.view import ViewVisit
@@ -37,6 +37,7 @@ class Left(Enum):
     SPECIAL = "Sockets, FIFOs and devices are not kept from a preview: {}. Use direct=true if they are needed."
     SET_ID = "Setuid and setgid bits are not kept from a preview: {}."
     OWNER = "Only the group of {} changed, which was not kept. Use direct=true if it matters."
+    ATTRIBUTES = "Extended attributes and access lists are not kept from a preview: {}. Use direct=true if they matter."
     TIME = "Only the times of {} changed, which was not kept. Use direct=true if they matter."
 
 
@@ -91,6 +92,8 @@ class Scan:
                 if lower == path:
                     continue
                 after = None  # Its folder is gone or made anew, and it is lost with that.
+            if after and self._has_new_attributes(child, before, source):
+                self.left[Left.ATTRIBUTES].append(child)
             self._compare(child, before, after, source)
             if is_folder(before) or is_folder(after):
                 stays = is_folder(after)
@@ -118,6 +121,15 @@ class Scan:
     def _is_cache(self, path: str, before: Node | None, after: Node | None) -> bool:
         named_so = all(self._rules.cache(path, is_folder(node)) for node in (before, after) if node)
         return named_so and not (before and self._rules.tracked(path))
+
+    def _has_new_attributes(self, path: str, before: Node | None, source: tuple[Tree, str]) -> bool:
+        found = content.attributes(source[0].at(source[1]))
+        found = {name: value for name, value in found.items() if not name.startswith("user.overlay.")}
+        if found and not before:  # What is new inherits its access lists when it is applied, too.
+            above = next(folder for folder in (*parents(path), "") if is_folder(look(self._host, folder)))
+            if "system.posix_acl_default" in os.listxattr(self._host.inside(above)):
+                return any(name.startswith("user.") for name in found)
+        return bool(found) and not (before and found.items() <= content.attributes(self._host.at(path)).items())
 
     def _compare(self, path: str, before: Node | None, after: Node | None, source: tuple[Tree, str]) -> None:
         if after and after.kind is Kind.SPECIAL:

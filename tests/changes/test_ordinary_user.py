@@ -7,9 +7,9 @@ import sys
 import tempfile
 
 import pytest
-from tests.isolation.test_ordinary_user import ROOT, USER, reachable
 
 from sandbox.isolation.backends import engine
+from tests.isolation.test_ordinary_user import ROOT, USER, reachable
 
 TESTS = (
     "tests/changes/test_preview.py::test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothing",

@@ -20,7 +20,7 @@ GIT = "git init -q {0} .; git add -A; git -c user.name=t -c user.email=t@example
         ("chmod +x a; chmod 700 d", ["mode a", "mode d/"]),
         ("chmod 750 .", ["mode ./"]),
         ("ln -sfn d l; ln -s a m", ["link l", "link m"]),
-        ("mkdir -p x/y empty; touch x/y/z", ["created empty/", "created x/y/z"]),
+        ("mkdir -p x/y empty; touch x/y/z", ["created empty/", "created x/", "created x/y/z"]),
         ("rm -r d", ["deleted d/", "deleted d/b", "deleted d/e/", "deleted d/e/c"]),
         ("rm -r d; mkdir d; echo two > d/b; touch d/n", ["deleted d/e/", "deleted d/e/c", "created d/n"]),
         ("rm -r d; mkdir -p d/e", ["deleted d/b", "deleted d/e/c"]),
@@ -181,7 +181,7 @@ def test_a_sparse_file_stays_sparse(bench):
 
 def test_paths_longer_than_the_kernel_takes_are_applied_and_undone(bench):
     held = bench.apply("for n in $(seq 40); do mkdir $(printf %0200d 0); cd $(printf %0200d 0); done; echo deep > f")
-    assert len(held.changes[0].path) > 8000
+    assert len(held.changes[-1].path) > 8000
     bench.sh("test $(find . -name f -printf %s) = 5")
     bench.store.undo()
     assert os.listdir(bench.workspace) == []
@@ -216,10 +216,20 @@ def test_times_and_attributes_are_kept(bench):
     assert "Only the times of same changed" in bench.notes[0]
     before = snapshot(bench.workspace, times=True)
     held = bench.apply("echo 2 > src; mkdir out; touch out/o; touch -d @1500000000.123456789 src same out/o out")
-    assert summary(held.changes) == ["created out/o", "modified src"]
+    assert summary(held.changes) == ["created out/", "created out/o", "modified src"]
     times = {(bench.workspace / name).stat().st_mtime_ns for name in ("src", "same", "out", "out/o")}
     assert times == {1500000000_123456789}
     assert os.listxattr(bench.workspace / "src") == ["user.tag"]
     assert os.listxattr(bench.workspace / "out") == []
     bench.store.undo()
     assert snapshot(bench.workspace, times=True) == before
+
+
+def test_attributes_that_a_command_sets_are_said_to_be_left_out(bench):
+    bench.sh("mkdir d; echo 1 | tee a d/tagged")
+    os.setxattr(bench.workspace / "d/tagged", "user.tag", b"kept")
+    bench.hold("echo 2 >> d/tagged; rm a; mkdir a")
+    assert bench.notes == ()
+    tag = "python3 -c \"import os, sys; [os.setxattr(name, 'user.tag', b'new') for name in sys.argv[1:]]\""
+    assert summary(bench.hold(f"touch new; {tag} a d d/tagged new").changes) == ["created new"]
+    assert "access lists are not kept from a preview: a, d, d/tagged, new." in bench.notes[0]

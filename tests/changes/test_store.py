@@ -293,3 +293,19 @@ def test_modes_that_shut_an_ordinary_user_out_are_applied_and_undone(workspace, 
         [*ORDINARY_USER, sys.executable, "-c", code, workspace, script], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
+
+
+def test_an_ordinary_user_cannot_lose_a_folder_whose_content_nobody_could_be_shown(workspace):
+    code = """if True:
+        import os, sys, pytest
+        from sandbox.errors import ChangeError
+        from tests.changes.support import Bench, snapshot
+        bench = Bench(sys.argv[1])
+        bench.sh("mkdir shut; echo 1 > shut/f; chmod 0 shut")
+        before = snapshot(bench.workspace)
+        with pytest.raises(ChangeError, match=r"Permission denied: shut.*direct=true"):
+            bench.apply("chmod 700 shut; rm -r shut")
+        assert snapshot(bench.workspace) == before
+    """
+    run = subprocess.run([*ORDINARY_USER, sys.executable, "-c", code, workspace], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
