@@ -141,7 +141,8 @@ class Quarantine:
             return False
         self._note(
             f"{shown} is protected ({why}) and appeared without approval, so it was moved to {kept}. "
-            "If it is needed, write it with a file tool, so that the user is asked."
+            "If it is needed, write it with a file tool, so that the user is asked. "
+            "If no command of yours made it, the user or their editor did: tell them where it is."
         )
         return True
 
