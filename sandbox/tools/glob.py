@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from math import isqrt
 from typing import Self
+from unicodedata import normalize
 
 from pydantic import Field, model_validator
 
@@ -18,6 +20,9 @@ from sandbox.tools.search.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed,
 from sandbox.tools.search.scope import SKIPPED
 from sandbox.tools.search.searcher import Searcher
 from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, FileError, fitting, paged, printable, shown, shown_below
+
+_AM_PM = re.compile(r" (?=[AP]M\b)")
+"""macOS names screenshots with a narrow space there."""
 
 
 class GlobArguments(Arguments):
@@ -73,8 +78,19 @@ class GlobTool(Tool[GlobArguments]):
         closing, data = paged(self.name, args, args.offset, len(page), len(paths), "files")
         if not paths:
             closing = _nothing(searcher, {root: roots[root] for root in groups if root in roots}, args)
+        elif base != "/" and scene.in_workspace(base):
+            closing += _deeper(searcher, base, len(paths), args)
         output = "\n".join([*page, *closing, *remarks, *searcher.not_searched((), unreadable)])
         return Outcome(output, data={"files": page, **data})
+
+
+def _deeper(searcher: Searcher, root: str, found: int, args: GlobArguments) -> list[str]:
+    """Some other tools match `*.py` at any depth, so its few files could be taken for all that there are."""
+    text = args.pattern or ""
+    if args.patterns or args.offset or "/" in text or not text.startswith("*."):
+        return []
+    more = len(_matching(searcher, root, [Glob("**/" + one) for one in expand(text)], args.include_ignored, [])) - found
+    return [f"[Subfolders hold {more:,} more. To match those too, use **/{printable(text)}]"] if more > 0 else []
 
 
 def _least(paths: list[str], count: int) -> list[str]:
@@ -94,7 +110,8 @@ def _by_root(args: GlobArguments, scene: Scene) -> dict[str, list[Glob]]:
     for text in texts:
         fixed, rest = split_fixed(text)
         folder = fixed if fixed.startswith("~/") else os.path.join(args.path, fixed)
-        roots.setdefault(resolved(folder.rstrip("/") or folder, scene), []).append(Glob(rest))
+        spellings = dict.fromkeys((rest, normalize("NFC", rest), normalize("NFD", rest), _AM_PM.sub("\u202f", rest)))
+        roots.setdefault(resolved(folder.rstrip("/") or folder, scene), []).extend(map(Glob, spellings))
     return roots
 
 
@@ -119,7 +136,7 @@ def _matching(searcher: Searcher, root: str, globs: list[Glob], everything: bool
 def _nothing(searcher: Searcher, roots: dict[str, list[Glob]], args: GlobArguments) -> list[str]:
     lines = ["No files match. Only files are matched: for all that a folder holds, end the pattern with /**."]
     for root, globs in list(roots.items())[:1]:
-        deeper = [Glob("**/" + glob.text) for glob in globs if glob.depth]
+        deeper = [Glob("**/" + "/".join(glob.segments)) for glob in globs if glob.depth]
         if deeper and (paths := _matching(searcher, root, deeper, args.include_ignored, [])):
             names = ", ".join(shown(os.path.join(root, path), searcher.context.scene) for path in sorted(paths)[:3])
             lines = [f"No files match at that depth. {printable(deeper[0].text)} would find some, such as {names}"]

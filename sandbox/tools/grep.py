@@ -37,6 +37,8 @@ from sandbox.tools.wording import (
 
 _FAIR_SHARE = 5
 _MAX_CONTEXT = 100
+_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]])*+\]?|\n", re.DOTALL)
 _WORD = re.compile(r"[A-Z]{3,}(?![a-z])|[A-Z][a-z]{2,}|[^\W_A-Z]{3,}")
 
 
@@ -102,6 +104,10 @@ class Grep(Tool[GrepArguments]):
 
 def _query(args: GrepArguments) -> Query:
     query = Query(args.pattern, args.case_insensitive, args.literal, args.multiline)
+    if args.multiline:  # read_file does not show the \r of CRLF, so a line break in the pattern stands for both
+        regex = _SPECIAL.sub(r"\\\g<0>", args.pattern) if args.literal else args.pattern
+        regex = _ATOM.sub(lambda atom: r"(?:\r?\n)" if atom[0] in ("\n", r"\n") else atom[0], regex)
+        query = query._replace(pattern=regex, literal=False)
     if args.output_mode != "content":
         return query._replace(most=1 if args.output_mode == "files_with_matches" else None)
     before, after = (args.context if lines is None else lines for lines in (args.context_before, args.context_after))

@@ -79,6 +79,8 @@ def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Fo
             advice = f"Did you mean {' or '.join(names)}?" if names else "Use glob to find it by name."
             if scene.in_scratch(path):
                 advice += " The sandbox has its own /tmp, and cannot see the host's."
+            elif path.startswith("/sandbox/"):
+                advice = "Each lane has its own $HOME and $TMPDIR. Have the command write to /tmp, which all share."
             if scene.cwd != scene.workspace:
                 advice += f" The working directory is {printable(scene.cwd)}."
             raise failure(verb, shown(path, scene), missing, advice) from None
@@ -120,7 +122,8 @@ def permit(path: str, context: Context) -> None:
     if verdict.action is Action.DENY:
         raise ToolDenied(verdict.reason)
     raise ToolDenied(
-        f"{shown(path, scene)} needs a verdict of its own ({verdict.reason}). Name it alone in a new call."
+        f"{shown(path, scene)} needs approval ({verdict.reason}). "
+        "Unless that was just declined, name it alone in a new call."
     )
 
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import base64
 import errno
 import re
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
 from sandbox.errors import ToolError
+from sandbox.pathnames import parents
 from sandbox.policy import Intent, Scene
 from sandbox.text import plural, size
 from sandbox.tools.base import Arguments, Context, Draft, Outcome
 from sandbox.tools.content.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
 from sandbox.tools.editing import FileEditor, change_of
-from sandbox.tools.files import Files
+from sandbox.tools.files import Files, Kind
 from sandbox.tools.paths import Word, follow, look_alike, permit
 from sandbox.tools.wording import FileError, failure, shown
 
@@ -61,6 +63,9 @@ class WriteFile(FileEditor[WriteFileArguments]):
         else:
             after = UTF8.encode(args.content)
         change = change_of(path, before, after, context.scene)
+        if before is None and (folder := _new_folder(path, context)):
+            change = replace(change, detail="; ".join(filter(None, (change.detail, f"makes the folder {folder}/"))))
+            remarks.append(f"[Made the folder {folder}/]")
         counted = change.added or change.removed
         lines = f", {plural(change.added, 'line')} added, {change.removed:,} removed" if counted else ""
         if before is None:
@@ -99,6 +104,14 @@ def _present(path: str, context: Context) -> tuple[str, bytes | None, str, list[
         return twin, *load(twin), ["[No file has exactly that name, so this is the look-alike that you read.]"]
     except OSError as error:
         raise failure("write", shown(path, context.scene), error) from None
+
+
+def _new_folder(path: str, context: Context) -> str | None:
+    """The outermost folder in the workspace that has to be made for a new file."""
+    above = [folder for folder in parents(path) if folder.startswith(context.scene.workspace + "/")]
+    found = zip(above, Files(context.runner).probe(above), strict=True)
+    missing = [folder for folder, facts in found if facts.kind is Kind.MISSING]
+    return shown(missing[-1], context.scene) if missing else None
 
 
 def _decoded(content: str) -> bytes:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import heapq
+import json
 import re
 from collections.abc import Sequence
 from difflib import SequenceMatcher
+from unicodedata import normalize
 
 from sandbox.tools.content.encoding import spelled
 from sandbox.tools.content.paging import numbered
@@ -31,6 +33,11 @@ def nearest(text: str, old: str, new: str) -> str:
     if len(new.strip()) >= 8 and new in text:
         line = text.count("\n", 0, text.index(new)) + 1
         advice = f"new_string is already at line {line}, so this edit may have been made. {advice}"
+    for form, twin in (("NFC", normalize("NFC", old)), ("NFD", normalize("NFD", old))):
+        if twin != old and twin in text:
+            advice = f"The file encodes its accents another way ({form}): {json.dumps(twin[:_WIDTH])}. Quote that."
+    if "\n" in old and old.replace("\n", "\r") in text:
+        advice = "The lines there end in a lone \\r. Quote within one line, or write \\r for each line break."
     lines = [line[:_WIDTH] for line in text.removesuffix("\n").split("\n")]
     quoted = [line[:_WIDTH] for line in old.strip("\n").split("\n")[:_LINES]]
     words = set(_WORD.findall("\n".join(quoted).lower()))

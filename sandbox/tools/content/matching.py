@@ -24,6 +24,7 @@ MAX_PLACES = 1_000_000
 
 _STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 _PREFIX = re.compile(r" *(\d{1,12})(?:\t|$)")
+_GAP = re.compile(r"(?<=\S)\s++(?=\S)")
 _EFFORT = 250_000
 
 
@@ -252,10 +253,14 @@ def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], r
     kept = _kept([_straight(line) for line in quoted], [_straight(line) for line in lines])
 
     def fit(index: int) -> str:
-        return actual[kept[index]] if index in kept else reindent(lines[index])
+        if index in kept:
+            return actual[kept[index]]
+        line = reindent(lines[index])
+        return _respaced(quoted[index], actual[index], line) if len(lines) == len(quoted) else line
 
     if loose_start:
         first = actual[0] if kept.get(0) == 0 else indent_of(actual[0]) + lines[0].lstrip()
+        first = first if kept.get(0) == 0 else _respaced(quoted[0], actual[0], first)
         kept = {index: source for index, source in kept.items() if source}
     else:
         first = fit(0)
@@ -263,6 +268,15 @@ def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], r
     if quoted[-1].strip() and quoted[-1] != quoted[-1].rstrip() and actual[-1] == actual[-1].rstrip():
         fitted[-1] = fitted[-1].rstrip()
     return "\n".join(fitted)
+
+
+def _respaced(quoted: str, actual: str, new: str) -> str:
+    """A changed line, with the file's tabs and no-break spaces between its words wherever it keeps those quoted."""
+    theirs, ours = _GAP.findall(quoted), _GAP.findall(actual)
+    if _GAP.findall(new) != theirs or len(ours) != len(theirs):
+        return new
+    gaps = iter(ours)
+    return _GAP.sub(lambda gap: own if (own := next(gaps)).strip(" ") else gap[0], new)
 
 
 def _kept(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:

@@ -32,10 +32,13 @@ def _rules(content: bytes) -> tuple[_Rule, ...]:
 
 
 class Gitignore:
-    """The rules that hold below the folder `top`. `load` gives a folder's `.gitignore`, or no bytes."""
+    """The rules that hold below the folder `top`. `load` gives a folder's `.gitignore`, or no bytes.
 
-    def __init__(self, top: str, load: Callable[[str], bytes]) -> None:
-        self._top, self._load = top, load
+    A folder that `is_repository` has only its own rules.
+    """
+
+    def __init__(self, top: str, load: Callable[[str], bytes], is_repository: Callable[[str], bool]) -> None:
+        self._top, self._load, self._is_repository = top, load, is_repository
         self._chains: dict[str, list[tuple[int, tuple[_Rule, ...]]]] = {}
         self._folders = {top: False}
 
@@ -57,6 +60,7 @@ class Gitignore:
     def _named(self, parent: str, name: str, path: str, folder: bool) -> bool:
         if parent not in self._chains:
             inherited = [] if parent == self._top else self._chains[os.path.dirname(parent)]
+            inherited = [] if inherited and self._is_repository(parent) else inherited
             own = _rules(self._load(parent))
             self._chains[parent] = [(len(parent.rstrip("/")) + 1, own), *inherited] if own else inherited
         for cut, rules in self._chains[parent]:

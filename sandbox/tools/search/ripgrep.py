@@ -17,6 +17,7 @@ _WALK = ("--hidden", "--no-require-git", "--no-ignore-dot", "--no-ignore-global"
 _LISTING = ("--heading", "--line-number", "--column", f"--max-columns={WIDTH}", "--max-columns-preview")
 _UNREADABLE = re.compile(r"^(?:rg: )?\./(.*?): .*\(os error \d+\)$", re.MULTILINE)
 _BINARY = re.compile(r"(?:\A|\n)\./([^\0]*?): binary file matches \(found .*\)\n?\Z")
+_CARRIAGE_RETURN = re.compile(r"\r|\\r(?!\?\\n)")
 _MATCH = re.compile(r"^\d+:", re.MULTILINE)
 _COUNT = re.compile(r"\./([^\0]*)\0(\d+)\r?\n")
 
@@ -29,10 +30,16 @@ class Ripgrep:
         limit = [f"--max-depth={depth}"] if depth else []
         ran = self._run(["--files", *limit, *_walking(scope, names)], scope.root, _exceptions(scope))
         text = ran.all_text()
-        return (text[2:-1].split("\0./") if text else []), _UNREADABLE.findall(ran.errors)
+        paths = text[2:-1].split("\0./") if text else []
+        if ignored := scope.overlooked(paths):
+            paths = [path for path in paths if path not in ignored]
+        return paths, _UNREADABLE.findall(ran.errors)
 
     def search_folder(self, query: Query, scope: Scope, names: Sequence[str]) -> Findings:
-        return self._search(query, "--binary", _walking(scope, names), scope.root, _exceptions(scope))
+        findings = self._search(query, "--binary", _walking(scope, names), scope.root, _exceptions(scope))
+        for path in scope.overlooked(findings.counts):
+            del findings.counts[path]
+        return findings
 
     def search_files(self, query: Query, root: str, paths: Sequence[str]) -> Findings:
         findings = Findings()
@@ -90,7 +97,7 @@ def _matching(query: Query) -> list[str]:
         options.append("--ignore-case")
     if query.literal:
         options.append("--fixed-strings")
-    elif "$" in query.pattern and "\\r" not in query.pattern and "\r" not in query.pattern:
+    elif "$" in query.pattern and not _CARRIAGE_RETURN.search(query.pattern):
         options.append("--crlf")
     if query.multiline:
         options += ["--multiline", "--multiline-dotall"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from sandbox.pathnames import within
@@ -37,14 +37,16 @@ class Scope:
         """The highest folder whose `.gitignore` counts."""
         self.gitignored: Collection[str] | None = None
         """If a caller knows them: the only folders below the root that have a `.gitignore`."""
-        self._gitignore = Gitignore(self.top, self._gitignore_in)
+        self._gitignore = Gitignore(
+            self.top, self._gitignore_in, lambda folder: self.top == workspace and os.path.lexists(folder + "/.git")
+        )
         self._tracked = Tracked()
         self.skipped_names: tuple[str, ...] = ()
         self.obeys_gitignore = False
         if everything:
             return
         if self.top == workspace:
-            self._tracked = tracked_in(workspace, BULKY, programs)
+            self._tracked = tracked_in(workspace, root, BULKY, programs)
         self.skipped_names = () if ".git" in named else (".git",)
         if root != self.top and self._shuts_out(root):
             return
@@ -78,6 +80,13 @@ class Scope:
         if not self.obeys_gitignore:
             return []
         return sorted(path[len(self.prefix) :] for path in self._tracked.ignored_files if path.startswith(self.prefix))
+
+    def overlooked(self, paths: Iterable[str]) -> set[str]:
+        """Those that ripgrep lets through, as it misreads a `.gitignore` with a BOM or a byte that is not UTF-8."""
+        rules = self._gitignore_in(self.top) if self.obeys_gitignore else b""
+        if rules.decode("utf-8-sig", "ignore").encode() == rules:
+            return set()
+        return {path for path in paths if self._gitignore.ignores(self.prefix + path, False)}
 
     def _shuts_out(self, folder: str) -> bool:
         """Whether a search that did not name this folder would find nothing in it."""

@@ -194,3 +194,41 @@ def test_no_pattern_hangs_the_call(project, monkeypatch):
     assert "alternatives" in project.error("glob", pattern="{a,b}" * 40)
     monkeypatch.setattr(programs, "PATIENCE", 1e-6)
     assert "was stopped" in project.error("grep", pattern="a")
+
+
+def test_what_submodules_and_inner_repositories_track_is_not_skipped(project):
+    tracked = ["a/build/t", "a/k.log", "a/lib/.gitignore", "a/lib/build/t", "a/lib/k.tmp", "a/lib/s.log", "a/out/t"]
+    project.put(dict.fromkeys([*tracked, "a/away/sub/t"], "x\n") | {"a/lib/.gitignore": "x\n*.tmp\n"})
+    for folder in ("a/lib", "a/out", "a/away/sub", "a"):
+        project.git("init", folder)
+        project.git("-C", folder, "add", "--force", ".")
+        project.git("-C", folder, "-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "first")
+    project.put(dict.fromkeys(["a/new.log", "a/lib/new.tmp", "a/lib/dist/new"], "x\n"))
+    project.put({"a/.gitignore": "x\n*.log\naway/\n"})
+    expected = sorted([*tracked, "a/.gitignore", "a/away/sub/t"])
+    assert found(project) == expected
+    assert project.ok("glob", pattern="a/lib/**/t").data["files"] == ["a/lib/build/t"]
+
+
+@pytest.mark.parametrize("rules", ["\ufeff*.log\r\n", "# caf\udce9\n*.log\n"])
+def test_a_gitignore_counts_however_it_was_saved(project, rules):
+    project.put({".gitignore": rules, "a.txt": "x\n", "a.log": "x\n", "sub/b.log": "x\n"})
+    assert project.ok("glob", pattern="**/*").data["files"] == [".gitignore", "a.txt"]
+    assert project.ok("grep", pattern="x").output == "a.txt:1: x"
+
+
+def test_a_line_break_in_a_pattern_matches_crlf_too(project):
+    project.put({"dos": "f(a)\r\nb\r\n", "unix": "f(a)\nb\n"})
+    for args in ({"pattern": r"a\)\nb$"}, {"pattern": r"f[^\n]+\n+b"}, {"pattern": "(a)\nb", "literal": True}):
+        output = project.ok("grep", multiline=True, **args).output
+        assert output == "dos:1: f(a)\ndos:2: b\nunix:1: f(a)\nunix:2: b", args
+
+
+def test_glob_finds_names_as_macos_writes_them_and_owns_up_to_deeper_files(project):
+    project.put(dict.fromkeys(["menu\u0308.txt", "Shot 9\u202fAM.png", "setup.py", "src/a.py", "src/b.py"], ""))
+    assert project.ok("glob", pattern="men\u00fc*").data["total"] == 1
+    assert project.ok("glob", pattern="Shot * AM.png").data["total"] == 1
+    assert project.ok("glob", pattern="*.py").output == (
+        "setup.py\n[Subfolders hold 2 more. To match those too, use **/*.py]"
+    )
+    assert project.ok("glob", pattern="*.py", path="src").output == "src/a.py\nsrc/b.py"

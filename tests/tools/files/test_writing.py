@@ -160,3 +160,18 @@ def test_bad_input_names_its_cause_and_changes_nothing(project, tool, args, caus
     project.put({"a.txt": "a"})
     assert cause in project.error(tool, **{"path": "a.txt", **args})
     assert (os.listdir(project.root), project.bytes("a.txt")) == (["a.txt"], b"a")
+
+
+def test_a_new_folder_is_shown_with_the_file_that_needs_it(project):
+    project.put({"src/a": ""})
+    assert "Made the folder src/new/" in project.ok("write_file", path="src/new/deep/b", content="x").output
+    assert "folder" not in project.ok("write_file", path="src/new/c", content="x").output
+    assert [request.changes[0].detail for request in project.requests] == ["makes the folder src/new/", ""]
+
+
+def test_what_the_model_cannot_see_in_a_line_is_kept_or_named(project):
+    project.put({"table": "  price\u00a0:\t1\nend\n", "nfd": "menu\u0308 = 1\n", "mac": "one\rtwo\r"})
+    project.ok("edit_file", path="table", old_string="price : 1", new_string="price : 2")
+    assert project.bytes("table").decode() == "  price\u00a0:\t2\nend\n"
+    assert r'(NFD): "menu\u0308 = 1"' in project.error("edit_file", path="nfd", old_string="menü = 1", new_string="")
+    assert r"end in a lone \r" in project.error("edit_file", path="mac", old_string="one\ntwo", new_string="")
