@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -80,6 +81,12 @@ class CommandPattern:
             if not pattern.matches(word.text) or not (word.known or word.glob or self.every):
                 return False
         return True
+
+    @cached_property
+    def escapes(self) -> frozenset[str]:
+        """Those that its own words have, given a value for a last flag that needs one."""
+        script = shell.analyse(shlex.join([*(word.text for word in self.words), "x"]), "/", "/")
+        return frozenset(escape for command in script.commands for escape in command.escapes)
 
     @cached_property
     def program(self) -> RuleWord:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from sandbox import shell
 from sandbox.model import Action
 from sandbox.policy.command_match import Arguments, CommandPattern, Match
 from sandbox.policy.entries import Entry
@@ -28,15 +29,19 @@ class CommandMatcher(NamedTuple):
             entry, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_)
         )
 
-    def match(self, command: Command, arguments: Arguments | None = None) -> Match:
+    def match(self, command: Command) -> Match:
+        return self.match_any(_spellings(command))
+
+    def match_any(self, forms: Sequence[Command], arguments: Sequence[Arguments] = ()) -> Match:
         """An exception is read the other way round from its rule, so that doubt always falls on the strict side."""
         if self.entry.action is Action.ALLOW:
-            if not self.pattern.leads(command):
+            if not any(map(self.pattern.leads, forms)):
                 return Match.NO
-            return Match.NO if any(p.match(command, Arguments.of(command)) for p in self.spared) else Match.YES
-        if any(pattern.leads(command) for pattern in self.spared):
+            spared = any(pattern.match(form, Arguments.of(form)) for pattern in self.spared for form in forms)
+            return Match.NO if spared else Match.YES
+        if any(p.leads(form) for p in self.spared for form in forms if form.program == forms[0].program):
             return Match.NO
-        return self.pattern.match(command, arguments or Arguments.of(command))
+        return max(map(self.pattern.match, forms, arguments or map(Arguments.of, forms)))
 
 
 class _Group:
@@ -110,23 +115,27 @@ class CommandRules:
     def guarding(self, command: Command) -> tuple[list[Entry], Entry | None]:
         """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
         groups = self._guarding.lookup(command.program)
+        for name in shell.PROGRAM_SYNONYMS.get(command.program, ()):
+            groups = groups + self._guarding.lookup(name)
         if not groups:
             return [], None
-        arguments = Arguments.of(command)
-        texts = [*arguments.flags, *(text for spellings in arguments.operands for text in spellings)]
+        forms = _spellings(command)
+        arguments = [Arguments.of(form) for form in forms]
+        texts = {text for each in arguments for texts in (each.flags, *each.operands) for text in texts}
         filed = sorted({number for group in groups for number in group.lookup(texts)})
-        results = [(self._matchers[number].match(command, arguments), number) for number in filed]
+        results = [(self._matchers[number].match_any(forms, arguments), number) for number in filed]
         doubt = next((number for result, number in results if result is Match.MAYBE), None)
-        if doubt is None and arguments.unknown:
+        if doubt is None and arguments[0].unknown:
             others = (number for group in groups for number in group.all)
-            doubt = next((n for n in others if self._matchers[n].match(command, arguments) is Match.MAYBE), None)
+            doubt = next((n for n in others if self._matchers[n].match_any(forms, arguments) is Match.MAYBE), None)
         certain = [self._matchers[number].entry for result, number in results if result is Match.YES]
         return certain, None if doubt is None else self._matchers[doubt].entry
 
     def allowing(self, command: Command) -> list[CommandMatcher]:
         """The allow rules whose words lead the command. Whether they cover it is another matter."""
-        numbers = _lookup_by_words(self._allowing, command)
-        return [self._matchers[n] for n in numbers if self._matchers[n].match(command)] if numbers else []
+        forms = _spellings(command)
+        numbers = {number for form in forms for number in _lookup_by_words(self._allowing, form)}
+        return [self._matchers[n] for n in sorted(numbers) if self._matchers[n].match_any(forms)] if numbers else []
 
     def is_declared_read_only(self, command: Command) -> bool:
         return any(self._declared[number].leads(command) for number in _lookup_by_words(self._declaring, command))
@@ -135,6 +144,10 @@ class CommandRules:
 def with_composed_words(command: Command) -> Command:
     """A rule matches whether an accent is typed as part of its letter or after it."""
     return command._replace(words=tuple(word._replace(text=composed(word.text)) for word in command.words))
+
+
+def _spellings(command: Command) -> list[Command]:
+    return [command, *shell.synonyms(command)]
 
 
 def _file_by_words(programs: _Programs, number: int, pattern: CommandPattern) -> None:

@@ -18,6 +18,7 @@ _TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes"
 """Whatever follows one of these is no flag."""
 _FILTERS = frozenset({"cat", "echo", "grep", "head", "tail", "true", "wc"})
 _PATH_SETTING = re.compile(r"[A-Z_][A-Z0-9_]*=((?:\.\.)?/.*)")
+_CPU_COUNT = re.compile(r"(?:-j|--jobs=|--parallel=)\$\(nproc\)")
 _STREAMS = frozenset({os.devnull, "/dev/stdin", "/dev/stdout", "/dev/stderr"})
 
 
@@ -40,7 +41,9 @@ def gap(command: Command, scene: Scene) -> str:
         return reason
     previous = ""
     for word in command.words:
-        if not (word.known or word.glob) and (word.many or (word.could_be_flag and previous not in _TAKE_TEXT)):
+        if not (word.known or word.glob or _CPU_COUNT.fullmatch(word.text)) and (
+            word.many or (word.could_be_flag and previous not in _TAKE_TEXT)
+        ):
             return f"{word.text} is known only at run time"
         previous = word.text
     if command.unplaced:
@@ -51,6 +54,11 @@ def gap(command: Command, scene: Scene) -> str:
         if name not in _STREAMS and not scene.in_workspace(scene.resolve(name)):
             return f"{name} is outside the workspace"
     return ""
+
+
+def unspoken_escape(pattern: CommandPattern, command: Command) -> str:
+    """One of the command's escapes that the rule's own words do not include. Empty if there is none."""
+    return "" if pattern.every else next((escape for escape in command.escapes if escape not in pattern.escapes), "")
 
 
 def doubt_about_reader(command: Command, scene: Scene) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sandbox import shell
@@ -25,7 +26,9 @@ _SHOWN = 200
 def judge_bash(book: Rulebook, text: str, intent: Intent, scene: Scene) -> Verdict:
     if marker := _MARKER.match(text):
         intent = replace(intent, direct=True, network=intent.network or "network" in marker[1].lower())
-    script = shell.analyse(text, intent.cwd or scene.cwd, scene.home, scene.workspace)
+    cwd = intent.cwd or scene.cwd
+    root = scene.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
+    script = shell.analyse(text, cwd, scene.home, scene.workspace, root if root and scene.in_workspace(root) else None)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
         return book.verdict([Part(_clipped(text), Effect.UNKNOWN, Action.DENY, reason)])
@@ -41,8 +44,8 @@ class _Step:
     action: Action
     reason: str
     entry: Entry | None = None
-    cover: CommandMatcher | None = None
-    """The allow rule that covers it."""
+    covers: Sequence[CommandMatcher] = ()
+    """The allow rules that cover it."""
     extras: tuple[Extras, ...] = ()
     doubt: str = ""
     """Why it must not reach the write lane unasked, though the read lane may take it."""
@@ -153,8 +156,12 @@ class _Line:
             gap = step.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
         elif matchers or command.opaque:
             gap = coverage.gap(command, self.scene) if self.script.complete else "the rest was not understood"
+        if matchers and not gap and command.escapes:
+            gap = coverage.unspoken_escape(matchers[0].pattern, command)
+            if fitting := [m for m in matchers if not coverage.unspoken_escape(m.pattern, command)]:
+                matchers, gap = fitting, ""
         if matchers and not gap:
-            step.cover, step.entry, step.doubt = matchers[0], matchers[0].entry, ""
+            step.covers, step.entry, step.doubt = matchers, matchers[0].entry, ""
             step.action, step.reason = Action.ALLOW, step.entry.reason
         elif gap and step.effect is not Effect.READ_ONLY:
             step.action = strictest(default, Action.PREVIEW)
@@ -186,7 +193,7 @@ class _Line:
         if command.parent is None:
             return []
         outer = self._step(command.parent)
-        return [outer.cover] if outer.cover and coverage.spells_out(outer.cover.pattern, outer.command, command) else []
+        return [cover for cover in outer.covers if coverage.spells_out(cover.pattern, outer.command, command)]
 
     def _judge_whole_call(self, steps: list[_Step]) -> None:
         book, intent, script = self.book, self.intent, self.script
@@ -216,7 +223,7 @@ class _Line:
         defaults = self.book.defaults
         anything_goes = defaults[Effect.MUTATING] is defaults[Effect.UNKNOWN] is Action.ALLOW
         for step in steps:
-            if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.cover:
+            if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.covers:
                 doubt = step.doubt or ("" if anything_goes else coverage.doubt_about_reader(step.command, self.scene))
                 if doubt:
                     step.action = strictest(Action.PREVIEW, defaults[Effect.UNKNOWN])

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sandbox.hostgit import checkout_around
 from sandbox.model import Effect
 from sandbox.pathnames import within
 
@@ -30,6 +31,8 @@ class Scene:
     """The tracked files that differ between the work tree and HEAD or any of the revisions; for `*`, all of them."""
     mounted: Callable[[str], bool] = lambda path: False
     """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
+    git_root: Callable[[str], str | None] = lambda cwd: found.root if (found := checkout_around(cwd)) else None
+    """The top of the git work tree that holds a folder."""
 
     def in_workspace(self, path: str) -> bool:
         return within(path, self.workspace)

@@ -119,7 +119,7 @@ class Rule(Section):
 
     @property
     def text(self) -> str:
-        return f"{self.kind}: {self.pattern}"
+        return f"{self.kind}: {self.pattern}" + (" (exactly)" if self.exact else "")
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -193,7 +193,8 @@ class Document(Section):
 
     version: int = Field(default=VERSION, ge=1, description="The version of this format.")
     extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
-        default=(), description="default, read-only, accept-edits, ci, evaluation, or a path from this file. One, or a list."
+        default=(),
+        description="default, read-only, accept-edits, ci, evaluation, or a path from this file. One, or a list.",
     )
     allow: tuple[Rule, ...] = Field(default=(), description="What runs at once.")
     ask: tuple[Rule, ...] = Field(default=(), description="What a person sees first. Beats `allow`.")

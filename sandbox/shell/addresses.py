@@ -7,7 +7,8 @@ import re
 from sandbox.shell.script import Word
 
 _HOST = r"(?:[^/@\s\\?#]*@)?(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][\w.-]*)"
-_URL = re.compile(rf"(?:[a-z+]+:)?[A-Za-z][\w+.-]*://{_HOST}(?::\d*)?(?=[/?#]|$)", re.ASCII)
+_URL = re.compile(rf"(?!(?:s3|gs|az|hf|docker):)(?:[a-z+]+:)?[A-Za-z][\w+.-]*://{_HOST}(?::\d*)?(?=[/?#]|$)", re.ASCII)
+"""A bucket or an image is no host."""
 _REMOTE_PATH = re.compile(r"[\w.-]+@([A-Za-z0-9][\w.-]*):", re.ASCII)
 _BARE = re.compile(rf"{_HOST}(?::\d*)?(?=[/?#]|$)", re.ASCII)
 _LOOPBACK = re.compile(r"(?:[\w.-]+\.)?localhost|127(?:\.\d+){3}|0\.0\.0\.0|::1?")

@@ -22,23 +22,24 @@ FAULT = "the analysis failed"
 _LONGEST_CACHED = 16 << 10
 
 
-def analyse(text: str, cwd: str, home: str, workspace: str | None = None) -> Script:
+def analyse(text: str, cwd: str, home: str, workspace: str | None = None, root: str | None = None) -> Script:
     """What a script does, as far as its text shows. Never raises.
 
     `workspace` defaults to `cwd`. It tells writes in the sandbox's own /tmp from those in a workspace below /tmp.
+    `root` is what `TOP_OF_REPOSITORY` gives in `cwd`.
     """
-    return (_cached if len(text) <= _LONGEST_CACHED else _analyse)(text, cwd, home, workspace or cwd)
+    return (_cached if len(text) <= _LONGEST_CACHED else _analyse)(text, cwd, home, workspace or cwd, root)
 
 
 @functools.lru_cache(maxsize=64)
-def _start(cwd: str, home: str, workspace: str) -> tuple[Surroundings, State]:
-    return Surroundings(cwd, home, workspace), State(cwd)
+def _start(cwd: str, home: str, workspace: str, root: str | None) -> tuple[Surroundings, State]:
+    return Surroundings(cwd, home, workspace, root), State(cwd)
 
 
-def _analyse(text: str, cwd: str, home: str, workspace: str) -> Script:
+def _analyse(text: str, cwd: str, home: str, workspace: str, root: str | None) -> Script:
     if len(text) > MAX_TEXT:
         return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}", too_big=True)
-    walk = Walk(text, *_start(cwd, home, workspace))
+    walk = Walk(text, *_start(cwd, home, workspace, root))
     problems = walk.budget.problems
     try:
         walk.script(text)

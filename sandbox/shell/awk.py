@@ -18,12 +18,14 @@ _LONGEST = 1 << 16
 def examine(program: str, finding: Finding) -> None:
     tokens = _tokens(program) if len(program) <= _LONGEST else None
     if tokens is None:
-        finding.worsen(Effect.UNKNOWN, "the awk program is not understood")
+        finding.escape("the awk program is not understood")
         return
     depth: int | None = None  # of parentheses, inside a print statement
     for index, token in enumerate(tokens):
         if token in ("system", "|", "@"):
-            finding.worsen(Effect.UNKNOWN, "the awk program runs a command")
+            finding.escape("the awk program runs a command")
+        elif token.startswith('"/inet'):
+            finding.connect("the awk program")
         elif token in ("print", "printf"):
             depth = 0
         elif depth is None:
@@ -40,9 +42,9 @@ def examine(program: str, finding: Finding) -> None:
 
 def _redirect(tokens: list[str], finding: Finding) -> None:
     if tokens and re.fullmatch(r'"[^"\\]*"', tokens[0]) and tokens[1:] in ([], [";"], ["}"], ["\n"]):
-        finding.paths.append(("out", Word(tokens[0][1:-1])))
+        finding.redirect("the awk program", Word(tokens[0][1:-1]))
     else:
-        finding.worsen(Effect.MUTATING, "the awk program writes a file")
+        finding.escape("the awk program writes a file", Effect.MUTATING)
 
 
 def _could_hide_harm(program: str) -> bool:

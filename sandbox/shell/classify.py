@@ -110,6 +110,9 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
             flagged[trait] = given
         if value is not None:
             values.append((flag.role, value))
+        # A command or a script that is seen through is judged by itself.
+        if "escape" in flag.traits or ("run" in flag.traits and flag.role != "sh" and not row.takes_command):
+            finding.escapes += (f"{given} {'names code to run' if 'run' in flag.traits else 'writes a file'}",)
     for operand, word in _operands(arguments, flagged) if arguments.operands else ():
         values.append((operand.role, word))
         for trait in operand.traits:
@@ -117,7 +120,7 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
     if flagged:
         traits = _with_flags(traits, flagged, finding)
     if arguments.rejected:
-        finding.worsen(Effect.UNKNOWN, f"{arguments.rejected} is a flag that we do not know")
+        finding.escape(f"{arguments.rejected} is a flag that we do not know")
         finding.opaque |= row.takes_command
     for text in arguments.unlisted:
         if "=" in text:
@@ -133,7 +136,7 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
 
 
 def _with_flags(traits: dict[str, str], flagged: dict[str, str], finding: Finding) -> dict[str, str]:
-    if "dry" in flagged:
+    if "dry" in flagged and "wet" not in flagged:
         traits = {trait: who for trait, who in traits.items() if trait not in _CHANGES}
         finding.doubt(f"{flagged['dry']} should change nothing")
     if "offline" in flagged:
@@ -177,6 +180,10 @@ def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding
     for role, word in values:
         if role == "text":
             continue
+        if role == "source":
+            role, networker = (
+                ("url", networker or word.text) if addresses.host(word.likely, bare=False) else ("in", networker)
+            )
         if networker and role in ("url", "path"):
             likely = addresses.host(word.likely, bare=role == "url")
             if likely or role == "url":

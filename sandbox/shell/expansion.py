@@ -32,6 +32,8 @@ class Expander:
         self.home: str | None = home
         """None once the script may have changed it."""
         self.budget = budget
+        self.places: Mapping[str, str] = {}
+        """What expansions such as `$PWD` are sure to give, by how they are written."""
         self.guesses: dict[str, str] = {"TMPDIR": "/tmp"}
         """The value that each variable was last given. Control flow is ignored, so nothing certain rests on it."""
 
@@ -83,14 +85,14 @@ class Expander:
         return Word(text, False, PIPE_PREFIX if is_pipe else text[:first], text[last:], pattern, False, guess)
 
     def _home(self, raw: tuple[Part, ...]) -> list[Part]:
-        """The parts with `~` and `$HOME` filled in."""
+        """The parts with `~`, `$HOME` and `places` filled in."""
         home = self.home
         parts: list[Part] = []
         assigns = type(raw[0]) is Text and not raw[0].quoted and _ASSIGNED.match(raw[0].text)
         for index, part in enumerate(raw):
             if isinstance(part, Expansion):
-                is_plain = part.name == "HOME" and home and (part.quoted or not re.search(r"[\s*?\[]", home))
-                parts.append(Text(home, True) if is_plain and home else part)
+                path = home if part.name == "HOME" else self.places.get(part.text)
+                parts.append(Text(path, True) if path and (part.quoted or not re.search(r"[\s*?\[]", path)) else part)
             elif part.quoted or "~" not in part.text:
                 parts.append(part)
             elif index == 0 and home and (part.text.startswith("~/") or raw == (Text("~", False),)):

@@ -8,6 +8,7 @@ from sandbox.model import Effect
 from sandbox.shell.script import Word
 
 SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
+STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
 ANYWHERE = Word("", False)
 """A directory that is known only at run time."""
 
@@ -40,6 +41,7 @@ class Finding:
     """Whether its standard input is a shell script."""
     hosts: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
+    escapes: tuple[str, ...] = ()
     directories: tuple[Word, ...] = ()
     """Where it goes before it acts, step by step."""
     inner: tuple[Inner, ...] = ()
@@ -55,6 +57,21 @@ class Finding:
     def worsen(self, effect: Effect, reason: str) -> None:
         if SEVERITY[effect] > SEVERITY[self.effect]:
             self.effect, self.reason = effect, reason
+
+    def escape(self, reason: str, effect: Effect = Effect.UNKNOWN) -> None:
+        """See `Command.escapes`."""
+        self.escapes += (reason,)
+        self.worsen(effect, reason)
+
+    def redirect(self, who: str, file: Word) -> None:
+        """A redirect in all but name."""
+        self.paths.append(("out", file))
+        if file.text not in STREAMS:
+            self.escapes += (f"{who} writes {file.text}",)
+
+    def connect(self, who: str) -> None:
+        self.network = True
+        self.worsen(Effect.MUTATING, f"{who} uses the network")
 
     def doubt(self, reason: str) -> None:
         if self.certain and self.effect is Effect.READ_ONLY:

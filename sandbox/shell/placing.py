@@ -8,12 +8,13 @@ from typing import NamedTuple
 from sandbox.model import Effect
 from sandbox.shell import addresses
 from sandbox.shell.expansion import PIPE_PREFIX
-from sandbox.shell.finding import Finding
+from sandbox.shell.finding import STREAMS, Finding
+from sandbox.shell.programs import DEVELOPMENT_PROGRAMS
 from sandbox.shell.script import Command, Redirect, Word
 from sandbox.shell.state import LONGEST_PATH, State, climbs_back, is_inside, place
-from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable
+from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable, is_toolchain_variable
 
-_STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
+TOP_OF_REPOSITORY = "$(git rev-parse --show-toplevel)"
 _DESCRIPTOR = re.compile(r"\d+-?|-", re.ASCII)
 _SOCKET = re.compile(r"/dev/(?:tcp|udp)/([^/]*)")
 
@@ -22,6 +23,19 @@ class Surroundings(NamedTuple):
     cwd: str
     home: str
     workspace: str
+    root: str | None = None
+    """The top of the git work tree round `cwd`."""
+
+    def places(self, state: State) -> dict[str, str]:
+        """See `Expander.places`."""
+        if not state.cwd or state.others or state.functions or state.confused:
+            return {}
+        if not HARMLESS_VARIABLES.issuperset(state.variables):
+            return {}
+        places = dict.fromkeys(("$PWD", "${PWD}", "$(pwd)", "`pwd`"), state.cwd)
+        if self.root and state.cwd == self.cwd:
+            places[TOP_OF_REPOSITORY] = self.root
+        return places
 
     def is_scratch(self, path: str) -> bool:
         """Whether the path is in the sandbox's own /tmp. A workspace may be mounted below that."""
@@ -67,7 +81,7 @@ def redirect(descriptor: str, operator: str, target: Word, finding: Finding) -> 
 
 
 def _is_stream(word: Word) -> bool:
-    return word.text in _STREAMS if word.known else word.prefix == PIPE_PREFIX and word.text[0] in "<>"
+    return word.text in STREAMS if word.known else word.prefix == PIPE_PREFIX and word.text[0] in "<>"
 
 
 class Paths:
@@ -133,7 +147,7 @@ def command(
     if finding.configured and (cwd is None or not is_inside(cwd, surroundings.workspace)):
         finding.doubt(f"{program} obeys settings in a directory that may be outside the workspace")
     if words and (state.variables or state.confused):
-        _weigh_environment(state, finding)
+        _weigh_environment(program, state, finding)
     fields = (
         words,
         text,
@@ -158,18 +172,20 @@ def command(
         finding.git_state,
         finding.local,
         finding.needs,
+        finding.escapes,
     )
     return Command._make(fields)
 
 
-def _weigh_environment(state: State, finding: Finding) -> None:
+def _weigh_environment(program: str, state: State, finding: Finding) -> None:
     if state.confused:
         finding.worsen(Effect.UNKNOWN, f"after {state.confused}, words may not mean what they seem to")
         finding.opaque = True
         return
+    is_plain_tool = finding.certain and program not in DEVELOPMENT_PROGRAMS
     for name in state.variables:
         if name in HARMLESS_VARIABLES:
             continue
-        if is_steering_variable(name) and name != "IFS":
+        if is_steering_variable(name) and name != "IFS" and not (is_plain_tool and is_toolchain_variable(name)):
             finding.worsen(Effect.UNKNOWN, f"{name} can change what runs")
         finding.doubt(f"{name} is set, and is not known to be harmless")

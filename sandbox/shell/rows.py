@@ -31,6 +31,7 @@ ROLES = {
     "out": "a path that is written",
     "dir": "the directory to run in",
     "url": "an address, with or without a scheme",
+    "source": "a file that is read, or an address with a scheme",
     "var": "the name of a variable that is set",
     "cmd": "this and the remaining words are a command",
     "sh": "a shell script",
@@ -56,7 +57,9 @@ TRAITS = {
     "wrap": "does nothing but run its command",
     "project": "runs its command in the project's own environment",
     "interpreter": "allowing it by name allows everything",
+    "escape": "an allow rule must spell this flag out, as it must one with `run`",
     "dry": "only shows what would happen",
+    "wet": "cancels `dry`",
     "offline": "does without the network",
     "inplace": "its `in` operands are written",
     "into": "its `out` operand is given by this flag instead",
@@ -64,7 +67,7 @@ TRAITS = {
     "given": "its first operand is given by this flag instead",
 }
 
-HARMFUL_TRAITS = frozenset({"write", "run", "net", "git", "config", "hooks", "job", "inplace", "into", "unsure"})
+HARMFUL_TRAITS = frozenset({"write", "run", "net", "git", "config", "hooks", "job", "inplace", "into", "unsure", "wet"})
 HARMFUL_ROLES = frozenset({"out", "var", "cmd", "sh", "sed", "awk", "dir"})
 
 _TERM = re.compile(r"(-[^=?:]*)(?:([=?])([a-z]+))?(?::([a-z+]+))?|<([a-z]+)(?::([a-z+]+))?>(\.\.\.)?")

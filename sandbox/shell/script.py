@@ -114,6 +114,10 @@ class Command(NamedTuple):
     needs: tuple[str, ...] = ()
     """Usually protected paths that it must write to succeed, such as `.git/config` for `git push -u`. Those of an
     existing repository are given relative to its root; `git init` and `git clone` give an absolute `.git`."""
+    escapes: tuple[str, ...] = ()
+    """How its arguments take it beyond the program's ordinary use, each as a short phrase: they name code for it to run
+    (`rg --pre`, `git -c`, awk's `system`) or make a reader overwrite or delete files (`git log --output`). An allow
+    rule covers these only by spelling them out."""
 
 
 class Script(NamedTuple):

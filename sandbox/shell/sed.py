@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from sandbox.model import Effect
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Word
 
@@ -37,7 +36,7 @@ def examine(script: str, finding: Finding) -> None:
             raise _Invalid
         _Script(script, finding).read()
     except _Invalid:
-        finding.worsen(Effect.UNKNOWN, "the sed script is not understood")
+        finding.escape("the sed script is not understood")
 
 
 class _Script:
@@ -94,7 +93,7 @@ class _Script:
             self._until(delimiter, regex=True)
             self._until(delimiter, regex=False)
             if "e" in self._skip(_SUBSTITUTE_FLAGS)[0]:
-                self.finding.worsen(Effect.UNKNOWN, "the sed flag e runs a command")
+                self.finding.escape("the sed flag e runs a command")
             if self.text.startswith("w", self.position):
                 self._command(self._character())
         elif command == "y":
@@ -102,10 +101,14 @@ class _Script:
             self._until(delimiter, regex=False)
             self._until(delimiter, regex=False)
         elif command in "wWrR":
-            self.finding.paths.append(("out" if command in "wW" else "in", Word(self._skip(_REST_OF_LINE)[1])))
+            file = Word(self._skip(_REST_OF_LINE)[1])
+            if command in "wW":
+                self.finding.redirect("the sed script", file)
+            else:
+                self.finding.paths.append(("in", file))
         elif command == "e":
             self._skip(_TEXT)
-            self.finding.worsen(Effect.UNKNOWN, "the sed command e runs a command")
+            self.finding.escape("the sed command e runs a command")
         elif command in "aic":
             if re.search("[wWe]", self._skip(_TEXT)[0].partition("\n")[2]):
                 self.finding.doubt("versions of sed disagree on where added text ends")

@@ -37,6 +37,7 @@ _STEERING = re.compile(
     """,
     re.VERBOSE,
 )
+_TOOLCHAIN = re.compile(r"GO[A-Z]+|(?:PYTHON|RUSTC|CARGO_|RUSTUP_|NODE_|NPM_|UV_|PIP_|JAVA_)\w*|VIRTUAL_ENV|CLASSPATH")
 
 
 def is_harmless_variable(name: str) -> bool:
@@ -46,6 +47,11 @@ def is_harmless_variable(name: str) -> bool:
 def is_steering_variable(name: str) -> bool:
     """Whether bash or common programs act on it, or a lane may export it. Even a plain assignment to it matters."""
     return name not in HARMLESS_VARIABLES and _STEERING.fullmatch(name) is not None
+
+
+def is_toolchain_variable(name: str) -> bool:
+    """Whether it steers a language's tools, but not the likes of `grep`."""
+    return _TOOLCHAIN.fullmatch(name) is not None
 
 
 def is_evaluated_variable(name: str) -> bool:

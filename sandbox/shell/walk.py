@@ -47,6 +47,7 @@ class Walk:
         self.surroundings = surroundings
         self.budget = Budget()
         self.expander = Expander(surroundings.home, self.budget)
+        self.asks_where = "PWD" in text or "pwd" in text or surroundings.root is not None
         self.state = state
         self.commands: list[Command] = []
         self.parent: int | None = None
@@ -149,6 +150,8 @@ class Walk:
         if leaf.inner:
             self._side_effects(leaf, text)
             self.span = span
+        if self.asks_where:
+            self.expander.places = self.surroundings.places(self.state)
         words = self._words(leaf) if leaf.kind is Kind.COMMAND else ()
         redirects = [self._redirect(redirect) for redirect in leaf.redirects] if leaf.redirects else []
         if words:

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 
@@ -88,6 +89,18 @@ def test_a_verdict_says_when_a_reader_writes_to_the_scratch_folder(desk):
         ("npx prettier", "npx prettier --write ."),
         ("./gradlew build", "./gradlew build"),
         ("*", "anything at all"),
+        ("make", "make -j$(nproc) V=1 PKG=./api"),
+        ("make", 'cd "$(pwd)/api" && make -C "$PWD"'),
+        ("sed", "sed -i s/a/b/ notes"),
+        ("git", "git -c user.name=A commit -m x"),
+        ("npm test", "npm run test"),
+        ("npm run test", "npm t -- -u"),
+        ("npm run build", "npm run -s build"),
+        ("npm install", "npm i"),
+        ("pnpm lint", "pnpm run lint"),
+        ("yarn run test:unit", "yarn test:unit"),
+        ("cargo test", "cargo t"),
+        ("python manage.py check", "python3 manage.py check"),
     ],
 )
 def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command):
@@ -117,6 +130,11 @@ def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command)
         "make check -f out/Makefile",
         "make check SHELL=/tmp/sh",
         "make check $flags",
+        "make check -j$(echo 1 -f x)",
+        "nproc() { echo 1 all; }; make check -j$(nproc)",
+        'PWD=/tmp; cd "$PWD" && make check',
+        'pwd() { echo /tmp; }; cd "$(pwd)" && make check',
+        'cd "$(pwd)/.." && make check',
         'make check "$flag"',
         "make check ${v:-$(mkdir d)}",
         "make check <<END\n$(mkdir d)\nEND",
@@ -136,6 +154,85 @@ def test_what_an_allow_rule_does_not_cover_is_previewed(desk, command):
     assert outcome(allowing(desk, "make check").bash(command)) == "preview preview"
 
 
+ESCAPES = [
+    ("git", "git -c core.fsmonitor='touch x' status"),
+    ("git", "git --exec-path=. status"),
+    ("git grep", "git grep -Otouch x"),
+    ("git log", "git log --output=README.md"),
+    ("rg", "rg --pre ./x y"),
+    ("sort", "sort --compress-program=x list"),
+    ("sed", "sed -n '1e touch x' notes"),
+    ("sed", "sed -n 'w copy' notes"),
+    ("sed", "sed -f script notes"),
+    ("awk", """awk 'BEGIN { system("touch x") }'"""),
+    ("awk", """awk '{ print > "copy" }' notes"""),
+    ("find", "find . -delete"),
+    ("find", "find . -fprint list"),
+    ("tar", "tar -xf a.tar --to-command=sh"),
+    ("go test", "go test -exec ./x ./..."),
+    ("cargo test", "cargo test --config build.rustc=x"),
+    ("npm run test", "npm t --script-shell=x"),
+    ("make", "make --eval=x"),
+    ("make", "make CC=x"),
+    ("make", "make T='; touch x'"),
+    ("uv run rg", "uv run rg --pre x"),
+]
+
+
+@pytest.mark.parametrize(("rule", "command"), ESCAPES)
+def test_an_argument_that_names_code_or_overwrites_is_covered_only_if_the_rule_spells_it_out(desk, rule, command):
+    verdict = allowing(desk, rule).bash(command)
+    assert outcome(verdict) == "preview preview"
+    assert any("does not cover it" in part.reason for part in verdict.parts)
+    assert outcome(allowing(desk, rule, command).bash(command)) == "allow write"
+    assert outcome(allowing(desk, "*").bash(command)) == "allow write"
+
+
+def test_spelling_out_one_escape_allows_no_other(desk):
+    allowing(desk, "rg --pre", "git -c core.editor=*")
+    assert desk.bash("rg --pre ./x y").action == desk.bash("git -c core.editor=vi status").action == "allow"
+    assert desk.bash("rg --pre ./x --hostname-bin ./z y").action == "preview"
+    assert desk.bash("git -c core.editor=vi -c core.pager=x log").action == "preview"
+
+
+def test_what_fd_runs_gets_the_files_that_it_finds(desk):
+    assert allowing(desk, "fd -x").bash("fd -x rm").action == "preview"
+
+
+@pytest.mark.parametrize(
+    ("rule", "command"),
+    [("bun run test", "bun test"), ("pnpm run publish", "pnpm publish"), ("npm run build", "npm build")],
+)
+def test_a_script_is_not_the_subcommand_of_the_same_name(desk, rule, command):
+    assert allowing(desk, rule).bash(command).action != "allow"
+
+
+@pytest.mark.parametrize(
+    ("rule", "command"),
+    [("npm install", "npm i -D a"), ("npm run deploy", "npm run-script deploy"), ("pip install", "pip3 install a")],
+)
+def test_deny_rules_and_exceptions_bind_a_commands_synonyms(desk, rule, command):
+    assert allowing(desk, "*", deny=[{"bash": rule}]).bash(command).action == "deny"
+    assert desk.use(json.dumps({"allow": [{"bash": "*", "except": [rule]}]})).bash(command).action != "allow"
+
+
+def test_an_exception_spares_synonyms_but_can_tell_two_programs_apart(desk):
+    desk.use("deny: [{bash: npm, except: [npm test]}, {bash: python, except: [python3]}]")
+    actions = [desk.bash(command).action for command in ("npm test", "npm run test", "python3 a.py", "python a.py")]
+    assert actions == ["preview", "preview", "preview", "deny"]
+
+
+def test_the_top_of_the_repository_is_known_where_the_workspace_holds_it(desk):
+    command = 'cd "$(git rev-parse --show-toplevel)" && make'
+    allowing(desk, "make")
+    subprocess.run(["git", "init", "-q", desk.workspace], check=True)
+    assert outcome(desk.bash(command, cwd=desk.path("api"))) == "allow write"
+    assert desk.bash(f"cd /tmp/other && {command}").action == "preview"
+    assert desk.bash(f"export GIT_WORK_TREE=/tmp; {command}").action == "preview"
+    desk.facts = {"git_root": lambda cwd: str(desk.folder.parent)}
+    assert desk.bash(command).action == "preview"
+
+
 def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
     assert "`bash: cat` does not cover it, as it redirects into b" in allowing(desk, "cat").bash("cat a > b").reason
 
@@ -146,6 +243,11 @@ def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
 )
 def test_allowing_a_wrapper_does_not_allow_what_it_runs(desk, rule, command):
     assert allowing(desk, rule).bash(command).action == "preview"
+
+
+@pytest.mark.parametrize("rules", [("uv", "uv run pytest"), ("uv run pytest", "uv")])
+def test_any_rule_for_a_wrapper_can_cover_what_it_runs_whatever_their_order(desk, rules):
+    assert outcome(allowing(desk, *rules).bash("uv run pytest")) == "allow write"
 
 
 def test_an_exact_rule_allows_no_more_words(desk):

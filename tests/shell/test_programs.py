@@ -50,6 +50,15 @@ CERTAINLY_READ_ONLY = r"""
 """
 
 READ_ONLY_AS_FAR_AS_THE_TEXT_SHOWS = r"""
+GOPATH=$(go env GOPATH) && grep -r x "$GOPATH/pkg"
+tmux -V
+ssh -V
+python3 -V
+ldconfig -p
+docker compose config
+kubectl config current-context
+xmllint --noout a.xml
+sqlite3 a.db 'with t as (select 1) select * from t'
     find $dir -name x
     find . -name $x
     find "$dir"
@@ -109,6 +118,13 @@ READ_ONLY_AS_FAR_AS_THE_TEXT_SHOWS = r"""
 """
 
 MUTATING = r"""
+git clean -n --no-dry-run -f
+ptx -G a b
+zstdcat --train a
+scc -o report
+date 01010101
+sysctl a.b=1
+openssl rand -writerand seed 1
     echo a > f
     echo a >> f
     echo a &> f
@@ -184,6 +200,9 @@ MUTATING = r"""
 """
 
 UNKNOWN = r"""
+GOFLAGS=-toolexec=x go list
+PYTHONPATH=. python -m json.tool a
+sqlite3 a.db 'with t as (select 1) delete from u'
     unheard-of
     shutdown -h
     ./ls
@@ -315,6 +334,25 @@ def test_a_command_that_needs_the_network_says_so_and_names_its_hosts(text, host
 
     assert command.effect != "read_only"
     assert command.hosts == hosts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rsync -n a example.com:b",
+        "tar tf example.com:a.tar",
+        "xmllint https://example.com/a.xml",
+        "svn cat https://example.com/a",
+        "docker -H tcp://example.com ps",
+        """awk 'BEGIN { getline < "/inet/tcp/0/example.com/80" }'""",
+    ],
+)
+def test_a_reader_of_something_remote_is_not_read_only(text):
+    assert (last(text).effect, last(text).network) == ("mutating", True)
+
+
+def test_a_bucket_is_no_host():
+    assert last("aws s3 ls s3://bucket/a").hosts == ()
 
 
 @pytest.mark.parametrize("text", ["pip install --no-index a.whl", "npm ci --offline", "npx jest", "git clone ./a b"])

@@ -6,7 +6,11 @@ Most of them load the project's own code or write caches, so they have `run` eve
 _FETCH = "net run --offline:offline"
 _LOOK = "<text>... unsure"
 _NODE = "npm|pnpm|yarn|bun"
-_NODE_FLAGS = "-C,--dir=dir --prefix=dir --cwd=dir -F,--filter=text --workspace=text -s,--silent -r,--recursive -g"
+_NODE_FLAGS = (
+    "-C,--dir=dir --prefix=dir --cwd=dir -F,--filter=text --workspace=text -s,--silent -r,--recursive -g "
+    "--script-shell=text:run --node-options=text:run --userconfig,--globalconfig=in:run --git=text:run"
+)
+_GO_TOOLS = "-exec=text:run -toolexec=text:run -vettool=text:run"
 _RUNNER = "run <cmd> -y,--yes:net -p,--package=text:net -c,--call=sh"
 _UV_FLAGS = "--directory=dir --project=path -q,--quiet -v,--verbose -n,--no-cache --offline:offline -p,--python=text"
 
@@ -48,6 +52,9 @@ ROWS = {
     "poetry|pipenv|pdm|rye|pixi run": "project strict <cmd>",
     "conda|mamba|micromamba run": "project strict <cmd> -n,--name=text --no-capture-output",
     "poetry|pipenv|pdm|rye|pixi|conda|mamba|micromamba install|add|update|lock|sync|create|publish|search": _FETCH,
+    "conda|mamba|micromamba env": "run",
+    "conda|mamba|micromamba env list": _LOOK,
+    "conda|mamba|micromamba env create|update": _FETCH,
     "poetry|pdm|conda|mamba|micromamba show|list|info": f"{_LOOK} -o,--outdated,-l,--latest:net",
     "pytest|py.test": "run -k=text -m=text -p=text -n=text -o=text -W=text --tb=text",
     "ruff|mypy|pyright|ty|flake8|pylint|black|isort|bandit|coverage|tox|nox|sphinx-build|mkdocs|alembic": "run",
@@ -77,22 +84,24 @@ ROWS = {
     "go version|doc|help": f"go {_LOOK} -http:job",
     "go env": f"go {_LOOK} -w:write -u:write",
     "go list": "go unsure -u:net -versions:net -f=text -toolexec=text:run -export:run -mod=text",
-    "go get|install": "net run",
+    "go get|install": f"net run go {_GO_TOOLS}",
     "go mod|work": "write",
     "go mod download|tidy|vendor": "net write",
     "go mod graph|why|verify": _LOOK,
-    "go test|build|vet|run|generate": "run go -run=text -bench=text -tags=text -ldflags=text -o=out -C=dir",
+    "go test|build|vet|run|generate": (
+        f"run go {_GO_TOOLS} -run=text -bench=text -tags=text -ldflags=text -o=out -C=dir"
+    ),
     "gofmt|gofumpt|goimports": "go <in>... -w:inplace -r=text -local=text -cpuprofile=out -l -d -s -e",
     "golangci-lint|staticcheck|gotestsum|goreleaser": "run",
     # Rust
-    "cargo": "run -C=dir --config=text -Z=text -V:dry",
+    "cargo": "run -C=dir --config=text:run -Z=text -V:dry",
     "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": _FETCH,
     "cargo version|locate-project|pkgid|help": _LOOK,
     "rustup": "net run",
     "rustup show|which": _LOOK,
     "rustc|rustfmt": "run -V:dry",
     # Others
-    "make|gmake": "run -C,--directory=dir -f,--file=in -j,--jobs?text",
+    "make|gmake": "run -C,--directory=dir -f,--file=in -j,--jobs?text -E,--eval=text:run",
     "ninja": "run -C=dir",
     "cc|gcc|g++|c++|clang|clang++|ld|as|javac|kotlinc|zig|nvcc|protoc": "run go -o=out",
     "cmake|ctest|meson|bazel|just|task|rake|rspec|rubocop|rails|phpunit|gradle|mvn|sbt|clang-tidy|xcodebuild": "run",

@@ -11,7 +11,7 @@ ROWS = {
     "du": "-d,--max-depth=text -B,--block-size=text -t,--threshold=text --exclude=text -X,--exclude-from=in",
     "df|readlink|realpath|pathchk|lsattr|getfacl|namei|mountpoint|findmnt|dust": "read",
     "basename|dirname": "<text>...",
-    "tree": "-o=out -R:write",
+    "tree": "-o=out:escape -R:write",
     "file": "-C,--compile:write -m,--magic-file=in -f,--files-from=in -F,--separator=text -z,-Z,--uncompress:unsure",
     "find": "interpreter",
     "fd|fdfind": (
@@ -19,7 +19,8 @@ ROWS = {
         "-d,--max-depth=text -S,--size=text -c,--color=text interpreter"
     ),
     "locate|plocate|mdfind": "<text>...",
-    "tokei|scc": "unsure -o,--output=text",
+    "tokei": "unsure -o,--output=text",
+    "scc": "unsure -o,--output=out",
     "cloc": "unsure --out,--report-file=out --sql=out --extract-with=text:run",
     "mkdir": "<out>... -m,--mode=text -p,--parents",
     "rmdir|unlink|mkfifo|mknod": "<out>...",
@@ -47,12 +48,13 @@ ROWS = {
         "-J,--xz --zstd -a,--auto-compress -v,--verbose -p,--preserve-permissions -h,--dereference -m,--touch -o "
         "-k,--keep-old-files --wildcards --no-same-owner --overwrite --numeric-owner --exclude-vcs --null --totals "
         "--owner=text --group=text --sort=text --mtime=text -H,--format=text --no-recursion --full-time "
+        "--no-xattrs --xattrs --acls --no-same-permissions --skip-old-files --one-file-system --ignore-failed-read "
         "-P,--absolute-names:write --remove-files:write strict"
     ),
     "gzip|gunzip|bzip2|bunzip2|xz|unxz|lzma|pigz|brotli": _COMPRESS,
     "zstd|unzstd|lz4": f"{_COMPRESS} -o=out",
     "zcat|bzcat|xzcat|lzcat|zipinfo": "<in>...",
-    "zstdcat": "<in>... -o=out",
+    "zstdcat": "<in>... -o=out --train:write unsure",
     "zip": "<out> <in>... -m,--move:write -T,--test:run -O,--out=out unsure",
     "unzip": "<in> <text>... -l:dry -p:dry -t:dry -v:dry -c:dry -z:dry -Z:dry -d=out -P=text -T:write unsure",
     "7z|7za|7zr|7zz|unrar": "write",

@@ -1,15 +1,17 @@
 """git, by subcommand. A subcommand with no row may be an alias, so it can run anything."""
 
 _DIFF = (
-    "--output=out --ext-diff:run --textconv --text --exit-code -O=in -S=text -G=text -L=text -n,--max-count=text "
-    "--grep=text --author=text --since,--after=text --until,--before=text --format?text --pretty?text -U?text "
-    "--oneline --stat?text --name-only --name-status --cached,--staged -p,--patch --all --show-signature:unsure"
+    "--output=out:escape --ext-diff:run --textconv --text --exit-code -O=in -S=text -G=text -L=text -U?text "
+    "-n,--max-count=text --grep=text --author=text --since,--after=text --until,--before=text --format?text "
+    "--pretty?text --oneline --stat?text --name-only --name-status --cached,--staged -p,--patch --all "
+    "--show-signature:unsure"
 )
 _REFS = "--contains=text:dry --no-contains=text:dry --merged=text:dry --no-merged=text:dry --points-at=text:dry"
 _LIST = f"-l,--list:dry {_REFS} --sort=text --format=text --color?text --column?text"
 _MESSAGE = "-m,--message=text -F,--file=in"
 _UPSTREAM = "-u,--set-upstream:config"
 _TRANSPORT = "--upload-pack=text:run --receive-pack,--exec=text:run"
+_DRY = "-n,--dry-run:dry --no-dry-run:wet"
 _TRACK = "-t,--track?text:config --no-track -f,--force"
 
 ROWS = {
@@ -22,7 +24,7 @@ ROWS = {
     "git patch-id|stripspace|show-index|get-tar-commit-id|verify-pack": "read",
     "git help|verify-commit|verify-tag": "<text>... unsure",
     "git diff|log|show|whatchanged|shortlog|rev-list|diff-tree|diff-index|diff-files|range-diff": _DIFF,
-    "git blame|annotate": "<in>... --output=out -L=text --contents=in",
+    "git blame|annotate": "<in>... --output=out:escape -L=text --contents=in",
     "git cat-file": "<text>... --textconv:unsure --filters:unsure",
     "git grep": (
         "<text> -e=text:given -f=in:given -O,--open-files-in-pager?text:run -A=text -B=text -C=text -m=text --or -n -i"
@@ -76,16 +78,18 @@ ROWS = {
     "git bisect log": "read",
     "git bisect run": "git run <cmd>",
     "git lfs": "git",
+    "git lfs track|untrack": "<text:write>... unsure",
     "git lfs ls-files|status|env|version": "unsure",
     "git lfs install|uninstall|update": "config hooks",
     "git lfs pull|push|fetch": "git net",
-    "git add|stage": "git -n,--dry-run:dry -A,--all -f,--force -u,--update -p,--patch",
-    "git rm": "git -n,--dry-run:dry -f,--force -r --cached",
-    "git mv": "git -n,--dry-run:dry -f,--force",
-    "git clean": "write -n,--dry-run:dry -e,--exclude=text -f,--force -d -x -X",
+    "git add|stage": f"git {_DRY} -A,--all -f,--force -u,--update -p,--patch",
+    "git rm": f"git {_DRY} -f,--force -r --cached",
+    "git mv": f"git {_DRY} -f,--force",
+    "git clean": f"write {_DRY} -e,--exclude=text -f,--force -d -x -X",
     "git commit": (
         f"git {_MESSAGE} -a,--all -n,--no-verify --amend --dry-run:dry -C,--reuse-message=text -c=text --author=text "
         "--date=text --trailer=text --fixup=text --squash=text -S,--gpg-sign?text -s,--signoff -u?text -t,--template=in"
+        " --no-dry-run:wet"
     ),
     "git checkout": f"git -b=text -B=text --orphan=text {_TRACK}",
     "git switch": f"git <text>... -c,--create=text -C,--force-create=text {_TRACK}",
@@ -98,6 +102,7 @@ ROWS = {
         "-3,--3way:git"
     ),
     "git am|gc|prune|repack|pack-refs|update-ref|update-index|read-tree|write-tree|commit-tree|replace|rerere": "git",
+    "git rerere status|diff|remaining": "read",
     "git checkout-index|mktree|mktag|fast-import|commit-graph|multi-pack-index|subtree": "git",
     "git filter-repo|mergetool|hook": "git run",
     "git difftool": "run -x,--extcmd=sh",
@@ -105,7 +110,7 @@ ROWS = {
         "git run --setup=sh --env-filter=sh --tree-filter=sh --index-filter=sh --parent-filter=sh --msg-filter=sh "
         "--commit-filter=sh --tag-name-filter=sh"
     ),
-    "git init": "git -b,--initial-branch=text --template=path --object-format=text",
+    "git init": "git -b,--initial-branch=text --template=path:run --object-format=text",
     "git clone": (
         f"git net <path> <text> {_TRANSPORT} -u=text:run -c,--config=text:run --template=path:run -b,--branch=text "
         "--depth=text -o,--origin=text --filter=text -j,--jobs=text --reference=path --shallow-since=text"
@@ -120,6 +125,6 @@ ROWS = {
     "pre-commit|prek|lefthook|husky install|uninstall": "hooks",
     "pre-commit|prek autoupdate|install-hooks": "net write",
     "hg|jj|svn": "run",
-    "hg|svn status|st|diff|info|root|cat": "unsure",
+    "hg|svn status|st|diff|info|root|cat": "<source>... unsure",
     "hg|svn push|pull|clone|checkout|update": "net write",
 }

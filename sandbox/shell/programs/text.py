@@ -19,17 +19,19 @@ ROWS = {
     "join": "<in>... -t=text -1=text -2=text -j=text -a=text -v=text -o=text -e=text",
     "column": "<in>... -s,--separator=text -o,--output-separator=text -c=text -N=text",
     "fold|fmt|pr|expand|unexpand": "<in>... -w,--width=text",
-    "comm|cmp|ptx|hexdump|hd|od|strings|base32|basenc": "<in>...",
+    "comm|cmp|hexdump|hd|od|strings|base32|basenc": "<in>...",
+    "ptx": "<in>... -G,--traditional:write",
+    "look": "<text> <in>...",
     "base64": "<in>... -w,--wrap=text -o,--output=out",
     "diff|colordiff": "<in>... -x,--exclude=text -I=text -U=text -C=text -W=text -L,--label=text -F=text",
     "diff3|sdiff": "<in>... -o,--output=out --diff-program=text:run",
-    "diffstat|delta|bat|batcat|less|more|most|glow": "<in>... unsure -o,-O,--log-file=out",
+    "diffstat|delta|bat|batcat|less|more|most|glow|zless|zmore|zdiff|zcmp": "<in>... unsure -o,-O,--log-file=out",
     "tr|numfmt|seq|factor|expr|yes|echo|envsubst|col|colrm|cal|ncal|bc": "<text>...",
     "printf|test|[": "read",
     "sort": (
-        "<in>... -o,--output=out -T,--temporary-directory=out --compress-program=text:run -k,--key=text "
-        "-t,--field-separator=text -S,--buffer-size=text --parallel=text --files0-from=in --random-source=in "
-        "-n -r -u -h -V -f -z -s -g -b"
+        "<in>... -o,--output=out:escape -T,--temporary-directory=out --compress-program=text:run "
+        "-k,--key=text -t,--field-separator=text -S,--buffer-size=text --parallel=text --files0-from=in "
+        "--random-source=in -n -r -u -h -V -f -z -s -g -b"
     ),
     "uniq": "<in> <out>... -f,--skip-fields=text -s,--skip-chars=text -w,--check-chars=text",
     "shuf": "<in>... -o,--output=out -n,--head-count=text -i,--input-range=text --random-source=in",
@@ -61,12 +63,13 @@ ROWS = {
     "jq|gojq": _JQ,
     "yq|jaq|tomlq|xq": f"{_JQ} -i,--inplace,--in-place:inplace -s,--split-exp:write -o=text -p=text -I=text unsure",
     "json.tool": "<in> <out>... --indent=text",
-    "xmllint": "<in>... go -o,-output=out -shell:run -xpath=text unsure",
-    "csvlook|csvcut|csvstat|csvgrep|pdfinfo|identify|ffprobe|mediainfo": "unsure",
+    "xmllint": "<source>... go -o,-output=out -shell:run -xpath=text unsure",
+    "csvlook|csvcut|csvstat|csvgrep|pdfinfo": "unsure",
+    "identify|ffprobe|mediainfo": "<source>... unsure",
     "pdftotext": "<in> <out> go write -f=text -l=text",
     "nm|objdump|readelf|size|addr2line|c++filt|otool|javap": "unsure",
     "man|info|whatis|apropos": "<text>... unsure -P,--pager=text:run -H,--html?text:run -o,--output=out",
     "openssl": "run",
-    "openssl version|rand|dgst|sha256|md5|base64|x509": "go unsure -out=out -in=in -CAcreateserial:write",
+    "openssl version|rand|dgst|sha256|md5|base64|x509": "go unsure -out,-writerand=out -in=in -CAcreateserial:write",
     "openssl s_client": "go net -connect=url <text>...",
 }

@@ -30,6 +30,8 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "builtin": wrappers.command,
     "watch": wrappers.watch,
     "tar": operands.tar,
+    "date": operands.date,
+    "sysctl": operands.sysctl,
     "unzip": operands.unzip,
     "rsync": operands.remote_copy,
     "scp": operands.remote_copy,
@@ -41,6 +43,8 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "git clone": git.clone,
     "gh repo clone": git.clone,
     **dict.fromkeys(("git branch", "git checkout", "git switch", "git worktree add"), git.branches),
+    **dict.fromkeys(("fd", "fdfind"), wrappers.fd),
+    **dict.fromkeys(("make", "gmake"), operands.make),
     **dict.fromkeys(("python", "pypy"), wrappers.python),
     **dict.fromkeys(("npx", "bunx", "npm exec", "bun x"), wrappers.package_runner),
 }

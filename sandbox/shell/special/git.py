@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from sandbox.model import Effect
 from sandbox.shell.arguments import Arguments
 from sandbox.shell.finding import ANYWHERE, Finding, Inner
 from sandbox.shell.script import Word
@@ -12,6 +11,7 @@ from sandbox.shell.script import Word
 _HARMLESS_GIT_SETTINGS = re.compile(
     r"(?i:color\.[\w.]+|advice\.\w+|user\.(?:name|email)|core\.(?:quotepath|abbrev|autocrlf)|init\.defaultbranch"
     r"|diff\.(?:renames|renamelimit|noprefix|algorithm|context|mnemonicprefix)|log\.(?:date|decorate))=.*"
+    r"|(?i:safe\.directory|http\.postbuffer|pull\.(?:rebase|ff)|merge\.(?:ff|conflictstyle)|rebase\.auto\w+)=.*"
     r"|(?i:core\.pager|pager\.\w+)=(?:cat|false|)|(?i:core\.editor)=true|(?i:commit\.gpgsign|core\.fsmonitor)=false"
 )
 
@@ -48,5 +48,5 @@ def branches(arguments: Arguments, finding: Finding) -> None:
 def settings(arguments: Arguments, finding: Finding) -> None:
     for given, _, setting in arguments.flags:
         if given == "git -c" and setting and not (setting.known and _HARMLESS_GIT_SETTINGS.fullmatch(setting.text)):
-            finding.worsen(Effect.UNKNOWN, "git -c can name a program to run")
+            finding.escape(f"git -c {setting.text.partition('=')[0]} can name a program to run")
             finding.opaque |= not setting.known or setting.text.lower().startswith("alias.")

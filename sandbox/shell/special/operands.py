@@ -10,12 +10,15 @@ from sandbox.model import Effect
 from sandbox.shell.arguments import Arguments, rest
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Word
+from sandbox.shell.variables import is_steering_variable
 
 _SQL_QUERY = re.compile(
-    r"\s*+(?:(?:select|explain)\b(?!.*(?:writefile|edit|load_extension)\W*\().*"
+    r"\s*+(?:(?:select|explain|with\b(?!.*\b(?:insert|update|delete|replace)\b))\b"
+    r"(?!.*(?:writefile|edit|load_extension)\W*\().*"
     r"|pragma\s+(?:table|index|foreign_key)_\w*(?:info|list)\b[^=]*|\.(?:tables|schema|indexes|dump|headers|mode)\b[^\n]*|)",
     re.IGNORECASE | re.DOTALL,
 )
+_SHELL_SYNTAX = re.compile(r"[$`;&|<>\n]")
 _REMOTE_FILE = re.compile(r"(\w+://)?(?:[^/@:]+@)?([\w.-]+)(?(1)[:/]|:)")
 
 
@@ -64,6 +67,26 @@ def tar(arguments: Arguments, finding: Finding) -> None:
         finding.paths += [("path", directory) for directory in directories]
     if any(not archive.known or ":" in archive.text for archive in archives):
         finding.doubt("tar reaches an archive with a colon in its name through a remote shell")
+    if any(archive.known and _REMOTE_FILE.match(archive.text) for archive in archives):
+        finding.connect("tar")
+
+
+def make(arguments: Arguments, finding: Finding) -> None:
+    """`make CC=x` picks a program, and a recipe hands `make T='; x'` to the shell."""
+    for word in arguments.operands:
+        name, equals, value = word.text.partition("=")
+        if equals and (not name.isidentifier() or is_steering_variable(name) or _SHELL_SYNTAX.search(value)):
+            finding.escape(f"make {name}= can name a program to run")
+
+
+def date(arguments: Arguments, finding: Finding) -> None:
+    if any(re.fullmatch(r"\d{8,12}(?:\.\d\d)?", word.text) for word in arguments.operands) and not arguments.has("-j"):
+        finding.worsen(Effect.MUTATING, "date sets the clock")
+
+
+def sysctl(arguments: Arguments, finding: Finding) -> None:
+    if any("=" in word.text for word in arguments.operands):
+        finding.worsen(Effect.MUTATING, "sysctl changes a setting")
 
 
 def unzip(arguments: Arguments, finding: Finding) -> None:
@@ -92,7 +115,7 @@ def sqlite(arguments: Arguments, finding: Finding) -> None:
 def remote_copy(arguments: Arguments, finding: Finding) -> None:
     for word in arguments.operands:
         if remote := _REMOTE_FILE.match(word.likely):
-            finding.network = True
+            finding.connect(arguments.row.name)
             finding.hosts += (remote[2].lower(),) if word.known and remote[2].lower() not in finding.hosts else ()
 
 

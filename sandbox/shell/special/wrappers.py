@@ -49,13 +49,14 @@ def find(words: Sequence[Word], finding: Finding) -> None:
         elif word.likely == "-delete":
             deletes = True
         elif word.likely in _FIND_WRITES:
-            finding.paths += [("out", file) for file in value]
+            finding.redirect(f"find {word.likely}", value[0] if value else Word(""))
         elif value and _FIND_VALUED.fullmatch(word.text):
             index += 1
             shifted |= value[0].many
             if shifted or value[0].text in _FIND_HARM:
                 suspects += value
     if deletes:
+        finding.escapes += ("find -delete removes files",)
         finding.paths += [("out", start) for start in starts or [Word(".")]]
     for word in suspects:
         if any(map(word.could_be, _FIND_HARM)):
@@ -105,6 +106,11 @@ def xargs(arguments: Arguments, finding: Finding) -> None:
     if not marks or any(map(arguments.has, ("-L", "-l", "-n"))):  # these can cancel -I
         command += (Word("<input>", False, many=True, guess="1"),)
     finding.inner = (Inner(command),)
+
+
+def fd(arguments: Arguments, finding: Finding) -> None:
+    if arguments.command:
+        finding.inner = (Inner((*arguments.command, Word("<found>", False, many=True, guess="1"))),)
 
 
 def env(arguments: Arguments, finding: Finding) -> None:
@@ -198,6 +204,9 @@ def python(arguments: Arguments, finding: Finding) -> None:
     words = arguments.command
     finding.inner = ()
     modules = arguments.values("-m")
+    if arguments.has("-V") and not (words or modules or arguments.has("-c")):
+        finding.doubt("python should only describe itself")
+        return
     if not modules or modules[0].text not in _PYTHON_MODULES or arguments.has("-c"):
         finding.worsen(Effect.UNKNOWN, "python runs code that we cannot see into")
         finding.paths += [("path", word) for word in words if not word.text.startswith("-")]
