@@ -46,4 +46,4 @@ class Grants:
 
 
 def as_rules(grants: Iterable[Grant]) -> list[Rule]:
-    return [Rule.model_validate({grant.kind: grant.pattern}) for grant in grants]
+    return [Rule.model_validate({g.kind: g.pattern} | ({"exact": True} if g.exact else {})) for g in grants]

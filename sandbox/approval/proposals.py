@@ -20,12 +20,17 @@ MOST = 6
 _HOST = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,252})")
 _PLAIN = re.compile(r"[\w@%+=:,./^~\[\]-]{1,100}", re.ASCII)
 _NAME = re.compile(r"[A-Za-z][\w:-]*", re.ASCII)
-_ADDRESS = re.compile(r"://|@.+:|^localhost\b|^\d+(\.\d+){3}")
 _DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find", "clean"})
 """Programs and subcommands whose arguments say what is lost."""
 _RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
 """Subcommands that are wrappers unless what they run is named too."""
 _TARGETED = frozenset({"install", "i", "add", "get", "push", "publish", "api"})
+_DRASTIC = frozenset({"rm", "rmi", "remove", "delete", "destroy", "drop", "prune", "uninstall"})
+_LOSE_WORK = frozenset({"reset", "checkout", "restore", "switch", "stash", "branch", "tag", "update-ref", "reflog"})
+"""git subcommands that one more word can make throw something away."""
+_NEW_BRANCH = (("checkout", "-b"), ("switch", "-c"))
+_FETCHERS = frozenset({"curl", "wget"})
+_TASK_RUNNERS = frozenset({"make", "gmake", "just", "task", "rake", "rails", "gradle", "gradlew", "mvn", "mvnw", "sbt"})
 _RUN_THE_PROJECT = frozenset({"cargo", "dotnet", "swift"})
 
 
@@ -99,11 +104,12 @@ def _commands(request: Request, text: str, home: str) -> Iterator[Grant]:
     allowed = {(part.span, part.text) for part in request.verdict.parts if part.action == Action.ALLOW}
     for index, command in enumerate(script.commands):
         if not (command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed):
-            yield Grant("bash", shlex.join(word.text for word in _leading(script.commands, index)))
+            words, exact = _leading(script.commands, index)
+            yield Grant("bash", shlex.join(word.text for word in words), exact)
 
 
-def _leading(commands: Sequence[Command], index: int) -> Sequence[Word]:
-    """The words that say what a command does, without those that differ each time."""
+def _leading(commands: Sequence[Command], index: int) -> tuple[Sequence[Word], bool]:
+    """The words that say what a command does, without those that differ each time, and whether none may follow."""
     command = commands[index]
     words = command.words
     # A rule also covers further arguments, so one for `rm x` or `cp a b` would reach any file, with no undo.
@@ -115,30 +121,43 @@ def _leading(commands: Sequence[Command], index: int) -> Sequence[Word]:
         raise _NoRule
     plain = list(takewhile(lambda word: word.known and _PLAIN.fullmatch(word.text), words))
     inner = [number for number, other in enumerate(commands) if other.parent == index]
+    exact = False
     if inner:  # Such as `uv run pytest`.
         tail = commands[inner[0]].words
         if len(inner) > 1 or not tail or words[-len(tail) :] != tail:
             raise _NoRule
-        count = len(words) - len(tail) + len(_leading(commands, inner[0]))
-    elif len(plain) == len(words) > 1 and _target_matters(command):
-        count = len(words)
-    elif shell.runs_anything(command.program) and not first:
+        start, exact = _leading(commands, inner[0])
+        count = len(words) - len(tail) + len(start)
+    elif command.git_state and tuple(word.text for word in words[first : first + 2]) in _NEW_BRANCH:
+        count = first + 2
+    elif shell.runs_anything(command.program) and not (first or command.local or command.network):
         count = _through_script(words)
     else:
         count = first + 1
         while count < min(len(words), first + 3) and _is_name(words[count], command):
             count += 1
+        if exact := bool(command.escapes) or _rest_matters(command, count):
+            count = len(words)
     if count > len(plain) or _is_open(command.program, plain[:count]):
         raise _NoRule
-    return plain[:count]
+    return plain[:count], exact
 
 
-def _target_matters(command: Command) -> bool:
-    """What is installed, where it is pushed, or what another machine is told to do."""
+def _rest_matters(command: Command, count: int) -> bool:
+    """Whether the words after the first `count` say what is at stake, so that a rule must not leave them open."""
     words = [word.text for word in command.words]
-    if not command.network or any(_ADDRESS.search(word) for word in words):
+    row = rows.find(command.program)
+    if command.program in _FETCHERS:  # Host rules bound where these go.
         return False
-    return not command.subcommand or not _TARGETED.isdisjoint(words[command.subcommand :][:2])
+    verbs = words[command.subcommand or 1 : count]
+    if command.local or not _DRASTIC.isdisjoint(verbs) or (command.git_state and not _LOSE_WORK.isdisjoint(verbs[:1])):
+        return True
+    if command.network and (not command.subcommand or not _TARGETED.isdisjoint(verbs[:2])):
+        return True
+    names_more = any(map(_NAME.fullmatch, words[count:]))
+    if count == 1:
+        return command.program in _TASK_RUNNERS or (names_more if row is None else "write" in row.traits)
+    return command.network and len(verbs) < 2 and names_more
 
 
 def _is_open(program: str, words: Sequence[Word]) -> bool:

@@ -51,9 +51,11 @@ class Grant:
     kind: str
     """bash, edit, read, host or tool."""
     pattern: str
+    exact: bool = False
+    """Whether a `bash` rule allows no further words."""
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.pattern}"
+        return f"{self.kind}: {self.pattern}" + (" (exactly)" if self.exact else "")
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,12 +46,13 @@ def offered(workspace, tmp_path):
         ("bash -c 'cargo build --release'", ["bash: cargo build"]),
         ("git add -A && git commit -m 'Fix it'", ["bash: git add", "bash: git commit"]),
         ("make check && git commit -m x", ["bash: git commit"]),
-        ("git push origin main", ["bash: git push origin main"]),
-        ("pip install -r requirements.txt", ["bash: pip install -r requirements.txt"]),
+        ("git push origin main", ["bash: git push origin main (exactly)"]),
+        ("pip install -r requirements.txt", ["bash: pip install -r requirements.txt (exactly)"]),
         ("python3 -m pytest -x tests/", ["bash: pytest"]),
         ("python manage.py migrate --noinput", ["bash: python manage.py migrate"]),
         ("bash scripts/build.sh", ["bash: bash scripts/build.sh"]),
         ("gh pr view 12 --json title", ["bash: gh pr view"]),
+        ("git checkout -b topic", ["bash: git checkout -b"]),
         ("./gradlew test", ["bash: ./gradlew test"]),
         ("curl -s https://example.com/a", ["bash: curl", "host: example.com"]),
     ],
@@ -63,11 +64,24 @@ def test_a_command_gets_the_narrowest_useful_rule(offered, command, rules):
 @pytest.mark.parametrize(
     "command",
     [
+        *("git push", "git reset --soft HEAD", "git restore --staged a", "git stash", "git checkout main"),
+        *("npm install", "gh api repos/a/b", "gh pr -R a/b view", "gh repo delete a/b", "aws --region r s3 ls s3://b"),
+        *("make", "make -j4 test", "deploy --env test status", "kill 12", "docker compose -f a.yml up", "patch -p1"),
+    ],
+)
+def test_where_more_words_would_do_something_else_the_rule_allows_none(offered, command):
+    assert offered(command) == [f"bash: {command} (exactly)"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
         *("python", "python3.12 -c 'print(1)'", "python - <<EOF\nprint(1)\nEOF", "node -e 1", "perl -pi -e s/a/b/ f"),
         *("bash", "cat x | sh", "eval $x", "$tool build", "python /tmp/x.py", "python -m", "sh -e build.sh"),
         *("rm -r build", "/bin/rm x", "ls | xargs rm", "find . -delete", "mv a b", "sed -i s/a/b/ f", "git rm -r ."),
         *("npm run $script", "npm exec", "uv run python -c 1", "npx", "uv run", "docker run -it x", "git -c a=b"),
         *("npm test > log.txt", "NODE_OPTIONS=-x npm test", "npm test && rm x", "npm test; if"),
+        *("pip install 'a>=1'", "ssh example.com 'ls -l'", "psql -c 'select 1'", "gh api repos/a/b --jq '.[] | .id'"),
         *("npm publish", "npm test && npm publish", "curl https://asked.example.com"),
     ],
 )
