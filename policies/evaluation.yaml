@@ -9,6 +9,7 @@ extends: ci
 defaults:
   mutating: allow
   unknown: allow
+  outside: deny   # a command runs without the path, and its result says so
 
 env:
   TMPDIR: /tmp   # so that the file tools find what mktemp makes

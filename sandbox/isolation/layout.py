@@ -23,6 +23,7 @@ from sandbox.policy import Policy
 
 MOST_MOUNTS = 2000
 
+_VAR_TMP = "/var/tmp"
 _WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mode.WRITE}
 
 
@@ -72,7 +73,10 @@ class Layout:
         held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
         everything = [*mounts.values(), *self.homes.tmp(mounts.values()), *self._masks.pins(sorted(pinned))]
-        everything += self._private_folders(lane, access, [*working, *extra])
+        home, tmp = self._private_folders(lane, access, [*working, *extra])
+        everything += [home, tmp]
+        if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
+            everything.append(replace(tmp, target=_VAR_TMP))
         if len(everything) > MOST_MOUNTS:
             raise _too_many(survey)
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))

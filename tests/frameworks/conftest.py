@@ -32,3 +32,8 @@ def audit():
             return list(logs.entries())
 
     return entries
+
+
+@pytest.fixture
+def png():
+    return b"\x89PNG\r\n\x1a\n" + bytes(24)

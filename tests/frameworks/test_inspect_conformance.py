@@ -8,6 +8,10 @@ from sandbox.integrations.inspect_ai import Config, Environment
 
 pytestmark = pytest.mark.anyio
 
+CONFIGS = {
+    "in scratch on docker": Config(backend="docker"),
+    "in the workspace on bubblewrap": Config(backend="bubblewrap", scratch=False),
+}
 NEED_ROOT = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
 
 
@@ -16,9 +20,9 @@ def private_state(shared_state):
     return shared_state
 
 
-@pytest.fixture(scope="module", params=["docker", "bubblewrap"])
+@pytest.fixture(scope="module", params=CONFIGS)
 async def environment(request, shared_state):
-    config = Config(backend=request.param)
+    config = CONFIGS[request.param]
     environments = await Environment.sample_init("conformance", config, {})
     yield environments["default"]
     await Environment.sample_cleanup("conformance", config, environments, False)

@@ -36,6 +36,7 @@ from sandbox.text import size
 from sandbox.tools.files import MAX_FILE
 
 _VIA = "inspect"
+_SCRATCH = "/tmp/sample"
 _KILLED = 137
 _CANNOT_EXECUTE = 126
 
@@ -47,6 +48,11 @@ class Config(BaseModel, frozen=True, extra="forbid"):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     network: bool = False
     """Whether every command gets the proxy, and not only those whose text shows a need. The policy names the hosts."""
+    scratch: bool | None = None
+    """Whether samples work in the sandbox's own /tmp and not in the workspace. By default, under `evaluation` alone.
+
+    Nothing on the host reads what is there, so no path is hidden or protected, and `limits.scratch` caps its size.
+    """
 
 
 @sandboxenv(name="sandbox")
@@ -57,9 +63,14 @@ class Environment(SandboxEnvironment):
     _open: ClassVar[dict[Environment, str]] = {}
     """Each with its task's name."""
 
-    def __init__(self, box: AsyncSandbox, *, direct: bool = False, network: bool = False) -> None:
+    def __init__(
+        self, box: AsyncSandbox, *, scratch: bool = False, direct: bool = False, network: bool = False
+    ) -> None:
         super().__init__()
         self.box = box
+        self.folder = _SCRATCH if scratch else box.workspace
+        """Where commands start, and relative paths with them."""
+        self._folder_made = not scratch
         self._lane = {"direct": direct, "network": network}
 
     @classmethod
@@ -92,7 +103,8 @@ class Environment(SandboxEnvironment):
             box = await run_sync(open_box)
             # Where the policy lets any command have the write lane, all share it, as the processes of one machine do.
             verdict = await box.check("bash", {"command": "true", "direct": True})
-            environment = cls(box, direct=verdict.action is Action.ALLOW, network=settings.network)
+            scratch = settings.policy == "evaluation" if settings.scratch is None else settings.scratch
+            environment = cls(box, scratch=scratch, direct=verdict.action is Action.ALLOW, network=settings.network)
             cls._open[environment] = task_name
         return {"default": environment}
 
@@ -115,12 +127,15 @@ class Environment(SandboxEnvironment):
         cls._workspaces.tidy()
 
     async def _end(self, *, keep: bool) -> None:
-        task = self._open.pop(self, None)
+        if (task := self._open.pop(self, None)) is None:
+            return
         with anyio.CancelScope(shield=True):
+            if keep and self.folder != self.box.workspace:
+                await self.box.call("bash", {"command": f"cp -a {self.folder}/. ."}, via=_VIA)
             await self.box.close()
-            if task is not None and keep:
-                getLogger(__name__).warning("A workspace of %s is kept in %s", task, self.box.workspace)
-            elif task is not None:
+            if keep:
+                getLogger(__name__).warning("A sample of %s is kept in %s", task, self.box.workspace)
+            else:
                 await run_sync(self._workspaces.give_back, self.box.workspace)
 
     async def exec(
@@ -136,10 +151,13 @@ class Environment(SandboxEnvironment):
     ) -> ExecResult[str]:
         _check_user(user)
         line = line_for(cmd, env or {}, input)
+        if not self._folder_made:
+            await self._call("bash", command=f"mkdir -p {self.folder}", **self._lane)
+            self._folder_made = True
         if line.upload:
             await self.write_file(*line.upload)
         seconds = timeout or self.box.policy.limits.max_timeout
-        result = await self._call("bash", command=line.text, cwd=cwd, timeout=seconds, **self._lane)
+        result = await self._call("bash", command=line.text, cwd=self._path(cwd or ""), timeout=seconds, **self._lane)
         if result.status is Status.TIMEOUT:
             raise SandboxTimeoutError(" ".join(result.notes), result.stdout + result.stderr, reason="command")
         if "ending" not in result.data:
@@ -166,7 +184,7 @@ class Environment(SandboxEnvironment):
             result = await self._file_call("read_file", file)
         except PermissionError:
             # Outside the workspace, read_file means the host's path. Inspect means the lane's, which has its own /etc.
-            if (await self.exec(["test", "-d", os.path.join(self.box.workspace, file)])).success:
+            if (await self.exec(["test", "-d", self._path(file)])).success:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file) from None
             raise
         except OSError as error:
@@ -178,6 +196,9 @@ class Environment(SandboxEnvironment):
         if result.data["size"] > SandboxEnvironmentLimits.MAX_READ_FILE_SIZE:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         return content(result).decode() if text else content(result)
+
+    def _path(self, path: str) -> str:
+        return os.path.join(self.folder, path)
 
     async def _whole(self, result: Result, name: Name) -> str:
         stream = Stream.of(result, name)
@@ -191,7 +212,7 @@ class Environment(SandboxEnvironment):
         return stream.text
 
     async def _file_call(self, tool: str, file: str, **args: str) -> Result:
-        result = await self._call(tool, path=os.path.join(self.box.workspace, file), encoding="base64", **args)
+        result = await self._call(tool, path=self._path(file), encoding="base64", **args)
         if result.status is not Status.OK:
             raise OSError(getattr(errno, result.data.get("errno") or "EIO"), result.output, file)
         return result
