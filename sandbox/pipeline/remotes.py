@@ -1,4 +1,4 @@
-"""`git push` names no host, but the repository does. Showing it in the call's prompt saves a second one."""
+"""`git push` and `gh` name no host, yet it is known beforehand. Showing it in the call's prompt saves a second one."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HOST_AND_PATH = re.compile(r"([A-Za-z0-9][\w.-]*):(?![/:]{2}|:)", re.ASCII)
 def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene, repository: Repository) -> Verdict:
     """For a call that will be asked about. A wrong guess costs only the prompt that it meant to save."""
     script = analyse(intent.command or "", intent.cwd or scene.cwd, scene.home, scene.workspace)
-    found = (host for command in script.commands for host in _hosts(command, scene, repository))
+    found = (host for command in script.commands for host in (*_of_git(command, scene, repository), *_of_gh(command)))
     for host in dict.fromkeys(found):
         judged = policy.judge_host(host)
         if host not in verdict.hosts and judged.action is not Action.DENY:
@@ -30,7 +30,14 @@ def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene,
     return verdict
 
 
-def _hosts(command: Command, scene: Scene, repository: Repository) -> Iterator[str]:
+def _of_gh(command: Command) -> tuple[str, ...]:
+    elsewhere = "GH_HOST" in command.variables or any(word.text.startswith("--hostname") for word in command.words)
+    if command.program != "gh" or not command.network or elsewhere:
+        return ()
+    return ("api.github.com", "github.com") if command.git_state else ("api.github.com",)
+
+
+def _of_git(command: Command, scene: Scene, repository: Repository) -> Iterator[str]:
     words = [word.text for word in command.words[command.subcommand or 0 :]]
     if command.program != "git" or words[0] not in _TO_A_REMOTE or command.hosts:
         return

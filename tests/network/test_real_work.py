@@ -67,6 +67,18 @@ def test_one_prompt_covers_git_and_the_host_of_its_remote(open_box, web, workspa
     assert (len(box.asked), len(web.seen)) == (1, 1)
 
 
+def test_the_prompt_for_gh_shows_its_usual_hosts(open_box):
+    box = open_box()
+    commands = (
+        "gh pr view 3",
+        "gh pr checkout 3",
+        "gh api --hostname=example.com user",
+        "GH_HOST=example.com gh pr list",
+    )
+    hosts = [box.check("bash", {"command": command}).hosts for command in commands]
+    assert hosts == [("api.github.com",), ("api.github.com", "github.com"), (), ()]
+
+
 def test_git_pushes_over_http_with_a_token(open_box, serve, workspace, remote):
     token, server = marker(), serve(GitOverHttp)
     server.root, server.login = remote.parent, base64.b64encode(f"me:{token}".encode()).decode()
