@@ -27,6 +27,8 @@ MAX_ENTRIES = 500_000
 USE_DIRECT = "Run the command with direct=true to make its changes in the workspace itself."
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
+_LITTER = (".benchmarks",)
+"""Folders that test plugins make on every run. They count as caches while they are empty."""
 
 
 class Left(Enum):
@@ -86,7 +88,8 @@ class Scan:
                 source = self._host, below or ""
                 if below and after:
                     self._refuse_hidden(below, after, "move")
-            if (before or after) and self._is_cache(child, before, after):
+            litter = name in _LITTER and not before and is_folder(after) and not below and not self._upper.names(child)
+            if litter or ((before or after) and self._is_cache(child, before, after)):
                 if after or lower == path:
                     self.left[Left.CACHE if after else Left.CACHE_REMOVAL].append(child)
                 if lower == path:

@@ -233,3 +233,9 @@ def test_attributes_that_a_command_sets_are_said_to_be_left_out(bench):
     tag = "python3 -c \"import os, sys; [os.setxattr(name, 'user.tag', b'new') for name in sys.argv[1:]]\""
     assert summary(bench.hold(f"touch new; {tag} a d d/tagged new").changes) == ["created new"]
     assert "access lists are not kept from a preview: a, d, d/tagged, new." in bench.notes[0]
+
+
+def test_the_folder_that_a_test_plugin_always_makes_counts_only_once_it_holds_something(bench):
+    assert bench.hold("mkdir .benchmarks") is None
+    held = bench.hold("mkdir .benchmarks; touch .benchmarks/run.json")
+    assert summary(held.changes) == ["created .benchmarks/", "created .benchmarks/run.json"]
