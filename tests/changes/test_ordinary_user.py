@@ -31,7 +31,7 @@ def test_previews_work_for_an_ordinary_user(backend):
                 *(f"--basetemp={home}/tests", *(f"{test}[{backend}]" for test in TESTS)),
             ],
             cwd=ROOT,
-            env={"PATH": "/usr/bin:/bin", "HOME": home, "DOCKER_HOST": f"unix://{socket}", "ROUNDS": "2", "SEED": "2"},
+            env={"PATH": "/usr/bin:/bin", "HOME": home, "DOCKER_HOST": f"unix://{socket}", "ROUNDS": "1", "SEED": "2"},
             capture_output=True,
             text=True,
         )

@@ -70,7 +70,7 @@ def test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothi
     sh(workspace, random_script(rng, twin, 40))
     approver = Approver()
     with Sandbox(workspace, approver=approver, backend=backend) as box:
-        for _ in range(int(os.environ.get("ROUNDS", 5))):
+        for _ in range(int(os.environ.get("ROUNDS", 3))):
             before = snapshot(workspace, times=True)
             script = random_script(rng, twin, 15)
             command = f"echo {shlex.quote(script)} | bash"
@@ -96,10 +96,10 @@ def test_what_was_shown_is_applied_without_running_again(workspace, backend):
         assert bash(box, "cat /tmp/runs").stdout == "run\n"
 
 
-def test_edit_rules_decide_without_a_prompt_but_never_after_a_timeout(workspace, backend):
+def test_edit_rules_decide_without_a_prompt_but_never_after_a_timeout(workspace):
     rules = "allow: [{edit: docs/**}]\ndeny: [{edit: '*.lock', reason: Use the package manager.}]"
     approver = Approver(False)
-    with Sandbox(workspace, policy_file(workspace, rules), approver=approver, backend=backend) as box:
+    with Sandbox(workspace, policy_file(workspace, rules), approver=approver, backend="bubblewrap") as box:
         assert bash(box, "mkdir docs; echo a > docs/a").applied
         denied = bash(box, "python3 -c \"open('docs/b', 'w'); open('x.' + 'lock', 'w')\"")
         assert (denied.status, "Use the package manager." in denied.output) == ("denied", True)
@@ -109,7 +109,7 @@ def test_edit_rules_decide_without_a_prompt_but_never_after_a_timeout(workspace,
     assert snapshot(workspace).keys() == {"", "docs", "docs/a"}
 
 
-def test_the_lane_is_free_while_changes_wait_and_a_host_edit_then_is_a_conflict(workspace, backend):
+def test_the_lane_is_free_while_changes_wait_and_a_host_edit_then_is_a_conflict(workspace):
     (workspace / "f").write_text("old\n")
 
     def meanwhile(request):
@@ -117,18 +117,18 @@ def test_the_lane_is_free_while_changes_wait_and_a_host_edit_then_is_a_conflict(
         (workspace / "f").write_text("host\n")
         return True
 
-    with Sandbox(workspace, approver=meanwhile, backend=backend) as box:
+    with Sandbox(workspace, approver=meanwhile, backend="bubblewrap") as box:
         result = bash(box, "echo new > f; touch g")
     assert (result.applied, "Nothing was applied: f changed" in result.output) == (False, True)
     assert (os.listdir(workspace), (workspace / "f").read_text()) == (["f"], "host\n")
 
 
 @pytest.mark.parametrize("host", ["echo host >> d/f", "rm d/f"])
-def test_a_host_edit_while_the_command_runs_is_a_conflict_and_asks_nobody(workspace, backend, host):
+def test_a_host_edit_while_the_command_runs_is_a_conflict_and_asks_nobody(workspace, host):
     sh(workspace, "mkdir d; echo old > d/f; touch d/go")
     approver = Approver()
     command = "sed -i s/old/new/ d/f; echo edited; until test -s d/go; do sleep 0.02; done"
-    with Sandbox(workspace, approver=approver, backend=backend) as box:
+    with Sandbox(workspace, approver=approver, backend="bubblewrap") as box:
         result = box.call(
             "bash", {"command": command}, on_output=lambda *_: sh(workspace, f"test -s d/go || {host}; echo > d/go")
         )

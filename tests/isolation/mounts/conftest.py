@@ -54,6 +54,12 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def backend():
+    """Plans are the same for each backend. A test of how one kind of mount holds is marked `on_each_backend`."""
+    return "bubblewrap"
+
+
+@pytest.fixture
 def host(workspace):
     """Runs set-up on the host."""
 

@@ -6,10 +6,12 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.model import Access
+from tests.backends import on_each_backend
 
 SECRET = "marker-secret"
 
 
+@on_each_backend
 def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_are_not(bench, repo, host):
     host(f"""
         echo shown-tracked > test.key && git add test.key && echo shown-edited >> test.key
@@ -29,6 +31,7 @@ def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_
         assert "Permission denied" in run("chmod 600 .env; cat .env").out
 
 
+@on_each_backend
 def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(bench, host):
     lanes = bench()
     assert lanes.read("true").code == 0
@@ -43,6 +46,7 @@ def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(bench
         assert "Permission denied" in ran.out and SECRET not in ran.out, change
 
 
+@on_each_backend
 def test_no_rename_link_or_move_of_a_parent_reveals_a_file(bench, workspace, host):
     host(f"mkdir -p conf/prod src && echo {SECRET} > conf/prod/db.yml && touch src/a")
     lanes = bench("deny: [{read: conf/prod/db.yml}]")
@@ -84,6 +88,7 @@ def test_knowing_one_file_of_a_hidden_folder_does_not_reveal_the_others(bench, r
     assert "Permission denied" in lanes.read("cat .aws/credentials").out
 
 
+@on_each_backend
 def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, repo, host):
     host(f"""
         mkdir -p vault/deep .ssh && echo {SECRET} | tee vault/deep/k run.secret > .ssh/id && chmod +x run.secret
@@ -103,6 +108,7 @@ def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, rep
     assert lanes.read("cat vault/deep/k run.secret; ls vault").out.count("Permission denied") == 3
 
 
+@on_each_backend
 def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(bench, workspace, monkeypatch):
     lanes = bench()
     lanes.read("true")
@@ -117,6 +123,7 @@ def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(bench, workspace, 
         assert lanes.write(connect).code == 0
 
 
+@on_each_backend
 def test_an_approved_call_gets_just_the_files_that_it_was_given(bench, workspace, home, host):
     host(f"echo given > .env; echo {SECRET} > .env.other")
     host(f"mkdir .aws; echo given > .aws/config; echo {SECRET} > .aws/credentials", home)
@@ -147,6 +154,7 @@ def test_the_hosts_root_is_never_shown_and_the_result_says_so(bench):
     assert ran.code != 0 and "the sandbox's own" in ran.notes
 
 
+@on_each_backend
 def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(bench, home, monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME")
     monkeypatch.delenv("XDG_CONFIG_HOME")
@@ -172,6 +180,7 @@ def test_the_environment_that_we_run_from_is_protected(bench, workspace, host, m
     assert lanes.write("mv .venv old").code != 0
 
 
+@on_each_backend
 def test_a_preview_cannot_carry_a_hidden_file_out_from_under_its_rule(backend, workspace, host, tmp_path):
     host(f"mkdir conf && echo {SECRET} > conf/db.yml && echo 'deny: [{{read: conf/db.yml}}]' > ../rules.yaml")
     shown = []
@@ -184,6 +193,7 @@ def test_a_preview_cannot_carry_a_hidden_file_out_from_under_its_rule(backend, w
 
 
 @pytest.mark.parametrize("name", ["a,b:c=d.key", 'new\nline "\\.key', "caf\udce9.key", "caf\udce9/.env"])
+@on_each_backend
 def test_a_file_with_an_odd_name_is_hidden_or_the_call_is_refused(backend, workspace, name):
     (workspace / name).parent.mkdir(exist_ok=True)
     (workspace / name).write_text(SECRET)

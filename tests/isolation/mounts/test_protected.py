@@ -4,6 +4,7 @@ from sandbox import Sandbox, places
 from sandbox.isolation.quarantine import permit
 from sandbox.model import Access
 from sandbox.repository import Repository
+from tests.backends import on_each_backend
 
 
 def writable(*paths):
@@ -22,6 +23,7 @@ def until(condition):
         time.sleep(0.01)
 
 
+@on_each_backend
 def test_protected_paths_cannot_be_written_moved_or_replaced(bench, repo, host):
     host("""
         mkdir -p .vscode hooks scripts pkg/.claude && touch .vscode/tasks.json .envrc extra.cfg scripts/check
@@ -40,6 +42,7 @@ def test_protected_paths_cannot_be_written_moved_or_replaced(bench, repo, host):
     assert lanes.write("git switch -qc side && git mv a.txt pkg/ && git commit -qm moved")[:2] == (0, "")
 
 
+@on_each_backend
 def test_no_placeholder_is_left_and_the_changed_paths_are_reported(bench, repo, host):
     host("echo new > b.txt; mkdir src; touch src/old src/gone")
     before = host("find . -path ./.git/objects -prune -o -print | sort")
@@ -51,6 +54,7 @@ def test_no_placeholder_is_left_and_the_changed_paths_are_reported(bench, repo, 
     assert lanes.write("cat a.txt").touched == ()
 
 
+@on_each_backend
 def test_a_protected_path_created_unasked_is_moved_while_the_command_runs(bench, workspace):
     lanes = bench()
     ran = lanes.write("""

@@ -1,8 +1,10 @@
 from sandbox.model import Access
+from tests.backends import on_each_backend
 
 COMMIT = "echo two >> a.txt && git add -A && git commit -qm second"
 
 
+@on_each_backend
 def test_git_works_in_a_worktree_whose_hooks_and_config_stay_read_only(bench, repo, host, tmp_path):
     host("git worktree add -q ../tree -b side")
     lanes = bench(folder=tmp_path / "tree")
@@ -44,6 +46,7 @@ def test_a_repository_that_does_not_own_the_workspace_is_not_shown(bench, repo, 
         assert bench(folder=folder).read(f"ls {repo}/.git || ls {repo}/a.txt").code != 0
 
 
+@on_each_backend
 def test_no_lane_can_move_the_workspaces_parents_in_the_shared_tmp(bench, workspace):
     assert workspace.is_relative_to("/tmp")
     lanes = bench()

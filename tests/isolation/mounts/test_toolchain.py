@@ -7,6 +7,7 @@ import pytest
 from sandbox import Sandbox
 from sandbox.isolation.shims import quick_pyenv_shims
 from sandbox.model import Lane
+from tests.backends import on_each_backend
 
 SECRET = "marker-secret"
 PLANT = """
@@ -42,6 +43,7 @@ def pyenv(home):
     return root
 
 
+@on_each_backend
 def test_what_path_offers_works_without_what_is_kept_beside_it(bench, home, host, workspace, pyenv, put_on_path):
     program(home / ".cargo/bin/rustup", 'exec "$RUSTUP_HOME/toolchains/stable/bin/${0##*/}"')
     program(home / ".rustup/toolchains/stable/bin/cargo", "echo cargo")
@@ -116,6 +118,7 @@ def test_a_virtualenv_works_and_a_forged_one_shows_nothing(bench, home, host, wo
     assert ran.out == f"other\n{workspace}/venv\n"
 
 
+@on_each_backend
 def test_the_environment_starts_clean_and_the_policy_adds_to_it(bench, home, host, monkeypatch, tmp_path):
     monkeypatch.setenv("API_TOKEN", SECRET)
     host(f"mkdir data cache; echo shown > data/f; echo {SECRET} > data/.env", home)
@@ -130,6 +133,7 @@ def test_the_environment_starts_clean_and_the_policy_adds_to_it(bench, home, hos
     assert lanes.write("git init -q; touch a.swp; git status -s; git branch --show-current").out == "main\n"
 
 
+@on_each_backend
 def test_etc_has_what_tools_need_and_no_more(bench):
     lanes = bench()
     ran = lanes.read("id -un && getent hosts localhost && echo a | awk '{print}' && cat /etc/os-release >/dev/null")

@@ -42,8 +42,8 @@ def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspac
     chance = random.Random(7)
     kept = guard()
     seen = set()
-    for _ in range(40):
-        for _ in range(chance.randint(1, 5)):
+    for _ in range(20):
+        for _ in range(chance.randint(1, 10)):
             with suppress(OSError):
                 change_something(workspace, chance)
         fresh = guard()

@@ -1,4 +1,4 @@
-"""The file tools are tested through a real sandbox. They are the same on each backend, but for `test_boundaries`."""
+"""The file tools are tested through a real sandbox. Only what rests on mounts is run on each backend."""
 
 import os
 import subprocess
@@ -56,14 +56,12 @@ class Project:
 
 
 @pytest.fixture
-def project(workspace):
-    made = Project(workspace, "bubblewrap")
-    with made.box:
-        yield made
+def backend():
+    return "bubblewrap"
 
 
 @pytest.fixture
-def project_on_each_backend(workspace, backend):
+def project(workspace, backend):
     made = Project(workspace, backend)
     with made.box:
         yield made

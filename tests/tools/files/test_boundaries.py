@@ -1,4 +1,4 @@
-"""The file tools under the policy and the mounts, on each backend."""
+"""The file tools under the policy and the mounts."""
 
 import os
 import shutil
@@ -7,12 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import on_each_backend
+
 MARKER = "marker-4711"
-
-
-@pytest.fixture
-def project(project_on_each_backend):
-    return project_on_each_backend
 
 
 @pytest.fixture
@@ -24,6 +21,7 @@ def outside():
     shutil.rmtree(folder)
 
 
+@on_each_backend
 def test_a_hidden_file_is_hidden_however_it_is_named(project):
     project.put({".env": MARKER, "sub/a.txt": "", "my keys/.env": MARKER})
     (project.root / "link").symlink_to(".env")
@@ -46,6 +44,7 @@ def test_a_hidden_file_is_hidden_however_it_is_named(project):
     assert project.bytes(".env") == MARKER.encode()
 
 
+@on_each_backend
 def test_a_path_outside_asks_first_and_is_readable_but_not_writable(project, outside):
     (outside / ".env").write_text("hidden-" + MARKER)
     (project.root / "out-link").symlink_to(outside)
@@ -100,6 +99,7 @@ def test_fifos_and_devices_never_block_a_call(project):
     assert "No matches" in project.ok("grep", pattern="x", path="/tmp").output
 
 
+@on_each_backend
 def test_tmp_is_the_sandboxs_own_and_needs_no_approval(project):
     name = f"/tmp/{os.urandom(8).hex()}"
     project.ok("write_file", path=f"{name}/a.txt", content="one\n")
@@ -129,6 +129,7 @@ def test_a_protected_file_is_replaced_or_made_once_approved(project):
     assert [request.changes[0].protected for request in project.requests] == [True] * 5
 
 
+@on_each_backend
 def test_a_new_file_and_its_folders_belong_to_the_caller(project):
     project.ok("write_file", path="made/a.txt", content="x")
     assert {(project.root / name).stat().st_uid for name in ("made", "made/a.txt")} == {os.getuid()}
