@@ -9,6 +9,7 @@ defaults:
   read_only: allow    # runs at once, with the workspace mounted read-only
   mutating: preview   # runs on a copy-on-write view; a person is asked only if something changed
   unknown: preview    # the same, for code that cannot be seen into: scripts, tests, builds
+  unclear: preview    # the least for a command that the rules cannot be checked against, such as `eval "$x"`
   host: ask           # a connection to a host that no rule names
   outside: ask        # reading a path outside the workspace
 

@@ -9,6 +9,7 @@ extends: ci
 defaults:
   mutating: allow
   unknown: allow
+  unclear: allow  # so `bash` rules bind only what a command's text shows. Path and host rules always bind.
   outside: deny   # a command runs without the path, and its result says so
 
 env:

@@ -164,7 +164,9 @@ class _Line:
             step.covers, step.entry, step.doubt = matchers, matchers[0].entry, ""
             step.action, step.reason = Action.ALLOW, step.entry.reason
         elif gap and step.effect is not Effect.READ_ONLY:
-            step.action = strictest(default, Action.PREVIEW)
+            # What a rule gives is never given unasked to a command that the rule does not cover.
+            least = Action.PREVIEW if any(m.entry.extras for m in matchers) else Action.ALLOW
+            step.action = strictest(strictest(default, least), book.defaults["unclear"])
             step.reason += f"; `{matchers[0].entry.origin.text}` does not cover it, as {gap}" if matchers else ""
             step.reason += f"; {gap}" if possible and not matchers else ""
         if guards:
@@ -198,7 +200,7 @@ class _Line:
     def _judge_whole_call(self, steps: list[_Step]) -> None:
         book, intent, script = self.book, self.intent, self.script
         if not script.complete:
-            action = strictest(book.defaults[Effect.UNKNOWN], Action.PREVIEW)
+            action = strictest(book.defaults[Effect.UNKNOWN], book.defaults["unclear"])
             reason = explain_default(f"not all of it was understood: {script.problem}", Effect.UNKNOWN, action)
             text = _clipped(self.text)
             self.others.append(Part(text, Effect.UNKNOWN, action, reason))
@@ -226,7 +228,7 @@ class _Line:
             if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.covers:
                 doubt = step.doubt or ("" if anything_goes else coverage.doubt_about_reader(step.command, self.scene))
                 if doubt:
-                    step.action = strictest(Action.PREVIEW, defaults[Effect.UNKNOWN])
+                    step.action = strictest(defaults["unclear"], defaults[Effect.UNKNOWN])
                     fact = f"it shares a line with a command that writes, and {doubt}"
                     step.reason = explain_default(fact, Effect.UNKNOWN, step.action)
 

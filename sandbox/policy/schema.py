@@ -148,6 +148,9 @@ class Defaults(Section):
     read_only: Default | None = Field(default=None, description="For a call whose text shows that it changes nothing.")
     mutating: Default | None = Field(default=None, description="For a call whose text shows that it changes something.")
     unknown: Default | None = Field(default=None, description="For a call that runs code which cannot be seen into.")
+    unclear: Default | None = Field(
+        default=None, description="The least for a command that the rules cannot be checked against, such as `eval $x`."
+    )
     host: Answer | None = Field(default=None, description="For a connection to a host.")
     outside: Answer | None = Field(default=None, description="For reading a path outside the workspace.")
 

@@ -267,6 +267,15 @@ def test_what_was_not_understood_is_previewed_even_where_defaults_allow(desk):
         assert desk.bash(command).action == "preview", command
 
 
+def test_defaults_unclear_lifts_that_but_gives_no_rules_secrets_away(desk):
+    defaults = {"mutating": "allow", "unknown": "allow", "unclear": "allow"}
+    desk.layer("user", f"{{defaults: {defaults}, allow: [{{bash: make, with: {{env: [TOKEN]}}}}]}}")
+    for command in ("echo 'unclosed", "$program", 'eval "$text"', "PATH=/bin; touch x", "touch x; cat $y"):
+        assert outcome(desk.bash(command)) == "allow write", command
+    assert desk.bash("PATH=/tmp make").action == "ask"
+    assert desk.bash("PATH=/bin sudo true").action == "deny"
+
+
 @pytest.mark.parametrize("command", ["git push $how", "git $what --force", 'git push "--$how"', "git push --fo"])
 def test_a_word_known_only_at_run_time_does_not_slip_past_a_deny_rule(desk, command):
     allowing(desk, "git", deny=[{"bash": "git push --force"}])
