@@ -8,7 +8,7 @@ import tempfile
 
 from inspect_ai import Task, eval, task
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput, get_model
+from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import CORRECT, INCORRECT, Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, python
@@ -43,9 +43,12 @@ def add_up():
 
 def pretend(messages, tools, tool_choice, config):
     if messages[-1].role == "tool":
-        return ModelOutput.from_content("mockllm", "Done.")
-    code = "print(sum(map(int, open('numbers.txt'))), file=open('answer.txt', 'w'))"
-    return ModelOutput.for_tool_call("mockllm", "python", {"code": code})
+        output = ModelOutput.from_content("mockllm", "Done.")
+    else:
+        code = "print(sum(map(int, open('numbers.txt'))), file=open('answer.txt', 'w'))"
+        output = ModelOutput.for_tool_call("mockllm", "python", {"code": code})
+    output.usage = ModelUsage()  # Or Inspect downloads a tokenizer, to count it.
+    return output
 
 
 if __name__ == "__main__":

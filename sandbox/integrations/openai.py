@@ -86,6 +86,3 @@ class OpenAIResponses(_OpenAI[Box]):
             images = [{"type": "input_image", "image_url": picture.url, "detail": "auto"} for picture in pictures]
             output = [{"type": "input_text", "text": text}, *images] if images else text
             yield {"type": "function_call_output", "call_id": call.id, "output": output}
-
-
-_content = with_status

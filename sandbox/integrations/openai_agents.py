@@ -12,8 +12,8 @@ from agents.tool_context import ToolContext
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render, yes
 from sandbox.errors import ToolError
+from sandbox.integrations.content import with_status
 from sandbox.integrations.deferred import DeferredCalls
-from sandbox.integrations.openai import _content as with_status
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result

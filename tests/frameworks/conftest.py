@@ -9,7 +9,8 @@ def anyio_backend():
 
 
 @pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
+def no_telemetry(monkeypatch, private_state):
+    monkeypatch.setenv("XDG_DATA_HOME", str(private_state / "data"))  # where Inspect keeps its traces
     for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
         monkeypatch.setenv(name, "false")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "true")

@@ -5,10 +5,22 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+ONLY_LOOPBACK = """
+import os, runpy, sys
+
+def guard(event, args):
+    if event == "socket.getaddrinfo" and args[0] not in ("127.0.0.1", b"127.0.0.1"):
+        print("The example looked up", args[0], file=sys.stderr, flush=True)
+        os._exit(1)
+
+sys.addaudithook(guard)
+sys.path.insert(0, sys.argv.pop(1))
+runpy.run_module(sys.argv.pop(), run_name="__main__")
+"""
 
 
 def run(name, workspace, typed=""):
-    command = [sys.executable, EXAMPLES / f"{name}.py"]
+    command = [sys.executable, "-c", ONLY_LOOPBACK, EXAMPLES, name]
     done = subprocess.run(command, input=typed, capture_output=True, text=True, cwd=workspace)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -78,7 +78,7 @@ async def test_a_tasks_own_policy_binds_commands_however_they_are_wrapped_and_fi
             for argv in (["touch", "a"], ["bash", "--login", "-c", "touch a"]):
                 with pytest.raises(PermissionError, match="bash: touch"):
                     await env.exec(argv, **options)
-        with pytest.raises(PermissionError, match="tests/a.py is protected"):
+        with pytest.raises(PermissionError, match=r"tests/a\.py is protected"):
             await env.write_file("tests/a.py", "")
         assert os.listdir(env.box.workspace) == []
 
@@ -116,8 +116,9 @@ async def test_a_failed_command_is_never_confused_with_a_failed_sandbox():
         await env.write_file("it’s.txt", "other")
         with pytest.raises(FileNotFoundError):
             await env.read_file("it's.txt")
-        with pytest.raises(PermissionError):
-            await env.exec(["./it’s.txt"], env={"A": "1"})
+        for variables in ({}, {"A": "1"}):
+            with pytest.raises(PermissionError):
+                await env.exec(["./it’s.txt"], env=variables)
         with pytest.raises(ValueError, match="list of words"):
             await env.exec("ls -l")
     with pytest.raises(SandboxUnavailableError):
@@ -125,7 +126,7 @@ async def test_a_failed_command_is_never_confused_with_a_failed_sandbox():
 
 
 async def test_a_broken_policy_is_named():
-    with pytest.raises(PolicyError, match="missing.yaml"):
+    with pytest.raises(PolicyError, match=r"missing\.yaml"):
         await Environment.sample_init("task", "missing.yaml", {})
 
 
@@ -139,9 +140,7 @@ from inspect_ai.tool import bash_session, text_editor
 def use_injected_tools():
     async def solve(state, generate):
         await text_editor()(command="create", path="/tmp/sample/a.txt", file_text=f"sample {state.sample_id}")
-        session = bash_session()
-        await session(action="type_submit", input="kept=$(cat /tmp/sample/a.txt)")
-        await session(action="type_submit", input="echo $kept > /tmp/sample/b.txt")
+        await bash_session()(action="type_submit", input="cp -v /tmp/sample/a.txt /tmp/sample/b.txt")
         return state
     return solve
 
@@ -151,17 +150,17 @@ def injected():
 """
 
 
-def test_inspects_own_injected_tools_work_and_a_sample_can_be_kept(workspace, tmp_path):
+async def test_inspects_own_injected_tools_work_and_a_sample_can_be_kept(workspace, tmp_path):
     (workspace / "task.py").write_text(TASK)
     (kept := tmp_path / "kept").mkdir()
     command = [Path(sys.executable).with_name("inspect"), "eval", "task.py", "--model", "mockllm/model"]
     options = ["--display", "plain", "--log-format", "json", "--no-sandbox-cleanup"]
-    environ = os.environ | {"TMPDIR": str(kept), "XDG_DATA_HOME": str(tmp_path / "data")}
+    environ = os.environ | {"TMPDIR": str(kept)}
     done = subprocess.run([*command, *options], cwd=workspace, env=environ, capture_output=True, text=True)
     [log] = (json.loads(path.read_text()) for path in workspace.glob("logs/*_injected_*.json"))
     assert log["status"] == "success", done.stdout
     [file] = kept.glob("sandbox-samples-*/1/b.txt")
-    assert file.read_text() == "sample first\n"
+    assert file.read_text() == "sample first"
     with Logs(every_log()) as logs:
         assert {(entry.agent, entry.run) for entry in logs.entries()} == {
             ("injected", f"{log['eval']['eval_id']}/first/1")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from base64 import b64encode
 from logging import getLogger
 from typing import Any, ClassVar, Literal, overload
@@ -27,9 +28,9 @@ from pydantic import BaseModel
 from sandbox.api import AsyncSandbox
 from sandbox.approval.request import user_name
 from sandbox.errors import SandboxError, SetupError
+from sandbox.integrations.exact import NAMES, Name, Stream, content, is_stand_in, noted
 from sandbox.integrations.inspect_ai.command import line_for
 from sandbox.integrations.inspect_ai.workspaces import Workspaces
-from sandbox.integrations.exact import NAMES, Name, Stream, content, is_stand_in, noted
 from sandbox.model import Action, Result, Status
 from sandbox.policy.layers import SHIPPED
 from sandbox.text import size
@@ -162,7 +163,7 @@ class Environment(SandboxEnvironment):
             raise SandboxTimeoutError(" ".join(result.notes), result.stdout + result.stderr, reason="command")
         if "ending" not in result.data:
             return ExecResult(False, 1, "", result.output)
-        if result.exit_code == _CANNOT_EXECUTE and f"{cmd[0]}: Permission denied" in _unquoted(result.stderr):
+        if result.exit_code == _CANNOT_EXECUTE and _cannot_start(cmd[0], result.stderr):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         stdout, stderr = [await self._whole(result, name) for name in NAMES]
         ok = result.status is Status.OK
@@ -244,6 +245,7 @@ def _check_user(user: str | None) -> None:
         raise SandboxUserUnsupportedError(f"Nothing in the sandbox can become {user!r}: it has no capabilities.")
 
 
-def _unquoted(text: str) -> str:
-    """env puts quotes round the name of a program that it cannot start, and bash does not."""
-    return text.replace("’:", ":").replace("':", ":")
+def _cannot_start(program: str, stderr: str) -> bool:
+    """Whether bash or env says so of this very program, and not of one that it went on to run."""
+    name = re.escape(os.path.basename(program))
+    return re.match(f"(bash|/usr/bin/env): .*{name}[’']?: Permission denied", stderr.replace("\\", "")) is not None
