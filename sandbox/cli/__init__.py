@@ -2,13 +2,15 @@
 
 import sys
 
-SERVED = ("run", "call", "resume")
+SERVED = ("run", "call", "resume", "hook")
 """The subcommands that the resident service carries out. See `served`."""
 
 
 def main() -> int:
     argv = sys.argv[1:]
     if argv and argv[0] in SERVED and "--help" not in argv and "-h" not in argv:
+        if argv[0] == "hook":
+            return _hook(argv[1:])
         from sandbox.service.client import INTERRUPTED, forward
 
         try:
@@ -26,3 +28,14 @@ def main() -> int:
     from sandbox.cli.commands import run
 
     return run(argv)
+
+
+def _hook(words: list[str]) -> int:
+    """Agents go on after any exit code but 2, so even a broken installation must end in that one."""
+    try:
+        from sandbox.integrations.hooks import client
+
+        return client.main(words)
+    except BaseException as error:
+        sys.stderr.write(f"sandbox: refused, because the hook failed: {error!r}\n")
+        return 2

@@ -32,6 +32,9 @@ COMMANDS = {
     "trust": "Let the workspace's policy file loosen the policy.",
     "mcp": "Serve the tools to an MCP client, on stdin and stdout.",
     "image": "Build a Docker image to use in place of the host's toolchain.",
+    "install": "Put Claude Code, Codex or Gemini CLI behind the sandbox.",
+    "uninstall": "Take the sandbox's hooks out of an agent's settings.",
+    "hook": "Answer one event of an agent's hooks, given as JSON on stdin.",
     "doctor": "Check this machine, and say how to mend what is missing.",
     "stop": "End this workspace's resident service.",
 }

@@ -23,15 +23,13 @@ from sandbox.errors import SandboxError
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
 from sandbox.service.client import forward
+from sandbox.service.exits import exit_code as exit_code
 from sandbox.text import visible
 
 if TYPE_CHECKING:
     from sandbox.api import Options, Sandbox
     from sandbox.service.boxes import Boxes
     from sandbox.service.peer import Client
-
-_EXIT_CODES = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}
-_KILLED = 137
 
 
 def run(args: Namespace) -> int:
@@ -64,11 +62,9 @@ def add_options(parser: ArgumentParser) -> None:
 def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
     """The sandbox that the options name, and the client's own options for a call."""
     from sandbox.policy import within
-    from sandbox.policy.layers import SHIPPED, locate
 
     workspace = find_workspace(os.path.join(client.cwd, os.path.expanduser(args.workspace)))
-    policy = args.policy if args.policy in SHIPPED else locate(args.policy, client.cwd)
-    with boxes.using(workspace, policy, args.backend, client.environ) as box:
+    with boxes.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
         own: Options = {
             "approver": yes if args.yes else defer if args.defer else _Nearest(client),
             "cwd": client.cwd if within(client.cwd, workspace) else workspace,
@@ -79,6 +75,13 @@ def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sand
             "via": "cli",
         }
         yield box, own
+
+
+def policy_named(args: Namespace, cwd: str) -> str:
+    """A shipped name, or an absolute path."""
+    from sandbox.policy.layers import SHIPPED, locate
+
+    return args.policy if args.policy in SHIPPED else locate(args.policy, cwd)
 
 
 def report(result: Result, args: Namespace, client: Client, *, streamed: bool = False) -> int:
@@ -95,14 +98,6 @@ def report(result: Result, args: Namespace, client: Client, *, streamed: bool = 
     else:
         client.write("stderr", f"sandbox: {visible(result.output.rstrip())}\n")
     return exit_code(result)
-
-
-def exit_code(result: Result) -> int:
-    if result.fault or result.verdict is None:
-        return FAILED
-    if result.status != Status.ERROR:
-        return _EXIT_CODES[result.status]
-    return result.exit_code or (_KILLED if result.data.get("ending", "exit") != "exit" else 1)
 
 
 def as_json(result: Result) -> str:

@@ -95,6 +95,18 @@ class Guard:
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
 
+    def survey(self) -> Survey:
+        """What is hidden and protected now, for a tool that runs with no mounts before it."""
+        with self._lock:
+            return self._sync().survey
+
+    def hidden_under(self, folder: str) -> list[str]:
+        """What a lane that was shown a folder of the host's could not read in it."""
+        with self._lock:
+            watch = self._sync()
+            found = {*watch.survey.hidden, *watch.survey_outside([folder]).hidden, *self._private}
+        return sorted(path for path in found if path != folder and within(path, folder) and os.path.lexists(path))
+
     def shows(self, path: str) -> bool:
         """Whether the path is part of the host's toolchain, which every lane has. Scans nothing."""
         with self._lock:

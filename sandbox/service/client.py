@@ -17,7 +17,7 @@ _ATTEMPTS = 5
 _SHUT_WR = 1
 
 
-def forward(argv: list[str], workspace: str | None = None) -> int | None:
+def forward(argv: list[str], workspace: str | None = None, streams: "Streams | None" = None) -> int | None:
     """Have the service carry out a command line, and return its exit code. Raises `SandboxError` if it cannot.
 
     None means that nothing was done, because the arguments or the workspace are wrong.
@@ -33,7 +33,7 @@ def forward(argv: list[str], workspace: str | None = None) -> int | None:
     workspace = os.path.realpath(workspace or _named_workspace(argv) or cwd)
     environ = dict(os.environ)
     call = argv, cwd, environ, (os.isatty(1), os.isatty(2))
-    streams = _Streams()
+    streams = streams or Streams()
     for _ in range(_ATTEMPTS):
         if not os.path.isdir(workspace):
             return None
@@ -78,10 +78,21 @@ def _offer(connection: "socket", *call: object) -> bool:
     return wire.receive(connection) == (wire.ACCEPTED,)
 
 
-class _Streams:
+class Streams:
+    """This process's own streams and terminal."""
+
     def __init__(self) -> None:
         self._stdin: bytes | None = None
         self._tty: Tty | None = None
+
+    def stdin(self) -> bytes:
+        if self._stdin is None:
+            with open(0, "rb", closefd=False) as stdin:
+                self._stdin = stdin.read()
+        return self._stdin
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        _write(descriptor, memoryview(data))
 
     def lend(self, connection: "socket") -> "tuple[Any, ...] | None":
         """The service's last message, or None if it died."""
@@ -109,8 +120,7 @@ class _Streams:
         while message := wire.receive(connection):
             kind, *values = message
             if kind == wire.WRITE:
-                descriptor, data = values
-                _write(descriptor, memoryview(data))
+                self.write(*values)
             elif kind in (wire.EXIT, wire.ELSEWHERE, wire.RETURNED):
                 return message
             elif kind == wire.CLOSE:
@@ -125,10 +135,7 @@ class _Streams:
 
     def _reply(self, connection: "socket", message: tuple[object, ...]) -> object:
         if message[0] == wire.STDIN:
-            if self._stdin is None:
-                with open(0, "rb", closefd=False) as stdin:
-                    self._stdin = stdin.read()
-            return self._stdin
+            return self.stdin()
         if self._tty is None:
             from sandbox.approval.console import Tty
 

@@ -7,8 +7,13 @@ import marshal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from _socket import socket
-    from typing import Any
+    from typing import Any, Protocol
+
+    class Connection(Protocol):
+        def recv(self, count: int, /) -> bytes: ...
+
+        def sendall(self, data: bytes, /) -> None: ...
+
 
 STOP = b"\0\0\0\0"
 """As the first bytes of a connection, ends the service. Every release must understand it."""
@@ -29,12 +34,12 @@ WITHDRAW = "withdraw"
 CLOSE = "close"
 
 
-def send(connection: "socket", *message: "Any") -> None:
+def send(connection: "Connection", *message: "Any") -> None:
     data = marshal.dumps(message)
     connection.sendall(len(data).to_bytes(4, "big") + data)
 
 
-def receive(connection: "socket") -> "tuple[Any, ...] | None":
+def receive(connection: "Connection") -> "tuple[Any, ...] | None":
     """The next message; `()` for STOP; None once the other end has gone. It never reads ahead."""
     try:
         length = int.from_bytes(_read(connection, 4), "big")
@@ -44,7 +49,7 @@ def receive(connection: "socket") -> "tuple[Any, ...] | None":
     return message
 
 
-def _read(connection: "socket", count: int) -> bytearray:
+def _read(connection: "Connection", count: int) -> bytearray:
     data = bytearray()
     while len(data) < count:
         piece = connection.recv(min(count - len(data), 1 << 20))

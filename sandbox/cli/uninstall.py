@@ -1,0 +1,22 @@
+"""Take the sandbox's hooks out of an agent's settings."""
+
+from argparse import ArgumentParser, Namespace
+
+from sandbox.cli.install import add_place, settings_of
+from sandbox.integrations.hooks import installing
+from sandbox.integrations.hooks.agents import AGENTS
+from sandbox.text import visible
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_place(parser)
+
+
+def run(args: Namespace) -> int:
+    settings = settings_of(args)
+    installing.uninstall(settings, AGENTS[args.agent])
+    if settings.save():
+        print(f"Removed the hooks from {visible(settings.path)}.")
+    else:
+        print(f"{visible(settings.path)} has none of our hooks. Give the --user or --local that you installed with.")
+    return 0

@@ -1,0 +1,83 @@
+"""Our entries in an agent's settings."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from sandbox.integrations.hooks.agent import Agent
+from sandbox.integrations.hooks.events import Json, Moment
+from sandbox.integrations.hooks.settings import Settings
+
+TIMEOUT = 3600
+"""Seconds for a preview and then a person's answer. The policy's own limits usually end the wait long before."""
+_MARGIN = 30
+_AFTERWARDS = 60
+_LAST_RESORT = "|| { echo 'sandbox: the hook failed, so this call is refused.' >&2; exit 2; }"
+
+
+def handlers(agent: Agent, program: str, options: Sequence[str]) -> dict[str, Json]:
+    """By event. The shell refuses for us if the program is gone, or is killed."""
+
+    def handler(moment: Moment) -> Json:
+        gate = moment is Moment.BEFORE
+        seconds = TIMEOUT if gate else _AFTERWARDS
+        command = shlex.join([program, "hook", agent.name, *options, "--deadline", str(seconds - _MARGIN)])
+        return agent.handler(f"{command} {_LAST_RESORT}" if gate else command, seconds, gate)
+
+    return {event: handler(moment) for event, moment in agent.moments.items()}
+
+
+def install(settings: Settings, agent: Agent, wanted: dict[str, Json]) -> None:
+    """Ours go last, since Codex keeps its trust in hooks by their position."""
+    if not (agent.takes_comments or settings.is_plain):
+        raise settings.error(
+            f"{agent.title} ignores a file with comments or trailing commas, so hooks in this one would never run"
+        )
+    if not agent.takes_bom:
+        settings.drop_bom()
+    for event, handler in wanted.items():
+        hooks = settings.value.get("hooks", {})
+        groups = hooks.get(event, []) if isinstance(hooks, dict) else None
+        if not isinstance(groups, list):
+            raise settings.error(f"`hooks` must be an object, and `hooks.{event}` a list")
+        group = {"hooks": [handler]}
+        if group in groups and len(_ours(groups, agent)) == 1:
+            continue
+        _remove(settings, agent, event)
+        if "hooks" not in settings.value:
+            settings.add((), {event: [group]}, "hooks")
+        elif event not in settings.value["hooks"]:
+            settings.add(("hooks",), [group], event)
+        else:
+            settings.add(("hooks", event), group)
+
+
+def uninstall(settings: Settings, agent: Agent) -> None:
+    """What held nothing but our hooks goes with them."""
+    hooks = settings.value.get("hooks")
+    for event in reversed(hooks) if isinstance(hooks, dict) else ():
+        if _remove(settings, agent, event) and settings.is_empty(("hooks", event)):
+            settings.remove(("hooks", event))
+            if settings.is_empty(("hooks",)):
+                settings.remove(("hooks",))
+
+
+def _remove(settings: Settings, agent: Agent, event: str) -> bool:
+    found = _ours(settings.value.get("hooks", {}).get(event), agent)
+    for group, index in reversed(found):
+        alone = len(settings.value["hooks"][event][group]["hooks"]) == 1
+        settings.remove(("hooks", event, group) if alone else ("hooks", event, group, "hooks", index))
+    return bool(found)
+
+
+def _ours(groups: object, agent: Agent) -> list[tuple[int, int]]:
+    ours = re.compile(rf"""(?:(?:\S*/)?sandbox|'.*/sandbox'|".*/sandbox") hook {agent.name}(?: |$)""")
+    return [
+        (number, index)
+        for number, group in enumerate(groups if isinstance(groups, list) else ())
+        if isinstance(group, dict) and isinstance(group.get("hooks"), list)
+        for index, handler in enumerate(group["hooks"])
+        if isinstance(handler, dict) and ours.match(str(handler.get("command")))
+    ]

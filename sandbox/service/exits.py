@@ -1,0 +1,16 @@
+"""A result as a process's exit code."""
+
+from sandbox.model import Result, Status
+
+FAILED = 125
+KILLED = 137
+
+_CODES = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}
+
+
+def exit_code(result: Result) -> int:
+    if result.fault or result.verdict is None:
+        return FAILED
+    if result.status != Status.ERROR:
+        return _CODES[result.status]
+    return result.exit_code or (KILLED if result.data.get("ending", "exit") != "exit" else 1)

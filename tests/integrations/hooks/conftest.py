@@ -1,0 +1,164 @@
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from sandbox import trees
+from sandbox.approval import Pending
+
+SANDBOX = str(Path(sys.executable).with_name("sandbox"))
+NAMES = ("claude-code", "codex", "gemini")
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Answer:
+    event: dict
+    decision: str
+    reason: str
+    arguments: dict
+    note: str = ""
+
+
+class Agent:
+    """Plays an agent's part: it reads a hook's answer as that program does, and fails where that one would go on."""
+
+    def __init__(self, name, workspace):
+        self.name, self.workspace = name, workspace
+        self.options = ["--backend", "bubblewrap"]
+        self.shell_tool = "run_shell_command" if name == "gemini" else "Bash"
+        self.common = {"session_id": "session-1", "cwd": str(workspace)}
+
+    def start(self, event, *options, env=None):
+        read, write = os.pipe()
+        process = subprocess.Popen(
+            [SANDBOX, "hook", self.name, *self.options, *options],
+            stdin=read,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=self.workspace,
+            env={name: value for name, value in os.environ.items() if "PROJECT_DIR" not in name} | (env or {}),
+        )
+        os.close(read)
+        with open(write, "wb") as stdin:
+            stdin.write(event if isinstance(event, bytes) else json.dumps(event).encode())
+        process.event = event
+        return process
+
+    def event(self, tool, arguments, **more):
+        name = "BeforeTool" if self.name == "gemini" else "PreToolUse"
+        id = {} if self.name == "gemini" else {"tool_use_id": uuid.uuid4().hex}
+        return self.common | id | {"hook_event_name": name, "tool_name": tool, "tool_input": arguments} | more
+
+    def read(self, process):
+        stdout, stderr = process.communicate()
+        assert process.returncode == 0, stderr
+        said, event = json.loads(stdout or "{}"), process.event
+        inner = said.get("hookSpecificOutput", {})
+        if self.name == "gemini":
+            decision, reason, changed = said.get("decision"), said.get("reason"), inner.get("tool_input")
+        else:
+            decision, reason = inner.get("permissionDecision"), inner.get("permissionDecisionReason")
+            changed = inner.get("updatedInput")
+        assert decision != "ask" or self.name == "claude-code"
+        assert decision != "allow" or changed or self.name != "codex"
+        assert decision != "deny" or reason
+        arguments = None if decision == "deny" else changed or event["tool_input"]
+        return Answer(event, decision or "pass", reason or "", arguments, inner.get("additionalContext", ""))
+
+    def before(self, tool, arguments, **more):
+        return self.read(self.start(self.event(tool, arguments, **more)))
+
+    def tell(self, event):
+        process = self.start(event)
+        assert (*process.communicate(), process.returncode) == (b"", b"", 0)
+
+    def after(self, answer, response="done"):
+        name = "AfterTool" if self.name == "gemini" else "PostToolUse"
+        self.tell(answer.event | {"hook_event_name": name, "tool_input": answer.arguments, "tool_response": response})
+
+    def shell(self, command, **arguments):
+        return self.before(self.shell_tool, {"command": command, **arguments})
+
+    def launch(self, answer, then=""):
+        """The agent's shell has read its profile, so its environment is not the hook's."""
+        return subprocess.Popen(
+            ["bash", "-c", answer.arguments["command"] + then],
+            cwd=answer.event["cwd"],
+            env={"PATH": "/usr/bin:/bin"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def carry_out(self, answer, then=""):
+        assert answer.decision in ("allow", "ask"), answer.reason
+        process = self.launch(answer, then)
+        stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess((), process.returncode, stdout, stderr)
+
+    def run(self, command, **arguments):
+        return self.carry_out(self.shell(command, **arguments))
+
+    def question(self):
+        return until(Pending(str(self.workspace)).all)[0]
+
+    def records(self):
+        listed = subprocess.check_output([SANDBOX, "audit", "log", "--json"], cwd=self.workspace)
+        return sorted(map(json.loads, listed.splitlines()), key=lambda record: record["record"])
+
+    def policy(self, text):
+        path = self.workspace.parent / "policy.yaml"
+        path.write_text(text)
+        if "--policy" not in self.options:
+            self.options += ["--policy", str(path)]
+
+
+@pytest.fixture
+def project(workspace):
+    (workspace / "src").mkdir()
+    (workspace / "src/app.py").write_text("needle = 1\n")
+    (workspace / ".env").write_text("needle = hidden-marker\n")
+    return workspace
+
+
+@pytest.fixture(params=NAMES)
+def agent(request, project):
+    return Agent(request.param, project)
+
+
+@pytest.fixture
+def claude(project):
+    return Agent("claude-code", project)
+
+
+@pytest.fixture
+def codex(project):
+    return Agent("codex", project)
+
+
+@pytest.fixture
+def gemini(project):
+    return Agent("gemini", project)
+
+
+@pytest.fixture
+def scratch():
+    """A name at the top of the host's /tmp that nothing has."""
+    path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
+    yield path
+    trees.remove(path)

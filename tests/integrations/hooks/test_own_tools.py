@@ -1,0 +1,219 @@
+"""The agents' own file tools, which run on the host."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sandbox.approval import Answer, Pending
+from tests.integrations.hooks.conftest import SANDBOX
+
+
+def patch(*lines):
+    return {"command": "\n".join(["*** Begin Patch", *lines, "*** End Patch"])}
+
+
+def reading(agent, path):
+    tool, key = {"claude-code": ("Read", "file_path"), "codex": ("view_image", "path")}.get(
+        agent.name, ("read_file", "file_path")
+    )
+    return agent.before(tool, {key: str(path)})
+
+
+def writing(agent, path):
+    if agent.name == "codex":
+        return agent.before("apply_patch", patch(f"*** Add File: {path}", "+new"))
+    tool = "write_file" if agent.name == "gemini" else "Write"
+    return agent.before(tool, {"file_path": str(path), "content": "new\n"})
+
+
+def test_a_hidden_file_cannot_be_read_under_any_name(agent, project):
+    (project / "link").symlink_to(".env")
+    (project / "hard").hardlink_to(project / ".env")
+    (project / "src/deep").mkdir()
+    (project / "deep").symlink_to("src/deep")
+    (project.parent / "in-tmp").symlink_to(project / ".env")
+    for path in (".env", "link", "hard", "deep/../.env", "deep/../../.env", project.parent / "in-tmp", "~/.ssh/id"):
+        assert "hidden" in reading(agent, path).reason, path
+    assert reading(agent, "/proc/self/environ").decision == "deny"
+    assert reading(agent, "\udc80").decision == "deny"
+    assert reading(agent, "src/app.py").decision in ("allow", "pass")
+
+
+def test_edits_follow_the_path_rules(agent, project):
+    agent.policy("allow: [{edit: src/**}]\ndeny: [{edit: src/frozen.py}]")
+    (project / "src/out").symlink_to("/var/empty-of-ours")
+    assert writing(agent, "src/new.py").decision in ("allow", "pass")
+    for path, cause in [("src/frozen.py", "protected"), (".env", "hidden"), ("src/out", "outside the workspace")]:
+        assert cause in writing(agent, path).reason
+
+
+def test_the_post_tool_hook_completes_the_record_and_says_that_nothing_was_observed(agent):
+    agent.options += ["--policy", "accept-edits"]
+    answer = writing(agent, "new.txt")
+    assert agent.records()[0]["status"] != "ok"
+    agent.after(answer)
+    (record,) = agent.records()
+    assert (record["status"], record["lane"], record["changed_paths"]) == ("ok", None, None)
+    assert record["args"]["path"] == "new.txt"
+
+
+def test_claude_code_asks_about_an_edit_and_its_answer_is_recorded(claude):
+    accepted, declined = writing(claude, "one.txt"), writing(claude, ".git/hooks/pre-commit")
+    assert (accepted.decision, declined.decision) == ("ask", "ask")
+    assert "protected" in declined.reason
+    claude.after(accepted)
+    claude.tell(claude.common | {"hook_event_name": "PostToolBatch", "tool_calls": [accepted.event, declined.event]})
+    assert [(record["status"], len(record["approvals"])) for record in claude.records()] == [("ok", 1), ("denied", 0)]
+
+
+def test_a_person_sees_every_file_of_a_patch(codex, project):
+    (project / "old.txt").write_text("gone\n")
+    lines = ["*** Add File: a.txt", "+a", "  *** Delete File: old.txt \r", "*** Update File: src/app.py"]
+    hook = codex.start(codex.event("apply_patch", patch(*lines, "*** Move to: b.py", "@@", "-needle = 1", "+n = 2")))
+    question = codex.question()
+    shown = [(change.path, change.kind, change.added, change.removed) for change in question.changes]
+    assert shown == [
+        ("a.txt", "created", 1, 0),
+        ("old.txt", "deleted", 0, 1),
+        ("src/app.py", "deleted", 0, 0),
+        ("b.py", "created", 1, 1),
+    ]
+    Pending(str(project)).answer(question.id, Answer("accept_edits"))
+    assert codex.read(hook).decision == "pass"
+    assert writing(codex, "later.txt").decision == "pass"
+    for last in ("*** Delete File: .env", "*** Move to: /var/elsewhere", "*** Copy File: x", "*** Add File: "):
+        assert codex.before("apply_patch", patch(*lines, last)).decision == "deny"
+
+
+def test_gemini_is_held_to_the_path_that_was_judged(gemini, project):
+    arguments = {"file_path": "src/app.py", "old_string": "1", "new_string": "2", "instruction": "kept"}
+    hook = gemini.start(gemini.event("replace", arguments))
+    question = gemini.question()
+    assert "+needle = 2" in question.changes[0].diff
+    Pending(str(project)).answer(question.id, Answer("once"))
+    answer = gemini.read(hook)
+    assert answer.arguments == arguments | {"file_path": str(project / "src/app.py")}
+    gemini.after(answer, {"llmContent": "", "error": {"message": "no match"}})
+    assert gemini.records()[0]["status"] == "error"
+
+
+@pytest.mark.parametrize("start", [".", "src"])
+def test_claude_codes_search_leaves_out_hidden_files(claude, project, start):
+    claude.policy("deny: [{read: vault/}]")
+    (project / "src/vault").mkdir()
+    for name in ("src/vault/a.txt", "src/{a, b}[1]\\.pem", "src/é.key"):
+        (project / name).write_text("needle = hidden-marker\n")
+    claude.common["cwd"] = str(project / start)
+    answer = claude.before("Grep", {"pattern": "needle", "path": str(project), "glob": "*"})
+    assert ".env" in answer.note
+    globs = [f"--glob={glob}" for glob in answer.arguments["glob"].split()]
+    search = ["rg", "--hidden", "--no-filename", *globs, "needle", answer.arguments["path"]]
+    assert subprocess.check_output(search, cwd=project / start) == b"needle = 1\n"
+    assert claude.before("Grep", {"pattern": "needle", "path": str(project / ".env")}).decision == "deny"
+
+
+def test_a_search_that_cannot_leave_them_out_is_refused_only_if_it_could_reach_one(claude, gemini, project):
+    for agent in (claude, gemini):
+        agent.policy("deny: [{read: vault/}]")
+    (project / "vault").mkdir()
+    (project / "vault/plan.md").touch()
+    (project / "docs").mkdir()
+    (project / "docs/link.txt").symlink_to("../.env")
+    for agent, tool, arguments, expected in [
+        (gemini, "grep_search", {"pattern": "needle"}, "deny"),
+        (gemini, "grep_search", {"pattern": "needle", "include_pattern": "!*.py"}, "deny"),
+        (gemini, "grep_search", {"pattern": "needle", "include_pattern": "*.{py,md}"}, "deny"),
+        (gemini, "grep_search", {"pattern": "needle", "include_pattern": "*.{py,js}"}, "allow"),
+        (gemini, "grep_search", {"pattern": "needle", "dir_path": "src"}, "allow"),
+        (gemini, "read_many_files", {"include": ["src/app.py", ".ENV"]}, "deny"),
+        (gemini, "read_many_files", {"include": ["**/@(.env|x)"]}, "deny"),
+        (gemini, "read_many_files", {"include": ["docs/*.txt"]}, "deny"),
+        (gemini, "read_many_files", {"include": ["src/**", "src/app.py"]}, "allow"),
+        (gemini, "list_directory", {"dir_path": "vault"}, "deny"),
+        (claude, "Glob", {"pattern": "**/*.py"}, "allow"),
+        (claude, "Glob", {"pattern": "**/*.md"}, "deny"),
+        (claude, "Glob", {"pattern": "src/*/../../*"}, "deny"),
+        (claude, "Glob", {"pattern": "~/.ssh/*"}, "deny"),
+    ]:
+        assert agent.before(tool, arguments).decision == expected, arguments
+
+
+def test_a_file_written_to_tmp_is_there_for_the_next_command(agent, scratch):
+    for name in ("a.txt", "b.txt"):
+        answer = writing(agent, scratch / name)
+        assert answer.decision in ("allow", "pass")
+        scratch.mkdir(exist_ok=True)
+        (scratch / name).write_text("new\n")
+        agent.after(answer)
+    assert agent.run(f"cat {scratch}/*").stdout == "new\nnew\n"
+
+
+def test_a_file_tool_sees_in_tmp_what_commands_left_there(claude, scratch):
+    for command, expected in [(f"echo one > {scratch}", "one\n"), (f"echo two > {scratch}", "two\n")]:
+        claude.run(command)
+        assert reading(claude, scratch).decision == "allow"
+        assert scratch.read_text() == expected
+    claude.run(f"rm {scratch}")
+    reading(claude, scratch)
+    assert not scratch.exists()
+    claude.run(f"mkdir {scratch}")
+    assert "Use a shell command" in claude.before("Grep", {"pattern": "x", "path": str(scratch)}).reason
+
+
+def test_a_file_that_a_patch_deletes_in_tmp_is_gone_for_commands(codex, scratch):
+    codex.run(f"echo one > {scratch}")
+    answer = codex.before("apply_patch", patch(f"*** Delete File: {scratch}"))
+    scratch.unlink()
+    codex.after(answer)
+    assert codex.run(f"test -e {scratch}").returncode == 1
+
+
+def test_the_hosts_own_files_in_tmp_are_not_scratch(claude, scratch):
+    scratch.mkdir()
+    (scratch / "theirs").write_text("theirs\n")
+    assert reading(claude, scratch / "theirs").decision == "ask"
+    assert writing(claude, scratch / "new").decision == "ask"
+    claude.run(f"mkdir {scratch}; echo ours | tee {scratch}/theirs {scratch}/planted")
+    assert "would look at the host's" in reading(claude, scratch / "theirs").reason
+    assert reading(claude, scratch / "planted").decision == "deny"
+    assert writing(claude, scratch / "theirs").decision == "ask"
+    assert [(path.name, path.read_text()) for path in scratch.iterdir()] == [("theirs", "theirs\n")]
+
+
+def test_claude_code_keeps_its_own_notes_but_not_its_settings(claude, tmp_path, monkeypatch):
+    settings = tmp_path / "home/.claude"
+    monkeypatch.setenv("HOME", str(settings.parent))
+    monkeypatch.setenv("TMPDIR", str(settings.parent))
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
+    monkeypatch.delenv("CLAUDE_CODE_TMPDIR", raising=False)
+    settings.mkdir(parents=True)
+    claude.common["transcript_path"] = str(settings / "projects/p/s.jsonl")
+    assert writing(claude, settings / "plans/plan.md").decision == "pass"
+    assert reading(claude, settings / "projects/p/s/tool-results/1.txt").decision == "pass"
+    assert reading(claude, Path(settings.parent, f"claude-{os.getuid()}/p/s/tasks/1.output")).decision == "pass"
+    assert writing(claude, settings / "settings.json").decision == "deny"
+    assert writing(claude, settings / "plans/../settings.json").decision == "deny"
+
+
+def test_other_tools_are_recorded_and_bound_only_by_rules_that_name_them(claude):
+    claude.policy("deny: [{tool: 'mcp__mail__*'}, {host: bad.example.com}]\nask: [{tool: WebSearch}]")
+    calls = [
+        ("TodoWrite", {"todos": []}, "pass"),
+        ("mcp__notes__run", {"command": "list"}, "pass"),
+        ("mcp__mail__send", {}, "deny"),
+        ("WebSearch", {"query": "x"}, "ask"),
+        ("WebFetch", {"url": "https://example.com/"}, "pass"),
+        ("WebFetch", {"url": "https:b%61d.example.com"}, "deny"),
+        ("WebFetch", {"url": "https://BAD.example.com\\@example.com/"}, "deny"),
+    ]
+    assert [claude.before(tool, arguments).decision for tool, arguments, _ in calls] == [call[2] for call in calls]
+    assert [record["tool"] for record in claude.records()] == [call[0] for call in calls]
+
+
+def test_undo_does_not_reach_past_an_edit_that_the_agent_made(claude, project):
+    claude.run("echo first > first.txt")
+    claude.after(writing(claude, "second.txt"))
+    assert subprocess.run([SANDBOX, "undo"], cwd=project, capture_output=True).returncode != 0
+    assert (project / "first.txt").exists()
