@@ -10,6 +10,7 @@ from pathlib import Path
 from sandbox.isolation.plan import Mode, Mount
 from sandbox.model import Lane
 from sandbox.pathnames import names_in
+from sandbox.trees import Tree
 
 CRATES = "/sandbox/crates"
 BYTECODE = ".cache/bytecode"
@@ -49,6 +50,29 @@ def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
                     room -= 1
         wanted = (path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED)
         work += sorted(wanted, key=lambda path: os.path.basename(path) in _OFTEN_IMPORTED)
+
+
+def drop_hasty_bytecode(home: str, workspace: str, since: float) -> None:
+    """Remove what a preview that began at `since` compiled from files written in that second or later.
+
+    Python knows a source by its size and its time in whole seconds. It would take such a file's next version for the
+    same, or the real file for the version in a declined preview.
+    """
+    pending = [BYTECODE + workspace]
+    with Tree(home) as tree:
+        while pending:
+            folder = pending.pop()
+            with suppress(OSError), os.scandir(tree.inside(folder)) as listing:
+                stirred = os.stat(tree.inside(folder)).st_mtime >= since
+                for entry in listing:
+                    path = f"{folder}/{entry.name}"
+                    if entry.is_dir(follow_symlinks=False):
+                        pending += [path] * (entry.name != "site-packages")
+                    elif stirred and entry.is_file(follow_symlinks=False):
+                        with open(tree.open(path), "rb", buffering=0) as file:
+                            source_time = int.from_bytes(file.read(12)[8:], "little")
+                        if source_time >= int(since):
+                            os.unlink(tree.at(path))
 
 
 def is_python_project(workspace: str) -> bool:

@@ -22,7 +22,9 @@ from typing import TYPE_CHECKING, Any
 from sandbox import trees
 from sandbox.cancel import Cancel
 from sandbox.errors import ToolError
+from sandbox.isolation.caches import drop_hasty_bytecode
 from sandbox.isolation.plan import Mode, Plan
+from sandbox.isolation.system import HOME
 from sandbox.model import Lane
 from sandbox.text import size
 from sandbox.tools.runner import Ending, Finished, Job, Process
@@ -105,6 +107,8 @@ class ViewVisit:
         self.notes: tuple[str, ...] = ()
         self.release = release
         self._lane, self._limit = view.lane, limit
+        self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
+        self._workspace = next(mount.target for mount in view.plan.mounts if mount.mode is Mode.VIEW)
 
     def run(self, process: Process) -> Finished:
         stop, done = Cancel(), Event()
@@ -114,6 +118,7 @@ class ViewVisit:
                 finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
         finally:
             done.set()
+            drop_hasty_bytecode(self._home, self._workspace, self.started / 1e9)
         if self.overflowed or trees.usage(self.upper, self._limit) > self._limit:
             self.overflowed = True
             self.notes += (

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -156,6 +157,7 @@ def test_an_image_gets_none_of_the_hosts_programs(guard, workspace, pyenv, put_o
 
 def test_bytecode_stays_warm_in_previews_and_never_reaches_the_write_lane(backend, workspace):
     (workspace / "mod.py").write_text("print('real')\n")
+    os.utime(workspace / "mod.py", (1e9, 1e9))
     (workspace / "plant.py").write_text(PLANT)
     with Sandbox(workspace, backend=backend, approver=lambda request: not request.changes) as box:
         compiled = "python3 -v -c 'import json, mod' 2>&1 | grep '^# created' | grep -o '[^/]*.cpython'"
@@ -163,6 +165,18 @@ def test_bytecode_stays_warm_in_previews_and_never_reaches_the_write_lane(backen
         assert "mod.cpython" in first and "decoder" not in first and second == ""
         assert box.call("bash", {"command": "python3 plant.py; python3 -c 'import mod'"}).stdout == "planted\n"
         assert box.call("bash", {"command": "python3 -c 'import mod'", "direct": True}).stdout == "real\n"
+
+
+def test_bytecode_never_outlives_a_quick_edit_or_a_declined_one(backend, workspace, host):
+    # A time ahead stands for the present second, however slow the machine is.
+    write = f"echo 'print({{}})' > mod.py; touch -d @{int(time.time()) + 600} mod.py".format
+    run = "python3 -c 'import mod'"
+    with Sandbox(workspace, backend=backend) as box:
+        for number in "12":
+            host(write(number))
+            assert box.call("bash", {"command": run}).stdout == f"{number}\n"
+        assert box.call("bash", {"command": f"{write(3)}; {run}"}).stdout == "3\n"
+        assert box.call("bash", {"command": run}).stdout == "2\n"
 
 
 def test_a_rust_project_has_the_hosts_crates_and_room_for_more(bench, home, host, workspace):
