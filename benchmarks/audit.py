@@ -1,19 +1,10 @@
-"""What the audit log costs: a call's two records, redaction, and queries and `verify` on a large log.
+"""What the audit log costs: a call's two records, redaction, and queries and `verify` on a large log."""
 
-    python benchmarks/audit.py [--records 1000000]
-
-A call is two records. Queries and `verify` are timed as whole `sandbox audit` processes.
-"""
-
-import argparse
-import os
-import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.harness import at_most, each, figure, heading, milliseconds, process, within
 from sandbox.audit import AuditLog, store
 from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
 from sandbox.policy import PolicySource
@@ -38,7 +29,6 @@ QUERIES = (
     "log --path docs/*.md",
     "log --until yesterday",
     "show 000000000007",
-    "stats",
 )
 
 
@@ -53,16 +43,8 @@ class Writer:
         verdict = Verdict(part.effect, part.action, part.reason, parts=(part,), lane=Lane.READ)
         call = Call(f"{self.count:012}", "bash", args, self.workspace)
         result = Result(status, output, 0, id=call.id, verdict=verdict, lane=Lane.READ)
-        started = time.perf_counter()
         self.log.begin(call, verdict, self.policy, durable)
         self.log.finish(result, touched)
-        return time.perf_counter() - started
-
-    def report(self, label, times, *load, **options):
-        taken = [self.call(*load, **options) for _ in range(times)]
-        print(
-            f"  {label:<44} {statistics.median(taken) * 1e3:9.3f} ms median {statistics.mean(taken) * 1e3:9.3f} ms mean"
-        )
 
     def fill(self, records):
         while 2 * self.count < records:
@@ -73,42 +55,37 @@ class Writer:
             self.call({"command": command}, f"{number}: def handle(request):\n" * 5, status=status, touched=touched)
 
 
-def process(workspace, words):
-    """Seconds and peak MiB of one command."""
-    peak = "print(next(l for l in open('/proc/self/status') if 'VmHWM' in l).split()[1], file=sys.stderr)"
+async def verify(writer):
+    """As a whole process, which reports its own peak memory."""
+    peak = "print(next(l for l in open('/proc/self/status') if 'VmHWM' in l).split()[1])"
     script = f"import sys; from sandbox.cli.commands import run; code = run(); {peak}; sys.exit(code)"
-    started = time.perf_counter()
-    command = [sys.executable, "-c", script, "audit", *words.split(), "--workspace", workspace]
-    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
-    return time.perf_counter() - started, int(done.stderr.split()[-1]) / 1024
+    printed = []
+    taken = await milliseconds(
+        lambda _: printed.append(process(sys.executable, "-c", script, "audit", "verify", cwd=writer.workspace))
+    )
+    label = f"{2 * writer.count:,} records, {store.log_path(writer.workspace).stat().st_size >> 20} MiB"
+    figure(label, f"{taken:10.0f} ms   {int(printed[0].split()[-1]) / 1024:.0f} MiB of memory")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000)
-    records = parser.parse_args().records
-    with tempfile.TemporaryDirectory() as root:
-        os.environ["XDG_STATE_HOME"] = f"{root}/state"
-        for name in ("small", "large"):
-            subprocess.run(["git", "init", "-q", f"{root}/{name}"], check=True)
-        small, large = Writer(f"{root}/small"), Writer(f"{root}/large")
+async def run(bench):
+    small, large = Writer(str(bench.workspace())), Writer(str(bench.workspace()))
+    small.fill(1000)
+    large.fill(bench.options.records)
+    heading("audit verify")
+    for writer in (small, large):
+        bench.stack.callback(writer.log.close)
+        await verify(writer)
 
-        print("One call, begun and finished")
-        for label, load in LOADS.items():
-            small.call(*load)
-            small.report(label, 3 if "MiB" in label else 150, *load)
-        small.report("echo hi, with fsync", 50, *LOADS["echo hi"], durable=True)
+    few, many = (
+        {name: lambda _, writer=writer: writer.call(*LOADS["echo hi"])}
+        for name, writer in (("a small log", small), ("a large log", large))
+    )
+    await bench.compare("A call's two records", few, many, at_most(1.25, "a small log"), rounds=20, burst=25)
+    loads = each(LOADS, lambda load, _: small.call(*load))
+    loads["echo hi, with fsync"] = lambda _: small.call(*LOADS["echo hi"], durable=True)
+    await bench.compare("A call's two records, by what they hold", {}, loads, rounds=1, burst=5)
 
-        large.fill(records)
-        for writer in (small, large):
-            print(f"At {2 * writer.count:,} records ({store.log_path(writer.workspace).stat().st_size >> 20} MiB)")
-            print("  {:<44} {:9.3f} s {:9.1f} MiB".format("audit verify", *process(writer.workspace, "verify")))
-        for writer in (small, large):
-            writer.report(f"echo hi, after {2 * writer.count:,} records", 1000, *LOADS["echo hi"])
-            writer.log.close()
-        for query in QUERIES:
-            print(f"  audit {query:<38} {min(process(large.workspace, query)[0] for _ in range(3)):9.3f} s")
-
-
-if __name__ == "__main__":
-    main()
+    sandbox = bench.command_line(large.workspace)
+    queries = each({query: query for query in QUERIES}, lambda query, _: sandbox("audit", *query.split()))
+    await bench.compare("sandbox audit, on the large log", {}, queries, within(500), rounds=3, warm=0)
+    await bench.compare("Reading all of it", {}, {"stats": lambda _: sandbox("audit", "stats")}, rounds=1, warm=0)

@@ -1,59 +1,36 @@
-"""The Inspect provider against Inspect's `local`, which isolates nothing. Run: python benchmarks/frameworks.py"""
-
-import asyncio
-import os
-import tempfile
-from statistics import median
-from time import perf_counter
+"""The Inspect provider against Inspect's `local`, which isolates nothing."""
 
 from inspect_ai.util._sandbox.local import LocalSandboxEnvironment
 
+from benchmarks.harness import each
 from sandbox.integrations.inspect_ai import Config, Environment
 
-SAMPLES, CALLS = 5, 40
+
+async def execute(environment, n):
+    assert (await environment.exec(["bash", "-c", f"echo {n}"])).stdout == f"{n}\n"
 
 
-async def timed(times, work):
-    started = perf_counter()
-    value = await work
-    times.append(1000 * (perf_counter() - started))
-    return value
+async def write_and_read(environment, n):
+    await environment.write_file("a.txt", str(n))
+    assert await environment.read_file("a.txt") == str(n)
 
 
-async def main():
-    providers = {
-        "local (no isolation)": (LocalSandboxEnvironment, None),
-        "bubblewrap": (Environment, Config(backend="bubblewrap")),
-        "docker": (Environment, Config(backend="docker")),
-    }
-    steps = ("start", "exec", "write_file", "read_file", "clean up")
-    times = {name: {step: [] for step in steps} for name in providers}
-
-    async def start(provider, config):
-        environments = await provider.sample_init("benchmark", config, {})
-        await environments["default"].write_file("first", "x")
-        await environments["default"].exec(["true"])
-        return environments
-
-    for _ in range(SAMPLES):
-        for name, (provider, config) in providers.items():
-            spent = times[name]
-            environments = await timed(spent["start"], start(provider, config))
-            env = environments["default"]
-            for number in range(CALLS):
-                result = await timed(spent["exec"], env.exec(["bash", "-c", f"echo {number}"]))
-                assert result.stdout == f"{number}\n"
-                await timed(spent["write_file"], env.write_file("a.txt", str(number)))
-                assert await timed(spent["read_file"], env.read_file("a.txt")) == str(number)
-            await timed(spent["clean up"], provider.sample_cleanup("benchmark", config, environments, False))
-    await Environment.task_cleanup("benchmark", None, True)
-
-    print(f"{'median ms':22}" + "".join(f"{step:>12}" for step in steps))
-    for name, spent in times.items():
-        print(f"{name:22}" + "".join(f"{median(spent[step]):12.1f}" for step in steps))
+async def sample(provider, n):
+    kind, config = provider
+    environments = await kind.sample_init("benchmark", config, {})
+    await execute(environments["default"], n)
+    await kind.sample_cleanup("benchmark", config, environments, False)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as state:
-        os.environ["XDG_STATE_HOME"] = state
-        asyncio.run(main())
+async def run(bench):
+    providers = {"local": (LocalSandboxEnvironment, None)}
+    providers |= {name: (Environment, Config(backend=name)) for name in bench.backends}
+    bench.stack.push_async_callback(Environment.task_cleanup, "benchmark", None, True)
+    await bench.compare("Inspect: a sample of one command", each(providers, sample), {}, rounds=3)
+    started = {}
+    for name, (kind, config) in providers.items():
+        environments = await kind.sample_init("benchmark", config, {})
+        bench.stack.push_async_callback(kind.sample_cleanup, "benchmark", config, environments, False)
+        started[name] = environments["default"]
+    for title, step in (("exec", execute), ("write_file and read_file", write_and_read)):
+        await bench.compare(f"Inspect: {title}", each(started, step), {}, rounds=10, burst=10)

@@ -1,0 +1,1 @@
+"""The sandbox timed beside its peers, in one run: `python -m benchmarks --help`."""
