@@ -41,9 +41,7 @@ def gap(command: Command, scene: Scene) -> str:
         return reason
     previous = ""
     for word in command.words:
-        if not (word.known or word.glob or _CPU_COUNT.fullmatch(word.text)) and (
-            word.many or (word.could_be_flag and previous not in _TAKE_TEXT)
-        ):
+        if not word.known and _could_hide_more(word, previous, command):
             return f"{word.text} is known only at run time"
         previous = word.text
     if command.unplaced:
@@ -54,6 +52,12 @@ def gap(command: Command, scene: Scene) -> str:
         if name not in _STREAMS and not scene.in_workspace(scene.resolve(name)):
             return f"{name} is outside the workspace"
     return ""
+
+
+def _could_hide_more(word: shell.Word, previous: str, command: Command) -> bool:
+    if word.glob:  # a file can be named like a flag
+        return word.could_be_flag and not command.certain
+    return not _CPU_COUNT.fullmatch(word.text) and (word.many or (word.could_be_flag and previous not in _TAKE_TEXT))
 
 
 def unspoken_escape(pattern: CommandPattern, command: Command) -> str:

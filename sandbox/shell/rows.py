@@ -67,7 +67,7 @@ TRAITS = {
     "given": "its first operand is given by this flag instead",
 }
 
-HARMFUL_TRAITS = frozenset({"write", "run", "net", "git", "config", "hooks", "job", "inplace", "into", "unsure", "wet"})
+HARMFUL_TRAITS = frozenset({"write", "run", "net", "git", "config", "hooks", "job", "inplace", "into", "unsure"})
 HARMFUL_ROLES = frozenset({"out", "var", "cmd", "sh", "sed", "awk", "dir"})
 
 _TERM = re.compile(r"(-[^=?:]*)(?:([=?])([a-z]+))?(?::([a-z+]+))?|<([a-z]+)(?::([a-z+]+))?>(\.\.\.)?")

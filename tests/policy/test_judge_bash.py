@@ -195,6 +195,14 @@ def test_spelling_out_one_escape_allows_no_other(desk):
     assert desk.bash("git -c core.editor=vi -c core.pager=x log").action == "preview"
 
 
+def test_a_pattern_cannot_hide_a_writing_flag_from_an_allow_rule(desk):
+    allowing(desk, "tar", "rg", "git add", "black")
+    for command in ("tar -cf a.tar *", "rg x *.py && black ."):
+        assert desk.bash(command).action == "preview", command
+    for command in ("tar -cf a.tar ./*", "tar -cf a.tar -- *", "git add *.py", "black *.py"):
+        assert desk.bash(command).action == "allow", command
+
+
 def test_what_fd_runs_gets_the_files_that_it_finds(desk):
     assert allowing(desk, "fd -x").bash("fd -x rm").action == "preview"
 
