@@ -31,6 +31,7 @@ class PathFindings:
         self.readable: dict[str, None] = {}
         self.protected: dict[str, Part] = {}
         """Protected paths that the line needs to write, each with the part that asks for it."""
+        self.unguarded: list[tuple[str, Command]] = []
         self.scratch = False
         """Whether the line writes in the sandbox's own /tmp."""
 
@@ -53,6 +54,12 @@ class PathFindings:
                 )
             elif thorough and name not in writes:
                 self._outside(path, command)
+
+    def look_for_host_code(self) -> None:
+        """Ask the repository about the written paths that no rule guards. A preview's changes are judged anyway."""
+        for path, command in self.unguarded:
+            if entry := self._book.guarding(path, self._scene):
+                self._guarded(entry, path, command)
 
     def look_at_git(self, command: Command, allowed: bool, alone: bool) -> None:
         """git writes protected paths without naming them. `alone`: nothing else in the line writes."""
@@ -107,9 +114,13 @@ class PathFindings:
         if scene.in_scratch(path):
             self.scratch = True
             return
-        entry = book.guarding(path, scene) or book.guarded_edits.find(path, True, whole=True)
-        if entry is None:
-            return
+        if entry := book.guarded_edits.find(path) or book.guarded_edits.find(path, True, whole=True):
+            self._guarded(entry, path, command)
+        else:
+            self.unguarded.append((path, command))
+
+    def _guarded(self, entry: Entry, path: str, command: Command) -> None:
+        book, scene = self._book, self._scene
         part = replace(path_part(entry, shown(path, scene), Effect.MUTATING), span=command.span)
         if entry.action is Action.DENY:
             self.parts.append(part)

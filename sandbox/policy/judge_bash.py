@@ -82,6 +82,8 @@ class _Line:
         writes = effect is not Effect.READ_ONLY
 
         paths = self._paths(steps, extras)
+        if paths.unguarded and not self._will_preview(steps, extras, paths):
+            paths.look_for_host_code()
         self.others += paths.parts
         if hosts:
             hosts = tuple(dict.fromkeys(hosts))
@@ -122,6 +124,10 @@ class _Line:
                 writers = writers or sum(other.effect is not Effect.READ_ONLY for other in steps)
                 paths.look_at_git(command, step.action is Action.ALLOW, alone=writers == 1)
         return paths
+
+    def _will_preview(self, steps: list[_Step], extras: list[Extras], paths: PathFindings) -> bool:
+        actions = self._actions(steps) | {part.action for part in paths.parts}
+        return Action.PREVIEW in actions and self._obstacle(steps, extras, actions) is None
 
     def _actions(self, steps: list[_Step]) -> set[Action]:
         return {step.action for step in steps} | {part.action for part in self.others}

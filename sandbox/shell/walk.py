@@ -38,6 +38,12 @@ Span = tuple[int, int]
 Redirection = tuple[str, str, Word]
 """A descriptor, an operator and a target."""
 
+_EXPANDS = re.compile(r"[$`~{(]|<<")
+_STATEFUL = frozenset({"wait", "read", "mapfile", "readarray", "unset", "getopts", "printf", *builtins.BUILTINS})
+"""Programs that leave something behind in a walk besides its state."""
+_LONGEST_SEEN, _MOST_SEEN = 80, 2048
+_seen: dict[tuple[object, ...], tuple[Command, State, State | None]] = {}
+"""Short commands that expand nothing, by their text and where they ran, with the walk's `state` and `arrived` after."""
 _literal = functools.lru_cache(maxsize=2048)(Word)
 
 
@@ -150,6 +156,33 @@ class Walk:
         if leaf.inner:
             self._side_effects(leaf, text)
             self.span = span
+        state = self.state
+        is_plain = len(text) < _LONGEST_SEEN and leaf.kind is Kind.COMMAND and not (leaf.assignments or leaf.inner)
+        has_context = state.others or state.variables or state.functions or state.confused or state.exports_all
+        if is_plain and not has_context and not _EXPANDS.search(text):
+            self._remembered(leaf, text)
+        else:
+            self._simple(leaf, text)
+
+    def _remembered(self, leaf: Leaf, text: str) -> None:
+        """Lines differ, but many of their commands do not: `cd api`, `head -5`."""
+        state = self.state
+        key = (text, state.cwd, state.previous, self.surroundings)
+        if (seen := _seen.get(key)) and len(self.commands) < MAX_COMMANDS:
+            command, self.state, self.arrived = seen
+            self.commands.append(command._replace(span=self.span, parent=self.parent))
+            return
+        count, problems = len(self.commands), len(self.budget.problems)
+        self._simple(leaf, text)
+        command = self.commands[-1]
+        only_moves = command.program == "cd" or (self.state is state and command.program not in _STATEFUL)
+        is_alone = len(self.commands) == count + 1 and not command.wrapper
+        if only_moves and is_alone and len(self.budget.problems) == problems:
+            if len(_seen) >= _MOST_SEEN:
+                _seen.clear()
+            _seen[key] = (command, self.state, self.arrived)
+
+    def _simple(self, leaf: Leaf, text: str) -> None:
         if self.asks_where:
             self.expander.places = self.surroundings.places(self.state)
         words = self._words(leaf) if leaf.kind is Kind.COMMAND else ()

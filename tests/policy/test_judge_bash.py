@@ -390,6 +390,13 @@ def test_edit_rules_bind_commands_that_are_allowed(desk):
     assert asked.access.writable == (desk.path("db/1.sql"),)
 
 
+def test_what_the_host_runs_is_protected_from_a_command_that_is_bound_for_the_write_lane(desk):
+    desk.facts = {"host_runs": lambda path: path.endswith("/hook")}
+    assert outcome(desk.bash("touch hook")) == outcome(allowing(desk, "touch").bash("touch hook")) == "preview preview"
+    assert outcome(desk.bash("touch other")) == "allow write"
+    assert desk.bash("cp a hook", direct=True).access.writable == (desk.path("hook"),)
+
+
 @pytest.mark.parametrize(("command", "path"), [("git push -u origin x", ".git/config"), ("git init lib", "lib/.git")])
 def test_a_prompt_names_the_protected_path_that_a_command_needs(desk, command, path):
     verdict = allowing(desk, "git").bash(command)

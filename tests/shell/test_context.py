@@ -164,3 +164,13 @@ def test_a_wrapper_given_by_a_path_is_not_trusted():
     command = read("./timeout 5 ls").commands[0]
 
     assert (command.wrapper, command.effect) == (False, "unknown")
+
+
+def test_a_command_that_was_seen_before_is_read_in_its_new_context():
+    assert last("cat notes").reads == ("/ws/notes",)
+    assert last("cd api && cat notes").reads == ("/ws/api/notes",)
+    assert last("true; cat notes").span == (6, 15)
+    assert last("cat notes > copy").effect == "mutating"
+    assert last("export PATH=.; cat notes").effect == "unknown"
+    assert last("bash -c 'cat notes'").parent == 0
+    assert [read(f"sleep {seconds} & wait").effect for seconds in (1, 2)] == ["read_only"] * 2
