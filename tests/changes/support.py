@@ -49,7 +49,10 @@ class Bench:
         (layers / "upper").chmod(mode)
         started = time.time_ns()
         overlay = ["--overlay-src", self.workspace, "--overlay", layers / "upper", layers / "work", self.workspace]
-        command = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", *overlay, "--chdir", self.workspace]
+        # Not all of /, where the mounts of other tests' containers come and go while bubblewrap goes through them.
+        shown = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/dev", self.workspace.parent)
+        binds = [word for folder in shown for word in ("--dev-bind-try", folder, folder)]
+        command = ["bwrap", "--unshare-user", *binds, *overlay, "--chdir", self.workspace]
         subprocess.run([*command, "bash", "-ec", script], check=True, umask=0o022)
         return SimpleNamespace(
             upper=str(layers / "upper"),

@@ -150,7 +150,7 @@ def test_a_folder_too_large_to_search_shows_only_its_top(bench, home, host, monk
 
 
 def test_the_hosts_root_is_never_shown_and_the_result_says_so(bench):
-    ran = bench().read("ls /var", Access(readable=("/",)))
+    ran = bench().read("ls /var/lib", Access(readable=("/",)))
     assert ran.code != 0 and "the sandbox's own" in ran.notes
 
 

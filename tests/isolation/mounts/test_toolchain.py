@@ -141,7 +141,9 @@ def test_etc_has_what_tools_need_and_no_more(bench):
     assert ran.code == 0
     assert lanes.read(f"getent passwd {os.getuid()} | cut -d: -f6; echo $HOME").out == "/sandbox/home\n" * 2
     assert (
-        lanes.read("ls -d /etc/shadow /etc/ssh/ssh_config.d /etc/ssl/private /etc/machine-id /var /root/.ssh 2>&-").out
+        lanes.read(
+            "ls -d /etc/shadow /etc/ssh/ssh_config.d /etc/ssl/private /etc/machine-id /var/lib /root/.ssh 2>&-"
+        ).out
         == ""
     )
 

@@ -8,7 +8,7 @@ import pytest
 
 def test_write_file_makes_folders_and_reports_what_it_did(project):
     assert project.ok("write_file", path="a/b/c.txt", content="one\ntwo\n").output == (
-        "Created a/b/c.txt (8 bytes, 2 lines added, 0 removed)."
+        "Created a/b/c.txt (8 bytes, 2 lines added, 0 removed).\n[Made the folder a/]"
     )
     assert project.ok("write_file", path="a/b/c.txt", content="one\n2\n3\n").output == (
         "a/b/c.txt was overwritten (8 bytes, 2 lines added, 1 removed)."

@@ -54,5 +54,5 @@ def test_gitignore_rules_agree_with_git(tmp_path):
         listing = ["git", "ls-files", "--others", "--exclude-per-directory=.gitignore"]
         kept = set(subprocess.run(listing, cwd=tmp_path, capture_output=True, text=True).stdout.split())
         contents = {str(folder): (folder / ".gitignore").read_bytes() for folder in (tmp_path, tmp_path / "a")}
-        ours = Gitignore(str(tmp_path), lambda folder, contents=contents: contents.get(folder, b""))
+        ours = Gitignore(str(tmp_path), lambda folder, contents=contents: contents.get(folder, b""), lambda _: False)
         assert {path for path in paths if not ours.ignores(f"{tmp_path}/{path}", False)} == kept & set(paths), contents
