@@ -37,14 +37,20 @@ __all__ = [
     "tool",
 ]
 
+_HOMES = {
+    "api": ("AsyncSandbox", "Sandbox"),
+    "approval": ("Answer", "Choice", "Request", "Terminal", "defer"),
+    "cancel": ("Cancel",),
+    "errors": ("PolicyError", "SandboxError", "SetupError", "ToolError"),
+    "model": ("Action", "Change", "Effect", "Image", "Result", "Status", "Verdict"),
+    "tools.custom": ("tool",),
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            from importlib import import_module
+            from sandbox.lazy import exports
 
-            for home in ("errors", "cancel", "model", "approval", "api", "tools.custom"):
-                if value := vars(import_module(f"sandbox.{home}")).get(name):
-                    globals()[name] = value
-                    return value
+            return exports(__name__, _HOMES)(name)
         raise AttributeError(f"module 'sandbox' has no attribute {name!r}")

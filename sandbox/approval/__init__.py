@@ -1,11 +1,8 @@
 """Asking a person: prompts, pending requests and saved answers."""
 
-from sandbox.approval.approvals import Approvals
-from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
-from sandbox.approval.pending import Entry, Pending, PendingError
-from sandbox.approval.rendering import headline, label, render
-from sandbox.approval.request import Answer, Choice, Grant, Request
-from sandbox.approval.terminal import Terminal
+from typing import TYPE_CHECKING
+
+from sandbox import lazy
 
 __all__ = [
     "Answer",
@@ -27,3 +24,23 @@ __all__ = [
     "render",
     "yes",
 ]
+
+if TYPE_CHECKING:
+    from sandbox.approval.approvals import Approvals
+    from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
+    from sandbox.approval.pending import Entry, Pending, PendingError
+    from sandbox.approval.rendering import headline, label, render
+    from sandbox.approval.request import Answer, Choice, Grant, Request
+    from sandbox.approval.terminal import Terminal
+else:
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            "approvals": ("Approvals",),
+            "approvers": ("AnyApprover", "Approver", "Callback", "Queued", "defer", "yes"),
+            "pending": ("Entry", "Pending", "PendingError"),
+            "rendering": ("headline", "label", "render"),
+            "request": ("Answer", "Choice", "Grant", "Request"),
+            "terminal": ("Terminal",),
+        },
+    )

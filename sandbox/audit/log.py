@@ -186,7 +186,8 @@ def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
     """Store the policy's text if it is new."""
     if row := db.execute("SELECT hash FROM policies WHERE digest = ?", (policy.digest,)).fetchone():
         return str(row[0])
-    text = store.storable(Redactor().text(policy.text(), _POLICY))
+    ours = all(layer.shipped for layer in policy.layers)  # then nobody can have written a secret into it
+    text = store.storable(policy.text() if ours else Redactor().text(policy.text(), _POLICY))
     name = store.link(policy.digest, text.encode())
     db.execute("INSERT INTO policies VALUES (?, ?, ?)", (name, policy.digest, text))
     return name

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sandbox.approval import Pending
+from sandbox import approval
 from sandbox.errors import ChangeError, SandboxError
 from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
@@ -40,7 +40,7 @@ class Pipeline(Parts):
 
     def resume(self, call_id: str, caller: Caller, wait: float = 0) -> Result:
         self.ready()
-        pending = Pending(self.workspace)
+        pending = approval.Pending(self.workspace)
         pending.wait(call_id, wait, caller.cancel)
         entry = pending.entry(call_id)
         if entry and (entry.answer is None or entry.awaited):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sandbox.approval import Answer, Choice, Request
+from sandbox import approval
 from sandbox.errors import AuditError, SandboxError, ToolError
 from sandbox.model import Action, Call, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
@@ -38,7 +37,7 @@ class Flight:
         self._recorded = False
         self._policy = parts.last_policy
         self._result: Result | None = None
-        self._answer: Answer | None = None
+        self._answer: approval.Answer | None = None
         self.judged: Judged | None = None
         self.step: Step | None = None
         cwd = caller.cwd or parts.working_directory()
@@ -78,7 +77,7 @@ class Flight:
         if not self._recorded:
             self._attempt(self._start)
 
-    def resume(self, request: Request, answer: Answer, waited: float) -> None:
+    def resume(self, request: approval.Request, answer: approval.Answer, waited: float) -> None:
         """Go on from a deferred request, if the call would still do exactly what was shown."""
 
         def rebuild() -> None:
@@ -158,9 +157,9 @@ class Flight:
             else:
                 self.step = step
 
-    def _answered(self, request: Request, answer: Answer, waited: float) -> None:
+    def _answered(self, request: approval.Request, answer: approval.Answer, waited: float) -> None:
         self._answer = answer
-        if answer.choice is Choice.LATER:
+        if answer.choice is approval.Choice.LATER:
             self._parts.approvals.defer(replace(request, context={**request.context, "asked": time.time()}))
         else:
             self._parts.audit.approval(self.call.id, answer, waited, request.verdict)
@@ -173,11 +172,11 @@ class Flight:
         elif answer is None and step.verdict.action is not Action.ALLOW:
             cancelled = self._caller.cancel.cancelled
             self._result = step.refuse("The call was cancelled." if cancelled else wording.NEVER_ASKS)
-        elif answer and answer.choice is Choice.LATER:
+        elif answer and answer.choice is approval.Choice.LATER:
             self._result = step.postpone(wording.waiting(self.call.id, step.verdict))
         elif answer and not answer.approved:
             self._result = step.refuse(wording.declined(step.verdict, answer))
-        elif answer and answer.choice is Choice.DIRECT and isinstance(step, Apply):
+        elif answer and answer.choice is approval.Choice.DIRECT and isinstance(step, Apply):
             step.drop()
             self._notes += ("The user dropped the preview, and had the command run again on the real workspace.",)
             self.step = direct(step.judged)
@@ -200,5 +199,7 @@ def _failed(error: Exception) -> Result:
         return Result(Status.ERROR, str(error))
     if isinstance(error, SandboxError):
         return Result(Status.ERROR, str(error), fault=True)
+    import logging
+
     logging.getLogger("sandbox").debug("A call failed unexpectedly.", exc_info=error)
     return Result(Status.ERROR, f"The sandbox failed: {type(error).__name__}: {error}", fault=True)

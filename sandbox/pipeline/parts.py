@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from sandbox.approval import Approvals
-from sandbox.audit import AuditLog
 from sandbox.errors import SandboxError
 from sandbox.isolation.lanes import Lanes
 from sandbox.pipeline.turns import Turns
@@ -19,12 +17,31 @@ from sandbox.repository import Repository
 from sandbox.tools.registry import Registry
 
 if TYPE_CHECKING:
+    from sandbox.approval import Approvals
+    from sandbox.audit import AuditLog
     from sandbox.changes import Store
     from sandbox.isolation.network.switchboard import Switchboard
     from sandbox.isolation.secrets.masking import Masking
     from sandbox.isolation.views import Views
     from sandbox.tools.base import BaseTool
     from sandbox.tools.runner import Jobs
+
+T = TypeVar("T")
+
+
+class _part(Generic[T]):
+    """Made when first read, and only once however many threads read it. From then on it is a plain attribute."""
+
+    def __init__(self, make: Callable[[Parts], T]) -> None:
+        self._make = make
+
+    def __get__(self, parts: Parts, _: object = None) -> T:
+        made: dict[str, T] = parts.__dict__
+        name = self._make.__name__
+        with parts._lock:
+            if name not in made:
+                made[name] = self._make(parts)
+            return made[name]
 
 
 class Parts:
@@ -43,8 +60,6 @@ class Parts:
         self.lanes = Lanes(self.workspace, self.last_policy, backend)
         self.jobs: Jobs = self.lanes.jobs
         """As tools see them, with each one's secrets masked."""
-        self.approvals = Approvals(self.source)
-        self.audit = AuditLog(self.workspace)
         self.turns = Turns()
         self.preview_turns = Turns()
         self.seen: dict[str, str] = {}
@@ -53,9 +68,6 @@ class Parts:
         self.resolve = resolver(self.workspace, self._home)
         self.repository = Repository(self.workspace)
         self._lock = RLock()
-        self._store: Store | None = None
-        self._views: Views | None = None
-        self._switchboard: Switchboard | None = None
         self._news: tuple[str, ...] = ()
         self._closed = False
 
@@ -92,13 +104,13 @@ class Parts:
             with self._lock:
                 policy = self.source.current()
                 self.lanes.use(policy)
-                if self._store:
-                    self._store.use(policy)
+                if self._has("store"):
+                    self.store.use(policy)
                 self.last_policy = policy
         return self.last_policy
 
     def scene(self, cwd: str) -> Scene:
-        can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
+        can_preview = self.lanes.can_preview() and not (self._has("views") and self.views.failure)
         git = self.repository
         facts = (self.resolve, git.tracked, git.host_runs, git.rewrites, self._is_mounted)
         return Scene(self.workspace, cwd, self._home, can_preview, *facts)
@@ -120,42 +132,49 @@ class Parts:
     @property
     def has_jobs(self) -> bool:
         """Whether any lane may be serving ports to others."""
-        return self._switchboard is not None and self._switchboard.busy
+        return self._has("switchboard") and self.switchboard.busy
 
-    @property
+    @_part
+    def audit(self) -> AuditLog:
+        from sandbox.audit import AuditLog
+
+        return AuditLog(self.workspace)
+
+    @_part
+    def approvals(self) -> Approvals:
+        from sandbox.approval import Approvals
+
+        return Approvals(self.source)
+
+    @_part
     def switchboard(self) -> Switchboard:
-        with self._lock:
-            if self._switchboard is None:
-                from sandbox.isolation.network.switchboard import Switchboard
+        from sandbox.isolation.network.switchboard import Switchboard
 
-                self._switchboard = Switchboard(self.lanes.jobs, lambda: self.last_policy.publish, self.tell)
-            return self._switchboard
+        return Switchboard(self.lanes.jobs, lambda: self.last_policy.publish, self.tell)
 
-    @property
+    @_part
     def store(self) -> Store:
-        with self._lock:
-            if self._store is None:
-                from sandbox.changes import Store
+        from sandbox.changes import Store
 
-                self._store = Store(self.workspace, self.last_policy)
-            return self._store
+        return Store(self.workspace, self.last_policy)
 
-    @property
+    @_part
     def views(self) -> Views:
-        with self._lock:
-            if self._views is None:
-                from sandbox.isolation.views import Views
+        from sandbox.isolation.views import Views
 
-                self._views = Views(self.lanes)
-            return self._views
+        return Views(self.lanes)
+
+    def _has(self, part: str) -> bool:
+        return part in self.__dict__
 
     def close(self) -> None:
         self._closed = True
         try:
-            if self._views:
-                self._views.close()
-            if self._switchboard:
-                self._switchboard.close()
+            if self._has("views"):
+                self.views.close()
+            if self._has("switchboard"):
+                self.switchboard.close()
             self.lanes.close()
         finally:
-            self.audit.close()
+            if self._has("audit"):
+                self.audit.close()

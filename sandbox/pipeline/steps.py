@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from sandbox.approval import Request
+from sandbox import approval
 from sandbox.errors import ChangeError, ToolError
 from sandbox.model import Action, Change, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
@@ -34,10 +34,10 @@ class Step(ABC):
     @abstractmethod
     def take(self) -> Result: ...
 
-    def request(self) -> Request:
+    def request(self) -> approval.Request:
         call = self.judged.call
         workspace = self.judged.parts.workspace
-        return Request(
+        return approval.Request(
             call.id, workspace, call.tool, call.args, call.cwd, self.verdict, self.changes, binding=self.binding()
         )
 
@@ -128,7 +128,7 @@ class Apply(Step):
             self.verdict = replace(self.verdict, action=action, reason=why, rule=None)
 
     @classmethod
-    def again(cls, judged: Judged, request: Request) -> Apply:
+    def again(cls, judged: Judged, request: approval.Request) -> Apply:
         """The step that a deferred request was made from."""
         held = judged.parts.store.held(request.id)
         if held is None:
@@ -140,7 +140,7 @@ class Apply(Step):
     def binding(self) -> str:
         return self._held.digest
 
-    def request(self) -> Request:
+    def request(self) -> approval.Request:
         outcome = self._outcome
         return replace(
             super().request(),

@@ -1,10 +1,15 @@
 """What the model is told about a call: each message says what happened and what to do next."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from sandbox.approval import Answer
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from sandbox.model import Change, Verdict
 from sandbox.text import plural, visible
+
+if TYPE_CHECKING:
+    from sandbox.approval import Answer
 
 _MOST_PATHS = 8
 

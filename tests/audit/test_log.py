@@ -23,7 +23,7 @@ import itertools, sys, types
 from sandbox.audit import AuditLog
 from sandbox.model import Call, Result, Status
 workspace, name, count = sys.argv[1:]
-policy = types.SimpleNamespace(digest="d", text=lambda: "version: 1")
+policy = types.SimpleNamespace(digest="d", layers=(), text=lambda: "version: 1")
 log = AuditLog(workspace)
 print("ready", flush=True)
 for number in range(int(count)):

@@ -1,0 +1,22 @@
+"""Packages that load each module when it is first needed, so that a new process pays only for what it uses."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+
+def exports(package: str, homes: dict[str, tuple[str, ...]]) -> Callable[[str], object]:
+    """A package's `__getattr__`. `homes` has its public names, under the module that defines them.
+
+    `from package import Name` loads that one module. To put off even that, import the package and write `package.Name`.
+    """
+
+    def load(name: str) -> object:
+        for home, names in homes.items():
+            if name in names:
+                value = getattr(import_module(f"{package}.{home}"), name)
+                setattr(sys.modules[package], name, value)
+                return value
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return load
