@@ -59,13 +59,15 @@ class _Line:
     def __init__(self, book: Rulebook, text: str, script: shell.Script, intent: Intent, scene: Scene) -> None:
         self.book, self.text, self.script, self.intent, self.scene = book, text, script, intent, scene
         self.forced = intent.direct or intent.network or intent.background
-        self.steps: dict[int, _Step] = {}
+        self.steps: list[_Step] = []
         self.others: list[Part] = []
         """Parts that are no simple command."""
 
     def verdict(self) -> Verdict:
         book = self.book
-        steps = [self._step(index) for index in range(len(self.script.commands))]
+        steps = self.steps
+        for command in self.script.commands:  # each comes after the one that runs it
+            steps.append(self._judge(command))
         self._judge_whole_call(steps)
         effect = Effect.READ_ONLY if self.script.complete else Effect.UNKNOWN
         network = self.intent.network
@@ -132,11 +134,6 @@ class _Line:
     def _actions(self, steps: list[_Step]) -> set[Action]:
         return {step.action for step in steps} | {part.action for part in self.others}
 
-    def _step(self, index: int) -> _Step:
-        if index not in self.steps:
-            self.steps[index] = self._judge(self.script.commands[index])
-        return self.steps[index]
-
     def _judge(self, command: Command) -> _Step:
         book = self.book
         step = _Step(command, command.effect, Action.ALLOW, command.reason)
@@ -200,7 +197,7 @@ class _Line:
     def _inherited(self, command: Command) -> list[CommandMatcher]:
         if command.parent is None:
             return []
-        outer = self._step(command.parent)
+        outer = self.steps[command.parent]
         return [cover for cover in outer.covers if coverage.spells_out(cover.pattern, outer.command, command)]
 
     def _judge_whole_call(self, steps: list[_Step]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from typing import Any
 
@@ -41,10 +40,11 @@ Redirection = tuple[str, str, Word]
 _EXPANDS = re.compile(r"[$`~{(]|<<")
 _STATEFUL = frozenset({"wait", "read", "mapfile", "readarray", "unset", "getopts", "printf", *builtins.BUILTINS})
 """Programs that leave something behind in a walk besides its state."""
-_LONGEST_SEEN, _MOST_SEEN = 80, 2048
+_LONGEST_SEEN, _MOST_SEEN = 200, 2048
 _seen: dict[tuple[object, ...], tuple[Command, State, State | None]] = {}
 """Short commands that expand nothing, by their text and where they ran, with the walk's `state` and `arrived` after."""
-_literal = functools.lru_cache(maxsize=2048)(Word)
+_LITERAL = Word("")[1:]
+"""A known word's fields after its text. Building the tuple directly takes a third of the time of `Word(text)`."""
 
 
 class Walk:
@@ -227,11 +227,10 @@ class Walk:
 
     def _words(self, leaf: Leaf) -> tuple[Word, ...]:
         words: list[Word] = []
-        declares = bool(leaf.words) and leaf.words[0] in prepass.DECLARATIONS
         for raw in leaf.words:
             if isinstance(raw, str):
-                words.append(_literal(raw) if len(raw) < 100 else Word(raw))
-            elif declares and _is_plain_assignment(raw):
+                words.append(tuple.__new__(Word, (raw, *_LITERAL)))
+            elif leaf.words[0] in prepass.DECLARATIONS and _is_plain_assignment(raw):
                 words.append(self.expander.value(raw))
             else:
                 words += self._expand(raw)
