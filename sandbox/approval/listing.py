@@ -55,10 +55,11 @@ def ordinary(width: int, changes: Sequence[Change], everything: bool) -> Iterato
 
 
 def diffs(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
-    """Protected files come first, and files that were summed by folder are left to `everything`."""
+    """Protected files come first. Files that were summed by folder, or made in bulk, are left to `everything`."""
     with_diff = sum(1 for change in changes if change.diff)
     groups = _groups([change for change in changes if not stands_out(change)], everything)
-    named = [change for change in changes if stands_out(change)] + [group[0] for _, group in groups if len(group) == 1]
+    lone = [group[0] for _, group in groups if len(group) == 1]
+    named = [change for change in changes if stands_out(change)] + (lone if everything else _not_in_bulk(lone, changes))
     chosen = sorted((c for c in named if c.diff), key=lambda c: (not c.protected, c.kind == ChangeKind.DELETED))
     room = DIFF_ROWS
     for index, change in enumerate(chosen):
@@ -75,6 +76,12 @@ def diffs(width: int, changes: Sequence[Change], everything: bool) -> Iterator[R
         with_diff -= 1
     if with_diff:
         yield from omitted(width, f"the diffs of {plural(with_diff, 'file')}")
+
+
+def _not_in_bulk(some: list[Change], changes: Sequence[Change]) -> list[Change]:
+    """Without the new files of a top folder that gains more than `LISTED`, as a build's output does."""
+    gains = Counter(change.path.partition("/")[0] for change in changes if change.kind == ChangeKind.CREATED)
+    return [c for c in some if c.kind != ChangeKind.CREATED or gains[c.path.partition("/")[0]] <= LISTED]
 
 
 def _named(width: int, change: Change, note: str = "") -> Iterator[Row]:

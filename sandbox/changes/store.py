@@ -222,7 +222,7 @@ class Store:
             earlier = [other.id for other in self._history.done() if other.state == APPLIED and call_id is None]
             raise ChangeError(
                 f"Call {past.id} ran in the write lane, where no copies are kept, so it cannot be undone."
-                + (f" The latest call that can be is {earlier[-1]}: name it to undo that." if earlier else "")
+                + (f" The latest call that can be undone is {earlier[-1]}: give its id." if earlier else "")
             )
         return past
 

@@ -18,8 +18,11 @@ def main() -> int:
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:
-            from sandbox.cli.served import complaint
+            from sandbox.cli.commands import complaint
+            from sandbox.errors import SandboxError
 
+            if not isinstance(error, SandboxError | OSError):
+                raise
             sys.stderr.write(complaint(error))
             return 125
         if code is not None:

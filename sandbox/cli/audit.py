@@ -28,7 +28,7 @@ _TIME = "such as 2h, 3d, yesterday or 2026-12-24"
 
 
 def configure(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(dest="audit_command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", dest="audit_command", metavar="COMMAND", required=True)
     each = {name: commands.add_parser(name, help=text, description=text) for name, (_, text) in _COMMANDS.items()}
     for name, command in each.items():
         options.add(command, "workspace", "json")
@@ -48,7 +48,9 @@ def configure(parser: ArgumentParser) -> None:
     each["stats"].add_argument("--top", type=count, default=10, metavar="N", help="length of the lists (default: 10)")
 
     _add_target(each["report"], "the page to write (default: audit-report.html)")
-    each["report"].add_argument("-n", "--limit", type=count, default=10_000, metavar="N", help="default: 10000")
+    each["report"].add_argument(
+        "-n", "--limit", type=count, default=10_000, metavar="N", help="only the last N calls (default: 10000)"
+    )
 
     add = each["verify"].add_argument
     add("files", nargs="*", metavar="BUNDLE", help="the same as --from")
@@ -57,10 +59,10 @@ def configure(parser: ArgumentParser) -> None:
     _add_target(each["export"], "the bundle to write, or a folder for it (default: here)")
 
     add = each["prune"].add_argument
-    add("--before", "--older-than", required=True, metavar="TIME", help=_TIME)
+    add("--before", "--older-than", required=True, metavar="TIME", help=f"drop what is older than this, {_TIME}")
     add("--dry-run", action="store_true", help="only say what would be dropped")
 
-    each["replay"].add_argument("--policy", required=True, help="the policy to try: a shipped name or a path")
+    each["replay"].add_argument("--policy", required=True, metavar="NAME|FILE", help="the policy to try")
 
     options.add(each["suggest"], "policy")
     each["suggest"].add_argument("--min", type=count, default=2, metavar="N", help="fewest prompts saved (default: 2)")
@@ -83,16 +85,16 @@ def _add_filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group(
         "filters", "Repeat one of the last five, or use commas, for any of several."
     ).add_argument
-    add("--since", metavar="TIME", help=_TIME)
-    add("--until", metavar="TIME", help="a whole day counts to its end")
+    add("--since", metavar="TIME", help=f"calls from this time on, {_TIME}")
+    add("--until", metavar="TIME", help="calls up to this time; a whole day counts to its end")
     add("--path", default="", help="calls that changed or named this file, folder or glob")
     add("--text", "--grep", default="", help="calls with this text in their arguments or rule")
     add("--asked", action="store_true", help="calls that needed an approval")
-    add("--tool", action="append", default=[])
+    add("--tool", action="append", default=[], help="such as bash or edit_file")
     add("--action", action="append", default=[], help=", ".join([*Action, INVALID]))
     add("--status", action="append", default=[], help=", ".join(STATUSES))
-    add("--run", dest="runs", action="append", default=[], metavar="ID")
-    add("--agent", dest="agents", action="append", default=[], metavar="ID")
+    add("--run", dest="runs", action="append", default=[], metavar="ID", help="as given by --run-id or $SANDBOX_RUN")
+    add("--agent", dest="agents", action="append", default=[], metavar="NAME", help="as given by --agent or a hook")
 
 
 def _add_target(parser: ArgumentParser, text: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
 from io import TextIOWrapper
@@ -36,8 +36,16 @@ COMMANDS = {
     "uninstall": "Take the sandbox's hooks out of an agent's settings.",
     "hook": "Answer one event of an agent's hooks, given as JSON on stdin.",
     "doctor": "Check this machine, and say how to mend what is missing.",
-    "stop": "End this workspace's resident service.",
+    "stop": "End this workspace's resident service, with its background jobs.",
+    "completion": "Print a completion script for bash, zsh or fish.",
 }
+
+_FIRST_STEPS = """\
+The workspace is the current directory. Options follow the subcommand. Try:
+  sandbox doctor
+  sandbox run 'git status'
+  sandbox run 'echo hello > notes.txt'
+  sandbox undo"""
 
 
 class Parser(ArgumentParser):
@@ -52,11 +60,11 @@ def parser_for(names: Sequence[str]) -> Parser:
     parser = Parser(
         prog="sandbox",
         description="Checks, gates, runs and records an AI agent's tool calls.",
-        epilog="The workspace is the current directory. Options follow the subcommand.",
+        epilog=_FIRST_STEPS,
         formatter_class=RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"sandbox {__version__}")
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in names:
@@ -70,15 +78,43 @@ def run(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        args = parser_for(argv[:1]).parse_args(argv or ["--help"])
+        args = _parse(argv)
         code: int = import_module(f"sandbox.cli.{args.subcommand}").run(args)
         sys.stdout.flush()
         return code
-    except SandboxError as error:
-        print(f"sandbox: {visible(str(error))}", file=sys.stderr)
-        return FAILED
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (SandboxError, OSError) as error:
+        sys.stderr.write(complaint(error))
+        return FAILED
+
+
+def complaint(error: SandboxError | OSError) -> str:
+    text = str(error)
+    if isinstance(error, OSError) and error.filename:
+        text = f"Cannot use {error.filename}: {error.strerror}."
+    return f"sandbox: {visible(text)}\n"
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    if not argv or argv[0] == "help":
+        argv = [*argv[1:], "--help"]
+    name = argv[0]
+    parser = parser_for((name,))
+    if name not in (*COMMANDS, "-h", "--help", "--version"):
+        from difflib import get_close_matches
+
+        if name.startswith("-"):
+            parser.error(f"Options follow the subcommand, as in `sandbox run {name} ...`.")
+        guesses = get_close_matches(name, COMMANDS, 1)
+        advice = f"Did you mean `{guesses[0]}`?" if guesses else "To run a program, use `sandbox run 'COMMAND'`."
+        parser.error(f"There is no subcommand `{name}`. {advice}")
+    args, rest = parser.parse_known_args(argv)
+    if rest:
+        parser.prog += f" {name}"
+        advice = " Put the whole command in quotes." if name in ("run", "check") else ""
+        parser.error(f"unrecognized arguments: {' '.join(rest)}.{advice}")
+    return args

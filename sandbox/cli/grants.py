@@ -12,7 +12,9 @@ from sandbox.text import visible
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("list", "revoke"), default="list")
+    parser.add_argument(
+        "action", nargs="?", choices=("list", "revoke"), default="list", help="what to do (default: list)"
+    )
     parser.add_argument("rules", nargs="*", metavar="RULE", help="a number from the list, or a rule as it is listed")
     parser.add_argument("--all", action="store_true", help="revoke every saved rule")
     options.add(parser, "workspace", "json")

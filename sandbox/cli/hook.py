@@ -21,7 +21,7 @@ _DESK = Desk()
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("agent", choices=AGENTS)
+    parser.add_argument("agent", choices=AGENTS, help="which agent sent the event")
     options.add(parser, "workspace", "policy", "backend")
     parser.add_argument(
         "--deadline", type=float, metavar="SECONDS", help="refuse after this long; keep it under the agent's timeout"

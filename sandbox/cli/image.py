@@ -10,11 +10,14 @@ from sandbox.text import visible
 
 
 def configure(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="{build}")
-    command = commands.add_parser("build", help="add what the lanes need to a Debian-like base")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    text = "Add what the lanes need to a Debian-like base."
+    command = commands.add_parser("build", help=text, description=text)
     command.add_argument("--base", metavar="IMAGE", help="the image to start from (default: debian:stable-slim)")
     command.add_argument("-t", "--tag", default="sandbox-tools", help="the new image's name (default: %(default)s)")
-    command.add_argument("--package", action="extend", nargs="+", default=[], metavar="NAME", help="more to install")
+    command.add_argument(
+        "--package", action="extend", nargs="+", default=[], metavar="NAME", help="more Debian packages"
+    )
     command.add_argument("--network", metavar="NAME", help="the Docker network to build in, such as host")
     command.add_argument("--no-cache", action="store_true", help="install afresh, even if nothing has changed")
 

@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def add_place(parser: ArgumentParser) -> None:
-    parser.add_argument("agent", choices=AGENTS)
+    parser.add_argument("agent", choices=AGENTS, help="whose settings to change")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--user", action="store_true", help="in your own settings, for every project")
     where.add_argument("--local", action="store_true", help=f"in Claude Code's {LOCAL_FILE}, which is not shared")

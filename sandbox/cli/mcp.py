@@ -23,7 +23,10 @@ def run(args: Namespace) -> int:
     from sandbox.approval import yes
 
     if find_spec("mcp") is None or find_spec("mcp_types") is None:
-        raise SetupError("The MCP server needs this package's mcp extra. In a checkout, run: scripts/install mcp")
+        raise SetupError(
+            "The MCP server needs this package's mcp extra. In a checkout, run `scripts/install mcp`, "
+            f"or `pip install '.[mcp]'` with the environment at {sys.prefix} active."
+        )
     run_id = args.run_id or os.environ.get("SANDBOX_RUN") or f"mcp-{os.urandom(4).hex()}"
     box = AsyncSandbox(args.workspace, args.policy, yes if args.yes else None, args.backend, run=run_id)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until `serve` takes over. Exiting closes the sandbox.

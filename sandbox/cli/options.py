@@ -10,7 +10,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "policy": {
         "default": "default",
         "metavar": "NAME|FILE",
-        "help": "default, read-only, accept-edits, ci, or a YAML file",
+        "help": "default, read-only, accept-edits, ci, evaluation, or a YAML file",
     },
     "backend": {
         "default": "auto",

@@ -25,18 +25,18 @@ _SETTINGS_FILES = (".claude/settings.json", ".claude/settings.local.json")
 
 
 def configure(parser: ArgumentParser) -> None:
-    commands = parser.add_subparsers(required=True, metavar="{show,test,import,schema}")
-    show = commands.add_parser("show", help="print all layers merged, with where each rule came from")
-    options.add(show, "workspace", "policy", "json")
-    show.set_defaults(policy_command=_show)
-    test = commands.add_parser("test", help="run the rules' examples, and report rules that can never match")
-    options.add(test, "workspace", "policy", "json")
-    test.set_defaults(policy_command=_test)
-    convert = commands.add_parser("import", help="print the permissions of Claude Code's settings as a policy")
-    convert.add_argument("files", nargs="*", metavar="FILE", help=f"default: {' and '.join(_SETTINGS_FILES)}")
-    options.add(convert, "workspace")
-    convert.set_defaults(policy_command=_import)
-    commands.add_parser("schema", help="print the JSON Schema, for editors").set_defaults(policy_command=_schema)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, function, text, common in (
+        ("show", _show, "Print all layers merged, with where each rule came from.", ("workspace", "policy", "json")),
+        ("test", _test, "Run the rules' examples, and find rules that never match.", ("workspace", "policy", "json")),
+        ("import", _import, "Print the permissions of Claude Code's settings as a policy.", ("workspace",)),
+        ("schema", _schema, "Print the JSON Schema, for editors.", ()),
+    ):
+        command = commands.add_parser(name, help=text, description=text)
+        options.add(command, *common)
+        command.set_defaults(policy_command=function)
+    usual = f"Claude Code's settings (default: {' and '.join(_SETTINGS_FILES)})"
+    commands.choices["import"].add_argument("files", nargs="*", metavar="FILE", help=usual)
 
 
 def run(args: Namespace) -> int:

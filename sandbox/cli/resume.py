@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("id", help="of the pending call; its start is enough")
+    parser.add_argument("id", help="the pending call's id, or its start")
     parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="wait this long for the answer")
     served.add_options(parser)
 

@@ -27,6 +27,7 @@ def configure(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{flag}", action="store_true", help=text)
     served.add_options(parser)
     parser.epilog = (
+        "The command's stdin is empty. "
         "Exits with the command's own code; 124 at a timeout, 125 if the sandbox failed, 126 if not allowed."
     )
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 from sandbox.approval import Answer, Approver, Pending, Request, Terminal, defer, yes
 from sandbox.cancel import Cancel
 from sandbox.cli import SERVED, options
-from sandbox.cli.commands import FAILED
+from sandbox.cli.commands import FAILED, complaint
 from sandbox.errors import SandboxError
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
@@ -43,12 +43,6 @@ def service(workspace: str, path: str, listener: str) -> None:
     from sandbox.service.server import Server
 
     Server(workspace, path, int(listener), _carry_out).run()
-
-
-def complaint(error: Exception) -> str:
-    if not isinstance(error, SandboxError | OSError):
-        raise error
-    return f"sandbox: {visible(str(error))}\n"
 
 
 def add_options(parser: ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from sandbox.cli import options
 from sandbox.errors import SetupError
@@ -15,7 +15,8 @@ from sandbox.text import visible
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--revoke", action="store_true", help="withdraw the trust")
-    options.add(parser, "workspace", "yes")
+    options.add(parser, "workspace")
+    parser.add_argument("--yes", action="store_true", help=SUPPRESS)  # Scripts pass it, but nothing is asked.
 
 
 def run(args: Namespace) -> int:

@@ -165,3 +165,13 @@ def test_one_long_diff_leaves_room_for_the_others_and_protected_ones_come_first(
         asking("make", changes=(long, change("b.py", diff="+b\n"), change("z", diff="+z\n", protected=True)))
     )
     assert shown.index("+z") < shown.index("+x") < shown.index("more lines not shown") < shown.index("+b")
+
+
+def test_the_diffs_of_a_builds_output_do_not_bury_an_edit():
+    built = [change(f"target/{n % 9}/{n}.d", "created", diff="+built\n") for n in range(20)]
+    built += [change("target/info.json", "created", diff="+built\n"), change("target/old.json", diff="+edited\n")]
+    request = asking("cargo build", changes=(change("src/new.rs", "created", diff="+written\n"), *built))
+    shown = render(request)
+    assert "target/info.json" in shown and "+built" not in shown
+    assert "+written" in shown and "+edited" in shown and "the diffs of 21 files not shown" in shown
+    assert render(request, everything=True).count("+built") == 21

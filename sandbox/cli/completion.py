@@ -1,0 +1,46 @@
+"""Print a completion script for a shell."""
+
+from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
+from collections.abc import Iterator
+
+import shtab
+
+from sandbox.cli.commands import COMMANDS, parser_for
+from sandbox.tools.registry import BUILT_IN
+
+_PLACES = {
+    "bash": "~/.local/share/bash-completion/completions/sandbox",
+    "zsh": "~/.zfunc/_sandbox  # with fpath+=~/.zfunc before compinit",
+    "fish": "~/.config/fish/completions/sandbox.fish",
+}
+_PATHS = {"DIR": shtab.DIRECTORY, "FILE": shtab.FILE, "BUNDLE": shtab.FILE, "NAME|FILE": shtab.FILE}
+"""What to offer for an argument, by its metavar."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=tuple(_PLACES), help="the shell to print it for")
+    parser.formatter_class = RawDescriptionHelpFormatter
+    saving = (f"  sandbox completion {shell} > {place}" for shell, place in _PLACES.items())
+    parser.epilog = "\n".join(("Save it where your shell looks:", *saving))
+
+
+def run(args: Namespace) -> int:
+    parser = parser_for(tuple(COMMANDS))
+    for argument in _arguments(parser):
+        if argument.dest == "tool":
+            argument.choices = tuple(BUILT_IN)
+        elif argument.metavar in _PATHS:
+            vars(argument)["complete"] = _PATHS[str(argument.metavar)]
+        elif args.shell == "zsh" and not (argument.option_strings or argument.choices):
+            vars(argument)["complete"] = {"zsh": "()"}  # With no list at all, zsh completes no option in its place.
+    print(shtab.complete(parser, args.shell))
+    return 0
+
+
+def _arguments(parser: ArgumentParser) -> Iterator[Action]:
+    for action in parser._actions:
+        if isinstance(action, _SubParsersAction):
+            for command in action.choices.values():
+                yield from _arguments(command)
+        else:
+            yield action

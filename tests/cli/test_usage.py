@@ -1,0 +1,36 @@
+import pytest
+
+from sandbox.cli.commands import run
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("rnu ls", "sandbox: There is no subcommand `rnu`. Did you mean `run`?"),
+        ("ls", "sandbox: There is no subcommand `ls`. To run a program, use `sandbox run 'COMMAND'`."),
+        ("--policy ci run ls", "sandbox: Options follow the subcommand, as in `sandbox run --policy ...`."),
+        ("run ls -la", "sandbox run: unrecognized arguments: -la. Put the whole command in quotes."),
+        ("check rm x", "sandbox check: unrecognized arguments: x. Put the whole command in quotes."),
+        ("stop \x1b[2J", "sandbox stop: unrecognized arguments: \\x1b[2J."),
+    ],
+)
+def test_a_mistyped_command_line_is_told_what_to_type(line, said, capsys):
+    with pytest.raises(SystemExit, match="125"):
+        run(line.split())
+    assert capsys.readouterr().err.splitlines()[0] == said
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["audit", "log"]])
+def test_help_is_also_a_word(words, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run(["help", *words])
+    assert capsys.readouterr().out.startswith(" ".join(["usage: sandbox", *words, "[-h]"]))
+
+
+@pytest.mark.parametrize("line", ["audit log", "doctor", "pending", "undo", "grants"])
+def test_a_state_folder_that_cannot_be_made_is_a_message(line, workspace, monkeypatch, capsys):
+    (workspace / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(workspace / "file"))
+    assert run([*line.split(), "--workspace", str(workspace)]) == 125
+    said = capsys.readouterr().err
+    assert f"{workspace}/file" in said and "Not a directory" in said
