@@ -45,7 +45,18 @@ class Judged:
             from sandbox.pipeline.remotes import with_remotes
 
             verdict = with_remotes(verdict, intent, policy, scene, parts.repository)
-        return cls(parts, caller, call, tool, args, policy, scene, intent, verdict)
+        judged = cls(parts, caller, call, tool, args, policy, scene, intent, verdict)
+        return (verdict.action is Action.DENY and judged.without(Action.DENY)) or judged
+
+    def without(self, *actions: Action) -> Judged | None:
+        """The call less the reads that get one of these actions, if it can be split and the rest gets none of them."""
+        if not self.tool.separable(self.args):
+            return None
+        judge, scene = self.policy.judge, self.scene
+        reads = (p for p in self.intent.reads if judge(replace(self.intent, reads=(p,)), scene).action not in actions)
+        intent = replace(self.intent, reads=tuple(reads))
+        verdict = judge(intent, scene)
+        return None if verdict.action in actions else replace(self, intent=intent, verdict=verdict)
 
     def binding(self, *details: bytes | None) -> str:
         """A digest of the call and of what it would be given, so that an approval fits nothing else."""

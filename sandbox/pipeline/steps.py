@@ -74,6 +74,14 @@ class Run(Step):
                     parts.store.remember_direct(judged.call.id, changed=self.touched != ())
         return judged.result(judged.explained(outcome, lane, tuple(visit.notes)), lane)
 
+    def refuse(self, why: str) -> Result:
+        """What needed no approval is still read."""
+        rest = None if self.judged.caller.cancel.cancelled else self.judged.without(Action.ASK, Action.DENY)
+        if rest is None:
+            return super().refuse(why)
+        result = Run(rest).take()
+        return replace(result, output=wording.with_notes(result.output, [why]), notes=(*result.notes, why))
+
 
 class Edit(Step):
     """Write what a file tool has drafted. Drafting raises `ToolError`."""

@@ -85,6 +85,10 @@ class BaseTool(ABC, Generic[A]):
     def intent(self, args: A, scene: Scene) -> Intent:
         """What this call would do, for the policy to judge. It uses no lane."""
 
+    def separable(self, args: A) -> bool:
+        """Whether the call can go on without some of its intent's `reads`, and then reports each of those itself."""
+        return False
+
 
 class Tool(BaseTool[A]):
     @abstractmethod
