@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sandbox import places, trees
+from sandbox import trees
+from sandbox.changes import location
 from sandbox.changes.entries import Entry, Retime, load_entries
 from sandbox.errors import ChangeError
 from sandbox.model import Change, ChangeKind
@@ -91,7 +92,7 @@ class Past(NamedTuple):
 
 class History:
     def __init__(self, workspace: str) -> None:
-        self.root = places.workspace_state_dir(workspace) / "changes"
+        self.root = location.root(workspace)
         for name in ("held", "done"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         self._direct = str(self.root / DIRECT)

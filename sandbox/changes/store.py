@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandbox import trees
-from sandbox.changes import conflicts, content
+from sandbox.changes import conflicts, content, location
 from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, Retime, is_file, look
 from sandbox.changes.records import AFTER, APPLIED, BEFORE, DIRECT, UNDONE, History, Past, Record
 from sandbox.changes.report import report
@@ -74,7 +74,7 @@ class Store:
         self._workspace = workspace
         self._rules = Rules(workspace, policy)
         self._history = History(workspace)
-        self._journal = self._history.root / "journal"
+        self._journal = location.journal(workspace)
         self._room = 0
         self._prune_at = 0.0
 

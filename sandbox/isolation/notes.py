@@ -4,11 +4,14 @@ The command's text counts as much as its output, since agents throw errors away.
 shaped gets no note.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 
+from sandbox import shell
 from sandbox.isolation.areas import RESERVED, Areas
 from sandbox.isolation.layout import Layout
 from sandbox.isolation.plan import Plan
@@ -19,7 +22,6 @@ from sandbox.model import Access, Effect, Lane
 from sandbox.pathnames import beneath, covered, outermost, parents, within
 from sandbox.policy import resolver
 from sandbox.repository import Repository
-from sandbox.shell import Command, Script, analyse
 from sandbox.text import visible
 
 _MOST_NAMED = 5
@@ -112,7 +114,7 @@ class Explainer:
             self._masked |= dict.fromkeys(survey.special, "it is a socket or a FIFO, which needs direct=true")
 
     def explain(self, text: str, cwd: str, output: str, access: Access, jobs: bool) -> tuple[str, ...]:
-        script = analyse(text, cwd, self._home, self._areas.workspace)
+        script = shell.analyse(text, cwd, self._home, self._areas.workspace)
         if _is_sealed_off(text, script):
             return ()
         # A reader's output is the content of files, and says nothing about what happened to the reader.
@@ -127,7 +129,7 @@ class Explainer:
         return tuple(dict.fromkeys(notes))
 
     def _hidden(
-        self, script: Script, text: str, cwd: str, output: str, complaints: str, access: Access
+        self, script: shell.Script, text: str, cwd: str, output: str, complaints: str, access: Access
     ) -> Iterator[str]:
         masked = [path for path in self._masked if not covered(path, access.files)]
         if not masked:
@@ -151,7 +153,7 @@ class Explainer:
         if skipped:
             yield f"{self._named(set(skipped))} hidden by the sandbox, and left out of git's status, add and diff."
 
-    def _unmounted(self, script: Script, text: str, complaints: str) -> Iterator[str]:
+    def _unmounted(self, script: shell.Script, text: str, complaints: str) -> Iterator[str]:
         names = [
             name
             for command in script.commands
@@ -214,7 +216,7 @@ class Explainer:
                 "config only with approval. Install packages into the workspace, such as in a virtualenv."
             )
 
-    def _network(self, script: Script, complaints: str, access: Access, jobs: bool) -> Iterator[str]:
+    def _network(self, script: shell.Script, complaints: str, access: Access, jobs: bool) -> Iterator[str]:
         commands = [c for c in script.commands if not any(word.text in ("--version", "--help") for word in c.words)]
         programs = {command.program for command in commands}
         asks = (word.text for command in commands if command.local for word in command.words)
@@ -238,7 +240,7 @@ class Explainer:
         for program in sorted(programs & _MACHINE):
             yield f"`{program}` describes the sandbox, not the user's machine."
 
-    def _variables(self, script: Script, text: str, complaints: str, access: Access) -> Iterator[str]:
+    def _variables(self, script: shell.Script, text: str, complaints: str, access: Access) -> Iterator[str]:
         def lacks(name: str) -> bool:
             given = name in self._env or name in access.env or _SHELLS_OWN.fullmatch(name)
             assigned = re.search(rf"\b{name}\+?=|\b(for|read|select)\b[^;\n|$]*\b{name}\b", text)
@@ -276,7 +278,7 @@ def shortfalls(asked: Access, outside: Survey) -> Iterator[str]:
             yield f"{name} is too large to search for hidden files, so its subfolders are closed. Name a narrower path."
 
 
-def _is_sealed_off(text: str, script: Script) -> bool:
+def _is_sealed_off(text: str, script: shell.Script) -> bool:
     """Whether a script only prints its own words."""
     return (
         script.complete
@@ -286,7 +288,7 @@ def _is_sealed_off(text: str, script: Script) -> bool:
     )
 
 
-def _own_complaints(script: Script, output: str) -> str:
+def _own_complaints(script: shell.Script, output: str) -> str:
     programs = tuple(sorted({command.program for command in script.commands}))
     return "\n".join(_complaint(programs).findall(output))
 
@@ -316,6 +318,6 @@ def _mentioned(paths: Iterable[str], output: str, phrases: tuple[str, ...], work
     return found
 
 
-def _git_subcommand(command: Command) -> str | None:
+def _git_subcommand(command: shell.Command) -> str | None:
     index = command.subcommand
     return command.words[index].text if command.program == "git" and index and index < len(command.words) else None

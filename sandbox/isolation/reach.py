@@ -1,14 +1,16 @@
 """Which of some paths a command may have tried to open, going by its text."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from itertools import pairwise
 
+from sandbox import shell
 from sandbox.model import Effect
 from sandbox.pathnames import within
-from sandbox.shell import Command, Script
 
 _NAMES_ONLY = frozenset(
     {"ls", "echo", "printf", "basename", "dirname", "realpath", "readlink", "cd", "pushd", "find", "tree", "which"}
@@ -24,7 +26,7 @@ _GLOB = re.compile(r"[*?\[]")
 
 
 def reached(
-    script: Script,
+    script: shell.Script,
     text: str,
     cwd: str,
     paths: Collection[str],
@@ -50,13 +52,13 @@ def reached(
     return found
 
 
-def _opens_what_it_names(command: Command) -> bool:
+def _opens_what_it_names(command: shell.Command) -> bool:
     if command.program in _TESTS:
         return any(word.text in ("-r", "-w", "-s") for word in command.words)
     return command.program not in _NAMES_ONLY or bool(command.reads or command.writes)
 
 
-def _is_guesswork(command: Command) -> bool:
+def _is_guesswork(command: shell.Command) -> bool:
     return command.effect is Effect.UNKNOWN or (command.unplaced and _opens_what_it_names(command))
 
 
@@ -72,7 +74,11 @@ def _leads_into(name: str, path: str) -> bool:
 
 
 def _walked(
-    command: Command, script: Script, names: list[str], paths: Collection[str], ignored: Callable[[str], bool]
+    command: shell.Command,
+    script: shell.Script,
+    names: list[str],
+    paths: Collection[str],
+    ignored: Callable[[str], bool],
 ) -> Iterator[str]:
     program, words = command.program, [word.text for word in command.words[1:]]
     flag = _GREP_RECURSIVE if program in _GREPS or program == "diff" else _RECURSIVE_BY_FLAG

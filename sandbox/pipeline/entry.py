@@ -52,7 +52,10 @@ class Pipeline(Parts):
             text = f"No call {call_id[:40]!r} is pending. An approval is used once: make the call again."
             return Result(Status.ERROR, text, id=call_id)
         request, answer = taken
-        flight = Flight(self, replace(caller, cwd=request.cwd), request.tool, request.args, call_id)
+        # It moves the working directory only if it would have at first, and no later call has done so.
+        moves = request.context.get("moves_cwd") and caller.cwd is None and request.cwd == self.cwd
+        caller = replace(caller, cwd=None if moves else request.cwd)
+        flight = Flight(self, caller, request.tool, request.args, call_id, request.cwd)
         try:
             flight.resume(request, self.approvals.settle(request, answer), time.time() - request.context["asked"])
             return flight.land()

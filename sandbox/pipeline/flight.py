@@ -31,7 +31,9 @@ class Flight:
     None of them raises for what a call did: whatever goes wrong becomes the result.
     """
 
-    def __init__(self, parts: Parts, caller: Caller, tool: object, arguments: object, call_id: str = "") -> None:
+    def __init__(
+        self, parts: Parts, caller: Caller, tool: object, arguments: object, call_id: str = "", cwd: str = ""
+    ) -> None:
         self._parts, self._caller = parts, caller
         self._started = time.monotonic()
         self._recorded = False
@@ -40,7 +42,7 @@ class Flight:
         self._answer: approval.Answer | None = None
         self.judged: Judged | None = None
         self.step: Step | None = None
-        cwd = caller.cwd or parts.working_directory()
+        cwd = cwd or caller.cwd or parts.working_directory()
         self._notes: tuple[str, ...] = ()
         args: Mapping[str, Any]
         try:
@@ -160,7 +162,8 @@ class Flight:
     def _answered(self, request: approval.Request, answer: approval.Answer, waited: float) -> None:
         self._answer = answer
         if answer.choice is approval.Choice.LATER:
-            self._parts.approvals.defer(replace(request, context={**request.context, "asked": time.time()}))
+            facts = {"asked": time.time(), "moves_cwd": self._caller.cwd is None}
+            self._parts.approvals.defer(replace(request, context={**request.context, **facts}))
         else:
             self._parts.audit.approval(self.call.id, answer, waited, request.verdict)
 

@@ -8,6 +8,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+from sandbox.changes.location import journal
 from sandbox.errors import SandboxError
 from sandbox.isolation.lanes import Lanes
 from sandbox.pipeline.turns import Turns
@@ -67,6 +68,7 @@ class Parts:
         self._home = os.path.realpath(os.path.expanduser("~"))
         self.resolve = resolver(self.workspace, self._home)
         self.repository = Repository(self.workspace)
+        self._journal = str(journal(self.workspace))
         self._lock = RLock()
         self._news: tuple[str, ...] = ()
         self._closed = False
@@ -75,7 +77,7 @@ class Parts:
         """Before any call: finish or roll back what a killed process was applying."""
         if self._closed:
             raise SandboxError("This sandbox is closed. Make a new one.")
-        if news := self.store.recover():
+        if (self._has("store") or os.access(self._journal, os.F_OK)) and (news := self.store.recover()):
             self.tell(*news)
 
     def tell(self, *news: str) -> None:

@@ -64,7 +64,7 @@ def dropped(changes: Sequence[Change], why: str) -> str:
 
 
 def listing(changes: Sequence[Change]) -> str:
-    shown = [f"{change.kind} {visible(change.path, one_line=True)}" for change in changes[:_MOST_PATHS]]
+    shown = [f"{c.kind} {visible(c.path, one_line=True)}{'/' * c.folder}" for c in changes[:_MOST_PATHS]]
     more = f" and {len(changes) - _MOST_PATHS:,} more" if len(changes) > _MOST_PATHS else ""
     return ", ".join(shown) + more
 

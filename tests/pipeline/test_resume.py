@@ -57,3 +57,17 @@ def test_work_done_on_the_host_meanwhile_is_not_overwritten(open_box, workspace,
     answer(workspace, pending, "once")
     assert not box.resume(pending.id).applied
     assert (workspace / "a.txt").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize(("how", "ends_in"), [("alone", "a"), ("in a batch", "."), ("overtaken", "b")])
+def test_a_resumed_call_moves_the_working_directory_as_it_would_have_at_once(open_box, workspace, direct, how, ends_in):
+    for name in "ab":
+        (workspace / name).mkdir()
+    box, call = open_box(defer), ("bash", {"command": "cd a && touch new", "direct": direct})
+    pending = box.call_many([call])[0] if how == "in a batch" else box.call(*call)
+    if how == "overtaken":
+        box.call("bash", {"command": "cd b"})
+    answer(workspace, pending, "once")
+    assert box.resume(pending.id).status == "ok"
+    assert (box.cwd, (workspace / "a/new").exists()) == (str(workspace / ends_in), True)
