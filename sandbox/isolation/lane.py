@@ -7,13 +7,13 @@ import errno
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import LaneError, SetupError, ToolError
-from sandbox.isolation import bundle, host, replies
+from sandbox.isolation import bundle, host, replies, shortcut
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.runner.wire import WINDOW
 from sandbox.isolation.stream import FORKED, Exchange, Reply, Stream
@@ -59,6 +59,7 @@ class LiveLane:
         self._jobs, self._quota = jobs, scratch.quota
         self._requests: set[Exchange] = set()
         self._closing, self._closed = threading.Lock(), False
+        viewing = any(mount.mode is Mode.VIEW for mount in plan.mounts)
         settings = {
             "env": dict(plan.env),
             "image": bool(plan.image),
@@ -67,19 +68,31 @@ class LiveLane:
             "processes": limits.processes,
             "cpus": limits.cpus,
             "spill_room": 0 if private else min(_MOST_SAVED, limits.scratch // 8),
-            "spares": all(mount.mode is not Mode.VIEW for mount in plan.mounts),  # bash's start would touch the view
+            "spares": not viewing,  # bash's start would touch the view
         }
-        self._connection = backend.connect(plan, limits, scratch)
+        if backend.name == "docker" and not viewing:  # a view serves one call, which would not repay it
+            with closing(shortcut.Offer(scratch.path)) as offer:
+                self._connection = backend.connect(offer.added_to(plan), limits, scratch)
+                self._greet(backend, settings, offer)
+        else:
+            self._connection = backend.connect(plan, limits, scratch)
+            self._greet(backend, settings, None)
+
+    def _greet(self, backend: Backend, settings: dict[str, Any], offer: shortcut.Offer | None) -> None:
+        """Send the runner its code, and wait until it serves."""
         self._stream = Stream(self._connection)
         try:
             with self._stream.open() as exchange:
-                self._stream.write(bundle.pack(settings))
+                self._stream.write(bundle.pack({**settings, "shortcut": offer and shortcut.ADDRESS}))
                 fields, _ = self._expect(exchange, _START_PATIENCE)
             self.enforcers: dict[str, str] = replies.field(fields, "ready", dict)
             """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
+            if offer and fields.get("shortcut"):
+                self._connection = offer.accept(self._connection)
+                self._stream = Stream(self._connection)
         except BaseException as error:
             self.close()
-            if isinstance(error, LaneError | ValueError):
+            if isinstance(error, LaneError | ValueError | OSError):
                 raise SetupError(f"A {backend.name} lane did not start: {error}") from None
             raise
 

@@ -1,4 +1,7 @@
-"""Serves the host's requests on stdin and stdout. When stdin closes the runner exits, and the kernel ends the lane."""
+"""Serves the host's requests, on stdin and stdout or on a socket that the host offers.
+
+When either closes the runner exits, and the kernel ends the lane.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +40,22 @@ def _over_image(env: dict[str, str]) -> dict[str, str]:
     return {**os.environ, **env, "PATH": ":".join(added + theirs)}
 
 
+def _connect(address: str) -> int | None:
+    import _socket
+
+    connection = _socket.socket(_socket.AF_UNIX)
+    if connection.connect_ex(address):
+        connection.close()
+        return None
+    return connection.detach()
+
+
 class _Server:
     def __init__(self, settings: Fields) -> None:
         self._loop = Loop()
-        self._outbox = Outbox(self._loop, 1)
+        self._shortcut = _connect(settings["shortcut"]) if settings["shortcut"] else None
+        # The loop has one watcher for each descriptor, so reading and writing need one each.
+        self._outbox = Outbox(self._loop, os.dup(self._shortcut) if self._shortcut else 1)
         self._decoder = wire.Decoder()
         self._supervisor = Supervisor(self._loop, self._send, settings)
         self._channels: Channels | None = None
@@ -52,10 +67,11 @@ class _Server:
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         _signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        os.set_blocking(0, False)
-        self._loop.watch(0, self._read)
+        for fd in {0, self._shortcut or 0}:
+            os.set_blocking(fd, False)
+            self._loop.watch(fd, lambda fd=fd: self._read(fd))  # type: ignore[misc]
         self._loop.watch(self._woken, self._wake)
-        self._send(0, {"ready": self._supervisor.limits.enforcers})
+        os.write(1, wire.encode(0, {"ready": self._supervisor.limits.enforcers, "shortcut": bool(self._shortcut)}))
         self._supervisor.prepare()
         self._loop.run()
 
@@ -68,9 +84,9 @@ class _Server:
             self._outbox.write(self._answers.pop(0))
         self._supervisor.reap()
 
-    def _read(self) -> None:
+    def _read(self, fd: int) -> None:
         try:
-            data = os.read(0, 1 << 16)
+            data = os.read(fd, 1 << 16)
         except BlockingIOError:
             return
         except OSError:

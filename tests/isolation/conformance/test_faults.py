@@ -14,6 +14,7 @@ import pytest
 from sandbox import places
 from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.isolation import lane as live
+from sandbox.isolation import shortcut
 from sandbox.isolation.backends import engine
 from sandbox.isolation.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
@@ -170,6 +171,18 @@ def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
     rig.until(lambda: not rig.sleepers(marker))
     rig.lanes.close()
     relay.cut()
+
+
+@pytest.mark.parametrize("backend", ["docker"])
+def test_a_command_finds_no_trace_of_the_runners_socket(rig):
+    assert rig.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""
+    assert rig.say("grep -c shortcut- /proc/self/mountinfo; wc -l < /proc/net/unix").split() == ["1", "3"]
+
+
+@pytest.mark.parametrize("backend", ["docker"])
+def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine(new_rig, monkeypatch):
+    monkeypatch.setattr(shortcut.Offer, "added_to", lambda _, plan: plan)
+    assert new_rig().say("wc -l < /proc/net/unix") == "1"
 
 
 def test_a_lane_outlives_the_thread_that_started_it(new_rig):
