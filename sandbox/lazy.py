@@ -1,7 +1,9 @@
 """Packages that load each module when it is first needed, so that a new process pays only for what it uses."""
 
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 
@@ -14,9 +16,22 @@ def exports(package: str, homes: dict[str, tuple[str, ...]]) -> Callable[[str], 
     def load(name: str) -> object:
         for home, names in homes.items():
             if name in names:
-                value = getattr(import_module(f"{package}.{home}"), name)
+                with loading():
+                    value = getattr(import_module(f"{package}.{home}"), name)
                 setattr(sys.modules[package], name, value)
                 return value
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return load
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Pause the garbage collector. Imports leave next to no garbage, and looking for it takes a tenth of their time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

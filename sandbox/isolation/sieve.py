@@ -115,9 +115,7 @@ class Sieve:
 
 def guarding(policy: Policy) -> list[PathMatcher]:
     """The rules that hide or protect."""
-    book = policy.book
-    entries = (entry for kind in ("read", "edit") for entry in book.by_kind[kind] if entry.action is not Action.ALLOW)
-    return [PathMatcher.of(entry, book.workspace, book.home, book.settings.exempt) for entry in entries]
+    return [*policy.book.guarded_reads.matchers, *policy.book.guarded_edits.matchers]
 
 
 def is_watched_git_dir(folder: str) -> bool:

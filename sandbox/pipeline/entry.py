@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sandbox import approval
+from sandbox import approval, lazy
 from sandbox.errors import ChangeError, SandboxError
 from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
@@ -14,6 +14,8 @@ from sandbox.pipeline.batch import Asked, Batch, fly
 from sandbox.pipeline.caller import Caller
 from sandbox.pipeline.flight import Flight, new_id
 from sandbox.pipeline.parts import Parts
+from sandbox.pipeline.warming import head_start
+from sandbox.tools.registry import BUILT_IN
 from sandbox.waiting import Cancelled
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
@@ -21,6 +23,8 @@ _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.",
 
 class Pipeline(Parts):
     """One workspace's sandbox. Safe to share between threads."""
+
+    _cold = True
 
     def check(self, tool: str, arguments: object, caller: Caller) -> Verdict:
         flight = Flight(self, caller, tool, arguments)
@@ -32,7 +36,14 @@ class Pipeline(Parts):
 
     def call(self, tool: str, arguments: object, caller: Caller) -> Result:
         self.ready()
-        return fly(self, caller, Flight(self, caller, tool, arguments))
+        if self._cold and tool in BUILT_IN:
+            self._cold = False
+            with lazy.loading(), head_start(self):
+                flight = Flight(self, caller, tool, arguments)
+                _ = self.audit
+        else:
+            flight = Flight(self, caller, tool, arguments)
+        return fly(self, caller, flight)
 
     def call_many(self, calls: Iterable[Asked], caller: Caller) -> list[Result]:
         self.ready()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from sandbox.changes.location import journal
-from sandbox.errors import SandboxError
+from sandbox.errors import SandboxError, SetupError
 from sandbox.isolation.lanes import Lanes
 from sandbox.pipeline.turns import Turns
 from sandbox.places import find_workspace
@@ -55,6 +55,11 @@ class Parts:
         environ: Mapping[str, str],
     ) -> None:
         self.workspace = self.cwd = find_workspace(workspace)
+        try:
+            self._journal = str(journal(self.workspace))
+        except OSError as error:
+            remedy = "Set XDG_STATE_HOME to a folder that you can write."
+            raise SetupError(f"Cannot make the state folder {error.filename}: {error.strerror}. {remedy}") from error
         self.registry = Registry(tools)
         self.source = PolicySource(self.workspace, policy, environ)
         self.last_policy = self.source.current()
@@ -68,7 +73,6 @@ class Parts:
         self._home = os.path.realpath(os.path.expanduser("~"))
         self.resolve = resolver(self.workspace, self._home)
         self.repository = Repository(self.workspace)
-        self._journal = str(journal(self.workspace))
         self._lock = RLock()
         self._news: tuple[str, ...] = ()
         self._closed = False

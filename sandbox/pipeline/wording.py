@@ -64,9 +64,20 @@ def dropped(changes: Sequence[Change], why: str) -> str:
 
 
 def listing(changes: Sequence[Change]) -> str:
-    shown = [f"{c.kind} {visible(c.path, one_line=True)}{'/' * c.folder}" for c in changes[:_MOST_PATHS]]
-    more = f" and {len(changes) - _MOST_PATHS:,} more" if len(changes) > _MOST_PATHS else ""
-    return ", ".join(shown) + more
+    """Too many to name are summed up by their top folder, so that a build's output hides no edit beside it."""
+    groups: dict[object, list[Change]] = {}
+    for number, change in enumerate(changes):
+        groups.setdefault(change.path.partition("/")[0] if len(changes) > _MOST_PATHS else number, []).append(change)
+    shown = list(groups.values())[:_MOST_PATHS]
+    left = len(changes) - sum(map(len, shown))
+    return ", ".join(map(_summed_up, shown)) + (f" and {left:,} more" if left else "")
+
+
+def _summed_up(group: list[Change]) -> str:
+    first = group[0]
+    if len(group) == 1:
+        return f"{first.kind} {visible(first.path, one_line=True)}{'/' * first.folder}"
+    return f"{len(group):,} changes in {visible(first.path.partition('/')[0], one_line=True)}/"
 
 
 def _sentence(text: str) -> str:

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from sandbox.errors import PolicyError
 from sandbox.model import Action
-from sandbox.policy import reader
 from sandbox.policy.dead_rules import unmatchable_words
+from sandbox.policy.files import read_bytes
 from sandbox.policy.paths import escape_pattern
 from sandbox.policy.schema import VERSION, Rule
 from sandbox.policy.writer import dump
@@ -109,7 +109,7 @@ def _path(text: str) -> str:
 
 
 def _permissions(path: str) -> dict[str, Any]:
-    content = reader.read_bytes(path)
+    content = read_bytes(path)
     if content is None:
         raise _error(path, "there is no such file")
     try:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Origin
-from sandbox.policy.command_match import Match
-from sandbox.policy.command_rules import CommandMatcher, with_composed_words
 from sandbox.policy.entries import Entry
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
@@ -69,6 +67,9 @@ def _problem(entry: Entry, example: str, expected: bool, workspace: str, home: s
 def _matches(entry: Entry, example: str, workspace: str, home: str) -> bool:
     kind = entry.rule.kind
     if kind == "bash":
+        from sandbox.policy.command_match import Match
+        from sandbox.policy.command_rules import CommandMatcher, with_composed_words
+
         script = shell.analyse(example, workspace, home, workspace)
         if not script.complete:
             raise ValueError(script.problem)

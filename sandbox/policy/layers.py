@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.policy import reader, trust
-from sandbox.policy.reader import PolicyFile
+from sandbox.policy import files, trust
+from sandbox.policy.files import PolicyFile
+from sandbox.policy.kept import parsed
 from sandbox.text import visible
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
@@ -107,13 +107,13 @@ class Loader:
         shipped = path in self._shipped
         if not shipped:
             self.stamps[path] = stamp(path)
-        content = reader.read_bytes(path)
+        content = files.read_bytes(path)
         if content is None:
             if required:
                 raise PolicyError(visible(f"{path}: {_missing(path)}.", one_line=True))
             self._refuse_misnamed(path)
             return []
-        file = _parse(content, path)
+        file = parsed(content, path)
         trail = (*trail, os.path.realpath(path))
         layers = []
         for index, name in enumerate(file.document.extends):
@@ -135,9 +135,6 @@ class Loader:
             raise PolicyError(visible(f"{other}: a policy here must be named policy.yaml. Rename it.", one_line=True))
 
 
-_parse = lru_cache(maxsize=16)(reader.parse)
-
-
 def _missing(path: str) -> str:
-    guess = reader.nearest(os.path.basename(path), SHIPPED)
+    guess = files.nearest(os.path.basename(path), SHIPPED)
     return "there is no such policy. " + (f"Use `{guess}`" if guess else f"Give a path, or one of {', '.join(SHIPPED)}")

@@ -58,8 +58,8 @@ class PathRules:
 
     def __init__(self, entries: Iterable[Entry], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
         self._workspace = composed(workspace)
-        matchers = (PathMatcher.of(entry, workspace, home, exempt) for entry in entries)
-        self._index = PathIndex((matcher.patterns, matcher) for matcher in matchers)
+        self.matchers = tuple(PathMatcher.of(entry, workspace, home, exempt) for entry in entries)
+        self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
 
     def may_match(self, path: str) -> bool:
         return bool(self._index.candidates(composed(path)))

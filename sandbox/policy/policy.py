@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from sandbox.model import Change, Origin, Verdict
-from sandbox.policy import judge_paths, reader
-from sandbox.policy.judge_bash import judge_bash
+from sandbox.policy import judge_paths
+from sandbox.policy.files import Place, PolicyFile
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
 from sandbox.policy.rulebook import Rulebook
@@ -52,6 +52,8 @@ class Policy:
 
     def judge(self, intent: Intent, scene: Scene) -> Verdict:
         if intent.command is not None:
+            from sandbox.policy.judge_bash import judge_bash
+
             return judge_bash(self.book, intent.command, intent, scene)
         return judge_paths.judge_tool(self.book, intent, scene)
 
@@ -97,6 +99,6 @@ class Policy:
 
 
 def session_layer(rules: tuple[Rule, ...]) -> Layer:
-    lines: dict[reader.Place, int] = {("allow", index): index + 1 for index in range(len(rules))}
-    file = reader.PolicyFile("this session", Document(allow=rules), lines)
+    lines: dict[Place, int] = {("allow", index): index + 1 for index in range(len(rules))}
+    file = PolicyFile("this session", Document(allow=rules), lines)
     return Layer(file, hashlib.sha256(ascii(rules).encode()).hexdigest(), granted=True)

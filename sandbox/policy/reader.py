@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import ValidationError
@@ -14,18 +13,15 @@ from pydantic import ValidationError
 from sandbox.errors import PolicyError
 from sandbox.model import Action
 from sandbox.policy import schema
+from sandbox.policy.files import Place, PolicyFile, error_at, line_of, nearest, read_bytes
 from sandbox.policy.schema import Document, Rule
-from sandbox.text import size, visible
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
-MAX_BYTES = 4 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 500_000
 _MAX_ERRORS = 10
-
-Place = tuple[str | int, ...]
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _MODELS: dict[str, type[schema.Section]] = {
@@ -43,36 +39,6 @@ _MODELS: dict[str, type[schema.Section]] = {
 _OTHER_NAMES = {"write": "edit", "command": "bash", "shell": "bash", "domain": "host", "block": "deny", "path": "read"}
 
 
-class PolicyFile(NamedTuple):
-    path: str
-    document: Document
-    lines: dict[Place, int]
-
-    def line(self, *place: str | int) -> int:
-        return _line(self.lines, place)
-
-    def error(self, cause: str, *place: str | int) -> PolicyError:
-        return _error(self.path, self.line(*place), cause)
-
-
-def read_bytes(path: str) -> bytes | None:
-    """None if there is no such file. A FIFO or a device is an error, never a wait."""
-    try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise _error(path, None, "a policy must be a regular file")
-            content = file.read(MAX_BYTES + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        if os.path.islink(path):
-            raise _error(path, None, "this link leads nowhere") from None
-        return None
-    except OSError as error:
-        raise _error(path, None, f"cannot read the policy: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise _error(path, None, f"a policy can be at most {size(MAX_BYTES)}")
-    return content
-
-
 def parse(content: bytes, path: str) -> PolicyFile:
     builder = _Builder(path)
     try:
@@ -81,17 +47,17 @@ def parse(content: bytes, path: str) -> PolicyFile:
         raise _syntax_error(path, error) from None
     except yaml.YAMLError as error:
         line = content[: getattr(error, "position", 0)].count(b"\n") + 1
-        raise _error(path, line, "this is not text in UTF-8, or in UTF-16 with a BOM. Save it as UTF-8") from None
+        raise error_at(path, line, "this is not text in UTF-8, or in UTF-16 with a BOM. Save it as UTF-8") from None
     lines = builder.lines
     version = str(data.get("version", "")) if isinstance(data, dict) else ""
     if re.fullmatch(r"[0-9]{1,9}", version) and int(version) > schema.VERSION:
         cause = f"this is format version {version}, and this release reads up to {schema.VERSION}. Upgrade sandbox"
-        raise _error(path, lines["version",], cause)
+        raise error_at(path, lines["version",], cause)
     try:
         file = PolicyFile(path, Document.model_validate({} if data is None else data), lines)
     except ValidationError as error:
-        found = sorted(((_line(lines, fault["loc"]), _cause(fault)) for fault in error.errors()), key=lambda f: f[0])
-        raise PolicyError("\n".join(str(_error(path, *fault)) for fault in found[:_MAX_ERRORS])) from None
+        found = sorted(((line_of(lines, fault["loc"]), _cause(fault)) for fault in error.errors()), key=lambda f: f[0])
+        raise PolicyError("\n".join(str(error_at(path, *fault)) for fault in found[:_MAX_ERRORS])) from None
     _check_sections(file)
     return file
 
@@ -100,12 +66,6 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     """The allow rules of one file, such as the saved approvals. None if it does not exist."""
     content = read_bytes(os.fspath(path))
     return [] if content is None else list(parse(content, os.fspath(path)).document.allow)
-
-
-def nearest(word: str, choices: Iterable[str]) -> str | None:
-    from difflib import get_close_matches
-
-    return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)
 
 
 class _Builder:
@@ -128,7 +88,7 @@ class _Builder:
         return data
 
     def _value(self, event: Any, events: Iterator[Any], place: Place) -> Any:
-        self.lines.setdefault(place, _line_of(event))
+        self.lines.setdefault(place, _line_number(event))
         before = self._values
         value: Any
         if isinstance(event, yaml.AliasEvent):
@@ -163,7 +123,7 @@ class _Builder:
             key = event.value
             if key in seen:
                 raise self._fail(event, f"`{key}` is given twice, first on line {seen[key]}. Join the two")
-            seen[key] = self.lines[*place, key] = _line_of(event)
+            seen[key] = self.lines[*place, key] = _line_number(event)
             value = self._value(next(events), events, (*place, key))
             # A key with nothing under it, such as `deny:` with its rules commented out, says nothing.
             if value is not None or place == ("env",) or key not in _keys(place) or key in schema.KINDS:
@@ -176,7 +136,7 @@ class _Builder:
             raise self._fail(event, f"a policy can hold at most {MAX_VALUES:,} values")
 
     def _fail(self, event: Any, cause: str) -> PolicyError:
-        return _error(self._path, _line_of(event), cause)
+        return error_at(self._path, _line_number(event), cause)
 
 
 def _check_sections(file: PolicyFile) -> None:
@@ -197,23 +157,13 @@ def _check_sections(file: PolicyFile) -> None:
             raise file.error(_cause(error.errors()[0]), "read_only", index) from None
 
 
-def _line_of(event: Any) -> int:
+def _line_number(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
 def _keys(place: Place) -> list[str]:
     section = next((step for step in reversed(place) if isinstance(step, str)), "")
     return [field.alias or name for name, field in _MODELS.get(section, Document).model_fields.items()]
-
-
-def _line(lines: dict[Place, int], place: Place) -> int:
-    while place and place not in lines:
-        place = place[:-1]
-    return lines.get(place, 1)
-
-
-def _error(path: str, line: int | None, cause: str) -> PolicyError:
-    return PolicyError(visible(f"{path}:{line}: {cause}." if line else f"{path}: {cause}.", one_line=True))
 
 
 def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> PolicyError:
@@ -227,7 +177,7 @@ def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> PolicyError:
         cause += ". Check the indentation, and quote a value that holds `: `"
     elif "quoted scalar" in cause or "simple key" in cause or "flow" in cause:
         mark = error.context_mark or mark
-    return _error(path, mark.line + 1 if mark else 1, cause)
+    return error_at(path, mark.line + 1 if mark else 1, cause)
 
 
 def _cause(fault: ErrorDetails) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from sandbox.model import NO_ACCESS, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.pathnames import within
-from sandbox.policy.command_rules import CommandRules
 from sandbox.policy.entries import BUILT_IN, HOST_RUNS, Entry, entries, own_folders
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
@@ -18,6 +18,9 @@ from sandbox.policy.path_rules import PathRules, in_toolchain
 from sandbox.policy.scene import SCRATCH, Scene
 from sandbox.policy.schema import KINDS
 from sandbox.policy.settings import Settings
+
+if TYPE_CHECKING:
+    from sandbox.policy.command_rules import CommandRules
 
 _SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
 _LANE_FOLDERS = "/sandbox"
@@ -59,6 +62,8 @@ class Rulebook:
 
     @cached_property
     def commands(self) -> CommandRules:
+        from sandbox.policy.command_rules import CommandRules
+
         return CommandRules(self.by_kind["bash"], self.settings.read_only, self.home)
 
     def hiding(self, path: str, scene: Scene, folder: bool = False) -> Entry | None:

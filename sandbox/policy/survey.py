@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sandbox.errors import PolicyError
-from sandbox.policy import reader
+from sandbox.policy.files import read_bytes
 from sandbox.policy.policy import Policy
 from sandbox.policy.scene import Scene
 from sandbox.policy.schema import Extras, Rule
@@ -129,7 +129,7 @@ class Survey:
     def _text(self, name: str) -> str:
         """Empty if it cannot be read: a survey is only a help."""
         with suppress(PolicyError):
-            return (reader.read_bytes(str(self._root / name)) or b"").decode("utf-8-sig", "replace")
+            return (read_bytes(str(self._root / name)) or b"").decode("utf-8-sig", "replace")
         return ""
 
 

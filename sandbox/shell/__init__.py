@@ -1,12 +1,8 @@
 """Bash text -> simple commands -> effect. Pure: the answer depends on the arguments alone, and nothing is run."""
 
-from sandbox.shell.analysis import analyse
-from sandbox.shell.classify import runs_anything
-from sandbox.shell.placing import TOP_OF_REPOSITORY
-from sandbox.shell.rows import flag_spellings
-from sandbox.shell.script import Command, Redirect, Script, Word
-from sandbox.shell.synonyms import PROGRAM_SYNONYMS, synonyms
-from sandbox.shell.variables import HARMLESS_VARIABLES, is_harmless_variable
+from typing import TYPE_CHECKING
+
+from sandbox import lazy
 
 __all__ = [
     "HARMLESS_VARIABLES",
@@ -22,3 +18,25 @@ __all__ = [
     "runs_anything",
     "synonyms",
 ]
+
+if TYPE_CHECKING:
+    from sandbox.shell.analysis import analyse
+    from sandbox.shell.classify import runs_anything
+    from sandbox.shell.equivalents import PROGRAM_SYNONYMS, synonyms
+    from sandbox.shell.placing import TOP_OF_REPOSITORY
+    from sandbox.shell.rows import flag_spellings
+    from sandbox.shell.script import Command, Redirect, Script, Word
+    from sandbox.shell.variables import HARMLESS_VARIABLES, is_harmless_variable
+else:
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            "analysis": ("analyse",),
+            "classify": ("runs_anything",),
+            "placing": ("TOP_OF_REPOSITORY",),
+            "rows": ("flag_spellings",),
+            "script": ("Command", "Redirect", "Script", "Word"),
+            "equivalents": ("PROGRAM_SYNONYMS", "synonyms"),
+            "variables": ("HARMLESS_VARIABLES", "is_harmless_variable"),
+        },
+    )

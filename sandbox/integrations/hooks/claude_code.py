@@ -15,8 +15,8 @@ from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Momen
 from sandbox.model import Action
 from sandbox.pathnames import within
 from sandbox.policy.claude_code import Conversion
+from sandbox.policy.files import PolicyFile
 from sandbox.policy.layers import Layer, Stamp, stamp
-from sandbox.policy.reader import PolicyFile
 from sandbox.policy.schema import Document
 
 LOCAL_FILE = "settings.local.json"

@@ -1,0 +1,62 @@
+"""A policy file: its bytes, what it says once it is validated, and errors that name its lines."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sandbox.errors import PolicyError
+from sandbox.policy.schema import Document
+from sandbox.text import size, visible
+
+MAX_BYTES = 4 << 20
+
+Place = tuple[str | int, ...]
+
+
+class PolicyFile(NamedTuple):
+    path: str
+    document: Document
+    lines: dict[Place, int]
+
+    def line(self, *place: str | int) -> int:
+        return line_of(self.lines, place)
+
+    def error(self, cause: str, *place: str | int) -> PolicyError:
+        return error_at(self.path, self.line(*place), cause)
+
+
+def read_bytes(path: str) -> bytes | None:
+    """None if there is no such file. A FIFO or a device is an error, never a wait."""
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise error_at(path, None, "a policy must be a regular file")
+            content = file.read(MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            raise error_at(path, None, "this link leads nowhere") from None
+        return None
+    except OSError as error:
+        raise error_at(path, None, f"cannot read the policy: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise error_at(path, None, f"a policy can be at most {size(MAX_BYTES)}")
+    return content
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)
+
+
+def line_of(lines: dict[Place, int], place: Place) -> int:
+    while place and place not in lines:
+        place = place[:-1]
+    return lines.get(place, 1)
+
+
+def error_at(path: str, line: int | None, cause: str) -> PolicyError:
+    return PolicyError(visible(f"{path}:{line}: {cause}." if line else f"{path}: {cause}.", one_line=True))

@@ -1,0 +1,16 @@
+from sandbox.model import Change, ChangeKind
+from sandbox.pipeline.wording import listing
+
+
+def created(*paths):
+    return [Change(path.rstrip("/"), ChangeKind.CREATED, folder=path.endswith("/")) for path in paths]
+
+
+def test_a_few_changes_are_each_named_and_a_folder_ends_in_a_slash():
+    assert listing(created("a/", "a/b")) == "created a/, created a/b"
+
+
+def test_many_changes_are_summed_up_by_their_top_folder():
+    build = created("build/", *(f"build/{number}.o" for number in range(40)))
+    assert listing(build + created("src/main.c")) == "41 changes in build/, created src/main.c"
+    assert listing(created(*"abcdefgh") + build).endswith("created h and 41 more")
