@@ -3,19 +3,26 @@
 import glob
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from sandbox.isolation.plan import Mode, Mount
+from sandbox.isolation.system import HOME
 from sandbox.model import Lane
-from sandbox.pathnames import names_in
+from sandbox.pathnames import names_in, within
 from sandbox.trees import Tree
 
 CRATES = "/sandbox/crates"
+CARGO = HOME + "/.cargo"
 BYTECODE = ".cache/bytecode"
 """In the previews' HOME. A view forgets its `__pycache__` folders after each command."""
 
+_HOST_CRATES = "/sandbox/host-crates"
+_CARGO_WRITES = (
+    *("registry", "git", "config.toml", "credentials.toml"),
+    *(".package-cache", ".package-cache-mutate", ".global-cache"),
+)
 _MOST_LINKS = 3000
 """Whatever lies beyond is compiled when it is first imported."""
 _PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
@@ -92,18 +99,31 @@ class Crates:
     The write lane adds to it, and previews, which are offline, only read it.
     """
 
-    def __init__(self, registry: str, folder: Path) -> None:
-        self._registry, self._folder = registry, folder
-        folder.mkdir()
-        for here, folders, files in os.walk(registry):
-            mirror = str(folder) + here[len(registry) :]
-            os.makedirs(mirror, exist_ok=True)
-            if os.path.dirname(here) == registry + "/src":
+    def __init__(self, cargo_home: str, folder: Path) -> None:
+        self.home, self.registry = cargo_home, cargo_home + "/registry"
+        self._mirror, self._front = str(folder / "registry"), folder / "front"
+        for here, folders, files in os.walk(self.registry):
+            inner = here[len(self.registry) :]
+            os.makedirs(self._mirror + inner, exist_ok=True)
+            if os.path.dirname(inner) == "/src":
                 files, folders[:] = files + folders, []
             folders[:] = [name for name in folders if name != ".git"]
             for name in files:
-                os.symlink(f"{here}/{name}", f"{mirror}/{name}")
+                os.symlink(f"{_HOST_CRATES}{inner}/{name}", f"{self._mirror}{inner}/{name}")
+        (self._front / "bin").mkdir(parents=True)
+        for name in _CARGO_WRITES:
+            (self._front / name).symlink_to(f"{CARGO}/{name}")
 
-    def mounts(self, lane: Lane) -> list[Mount]:
+    def mounts(self, lane: Lane, others: Iterable[str]) -> list[Mount]:
+        """Cargo rebuilds a crate whose path has changed, so its home has the host's path.
+
+        That folder is read-only, and holds links into the lane's own HOME. It is left out if `others` are in the way.
+        """
         mode = Mode.WRITE if lane is Lane.WRITE else Mode.READ
-        return [Mount(self._registry, self._registry), Mount(str(self._folder), CRATES, mode)]
+        mounts = [Mount(self.registry, _HOST_CRATES), Mount(self._mirror, CRATES, mode)]
+        if not any(within(self.home, path) or within(path, self.home) for path in {*others} - {self.home + "/bin"}):
+            mounts.append(Mount(str(self._front), self.home))
+        return mounts
+
+    def is_at_home(self, mounts: Mapping[str, Mount]) -> bool:
+        return self.home in mounts and mounts[self.home].source == str(self._front)

@@ -92,7 +92,8 @@ class Layout:
             self._etcs[image, points] = system.etc_mounts(folder, image)
             for path, is_a_folder in points:
                 make_mount_point(str(folder) + path.removeprefix("/etc"), is_a_folder)
-        crates = self._crates.mounts(lane) if lane is not Lane.READ and self._crates else []
+        others = (*shown, *(mount.target for mount in self.tools))
+        crates = self._crates.mounts(lane, others) if lane is not Lane.READ and self._crates else []
         return [*self.tools, *self._etcs[image, points], self.git.mount, *crates]
 
     def _hide(self, mounts: dict[str, Mount], lane: Lane, survey: Survey, access: Access, outside: Survey) -> None:
@@ -128,6 +129,8 @@ class Layout:
             links.setdefault(".cargo/registry", caches.CRATES)
 
         def seed(home: Path) -> None:
+            if lane is not Lane.READ and self._crates:
+                (home / ".cargo/git").mkdir(parents=True)
             if lane is Lane.PREVIEW and self._is_python and self.toolchain:
                 base = caches.python_prefix(self.toolchain.which("python3"))
                 caches.seed_bytecode(home / caches.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path)))
@@ -138,12 +141,16 @@ class Layout:
         env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
         if lane is Lane.PREVIEW and self._is_python:
             env["PYTHONPYCACHEPREFIX"] = f"{system.HOME}/{caches.BYTECODE}"
+        if self._crates and self._crates.is_at_home(mounts):
+            env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": caches.CARGO}
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
         return env | {"PATH": IMAGE_PATH} | self._policy.env
 
     def shows(self, path: str, mounts: dict[str, Mount]) -> bool:
         """Whether a lane with these mounts finds the host's own at this path."""
+        if self._crates and within(path, self._crates.registry) and self._crates.is_at_home(mounts):
+            return True
         mount = _holding(path, mounts)
         if mount and mount.target == "/etc" != mount.source:
             return system.is_copied(path)
@@ -155,10 +162,11 @@ class Layout:
 
     @cached_property
     def _crates(self) -> caches.Crates | None:
-        registry = os.path.realpath(os.environ.get("CARGO_HOME") or self._home + "/.cargo") + "/registry"
+        home = os.path.realpath(os.environ.get("CARGO_HOME") or self._home + "/.cargo")
+        registry = home + "/registry"
         if not os.path.exists(self._workspace + "/Cargo.toml") or not is_folder(registry):
             return None
-        return None if within(registry, self._workspace) else caches.Crates(registry, self._scratch / "crates")
+        return None if within(registry, self._workspace) else caches.Crates(home, self._scratch / "crates")
 
 
 def _protect(survey: Survey, granted: frozenset[str]) -> dict[str, Mount]:

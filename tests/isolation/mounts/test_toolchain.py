@@ -188,6 +188,22 @@ def test_a_rust_project_has_the_hosts_crates_and_room_for_more(bench, home, host
     assert ran[:2] == (0, "code\n") and os.listdir(home / ".cargo/registry/src/index") == ["dep-1.0"]
 
 
+@on_each_backend
+def test_cargo_finds_crates_at_the_hosts_path_so_neither_side_rebuilds_them(bench, home, host, workspace, put_on_path):
+    host("mkdir -p .cargo/registry/src/index/dep-1.0; echo code > .cargo/registry/src/index/dep-1.0/lib.rs", home)
+    host(f"echo {SECRET} | tee .cargo/credentials.toml .cargo/config.toml", home)
+    program(home / ".cargo/bin/cargo", 'echo "$CARGO_HOME"; cd "$CARGO_HOME"; cat registry/src/index/*/* *.toml 2>&-')
+    put_on_path(home / ".cargo/bin")
+    (workspace / "Cargo.toml").touch()
+    ran = bench().write("cargo; cd $CARGO_HOME && mkdir git/db && touch .package-cache && echo own > config.toml")
+    assert ran[:2] == (0, f"{home}/.cargo\ncode\n")
+    assert sorted(os.listdir(home / ".cargo")) == ["bin", "config.toml", "credentials.toml", "registry"]
+    assert (home / ".cargo/config.toml").read_text() == f"{SECRET}\n"
+
+    mounted = bench("mounts: [~/.cargo/config.toml]").write("cat ~/.cargo/config.toml ~/.cargo/registry/src/index/*/*")
+    assert mounted.out == f"{SECRET}\ncode\n"
+
+
 def test_the_guard_says_what_every_lane_has(guard, home, pyenv, put_on_path):
     put_on_path(pyenv / "shims")
     paths = ("/usr/include", f"{pyenv}/versions/3.12.1", f"{pyenv}/token", str(home))
