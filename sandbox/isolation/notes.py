@@ -123,7 +123,7 @@ class Explainer:
             *self._hidden(script, text, cwd, output, complaints, access),
             *self._unmounted(script, text, complaints),
             *self._read_only(complaints, access),
-            *self._network(script, complaints, access, jobs),
+            *self._network(script, text, complaints, access, jobs),
             *self._variables(script, text, complaints, access),
         )
         return tuple(dict.fromkeys(notes))
@@ -216,7 +216,7 @@ class Explainer:
                 "config only with approval. Install packages into the workspace, such as in a virtualenv."
             )
 
-    def _network(self, script: shell.Script, complaints: str, access: Access, jobs: bool) -> Iterator[str]:
+    def _network(self, script: shell.Script, text: str, complaints: str, access: Access, jobs: bool) -> Iterator[str]:
         commands = [c for c in script.commands if not any(word.text in ("--version", "--help") for word in c.words)]
         programs = {command.program for command in commands}
         asks = (word.text for command in commands if command.local for word in command.words)
@@ -231,7 +231,9 @@ class Explainer:
         refused = any(phrase in complaints for phrase in _REFUSED)
         if looks:
             yield _OWN_PROCESSES
-        if not access.ports and (refused or (local and not (jobs and self._lane is Lane.WRITE))):
+        started = any(c.local and text[c.span[1] :].lstrip(" ")[:2] in ("& ", "&\n") for c in commands)
+        serves = started or (jobs and self._lane is Lane.WRITE)
+        if not access.ports and (refused or (local and not serves)):
             yield _OWN_LOOPBACK
         if jobs and self._lane is not Lane.WRITE and (looks or refused or local):
             yield _JOBS_ELSEWHERE

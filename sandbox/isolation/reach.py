@@ -91,7 +91,8 @@ def _walked(
     only = _values(words, "--include", "-name", "-iname", "-g", "--glob")
     only = [pattern for pattern in only if not pattern.startswith("!")]
     only += [f"*.{kind}" for kind in _values(words, "-t", "--type") if program in _SEARCHERS]
-    if {"!", "-not", "-prune"} & set(words):
+    negated = {tested for word, tested in pairwise(words) if word in ("!", "-not")}
+    if negated - {"-path", "-ipath", "-type"} or "-prune" in words or (negated and {"-o", "-or"} & set(words)):
         only = []
     skipped = _values(words, "--exclude", "--exclude-dir")
     for path in paths:

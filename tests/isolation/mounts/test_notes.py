@@ -33,6 +33,7 @@ SHAPED = [
     ("grep -rs PORT .", "", "conf/server.key is hidden"),
     ("rg BEGIN conf 2>/dev/null", "", "conf/server.key is hidden"),
     ("find . -name '*.key' | xargs cat 2>/dev/null", "", "conf/server.key is hidden"),
+    ("find . -not -name '*.py' | xargs cat 2>/dev/null", "", "conf/server.key"),
     ("tar cf /tmp/a.tar conf 2>/dev/null", "", "conf/server.key is hidden"),
     ("ls conf/.ssh 2>/dev/null", "", "conf/.ssh is hidden"),
     ("git status -s", "", "conf/server.key are hidden"),
@@ -63,6 +64,7 @@ UNSHAPED = [
     ("grep -r --include='*.py' PORT src", ""),
     ("rg PORT src", ""),
     ("find src -name '*.py' | xargs wc -l", ""),
+    ("python3 -m http.server 8123 >/dev/null 2>&1 & sleep 1; curl -sI localhost:8123", "HTTP/1.0 200 OK"),
     ("git log --oneline | head; git diff", ""),
     ("python3 -c 'print(1)'", "1"),
     ("python3 -m pytest -q", "1 failed: assert 1 == 2"),
@@ -82,6 +84,11 @@ def test_a_result_that_the_sandbox_may_have_shaped_says_so(explain, command, out
 @pytest.mark.parametrize(("command", "output"), UNSHAPED)
 def test_a_result_that_it_cannot_have_shaped_has_no_note(explain, command, output):
     assert explain(command, output) == ""
+
+
+def test_a_find_that_leaves_out_a_folder_still_goes_by_its_names(explain):
+    assert ".env" not in explain("find . -name '*.py' -not -path './venv/*' | xargs wc -l")
+    assert ".env" in explain("find . -name '*.py' -o -not -path './venv/*' | xargs wc -l")
 
 
 def test_notes_follow_the_lane_and_what_the_call_was_given(explain, repo, home):
