@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+FAILED = 125
+"""The exit code for a failure of the sandbox, or a wrong use of it."""
+
 
 class SandboxError(Exception):
     """The sandbox cannot do its job. The command line prints the message and exits with 125."""

@@ -14,7 +14,7 @@ def within(path: str, folder: str) -> bool:
 
 
 def parents(path: str) -> Iterator[str]:
-    """The folders above `path`, nearest first, without the root."""
+    """The folders above `path`, which may be relative, nearest first, without the root."""
     while (cut := path.rfind("/")) > 0:
         path = path[:cut]
         yield path

@@ -114,12 +114,6 @@ def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def parents(path: str) -> Iterator[str]:
-    """The folders above a relative path, innermost first, without the root."""
-    while path := path.rpartition("/")[0]:
-        yield path
-
-
 def remove(path: str | os.PathLike[str]) -> None:
     """Remove whatever is there, however deep and whatever its modes."""
     try:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from sandbox.changes.entries import Entry, Kind, Node, is_folder, look
 from sandbox.changes.rules import Rules
-from sandbox.trees import ABSENT, Tree, join, parents
+from sandbox.pathnames import parents
+from sandbox.trees import ABSENT, Tree, join
 
 _CLOCK_SLACK = 2_000_000_000
 

@@ -126,7 +126,7 @@ class History:
         if call_id is None:
             if standing := [past for past in calls if past.changed and past.state != UNDONE]:
                 return max(standing)
-            raise ChangeError("No change to this workspace is on record, so there is nothing to undo.")
+            raise ChangeError("No call's changes stand in this workspace, so there is nothing to undo or show.")
         found = [past for past in calls if past.id == call_id] or [p for p in calls if p.id.startswith(call_id)]
         shown = visible(call_id, one_line=True)
         if not found or not call_id:

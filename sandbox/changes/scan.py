@@ -16,8 +16,9 @@ from sandbox.changes import content, git_index
 from sandbox.changes.entries import Entry, Kind, Node, Retime, is_file, is_folder, look
 from sandbox.changes.rules import Rules, in_git, named
 from sandbox.errors import ChangeError
+from sandbox.pathnames import parents
 from sandbox.text import size
-from sandbox.trees import Tree, join, parents
+from sandbox.trees import Tree, join
 
 if TYPE_CHECKING:
     from sandbox.isolation.view import ViewVisit

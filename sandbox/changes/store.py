@@ -22,6 +22,7 @@ from sandbox.changes.transaction import Transaction
 from sandbox.changes.undo import Reversal
 from sandbox.errors import ChangeError, SandboxError
 from sandbox.model import Change, ChangeKind
+from sandbox.pathnames import parents
 from sandbox.text import size
 from sandbox.trees import Tree
 
@@ -205,7 +206,7 @@ class Store:
     def _drafted(self, path: str, draft: Draft) -> tuple[Entry, ...]:
         with Tree(self._workspace) as host:
             found = look(host, path)
-            missing = [folder for folder in trees.parents(path) if not found and not host.stat(folder)]
+            missing = [folder for folder in parents(path) if not found and not host.stat(folder)]
         known = found if found and found.kind is Kind.FILE else Node(Kind.FILE, ANY_MODE)
         before, after = (
             None if data is None else known._replace(size=len(data), content=content.digest_bytes(data))

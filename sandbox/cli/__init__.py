@@ -19,12 +19,12 @@ def main() -> int:
             return INTERRUPTED
         except Exception as error:
             from sandbox.cli.commands import complaint
-            from sandbox.errors import SandboxError
+            from sandbox.errors import FAILED, SandboxError
 
             if not isinstance(error, SandboxError | OSError):
                 raise
             sys.stderr.write(complaint(error))
-            return 125
+            return FAILED
         if code is not None:
             return code
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from argparse import Namespace
@@ -16,6 +15,7 @@ from sandbox.audit.entry import RUNNING, Entry
 from sandbox.audit.filters import Filter
 from sandbox.audit.follow import Follower
 from sandbox.audit.reader import Logs
+from sandbox.cli import options
 from sandbox.cli.audit_options import paths, remark, say, wanted
 from sandbox.errors import AuditError
 from sandbox.text import plural, visible
@@ -47,7 +47,7 @@ def log(args: Namespace) -> int:
         if args.csv:
             display.write_csv(entries, sys.stdout)
             return 0
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        colour = options.colour()
         place = bool(args.all or args.sources)
         for entry in entries:
             print(display.json_line(entry.json()) if args.json else display.line(entry, colour, place))

@@ -10,7 +10,7 @@ from typing import Any
 
 from sandbox.api import Sandbox
 from sandbox.cli import options
-from sandbox.errors import SetupError
+from sandbox.errors import FAILED, SetupError
 from sandbox.model import Access, Action, Lane, Origin, Verdict
 from sandbox.text import visible
 
@@ -81,7 +81,7 @@ def _batch(box: Sandbox) -> int:
             answer = {"line": number, "error": cause}
             print(f"sandbox: line {number}: {visible(cause)}", file=sys.stderr)
         print(json.dumps(answer), flush=True)
-    return 125 if failed else 0
+    return FAILED if failed else 0
 
 
 def _call(item: object) -> dict[str, Any]:

@@ -9,10 +9,8 @@ from io import TextIOWrapper
 from typing import NoReturn
 
 from sandbox import __version__
-from sandbox.errors import SandboxError
+from sandbox.errors import FAILED, SandboxError
 from sandbox.text import visible
-
-FAILED = 125
 
 COMMANDS = {
     "run": "Run one bash command in the sandbox.",

@@ -1,7 +1,6 @@
 """`sandbox diff`: what a call changed, or would change if it is still waiting."""
 
 import json
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -33,7 +32,7 @@ def run(args: Namespace) -> int:
     if args.json:
         print(json.dumps({"id": call_id, "changes": [asdict(change) for change in changes]}))
     else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        colour = options.colour()
         sys.stdout.write(paint((row for change in changes for row in _rows(change)), colour))
     return 0
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from sandbox.cli import options
-from sandbox.cli.commands import FAILED
+from sandbox.errors import FAILED
 from sandbox.isolation import backends
 from sandbox.isolation.checkup import Finding, examine
 from sandbox.policy import PolicySource

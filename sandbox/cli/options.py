@@ -1,5 +1,7 @@
 """The options that subcommands share."""
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -30,3 +32,7 @@ def add(parser: ArgumentParser, *names: str) -> None:
 
 def workspace(args: Namespace) -> str:
     return find_workspace(args.workspace)
+
+
+def colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")

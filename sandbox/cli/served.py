@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NoReturn
 from sandbox.approval import Answer, Approver, Pending, Request, Terminal, defer, yes
 from sandbox.cancel import Cancel
 from sandbox.cli import SERVED, options
-from sandbox.cli.commands import FAILED, complaint
-from sandbox.errors import SandboxError
+from sandbox.cli.commands import complaint
+from sandbox.errors import FAILED, SandboxError
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
 from sandbox.service.client import forward

@@ -5,6 +5,7 @@ import re
 import sys
 
 from sandbox import places
+from sandbox.pathnames import within
 
 _VIEW_KERNEL = (5, 11)
 _NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
@@ -35,10 +36,10 @@ def why_no_view(workspace: str, marks: str) -> str | None:
         return f"Linux {release} is older than 5.11."
     state = os.path.realpath(places.state_dir())
     move = "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
-    if os.path.commonpath([workspace, state]) == workspace:
+    if within(state, workspace):
         return f"the state folder {state} is inside the workspace. {move}"
     types = mount_types()
-    holder = max((point for point in types if os.path.commonpath([point, state]) == point), key=len, default="")
+    holder = max((point for point in types if within(state, point)), key=len, default="")
     if types.get(holder, "").startswith(_NO_UPPER) or not can_mark(marks):
         return f"the file system of the state folder {state} cannot hold one. {move}"
     if below := next((point for point in types if point.startswith(f"{workspace}/")), None):

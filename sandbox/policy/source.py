@@ -45,10 +45,6 @@ class PolicySource:
                     return self._policy
             return self._load()
 
-    @property
-    def session_rules(self) -> tuple[Rule, ...]:
-        return self._session
-
     def allow_for_session(self, rules: Iterable[Rule]) -> None:
         with self._lock:
             self._session += tuple(rule for rule in rules if rule not in self._session)

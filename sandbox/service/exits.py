@@ -1,8 +1,8 @@
 """A result as a process's exit code."""
 
+from sandbox.errors import FAILED
 from sandbox.model import Result, Status
 
-FAILED = 125
 KILLED = 137
 
 _CODES = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.PENDING: 126}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sandbox.errors import SandboxError
+from sandbox.pathnames import within
 from sandbox.service import address, wire
 
 PATIENCE = 20.0
@@ -86,14 +87,15 @@ def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _
 def _import_path(workspace: str) -> list[str]:
     """Ours, without what an agent can write to. Only the installation itself may lie in the workspace."""
 
-    def within(path: str, folder: str) -> bool:
-        return os.path.join(os.path.realpath(path), "").startswith(os.path.join(os.path.realpath(folder), ""))
+    def leads_into(path: str, folder: str) -> bool:
+        return within(os.path.realpath(path), os.path.realpath(folder))
 
     installed = (sys.prefix, sys.base_prefix)
     kept = [
         entry
         for entry in sys.path
-        if os.path.isabs(entry) and (not within(entry, workspace) or any(within(entry, root) for root in installed))
+        if os.path.isabs(entry)
+        and (not leads_into(entry, workspace) or any(leads_into(entry, root) for root in installed))
     ]
     return list(dict.fromkeys([*kept, os.path.dirname(address.PACKAGE)]))
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from threading import Condition, Thread
 
+from sandbox.errors import FAILED
 from sandbox.service import address, wire
 from sandbox.service.boxes import Boxes, Elsewhere
 from sandbox.service.launch import credentials, locked, log_file
@@ -25,7 +26,6 @@ _UNUSED = 2.0
 """Seconds to stay for when no sandbox is open, as after a mistyped command."""
 _TICK = 0.5
 _GRACE = 5.0
-_FAULT = 125
 
 
 class Server:
@@ -113,12 +113,12 @@ class Server:
         except Exception as error:
             traceback.print_exc()
             client.write("stderr", f"sandbox: internal error: {error!r}. The details are in {self._log}.\n")
-            return wire.EXIT, _FAULT
+            return wire.EXIT, FAILED
         if code is None:
             return (wire.RETURNED,)
         if self._stopping and client.cancel.cancelled:
             client.write("stderr", "sandbox: the call was cancelled, because the service was stopped.\n")
-            return wire.EXIT, _FAULT
+            return wire.EXIT, FAILED
         return wire.EXIT, code
 
     def _retire(self) -> None:

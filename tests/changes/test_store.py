@@ -205,7 +205,7 @@ def test_undo_says_that_a_write_lane_call_cannot_be_undone(bench):
     write(bench, "edit", "f", b"1\n")
     bench.store.remember_direct("build")
     bench.store.remember_direct("idle", changed=False)
-    with pytest.raises(ChangeError, match=r"Call build ran in the write lane.*cannot be undone.*can be is edit"):
+    with pytest.raises(ChangeError, match=r"Call build ran in the write lane.*cannot be undone.*can be undone is edit"):
         bench.store.undo()
     with pytest.raises(ChangeError, match="Call idle ran in the write lane"):
         bench.store.undo("idle")

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from sandbox.approval import Answer, Approver, Choice, Pending, Request, render
 from sandbox.approval.request import user_name
 from sandbox.cancel import Cancel
-from sandbox.errors import SandboxError, ToolError
+from sandbox.errors import FAILED, SandboxError, ToolError
 from sandbox.integrations.hooks import prompt, shell
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply
 from sandbox.integrations.hooks.events import Edit, EventError, Fields, Json, Moment, Other, Read, Search, Shell
@@ -24,7 +24,6 @@ from sandbox.integrations.hooks.uses import Reach
 from sandbox.model import Status
 from sandbox.pipeline import Caller
 from sandbox.pipeline.delegated import Command, Delegated
-from sandbox.service.exits import FAILED
 from sandbox.text import visible
 
 if TYPE_CHECKING:
