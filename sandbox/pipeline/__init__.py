@@ -3,8 +3,11 @@
 call -> validate -> classify -> decide -> (preview) -> (approve) -> run or apply -> result
 """
 
-from sandbox.pipeline.batch import Asked
-from sandbox.pipeline.caller import Caller
-from sandbox.pipeline.entry import Pipeline
+from sandbox import lazy
+
+with lazy.loading():
+    from sandbox.pipeline.batch import Asked
+    from sandbox.pipeline.caller import Caller
+    from sandbox.pipeline.entry import Pipeline
 
 __all__ = ["Asked", "Caller", "Pipeline"]
