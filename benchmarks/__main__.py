@@ -24,6 +24,7 @@ PARTS = {
     "files": "the file tools, beside SWE-ReX and ripgrep",
     "preview": "what a preview adds; applying and undoing",
     "ways": "every tool through every way in, at three sizes; every other subcommand",
+    "classify": "verdicts on a corpus of commands, beside Dippy",
     "rules": "a verdict with 10 rules and with 1,000",
     "mounts": "the check before each call",
     "network": "the proxy, and masking secrets",
@@ -41,6 +42,7 @@ def parse():
     parser.add_argument("--backends", nargs="+", default=["bubblewrap", "docker"], metavar="NAME")
     parser.add_argument("--trees", nargs="+", type=int, default=[2000, 100_000], metavar="FILES")
     parser.add_argument("--records", type=int, default=1_000_000, help="in the large audit log")
+    parser.add_argument("--corpus", type=Path, metavar="FILE", help="JSON lines with the key `command`; none is run")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")

@@ -28,7 +28,7 @@ def test_an_edit_shows_as_unified_hunks_with_counts():
         (None, b"", "created", "", "empty"),
         (b"a\n", b"a\r\n", "modified", "@@ -1 +1 @@\n-a\n+a\r\n", ""),
         (None, b"a\rb\x0cc\xff\n", "created", "@@ -0,0 +1 @@\n+a\rb\x0cc\\xff\n", ""),
-        (b"a", b"\0" * 2048, "modified", "", "binary, 1 bytes -> 2 KiB"),
+        (b"a", b"\0" * 2048, "modified", "", "binary, 1 byte -> 2 KiB"),
         pytest.param(None, b"a" * (5 << 20), "created", "", "too large to show, 5 MiB", id="large"),
     ],
 )
