@@ -81,3 +81,8 @@ def test_calls_run_side_by_side_and_each_gets_its_own_result(rig):
 def test_many_threads_share_a_lane_without_mixing_anything_up(rig):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda n: rig.say(f"echo {n}"), range(300))) == [str(n) for n in range(300)]
+
+
+def test_the_locale_is_the_lanes_own_in_every_category(rig):
+    assert rig.say("echo ${!LC_*}; locale | grep -v C.UTF-8") == "LANGUAGE=\nLC_ALL="
+    assert rig.say("printenv LC_PAPER", env={"LC_PAPER": "POSIX"}) == "POSIX"
