@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 from sandbox.approval import Answer, Approver, Pending, Request, Terminal, defer, yes
 from sandbox.cancel import Cancel
 from sandbox.cli import SERVED, options
-from sandbox.cli.commands import complaint
+from sandbox.cli.commands import Parser, complaint
 from sandbox.errors import FAILED, SandboxError
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
@@ -123,7 +123,7 @@ class _Misused(Exception):
     pass
 
 
-class _Silent(ArgumentParser):
+class _Silent(Parser):
     def error(self, message: str) -> NoReturn:
         raise _Misused
 

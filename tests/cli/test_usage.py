@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox.cli.commands import run
+from sandbox.cli.commands import parser_for, run
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,16 @@ def test_a_state_folder_that_cannot_be_made_is_a_message(line, workspace, monkey
     assert run([*line.split(), "--workspace", str(workspace)]) == 125
     said = capsys.readouterr().err
     assert f"{workspace}/file" in said and "Not a directory" in said
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("call grep --json {1}", "arguments", "{1}"),
+        ("call grep --json", "arguments", "{}"),
+        ("grants revoke --json 2", "rules", ["2"]),
+        ("grants --json", "action", "list"),
+    ],
+)
+def test_options_may_stand_between_words(line, name, value):
+    assert vars(parser_for(line.split()[:1]).parse_args(line.split()))[name] == value
