@@ -12,32 +12,34 @@ from base64 import b64encode
 from collections.abc import Iterator
 from typing import Any
 
-from deepagents.backends.protocol import (
-    DeleteResult,
-    EditResult,
-    ExecuteResponse,
-    FileDownloadResponse,
-    FileInfo,
-    FileUploadResponse,
-    GlobResult,
-    GrepMatch,
-    GrepResult,
-    LsResult,
-    ReadResult,
-    SandboxBackendProtocol,
-    WriteResult,
-)
-from deepagents.backends.sandbox import MAX_BINARY_BYTES
-from deepagents.backends.utils import compile_grep_include_glob
-
 from sandbox.api import Sandbox
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.integrations.exact import NAMES, Stream, content, is_stand_in, noted
+from sandbox.integrations.extras import extra
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
 from sandbox.policy import resolver
 from sandbox.tools.content.encoding import encoding_of, spelled
+
+with extra("deepagents"):
+    from deepagents.backends.protocol import (
+        DeleteResult,
+        EditResult,
+        ExecuteResponse,
+        FileDownloadResponse,
+        FileInfo,
+        FileUploadResponse,
+        GlobResult,
+        GrepMatch,
+        GrepResult,
+        LsResult,
+        ReadResult,
+        SandboxBackendProtocol,
+        WriteResult,
+    )
+    from deepagents.backends.sandbox import MAX_BINARY_BYTES
+    from deepagents.backends.utils import compile_grep_include_glob
 
 MAX_OUTPUT = 1 << 20
 """Bytes of each of a command's streams that are returned whole."""

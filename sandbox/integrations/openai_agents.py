@@ -6,19 +6,21 @@ import json
 from functools import partial
 from typing import Any
 
-from agents import FunctionTool, RunContextWrapper, Tool, ToolApprovalItem, ToolOutputImage, ToolOutputText
-from agents.tool_context import ToolContext
-
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render, yes
 from sandbox.errors import ToolError
 from sandbox.integrations.content import with_status
 from sandbox.integrations.deferred import DeferredCalls
+from sandbox.integrations.extras import extra
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result
 from sandbox.text import visible
 from sandbox.tools.registry import decode
+
+with extra("openai-agents"):
+    from agents import FunctionTool, RunContextWrapper, Tool, ToolApprovalItem, ToolOutputImage, ToolOutputText
+    from agents.tool_context import ToolContext
 
 _VIA = "openai-agents"
 _NO_CALL = "a call that was never made"

@@ -6,19 +6,21 @@ from base64 import b64decode
 from copy import copy
 from typing import Any, Self
 
-from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolReturn
-from pydantic_ai.exceptions import ToolFailed
-from pydantic_ai.messages import ModelMessage, ToolReturnPart
-from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_core import SchemaValidator, core_schema
-
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render
 from sandbox.integrations.content import encodable, for_model
 from sandbox.integrations.deferred import DeferredCalls
+from sandbox.integrations.extras import extra
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.integrations.schemas import definition
 from sandbox.model import Effect, Status
+
+with extra("pydantic-ai"):
+    from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolReturn
+    from pydantic_ai.exceptions import ToolFailed
+    from pydantic_ai.messages import ModelMessage, ToolReturnPart
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+    from pydantic_core import SchemaValidator, core_schema
 
 _ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
 """The pipeline checks the arguments, and records a call that fails the check."""
