@@ -28,9 +28,13 @@ def main() -> int:
         if code is not None:
             return code
 
+    import gc
+
     from sandbox.cli.commands import run
 
-    return run(argv)
+    code = run(argv)
+    gc.freeze()  # The process is about to end, so its last search for garbage would be wasted.
+    return code
 
 
 def _hook(words: list[str]) -> int:
