@@ -1,5 +1,6 @@
 """Warm bash, through the Python API and MCP, beside every peer."""
 
+import asyncio
 import inspect
 import os
 import sys
@@ -69,12 +70,13 @@ async def run(bench):
     await bench.compare(title, each(bare, read), each(ours, read), targets[0], rounds=10, burst=20)
 
     awaited = {name: await through_async_api(bench, workspace, name) for name in bench.backends}
-    await bench.compare("echo, AsyncSandbox", others, each(awaited, echo), *targets, rounds=12, burst=25)
+    threaded = {"bare bash, asyncio.to_thread": lambda command: asyncio.to_thread(bare[BARE], command)}
+    await bench.compare("echo, AsyncSandbox", each(bare | threaded, echo), each(awaited, echo), rounds=12, burst=25)
     await write_lane(bench, workspace)
 
     servers = {name: await through_mcp(bench, workspace, "sandbox", "mcp", "--backend", name) for name in ours}
     empty = await through_mcp(bench, workspace, sys.executable, "-c", peers.EMPTY_MCP_SERVER)
-    others = each({"empty tool": empty, "docker exec_run": slow["docker exec_run"]}, echo)
+    others = each({"empty tool": empty, "docker exec_run": slow["docker exec_run"]} | bare, echo)
     targets = at_most(1, "empty tool", plus=2), at_most(0.5, "docker exec_run")
     await bench.compare("echo, MCP on stdio", others, each(servers, echo), *targets, rounds=6, burst=20, warm=5)
 

@@ -57,9 +57,10 @@ async def batches(bench, workspace, boxes):
 
 
 async def flood(bench, boxes):
+    saved = bench.workspace()
     others = {
         "bare pipe, to cat": lambda _: bash(f"{FLOOD} | cat >/dev/null"),
-        "bare pipe, to cat, to a file": lambda n: bash(f"{FLOOD} | cat >{n}; rm {n}", bench.root),
+        "bare pipe, to cat, to a file": lambda n: bash(f"{FLOOD} | cat >{n}", saved),
         "bare pipe, to subprocess.run": lambda _: bash(FLOOD),
     }
     ours = each(boxes, lambda box, _: call(box, "bash", command=FLOOD))
