@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 from sandbox.changes import Store
 from sandbox.policy import PolicySource
+from tests.machine import same_machine
 
 ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 """Runs a command with no privilege over file modes, whoever runs the tests."""
@@ -49,10 +50,7 @@ class Bench:
         (layers / "upper").chmod(mode)
         started = time.time_ns()
         overlay = ["--overlay-src", self.workspace, "--overlay", layers / "upper", layers / "work", self.workspace]
-        # Not all of /, where the mounts of other tests' containers come and go while bubblewrap goes through them.
-        shown = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/dev", self.workspace.parent)
-        binds = [word for folder in shown for word in ("--dev-bind-try", folder, folder)]
-        command = ["bwrap", "--unshare-user", *binds, *overlay, "--chdir", self.workspace]
+        command = ["bwrap", "--unshare-user", *same_machine(), *overlay, "--chdir", self.workspace]
         subprocess.run([*command, "bash", "-ec", script], check=True, umask=0o022)
         return SimpleNamespace(
             upper=str(layers / "upper"),

@@ -10,6 +10,7 @@ import pytest
 
 from sandbox.isolation.backends import engine
 from tests.isolation.test_ordinary_user import ROOT, USER, reachable
+from tests.machine import same_machine
 
 TESTS = (
     "tests/changes/test_preview.py::test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothing",
@@ -25,7 +26,7 @@ def test_previews_work_for_an_ordinary_user(backend):
     try:
         suite = subprocess.run(
             [
-                *("bwrap", "--dev-bind", "/", "/", *reachable([ROOT, sys.prefix, sys.base_prefix]), "--cap-add", "ALL"),
+                *("bwrap", *same_machine(), *reachable([ROOT, sys.prefix, sys.base_prefix]), "--cap-add", "ALL"),
                 *("setpriv", f"--reuid={USER}", f"--regid={USER}", f"--groups={os.stat(socket).st_gid}"),
                 *("--inh-caps=-all", sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"),
                 *(f"--basetemp={home}/tests", *(f"{test}[{backend}]" for test in TESTS)),

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.isolation.backends import engine
+from tests.machine import same_machine
 
 ROOT = Path(__file__).parents[2]
 USER = 4321
@@ -40,7 +41,7 @@ def test_the_backend_conforms_for_an_ordinary_user(backend):
     try:
         suite = subprocess.run(
             [
-                *("bwrap", "--dev-bind", "/", "/", *reachable([ROOT, sys.prefix, sys.base_prefix])),
+                *("bwrap", *same_machine(), *reachable([ROOT, sys.prefix, sys.base_prefix])),
                 *("--cap-add", "ALL", "setpriv", f"--reuid={USER}", f"--regid={USER}", groups, "--inh-caps=-all"),
                 *(sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", chosen),
                 *(f"--basetemp={home}/tests", "tests/isolation/conformance"),

@@ -11,6 +11,7 @@ from sandbox.isolation.views import NoView, Views
 from sandbox.policy import PolicySource
 from sandbox.tools.runner import Ending, Process
 from tests.changes.support import ORDINARY_USER, policy_file, sh
+from tests.machine import same_machine
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_a_file_with_no_name_cannot_fill_the_disk(workspace, tmp_path):
     """
     disk, policy = tmp_path / "disk", policy_file(workspace, "limits: {view: 8MiB}")
     disk.mkdir()
-    small = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--size", str(32 << 20), "--tmpfs", disk]
+    small = ["bwrap", "--unshare-user", *same_machine(), "--size", str(32 << 20), "--tmpfs", disk]
     command = [
         *small,
         "--setenv",

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.integrations.hooks.conftest import SANDBOX
+from tests.machine import same_machine
 
 
 def session(agent, calls, answers):
@@ -18,7 +19,7 @@ def session(agent, calls, answers):
     here = {"cwd": agent.workspace, "env": env, "capture_output": True, "text": True}
     subprocess.run(["git", "init", "-q"], check=True, **here)
     subprocess.run([SANDBOX, "install", agent.name, "--backend", "bubblewrap"], check=True, **here)
-    offline = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
+    offline = ["bwrap", "--unshare-net", "--die-with-parent", *same_machine()]
     done = subprocess.run(
         [*offline, sys.executable, Path(__file__).with_name("real.py")],
         input=json.dumps([agent.name, list(calls.values()), answers]),

@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 
 from sandbox.isolation.runner import files
+from tests.machine import same_machine
 
 
 def write(path, before, after):
@@ -32,7 +33,7 @@ except OSError as error:
 
 
 def test_a_full_disk_leaves_the_old_file_whole(workspace):
-    small_disk = ["bwrap", "--dev-bind", "/", "/", "--size", "65536", "--tmpfs", str(workspace)]
+    small_disk = ["bwrap", *same_machine(), "--size", "65536", "--tmpfs", str(workspace)]
     child = write_in_a_child(workspace / "a", f"open({str(workspace / 'a')!r}, 'w').write('old')", small_disk)
     assert child.stdout == f"{errno.ENOSPC} ['a'] old\n", child.stderr
 
