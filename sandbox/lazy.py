@@ -34,4 +34,7 @@ def loading() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if not gc.get_freeze_count():  # What the application has frozen must stay so.
+                gc.freeze()
+                gc.unfreeze()  # All is now in the oldest generation, and need not be searched on its way there.
             gc.enable()

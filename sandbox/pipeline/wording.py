@@ -50,7 +50,7 @@ def host_declined(host: str, answer: Answer) -> str:
 
 def waiting(call_id: str, verdict: Verdict) -> str:
     return (
-        f"Waiting for approval, and nothing has changed yet. {_sentence(verdict.reason)} "
+        f"Waiting for approval, and nothing has changed yet: {_sentence(verdict.reason)} "
         f"The user can answer with `sandbox approve {call_id}` or `sandbox reject {call_id}`."
     )
 

@@ -60,3 +60,8 @@ def test_a_state_folder_that_cannot_be_made_is_named_with_the_remedy(workspace, 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     with pytest.raises(SetupError, match=r"state folder .*/file/sandbox.*XDG_STATE_HOME"):
         Sandbox(workspace)
+
+
+def test_loading_leaves_frozen_what_the_application_froze():
+    code = "import gc; gc.freeze(); from sandbox import Sandbox; assert gc.get_freeze_count() > 1000"
+    subprocess.run([sys.executable, "-c", code], check=True)

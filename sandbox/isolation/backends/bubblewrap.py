@@ -20,6 +20,7 @@ from sandbox.isolation.backends.base import HOSTNAME, Backend, Connection
 from sandbox.isolation.plan import Mode, Mount, Plan
 from sandbox.isolation.scratch import Scratch
 from sandbox.model import Limits
+from sandbox.pathnames import within
 
 _OLDEST, _WITH_SIZES, _WITH_NO_USERNS, _WITH_VIEWS = (0, 4), (0, 7), (0, 8), (0, 11)
 _INSTALL = "Install your system's bubblewrap package (on Debian or Ubuntu: sudo apt install bubblewrap)."
@@ -166,7 +167,7 @@ def find(workspace: str) -> Bubblewrap:
         found = shutil.which("bwrap", path=folder)
         if found and os.path.isabs(found):
             places = (os.path.realpath(folder), os.path.realpath(found))
-            if not any(os.path.commonpath([workspace, place]) == workspace for place in places):
+            if not any(within(place, workspace) for place in places):
                 return Bubblewrap(found)
     raise SetupError(f"bubblewrap is not installed. {_INSTALL}")
 
