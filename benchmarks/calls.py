@@ -49,11 +49,10 @@ async def through_mcp(bench, workspace, *words):
 async def run(bench):
     workspace = bench.workspace({"src/a.py": SOURCE})
     docker = peers.Docker(bench)
-    execute, shell = await peers.swe_rex(bench)
     bare = {BARE: lambda command: bash(command, workspace).decode()}
-    quick = {"SWE-ReX execute": execute, "sandlock": peers.sandlock()}
+    quick = {"SWE-ReX execute": await peers.swe_rex(bench), "sandlock": peers.sandlock()}
     slow = {"docker exec_run": docker.exec_run(), "llm-sandbox": docker.llm_sandbox()}
-    slow |= {"codex sandbox": peers.codex(workspace), "SWE-ReX shell": shell}
+    slow |= {"codex sandbox": peers.codex(workspace)}
     ours = through_api(bench.boxes(workspace), "read")
     half = Target("half the fastest peer", lambda medians: min(medians[name] for name in quick) / 2)
     targets = at_most(1.25, BARE), half

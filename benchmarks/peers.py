@@ -59,19 +59,15 @@ async def swe_rex_runtime(bench):
 
 
 async def swe_rex(bench):
-    """Its `execute`, and its shell session."""
-    from swerex.runtime.abstract import BashAction, Command, CreateBashSessionRequest
+    """Its `execute`, which is many times faster than its shell session."""
+    from swerex.runtime.abstract import Command
 
     runtime = await swe_rex_runtime(bench)
-    await runtime.create_session(CreateBashSessionRequest(startup_timeout=10))
 
     async def execute(command):
         return (await runtime.execute(Command(command=["bash", "-c", command]))).stdout
 
-    async def shell(command):
-        return (await runtime.run_in_session(BashAction(command=command))).output
-
-    return execute, shell
+    return execute
 
 
 def sandlock():
