@@ -84,15 +84,19 @@ async def write_lane(bench, workspace):
     boxes = bench.boxes(workspace, bench.policy("allow: [{bash: touch}]"))
     journal = bench.stack.enter_context(open(bench.root / "journal", "wb", buffering=0))  # noqa: SIM115
 
-    def flush(_):
+    def touch(n):
+        bash(f"touch -d @{n} src/a.py", workspace)
+
+    def flushed(n):
         journal.write(bytes(4096))
         os.fsync(journal)
+        touch(n)
 
     await bench.compare(
         "touch, allowed by a rule, in the write lane",
-        {BARE: lambda n: bash(f"touch -d @{n} src/a.py", workspace), "one fsync": flush},
+        {BARE: touch, "one fsync, then bare bash": flushed},
         each(through_api(boxes, "write"), lambda run, n: run(f"touch -d @{n} src/a.py")),
-        Target("1.25x bare bash + one fsync", lambda medians: 1.25 * medians[BARE] + medians["one fsync"]),
+        Target("1.25x bare bash + one fsync", lambda ms: 0.25 * ms[BARE] + ms["one fsync, then bare bash"]),
         rounds=12,
         burst=20,
     )

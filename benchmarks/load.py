@@ -13,7 +13,7 @@ from benchmarks.harness import SOURCE, at_most, bash, call, each, figure, headin
 
 PROJECT = Path(__file__).parents[1]
 FLOOD = "head -c 100000000 /dev/zero"
-SUITE = f"{sys.executable} -m pytest -q -p no:cacheprovider tests/policy/test_judge_bash.py"
+SUITE = f"{sys.executable} -m pytest -q -p no:cacheprovider tests/policy/test_judge_bash.py -k 'not ssh'"
 MAKEFILE = "all: $(patsubst %.c,%.o,$(wildcard *.c))\nCFLAGS = -O2\n"
 UNIT = "#include <stdio.h>\n#include <stdlib.h>\n" + "".join(
     f'int f{n}(int x) {{ for (int i = 0; i < x; i++) printf("%d", rand() % (i + {n + 1})); return x; }}\n'
