@@ -66,6 +66,9 @@ class ReadFile(Tool[ReadFileArguments]):
             paths = tuple(path for path in paths if not scene.in_workspace(path))
         return Intent(self.name, self.effect, reads=paths)
 
+    def separable(self, args: ReadFileArguments) -> bool:
+        return len(args.named) > 1
+
     def run(self, args: ReadFileArguments, context: Context) -> Outcome:
         names = args.named
         if len(names) == 1 and not args.paths:
