@@ -171,6 +171,6 @@ class Bench:
         self.misses += [f"{title}: {name}: {target}" for name in missed_by]
 
 
-def each(subjects, action, label="{}"):
+def each(subjects, action):
     """A rival for each of the named subjects, which calls `action(subject, number)`."""
-    return {label.format(name): lambda n, it=subject: action(it, n) for name, subject in subjects.items()}
+    return {name: lambda n, it=subject: action(it, n) for name, subject in subjects.items()}

@@ -7,6 +7,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import SOURCE, at_most, bash, call, each, figure, heading, within
@@ -14,6 +15,7 @@ from benchmarks.harness import SOURCE, at_most, bash, call, each, figure, headin
 PROJECT = Path(__file__).parents[1]
 FLOOD = "head -c 100000000 /dev/zero"
 SUITE = f"{sys.executable} -m pytest -q -p no:cacheprovider tests/policy/test_judge_bash.py -k 'not ssh'"
+BUILD = "make -sB -j2 -C c"
 MAKEFILE = "all: $(patsubst %.c,%.o,$(wildcard *.c))\nCFLAGS = -O2\n"
 UNIT = "#include <stdio.h>\n#include <stdlib.h>\n" + "".join(
     f'int f{n}(int x) {{ for (int i = 0; i < x; i++) printf("%d", rand() % (i + {n + 1})); return x; }}\n'
@@ -72,16 +74,22 @@ async def flood(bench, boxes):
     tracemalloc.stop()
 
 
+def work(box, lane, command, _):
+    call(box, "bash", lane, command=command, direct=lane == "write")
+
+
 async def real_work(bench):
     workspace = bench.workspace({"c/Makefile": MAKEFILE} | {f"c/unit{n}.c": UNIT for n in range(20)})
     for name in ("sandbox", "policies", "tests"):
         shutil.copytree(PROJECT / name, workspace / name)
     shutil.copy(PROJECT / "pyproject.toml", workspace)
     boxes = bench.boxes(workspace, approver=lambda _: True)
-    for title, command in (("A test suite", SUITE), ("A C build", "make -sB -j2 -C c")):
+    for title, command, lanes in (("A test suite", SUITE, ("write", "preview")), ("A C build", BUILD, ("write",))):
         outside = {"outside": lambda _, command=command: bash(command, workspace)}
-        ours = each(boxes, lambda box, _, command=command: call(box, "bash", "write", command=command, direct=True))
-        await bench.compare(f"{title} in the write lane", outside, ours, at_most(1.05, "outside"), rounds=5)
+        ours = {
+            f"{name}, {lane} lane": partial(work, box, lane, command) for name, box in boxes.items() for lane in lanes
+        }
+        await bench.compare(title, outside, ours, at_most(1.05, "outside"), rounds=5, pause=0.3)
 
 
 def idle(bench, boxes):
