@@ -17,6 +17,7 @@ with Sandbox(sys.argv[1], backend=sys.argv[2]) as box:
     print(box.call("bash", {"command": "echo " + sys.argv[3]}).output, end="", flush=True)
 """
 IMPORTS = "from sandbox import Sandbox; import docker"
+ONE_MODEL = "import pydantic; pydantic.create_model('Model', number=int)(number=1)"
 
 
 def hook(sandbox, workspace, n, tool, arguments, expected="allow"):
@@ -45,6 +46,7 @@ async def cold(bench, workspace):
     bench.stack.callback(settle)
     docker = peers.Docker(bench)
     python = {PYTHON: lambda _: process(sys.executable, "-c", "pass")}
+    python["one pydantic model"] = lambda _: process(sys.executable, "-c", ONE_MODEL)
     cold_run = {"docker run": lambda n: docker.cold_run(f"echo {n}")}
     cold_run["the imports"] = lambda _: process(sys.executable, "-c", IMPORTS)
     sum_of_both = Target("1.5x docker run + the imports", lambda ms: 1.5 * ms["docker run"] + ms["the imports"])
