@@ -1,6 +1,9 @@
 """A private view of this machine, for tests that need a small disk, another user or no route."""
 
 import os
+import sys
+import tempfile
+from pathlib import Path
 
 from sandbox.isolation.backends import engine
 
@@ -8,7 +11,12 @@ from sandbox.isolation.backends import engine
 def same_machine():
     """bubblewrap's options for it. Binding all of / would fail whenever a container's mounts vanish meanwhile."""
     shown = [f"/{name}" for name in os.listdir("/") if name not in ("var", "run")]
-    options = ["--dir", "/var", "--dir", "/var/run", "--dir", "/run"]
-    for path in (*shown, "/var/tmp", engine.find_socket()):
+    options = ["--dir", "/run"]
+    checkout = os.path.dirname(os.path.dirname(__file__))
+    needed = map(os.path.realpath, (checkout, sys.prefix, sys.base_prefix, tempfile.gettempdir(), "/var/tmp"))
+    shown += sorted({path for path in needed if path.startswith(("/var/", "/run/"))})
+    for path in (*shown, engine.find_socket()):
+        for parent in reversed(Path(path).parents[:-1]):
+            options += ["--dir", str(parent)]
         options += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--dev-bind-try", path, path]
     return options
