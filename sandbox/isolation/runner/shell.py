@@ -17,16 +17,6 @@ _WAIT = (
     f"BASH_EXECUTION_STRING=; if . /dev/fd/3; then {_RUN}; else trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; {_RUN}; "
     f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status; fi"
 )
-# Loading these is a tenth of bash's start, and bash uses none of them. It starts with them as `C`, and unsets them.
-_UNUSED_LOCALE = (
-    "LC_ADDRESS",
-    "LC_IDENTIFICATION",
-    "LC_MEASUREMENT",
-    "LC_MONETARY",
-    "LC_NAME",
-    "LC_PAPER",
-    "LC_TELEPHONE",
-)
 _MAY_MOVE = (b"cd", b"pushd", b"popd", b"source", b". ", b".\t", b"$", b"`", b"\\")
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 _PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
@@ -90,9 +80,9 @@ class Shell(Child):
 
     def __init__(self, loop: Loop, bash: str, env: dict[str, str], tag: int, inputs: list[int]) -> None:
         self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
-        unused = {name: "C" for name in _UNUSED_LOCALE if name not in env}
-        script = f"unset {' '.join(unused)}; " + _WAIT.replace("CWD_FILE", self._cwd_file)
-        super().__init__(loop, bash, ["bash", "-c", script], {**unused, **env}, tag, [*inputs, 3])
+        script = _WAIT.replace("CWD_FILE", self._cwd_file)
+        # Started by its path, bash need not search PATH for itself. The last word is `$0`.
+        super().__init__(loop, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3])
 
     def begin(self, command: bytes, cwd: str) -> None:
         enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"

@@ -85,4 +85,3 @@ def test_many_threads_share_a_lane_without_mixing_anything_up(rig):
 
 def test_the_locale_is_the_lanes_own_in_every_category(rig):
     assert rig.say("echo ${!LC_*}; locale | grep -v C.UTF-8") == "LANGUAGE=\nLC_ALL="
-    assert rig.say("printenv LC_PAPER", env={"LC_PAPER": "POSIX"}) == "POSIX"
