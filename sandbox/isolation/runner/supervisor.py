@@ -36,7 +36,7 @@ class Supervisor:
         """By exchange."""
         self._env: dict[str, str] = settings["env"]
         self._spares: bool = settings["spares"]
-        system_first = ["/bin", "/usr/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
+        system_first = ["/usr/bin", "/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
         self._bash = find_program("bash", system_first) or _no_bash()
         self._spare_delay = 0.0
         self._tag = processes.FIRST_TAG
