@@ -6,7 +6,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import copy_context
-from dataclasses import replace
 from functools import cache
 from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
@@ -16,6 +15,7 @@ from sandbox.pipeline import Asked, Caller, Pipeline
 from sandbox.pipeline.warming import warm
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
     from concurrent.futures import Executor
 
     from sandbox.approval import AnyApprover
@@ -109,8 +109,8 @@ class _Box:
         """Get ready for the first call in the background, and return at once."""
         self._warming.append(warm(self._pipeline))
 
-    def _caller(self, options: Options) -> Caller:
-        given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options}
+    def _caller(self, options: Options, loop: AbstractEventLoop | None = None) -> Caller:
+        given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}
         if given.get("cwd") is not None:
             given["cwd"] = self._pipeline.resolve(os.path.join(self.workspace, given["cwd"]))
         return Caller(**given)
@@ -181,7 +181,7 @@ class AsyncSandbox(_Box):
         import asyncio
 
         loop = asyncio.get_running_loop()
-        caller = replace(self._caller(options), loop=loop)
+        caller = self._caller(options, loop)
         future = loop.run_in_executor(_threads(), copy_context().run, work, caller)
         try:
             return await asyncio.shield(future)
@@ -201,3 +201,6 @@ def _threads() -> Executor:
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(1024, "sandbox-call")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)  # the child has none of them, and would wait for one for ever

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -42,3 +44,25 @@ def test_cancelling_a_call_stops_its_command(workspace, backend):
             return await box.call("bash", {"command": "ls; pgrep -x sleep", "direct": True})
 
     assert asyncio.run(main()).stdout == ""
+
+
+FORKING = """
+import asyncio, multiprocessing, sys
+from sandbox import AsyncSandbox
+
+async def greet(word):
+    async with AsyncSandbox(sys.argv[1], backend="bubblewrap") as box:
+        return (await box.call("bash", {"command": f"echo {word}"})).stdout
+
+def work(word):
+    return asyncio.run(greet(word))
+
+print(work("parent"), end="")
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(work, ["child"]).get(30), end="")
+"""
+
+
+def test_a_forked_worker_can_make_a_sandbox_of_its_own(workspace):
+    done = subprocess.run([sys.executable, "-c", FORKING, workspace], capture_output=True, text=True)
+    assert done.stdout == "parent\nchild\n", done.stderr
