@@ -41,6 +41,9 @@ class Batch:
     def __init__(self, parts: Parts, caller: Caller, calls: Sequence[Asked]) -> None:
         self._parts, self._caller, self._calls = parts, caller, calls
         self._early: dict[int, Flight] = {}
+        """Calls that were started before their turn, so that their questions could be put with an earlier one."""
+        self._foreseen: dict[int, Flight] = {}
+        """Later calls as they were judged at the first question. These only tell which are worth judging again."""
 
     def run(self) -> list[Result]:
         results: list[Result] = []
@@ -85,21 +88,23 @@ class Batch:
         foreseeable = bool(asking.step.changes) or _writes_nothing(asking)
         asked = []
         for index in range(first + 1, len(self._calls)):
-            flight = self._early.get(index) or self._judge(index)
-            if flight.judged is None:
+            if index not in self._foreseen:
+                self._foreseen[index] = self._judge(index)
+            judged = self._foreseen[index].judged
+            if judged is None:
                 continue
-            judged = flight.judged
             if isinstance(judged.tool, EditingTool):
                 known = foreseeable and written.isdisjoint(judged.intent.edits)
                 written.update(judged.intent.edits)
             else:
                 known = judged.verdict.action is Action.ASK
-                foreseeable = foreseeable and _writes_nothing(flight)
-            if known and judged.verdict.action in (Action.ASK, Action.PREVIEW):
-                self._early[index] = flight
-                flight.start()
-                if flight.question:
-                    asked.append(flight)
+                foreseeable = foreseeable and _writes_nothing(self._foreseen[index])
+            if known and judged.verdict.action in (Action.ASK, Action.PREVIEW) and index not in self._early:
+                flight = self._foreseen[index] = self._judge(index)
+                if flight.verdict and flight.verdict.action is judged.verdict.action:
+                    self._early[index] = flight
+                    flight.start()
+                    asked += [flight] * flight.question
         return asked
 
 

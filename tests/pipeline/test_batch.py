@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sandbox import Answer, tool
 from sandbox.approval import Approver
+from sandbox.policy import Policy
 
 
 def bash(command, **args):
@@ -81,6 +82,17 @@ def test_an_edit_is_not_drafted_before_the_calls_that_it_builds_on(open_box, wor
     )
     assert [result.status for result in results] == ["ok"] * 3
     assert (workspace / "a").read_text() == "RED GREEN\n"
+
+
+def test_many_separate_questions_do_not_judge_the_later_calls_over_and_over(open_box, workspace, monkeypatch):
+    judged, judge = [], Policy.judge
+    monkeypatch.setattr(Policy, "judge", lambda *args: judged.append(args) or judge(*args))
+    (workspace / "a").write_text("<0>")
+    you = Together()
+    edits = [("edit_file", {"path": "a", "old_string": f"<{n}>", "new_string": f"<{n + 1}>"}) for n in range(30)]
+    open_box(you).call_many(edits)
+    assert ((workspace / "a").read_text(), len(you.prompts)) == ("<30>", 30)
+    assert len(judged) <= 3 * len(edits)
 
 
 def test_edits_of_one_file_from_many_threads_all_land(open_box, person, workspace):
