@@ -12,11 +12,11 @@ from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.batch import Asked, Batch, fly
 from sandbox.pipeline.caller import Caller
+from sandbox.pipeline.endings import INTERRUPTED, failed, recorded
 from sandbox.pipeline.flight import Flight, new_id
 from sandbox.pipeline.parts import Parts
 from sandbox.pipeline.warming import head_start
 from sandbox.tools.registry import BUILT_IN
-from sandbox.waiting import Cancelled
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
 
@@ -30,9 +30,9 @@ class Pipeline(Parts):
         flight = Flight(self, caller, tool, arguments)
         if flight.verdict:
             return flight.verdict
-        if flight.problem.fault:
-            raise SandboxError(flight.problem.output)
-        return Verdict(Effect.UNKNOWN, Action.DENY, flight.problem.output)
+        if flight.result.fault:
+            raise SandboxError(flight.result.output)
+        return Verdict(Effect.UNKNOWN, Action.DENY, flight.result.output)
 
     def call(self, tool: str, arguments: object, caller: Caller) -> Result:
         self.ready()
@@ -78,16 +78,23 @@ class Pipeline(Parts):
         started = time.monotonic()
         call = Call(new_id(), "undo", {"id": call_id}, self.workspace, caller.run, caller.agent, caller.via)
         self.audit.begin(call, _UNDO, self.policy(), True)
+        result = INTERRUPTED
+        try:
+            result = self._take_back(call_id, caller)
+        except Exception as error:
+            result = failed(error)
+        finally:
+            touched = None if result.fault or result is INTERRUPTED else ()
+            result = replace(result, id=call.id, verdict=_UNDO, lane=Lane.HOST, duration=time.monotonic() - started)
+            result = recorded(self, result, touched, None)
+        return result
+
+    def _take_back(self, call_id: str | None, caller: Caller) -> Result:
         try:
             with self.turns.take(caller.cancel, alone=True):
                 undone = self.store.undo(call_id)
-        except (ChangeError, Cancelled) as error:
-            result = Result(Status.ERROR, str(error))
-        else:
-            text = wording.with_notes(f"Took back call {undone.id}: {wording.listing(undone.changes)}.", undone.notes)
-            result = Result(
-                Status.OK, text, changes=undone.changes, applied=True, notes=undone.notes, data={"undone": undone.id}
-            )
-        result = replace(result, id=call.id, verdict=_UNDO, lane=Lane.HOST, duration=time.monotonic() - started)
-        self.audit.finish(result, ())
-        return result
+        except ChangeError as error:
+            return Result(Status.ERROR, str(error))
+        text = f"Took back call {undone.id}: {wording.listing(undone.changes)}."
+        result = Result(Status.OK, text, changes=undone.changes, applied=True, data={"undone": undone.id})
+        return wording.noted(result, undone.notes)

@@ -6,19 +6,22 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandbox import approval
-from sandbox.errors import AuditError, SandboxError, ToolError
+from sandbox.errors import ToolError
 from sandbox.model import Action, Call, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.caller import Caller
-from sandbox.pipeline.judged import Judged, outcome_of
+from sandbox.pipeline.endings import INTERRUPTED, failed, recorded
+from sandbox.pipeline.judged import Judged
 from sandbox.pipeline.parts import Parts
 from sandbox.pipeline.steps import Apply, Edit, Run, Step, direct, first_step
 from sandbox.tools.base import EditingTool
 from sandbox.tools.registry import decode
-from sandbox.waiting import Cancelled
+
+if TYPE_CHECKING:
+    from sandbox.policy import Policy
 
 
 def new_id() -> str:
@@ -48,22 +51,22 @@ class Flight:
         try:
             args = decode(arguments)
         except ToolError as error:
-            args, self._result = {"raw": str(arguments)}, _failed(error)
+            args, self._result = {"raw": str(arguments)}, failed(error)
         self.call = Call(call_id or new_id(), str(tool), args, cwd, caller.run, caller.agent, caller.via)
         try:
             self._policy = parts.policy()
             if self._result is None:
                 self.judged = Judged.of(parts, caller, self.call, self._policy)
         except Exception as error:
-            self._result = _failed(error)
+            self._result = failed(error)
 
     @property
     def verdict(self) -> Verdict | None:
         return self.judged.verdict if self.judged else None
 
     @property
-    def problem(self) -> Result:
-        """Why there is no verdict."""
+    def result(self) -> Result:
+        """What is settled so far. A call with no verdict has its result from the start."""
         assert self._result is not None
         return self._result
 
@@ -110,8 +113,13 @@ class Flight:
         """Put the questions of one caller's flights together. No turn is held meanwhile."""
         parts, caller = flights[0]._parts, flights[0]._caller
         asked = time.monotonic()
-        requests = [flight.step.request() for flight in flights if flight.step]
-        answers = parts.approvals.ask(requests, caller.approver, caller.cancel, caller.loop)
+        try:
+            requests = [flight.step.request() for flight in flights if flight.step]
+            answers = parts.approvals.ask(requests, caller.approver, caller.cancel, caller.loop)
+        except Exception as error:
+            for flight in flights:
+                flight._result = failed(error)
+            return
         waited = time.monotonic() - asked
         for flight, request, answer in zip(flights, requests, answers, strict=True):
             flight._attempt(flight._answered, request, answer, waited)
@@ -120,38 +128,25 @@ class Flight:
         """Take the last step if it may be taken, and record the result."""
         if self._result is None:
             self._attempt(self._conclude)
-        self._notes += self._parts.take_news()
-        result = self.problem
-        if isinstance(self.step, Apply) and not result.applied and result.status is not Status.PENDING:
-            self.step.drop()
-        result = replace(
-            result,
-            output=wording.with_notes(result.output, self._notes),
-            notes=result.notes + self._notes,
-            id=self.call.id,
-            verdict=self.verdict,
-            duration=time.monotonic() - self._started,
-        )
-        if self._recorded:
-            self._recorded = False
-            try:
-                step = self.step
-                self._parts.audit.finish(result, step.touched if step else (), step.verdict if step else None)
-            except AuditError as error:
-                note = f"The outcome of this call could not be recorded. {error}"
-                result = replace(result, output=wording.with_notes(result.output, [note]), notes=(*result.notes, note))
-        return result
+        result, step, notes = self.result, self.step, self._notes + self._parts.take_news()
+        if isinstance(step, Apply) and not result.applied and result.status is not Status.PENDING:
+            step.drop()
+        duration = time.monotonic() - self._started
+        result = wording.noted(result, notes, id=self.call.id, verdict=self.verdict, duration=duration)
+        if not self._recorded:
+            return result
+        self._recorded = False
+        return recorded(self._parts, result, step.touched if step else (), step.verdict if step else None)
 
     def abandon(self) -> None:
         """Close the record of a call that its caller has left, as on Ctrl-C."""
         if self._recorded:
-            self._result = self._result or Result(Status.ERROR, "The call was interrupted.")
+            self._result = self._result or INTERRUPTED
             self.land()
 
     def _start(self) -> None:
         self._parts.audit.begin(self.call, self.verdict, self._policy, False)
         self._recorded = True
-        self._notes = self._parts.take_news()
         if self.judged:
             step = first_step(self.judged)
             if isinstance(step, Result):
@@ -179,6 +174,8 @@ class Flight:
             self._result = step.postpone(wording.waiting(self.call.id, step.verdict))
         elif answer and not answer.approved:
             self._result = step.refuse(wording.declined(step.verdict, answer))
+        elif answer and (verdict := self._denial_since(step)):
+            self._result = step.refuse(wording.denied(verdict))
         elif answer and answer.choice is approval.Choice.DIRECT and isinstance(step, Apply):
             step.drop()
             self._notes += ("The user dropped the preview, and had the command run again on the real workspace.",)
@@ -187,22 +184,19 @@ class Flight:
         else:
             self._result = step.take()
 
+    def _denial_since(self, step: Step) -> Verdict | None:
+        """A prompt can stay open for long. A rule that forbids the call by now has the last word."""
+        policy, judged = self._policy_now(), step.judged
+        if policy is self._policy:
+            return None
+        verdicts = policy.judge(judged.intent, judged.scene), policy.judge_changes(step.changes, judged.scene)
+        return next((verdict for verdict in verdicts if verdict.action is Action.DENY), None)
+
+    def _policy_now(self) -> Policy:
+        return self._parts.policy()
+
     def _attempt(self, action: Callable[..., None], *args: object) -> None:
         try:
             action(*args)
         except Exception as error:
-            self._result = _failed(error)
-
-
-def _failed(error: Exception) -> Result:
-    if isinstance(error, ToolError):
-        outcome = outcome_of(error)
-        return Result(outcome.status, outcome.output, data=outcome.data)
-    if isinstance(error, Cancelled):
-        return Result(Status.ERROR, str(error))
-    if isinstance(error, SandboxError):
-        return Result(Status.ERROR, str(error), fault=True)
-    import logging
-
-    logging.getLogger("sandbox").debug("A call failed unexpectedly.", exc_info=error)
-    return Result(Status.ERROR, f"The sandbox failed: {type(error).__name__}: {error}", fault=True)
+            self._result = failed(error)

@@ -112,10 +112,7 @@ class Gate:
         if name_may_reach(target, reach) and policy.names_address(*target):
             return None
         if target.is_localhost:
-            return (
-                None,
-                _NOT_LISTENING,
-            )
+            return None, _NOT_LISTENING
         needed = Target(target.host if name_may_reach(target, reach) else str(address), target.port)
         return None, f"{address} is a {reach} address, which only a rule can open. The user can allow `host: {needed}`."
 

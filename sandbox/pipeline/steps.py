@@ -77,10 +77,7 @@ class Run(Step):
     def refuse(self, why: str) -> Result:
         """What needed no approval is still read."""
         rest = None if self.judged.caller.cancel.cancelled else self.judged.without(Action.ASK, Action.DENY)
-        if rest is None:
-            return super().refuse(why)
-        result = Run(rest).take()
-        return replace(result, output=wording.with_notes(result.output, [why]), notes=(*result.notes, why))
+        return wording.noted(Run(rest).take(), (why,)) if rest else super().refuse(why)
 
 
 class Edit(Step):

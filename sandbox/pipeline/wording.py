@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from sandbox.model import Change, Verdict
+from sandbox.model import Change, Result, Verdict
 from sandbox.text import plural, visible
 
 if TYPE_CHECKING:
     from sandbox.approval import Answer
 
 _MOST_PATHS = 8
+_DECLINED = "The user declined. Do not try the same thing another way."
 
 NEVER_ASKS = "It needs approval, and this policy never asks."
 NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
@@ -22,6 +24,11 @@ def with_notes(text: str, notes: Sequence[str]) -> str:
         return text
     lines = [text.removesuffix("\n")] if text else []
     return "\n".join([*lines, *(f"[sandbox: {note}]" for note in notes)])
+
+
+def noted(result: Result, notes: tuple[str, ...], **fields: Any) -> Result:
+    """The result with further notes, for the model and for programs alike."""
+    return replace(result, output=with_notes(result.output, notes), notes=result.notes + notes, **fields)
 
 
 def clipped(text: str, most: int) -> str:
@@ -38,13 +45,13 @@ def denied(verdict: Verdict) -> str:
 
 
 def declined(verdict: Verdict, answer: Answer) -> str:
-    said = _sentence(answer.message) or "The user declined. Do not try the same thing another way."
+    said = _sentence(answer.message) or _DECLINED
     return f"Not approved. {said} (Why it was asked: {verdict.reason.removesuffix('.')}.)"
 
 
 def host_declined(host: str, answer: Answer) -> str:
     if not answer.message:
-        return "The user declined. Do not try the same thing another way."
+        return _DECLINED
     return f"Not approved. {_sentence(answer.message)} The user can allow `host: {host}` in the policy."
 
 

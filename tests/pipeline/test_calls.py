@@ -1,10 +1,14 @@
+import json
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
 from sandbox import Answer, Choice, Sandbox, SandboxError
+from sandbox.approval import Approvals
 from sandbox.audit import AuditLog
+from sandbox.changes import Store
 from sandbox.errors import AuditError
 
 
@@ -152,6 +156,44 @@ def test_a_policy_that_breaks_stops_calls_until_it_is_mended(open_box, tmp_path)
     assert "denny" in result.output
     policy.write_text("deny: []\n")
     assert bash(box, "date").status == "ok"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("bash", {"command": "touch x"}),
+        ("bash", {"command": "touch x", "direct": True}),
+        ("write_file", {"path": "x", "content": "x"}),
+    ],
+)
+def test_a_deny_added_while_the_prompt_is_open_beats_the_approval(open_box, workspace, tmp_path, call):
+    def approve(_):
+        (tmp_path / "policy-0.yaml").write_text("deny:\n  - edit: x\n    reason: Not any more.\n")
+        return True
+
+    result = open_box(approve, rules="deny: []\n").call(*call)
+    assert (result.status, list(workspace.iterdir())) == ("denied", [])
+    assert "Not any more." in result.output
+
+
+def test_a_question_that_cannot_be_put_is_a_fault_and_changes_nothing(open_box, person, workspace, monkeypatch):
+    monkeypatch.setattr(Approvals, "ask", lambda *_: 1 / 0)
+    result = bash(open_box(person(True)), "touch x")
+    assert (result.status, result.fault, list(workspace.iterdir())) == ("error", True, [])
+
+
+@pytest.mark.parametrize(("error", "says"), [(OSError("no disk"), "no disk"), (KeyboardInterrupt(), "interrupted")])
+def test_an_undo_that_breaks_off_closes_its_record(open_box, workspace, monkeypatch, error, says):
+    def broken(*_):
+        raise error
+
+    monkeypatch.setattr(Store, "undo", broken)
+    with suppress(KeyboardInterrupt):
+        assert open_box().undo().fault
+    listing = [sys.executable, "-c", "from sandbox.cli import main; main()", "audit", "log", "--json"]
+    entry = json.loads(subprocess.run(listing, cwd=workspace, capture_output=True, check=True).stdout)
+    assert (entry["status"], entry["changed_paths"]) == ("error", None)
+    assert says in entry["output_excerpt"]
 
 
 def test_a_missing_workspace_and_a_closed_sandbox_are_the_programs_errors(open_box, workspace):
