@@ -62,6 +62,8 @@ async def run(bench):
     await bench.compare("echo, back to back", others, each(ours, echo), *targets, rounds=20, burst=25)
     await bench.compare("echo, 5 ms apart", others, each(ours, echo), *targets, rounds=15, burst=10, pause=0.005)
 
+    await starts(bench, workspace)
+
     def read(run, n):
         return run(READS[n % len(READS)].format(n=n))
 
@@ -78,6 +80,13 @@ async def run(bench):
     others = each({"empty tool": empty, "docker exec_run": slow["docker exec_run"]} | bare, echo)
     targets = at_most(1, "empty tool", plus=2), at_most(0.5, "docker exec_run")
     await bench.compare("echo, MCP on stdio", others, each(servers, echo), *targets, rounds=6, burst=20, warm=5)
+
+
+async def starts(bench, workspace):
+    """What the container itself adds to each program, with nothing of ours between them."""
+    loop = "for i in {1..200}; do bash -c 'echo %d' >/dev/null; done"
+    inside = each(through_api(bench.boxes(workspace), "read"), lambda run, n: run(loop % n))
+    await bench.compare("200 starts of bash, in one call", {BARE: lambda n: bash(loop % n)}, inside, rounds=9)
 
 
 async def write_lane(bench, workspace):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import SOURCE, at_most, bash, call, each, figure, heading, within
+from sandbox.isolation.runner.capture import FOLDER
 
 PROJECT = Path(__file__).parents[1]
 FLOOD = "head -c 100000000 /dev/zero"
@@ -60,13 +61,21 @@ async def batches(bench, workspace, boxes):
 
 async def flood(bench, boxes):
     saved = bench.workspace()
+
+    def clear():
+        """Every run then writes to pages that were just freed. In a virtual machine, new ones cost five times more."""
+        (saved / "flood").unlink(missing_ok=True)
+        for box in boxes.values():
+            call(box, "bash", command=f"rm -rf {FOLDER}")
+
     others = {
         "bare pipe, to cat": lambda _: bash(f"{FLOOD} | cat >/dev/null"),
-        "bare pipe, to cat, to a file": lambda n: bash(f"{FLOOD} | cat >{n}", saved),
+        "bare pipe, to cat, to a file": lambda _: bash(f"{FLOOD} | cat >flood", saved),
         "bare pipe, to subprocess.run": lambda _: bash(FLOOD),
     }
     ours = each(boxes, lambda box, _: call(box, "bash", command=FLOOD))
-    await bench.compare("100 MB of output", others, ours, at_most(2, "bare pipe, to cat"), rounds=9)
+    targets = at_most(2, "bare pipe, to cat"), at_most(1, "bare pipe, to cat, to a file")
+    await bench.compare("100 MB of output", others, ours, *targets, rounds=5, burst=5, before=clear)
     tracemalloc.start()
     for rival in ours.values():
         rival(0)
