@@ -107,7 +107,7 @@ def is_bystander(command: Command) -> bool:
         return False
     if command.program == "cd":
         return True
-    if any(not redirect.target.known for redirect in command.redirects):
+    if command.reads or command.unplaced or any(not redirect.target.known for redirect in command.redirects):
         return False
     return command.wrapper or (command.program in _FILTERS and not command.names and not _recurses(command.words))
 

@@ -434,6 +434,11 @@ class TestWith:
         verdict = desk.bash(f"pytest; {other}")
         assert (verdict.action, verdict.access) == ("ask", self.given)
 
+    @pytest.mark.parametrize("other", ["timeout 1 cat < .env", "bash -c cat < /proc/self/environ", "cd -P .; cat .env"])
+    def test_a_file_that_is_read_through_a_wrapper_or_from_an_unknown_folder_counts_too(self, desk, other):
+        desk.layer("user", "defaults: {mutating: allow, unknown: allow, unclear: allow}")
+        assert desk.bash(f"pytest; {other}").action == "ask"
+
     @pytest.mark.parametrize("command", ["pytest /tmp/test_leak.py", "pytest > log", "pytest $TOKEN"])
     def test_a_person_is_asked_if_the_rule_does_not_cover_the_command(self, desk, command):
         assert outcome(desk.bash(command)) == "ask write"
