@@ -221,7 +221,7 @@ class Walk:
                 outer = builtins.assign(item.name, None, outer, finding, self.expander)
             else:
                 builtins.evaluate(item.text, finding, self.expander)
-        self.state, self.span = outer, span
+        self.state, self.span, self.arrived = outer, span, None
         if not finding.certain or finding.effect is not Effect.READ_ONLY:
             self._emit((), text, "", finding, [], self.state)
 

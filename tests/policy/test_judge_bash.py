@@ -247,7 +247,13 @@ def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
 
 @pytest.mark.parametrize(
     ("rule", "command"),
-    [("find", "find . -exec rm {} +"), ("env", "env rm x"), ("bash", "bash -c 'rm x'"), ("xargs", "ls | xargs rm")],
+    [
+        ("find", "find . -exec rm {} +"),
+        ("env", "env rm x"),
+        ("env", "env -S 'rm x'"),
+        ("bash", "bash -c 'rm x'"),
+        ("xargs", "ls | xargs rm"),
+    ],
 )
 def test_allowing_a_wrapper_does_not_allow_what_it_runs(desk, rule, command):
     assert allowing(desk, rule).bash(command).action == "preview"

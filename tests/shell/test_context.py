@@ -18,6 +18,8 @@ from tests.shell.helpers import calls, last, lines, read
         ("(cd a); x", "/ws"),
         ("cd a | y; x", "/ws"),
         ("y $(cd a); x", "/ws"),
+        ("y=$(cd /tmp) && x", "/ws"),
+        ("[[ $(cd /tmp) ]] && x", "/ws"),
         ("bash -c 'cd a'; x", "/ws"),
         ("env cd a; x", "/ws"),
         ("{ cd a; }; x", "/ws/a"),
@@ -100,6 +102,7 @@ def test_a_workspace_below_tmp_is_not_scratch(text, effect):
         ("export A=1; x", ("A",)),
         ("set -a; a=1; x", ("a",)),
         ("PATH=/a; x", ("PATH",)),
+        ("PATH=/a$(cd .) && x", ("PATH",)),
         ("https_proxy=a; x", ("https_proxy",)),
         ("(export A=1); x", ()),
         ("A=1 env B=2 bash -c 'C=3 x'", ("A", "B", "C")),
@@ -138,7 +141,9 @@ def test_a_wrapper_is_followed_by_what_it_runs():
         env -i -- A=1 rm -rf a
         exec rm -rf a
         watch -n 1 rm -rf a
+        env -S 'rm -rf a'
         flock lock rm -rf a
+        flock lock -c 'rm -rf a'
         git rebase -x 'rm -rf a' main
         git submodule foreach --recursive rm -rf a
         git submodule foreach 'rm -rf a'

@@ -26,6 +26,7 @@ READERS: dict[str, Callable[[Sequence[Word], Finding], None]] = {
 REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "xargs": wrappers.xargs,
     "env": wrappers.env,
+    "flock": wrappers.flock,
     "command": wrappers.command,
     "builtin": wrappers.command,
     "watch": wrappers.watch,

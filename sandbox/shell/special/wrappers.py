@@ -113,7 +113,17 @@ def fd(arguments: Arguments, finding: Finding) -> None:
         finding.inner = (Inner((*arguments.command, Word("<found>", False, many=True, guess="1"))),)
 
 
+def flock(arguments: Arguments, finding: Finding) -> None:
+    """Its `-c` follows the lock, where the command would stand."""
+    command = arguments.command
+    if len(command) > 1 and command[0].text in ("-c", "--command"):
+        finding.inner = (Inner(command[1]),)
+
+
 def env(arguments: Arguments, finding: Finding) -> None:
+    if arguments.has("-S"):  # it splits that text by rules of its own, and adds the remaining words
+        finding.opaque = True
+        return
     command = arguments.command
     names = [word.text for word in arguments.values("-u")]
     if arguments.has("-i") or command[:1] == (Word("-"),):
