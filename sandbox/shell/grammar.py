@@ -1,8 +1,8 @@
 """The only module that knows bashlex: it turns a skeleton into a tree.
 
-A skeleton is a script on one line with each leaf masked as `x`, such as `x && x | x`. Skeletons are few and repeat, so
-answers are cached. Importing bashlex builds its tables, which takes longer than the rest of a call, so its answers for
-the commonest skeletons ship in skeletons.json. `python -m sandbox.shell.grammar` writes that file.
+A skeleton is a script on one line with each leaf masked as `x`, such as `x && x | x`. Nearly all are just such a row
+of commands, which is cut at its operators. Loading bashlex takes longer than the rest of a call, so only the others
+go to it. Skeletons are few and repeat, so answers are cached.
 
 The nodes of a tree:
 
@@ -19,44 +19,41 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
-import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 from sandbox.shell.syntax import MAX_DEPTH, TooBig, Tree
 
-_SHIPPED = os.path.join(os.path.dirname(__file__), "skeletons.json")
+_FLAT = re.compile(r"x(?: (?:;|&&|\|\|?) x)*+")
+_AND_OR = re.compile(r"(&&|\|\|)")
 _LONGEST_CACHED = 600
 _lock = threading.Lock()  # bashlex's parsers share their tables and error state
 
 
 def parse(skeleton: str) -> Tree | None:
     """The tree of a skeleton, or None if it is not valid bash. Trees are shared: do not change them."""
-    return _cached(skeleton) if len(skeleton) <= _LONGEST_CACHED else ask_bashlex(skeleton)
+    return (_cached if len(skeleton) <= _LONGEST_CACHED else _parse)(skeleton)
 
 
-@functools.lru_cache(maxsize=4096)
-def _cached(skeleton: str) -> Tree | None:
-    known = shipped().get(skeleton)
-    return ask_bashlex(skeleton) if known is None else known
+def _parse(skeleton: str) -> Tree | None:
+    if not _FLAT.fullmatch(skeleton):
+        return ask_bashlex(skeleton)
+    leaves = itertools.count()
+    items = []
+    for item in skeleton.split(";"):
+        chain: list[Any] = _AND_OR.split(item)
+        chain[::2] = [_joined("pipe", [next(leaves) for _ in pipe.split("|")]) for pipe in chain[::2]]
+        items.append(_joined("chain", chain))
+    return _joined("list", items)
 
 
-@functools.cache
-def shipped() -> dict[str, Tree]:
-    with open(_SHIPPED, encoding="ascii") as file:
-        answers: dict[str, Tree] = json.load(file)
-    return answers
+_cached = functools.lru_cache(maxsize=4096)(_parse)
 
 
-def common_skeletons() -> Iterator[str]:
-    for length in range(4):
-        for operators in itertools.product(("|", "&&", "||", ";"), repeat=length):
-            yield " ".join(["x", *(f"{operator} x" for operator in operators)])
-    for length in (4, 5):
-        for operators in itertools.product(("|", "&&"), repeat=length):
-            yield " ".join(["x", *(f"{operator} x" for operator in operators)])
+def _joined(kind: str, children: list[Any]) -> Tree:
+    return children[0] if len(children) == 1 else [kind, *children]
 
 
 def ask_bashlex(skeleton: str) -> Tree | None:
@@ -105,13 +102,7 @@ def _convert_list(parts: list[Any], leaves: Iterator[int], depth: int) -> Tree:
         elif part is not None and part.op in ("&&", "||"):
             chain.append(part.op)
         elif chain:
-            item = chain[0] if len(chain) == 1 else ["chain", *chain]
+            item = _joined("chain", chain)
             items.append(["background", item] if part is not None and part.op == "&" else item)
             chain = []
-    return items[0] if len(items) == 1 else ["list", *items]
-
-
-if __name__ == "__main__":
-    _rows = (f"{json.dumps(skeleton)}: {json.dumps(ask_bashlex(skeleton))}" for skeleton in common_skeletons())
-    with open(_SHIPPED, "w", encoding="ascii") as _file:
-        _file.write("{\n" + ",\n".join(_rows) + "\n}\n")
+    return _joined("list", items)

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -254,14 +255,17 @@ def test_no_text_makes_the_analysis_fail(text):
     assert not read(text).problem.startswith(FAULT)
 
 
-def test_the_shipped_answers_are_those_of_bashlex():
-    assert grammar.shipped() == {skeleton: grammar.ask_bashlex(skeleton) for skeleton in grammar.common_skeletons()}
+def test_a_row_of_commands_gets_the_tree_that_bashlex_gives():
+    rows = (row for length in range(5) for row in itertools.product(("|", "&&", "||", ";"), repeat=length))
+    skeletons = ["x" + "".join(f" {operator} x" for operator in row) for row in rows]
+
+    assert list(map(grammar.parse, skeletons)) == list(map(grammar.ask_bashlex, skeletons))
 
 
 def test_a_common_command_does_not_load_bashlex():
     code = (
         "import sys; from sandbox.shell import analyse;"
-        "print(analyse('cd a && git log 2>&1 | head', '/ws', '/h').effect, 'bashlex' in sys.modules)"
+        "print(analyse('cd a && git log 2>&1 | head;' * 9, '/ws', '/h').effect, 'bashlex' in sys.modules)"
     )
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "read_only False\n"
