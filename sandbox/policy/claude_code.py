@@ -31,6 +31,7 @@ class Conversion:
     rules: dict[Action, list[Rule]] = field(default_factory=lambda: {action: [] for action in _SECTIONS})
     left_out: list[str] = field(default_factory=list)
     """What could not be carried over, each with why."""
+    _seen: set[tuple[Action, Rule]] = field(default_factory=set)
 
     def add_file(self, path: str) -> bool:
         """Whether the file has any permissions."""
@@ -61,7 +62,8 @@ class Conversion:
         except ValueError as error:
             self._leave_out(f"{action}: {item}", str(error))
         else:
-            if rule not in self.rules[action]:
+            if (action, rule) not in self._seen:
+                self._seen.add((action, rule))
                 self.rules[action].append(rule)
 
     def _add_folder(self, folder: str) -> None:

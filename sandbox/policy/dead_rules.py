@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from sandbox import shell
 from sandbox.model import STRICTNESS, Action, Effect
@@ -29,10 +30,16 @@ _TOOLS_BY_OTHER_NAMES = {"read": "read_file", "write": "write_file", "edit": "ed
 
 def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[Finding]:
     """`tools` are the built-in tools' names. Any other name may be that of a user's own."""
+    strictest = {
+        (entry.rule.kind, entry.rule.pattern): entry for entry in reversed(book.entries) if not entry.rule.except_
+    }
+    tool_globs = [entry for entry in book.by_kind["tool"] if re.search(r"[*?\[]", entry.rule.pattern)]
     for entry in book.entries:
         if entry.shipped or entry.origin.file == BUILT_IN:
             continue
-        why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, book)
+        twin = strictest.get((entry.rule.kind, entry.rule.pattern), entry)
+        rivals = chain(_rivals(entry, book, tool_globs), [twin])
+        why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, rivals)
         if why:
             yield Finding(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
 
@@ -80,8 +87,8 @@ def _spared_whole(entry: Entry, book: Rulebook) -> str:
     return "its `except` spares all that it names" if spared else ""
 
 
-def _beaten(entry: Entry, book: Rulebook) -> str:
-    for other in _rivals(entry, book):
+def _beaten(entry: Entry, rivals: Iterable[Entry]) -> str:
+    for other in rivals:
         if STRICTNESS[other.action] > STRICTNESS[entry.action] and not other.rule.except_:
             return (
                 f"the {other.action} rule `{other.origin.text}` ({other.origin.file}:{other.origin.line}) always wins"
@@ -89,31 +96,25 @@ def _beaten(entry: Entry, book: Rulebook) -> str:
     return ""
 
 
-def _rivals(entry: Entry, book: Rulebook) -> Iterator[Entry]:
+def _rivals(entry: Entry, book: Rulebook, tool_globs: list[Entry]) -> Iterator[Entry]:
     """Rules that, but for their exceptions, match whatever this one does."""
     rule = entry.rule
     if rule.bash:
         yield from book.commands.guarding(_sample(rule.bash, book))[0]
-        return
-    if rule.read or rule.edit:
+    elif rule.host:
+        name, port = HostPattern.parse(rule.host)
+        yield from (other for other, _ in book.host_rules(name.replace("*", _ANYTHING), port))
+    elif rule.tool:
+        yield from (other for other in tool_globs if fnmatchcase(rule.tool.replace("*", _ANYTHING), other.rule.pattern))
+    else:
         guards = book.guarded_reads if rule.read else book.guarded_edits
         pattern = PathMatcher.of(entry, book.workspace, book.home).patterns[0]
         if found := guards.find(pattern.base, bool(pattern.glob), whole=True):
             yield found
-    for other in book.by_kind[rule.kind]:
-        if other.rule.pattern == rule.pattern:
-            yield other
-        elif rule.host:
-            name, port = HostPattern.parse(rule.host)
-            if HostPattern.parse(other.rule.pattern).matches(name.replace("*", _ANYTHING), port):
-                yield other
-        elif rule.tool and fnmatchcase(rule.tool.replace("*", _ANYTHING), other.rule.pattern):
-            yield other
 
 
 def _sample(text: str, book: Rulebook) -> Command:
     """The shortest command that a rule matches."""
     words = [_ANYTHING.join(word.pieces) for word in CommandPattern(text, book.home).words]
-
     commands = shell.analyse(shlex.join(words), book.workspace, book.home, book.workspace).commands
     return commands[0] if commands else Command(tuple(map(Word, words)), text, (0, 0), Effect.UNKNOWN, "")

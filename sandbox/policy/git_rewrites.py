@@ -25,13 +25,9 @@ def revisions(command: Command, allowed: bool) -> tuple[str, ...] | None:
         return ("@{upstream}",) if allowed else (EVERYTHING,)
     if subcommand == "stash":
         verb = operands[0] if operands and operands[0] == rest[0] else "push"
-        return (
-            None
-            if verb in ("list", "show", "drop", "clear")
-            else ()
-            if verb in ("push", "save")
-            else ("stash", *operands)
-        )
+        if verb in ("list", "show", "drop", "clear"):
+            return None
+        return () if verb in ("push", "save") else ("stash", *operands)
     if subcommand == "reset":
         moves = not flags.isdisjoint(("--hard", "--merge", "--keep"))
     elif subcommand == "restore":
@@ -50,5 +46,6 @@ def rewritten(command: Command, found: tuple[str, ...], scene: Scene) -> list[st
     paths = scene.rewrites(command.cwd or scene.cwd, found)
     texts = [word.text for word in command.words]
     if ("restore" in texts or "--" in texts) and command.names and all(word.known for word in command.words):
-        return [path for path in paths if covered(path, command.names)]
+        names = frozenset(command.names)
+        return [path for path in paths if covered(path, names)]
     return list(paths)

@@ -72,13 +72,13 @@ class _Line:
         effect = Effect.READ_ONLY if self.script.complete else Effect.UNKNOWN
         network = self.intent.network
         extras: list[Extras] = []
-        hosts: tuple[str, ...] = ()
+        named: list[str] = []
         for step in steps:
             if step.effect is not effect:
                 effect = worst(effect, step.effect)
             network = network or step.command.network
             extras += step.extras
-            hosts += step.command.hosts
+            named += step.command.hosts
         if effect is Effect.READ_ONLY and (self.forced or (extras and any(e.ports or e.ssh_agent for e in extras))):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
@@ -87,8 +87,8 @@ class _Line:
         if paths.unguarded and not self._will_preview(steps, extras, paths):
             paths.look_for_host_code()
         self.others += paths.parts
+        hosts = tuple(dict.fromkeys(named))
         if hosts:
-            hosts = tuple(dict.fromkeys(hosts))
             self.others += [book.host_part(host, None) for host in hosts]
         actions = self._actions(steps)
         if extras:

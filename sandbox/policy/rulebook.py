@@ -108,7 +108,7 @@ class Rulebook:
         """With no port, a host is allowed if any of its ports is. The proxy judges each connection again."""
         default = self.defaults["host"]
         text = host if port is None else f"{host}:{port}"
-        for entry, _ in self._host_rules(canonical(host), port):
+        for entry, _ in self.host_rules(canonical(host), port):
             if entry.decides(default):
                 return entry.part(text, Effect.MUTATING)
         return Part(text, Effect.MUTATING, default, f"no rule names the host {host}")
@@ -116,10 +116,11 @@ class Rulebook:
     def names_address(self, host: str, port: int | None) -> bool:
         return any(
             entry.trusted and entry.action is not Action.DENY and "*" not in pattern.name
-            for entry, pattern in self._host_rules(canonical(host), port)
+            for entry, pattern in self.host_rules(canonical(host), port)
         )
 
-    def _host_rules(self, host: str, port: int | None) -> list[tuple[Entry, HostPattern]]:
+    def host_rules(self, host: str, port: int | None) -> list[tuple[Entry, HostPattern]]:
+        """Those that match a canonical host, strictest first."""
         labels = host.split(".")
         keys = {".".join(labels[start:]) for start in range(len(labels) + 1)}
         found = sorted(rule for key in keys for rule in self._hosts.get(key, ()))

@@ -142,6 +142,6 @@ def _local_ports(text: str) -> set[int]:
     ports = {int(port) for port in re.findall(rf"{_LOOPBACK}:([0-9]{{1,5}})\b", text)}
     for scheme in re.findall(rf"\b([a-z]{{1,12}})[+\w]{{0,20}}://(?:[^\s/]{{0,200}}@)?{_LOOPBACK}(?![:\w.])", text):
         ports |= {port for service, port in _SERVICE_PORTS.items() if scheme.startswith(service)}
-    for prefix in re.findall(rf"\b(\w+)HOST=[\"']?{_LOOPBACK}", text):
+    for prefix in set(re.findall(rf"\b(\w+)HOST=[\"']?{_LOOPBACK}", text)):
         ports |= {int(port) for port in re.findall(rf"\b{prefix}PORT=[\"']?([0-9]{{1,5}})\b", text)}
     return {port for port in ports if 0 < port < 65536}

@@ -112,7 +112,7 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
             values.append((flag.role, value))
         # A command or a script that is seen through is judged by itself.
         if "escape" in flag.traits or ("run" in flag.traits and flag.role != "sh" and not row.takes_command):
-            finding.escapes += (f"{given} {'names code to run' if 'run' in flag.traits else 'writes a file'}",)
+            finding.escapes.append(f"{given} {'names code to run' if 'run' in flag.traits else 'writes a file'}")
     for operand, word in _operands(arguments, flagged) if arguments.operands else ():
         values.append((operand.role, word))
         for trait in operand.traits:
@@ -130,7 +130,7 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
     if values or "net" in traits:
         _apply_values(values, traits.get("net"), finding)
     if arguments.command:
-        finding.inner += (Inner(arguments.command, in_project="project" in traits),)
+        finding.inner.append(Inner(arguments.command, in_project="project" in traits))
     if finding.inner:
         finding.wrapper = "wrap" in traits or "project" in traits
 
@@ -171,7 +171,7 @@ def _apply_traits(traits: dict[str, str], finding: Finding) -> None:
     finding.local = "job" in traits or "peek" in traits
     finding.configured |= "configured" in traits
     if finding.git_state:
-        finding.needs = tuple(f".git/{name}" for name in ("config", "hooks") if name in traits)
+        finding.needs = [f".git/{name}" for name in ("config", "hooks") if name in traits]
 
 
 def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding: Finding) -> None:
@@ -189,16 +189,16 @@ def _apply_values(values: list[tuple[str, Word]], networker: str | None, finding
             if likely or role == "url":
                 reached.append(likely)
                 if (host := addresses.named_host(word, bare=role == "url")) and not addresses.is_loopback(host):
-                    finding.hosts += () if host in finding.hosts else (host,)
+                    finding.hosts.append(host)
                 continue
         if role in ("path", "in", "out"):
             finding.paths.append((role, word))
         elif role == "dir":
-            finding.directories += (word,)
+            finding.directories.append(word)
         elif role == "var":
             finding.assigned.append(word)
         elif role == "sh":
-            finding.inner += (Inner(word),)
+            finding.inner.append(Inner(word))
         elif role in ("sed", "awk"):
             scripts.append(word.likely)
             if not word.known:

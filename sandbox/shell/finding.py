@@ -39,12 +39,6 @@ class Finding:
     configured = False
     runs_input = False
     """Whether its standard input is a shell script."""
-    hosts: tuple[str, ...] = ()
-    needs: tuple[str, ...] = ()
-    escapes: tuple[str, ...] = ()
-    directories: tuple[Word, ...] = ()
-    """Where it goes before it acts, step by step."""
-    inner: tuple[Inner, ...] = ()
 
     def __init__(self) -> None:
         self.paths: list[tuple[str, Word]] = []
@@ -53,6 +47,12 @@ class Finding:
         """The same for its redirects, which the shell opens before the program changes directory."""
         self.assigned: list[Word] = []
         """The variables that it sets in the shell."""
+        self.directories: list[Word] = []
+        """Where it goes before it acts, step by step."""
+        self.inner: list[Inner] = []
+        self.hosts: list[str] = []
+        self.needs: list[str] = []
+        self.escapes: list[str] = []
 
     def worsen(self, effect: Effect, reason: str) -> None:
         if SEVERITY[effect] > SEVERITY[self.effect]:
@@ -60,14 +60,14 @@ class Finding:
 
     def escape(self, reason: str, effect: Effect = Effect.UNKNOWN) -> None:
         """See `Command.escapes`."""
-        self.escapes += (reason,)
+        self.escapes.append(reason)
         self.worsen(effect, reason)
 
     def redirect(self, who: str, file: Word) -> None:
         """A redirect in all but name."""
         self.paths.append(("out", file))
         if file.text not in STREAMS:
-            self.escapes += (f"{who} writes {file.text}",)
+            self.escapes.append(f"{who} writes {file.text}")
 
     def connect(self, who: str) -> None:
         self.network = True

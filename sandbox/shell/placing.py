@@ -67,7 +67,8 @@ def redirect(descriptor: str, operator: str, target: Word, finding: Finding) -> 
         finding.worsen(Effect.MUTATING, f"{target.text} is a network connection")
         finding.local |= is_local
         finding.network |= not is_local
-        finding.hosts += (socket[1].lower(),) if target.known and not is_local else ()
+        if target.known and not is_local:
+            finding.hosts.append(socket[1].lower())
         return Redirect(operator, target, True)
     if operator == ">&" and not target.known:
         finding.opaque = True  # bash expands such a word twice
@@ -107,7 +108,7 @@ class Paths:
         if path is None or climbs_back(text) or (state.others and self._may_stray(text, state)):
             self.unplaced = True
         if role == "need":
-            self.finding.needs += (path,) if path else ()
+            self.finding.needs += [path] if path else []
             return
         if path is not None:
             self.names.append(path)
@@ -168,11 +169,11 @@ def command(
         tuple(paths.writes),
         paths.unplaced,
         finding.network,
-        finding.hosts,
+        tuple(dict.fromkeys(finding.hosts)) if finding.hosts else (),
         finding.git_state,
         finding.local,
-        finding.needs,
-        finding.escapes,
+        tuple(finding.needs),
+        tuple(finding.escapes),
     )
     return Command._make(fields)
 

@@ -273,7 +273,7 @@ class Walk:
             finding.doubt(f"{name} is a function, if its definition ran")
         after = self._builtin(words, finding, state)
         if finding.runs_input:
-            finding.inner += tuple(Inner(word) for _, operator, word in redirects if operator in ("<<", "<<<"))
+            finding.inner += [Inner(word) for _, operator, word in redirects if operator in ("<<", "<<<")]
         if finding.inner and any(isinstance(inner.what, Word) and not inner.what.known for inner in finding.inner):
             finding.doubt("the script is known only at run time")
             finding.opaque = True

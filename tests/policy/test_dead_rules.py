@@ -28,6 +28,8 @@ def found(desk, text):
         ("allow: [{edit: ~/notes/**}]", "outside the workspace"),
         ("{allow: [{host: '*.a.example.com'}], deny: [{host: '*.example.com'}]}", "the deny rule"),
         ("{allow: [{tool: get_time}], ask: [{tool: get_*}]}", "the ask rule"),
+        ("{allow: [{tool: get_time}], deny: [{tool: get_time}]}", "the deny rule"),
+        ("{ask: [{edit: '*.sql'}], deny: [{edit: '*.sql'}]}", "the deny rule"),
         ("deny: [{tool: Read}]", "called `read_file`"),
     ],
 )

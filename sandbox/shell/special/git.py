@@ -34,7 +34,7 @@ def clone(arguments: Arguments, finding: Finding) -> None:
 def foreach(arguments: Arguments, finding: Finding) -> None:
     """One word is a script for sh, several are a command. Either runs in each submodule."""
     command = arguments.command
-    finding.inner = (Inner(command[0] if len(command) == 1 else command, directory=ANYWHERE),) if command else ()
+    finding.inner = [Inner(command[0] if len(command) == 1 else command, directory=ANYWHERE)] if command else []
 
 
 def branches(arguments: Arguments, finding: Finding) -> None:
@@ -42,7 +42,7 @@ def branches(arguments: Arguments, finding: Finding) -> None:
     starts = [word.text for word in arguments.operands if word.text.startswith(("origin/", "upstream/"))]
     creates = arguments.row.name == "git branch" or arguments.has("-b") or arguments.has("-c") or arguments.has("-B")
     if starts and creates and finding.git_state and not arguments.has("--no-track"):
-        finding.needs = (".git/config",)
+        finding.needs = [".git/config"]
 
 
 def settings(arguments: Arguments, finding: Finding) -> None:

@@ -58,7 +58,7 @@ def dd(words: Sequence[Word], finding: Finding) -> None:
 
 def tar(arguments: Arguments, finding: Finding) -> None:
     archives = arguments.values("-f")
-    directories, finding.directories = finding.directories, ()
+    directories, finding.directories = finding.directories, []
     writes = any(map(arguments.has, ("-c", "-r", "-u", "-A", "--delete")))
     finding.paths += [("out" if writes else "in", archive) for archive in archives if archive.text != "-"]
     if arguments.has("-x") and not arguments.has("-O"):
@@ -116,7 +116,8 @@ def remote_copy(arguments: Arguments, finding: Finding) -> None:
     for word in arguments.operands:
         if remote := _REMOTE_FILE.match(word.likely):
             finding.connect(arguments.row.name)
-            finding.hosts += (remote[2].lower(),) if word.known and remote[2].lower() not in finding.hosts else ()
+            if word.known:
+                finding.hosts.append(remote[2].lower())
 
 
 def respell_tar(words: Sequence[Word]) -> Sequence[Word]:

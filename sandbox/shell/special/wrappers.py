@@ -56,7 +56,7 @@ def find(words: Sequence[Word], finding: Finding) -> None:
             if shifted or value[0].text in _FIND_HARM:
                 suspects += value
     if deletes:
-        finding.escapes += ("find -delete removes files",)
+        finding.escapes.append("find -delete removes files")
         finding.paths += [("out", start) for start in starts or [Word(".")]]
     for word in suspects:
         if any(map(word.could_be, _FIND_HARM)):
@@ -79,7 +79,7 @@ def _find_runs(words: Sequence[Word], start: int, found: Word, finding: Finding)
             finding.opaque = True
         command.append(_with_placeholder(word, "{}", found))
     if command:
-        finding.inner += (Inner(tuple(command), directory=ANYWHERE if elsewhere else None),)
+        finding.inner.append(Inner(tuple(command), directory=ANYWHERE if elsewhere else None))
     return start + len(command) + 1
 
 
@@ -105,19 +105,19 @@ def xargs(arguments: Arguments, finding: Finding) -> None:
         command = tuple(_with_placeholder(word, marks[-1].text, Word("", False, guess="1")) for word in command)
     if not marks or any(map(arguments.has, ("-L", "-l", "-n"))):  # these can cancel -I
         command += (Word("<input>", False, many=True, guess="1"),)
-    finding.inner = (Inner(command),)
+    finding.inner = [Inner(command)]
 
 
 def fd(arguments: Arguments, finding: Finding) -> None:
     if arguments.command:
-        finding.inner = (Inner((*arguments.command, Word("<found>", False, many=True, guess="1"))),)
+        finding.inner = [Inner((*arguments.command, Word("<found>", False, many=True, guess="1")))]
 
 
 def flock(arguments: Arguments, finding: Finding) -> None:
     """Its `-c` follows the lock, where the command would stand."""
     command = arguments.command
     if len(command) > 1 and command[0].text in ("-c", "--command"):
-        finding.inner = (Inner(command[1]),)
+        finding.inner = [Inner(command[1])]
 
 
 def env(arguments: Arguments, finding: Finding) -> None:
@@ -139,25 +139,25 @@ def env(arguments: Arguments, finding: Finding) -> None:
             finding.doubt(f"{word.text} is known only at run time, and could hold a command")
         names.append(name)
         count += 1
-    finding.inner = (Inner(command[count:], tuple(names)),) if command[count:] else ()
+    finding.inner = [Inner(command[count:], tuple(names))] if command[count:] else []
     finding.wrapper = bool(finding.inner)
 
 
 def command(arguments: Arguments, finding: Finding) -> None:
     if arguments.has("-v"):
-        finding.inner, finding.wrapper = (), False
-    finding.inner = tuple(inner._replace(same_shell=True) for inner in finding.inner)
+        finding.inner, finding.wrapper = [], False
+    finding.inner = [inner._replace(same_shell=True) for inner in finding.inner]
 
 
 def watch(arguments: Arguments, finding: Finding) -> None:
     if arguments.command and not arguments.has("-x"):
-        finding.inner = (Inner(_one_script(arguments.command)),)
+        finding.inner = [Inner(_one_script(arguments.command))]
         finding.doubt("watch gives its words to sh")
 
 
 def evaluate(words: Sequence[Word], finding: Finding) -> None:
     finding.wrapper = True
-    finding.inner = (Inner(_one_script(words[2:] if words[1:2] == (Word("--"),) else words[1:]), same_shell=True),)
+    finding.inner = [Inner(_one_script(words[2:] if words[1:2] == (Word("--"),) else words[1:]), same_shell=True)]
 
 
 def _one_script(words: Sequence[Word]) -> Word:
@@ -170,7 +170,7 @@ def trap(words: Sequence[Word], finding: Finding) -> None:
         return
     if len(actions) > 1 or (actions and not actions[0].known):
         finding.wrapper = True
-        finding.inner = (Inner(actions[0], directory=ANYWHERE),)
+        finding.inner = [Inner(actions[0], directory=ANYWHERE)]
         finding.doubt("a trap runs later, when names may mean something else")
 
 
@@ -195,7 +195,7 @@ def shell(words: Sequence[Word], finding: Finding) -> None:
         finding.doubt(f"{name} -n only checks syntax")
     elif "c" in letters and operands:
         finding.wrapper = True
-        finding.inner = (Inner(operands[0]),)
+        finding.inner = [Inner(operands[0])]
         finding.paths += [("path", word) for word in operands[2:]]
         if name != "bash" and (name not in ("sh", "dash", "ash") or _BASH_ONLY.search(operands[0].text)):
             finding.doubt(f"{name} may not read this script as bash does")
@@ -212,7 +212,7 @@ def shell(words: Sequence[Word], finding: Finding) -> None:
 def python(arguments: Arguments, finding: Finding) -> None:
     """Sees through `python -m pip` and the like. A file in the directory can stand in for the module."""
     words = arguments.command
-    finding.inner = ()
+    finding.inner = []
     modules = arguments.values("-m")
     if arguments.has("-V") and not (words or modules or arguments.has("-c")):
         finding.doubt("python should only describe itself")
@@ -223,7 +223,7 @@ def python(arguments: Arguments, finding: Finding) -> None:
         finding.paths += [("path", rest(word, word.text.index("=") + 1)) for word in words if "=/" in word.text]
         return
     finding.wrapper = True
-    finding.inner = (Inner((Word(modules[0].text.replace("_", "-")), *words)),)
+    finding.inner = [Inner((Word(modules[0].text.replace("_", "-")), *words))]
     if modules[0].text != "pytest":  # which runs the directory's code in any case
         finding.doubt("python -m prefers a module in the directory")
 
