@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sandbox.errors import PolicyError
 from sandbox.model import Action
 from sandbox.policy.dead_rules import unmatchable_words
-from sandbox.policy.files import read_bytes
+from sandbox.policy.files import error_at, read_bytes
 from sandbox.policy.paths import escape_pattern
 from sandbox.policy.schema import VERSION, Rule
 from sandbox.policy.writer import dump
@@ -113,16 +112,16 @@ def _path(text: str) -> str:
 def _permissions(path: str) -> dict[str, Any]:
     content = read_bytes(path)
     if content is None:
-        raise _error(path, "there is no such file")
+        raise error_at(path, None, "there is no such file")
     try:
         settings = json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise _error(f"{path}:{error.lineno}", f"this is not JSON: {error.msg}") from None
+        raise error_at(path, error.lineno, f"this is not JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
-        raise _error(path, f"cannot read it: {error}") from None
+        raise error_at(path, None, f"cannot read it: {error}") from None
     permissions = settings.get("permissions", {}) if isinstance(settings, dict) else None
     if not isinstance(permissions, dict):
-        raise _error(path, "expected an object, with another under `permissions`")
+        raise error_at(path, None, "expected an object, with another under `permissions`")
     return permissions
 
 
@@ -137,9 +136,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _texts(value: object, key: str, path: str) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise _error(path, f"`permissions.{key}` must be a list of strings")
+        raise error_at(path, None, f"`permissions.{key}` must be a list of strings")
     return value
-
-
-def _error(place: str, cause: str) -> PolicyError:
-    return PolicyError(visible(f"{place}: {cause}.", one_line=True))

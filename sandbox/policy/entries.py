@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sandbox import places
 from sandbox.model import Action, Effect, Origin, Part
-from sandbox.pathnames import within
+from sandbox.pathnames import outermost, within
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import escape_pattern
 from sandbox.policy.schema import SECTIONS, Extras, Rule
@@ -89,8 +89,7 @@ def _built_in(layers: Sequence[Layer], workspace: str) -> Iterator[Entry]:
 def _outermost(paths: list[str], workspace: str) -> list[str]:
     """Of those in the workspace, as they are spelled and as they resolve, the ones that no other holds."""
     spellings = {spell(path) for path in paths for spell in (os.path.normpath, os.path.realpath)}
-    inside = sorted(path for path in spellings if within(path, workspace) and path != workspace)
-    return [path for path in inside if not any(within(path, other) for other in inside if other != path)]
+    return outermost(path for path in spellings if within(path, workspace) and path != workspace)
 
 
 def _fixed(action: Action, kind: str, path: str, reason: str) -> Entry:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
-from sandbox.pathnames import within
+from sandbox.pathnames import parents, within
 from sandbox.policy.entries import BUILT_IN, Entry
 from sandbox.policy.rulebook import Rulebook, strictest
 from sandbox.policy.scene import Intent, Scene
@@ -76,7 +76,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Ve
             undecided.append(change)
 
     # A new folder needs no rule of its own if it is made to hold something that has one.
-    holders = {folder for part in parts for folder in _folders_above(part.text)} if undecided else set()
+    holders = {folder for part in parts for folder in parents(part.text)} if undecided else set()
     undecided = [c for c in undecided if not (c.folder and c.kind is ChangeKind.CREATED and c.path in holders)]
     if not undecided and parts:
         return book.verdict(parts)
@@ -146,8 +146,3 @@ def _describe(intent: Intent, effect: Effect) -> str:
     if effect is Effect.READ_ONLY:
         return f"{intent.tool} changes nothing" + (" in the workspace" if intent.edits else "")
     return f"{intent.tool} runs on the host, outside the sandbox" if intent.on_host else f"{intent.tool} changes state"
-
-
-def _folders_above(path: str) -> Iterable[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

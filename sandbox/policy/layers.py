@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sandbox import places
-from sandbox.errors import PolicyError
 from sandbox.policy import files, trust
 from sandbox.policy.files import PolicyFile
 from sandbox.policy.kept import parsed
-from sandbox.text import visible
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
@@ -110,7 +108,7 @@ class Loader:
         content = files.read_bytes(path)
         if content is None:
             if required:
-                raise PolicyError(visible(f"{path}: {_missing(path)}.", one_line=True))
+                raise files.error_at(path, None, _missing(path))
             self._refuse_misnamed(path)
             return []
         file = parsed(content, path)
@@ -132,7 +130,7 @@ class Loader:
         """Passing over `policy.yml` in silence would leave its deny rules unenforced."""
         other = path.removesuffix(".yaml") + ".yml"
         if path.endswith("policy.yaml") and os.path.exists(other):
-            raise PolicyError(visible(f"{other}: a policy here must be named policy.yaml. Rename it.", one_line=True))
+            raise files.error_at(other, None, "a policy here must be named policy.yaml. Rename it")
 
 
 def _missing(path: str) -> str:

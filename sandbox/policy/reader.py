@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 16
 MAX_VALUES = 500_000
 _MAX_ERRORS = 10
+_NO_ALIAS = "YAML takes `*` for an alias. Put a pattern that starts with it in quotes"
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _MODELS: dict[str, type[schema.Section]] = {
@@ -63,7 +64,7 @@ def parse(content: bytes, path: str) -> PolicyFile:
 
 
 def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
-    """The allow rules of one file, such as the saved approvals. None if it does not exist."""
+    """The allow rules of one file, such as the saved approvals. Empty if it does not exist."""
     content = read_bytes(os.fspath(path))
     return [] if content is None else list(parse(content, os.fspath(path)).document.allow)
 
@@ -93,7 +94,7 @@ class _Builder:
         value: Any
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._fail(event, "YAML takes `*` for an alias. Put a pattern that starts with it in quotes")
+                raise self._fail(event, _NO_ALIAS)
             value, count = self._anchors[event.anchor]
             self._count(event, count)
             return value
@@ -170,7 +171,7 @@ def _syntax_error(path: str, error: yaml.MarkedYAMLError) -> PolicyError:
     cause = f"{error.problem} {error.context or ''}".strip()
     mark = error.problem_mark
     if "alias" in cause:
-        cause = "YAML takes `*` for an alias. Put a pattern that starts with it in quotes"
+        cause = _NO_ALIAS
     elif "cannot start any token" in cause or "tab character" in cause:
         cause += ". Indent with spaces, never tabs, and quote a value that starts with a symbol"
     elif "mapping values" in cause:

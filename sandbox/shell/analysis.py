@@ -9,10 +9,7 @@ from sandbox.shell.finding import SEVERITY
 from sandbox.shell.placing import Surroundings
 from sandbox.shell.script import Script
 from sandbox.shell.state import State
-from sandbox.shell.syntax import (
-    MAX_TEXT,
-    TooBig,
-)
+from sandbox.shell.syntax import MAX_TEXT, TooBig
 from sandbox.shell.walk import Walk
 from sandbox.text import size
 

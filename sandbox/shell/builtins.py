@@ -133,10 +133,11 @@ def destination(words: Sequence[Word], state: State, home: str | None) -> Word:
     return operands[0] if operands[0].text else Word(".")
 
 
+DECLARATIONS = frozenset({"export", "declare", "typeset", "local", "readonly"})
 CHANGES_DIRECTORY = frozenset({"cd", "pushd", "popd"})
 
 BUILTINS: dict[str, Callable[[Sequence[Word], State, Finding, Expander], State]] = {
-    **dict.fromkeys(("export", "declare", "typeset", "local", "readonly"), declare),
+    **dict.fromkeys(DECLARATIONS, declare),
     **dict.fromkeys(("alias", "hash", "enable"), rename),
     "set": set_options,
     "shopt": shell_options,

@@ -6,12 +6,13 @@ import re
 from typing import NamedTuple
 
 from sandbox.model import Effect
+from sandbox.pathnames import within
 from sandbox.shell import addresses
 from sandbox.shell.expansion import PIPE_PREFIX
 from sandbox.shell.finding import STREAMS, Finding
 from sandbox.shell.programs import DEVELOPMENT_PROGRAMS
 from sandbox.shell.script import Command, Redirect, Word
-from sandbox.shell.state import LONGEST_PATH, State, climbs_back, is_inside, place
+from sandbox.shell.state import LONGEST_PATH, State, climbs_back, place
 from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable, is_toolchain_variable
 
 TOP_OF_REPOSITORY = "$(git rev-parse --show-toplevel)"
@@ -39,10 +40,10 @@ class Surroundings(NamedTuple):
 
     def is_scratch(self, path: str) -> bool:
         """Whether the path is in the sandbox's own /tmp. A workspace may be mounted below that."""
-        if not is_inside(path, "/tmp") or is_inside(path, self.workspace):
+        if not within(path, "/tmp") or within(path, self.workspace):
             return False
         fixed = re.split(r"[*?\[]", path, maxsplit=1)[0]
-        return not (self.workspace.startswith(fixed) if fixed != path else is_inside(self.workspace, path))
+        return not (self.workspace.startswith(fixed) if fixed != path else within(self.workspace, path))
 
     def directory(self, state: State) -> str | None:
         """The state's directory, if a `cd` that failed could only have left the shell higher up in the workspace."""
@@ -50,7 +51,7 @@ class Surroundings(NamedTuple):
         for other in state.others:
             if cwd is None or other is None:
                 return None
-            if other != self.cwd and not (is_inside(cwd, other) and is_inside(other, self.workspace)):
+            if other != self.cwd and not (within(cwd, other) and within(other, self.workspace)):
                 return None
         return cwd
 
@@ -145,7 +146,7 @@ def command(
     for role, word in finding.paths:
         paths.add(role, word, state, program)
     cwd = surroundings.directory(state) if state.others else state.cwd
-    if finding.configured and (cwd is None or not is_inside(cwd, surroundings.workspace)):
+    if finding.configured and (cwd is None or not within(cwd, surroundings.workspace)):
         finding.doubt(f"{program} obeys settings in a directory that may be outside the workspace")
     if words and (state.variables or state.confused):
         _weigh_environment(program, state, finding)

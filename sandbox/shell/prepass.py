@@ -47,7 +47,6 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(?:\[(.*?)\])?\+?=", re.ASCII | re.DOT
 _SUBSCRIPTED = re.compile(r"[A-Za-z_]\w*+\[", re.ASCII)
 _SEPARATOR = re.compile(r"[\n;&|]|\Z")
 
-DECLARATIONS = frozenset({"export", "declare", "typeset", "local", "readonly"})
 _MAX_PROBLEMS = 20
 
 

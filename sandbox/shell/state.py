@@ -59,7 +59,3 @@ def place(path: str, cwd: str | None) -> str | None:
 def climbs_back(path: str) -> bool:
     """Whether it has a `name/..`, which leads elsewhere than it seems to if `name` is a link."""
     return ".." in path and _CLIMBS_BACK.search(path) is not None
-
-
-def is_inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -230,7 +230,7 @@ class Walk:
         for raw in leaf.words:
             if isinstance(raw, str):
                 words.append(tuple.__new__(Word, (raw, *_LITERAL)))
-            elif leaf.words[0] in prepass.DECLARATIONS and _is_plain_assignment(raw):
+            elif leaf.words[0] in builtins.DECLARATIONS and _is_plain_assignment(raw):
                 words.append(self.expander.value(raw))
             else:
                 words += self._expand(raw)
