@@ -128,8 +128,11 @@ class Loader:
 
     def _refuse_misnamed(self, path: str) -> None:
         """Passing over `policy.yml` in silence would leave its deny rules unenforced."""
+        if not path.endswith("policy.yaml"):
+            return
         other = path.removesuffix(".yaml") + ".yml"
-        if path.endswith("policy.yaml") and os.path.exists(other):
+        self.stamps[other] = stamp(other)
+        if self.stamps[other]:
             raise files.error_at(other, None, "a policy here must be named policy.yaml. Rename it")
 
 

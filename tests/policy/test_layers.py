@@ -124,7 +124,10 @@ def test_extends_is_relative_to_the_file_that_says_it(desk, tmp_path):
     assert (rule.file, rule.line, desk.policy.prompts) == (str(tmp_path / "team" / "more.yaml"), 2, False)
 
 
-def test_a_misnamed_file_is_not_passed_over(desk):
+@pytest.mark.parametrize("running", [False, True])
+def test_a_misnamed_file_is_not_passed_over(desk, running):
+    if running:
+        desk.source.current()
     path = desk.layer("workspace", "deny: [{bash: ls}]")
     path.rename(path.with_suffix(".yml"))
     with pytest.raises(PolicyError, match=r"must be named policy\.yaml"):
