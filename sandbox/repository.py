@@ -5,10 +5,12 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
@@ -16,6 +18,8 @@ from sandbox.hostgit import CONTROLS, Checkout, Git, Setting, checkout_around, i
 from sandbox.pathnames import covered, is_folder, names_in, parents, read_regular, route, status, within
 
 _T = TypeVar("_T")
+_Details = tuple[bytes, bytes, bytes, bytes, bytes]
+"""An entry's mode, blob, name, time and size, as git prints them."""
 
 _LARGEST_INDEX = 1 << 30
 _LARGEST_PROOF = 16 << 20
@@ -49,10 +53,6 @@ class Repository:
     @property
     def checkout(self) -> Checkout | None:
         return checkout_around(self.workspace)
-
-    @property
-    def root(self) -> str | None:
-        return checkout.root if (checkout := self.checkout) else None
 
     @property
     def git_dirs(self) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ class Repository:
         checkout = checkout_around(os.path.dirname(path))
         if not checkout or not self._blobs(checkout, path):
             return ()
-        return tuple(entry for entry in self._entries(checkout) if within(entry.path, path))
+        return tuple(_entries(checkout, _rows_within(self._details(checkout), itemgetter(2), checkout, path)))
 
     def settle(self, entries: Iterable[Entry]) -> None:
         """Let git trust the size and time of these entries, so that it need not read their files.
@@ -109,13 +109,16 @@ class Repository:
         Git rereads files that are as young as the index. As `git status` would, we check those files and then mark the
         index as newer. That can take up to a second, once.
         """
+        newest: dict[Checkout, int] = {}
         for entry in entries:
-            checkout = checkout_around(os.path.dirname(entry.path))
-            index = status(checkout.index_file) if checkout else None
-            if not checkout or not index or not int(index.st_mtime) <= entry.mtime < time.time():
+            if entry.mtime < time.time() and (checkout := checkout_around(os.path.dirname(entry.path))):
+                newest[checkout] = max(entry.mtime, newest.get(checkout, 0))
+        for checkout, mtime in newest.items():
+            index = status(checkout.index_file)
+            if not index or mtime < int(index.st_mtime):
                 continue
-            time.sleep(max(0.0, entry.mtime + 1.02 - time.time()))
-            young = (other for other in self._entries(checkout) if other.mtime >= int(index.st_mtime))
+            time.sleep(max(0.0, mtime + 1.02 - time.time()))
+            young = _entries(checkout, (row for row in self._details(checkout) if int(row[3]) >= int(index.st_mtime)))
             if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index_file) == _stamp_of(index):
                 with suppress(OSError):
                     os.utime(checkout.index_file, follow_symlinks=False)
@@ -127,16 +130,23 @@ class Repository:
             split = any(name.startswith("sharedindex.") for name in names_in(checkout.git_dir))
             if not split and _GITLINK_MODE not in (read_regular(checkout.index_file, _LARGEST_INDEX) or b""):
                 return ()
-            names = re.findall(rb"\x00160000 \w+ \d\t([^\0]*)", self._listing(checkout))
+            names = (_name_in(row) for row in self._listing(checkout) if row.startswith(b"160000 "))
             return tuple(os.path.normpath(f"{checkout.root}/{os.fsdecode(name)}") for name in names)
 
         return self._keep("gitlinks", checkout, _stamp(checkout.index_file), find)
 
-    def unignored(self, path: str) -> bool:
-        """Whether `git status` on the host would list this untracked path."""
-        checkout = checkout_around(os.path.dirname(path))
-        listing = ("ls-files", "--others", "--exclude-standard", "--directory", "--", path)
-        return checkout is not None and bool(self._git.run(checkout, *listing))
+    def unignored(self, paths: Iterable[str]) -> set[str]:
+        """Those of the paths at or beneath which `git status` on the host would list something as untracked."""
+        asked: dict[Checkout, list[str]] = {}
+        for path in paths:
+            if checkout := checkout_around(os.path.dirname(path)):
+                asked.setdefault(checkout, []).append(path)
+        found: set[str] = set()
+        for checkout, inside in asked.items():
+            names = self._git.run(checkout, "ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
+            listed = (f"{checkout.root}/{name}" for name in os.fsdecode(names).split("\0") if name)
+            found |= {step for path in listed for step in (path, *parents(path))}.intersection(inside)
+        return found
 
     def rewrites(self, cwd: str, revisions: tuple[str, ...]) -> tuple[str, ...]:
         """The tracked files that differ between the work tree and HEAD or any of `revisions`.
@@ -230,7 +240,7 @@ class Repository:
 
     def _speaking_for(self, checkout: Checkout | None) -> Checkout | None:
         """Saves running git for each of many nested repositories: most say nothing beyond the user's own settings."""
-        if checkout is None or checkout.root == self.root:
+        if checkout is None or checkout == self.checkout:
             return checkout
         files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
         text = b"".join(read_regular(file) or b"" for file in files)
@@ -244,33 +254,24 @@ class Repository:
         hooks = _stamp(checkout.common_dir + "/hooks") if checkout else None
         return self._keep("resolved", checkout, (self.settings(self._speaking_for(checkout)), hooks), resolve)
 
-    def _listing(self, checkout: Checkout) -> bytes:
+    def _listing(self, checkout: Checkout) -> list[bytes]:
+        """The rows of `ls-files --stage`, in the order of their names."""
         stamp = _stamp(checkout.index_file)
-        run = self._git.run
-        return self._keep("index", checkout, stamp, lambda: b"\0" + run(checkout, "ls-files", "-sz") if stamp else b"")
+
+        def read() -> list[bytes]:
+            return self._git.run(checkout, "ls-files", "-sz").split(b"\0")[:-1] if stamp else []
+
+        return self._keep("listing", checkout, stamp, read)
 
     def _blobs(self, checkout: Checkout, path: str) -> dict[str, str]:
-        known: dict[str, dict[str, str]] = self._keep("blobs", checkout, _stamp(checkout.index_file), dict)
-        if path not in known:
-            listing, found = self._listing(checkout), {}
-            name = re.escape(os.fsencode(path[len(checkout.root) + 1 :]))
-            for match in re.finditer(rb"\t(%s(?:/[^\0]*)?)\0" % name, listing):
-                fields = listing[listing.rfind(b"\0", 0, match.start()) + 1 : match.start()].split(b" ")
-                if len(fields) == 3 and len(fields[2]) == 1:
-                    found[f"{checkout.root}/{os.fsdecode(match[1])}"] = fields[1].decode()
-            known[path] = found
-        return known[path]
+        rows = _rows_within(self._listing(checkout), _name_in, checkout, path)
+        return {f"{checkout.root}/{os.fsdecode(_name_in(row))}": row.split(b" ")[1].decode() for row in rows}
 
-    def _entries(self, checkout: Checkout) -> tuple[Entry, ...]:
-        def read() -> tuple[Entry, ...]:
-            found = _ENTRY.findall(self._git.run(checkout, "ls-files", "-sz", "--debug"))
-            return tuple(
-                Entry(f"{checkout.root}/{os.fsdecode(name)}", int(mode, 8), blob.decode(), int(mtime), int(size))
-                for mode, blob, name, mtime, size in found
-                if not {b"..", b".", b""} & set(name.split(b"/"))
-            )
+    def _details(self, checkout: Checkout) -> list[_Details]:
+        def read() -> list[_Details]:
+            return _ENTRY.findall(self._git.run(checkout, "ls-files", "-sz", "--debug"))
 
-        return self._keep("entries", checkout, _stamp(checkout.index_file), read)
+        return self._keep("details", checkout, _stamp(checkout.index_file), read)
 
     def _keep(self, what: str, checkout: Checkout | None, stamp: object, make: Callable[[], _T]) -> _T:
         kept = self._kept.get((what, checkout))
@@ -285,6 +286,24 @@ class Repository:
 
     def _marker(self, path: str) -> str:
         return f"{self._markers}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def _name_in(row: bytes) -> bytes:
+    return row.partition(b"\t")[2]
+
+
+def _rows_within(rows: list[_T], name_of: Callable[[_T], bytes], checkout: Checkout, path: str) -> Iterator[_T]:
+    """An index's rows at or beneath a path. One that a lane wrote out of order can hide rows, but not lend any."""
+    name = os.fsencode(path[len(checkout.root) + 1 :])
+    for first, beyond in ((name, name + b"\0"), (name + b"/", name + b"0")):
+        stretch = rows[bisect_left(rows, first, key=name_of) : bisect_left(rows, beyond, key=name_of)]
+        yield from (row for row in stretch if first <= name_of(row) < beyond)
+
+
+def _entries(checkout: Checkout, rows: Iterable[_Details]) -> Iterator[Entry]:
+    for mode, blob, name, mtime, size in rows:
+        if not {b"..", b".", b""} & set(name.split(b"/")):
+            yield Entry(f"{checkout.root}/{os.fsdecode(name)}", int(mode, 8), blob.decode(), int(mtime), int(size))
 
 
 def _user_configs() -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """From a survey to a plan."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -197,7 +198,7 @@ def _is_loose(folder: str, mounts: dict[str, Mount]) -> bool:
 
 def _too_many(survey: Survey) -> SetupError:
     reasons = [*survey.hidden.values(), *(survey.protected[path] for path in outermost(survey.protected))]
-    commonest = max(set(reasons), key=reasons.count, default="they are sockets or FIFOs")
+    commonest = Counter(reasons).most_common(1)[0][0] if reasons else "they are sockets or FIFOs"
     return SetupError(
         f"Guarding this workspace would take more than {MOST_MOUNTS:,} mounts, mostly for one reason: "
         f"{commonest}. Let a rule name a whole folder instead of the files in it, or choose a smaller workspace."

@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cached_property, lru_cache
 
 from sandbox import shell
+from sandbox.hostgit import checkout_around
 from sandbox.isolation.areas import RESERVED, Areas
 from sandbox.isolation.layout import Layout
 from sandbox.isolation.plan import Plan
@@ -69,11 +70,13 @@ _UNSET = re.compile(
 _ABSENT = ("No such file", "ENOENT")
 _PATH = re.compile(r"(?<![\w./])/[\w.@+-]+(?:/[\w.@+-]+)+")
 _VARIABLE = re.compile(r"\$\{?([A-Z][A-Z\d_]*)")
+_ASSIGNS = re.compile(r"\b\w+\+?=|\b(?:for|read|select)\b[^;\n|$]*")
 _READS_ENVIRONMENT = re.compile(r"os\.environ|getenv|process\.env|ENV\[")
 _SHELLS_OWN = re.compile(r"BASH\w*|EPOCH\w+|(OLD)?PWD|SHLVL|_")
 _GIT_LISTS = frozenset({"status", "add", "ls-files", "clean", "stash", "check-ignore"})
 _GIT_COMPARES = _GIT_LISTS | {"diff", "commit", "grep"}
 
+_ASK_FOR_FILE = " Only the user can give it to a command, with a rule's `with: {files: [...]}`."
 _NO_NETWORK = (
     "The network was off for this command. "
     "To ask for it, pass network=true, or make `# sandbox: network` the first line."
@@ -104,11 +107,10 @@ class Explainer:
         self, lane: Lane, plan: Plan, survey: Survey, areas: Areas, layout: Layout, repository: Repository, home: str
     ) -> None:
         self._lane, self._plan, self._survey, self._areas = lane, plan, survey, areas
-        self._layout, self._home = layout, home
+        self._layout, self._repository, self._home = layout, repository, home
         self._mounts = {mount.target: mount for mount in plan.mounts}
         self._env = dict(plan.env)
         self._resolve = resolver(areas.workspace, home)
-        self._unignored = cache(repository.unignored)
         self._masked = dict(survey.hidden)
         if lane is not Lane.WRITE:
             self._masked |= dict.fromkeys(survey.special, "it is a socket or a FIFO, which needs direct=true")
@@ -134,7 +136,7 @@ class Explainer:
         masked = [path for path in self._masked if not covered(path, access.files)]
         if not masked:
             return
-        met = reached(script, text, cwd, masked, self._resolve, lambda path: not self._unignored(path))
+        met = reached(script, text, cwd, masked, self._resolve, self._is_ignored)
         met.update(_mentioned(masked, complaints, (*_DENIED, *_STUCK)))
         if any(command.program in ("ls", "find") for command in script.commands):
             met.update(_mentioned(masked, output, ("---------",)))
@@ -142,16 +144,22 @@ class Explainer:
             met.update(path for path in masked if ".env" in os.path.basename(path))
         for why in sorted({self._masked[path] for path in met}):
             paths = [path for path in met if self._masked[path] == why]
-            ask = " Only the user can give it to a command, with a rule's `with: {files: [...]}`." * why.startswith(
-                "the rule"
-            )
+            ask = _ASK_FOR_FILE if why.startswith("the rule") else ""
             yield f"{self._named(paths)} hidden by the sandbox ({why}), so this result may be incomplete.{ask}"
         used = {_git_subcommand(command) for command in script.commands}
-        unmet = [path for path in masked if path in self._survey.hidden and path not in met][:_MOST_CHECKED]
+        unmet = [path for path in masked if path in self._survey.hidden and path not in met]
         skipped = [path for path in unmet if used & _GIT_COMPARES and path in self._survey.indexed]
-        skipped += [path for path in unmet if used & _GIT_LISTS and self._unignored(path)]
+        skipped += [path for path in unmet if used & _GIT_LISTS and path in self._unignored]
         if skipped:
             yield f"{self._named(set(skipped))} hidden by the sandbox, and left out of git's status, add and diff."
+
+    @cached_property
+    def _unignored(self) -> set[str]:
+        return self._repository.unignored(self._survey.hidden)
+
+    def _is_ignored(self, path: str) -> bool:
+        listed = path in self._survey.indexed or path in self._unignored
+        return not listed and checkout_around(os.path.dirname(path)) is not None
 
     def _unmounted(self, script: shell.Script, text: str, complaints: str) -> Iterator[str]:
         names = [
@@ -243,11 +251,6 @@ class Explainer:
             yield f"`{program}` describes the sandbox, not the user's machine."
 
     def _variables(self, script: shell.Script, text: str, complaints: str, access: Access) -> Iterator[str]:
-        def lacks(name: str) -> bool:
-            given = name in self._env or name in access.env or _SHELLS_OWN.fullmatch(name)
-            assigned = re.search(rf"\b{name}\+?=|\b(for|read|select)\b[^;\n|$]*\b{name}\b", text)
-            return not given and not assigned and ("_" in name or name in os.environ)
-
         asked = []
         lists = False
         for command in script.commands:
@@ -259,7 +262,9 @@ class Explainer:
         if unknown and _READS_ENVIRONMENT.search(text):
             named = re.findall(r"(?:environ(?:\.get)?|getenv|process\.env|ENV)[(\[.]\\?['\"]?([A-Z][A-Z\d_]*)", text)
             asked, lists = asked + named, lists or not named
-        if lists or any(map(lacks, asked)) or (unknown and _says_unset(complaints)):
+        lacking = {name for name in asked if ("_" in name or name in os.environ) and not _SHELLS_OWN.fullmatch(name)}
+        lacking -= {*self._env, *access.env}
+        if lists or (lacking and lacking - _assigned(text)) or (unknown and _says_unset(complaints)):
             yield _CLEAN_ENVIRONMENT
 
     def _named(self, paths: Iterable[str]) -> str:
@@ -299,6 +304,11 @@ def _own_complaints(script: shell.Script, output: str) -> str:
 def _complaint(programs: tuple[str, ...]) -> re.Pattern[str]:
     names = "|".join(map(re.escape, ("bash", "/bin/bash", "sh", "fatal", "error", "warning", *filter(None, programs))))
     return re.compile(rf"^(?:{names}): .*", re.MULTILINE)
+
+
+def _assigned(text: str) -> set[str]:
+    """The words that may be the names of variables which the script sets itself."""
+    return set(re.findall(r"\w+", " ".join(_ASSIGNS.findall(text))))
 
 
 def _says_unset(complaints: str) -> bool:

@@ -1,6 +1,7 @@
 """Which paths are hidden and which protected, as things stand."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -219,16 +220,24 @@ class Surveyor:
         """Only a walk can find a file's other names, so it is repeated only while one is unaccounted for."""
         guarded = (*found.hidden, *outermost(found.protected))
         linked = {path: known for path in guarded if (known := identity(path)) and known.links > 1}
-        if any(sum(identity(name) == known for name in self._linked) < known.links for known in linked.values()):
+        names = _by_identity(self._linked)
+        if any(len(names[known]) < known.links for known in linked.values()):
             inodes = {known.inode for known in linked.values()}
             self._linked = [path for folder in self._tree.folders() for path in _entries_among(folder, inodes)]
+            names = _by_identity(self._linked)
         for path, known in linked.items():
             why = f"it is a hard link to {os.path.relpath(path, self._areas.workspace)}"
-            aliases = [name for name in self._linked if identity(name) == known]
             if path in found.hidden:
-                found.hidden = dict.fromkeys(aliases, why) | found.hidden
+                found.hidden |= {name: why for name in names[known] if name not in found.hidden}
             else:
-                self._protect_named(found, aliases, why)
+                self._protect_named(found, names[known], why)
+
+
+def _by_identity(paths: Iterable[str]) -> defaultdict[Identity | None, list[str]]:
+    found = defaultdict(list)
+    for path in paths:
+        found[identity(path)].append(path)
+    return found
 
 
 def _steps(path: str) -> list[str]:

@@ -124,6 +124,21 @@ def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(bench, workspace, 
 
 
 @on_each_backend
+def test_a_preview_reaches_no_socket_or_fifo_in_a_dependency(backend, workspace, monkeypatch):
+    (workspace / "node_modules/pkg").mkdir(parents=True)
+    monkeypatch.chdir(workspace / "node_modules/pkg")
+    os.mkfifo("pipe")
+    connect = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"app.sock\")'"
+    with socket.socket(socket.AF_UNIX) as server, open("pipe", "r+b", 0) as pipe:
+        server.bind("app.sock")
+        server.listen()
+        os.set_blocking(pipe.fileno(), False)
+        with Sandbox(workspace, backend=backend) as box:
+            result = box.call("bash", {"command": f"cd node_modules/pkg; echo sent 1<> pipe; {connect}"})
+        assert (result.lane, "ConnectionRefusedError" in result.stderr, pipe.read(4)) == ("preview", True, None)
+
+
+@on_each_backend
 def test_an_approved_call_gets_just_the_files_that_it_was_given(bench, workspace, home, host):
     host(f"echo given > .env; echo {SECRET} > .env.other")
     host(f"mkdir .aws; echo given > .aws/config; echo {SECRET} > .aws/credentials", home)

@@ -50,6 +50,7 @@ SHAPED = [
     ("curl -s https://example.com || true", "", "network was off"),
     ("python3 fetch.py | tail -1", "[Errno -3] Temporary failure in name resolution", "network was off"),
     ("echo ${API_TOKEN:-none}", "none", "clean environment"),
+    ("printenv 'MY_VAR('", "", "clean environment"),
     ("env | grep -i proxy", "", "clean environment"),
     ("sort src/a.py", "sort: cannot create x: Read-only file system", "direct=true"),
 ]
@@ -71,6 +72,8 @@ UNSHAPED = [
     ("cat /etc/os-release /usr/include/stdio.h missing 2>/dev/null", ""),
     ("echo x > /tmp/new-scratch-file; cat /tmp/new-scratch-file", "x"),
     ("MY_DIR=src; echo $MY_DIR $HOME $PWD $RANDOM", ""),
+    ("for A_B in 1; do read -r C_D E_F; G_H+=1; echo $A_B $E_F $G_H; done", ""),
+    ("printenv '*' '['", ""),
     ("docker --version", ""),
     ("env CI=1 python3 src/a.py", ""),
 ]
@@ -89,6 +92,18 @@ def test_a_result_that_it_cannot_have_shaped_has_no_note(explain, command, outpu
 def test_a_find_that_leaves_out_a_folder_still_goes_by_its_names(explain):
     assert ".env" not in explain("find . -name '*.py' -not -path './venv/*' | xargs wc -l")
     assert ".env" in explain("find . -name '*.py' -o -not -path './venv/*' | xargs wc -l")
+
+
+@pytest.mark.parametrize(
+    ("script", "noted"),
+    [("true", True), ("git init -q; git add .", True), ("git init -q; echo '*.csv' > .gitignore", False)],
+)
+def test_a_search_passes_a_hidden_file_by_only_if_git_ignores_it(guard, workspace, host, script, noted):
+    host(f"touch pay.csv; {script}")
+    one = guard("deny: [{read: '*.csv'}]")
+    one.plan(Lane.READ)
+    verdict = Verdict(Effect.READ_ONLY, Action.ALLOW, "", lane=Lane.READ)
+    assert bool(one.explain(verdict, "rg name 2>/dev/null", str(workspace), "")) == noted
 
 
 def test_notes_follow_the_lane_and_what_the_call_was_given(explain, repo, home):

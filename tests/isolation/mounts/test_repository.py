@@ -7,7 +7,7 @@ from sandbox.repository import Repository
 
 def test_outside_git_nothing_is_tracked(workspace):
     repository = Repository(str(workspace))
-    assert (repository.root, repository.branch(), repository.git_dirs) == (None, None, ())
+    assert (repository.checkout, repository.branch(), repository.git_dirs) == (None, None, ())
     assert not repository.tracked(f"{workspace}/a") and repository.rewrites(str(workspace), ("main",)) == ()
 
 
@@ -21,6 +21,28 @@ def test_tracked_follows_the_index_of_the_nearest_repository(repo, host, form):
     """)
     names = ["a.txt", "a", "b", "d", "d/é\tb", "d/untracked", "inner/f"]
     assert [name for name in names if repository.tracked(f"{repo}/{name}")] == ["a.txt", "d", "d/é\tb", "inner/f"]
+
+
+def test_a_name_is_told_from_those_that_sort_beside_it(repo, host):
+    host("mkdir d d.x e; echo x | tee d/a d/z d.x/a d-a d0 e.a e0 > e/untracked; git add d* e.a e0")
+    repository = Repository(str(repo))
+    assert [entry.path for entry in repository.entries(f"{repo}/d")] == [f"{repo}/d/a", f"{repo}/d/z"]
+    assert not repository.tracked(f"{repo}/e")
+
+
+def test_an_index_out_of_order_lends_no_entry_to_another_name(repo, host):
+    host("echo x | tee b1 b2 b3 b4 b5 > b6; git add b[1-5]")
+    index = repo / ".git/index"
+    index.write_bytes(index.read_bytes().replace(b"b3\0", b"c3\0").replace(b"b5\0", b"a5\0"))
+    assert host("git ls-files").split() == ["a.txt", "b1", "b2", "c3", "b4", "a5"]
+    assert not any(Repository(str(repo)).tracked(f"{repo}/{name}") for name in ("b3", "b5", "b6", "c"))
+
+
+def test_unignored_asks_each_repository_about_its_own(repo, host):
+    host("mkdir -p d/e; git init -q inner; echo '*.log' > .gitignore; touch d/e/f d/e/x.log 'o*' inner/y.log")
+    names = ["a.txt", "d/e", "d/e/x.log", "o*", "inner/y.log"]
+    found = Repository(str(repo)).unignored(f"{repo}/{name}" for name in names)
+    assert found == {f"{repo}/{name}" for name in ("d/e", "o*", "inner/y.log")}
 
 
 def test_the_branch_follows_head(repo, host):
@@ -58,7 +80,7 @@ def test_nothing_that_the_workspace_configures_is_run(repo, host, tmp_path, monk
     monkeypatch.setenv("PATH", f"{repo}/tools:{path}")
     repository = Repository(str(repo))
     assert repository.tracked(f"{repo}/a.txt") and repository.entries(f"{repo}/a.txt")
-    assert repository.unignored(f"{repo}/tools") and repository.rewrites(str(repo), ("main",)) == ()
+    assert repository.unignored([f"{repo}/tools"]) and repository.rewrites(str(repo), ("main",)) == ()
     assert not marker.exists()
     monkeypatch.setenv("PATH", path)
     host("git -c core.fsmonitor= diff-index HEAD")

@@ -119,6 +119,13 @@ def test_a_new_rule_applies_at_once_wherever_it_reaches(guard, workspace, host, 
     assert guarded(one.plan(Lane.READ), workspace) == expected
 
 
+def test_hard_links_cost_a_few_looks_each(guard, workspace, host, monkeypatch):
+    host("mkdir keys; touch keys/{1..100}.pem; cp -al keys backup; ln keys/1.pem plain")
+    looks = []
+    monkeypatch.setattr("sandbox.isolation.survey.identity", lambda path: looks.append(path) or kernel.identity(path))
+    assert len(guarded(guard().plan(Lane.READ), workspace)) == 201 and len(looks) < 1000
+
+
 def test_too_many_masks_are_refused_with_the_rule_to_blame(guard, host):
     host("touch {1..2001}.csv")
     with pytest.raises(SetupError, match=r"more than 2,000 mounts.*read: \*\.csv"):
