@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from sandbox.cli import options
@@ -23,7 +24,8 @@ def run(args: Namespace) -> int:
     workspace = options.workspace(args)
     policy = PolicySource(workspace, args.policy).current()
     names = backends.NAMES if args.backend == "auto" else (args.backend,)
-    reports = [examine(name, workspace, policy) for name in names]
+    with ThreadPoolExecutor() as pool:
+        reports = list(pool.map(lambda name: examine(name, workspace, policy), names))
     chosen = next((report for report in reports if report.version), None)
     works = chosen is not None and chosen.works
     if args.json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -61,9 +62,10 @@ def examine(backend: str, workspace: str, policy: Policy) -> Report:
     findings: list[Finding] = []
     try:
         version = backends.choose(backend, workspace).version
-        with closing(Lanes(workspace, policy, backend)) as lanes:
+        with closing(Lanes(workspace, policy, backend)) as lanes, ThreadPoolExecutor() as pool:
+            view = pool.submit(_try_a_view, lanes)
             findings += _try_a_lane(lanes)
-            findings.append(_try_a_view(lanes))
+            findings.append(view.result())
     except (SandboxError, ToolError) as error:
         findings.append(Finding("lanes", "broken", str(error)))
     return Report(backend, version, tuple(findings))
