@@ -17,8 +17,6 @@ from sandbox.isolation.view import View, ViewVisit, sweep, turn_of_the_clock
 if TYPE_CHECKING:
     from sandbox.isolation.lanes import Lanes
 
-_SPARES = {"bubblewrap": 2}
-"""One, unless starting is cheap enough that two side by side keep up with calls that come back to back."""
 _HEAD_START = 0.05
 """Seconds before a spare is started, unless calls come back to back. A short call has had the processors to itself by
 then, and a process that makes just one call has closed."""
@@ -138,8 +136,9 @@ class Views:
                 self._chores.put(view.end)
 
     def _start_keepers(self) -> None:
+        """Each keeps one spare. The second joins once calls come back to back, so that two views start side by side."""
         with self._state:
-            while not self._closed and len(self._keepers) < _SPARES.get(self._lanes.backend, 1):
+            while not self._closed and len(self._keepers) < (2 if self._hurried else 1):
                 self._keepers.append(Thread(target=self._keep_a_spare, name="sandbox-view-spare", daemon=True))
                 self._keepers[-1].start()
 
