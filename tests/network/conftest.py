@@ -29,6 +29,12 @@ def looked_up(monkeypatch):
 
 
 @pytest.fixture
+def backend():
+    """The proxy and the masking work on the host. A test of what crosses into a lane is marked `on_each_backend`."""
+    return "bubblewrap"
+
+
+@pytest.fixture
 def serve():
     servers = []
 

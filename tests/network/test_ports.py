@@ -1,6 +1,7 @@
 import socket
 import urllib.request
 
+from tests.backends import on_each_backend
 from tests.network.servers import answers, free_port
 
 SERVER = """
@@ -22,6 +23,7 @@ def start(box, port, page, **arguments):
     return result
 
 
+@on_each_backend
 def test_a_rule_opens_a_port_of_the_hosts_to_one_command(open_box, serve, workspace):
     web, unused = serve(address="127.0.0.1"), free_port()
     (workspace / "job.sh").write_text("curl -s localhost:$1")
@@ -31,6 +33,7 @@ def test_a_rule_opens_a_port_of_the_hosts_to_one_command(open_box, serve, worksp
     assert box.bash(f"curl -s localhost:{web.port}", direct=True).exit_code == 7
 
 
+@on_each_backend
 def test_jobs_share_one_localhost_whatever_each_was_given(open_box):
     box = open_box()
     start(box, 8801, "plain")

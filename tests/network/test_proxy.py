@@ -5,6 +5,7 @@ import time
 
 from sandbox.approval import Choice
 from sandbox.cli.commands import run as cli
+from tests.backends import on_each_backend
 from tests.network.servers import OUTSIDE, CompanyProxy, free_port, until
 
 SITE = "allow: [{host: site.test}]"
@@ -27,6 +28,7 @@ def connections(capsys, workspace):
     return {(each["host"], each["outcome"]) for call in calls for each in call["connections"]}
 
 
+@on_each_backend
 def test_http_and_https_reach_an_allowed_host_and_are_on_record(
     open_box, web, secure_web, workspace, capsys, looked_up
 ):
@@ -38,6 +40,7 @@ def test_http_and_https_reach_an_allowed_host_and_are_on_record(
     assert connections(capsys, workspace) == {("site.test", "allowed")}
 
 
+@on_each_backend
 def test_large_bodies_cross_whole(open_box, web, workspace):
     (workspace / "sent").write_bytes(random.Random(1).randbytes(5_000_000))
     post = f"curl -sS --data-binary @sent http://site.test:{web.port}/"
@@ -123,10 +126,10 @@ def test_a_host_that_does_not_answer_is_named(open_box, workspace):
 
 
 def test_the_timeout_stands_still_while_a_person_thinks_and_then_runs_on(open_box, web, workspace):
-    box = open_box(on_host=lambda request: time.sleep(3.2) or True)
-    result = box.online(fetch(workspace, f"http://site.test:{web.port}/") + "; sleep 600", timeout=3)
+    box = open_box(on_host=lambda request: time.sleep(2.2) or True)
+    result = box.online(fetch(workspace, f"http://site.test:{web.port}/") + "; sleep 600", timeout=2)
     assert (result.status, result.stdout) == ("timeout", "hello\n")
-    assert "Timed out after 3 s" in result.output
+    assert "Timed out after 2 s" in result.output
 
 
 def test_a_deferred_answer_is_no(open_box, web, workspace):
@@ -144,6 +147,7 @@ def test_a_question_is_withdrawn_when_its_command_ends(open_box, web, workspace)
     assert (web.seen, "ended before anybody had answered" in result.output) == ([], True)
 
 
+@on_each_backend
 def test_a_job_keeps_its_network_and_no_other_call_or_job_has_it(open_box, web, workspace):
     box = open_box(SITE, lambda request: True)
     command = fetch(workspace, f"http://site.test:{web.port}/", f"http://new.test:{web.port}/")
@@ -161,6 +165,7 @@ def test_a_job_keeps_its_network_and_no_other_call_or_job_has_it(open_box, web, 
     assert any("new.test" in note and "call had ended" in note for result in results for note in result.notes)
 
 
+@on_each_backend
 def test_the_hosts_localhost_needs_a_rule(open_box, serve):
     web = serve(address="127.0.0.1")
     plain, forced = (f"curl -sf {flag} http://localhost:{web.port}/" for flag in ("", "--noproxy ''"))

@@ -10,6 +10,7 @@ import tempfile
 
 import pytest
 
+from tests.backends import on_each_backend
 from tests.network.servers import OUTSIDE, Handler, answers, free_port, marker, until
 
 
@@ -123,6 +124,7 @@ def ssh(tmp_path, daemon, monkeypatch):
         yield agent
 
 
+@on_each_backend
 def test_git_pushes_over_ssh_with_the_users_agent(open_box, ssh, workspace, remote, tmp_path):
     run("git", "remote", "add", "origin", f"work:{remote}", cwd=workspace)
     gives = ", ".join(f"{{bash: {command}, with: {{ssh_agent: true}}}}" for command in ("git push", "ssh-add"))

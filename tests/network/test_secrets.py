@@ -1,5 +1,6 @@
 import os
 
+from tests.backends import on_each_backend
 from tests.network.servers import marker
 
 TOKEN = marker()
@@ -12,6 +13,7 @@ def assert_not_stored(state, *secrets):
     assert not [path for path in files for secret in secrets if secret.encode() in path.read_bytes()]
 
 
+@on_each_backend
 def test_a_command_gets_its_secrets_and_neither_the_model_nor_the_next_call_does(open_box, workspace, private_state):
     password = marker()
     (workspace / ".env").write_text(f"PASSWORD={password}\nDEBUG=true\nHOST=localhost\n")
