@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from sandbox import places
 from sandbox.errors import SetupError
@@ -26,6 +27,7 @@ from sandbox.policy import Policy
 from sandbox.repository import Repository
 from sandbox.text import visible
 
+_T = TypeVar("_T")
 _NOTHING = Survey()
 
 
@@ -127,12 +129,7 @@ class Guard:
         try:
             yield seen
         finally:
-            with self._lock:
-                try:
-                    if not self._closed:
-                        seen.end(self._workspace, self._sync().exact)
-                finally:
-                    self._observations.remove(seen)
+            self._withdraw(seen, self._observations, lambda: seen.end(self._workspace, self._sync().exact))
 
     @contextmanager
     def observe(self, access: Access = NO_ACCESS) -> Iterator[Observation]:
@@ -154,13 +151,7 @@ class Guard:
             try:
                 yield seen
             finally:
-                with self._lock:
-                    try:
-                        if not self._closed:
-                            self._conclude(granted, beside)
-                    finally:
-                        self._grants.remove(granted)
-                        seen.notes = self._quarantine.take_notes()
+                self._withdraw(granted, self._grants, lambda: self._conclude(seen, granted, beside))
         if seen.touched:
             seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
 
@@ -177,10 +168,9 @@ class Guard:
             if not issued or not watch or not layout:
                 return ()
             plan, survey, access = issued.plan, watch.survey, verdict.access
-            if (access.readable or access.files or access.writable) and self._one_off:
-                access, plan, outside = (
-                    self._one_off if self._one_off[0] == usable(access, self._private) else (access, plan, _NOTHING)
-                )
+            widened = access.readable or access.files or access.writable
+            if widened and self._one_off and self._one_off[0] == usable(access, self._private):
+                access, plan, outside = self._one_off
                 survey = replace(survey, hidden=survey.hidden | outside.hidden)
             kept = self._explainers.get(verdict.lane)
             if not kept or kept[0] is not plan or kept[1] is not survey:
@@ -226,12 +216,21 @@ class Guard:
                 break
         return watch
 
-    def _conclude(self, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
+    def _withdraw(self, entry: _T, entries: list[_T], last_look: Callable[[], None]) -> None:
+        with self._lock:
+            try:
+                if not self._closed:
+                    last_look()
+            finally:
+                entries.remove(entry)
+
+    def _conclude(self, seen: Observation, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
         watch = self._sync()
         if self._quarantine.on_probation:  # not every way of writing a file makes an event
             watch.resurvey()
             self._sync()
         self._quarantine.inspect_after_call(watch.survey, granted, beside)
+        seen.notes = self._quarantine.take_notes()
 
     def _start_watching(self) -> Watch:
         if not os.path.isdir(self._workspace):

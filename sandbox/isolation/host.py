@@ -9,6 +9,7 @@ from sandbox.pathnames import within
 
 _VIEW_KERNEL = (5, 11)
 _NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
+_REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
 
 
 def mount_types() -> dict[str, str]:
@@ -16,6 +17,11 @@ def mount_types() -> dict[str, str]:
     with open("/proc/self/mounts", "rb") as file:
         rows = [line.split(b" ") for line in file]
     return {_unescape(row[1]): row[2].decode(errors="replace") for row in rows}
+
+
+def remote_mounts() -> frozenset[str]:
+    """Where files can change without this kernel knowing, so that inotify stays silent."""
+    return frozenset(point for point, kind in mount_types().items() if kind.partition(".")[0] in _REMOTE)
 
 
 def can_mark(prefix: str) -> bool:

@@ -3,7 +3,6 @@
 import ctypes
 import fcntl
 import os
-import re
 import select
 import stat
 import struct
@@ -23,9 +22,6 @@ _WATCHED = STRUCTURE | MODIFY | ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_U
 _EVENT = struct.Struct("iIII")
 _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
 _AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
-_REMOTE = re.compile(
-    rb"^\S+ (\S+) (?:nfs4?|cifs|smb3|9p|virtiofs|vboxsf|ceph|lustre|afs|fuse(?:\.\S+)?) ", re.MULTILINE
-)
 
 _libc = ctypes.CDLL(None)
 _statx = getattr(_libc, "statx", None)
@@ -86,10 +82,3 @@ def identity(path: str) -> Identity | None:
         return None
     born = getattr(found, "st_birthtime", 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns)
     return Identity(found.st_dev, found.st_ino, born, found.st_nlink if stat.S_ISREG(found.st_mode) else 0)
-
-
-def remote_mounts() -> frozenset[str]:
-    """Where files can change without this kernel knowing, so that inotify stays silent."""
-    with open("/proc/self/mounts", "rb") as table:
-        points = _REMOTE.findall(table.read())
-    return frozenset(os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), point)) for point in points)

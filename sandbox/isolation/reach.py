@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from sandbox import shell
 from sandbox.model import Effect
-from sandbox.pathnames import within
+from sandbox.pathnames import parents, within
 
 _NAMES_ONLY = frozenset(
     {"ls", "echo", "printf", "basename", "dirname", "realpath", "readlink", "cd", "pushd", "find", "tree", "which"}
@@ -41,14 +41,14 @@ def reached(
         if command.program in _TESTS and command.cwd:
             names = [os.path.normpath(os.path.join(command.cwd, word.text)) for word in command.words]
         if _opens_what_it_names(command):
-            found.update(path for name in names for path in paths if _leads_into(name, path))
+            found.update(_entered(names, paths))
         elif command.program in ("ls", "find", "tree", "cd"):
-            found.update(p for name in names for p in paths if _leads_into(name, p) and os.path.isdir(p))
+            found.update(filter(os.path.isdir, _entered(names, paths)))
         found.update(_walked(command, script, names, paths, ignored))
     if not script.complete or any(_is_guesswork(command) for command in commands):
         tokens = {token for token in _TOKEN.findall(text) if "." in token or "/" in token or "_" in token}
         names = [os.path.normpath(os.path.join(cwd, token)) for token in tokens]
-        found.update(p for p in paths if os.path.basename(p) in tokens or any(_leads_into(name, p) for name in names))
+        found.update(_entered(names, paths), (path for path in paths if os.path.basename(path) in tokens))
     return found
 
 
@@ -62,13 +62,20 @@ def _is_guesswork(command: shell.Command) -> bool:
     return command.effect is Effect.UNKNOWN or (command.unplaced and _opens_what_it_names(command))
 
 
+def _entered(names: list[str], paths: Collection[str]) -> list[str]:
+    """The paths that one of the names leads into."""
+    spelled = {step for name in names for step in (name, *parents(name))}
+    patterns = set(filter(_GLOB.search, names))
+    return [path for path in paths if path in spelled or any(_leads_into(pattern, path) for pattern in patterns)]
+
+
 def _leads_into(name: str, path: str) -> bool:
     """Whether a path or a pattern of the shell's may stand for `path`, or for something in it."""
     if not _GLOB.search(name):
         return within(name, path)
     patterns, parts = name.split("/"), path.split("/")
     return len(patterns) >= len(parts) and all(
-        part == pattern or (fnmatchcase(part, pattern) and (pattern.startswith(".") or not part.startswith(".")))
+        part == pattern or ((pattern.startswith(".") or not part.startswith(".")) and fnmatchcase(part, pattern))
         for pattern, part in zip(patterns, parts, strict=False)
     )
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from sandbox.isolation import kernel
+from sandbox.isolation import host, kernel
 from sandbox.isolation.kernel import Inotify
 from sandbox.isolation.sieve import Sieve
 from sandbox.pathnames import beneath, covered, outermost, status
@@ -73,7 +73,7 @@ class Tree:
         self.room = most
         """How many more entries may be scanned. Below zero, the picture is incomplete."""
         self._sieve, self._inotify = sieve, inotify
-        self._remote = kernel.remote_mounts() if inotify else frozenset()
+        self._remote = host.remote_mounts() if inotify else frozenset()
         self._folders: dict[str, _Folder] = {}
         self._watches: dict[int, str] = {}
         self._unwatched: dict[str, _Folder] = {}

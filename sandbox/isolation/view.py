@@ -26,6 +26,7 @@ from sandbox.isolation.caches import drop_hasty_bytecode
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.system import HOME
 from sandbox.model import Lane
+from sandbox.pathnames import status
 from sandbox.text import size
 from sandbox.tools.runner import Ending, Finished, Job, Process
 
@@ -223,8 +224,4 @@ def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
+    return (found.st_ino, found.st_ctime_ns) if (found := status(path)) else None

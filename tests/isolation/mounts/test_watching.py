@@ -14,10 +14,12 @@ from sandbox.isolation import kernel
 from sandbox.model import Lane
 
 
-@pytest.fixture(params=["inotify", "few watches", "no inotify"])
-def watching(request, monkeypatch):
+@pytest.fixture(params=["inotify", "few watches", "no inotify", "a network file system"])
+def watching(request, monkeypatch, workspace):
     if request.param == "no inotify":
         monkeypatch.setattr(kernel.Inotify, "open", lambda: None)
+    elif request.param == "a network file system":
+        monkeypatch.setattr("sandbox.isolation.host.mount_types", lambda: {"/": "ext4", str(workspace): "fuse.sshfs"})
     elif request.param == "few watches":
         watch = kernel.Inotify.watch
         monkeypatch.setattr(kernel.Inotify, "watch", lambda self, path: None if len(path) % 2 else watch(self, path))
@@ -73,7 +75,7 @@ def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace,
         (workspace / "a/b").mkdir(parents=True)
         (workspace / "a/b/.envrc").touch()
     assert not (workspace / "a/b/.envrc").exists() and len(seen.notes) == 1
-    assert seen.touched is None or watching != "no inotify"
+    assert seen.touched is None or watching in ("inotify", "few watches")
 
 
 def test_lost_events_cause_a_new_scan(guard, workspace):
