@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Self
 
@@ -84,25 +84,28 @@ class Tree:
 
     def open(self, path: str, *, force: bool = False) -> int:
         """Open a regular file to read. `force` makes it readable for good, if it is not."""
-        with self._regular(path) as file:
-            if force and not os.access(file, os.R_OK):
-                os.chmod(file, 0o600)
-            return os.open(file, os.O_RDONLY)
+        handle = self._regular(path)
+        try:
+            if force and not os.access(_named(handle), os.R_OK):
+                os.chmod(_named(handle), 0o600)
+            return os.open(_named(handle), os.O_RDONLY)
+        finally:
+            os.close(handle)
 
     def chmod(self, path: str, mode: int) -> None:
         """Set the mode of a regular file."""
-        with self._regular(path) as file:
-            os.chmod(file, mode)
-
-    @contextmanager
-    def _regular(self, path: str) -> Iterator[str]:
-        handle = os.open(self.at(path), _HANDLE)
+        handle = self._regular(path)
         try:
-            if not stat.S_ISREG(os.fstat(handle).st_mode):
-                raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
-            yield _named(handle)
+            os.chmod(_named(handle), mode)
         finally:
             os.close(handle)
+
+    def _regular(self, path: str) -> int:
+        handle = os.open(self.at(path), _HANDLE)
+        if stat.S_ISREG(os.fstat(handle).st_mode):
+            return handle
+        os.close(handle)
+        raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
 
     def _open_up(self, fd: int) -> None:
         if self._unlock and (mode := _locked(fd)) is not None:

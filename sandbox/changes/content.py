@@ -32,12 +32,27 @@ def copy(source: int, target: str) -> tuple[int, str]:
         fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             written = _digest(size, _writing(fd, _blocks(source, size)))
-            os.ftruncate(fd, size)
+            if os.lseek(fd, 0, os.SEEK_END) < size:  # It ends in a hole.
+                os.ftruncate(fd, size)
         finally:
             os.close(fd)
         return size, written
     finally:
         os.close(source)
+
+
+def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
+    """Give a copy a second name, which costs no room, if that is as good as a new file there.
+
+    A new file would inherit its folder's access lists and security label.
+    """
+    with suppress(OSError):
+        status = os.stat(copy)
+        plain = not (os.listxattr(copy) or os.listxattr(target.rpartition("/")[0]))
+        if plain and status.st_nlink == 1 and (status.st_uid, status.st_gid) == owner:
+            os.link(copy, target)
+            return True
+    return False
 
 
 def read(source: int, limit: int) -> bytes:

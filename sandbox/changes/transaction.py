@@ -1,6 +1,6 @@
 """Makes a list of entries true of the workspace, wholly or not at all, whenever the process or the disk gives out.
 
-1. Everything new is built beside its place, under a temporary name. Only this step needs room.
+1. Everything new is linked or built beside its place, under a temporary name. Only this step needs room.
 2. What goes is set aside under another temporary name, and what comes is renamed into place.
 3. The record's folder is renamed. That is the commit.
 4. What was set aside moves to the record or is removed, and folders get their modes.
@@ -46,6 +46,7 @@ class Transaction:
     def __init__(self, workspace: str, journal: Path, facts: dict[str, Any]) -> None:
         self._journal, self._token = journal, facts["token"]
         self._record, self._committed = (journal.parent / facts[name] for name in ("record", "committed"))
+        self._old_copies = str(self._committed / BEFORE)
         self._keep: bool = facts["keep"]
         self._entries = load_entries(facts.get("entries", ()))
         self._retimes = [Retime(*row) for row in facts.get("retimes", ())]
@@ -116,7 +117,7 @@ class Transaction:
                 self._set_times()
                 trees.remove(self._committed / AFTER)
                 if not self._keep:
-                    trees.remove(self._committed / BEFORE)
+                    trees.remove(self._old_copies)
             self._set_modes(self._entries if committed else ())
         self._journal.unlink()
         return committed, self._notes
@@ -157,7 +158,10 @@ class Transaction:
         elif node.kind is Kind.LINK:
             os.symlink(node.content, place)
         else:
-            if content.copy(os.open(copy, os.O_RDONLY), place) != (node.size, node.content):
+            # A linked copy shares the file's mode, and must still be readable after a roll-back.
+            linked = node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
+            source = os.open(copy, os.O_RDONLY)
+            if (content.digest(source) if linked else content.copy(source, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
             content.copy_attributes(self.tree.at(path) if replaces else copy, place)
         made = os.lstat(place)
@@ -216,11 +220,12 @@ class Transaction:
             self._notes.append(f"What was {named([group[0].path])} could not be removed. It is now {named([old])}.")
 
     def _save(self, source: str, node: Node, path: str) -> None:
-        target = content.saved(str(self._committed / BEFORE), path)
-        found = look(self.tree, source)
-        if found is None or found.kind is not Kind.FILE:
+        target = content.saved(self._old_copies, path)
+        found = self.tree.stat(source)
+        if found is None or not stat.S_ISREG(found.st_mode):
             return
-        os.makedirs(os.path.dirname(target), mode=0o700, exist_ok=True)
+        if not os.access(self._old_copies, os.F_OK):
+            os.mkdir(self._old_copies, 0o700)
         # A file with another name could still be written through that name.
         if node.links == 1:
             with suppress(OSError):
@@ -230,7 +235,7 @@ class Transaction:
         trees.remove(target + ".part")
         content.copy(self.tree.open(source), target + ".part")
         content.copy_attributes(self.tree.at(source), target + ".part")
-        os.utime(target + ".part", ns=(found.mtime, found.mtime))
+        os.utime(target + ".part", ns=(found.st_mtime_ns, found.st_mtime_ns))
         os.rename(target + ".part", target)
 
     def _set_times(self) -> None:
