@@ -98,7 +98,7 @@ class Log:
         """For a bundle, the writers that were alive when it was made."""
         return presence.alive(self.path) | {name for (name,) in self.db.execute("SELECT writer FROM running")}
 
-    def records(self, listed: str) -> list[Record]:
+    def _records(self, listed: str) -> list[Record]:
         query = f"SELECT body FROM records WHERE seq IN ({','.join(str(int(seq)) for seq in listed.split(','))})"
         return [store.decode(body) for (body,) in self.db.execute(query + " ORDER BY seq")]
 
@@ -127,7 +127,7 @@ class Log:
 
     def _entry(self, seq: int, status: str, listed: str) -> Entry | None:
         """None if the call was pruned meanwhile."""
-        records = self.records(listed)
+        records = self._records(listed)
         if records and status != store.OPEN:
             return fold(records, None)
         if records and writer(records) in self.alive():

@@ -1,13 +1,14 @@
-"""Checking a chain, and that everything a query can show or filter on follows from it. Memory stays flat."""
+"""Checking a chain, and that everything a query can show or filter on follows from it. One pass, in flat memory."""
 
 from __future__ import annotations
 
+import math
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from sandbox.audit import store
 from sandbox.audit.reader import MALFORMED, Log
@@ -16,6 +17,7 @@ from sandbox.errors import AuditError
 
 MOST_PROBLEMS = 100
 _STRIDE = 1000
+_Row = tuple[Any, ...]
 
 
 class Anchor(NamedTuple):
@@ -56,13 +58,10 @@ def verify(
     with log.reading(), store.transaction(log.db, "DEFERRED"):
         head, first = Anchor(*log.head()), log.first()
         check = _Check(log, first, head, progress)
-        log.db.text_factory = lambda data: data.decode(errors="replace")
         try:
             problems += islice(check.problems(anchors), MOST_PROBLEMS)
         except sqlite3.DatabaseError as error:
             problems.append(Problem(None, f"the file is damaged: {error}"))
-        finally:
-            log.db.text_factory = str
     return Finding(check.records, first - 1, head, tuple(problems))
 
 
@@ -79,20 +78,21 @@ class _Check:
         """Records that were reported, so that what follows from their fault is not reported again."""
 
     def problems(self, anchors: Sequence[Anchor]) -> Iterator[Problem]:
-        for problem in self._chain():
+        calls = _Calls(self.db, self._faulted, self.head.seq)
+        for problem in self._chain(calls):
             self._faulted.add(problem.record or 0)
             yield problem
         yield from self._anchors(anchors)
-        yield from self._calls()
-        self._progress(2 * self._span, 2 * self._span)
+        yield from calls.problems()
+        self._progress(self._span, self._span)
 
-    def _chain(self) -> Iterator[Problem]:
+    def _chain(self, calls: _Calls) -> Iterator[Problem]:
         yield from self._read_policies()
         previous, expected, opener = None, self.first, None
         query = "SELECT seq, CAST(body AS BLOB), CAST(hash AS TEXT) FROM records ORDER BY seq"
         for seq, body, mark in self.db.execute(query):
             if self.records % _STRIDE == 0:
-                self._progress(seq - self.first, 2 * self._span)
+                self._progress(seq - self.first, self._span)
             self.records += 1
             if seq != expected:
                 yield Problem(expected, _removed(expected, seq - 1))
@@ -100,7 +100,7 @@ class _Check:
                 previous = None
             if seq == self.first:
                 opener = body, mark
-            if fault := self._fault(seq, body, mark, previous):
+            if fault := self._fault(seq, body, mark, previous, calls):
                 yield Problem(seq, f"record {seq} {fault}")
             previous, expected = None if fault else mark, seq + 1
         if self._base is None:
@@ -108,7 +108,7 @@ class _Check:
         elif opener and self.first not in self._faulted and store.link(self._base, opener[0]) != opener[1]:
             yield Problem(self.first, f"record {self.first} was edited")
 
-    def _fault(self, seq: int, body: bytes, mark: str, previous: str | None) -> str | None:
+    def _fault(self, seq: int, body: bytes, mark: str, previous: str | None, calls: _Calls) -> str | None:
         try:
             record = store.decode(body)
             if record["seq"] != seq:
@@ -120,16 +120,11 @@ class _Check:
             if record["kind"] == "call" and record["policy"] not in self._policies:
                 self._policies.add(record["policy"])
                 return "names a policy whose text was edited or removed"
-            return None if self._is_listed(record) else "is hidden from queries: the list of calls was edited"
+            call = seq if record["kind"] == "call" else record.get("of", 0)
+            listed = call < self.first or call in self._faulted or calls.lists(record, call)
+            return None if listed else "is hidden from queries: the list of calls was edited"
         except MALFORMED:
             return "was edited, and is no longer a record"
-
-    def _is_listed(self, record: Record) -> bool:
-        call = record["seq"] if record["kind"] == "call" else record.get("of", 0)
-        if call < self.first or call in self._faulted:
-            return True
-        row = self.db.execute("SELECT records FROM calls WHERE seq = ?", (call,)).fetchone()
-        return bool(row) and f",{record['seq']}," in f",{row[0]},"
 
     def _read_policies(self) -> Iterator[Problem]:
         for name, digest, text in self.db.execute("SELECT hash, digest, CAST(text AS BLOB) FROM policies"):
@@ -148,37 +143,69 @@ class _Check:
             elif mark != (store.GENESIS if seq == 0 else self._base if seq < self.first else self.log.hash_at(seq)):
                 yield Problem(seq, f"record {seq} is not the anchor's: the chain was rebuilt, or this is another log")
 
-    def _calls(self) -> Iterator[Problem]:
-        rows = self.db.execute("SELECT * FROM calls ORDER BY seq")
-        columns = [column[0] for column in rows.description]
-        for count, row in enumerate(rows):
-            if count % _STRIDE == 0:
-                self._progress(self._span + max(0, row[0] - self.first), 2 * self._span)
-            stored = dict(zip(columns, row, strict=True))
-            try:
-                listed = [int(seq) for seq in stored["records"].split(",")]
-                if not self._faulted.isdisjoint(listed):
-                    continue
-                if beyond := [seq for seq in listed if seq > self.head.seq]:
-                    yield Problem(beyond[0], f"record {beyond[0]} was removed from the end")
-                    continue
-                rebuilt = _rebuild(columns, self.log.records(stored["records"]))
-                differing = [column for column in columns if stored[column] != rebuilt[column]]
-            except MALFORMED:
-                differing = ["records"]
-            if differing:
-                yield Problem(row[0], f"record {row[0]} was edited in the list of calls: {', '.join(differing)}")
+
+class _Calls:
+    """Reads the list of calls in step with the chain, and builds each row anew from the records as they come."""
+
+    def __init__(self, db: sqlite3.Connection, faulted: set[int], last: int) -> None:
+        self._faulted, self._last = faulted, last
+        self._rows = db.execute("SELECT * FROM calls ORDER BY seq")
+        self._next: _Row | None = self._rows.fetchone()
+        self._open: dict[int, tuple[_Row, _Row]] = {}
+        """The calls whose `last` record is still to come: each row as it is stored, and as it is built so far."""
+        self._problems: list[Problem] = []
+
+    def lists(self, record: Record, call: int) -> bool:
+        """Whether a record belongs to a row. `call` is the first record of its call. Records come in order."""
+        seq = record["seq"]
+        if seq == call:
+            built = store.opening(record)
+            self._pass(seq)
+            if (stored := self._next) is None or stored[0] != seq:
+                return False
+            self._next = self._rows.fetchone()
+        elif call in self._open:
+            amendment = store.amendment(record)
+            stored, built = self._open.pop(call)
+            built = _amended(built, seq, *amendment)
+        else:
+            return False
+        if stored[1] != seq:
+            self._open[call] = stored, built
+        elif built != stored:
+            self._note(stored, built)
+        return True
+
+    def problems(self) -> list[Problem]:
+        """Once the chain has been read, and its first record, which is judged last, may have been faulted."""
+        self._pass(math.inf)
+        for stored, built in self._open.values():
+            self._note(stored, built)
+        return [problem for problem in self._problems if problem.record not in self._faulted]
+
+    def _pass(self, seq: float) -> None:
+        """The rows before `seq` that are left have no record that begins a call."""
+        while self._next and self._next[0] < seq:
+            self._note(self._next, None)
+            self._next = self._rows.fetchone()
+
+    def _note(self, stored: _Row, built: _Row | None) -> None:
+        seq, columns = stored[0], [column[0] for column in self._rows.description]
+        listed = [int(number) for number in re.findall(r"\d{1,18}", str(stored[columns.index("records")]))]
+        if len(self._problems) >= MOST_PROBLEMS or not self._faulted.isdisjoint(listed):
+            return
+        if beyond := [number for number in listed if number > self._last]:
+            self._problems.append(Problem(beyond[0], f"record {beyond[0]} was removed from the end"))
+            return
+        differing = [name for name, a, b in zip(columns, stored, built, strict=True) if a != b] if built else ["seq"]
+        self._problems.append(Problem(seq, f"record {seq} was edited in the list of calls: {', '.join(differing)}"))
 
 
-def _rebuild(columns: list[str], records: list[Record]) -> Record:
-    row = dict(zip(columns, store.opening(records[0]), strict=True))
-    for record in records[1:]:
-        if record["of"] == row["seq"]:
-            status, asked, paths = store.amendment(record)
-            row["last"], row["status"], row["asked"] = record["seq"], status or row["status"], max(row["asked"], asked)
-            row["records"] += f",{record['seq']}"
-            row["paths"] += paths
-    return row
+def _amended(row: _Row, seq: int, status: str | None, asked: int, paths: str) -> _Row:
+    """What `store.append` makes of a call's row."""
+    first, _, time, had, tool, action, was_asked, id, run, agent, listed, known, text = row
+    status, asked, listed = status or had, max(asked, was_asked), f"{listed},{seq}"
+    return first, seq, time, status, tool, action, asked, id, run, agent, listed, known + paths, text
 
 
 def _removed(first: int, last: int) -> str:

@@ -62,6 +62,12 @@ def prune(scribe, before=None, **options):
             ],
         ),
         ("DELETE FROM calls WHERE seq = 3", ["record 3 is hidden from queries: the list of calls was edited"]),
+        ("UPDATE calls SET records = '3,6' WHERE seq = 3", ["record 3 was edited in the list of calls: records"]),
+        ("UPDATE calls SET last = 6 WHERE seq = 3", ["record 3 was edited in the list of calls: last"]),
+        (
+            "UPDATE calls SET last = 3, records = '3', status = 'open', paths = '' WHERE seq = 3",
+            ["record 4 is hidden from queries: the list of calls was edited"],
+        ),
         ("DELETE FROM policies", ["record 1 names a policy whose text was edited or removed"]),
     ],
 )
