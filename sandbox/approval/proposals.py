@@ -83,6 +83,8 @@ def _edits(changes: Sequence[Change]) -> Iterator[Grant]:
     for change in changes:
         groups[change.path.partition("/")[0]].append(change)
     for _, group in sorted(groups.items()):
+        if all(change.folder and change.kind == ChangeKind.MODE for change in group):
+            raise _NoRule  # A rule for a folder covers all that it holds.
         parents = {os.path.dirname(change.path) for change in group}
         made = {change.path for change in group if change.folder and change.kind == ChangeKind.CREATED}
         # A folder that was only made to hold something needs no rule of its own.

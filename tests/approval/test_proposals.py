@@ -105,6 +105,8 @@ def made(path):
         ([change("dist/a.js"), change("migrations/1.sql")], []),
         ([change("dist/link", "link", points_outside=True)], []),
         ([change("a\nb")], []),
+        ([change(".", "mode", folder=True)], []),
+        ([change("src", "mode", folder=True), change("src/app", "mode", folder=True)], []),
         ([change(f"f{n}.txt") for n in range(30)], []),
     ],
 )
