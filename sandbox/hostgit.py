@@ -43,7 +43,7 @@ class Setting(NamedTuple):
 
 def checkout_at(folder: str) -> Checkout | None:
     entry = folder + "/.git"
-    git_dir = os.path.realpath(entry) if os.path.isdir(entry) else pointer(entry, b"gitdir: ")
+    git_dir = _real_folder(entry) or pointer(entry, b"gitdir: ")
     return Checkout(folder, git_dir, pointer(git_dir + "/commondir") or git_dir) if git_dir else None
 
 
@@ -53,6 +53,18 @@ def checkout_around(path: str) -> Checkout | None:
         if os.access(folder + "/.git", os.F_OK) and (checkout := checkout_at(folder)):
             return checkout
     return None
+
+
+def _real_folder(path: str) -> str | None:
+    """The kernel resolves a path several times faster than `realpath`, and this is asked for each changed file."""
+    try:
+        folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    except OSError:
+        return None
+    try:
+        return os.readlink(f"/proc/self/fd/{folder}")
+    finally:
+        os.close(folder)
 
 
 def pointer(file: str, prefix: bytes = b"") -> str | None:
@@ -77,7 +89,7 @@ class Git:
         self._program: str | None = None
 
     def run(self, checkout: Checkout | None, *words: str, stdin: bytes = b"", without: Iterable[str] = ()) -> bytes:
-        """Git's output, which is empty if git is missing, fails or hangs. `without` names settings to blank."""
+        """What git printed, which is nothing if it is missing or hangs. `without` names settings to blank."""
         if self._program is None:
             self._program = self._find()
         if not self._program:

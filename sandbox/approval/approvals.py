@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,11 @@ from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import PolicyError
 from sandbox.model import Action, Effect
-from sandbox.repository import Repository
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from sandbox.policy import PolicySource
+    from sandbox.policy import PolicySource, Scene
 
 NO_APPROVER = "It needs a person's approval, and this sandbox has no approver."
 
@@ -32,10 +30,11 @@ class Approvals:
     def prepare(self, request: Request) -> Request:
         """Attach the rules that `session` and `always` would add, if they would really settle the question."""
         from sandbox.approval.proposals import propose
+        from sandbox.changes.rules import scene_at
 
-        home = os.path.realpath(os.path.expanduser("~"))
-        grants = propose(request, home)
-        return replace(request, grants=grants if grants and self._settles(grants, request, home) else ())
+        scene = replace(scene_at(request.workspace), cwd=request.cwd)
+        grants = propose(request, scene.home)
+        return replace(request, grants=grants if grants and self._settles(grants, request, scene) else ())
 
     def defer(self, request: Request) -> None:
         """Queue a request that was answered with `later`."""
@@ -82,25 +81,22 @@ class Approvals:
                 return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
 
-    def _settles(self, grants: tuple[Grant, ...], request: Request, home: str) -> bool:
+    def _settles(self, grants: tuple[Grant, ...], request: Request, scene: Scene) -> bool:
         from sandbox.approval.grants import as_rules
-        from sandbox.policy import Intent, Scene, resolver
+        from sandbox.policy import Intent
 
         try:
             policy = self._source.current().granting(as_rules(grants))
         except ValueError:  # Too long for a rule.
             return False
-        workspace = request.workspace
-        scene = Scene(workspace, request.cwd, home, True, resolver(workspace, home), Repository(workspace).tracked)
         if request.host:
             verdict = policy.judge_host(request.host, request.port or None)
         elif request.changes:
             verdict = policy.judge_changes(request.changes, scene)
         elif request.command is not None:
             flags = {name: bool(request.args.get(name)) for name in ("direct", "network", "background")}
-            verdict = policy.judge(
-                Intent("bash", Effect.UNKNOWN, request.command, request.start, (), (), **flags), scene
-            )
+            intent = Intent("bash", Effect.UNKNOWN, request.command, request.start, (), (), **flags)
+            verdict = policy.judge(intent, scene)
         else:
             return True
         return verdict.action == Action.ALLOW

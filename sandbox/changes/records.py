@@ -14,7 +14,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ from sandbox.text import visible
 
 VERSION = 1
 BEFORE, AFTER = "before", "after"
-APPLIED, UNDONE, DIRECT = "applied", "undone", "direct"
+HELD, APPLIED, UNDONE, DIRECT = "held", "applied", "undone", "direct"
 MAX_RECORDS = 2000
 
 _RECORD = "record.json"
@@ -93,14 +93,14 @@ class Past(NamedTuple):
 class History:
     def __init__(self, workspace: str) -> None:
         self.root = location.root(workspace)
-        for name in ("held", "done"):
+        for name in (HELD, "done"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         self._direct = str(self.root / DIRECT)
 
     def held(self, call_id: str) -> Path:
         if not _ID.fullmatch(call_id):
             raise ChangeError(f"{visible(call_id, one_line=True)!r} is not the id of a call.")
-        return self.root / "held" / call_id
+        return self.root / HELD / call_id
 
     def folder(self, past: Past) -> Path:
         return self.root / "done" / f"{past.time}-{past.size}-{past.state}-{past.id}"
@@ -108,21 +108,20 @@ class History:
     def record(self, past: Past) -> Record:
         if past.state == DIRECT:
             raise ChangeError(f"Call {past.id} ran in the write lane, where no copies are kept, so it has no diff.")
-        record = Record.load(self.folder(past))
+        record = Record.load(self.held(past.id) if past.state == HELD else self.folder(past))
         if record is None:
             raise ChangeError(f"The record of call {past.id} is gone.")
         return record
 
     def diff(self, call_id: str | None = None) -> tuple[str, tuple[Change, ...]]:
         """The whole id and the changes of a call that is held or past. By default, the one that undo would take."""
-        if call_id and (record := Record.load(self.held(call_id))):
-            return call_id, record.changes
-        past = self.find(call_id)
+        waiting = [Past(0, 0, HELD, name, changed=False) for name in os.listdir(self.root / HELD)]
+        past = self.find(call_id, waiting)
         return past.id, self.record(past).changes
 
-    def find(self, call_id: str | None) -> Past:
+    def find(self, call_id: str | None, others: Iterable[Past] = ()) -> Past:
         """By the start of its id. With none, the latest call whose changes stand."""
-        calls = self.done() + self._ran_directly()
+        calls = [*self.done(), *self._ran_directly(), *others]
         if call_id is None:
             if standing := [past for past in calls if past.changed and past.state != UNDONE]:
                 return max(standing)
@@ -155,7 +154,7 @@ class History:
     def prune(self, size: int, age: float, expiry: float) -> int:
         """Drop what is past its limit, oldest first, and return the bytes that are left to use."""
         now = time.time_ns()
-        for folder in (self.root / "held").iterdir():
+        for folder in (self.root / HELD).iterdir():
             with suppress(FileNotFoundError):
                 if now - max(place.stat().st_mtime_ns for place in (folder, *folder.iterdir())) > expiry * 1e9:
                     trees.remove(folder)

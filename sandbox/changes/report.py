@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from sandbox import diffs
@@ -13,7 +12,7 @@ from sandbox.changes import content
 from sandbox.changes.entries import Entry, Kind, Node, is_file, is_folder
 from sandbox.changes.rules import Rules
 from sandbox.model import Change, ChangeKind
-from sandbox.policy import within
+from sandbox.pathnames import link_text, within
 from sandbox.text import size
 from sandbox.trees import Tree
 
@@ -90,7 +89,8 @@ class _Reporter:
             remarks.append("hard-linked with another change" if shared else "a copy in place of a hard link")
         if old and new and old.links > 1:
             remarks.append("its other hard links stay as they are")
-        return replace(change, detail="; ".join(filter(None, remarks)))
+        detail = "; ".join(filter(None, remarks))
+        return change if detail == change.detail else replace(change, detail=detail)
 
     def _text(self, path: str, old: Node | None, new: Node | None) -> Change:
         sizes = [node.size for node in (old, new) if node]
@@ -140,9 +140,7 @@ class _Reporter:
             if path in self._after:
                 node = self._after[path]
                 return node.content if node and node.kind is Kind.LINK else None
-        with suppress(OSError):
-            return os.readlink(absolute)
-        return None
+        return link_text(absolute)
 
 
 def _modes(old: Node | None, new: Node | None, usual: tuple[int, ...]) -> str:

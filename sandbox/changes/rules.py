@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from functools import cached_property
 
 from sandbox.changes.entries import is_folder, look
 from sandbox.policy import Policy, Scene, resolver
+from sandbox.policy.scene import host_home
 from sandbox.repository import Repository
 from sandbox.text import visible
 from sandbox.trees import Tree, join
@@ -23,15 +23,15 @@ class Rules:
 
     @cached_property
     def _scene(self) -> Scene:
-        home = os.path.realpath(os.path.expanduser("~"))
-        tracked = Repository(self.workspace).tracked
-        return Scene(self.workspace, self.workspace, home, True, resolver(self.workspace, home), tracked)
+        return scene_at(self.workspace)
 
     def hidden(self, path: str, folder: bool = False) -> bool:
         return self.policy.hidden(f"{self.workspace}/{path}", self._scene, folder) is not None
 
     def protected(self, path: str, folder: bool = False) -> bool:
-        return bool(path) and self.policy.protected(f"{self.workspace}/{path}", folder) is not None
+        """By a rule, or because the host would run what is written there."""
+        absolute = f"{self.workspace}/{path}"
+        return bool(path) and (self.policy.protected(absolute, folder) is not None or self._scene.host_runs(absolute))
 
     def cache(self, path: str, folder: bool) -> bool:
         """Whether a path is named like a cache. Nothing of git's own is."""
@@ -46,6 +46,12 @@ class Rules:
         if not self.cache(path, folder) or self.hidden(path, folder) or self.tracked(path):
             return False
         return not folder or all(self.disposable(tree, join(path, name)) for name in tree.names(path))
+
+
+def scene_at(workspace: str) -> Scene:
+    """For judging with no sandbox at hand: at the top of the workspace, on a machine that can preview."""
+    home, git = host_home(), Repository(workspace)
+    return Scene(workspace, workspace, home, True, resolver(workspace, home), git.tracked, git.host_runs)
 
 
 def in_git(path: str) -> bool:

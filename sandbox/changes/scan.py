@@ -90,9 +90,9 @@ class Scan:
                 if below and after:
                     self._refuse_hidden(below, after, "move")
             litter = name in _LITTER and not before and is_folder(after) and not below and not self._upper.names(child)
-            if litter or ((before or after) and self._is_cache(child, before, after)):
-                if after or lower == path:
-                    self.left[Left.CACHE if after else Left.CACHE_REMOVAL].append(child)
+            changed_itself = after or (before and lower == path)
+            if litter or (changed_itself and self._is_cache(child, before, after)):
+                self.left[Left.CACHE if after else Left.CACHE_REMOVAL].append(child)
                 if lower == path:
                     continue
                 after = None  # Its folder is gone or made anew, and it is lost with that.

@@ -177,9 +177,6 @@ class Store:
             notes.append(f"Sockets, FIFOs and devices cannot be brought back: {named(reversal.special)}.")
         return Undone(past.id, changes, tuple(notes))
 
-    def diff(self, call_id: str | None = None) -> tuple[Change, ...]:
-        return self._history.diff(call_id)[1]
-
     def recover(self) -> tuple[str, ...]:
         """End what a dead process left half done, and return notes on it. With nothing to do, it costs one `stat`."""
         notes: list[str] = []

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
-from sandbox.changes import Store
+from sandbox.changes import History, Store
 from sandbox.policy import PolicySource
 from tests.machine import same_machine
 
@@ -69,6 +69,9 @@ class Bench:
         held = self.store.hold(next(self._ids), visit)
         self.notes = visit.notes
         return held
+
+    def diff(self, call_id):
+        return History(str(self.workspace)).diff(call_id)[1]
 
     def apply(self, script):
         held = self.hold(script)

@@ -239,3 +239,9 @@ def test_the_folder_that_a_test_plugin_always_makes_counts_only_once_it_holds_so
     assert bench.hold("mkdir .benchmarks") is None
     held = bench.hold("mkdir .benchmarks; touch .benchmarks/run.json")
     assert summary(held.changes) == ["created .benchmarks/", "created .benchmarks/run.json"]
+
+
+def test_what_git_on_the_host_would_run_stands_out_wherever_it_lies(bench):
+    bench.sh("git init -q; git config core.hooksPath tools/git; mkdir -p tools/git")
+    held = bench.hold("echo marker | tee tools/git/pre-commit tools/plain")
+    assert [change.path for change in held.changes if change.protected] == ["tools/git/pre-commit"]

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -104,6 +105,25 @@ def test_another_store_finds_held_changes_and_they_apply_once(bench):
         held.apply()
 
 
+def test_the_start_of_an_id_shows_changes_that_still_wait(bench):
+    held = bench.store.hold("abc123", bench.view("touch f"))
+    assert History(str(bench.workspace)).diff("abc") == ("abc123", held.changes)
+    write(bench, "abd456", "g", b"1\n")
+    with pytest.raises(ChangeError, match="More than one"):
+        bench.diff("ab")
+
+
+def test_a_new_file_inherits_its_folders_access_list(bench):
+    entries = ((1, 7, -1), (4, 5, -1), (8, 7, 1234), (16, 7, -1), (32, 5, -1))  # Also lets group 1234 write.
+    bench.sh("mkdir shared")
+    held = bench.hold("touch plain shared/f")
+    access = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(bench.workspace / "shared", "system.posix_acl_default", access)
+    held.apply()
+    assert os.listxattr(bench.workspace / "shared/f") == ["system.posix_acl_access"]
+    assert (bench.workspace / "plain").stat().st_nlink == 1
+
+
 def test_held_changes_expire(workspace):
     bench = Bench(workspace, "approvals: {timeout: 1m, expiry: 1m}")
     old, young = bench.hold("touch a"), bench.hold("touch b")
@@ -193,12 +213,12 @@ def test_undo_by_id_leaves_later_calls_and_happens_once(bench):
         bench.store.undo("ab")
     assert bench.store.undo("abc").id == "abc123"
     assert os.listdir(bench.workspace) == ["second"]
-    assert bench.store.diff("abc123")[0].diff == "@@ -0,0 +1 @@\n+1\n"
+    assert bench.diff("abc123")[0].diff == "@@ -0,0 +1 @@\n+1\n"
     for call_id, message in (("abc", "undone already"), ("nope", "No changes are on record"), ("", "No changes")):
         with pytest.raises(ChangeError, match=message):
             bench.store.undo(call_id)
     with pytest.raises(ChangeError, match="not the id of a call"):
-        bench.store.diff("../done")
+        bench.store.held("../done")
 
 
 def test_undo_says_that_a_write_lane_call_cannot_be_undone(bench):
@@ -249,16 +269,16 @@ def test_format_1_can_be_shown_and_undone_and_a_newer_one_is_refused(bench):
     folder = history.root / f"done/{time.time_ns()}-5000-applied-stored"
     shutil.copytree(Path(__file__).parent / "format_1", folder)
     bench.sh("echo new > a; mkdir x; ln -s ../a x/l")
-    assert summary(bench.store.diff("stored")) == ["modified a", "link x/l"]
+    assert summary(bench.diff("stored")) == ["modified a", "link x/l"]
     bench.store.undo()
     assert snapshot(bench.workspace) == {"": snapshot(bench.workspace)[""], "a": ("file", "0o644", b"old\n")}
     (record,) = history.root.glob("done/*/record.json")
     record.write_text(json.dumps({"version": 2}))
     with pytest.raises(ChangeError, match="format 2, from a newer release"):
-        bench.store.diff("stored")
+        bench.diff("stored")
     record.write_text("{")
     with pytest.raises(ChangeError, match="cannot be read"):
-        bench.store.diff("stored")
+        bench.diff("stored")
 
 
 @pytest.mark.parametrize(
