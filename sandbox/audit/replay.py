@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -11,10 +10,10 @@ from typing import Any
 from sandbox.audit import store
 from sandbox.audit.entry import Entry
 from sandbox.audit.redact import MARK
+from sandbox.changes.rules import scene_at
 from sandbox.errors import ToolError
 from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Status, Verdict
-from sandbox.policy import Intent, Policy, Scene, resolver
-from sandbox.repository import Repository
+from sandbox.policy import Intent, Policy, Scene
 from sandbox.tools.registry import Registry, validate
 
 _JUDGED = ("command", "cwd", "path")
@@ -27,11 +26,10 @@ class Judge:
     """Sets past calls, from whatever machine, in one workspace as it is today."""
 
     def __init__(self, workspace: str) -> None:
-        home = os.path.realpath(os.path.expanduser("~"))
-        tracked = cache(Repository(workspace).tracked)
-        self._scene = Scene(workspace, workspace, home, True, resolver(workspace, home), tracked)
+        scene = scene_at(workspace)
+        self._scene = replace(scene, tracked=cache(scene.tracked), host_runs=cache(scene.host_runs))
         self._tools = Registry()
-        self._judge = lru_cache(maxsize=10_000)(self._judge_anew)
+        self._judge = lru_cache(maxsize=10_000)(Policy.judge)
 
     def scene(self, entry: Entry) -> Scene:
         return replace(self._scene, cwd=self._moved(entry.cwd, entry))
@@ -79,10 +77,6 @@ class Judge:
 
     def _moved(self, text: str, entry: Entry) -> str:
         return text.replace(entry.workspace, self._scene.workspace)
-
-    @staticmethod
-    def _judge_anew(policy: Policy, intent: Intent, scene: Scene) -> Verdict:
-        return policy.judge(intent, scene)
 
 
 def changes_of(entry: Entry) -> list[Change]:

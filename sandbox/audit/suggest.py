@@ -52,15 +52,15 @@ def suggest(entries: Iterable[Entry], policy: Policy, least: int = 2) -> list[Su
         spared = [prompt for prompt in prompts if not _question(judge, prompt, trial)]
         saved = sum(prompt.approved for prompt in spared)
         if saved >= least and not any(prompt.declined for prompt in spared):
-            found.append(Suggestion(grants, saved, spared[0].host or spared[0].entry.subject))
+            example = next(prompt for prompt in spared if prompt.approved)
+            found.append(Suggestion(grants, saved, example.host or example.entry.subject))
     return sorted(found, key=lambda suggestion: -suggestion.saved)
 
 
 def _prompts(entries: Iterable[Entry], judge: Judge) -> Iterator[_Prompt]:
     alike: dict[bytes, _Prompt] = {}
     for entry in entries:
-        if judge.lacks(entry):
-            continue
+        whole = not judge.lacks(entry)  # A call that was redacted or cut can speak against a rule, but not for one.
         entry = replace(entry, output_excerpt=None, changes=[change | {"diff": ""} for change in entry.changes])
         for answer in entry.answers:
             verdict = answer["verdict"]
@@ -69,7 +69,7 @@ def _prompts(entries: Iterable[Entry], judge: Judge) -> Iterator[_Prompt]:
             paths = [(change["path"], change["kind"]) for change in entry.changes]
             key = store.encode([host, port] if host else [entry.tool, judge.args(entry), entry.cwd, paths])
             prompt = alike.setdefault(key, _Prompt(entry, host, port))
-            prompt.approved += answer["approved"]
+            prompt.approved += whole and answer["approved"]
             prompt.declined += not answer["approved"] and answer["channel"] != NOBODY
     return iter(alike.values())
 

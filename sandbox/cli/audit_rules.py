@@ -59,7 +59,7 @@ def suggest(args: Namespace) -> int:
         for each in found:
             say(f"  # would have saved {plural(each.saved, 'prompt')}, such as: {brief(each.example, 80)}")
             for line in dump_rules(as_rules(each.grants)).partition("allow:\n")[2].splitlines():
-                print(f"  {line.strip()}")
+                print(f"  {line}")
     else:
         remark(f"No rule would have saved {args.min} prompts or more without allowing something that was declined.")
     return 0

@@ -78,6 +78,7 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
         for number in range(3):
             bash(box, f"mkdir -p dist && touch dist/{round}{number}.js dist/{round}{number}.css")
             bash(box, "git add .")
+            bash(box, "git stash")
             bash(box, f"touch notes/{round}{number} notes/{round}{number}b")
         bash(box, f"touch notes/{round}-declined")
         bash(box, f"touch once-{round}")
@@ -85,13 +86,34 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
     (workspace / "notes").mkdir()
     with Sandbox(workspace, approver=approve, backend="bubblewrap") as box:
         work(box, "a")
-    assert len(asked) == 11
+    assert len(asked) == 14
     found = [(each["rules"], each["prompts_saved"]) for each in audit("suggest", "--json").objects]
-    assert found == [([{"edit": "dist/**"}], 3), ([{"bash": "git add"}], 3)]
+    assert found == [
+        ([{"edit": "dist/**"}], 3),
+        ([{"bash": "git add"}], 3),
+        ([{"bash": "git stash", "exact": True}], 3),
+    ]
 
     adopted = policy(audit("suggest").out)
     asked.clear()
     with Sandbox(workspace, policy=adopted, approver=approve, backend="bubblewrap") as box:
         work(box, "b")
-    assert len(asked) == 11 - 6
+    assert len(asked) == 14 - 9
     assert audit("suggest", "--policy", adopted, "--json").objects == []
+
+
+def test_no_rule_is_suggested_that_allows_a_declined_call_which_held_a_secret(audit, workspace):
+    with Sandbox(workspace, approver=lambda request: "PASSWORD" not in request.command, backend="bubblewrap") as box:
+        for message in ("one", "two"):
+            bash(box, f"git commit -m {message}")
+        assert len(audit("suggest", "--json").objects) == 1
+        bash(box, "git commit -m PASSWORD=opensesame")
+    assert audit("suggest", "--json").objects == []
+
+
+def test_replay_knows_what_git_on_the_host_would_run(audit, workspace):
+    subprocess.run(["git", "-C", workspace, "config", "core.hooksPath", "tools"], check=True)
+    with Sandbox(workspace, "accept-edits", backend="bubblewrap") as box:
+        assert box.call("write_file", {"path": "tools/pre-commit", "content": "marker"}).status == "denied"
+    (only,) = audit("replay", "--policy", "accept-edits", "--json").objects
+    assert only["summary"]["unchanged"] == 1
