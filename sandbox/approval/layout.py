@@ -32,6 +32,11 @@ Span = tuple[str, Style]
 Row = tuple[Span, ...]
 BLANK: Row = ()
 NARROWEST = 20
+_DIFF_STYLES = {"+": Style.ADDED, "-": Style.REMOVED, "@": Style.HUNK}
+
+
+def diff_lines(diff: str) -> Iterator[Span]:
+    return ((line, _DIFF_STYLES.get(line[:1], Style.PLAIN)) for line in diff.removesuffix("\n").split("\n"))
 
 
 def rows(width: int, margin: str, *spans: str | Span, then: str | None = None) -> Iterator[Row]:

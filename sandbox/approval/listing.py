@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from sandbox.approval.layout import BLANK, Row, Span, Style, clipped, omitted, quoted, rows
+from sandbox.approval.layout import BLANK, Row, Span, Style, clipped, diff_lines, omitted, quoted, rows
 from sandbox.model import Change, ChangeKind
 from sandbox.text import plural
 
@@ -13,7 +13,6 @@ LISTED = 20
 """Up to this many ordinary changes get a row each. More are summed by folder, in about as many rows."""
 DIFF_ROWS = 160
 _DIFF_ROWS_A_FILE = 20
-_STYLES = {"+": Style.ADDED, "-": Style.REMOVED, "@": Style.HUNK}
 
 
 def stands_out(change: Change) -> bool:
@@ -66,8 +65,7 @@ def diffs(width: int, changes: Sequence[Change], everything: bool) -> Iterator[R
         if room <= 0 and not everything:
             break
         share = max(room // (len(chosen) - index), _DIFF_ROWS_A_FILE)
-        lines = change.diff.removesuffix("\n").split("\n")
-        source = (row for line in lines for row in quoted(width, (line, _STYLES.get(line[:1], Style.PLAIN))))
+        source = (row for line in diff_lines(change.diff) for row in quoted(width, line))
         shown = clipped(width, source, None if everything else share)
         yield BLANK
         yield from rows(width, "  diff     ", (change.path, Style.BOLD))
@@ -88,9 +86,8 @@ def _named(width: int, change: Change, note: str = "") -> Iterator[Row]:
     alert = stands_out(change)
     spans: list[Span] = [(f"{change.kind:<9}", Style.ALERT if alert else Style.PLAIN)]
     # The flags come before the name, which therefore cannot push them away.
-    spans += [("PROTECTED ", Style.ALERT)] * change.protected + [
-        ("POINTS OUTSIDE ", Style.ALERT)
-    ] * change.points_outside
+    spans += [("PROTECTED ", Style.ALERT)] * change.protected
+    spans += [("POINTS OUTSIDE ", Style.ALERT)] * change.points_outside
     spans.append((change.path + "/" * change.folder, Style.BOLD if alert else Style.PLAIN))
     extras = (
         (f"+{change.added:,}" if change.added else "", Style.ADDED),

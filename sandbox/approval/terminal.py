@@ -16,6 +16,7 @@ from sandbox.cancel import Cancel
 from sandbox.text import plural
 
 NO_TERMINAL = "There is no terminal to ask on. A person can run the call in one, or pass --yes or --defer."
+_CLOSED = "The prompt was closed without an answer."
 _KEYS = {
     Choice.ONCE: "y",
     Choice.SESSION: "s",
@@ -45,9 +46,7 @@ class Terminal(Approver):
             try:
                 return dialogue.many(requests) if len(requests) > 1 else [dialogue.one(requests[0])]
             except EOFError:
-                return [Answer(Choice.NO, "The prompt was closed without an answer.", channel="terminal")] * len(
-                    requests
-                )
+                return [Answer(Choice.NO, _CLOSED, channel=self.channel)] * len(requests)
 
 
 class _Dialogue:

@@ -6,14 +6,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from sandbox.approval.layout import Row, Style, paint
+from sandbox.approval.layout import Row, Style, diff_lines, paint
 from sandbox.changes import History
 from sandbox.cli import options
 from sandbox.errors import ChangeError
 from sandbox.model import Change, ChangeKind
 from sandbox.text import visible
-
-_STYLES = {"+": Style.ADDED, "-": Style.REMOVED, "@": Style.HUNK}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -46,5 +44,4 @@ def _rows(change: Change) -> Iterator[Row]:
     if change.diff:
         yield (("--- " + ("/dev/null" if change.kind is ChangeKind.CREATED else f"a/{path}"), Style.DIM),)
         yield (("+++ " + ("/dev/null" if change.kind is ChangeKind.DELETED else f"b/{path}"), Style.DIM),)
-        for line in visible(change.diff).removesuffix("\n").split("\n"):
-            yield ((line, _STYLES.get(line[:1], Style.PLAIN)),)
+        yield from ((line,) for line in diff_lines(visible(change.diff)))
