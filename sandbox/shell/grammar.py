@@ -21,13 +21,13 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sandbox.shell.syntax import MAX_DEPTH, TooBig, Tree
 
-_FLAT = re.compile(r"x(?: (?:;|&&|\|\|?) x)*+")
-_AND_OR = re.compile(r"(&&|\|\|)")
+_FLAT = re.compile(r"x(?: (?:;|&&?|\|\|?) x)*+(?: &)?")
+_PIPE_OR_OPERATOR = re.compile(r"(x(?: \| x)*+)|(\S+)")
 _LONGEST_CACHED = 600
 _lock = threading.Lock()  # bashlex's parsers share their tables and error state
 
@@ -41,19 +41,13 @@ def _parse(skeleton: str) -> Tree | None:
     if not _FLAT.fullmatch(skeleton):
         return ask_bashlex(skeleton)
     leaves = itertools.count()
-    items = []
-    for item in skeleton.split(";"):
-        chain: list[Any] = _AND_OR.split(item)
-        chain[::2] = [_joined("pipe", [next(leaves) for _ in pipe.split("|")]) for pipe in chain[::2]]
-        items.append(_joined("chain", chain))
-    return _joined("list", items)
+    return _list(
+        operator or _joined("pipe", [next(leaves) for _ in pipe.split("|")])
+        for pipe, operator in _PIPE_OR_OPERATOR.findall(skeleton)
+    )
 
 
 _cached = functools.lru_cache(maxsize=4096)(_parse)
-
-
-def _joined(kind: str, children: list[Any]) -> Tree:
-    return children[0] if len(children) == 1 else [kind, *children]
 
 
 def ask_bashlex(skeleton: str) -> Tree | None:
@@ -77,7 +71,7 @@ def _convert(node: Any, leaves: Iterator[int], depth: int) -> Tree:
     if node.kind in ("command", "word", "redirect"):
         return next(leaves)
     if node.kind == "list":
-        return _convert_list(node.parts, leaves, depth)
+        return _list(part.op if part.kind == "operator" else _convert(part, leaves, depth + 1) for part in node.parts)
     parts = node.list if node.kind == "compound" else list(node.parts)
     for index, part in enumerate(parts):
         if isinstance(getattr(part, "word", ""), list):  # bashlex files a second `elif` under a keyword
@@ -93,16 +87,19 @@ def _convert(node: Any, leaves: Iterator[int], depth: int) -> Tree:
     return [{"if": "list", "function": "function"}.get(node.kind, "loop"), *children]
 
 
-def _convert_list(parts: list[Any], leaves: Iterator[int], depth: int) -> Tree:
+def _list(parts: Iterable[Tree | str]) -> Tree:
+    """From pipelines and the operators between them."""
     items: list[Tree] = []
-    chain: list[Any] = []
-    for part in [*parts, None]:
-        if part is not None and part.kind != "operator":
-            chain.append(_convert(part, leaves, depth + 1))
-        elif part is not None and part.op in ("&&", "||"):
-            chain.append(part.op)
+    chain: list[Tree | str] = []
+    for part in [*parts, ";"]:
+        if not isinstance(part, str) or part in ("&&", "||"):
+            chain.append(part)
         elif chain:
             item = _joined("chain", chain)
-            items.append(["background", item] if part is not None and part.op == "&" else item)
+            items.append(["background", item] if part == "&" else item)
             chain = []
     return _joined("list", items)
+
+
+def _joined(kind: str, children: list[Any]) -> Tree:
+    return children[0] if len(children) == 1 else [kind, *children]

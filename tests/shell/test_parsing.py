@@ -256,8 +256,9 @@ def test_no_text_makes_the_analysis_fail(text):
 
 
 def test_a_row_of_commands_gets_the_tree_that_bashlex_gives():
-    rows = (row for length in range(5) for row in itertools.product(("|", "&&", "||", ";"), repeat=length))
+    rows = (row for length in range(4) for row in itertools.product(("|", "&&", "||", ";", "&"), repeat=length))
     skeletons = ["x" + "".join(f" {operator} x" for operator in row) for row in rows]
+    skeletons += [f"{skeleton} &" for skeleton in skeletons[:31]]
 
     assert list(map(grammar.parse, skeletons)) == list(map(grammar.ask_bashlex, skeletons))
 
