@@ -167,7 +167,7 @@ class Walk:
     def _remembered(self, leaf: Leaf, text: str) -> None:
         """Lines differ, but many of their commands do not: `cd api`, `head -5`."""
         state = self.state
-        key = (text, state.cwd, state.previous, self.surroundings)
+        key = (text, state.cwd, state.previous, self.expander.home, self.surroundings)
         if (seen := _seen.get(key)) and len(self.commands) < MAX_COMMANDS:
             command, self.state, self.arrived = seen
             self.commands.append(command._replace(span=self.span, parent=self.parent))

@@ -179,3 +179,8 @@ def test_a_command_that_was_seen_before_is_read_in_its_new_context():
     assert last("export PATH=.; cat notes").effect == "unknown"
     assert last("bash -c 'cat notes'").parent == 0
     assert [read(f"sleep {seconds} & wait").effect for seconds in (1, 2)] == ["read_only"] * 2
+
+
+def test_a_line_that_changes_the_home_folder_leaves_no_trace_in_later_ones():
+    assert last("(HOME=/other); cd -L && x").cwd is None
+    assert last("cd -L && x").cwd == "/home/me"
