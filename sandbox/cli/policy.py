@@ -8,18 +8,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-import yaml
-
 from sandbox.cli import options
 from sandbox.errors import SetupError
-from sandbox.policy import Policy, PolicySource
-from sandbox.policy.claude_code import Conversion
-from sandbox.policy.dead_rules import dead_rules
-from sandbox.policy.examples import run_examples
-from sandbox.policy.json_schema import json_schema
-from sandbox.policy.layers import Loader, locate
 from sandbox.text import plural, visible
-from sandbox.tools.registry import BUILT_IN
 
 _SETTINGS_FILES = (".claude/settings.json", ".claude/settings.local.json")
 
@@ -44,12 +35,22 @@ def run(args: Namespace) -> int:
 
 
 def _show(args: Namespace) -> int:
+    import yaml
+
+    from sandbox.policy import PolicySource
+
     text = PolicySource(options.workspace(args), args.policy).current().text()
     print(json.dumps(yaml.safe_load(text)) if args.json else text.rstrip("\n"))
     return 0
 
 
 def _test(args: Namespace) -> int:
+    from sandbox.policy import Policy
+    from sandbox.policy.dead_rules import dead_rules
+    from sandbox.policy.examples import run_examples
+    from sandbox.policy.layers import Loader, locate
+    from sandbox.tools.registry import BUILT_IN
+
     workspace = options.workspace(args)
     # A file is tested as it will be once it is trusted, which is when its author wants to know.
     loaded = Loader(workspace).layers(locate(args.policy, ""))
@@ -69,6 +70,8 @@ def _test(args: Namespace) -> int:
 
 
 def _import(args: Namespace) -> int:
+    from sandbox.policy.claude_code import Conversion
+
     workspace = options.workspace(args)
     usual = [path for name in _SETTINGS_FILES if os.path.exists(path := os.path.join(workspace, name))]
     if not (args.files or usual):
@@ -86,5 +89,7 @@ def _import(args: Namespace) -> int:
 
 
 def _schema(args: Namespace) -> int:
+    from sandbox.policy.json_schema import json_schema
+
     print(json_schema(), end="")
     return 0
