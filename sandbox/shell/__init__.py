@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from sandbox import lazy
 
 __all__ = [
-    "HARMLESS_VARIABLES",
     "PROGRAM_SYNONYMS",
     "TOP_OF_REPOSITORY",
     "Command",
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from sandbox.shell.placing import TOP_OF_REPOSITORY
     from sandbox.shell.rows import flag_spellings
     from sandbox.shell.script import Command, Redirect, Script, Word
-    from sandbox.shell.variables import HARMLESS_VARIABLES, is_harmless_variable
+    from sandbox.shell.variables import is_harmless_variable
 else:
     __getattr__ = lazy.exports(
         __name__,
@@ -37,6 +36,6 @@ else:
             "rows": ("flag_spellings",),
             "script": ("Command", "Redirect", "Script", "Word"),
             "equivalents": ("PROGRAM_SYNONYMS", "synonyms"),
-            "variables": ("HARMLESS_VARIABLES", "is_harmless_variable"),
+            "variables": ("is_harmless_variable",),
         },
     )
