@@ -14,6 +14,11 @@ from tests.machine import same_machine
 
 ROOT = Path(__file__).parents[2]
 USER = 4321
+CHOSEN = {
+    "bubblewrap": "not fifty and not ten_thousand and not behaves_as_under_bash",
+    # The engine starts, limits and ends a lane in the same way for any user. Who owns its files and sockets differs.
+    "docker": "test_walls or test_output or test_channels or killed_host or sweep or runners_socket or overfills",
+}
 
 
 def reachable(needed):
@@ -37,7 +42,7 @@ def test_the_backend_conforms_for_an_ordinary_user(backend):
     home = tempfile.mkdtemp(prefix="ordinary-")
     os.chown(home, USER, USER)
     groups = f"--groups={os.stat(engine.find_socket()).st_gid}" if backend == "docker" else "--clear-groups"
-    chosen = f"{backend} and not fifty and not ten_thousand and not behaves_as_under_bash"
+    chosen = f"{backend} and ({CHOSEN[backend]})"
     try:
         suite = subprocess.run(
             [
