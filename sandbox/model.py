@@ -16,6 +16,9 @@ class Effect(StrEnum):
     UNKNOWN = "unknown"
 
 
+SEVERITY = {effect: rank for rank, effect in enumerate(Effect)}
+
+
 class Action(StrEnum):
     """What the policy says. Combine actions with `max(actions, key=STRICTNESS.__getitem__)`."""
 

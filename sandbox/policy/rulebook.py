@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sandbox.model import NO_ACCESS, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.model import NO_ACCESS, SEVERITY, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.pathnames import within
 from sandbox.policy.entries import BUILT_IN, HOST_RUNS, Entry, entries, own_folders
 from sandbox.policy.hosts import HostPattern, canonical
@@ -22,7 +22,6 @@ from sandbox.policy.settings import Settings
 if TYPE_CHECKING:
     from sandbox.policy.command_rules import CommandRules
 
-_SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
 _LANE_FOLDERS = "/sandbox"
 
 
@@ -165,7 +164,7 @@ def names_host(entry: Entry, host: str, port: int | None) -> bool:
 
 
 def worst(*effects: Effect) -> Effect:
-    return max(effects, key=_SEVERITY.__getitem__)
+    return max(effects, key=SEVERITY.__getitem__)
 
 
 def strictest(*actions: Action) -> Action:
@@ -173,7 +172,7 @@ def strictest(*actions: Action) -> Action:
 
 
 def _weight(part: Part) -> tuple[int, bool, int]:
-    return STRICTNESS[part.action], part.rule is not None, _SEVERITY[part.effect]
+    return STRICTNESS[part.action], part.rule is not None, SEVERITY[part.effect]
 
 
 def _unasked(part: Part) -> Part:

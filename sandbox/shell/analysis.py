@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from sandbox.model import Effect
-from sandbox.shell.finding import SEVERITY
+from sandbox.model import SEVERITY, Effect
 from sandbox.shell.placing import Surroundings
 from sandbox.shell.script import Script
 from sandbox.shell.state import State

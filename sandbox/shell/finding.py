@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sandbox.model import Effect
+from sandbox.model import SEVERITY, Effect
 from sandbox.shell.script import Word
 
-SEVERITY = {Effect.READ_ONLY: 0, Effect.MUTATING: 1, Effect.UNKNOWN: 2}
 STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
 ANYWHERE = Word("", False)
 """A directory that is known only at run time."""
