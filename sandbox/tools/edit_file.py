@@ -8,11 +8,10 @@ from pydantic import Field, model_validator
 
 from sandbox.errors import ToolError
 from sandbox.model import Change
-from sandbox.policy import Intent, Scene
 from sandbox.text import plural
 from sandbox.tools.base import Arguments, Context, Draft, Outcome
 from sandbox.tools.content.encoding import encoding_of
-from sandbox.tools.editing import FileEditor, change_of
+from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.files import Files
 from sandbox.tools.paths import Word, reach
 from sandbox.tools.wording import shown
@@ -30,7 +29,7 @@ class Edit(Arguments):
     replace_all: bool = Field(False, description=_ALL)
 
 
-class EditFileArguments(Arguments):
+class EditFileArguments(FileArguments):
     path: Word = Field(description="The file, absolute or from the working directory.")
     old_string: str | None = Field(None, description=_OLD)
     new_string: str | None = Field(None, description=_NEW)
@@ -65,9 +64,6 @@ class EditFile(FileEditor[EditFileArguments]):
         "Line endings, encoding and all other text stay as they are."
     )
     arguments = EditFileArguments
-
-    def intent(self, args: EditFileArguments, scene: Scene) -> Intent:
-        return self.intent_for(args.path, scene)
 
     def draft(self, args: EditFileArguments, context: Context) -> Draft:
         from sandbox.tools.content.matching import insert, replace

@@ -9,28 +9,31 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from pydantic import BaseModel
-
 from sandbox import diffs
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.model import Change, Effect
+from sandbox.model import Change
 from sandbox.policy import Intent, Scene
 from sandbox.text import size
-from sandbox.tools.base import Context, Draft, EditingTool
+from sandbox.tools.base import Arguments, Context, Draft, EditingTool
 from sandbox.tools.content.encoding import encoding_of
 from sandbox.tools.files import MAX_FILE, Files
-from sandbox.tools.paths import resolved
+from sandbox.tools.paths import Word, resolved
 from sandbox.tools.wording import FileError, failure, printable, shown
-
-A = TypeVar("A", bound=BaseModel)
 
 _MARGIN = 1 << 14
 _HUNK = re.compile(r"^@@ -(\d+)(\S*) \+(\d+)", re.MULTILINE)
 
 
+class FileArguments(Arguments):
+    path: Word
+
+
+A = TypeVar("A", bound=FileArguments)
+
+
 class FileEditor(EditingTool[A]):
-    def intent_for(self, path: str, scene: Scene) -> Intent:
-        return Intent(self.name, Effect.MUTATING, edits=(resolved(path, scene),))
+    def intent(self, args: A, scene: Scene) -> Intent:
+        return Intent(self.name, self.effect, edits=(resolved(args.path, scene),))
 
     def target(self, path: str, context: Context) -> str:
         """The judged path. One that starts in the workspace may not end up in /tmp, where no rule would see it."""

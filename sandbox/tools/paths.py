@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 
 from sandbox.errors import ToolDenied
 from sandbox.model import Action
+from sandbox.tools.content.encoding import STRAIGHT_QUOTES
 from sandbox.tools.files import Entry, Files, Kind
 from sandbox.tools.wording import FileError, failure, printable, shown
 
@@ -28,7 +29,6 @@ _MAX_TEXT = 20_000
 _CJK = "\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\uff00-\uffef"
 _SPACE_BESIDE_CJK = f"(?<=[{_CJK}]) | (?=[{_CJK}])"
 _LOOK_ALIKE = "[No file has exactly that name. This is its look-alike, {}]"
-_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
 def _passable(text: str) -> str:
@@ -153,7 +153,7 @@ def _as_read(name: str) -> str:
     if name.isascii() and name.isprintable():
         return name
     spaced = re.sub(r"\s", " ", unicodedata.normalize("NFC", printable(name)))
-    return re.sub(_SPACE_BESIDE_CJK, "", spaced).translate(_QUOTES)
+    return re.sub(_SPACE_BESIDE_CJK, "", spaced).translate(STRAIGHT_QUOTES)
 
 
 def _near(name: str, names: list[str]) -> list[str]:

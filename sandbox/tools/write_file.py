@@ -12,11 +12,10 @@ from pydantic import Field
 
 from sandbox.errors import ToolError
 from sandbox.pathnames import parents
-from sandbox.policy import Intent, Scene
 from sandbox.text import plural, size
-from sandbox.tools.base import Arguments, Context, Draft, Outcome
+from sandbox.tools.base import Context, Draft, Outcome
 from sandbox.tools.content.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
-from sandbox.tools.editing import FileEditor, change_of
+from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.files import Files, Kind
 from sandbox.tools.paths import Word, follow, look_alike, permit
 from sandbox.tools.wording import FileError, failure, shown
@@ -24,7 +23,7 @@ from sandbox.tools.wording import FileError, failure, shown
 _MAY_DECEIVE = re.compile(r"""[^!-~]|['"\\]""")
 
 
-class WriteFileArguments(Arguments):
+class WriteFileArguments(FileArguments):
     path: Word = Field(description="The file, absolute or from the working directory. Missing folders are made.")
     content: str = Field(description="All that the file is to hold.")
     encoding: Literal["text", "utf-8", "base64"] = Field(
@@ -41,9 +40,6 @@ class WriteFile(FileEditor[WriteFileArguments]):
         "Fails if the file changed since you last read it."
     )
     arguments = WriteFileArguments
-
-    def intent(self, args: WriteFileArguments, scene: Scene) -> Intent:
-        return self.intent_for(args.path, scene)
 
     def draft(self, args: WriteFileArguments, context: Context) -> Draft:
         if args.path.endswith("/"):

@@ -15,6 +15,7 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+STRAIGHT_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _RAW = re.compile("[\udc80-\udcff]")
 _SPELLED = re.compile(r"\\x([89a-f][0-9a-f])")
 

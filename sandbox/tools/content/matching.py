@@ -15,14 +15,13 @@ from typing import NamedTuple
 from sandbox.errors import ToolError
 from sandbox.text import plural
 from sandbox.tools.content import hints
-from sandbox.tools.content.encoding import is_legacy, refuse_mixing, unspelled
+from sandbox.tools.content.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, unspelled
 from sandbox.tools.content.indentation import Reindenter, indent_of, same_shape
 
 MAX_INEXACT = 8 << 20
 """Characters of a file in which inexact matches are tried."""
 MAX_PLACES = 1_000_000
 
-_STRAIGHT = str.maketrans("‘’“”", "''\"\"")
 _PREFIX = re.compile(r" *(\d{1,12})(?:\t|$)")
 _GAP = re.compile(r"(?<=\S)\s++(?=\S)")
 _EFFORT = 250_000
@@ -167,7 +166,7 @@ def _across_quotes(view: str, old: str, new: str) -> Iterator[_Place]:
 
 
 def _straight(text: str) -> str:
-    return text if text.isascii() else text.translate(_STRAIGHT)
+    return text if text.isascii() else text.translate(STRAIGHT_QUOTES)
 
 
 def _requoted(old: str, actual: str, new: str) -> str:
@@ -259,8 +258,8 @@ def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], r
         return _respaced(quoted[index], actual[index], line) if len(lines) == len(quoted) else line
 
     if loose_start:
-        first = actual[0] if kept.get(0) == 0 else indent_of(actual[0]) + lines[0].lstrip()
-        first = first if kept.get(0) == 0 else _respaced(quoted[0], actual[0], first)
+        changed = indent_of(actual[0]) + lines[0].lstrip()
+        first = actual[0] if kept.get(0) == 0 else _respaced(quoted[0], actual[0], changed)
         kept = {index: source for index, source in kept.items() if source}
     else:
         first = fit(0)
