@@ -81,6 +81,15 @@ class Files:
         binary = b"\0" in window.data if encoding.wide else window.binary
         return window._replace(skipped=window.skipped - mark, lines=lines, binary=binary), encoding
 
+    def pieces(self, path: str, length: int, places: Sequence[tuple[int, int]]) -> list[bytes]:
+        """As `text`, in one pass, for many pairs of `line` and `skip` on rising lines. Each stops with its line."""
+        fields = {"path": path, "length": length, "places": places}
+        reply, data = self._request("pieces", fields)
+        if (encoding := encoding_of(bytes.fromhex(reply["head"]))).bom:
+            fields["places"] = [(line, skip + len(codecs.BOM_UTF8) * (line == 1)) for line, skip in places]
+            _, data = self._request("pieces", {**fields, "codec": encoding.codec if encoding.wide else None})
+        return data.split(b"\n")[:-1]
+
     def load(self, path: str, limit: int = MAX_FILE, *, to_replace: bool = False) -> tuple[bytes, str]:
         """A whole file and its version. With `to_replace`, only if `replace` would not refuse it."""
         reply, data = self._request("load", {"path": path, "limit": limit, "to_replace": to_replace})

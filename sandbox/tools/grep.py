@@ -176,12 +176,13 @@ def _content(
             raise ToolError("The matching lines are too many to hold, or have just changed. Narrow the search.")
         full = os.path.join(root, path)
         name, previous = shown(full, scene), None
-        for hit in hits_between(findings.listings[path], start, stop, query):
+        hits = hits_between(findings.listings[path], start, stop, query)
+        for hit, text in zip(hits, clipped(hits, full, searcher.files), strict=True):
             if room < 0 and matches:
                 break
             if (query.before or query.after) and lines and previous != hit.number - 1:
                 lines.append("--")
-            text, previous = clipped(hit, full, searcher.files), hit.number
+            previous = hit.number
             lines.append(f"{name}:{hit.number}: {text}" if hit.column else f"{name}-{hit.number}- {text}")
             room -= len(lines[-1]) + 4
             if hit.column:

@@ -136,9 +136,9 @@ class Reading:
         onward = (hit for hit in hits_in(findings.listings.get(name, "")) if hit.number >= self._first)
         hits = list(islice(onward, min(self._args.limit, self._budget // 7) + 1))
         rows = []
-        for index, hit in enumerate(hits):
+        for index, (hit, text) in enumerate(zip(hits, clipped(hits, self._path, self._files), strict=True)):
             gap = "--\n" if index and hit.number > hits[index - 1].number + 1 else ""
-            rows.append((hit.number, gap + numbered([clipped(hit, self._path, self._files)], hit.number)[0]))
+            rows.append((hit.number, gap + numbered([text], hit.number)[0]))
         lines, more = self._fit(rows)
         matching = [hit.number for hit in hits[: len(lines)] if hit.column]
         closing = f"{plural(count, 'matching line')} in the file." if count else "No matches."

@@ -17,7 +17,7 @@ from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
     Fields = dict[str, Any]
@@ -40,43 +40,55 @@ def read(fields: Fields, _: bytes) -> Reply:
         source = file if whole is None else io.BytesIO(whole)
         head = source.read(_SNIFF)
         source.seek(0)
-        chunks: Iterator[bytes] = iter(lambda: source.read(_CHUNK), b"")
-        if fields.get("codec"):
-            chunks = (text.encode() for text in codecs.iterdecode(chunks, fields["codec"], "replace"))
+        chunks = _chunks(source, fields.get("codec"))
         lines = None
         if whole is not None:
             text = b"".join(chunks) if fields.get("codec") else whole
             lines = text.count(b"\n") + (text[-1:] not in (b"", b"\n"))
             chunks = iter((text,))
-        window, skipped = _window(chunks, fields["line"], fields["skip"], fields["length"] + 1)
+        [(window, skipped)] = _windows(chunks, [(fields["line"], fields["skip"])], fields["length"] + 1)
     reply = {"size": facts.st_size, "version": _version(facts, whole), "lines": lines, "skipped": skipped}
     reply.update(head=head[:32].hex(), binary=b"\0" in head, last=len(window) <= fields["length"])
     return reply, window[: fields["length"]]
 
 
-def _window(chunks: Iterator[bytes], line: int, skip: int, length: int) -> tuple[bytes, int]:
-    """The bytes asked for, and how many were skipped within the line, which is never left that way."""
+def pieces(fields: Fields, _: bytes) -> Reply:
+    """As `read`, in one pass, for `places` on rising lines. Each piece stops with its line, and is ended by a `\\n`."""
+    with _open(fields["path"]) as file:
+        head = file.read(32)
+        file.seek(0)
+        found = _windows(_chunks(file, fields.get("codec")), fields.get("places", ()), fields["length"])
+        return {"head": head.hex()}, b"".join(window.partition(b"\n")[0] + b"\n" for window, _ in found)
+
+
+def _chunks(file: io.BufferedIOBase, codec: str | None = None) -> Iterator[bytes]:
+    """None of them is empty."""
+    chunks = iter(lambda: file.read(_CHUNK), b"")
+    return (text.encode() for text in codecs.iterdecode(chunks, codec, "replace")) if codec else chunks
+
+
+def _windows(chunks: Iterator[bytes], places: Iterable[tuple[int, int]], length: int) -> Iterator[tuple[bytes, int]]:
+    """For each line and number of bytes to skip in it: what follows, and how many the line had to skip."""
     deadline = time.monotonic() + _PATIENCE
-    window, skipped = b"", 0
-    for chunk in chunks:
+
+    def more() -> bytes:
         if time.monotonic() > deadline:
             raise OSError(errno.ETIMEDOUT, "reaching that line takes too long")
-        if line > 1:
-            ends = chunk.count(b"\n")
-            if ends < line - 1:
-                line -= ends
-                continue
-            chunk, line = chunk.split(b"\n", line - 1)[-1], 1
-        if skipped < skip:
-            end = chunk.find(b"\n", 0, skip - skipped)
-            if end >= 0:
-                skip = skipped + end
-            step = min(skip - skipped, len(chunk))
-            chunk, skipped = chunk[step:], skipped + step
-        window += chunk[: length - len(window)]
-        if len(window) == length:
-            break
-    return window, skipped
+        return next(chunks, b"")
+
+    held, reached = b"", 1
+    for line, skip in places:
+        while reached < line and (held := held or more()):
+            ends = held.count(b"\n")
+            held = held.split(b"\n", line - reached)[-1] if reached + ends >= line else b""
+            reached = min(line, reached + ends)
+        skipped = 0
+        while skipped < skip and (held := held or more()) and not held.startswith(b"\n"):
+            step = len(held[: skip - skipped].partition(b"\n")[0])
+            held, skipped = held[step:], skipped + step
+        while len(held) < length and (chunk := more()):
+            held += chunk
+        yield held[:length], skipped
 
 
 def load(fields: Fields, _: bytes) -> Reply:
@@ -98,9 +110,8 @@ def write(fields: Fields, data: bytes) -> Reply:
     folder, name = os.path.split(fields["path"])
     made: list[str] = []
     try:
-        with _Descriptor(_descend(folder, made if fields["expect"] is None else None)) as handle:  # noqa: SIM117
-            with _Descriptor(os.open(".", os.O_RDONLY | _FOLDER, dir_fd=handle)) as parent:
-                return _replace(parent, name, fields["expect"], data), b""
+        with _open_folder(folder, made if fields["expect"] is None else None) as parent:
+            return _replace(parent, name, fields["expect"], data), b""
     except OSError:
         for path in reversed(made):
             with suppress(OSError), _Descriptor(_descend(os.path.dirname(path))) as above:
@@ -174,7 +185,7 @@ def _compare(parent: int, name: str, expect: str | None, new: int) -> str | None
                 with suppress(OSError):
                     os.setxattr(new, attribute, os.getxattr(old.fileno(), attribute))
         os.fchmod(new, stat.S_IMODE(facts.st_mode))
-        digest = _sha256(iter(lambda: old.read(_CHUNK), b""))
+        digest = _sha256(_chunks(old))
         if digest != expect or _stamp(os.stat(name, dir_fd=parent, follow_symlinks=False)) != _stamp(facts):
             raise stale
     return digest if facts.st_size <= _HUGE else _stamp(facts)
@@ -191,12 +202,11 @@ def _check_replaceable(facts: os.stat_result) -> None:
 
 def entries(fields: Fields, _: bytes) -> Reply:
     """A folder's names, each after a letter for its kind."""
-    with _Descriptor(_descend(fields["path"])) as handle:  # noqa: SIM117
-        with _Descriptor(os.open(".", os.O_RDONLY | _FOLDER, dir_fd=handle)) as folder, os.scandir(folder) as found:
-            names = [
-                ("l" if e.is_symlink() else "d" if e.is_dir() else "f" if e.is_file() else "s") + e.name + "\0"
-                for e in found
-            ]
+    with _open_folder(fields["path"]) as folder, os.scandir(folder) as found:
+        names = [
+            ("l" if e.is_symlink() else "d" if e.is_dir() else "f" if e.is_file() else "s") + e.name + "\0"
+            for e in found
+        ]
     return {}, os.fsencode("".join(names))
 
 
@@ -273,6 +283,11 @@ def _descend(folder: str, made: list[str] | None = None) -> int:
     return at
 
 
+def _open_folder(path: str, made: list[str] | None = None) -> _Descriptor:
+    with _Descriptor(_descend(path, made)) as handle:
+        return _Descriptor(os.open(".", os.O_RDONLY | _FOLDER, dir_fd=handle))
+
+
 def _open(path: str) -> io.BufferedReader:
     folder, name = os.path.split(path)
     with _Descriptor(_descend(folder)) as parent:
@@ -305,14 +320,14 @@ def _refuse_irregular(facts: os.stat_result) -> None:
 
 
 def _version(facts: os.stat_result, whole: bytes | None) -> str:
-    return _stamp(facts) if whole is None or facts.st_size > _HUGE else _sha256(iter((whole,)))
+    return _stamp(facts) if whole is None or facts.st_size > _HUGE else _sha256((whole,))
 
 
 def _stamp(facts: os.stat_result) -> str:
     return f"{facts.st_ino}:{facts.st_size}:{facts.st_mtime_ns}"
 
 
-def _sha256(chunks: Iterator[bytes]) -> str:
+def _sha256(chunks: Iterable[bytes]) -> str:
     import hashlib
 
     digest = hashlib.sha256()
@@ -323,6 +338,7 @@ def _sha256(chunks: Iterator[bytes]) -> str:
 
 OPERATIONS: dict[str, Callable[[Fields, bytes], Reply]] = {
     "read": read,
+    "pieces": pieces,
     "load": load,
     "write": write,
     "entries": entries,

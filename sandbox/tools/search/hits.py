@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sandbox.tools.content.encoding import readable
 from sandbox.tools.content.paging import boundary
 from sandbox.tools.files import Files
 from sandbox.tools.search.engine import WIDTH, Query
+from sandbox.tools.wording import PAGE
 
 _SHOWN = 300
 _LEAD = 100
+_MOST_LINES = PAGE // 8
+"""More than a page holds."""
+_SLACK = 4
+"""Bytes of the longest character, which no clip may split."""
 _LINE = re.compile(r"^(\d+)(?::(\d+):|-)(.*)$", re.MULTILINE)
 
 
@@ -36,7 +41,7 @@ def hits_between(listing: str, start: int, stop: int, query: Query) -> list[Hit]
         if not hit.column:
             (chosen if last is not None and hit.number <= last + query.after else context).append(hit)
             continue
-        if index >= stop:
+        if index >= stop or len(chosen) > _MOST_LINES:
             break
         if index >= start:
             chosen += [*(near for near in context if near.number >= hit.number - query.before), hit]
@@ -45,17 +50,26 @@ def hits_between(listing: str, start: int, stop: int, query: Query) -> list[Hit]
     return chosen
 
 
-def clipped(hit: Hit, path: str, files: Files) -> str:
-    """The line, or the part of it round the match. An engine brings back only the start of a long line."""
-    raw = hit.text.removesuffix("\r").removeprefix("\ufeff").encode(errors="surrogateescape")
-    if len(raw) <= _SHOWN:
-        return readable(raw)
-    start = hit.column - 1 - _LEAD if hit.column > _SHOWN - _LEAD else 0
-    if start + _SHOWN + 4 > WIDTH and len(raw) > WIDTH - 4:
-        try:
-            raw = files.text(path, _SHOWN + 8, hit.number, start - 4)[0].data.partition(b"\n")[0].removesuffix(b"\r")
-        except OSError:
-            return "[...]"
-        start = 4
-    start, end = boundary(raw, start), boundary(raw, start + _SHOWN)
-    return "[...] " * (start > 0) + readable(raw[start:end]) + " [...]" * (end < len(raw))
+def clipped(hits: Sequence[Hit], path: str, files: Files) -> list[str]:
+    """Each line, or the part of it round the match. An engine brings back only the start of a long line."""
+    raws = [hit.text.removesuffix("\r").removeprefix("\ufeff").encode(errors="surrogateescape") for hit in hits]
+    starts = [hit.column - 1 - _LEAD if hit.column > _SHOWN - _LEAD else 0 for hit in hits]
+    far = {
+        hit.number: start - _SLACK
+        for hit, raw, start in zip(hits, raws, starts, strict=True)
+        if start + _SHOWN + _SLACK > WIDTH and len(raw) > WIDTH - _SLACK
+    }
+    try:
+        pieces = files.pieces(path, _SHOWN + 2 * _SLACK, list(far.items())) if far else []
+    except OSError:
+        pieces = [b""] * len(far)
+    texts = {line: _part(piece.removesuffix(b"\r"), _SLACK) for line, piece in zip(far, pieces, strict=True)}
+    return [
+        texts.get(hit.number) or _part(raw, start if len(raw) > _SHOWN else 0)
+        for hit, raw, start in zip(hits, raws, starts, strict=True)
+    ]
+
+
+def _part(raw: bytes, start: int) -> str:
+    first, end = boundary(raw, start), boundary(raw, start + _SHOWN)
+    return "[...] " * (start > 0) + readable(raw[first:end]) + " [...]" * (end < len(raw))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandbox.tools.files import Files
 from sandbox.tools.search import programs
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -162,6 +163,19 @@ def test_a_long_line_is_clipped_around_the_match(project, lead):
     assert "é" * min(lead, 40) + "NEEDLE" + "€" * 20 in output
     assert len(output) < 400
     assert "\\x" not in output
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig"])
+def test_many_long_lines_take_one_pass_over_their_file(project, monkeypatch, codec):
+    rows = (f"{'x' * (900 + 40 * n)}<{n}>{'y' * (n % 2 * 500)}\r\n" + "short\n" * (n % 3) for n in range(150))
+    project.put({"a.jsonl": "".join(rows).encode(codec)})
+    passes, pieces = [], Files.pieces
+    monkeypatch.setattr(Files, "pieces", lambda *args: passes.append(args) or pieces(*args))
+    texts = [match["text"] for match in project.ok("grep", pattern="<", path="a.jsonl", limit=150).data["matches"]]
+    endings = [f"<{n}>".ljust(200, "y") + " [...]" if n % 2 else f"<{n}>" for n in range(150)]
+    assert texts[0].endswith("x" * 90 + "<0>")
+    assert texts[1:] == ["[...] " + "x" * 100 + ending for ending in endings[1:]]
+    assert len(passes) == 1
 
 
 def test_binary_and_unreadable_files_are_skipped_and_counted(project):
