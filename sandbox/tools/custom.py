@@ -68,13 +68,13 @@ class FunctionTool(Tool[BaseModel], Generic[P, R]):
     def run(self, args: BaseModel, context: Context) -> Outcome:
         try:
             value: object = settle(self._function(**self._values(args)), context.loop, context.cancel)
+            if isinstance(value, Image):
+                return Outcome(f"An image ({value.mime_type}).", images=(value,))
+            plain = to_jsonable_python(value, fallback=repr, bytes_mode="base64")
         except ToolError:
             raise
         except Exception as error:
             raise ToolError(f"{self.name} failed: {type(error).__name__}: {error}") from error
-        if isinstance(value, Image):
-            return Outcome(f"An image ({value.mime_type}).", images=(value,))
-        plain = to_jsonable_python(value, fallback=repr, bytes_mode="base64")
         if value is None:
             return Outcome("Done.", data={"result": None})
         return Outcome(value if isinstance(value, str) else to_json(plain).decode(), data={"result": plain})

@@ -18,7 +18,7 @@ from sandbox.tools.content.encoding import UTF8, encoding_of, is_legacy, refuse_
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.files import Files, Kind
 from sandbox.tools.paths import Word, follow, look_alike, permit
-from sandbox.tools.wording import FileError, failure, shown
+from sandbox.tools.wording import FileError, failure, printable, shown
 
 _MAY_DECEIVE = re.compile(r"""[^!-~]|['"\\]""")
 
@@ -42,8 +42,8 @@ class WriteFile(FileEditor[WriteFileArguments]):
     arguments = WriteFileArguments
 
     def draft(self, args: WriteFileArguments, context: Context) -> Draft:
-        if args.path.endswith("/"):
-            raise FileError(f"{args.path} names a directory. Give the path of a file.", errno.EISDIR)
+        if args.path.endswith(("/", "/.", "/..")):
+            raise FileError(f"{printable(args.path)} names a directory. Give the path of a file.", errno.EISDIR)
         path, before, version, remarks = _present(self.target(args.path, context), context)
         name = shown(path, context.scene)
         if before is not None and context.seen.get(path, version) != version:

@@ -116,7 +116,8 @@ def test_what_cannot_be_replaced_is_refused_with_the_reason_before_anyone_is_ask
     assert "hard link" in project.error("edit_file", path="a.txt", old_string="v1", new_string="v2")
     assert "read-only" in project.error("write_file", path="locked.txt", content="v2")
     assert "directory" in project.error("write_file", path="dir", content="v2")
-    assert "directory" in project.error("write_file", path="new/", content="v2")
+    for path in ("new/", "new/.", "new/deep/.."):
+        assert "directory" in project.error("write_file", path=path, content="v2")
     assert "not a directory" in project.error("write_file", path="a.txt/x", content="v2")
     assert (project.bytes("b.txt"), project.bytes("locked.txt"), project.requests) == (b"v1", b"v1", [])
 
