@@ -1,4 +1,4 @@
-"""The typed face of the runner's file operations. None follows a symlink, and each raises the lane's `OSError`."""
+"""The typed face of the runner's file operations. None opens through a symlink. They raise the lane's `OSError`."""
 
 from __future__ import annotations
 
@@ -52,6 +52,19 @@ class Facts(NamedTuple):
     size: int
     target: str
     """A link's text."""
+
+
+class Walked(NamedTuple):
+    """Part of a walk. Paths are from its root, which is `.`."""
+
+    links: list[str]
+    """The symlinks that lead to no folder."""
+    gitignored: list[str]
+    """The folders that have a `.gitignore`."""
+    rest: list[str]
+    """The folders that are still to walk."""
+    size: int
+    """Entries seen."""
 
 
 _KINDS = {kind.value: kind for kind in Kind}
@@ -108,6 +121,12 @@ class Files:
 
     def names(self, folder: str) -> list[str]:
         return [entry.name for entry in self.entries(folder)]
+
+    def links(self, root: str, folders: Sequence[str], skip: Sequence[str], depth: int | None, effort: int) -> Walked:
+        """Walk about `effort` folders, from the last of `folders` on. It enters none whose name is in `skip`."""
+        fields = {"path": root, "skip": skip, "depth": depth, "effort": effort}
+        reply, _ = self._request("links", fields, os.fsencode("\0".join(folders) + "\0"))
+        return Walked._make(reply[key] for key in Walked._fields)
 
     def probe(self, paths: Sequence[str], *, sniff: bool = False) -> list[Facts]:
         """Only with `sniff` are files opened, and so found to be binary or unreadable."""

@@ -19,7 +19,7 @@ from sandbox.tools.paths import Word, folder_at, not_a_folder, resolved
 from sandbox.tools.search.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed, names_of, split_fixed
 from sandbox.tools.search.scope import SKIPPED
 from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, FileError, fitting, paged, printable, shown, shown_below
+from sandbox.tools.wording import INCLUDE_IGNORED, OFFSET, FileError, fitting, paged, printable, shown_below
 
 _AM_PM = re.compile(r" (?=[AP]M\b)")
 """macOS names screenshots with a narrow space there."""
@@ -89,15 +89,18 @@ def _deeper(searcher: Searcher, root: str, found: int, args: GlobArguments) -> l
     text = args.pattern or ""
     if args.patterns or args.offset or "/" in text or not text.startswith("*."):
         return []
-    more = len(_matching(searcher, root, [Glob("**/" + one) for one in expand(text)], args.include_ignored, [])) - found
-    return [f"[Subfolders hold {more:,} more. To match those too, use **/{printable(text)}]"] if more > 0 else []
+    with searcher.for_a_hint():
+        everywhere = _matching(searcher, root, [Glob("**/" + one) for one in expand(text)], args.include_ignored, [])
+        if (more := len(everywhere) - found) > 0:
+            return [f"[Subfolders hold {more:,} more. To match those too, use **/{printable(text)}]"]
+    return []
 
 
 def _least(paths: list[str], count: int) -> list[str]:
     """`sorted(paths)[:count]`. Any `count` of them bound the rest, which spares most of the sorting."""
     if len(paths) > 8 * count:
         bound = sorted(paths[:: max(2, isqrt(len(paths) // count))])[count - 1]
-        paths = list(filter(bound.__ge__, paths))
+        paths = [path for path in paths if path <= bound]
     return sorted(paths)[:count]
 
 
@@ -108,7 +111,7 @@ def _by_root(args: GlobArguments, scene: Scene) -> dict[str, list[Glob]]:
         raise ToolError(f"These patterns give over {MAX_ALTERNATIVES} alternatives. Use fewer.")
     roots: dict[str, list[Glob]] = {}
     for text in texts:
-        fixed, rest = split_fixed(text)
+        fixed, rest = split_fixed(text + "*" * text.endswith("/"))
         folder = fixed if fixed.startswith("~/") else os.path.join(args.path, fixed)
         spellings = dict.fromkeys((rest, normalize("NFC", rest), normalize("NFD", rest), _AM_PM.sub("\u202f", rest)))
         roots.setdefault(resolved(folder.rstrip("/") or folder, scene), []).extend(map(Glob, spellings))
@@ -137,9 +140,10 @@ def _nothing(searcher: Searcher, roots: dict[str, list[Glob]], args: GlobArgumen
     lines = ["No files match. Only files are matched: for all that a folder holds, end the pattern with /**."]
     for root, globs in list(roots.items())[:1]:
         deeper = [Glob("**/" + "/".join(glob.segments)) for glob in globs if glob.depth]
-        if deeper and (paths := _matching(searcher, root, deeper, args.include_ignored, [])):
-            names = ", ".join(shown(os.path.join(root, path), searcher.context.scene) for path in sorted(paths)[:3])
-            lines = [f"No files match at that depth. {printable(deeper[0].text)} would find some, such as {names}"]
+        with searcher.for_a_hint():
+            if deeper and (paths := _matching(searcher, root, deeper, args.include_ignored, [])):
+                names = ", ".join(shown_below(root, _least(paths, 3), searcher.context.scene))
+                lines = [f"No files match at that depth. {printable(deeper[0].text)} would find some, such as {names}"]
     return lines if args.include_ignored else [*lines, f"[{SKIPPED}]"]
 
 

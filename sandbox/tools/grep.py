@@ -216,7 +216,11 @@ def _files(root: str, findings: Findings, args: GrepArguments, scene: Scene) -> 
     counts = [{"path": name, "count": findings.counts[path]} for name, path in zip(names, paths, strict=False)]
     total = sum(findings.counts.values())
     lines = [f"{row['path']}: {row['count']}" for row in counts]
-    return [*lines, f"[{total} matching lines in all.]", *closing], {"counts": counts, "match_count": total, **data}
+    return [*lines, f"[{total} matching line{'s' * (total != 1)} in all.]", *closing], {
+        "counts": counts,
+        "match_count": total,
+        **data,
+    }
 
 
 def _nothing(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> list[str]:
@@ -225,8 +229,9 @@ def _nothing(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> li
         return lines
     if args.file_type:
         lines.append(f"[file_type covered {', '.join(names_for(args.file_type))}.]")
-    if fit := _named_like(args.pattern, searcher, scope):
-        lines.append(f"Files whose names fit: {', '.join(shown_below(scope.root, fit, searcher.context.scene))}")
+    with searcher.for_a_hint():
+        if fit := _named_like(args.pattern, searcher, scope):
+            lines.append(f"Files whose names fit: {', '.join(shown_below(scope.root, fit, searcher.context.scene))}")
     return lines if args.include_ignored else [*lines, f"[{SKIPPED}]"]
 
 

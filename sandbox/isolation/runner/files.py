@@ -1,6 +1,6 @@
 """The runner's file operations. Standard library only, and Python 3.9, since this also runs in images.
 
-Every path is absolute and was judged as it is spelled, so no operation follows a symlink: meeting one is ELOOP.
+Every path is absolute and was judged as it is spelled, so no operation opens through a symlink: that is ELOOP.
 Lists of names travel in the payload, each ended by a NUL.
 """
 
@@ -22,14 +22,22 @@ if TYPE_CHECKING:
 
     Fields = dict[str, Any]
     Reply = tuple[Fields, bytes]
+    Listing = tuple[list[str], list[str], bool, int]
+    """A folder's folders and links, whether it has a `.gitignore`, and the number of its entries."""
 
 _HUGE = 8 << 20
 """A larger file is never read whole just to count its lines or to name its version."""
 _CHUNK = 1 << 18
 _SNIFF = 1 << 16
 _PATIENCE = 30.0
+_COARSEST_CLOCK = 2_000_000_000
+"""Nanoseconds. A folder changed more recently than this can change again and keep its times."""
+_MOST_LISTINGS = 100_000
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket", stat.S_IFCHR: "a device", stat.S_IFBLK: "a device"}
+
+_listings: dict[tuple[int, int], tuple[tuple[int, int], Listing]] = {}
+"""By device and inode, with the folder's times."""
 
 
 def read(fields: Fields, _: bytes) -> Reply:
@@ -210,6 +218,63 @@ def entries(fields: Fields, _: bytes) -> Reply:
     return {}, os.fsencode("".join(names))
 
 
+def links(fields: Fields, folders: bytes) -> Reply:
+    """The symlinks, but for those to folders, down to `depth` in some folders below `path`, which start with `.`.
+
+    It goes depth first and enters no folder named in `skip`. After about `effort` folders it gives back the rest.
+    """
+    rest = os.fsdecode(folders).split("\0")[:-1]
+    found: list[str] = []
+    gitignored, size, effort, depth, skip = [], 0, fields.get("effort", 1), fields.get("depth"), fields.get("skip", ())
+    with _open_folder(fields["path"]) as root:
+        while rest and effort > 0:
+            folder = rest.pop()
+            inner, names, has_gitignore, count = _listing(root, folder)
+            if inner and (not depth or folder.count("/") + 1 < depth):
+                rest += [f"{folder}/{name}" for name in inner if name not in skip]
+            if names:
+                found += [path for name in names if not _leads_to_folder(root, path := f"{folder}/{name}")]
+            if has_gitignore:
+                gitignored.append(folder)
+            size, effort = size + count, effort - 1 - count // 200
+    return {"links": found, "gitignored": gitignored, "rest": rest, "size": size}, b""
+
+
+def _listing(root: int, folder: str) -> Listing:
+    """A folder is read again only if it has changed. One that cannot be read holds nothing."""
+    try:
+        facts = os.stat(folder, dir_fd=root, follow_symlinks=False)
+        key, times = (facts.st_dev, facts.st_ino), (facts.st_mtime_ns, facts.st_ctime_ns)
+        if (known := _listings.get(key)) and known[0] == times:
+            return known[1]
+        settled = time.time_ns() - max(times) > _COARSEST_CLOCK
+        inner, names, has_gitignore, count = [], [], False, 0
+        with _Descriptor(os.open(folder, os.O_RDONLY | _FOLDER, dir_fd=root)) as opened, os.scandir(opened) as found:
+            for entry in found:
+                count += 1
+                if entry.is_file(follow_symlinks=False):
+                    has_gitignore = has_gitignore or entry.name == ".gitignore"
+                elif entry.is_symlink():
+                    names.append(entry.name)
+                elif entry.is_dir():
+                    inner.append(entry.name)
+    except OSError:
+        return [], [], False, 0
+    listing = inner, names, has_gitignore, count
+    if len(_listings) >= _MOST_LISTINGS:
+        _listings.clear()
+    if settled:
+        _listings[key] = times, listing
+    return listing
+
+
+def _leads_to_folder(root: int, link: str) -> bool:
+    try:
+        return stat.S_ISDIR(os.stat(link, dir_fd=root).st_mode)
+    except OSError:
+        return False
+
+
 def probe(fields: Fields, paths: bytes) -> Reply:
     """For each path: its kind, its size, and a link's text. With `sniff`, files may be `b`inary or `u`nreadable."""
     found: list[tuple[str, int, str]] = []
@@ -342,6 +407,7 @@ OPERATIONS: dict[str, Callable[[Fields, bytes], Reply]] = {
     "load": load,
     "write": write,
     "entries": entries,
+    "links": links,
     "probe": probe,
     "resolve": resolve,
 }

@@ -45,8 +45,13 @@ class Missing(Exception):
 
 
 class Engine(Protocol):
-    def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
-        """The regular files whose own name fits one of `names`, if any are given, and the unreadable folders."""
+    def list_files(
+        self, scope: Scope, names: Sequence[str], depth: int | None, few: bool
+    ) -> tuple[list[str], list[str]]:
+        """The regular files whose own name fits one of `names`, if any are given, and the unreadable folders.
+
+        `few` says that there is little to walk.
+        """
 
     def search_folder(self, query: Query, scope: Scope, names: Sequence[str]) -> Findings: ...
 

@@ -31,6 +31,19 @@ def _rules(content: bytes) -> tuple[_Rule, ...]:
     return tuple(rules)
 
 
+def _verdict(content: bytes, path: str, folder: bool) -> bool | None:
+    """Whether a `.gitignore` ignores a path below its folder, or None if no rule names it."""
+    name = path.rpartition("/")[2]
+    for matches, anchored, folders_only, ignores in _rules(content):
+        if (folder or not folders_only) and matches(path if anchored else name):
+            return ignores
+    return None
+
+
+_folder_verdict = lru_cache(maxsize=1 << 14)(_verdict)
+"""Each search asks about the same folders."""
+
+
 class Gitignore:
     """The rules that hold below the folder `top`. `load` gives a folder's `.gitignore`, or no bytes.
 
@@ -39,32 +52,31 @@ class Gitignore:
 
     def __init__(self, top: str, load: Callable[[str], bytes], is_repository: Callable[[str], bool]) -> None:
         self._top, self._load, self._is_repository = top, load, is_repository
-        self._chains: dict[str, list[tuple[int, tuple[_Rule, ...]]]] = {}
+        self._chains: dict[str, list[tuple[int, bytes]]] = {}
         self._folders = {top: False}
 
     def ignores(self, path: str, folder: bool) -> bool:
         """Whether a rule names this path or a folder above it."""
         if folder and path in self._folders:
             return self._folders[path]
-        parent, name = os.path.split(path)
+        parent = os.path.dirname(path)
         unknown = [parent]
         while unknown[-1] not in self._folders:
             unknown.append(os.path.dirname(unknown[-1]))
         for above in reversed(unknown[:-1]):
             self.ignores(above, True)
-        ignored = self._folders[parent] or self._named(parent, name, path, folder)
+        ignored = self._folders[parent] or self._named(parent, path, folder)
         if folder:
             self._folders[path] = ignored
         return ignored
 
-    def _named(self, parent: str, name: str, path: str, folder: bool) -> bool:
+    def _named(self, parent: str, path: str, folder: bool) -> bool:
         if parent not in self._chains:
             inherited = [] if parent == self._top else self._chains[os.path.dirname(parent)]
             inherited = [] if inherited and self._is_repository(parent) else inherited
-            own = _rules(self._load(parent))
+            own = self._load(parent)
             self._chains[parent] = [(len(parent.rstrip("/")) + 1, own), *inherited] if own else inherited
-        for cut, rules in self._chains[parent]:
-            for matches, anchored, folders_only, ignores in rules:
-                if (folder or not folders_only) and matches(path[cut:] if anchored else name):
-                    return ignores
+        for cut, content in self._chains[parent]:
+            if (verdict := (_folder_verdict if folder else _verdict)(content, path[cut:], folder)) is not None:
+                return verdict
         return False

@@ -136,3 +136,10 @@ def names_of(globs: Sequence[Glob]) -> tuple[str, ...]:
     """Patterns for file names that let through all that the globs match. Empty if only "any name" does."""
     names = tuple(dict.fromkeys(glob.name or "*" for glob in globs))
     return () if "*" in names else names
+
+
+def with_names(paths: list[str], names: Sequence[str]) -> list[str]:
+    """The paths whose own name fits one of `names`. With no names, all of them."""
+    if not (names and paths):
+        return paths
+    return list({path: None for name in names for path in Glob("**/" + name).select(paths)})

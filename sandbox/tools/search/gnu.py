@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sandbox.errors import ToolError
 from sandbox.tools.files import Files, Kind
 from sandbox.tools.search.engine import WIDTH, Findings, Query
-from sandbox.tools.search.globs import Glob
+from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import Programs, Ran, batches
 from sandbox.tools.search.scope import Scope
 
@@ -23,24 +23,17 @@ class Gnu:
     def __init__(self, programs: Programs, files: Files) -> None:
         self._programs, self._files = programs, files
 
-    def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
+    def list_files(
+        self, scope: Scope, names: Sequence[str], depth: int | None, few: bool = False
+    ) -> tuple[list[str], list[str]]:
         command = ["find", ".", "-mindepth", "1", *(["-maxdepth", str(depth)] if depth else [])]
         for name in scope.always_skipped():
             command += ["-name", name, "-type", "d", "-prune", "-o"]
         ran = self._run([*command, "-type", "f", "-printf", r"%P\0"], scope.root, locale="C")
         paths = ran.all_text().split("\0")[:-1]
         scope.gitignored = {scope.prefix + path[:-11] for path in paths if path.endswith("/.gitignore")}
-        covered = {"": True}
-
-        def covers(path: str, folder: bool) -> bool:
-            above = os.path.dirname(path)
-            if above not in covered:
-                covered[above] = covers(above, True)
-            return covered[above] and not scope.skips(scope.prefix + path, folder)
-
-        if names:
-            paths = list({path: None for name in names for path in Glob("**/" + name).select(paths)})
-        return [p for p in paths if covers(p, False)], [p for p in _DENIED.findall(ran.errors) if covers(p, True)]
+        denied = [path for path in _DENIED.findall(ran.errors) if scope.enters(path)]
+        return list(filter(scope.covers, with_names(paths, names))), denied
 
     def search_folder(self, query: Query, scope: Scope, names: Sequence[str]) -> Findings:
         self._grep(query, ["--quiet", "/dev/null"], scope.root)  # a bad pattern is an error, even with no files

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.errors import ToolError
@@ -35,36 +37,53 @@ class Programs:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._allowed = min(PATIENCE, context.policy.limits.timeout)
-        self._spent = 0.0
 
     def run(self, command: Sequence[str], cwd: str, stdin: str | None = None, locale: str = "C.UTF-8") -> Ran:
         """A program that the lane lacks ends with 127."""
         process = Process(
             tuple(command),
             cwd,
-            timeout=max(0.01, self._allowed - self._spent),
+            timeout=max(0.01, self._deadline - time.monotonic()),
             keep=KEEP,
             spill=False,
             stdin=None if stdin is None else stdin.encode(errors="surrogateescape"),
             env={"LC_ALL": locale},
             cancel=self._context.cancel,
         )
-        started = time.monotonic()
-        try:
+        with self.in_time():
             finished = self._context.runner.run(process)
-        except OSError as error:
-            raise ToolError(f"Cannot search there: {error.strerror}.") from None
-        self._spent += time.monotonic() - started
-        if finished.ending is Ending.CANCELLED:
-            raise ToolError("The search was cancelled.")
-        if finished.ending is Ending.TIMEOUT or self._spent > self._allowed:
-            raise ToolError(f"The search was stopped after {self._allowed:g} s. {_NARROW}")
+        if finished.ending is Ending.TIMEOUT:
+            raise self._too_slow()
         if finished.exit_code is None or finished.exit_code > 128:
             raise ToolError(f"The search was stopped ({finished.ending}, code {finished.exit_code}). {_NARROW}")
         out, errors = finished.stdout, finished.stderr
         whole = out.size == len(out.head) + len(out.tail)
         text = (out.head + out.tail if whole else out.head).decode(errors="surrogateescape")
         return Ran(finished.exit_code, text, (errors.head + errors.tail).decode(errors="surrogateescape"), whole)
+
+    @contextmanager
+    def in_time(self) -> Iterator[None]:
+        """Round each piece of work in the lane."""
+        deadline = self._deadline
+        try:
+            yield
+        except OSError as error:
+            raise ToolError(f"Cannot search there: {error.strerror}.") from None
+        if self._context.cancel and self._context.cancel.cancelled:
+            raise ToolError("The search was cancelled.")
+        if time.monotonic() > deadline:
+            raise self._too_slow()
+
+    def hurry(self, seconds: float) -> None:
+        """Allow at most this much more time."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    @cached_property
+    def _deadline(self) -> float:
+        return time.monotonic() + self._allowed
+
+    def _too_slow(self) -> ToolError:
+        return ToolError(f"The search was stopped after {self._allowed:g} s. {_NARROW}")
 
 
 def batches(names: Sequence[str]) -> Iterator[list[str]]:

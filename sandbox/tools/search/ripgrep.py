@@ -26,9 +26,11 @@ class Ripgrep:
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
 
-    def list_files(self, scope: Scope, names: Sequence[str], depth: int | None) -> tuple[list[str], list[str]]:
-        limit = [f"--max-depth={depth}"] if depth else []
-        ran = self._run(["--files", *limit, *_walking(scope, names)], scope.root, _exceptions(scope))
+    def list_files(
+        self, scope: Scope, names: Sequence[str], depth: int | None, few: bool
+    ) -> tuple[list[str], list[str]]:
+        limits = [f"--max-depth={depth}"] * bool(depth) + ["--threads=1"] * few
+        ran = self._run(["--files", *limits, *_walking(scope, names)], scope.root, _exceptions(scope))
         text = ran.all_text()
         paths = text[2:-1].split("\0./") if text else []
         if ignored := scope.overlooked(paths):

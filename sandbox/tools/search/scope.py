@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sandbox.pathnames import within
@@ -30,6 +31,8 @@ class Scope:
     def __init__(
         self, root: str, context: Context, programs: Programs, everything: bool, named: Sequence[str] = ()
     ) -> None:
+        self.twin = partial(Scope, root, context, programs, everything, named)
+        """Makes another like it, for another thread."""
         self.root, self.prefix = root, root.rstrip("/") + "/"
         self.files = Files(context.runner)
         workspace = context.scene.workspace
@@ -41,6 +44,7 @@ class Scope:
             self.top, self._gitignore_in, lambda folder: self.top == workspace and os.path.lexists(folder + "/.git")
         )
         self._tracked = Tracked()
+        self._entered = {"": True}
         self.skipped_names: tuple[str, ...] = ()
         self.obeys_gitignore = False
         if everything:
@@ -57,10 +61,24 @@ class Scope:
         """For a path whose parent is not skipped."""
         if path in (self._tracked.folders if folder else self._tracked.ignored_files):
             return False
-        name = os.path.basename(path)
+        name = path.rpartition("/")[2]
         if name in self.skipped_names and (folder or name == ".git"):
             return True
         return self.obeys_gitignore and self._gitignore.ignores(path, folder)
+
+    def covers(self, path: str) -> bool:
+        """Whether the file at a relative path is neither skipped nor in a folder that is."""
+        return self.enters(path.rpartition("/")[0]) and not self.skips(self.prefix + path, False)
+
+    def enters(self, folder: str) -> bool:
+        """As `covers`, for a folder. The root is the empty path."""
+        unknown = []
+        while (entered := self._entered.get(folder)) is None:
+            unknown.append(folder)
+            folder = folder.rpartition("/")[0]
+        for folder in reversed(unknown):
+            entered = self._entered[folder] = entered and not self.skips(self.prefix + folder, True)
+        return entered
 
     def spared(self) -> list[str]:
         """Relative paths of the folders that have a skipped name, but in which git tracks files."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from sandbox.errors import ToolError
 from sandbox.text import plural
 from sandbox.tools.files import Files, Kind
 from sandbox.tools.search.engine import Engine, Findings, Missing, Query
-from sandbox.tools.search.globs import Glob
+from sandbox.tools.search.globs import with_names
+from sandbox.tools.search.links import LinkWalk
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.ripgrep import Ripgrep
 from sandbox.tools.search.scope import Scope
@@ -18,6 +21,10 @@ if TYPE_CHECKING:
     from sandbox.tools.base import Context
 
 T = TypeVar("T")
+
+_FEW = 4000
+"""Entries that one thread lists before several have started."""
+_FOR_A_HINT = 2.0
 
 
 class Searcher:
@@ -31,8 +38,13 @@ class Searcher:
         return Scope(root, self.context, self._programs, everything, named)
 
     def list_files(self, scope: Scope, names: Sequence[str], depth: int | None = None) -> tuple[list[str], list[str]]:
-        """As `Engine.list_files`, except that `depth` may be overstepped."""
-        paths, unreadable = self._using(lambda engine: engine.list_files(scope, names, depth))
+        """As `Engine.list_files`, with the links that lead to no folder. `depth` may be overstepped."""
+        walk = LinkWalk(scope.twin(), self._programs, depth)
+        walk.step()
+        few = not walk.rest and walk.size < _FEW
+        with _meanwhile(walk.finish) if walk.rest else nullcontext():
+            paths, unreadable = self._using(lambda engine: engine.list_files(scope, names, depth, few))
+        paths += walk.links(names)
         if extra := self._extra(scope, names, sniff=False).get(Kind.FILE):
             paths = list(dict.fromkeys(paths + extra))
         return paths, unreadable
@@ -48,6 +60,13 @@ class Searcher:
 
     def search_files(self, query: Query, root: str, paths: Sequence[str]) -> Findings:
         return self._using(lambda engine: engine.search_files(query, root, paths))
+
+    @contextmanager
+    def for_a_hint(self) -> Iterator[None]:
+        """Round a search that the call did not ask for. It gets little time, and if it fails, the block just ends."""
+        self._programs.hurry(_FOR_A_HINT)
+        with suppress(ToolError):
+            yield
 
     def not_searched(self, binary: Sequence[str], unreadable: Sequence[str]) -> list[str]:
         """A line that owns up to what was left out, given the absolute paths."""
@@ -67,9 +86,7 @@ class Searcher:
         return [f"[Skipped {'; '.join(told)}.]"] if told else []
 
     def _extra(self, scope: Scope, names: Sequence[str], *, sniff: bool) -> dict[Kind, list[str]]:
-        paths = scope.tracked_but_ignored()
-        if names and paths:
-            paths = sorted({path for name in names for path in Glob("**/" + name).select(paths)})
+        paths = with_names(scope.tracked_but_ignored(), names)
         by_kind: dict[Kind, list[str]] = {}
         for path, facts in zip(paths, self.files.probe([scope.prefix + p for p in paths], sniff=sniff), strict=True):
             by_kind.setdefault(facts.kind, []).append(path)
@@ -83,3 +100,13 @@ class Searcher:
 
             self._engine = Gnu(self._programs, self.files)
             return work(self._engine)
+
+
+@contextmanager
+def _meanwhile(work: Callable[[], None]) -> Iterator[None]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(work)
+        yield
+        done.result()
