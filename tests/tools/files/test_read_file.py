@@ -23,12 +23,14 @@ def test_only_a_newline_ends_a_line(project):
     assert project.ok("grep", pattern="needle").output == "a.txt:2: needle"
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_bom_names_the_encoding_and_is_not_shown(project, codec):
-    project.put({"a.txt": "\ufeffid=é\r\n\u0a05\u4e00\r\nend".encode(codec), "empty.txt": "\ufeff".encode(codec)})
-    assert project.ok("read_file", path="a.txt").output.startswith("     1\tid=é\n     2\t\u0a05\u4e00\n     3\tend\n[")
-    assert project.ok("read_file", path="a.txt", offset=3).data["content"] == "end"
-    assert "empty" in project.ok("read_file", path="empty.txt").output
+def test_a_bom_names_the_encoding_and_is_not_shown(project):
+    for codec in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
+        project.put({"a.txt": "\ufeffid=é\r\n\u0a05\u4e00\r\nend".encode(codec), "empty.txt": "\ufeff".encode(codec)})
+        assert project.ok("read_file", path="a.txt").output.startswith(
+            "     1\tid=é\n     2\t\u0a05\u4e00\n     3\tend\n["
+        )
+        assert project.ok("read_file", path="a.txt", offset=3).data["content"] == "end"
+        assert "empty" in project.ok("read_file", path="empty.txt").output
 
 
 def test_bytes_that_are_not_utf8_are_spelled_out(project):

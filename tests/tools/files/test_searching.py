@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox.tools.files import Files
-from sandbox.tools.search import programs
+from sandbox.tools.search import links, programs, searcher
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -26,6 +26,9 @@ def test_glob_patterns(project):
         "./src/**": ["src/d.ts", "src/deep/e.ts", "src/f.py"],
         "{src,missing}/*.py": ["src/f.py"],
         "*/*/?.ts": ["src/deep/e.ts"],
+        "src/": ["src/d.ts", "src/f.py"],
+        "*/": ["src/d.ts", "src/f.py"],
+        "**/deep/": ["src/deep/e.ts"],
         "-*": ["-g.py"],
         "?:1.py": ["é:1.py"],
         "*.txt": ["new\\x0aline.txt"],
@@ -35,6 +38,32 @@ def test_glob_patterns(project):
     assert project.ok("glob", patterns=["*.py", "**/f.*", "f.py"], path="src").output == "src/f.py"
     assert "**/e.ts would find some, such as src/deep/e.ts" in project.ok("glob", pattern="e.ts").output
     assert "Did you mean src?" in project.error("glob", pattern="*", path="srcs")
+
+
+@pytest.mark.parametrize("stretch", [1, links.STRETCH])
+def test_glob_lists_links_to_files_by_the_same_rules_and_follows_no_link_to_a_folder(project, monkeypatch, stretch):
+    monkeypatch.setattr(links, "STRETCH", stretch)
+    project.put({"a.md": "", ".gitignore": "gen\n", "sub/.gitignore": "no.md\n"})
+    listed = ["b.md", "gen/tracked.md", "only/links/c.md", "sub/d.md"]
+    for name in [*listed, "e.txt", "gen/deep/f.md", "node_modules/g.md", "sub/no.md"]:
+        (project.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.root / name).symlink_to(project.root / "a.md")
+    for name, target in {"folder.md": "sub", "sub/up": "..", "sub/broken.md": "gone"}.items():
+        (project.root / name).symlink_to(target)
+    project.git("init")
+    project.git("add", "--force", "gen/tracked.md")
+    assert project.ok("glob", pattern="**/*.md").data["files"] == sorted([*listed, "a.md", "sub/broken.md"])
+    assert project.ok("glob", pattern="*.md").output.startswith("a.md\nb.md\n[Subfolders hold 4 more.")
+    assert project.ok("glob", pattern="only/*/*").output == "only/links/c.md"
+    assert project.ok("glob", pattern="**/*.md", include_ignored=True).data["total"] == 9
+
+
+def test_a_hint_that_takes_too_long_does_not_fail_the_call(project, monkeypatch):
+    monkeypatch.setattr(searcher, "_FOR_A_HINT", 1e-6)
+    project.put({"a.py": "", "src/thing.py": ""})
+    assert project.ok("glob", pattern="*.py").output == "a.py"
+    assert project.ok("glob", pattern="thing.py").output.startswith("No files match. ")
+    assert "names fit" not in project.ok("grep", pattern="thing").output
 
 
 def test_brackets_are_a_name_where_one_exists(project):
@@ -156,13 +185,13 @@ def test_a_page_that_fills_up_goes_on_where_it_stopped(project):
     assert [match["line"] for page in pages for match in page.data["matches"]] == list(range(1, 701))
 
 
-@pytest.mark.parametrize("lead", [0, 130, 260, 290, 50_000])
-def test_a_long_line_is_clipped_around_the_match(project, lead):
-    project.put({"a.js": "first\n" + "é" * lead + "NEEDLE" + "€" * 9000 + "\n"})
-    output = project.ok("grep", pattern="NEEDLE").output
-    assert "é" * min(lead, 40) + "NEEDLE" + "€" * 20 in output
-    assert len(output) < 400
-    assert "\\x" not in output
+def test_a_long_line_is_clipped_around_the_match(project):
+    for lead in (0, 130, 260, 290, 50_000):
+        project.put({"a.js": "first\n" + "é" * lead + "NEEDLE" + "€" * 9000 + "\n"})
+        output = project.ok("grep", pattern="NEEDLE").output
+        assert "é" * min(lead, 40) + "NEEDLE" + "€" * 20 in output
+        assert len(output) < 400
+        assert "\\x" not in output
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig"])
@@ -224,11 +253,11 @@ def test_what_submodules_and_inner_repositories_track_is_not_skipped(project):
     assert project.ok("glob", pattern="a/lib/**/t").data["files"] == ["a/lib/build/t"]
 
 
-@pytest.mark.parametrize("rules", ["\ufeff*.log\r\n", "# caf\udce9\n*.log\n"])
-def test_a_gitignore_counts_however_it_was_saved(project, rules):
-    project.put({".gitignore": rules, "a.txt": "x\n", "a.log": "x\n", "sub/b.log": "x\n"})
-    assert project.ok("glob", pattern="**/*").data["files"] == [".gitignore", "a.txt"]
-    assert project.ok("grep", pattern="x").output == "a.txt:1: x"
+def test_a_gitignore_counts_however_it_was_saved(project):
+    for rules in ("\ufeff*.log\r\n", "# caf\udce9\n*.log\n"):
+        project.put({".gitignore": rules, "a.txt": "x\n", "a.log": "x\n", "sub/b.log": "x\n"})
+        assert project.ok("glob", pattern="**/*").data["files"] == [".gitignore", "a.txt"]
+        assert project.ok("grep", pattern="x").output == "a.txt:1: x"
 
 
 def test_a_line_break_in_a_pattern_matches_crlf_too(project):

@@ -31,13 +31,13 @@ def test_write_file_refuses_a_file_that_changed_since_it_was_read(project):
     project.ok("write_file", path="a.txt", content="mine\n")
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_write_file_keeps_what_read_file_hides_unless_told_not_to(project, codec):
-    project.put({"a.ini": "\ufeffa=1\r\n".encode(codec)})
-    assert "Kept" in project.ok("write_file", path="a.ini", content="a=2\nb=é\n").output
-    assert project.bytes("a.ini") == "\ufeffa=2\r\nb=é\r\n".encode(codec)
-    project.ok("write_file", path="a.ini", content="a=3\n", encoding="utf-8")
-    assert project.bytes("a.ini") == b"a=3\n"
+def test_write_file_keeps_what_read_file_hides_unless_told_not_to(project):
+    for codec in ("utf-8", "utf-16-le", "utf-16-be"):
+        project.put({codec: "\ufeffa=1\r\n".encode(codec)})
+        assert "Kept" in project.ok("write_file", path=codec, content="a=2\nb=é\n").output
+        assert project.bytes(codec) == "\ufeffa=2\r\nb=é\r\n".encode(codec)
+        project.ok("write_file", path=codec, content="a=3\n", encoding="utf-8")
+        assert project.bytes(codec) == b"a=3\n"
 
 
 def test_a_legacy_file_written_back_as_it_was_read_keeps_its_bytes(project):
@@ -145,9 +145,9 @@ def test_an_edit_can_be_undone(project):
     assert project.bytes("a.txt") == b"one\r\n"
 
 
-@pytest.mark.parametrize(
-    ("tool", "args", "cause"),
-    [
+def test_bad_input_names_its_cause_and_changes_nothing(project):
+    project.put({"a.txt": "a"})
+    for tool, args, cause in [
         ("edit_file", {"old_string": "a"}, "new_string"),
         ("edit_file", {"old_string": "a", "new_string": "a"}, "the same"),
         ("edit_file", {"old_string": "", "new_string": "b"}, "empty"),
@@ -155,12 +155,9 @@ def test_an_edit_can_be_undone(project):
         ("write_file", {"content": "\ud83d"}, "surrogate"),
         ("write_file", {"content": "", "path": "a\0b"}, "NUL"),
         ("write_file", {"content": "", "path": "new/" + "n" * 300}, "too long"),
-    ],
-)
-def test_bad_input_names_its_cause_and_changes_nothing(project, tool, args, cause):
-    project.put({"a.txt": "a"})
-    assert cause in project.error(tool, **{"path": "a.txt", **args})
-    assert (os.listdir(project.root), project.bytes("a.txt")) == (["a.txt"], b"a")
+    ]:
+        assert cause in project.error(tool, **{"path": "a.txt", **args})
+        assert (os.listdir(project.root), project.bytes("a.txt")) == (["a.txt"], b"a"), args
 
 
 def test_a_new_folder_is_shown_with_the_file_that_needs_it(project):
