@@ -281,8 +281,10 @@ class Visit:
             observer, seen = self._observing
             observer.__exit__(None, None, None)
             self.notes, self.touched = tuple(seen.notes), seen.touched
-        if error is None:  # otherwise no result carries them, and they wait for the next
+        if error is None:
             self.notes += self._lanes.take_notes()
+        else:  # no result carries them, so they wait for the next
+            self._lanes._notes.extend(self.notes)
 
 
 def _enforced(limits: Limits) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""What every backend must do. Each test runs on each real backend, and again as an ordinary user."""
+"""What every backend must do. Each test runs on each real backend; `../test_ordinary_user.py` repeats some."""
 
 import os
 import subprocess

@@ -217,6 +217,15 @@ def test_a_newly_hidden_file_stops_jobs_before_the_next_call_which_says_why(new_
     assert not rig.jobs.get(job).running
 
 
+def test_what_a_call_that_broke_off_left_in_quarantine_is_told_by_the_next(new_rig):
+    rig = new_rig()
+    with pytest.raises(ZeroDivisionError):
+        rig.write("touch .envrc; echo go; sleep 600", on_output=lambda *_: 1 / 0)
+    assert rig.say("ls -A") == ""
+    (note,) = rig.notes
+    assert ".envrc is protected" in note
+
+
 def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_are_told_why(new_rig):
     rig = new_rig()
     marker = rig.marker()
