@@ -55,7 +55,7 @@ class Docker(Backend):
             )
         scratch.remember_engine(self._engine.path)
         config = self.configure(plan, limits, scratch.owner)
-        with _client(self._engine, "start a container") as client:
+        with client_of(self._engine, "start a container") as client:
             container = _create(client, config, plan)
             try:
                 wanted = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
@@ -148,7 +148,7 @@ class _Container(Connection):
         return self._stderr.decode(errors="replace").strip()
 
     def dispose(self, patience: float) -> None:
-        with suppress(SetupError), _client(self._engine, "remove a container") as client:
+        with suppress(SetupError), client_of(self._engine, "remove a container") as client:
             if not patience or not _await_removal(client, self._id, patience):
                 _remove(client, self._id)
 
@@ -156,7 +156,7 @@ class _Container(Connection):
 def sweep(path: str, owner: str) -> None:
     """Remove the containers and volumes of one dead sandbox, and nothing else."""
     theirs: dict[str, Any] = {"label": [LABEL, f"{OWNER_LABEL}={owner}"]}
-    with _client(engine.describe(path), "remove what a dead sandbox left") as client:
+    with client_of(engine.describe(path), "remove what a dead sandbox left") as client:
         for container in client.containers(all=True, quiet=True, filters=theirs):
             _remove(client, container["Id"])
         for volume in client.volumes(filters=theirs)["Volumes"] or ():
@@ -164,7 +164,7 @@ def sweep(path: str, owner: str) -> None:
 
 
 @contextmanager
-def _client(target: engine.Engine, purpose: str) -> Iterator[APIClient]:
+def client_of(target: engine.Engine, purpose: str) -> Iterator[APIClient]:
     from docker import APIClient
     from docker.errors import DockerException
 
