@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from typing import Any
 
 import mcp_types as types
 from pydantic import Field
@@ -57,18 +58,22 @@ def listing(registry: Registry) -> list[types.Tool]:
     return listed
 
 
-def tool_result(result: Result, workspace: str) -> types.CallToolResult:
-    """With no `structuredContent`, which some clients give the model in place of the text."""
+def tool_result(result: Result, workspace: str) -> dict[str, Any]:
+    """A `CallToolResult` as it travels, which is the form that the SDK validates.
+
+    It has no `structuredContent`, which some clients give the model in place of the text.
+    """
     text, pictures = for_model(result)
     if result.status is Status.PENDING:
         text += encodable(_next_steps(result.id, workspace))
-    images = [types.ImageContent(data=picture.base64, mime_type=picture.mime_type) for picture in pictures]
+    images = [{"type": "image", "data": picture.base64, "mimeType": picture.mime_type} for picture in pictures]
     facts = {"id": result.id, "status": result.status.value, "exit_code": result.exit_code, "applied": result.applied}
-    return types.CallToolResult(
-        content=[types.TextContent(text=text), *images],
-        is_error=result.status is not Status.OK,
-        _meta={"sandbox": facts},
-    )
+    return {
+        "resultType": "complete",
+        "content": [{"type": "text", "text": text}, *images],
+        "isError": result.status is not Status.OK,
+        "_meta": {"sandbox": facts},
+    }
 
 
 def _next_steps(call_id: str, workspace: str) -> str:

@@ -15,7 +15,9 @@ import anyio
 import mcp_types as types
 from mcp import MCPError
 from mcp.server import Server, ServerRequestContext
+from mcp.server.context import CallNext, HandlerResult, ServerMiddleware
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from opentelemetry import trace
 
 from sandbox import __version__
 from sandbox.api import AsyncSandbox, Options
@@ -52,14 +54,26 @@ def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
     if RESUME.name in box.tools:
         raise SetupError(f"The MCP server has its own tool named {RESUME.name}. Choose another with @tool(name=...).")
     calls = _Calls(box, elicit)
-    return Server(
+    server = Server(
         "sandbox",
         version=__version__,
         instructions=SYSTEM_PROMPT,
         lifespan=calls.lifespan,
         on_list_tools=calls.list_tools,
-        on_call_tool=calls.call_tool,
     )
+    server.add_request_handler("tools/call", types.CallToolRequestParams, calls.call_tool)
+    server.middleware[:] = [
+        partial(_if_traced, each) if type(each).__name__ == "OpenTelemetryMiddleware" else each
+        for each in server.middleware
+    ]
+    return server
+
+
+async def _if_traced(spans: ServerMiddleware[Any], context: Context, call_next: CallNext) -> HandlerResult:
+    """The SDK's spans take their time even when nobody collects them."""
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return await call_next(context)
+    return await spans(context, call_next)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +104,7 @@ class _Calls:
     async def list_tools(self, context: Context, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=listing(self._box.tools))
 
-    async def call_tool(
-        self, context: Context, params: types.CallToolRequestParams
-    ) -> types.CallToolResult | types.InputRequiredResult:
+    async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult:
         call = params.name, params.arguments or {}
         if params.request_state is None:
             running = self._start(context, *call)

@@ -85,6 +85,28 @@ def test_a_client_that_dies_in_mid_call_causes_no_traceback(workspace):
         assert (server.wait(20), server.stderr.read()) == (0, "")
 
 
+def test_a_client_that_only_stops_reading_ends_the_server(workspace):
+    with started(workspace, "--backend", "bubblewrap") as server:
+        server.stdout.close()
+        send(server, "ping", 1)
+        assert (server.wait(20), server.stderr.read()) == (0, "")
+
+
+def test_requests_can_come_from_a_file_and_each_gets_its_reply(workspace, tmp_path):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    messages = [
+        {"id": 0, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": None, "method": "tools/list"},
+        {"id": 1, "method": "tools/list"},
+    ]
+    (tmp_path / "lines").write_text("".join(json.dumps({"jsonrpc": "2.0", **each}) + "\n\n" for each in messages))
+    with (tmp_path / "lines").open() as lines:
+        said = subprocess.check_output([*COMMAND, "--backend", "bubblewrap"], cwd=workspace, stdin=lines, timeout=60)
+    replies = {reply["id"]: "result" in reply for reply in map(json.loads, said.splitlines())}
+    assert replies == {0: True, None: False, 1: True}
+
+
 def test_bad_lines_and_a_policy_that_breaks_are_answered_and_the_server_goes_on(workspace, tmp_path):
     policy = tmp_path / "policy.yaml"
     policy.write_text("extends: default\n")
