@@ -6,6 +6,7 @@ directory, the environment and the streams from `client`, never from its own pro
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace
@@ -21,6 +22,7 @@ from sandbox.cli import SERVED, options
 from sandbox.cli.commands import Parser, complaint
 from sandbox.errors import FAILED, SandboxError
 from sandbox.model import Result, Status
+from sandbox.pathnames import within
 from sandbox.places import find_workspace
 from sandbox.service.client import forward
 from sandbox.service.exits import exit_code as exit_code
@@ -43,6 +45,7 @@ def service(workspace: str, path: str, listener: str) -> None:
     from sandbox.service.server import Server
 
     Server(workspace, path, int(listener), _carry_out).run()
+    gc.freeze()  # `sandbox stop` waits for this process, whose last search for garbage would be wasted.
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -55,8 +58,6 @@ def add_options(parser: ArgumentParser) -> None:
 @contextmanager
 def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
     """The sandbox that the options name, and the client's own options for a call."""
-    from sandbox.policy import within
-
     workspace = find_workspace(os.path.join(client.cwd, os.path.expanduser(args.workspace)))
     with boxes.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
         own: Options = {
