@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from threading import Lock
 
 from sandbox.api import Sandbox
+from sandbox.pipeline import Pipeline
 
 _SPARE = 4
 """Unused sandboxes to keep warm."""
@@ -21,9 +22,17 @@ class Elsewhere(Exception):
         self.workspace = workspace
 
 
+class Resident(Sandbox):
+    """A sandbox that also takes the calls of hooks, which begin in one process and end in another."""
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._pipeline
+
+
 @dataclass(slots=True, eq=False)
 class _Open:
-    box: Sandbox
+    box: Resident
     options: tuple[str, str]
     users: int = 0
     used: float = 0.0
@@ -36,14 +45,14 @@ class Boxes:
         self._open: list[_Open] = []
 
     @contextmanager
-    def using(self, workspace: str, policy: str, backend: str, environ: Mapping[str, str]) -> Iterator[Sandbox]:
+    def using(self, workspace: str, policy: str, backend: str, environ: Mapping[str, str]) -> Iterator[Resident]:
         """`policy` is a shipped name or an absolute path. Enter before doing anything that must not be repeated."""
         if workspace != self.workspace:
             raise Elsewhere(workspace)
         with self._lock:
             entry = next((e for e in self._open if e.options == (policy, backend) and _suits(e.box, environ)), None)
             if entry is None:
-                entry = _Open(Sandbox(workspace, policy=policy, backend=backend, environ=environ), (policy, backend))
+                entry = _Open(Resident(workspace, policy=policy, backend=backend, environ=environ), (policy, backend))
                 self._open.append(entry)
             entry.users += 1
         try:

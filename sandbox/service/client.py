@@ -30,7 +30,8 @@ def forward(argv: list[str], workspace: str | None = None, streams: "Streams | N
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
-    workspace = os.path.realpath(workspace or _named_workspace(argv) or cwd)
+    # A guess that saves a round trip. The service parses the arguments, and corrects it.
+    workspace = os.path.realpath(workspace or os.path.expanduser(option(argv, "--workspace")) or cwd)
     environ = dict(os.environ)
     call = argv, cwd, environ, (os.isatty(1), os.isatty(2))
     streams = streams or Streams()
@@ -60,14 +61,14 @@ def forward(argv: list[str], workspace: str | None = None, streams: "Streams | N
     raise failure(path)
 
 
-def _named_workspace(argv: list[str]) -> str | None:
-    """A guess that saves a round trip. The service parses the arguments, and corrects it."""
-    for word, following in zip(argv, [*argv[1:], ""], strict=True):
+def option(words: list[str], name: str) -> str:
+    """An option's value, or nothing, read without argparse."""
+    for word, following in zip(words, [*words[1:], ""], strict=True):
         if word == "--":
             break
-        if word.partition("=")[0] == "--workspace":
-            return os.path.expanduser(word.partition("=")[2] or following)
-    return None
+        if word.partition("=")[0] == name:
+            return word.partition("=")[2] or following
+    return ""
 
 
 def _offer(connection: "socket", *call: object) -> bool:

@@ -8,7 +8,7 @@ import os
 import sys
 
 from sandbox.service import wire
-from sandbox.service.client import Streams, forward
+from sandbox.service.client import Streams, forward, option
 
 GEMINI = "gemini"
 DEADLINES = {"claude-code": 570, "codex": 570, GEMINI: 55}
@@ -49,7 +49,7 @@ def main(words: list[str]) -> int:
     streams, event = _Held(), b""
     try:
         try:
-            _arm(float(_option(words, "--deadline") or DEADLINES[agent]))
+            _arm(float(option(words, "--deadline") or DEADLINES[agent]))
             event = streams.stdin()
             problem = _ask(agent, words, streams)
         finally:
@@ -84,7 +84,7 @@ def _arm(seconds: float) -> None:
 
 def _ask(agent: str, words: list[str], streams: _Held) -> str:
     """What went wrong, if anything. The event's own `cwd` is the model's to choose, so it never names the workspace."""
-    workspace = _option(words, "--workspace") or os.environ.get(_PROJECT.get(agent, "")) or "."
+    workspace = option(words, "--workspace") or os.environ.get(_PROJECT.get(agent, "")) or "."
     workspace = os.path.abspath(os.path.expanduser(workspace))
     code = forward(["hook", *words, "--program", os.path.abspath(sys.argv[0])], workspace, streams)
     if code is None:
@@ -93,13 +93,6 @@ def _ask(agent: str, words: list[str], streams: _Held) -> str:
         return f"The hook's options are wrong: {' '.join(words)}. See `sandbox hook --help`."
     said = streams.written[2].decode(errors="replace").removeprefix("sandbox: ").strip()
     return (said or f"The service ended with {code}.") if code else ""
-
-
-def _option(words: list[str], name: str) -> str | None:
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        if word.partition("=")[0] == name:
-            return word.partition("=")[2] or following
-    return None
 
 
 def _refuse(agent: str, event: bytes, problem: str) -> int:

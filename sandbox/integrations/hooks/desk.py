@@ -27,8 +27,8 @@ from sandbox.pipeline.delegated import Command, Delegated
 from sandbox.text import visible
 
 if TYPE_CHECKING:
-    from sandbox.api import Sandbox
     from sandbox.pipeline.parts import Parts
+    from sandbox.service.boxes import Resident
 
 _NOT_RUN = "The agent did not go on with this call: its user or its own rules said no."
 _NO_REPORT = "The agent's turn ended without a report on this call. It failed, or was refused."
@@ -74,14 +74,14 @@ class Desk:
         self._ledger = Ledger()
         self._mirrors: WeakKeyDictionary[Parts, Mirror] = WeakKeyDictionary()
 
-    def answer(self, hook: Hook, sandbox: Callable[[], AbstractContextManager[Sandbox]]) -> Json | None:
+    def answer(self, hook: Hook, sandbox: Callable[[], AbstractContextManager[Resident]]) -> Json | None:
         """What to print, if anything. Raises `SandboxError` if the call cannot be judged."""
         agent, event = hook.agent, hook.event
         name = event.text("hook_event_name")
         match agent.moments.get(name):
             case Moment.BEFORE:
                 with ExitStack() as held:
-                    return self._before(hook, held.enter_context(sandbox())._pipeline, held)
+                    return self._before(hook, held.enter_context(sandbox()).pipeline, held)
             case Moment.AFTER | Moment.FAILED as moment:
                 report = event.values.get("tool_response", event.values.get("error", ""))
                 failed = moment is Moment.FAILED or (isinstance(report, dict) and bool(report.get("error")))

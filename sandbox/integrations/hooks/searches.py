@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from sandbox.errors import ToolError
@@ -33,18 +33,19 @@ def starts(folder: str, pattern: str) -> Iterator[tuple[str, str]]:
 
 def refuse_if_reached(hidden: Sequence[str], names: str, contents: bool, workspace: str) -> None:
     """The name of a hidden file is no secret. The names in a hidden folder are."""
+    matches = _matcher(names)
     for path in hidden:
         if is_folder(path):
-            reached = (contents and _matches(names, path)) or any(_matches(names, inner) for inner in _walk(path))
+            reached = (contents and matches(path)) or any(map(matches, _walk(path)))
         else:
-            reached = contents and (_matches(names, path) or _matches(names, os.path.dirname(path)))
+            reached = contents and (matches(path) or matches(os.path.dirname(path)))
         if reached:
             shown = path.removeprefix(f"{workspace}/")
             raise ToolError(f"This search could reach {shown}, which is hidden. {_USE_THE_SHELL}")
 
 
 def links_among(folder: str, names: str) -> list[str]:
-    return [path for path in _walk(folder) if _matches(names, path) and os.path.islink(path)]
+    return [path for path in filter(_matcher(names), _walk(folder)) if os.path.islink(path)]
 
 
 def exclusions(hidden: Sequence[str], root: str, cwd: str) -> list[str]:
@@ -61,8 +62,9 @@ def _literal(name: str) -> str:
     return re.sub(r"[\s,\ufeff\ud800-\udfff]+", "*", escaped)
 
 
-def _matches(names: str, path: str) -> bool:
-    return Glob(names.casefold()).regex.fullmatch(os.path.basename(path).casefold()) is not None
+def _matcher(names: str) -> Callable[[str], bool]:
+    regex = Glob(names.casefold()).regex
+    return lambda path: regex.fullmatch(os.path.basename(path).casefold()) is not None
 
 
 def _walk(folder: str) -> list[str]:
