@@ -1,6 +1,8 @@
 """Take the sandbox's hooks out of an agent's settings."""
 
+import os
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from sandbox.cli.install import add_place, settings_of
 from sandbox.integrations.hooks import installing
@@ -16,6 +18,9 @@ def run(args: Namespace) -> int:
     settings = settings_of(args)
     installing.uninstall(settings, AGENTS[args.agent])
     if settings.save():
+        if not args.user:
+            with suppress(OSError):  # It holds other files.
+                os.rmdir(os.path.dirname(settings.path))
         print(f"Removed the hooks from {visible(settings.path)}.")
     else:
         print(f"{visible(settings.path)} has none of our hooks. Give the --user or --local that you installed with.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import os
 import shlex
 from collections.abc import Sequence
 
@@ -73,11 +73,19 @@ def _remove(settings: Settings, agent: Agent, event: str) -> bool:
 
 
 def _ours(groups: object, agent: Agent) -> list[tuple[int, int]]:
-    ours = re.compile(rf"""(?:(?:\S*/)?sandbox|'.*/sandbox'|".*/sandbox") hook {agent.name}(?: |$)""")
     return [
         (number, index)
         for number, group in enumerate(groups if isinstance(groups, list) else ())
         if isinstance(group, dict) and isinstance(group.get("hooks"), list)
         for index, handler in enumerate(group["hooks"])
-        if isinstance(handler, dict) and ours.match(str(handler.get("command")))
+        if isinstance(handler, dict) and _is_ours(str(handler.get("command")), agent)
     ]
+
+
+def _is_ours(command: str, agent: Agent) -> bool:
+    """The program may have been installed under another name, and then the option that we always add tells."""
+    try:
+        program, *words = shlex.split(command)
+    except ValueError:
+        return False
+    return words[:2] == ["hook", agent.name] and (os.path.basename(program) == "sandbox" or "--deadline" in words)

@@ -94,7 +94,10 @@ class Settings:
         self._load(text)
 
     def save(self) -> bool:
-        """Replace the file whole, through any link to it. Returns whether anything had changed."""
+        """Replace the file whole, through any link to it. Returns whether anything had changed.
+
+        A file that is back to what stands in for a missing one is removed.
+        """
         if self._bom + self._text == self._unchanged:
             return False
         target, draft = os.path.realpath(self.path), None
@@ -112,8 +115,11 @@ class Settings:
                     os.chown(draft, status.st_uid, status.st_gid)
             if self._read() != self._original:
                 raise SetupError(f"{self.path} changed meanwhile, and was left alone. Try again.")
-            os.replace(draft, target)
-            draft = None
+            if self._bom + self._text == b"{}\n" and not os.path.islink(self.path):
+                os.unlink(target)
+            else:
+                os.replace(draft, target)
+                draft = None
         except OSError as error:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}. It is as it was.") from None
         finally:

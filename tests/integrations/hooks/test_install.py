@@ -57,6 +57,12 @@ def test_installing_loses_nothing_and_uninstalling_gives_back_the_same_bytes(tmp
     assert not uninstall(path)
 
 
+def test_our_hooks_are_known_under_any_name_of_the_program(tmp_path):
+    path = tmp_path / "settings.json"
+    assert [install(path, "/it's here/sbx"), install(path, "/it's here/sbx"), uninstall(path)] == [True, False, True]
+    assert not path.exists()
+
+
 def test_uninstalling_keeps_what_was_added_beside_our_hook(tmp_path):
     path = tmp_path / "settings.json"
     install(path)
@@ -79,6 +85,8 @@ def test_a_linked_file_stays_linked_and_keeps_its_mode(tmp_path):
     assert (path.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o640)
     assert "BeforeTool" in json.loads(target.read_text())["hooks"]
     assert os.listdir(target.parent) == ["gemini.json"]
+    uninstall(path)
+    assert path.read_text() == "{}\n"
 
 
 @pytest.mark.parametrize(
@@ -132,4 +140,4 @@ def test_the_commands_write_each_agents_own_file(workspace, tmp_path, words, fil
     assert hook["timeout"] == timeout
     assert f"--policy {workspace}/mine.yaml --deadline 3570 ||" in hook["command"]
     subprocess.run([SANDBOX, "uninstall", *words.split()], check=True, **here)
-    assert (tmp_path / file).read_text() == "{}\n"
+    assert not (tmp_path / file).exists() and os.listdir(workspace) == ["mine.yaml"]
