@@ -97,15 +97,12 @@ class Command(Flight):
         self.judged = judged
 
     def _judge_again(self) -> None:
-        """A prompt can stay open for long. A rule that forbids the call by now has the last word."""
-        step, policy = self.step, _tightened(self._parts.policy(), self._layers)
-        if step is None or self._result or policy is self._policy:
-            return
-        scene = step.judged.scene
-        for verdict in (policy.judge(step.judged.intent, scene), policy.judge_changes(step.changes, scene)):
-            if verdict.action is Action.DENY:
-                self._result = step.refuse(wording.denied(verdict))
-                return
+        """Also a call that needed no answer, since the agent may have held it at a prompt of its own."""
+        if self.step and not self._result and (verdict := self._denial_since(self.step)):
+            self._result = self.step.refuse(wording.denied(verdict))
+
+    def _policy_now(self) -> Policy:
+        return _tightened(self._parts.policy(), self._layers)
 
 
 class _Tracked(Judged):
@@ -191,10 +188,18 @@ class Delegated:
         return why
 
     def consult(self) -> None:
-        """Put the question to the caller's approver."""
-        request, caller = self.request, self._caller
-        assert request
-        self._answered(self._parts.approvals.ask([request], caller.approver, caller.cancel)[0])
+        """Put the question to the caller's approver. A rule that forbids the call by then has the last word."""
+        parts, caller = self._parts, self._caller
+        try:
+            request = self.request
+            assert request
+            self._answered(parts.approvals.ask([request], caller.approver, caller.cancel)[0])
+            verdict = _judge(self._use, parts, parts.policy(), parts.scene(self.call.cwd))
+        except Exception as error:
+            self.drop(Status.ERROR, str(error))
+            raise
+        if verdict.action is Action.DENY:
+            self.verdict = verdict
 
     def release(self) -> None:
         """Call just before the agent is told to go on."""

@@ -87,6 +87,17 @@ def test_a_person_sees_every_file_of_a_patch(codex, project):
         assert codex.before("apply_patch", patch(*lines, last)).decision == "deny"
 
 
+@pytest.mark.parametrize(("policy", "status"), [("deny: [{edit: new.txt}]", "denied"), ("deny: [", "error")])
+def test_a_policy_that_changes_while_a_person_is_asked_has_the_last_word(gemini, project, policy, status):
+    gemini.policy("deny: []")
+    hook = gemini.start(gemini.event("write_file", {"file_path": "new.txt", "content": ""}))
+    question = gemini.question()
+    gemini.policy(policy)
+    Pending(str(project)).answer(question.id, Answer("once"))
+    assert gemini.read(hook).decision == "deny"
+    assert gemini.records()[0]["status"] == status
+
+
 def test_gemini_is_held_to_the_path_that_was_judged(gemini, project):
     arguments = {"file_path": "src/app.py", "old_string": "1", "new_string": "2", "instruction": "kept"}
     hook = gemini.start(gemini.event("replace", arguments))
