@@ -53,8 +53,8 @@ def work(client: OpenAI, model: str, box: Sandbox, task: str) -> str:
     api = OpenAIChat(box)
     messages = [{"role": "system", "content": api.system_prompt}, {"role": "user", "content": task}]
     for _ in range(MOST_TURNS):
-        message = client.chat.completions.create(model=model, messages=messages, tools=api.tools).choices[0].message
-        replies = api.run(message)
+        response = client.chat.completions.create(model=model, messages=messages, tools=api.tools)
+        message, replies = response.choices[0].message, api.run(response)
         if not replies:
             return message.content or message.refusal or ""
         messages += [message, *replies]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sandbox.integrations.content import with_status
@@ -32,6 +32,7 @@ class OpenAIChat(_OpenAI[Box]):
     def _calls(self, response: object) -> list[ModelCall]:
         if (choices := field(response, "choices")) is not None:
             response = choices[0] if choices else []
+        cut_off = field(response, "finish_reason") in ("length", "content_filter")
         response = field(response, "message") or response
         if field(response, "role") and not field(response, "type"):
             response = field(response, "tool_calls") or []
@@ -41,6 +42,8 @@ class OpenAIChat(_OpenAI[Box]):
                 raise TypeError(f"Expected a chat completion, its message or its tool calls, not {call!r:.80}.")
             arguments = field(body, "arguments") or field(body, "input")
             calls.append(ModelCall(field(call, "id"), field(body, "name"), arguments))
+        if calls and cut_off:  # Before its first argument, it would pass for a call that takes the defaults.
+            calls[-1] = replace(calls[-1], complete=False)
         return calls
 
     def _messages(self, answered: Sequence[tuple[ModelCall, Result]]) -> Iterator[Json]:

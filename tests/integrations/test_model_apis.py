@@ -220,7 +220,10 @@ def test_a_call_that_the_token_limit_cut_off_does_not_run(box, workspace):
     message = turns.messages(calls, "m") | {"stop_reason": "max_tokens"}
     response = turns.responses(calls, "m")
     response["output"][1]["status"] = "incomplete"
-    for replies in (AnthropicMessages(box).run(message), OpenAIResponses(box).run(response)):
+    completion = turns.chat([calls[0], ToolCall("list_directory", "")], "m")
+    completion["choices"][0]["finish_reason"] = "length"
+    for kind, cut in zip(APIS, (completion, response, message), strict=True):
+        replies = kind(box).run(cut)
         assert [result.status for result in replies.results] == ["ok", "error"]
         assert "cut off" in replies.results[1].output
     assert os.listdir(workspace) == ["whole"]
