@@ -20,6 +20,7 @@ from sandbox.integrations.extras import extra
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
 from sandbox.policy import resolver
+from sandbox.service.exits import exit_code
 from sandbox.tools.content.encoding import encoding_of, spelled
 
 with extra("deepagents"):
@@ -50,7 +51,6 @@ _VIA = "deepagents"
 _ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
 """deepagents keeps these at the root, which no lane can write."""
 _ARTIFACTS_ROOT = "/tmp/deepagents"
-_EXIT_CODES = {Status.TIMEOUT: 124, Status.ERROR: 125, Status.DENIED: 126, Status.PENDING: 126}
 _ERRORS = {
     "ENOENT": "file_not_found",
     "EISDIR": "is_directory",
@@ -163,11 +163,11 @@ class SandboxBackend(SandboxBackendProtocol):
         except ValueError as error:
             return GlobResult(error=str(error))
         ours = "./" + pattern.lstrip("/") if "/" in pattern else f"**/{pattern}"
-        start = resolver(self.box.workspace)(root).rstrip("/") + "/"
         matches: list[FileInfo] = []
         for page in self._pages("glob", pattern=ours, path=root, limit=MAX_FOUND):
             if page.status is not Status.OK:
                 return GlobResult(error=_failure(root, page))
+            start = resolver(self.box.workspace)(root).rstrip("/") + "/"
             found = (self._absolute(name) for name in page.data["files"])
             matches += [{"path": file, "is_dir": False} for file in found if fits(file.removeprefix(start))]
             if len(matches) >= MAX_FOUND and page.data["next"]:
@@ -206,15 +206,14 @@ class SandboxBackend(SandboxBackendProtocol):
         seconds = self.box.policy.limits.max_timeout if timeout == 0 else timeout
         result = self._call("bash", cancel, command=command, timeout=seconds)
         if "ending" not in result.data:
-            return ExecuteResponse(result.output, _EXIT_CODES.get(result.status, 0))
+            return ExecuteResponse(result.output, exit_code(result))
         streams = [Stream.of(result, name) for name in NAMES]
         for index, stream in enumerate(streams):
             if rest := stream.rest(MAX_OUTPUT):
                 streams[index] = stream.completed(self._call("read_file", **rest))
         stdout, stderr = (stream.text for stream in streams)
         output = stdout + "\n" * bool(stdout and stderr and not stdout.endswith("\n")) + stderr
-        code = result.exit_code if result.status is Status.OK or result.exit_code else _EXIT_CODES[result.status]
-        return ExecuteResponse(noted(output, result), code, not all(stream.whole for stream in streams))
+        return ExecuteResponse(noted(output, result), exit_code(result), not all(stream.whole for stream in streams))
 
     def _transfer(self, tool: str, files: list[tuple[str, dict[str, str]]]) -> list[Result]:
         """As one batch, so that a person is asked once. The protocol refuses relative paths."""

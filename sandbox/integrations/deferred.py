@@ -87,7 +87,7 @@ class DeferredCalls:
 def _read(path: Path) -> dict[str, Any] | None:
     try:
         link: dict[str, Any] = json.loads(path.read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):  # A crash can leave it empty. Its call then counts as never shown.
         return None
     if link["version"] > VERSION:
         raise PendingError(f"{path} is from a newer release of sandbox. Upgrade to go on with that run.")

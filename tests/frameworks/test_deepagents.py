@@ -70,7 +70,7 @@ def test_a_refusal_is_never_taken_for_success(ours, workspace):
     assert response.exit_code == 126 and response.output.startswith(
         "done\n[sandbox: The command's changes were dropped"
     )
-    assert ours.execute("sudo true").exit_code == 126
+    assert ours.execute("sudo true").exit_code == ours.execute("echo theirs > keep.txt; exit 3").exit_code == 126
     assert "Not approved" in ours.write(str(keep), "theirs").error
     assert "Not approved" in ours.edit(str(keep), "mine", "theirs").error
     assert "Not approved" in ours.delete(str(keep)).error
@@ -108,6 +108,7 @@ def test_glob_follows_deepagents_rules_and_gives_absolute_paths(ours, workspace)
     assert found(".*") == ["@.dot.py"]
     assert found("b?.py", "/src") == found("src/b[0-9].py") == ["@src/b1.py"]
     assert "traversal" in ours.glob("../*").error
+    assert "path" in ours.glob("*", "/\ud83d").error
 
 
 def test_searches_and_listings_go_past_one_page(ours, workspace):

@@ -101,6 +101,13 @@ async def test_an_image_reaches_the_model(desk, workspace, png):
     assert f"data:image/png;base64,{base64.b64encode(png).decode()}" in json.dumps(desk.model.requests[-1])
 
 
+async def test_a_file_that_a_crash_left_empty_stops_no_later_run(desk, workspace):
+    await desk.start(WRITE)
+    [link] = workspace_state_dir(str(workspace)).glob("deferred/*/*.json")
+    link.write_text("")
+    assert (await desk.start()).output == "Done."
+
+
 async def test_what_version_1_stored_still_opens_and_a_newer_version_is_refused(desk, workspace):
     request = (await desk.start(WRITE)).output.metadata["one"]["request"]
     link = workspace_state_dir(str(workspace)) / "deferred/pydantic-ai/596c9c01a0c84f8b03b774cb6d44921f.json"

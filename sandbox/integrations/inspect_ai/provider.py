@@ -33,12 +33,12 @@ from sandbox.integrations.inspect_ai.command import line_for
 from sandbox.integrations.inspect_ai.workspaces import Workspaces
 from sandbox.model import Action, Result, Status
 from sandbox.policy.layers import SHIPPED
+from sandbox.service.exits import KILLED
 from sandbox.text import size
 from sandbox.tools.files import MAX_FILE
 
 _VIA = "inspect"
 _SCRATCH = "/tmp/sample"
-_KILLED = 137
 _CANNOT_EXECUTE = 126
 
 
@@ -167,7 +167,7 @@ class Environment(SandboxEnvironment):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         stdout, stderr = [await self._whole(result, name) for name in NAMES]
         ok = result.status is Status.OK
-        code = _KILLED if result.exit_code is None else result.exit_code or int(not ok)
+        code = KILLED if result.exit_code is None else result.exit_code or int(not ok)
         return ExecResult(ok, code, stdout, noted(stderr, result))
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
