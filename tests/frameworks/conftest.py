@@ -1,6 +1,7 @@
 import pytest
 
 from sandbox.audit.reader import Logs
+from sandbox.integrations.scripted import ScriptedModel
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,15 @@ def shared_state(tmp_path_factory):
         for variable in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
             patch.setenv(variable, str(root / variable))
         yield root
+
+
+@pytest.fixture
+async def desk(request, workspace):
+    """The test module's `Desk`: a framework's agent, on a sandbox and a scripted model."""
+    with ScriptedModel([]) as model:
+        desk = request.module.Desk(workspace, model)
+        async with desk.box:
+            yield desk
 
 
 @pytest.fixture

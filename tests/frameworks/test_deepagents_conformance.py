@@ -29,6 +29,11 @@ def private_state(shared_state):
 
 
 class Conformance(sandboxes.SandboxIntegrationTests):
+    @pytest.fixture
+    def sandbox_backend(self, sandbox):
+        """The suite's own is an instance method of class scope, which pytest deprecates."""
+        return sandbox
+
     @pytest.fixture(autouse=True)
     def outdated(self, request):
         if reason := OUTDATED.get(request.node.originalname):
@@ -39,7 +44,8 @@ class TestInScratchOnDocker(Conformance):
     """As the suite comes: in /tmp. Under the default policy that asks nobody."""
 
     @pytest.fixture(scope="class")
-    def sandbox(self, tmp_path_factory, shared_state):
+    @classmethod
+    def sandbox(cls, tmp_path_factory, shared_state):
         with Sandbox(tmp_path_factory.mktemp("project"), backend="docker") as box:
             yield SandboxBackend(box)
 
@@ -48,7 +54,8 @@ class TestInTheWorkspaceOnBubblewrap(Conformance):
     """Here every write is previewed or drafted, and approved."""
 
     @pytest.fixture(scope="class")
-    def sandbox(self, tmp_path_factory, shared_state):
+    @classmethod
+    def sandbox(cls, tmp_path_factory, shared_state):
         with Sandbox(tmp_path_factory.mktemp("project"), approver=lambda _: True, backend="bubblewrap") as box:
             yield SandboxBackend(box)
 

@@ -7,11 +7,11 @@ from openai import AsyncOpenAI
 from sandbox import AsyncSandbox, Sandbox, SetupError
 from sandbox.approval import Answer, Pending
 from sandbox.integrations.openai_agents import SandboxTools
-from sandbox.integrations.scripted import ScriptedModel, ToolCall
+from sandbox.integrations.scripted import ToolCall
 
 pytestmark = pytest.mark.anyio
 
-WRITE = ToolCall("bash", {"command": "echo $RANDOM$RANDOM > a.txt"})
+WRITE = ToolCall("bash", {"command": "echo $RANDOM$RANDOM > a.txt", "timeout": None})  # Strict mode sends nulls.
 
 
 class Desk:
@@ -27,14 +27,6 @@ class Desk:
 
     async def run(self, given):
         return await Runner.run(self.agent, given, run_config=RunConfig(tracing_disabled=True))
-
-
-@pytest.fixture
-async def desk(workspace):
-    with ScriptedModel([]) as model:
-        desk = Desk(workspace, model)
-        async with desk.box:
-            yield desk
 
 
 async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(desk, workspace, audit):

@@ -10,7 +10,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from sandbox import AsyncSandbox
 from sandbox.approval import Pending, PendingError
 from sandbox.integrations.pydantic_ai import SandboxToolset
-from sandbox.integrations.scripted import ScriptedModel, ToolCall
+from sandbox.integrations.scripted import ToolCall
 from sandbox.places import workspace_state_dir
 
 pytestmark = pytest.mark.anyio
@@ -33,14 +33,6 @@ class Desk:
         history = ModelMessagesTypeAdapter.validate_json(paused.all_messages_json())
         results = paused.output.build_results(approvals={"one": answer})
         return await self.agent.run(message_history=history, deferred_tool_results=results)
-
-
-@pytest.fixture
-async def desk(workspace):
-    with ScriptedModel([]) as model:
-        desk = Desk(workspace, model)
-        async with desk.box:
-            yield desk
 
 
 async def test_reads_failures_and_previews_that_change_nothing_never_stop_the_run(desk, workspace, audit):

@@ -57,10 +57,9 @@ class Command:
 
 
 @pytest.fixture
-def sandbox(workspace, monkeypatch):
+def sandbox(workspace):
     command = Command(workspace)
     yield command
     for process in command.started:
         with process:
             process.kill()
-    launch.stop()

@@ -152,18 +152,15 @@ def test_any_tool_can_be_called(sandbox, workspace, tmp_path):
     assert "hello" in json.loads(done.stdout)["output"]
 
 
-@pytest.mark.parametrize(
-    ("tool", "arguments", "code", "hint"),
-    [
+def test_a_bad_call_gets_a_result_that_says_how_to_correct_it(sandbox):
+    for tool, arguments, code, hint in [
         ("read_fil", "{}", 125, "read_file"),
         ("read_file", '{"pth": "a"}', 125, "path"),
         ("read_file", '{"path": ', 125, "JSON"),
         ("read_file", '{"path": "missing.txt"}', 1, "missing.txt"),
-    ],
-)
-def test_a_bad_call_gets_a_result_that_says_how_to_correct_it(sandbox, tool, arguments, code, hint):
-    done = sandbox("call", "--backend", "bubblewrap", tool, arguments)
-    assert done.returncode == code and hint in done.stdout
+    ]:
+        done = sandbox("call", "--backend", "bubblewrap", tool, arguments)
+        assert done.returncode == code and hint in done.stdout, done
 
 
 def test_with_no_engine_there_is_one_message_and_nothing_runs(sandbox, workspace, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 
 from sandbox import trees
 from sandbox.approval import Pending
+from sandbox.audit.reader import Logs
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 NAMES = ("claude-code", "codex", "gemini")
@@ -118,8 +119,8 @@ class Agent:
         return until(Pending(str(self.workspace)).all)[0]
 
     def records(self):
-        listed = subprocess.check_output([SANDBOX, "audit", "log", "--json"], cwd=self.workspace)
-        return sorted(map(json.loads, listed.splitlines()), key=lambda record: record["record"])
+        with Logs.of(str(self.workspace)) as logs:
+            return [entry.json() for entry in logs.entries()]
 
     def policy(self, text):
         path = self.workspace.parent / "policy.yaml"
@@ -139,6 +140,12 @@ def project(workspace):
 @pytest.fixture(params=NAMES)
 def agent(request, project):
     return Agent(request.param, project)
+
+
+@pytest.fixture
+def agents(project):
+    """All of them on one service, whose start is most of a short test's time."""
+    return [Agent(name, project) for name in NAMES]
 
 
 @pytest.fixture

@@ -36,17 +36,19 @@ def test_the_text_never_reaches_the_agents_shell(claude, project):
     assert not marker.exists()
 
 
-def test_a_preview_that_changes_nothing_asks_nobody_and_runs_once(agent):
-    answer = agent.shell("python3 -c \"open('/tmp/count', 'a').write('x'); print('ran')\"")
-    assert answer.decision == "allow"
-    assert agent.carry_out(answer).stdout == "ran\n"
-    assert agent.run("cat /tmp/count").stdout == "x"
+def test_a_preview_that_changes_nothing_asks_nobody_and_runs_once(agents):
+    for count, agent in enumerate(agents, 1):
+        answer = agent.shell("python3 -c \"open('/tmp/count', 'a').write('x'); print('ran')\"")
+        assert answer.decision == "allow"
+        assert agent.carry_out(answer).stdout == "ran\n"
+        assert agent.run("cat /tmp/count").stdout == "x" * count
 
 
-def test_a_denied_command_is_refused_with_the_reason(agent):
-    answer = agent.shell("echo a && sudo ls")
-    assert answer.decision == "deny"
-    assert "Nothing in the sandbox can become root" in answer.reason
+def test_a_denied_command_is_refused_with_the_reason(agents):
+    for agent in agents:
+        answer = agent.shell("echo a && sudo ls")
+        assert answer.decision == "deny"
+        assert "Nothing in the sandbox can become root" in answer.reason
 
 
 def test_claude_code_shows_held_changes_and_a_yes_applies_them_once(claude, project):
@@ -131,9 +133,10 @@ def test_no_answer_is_a_refusal_that_says_where_to_answer(codex):
     assert "sandbox watch" in answer.reason
 
 
-def test_a_policy_that_never_asks_refuses(agent):
-    agent.options += ["--policy", "ci"]
-    assert agent.shell("# sandbox: network\ncurl https://example.com").decision == "deny"
+def test_a_policy_that_never_asks_refuses(agents):
+    for agent in agents:
+        agent.options += ["--policy", "ci"]
+        assert agent.shell("# sandbox: network\ncurl https://example.com").decision == "deny"
 
 
 def test_the_agents_timeout_is_the_commands(claude, codex):

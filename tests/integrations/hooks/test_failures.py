@@ -25,9 +25,8 @@ def listing(agent):
     return agent.event(agent.shell_tool, {"command": "ls"})
 
 
-def test_bad_input_is_refused(agent):
-    good = listing(agent)
-    for event, cause in [
+def bad_input(good):
+    return [
         (b"", "not JSON"),
         (b"\xff{", "not JSON"),
         (b"[" * 100_000, "not JSON"),
@@ -41,8 +40,13 @@ def test_bad_input_is_refused(agent):
         (good | {"tool_input": {"command": " "}}, "empty"),
         (good | {"tool_input": {"command": "ls\0"}}, "NUL"),
         (good | {"cwd": "a\0"}, "cwd"),
-    ]:
-        assert cause in refusal(agent, agent.start(event))
+    ]
+
+
+def test_bad_input_is_refused(agents):
+    for agent in agents:
+        for event, cause in bad_input(listing(agent)):
+            assert cause in refusal(agent, agent.start(event))
 
 
 def test_a_broken_set_up_is_refused(gemini, tmp_path):

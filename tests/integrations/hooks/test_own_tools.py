@@ -28,25 +28,27 @@ def writing(agent, path):
     return agent.before(tool, {"file_path": str(path), "content": "new\n"})
 
 
-def test_a_hidden_file_cannot_be_read_under_any_name(agent, project):
+def test_a_hidden_file_cannot_be_read_under_any_name(agents, project):
     (project / "link").symlink_to(".env")
     (project / "hard").hardlink_to(project / ".env")
     (project / "src/deep").mkdir()
     (project / "deep").symlink_to("src/deep")
     (project.parent / "in-tmp").symlink_to(project / ".env")
-    for path in (".env", "link", "hard", "deep/../.env", "deep/../../.env", project.parent / "in-tmp", "~/.ssh/id"):
-        assert "hidden" in reading(agent, path).reason, path
-    assert reading(agent, "/proc/self/environ").decision == "deny"
-    assert reading(agent, "\udc80").decision == "deny"
-    assert reading(agent, "src/app.py").decision in ("allow", "pass")
+    for agent in agents:
+        for path in (".env", "link", "hard", "deep/../.env", "deep/../../.env", project.parent / "in-tmp", "~/.ssh/id"):
+            assert "hidden" in reading(agent, path).reason, (agent.name, path)
+        assert reading(agent, "/proc/self/environ").decision == "deny"
+        assert reading(agent, "\udc80").decision == "deny"
+        assert reading(agent, "src/app.py").decision in ("allow", "pass")
 
 
-def test_edits_follow_the_path_rules(agent, project):
-    agent.policy("allow: [{edit: src/**}]\ndeny: [{edit: src/frozen.py}]")
+def test_edits_follow_the_path_rules(agents, project):
     (project / "src/out").symlink_to("/var/empty-of-ours")
-    assert writing(agent, "src/new.py").decision in ("allow", "pass")
-    for path, cause in [("src/frozen.py", "protected"), (".env", "hidden"), ("src/out", "outside the workspace")]:
-        assert cause in writing(agent, path).reason
+    for agent in agents:
+        agent.policy("allow: [{edit: src/**}]\ndeny: [{edit: src/frozen.py}]")
+        assert writing(agent, "src/new.py").decision in ("allow", "pass")
+        for path, cause in [("src/frozen.py", "protected"), (".env", "hidden"), ("src/out", "outside the workspace")]:
+            assert cause in writing(agent, path).reason
 
 
 def test_the_post_tool_hook_completes_the_record_and_says_that_nothing_was_observed(agent):

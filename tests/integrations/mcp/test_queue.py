@@ -35,6 +35,7 @@ async def test_the_user_types_what_the_result_says_and_the_model_finishes_the_ca
         assert (await client.call_tool("bash", {"command": "cat /tmp/runs a.txt"})).content[0].text == "run\nline\n"
 
 
+@pytest.mark.parametrize("protocol", ["2026-07-28"])
 async def test_defer_sends_no_form_and_a_pending_call_outlives_the_server(connect, person, user, workspace):
     async with connect("--defer", person=person) as client:
         pending = await client.call_tool(*WRITE)
@@ -45,6 +46,7 @@ async def test_defer_sends_no_form_and_a_pending_call_outlives_the_server(connec
     assert (person.forms, os.listdir(workspace)) == ([], [])
 
 
+@pytest.mark.parametrize("protocol", ["2025-11-25"])
 async def test_while_someone_watches_the_call_waits_for_their_answer(connect, workspace, eventually):
     queue = Pending(str(workspace))
     async with connect() as client:

@@ -84,6 +84,7 @@ async def test_progress_shows_output_and_cancelling_stops_the_command(connect, w
         assert "cancelled" in " ".join(next(logs.entries()).notes)
 
 
+@pytest.mark.parametrize("protocol", ["2026-07-28"])
 async def test_a_users_own_server_has_their_tools_and_approver_and_may_print(connect, person, workspace):
     noise = []
 
