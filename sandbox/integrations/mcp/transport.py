@@ -100,6 +100,6 @@ class Reader(ObjectReceiveStream[SessionMessage | Exception]):
         reply = StringIO()
         theirs = stdio_server(anyio.wrap_file(StringIO(f"{line}\n")), anyio.wrap_file(reply))
         async with theirs as (reader, writer), reader, writer:
-            message = await reader.receive()
+            message: SessionMessage | Exception = await reader.receive()
         await self._writer.write(reply.getvalue())
         return message

@@ -16,6 +16,14 @@ OWN_SERVER = """
 import os
 from sandbox import AsyncSandbox, tool
 from sandbox.integrations.mcp import serve
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+
+trace.set_tracer_provider(TracerProvider())
+
+@tool(read_only=True)
+def span():
+    return trace.get_current_span().name
 
 @tool(read_only=True)
 async def noisy():
@@ -23,7 +31,7 @@ async def noisy():
     os.system("echo stray text of a child")
     raise ValueError("caf\\udce9")
 
-serve(AsyncSandbox(backend="bubblewrap", tools=[noisy], approver=lambda request: "ok" in request.args["path"]))
+serve(AsyncSandbox(backend="bubblewrap", tools=[noisy, span], approver=lambda asked: "ok" in asked.args["path"]))
 """
 
 
@@ -85,7 +93,7 @@ async def test_progress_shows_output_and_cancelling_stops_the_command(connect, w
 
 
 @pytest.mark.parametrize("protocol", ["2026-07-28"])
-async def test_a_users_own_server_has_their_tools_and_approver_and_may_print(connect, person, workspace):
+async def test_a_users_own_server_has_their_tools_approver_and_spans_and_may_print(connect, person, workspace):
     noise = []
 
     async def on_message(message):
@@ -95,6 +103,7 @@ async def test_a_users_own_server_has_their_tools_and_approver_and_may_print(con
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
         assert (hints["noisy"].read_only_hint, hints["noisy"].open_world_hint) == (True, True)
         assert (await client.call_tool("noisy")).content[0].text.endswith("caf\\udce9")
+        assert (await client.call_tool("span")).content[0].text == "tools/call span"
         for path in ("ok", "other"):
             await client.call_tool("write_file", {"path": path, "content": ""})
     assert (os.listdir(workspace), person.forms, noise) == (["ok"], [], [])
