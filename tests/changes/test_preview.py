@@ -180,7 +180,8 @@ def test_fixing_a_real_project_takes_one_prompt_that_shows_the_diff(sdist, tmp_p
         archive.extractall(tmp_path, filter="data")
     project, module = tmp_path / "inflection-0.5.1", "inflection/__init__.py"
     sh(project, f"""sed -i "s/replace('_', '-')/replace('_', '+')/" {module}; {COMMIT}; touch setup.py""")
-    tools = f"mounts: [{sys.prefix}]\nenv: {{PATH: '{sys.prefix}/bin:/usr/bin:/bin'}}"
+    variables = f"PATH: '{sys.prefix}/bin:/usr/bin:/bin', PYTEST_DISABLE_PLUGIN_AUTOLOAD: '1'"
+    tools = f"mounts: [{sys.prefix}]\nenv: {{{variables}}}"
     approver = Approver()
     with Sandbox(project, policy_file(project, tools), approver=approver, backend=backend) as box:
         assert "inflection" in bash(box, "ls; git log --oneline; grep -rn 'def dasherize' . | head").output
