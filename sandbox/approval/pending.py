@@ -25,6 +25,7 @@ from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
 from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
+from sandbox.pathnames import status
 from sandbox.places import workspace_state_dir
 
 T = TypeVar("T")
@@ -57,6 +58,8 @@ class Pending:
     def __init__(self, workspace: str) -> None:
         self._folder = workspace_state_dir(workspace) / "pending"
         self._parsed = lru_cache(maxsize=64)(_parse)  # For those who poll.
+        self._expired: set[tuple[str, int]] = set()
+        """Ids, each with its file's time. These are kept for days, and need not be read at each poll."""
 
     def add(self, request: Request, expiry: float = EXPIRY) -> None:
         """Queue a request. It and its answer are void after `expiry` seconds."""
@@ -67,8 +70,11 @@ class Pending:
         return [entry.request for entry in self.unanswered()]
 
     def unanswered(self) -> list[Entry]:
-        found = (self.entry(path.stem) for path in self._folder.glob("*.request"))
-        return sorted((entry for entry in found if entry and not entry.answer), key=lambda entry: entry.created)
+        paths = self._folder.glob("*.request")
+        files = {(path.stem, file.st_mtime_ns) for path in paths if (file := status(str(path)))}
+        found = {file: entry for file in files - self._expired if (entry := self.entry(file[0]))}
+        self._expired = (self._expired & files) | {file for file in found if found[file].answer is _EXPIRED}
+        return sorted((entry for entry in found.values() if not entry.answer), key=lambda entry: entry.created)
 
     def is_open(self, entry: Entry) -> bool:
         """Whether that very request still waits for an answer."""

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -91,6 +92,18 @@ def test_an_approval_expires(pending, monkeypatch):
         pending.answer("c2", YES)
     _, answer = pending.take("c1")
     assert not answer.approved and "expired" in answer.message
+
+
+def test_polling_reads_an_expired_request_only_once_and_its_id_can_be_used_again(pending, folder):
+    pending.add(asking(), expiry=-1)
+    os.utime(folder / "c1.request", (1, 1))
+    assert pending.all() == []
+    (folder / "c1.request").write_text("{")
+    os.utime(folder / "c1.request", (1, 1))
+    assert pending.all() == []
+    pending.withdraw("c1")
+    pending.add(asking())
+    assert pending.all() == [asking()]
 
 
 def test_an_answer_fits_only_the_request_that_was_shown(pending, folder):
