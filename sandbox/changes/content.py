@@ -47,10 +47,10 @@ def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
     A new file would inherit its folder's access lists and security label.
     """
     with suppress(OSError):
-        status = os.stat(copy)
+        status = os.lstat(copy)
         plain = not (os.listxattr(copy) or os.listxattr(target.rpartition("/")[0]))
         if plain and status.st_nlink == 1 and (status.st_uid, status.st_gid) == owner:
-            os.link(copy, target)
+            os.link(copy, target, follow_symlinks=False)
             return True
     return False
 
@@ -79,6 +79,11 @@ def copy_attributes(source: str, target: str) -> None:
 def saved(folder: str, path: str) -> str:
     """Where the copy of a workspace path lies. Copies lie flat, whatever their names and depth."""
     return f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
+
+
+def open_saved(copy: str) -> int:
+    """Old files are moved here from the workspace, where a running job may have swapped in a link or a FIFO."""
+    return os.open(copy, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:

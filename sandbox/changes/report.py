@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -104,8 +103,7 @@ class _Reporter:
             self._unread -= sum(sizes)
             try:
                 before = content.read(self._host.open(path), old.size) if old else None
-                copy = content.saved(self._copies, path)
-                after = content.read(os.open(copy, os.O_RDONLY), new.size) if new else None
+                after = content.read(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
             except PermissionError:
                 why = "unreadable"
             else:

@@ -160,7 +160,7 @@ class Transaction:
         else:
             # A linked copy shares the file's mode, and must still be readable after a roll-back.
             linked = node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
-            source = os.open(copy, os.O_RDONLY)
+            source = content.open_saved(copy)
             if (content.digest(source) if linked else content.copy(source, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
             content.copy_attributes(self.tree.at(path) if replaces else copy, place)

@@ -56,7 +56,7 @@ class Reversal:
         """The old file, with its digest."""
         copy = content.saved(self._copies, path)
         try:
-            size = os.stat(copy).st_size
+            size = os.lstat(copy).st_size
         except FileNotFoundError:
             raise ChangeError(
                 f"No copy of {named([path])} was kept, so the call cannot be undone. "
@@ -65,4 +65,4 @@ class Reversal:
         if node.content and size == node.size:
             return node
         # A program that had the file open may have written on after it was set aside.
-        return node._replace(size=size, content=content.digest(os.open(copy, os.O_RDONLY)))
+        return node._replace(size=size, content=content.digest(content.open_saved(copy)))

@@ -232,6 +232,16 @@ def test_undo_says_that_a_write_lane_call_cannot_be_undone(bench):
     assert bench.store.undo("edit").id == "edit"
 
 
+def test_undo_follows_no_link_that_took_the_place_of_a_saved_copy(bench, tmp_path):
+    bench.sh("echo old > f; echo marker > ../outside")
+    bench.apply("rm f")
+    (copy,) = History(str(bench.workspace)).root.glob("done/*/before/*")
+    bench.sh(f"ln -sf {tmp_path}/outside {copy}")
+    with pytest.raises(ChangeError, match="Nothing was changed"):
+        bench.store.undo()
+    assert os.listdir(bench.workspace) == []
+
+
 def test_a_write_that_failed_is_forgotten(bench):
     write(bench, "edit", "f", b"1\n")
     bench.store.forget("edit")
