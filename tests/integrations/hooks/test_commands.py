@@ -178,8 +178,9 @@ def test_a_background_command_is_a_job_that_ends_with_the_agents_task(claude, to
         task.kill()
     jobs = [SANDBOX, "call", "list_jobs", *claude.options]
     until(lambda: "running" not in subprocess.check_output(jobs, cwd=claude.workspace, text=True).lower())
-    done = claude.run("echo last; exit 7", run_in_background=True)
-    assert done.returncode == 7 and "End it with kill" in done.stderr and "job_output" not in done.stderr
+    assert claude.run("echo last; exit 7", run_in_background=True).returncode == 7
+    advice = claude.run("sleep 987 &").stderr
+    assert "End it with kill" in advice and "job_output" not in advice
 
 
 def test_ending_the_agents_command_cancels_ours(claude):
