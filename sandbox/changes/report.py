@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from sandbox import diffs
@@ -24,11 +24,10 @@ _MAX_LINKS = 40
 
 
 def report(
-    entries: Sequence[Entry], host: Tree, copies: str, rules: Rules, details: Mapping[str, str]
+    entries: Sequence[Entry], host: Tree, copies: str, rules: Rules, details: Mapping[str, str], protected: Set[str]
 ) -> tuple[Change, ...]:
     """What stood before is read from `host`, and what stands after from `copies`."""
     reporter = _Reporter(entries, host, copies, rules, details)
-    protected = {entry.path for entry in entries if _is_protected(entry, rules)}
 
     def urgency(entry: Entry) -> tuple[bool, bool, bool, int]:
         weight = sum(node.size for node in (entry.before, entry.after) if node)
@@ -40,7 +39,7 @@ def report(
     return tuple(change for entry in entries for change in found[entry.path])
 
 
-def _is_protected(entry: Entry, rules: Rules) -> bool:
+def is_protected(entry: Entry, rules: Rules) -> bool:
     return any(rules.protected(entry.path, folder) for folder in {is_folder(node) for node in entry[1:] if node})
 
 

@@ -15,7 +15,7 @@ from sandbox import trees
 from sandbox.changes import conflicts, content, location
 from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, Retime, is_file, look
 from sandbox.changes.records import AFTER, APPLIED, BEFORE, DIRECT, UNDONE, History, Past, Record
-from sandbox.changes.report import report
+from sandbox.changes.report import is_protected, report
 from sandbox.changes.rules import Rules, named
 from sandbox.changes.scan import USE_DIRECT, Scan
 from sandbox.changes.transaction import Transaction
@@ -170,7 +170,8 @@ class Store:
                 reversal = Reversal(transaction.tree, transaction.unlocked, str(copies), rules)
                 reversal.plan(record.entries)
                 _refuse(_NOT_UNDONE, reversal.later_work)
-                changes = report(reversal.entries, transaction.tree, str(copies), rules, {})
+                protected = {change.path for change in record.changes if change.protected}
+                changes = report(reversal.entries, transaction.tree, str(copies), rules, {}, protected)
                 retimes = [retime._replace(before=retime.after, after=retime.before) for retime in record.retimes]
                 self._carry_out(transaction, reversal.entries, retimes, copies, _NOT_UNDONE)
         if reversal.special:
@@ -195,7 +196,8 @@ class Store:
             if not scan.entries:
                 return None
             _refuse(_NOT_APPLIED, conflicts.during_run(scan.entries, host, rules, visit.started, visit.touched))
-            changes = report(scan.entries, host, copies, rules, scan.details)
+            protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
+            changes = report(scan.entries, host, copies, rules, scan.details, protected)
         if _replaced_bytes(scan.entries) > rules.policy.undo.size:
             changes = tuple(map(_for_good, changes))
         return Record.save(folder, tuple(scan.entries), tuple(scan.retimes), changes)

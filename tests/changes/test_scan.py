@@ -243,5 +243,6 @@ def test_the_folder_that_a_test_plugin_always_makes_counts_only_once_it_holds_so
 
 def test_what_git_on_the_host_would_run_stands_out_wherever_it_lies(bench):
     bench.sh("git init -q; git config core.hooksPath tools/git; mkdir -p tools/git")
-    held = bench.hold("echo marker | tee tools/git/pre-commit tools/plain")
-    assert [change.path for change in held.changes if change.protected] == ["tools/git/pre-commit"]
+    held = bench.apply("echo marker | tee tools/git/pre-commit tools/plain")
+    for changes in (held.changes, bench.store.undo().changes):
+        assert [change.path for change in changes if change.protected] == ["tools/git/pre-commit"]
