@@ -117,6 +117,8 @@ def _bundle_name(log: Log) -> str:
 
 
 def prune(args: Namespace) -> int:
+    if short := re.fullmatch(r"([\d.]+) ?m", args.before.strip(), re.IGNORECASE):
+        raise AuditError(f"{short[0]} could be minutes or months. Write '{short[1]} minutes' or '{short[1]} months'.")
     before = moment(args.before)
     found = paths(args)
     if not found:

@@ -195,6 +195,12 @@ def test_a_damaged_file_fails_verify_and_gives_queries_a_message(audit, ids, scr
     assert audit("log").code == 125
 
 
+def test_prune_does_not_guess_between_minutes_and_months(audit, ids):
+    assert "'0 minutes' or '0 months'" in audit("prune", "--before", "0m").err
+    assert audit("prune", "--before", "6 months", "--json").objects[0]["calls"] == 0
+    assert audit("prune", "--before", "0 minutes").out.startswith("Dropped 5 calls")
+
+
 def test_prune_says_what_it_dropped(audit, ids):
     assert audit("prune", "--before", "30d", "--json").objects[0]["calls"] == 0
     assert audit("prune", "--older-than", "0s").out.startswith("Dropped 5 calls")
