@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.pending import Pending
-from sandbox.approval.request import Answer, Choice, Request, user_name
+from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
+from sandbox.user import user_name
 from sandbox.waiting import settle
 
 if TYPE_CHECKING:

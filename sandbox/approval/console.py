@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from sandbox.cancel import Cancel
+from sandbox.user import wants_colour
 
 QUIET = 0.25
 """Seconds without a key before a question appears, so that someone who is typing does not answer it by accident."""
@@ -111,10 +112,6 @@ class Tty:
             yield
         finally:
             termios.tcsetattr(self._fd, termios.TCSAFLUSH, before)
-
-
-def wants_colour() -> bool:
-    return os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
 
 
 def _ready(descriptors: list[int], timeout: float | None) -> list[int]:

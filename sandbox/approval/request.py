@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -110,11 +109,3 @@ class Request:
             Choice.NO: True,
         }
         return tuple(choice for choice, fits in offered.items() if fits)
-
-
-def user_name() -> str:
-    """Who answers on this machine. The environment has no say in it."""
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return f"uid {os.getuid()}"

@@ -1,10 +1,10 @@
 """Who makes a call, and in which repository and branch."""
 
 import os
-import pwd
 
 from sandbox.audit.store import Record
 from sandbox.repository import Repository
+from sandbox.user import user_name
 
 
 class Whereabouts:
@@ -37,9 +37,4 @@ def _stamp(path: str) -> object:
 
 
 def whoami() -> Record:
-    """The environment has no say in it."""
-    try:
-        user = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        user = f"uid {os.getuid()}"
-    return {"user": user, "machine": os.uname().nodename}
+    return {"user": user_name(), "machine": os.uname().nodename}

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from sandbox.changes.entries import is_folder, look
 from sandbox.policy import Policy, Scene, resolver
-from sandbox.policy.scene import host_home
 from sandbox.repository import Repository
 from sandbox.text import visible
 from sandbox.trees import Tree, join
+from sandbox.user import host_home
 
 _NAMED = 5
 
@@ -29,9 +29,7 @@ class Rules:
         return self.policy.hidden(f"{self.workspace}/{path}", self._scene, folder) is not None
 
     def protected(self, path: str, folder: bool = False) -> bool:
-        """By a rule, or because the host would run what is written there."""
-        absolute = f"{self.workspace}/{path}"
-        return bool(path) and (self.policy.protected(absolute, folder) is not None or self._scene.host_runs(absolute))
+        return bool(path) and self.policy.protects(f"{self.workspace}/{path}", self._scene, folder)
 
     def cache(self, path: str, folder: bool) -> bool:
         """Whether a path is named like a cache. Nothing of git's own is."""

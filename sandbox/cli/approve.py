@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from sandbox.approval import Answer, Choice, Pending, headline
-from sandbox.approval.request import user_name
 from sandbox.cli import options
 from sandbox.text import visible
+from sandbox.user import user_name
 
 _FLAGS = {
     "--session": (Choice.SESSION, "also allow the proposed rules until the sandbox closes"),

@@ -8,12 +8,12 @@ from argparse import ArgumentParser, Namespace
 from sandbox.cli import options
 from sandbox.errors import SetupError
 from sandbox.policy import SHIPPED, PolicySource, Scene, resolver, workspace_file
-from sandbox.policy.scene import host_home
 from sandbox.policy.starter import starter_text
 from sandbox.policy.survey import Survey
 from sandbox.policy.writer import inline
 from sandbox.repository import Repository
 from sandbox.text import visible
+from sandbox.user import host_home
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,11 +1,11 @@
 """The options that subcommands share."""
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from sandbox.places import find_workspace
+from sandbox.user import wants_colour
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "workspace": {"default": ".", "metavar": "DIR", "help": "the folder to work in (default: the current one)"},
@@ -35,4 +35,4 @@ def workspace(args: Namespace) -> str:
 
 
 def colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return sys.stdout.isatty() and wants_colour()

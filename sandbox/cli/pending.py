@@ -8,7 +8,6 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from sandbox.approval import Entry, Pending, headline, render
-from sandbox.approval.console import wants_colour
 from sandbox.cli import options
 from sandbox.text import plural, visible
 
@@ -41,7 +40,7 @@ def run(args: Namespace) -> int:
 
 def _show(entry: Entry, width: int) -> None:
     request = entry.request
-    print(render(request, colour=sys.stdout.isatty() and wants_colour(), width=width, everything=True))
+    print(render(request, colour=options.colour(), width=width, everything=True))
     if entry.answer:
         print(visible(f"Answered: {entry.answer.choice}. {entry.answer.message}".strip(), one_line=True))
         return

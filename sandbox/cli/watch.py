@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from threading import Event, Thread
 
 from sandbox.approval import Entry, Pending, PendingError, Terminal, headline
-from sandbox.approval.console import Tty, wants_colour
+from sandbox.approval.console import Tty
 from sandbox.audit.display import line
 from sandbox.audit.follow import Follower
 from sandbox.cancel import Cancel
@@ -26,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     workspace = options.workspace(args)
     pending = Pending(workspace)
-    colour = sys.stdout.isatty() and wants_colour()
+    colour = options.colour()
     can_ask = _has_terminal()
     listed: set[str] = set()
     with ExitStack() as stack, suppress(KeyboardInterrupt, EOFError):

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Mapping
 
-from sandbox.isolation.system import GIT, HOME, user_name
+from sandbox.isolation.system import GIT, HOME
 from sandbox.model import Lane
+from sandbox.user import user_name
 
 TMPDIR = "/sandbox/tmp"
 IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -47,7 +48,7 @@ _PATHS = (
 
 def lane_environment(lane: Lane, host_tools: bool, shown: Callable[[str], bool]) -> dict[str, str]:
     host: Mapping[str, str] = os.environ
-    env = _FIXED | dict.fromkeys(("USER", "LOGNAME"), user_name()) | _BY_LANE[lane]
+    env = _FIXED | dict.fromkeys(("USER", "LOGNAME"), user_name("user")) | _BY_LANE[lane]
     env |= {name: host[name] for name in (*_ALWAYS, *(_WITH_HOST_TOOLS if host_tools else ())) if name in host}
     if host_tools:
         env |= {name: host[name] for name in _PATHS if name in host and shown(host[name])}

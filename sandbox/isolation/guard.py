@@ -26,6 +26,7 @@ from sandbox.pathnames import within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
 from sandbox.text import visible
+from sandbox.user import host_home
 
 _T = TypeVar("_T")
 _NOTHING = Survey()
@@ -53,7 +54,7 @@ class Guard:
     ) -> None:
         self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
-        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._repository = Repository(workspace)
         self._quarantine = Quarantine(workspace)

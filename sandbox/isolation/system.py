@@ -2,12 +2,12 @@
 
 import glob
 import os
-import pwd
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from sandbox.isolation.plan import Mount
 from sandbox.pathnames import read_regular
+from sandbox.user import user_name
 
 HOME = "/sandbox/home"
 GIT = "/sandbox/git"
@@ -23,17 +23,10 @@ _BOUND = """
 """
 
 
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return "user"
-
-
 def etc_mounts(folder: Path, image: bool) -> list[Mount]:
     """Fill `folder`. It is the whole /etc on the host's toolchain, and adds a few files to an image's."""
     (folder / "ssh").mkdir(parents=True)
-    name, uid, gid = user_name(), os.getuid(), os.getgid()
+    name, uid, gid = user_name("user"), os.getuid(), os.getgid()
     # A rootless engine runs the user as root.
     accounts = {0: ("root", 0, HOME), 65534: ("nobody", 65534, "/nonexistent"), uid: (name, gid, HOME)}
     groups = {0: "root", 65534: "nogroup"} | ({gid: name} if gid else {})

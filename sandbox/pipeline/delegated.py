@@ -168,8 +168,9 @@ class Delegated:
         if not self.question:
             return None
         call, policy, workspace = self.call, self._policy, self._parts.workspace
+        scene = self._parts.scene(call.cwd)
         changes = tuple(
-            replace(change, protected=policy.protected(os.path.join(workspace, change.path)) is not None)
+            replace(change, protected=policy.protects(os.path.join(workspace, change.path), scene))
             for change in self._use.changes()
         )
         binding = hashlib.sha256(ascii((call, self._use.reads, self._use.edits)).encode()).hexdigest()

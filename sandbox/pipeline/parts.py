@@ -16,6 +16,7 @@ from sandbox.places import find_workspace
 from sandbox.policy import Policy, PolicySource, Scene, resolver
 from sandbox.repository import Repository
 from sandbox.tools.registry import Registry
+from sandbox.user import host_home
 
 if TYPE_CHECKING:
     from sandbox.approval import Approvals
@@ -70,7 +71,7 @@ class Parts:
         self.preview_turns = Turns()
         self.seen: dict[str, str] = {}
         self._file_turns: WeakValueDictionary[str, Turns] = WeakValueDictionary()
-        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._home = host_home()
         self.resolve = resolver(self.workspace, self._home)
         self.repository = Repository(self.workspace)
         self._lock = RLock()

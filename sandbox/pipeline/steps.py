@@ -94,8 +94,7 @@ class Edit(Step):
         if self._needless:
             self.verdict = replace(self.verdict, action=Action.ALLOW)
         elif judged.scene.in_workspace(self._draft.path):
-            path = self._draft.path
-            protected = judged.policy.protected(path) is not None or judged.scene.host_runs(path)
+            protected = judged.policy.protects(self._draft.path, judged.scene)
             self.changes = (replace(self._draft.change, protected=protected),)
 
     def binding(self) -> str:

@@ -15,10 +15,10 @@ from sandbox.policy.layers import Layer
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.paths import composed
 from sandbox.policy.rulebook import names_host, names_tool
-from sandbox.policy.scene import host_home
 from sandbox.policy.schema import SECTIONS
 from sandbox.policy.settings import host_path
 from sandbox.text import visible
+from sandbox.user import host_home
 
 
 class Finding(NamedTuple):

@@ -13,8 +13,9 @@ from sandbox.policy.files import Place, PolicyFile
 from sandbox.policy.layers import Layer
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import Intent, Scene, host_home
+from sandbox.policy.scene import Intent, Scene
 from sandbox.policy.schema import Document, Rule
+from sandbox.user import host_home
 
 
 class Policy:
@@ -77,6 +78,10 @@ class Policy:
         """The `edit` rule, under deny or ask, that guards a path. For a folder: that guards all which it may hold."""
         entry = self.book.guarded_edits.find(path, folder, whole=True)
         return entry.origin if entry else None
+
+    def protects(self, path: str, scene: Scene, folder: bool = False) -> bool:
+        """By a rule, or because the host would run what is written there."""
+        return self.protected(path, folder) is not None or scene.host_runs(path)
 
     def is_cache(self, relative_path: str, folder: bool = False) -> bool:
         path = composed(os.path.join(self.workspace, relative_path))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from sandbox.hostgit import checkout_around
 from sandbox.model import Effect
 from sandbox.pathnames import within
+from sandbox.user import host_home
 
 SCRATCH = "/tmp"
 
@@ -58,10 +59,6 @@ class Intent:
     background: bool = False
     on_host: bool = False
     needs_approval: bool = False
-
-
-def host_home() -> str:
-    return os.path.realpath(os.path.expanduser("~"))
 
 
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:

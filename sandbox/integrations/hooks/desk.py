@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from sandbox.approval import Answer, Approver, Choice, Pending, Request, render
-from sandbox.approval.request import user_name
 from sandbox.cancel import Cancel
 from sandbox.errors import FAILED, SandboxError, ToolError
 from sandbox.integrations.hooks import prompt, shell
@@ -25,6 +24,7 @@ from sandbox.model import Status
 from sandbox.pipeline import Caller
 from sandbox.pipeline.delegated import Command, Delegated
 from sandbox.text import visible
+from sandbox.user import user_name
 
 if TYPE_CHECKING:
     from sandbox.pipeline.parts import Parts

@@ -26,7 +26,6 @@ from inspect_ai.util import (
 from pydantic import BaseModel
 
 from sandbox.api import AsyncSandbox
-from sandbox.approval.request import user_name
 from sandbox.errors import SandboxError, SetupError
 from sandbox.integrations.exact import NAMES, Name, Stream, content, is_stand_in, noted
 from sandbox.integrations.inspect_ai.command import line_for
@@ -36,6 +35,7 @@ from sandbox.policy.layers import SHIPPED
 from sandbox.service.exits import KILLED
 from sandbox.text import size
 from sandbox.tools.files import MAX_FILE
+from sandbox.user import user_name
 
 _VIA = "inspect"
 _SCRATCH = "/tmp/sample"
