@@ -1,7 +1,7 @@
 """Times the sandbox and its peers by turns, so that all see the same load. Policy and audit are always on.
 
-The peers come with the `bench` dependency group. Each row gives the median, the 99th percentile (the worst, with under
-100 samples) and the median's ratio to the first row.
+The peers come with the `bench` dependency group. Each row gives the median, the mean, the 99th percentile (the worst,
+with under 100 samples) and the median's ratio to the first row.
 """
 
 import argparse

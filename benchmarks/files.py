@@ -35,6 +35,10 @@ async def read(bench):
 async def search(bench, count):
     tree = bench.tree(count)
     boxes = bench.boxes(tree)
+    for box in boxes.values():
+        call(box, "list_directory")
+    first = calling(boxes, "glob", {"pattern": "**/*.py"}, total=count // 2)
+    await bench.compare(f"A lane's first glob, {count:,} files", {}, first, rounds=1, warm=0)
     for tool, pattern, total, flags in (
         ("glob", "**/*.py", count // 2, ["--files", "--glob=*.py"]),
         ("glob", "**/file_7.*", 1, ["--files", "--glob=file_7.*"]),

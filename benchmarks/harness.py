@@ -160,7 +160,7 @@ class Bench:
         for name, taken in times.items():
             worst = sorted(taken)[int(0.99 * len(taken))]
             ratio = f"{medians[name] / next(iter(medians.values())):8.2f}x" if others else ""
-            figure(name, f"{medians[name]:10.3f} ms   p99 {worst:9.2f}{ratio}")
+            figure(name, f"{medians[name]:10.3f} ms   mean {statistics.mean(taken):9.2f}   p99 {worst:9.2f}{ratio}")
         for target in targets:
             limit = target.limit(medians)
             self.judge(title, f"{target.text} ({limit:.2f} ms)", [name for name in ours if medians[name] > limit])
