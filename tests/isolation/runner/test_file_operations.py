@@ -11,25 +11,25 @@ from contextlib import suppress
 
 import pytest
 
-from sandbox.isolation.runner import files
+from sandbox.isolation.runner import files, writing
 from tests.machine import same_machine
 
 
 def write(path, before, after):
-    return files.write({"path": str(path), "expect": before and hashlib.sha256(before).hexdigest()}, after)
+    return writing.write({"path": str(path), "expect": before and hashlib.sha256(before).hexdigest()}, after)
 
 
 def write_in_a_child(path, prelude, prefix=()):
     code = f"""
-import hashlib, os, runpy
-operations = runpy.run_path({files.__file__!r})["OPERATIONS"]
+import hashlib, os
+from sandbox.isolation.runner.files import OPERATIONS as operations
 {prelude}
 try:
     operations["write"]({{"path": {str(path)!r}, "expect": hashlib.sha256(b"old").hexdigest()}}, bytes(1 << 20))
 except OSError as error:
     print(error.errno, os.listdir({str(path.parent)!r}), open({str(path)!r}).read())
 """
-    return subprocess.run([*prefix, sys.executable, "-I", "-S", "-c", code], capture_output=True, text=True)
+    return subprocess.run([*prefix, sys.executable, "-c", code], capture_output=True, text=True)
 
 
 def test_a_full_disk_leaves_the_old_file_whole(workspace):
