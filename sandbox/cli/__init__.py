@@ -2,7 +2,9 @@
 
 import sys
 
-SERVED = ("run", "call", "resume", "hook")
+_IF_RUNNING = ("check", "undo")
+"""These need no lane, so they start no service. One that is there already spares them their imports."""
+SERVED = ("run", "call", "resume", "hook", *_IF_RUNNING)
 """The subcommands that the resident service carries out. See `served`."""
 
 
@@ -14,7 +16,7 @@ def main() -> int:
         from sandbox.service.client import INTERRUPTED, forward
 
         try:
-            code = forward(argv)
+            code = forward(argv, may_start=argv[0] not in _IF_RUNNING)
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:

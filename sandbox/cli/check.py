@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandbox.api import Sandbox
 from sandbox.cli import options
@@ -14,6 +15,11 @@ from sandbox.errors import FAILED, SetupError
 from sandbox.model import Access, Action, Lane, Origin, Verdict
 from sandbox.text import visible
 
+if TYPE_CHECKING:
+    from sandbox.service.boxes import Boxes
+    from sandbox.service.peer import Client
+
+_STDIN = (None, "-")
 _SHOWN = 160
 _LANES = {
     Lane.READ: "in the read lane",
@@ -36,13 +42,25 @@ def run(args: Namespace) -> int:
     if args.command is None and sys.stdin.isatty():
         raise SetupError("Give a command, as in `sandbox check 'git status'`, or pipe JSON lines in.")
     with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
-        if args.command in (None, "-"):
-            return _batch(box)
-        verdict = box.check("bash", {"command": args.command})
-        print(json.dumps({"command": args.command, **asdict(verdict)}) if args.json else explain(verdict))
-        if box.policy.ignored:
-            ignored = visible(", ".join(item.rpartition(": ")[2] for item in box.policy.ignored))
-            print(f"Until `sandbox trust`, the workspace's policy is ignored in: {ignored}.", file=sys.stderr)
+        return _batch(box) if args.command in _STDIN else _single(box, args, options.write)
+
+
+def serve(args: Namespace, client: Client, boxes: Boxes) -> int | None:
+    from sandbox.cli.served import afresh
+
+    if args.command in _STDIN:
+        return None  # The service gets stdin only whole, and each line is to be answered as it comes.
+    with afresh(args, client) as box:
+        return _single(box, args, client.write)
+
+
+def _single(box: Sandbox, args: Namespace, write: Callable[[str, str], None]) -> int:
+    verdict = box.check("bash", {"command": args.command})
+    text = json.dumps({"command": args.command, **asdict(verdict)}) if args.json else explain(verdict)
+    write("stdout", f"{text}\n")
+    if box.policy.ignored:
+        ignored = visible(", ".join(item.rpartition(": ")[2] for item in box.policy.ignored))
+        write("stderr", f"Until `sandbox trust`, the workspace's policy is ignored in: {ignored}.\n")
     return 0
 
 

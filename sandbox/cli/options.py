@@ -34,5 +34,10 @@ def workspace(args: Namespace) -> str:
     return find_workspace(args.workspace)
 
 
+def write(stream: str, text: str) -> None:
+    """To this process's own `stdout` or `stderr`."""
+    getattr(sys, stream).write(text)
+
+
 def colour() -> bool:
     return sys.stdout.isatty() and wants_colour()

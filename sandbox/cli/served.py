@@ -1,7 +1,8 @@
 """What the subcommands that run in the resident service share.
 
-Beside `configure`, such a module has `serve(args, client, boxes) -> int`, which runs in the service. It must take the
-directory, the environment and the streams from `client`, never from its own process. Its `run` is the one below.
+Beside `configure`, such a module has `serve(args, client, boxes)`, which runs in the service. It must take the
+directory, the environment and the streams from `client`, never from its own process. It returns None to leave the call
+to the client. Its `run` is the one below, unless it can do without a service.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def add_options(parser: ArgumentParser) -> None:
 @contextmanager
 def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
     """The sandbox that the options name, and the client's own options for a call."""
-    workspace = find_workspace(os.path.join(client.cwd, os.path.expanduser(args.workspace)))
+    workspace = _workspace(args, client)
     with boxes.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
         own: Options = {
             "approver": yes if args.yes else defer if args.defer else _Nearest(client),
@@ -70,6 +71,18 @@ def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sand
             "via": "cli",
         }
         yield box, own
+
+
+def afresh(args: Namespace, client: Client) -> Sandbox:
+    """The sandbox that the client would open by itself, without the answers given for the service's session."""
+    from sandbox.api import Sandbox
+
+    policy = policy_named(args, client.cwd)
+    return Sandbox(_workspace(args, client), policy, backend=args.backend, environ=client.environ)
+
+
+def _workspace(args: Namespace, client: Client) -> str:
+    return find_workspace(os.path.join(client.cwd, os.path.expanduser(args.workspace)))
 
 
 def policy_named(args: Namespace, cwd: str) -> str:
@@ -140,7 +153,7 @@ def _carry_out(client: Client, boxes: Boxes) -> int | None:
     name, *words = client.argv
     assert name in SERVED
     try:
-        code: int = import_module(f"sandbox.cli.{name}").serve(_parser(name).parse_args(words), client, boxes)
+        code: int | None = import_module(f"sandbox.cli.{name}").serve(_parser(name).parse_args(words), client, boxes)
     except _Misused:
         return None  # The client parses it again itself, and explains.
     except SandboxError as error:

@@ -1,13 +1,20 @@
 """`sandbox undo`: take back an applied preview or a file tool's write."""
 
+from __future__ import annotations
+
 import os
-import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from sandbox.api import Sandbox
 from sandbox.cli import options, served
 from sandbox.model import Status
 from sandbox.text import visible
+
+if TYPE_CHECKING:
+    from sandbox.service.boxes import Boxes
+    from sandbox.service.peer import Client
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,11 +24,19 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    names = os.environ.get("SANDBOX_RUN", ""), os.environ.get("SANDBOX_AGENT", "")
     with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
-        result = box.undo(args.id, run=names[0], agent=names[1], via="cli")
+        return _undo(box, args, os.environ, options.write)
+
+
+def serve(args: Namespace, client: Client, boxes: Boxes) -> int:
+    with served.afresh(args, client) as box:
+        return _undo(box, args, client.environ, client.write)
+
+
+def _undo(box: Sandbox, args: Namespace, environ: Mapping[str, str], write: Callable[[str, str], None]) -> int:
+    result = box.undo(args.id, run=environ.get("SANDBOX_RUN", ""), agent=environ.get("SANDBOX_AGENT", ""), via="cli")
     if args.json:
-        sys.stdout.write(served.as_json(result))
+        write("stdout", served.as_json(result))
     else:
-        print(visible(result.output), file=sys.stdout if result.status is Status.OK else sys.stderr)
+        write("stdout" if result.status is Status.OK else "stderr", f"{visible(result.output)}\n")
     return served.exit_code(result)

@@ -17,10 +17,12 @@ _ATTEMPTS = 5
 _SHUT_WR = 1
 
 
-def forward(argv: list[str], workspace: str | None = None, streams: "Streams | None" = None) -> int | None:
+def forward(
+    argv: list[str], workspace: str | None = None, streams: "Streams | None" = None, may_start: bool = True
+) -> int | None:
     """Have the service carry out a command line, and return its exit code. Raises `SandboxError` if it cannot.
 
-    None means that nothing was done, because the arguments or the workspace are wrong.
+    None means that nothing was done, because the arguments or the workspace are wrong, or no service takes the call.
     """
     try:
         cwd = os.getcwd()
@@ -41,6 +43,8 @@ def forward(argv: list[str], workspace: str | None = None, streams: "Streams | N
         path = os.path.join(address.folder(), address.name(workspace, environ))
         connection = address.connect(path)
         if connection is None:
+            if not may_start:
+                return None
             from sandbox.service.launch import start
 
             connection = start(path, workspace, address.shaping(environ))

@@ -21,7 +21,7 @@ STOP = b"\0\0\0\0"
 # From the service. A client may repeat its call only if the connection ends before ACCEPTED.
 ACCEPTED = "accepted"
 ELSEWHERE = "elsewhere"  # (workspace): nothing was done; that workspace's service must take the call.
-RETURNED = "returned"  # Nothing was done, because the arguments are wrong.
+RETURNED = "returned"  # Nothing was done, because the arguments are wrong or the client must do it itself.
 WRITE = "write"  # (descriptor, bytes)
 EXIT = "exit"  # (code)
 # From the service, and answered by the client with a tuple of one value.

@@ -216,3 +216,26 @@ def test_a_commands_output_cannot_act_on_the_terminal(sandbox, workspace):
 def test_bytes_that_are_not_text_pass_through_a_pipe_unchanged(sandbox, workspace):
     (workspace / "data").write_bytes(data := bytes(range(256)) * 400)
     assert sandbox.begin("cat data").stdout.buffer.read() == data
+
+
+def test_check_and_undo_start_no_service_and_answer_alike_through_one(sandbox, workspace):
+    (workspace / "sub").mkdir()
+    (workspace / "sub/mine.yaml").write_text("deny: [{bash: ls}]")
+
+    def answers():
+        lines = ("check", "--policy", "mine.yaml", "--workspace", "..", "ls; cat ../x"), ("undo", "--workspace", "..")
+        done = [sandbox(*line, "--backend", "bubblewrap", cwd=workspace / "sub", env=imports) for line in lines]
+        told = [[line for line in each.stderr.splitlines() if not line.startswith("import time")] for each in done]
+        return [(each.returncode, each.stdout) for each in done], told, ["sandbox.api" in each.stderr for each in done]
+
+    imports = {"PYTHONPROFILEIMPORTTIME": "1"}
+    *alone, imported = answers()
+    assert imported == [True, True]
+    assert not sandbox.sockets()
+    sandbox.run("true")
+    assert answers() == (*alone, [False, False])
+
+    sandbox("call", "write_file", "--backend", "bubblewrap", "--yes", '{"path": "a", "content": ""}')
+    assert (workspace / "a").exists()
+    assert sandbox("undo").stdout.startswith("Took back")
+    assert not (workspace / "a").exists()
