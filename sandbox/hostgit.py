@@ -3,10 +3,10 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from sandbox.pathnames import parents, read_regular, within
+from sandbox.pathnames import is_folder, names_in, parents, read_regular, within
 
 CONTROLS = ("config", "config.worktree", "commondir", "hooks")
 """The entries of a git folder that decide what git runs."""
@@ -79,6 +79,19 @@ def is_git_dir(folder: str) -> bool:
     """Whether git could take `folder` for a repository. It goes by shape, not by name."""
     head, common, objects, refs = (os.path.lexists(f"{folder}/{n}") for n in ("HEAD", "commondir", "objects", "refs"))
     return head and (common or (objects and refs))
+
+
+def submodule_dirs(git_dir: str) -> Iterator[str]:
+    """The git folders of a repository's submodules, and of theirs. No link is followed."""
+    pending = [git_dir + "/modules"]
+    while pending:
+        if not is_folder(folder := pending.pop()):
+            continue
+        if is_git_dir(folder):
+            yield folder
+            pending.append(folder + "/modules")
+        else:
+            pending += (f"{folder}/{name}" for name in names_in(folder))
 
 
 class Git:

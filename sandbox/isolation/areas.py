@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sandbox import places
 from sandbox.errors import SetupError
-from sandbox.hostgit import CONTROLS, checkout_around, checkout_at
+from sandbox.hostgit import CONTROLS, checkout_around, checkout_at, submodule_dirs
 from sandbox.model import Access
 from sandbox.pathnames import covered, outermost, parents, within
 from sandbox.policy import Policy
@@ -55,7 +55,10 @@ def find_areas(repository: Repository, policy: Policy, home: str, private: Itera
 
 
 def usable(access: Access, private: frozenset[str]) -> Access:
-    """Only paths that exist can be shown, and never our own. `.git/config` is wherever git keeps it."""
+    """Only paths that exist can be shown, and never our own.
+
+    `.git/config` is wherever git keeps it, and takes in the submodules' own, which `git submodule update` rewrites.
+    """
     writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
     files, readable = (tuple(p for p in paths if _may_show(p, private)) for paths in (access.files, access.readable))
     granted = tuple(sorted(path for path in writable if not covered(path, private)))
@@ -89,5 +92,6 @@ def _in_gits_terms(path: str) -> set[str]:
                 paths.update(os.path.normpath(f"{git_dir}/{inner}") for git_dir in checkout[1:])
             if checkout and inner == "config":
                 paths.add(checkout.git_dir + "/config.worktree")
+                paths.update(module + "/config" for module in submodule_dirs(checkout.git_dir))
             break
     return paths

@@ -216,7 +216,7 @@ class Lanes:
             why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(
-                f"Background {which} stopped, because {why} and the write lane had to be replaced. "
+                f"Background {which} stopped, because {why}. That takes a new write lane. "
                 "Start again whatever you still need."
             )
 

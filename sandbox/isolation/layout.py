@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandbox.errors import SetupError
 from sandbox.isolation import caches, system
-from sandbox.isolation.areas import Areas
+from sandbox.isolation.areas import RESERVED, Areas
 from sandbox.isolation.environment import IMAGE_PATH, lane_environment
 from sandbox.isolation.gitfiles import GitFiles
 from sandbox.isolation.homes import Homes, home_links
@@ -70,6 +70,7 @@ class Layout:
         mounts |= {path: Mount(path, path, mode) for path, mode in shown.items()}
         if lane is Lane.WRITE:
             mounts |= _protect(survey, frozenset(access.writable))
+        mounts |= self._stand_ins(survey, mounts)
         self._hide(mounts, lane, survey, access, outside)
         held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
@@ -96,6 +97,11 @@ class Layout:
         others = (*shown, *(mount.target for mount in self.tools))
         crates = self._crates.mounts(lane, others) if lane is not Lane.READ and self._crates else []
         return [*self.tools, *self._etcs[image, points], self.git.mount, *crates]
+
+    def _stand_ins(self, survey: Survey, mounts: dict[str, Mount]) -> dict[str, Mount]:
+        """For the worktrees that a lane cannot see. git would take them for deleted, and prune their index and HEAD."""
+        unseen = (path for path in survey.worktrees if not covered(path, mounts) or beneath(path, survey.hidden))
+        return {path: Mount(self._masks.file(), path) for path in unseen if not covered(path, RESERVED | self._private)}
 
     def _hide(self, mounts: dict[str, Mount], lane: Lane, survey: Survey, access: Access, outside: Survey) -> None:
         ours = [path for path in self._private if beneath(path, mounts) and os.path.exists(path)]

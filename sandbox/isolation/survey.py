@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sandbox.hostgit import CONTROLS, Checkout, checkout_around, checkout_at, is_git_dir
+from sandbox.hostgit import CONTROLS, Checkout, checkout_around, checkout_at, is_git_dir, pointer
 from sandbox.isolation.areas import Areas
 from sandbox.isolation.kernel import Identity, identity
 from sandbox.isolation.sieve import Sieve
@@ -48,6 +48,8 @@ class Survey:
     indexed: dict[str, tuple[Entry, ...]] = field(default_factory=dict)
     """What git's index holds of hidden paths."""
     git_dirs: set[str] = field(default_factory=set)
+    worktrees: set[str] = field(default_factory=set)
+    """The `.git` files of the worktrees that those serve, wherever they are."""
     named: set[str] = field(default_factory=set)
     """Paths, existing or not, that are protected only because something else points to them."""
     identities: dict[str, Identity | None] = field(default_factory=dict)
@@ -103,7 +105,7 @@ class Surveyor:
         found.indexed = {path: entries for path in found.hidden if (entries := self._repository.entries(path))}
         guarded = {*found.hidden, *found.special, *outermost(found.protected), *outermost(found.forbidden)}
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
-        mounted = guarded | above | self._changeable | set(self._areas.readable)
+        mounted = guarded | above | self._changeable | set(self._areas.readable) | found.worktrees
         found.identities = {path: identity(path) for path in mounted}
         return found
 
@@ -180,7 +182,9 @@ class Surveyor:
                 self._protect(found, path, _GIT_RUNS)
         checkouts = self._follow_gitlinks(found, entries)
         for git_dir in found.git_dirs:
-            found.triggers.update(f"{git_dir}/{name}" for name in (*CONTROLS, "index"))
+            found.triggers.update(f"{git_dir}/{name}" for name in (*CONTROLS, "index", "gitdir"))
+            if (entry := pointer(git_dir + "/gitdir")) and pointer(entry, b"gitdir: ") == git_dir:
+                found.worktrees.add(entry)
             found.trigger_folders.add(git_dir + "/hooks")
             hooks = names_in(git_dir + "/hooks") if is_folder(git_dir + "/hooks") else []
             for path in (f"{git_dir}/{name}" for name in (*CONTROLS, *(f"hooks/{hook}" for hook in hooks))):

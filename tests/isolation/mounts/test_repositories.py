@@ -28,6 +28,32 @@ def test_git_works_in_a_submodule_and_in_its_parent(bench, repo, host, tmp_path)
         assert outer.write(attempt).code != 0, attempt
 
 
+def test_a_call_that_may_write_gits_config_can_update_submodules(bench, repo, host, tmp_path):
+    host(f"git init -q top && cd top && git -c protocol.file.allow=always submodule -q add {repo} vendor/lib", tmp_path)
+    config = Access(writable=(f"{tmp_path}/top/.git/config",))
+    lanes = bench(folder=tmp_path / "top")
+    assert lanes.write("git submodule -q update --init", config)[:3] == (0, "", "")
+    assert lanes.write("touch .git/modules/vendor/lib/hooks/x", config).code != 0
+
+
+@on_each_backend
+def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(bench, repo, host, tmp_path):
+    host("mkdir app && touch app/a && git add . && git commit -qm more")
+    lanes = bench(folder=repo / "app")
+    assert lanes.write("true").code == 0
+    host("""
+        for tree in ../beside untracked/below; do git worktree add -q $tree; echo marker > $tree/new; done
+        git worktree move ../beside ../moved && git -C ../moved add new
+    """)
+    assert "prunable" not in lanes.read("git worktree list").out
+    assert lanes.write("git worktree prune")[:2] == (0, "")
+    assert lanes.write(f"git worktree remove --force {tmp_path}/moved").code != 0
+    assert lanes.write(f"grep -rs marker {tmp_path}/moved ../untracked/below/new").out == ""
+    assert host("git -C ../moved status -s; git -C untracked/below status -s") == "A  new\n?? new\n"
+    host("rm -r ../moved")
+    assert lanes.read("git worktree list").out.count("prunable") == 1
+
+
 def test_a_subfolder_sees_its_repositorys_tracked_neighbours_read_only(bench, repo, host):
     host("""
         mkdir app lib && echo x | tee app/a.txt > lib/code && git add . && git commit -qm more
