@@ -19,7 +19,7 @@ from sandbox.changes.report import is_protected, report
 from sandbox.changes.rules import Rules, named
 from sandbox.changes.scan import USE_DIRECT, Scan
 from sandbox.changes.transaction import Transaction
-from sandbox.changes.undo import Reversal
+from sandbox.changes.undo import Reversal, older_than_builds
 from sandbox.errors import ChangeError, SandboxError
 from sandbox.model import Change, ChangeKind
 from sandbox.pathnames import parents
@@ -176,6 +176,11 @@ class Store:
                 self._carry_out(transaction, reversal.entries, retimes, copies, _NOT_UNDONE)
         if reversal.special:
             notes.append(f"Sockets, FIFOs and devices cannot be brought back: {named(reversal.special)}.")
+        if stale := older_than_builds(self._workspace, reversal.entries):
+            notes.append(
+                f"The old times are back too, so a build may take {named(stale)} for unchanged. "
+                "If you have built since that call, touch what was restored, with direct=true."
+            )
         return Undone(past.id, changes, tuple(notes))
 
     def recover(self) -> tuple[str, ...]:

@@ -6,10 +6,19 @@ import os
 from collections.abc import Iterable, Mapping
 
 from sandbox.changes import content
-from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, is_folder, look, same_content
+from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, is_file, is_folder, look, same_content
 from sandbox.changes.rules import Rules, named
 from sandbox.errors import ChangeError
 from sandbox.trees import Tree
+
+_BUILT_BY_TIME = ("Cargo.toml", "Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build", "build.ninja")
+
+
+def older_than_builds(workspace: str, entries: Iterable[Entry]) -> list[str]:
+    """The files that an undo rewrites, in a project whose build rereads only what is newer than its output."""
+    if not any(os.path.exists(f"{workspace}/{name}") for name in _BUILT_BY_TIME):
+        return []
+    return [path for path, found, old in entries if is_file(found) and is_file(old)]
 
 
 class Reversal:

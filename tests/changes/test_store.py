@@ -206,6 +206,15 @@ def test_undo_passes_over_caches_and_what_was_put_back_by_hand(bench):
     assert snapshot(bench.workspace) == before
 
 
+def test_undo_warns_that_a_build_may_miss_a_file_whose_old_time_is_back(bench):
+    bench.sh("echo old > main.c")
+    bench.apply("echo new > main.c")
+    assert bench.store.undo().notes == ()
+    bench.sh("touch Makefile")
+    bench.apply("echo new | tee main.c > other.c")
+    assert "may take main.c for unchanged" in bench.store.undo().notes[0]
+
+
 def test_undo_by_id_leaves_later_calls_and_happens_once(bench):
     write(bench, "abc123", "first", b"1\n")
     write(bench, "abd456", "second", b"2\n")
