@@ -101,5 +101,6 @@ class Reader(ObjectReceiveStream[SessionMessage | Exception]):
         theirs = stdio_server(anyio.wrap_file(StringIO(f"{line}\n")), anyio.wrap_file(reply))
         async with theirs as (reader, writer), reader, writer:
             message: SessionMessage | Exception = await reader.receive()
-        await self._writer.write(reply.getvalue())
+        if reply.getvalue():  # A cancellation must not wait for a client that is behind with its reading.
+            await self._writer.write(reply.getvalue())
         return message

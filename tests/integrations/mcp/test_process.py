@@ -92,6 +92,16 @@ def test_a_client_that_only_stops_reading_ends_the_server(workspace):
         assert (server.wait(20), server.stderr.read()) == (0, "")
 
 
+async def test_a_cancellation_counts_while_replies_wait_to_be_read(workspace, sleeper, eventually):
+    with started(workspace, "--backend", "bubblewrap") as server:
+        send(server, "tools/call", 1, name="bash", arguments={"command": sleeper.command})
+        await eventually(sleeper.running)
+        send(server, "ping", "longer than a pipe holds" * 10_000)
+        os.read(server.stdout.fileno(), 1)
+        send(server, "notifications/cancelled", requestId=1)
+        await eventually(lambda: not sleeper.running())
+
+
 def test_requests_can_come_from_a_file_and_each_gets_its_reply(workspace, tmp_path):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
     messages = [
