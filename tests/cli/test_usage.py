@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from sandbox.cli.commands import parser_for, run
@@ -47,3 +51,9 @@ def test_a_state_folder_that_cannot_be_made_is_a_message(line, workspace, monkey
 )
 def test_options_may_stand_between_words(line, name, value):
     assert vars(parser_for(line.split()[:1]).parse_args(line.split()))[name] == value
+
+
+def test_closed_streams_are_taken_for_empty_ones(workspace):
+    line = ["sh", "-c", '"$0" check <&- >&-', Path(sys.executable).with_name("sandbox")]
+    done = subprocess.run(line, cwd=workspace, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
