@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from sandbox.approval import Answer, Choice, Pending, headline
+from sandbox.approval import Answer, Choice, Entry, Pending, headline
 from sandbox.cli import options
 from sandbox.text import visible
 from sandbox.user import user_name
@@ -36,6 +36,12 @@ def answer(args: Namespace, choice: Choice, message: str = "") -> int:
         print(f"{'Rejected' if choice == Choice.NO else 'Approved'} {request.id}: {headline(request)}")
         if choice in (Choice.SESSION, Choice.ALWAYS):
             print(visible(f"  with the rules {', '.join(map(str, request.grants))}", one_line=True))
-        if choice != Choice.NO and not entry.awaited:
-            print(f"  It takes effect when its caller resumes it. From the command line: sandbox resume {request.id}")
+        if choice != Choice.NO:
+            say_how_to_resume(entry)
     return 0
+
+
+def say_how_to_resume(approved: Entry) -> None:
+    if not approved.awaited:
+        how = f"sandbox resume {approved.request.id}"
+        print(f"  It takes effect when its caller resumes it. From the command line: {how}", flush=True)

@@ -12,6 +12,7 @@ from sandbox.audit.display import line
 from sandbox.audit.follow import Follower
 from sandbox.cancel import Cancel
 from sandbox.cli import options
+from sandbox.cli.approve import say_how_to_resume
 from sandbox.text import visible
 
 _POLL = 0.1
@@ -80,5 +81,7 @@ def _ask(pending: Pending, entries: list[Entry]) -> None:
     for entry, answer in zip(entries, answers, strict=True):
         try:
             pending.answer(entry, answer)
+            if answer.approved:
+                say_how_to_resume(entry)
         except PendingError as error:
             print(error, flush=True)

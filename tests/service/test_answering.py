@@ -82,6 +82,11 @@ def test_watch_shows_calls_and_answers_for_callers_with_no_terminal(sandbox, wor
         screen.enter("y")
         assert waiting.wait() == 0
 
+        id = deferred(sandbox, "touch later")
+        screen.prompt("│ touch later")
+        screen.enter("y")
+        screen.wait(f"resume {id}")
+
         leaving = sandbox.begin("touch second")
         screen.prompt("│ touch second")
         leaving.kill()
