@@ -129,4 +129,4 @@ def _in_time(approver: Approver, requests: Sequence[Request], timeout: float, ca
         if not isinstance(approver, Callback):
             thread.join(1)  # Let it restore the terminal, or take its request off the queue.
     why = "The call was cancelled." if cancel.cancelled else f"Nobody answered within {timeout:g} s."
-    return [Answer(Choice.NO, why)] * len(requests)
+    return [Answer(Choice.NO, why, channel="none")] * len(requests)

@@ -35,7 +35,7 @@ EXPIRY = 3600.0
 _KEPT_AFTER_EXPIRY = 7 * 86400.0
 _POLL = 0.05
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
-_EXPIRED = Answer(Choice.NO, "The request expired. Make the call again if it is still needed.", channel="queue")
+_EXPIRED = Answer(Choice.NO, "The request expired. Make the call again if it is still needed.", channel="none")
 
 
 class PendingError(SandboxError):
@@ -187,7 +187,7 @@ class Pending:
                 return answer
             if deserted or cancel.cancelled or not self._request_file(id).exists():
                 why = "`sandbox watch` ended without answering." if deserted else "The request was withdrawn."
-                return Answer(Choice.NO, why, channel="queue")
+                return Answer(Choice.NO, why, channel="none")
 
     def _add(self, request: Request, expiry: float, awaited: bool) -> int:
         if not _ID.fullmatch(request.id):

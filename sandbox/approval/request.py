@@ -33,7 +33,7 @@ class Answer:
     """For the model."""
     by: str = ""
     channel: str = ""
-    """How the answer came, such as terminal, callback, flag or queue."""
+    """How the answer came, such as terminal, callback, flag or queue. It is none for a no that nobody gave."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "choice", Choice(self.choice))

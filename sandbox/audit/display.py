@@ -64,7 +64,7 @@ def _answered(entry: Entry) -> str:
 
 def _answer(answer: Record) -> str:
     if answer["channel"] == NOBODY:
-        return "nobody to ask"
+        return "not answered"
     verb = "approved" if answer["approved"] else "put off" if answer["choice"] == "later" else "declined"
     return verb + f" by {answer['by']}" * bool(answer["by"]) + f" via {answer['channel']}" * bool(answer["channel"])
 

@@ -13,7 +13,7 @@ from sandbox.model import Effect, Lane, Status
 RUNNING = "running"
 INTERRUPTED = "interrupted"
 NOBODY = "none"
-"""The channel of the no that stands in where there is nobody to ask."""
+"""The channel of the no that stands in where there was nobody to ask, or nobody answered."""
 STATUSES = (*map(str, Status), RUNNING, INTERRUPTED)
 
 

@@ -74,5 +74,5 @@ def topic(entry: Entry) -> str:
 
 def _denier(entry: Entry) -> str:
     if refusals := [answer for answer in entry.answers if not answer["approved"]]:
-        return "nobody to ask" if refusals[-1]["channel"] == NOBODY else "declined"
+        return "not answered" if refusals[-1]["channel"] == NOBODY else "declined"
     return entry.rule or "defaults"

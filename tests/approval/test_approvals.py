@@ -69,6 +69,7 @@ def test_an_approver_that_takes_too_long_means_no_even_if_it_agrees_later(hasty,
     (answer,) = hasty.ask([request_], lambda request: release.wait() and Choice.ALWAYS)
     release.set()
     assert answer.choice == "no" and "within 0.2 s" in answer.message
+    assert answer.channel == "none"  # So the log does not say that a person declined.
     assert Grants(str(workspace)).all() == []
 
 
