@@ -50,9 +50,21 @@ def checkout_at(folder: str) -> Checkout | None:
 def checkout_around(path: str) -> Checkout | None:
     """The nearest checkout that is at `path` or above it."""
     for folder in (path, *parents(path)):
-        if os.access(folder + "/.git", os.F_OK) and (checkout := checkout_at(folder)):
+        if (
+            os.access(folder + "/.git", os.F_OK)
+            and not _is_empty(folder + "/.git")
+            and (checkout := checkout_at(folder))
+        ):
             return checkout
     return None
+
+
+def _is_empty(entry: str) -> bool:
+    """git passes such a `.git` by. One that only lacks HEAD still counts: a lane can remove that, and put it back."""
+    try:
+        return not os.access(entry + "/HEAD", os.F_OK) and not os.listdir(entry)
+    except OSError:
+        return False
 
 
 def _real_folder(path: str) -> str | None:

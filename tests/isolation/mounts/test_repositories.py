@@ -1,4 +1,5 @@
 from sandbox.model import Access
+from sandbox.repository import Repository
 from tests.backends import on_each_backend
 
 COMMIT = "echo two >> a.txt && git add -A && git commit -qm second"
@@ -52,6 +53,11 @@ def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(benc
     assert host("git -C ../moved status -s; git -C untracked/below status -s") == "A  new\n?? new\n"
     host("rm -r ../moved")
     assert lanes.read("git worktree list").out.count("prunable") == 1
+
+
+def test_an_empty_git_folder_is_no_repository(repo, host):
+    host("mkdir sub && echo x > sub/a && git add . && mkdir sub/.git")
+    assert Repository(str(repo)).tracked(f"{repo}/sub/a")
 
 
 def test_a_subfolder_sees_its_repositorys_tracked_neighbours_read_only(bench, repo, host):
