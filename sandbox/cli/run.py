@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sandbox.cli import options, served
 from sandbox.cli.served import run as run
+from sandbox.errors import SetupError
 
 if TYPE_CHECKING:
     from sandbox.service.boxes import Boxes
@@ -33,6 +34,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def serve(args: Namespace, client: Client, boxes: Boxes) -> int:
+    if len(args.command) > 1 and client.argv[-len(args.command) :] != args.command:
+        # In `sandbox run npm init --yes`, the option is meant for npm, and must not answer our prompt.
+        raise SetupError("It is unclear whose options those are. Put the whole command in quotes, or after --.")
     call: dict[str, object] = {"command": args.command[0] if len(args.command) == 1 else shlex.join(args.command)}
     call |= {flag: True for flag in _FLAGS if getattr(args, flag)}
     if args.timeout is not None:

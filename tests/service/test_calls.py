@@ -239,3 +239,11 @@ def test_check_and_undo_start_no_service_and_answer_alike_through_one(sandbox, w
     assert (workspace / "a").exists()
     assert sandbox("undo").stdout.startswith("Took back")
     assert not (workspace / "a").exists()
+
+
+def test_an_option_after_an_unquoted_command_is_not_taken_for_ours(sandbox, workspace):
+    done = sandbox.run("touch", "a", "--yes")
+    assert (done.returncode, list(workspace.iterdir())) == (125, [])
+    assert "in quotes" in done.stderr
+    assert sandbox.run("--", "echo", "a", "--", "--yes").stdout == "a -- --yes\n"
+    assert sandbox.run("--yes", "touch", "a").returncode == sandbox.run("touch b", "--yes").returncode == 0
