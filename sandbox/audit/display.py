@@ -71,7 +71,7 @@ def _answer(answer: Record) -> str:
 
 def _effects(entry: Entry) -> str:
     if entry.changed_paths is None:
-        return f"changes {NOT_OBSERVED}" if entry.lane else ""
+        return f"changes {NOT_OBSERVED}" if entry.lane or entry.changes else ""
     return f"{plural(len(entry.changed_paths) + entry.paths_cut, 'path')} changed" if entry.changed_paths else ""
 
 
@@ -114,10 +114,11 @@ def changed(entry: Entry) -> list[str]:
     return entry.changed_paths + [f"and {entry.paths_cut:,} more"] * bool(entry.paths_cut)
 
 
-def change_title(change: Record, applied: bool) -> str:
+def change_title(change: Record, entry: Entry) -> str:
     extras = [f"+{change['added']}"] * bool(change["added"]) + [f"-{change['removed']}"] * bool(change["removed"])
     extras += [change["detail"]] * bool(change["detail"])
-    return "  ".join([change["kind"] + ("" if applied else " (not applied)"), change["path"], *extras])
+    fate = "" if entry.applied else " (proposed)" if entry.changed_paths is None else " (not applied)"
+    return "  ".join([change["kind"] + fate, change["path"], *extras])
 
 
 def seconds(count: float) -> str:
@@ -160,7 +161,7 @@ def whole(entry: Entry) -> str:
     """Everything on record. Text of several lines stands behind a margin, so that it cannot pose as a fact."""
     lines = [f"{label:<11} {visible(text, one_line=True)}" for label, text in facts(entry)]
     blocks = [(f"argument {name}", text) for name, text in arguments(entry)]
-    blocks += [(change_title(change, entry.applied), change["diff"]) for change in entry.changes]
+    blocks += [(change_title(change, entry), change["diff"]) for change in entry.changes]
     blocks += [("output", entry.output_excerpt)] if entry.output_excerpt else []
     for title, text in blocks:
         lines += ["", visible(title, one_line=True), *(f"  │ {row}" for row in visible(text).splitlines())]

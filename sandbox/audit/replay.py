@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -12,12 +13,14 @@ from sandbox.audit.entry import Entry
 from sandbox.audit.redact import MARK
 from sandbox.changes.rules import scene_at
 from sandbox.errors import ToolError
-from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Status, Verdict
+from sandbox.model import STRICTNESS, Action, Change, ChangeKind, Effect, Lane, Status, Verdict
 from sandbox.policy import Intent, Policy, Scene
 from sandbox.tools.registry import Registry, validate
 
 _JUDGED = ("command", "cwd", "path")
 """The arguments of built-in tools whose text a policy reads."""
+_HOOKS = ("claude-code", "codex", "gemini")
+"""The ways in by which an agent's own tools come on record, with that agent's arguments."""
 _ON_HOST = {"allowed": Action.ALLOW, "approved": Action.ASK, "declined": Action.ASK, "denied": Action.DENY}
 """What the policy had said of a host, by the outcome of a connection. Other outcomes do not come from that."""
 
@@ -41,10 +44,12 @@ class Judge:
         }
 
     def call(self, entry: Entry, policy: Policy) -> Verdict | None:
-        """None for what no policy judges: an invalid call, or an undo."""
+        """None for what no policy judges: an invalid call, an undo, or one that a hook could not hold to the rules."""
         if entry.verdict is None or entry.tool == "undo":
             return None
         scene = self.scene(entry)
+        if entry.via in _HOOKS and entry.command is None:
+            return self._agents_own(entry, entry.verdict, policy, scene)
         if entry.tool not in self._tools:
             on_host = entry.verdict["lane"] == Lane.HOST
             intent = Intent(entry.tool, Effect(entry.verdict["effect"]), on_host=on_host)
@@ -75,6 +80,26 @@ class Judge:
             judged += store.strings([entry.args.get(name) for name in _JUDGED])
         return bool(entry.paths_cut) or any(MARK in text for text in judged)
 
+    def _agents_own(self, entry: Entry, past: store.Record, policy: Policy, scene: Scene) -> Verdict | None:
+        """The paths are those that the past verdict names, and the tool's first if it lies in the workspace."""
+        named = []
+        for part in past["parts"]:
+            path = os.path.join(scene.workspace, part["text"])
+            whole = part["text"] == entry.tool
+            if not part["rule"] and (part["action"] == Action.DENY if whole else scene.in_scratch(path)):
+                return None
+            named += [path] * (not whole)
+        effect = Effect(past["effect"])
+        if effect is Effect.UNKNOWN:  # Only a rule binds it.
+            verdict = self._judge(policy, Intent(entry.tool, effect, on_host=True), scene)
+            ruled = [each for each in (verdict, *map(policy.judge_host, entry.hosts)) if each.rule]
+            left = replace(verdict, action=Action.ALLOW, reason="it is left to the agent's own permissions")
+            return max(ruled, key=lambda each: STRICTNESS[each.action], default=left)
+        first = scene.resolve(os.path.join(scene.cwd, str(self.args(entry).get("path", "."))))
+        paths = tuple(dict.fromkeys(named + [first] * scene.in_workspace(first)))
+        reads, edits = ((), paths) if effect is Effect.MUTATING else (paths, ())
+        return self._judge(policy, Intent(entry.tool, effect, reads=reads, edits=edits), scene)
+
     def _moved(self, text: str, entry: Entry) -> str:
         return text.replace(entry.workspace, self._scene.workspace)
 
@@ -98,7 +123,7 @@ class Tally:
     changed: int = 0
     uncertain: int = 0
     skipped: int = 0
-    """Invalid calls and undos."""
+    """Those that no policy judges."""
     shifts: dict[str, int] = field(default_factory=dict)
 
 

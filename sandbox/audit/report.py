@@ -59,7 +59,7 @@ def _call(entry: Entry) -> Record:
         "remark": _line(display.remark(entry)),
         "facts": [(label, _line(text)) for label, text in display.facts(entry)],
         "args": [(_line(name), visible(text)) for name, text in display.arguments(entry)],
-        "diffs": [(_line(display.change_title(each, entry.applied)), visible(each["diff"])) for each in entry.changes],
+        "diffs": [(_line(display.change_title(each, entry)), visible(each["diff"])) for each in entry.changes],
         "output": visible(entry.output_excerpt or ""),
     }
 

@@ -41,7 +41,7 @@ def replay(args: Namespace) -> int:
     if tally.uncertain:
         say(f"Uncertain, since text that the policy reads was redacted or cut: {plural(tally.uncertain, 'call')}.")
     if tally.skipped:
-        say(f"Not judged by any policy, being invalid or an undo: {plural(tally.skipped, 'call')}.")
+        say(f"Not judged by any policy, such as invalid calls and undos: {plural(tally.skipped, 'call')}.")
     return 0
 
 

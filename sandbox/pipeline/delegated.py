@@ -134,7 +134,7 @@ class Use:
     reads: tuple[str, ...] = ()
     edits: tuple[str, ...] = ()
     changes: Callable[[], tuple[Change, ...]] = tuple
-    """What to show, if a person is asked."""
+    """What to record, and to show if a person is asked."""
     hosts: tuple[str, ...] = ()
     understood: bool = True
     """If not, only a rule that denies it or asks about it applies."""
@@ -154,6 +154,7 @@ class Delegated:
         self._since = time.monotonic()
         self._answer: Answer | None = None
         self._permits = ExitStack()
+        self._proposed: tuple[Change, ...] = ()
         cwd = caller.cwd or parts.workspace
         self.call = Call(new_id(), use.tool, use.args, cwd, caller.run, caller.agent, caller.via)
         self.verdict = _judge(use, parts, self._policy, parts.scene(cwd))
@@ -167,12 +168,7 @@ class Delegated:
     def request(self) -> Request | None:
         if not self.question:
             return None
-        call, policy, workspace = self.call, self._policy, self._parts.workspace
-        scene = self._parts.scene(call.cwd)
-        changes = tuple(
-            replace(change, protected=policy.protects(os.path.join(workspace, change.path), scene))
-            for change in self._use.changes()
-        )
+        call, workspace, changes = self.call, self._parts.workspace, self._propose()
         binding = hashlib.sha256(ascii((call, self._use.reads, self._use.edits)).encode()).hexdigest()
         return Request(call.id, workspace, call.tool, call.args, call.cwd, self.verdict, changes, binding=binding)
 
@@ -205,6 +201,7 @@ class Delegated:
     def release(self) -> None:
         """Call just before the agent is told to go on."""
         if self.verdict.effect is not Effect.READ_ONLY:
+            self._propose()
             self._parts.audit.sync()
         if protected := self.verdict.access.writable:  # or a job's guard would quarantine what appears there
             self._permits.enter_context(permit(self._parts.workspace, protected))
@@ -220,7 +217,16 @@ class Delegated:
     def drop(self, status: Status, why: str) -> None:
         with self._permits:
             result = Result(status, why, id=self.call.id, verdict=self.verdict, duration=time.monotonic() - self._since)
-            self._parts.audit.finish(result, () if status is Status.DENIED else None)
+            self._parts.audit.finish(replace(result, changes=self._proposed), () if status is Status.DENIED else None)
+
+    def _propose(self) -> tuple[Change, ...]:
+        """What the tool means to change. It goes on record, and can be worked out only before the tool runs."""
+        scene = self._parts.scene(self.call.cwd)
+        self._proposed = self._proposed or tuple(
+            replace(change, protected=self._policy.protects(os.path.join(scene.workspace, change.path), scene))
+            for change in self._use.changes()
+        )
+        return self._proposed
 
     def _answered(self, answer: Answer) -> None:
         self._answer = replace(answer, choice=Choice.NO) if answer.choice is Choice.LATER else answer

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.approval import Answer, Pending
+from sandbox.cli.commands import run
 from tests.integrations.hooks.conftest import SANDBOX
 
 
@@ -230,3 +231,25 @@ def test_undo_does_not_reach_past_an_edit_that_the_agent_made(claude, project):
     claude.after(writing(claude, "second.txt"))
     assert subprocess.run([SANDBOX, "undo"], cwd=project, capture_output=True).returncode != 0
     assert (project / "first.txt").exists()
+
+
+def test_the_log_finds_replays_and_suggests_rules_for_an_agents_own_calls(claude, codex, project, capsys):
+    def audit(*words):
+        assert run(["audit", *words, "--workspace", str(project)]) == 0
+        return capsys.readouterr().out
+
+    for _ in range(2):
+        claude.after(claude.before("Edit", {"file_path": "src/app.py", "old_string": "1", "new_string": "2"}))
+    claude.after(claude.before("TodoWrite", {}))
+    claude.after(claude.before("Grep", {"pattern": "x", "path": "src", "output_mode": "content"}))
+    assert codex.shell("apply_patch < x").decision == "deny"
+    assert audit("replay", "--policy", "default").startswith("0 verdicts would change, and 4 would not.")
+    assert "(2 preview -> allow)" in audit("replay", "--policy", "accept-edits")
+    assert "edit: src/app.py" in audit("suggest")
+
+    codex.policy("allow: [{edit: '*.txt'}]")
+    codex.after(codex.before("apply_patch", patch("*** Add File: a.txt", "+a", "*** Add File: b.txt", "+second")))
+    assert "changes not observed" in audit("log", "--path", "b.txt")
+    assert "created (proposed)  b.txt" in audit("show", codex.records()[-1]["id"])
+    codex.policy("deny: [{edit: b.txt}, {read: src}, {tool: TodoWrite}]")
+    assert "(2 preview -> deny, 3 allow -> deny)" in audit("replay", *codex.options[-2:])
