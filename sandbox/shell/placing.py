@@ -16,6 +16,7 @@ from sandbox.shell.state import LONGEST_PATH, State, climbs_back, place
 from sandbox.shell.variables import HARMLESS_VARIABLES, is_steering_variable, is_toolchain_variable
 
 TOP_OF_REPOSITORY = "$(git rev-parse --show-toplevel)"
+_REDIRECT = "a redirect"
 _DESCRIPTOR = re.compile(r"\d+-?|-", re.ASCII)
 _SOCKET = re.compile(r"/dev/(?:tcp|udp)/([^/]*)")
 
@@ -101,7 +102,12 @@ class Paths:
 
     def add(self, role: str, word: Word, state: State, who: str) -> None:
         text = word.text
-        if (text == "-" and role != "out") or not text or _is_stream(word):
+        if _is_stream(word):
+            # `ln` replaces the link itself, and a program that opens its input first may find that behind it.
+            if role == "out" and who not in (_REDIRECT, "tee"):
+                self.finding.doubt(f"{who} writes only to {text}")
+            return
+        if (text == "-" and role != "out") or not text:
             return
         if role == "path" and (len(text) > LONGEST_PATH or "\n" in text):
             return
@@ -139,7 +145,7 @@ def command(
 ) -> Command:
     paths = Paths(finding, surroundings)
     for role, word in finding.redirected:
-        paths.add(role, word, state, "a redirect")
+        paths.add(role, word, state, _REDIRECT)
     for directory in finding.directories:
         paths.add("path", directory, state, program)
         state = state.moved(directory)

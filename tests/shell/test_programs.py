@@ -7,6 +7,7 @@ from sandbox.shell.programs import ROWS
 from tests.shell.helpers import last, lines, read
 
 CERTAINLY_READ_ONLY = r"""
+    ulimit -n 4096; ls | tee /dev/stderr
     ls -la src 2>/dev/null || echo none >&2
     cat $f | head -n "$n" | wc -l
     /usr/bin/grep -rn -e -i *.py
@@ -50,6 +51,11 @@ CERTAINLY_READ_ONLY = r"""
 """
 
 READ_ONLY_AS_FAR_AS_THE_TEXT_SHOWS = r"""
+    ln -sf /ws/a /dev/stdout
+    xxd a /dev/stdout >&-
+    ulimit -Sc unlimited
+    ulimit -f 0
+    xz < a
 GOPATH=$(go env GOPATH) && grep -r x "$GOPATH/pkg"
 tmux -V
 ssh -V
@@ -118,6 +124,11 @@ sqlite3 a.db 'with t as (select 1) select * from t'
 """
 
 MUTATING = r"""
+    ls | xz --files
+    zstd --filelist list
+    zstd --trace=log < a
+    brotli --output=b < a
+    goimports -memprofile=b a.go
 git clean -n --no-dry-run -f
 ptx -G a b
 zstdcat --train a

@@ -91,7 +91,9 @@ ROWS = {
     "go test|build|vet|run|generate": (
         f"run go {_GO_TOOLS} -run=text -bench=text -tags=text -ldflags=text -o=out -C=dir"
     ),
-    "gofmt|gofumpt|goimports": "go <in>... -w:inplace -r=text -local=text -cpuprofile=out -l -d -s -e",
+    "gofmt|gofumpt|goimports": (
+        "go <in>... -w:inplace -r=text -local=text -cpuprofile,-memprofile,-trace=out -l -d -s -e"
+    ),
     "golangci-lint|staticcheck|gotestsum|goreleaser": "run",
     # Rust
     "cargo": "run -C=dir --config=text:run -Z=text -V:dry",

@@ -2,7 +2,7 @@
 
 _COPY = "-t,--target-directory=out:into -S,--suffix=text -f,--force"
 _OWNER = "--reference=path:given -R,--recursive"
-_COMPRESS = "<out>... -c,--stdout,--to-stdout:dry -l,--list:dry -t,--test:dry -S,--suffix=text"
+_COMPRESS = "<out>... -c,--stdout,--to-stdout:dry -l,--list:dry -t,--test:dry -S,--suffix=text unsure"
 
 ROWS = {
     "ls|dir|vdir": "-I,--ignore=text --hide=text -w,--width=text -T,--tabsize=text --time-style=text --sort=text",
@@ -51,8 +51,9 @@ ROWS = {
         "--no-xattrs --xattrs --acls --no-same-permissions --skip-old-files --one-file-system --ignore-failed-read "
         "-P,--absolute-names:write --remove-files:write strict"
     ),
-    "gzip|gunzip|bzip2|bunzip2|xz|unxz|lzma|pigz|brotli": _COMPRESS,
-    "zstd|unzstd|lz4": f"{_COMPRESS} -o=out",
+    "gzip|gunzip|bzip2|bunzip2|pigz": _COMPRESS,
+    "xz|unxz|lzma": f"{_COMPRESS} --files,--files0?in:write",
+    "zstd|unzstd|lz4|brotli": f"{_COMPRESS} -o,--output=out --filelist=in:write --trace=out",
     "zcat|bzcat|xzcat|lzcat|zipinfo": "<in>...",
     "zstdcat": "<in>... -o=out --train:write unsure",
     "zip": "<out> <in>... -m,--move:write -T,--test:run -O,--out=out unsure",

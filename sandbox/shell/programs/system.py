@@ -4,7 +4,9 @@ _DAEMON = "job run"
 
 ROWS = {
     # Builtins. What they do to the shell's own state is in builtins.py.
-    ":|true|false|exit|return|break|continue|shift|pwd|dirs|type|help|times|caller|umask|ulimit|unalias": "<text>...",
+    ":|true|false|exit|return|break|continue|shift|pwd|dirs|type|help|times|caller|unalias": "<text>...",
+    "umask": "<text:unsure>...",
+    "ulimit": "<text:unsure>... -c:unsure -n=text -s=text -u=text -v=text",  # a core dump is a file in the directory
     "export|declare|typeset|local|readonly|set|shopt|let|alias|hash|enable": "<text>...",
     "cd|pushd|popd": "read",
     "read": "ordered <var>... -a=var -d=text -i=text -n=text -N=text -p=text -t=text -u=text -r -s",
