@@ -12,6 +12,7 @@ _NODE_FLAGS = (
 )
 _GO_TOOLS = "-exec=text:run -toolexec=text:run -vettool=text:run"
 _RUNNER = "run <cmd> -y,--yes:net -p,--package=text:net -c,--call=sh"
+_CARGO_FLAGS = "-C=dir --config=text:run -Z=text"
 _UV_FLAGS = "--directory=dir --project=path -q,--quiet -v,--verbose -n,--no-cache --offline:offline -p,--python=text"
 
 ROWS = {
@@ -96,14 +97,14 @@ ROWS = {
     ),
     "golangci-lint|staticcheck|gotestsum|goreleaser": "run",
     # Rust
-    "cargo": "run -C=dir --config=text:run -Z=text -V:dry",
-    "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": _FETCH,
+    "cargo": f"run {_CARGO_FLAGS} -V:dry",
+    "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": f"{_FETCH} {_CARGO_FLAGS}",
     "cargo version|locate-project|pkgid|help": _LOOK,
     "rustup": "net run",
     "rustup show|which": _LOOK,
     "rustc|rustfmt": "run -V:dry",
     # Others
-    "make|gmake": "run -C,--directory=dir -f,--file=in -j,--jobs?text -E,--eval=text:run",
+    "make|gmake": "run -C,--directory=dir -f,--file,--makefile=in -j,--jobs?text -E,--eval=text:run",
     "ninja": "run -C=dir",
     "cc|gcc|g++|c++|clang|clang++|ld|as|javac|kotlinc|zig|nvcc|protoc": "run go -o=out",
     "cmake|ctest|meson|bazel|just|task|rake|rspec|rubocop|rails|phpunit|gradle|mvn|sbt|clang-tidy|xcodebuild": "run",

@@ -51,5 +51,9 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
 }
 """Programs whose row is read first."""
 
-RESPELLERS = {"tar": operands.respell_tar, "jq": operands.respell_jq}
+RESPELLERS = {
+    "tar": operands.respell_tar,
+    "jq": operands.respell_jq,
+    **dict.fromkeys(("npm", "pnpm"), operands.respell_npm),
+}
 """Programs whose words are first spelled as getopt would have them."""

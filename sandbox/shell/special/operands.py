@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 
 from sandbox.model import Effect
+from sandbox.shell import rows
 from sandbox.shell.arguments import Arguments, rest
+from sandbox.shell.expansion import PIPE_PREFIX
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Word
 from sandbox.shell.variables import is_steering_variable
@@ -19,6 +21,7 @@ _SQL_QUERY = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _SHELL_SYNTAX = re.compile(r"[$`;&|<>\n]")
+_NPM_FLAG = re.compile(r"-+(?:config\.)?([a-z-]{3,})(=.*)?", re.DOTALL)
 _REMOTE_FILE = re.compile(r"(\w+://)?(?:[^/@:]+@)?([\w.-]+)(?(1)[:/]|:)")
 
 
@@ -73,6 +76,11 @@ def tar(arguments: Arguments, finding: Finding) -> None:
 
 def make(arguments: Arguments, finding: Finding) -> None:
     """`make CC=x` picks a program, and a recipe hands `make T='; x'` to the shell."""
+    if any(
+        word.likely == "-" or word.likely.startswith("/dev/") or word.prefix == PIPE_PREFIX
+        for word in arguments.values("-f")
+    ):
+        finding.escape("make -f takes its recipes from the command line")
     for word in arguments.operands:
         name, equals, value = word.text.partition("=")
         if equals and (not name.isidentifier() or is_steering_variable(name) or _SHELL_SYNTAX.search(value)):
@@ -130,6 +138,17 @@ def respell_tar(words: Sequence[Word]) -> Sequence[Word]:
             flags += itertools.islice(values, letter in "bCfFgHIKLNTVX")
         return [words[0], *flags, *values]
     return words
+
+
+def respell_npm(words: Sequence[Word]) -> Sequence[Word]:
+    """A long flag may have any number of dashes: `-script-shell`. pnpm also takes `--config.script-shell`."""
+    row = rows.find("npm")
+    spelled = list(words)
+    for index, word in enumerate(words):
+        flag = _NPM_FLAG.fullmatch(word.text) if word.known else None
+        if row and flag and any(spelling.startswith("--" + flag[1]) for spelling in row.flags):
+            spelled[index] = Word("--" + word.text[flag.start(1) :])
+    return spelled
 
 
 def respell_jq(words: Sequence[Word]) -> Sequence[Word]:
