@@ -45,6 +45,8 @@ class Arguments(NamedTuple):
         operands: list[tuple[str, ...]] = []
         unknown = []
         options = True
+        at = command.subcommand or 0
+        pushes = command.program == "git" and command.words[at : at + 1] == (Word("push"),)
         for word in command.words[1:]:
             text = word.text
             if not word.known:
@@ -62,6 +64,8 @@ class Arguments(NamedTuple):
                     # A refspec that starts with + forces its update.
                     flags.add("--force")
                     operands[-1] += (text[1:],)
+                if pushes:  # `HEAD:main` and `refs/heads/main` both name the branch `main`
+                    operands[-1] += (text.lstrip("+").rpartition(":")[2].removeprefix("refs/heads/"),)
         return cls(frozenset(flags), tuple(operands), tuple(unknown))
 
 

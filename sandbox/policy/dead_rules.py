@@ -61,7 +61,7 @@ def unmatchable_words(text: str) -> str:
 def _malformed(entry: Entry, book: Rulebook, tools: Collection[str]) -> str:
     rule = entry.rule
     if rule.bash:
-        if re.fullmatch(r"\S+:\*", rule.bash):
+        if re.fullmatch(r"(?:\S+|(?:git|gh|npm|pip|cargo|go|docker) \S+|.* -[\w-]+):\*", rule.bash):
             return f"leading words need no `:*`. Write `{rule.bash[:-2]}`"
         return unmatchable_words(rule.bash)
     if rule.tool and not any(fnmatchcase(name, rule.tool) for name in tools):

@@ -8,7 +8,8 @@ import re
 from sandbox.shell.script import Command, Word
 
 _PAIRS = (("python", "python3"), ("pip", "pip3"), ("pytest", "py.test"))
-PROGRAM_SYNONYMS = {name: (other,) for pair in _PAIRS for name, other in (pair, pair[::-1])}
+PROGRAM_SYNONYMS: dict[str, tuple[str, ...]] = {name: (other,) for pair in _PAIRS for name, other in (pair, pair[::-1])}
+PROGRAM_SYNONYMS |= {f"{pair[1]}.{minor}": pair for pair in _PAIRS[:2] for minor in range(8, 20)}
 _SUBCOMMANDS = {
     "npm": (
         "run test|test|t|tst",
@@ -19,6 +20,7 @@ _SUBCOMMANDS = {
         "update|up|upgrade",
         "ci|clean-install",
         "exec|x",
+        "publish|publis|publi|publ|pub|pu",
     ),
     "pnpm": ("run test|test|t", "run|run-script", "install|i", "remove|rm|uninstall|un", "update|up|upgrade"),
     "yarn": (),

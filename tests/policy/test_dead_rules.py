@@ -15,6 +15,7 @@ def found(desk, text):
         ("allow: [{bash: CI=1 npm test}]", "variables"),
         ("allow: [{bash: Bash(npm test)}]", "sandbox policy import"),
         ("allow: [{bash: 'git:*'}]", "Write `git`"),
+        ("deny: [{bash: 'git push:*'}]", "Write `git push`"),
         ("allow: [{bash: for}]", "grammar"),
         ("allow: [{bash: sudo apt-get}]", "the deny rule `bash: sudo`"),
         ("{allow: [{bash: git push -f origin}], ask: [{bash: git push --force}]}", "the ask rule"),

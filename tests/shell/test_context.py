@@ -142,6 +142,17 @@ def test_a_wrapper_is_followed_by_what_it_runs():
         exec rm -rf a
         watch -n 1 rm -rf a
         env -S 'rm -rf a'
+        env -S 'A=1 rm' -rf a
+        npx cross-env A=1 rm -rf a
+        npm x -w web -- rm -rf a
+        dotenv -f settings run -- rm -rf a
+        poetry -C api run rm -rf a
+        uv --color never run --no-group dev rm -rf a
+        hatch run rm -rf a
+        rustup run stable rm -rf a
+        direnv exec . rm -rf a
+        script -qc 'rm -rf a' /dev/null
+        xvfb-run -s '-screen 0 1x1x8' rm -rf a
         flock lock rm -rf a
         flock lock -c 'rm -rf a'
         git rebase -x 'rm -rf a' main

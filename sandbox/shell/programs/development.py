@@ -11,9 +11,12 @@ _NODE_FLAGS = (
     "--script-shell=text:run --node-options=text:run --userconfig,--globalconfig=in:run --git=text:run"
 )
 _GO_TOOLS = "-exec=text:run -toolexec=text:run -vettool=text:run"
-_RUNNER = "run <cmd> -y,--yes:net -p,--package=text:net -c,--call=sh"
+_RUNNER = "run <cmd> -y,--yes:net -p,--package=text:net -c,--call=sh -w,--workspace=text"
 _CARGO_FLAGS = "-C=dir --config=text:run -Z=text"
-_UV_FLAGS = "--directory=dir --project=path -q,--quiet -v,--verbose -n,--no-cache --offline:offline -p,--python=text"
+_UV_FLAGS = (
+    "--directory=dir --project=path -q,--quiet -v,--verbose -n,--no-cache --offline:offline -p,--python=text "
+    "--color=text --no-progress"
+)
 
 ROWS = {
     "python|pypy": (
@@ -40,7 +43,8 @@ ROWS = {
     "uv": f"run interpreter {_UV_FLAGS}",
     "uv run": (
         f"project strict <cmd> {_UV_FLAGS} --frozen --locked --no-sync --no-project --active --all-extras --all-groups "
-        "--all-packages --dev --no-dev --extra=text --group=text --package=text --isolated:run --with=text:net+run "
+        "--all-packages --dev --no-dev --extra=text --group,--no-group,--only-group=text --package=text "
+        "--isolated:run --with=text:net+run "
         "--with-requirements=in:net+run --env-file=in:run -m,--module:run -s,--script:run"
     ),
     "uv add|remove|sync|lock|publish|build|self": f"net run {_UV_FLAGS}",
@@ -49,7 +53,9 @@ ROWS = {
     "uv pip|python|tool list|show|freeze|tree|check|find|dir": f"{_LOOK} --outdated:net",
     "uv tool run": "net run <cmd> --from=text --with=text --offline:offline",
     "uvx": "net run <cmd> --from=text --with=text -p,--python=text --offline:offline",
-    "poetry|pipenv|pdm|hatch|rye|pixi|conda|mamba|micromamba": "run",
+    "pipenv|pdm|hatch|rye|pixi|conda|mamba|micromamba": "run",
+    "poetry": "run -C,--directory=dir -P,--project=path",
+    "hatch run": "run <cmd>",
     "poetry|pipenv|pdm|rye|pixi run": "project strict <cmd>",
     "conda|mamba|micromamba run": "project strict <cmd> -n,--name=text --no-capture-output",
     "poetry|pipenv|pdm|rye|pixi|conda|mamba|micromamba install|add|update|lock|sync|create|publish|search": _FETCH,
@@ -74,7 +80,7 @@ ROWS = {
     "bun pm ls|bin|hash": _LOOK,
     "bun pm view": "net <text>...",
     "npx|bunx": _RUNNER,
-    "npm exec": _RUNNER,
+    "npm exec|x": _RUNNER,
     "bun x": _RUNNER,
     "pnpm|yarn exec": f"project strict <cmd> {_NODE_FLAGS}",
     "pnpm|yarn dlx": "net run <cmd> -p,--package=text",
@@ -97,10 +103,11 @@ ROWS = {
     ),
     "golangci-lint|staticcheck|gotestsum|goreleaser": "run",
     # Rust
-    "cargo": f"run {_CARGO_FLAGS} -V:dry",
+    "cargo": f"run {_CARGO_FLAGS} --color=text -V:dry",
     "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": f"{_FETCH} {_CARGO_FLAGS}",
     "cargo version|locate-project|pkgid|help": _LOOK,
     "rustup": "net run",
+    "rustup run": "run <text> <cmd> --install:net",
     "rustup show|which": _LOOK,
     "rustc|rustfmt": "run -V:dry",
     # Others

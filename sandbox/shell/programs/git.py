@@ -17,7 +17,8 @@ _TRACK = "-t,--track?text:config --no-track -f,--force"
 ROWS = {
     "git": (
         "configured strict <text:run> -C=dir -c=text -P,--no-pager -p,--paginate:unsure --git-dir=path:unsure "
-        "--work-tree=path:unsure --no-optional-locks --literal-pathspecs --no-replace-objects --bare:unsure -v"
+        "--work-tree=path:unsure --no-optional-locks --literal-pathspecs --no-replace-objects --bare:unsure -v "
+        "--namespace,--attr-source=text:unsure --config-env=text:run"
     ),
     "git status|ls-files|ls-tree|check-ignore|check-attr|cherry|count-objects|merge-base|show-branch": "read",
     "git rev-parse|show-ref|for-each-ref|describe|name-rev|check-ref-format|check-mailmap|var|version": "<text>...",

@@ -18,7 +18,8 @@ ROWS = {
     "jobs": "<text>... peek -x:run",
     "source|.": "run interpreter <in>",
     "eval|trap|bash|sh|dash|ash|zsh|ksh|mksh|fish": "interpreter",
-    "fc|compgen|complete|bind|csh|tcsh|pwsh|expect|parallel|script|at|batch": "run interpreter",
+    "fc|compgen|complete|bind|csh|tcsh|pwsh|expect|parallel|at|batch": "run interpreter",
+    "script": "run interpreter -c,--command=sh",
     # Wrappers
     "command": "wrap strict <cmd> -v,-V -p",
     "builtin|nohup|chronic": "wrap strict <cmd>",
@@ -26,7 +27,7 @@ ROWS = {
     "exec": "wrap strict <cmd> -c:unsure -l:unsure -a=text:run",
     "env": (
         "wrap strict <cmd> -i,--ignore-environment -0,--null -u,--unset=text -C,--chdir=dir -v,--debug "
-        "-S,--split-string=sh:run"
+        "-S,--split-string=sh:run+last"
     ),
     "timeout|gtimeout": (
         "wrap strict <text> <cmd> -s,--signal=text -k,--kill-after=text -p,--preserve-status -f,--foreground "
@@ -44,12 +45,18 @@ ROWS = {
     ),
     "watch": "wrap strict <cmd> -n,--interval=text -d,--differences?text -t,--no-title -g,--chgexit -e -c -x,--exec",
     "setsid": "wrap strict job <cmd> -f,--fork -w,--wait -c,--ctty",
-    "flock": "run <out> <cmd> -w,--wait,--timeout=text -E=text",
+    "flock": "run <out> <cmd> -w,--wait,--timeout=text -E,--conflict-exit-code=text",
     "sudo|doas|pkexec": "run <cmd> -u,--user=text -g,--group=text -p=text -C=text -D,--chdir=dir -h=text -R=text",
     "su|runuser": "run <text>... -c,--command=sh",
     "chroot": "run <path> <cmd>",
-    "strace|ltrace": "run <cmd> -o=out -e=text -p=text:job -s=text",
-    "unshare|nsenter|fakeroot|valgrind|xvfb-run|caffeinate|cross-env|dotenv": "run <cmd>",
+    "strace|ltrace": "run <cmd> -o=out -e=text -p=text:job -s=text -u=text -P=path",
+    "unshare|nsenter|fakeroot|valgrind|caffeinate|cross-env|prlimit|setpriv|dbus-run-session": "run <cmd>",
+    "xvfb-run": "run <cmd> -s,--server-args=text -n,--server-num=text -e,--error-file=out",
+    "chrt": "run <text> <cmd>",
+    "direnv": "run",
+    "direnv exec": "run <path> <cmd>",
+    "dotenv": "run <cmd> -e,-f,--file=path -v=text",
+    "dotenv run": "run <cmd>",
     "rtk": "wrap unsure <cmd>",
     "rtk proxy|test|err|summary": "wrap unsure <cmd>",
     "hyperfine": "run <sh>... -w,--warmup=text -r,--runs=text -p,--prepare=sh",
@@ -95,7 +102,7 @@ ROWS = {
     "docker|podman|docker-compose": f"{_DAEMON} interpreter -H,--host=url:net --context=text -f,--file=path",
     "docker|podman ps|images|logs|inspect|version|info|top|port|history|diff|stats": "<text>... peek unsure",
     "docker|podman pull|push|login|search": "net job <text>...",
-    "docker|podman compose": f"{_DAEMON} -f,--file=path -p,--project-name=text --profile=text",
+    "docker|podman compose": f"{_DAEMON} -f,--file=path -p,--project-name=text --profile=text -v,--volumes",
     "docker|podman compose config|version": "<text>... unsure -o,--output=out",
     "docker|podman container|image|network|volume": _DAEMON,
     "docker|podman compose|container|image|network|volume ls|ps|logs|inspect": "<text>... peek unsure",

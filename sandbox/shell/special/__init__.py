@@ -25,7 +25,6 @@ READERS: dict[str, Callable[[Sequence[Word], Finding], None]] = {
 
 REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "xargs": wrappers.xargs,
-    "env": wrappers.env,
     "flock": wrappers.flock,
     "command": wrappers.command,
     "builtin": wrappers.command,
@@ -44,16 +43,18 @@ REFINERS: dict[str, Callable[[Arguments, Finding], None]] = {
     "git clone": git.clone,
     "gh repo clone": git.clone,
     **dict.fromkeys(("git branch", "git checkout", "git switch", "git worktree add"), git.branches),
+    **dict.fromkeys(("env", "cross-env"), wrappers.env),
     **dict.fromkeys(("fd", "fdfind"), wrappers.fd),
     **dict.fromkeys(("make", "gmake"), operands.make),
     **dict.fromkeys(("python", "pypy"), wrappers.python),
-    **dict.fromkeys(("npx", "bunx", "npm exec", "bun x"), wrappers.package_runner),
+    **dict.fromkeys(("npx", "bunx", "npm exec", "npm x", "bun x"), wrappers.package_runner),
 }
 """Programs whose row is read first."""
 
 RESPELLERS = {
     "tar": operands.respell_tar,
     "jq": operands.respell_jq,
+    "cargo": operands.respell_cargo,
     **dict.fromkeys(("npm", "pnpm"), operands.respell_npm),
 }
 """Programs whose words are first spelled as getopt would have them."""

@@ -151,6 +151,13 @@ def respell_npm(words: Sequence[Word]) -> Sequence[Word]:
     return spelled
 
 
+def respell_cargo(words: Sequence[Word]) -> Sequence[Word]:
+    """In `cargo +nightly publish`, the toolchain is no subcommand."""
+    if len(words) > 1 and words[1].known and words[1].text.startswith("+"):
+        return [words[0], Word("--toolchain=" + words[1].text[1:]), *words[2:]]
+    return words
+
+
 def respell_jq(words: Sequence[Word]) -> Sequence[Word]:
     """Some flags take a name and a value. Drop the name."""
     pairs = ("--arg", "--argjson", "--slurpfile", "--rawfile")

@@ -123,6 +123,7 @@ def flock(arguments: Arguments, finding: Finding) -> None:
 def env(arguments: Arguments, finding: Finding) -> None:
     if arguments.has("-S"):  # it splits that text by rules of its own, and adds the remaining words
         finding.opaque = True
+        finding.inner = [Inner(_one_script([*arguments.values("-S"), *arguments.command]))]
         return
     command = arguments.command
     names = [word.text for word in arguments.values("-u")]
@@ -140,7 +141,7 @@ def env(arguments: Arguments, finding: Finding) -> None:
         names.append(name)
         count += 1
     finding.inner = [Inner(command[count:], tuple(names))] if command[count:] else []
-    finding.wrapper = bool(finding.inner)
+    finding.wrapper &= bool(finding.inner)
 
 
 def command(arguments: Arguments, finding: Finding) -> None:
