@@ -43,6 +43,6 @@ def run(args: Namespace) -> int:
         commands = ", ".join(rule.pattern for rule in proposal.rules)
         print(f"  Proposed for {commands}: with {inline(proposal.rules[0].data()['with'])}")
     if proposals:
-        print("Those commands now always ask. Remove the rules that you do not need.")
+        print("Those commands now always ask. Remove the rules that you do not need, or move them under `allow`.")
     print("Read the file, then run `sandbox trust`. Until then it can only tighten.")
     return 0

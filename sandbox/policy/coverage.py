@@ -18,7 +18,7 @@ _TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes"
 """Whatever follows one of these is no flag."""
 _FILTERS = frozenset({"cat", "echo", "grep", "head", "tail", "true", "wc"})
 _PATH_SETTING = re.compile(r"[A-Z_][A-Z0-9_]*=((?:\.\.)?/.*)")
-_CPU_COUNT = re.compile(r"(?:-j|--jobs=|--parallel=)\$\(nproc\)")
+_CPU_COUNT = re.compile(r"(?:-j|--jobs=|--parallel=)?\$\(nproc\)")
 _STREAMS = frozenset({os.devnull, "/dev/stdin", "/dev/stdout", "/dev/stderr"})
 
 

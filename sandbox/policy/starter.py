@@ -15,6 +15,7 @@ extends: {extends}
 # Runs with no prompt. Reading needs no rule, and nor do tests or scripts that change nothing.
 allow:
   # - edit: docs/**
+  # - edit: target/**   # a build's output is a change, so without a rule each build asks
   # - bash: git commit
 {hosts}
 # A person sees the call first. `with` gives that one command what no other gets.

@@ -136,7 +136,7 @@ def _apply(arguments: Arguments, finding: Finding) -> None:
 
 
 def _with_flags(traits: dict[str, str], flagged: dict[str, str], finding: Finding) -> dict[str, str]:
-    if "dry" in flagged and "wet" not in flagged:
+    if "dry" in flagged and "wet" not in flagged and not _CHANGES.isdisjoint(traits):
         traits = {trait: who for trait, who in traits.items() if trait not in _CHANGES}
         finding.doubt(f"{flagged['dry']} should change nothing")
     if "offline" in flagged:
@@ -156,7 +156,8 @@ def _operands(arguments: Arguments, flagged: dict[str, str]) -> Iterable[tuple[O
     operands = [*head, *[repeated] * (len(words) - len(head) - len(tail)), *tail]
     if "inplace" in flagged:
         operands = [operand._replace(role="out") if operand.role == "in" else operand for operand in operands]
-    elif "dry" in flagged:
+    elif "dry" in flagged and any(operand.role == "out" for operand in operands):
+        arguments.finding.doubt(f"{flagged['dry']} should change nothing")
         operands = [operand._replace(role="in") if operand.role == "out" else operand for operand in operands]
     return zip(operands, words, strict=False)
 

@@ -107,7 +107,7 @@ class Command(NamedTuple):
     hosts: tuple[str, ...] = ()
     """Hosts that its words name, in lower case and without a port."""
     git_state: bool = False
-    """Whether it changes git's index, refs or configuration."""
+    """Whether it changes git's index, refs or configuration. A repository in the sandbox's own /tmp does not count."""
     local: bool = False
     """Whether it starts or touches a background job, a process or a service on the loopback: `x &`, `kill`, `ps`,
     `curl localhost`. Only the write lane has those. Merely listing them (`ps`, `lsof`) is read-only."""

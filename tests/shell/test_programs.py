@@ -7,6 +7,7 @@ from sandbox.shell.programs import ROWS
 from tests.shell.helpers import last, lines, read
 
 CERTAINLY_READ_ONLY = r"""
+    git branch --list; git tag -l; git config --get user.name
     ulimit -n 4096; ls | tee /dev/stderr
     ls -la src 2>/dev/null || echo none >&2
     cat $f | head -n "$n" | wc -l
@@ -51,6 +52,8 @@ CERTAINLY_READ_ONLY = r"""
 """
 
 READ_ONLY_AS_FAR_AS_THE_TEXT_SHOWS = r"""
+    rustup toolchain list; rustup default; curl -V; kubectl version --client
+    sd -p a b f
     ln -sf /ws/a /dev/stdout
     xxd a /dev/stdout >&-
     ulimit -Sc unlimited
@@ -366,7 +369,10 @@ def test_a_bucket_is_no_host():
     assert last("aws s3 ls s3://bucket/a").hosts == ()
 
 
-@pytest.mark.parametrize("text", ["pip install --no-index a.whl", "npm ci --offline", "npx jest", "git clone ./a b"])
+@pytest.mark.parametrize(
+    "text",
+    ["pip install --no-index a.whl", "npm ci --offline", "npx jest", "git clone ./a b", "cargo --offline update"],
+)
 def test_an_offline_variant_needs_no_network(text):
     assert not any(command.network for command in read(text).commands)
 

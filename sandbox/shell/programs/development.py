@@ -12,7 +12,7 @@ _NODE_FLAGS = (
 )
 _GO_TOOLS = "-exec=text:run -toolexec=text:run -vettool=text:run"
 _RUNNER = "run <cmd> -y,--yes:net -p,--package=text:net -c,--call=sh -w,--workspace=text"
-_CARGO_FLAGS = "-C=dir --config=text:run -Z=text"
+_CARGO_FLAGS = "-C=dir --config=text:run -Z=text --offline,--frozen:offline"
 _UV_FLAGS = (
     "--directory=dir --project=path -q,--quiet -v,--verbose -n,--no-cache --offline:offline -p,--python=text "
     "--color=text --no-progress"
@@ -75,7 +75,7 @@ ROWS = {
     "npm|pnpm|yarn ls|list|ll|why|explain|root|prefix|bin|help": f"{_LOOK} {_NODE_FLAGS}",
     "npm|pnpm|yarn config|pkg": "write",
     "npm|pnpm|yarn config|pkg get|list|ls": _LOOK,
-    "npm pack": "run <text:net>...",
+    "npm pack": "run <text:net>... --pack-destination=out",
     "bun pm": "run",
     "bun pm ls|bin|hash": _LOOK,
     "bun pm view": "net <text>...",
@@ -85,6 +85,7 @@ ROWS = {
     "pnpm|yarn exec": f"project strict <cmd> {_NODE_FLAGS}",
     "pnpm|yarn dlx": "net run <cmd> -p,--package=text",
     "corepack|nvm|fnm|volta": "net run",
+    "nvm|fnm|volta ls|list|current|which|use": "run",
     "tsc|tsgo|eslint|prettier|biome|oxlint|jest|vitest|mocha|playwright|vite|webpack|esbuild|next|turbo|nx": "run",
     # Go
     "go": "run go -C=dir",
@@ -104,9 +105,14 @@ ROWS = {
     "golangci-lint|staticcheck|gotestsum|goreleaser": "run",
     # Rust
     "cargo": f"run {_CARGO_FLAGS} --color=text -V:dry",
-    "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": f"{_FETCH} {_CARGO_FLAGS}",
+    "cargo add|install|fetch|update|search|info|publish|login|yank|vendor|audit|outdated": (
+        f"net run {_CARGO_FLAGS} --list:offline"
+    ),
     "cargo version|locate-project|pkgid|help": _LOOK,
-    "rustup": "net run",
+    "rustup": "net run -V:dry+offline",
+    "rustup default": "<text:net+write>... unsure",
+    "rustup toolchain|target|component|override": "net run",
+    "rustup toolchain|target|component|override list": _LOOK,
     "rustup run": "run <text> <cmd> --install:net",
     "rustup show|which": _LOOK,
     "rustc|rustfmt": "run -V:dry",

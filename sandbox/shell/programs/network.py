@@ -15,7 +15,7 @@ ROWS = {
         "--connect-timeout=text --retry=text --retry-delay=text --retry-max-time=text -x,--proxy=url --noproxy=text "
         "-r,--range=text -C,--continue-at=text --cacert=in -E,--cert=in --key=in --resolve=text --connect-to=text "
         "--max-redirs=text --limit-rate=text --proto=text --oauth2-bearer=text --unix-socket=path:job "
-        "-k,--insecure -L,--location -s,--silent -f,--fail -I,--head -G,--get"
+        "-k,--insecure -L,--location -s,--silent -f,--fail -I,--head -G,--get -V:offline+unsure"
     ),
     "wget": (
         "net write <url>... -O,--output-document=path -o,--output-file=out -P,--directory-prefix=out "
@@ -44,6 +44,7 @@ ROWS = {
     "gh config|alias get|list": "<text>... unsure",
     "aws|gcloud|gsutil|az|doctl|flyctl|fly|heroku|vercel|netlify|railway|firebase|rclone|twine|hf": "net run",
     "kubectl|oc|helm": "net run -n,--namespace=text --context=text --kubeconfig=in",
+    "kubectl version": "net --client:offline+unsure",
     "kubectl config": "write",
     "kubectl config view|current-context|get-contexts|get-clusters": "<text>... unsure",
     "helm template|lint": "run",

@@ -28,7 +28,7 @@ def clone(arguments: Arguments, finding: Finding) -> None:
         folder = folders[0] if folders else Word(name, source.known)
         finding.paths += [("need", folder), ("out", folder)]
         if source.known and source.text.startswith(("/", ".", "file://")):
-            finding.network = False
+            finding.network, finding.reason = False, "git clone makes a repository"
 
 
 def foreach(arguments: Arguments, finding: Finding) -> None:
