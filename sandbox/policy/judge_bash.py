@@ -244,6 +244,9 @@ class _Line:
             shares = set(step.extras) != everything and not coverage.is_bystander(step.command)
             if shares and step.action is not Action.DENY:
                 step.action, step.reason, step.entry = Action.ASK, gift, giver.entry
+        if self.script.expands_elsewhere and giver.action is Action.ALLOW and any(extra.env for extra in everything):
+            giver.action = Action.ASK
+            giver.reason = "the rest of the line could read the variables that the policy gives it. Run it by itself"
 
     def _obstacle(self, steps: list[_Step], extras: list[Extras], actions: set[Action]) -> str | None:
         """Why the line cannot run on a view. None if it can."""

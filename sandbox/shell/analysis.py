@@ -56,7 +56,7 @@ def _analyse(text: str, cwd: str, home: str, workspace: str, root: str | None) -
     for command in commands:
         if command.effect is not effect and SEVERITY[command.effect] > SEVERITY[effect]:
             effect = command.effect
-    return Script(commands, effect)
+    return Script(commands, effect, expands_elsewhere=walk.expands_elsewhere)
 
 
 _cached = functools.lru_cache(maxsize=256)(_analyse)

@@ -131,6 +131,8 @@ class Script(NamedTuple):
     """Why it is not complete."""
     too_big: bool = False
     """Whether the problem is that it is past a limit on size or nesting, so that the rest was not read at all."""
+    expands_elsewhere: bool = False
+    """Whether it expands something that is no command's word: in `for`, `case`, `select` or an assignment."""
 
     @property
     def certain(self) -> bool:

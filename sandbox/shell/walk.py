@@ -65,6 +65,7 @@ class Walk:
         """The commands that this shell has put in the background and not waited for."""
         self.uncalled: dict[int, tuple[Tree, Body]] = {}
         self.running: set[str] = set()
+        self.expands_elsewhere = False
 
     def script(self, text: str) -> None:
         body = prepass.read(text, self.budget)
@@ -185,6 +186,11 @@ class Walk:
     def _simple(self, leaf: Leaf, text: str) -> None:
         if self.asks_where:
             self.expander.places = self.surroundings.places(self.state)
+        if leaf.assignments or leaf.kind is not Kind.COMMAND:
+            raws = [*(raw for _, raw in leaf.assignments), *(() if leaf.kind is Kind.COMMAND else leaf.words)]
+            self.expands_elsewhere |= any(
+                not isinstance(part, Text) for raw in raws if not isinstance(raw, str) for part in raw
+            )
         words = self._words(leaf) if leaf.kind is Kind.COMMAND else ()
         redirects = [self._redirect(redirect) for redirect in leaf.redirects] if leaf.redirects else []
         if words:

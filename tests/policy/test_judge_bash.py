@@ -468,3 +468,10 @@ class TestWith:
     def test_our_own_state_cannot_be_revealed(self, desk):
         desk.use(f"allow: [{{bash: make, with: {{files: ['{places.state_dir()}/audit.db']}}}}]")
         assert desk.bash("make").access == Access()
+
+
+@pytest.mark.parametrize("rest", ["case $KEY in a*) echo a;; esac", "select x in $KEY; do true; done", "TZ=$KEY true"])
+def test_the_shell_itself_does_not_read_a_given_variable_unasked(desk, rest):
+    desk.use("allow: [{bash: make, with: {env: [KEY]}}]")
+    assert outcome(desk.bash(f"make; {rest}")) == "ask write"
+    assert outcome(desk.bash("for i in 1 '2'; do TZ='UTC' make; done")) == "allow write"
