@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 import shtab
 
+from sandbox import model
+from sandbox.audit.entry import STATUSES
+from sandbox.audit.filters import INVALID
 from sandbox.cli.commands import COMMANDS, parser_for
 from sandbox.tools.registry import BUILT_IN
 
@@ -13,8 +16,10 @@ _PLACES = {
     "zsh": "~/.zfunc/_sandbox  # with fpath+=~/.zfunc before compinit",
     "fish": "~/.config/fish/completions/sandbox.fish",
 }
-_PATHS = {"DIR": shtab.DIRECTORY, "FILE": shtab.FILE, "BUNDLE": shtab.FILE, "NAME|FILE": shtab.FILE}
+_PATHS = {"DIR": shtab.DIRECTORY} | dict.fromkeys(("FILE", "BUNDLE", "NAME|FILE", "PATH", "ANCHOR"), shtab.FILE)
 """What to offer for an argument, by its metavar."""
+_WORDS = {"tool": (*BUILT_IN,), "status": STATUSES, "action": (*map(str, model.Action), INVALID)}
+"""The same by its name, where the parser leaves the choice open."""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -27,10 +32,10 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     parser = parser_for(tuple(COMMANDS))
     for argument in _arguments(parser):
-        if argument.dest == "tool":
-            argument.choices = tuple(BUILT_IN)
-        elif argument.metavar in _PATHS:
-            vars(argument)["complete"] = _PATHS[str(argument.metavar)]
+        if argument.dest in _WORDS:
+            argument.choices = argument.choices or _WORDS[argument.dest]
+        elif paths := _PATHS.get(str(argument.metavar or argument.dest.upper())):
+            vars(argument)["complete"] = paths
         elif args.shell == "zsh" and not (argument.option_strings or argument.choices):
             vars(argument)["complete"] = {"zsh": "()"}  # With no list at all, zsh completes no option in its place.
     print(shtab.complete(parser, args.shell))

@@ -52,6 +52,7 @@ def test_a_real_shell_completes_commands_options_and_values(shell, tmp_path, mon
         "sandbox run --def": "--defer",
         "sandbox run --backend bub": "bubblewrap",
         "sandbox call read_f": "read_file",
+        "sandbox audit log --status interr": "interrupted",
         "sandbox doctor --workspace proj": "project",
     }.items():
         assert [each.rstrip("/") for each in SHELLS[shell](script, line)] == [word], line
