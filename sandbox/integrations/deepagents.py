@@ -18,6 +18,7 @@ from sandbox.errors import SetupError
 from sandbox.integrations.exact import NAMES, Stream, content, is_stand_in, noted
 from sandbox.integrations.extras import extra
 from sandbox.model import Result, Status
+from sandbox.pathnames import within
 from sandbox.places import workspace_key
 from sandbox.policy import resolver
 from sandbox.service.exits import exit_code
@@ -235,12 +236,19 @@ class SandboxBackend(SandboxBackendProtocol):
             args = page.data.get("next") or {}
 
     def _real(self, path: str) -> str:
-        """deepagents puts a slash before every path, so one whose top folder does not exist is the workspace's."""
+        """deepagents puts a slash before every path, so a path is the workspace's unless it is plainly the host's."""
         top = path.lstrip("/").partition("/")[0]
-        if not os.path.isabs(path) or (top and os.path.lexists(f"/{top}")):
+        if not os.path.isabs(path) or (top and self._is_absolute(path, top)):
             return os.path.join(self.box.workspace, path).removesuffix("/.")
         base = _ARTIFACTS_ROOT if top in _ARTIFACTS else self.box.workspace
         return base + path.rstrip("/")
+
+    def _is_absolute(self, path: str, top: str) -> bool:
+        """A project may have a `lib` or a `bin` of its own, and then that comes first."""
+        workspace = self.box.workspace
+        if top == "tmp" or within(path, workspace) or not os.path.lexists(f"{workspace}/{top}"):
+            return os.path.lexists(f"/{top}")
+        return os.path.lexists(path) and not os.path.lexists(workspace + path)
 
     def _absolute(self, *names: str) -> str:
         return os.path.normpath(os.path.join(self.box.workspace, *names))

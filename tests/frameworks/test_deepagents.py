@@ -145,3 +145,11 @@ async def test_cancelling_stops_the_command(ours, workspace, audit):
 def test_an_async_sandbox_is_refused_by_name(workspace):
     with pytest.raises(SetupError, match="takes a Sandbox"):
         SandboxBackend(AsyncSandbox(workspace))
+
+
+def test_a_projects_own_lib_comes_before_the_hosts(ours, workspace):
+    for name in ("lib", "usr"):
+        (workspace / name).mkdir()
+    assert ours.write("/lib/a.rb", "1").path == f"{workspace}/lib/a.rb"
+    assert [entry["path"] for entry in ours.ls("/lib").entries] == [f"{workspace}/lib/a.rb"]
+    assert ours.read("/usr/bin").error.startswith("Cannot read /usr/bin: it is a directory")
