@@ -8,8 +8,8 @@ from sandbox.model import Effect
 from sandbox.shell.finding import Finding
 from sandbox.shell.script import Word
 
-_TOKEN = re.compile(r"""\#[^\n]*|"(?:[^"\\\n]++|\\.)*+"|\w+|\|\||>>|>=|\+\+|--|\\\n|[^ \t]""", re.DOTALL)
-_REGEX = re.compile(r"(?:[^/\\\[\n]++|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\n])*+\])*+/")
+_TOKEN = re.compile(r"""\#[^\n]*|"(?:[^"\\\n]++|\\.|(?!))*+"|\w+|\|\||>>|>=|\+\+|--|\\\n|[^ \t]""", re.DOTALL)
+_REGEX = re.compile(r"(?:[^/\\\[\n]++|\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\n]|(?!))*+\]|(?!))*+/")
 _BEFORE_REGEX = frozenset({"print", "printf", "return", "in", "case", "else", "do"})
 _ANY_HARM = re.compile(r"system|@|ARGV|/inet|getline|(?<!\|)\|(?!\|)|print")
 _LONGEST = 1 << 16

@@ -13,7 +13,9 @@ from sandbox.shell.script import Word
 from sandbox.shell.state import State
 from sandbox.shell.variables import is_evaluated_variable, is_steering_variable
 
-_PLAIN_ARITHMETIC = re.compile(r"(?:[\s\d+\-*/%()<>=!&|^~?:,;\"]|\$[?#$]|\$\{#\w+(?:\[[@*]\])?\}|0[xX][\da-fA-F]+)*+")
+_PLAIN_ARITHMETIC = re.compile(
+    r"(?:[\s\d+\-*/%()<>=!&|^~?:,;\"]|\$[?#$]|\$\{#\w+(?:\[[@*]\])?\}|0[xX][\da-fA-F]+|(?!))*+"
+)
 _COMMAND_IN_SUBSCRIPT = re.compile(r"\w\[[^\]]{0,200}(?:\$\(|`)")
 _DECLARED = re.compile(r"([A-Za-z_]\w*+)(?:\[(.*?)\])?(?:(\+?=)(.*))?", re.ASCII | re.DOTALL)
 _SET_FLAGS = re.compile(r"[-+][euxvfCETnbhm]*o?")

@@ -26,8 +26,8 @@ from typing import Any
 
 from sandbox.shell.syntax import MAX_DEPTH, TooBig, Tree
 
-_FLAT = re.compile(r"x(?: (?:;|&&?|\|\|?) x)*+(?: &)?")
-_PIPE_OR_OPERATOR = re.compile(r"(x(?: \| x)*+)|(\S+)")
+_FLAT = re.compile(r"x(?: (?:;|&&?|\|\|?) x|(?!))*+(?: &)?")
+_PIPE_OR_OPERATOR = re.compile(r"(x(?: \| x|(?!))*+)|(\S+)")
 _LONGEST_CACHED = 600
 _lock = threading.Lock()  # bashlex's parsers share their tables and error state
 

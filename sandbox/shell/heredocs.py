@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from sandbox.shell.syntax import Budget, Leaf, RawRedirect, Unreadable
 
-_DELIMITER = re.compile(r"""(?:[^ \t\n;&|<>()'"\\$`]|'[^'\n]*'|"[^"\\$`\n]*"|\\[^\n])++(?=[ \t\n;&|)]|[<>](?!\()|\Z)""")
+_DELIMITER = re.compile(
+    r"""(?:[^ \t\n;&|<>()'"\\$`]|'[^'\n]*'|"[^"\\$`\n]*"|\\[^\n]|(?!))++(?=[ \t\n;&|)]|[<>](?!\()|\Z)"""
+)
 _QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
-_LINE = re.compile(r"(?:[^\\\n]++|\\.|\\\Z)*+", re.DOTALL)
+_LINE = re.compile(r"(?:[^\\\n]++|\\.|\\\Z|(?!))*+", re.DOTALL)
 _CONTINUATION = re.compile(r"(\\\\)|\\\n")
 _LEADING_TABS = re.compile(r"^\t+", re.MULTILINE)
 

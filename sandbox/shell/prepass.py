@@ -27,9 +27,11 @@ from sandbox.shell.syntax import (
     Unreadable,
 )
 
-_BARE = r"""(?!\#)(?:[^ \t\n;&|<>()'"\\$`*?\[{~]++|(?<=\w)~)++"""
+_BARE = r"""(?!\#)(?:[^ \t\n;&|<>()'"\\$`*?\[{~]++|(?<=\w)~|(?!))++"""
 _WORD_END = r"(?=[ \t\n;&|)]|\Z)"
-_PLAIN_WORDS = re.compile(rf"""(?:[ \t]++(?:{_BARE}|'[^']*+'|"(?:[^"\\$`]++|\\[^"\\$`\n])*+"){_WORD_END}){{1,256}}+""")
+_PLAIN_WORDS = re.compile(
+    rf"""(?:[ \t]++(?:{_BARE}|'[^']*+'|"(?:[^"\\$`]++|\\[^"\\$`\n]|(?!))*+"){_WORD_END}|(?!)){{1,256}}+"""
+)
 """Most of a command's arguments need no more than their quotes taken off, so they are taken in one step."""
 _PLAIN_WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^ \t]+)""")
 _TOKEN = re.compile(

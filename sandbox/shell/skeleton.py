@@ -21,7 +21,7 @@ from sandbox.shell.syntax import (
     Unreadable,
 )
 
-GAP = r"(?:[ \t]++|\\\n)*+"
+GAP = r"(?:[ \t]++|\\\n|(?!))*+"
 _BLANKS = re.compile(GAP + r"(?:#[^\n]*+)?")
 _EMPTY_PARENTHESES = re.compile(r"[ \t]*\([ \t]*\)")
 _COMPOUND = re.compile(GAP + r"(?:[({!]|\[\[|(?:if|while|until|for|select|case|function)\b|\w*\\\n)")

@@ -38,7 +38,7 @@ from sandbox.tools.wording import (
 _FAIR_SHARE = 5
 _MAX_CONTEXT = 100
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
-_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]])*+\]?|\n", re.DOTALL)
+_ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]]|(?!))*+\]?|\n", re.DOTALL)
 _WORD = re.compile(r"[A-Z]{3,}(?![a-z])|[A-Z][a-z]{2,}|[^\W_A-Z]{3,}")
 
 
