@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sandbox import places
 from sandbox.errors import SetupError
-from sandbox.hostgit import CONTROLS, checkout_around, checkout_at, submodule_dirs
+from sandbox.hostgit import CONTROLS, checkout_around, checkout_at, pointer, submodule_dirs
 from sandbox.model import Access
 from sandbox.pathnames import covered, outermost, parents, within
 from sandbox.policy import Policy
@@ -83,6 +83,8 @@ def check_workspace(workspace: str, private: frozenset[str]) -> None:
 
 def _in_gits_terms(path: str) -> set[str]:
     paths = {path, os.path.realpath(path)}
+    if (tree := checkout_at(path)) and pointer(tree.git_dir + "/gitdir") == path + "/.git":
+        paths.add(tree.git_dir)  # A worktree goes with its own git folder.
     for entry in (path, *parents(path)):
         folder, name = os.path.split(entry)
         if name == ".git":

@@ -45,6 +45,13 @@ def branches(arguments: Arguments, finding: Finding) -> None:
         finding.needs = [".git/config"]
 
 
+def checkouts(arguments: Arguments, finding: Finding) -> None:
+    """A worktree or a submodule comes and goes whole, with its `.git` file and its own .vscode."""
+    branches(arguments, finding)
+    folders = arguments.operands[:1] if arguments.row.name == "git worktree add" else arguments.operands
+    finding.paths += [("need", folder) for folder in folders]
+
+
 def settings(arguments: Arguments, finding: Finding) -> None:
     for given, _, setting in arguments.flags:
         if given == "git -c" and setting and not (setting.known and _HARMLESS_GIT_SETTINGS.fullmatch(setting.text)):

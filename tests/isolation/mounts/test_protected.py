@@ -173,6 +173,8 @@ def test_an_agents_git_commands_are_asked_for_what_they_need_and_work(backend, r
             ("git switch side", ".vscode"),
             ("git clone . copy", "copy"),
             ("git switch main", ".vscode"),
+            ("git worktree add tree side", "tree"),
+            ("git worktree remove tree", "tree"),
             ("git push -u o main", ".git/config"),
             ("mkdir hooks && touch hooks/pre-commit", "hooks"),
         ):
