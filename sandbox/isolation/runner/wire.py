@@ -28,12 +28,14 @@ class _Dialect:
     """Settings for the C half of `json`. The Python half imports `re`, which would double a lane's start."""
 
     strict = True
-    object_hook = object_pairs_hook = None
     parse_float = parse_constant = float
     parse_int = int
 
+    def __getattr__(self, hook: str) -> None:
+        """No hook is set, of however many this Python looks for."""
 
-_dialect: Any = _Dialect
+
+_dialect: Any = _Dialect()
 _scan = _json.make_scanner(_dialect)
 _dump = _json.make_encoder(None, dict, _json.encode_basestring_ascii, None, ":", ",", False, False, True)
 
