@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 LABEL, OWNER_LABEL = "agent-tool-sandbox", "agent-tool-sandbox.owner"
 
 _HOST_IMAGE = "agent-tool-sandbox-host"
+_READ_ONLY = ("/dev", "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
+"""The engine's own list, and /dev: root owns that, and could make `>/dev/null` write to a file in later calls."""
 _STDOUT = 1
 _importing = threading.Lock()
 
@@ -90,6 +92,7 @@ class Docker(Backend):
                 "AutoRemove": True,
                 "Init": False,
                 "ReadonlyRootfs": True,
+                "ReadonlyPaths": list(_READ_ONLY),
                 "NetworkMode": "none",
                 "IpcMode": "private",
                 "UsernsMode": "host" if self._engine.remaps_users else "",

@@ -23,9 +23,15 @@ def test_a_command_has_no_capabilities_and_can_gain_none(rig, lane):
 
 @both_lanes
 def test_the_root_file_system_is_read_only(rig, lane):
-    places = "/ /usr /etc /proc/sys/kernel/core_pattern /proc/sysrq-trigger"
+    places = "/ /usr /etc /dev /proc/sys/kernel/core_pattern /proc/sysrq-trigger"
     command = f"for place in {places}; do [ -w $place ] && echo $place; done; true"
     assert rig.say(command, lane) == ""
+
+
+@both_lanes
+def test_devices_terminals_and_shared_memory_work(rig, lane):
+    command = "echo >/dev/null && echo a >/dev/shm/a && rm /dev/shm/a && script -qec tty /dev/null"
+    assert rig.say(command, lane).startswith("/dev/pts/")
 
 
 def test_root_does_not_get_the_hosts_own_device_nodes(rig):
