@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from sandbox.pathnames import within
 from sandbox.user import host_home
 
 SCRATCH = "/tmp"
+_DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +64,12 @@ class Intent:
 
 
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
-    """A `Scene.resolve` that follows links on the host, except in /tmp, of which the sandbox has its own."""
+    """A `Scene.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
     users_home = home or host_home()
 
     def resolve(path: str) -> str:
         plain = "/" + os.path.normpath(path).lstrip("/")
-        if "\0" in path or _in_scratch(plain, workspace, users_home):
+        if "\0" in path or _in_scratch(plain, workspace, users_home) or _DESCRIPTOR.fullmatch(plain):
             return plain
         if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
             return path

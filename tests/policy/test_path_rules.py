@@ -178,6 +178,12 @@ def test_caches_are_the_shipped_ones_and_the_policys_own(desk):
     assert policy.is_cache("target", folder=True)
 
 
+def test_the_resolver_does_not_take_the_callers_descriptors_for_a_commands(desk):
+    with open(desk.path("log"), "w") as file:
+        paths = ["/dev/stdout", f"/dev/fd/{file.fileno()}", f"/proc/self/fd/{file.fileno()}"]
+        assert list(map(resolver(desk.workspace), paths)) == paths
+
+
 def test_the_resolver_follows_links_except_in_the_sandboxs_own_tmp(desk, tmp_path):
     (desk.folder / "out").symlink_to("/usr/share")
     (tmp_path / "link").symlink_to("/usr/share")
