@@ -110,7 +110,9 @@ class JobTable:
         if record := self._records.get(job):
             return record
         known = ", ".join(list(self._records))
-        raise ToolError(f"There is no job {job!r}. " + (f"The jobs are: {known}." if known else "None was started."))
+        raise ToolError(
+            f"There is no job {job!r}. " + (f"The jobs are: {known}." if known else "This sandbox has started none.")
+        )
 
 
 def _shorten(output: Captured, keep: int) -> Captured:

@@ -72,7 +72,7 @@ def test_a_character_that_a_job_writes_in_two_steps_arrives_whole(rig):
 
 
 def test_an_unknown_job_is_the_models_mistake_and_starts_no_lane(new_rig):
-    with pytest.raises(ToolError, match=r"There is no job '7'\. None was started"):
+    with pytest.raises(ToolError, match=r"There is no job '7'\. This sandbox has started none"):
         new_rig().jobs.stop("7")
 
 
