@@ -31,6 +31,8 @@ _FIXED = {
     "NPM_CONFIG_UPDATE_NOTIFIER": "false",
     "RUSTUP_AUTO_INSTALL": "0",
     "UV_LINK_MODE": "copy",
+    # Offline, npm would retry in silence for longer than the timeout.
+    "NPM_CONFIG_FETCH_RETRIES": "0",
 }
 _BY_LANE = {
     Lane.READ: {"GIT_OPTIONAL_LOCKS": "0"},

@@ -58,6 +58,13 @@ def test_npm_installs(open_box, web, workspace):
     assert (workspace / "node_modules/tiny/package.json").exists(), result.output
 
 
+@needs("npm")
+def test_npm_gives_up_at_once_when_offline_and_the_result_says_why(open_box):
+    result = open_box().bash("npx --registry http://site.test tiny", timeout=30)
+    assert (result.status, result.lane) == ("error", "preview")
+    assert "The network was off" in result.output
+
+
 @needs("cargo")
 def test_cargo_fetches(open_box, web, workspace):
     url, manifest = f"http://site.test:{web.port}", '[package]\nname = "{}"\nversion = "1.0.0"\n'

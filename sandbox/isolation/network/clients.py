@@ -36,6 +36,7 @@ def variables(port: int, direct: Iterable[str], patience: float, env: Mapping[st
         **{name: env.get(name, str(max(round(patience), 30))) for name in _TIMEOUTS},
         **{name: " ".join([*java, env.get(name, "")]).strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")},
         "NODE_USE_ENV_PROXY": "1",
+        "NPM_CONFIG_FETCH_RETRIES": env.get("NPM_CONFIG_FETCH_RETRIES", "2"),  # npm's own default
     }
 
 
