@@ -156,7 +156,8 @@ def command(
         finding.doubt(f"{program} obeys settings in a directory that may be outside the workspace")
     if finding.git_state and state.cwd:
         # A throwaway repository is no part of the workspace, so a preview can run the command.
-        repository = next((path for path in finding.needs if path.endswith("/.git")), state.cwd)
+        makes_one = finding.subcommand and words[finding.subcommand].text in ("init", "clone")
+        repository = next((path for path in finding.needs if makes_one and path.startswith("/")), state.cwd)
         finding.git_state = finding.network or not surroundings.is_scratch(repository)
     if words and (state.variables or state.confused):
         _weigh_environment(program, state, finding)
