@@ -107,6 +107,7 @@ class Surveyor:
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
         mounted = guarded | above | self._changeable | set(self._areas.readable) | found.worktrees
         found.identities = {path: identity(path) for path in mounted}
+        found.worktrees = set(filter(found.identities.get, found.worktrees))  # one may have gone since it was read
         return found
 
     def hidden_only(self, elsewhere: Iterable[str] = ()) -> Survey:

@@ -63,9 +63,10 @@ class Watch:
         roots, watches = self._tree.roots, self._tree.watches
         paths = (*survey.identities, *(path for path in survey.triggers if covered(path, roots)))
         unwatched = (path for path in paths if not watches(os.path.dirname(path)))
+        # As the survey saw it, so that what has changed since counts as news.
+        seen = {path: survey.identities[path] if path in survey.identities else identity(path) for path in unwatched}
         # A missing folder is announced where it appears.
-        self._polled = {path: identity(path) for path in unwatched if os.path.isdir(os.path.dirname(path))}
-        self._polled |= {path: survey.identities[path] for path in self._polled if path in survey.identities}
+        self._polled = {path: known for path, known in seen.items() if known or os.path.isdir(os.path.dirname(path))}
 
     @property
     def exact(self) -> bool:

@@ -1,4 +1,5 @@
-from sandbox.model import Access
+from sandbox.isolation.survey import Surveyor
+from sandbox.model import Access, Lane
 from sandbox.repository import Repository
 from tests.backends import on_each_backend
 
@@ -53,6 +54,19 @@ def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(benc
     assert host("git -C ../moved status -s; git -C untracked/below status -s") == "A  new\n?? new\n"
     host("rm -r ../moved")
     assert lanes.read("git worktree list").out.count("prunable") == 1
+
+
+def test_a_worktree_that_goes_while_the_workspace_is_surveyed_is_noticed(guard, repo, host, tmp_path, monkeypatch):
+    host("git worktree add -q ../beside")
+    survey = Surveyor.survey
+
+    def slow(*arguments):
+        found = survey(*arguments)
+        host("rm -rf ../beside")
+        return found
+
+    monkeypatch.setattr(Surveyor, "survey", slow)
+    assert f"{tmp_path}/beside/.git" not in [mount.target for mount in guard().plan(Lane.READ).mounts]
 
 
 def test_an_empty_git_folder_is_no_repository(repo, host):
