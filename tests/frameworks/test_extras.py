@@ -14,6 +14,13 @@ import pytest
     ],
 )
 def test_a_missing_framework_names_its_extra(module, library, extra):
-    code = f"import sys; sys.modules[{library!r}] = None; import sandbox.integrations.{module}"
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    code = f"""
+import sys
+sys.modules[{library!r}] = None
+try:
+    import sandbox.integrations.{module}
+except ImportError as error:
+    print(*error.__notes__)
+"""
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert said.endswith(f"pip install '.[{extra}]'\n")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os.path
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from sandbox.model import Effect
 from sandbox.shell.arguments import Arguments, rest
@@ -34,7 +34,8 @@ def find(words: Sequence[Word], finding: Finding) -> None:
     finding.paths += [("path", start) for start in starts]
     texts = {word.text for word in words}
     beginnings = [word.text if word.known else word.prefix for word in starts or [Word(".")]]
-    prefix = "" if "-files0-from" in texts else os.path.commonprefix(beginnings)  # noqa: RUF071
+    shared = takewhile(lambda letters: len(set(letters)) == 1, zip(*beginnings, strict=False))
+    prefix = "" if "-files0-from" in texts else "".join(letters[0] for letters in shared)
     found = Word("{}", False, prefix, guess=f"{starts[0].likely if starts else '.'}/1")
     suspects = starts.copy()
     deletes = False

@@ -96,7 +96,7 @@ def test_fifos_and_devices_never_block_a_call(project):
             assert project.call(tool, path=path, **args).status in ("error", "denied"), (tool, path)
     assert "FIFO" in project.error("read_file", path="/tmp/pipe")
     assert "No matches" in project.ok("grep", pattern="x").output
-    assert "No matches" in project.ok("grep", pattern="x", path="/tmp").output
+    assert "No matches" in project.ok("grep", pattern=os.urandom(8).hex(), path="/tmp").output
 
 
 @on_each_backend
