@@ -20,6 +20,12 @@ def run(*argv, cwd, **options):
     )
 
 
+def the_systems_python():
+    """Most users have that one. Debian 12's is 3.11.2, whose regular expressions differ."""
+    recent = run("sh", "-c", "/usr/bin/python3 -c 'import tomllib'", cwd="/").returncode == 0
+    return "/usr/bin/python3" if recent else sys.executable
+
+
 @pytest.fixture
 def clone(tmp_path):
     """The files of this checkout as they are now, committed to a repository of their own."""
@@ -43,7 +49,8 @@ def test_an_installed_package_does_the_main_job(source, clone, workspace, tmp_pa
     if source == "wheel":
         run(UV, "build", "--quiet", "--python", sys.executable, cwd=clone, check=True)
         (package,) = map(str, clone.glob("dist/*.whl"))
-    run(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path, check=True)
+    python = sys.executable if source == "wheel" else the_systems_python()
+    run(UV, "venv", "--python", python, "env", cwd=tmp_path, check=True)
     lock = ROOT / "requirements.lock"
     run(UV, "pip", "install", "--python", "env", "--constraint", lock, package, cwd=tmp_path, check=True)
     shutil.rmtree(clone)
@@ -56,7 +63,7 @@ def test_an_installed_package_does_the_main_job(source, clone, workspace, tmp_pa
     assert sandbox("run", "git log --oneline -3 | cat").stdout.endswith(" Begin\n")
     assert sandbox("run", "touch notes.txt").returncode == 126
     assert not (workspace / "notes.txt").exists()
-    assert sandbox("run", "--yes", "sudo ls").returncode == 126
+    assert sandbox("run", "--yes", 'su""do ls').returncode == 126
     assert sandbox("run", "--yes", "--timeout", "1", "sleep 30").returncode == 124
     calls = map(json.loads, sandbox("audit", "log", "--json").stdout.splitlines())
     assert [call["status"] for call in calls] == ["ok", "denied", "denied", "timeout"]
