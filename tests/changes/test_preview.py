@@ -5,7 +5,6 @@ import random
 import shlex
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
@@ -176,8 +175,7 @@ def sdist(tmp_path_factory):
 
 
 def test_fixing_a_real_project_takes_one_prompt_that_shows_the_diff(sdist, tmp_path, backend):
-    with tarfile.open(sdist) as archive:
-        archive.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "--no-same-owner", "-xf", sdist], cwd=tmp_path, check=True)
     project, module = tmp_path / "inflection-0.5.1", "inflection/__init__.py"
     sh(project, f"""sed -i "s/replace('_', '-')/replace('_', '+')/" {module}; {COMMIT}; touch setup.py""")
     variables = f"PATH: '{sys.prefix}/bin:/usr/bin:/bin', PYTEST_DISABLE_PLUGIN_AUTOLOAD: '1'"
