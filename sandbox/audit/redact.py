@@ -22,9 +22,9 @@ _MARGIN = 1024
 _REMEMBERED = 32
 
 # Every secret that the patterns know comes with one of these words, or has a long run of token characters.
-_CUES = (
-    *(b"pass", b"pwd", b"secret", b"token", b"key", b"credential", b"auth", b"bearer", b"cookie", b"://", b"sig"),
-    *(b"curl", b"mysql", b"mariadb", b"login", b"redis-cli", b"identified", b"xox", b"xapp"),
+_CUES = re.compile(
+    b"pass|pwd|secret|token|key|credential|auth|bearer|cookie|://|sig|"
+    b"curl|mysql|mariadb|login|redis-cli|identified|xox|xapp"
 )
 _TOKEN_CHARACTERS = (string.ascii_letters + string.digits + "_+-").encode()
 _SHAPE = bytes(ord("x") if byte in _TOKEN_CHARACTERS else ord(" ") for byte in range(256))
@@ -152,7 +152,7 @@ def _bytes(text: str) -> bytes:
 def _spans(text: str) -> tuple[tuple[int, int], ...]:
     data = text.encode("ascii", "replace")  # one byte a character, so that places in it are places in the text
     long_run = _LONG_RUN in data.translate(_SHAPE)
-    if not long_run and not any(map(data.lower().__contains__, _CUES)):
+    if not long_run and not _CUES.search(data.lower()):
         return ()
     from sandbox.audit.patterns import matcher
 
