@@ -56,6 +56,8 @@ class LiveLane:
         private: bool = False,
     ) -> None:
         self.plan, self.limits = plan, limits
+        self.shell_ended = 0.0
+        """When bash text last ended here, by the monotonic clock."""
         self._jobs, self._quota = jobs, scratch.quota
         self._requests: set[Exchange] = set()
         self._closing, self._closed = threading.Lock(), False
@@ -101,7 +103,10 @@ class LiveLane:
         return self._stream.alive()
 
     def run(self, process: Process) -> Finished:
-        return self._launch(process, background=False)
+        finished = self._launch(process, background=False)
+        if isinstance(process.command, str):
+            self.shell_ended = monotonic()
+        return finished
 
     def start(self, process: Process) -> Job:
         if self._jobs is None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +28,15 @@ if TYPE_CHECKING:
 
 _CLOSED = "This sandbox is closed. Make a new one."
 _STARTS = 5
+_SHELL_START = 0.002
+"""Seconds after a command in which its lane is still starting the next shell."""
+_HURRIED = 16
+"""Calls in a row that come that early, before a standby is worth its start."""
 
 
 @dataclass(slots=True)
 class _Tenure:
-    """What keeps a lane open: being the warm one, a call in flight, or a job."""
+    """What keeps a lane open: being the warm one or its standby, a call in flight, or a job."""
 
     kind: Lane
     base: Plan
@@ -56,7 +61,9 @@ class Lanes:
         self._stopping = threading.Lock()
         self._warm: dict[Lane, LiveLane] = {}
         self._open: dict[LiveLane, _Tenure] = {}
-        self._closers: list[threading.Thread] = []
+        self._standby: LiveLane | None = None
+        self._hurried = 0
+        self._threads: list[threading.Thread] = []
         self._closed = False
 
     @property
@@ -104,13 +111,13 @@ class Lanes:
             if self._closed:
                 return
             self._closed = True
-            lanes, self._warm, self._open = list(self._open), {}, {}
+            lanes, self._warm, self._open, self._standby = list(self._open), {}, {}, None
         for lane in lanes:
             lane.hang_up()
         for lane in lanes:
             lane.close()
-        for closer in self._closers:
-            closer.join()
+        for thread in self._threads:
+            thread.join()
         if self._parts:
             self._parts[1].close()
             self._parts[0].close()
@@ -146,11 +153,15 @@ class Lanes:
 
     def _enter_warm(self, kind: Lane, plan: Plan) -> LiveLane:
         with self._lock:
+            if kind is Lane.READ:
+                self._take_turns()
             lane = self._warm.get(kind)
             if lane and self._is_current(lane, plan) and lane.alive:
                 self._open[lane].visits += 1
                 return lane
             self._warm.pop(kind, None)
+            if kind is Lane.READ:
+                self._stand_by(None)
         if lane:
             self._stop_jobs(lane)
             self._close_if_unused(lane)
@@ -159,6 +170,33 @@ class Lanes:
             if not self._closed:
                 self._warm[kind] = lane
         return lane
+
+    def _take_turns(self) -> None:
+        """A shell may wait only where nothing runs. So calls that come back to back alternate between two read lanes.
+
+        Each then starts its next shell during the other's call. Calls that overlap still share one, and its limits.
+        """
+        lane = self._warm.get(Lane.READ)
+        if not lane or self._open[lane].visits or monotonic() - lane.shell_ended > _SHELL_START:
+            self._hurried = 0
+        elif self._standby:
+            self._warm[Lane.READ], self._standby = self._standby, lane
+        else:
+            self._hurried += 1
+            if self._hurried == _HURRIED:
+                self._in_thread(self._start_standby)
+
+    def _start_standby(self) -> None:
+        with suppress(SandboxError, OSError):  # calls go on in one lane
+            lane = self._open_lane(Lane.READ, NO_ACCESS, private=False)
+            self._stand_by(lane)
+            self._leave(lane)
+
+    def _stand_by(self, lane: LiveLane | None) -> None:
+        with self._lock:
+            replaced, self._standby = self._standby, lane
+            if replaced:
+                self._close_if_unused(replaced)
 
     def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
         """A mount's source may be deleted or swapped during the start, so the plan is checked again after it."""
@@ -224,12 +262,17 @@ class Lanes:
         """Nothing runs in it any more, so nobody needs to wait for the backend to finish."""
         with self._lock:
             tenure = self._open.get(lane)
-            if not tenure or tenure.visits or self._warm.get(tenure.kind) is lane or self.jobs.running_in(lane):
+            if not tenure or tenure.visits or lane in (self._warm.get(tenure.kind), self._standby):
                 return
-            del self._open[lane]
-            closer = threading.Thread(target=lane.close, name="sandbox-close", daemon=True)
-            closer.start()
-            self._closers = [*filter(threading.Thread.is_alive, self._closers), closer]
+            if not self.jobs.running_in(lane):
+                del self._open[lane]
+                self._in_thread(lane.close)
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        """With the lock held. `close` waits for it."""
+        thread = threading.Thread(target=work, name="sandbox-lane", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def take_notes(self) -> tuple[str, ...]:
         """What happened between calls, which the next result must say."""

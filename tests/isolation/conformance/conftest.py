@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sandbox.isolation import lanes
 from sandbox.isolation.lanes import Lanes
 from sandbox.model import NO_ACCESS, Lane
 from sandbox.policy import PolicySource
@@ -102,6 +103,12 @@ class Rig:
     @staticmethod
     def docker(*arguments):
         return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=True).stdout.split()
+
+
+@pytest.fixture(autouse=True)
+def one_read_lane(monkeypatch):
+    """Many tests look at one lane twice. Those of the standby say for themselves when calls are hurried."""
+    monkeypatch.setattr(lanes, "_SHELL_START", 0)
 
 
 @pytest.fixture(scope="session")
