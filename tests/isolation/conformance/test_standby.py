@@ -65,4 +65,5 @@ def test_closing_while_the_standby_starts_leaves_nothing(hurried):
     (owner,) = os.listdir(places.state_dir() / "scratch")
     hurried.lanes.close()
     assert os.listdir(places.state_dir() / "scratch") == []
-    assert hurried.docker("ps", "-aq", "--filter", f"label=agent-tool-sandbox.owner={owner}") == []
+    if hurried.backend == "docker":
+        assert hurried.docker("ps", "-aq", "--filter", f"label=agent-tool-sandbox.owner={owner}") == []
