@@ -88,7 +88,8 @@ class Batch:
         foreseeable = bool(asking.step.changes) or _writes_nothing(asking)
         asked = []
         for index in range(first + 1, len(self._calls)):
-            if index not in self._foreseen:
+            looked_before = index in self._foreseen
+            if not looked_before:
                 self._foreseen[index] = self._judge(index)
             judged = self._foreseen[index].judged
             if judged is None:
@@ -100,11 +101,14 @@ class Batch:
                 known = judged.verdict.action is Action.ASK
                 foreseeable = foreseeable and _writes_nothing(self._foreseen[index])
             if known and judged.verdict.action in (Action.ASK, Action.PREVIEW) and index not in self._early:
-                flight = self._foreseen[index] = self._judge(index)
+                if looked_before:
+                    self._foreseen[index] = self._judge(index)
+                flight = self._foreseen[index]
                 if flight.verdict and flight.verdict.action is judged.verdict.action:
                     self._early[index] = flight
                     flight.start()
-                    asked += [flight] * flight.question
+                    if flight.question:
+                        asked.append(flight)
         return asked
 
 
