@@ -152,7 +152,7 @@ class Guard:
             try:
                 yield seen
             finally:
-                self._withdraw(granted, self._grants, lambda: self._conclude(seen, granted, beside))
+                self._withdraw(granted, self._grants, lambda: self._conclude(granted, beside))
         if seen.touched:
             seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
 
@@ -225,13 +225,12 @@ class Guard:
             finally:
                 entries.remove(entry)
 
-    def _conclude(self, seen: Observation, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
+    def _conclude(self, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
         watch = self._sync()
         if self._quarantine.on_probation:  # not every way of writing a file makes an event
             watch.resurvey()
             self._sync()
         self._quarantine.inspect_after_call(watch.survey, granted, beside)
-        seen.notes = self._quarantine.take_notes()
 
     def _start_watching(self) -> Watch:
         if not os.path.isdir(self._workspace):

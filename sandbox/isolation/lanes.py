@@ -323,11 +323,9 @@ class Visit:
         if self._observing:
             observer, seen = self._observing
             observer.__exit__(None, None, None)
-            self.notes, self.touched = tuple(seen.notes), seen.touched
-        if error is None:
-            self.notes += self._lanes.take_notes()
-        else:  # no result carries them, so they wait for the next
-            self._lanes._notes.extend(self.notes)
+            self.touched = seen.touched
+        if error is None:  # otherwise no result carries them, and they wait for the next
+            self.notes = self._lanes.take_notes()
 
 
 def _enforced(limits: Limits) -> tuple[float, ...]:

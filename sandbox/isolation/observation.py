@@ -6,12 +6,11 @@ from sandbox.isolation.tree import News
 
 
 class Observation:
-    """`touched` and `notes` are filled when its block ends."""
+    """`touched` is filled when its block ends."""
 
     def __init__(self) -> None:
         self.touched: tuple[str, ...] | None = None
         """Relative paths, or None if they could not be observed. What happens inside a dependency is not seen."""
-        self.notes: tuple[str, ...] = ()
         self._paths: set[str] = set()
         self._born: set[str] = set()
         self._exact = True
