@@ -1,6 +1,6 @@
 """Errors, split by whose fault they are. Each message says what happened and what to do next."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 FAILED = 125
@@ -29,6 +29,14 @@ class AuditError(SandboxError):
 
 class ChangeError(SandboxError):
     """Changes cannot be applied or undone, and the workspace is as it was."""
+
+
+class ConflictError(ChangeError):
+    """Someone else changed `paths`, which are relative to the workspace, after the changes were worked out."""
+
+    def __init__(self, message: str, paths: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.paths = frozenset(paths)
 
 
 class ToolError(Exception):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from typing import Self
 
@@ -83,14 +85,37 @@ class Tree:
             raise PermissionError(error.errno, error.strerror, path) from None
 
     def open(self, path: str, *, force: bool = False) -> int:
-        """Open a regular file to read. `force` makes it readable for good, if it is not."""
+        """Open a regular file to read. `force` makes it readable for good, if it is not.
+
+        Closing any descriptor of a file ends all of a process's POSIX locks on it, and the program that imports us may
+        rely on some, as SQLite does. So for a file that this process has open, the result is a copy made by a child.
+        """
         handle = self._regular(path)
         try:
             if force and not os.access(_named(handle), os.R_OK):
                 os.chmod(_named(handle), 0o600)
-            return os.open(_named(handle), os.O_RDONLY)
+            if self.is_open_here(os.fstat(handle)) and os.access(_named(handle), os.R_OK):
+                return _copied_by_child(handle)
+            return os.open(_named(handle), os.O_RDONLY | os.O_NONBLOCK)
         finally:
             os.close(handle)
+
+    def is_open_here(self, status: os.stat_result) -> bool:
+        """Whether this process has had a file open since the tree was first asked."""
+        for fd in self._open_here.get((status.st_dev, status.st_ino), ()):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(fd), status) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+                    return True
+        return False
+
+    @cached_property
+    def _open_here(self) -> dict[tuple[int, int], list[int]]:
+        found: dict[tuple[int, int], list[int]] = {}
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                status = os.fstat(fd)
+                found.setdefault((status.st_dev, status.st_ino), []).append(fd)
+        return found
 
     def chmod(self, path: str, mode: int) -> None:
         """Set the mode of a regular file."""
@@ -189,6 +214,18 @@ def usage(path: str | os.PathLike[str], limit: float = float("inf")) -> int:
                         elif status.st_nlink > 1:
                             seen.add(status.st_ino)
     return total
+
+
+def _copied_by_child(handle: int) -> int:
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        command = ["/bin/cat", _named(handle)]
+        if subprocess.run(command, stdout=copy, stderr=subprocess.DEVNULL, pass_fds=[handle]).returncode:
+            raise OSError(errno.EIO, "A file that this process has open cannot be copied")
+        copy.seek(0)
+        return os.dup(copy.fileno())
 
 
 def _named(fd: int) -> str:

@@ -20,7 +20,7 @@ from sandbox.changes.rules import Rules, named
 from sandbox.changes.scan import USE_DIRECT, Scan
 from sandbox.changes.transaction import Transaction
 from sandbox.changes.undo import Reversal, older_than_builds
-from sandbox.errors import ChangeError, SandboxError
+from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.model import Change, ChangeKind
 from sandbox.pathnames import parents
 from sandbox.text import size
@@ -93,6 +93,8 @@ class Store:
             raise ChangeError(
                 f"The changes cannot be held ({_cause(error)}), and were dropped. {USE_DIRECT}"
             ) from error
+        except ConflictError:
+            raise
         except ChangeError as error:
             raise ChangeError(f"{error} All its changes were dropped.") from None
         finally:
@@ -296,7 +298,7 @@ class Store:
 
 def _refuse(message: str, paths: Iterable[str]) -> None:
     if found := set(paths):
-        raise ChangeError(message.format(named(found)))
+        raise ConflictError(message.format(named(found)), found)
 
 
 def _replaced_bytes(entries: Iterable[Entry]) -> int:
