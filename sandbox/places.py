@@ -9,6 +9,7 @@ import platformdirs
 from sandbox.errors import SetupError
 
 _APP = "sandbox"
+SYSTEM_CONFIG_DIR = Path("/etc/xdg", _APP)
 
 
 def state_dir() -> Path:
@@ -20,8 +21,10 @@ def config_dir() -> Path:
     return platformdirs.user_config_path(_APP)
 
 
-def system_config_dir() -> Path:
-    return platformdirs.site_config_path(_APP)
+def system_config_dirs() -> list[Path]:
+    """The administrator's settings, most important first. XDG_CONFIG_DIRS can add folders, and never removes one."""
+    named = map(Path, platformdirs.site_config_dir(_APP, multipath=True).split(os.pathsep))
+    return [folder for folder in dict.fromkeys([*named, SYSTEM_CONFIG_DIR]) if folder.is_absolute()]
 
 
 def find_workspace(path: str | os.PathLike[str]) -> str:

@@ -12,6 +12,7 @@ def private_state(tmp_path_factory, monkeypatch):
     root = tmp_path_factory.mktemp("xdg")
     for variable, name in (("XDG_STATE_HOME", "state"), ("XDG_CONFIG_HOME", "config"), ("XDG_CONFIG_DIRS", "system")):
         monkeypatch.setenv(variable, str(root / name))
+    monkeypatch.setattr("sandbox.places.SYSTEM_CONFIG_DIR", root / "etc" / "sandbox")
     yield root
     stop_services()
 

@@ -8,7 +8,7 @@ from sandbox.cli import options
 from sandbox.errors import SetupError
 from sandbox.policy import trust, workspace_file
 from sandbox.policy.examples import require_examples
-from sandbox.policy.layers import Layer, Loader, fingerprint
+from sandbox.policy.layers import Layer, Loader, trust_record
 from sandbox.policy.writer import inline
 from sandbox.text import visible
 
@@ -30,7 +30,7 @@ def run(args: Namespace) -> int:
     if not layers:
         raise SetupError(f"There is no {name} to trust. `sandbox init` writes one.")
     require_examples(layers, workspace)
-    trust.record(workspace, fingerprint(layers))
+    trust.record(workspace, trust_record(layers))
     print(f"Trusted {name}. Any edit to it, or to a file that it extends, withdraws the trust.")
     for line in (line for layer in layers if not layer.shipped for line in _loosenings(layer)):
         print(f"  {visible(line, one_line=True)}")

@@ -71,7 +71,7 @@ def _may_show(path: str, private: frozenset[str]) -> bool:
 
 def own_places(scratch: str) -> list[str]:
     """Our state, settings and sockets, as they are spelled."""
-    return [scratch, *map(str, (places.state_dir(), places.config_dir(), places.system_config_dir()))]
+    return [scratch, *map(str, (places.state_dir(), places.config_dir(), *places.system_config_dirs()))]
 
 
 def check_workspace(workspace: str, private: frozenset[str]) -> None:

@@ -68,7 +68,7 @@ def entries(layers: Sequence[Layer], workspace: str) -> list[Entry]:
 
 
 def own_folders() -> tuple[str, ...]:
-    folders = (places.state_dir(), places.config_dir(), places.system_config_dir())
+    folders = (places.state_dir(), places.config_dir(), *places.system_config_dirs())
     return tuple(dict.fromkeys(os.path.realpath(folder) for folder in folders))
 
 

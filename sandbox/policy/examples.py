@@ -10,6 +10,7 @@ from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Origin
 from sandbox.policy.entries import Entry
+from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
 from sandbox.policy.path_rules import PathMatcher
@@ -49,7 +50,14 @@ def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[Finding | 
 
 def require_examples(layers: Iterable[Layer], workspace: str) -> None:
     """The shipped files are left to `sandbox policy test`, which keeps their examples off every process's start."""
-    failures = [str(f) for f in run_examples((layer for layer in layers if not layer.shipped), workspace) if f]
+    failures: list[str] = []
+    for layer in layers:
+        if layer.shipped:
+            continue
+        found = [str(finding) for finding in run_examples([layer], workspace) if finding]
+        if found and not layer.quotable:
+            raise unquoted_error(layer.file.path)
+        failures += found
     if failures:
         raise PolicyError("\n".join(failures))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import stat
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from sandbox.errors import PolicyError
 from sandbox.policy.schema import Document
 from sandbox.text import size, visible
+from sandbox.trees import Tree
 
 MAX_BYTES = 4 << 20
 
@@ -28,10 +30,21 @@ class PolicyFile(NamedTuple):
         return error_at(self.path, self.line(*place), cause)
 
 
-def read_bytes(path: str) -> bytes | None:
-    """None if there is no such file. A FIFO or a device is an error, never a wait."""
+def read_bytes(path: str, resolved: str | None = None) -> bytes | None:
+    """None if there is no such file. A FIFO or a device is an error, never a wait.
+
+    A caller that has checked where `path` leads passes that as `resolved`. No link is then followed, so one that is
+    swapped in after the check cannot lead elsewhere.
+    """
+
+    def opener(name: str, flags: int) -> int:
+        if resolved is None:
+            return os.open(name, flags | os.O_NONBLOCK)
+        with Tree("/") as tree:
+            return os.open(tree.at(resolved[1:]), flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", opener=opener) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise error_at(path, None, "a policy must be a regular file")
             content = file.read(MAX_BYTES + 1)
@@ -60,3 +73,9 @@ def line_of(lines: dict[Place, int], place: Place) -> int:
 
 def error_at(path: str, line: int | None, cause: str) -> PolicyError:
     return PolicyError(visible(f"{path}:{line}: {cause}." if line else f"{path}: {cause}.", one_line=True))
+
+
+def unquoted_error(path: str) -> PolicyError:
+    """For a file that a workspace's policy chose. It may be a secret, so the error holds nothing from it."""
+    command = shlex.join(["sandbox", "policy", "test", "--policy", path])
+    return error_at(path, None, f"this is not a valid policy. `{command}` shows the line and the cause")

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sandbox import places
+from sandbox.errors import PolicyError
+from sandbox.pathnames import within
 from sandbox.policy import files, trust
 from sandbox.policy.files import PolicyFile
 from sandbox.policy.kept import parsed
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
+_OUTSIDE = "leads outside the workspace, which only a trusted policy may do. Read it, then run `sandbox trust`"
 
 Stamp = tuple[int, int, int, int] | None
 
@@ -27,6 +32,8 @@ class Layer:
     """If not, it can only tighten."""
     granted: bool = False
     """Whether it holds answers to prompts. Those silence a default's prompt, and never lift a default's denial."""
+    quotable: bool = True
+    """Whether an error may show text from it. A file that the workspace's policy chose could be a hidden one."""
 
 
 def workspace_file(workspace: str) -> Path:
@@ -52,9 +59,11 @@ def locate(name: str, folder: str) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
 
 
-def fingerprint(layers: list[Layer]) -> str:
+def trust_record(layers: list[Layer]) -> trust.TrustRecord:
     """What `sandbox trust` records. It covers every file that the workspace's file extends, but for our own."""
-    return hashlib.sha256(" ".join(layer.digest for layer in layers if not layer.shipped).encode()).hexdigest()
+    theirs = [layer for layer in layers if not layer.shipped]
+    digest = hashlib.sha256(" ".join(layer.digest for layer in theirs).encode()).hexdigest()
+    return trust.TrustRecord(digest, [os.path.realpath(layer.file.path) for layer in theirs])
 
 
 class Loader:
@@ -63,18 +72,19 @@ class Loader:
     def __init__(self, workspace: str) -> None:
         self.stamps: dict[str, Stamp] = {}
         self._workspace = workspace
+        self._workspace_file = str(workspace_file(workspace))
         self._shipped = {locate(name, "") for name in SHIPPED}
         self._count = 0
 
     def layers(self, chosen: str) -> list[Layer]:
         """Shipped, system, user, workspace, the file that `locate` chose, and the saved approvals."""
         base = self._chain(locate("default", ""), required=True)
-        stack = [
-            *self._chain(str(places.system_config_dir() / "policy.yaml")),
-            *self._chain(str(places.config_dir() / "policy.yaml")),
-            *self._workspace_layers(),
-            *self._chain(chosen, required=True),
-        ]
+        named = self._chain(chosen, required=True)
+        folders = [*reversed(places.system_config_dirs()), places.config_dir()]
+        stack = [layer for folder in folders for layer in self._chain(str(folder / "policy.yaml"))]
+        if not any(layer.file.path == self._workspace_file for layer in named):
+            stack += self._workspace_layers()
+        stack += named
         # A file that is named twice counts where it is named last. The default is under all, so naming it adds nothing.
         last = {layer.file.path: layer for layer in stack}
         trusted = {layer.file.path: layer for layer in stack if layer.trusted}
@@ -88,43 +98,75 @@ class Loader:
         return [*base, *kept, *saved]
 
     def workspace_chain(self) -> list[Layer]:
-        return self._chain(str(workspace_file(self._workspace)))
+        """The workspace's file and all that it extends, wherever they are, for a person who is about to trust them."""
+        return self._chain(self._workspace_file, may_open=lambda path: True)
 
     def _workspace_layers(self) -> list[Layer]:
-        chain = self.workspace_chain()
-        if not chain:
-            return []
-        record = str(trust.record_file(self._workspace))
-        self.stamps[record] = stamp(record)
-        if trust.recorded(self._workspace) == fingerprint(chain):
-            return chain
-        return [replace(layer, trusted=False) for layer in chain]
+        """Anyone may have written this file, so it opens nothing outside the workspace that a person did not accept."""
+        if not os.path.lexists(self._workspace_file):
+            return self._chain(self._workspace_file, may_open=self._is_inside)
+        record_file = str(trust.record_file(self._workspace))
+        self.stamps[record_file] = stamp(record_file)
+        if record := trust.recorded(self._workspace):
+            count, accepted = self._count, record.files
+            with suppress(PolicyError):
+                chain = self._chain(
+                    self._workspace_file,
+                    may_open=lambda path: accepted is None or path in accepted or self._is_inside(path),
+                )
+                if trust_record(chain).sha256 == record.sha256:
+                    return chain
+            self._count = count
+        return [replace(layer, trusted=False) for layer in self._chain(self._workspace_file, may_open=self._is_inside)]
 
-    def _chain(self, path: str, required: bool = False, trail: tuple[str, ...] = ()) -> list[Layer]:
-        """A file, after all that it extends."""
+    def _is_inside(self, path: str) -> bool:
+        return within(path, self._workspace)
+
+    def _chain(
+        self,
+        path: str,
+        required: bool = False,
+        trail: tuple[str, ...] = (),
+        may_open: Callable[[str], bool] | None = None,
+    ) -> list[Layer]:
+        """A file, after all that it extends. `may_open` is given for the workspace's files, and sees resolved paths."""
         shipped = path in self._shipped
-        if not shipped:
+        if shipped:
+            may_open = None
+        else:
             self.stamps[path] = stamp(path)
-        content = files.read_bytes(path)
+        resolved = os.path.realpath(path)
+        if may_open and not may_open(resolved) and os.path.lexists(path):
+            raise files.error_at(path, None, f"this link {_OUTSIDE}")
+        content = files.read_bytes(path, resolved if may_open else None)
         if content is None:
             if required:
                 raise files.error_at(path, None, _missing(path))
             self._refuse_misnamed(path)
             return []
-        file = parsed(content, path)
-        trail = (*trail, os.path.realpath(path))
+        quotable = may_open is None or resolved == self._workspace_file
+        try:
+            file = parsed(content, path)
+        except PolicyError:
+            if quotable:
+                raise
+            raise files.unquoted_error(path) from None
+        trail = (*trail, resolved)
         layers = []
         for index, name in enumerate(file.document.extends):
-            parent = locate(name, os.path.dirname(trail[-1]))
+            parent = locate(name, os.path.dirname(resolved))
             self._count += 1
-            if os.path.realpath(parent) in trail:
-                raise file.error(f"`extends: {name}` goes round in a circle", "extends", index)
+            subject = f"`extends: {name}`" if quotable else "`extends`"
             if self._count > MAX_FILES:
                 raise file.error(f"a policy can extend at most {MAX_FILES} files in all", "extends", index)
+            if os.path.realpath(parent) in trail:
+                raise file.error(f"{subject} goes round in a circle", "extends", index)
+            if may_open and parent not in self._shipped and not may_open(os.path.realpath(parent)):
+                raise file.error(f"{subject} {_OUTSIDE}", "extends", index)
             if not os.path.exists(parent):
-                raise file.error(f"`extends: {name}`: {_missing(parent)}", "extends", index)
-            layers += self._chain(parent, True, trail)
-        return [*layers, Layer(file, hashlib.sha256(content).hexdigest(), shipped)]
+                raise file.error(f"{subject}: {_missing(parent)}", "extends", index)
+            layers += self._chain(parent, True, trail, may_open)
+        return [*layers, Layer(file, hashlib.sha256(content).hexdigest(), shipped, quotable=quotable)]
 
     def _refuse_misnamed(self, path: str) -> None:
         """Passing over `policy.yml` in silence would leave its deny rules unenforced."""

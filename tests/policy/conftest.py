@@ -5,7 +5,7 @@ import pytest
 from sandbox import places
 from sandbox.model import Change, ChangeKind, Effect
 from sandbox.policy import Intent, PolicySource, Scene, resolver, trust, workspace_file
-from sandbox.policy.layers import Loader, fingerprint
+from sandbox.policy.layers import Loader, trust_record
 
 
 class Desk:
@@ -30,7 +30,7 @@ class Desk:
 
     def layer(self, name, text):
         path = {
-            "system": places.system_config_dir() / "policy.yaml",
+            "system": places.system_config_dirs()[0] / "policy.yaml",
             "user": places.config_dir() / "policy.yaml",
             "workspace": workspace_file(self.workspace),
         }[name]
@@ -39,7 +39,7 @@ class Desk:
         return path
 
     def trust(self):
-        trust.record(self.workspace, fingerprint(Loader(self.workspace).workspace_chain()))
+        trust.record(self.workspace, trust_record(Loader(self.workspace).workspace_chain()))
 
     @property
     def policy(self):

@@ -3,9 +3,10 @@ import os
 
 import pytest
 
+from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.model import Access
-from sandbox.policy import PolicySource, Rule, dump_rules, grants_file, trust
+from sandbox.policy import PolicySource, Rule, dump_rules, files, grants_file, trust
 from sandbox.policy.schema import Document
 
 LOOSENING = {
@@ -81,6 +82,113 @@ def test_any_edit_withdraws_the_trust(desk, edited):
     with (folder / edited).open("a") as file:
         file.write("\n# a comment")
     assert desk.bash("make").action == desk.bash("cargo build").action == "preview"
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The resolved path of each policy file that the loader tries to read."""
+    paths, read = [], files.read_bytes
+    monkeypatch.setattr(
+        files, "read_bytes", lambda path, *more: paths.append(os.path.realpath(path)) or read(path, *more)
+    )
+    return paths
+
+
+def lead_to(desk, target, route):
+    """Makes the workspace's policy take in `target`, which is named policy.yaml."""
+    own = desk.layer("workspace", "")
+    own.unlink()
+    if route == "linked file":
+        own.symlink_to(target)
+    elif route == "linked folder":
+        own.parent.rmdir()
+        own.parent.symlink_to(target.parent)
+    else:
+        (desk.folder / "link").symlink_to(target.parent)
+        (desk.folder / "base.yaml").write_text(f"extends: {target}")
+        names = {
+            "absolute": target,
+            "relative": os.path.relpath(target, own.parent),
+            "home": "~/" + os.path.relpath(target, desk.home),
+            "through a link": "../link/policy.yaml",
+            "second hand": "../base.yaml",
+        }
+        own.write_text(f"extends: {names[route]}")
+
+
+ROUTES = ["absolute", "relative", "home", "through a link", "second hand", "linked file", "linked folder"]
+
+
+@pytest.mark.parametrize("trusted_before", [False, True])
+@pytest.mark.parametrize("route", ROUTES)
+def test_only_a_trusted_file_reads_outside_the_workspace(desk, tmp_path, opened, route, trusted_before):
+    if trusted_before:
+        desk.layer("workspace", "")
+        desk.trust()
+    outside = tmp_path / "home" / "policy.yaml"
+    outside.write_text("allow: [{bash: make}]")
+    lead_to(desk, outside, route)
+    with pytest.raises(PolicyError, match=r"leads outside the workspace.*`sandbox trust`"):
+        desk.source.current()
+    assert str(outside) not in opened
+    desk.trust()
+    assert desk.bash("make").action == "allow"
+    outside.write_text("marker: 1")
+    with pytest.raises(PolicyError, match="leads outside the workspace"):
+        desk.source.current()
+
+
+def test_the_error_does_not_tell_whether_a_host_file_exists(desk, tmp_path):
+    desk.layer("workspace", f"extends: {tmp_path}/absent.yaml")
+    with pytest.raises(PolicyError, match="leads outside the workspace"):
+        desk.source.current()
+
+
+@pytest.mark.parametrize("route", ["relative", "linked file", "linked folder"])
+@pytest.mark.parametrize(
+    "content", ["marker: 1", "extends: marker", "deny: [marker]", "deny: [{bash: a, examples: {match: [marker]}}]"]
+)
+def test_no_error_quotes_a_file_that_the_workspaces_policy_chose(desk, route, content):
+    hidden = desk.folder / ".aws" / "policy.yaml"
+    hidden.parent.mkdir()
+    hidden.write_text(content)
+    lead_to(desk, hidden, route)
+    with pytest.raises(PolicyError) as caught:
+        desk.source.current()
+    assert "marker" not in str(caught.value).replace(desk.workspace, "")
+    with pytest.raises(PolicyError, match="marker"):
+        desk.choose(str(caught.value).partition(":")[0]).source.current()
+
+
+def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real" / "a").write_text("marker")
+    (tmp_path / "folder").symlink_to("real")
+    (tmp_path / "file").symlink_to("real/a")
+    assert files.read_bytes(f"{tmp_path}/folder/a", f"{tmp_path}/folder/a") is None
+    with pytest.raises(PolicyError, match="cannot read"):
+        files.read_bytes(f"{tmp_path}/file", f"{tmp_path}/file")
+
+
+def test_a_record_that_lists_no_files_still_trusts_what_is_outside(desk, tmp_path):
+    (tmp_path / "team.yaml").write_text("allow: [{bash: make}]")
+    desk.layer("workspace", "extends: ../../team.yaml")
+    desk.trust()
+    trust.record_file(desk.workspace).write_text(
+        json.dumps({"version": 1, "sha256": trust.recorded(desk.workspace)[0]})
+    )
+    assert desk.bash("make").action == "allow"
+
+
+def test_xdg_config_dirs_adds_system_layers_and_drops_none(desk, tmp_path, monkeypatch):
+    folders = [tmp_path / "first" / "sandbox", tmp_path / "second" / "sandbox", places.SYSTEM_CONFIG_DIR]
+    for number, folder in enumerate(folders, 1):
+        folder.mkdir(parents=True)
+        (folder / "policy.yaml").write_text(f"{{deny: [{{bash: p{number}}}], limits: {{timeout: {number}s}}}}")
+    monkeypatch.setenv("XDG_CONFIG_DIRS", f"{tmp_path}/first:{tmp_path}/second")
+    assert {desk.bash(name).action for name in ("p1", "p2", "p3")} == {"deny"}
+    assert desk.policy.limits.timeout == 1
+    assert set(map(str, folders)) <= set(desk.policy.book.own_folders)
 
 
 def test_trust_belongs_to_one_workspace(desk, tmp_path):
