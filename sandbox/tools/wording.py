@@ -34,6 +34,8 @@ _CAUSES = {
     errno.EMLINK: "it is a hard link, and replacing it would part it from its other names. "
     "To change them all, write to it in place with bash and direct=true.",
     errno.ESTALE: "it changed in the meantime, and nothing was overwritten. Read it again, then repeat the change.",
+    errno.ETXTBSY: "a running program has it open for writing, and would lose what it writes next. The file is as it "
+    "was. Have that program stopped, or change the file in place with bash and direct=true.",
     errno.ENOSPC: "no space is left on the disk. The file is as it was.",
 }
 _CAUSES[errno.EEXIST] = _CAUSES[errno.ESTALE]

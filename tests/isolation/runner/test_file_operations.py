@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import pytest
@@ -98,3 +98,37 @@ def test_no_descriptor_is_left_open(workspace):
             with suppress(OSError):
                 operation(fields, os.fsencode(path) + b"\0")
     assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def append(path):
+    with open(path, "ab") as file:
+        file.write(b"+mine")
+
+
+def save_by_rename(path):
+    path.with_name("draft").write_bytes(b"old+mine")
+    path.with_name("draft").replace(path)
+
+
+@pytest.mark.parametrize("save", [append, save_by_rename])
+def test_what_is_saved_between_the_check_and_the_swap_is_kept(workspace, monkeypatch, save):
+    (workspace / "a").write_bytes(b"old")
+    exchange, saving = writing._exchange, []
+
+    def late(*names):
+        if not saving:
+            saving.append(pool.submit(save, workspace / "a"))
+            wait(saving, 0.2)  # One that opens the file is held up by our lease.
+        return exchange(*names)
+
+    monkeypatch.setattr(writing, "_exchange", late)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(OSError, match="changed"):
+        write(workspace / "a", b"old", b"new")
+    assert (os.listdir(workspace), (workspace / "a").read_bytes()) == (["a"], b"old+mine")
+
+
+def test_a_file_that_stays_open_for_writing_is_not_replaced(workspace):
+    (workspace / "a").write_bytes(b"old")
+    with open(workspace / "a", "ab"), pytest.raises(OSError, match="busy"):
+        write(workspace / "a", b"old", b"new")
+    assert (os.listdir(workspace), (workspace / "a").read_bytes()) == (["a"], b"old")
