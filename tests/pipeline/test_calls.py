@@ -131,20 +131,26 @@ def test_null_stands_for_an_argument_left_out(open_box):
     assert open_box().call("bash", '{"command": "echo hi", "timeout": null, "direct": null}').output == "hi\n"
 
 
-def test_a_call_that_cannot_be_recorded_does_not_run(open_box, person, workspace, monkeypatch):
+WRITES = [
+    ("bash", {"command": "touch x"}),
+    ("bash", {"command": "touch x", "direct": True}),
+    ("write_file", {"path": "x", "content": "x"}),
+]
+READS = [("bash", {"command": "cat a"}), ("read_file", {"path": "a"})]
+
+
+@pytest.mark.parametrize(("step", "calls"), [("sync", WRITES), ("approval", WRITES), ("begin", WRITES + READS)])
+def test_a_call_that_cannot_be_recorded_does_not_run(open_box, person, workspace, monkeypatch, step, calls):
     def full(*_):
         raise AuditError("The disk is full.")
 
     box = open_box(person(True))
-    for step in ("sync", "approval", "begin"):
-        monkeypatch.setattr(AuditLog, step, full)
-        for tool, args in [
-            ("bash", {"command": "touch x"}),
-            ("bash", {"command": "touch x", "direct": True}),
-            ("write_file", {"path": "x", "content": "x"}),
-        ]:
-            result = box.call(tool, args)
-            assert (result.status, result.fault, list(workspace.iterdir())) == ("error", True, [])
+    (workspace / "a").write_text("MARKER")
+    monkeypatch.setattr(AuditLog, step, full)
+    for tool, args in calls:
+        result = box.call(tool, args)
+        assert (result.status, result.fault, result.output) == ("error", True, "The disk is full.")
+        assert list(workspace.iterdir()) == [workspace / "a"]
 
 
 def test_a_policy_that_breaks_stops_calls_until_it_is_mended(open_box, tmp_path):
