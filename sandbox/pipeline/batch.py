@@ -20,6 +20,7 @@ MOST_AT_ONCE = 32
 
 def fly(parts: Parts, caller: Caller, flight: Flight, others: Callable[[], list[Flight]] = list) -> Result:
     """Take one call to its result. If it has a question, those of `others` are put with it."""
+    flight.can_ask = True
     try:
         with file_turn(parts, caller, flight):
             flight.start()

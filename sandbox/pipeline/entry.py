@@ -16,6 +16,7 @@ from sandbox.pipeline.endings import INTERRUPTED, failed, recorded
 from sandbox.pipeline.flight import Flight, new_id
 from sandbox.pipeline.parts import Parts
 from sandbox.pipeline.warming import head_start
+from sandbox.pipeline.writers import WritersLock
 from sandbox.tools.registry import BUILT_IN
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
@@ -91,7 +92,7 @@ class Pipeline(Parts):
 
     def _take_back(self, call_id: str | None, caller: Caller) -> Result:
         try:
-            with self.turns.take(caller.cancel, alone=True):
+            with self.turns.take(caller.cancel, alone=True), WritersLock(self.workspace).hold(caller.cancel):
                 undone = self.store.undo(call_id)
         except ChangeError as error:
             return Result(Status.ERROR, str(error))

@@ -16,12 +16,15 @@ from sandbox.pipeline.caller import Caller
 from sandbox.pipeline.endings import INTERRUPTED, failed, recorded
 from sandbox.pipeline.judged import Judged
 from sandbox.pipeline.parts import Parts
-from sandbox.pipeline.steps import Apply, Edit, Run, Step, direct, first_step
+from sandbox.pipeline.steps import Apply, Edit, Outdated, Run, Step, direct, first_step
 from sandbox.tools.base import EditingTool
 from sandbox.tools.registry import decode
 
 if TYPE_CHECKING:
     from sandbox.policy import Policy
+
+
+MAX_RERUNS = 20
 
 
 def new_id() -> str:
@@ -43,6 +46,9 @@ class Flight:
         self._policy = parts.last_policy
         self._result: Result | None = None
         self._answer: approval.Answer | None = None
+        self._reruns = 0
+        self.can_ask = False
+        """Whether the caller's approver may be asked again, about a preview that had to be run again."""
         self.judged: Judged | None = None
         self.step: Step | None = None
         cwd = cwd or caller.cwd or parts.working_directory()
@@ -148,11 +154,47 @@ class Flight:
         self._parts.audit.begin(self.call, self.verdict, self._policy, False)
         self._recorded = True
         if self.judged:
-            step = first_step(self.judged)
-            if isinstance(step, Result):
-                self._result = step
-            else:
-                self.step = step
+            self._prepare(self.judged)
+
+    def _prepare(self, judged: Judged) -> None:
+        self.step = self._answer = None
+        try:
+            step = first_step(judged)
+        except Outdated as outdated:
+            step = self._rerun(judged, outdated)
+        if isinstance(step, Result):
+            self._result = step
+        else:
+            self.step = step
+
+    def _rerun(self, judged: Judged, outdated: Outdated) -> Step | Result:
+        while self._reruns < MAX_RERUNS:
+            self._reruns += 1
+            self._notes = tuple(dict.fromkeys((*self._notes, wording.RAN_AGAIN)))
+            try:
+                return first_step(judged)
+            except Outdated as again:
+                outdated = again
+        return outdated.result
+
+    def _take(self, step: Step) -> None:
+        try:
+            self._result = step.take()
+        except Outdated as outdated:
+            # Calls that are run again go one after another, or each would outdate the next once more.
+            with self._parts.turns_at(self._parts.workspace).queue(self._caller.cancel):
+                again = self._rerun(step.judged, outdated)
+                if isinstance(again, Result):
+                    self._result = again
+                    return
+                self.step, self._answer = again, None
+                if self.question and not self.can_ask:
+                    self._result = outdated.result
+                    return
+                if self.question:
+                    Flight.ask([self])
+                if self._result is None:
+                    self._conclude()
 
     def _answered(self, request: approval.Request, answer: approval.Answer, waited: float) -> None:
         self._answer = answer
@@ -182,7 +224,7 @@ class Flight:
             self.step = direct(step.judged)
             self._conclude()
         else:
-            self._result = step.take()
+            self._take(step)
 
     def _denial_since(self, step: Step) -> Verdict | None:
         """A prompt can stay open for long. A rule that forbids the call by now has the last word."""

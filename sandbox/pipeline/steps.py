@@ -5,19 +5,32 @@ Making a step changes nothing in the workspace. Only `take` does, and only after
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from sandbox import approval
-from sandbox.errors import ChangeError, ToolError
-from sandbox.model import Action, Change, Effect, Lane, Result, Status, Verdict
+from sandbox import approval, open_files
+from sandbox.errors import ChangeError, ConflictError, ToolError
+from sandbox.model import NO_ACCESS, Action, Change, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
+from sandbox.pipeline.writers import WritersLock
 from sandbox.tools.base import EditingTool, Outcome
 
 if TYPE_CHECKING:
     from sandbox.changes import Held
+
+
+_NEEDED_A_WRITE = re.compile(r"(?i)read-only file system|unable to open database file|write a readonly database")
+
+
+class Outdated(Exception):
+    """A preview conflicts with another call of ours, so it is worth running again. `result` stands if it is not."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
 
 
 class Step(ABC):
@@ -60,7 +73,9 @@ class Run(Step):
     def take(self) -> Result:
         judged, parts, lane = self.judged, self.judged.parts, self.verdict.lane
         writes = lane is Lane.WRITE or (lane is Lane.HOST and self.verdict.effect is not Effect.READ_ONLY)
-        with parts.turns.take(judged.caller.cancel, alone=writes or not judged.tool.concurrent):
+        cancel = judged.caller.cancel
+        writers = WritersLock(parts.workspace).hold(cancel) if lane is Lane.WRITE else nullcontext()
+        with parts.turns.take(cancel, alone=writes or not judged.tool.concurrent), writers:
             if writes:
                 parts.audit.sync()
                 self.touched = None
@@ -72,6 +87,8 @@ class Run(Step):
             finally:
                 if lane is Lane.WRITE:
                     parts.store.remember_direct(judged.call.id, changed=self.touched != ())
+        if lane is Lane.READ and _needed_a_write(judged, outcome) and (again := _read_on_a_view(judged, visit.notes)):
+            return again
         return judged.result(judged.explained(outcome, lane, tuple(visit.notes)), lane)
 
     def refuse(self, why: str) -> Result:
@@ -105,8 +122,12 @@ class Edit(Step):
         if self._needless:
             return judged.result(draft.outcome, Lane.READ, *self._notes)
         lane = self.verdict.lane
-        with parts.turns.take(judged.caller.cancel, alone=True):
+        cancel = judged.caller.cancel
+        writers = WritersLock(parts.workspace).hold(cancel) if self.changes else nullcontext()
+        with parts.turns.take(cancel, alone=True), writers:
             if self.changes:
+                if held := open_files.holders(parts.workspace, [change.path for change in self.changes]):
+                    raise ToolError(wording.in_use(open_files.describe(held)))
                 parts.audit.sync()
                 parts.store.remember(judged.call.id, draft)
             try:
@@ -122,8 +143,9 @@ class Edit(Step):
 class Apply(Step):
     """Apply exactly the changes that a preview made, without running the command again."""
 
-    def __init__(self, judged: Judged, outcome: Outcome, held: Held) -> None:
-        self.judged, self._outcome, self._held = judged, outcome, held
+    def __init__(self, judged: Judged, outcome: Outcome, held: Held, token: bytes) -> None:
+        """`token` is that of the writers' lock when the preview began."""
+        self.judged, self._outcome, self._held, self._token = judged, outcome, held, token
         self.changes = held.changes
         self.verdict = judged.policy.judge_changes(self.changes, judged.scene)
         if outcome.cut_short and self.verdict.action is Action.ALLOW:
@@ -139,7 +161,7 @@ class Apply(Step):
             raise ToolError("The command's changes are no longer held. Make the call again.")
         stored: dict[str, Any] = dict(request.context["outcome"])
         stored.update(status=Status(stored["status"]), notes=tuple(stored["notes"]), images=())
-        return cls(judged, Outcome(**stored), held)
+        return cls(judged, Outcome(**stored), held, bytes.fromhex(request.context.get("token", "")))
 
     def binding(self) -> str:
         return self._held.digest
@@ -151,17 +173,20 @@ class Apply(Step):
             exit_code=outcome.exit_code,
             output=outcome.output,
             timed_out=outcome.cut_short,
-            context={"outcome": asdict(outcome)},
+            context={"outcome": asdict(outcome), "token": self._token.hex()},
         )
 
     def take(self) -> Result:
-        parts = self.judged.parts
-        try:
-            with parts.turns.take(self.judged.caller.cancel, alone=True):
-                parts.audit.sync()
+        parts, cancel = self.judged.parts, self.judged.caller.cancel
+        with parts.turns.take(cancel, alone=True), WritersLock(parts.workspace).hold(cancel) as token:
+            parts.audit.sync()
+            try:
                 notes = self._held.apply()
-        except ChangeError as error:
-            return self._result(str(error), status=Status.ERROR)
+            except ChangeError as error:
+                refusal = self._result(str(error), status=Status.ERROR)
+                if isinstance(error, ConflictError) and token != self._token:
+                    raise Outdated(refusal) from None
+                return refusal
         return self._result(wording.applied(self.changes), *notes, applied=True)
 
     def drop(self) -> None:
@@ -195,22 +220,71 @@ def direct(judged: Judged) -> Run:
 
 
 def _preview(judged: Judged) -> Step | Result:
+    writers = WritersLock(judged.parts.workspace)
+    token = writers.token()
+    viewed = _on_a_view(judged)
+    if viewed is None:
+        return direct(judged)
+    outcome, held = viewed
+    if not isinstance(held, ChangeError):
+        return Apply(judged, outcome, held, token) if held else judged.result(outcome, Lane.PREVIEW)
+    status = Status.TIMEOUT if outcome.status is Status.TIMEOUT else Status.ERROR
+    refusal = judged.result(outcome, Lane.PREVIEW, str(held), status=status)
+    if isinstance(held, ConflictError):
+        with writers.hold(judged.caller.cancel) as latest:
+            if latest != token:
+                raise Outdated(refusal)
+    return refusal
+
+
+def _on_a_view(judged: Judged) -> tuple[Outcome, Held | ChangeError | None] | None:
+    """Run the command, and hold its changes or say why that failed. None if no view can be made."""
     from sandbox.isolation.views import NoView
 
     parts, cancel = judged.parts, judged.caller.cancel
+    held: Held | ChangeError | None
     # The view's lower layer must hold still, so a preview counts as a reader.
     with parts.preview_turns.take(cancel, alone=True), parts.turns.take(cancel, alone=False):
         try:
             with parts.views.visit() as visit:
                 outcome = judged.run(visit, Lane.PREVIEW)
         except NoView:
-            return direct(judged)
+            return None
         try:
-            held, failure = parts.store.hold(judged.call.id, visit), None
+            held = parts.store.hold(judged.call.id, visit)
         except ChangeError as error:
-            held, failure = None, str(error)
-    outcome = judged.explained(outcome, Lane.PREVIEW, tuple(visit.notes))
-    if failure:
-        status = Status.TIMEOUT if outcome.status is Status.TIMEOUT else Status.ERROR
-        return judged.result(outcome, Lane.PREVIEW, failure, status=status)
-    return Apply(judged, outcome, held) if held else judged.result(outcome, Lane.PREVIEW)
+            held = error
+    return judged.explained(outcome, Lane.PREVIEW, tuple(visit.notes)), held
+
+
+def _needed_a_write(judged: Judged, outcome: Outcome) -> bool:
+    """Whether a reader may have failed only because the workspace is read-only, and can be run a second time."""
+    command, verdict = judged.intent.command, judged.verdict
+    if command is None or verdict.access != NO_ACCESS or (verdict.scratch and ">>" in command):
+        return False
+    if "2>" in command and "sqlite3" in command and (outcome.exit_code or not outcome.stdout):
+        return judged.scene.can_preview
+    complaints = outcome.stderr + outcome.stdout if "2>&1" in command or "|&" in command else outcome.stderr
+    return bool(_NEEDED_A_WRITE.search(complaints)) and judged.scene.can_preview
+
+
+def _read_on_a_view(judged: Judged, notes: tuple[str, ...]) -> Result | None:
+    """Run a reader again where it can write, and drop what it writes. None unless all of that was incidental.
+
+    SQLite's side files and caches are no changes in the first place. What git keeps for itself is incidental too.
+    """
+    viewed = _on_a_view(replace(judged, caller=replace(judged.caller, on_output=None)))
+    if viewed is None or isinstance(viewed[1], ChangeError):
+        return None
+    outcome, held = viewed[0], viewed[1]
+    if held:
+        held.drop()
+        if not all("/.git/" in f"/{change.path}" for change in held.changes):
+            return None
+    if show := judged.caller.on_output:
+        notes += (
+            "The first try needed a temporary write. The command ran again on a copy, with the last output above.",
+        )
+        show("stdout", outcome.stdout)
+        show("stderr", outcome.stderr)
+    return judged.result(outcome, Lane.READ, *notes)

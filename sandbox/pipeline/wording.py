@@ -16,6 +16,7 @@ _MOST_PATHS = 8
 _DECLINED = "The user declined. Do not try the same thing another way."
 
 NEVER_ASKS = "It needs approval, and this policy never asks."
+RAN_AGAIN = "Another call changed the same files first, so the command was run again on top of that."
 NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
 
 
@@ -60,6 +61,10 @@ def waiting(call_id: str, verdict: Verdict) -> str:
         f"Waiting for approval, and nothing has changed yet: {_sentence(verdict.reason)} "
         f"The user can answer with `sandbox approve {call_id}` or `sandbox reject {call_id}`."
     )
+
+
+def in_use(held: str) -> str:
+    return f"Nothing was written: {held}. Have that program stopped, or change the file in place with direct=true."
 
 
 def applied(changes: Sequence[Change]) -> str:
