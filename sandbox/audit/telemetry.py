@@ -19,7 +19,10 @@ from sandbox.model import Status
 _OPERATION = "execute_tool"
 _tracer = trace.get_tracer("sandbox")
 _duration = metrics.get_meter("sandbox").create_histogram(
-    "gen_ai.execute_tool.duration", unit="s", description="How long a tool call took."
+    "gen_ai.execute_tool.duration",
+    unit="s",
+    description="How long a tool call took.",
+    explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],  # The conventions' 0.01 to 81.92.
 )
 
 

@@ -30,7 +30,8 @@ with trace.get_tracer("app").start_as_current_span("outer", attributes=json.load
 data = reader.get_metrics_data()
 print(json.dumps([
     {s.name: {**s.attributes, "kind": s.kind.name, "child": bool(s.parent)} for s in spans.get_finished_spans()},
-    [metric.name for metric in data.resource_metrics[0].scope_metrics[0].metrics] if data else [],
+    [[m.name, m.data.data_points[0].explicit_bounds] for m in data.resource_metrics[0].scope_metrics[0].metrics]
+    if data else [],
 ]))
 """
 
@@ -57,7 +58,8 @@ def test_a_call_is_a_span_after_the_conventions_with_no_content_and_no_invented_
         "kind": "INTERNAL",
         "child": True,
     }
-    assert metrics == ["gen_ai.execute_tool.duration"]
+    bounds = [0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92]
+    assert metrics == [["gen_ai.execute_tool.duration", bounds]]
 
 
 def test_content_is_opt_in_and_redacted(workspace):
