@@ -7,6 +7,7 @@ reads. The descriptors stay in blocking mode, since the client's shell may share
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import select
 import selectors
@@ -17,7 +18,7 @@ import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
-from mcp_types import JSONRPCRequest
+from mcp_types import INVALID_REQUEST, PARSE_ERROR, ErrorData, JSONRPCError, JSONRPCRequest
 from pydantic import ValidationError
 
 
@@ -103,4 +104,16 @@ class Reader(ObjectReceiveStream[SessionMessage | Exception]):
             message: SessionMessage | Exception = await reader.receive()
         if reply.getvalue():  # A cancellation must not wait for a client that is behind with its reading.
             await self._writer.write(reply.getvalue())
+        elif isinstance(message, Exception) and (error := _not_a_message(line)):
+            await self._writer.send(SessionMessage(JSONRPCError(jsonrpc="2.0", id=None, error=error)))
         return message
+
+
+def _not_a_message(line: str) -> ErrorData | None:
+    """JSON-RPC's error for a line that is neither blank nor a JSON object. The SDK answers no such line."""
+    try:
+        if not line.strip() or isinstance(json.loads(line), dict):
+            return None
+    except (ValueError, RecursionError):
+        return ErrorData(code=PARSE_ERROR, message="Parse error")
+    return ErrorData(code=INVALID_REQUEST, message="Invalid request")

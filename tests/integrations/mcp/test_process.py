@@ -117,6 +117,15 @@ def test_requests_can_come_from_a_file_and_each_gets_its_reply(workspace, tmp_pa
     assert replies == {0: True, None: False, 1: True}
 
 
+def test_a_line_that_is_no_message_gets_one_error_and_a_blank_line_gets_none(workspace):
+    with started(workspace, "--backend", "bubblewrap") as server:
+        print("not json", '{"jsonrpc": "2.0", "id": 1, "meth', " ", "42", "[]", sep="\n", file=server.stdin)
+        send(server, "ping", 2)
+        replies = iter(lambda: receive(server), {"jsonrpc": "2.0", "id": 2, "result": {}})
+        errors = [(reply["id"], reply["error"]["code"]) for reply in replies]
+    assert errors == [(None, -32700), (None, -32700), (None, -32600), (None, -32600)]
+
+
 def test_bad_lines_and_a_policy_that_breaks_are_answered_and_the_server_goes_on(workspace, tmp_path):
     policy = tmp_path / "policy.yaml"
     policy.write_text("extends: default\n")
