@@ -1,1 +1,1 @@
-"""What is in a file: decoding, paging, matching and outlines. Pure."""
+"""What is in a file: decoding, paging, matching and outlines. Nothing here opens one."""

@@ -1,23 +1,18 @@
-"""The classes and functions of a source file. Each grammar ships in its own wheel, and loads when first needed."""
-
-from __future__ import annotations
+"""The classes and functions of a source file. The parsers are C code, so they run only in `outline_worker`."""
 
 import os
-import time
-from functools import cache
-from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+import subprocess
+import sys
+from importlib.util import find_spec
+from typing import NamedTuple
 
-from sandbox.errors import ToolError
+from sandbox.errors import SetupError, ToolError
+from sandbox.tools.content import outline_worker as worker
 from sandbox.tools.content.encoding import readable
 
-if TYPE_CHECKING:
-    from tree_sitter import Language, Node
-
 MAX_SOURCE = 4 << 20
-_PATIENCE = 5.0
 _HEADING = 160
-_MAX_DEPTH = 200
+_FAILED = "The parser failed on this file, or ran out of memory. Use search."
 
 
 class Grammar(NamedTuple):
@@ -54,8 +49,6 @@ _GRAMMARS = {
     ".swift": Grammar("swift", "class_declaration protocol_declaration function_declaration init_declaration"),
 }
 _BY_EXTENSION = {extension: grammar for names, grammar in _GRAMMARS.items() for extension in names.split()}
-_BINDINGS = {"variable_declarator", "field_definition", "public_field_definition", "assignment_expression", "pair"}
-_FUNCTION_VALUES = {"arrow_function", "function_expression", "generator_function", "class"}
 
 
 class Definition(NamedTuple):
@@ -72,50 +65,45 @@ def outline(name: str, source: bytes) -> list[Definition]:
     grammar = _BY_EXTENSION.get(os.path.splitext(name)[1].lower())
     if grammar is None:
         raise ToolError(f"outline knows these extensions: {' '.join(_BY_EXTENSION)}. For this file, use search.")
-    from tree_sitter import Parser
-
-    deadline = time.monotonic() + _PATIENCE
-    # Feeding the parser in pieces lets us starve it of input once its time is up.
-    tree = Parser(_language(grammar)).parse(lambda at, _: source[at : at + 4096] * (time.monotonic() < deadline))
-    if time.monotonic() >= deadline:
-        raise ToolError("This file takes too long to outline. Use search.")
-    wanted, lines = frozenset(grammar.nodes.split()), source.split(b"\n")
-    found, stack = [], [(tree.root_node, 0, 0)]
-    while stack:
-        node, depth, nesting = stack.pop()
-        if _defines(node, wanted):
-            label = _label(node)
-            row = label.start_point[0]
-            heading = readable(lines[row][: 4 * _HEADING]).strip().removesuffix("{").rstrip()[:_HEADING]
-            title = readable(source[label.start_byte : min(label.end_byte, label.start_byte + _HEADING)])
-            found.append(Definition(title.partition("\n")[0], heading, row + 1, node.end_point[0] + 1, depth))
-            depth += 1
-        if nesting < _MAX_DEPTH:
-            stack.extend((child, depth, nesting + 1) for child in reversed(node.named_children) if child.child_count)
+    lines, found = source.split(b"\n"), []
+    for start, stop, row, last_row, depth in worker.RECORD.iter_unpack(_parse(grammar, source)):
+        if row >= len(lines) or depth > worker.MAX_DEPTH:
+            raise ToolError(_FAILED)
+        heading = readable(lines[row][: 4 * _HEADING]).strip().removesuffix("{").rstrip()[:_HEADING]
+        title = readable(source[start : min(stop, start + _HEADING)])
+        found.append(Definition(title.partition("\n")[0], heading, row + 1, last_row + 1, depth))
     return found
 
 
-@cache
-def _language(grammar: Grammar) -> Language:
-    from tree_sitter import Language
+def _parse(grammar: Grammar, source: bytes) -> bytes:
+    """The worker's records. Each file gets a new worker, so that none can affect another's outline."""
+    if os.uname().machine not in worker.SYSTEM_CALLS:
+        raise ToolError("outline cannot confine its parser on this kind of processor. Use search.")
+    module = f"tree_sitter_{grammar.module}"
+    folders = [_installed_in(package) for package in ("tree_sitter", module)]
+    with open(os.memfd_create("outline"), "rb") as answer:  # Unlike a pipe, it is held to the worker's MAX_ANSWER.
+        try:
+            ended = subprocess.run(
+                [sys.executable, "-I", "-S", worker.__file__, module, grammar.entry, grammar.nodes, *folders],
+                input=source,
+                stdout=answer,
+                stderr=subprocess.DEVNULL,
+                env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
+                cwd="/",
+                timeout=worker.MAX_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise ToolError("This file takes too long to outline. Use search.") from None
+        answer.seek(0)
+        records = answer.read()
+    if ended.returncode or len(records) % worker.RECORD.size:
+        raise ToolError(_FAILED)
+    return records
 
-    return Language(getattr(import_module(f"tree_sitter_{grammar.module}"), grammar.entry)())
 
-
-def _defines(node: Node, wanted: frozenset[str]) -> bool:
-    if node.type in wanted:
-        return not node.type.endswith("_specifier") or node.child_by_field_name("body") is not None
-    if node.type not in _BINDINGS:
-        return False
-    value = node.child_by_field_name("value") or node.child_by_field_name("right")
-    return value is not None and value.type in _FUNCTION_VALUES
-
-
-def _label(node: Node) -> Node:
-    """The node that names a definition. C wraps a function's name in declarators."""
-    for field in ("name", "declarator", "property", "left", "key", "type"):
-        if label := node.child_by_field_name(field):
-            while label.type.endswith("_declarator") and label.named_children:
-                label = label.child_by_field_name("declarator") or label.named_children[-1]
-            return label
-    return node
+def _installed_in(package: str) -> str:
+    """The folder to import a package from, found without running any of it."""
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise SetupError(f"The package {package} is missing. Install the sandbox again.")
+    return os.path.dirname(os.path.dirname(spec.origin))
