@@ -1,4 +1,4 @@
-"""What one backend really does on this machine, found out by starting lanes that write nothing."""
+"""What one backend really does on this machine, found out by starting lanes that leave the workspace as it is."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def _try_a_view(lanes: Lanes) -> Finding:
     why = lanes.why_no_preview()
     if why is None:
         try:
-            with closing(Views(lanes)) as views, views.visit() as visit:
+            with closing(Views(lanes)) as views, views.visit() as visit:  # A first visit proves its view.
                 finished = visit.run(Process("ls", lanes.workspace, 30, spill=False))
             if finished.exit_code != 0:
                 why = f"the workspace cannot be listed in one: {finished.stderr.head.decode(errors='replace').strip()}"

@@ -12,27 +12,31 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
 from sandbox import trees
 from sandbox.cancel import Cancel
-from sandbox.errors import ToolError
+from sandbox.errors import SetupError, ToolError
 from sandbox.isolation.caches import drop_hasty_bytecode
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.system import HOME
 from sandbox.model import Lane
-from sandbox.pathnames import status
+from sandbox.pathnames import names_in, read_regular, status
 from sandbox.text import size
+from sandbox.tools.files import Files
 from sandbox.tools.runner import Ending, Finished, Job, Process
 
 if TYPE_CHECKING:
     from sandbox.isolation.lane import LiveLane
     from sandbox.isolation.lanes import Lanes
+
+MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
 
 _MEASURE_EVERY = 0.05
 _ABANDONED_AFTER = 60.0
@@ -80,6 +84,53 @@ class View:
 
     def fresh(self) -> bool:
         return self.planned() and self.undisturbed() and self.lane.alive
+
+    def prove(self) -> bool:
+        """See a write come back from the view, and read a real file through it. Raises `SetupError` if either fails.
+
+        An engine may accept the overlay's options and mount something else. Returns whether there was a file to read.
+        """
+        try:
+            self._prove_writing()
+            return self._prove_reading()
+        except (OSError, ToolError) as error:
+            raise SetupError(f"a trial of one failed: {error}") from error
+
+    def _prove_writing(self) -> None:
+        workspace, name = self._lanes.workspace, f".sandbox-{os.urandom(8).hex()}"
+        locked = not self.root_mode & stat.S_IWUSR
+
+        def run(*command: str) -> None:
+            finished = self.lane.run(Process(command, workspace, 30, spill=False))
+            if finished.exit_code != 0:
+                raise ToolError(finished.stderr.head.decode(errors="replace").strip() or finished.ending)
+
+        if locked:
+            run("chmod", "u+w", ".")
+        try:
+            Files(self.lane).replace(f"{workspace}/{name}", None, name.encode())
+            came_back = read_regular(str(self.folder / "upper" / name)) == name.encode()
+            run("rm", name)
+        finally:
+            if locked:
+                run("chmod", "u-w", ".")
+        if not came_back:
+            raise SetupError("the backend mounts one that loses what is written in it.")
+
+    def _prove_reading(self) -> bool:
+        """The host does not open the file: closing it would drop any lock that this process holds on it."""
+        mounted = {mount.target for mount in self.plan.mounts}
+        for path, real in _small_files(self._lanes.workspace, mounted):
+            try:
+                if len(Files(self.lane).load(path)[0]) == real.st_size:
+                    return True
+            except PermissionError:
+                continue
+            except OSError:
+                pass
+            if _stamp(path) == (real.st_ino, real.st_ctime_ns):
+                raise SetupError("the backend mounts one that does not show the workspace's files.")
+        return False
 
     def end(self) -> None:
         try:
@@ -221,6 +272,18 @@ def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
             found.add(path)
             path = os.path.dirname(path)
     return sorted(found)
+
+
+def _small_files(workspace: str, skipped: Container[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """The nearest come first, and the search is bounded."""
+    paths = [workspace]
+    for path in islice(paths, MAX_PROOF_SEARCH):
+        found = status(path)
+        if found and stat.S_ISDIR(found.st_mode):
+            inner = (f"{path}/{name}" for name in names_in(path)[:MAX_PROOF_SEARCH])
+            paths += [path for path in inner if path not in skipped]
+        elif found and stat.S_ISREG(found.st_mode) and found.st_size <= MAX_PROOF_FILE:
+            yield path, found
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -28,7 +28,7 @@ _TRY_AGAIN_AFTER = 60.0
 
 
 class NoView(SetupError):
-    """This machine cannot make a view. Nothing has run."""
+    """This machine cannot make a view, or makes one that does not work. Nothing has run."""
 
 
 class Views:
@@ -42,6 +42,7 @@ class Views:
         self._renewals = 0
         self._last_visit = 0.0
         self._hurried = False
+        self._proved = False
         self._failure: str | None = None
         self._closed = False
         self._keepers: list[Thread] = []
@@ -52,7 +53,7 @@ class Views:
 
     @property
     def failure(self) -> str | None:
-        """Why the last view could not be started, until it is worth trying again."""
+        """Why the last view could not be started or proved, until it is worth trying again."""
         return self._failure if time.monotonic() - self._last_visit < _TRY_AGAIN_AFTER else None
 
     @contextmanager
@@ -64,6 +65,9 @@ class Views:
         try:
             with lanes.guard.watching() as seen:
                 visit.started = turn_of_the_clock(view.folder)
+                if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
+                    with self._failing_as_no_view():
+                        self._proved = view.prove()
                 yield visit
             visit.touched = seen.touched
             visit.notes += lanes.take_notes()
@@ -116,7 +120,7 @@ class Views:
 
     def _start_now(self) -> View:
         view = View(self._lanes, self._root)
-        try:
+        with self._failing_as_no_view():
             try:
                 view.start()
             except SetupError:
@@ -124,10 +128,15 @@ class Views:
                     raise
                 view = View(self._lanes, self._root)  # The host removed something that the plan mounts.
                 view.start()
+        return view
+
+    @contextmanager
+    def _failing_as_no_view(self) -> Iterator[None]:
+        try:
+            yield
         except (SandboxError, OSError) as error:
             self._failure = str(error)
             raise NoView(f"No copy-on-write view of the workspace can be made: {error}") from error
-        return view
 
     def _retire(self, view: View) -> None:
         with self._state:

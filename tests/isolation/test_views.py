@@ -2,11 +2,14 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 
-from sandbox import places
+from sandbox import Sandbox, places
+from sandbox.isolation.checkup import examine
 from sandbox.isolation.lanes import Lanes
+from sandbox.isolation.plan import Mode, Mount
 from sandbox.isolation.views import NoView, Views
 from sandbox.policy import PolicySource
 from sandbox.tools.runner import Ending, Process
@@ -112,6 +115,63 @@ def test_a_view_that_cannot_be_made_says_so_before_anything_runs(views, workspac
     with pytest.raises(NoView, match="No copy-on-write view"):
         run(views, workspace, "true")
     assert views.failure
+
+
+@pytest.fixture
+def mount_instead(workspace, monkeypatch):
+    """Has the real backend mount something else where a plan has the workspace's view."""
+    launch = Lanes.launch
+
+    def install(wrong):
+        def launch_wrongly(lanes, plan):
+            mounts = (wrong(m) if m.mode is Mode.VIEW and m.target == str(workspace) else m for m in plan.mounts)
+            return launch(lanes, replace(plan, mounts=tuple(mounts)))
+
+        monkeypatch.setattr(Lanes, "launch", launch_wrongly)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("files", "fault", "says"),
+    [
+        ("mkdir src; echo real > src/a", "an empty volume", "loses what is written"),
+        ("", "an empty volume", "loses what is written"),
+        ("mkdir src; echo real > src/a", "an overlay on nothing", "does not show the workspace's files"),
+    ],
+)
+def test_a_view_that_is_wrong_is_reported_and_the_call_is_asked_about(
+    workspace, tmp_path, backend, mount_instead, files, fault, says
+):
+    sh(workspace, f"mkdir ../empty; {files}")
+    empty, asked = str(tmp_path / "empty"), []
+    mount_instead(
+        lambda view: Mount(empty, view.target, Mode.WRITE) if "volume" in fault else replace(view, source=empty)
+    )
+    with Sandbox(workspace, backend=backend, approver=lambda request: not asked.append(request)) as box:
+        result = box.call("bash", {"command": "echo kept > made"})
+        previews = examine(backend, str(workspace), box.policy).findings[-1]
+    assert (result.lane, [request.previewed for request in asked]) == ("write", [False])
+    assert (workspace / "made").read_text() == "kept\n"
+    assert (previews.subject, previews.state) == ("previews", "limited") and says in previews.text
+
+
+def test_a_view_of_an_empty_workspace_does_not_vouch_for_later_ones(views, workspace, tmp_path, mount_instead):
+    (tmp_path / "empty").mkdir()
+    mount_instead(lambda view: replace(view, source=str(tmp_path / "empty")))
+    run(views, workspace, "true")
+    (workspace / "a").touch()
+    with pytest.raises(NoView, match="does not show"):
+        run(views, workspace, "true")
+
+
+@pytest.mark.parametrize("files", ["echo x > .env; touch locked; chmod 0 locked", "echo x > a; chmod 555 ."])
+def test_the_proof_leaves_no_trace(views, workspace, files):
+    sh(workspace, files)
+    with views.visit() as visit:
+        seen = visit.run(Process("stat -c %a .; ls -A", str(workspace), 60)).stdout.head.decode().split()
+    assert seen == [f"{workspace.stat().st_mode & 0o777:o}", *sorted(os.listdir(workspace))]
+    assert os.listdir(visit.upper) == []
 
 
 def test_a_file_with_no_name_cannot_fill_the_disk(workspace, tmp_path):
