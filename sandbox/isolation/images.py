@@ -40,10 +40,10 @@ def progress(events: Iterator[dict[str, Any]]) -> Iterator[str]:
     unfinished, offline, running = "", False, False
     for event in events:
         if "error" in event:
-            hint = " The build could not reach its packages: try --network host, or set http_proxy." * offline
+            hint = " The build could not reach its packages: try --network host, or set http_proxy." if offline else ""
             cause = "its last step failed, as shown above" if running else str(event["error"]).rstrip(". \n")
             raise SetupError(f"The image was not built: {cause}.{hint}")
-        if "status" in event and not event.get("progress"):  # of pulling the base
+        if "status" in event and not event.get("progressDetail"):  # A step of pulling the base, not a byte count.
             yield f"{event['id']}: {event['status']}" if "id" in event else event["status"]
         *lines, unfinished = (unfinished + _COLOUR.sub("", event.get("stream", ""))).split("\n")
         for line in (line.rstrip().rpartition("\r")[2] for line in lines):

@@ -10,6 +10,7 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.cli.commands import run as cli
+from sandbox.isolation.images import progress
 from tests.network.servers import OUTSIDE, Handler, Web, marker
 
 INCLUDED = "ca-certificates,curl,git,openssh-client,procps,python3"
@@ -98,3 +99,22 @@ def test_a_missing_image_and_a_backend_without_images_say_what_to_do(workspace, 
         result = box.call("bash", {"command": "ls"})
     assert result.fault
     assert {"docker": "sandbox image build", "bubblewrap": "only Docker runs images"}[backend] in result.output
+
+
+def test_an_image_without_python_says_how_to_add_it(workspace, tmp_path):
+    with own_tags() as (_, base):
+        docker("import", "-", base, input=bytes(1024), check=True)
+        (tmp_path / "policy.yaml").write_text(f"image: {base}")
+        with Sandbox(workspace, tmp_path / "policy.yaml", backend="docker") as box:
+            result = box.call("bash", {"command": "ls"})
+    assert result.fault and "has no python3 on its PATH" in result.output
+    assert f"sandbox image build --base {base}" in result.output
+
+
+@pytest.mark.parametrize("bar", [{"progress": "[=>  ]"}, {}], ids=["old engine", "new engine"])
+def test_a_pull_shows_its_steps_and_not_each_byte_count(bar):
+    events = [
+        {"status": "Downloading", "id": "ab", "progressDetail": {"current": 1, "total": 9}, **bar},
+        {"status": "Pull complete", "id": "ab", "progressDetail": {}},
+    ]
+    assert list(progress(iter(events))) == ["ab: Pull complete"]

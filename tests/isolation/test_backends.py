@@ -128,6 +128,39 @@ def test_what_is_mounted_below_a_read_only_folder_is_read_only_too(monkeypatch):
     ]
 
 
+def test_an_engine_that_remaps_users_is_made_to_mount_every_cgroup_read_only_once_more(workspace, monkeypatch):
+    def cgroup_mounts():
+        with lanes_for(workspace, "docker") as lanes, lanes.visit(Lane.READ) as visit:
+            mounts = visit.run(Process("cat /proc/self/mounts", "/", 30)).stdout.head.decode().splitlines()
+        rows = [row.split() for row in mounts]
+        return [(row[1], row[3][:2]) for row in rows if row[2].startswith("cgroup")]
+
+    plain, describe = cgroup_mounts(), engine.describe
+    monkeypatch.setattr(engine, "describe", lambda path: replace(describe(path), remaps_users=True))
+    added = cgroup_mounts()[len(plain) :]
+    assert plain and set(added) == {(point, "ro") for point, _ in plain}
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="Only root owns the device nodes.")
+@pytest.mark.parametrize("without", ["", "-sys_admin"])
+def test_root_cannot_change_a_device_node_though_the_state_folder_is_nodev(workspace, tmp_path, without):
+    node, state = tmp_path / "full", tmp_path / "state"
+    os.mknod(node, 0o20644, os.stat("/dev/full").st_rdev)
+    state.mkdir()
+    mode = node.stat().st_mode
+    code = (
+        "import sys; from sandbox import Sandbox; box = Sandbox(sys.argv[1], backend='bubblewrap');"
+        "print(box.call('bash', {'command': 'echo > /dev/null && python3 -c \\'import os; os.fchmod(0, 0o600)\\' "
+        "< /dev/full', 'direct': True}, approver=lambda request: True).output)"
+    )
+    mounts = f'mount --bind {node} /dev/full && mount -t tmpfs -o nodev none {state} && exec "$@"'
+    drop = ["setpriv", f"--bounding-set={without}"] if without else []
+    command = ["unshare", "--mount", "sh", "-c", mounts, "sh", *drop, sys.executable, "-c", code, workspace]
+    said = subprocess.check_output(command, env=os.environ | {"XDG_STATE_HOME": str(state)}, text=True)
+    assert ("Run as an ordinary user" if without else "Read-only file system") in said
+    assert node.stat().st_mode == mode
+
+
 def test_a_lane_that_cannot_start_says_why(workspace, backend):
     with lanes_for(workspace, backend) as lanes:
         plan = lanes.guard.plan(Lane.READ)

@@ -28,7 +28,9 @@ _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
     *("--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", HOSTNAME, "--chdir", "/"),
 )
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+_CLONE_NEWNS = 0x20000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
 _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"}
 
 
@@ -63,19 +65,33 @@ class Bubblewrap(Backend):
         size = ("--size", str(limits.memory // 2)) if self._version >= _WITH_SIZES else ()
         options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
         devices = scratch.path / f"dev-{os.urandom(4).hex()}"
+        exposed: list[str] = []
         if os.getuid() == 0:  # even with no capabilities, root owns the kernel's settings and the host's device nodes
-            options += ["--remount-ro", "/proc", *_own_devices(devices)]
+            options += ["--remount-ro", "/proc"]
+            for node in (node for node in _DEVICES if os.stat(node).st_uid == 0):
+                if copy := _copy_of_device(node, devices):
+                    options += ["--dev-bind", copy, node]
+                else:
+                    exposed.append(node)
         cgroup = cgroups.create(limits, scratch.owner)
         if cgroup:
             options += ["--ro-bind", cgroup, "/sys/fs/cgroup"]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        return _Sandbox(self._program, options, [plan.python, *bundle.ARGUMENTS], cgroup, devices)
+        return _Sandbox(self._program, options, [plan.python, *bundle.ARGUMENTS], cgroup, devices, exposed)
 
 
 class _Sandbox(Connection):
     """`--die-with-parent` means the thread that forked, so each lane has a thread that lives as long as it does."""
 
-    def __init__(self, program: str, options: list[str], command: list[str], cgroup: str | None, devices: Path) -> None:
+    def __init__(
+        self,
+        program: str,
+        options: list[str],
+        command: list[str],
+        cgroup: str | None,
+        devices: Path,
+        exposed: list[str],
+    ) -> None:
         self._cgroup, self._devices = cgroup, devices
         self._stderr = tempfile.TemporaryFile(buffering=0, dir=devices.parent)  # noqa: SIM115
         self.socket, theirs = socket.socketpair()
@@ -84,6 +100,8 @@ class _Sandbox(Connection):
 
         def parent() -> None:
             try:
+                if exposed:
+                    _make_read_only(exposed)
                 process = subprocess.Popen(
                     [program, "--args", str(listing), "--", *command],
                     stdin=theirs.fileno(),
@@ -147,16 +165,40 @@ def _options_for(mount: Mount) -> list[str]:
     return [_OPTIONS[mount.mode], mount.source, mount.target]
 
 
-def _own_devices(folder: Path) -> list[str]:
-    """Copies, if we may make them, to mount over the host's nodes, whose modes a command could change."""
-    options = []
+def _copy_of_device(node: str, folder: Path) -> str | None:
+    """A copy to mount over the host's node, whose mode a command could change. None if no copy would work there."""
     with suppress(OSError):
-        folder.mkdir()
-        for name in () if os.statvfs(folder).f_flag & os.ST_NODEV else _DEVICES:
-            node = os.stat(f"/dev/{name}")
-            os.mknod(folder / name, node.st_mode, node.st_rdev)
-            options += ["--dev-bind", str(folder / name), f"/dev/{name}"]
-    return options
+        folder.mkdir(exist_ok=True)
+        if not os.statvfs(folder).f_flag & os.ST_NODEV:
+            copy, found = str(folder / os.path.basename(node)), os.stat(node)
+            os.mknod(copy, found.st_mode, found.st_rdev)
+            return copy
+    return None
+
+
+def _make_read_only(nodes: list[str]) -> None:
+    """Give this thread, and so its child, a mount namespace in which these device nodes work but cannot be changed.
+
+    bubblewrap cannot do that itself: whatever it makes read-only, it also makes `nodev`.
+    """
+    import ctypes
+
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def check(result: int) -> None:
+        if result:
+            raise OSError(
+                ctypes.get_errno(),
+                "as root, a command could change this machine's device nodes, which can be neither copied nor made "
+                "read-only here. Run as an ordinary user, or use Docker",
+            )
+
+    check(libc.unshare(_CLONE_NEWNS))
+    check(libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None))
+    for node in map(os.fsencode, nodes):
+        kept = os.statvfs(node).f_flag & (os.ST_NOSUID | os.ST_NOEXEC)  # `mount` has the same numbers for these.
+        check(libc.mount(node, node, None, ctypes.c_ulong(_MS_BIND), None))
+        check(libc.mount(None, node, None, ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept), None))
 
 
 def find(workspace: str) -> Bubblewrap:

@@ -31,6 +31,7 @@ LABEL, OWNER_LABEL = "agent-tool-sandbox", "agent-tool-sandbox.owner"
 _HOST_IMAGE = "agent-tool-sandbox-host"
 _READ_ONLY = ("/dev", "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
 """The engine's own list, and /dev: root owns that, and could make `>/dev/null` write to a file in later calls."""
+_CGROUPS = "/sys/fs/cgroup"
 _STDOUT = 1
 _importing = threading.Lock()
 
@@ -65,7 +66,7 @@ class Docker(Backend):
                 with closing(attached._response):
                     sock = socket.socket(fileno=os.dup(attached.fileno()))
                 try:
-                    client.start(container)
+                    _start(client, container, plan)
                 except BaseException:
                     sock.close()
                     raise
@@ -92,7 +93,7 @@ class Docker(Backend):
                 "AutoRemove": True,
                 "Init": False,
                 "ReadonlyRootfs": True,
-                "ReadonlyPaths": list(_READ_ONLY),
+                "ReadonlyPaths": [*_READ_ONLY, *(_cgroup_mounts() if self._engine.remaps_users else ())],
                 "NetworkMode": "none",
                 "IpcMode": "private",
                 "UsernsMode": "host" if self._engine.remaps_users else "",
@@ -195,6 +196,20 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
     return str(client.create_container_from_config(config, name)["Id"])
 
 
+def _start(client: APIClient, container: str, plan: Plan) -> None:
+    from docker.errors import APIError
+
+    try:
+        client.start(container)
+    except APIError as error:
+        if plan.image and re.search("executable file .*not found", str(error.explanation)):
+            raise SetupError(
+                f"The image {plan.image} has no {plan.python} on its PATH, and a lane needs Python 3.9 or later. "
+                f"Add it with `sandbox image build --base {plan.image}`, and name the new image in the policy."
+            ) from error
+        raise
+
+
 def _remove(client: APIClient, container: str) -> None:
     with suppress(OSError):  # it may be removing itself
         client.remove_container(container, v=True, force=True)
@@ -211,6 +226,15 @@ def _await_removal(client: APIClient, container: str, patience: float) -> bool:
     except OSError:
         return False
     return True
+
+
+def _cgroup_mounts() -> list[str]:
+    """An engine that remaps users leaves these writable in every container, so root could raise its own limits.
+
+    With cgroup v1 each controller is a mount of its own, which has the same name in a container as on the host.
+    """
+    controllers = host.mount_types() if sys.platform == "linux" else {}
+    return [_CGROUPS, *(point for point in controllers if os.path.dirname(point) == _CGROUPS)]
 
 
 def _check_names(mount: Mount) -> None:
