@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -21,6 +22,16 @@ _FIXED = {
     "GIT_NO_LAZY_FETCH": "1",
     "GIT_ALLOW_PROTOCOL": "",
 }
+_PROGRAM_KEY = re.compile(
+    r"(cmd|command|program|helper|editor|pager|askpass|fsmonitor|gitproxy|external|textconv|driver|difffilter|tunnel"
+    r"|clean|smudge|process|(upload|receive)pack|packobjectshook|smtpserver|(tool|browser|man)\..*\.path"
+    r"|^(alias|pager)\..*|^submodule\..*\.update)$"
+)
+"""How the keys end whose values git runs, such as `hook.<name>.command` and `filter.<name>.clean`."""
+_COMMAND_WORD = re.compile(r"""[;&|(){}`\n]|(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s;&|(){}`'"\\])+""")
+_TOP = re.compile(r"\$\(git rev-parse --show-toplevel\)|`git rev-parse --show-toplevel`|\$\(pwd\)|\$PWD\b|\$\{PWD\}")
+_INTERPRETER = re.compile(r"(ba|da|k|z|fi)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|lua|pwsh|source|\.")
+_LAUNCHERS = ("env", "/usr/bin/env", "exec", "run", "xargs", "nice", "time", "!", "if", "then", "else", "do")
 _SETTING = re.compile(rb"file:([^\0]*)\0([^\0\n]*)\n?([^\0]*)\0")
 
 
@@ -104,6 +115,40 @@ def submodule_dirs(git_dir: str) -> Iterator[str]:
             pending.append(folder + "/modules")
         else:
             pending += (f"{folder}/{name}" for name in names_in(folder))
+
+
+def programs_in(setting: Setting, root: str) -> set[str]:
+    """The programs and scripts that git runs for a setting, in the work tree at `root`. They need not exist."""
+    _, key, value = setting
+    if not _PROGRAM_KEY.search(key):
+        return set()
+    if key.startswith(("alias.", "submodule.")) and not value.startswith("!"):  # otherwise it is one of git's own
+        return set()
+    command = re.sub(r"\$HOME\b|\$\{HOME\}", "~", _TOP.sub(".", value.removeprefix("!")))
+    paths = {os.path.join(root, word) for word in _programs_in(command)}
+    if "/" in value and os.path.isfile(whole := os.path.join(root, value)):  # some keys hold a path, spaces and all
+        paths.add(whole)
+    return {path for path in paths if not os.path.isdir(path)}
+
+
+def _programs_in(command: str) -> Iterator[str]:
+    """Each command's own name, and what it hands to an interpreter. Other operands are data, which stays editable."""
+    runs, interpreted, option = True, False, ""
+    for word in _COMMAND_WORD.findall(command):
+        text = "".join(shlex.split(word)) if word.strip() else word
+        if word in ";&|(){}`\n":
+            runs, interpreted = True, False
+        elif runs and re.fullmatch(r"-[a-z]*c", option):
+            yield from _programs_in(text)
+            runs = False
+        elif not re.match(r"-|\w+=", text):
+            # A bare name is looked up on PATH, unless an interpreter opens it or it ends as a script does.
+            is_path = "/" in text or (option != "-m" and (interpreted or re.search(r"\w\.[a-z]+$", text)))
+            if runs and is_path and text != "run" and not re.search(r"[$%*]", text):
+                yield os.path.expanduser(text)
+            interpreted = _INTERPRETER.fullmatch(os.path.basename(text)) is not None
+            runs = interpreted or text in _LAUNCHERS
+        option = word if word.startswith("-") else ""
 
 
 class Git:

@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
-from sandbox.hostgit import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer
+from sandbox.hostgit import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer, programs_in
 from sandbox.pathnames import covered, is_folder, names_in, parents, read_regular, route, status, within
 
 _T = TypeVar("_T")
@@ -26,6 +26,12 @@ _LARGEST_PROOF = 16 << 20
 _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
+_PLAIN_SETTING = re.compile(
+    rb"""\s*(\[(core|user|remote|branch|submodule|extensions)( "[^"]*")?\]|(repositoryformatversion|filemode|bare"""
+    rb"|logallrefupdates|ignorecase|precomposeunicode|symlinks|worktree|name|email|url|fetch|remote|merge|active)"
+    rb" = [^\\]*)?"
+)
+"""A line of a config as `git init` and `git clone` write it, which names nothing to run or to include."""
 _COMMON_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit", "post-merge",
                  "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc", "post-index-change",
                  "reference-transaction", "applypatch-msg", "pre-applypatch", "post-applypatch")  # fmt: skip
@@ -185,15 +191,16 @@ class Repository:
         """Paths beyond a git folder's own controls that git runs or obeys, as they are spelled. They need not exist."""
         paths = set(_user_configs())
         hooks = [checkout.common_dir + "/hooks"] if checkout else []
-        for file, key, value in self.settings(self._speaking_for(checkout)):
+        for setting in self.settings(self._speaking_for(checkout)):
+            file, key, value = setting
             paths.add(file)
             if _INCLUDE.fullmatch(key):
                 paths.add(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
-            elif checkout and key == "core.fsmonitor" and "/" in value:
-                paths.add(os.path.join(checkout.root, os.path.expanduser(value)))
             elif checkout and key == "core.hookspath" and value:
                 folder = os.path.normpath(os.path.join(checkout.root, os.path.expanduser(value)))
                 hooks.append(folder.removesuffix("/_"))  # husky's stubs in `_` run the scripts one level up
+            elif checkout:
+                paths |= programs_in(setting, checkout.root)
         for folder in hooks:
             if within(self.workspace, os.path.realpath(folder)):
                 paths.update(f"{folder}/{name}" for name in _COMMON_HOOKS)
@@ -244,7 +251,7 @@ class Repository:
             return checkout
         files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
         text = b"".join(read_regular(file) or b"" for file in files)
-        return checkout if re.search(rb"(?i)include|hookspath|fsmonitor", text) else None
+        return None if all(map(_PLAIN_SETTING.fullmatch, text.splitlines())) else checkout
 
     def _resolved(self, checkout: Checkout | None) -> frozenset[str]:
         def resolve() -> frozenset[str]:

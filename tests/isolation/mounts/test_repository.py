@@ -1,7 +1,9 @@
 import os
+import shlex
 
 import pytest
 
+from sandbox.hostgit import checkout_at
 from sandbox.repository import Repository
 
 
@@ -106,3 +108,43 @@ def test_host_runs_names_what_git_would_obey(repo, host):
     ]
     repository = Repository(str(repo))
     assert [name for name in obeyed + plain if repository.host_runs(f"{repo}/{name}")] == obeyed
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "programs"),
+    [
+        ("hook.lint.command", "tools/lint --fix src/a.py", ["tools/lint"]),
+        ("hook.lint.command", "A=1 python3 -u check.py a.txt && sh go", ["check.py", "go"]),
+        ("hook.lint.command", '"$(git rev-parse --show-toplevel)/my tools/lint" "$@"', ["my tools/lint"]),
+        ("hook.lint.command", "bash -ec 'make; uv run check.py a.txt'", ["check.py"]),
+        ("hook.lint.command", "python -m pytest tests/a.py; node src; npm run lint; echo 'odd", []),
+        ("hook.lint.event", "tools/lint", []),
+        ("filter.strip.clean", ".venv/bin/python tools/strip.py %f", [".venv/bin/python", "tools/strip.py"]),
+        ("merge.lock.driver", "./merge %O %A %B", ["merge"]),
+        ("diff.pdf.textconv", "tools/text", ["tools/text"]),
+        ("gpg.ssh.program", "my tools/sign", ["my tools/sign"]),
+        ("core.fsmonitor", "tools/monitor", ["tools/monitor"]),
+        ("core.sshCommand", "ssh -i keys/a", []),
+        ("credential.https://example.com.helper", "!tools/token", ["tools/token"]),
+        ("alias.ship", "!f() { git add a.txt; ./ship; }; f", ["ship"]),
+        ("alias.log-src", "src/a.py", []),
+        ("branch.main.merge", "refs/heads/main", []),
+    ],
+)
+@pytest.mark.parametrize("folder", ["", "/nested"])
+def test_the_programs_that_gits_config_names_are_found_and_their_data_is_not(repo, host, folder, key, value, programs):
+    root = f"{repo}{folder}"
+    host(f"git init -q {root}; cd {root}; mkdir src 'my tools'; touch 'my tools/sign'")
+    repository, checkout = Repository(str(repo)), checkout_at(root)
+    before = repository.configured(checkout)
+    host(shlex.join(["git", "config", key, value]), root)
+    found = {os.path.relpath(path, root) for path in repository.configured(checkout) - before}
+    assert sorted(found - {".git/config"}) == programs
+    assert all(repository.host_runs(f"{root}/{name}") for name in programs)
+
+
+def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(bench, repo, host):
+    host("mkdir tools; echo true > tools/lint; git config hook.a.command 'sh tools/lint; tools/later'")
+    ran = bench().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
+    assert "Read-only file system" in ran.out and "tools/later is protected" in ran.notes
+    assert host("cat tools/*") == "true\nok\n"
