@@ -46,7 +46,8 @@ class Arguments(NamedTuple):
         unknown = []
         options = True
         at = command.subcommand or 0
-        pushes = command.program == "git" and command.words[at : at + 1] == (Word("push"),)
+        subcommand = command.words[at].text if at < len(command.words) else ""
+        pushes = (command.program, subcommand) == ("git", "push")
         for word in command.words[1:]:
             text = word.text
             if not word.known:
@@ -66,6 +67,10 @@ class Arguments(NamedTuple):
                     operands[-1] += (text[1:],)
                 if pushes:  # `HEAD:main` and `refs/heads/main` both name the branch `main`
                     operands[-1] += (text.lstrip("+").rpartition(":")[2].removeprefix("refs/heads/"),)
+                if pushes and text.lstrip("+").startswith(":") and text.lstrip("+") != ":":
+                    flags.add("--delete")
+        combined = shell.COMBINED_FLAGS.get((command.program, subcommand), {})
+        flags.update([part for flag in flags for part in combined.get(flag, ())])
         return cls(frozenset(flags), tuple(operands), tuple(unknown))
 
 
@@ -129,8 +134,8 @@ class CommandPattern:
 
     def spellings(self, flag: str) -> frozenset[str]:
         """The flag, and those that mean the same to this program."""
-        subcommand = self.subcommand.text if self.subcommand else ""
-        return shell.flag_spellings(self.program.text, subcommand, flag) | {flag}
+        subcommands = " ".join(word.text for word in self.words[1:] if not word.text.startswith("-"))
+        return shell.flag_spellings(self.program.text, subcommands, flag) | {flag}
 
     def match(self, command: Command, arguments: Arguments) -> Match:
         if self.every:
@@ -182,6 +187,9 @@ class CommandPattern:
         return self.program.text not in _NO_BUNDLES and _BUNDLE.fullmatch(flag) is not None
 
     def _match_spelling(self, flag: str, arguments: Arguments) -> Match:
+        combined = shell.COMBINED_FLAGS.get((self.program.text, self.subcommand.text if self.subcommand else ""), {})
+        if flag in combined:
+            return min(self._match_spelling(part, arguments) for part in combined[flag])
         spellings = self.spellings(flag)
         if not spellings.isdisjoint(arguments.flags):
             return Match.YES

@@ -112,6 +112,12 @@ class CommandRules:
             command = with_composed_words(command)
         return *self.guarding(command), self.allowing(command) if self._has_allow_rules else []
 
+    def guarding_indirectly(self, command: Command) -> tuple[list[Entry], Entry | None]:
+        """What `guarding` says about all that the command may run."""
+        results = [self.guarding(with_composed_words(guess)) for guess in command.may_run]
+        certain = [entry for entries, _ in results for entry in entries]
+        return certain, next((doubt for _, doubt in results if doubt), None)
+
     def guarding(self, command: Command) -> tuple[list[Entry], Entry | None]:
         """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
         groups = self._guarding.lookup(command.program)

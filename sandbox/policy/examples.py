@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sandbox import shell
 from sandbox.errors import PolicyError
-from sandbox.model import Origin
+from sandbox.model import Action, Origin
 from sandbox.policy.entries import Entry
 from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
@@ -82,7 +82,10 @@ def _matches(entry: Entry, example: str, workspace: str, home: str) -> bool:
         if not script.complete:
             raise ValueError(script.problem)
         matcher = CommandMatcher.of(entry, home)
-        return any(matcher.match(with_composed_words(command)) is Match.YES for command in script.commands)
+        commands = list(script.commands)
+        if entry.action is not Action.ALLOW:
+            commands += (guess for command in script.commands for guess in command.may_run)
+        return any(matcher.match(with_composed_words(command)) is Match.YES for command in commands)
     if kind == "host":
         return names_host(entry, *HostPattern.parse(example))
     if kind == "tool":

@@ -26,13 +26,22 @@ _SHOWN = 200
 def judge_bash(book: Rulebook, text: str, intent: Intent, scene: Scene) -> Verdict:
     if marker := _MARKER.match(text):
         intent = replace(intent, direct=True, network=intent.network or "network" in marker[1].lower())
-    cwd = intent.cwd or scene.cwd
-    root = scene.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
-    script = shell.analyse(text, cwd, scene.home, scene.workspace, root if root and scene.in_workspace(root) else None)
+    script = _analyse(text, intent.cwd or scene.cwd, scene)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
         return book.verdict([Part(_clipped(text), Effect.UNKNOWN, Action.DENY, reason)])
     return _Line(book, text, script, intent, scene).verdict()
+
+
+def _analyse(text: str, cwd: str, scene: Scene) -> shell.Script:
+    """git is asked for its top folder and its aliases only where the text needs them."""
+    root = scene.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
+    facts = (text, cwd, scene.home, scene.workspace, root if root and scene.in_workspace(root) else None)
+    script = shell.analyse(*facts)
+    commands = (each for command in script.commands for each in (command, *command.may_run))
+    folders = {command.cwd or cwd for command in commands if shell.unknown_git_subcommand(command)}
+    aliases = scene.git_aliases(folders) if folders else ()
+    return shell.analyse(*facts, aliases) if aliases else script
 
 
 @dataclass(slots=True)
@@ -142,6 +151,11 @@ class _Line:
             step.doubt = "only the policy says that it writes nothing"
         default = step.action = book.defaults[step.effect]
         guards, possible, matchers = book.commands.speaking_for(command)
+        own_guards = guards
+        if command.may_run:
+            indirect, doubt = book.commands.guarding_indirectly(command)
+            guards = sorted(guards + indirect, key=lambda entry: entry.action is not Action.DENY)
+            possible = possible or doubt
         if (
             not (guards or possible or matchers or command.opaque)
             and command.parent is None
@@ -179,7 +193,8 @@ class _Line:
 
         # What an allow rule adds goes to a command that it does not cover only if a person is asked.
         if (guards or matchers) and step.action is not Action.DENY:
-            givers = [entry for entry in guards if coverage.is_the_program(entry.rule, command, self.scene)]
+            named = (entry for entry in guards if entry in own_guards)
+            givers = [entry for entry in named if coverage.is_the_program(entry.rule, command, self.scene)]
             givers += [m.entry for m in matchers if not gap or step.effect is not Effect.READ_ONLY]
             step.extras = tuple(entry.extras for entry in givers if entry.extras)
         return step

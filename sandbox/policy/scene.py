@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sandbox.hostgit import checkout_around
+from sandbox.hostgit import Git, checkout_around
 from sandbox.model import Effect
 from sandbox.pathnames import within
 from sandbox.user import host_home
@@ -36,6 +36,12 @@ class Scene:
     """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
     git_root: Callable[[str], str | None] = lambda cwd: found.root if (found := checkout_around(cwd)) else None
     """The top of the git work tree that holds a folder."""
+
+    def git_aliases(self, folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        """The aliases that git has in any of these folders, each with what it stands for."""
+        checkouts = {checkout_around(folder if self.in_workspace(folder) else self.workspace) for folder in folders}
+        settings = (setting for checkout in checkouts for setting in Git(self.workspace).settings(checkout))
+        return tuple((key.removeprefix("alias."), value) for _, key, value in settings if key.startswith("alias."))
 
     def in_workspace(self, path: str) -> bool:
         return within(path, self.workspace)

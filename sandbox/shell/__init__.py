@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from sandbox import lazy
 
 __all__ = [
+    "COMBINED_FLAGS",
     "PROGRAM_SYNONYMS",
     "TOP_OF_REPOSITORY",
     "Command",
@@ -16,12 +17,14 @@ __all__ = [
     "is_harmless_variable",
     "runs_anything",
     "synonyms",
+    "unknown_git_subcommand",
 ]
 
 if TYPE_CHECKING:
     from sandbox.shell.analysis import analyse
     from sandbox.shell.classify import runs_anything
-    from sandbox.shell.equivalents import PROGRAM_SYNONYMS, synonyms
+    from sandbox.shell.equivalents import COMBINED_FLAGS, PROGRAM_SYNONYMS, synonyms
+    from sandbox.shell.indirect import unknown_git_subcommand
     from sandbox.shell.placing import TOP_OF_REPOSITORY
     from sandbox.shell.rows import flag_spellings
     from sandbox.shell.script import Command, Redirect, Script, Word
@@ -35,7 +38,8 @@ else:
             "placing": ("TOP_OF_REPOSITORY",),
             "rows": ("flag_spellings",),
             "script": ("Command", "Redirect", "Script", "Word"),
-            "equivalents": ("PROGRAM_SYNONYMS", "synonyms"),
+            "equivalents": ("COMBINED_FLAGS", "PROGRAM_SYNONYMS", "synonyms"),
+            "indirect": ("unknown_git_subcommand",),
             "variables": ("is_harmless_variable",),
         },
     )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 
 from sandbox.model import SEVERITY, Effect
+from sandbox.shell.indirect import GitAliases
 from sandbox.shell.placing import Surroundings
 from sandbox.shell.script import Script
 from sandbox.shell.state import State
-from sandbox.shell.syntax import MAX_TEXT, TooBig
+from sandbox.shell.syntax import MAX_TEXT, Budget, TooBig
 from sandbox.shell.walk import Walk
 from sandbox.text import size
 
@@ -18,13 +19,15 @@ FAULT = "the analysis failed"
 _LONGEST_CACHED = 16 << 10
 
 
-def analyse(text: str, cwd: str, home: str, workspace: str | None = None, root: str | None = None) -> Script:
+def analyse(
+    text: str, cwd: str, home: str, workspace: str | None = None, root: str | None = None, git_aliases: GitAliases = ()
+) -> Script:
     """What a script does, as far as its text shows. Never raises.
 
     `workspace` defaults to `cwd`. It tells writes in the sandbox's own /tmp from those in a workspace below /tmp.
-    `root` is what `TOP_OF_REPOSITORY` gives in `cwd`.
+    `root` is what `TOP_OF_REPOSITORY` gives in `cwd`, and `git_aliases` are those of git's configuration.
     """
-    return (_cached if len(text) <= _LONGEST_CACHED else _analyse)(text, cwd, home, workspace or cwd, root)
+    return (_cached if len(text) <= _LONGEST_CACHED else _analyse)(text, cwd, home, workspace or cwd, root, git_aliases)
 
 
 @functools.lru_cache(maxsize=64)
@@ -32,10 +35,11 @@ def _start(cwd: str, home: str, workspace: str, root: str | None) -> tuple[Surro
     return Surroundings(cwd, home, workspace, root), State(cwd)
 
 
-def _analyse(text: str, cwd: str, home: str, workspace: str, root: str | None) -> Script:
+def _analyse(text: str, cwd: str, home: str, workspace: str, root: str | None, git_aliases: GitAliases) -> Script:
     if len(text) > MAX_TEXT:
         return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}", too_big=True)
-    walk = Walk(text, *_start(cwd, home, workspace, root))
+    walk = Walk(text, *_start(cwd, home, workspace, root), Budget())
+    walk.git_aliases = git_aliases
     problems = walk.budget.problems
     try:
         walk.script(text)

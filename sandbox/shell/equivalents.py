@@ -10,6 +10,8 @@ from sandbox.shell.script import Command, Word
 _PAIRS = (("python", "python3"), ("pip", "pip3"), ("pytest", "py.test"))
 PROGRAM_SYNONYMS: dict[str, tuple[str, ...]] = {name: (other,) for pair in _PAIRS for name, other in (pair, pair[::-1])}
 PROGRAM_SYNONYMS |= {f"{pair[1]}.{minor}": pair for pair in _PAIRS[:2] for minor in range(8, 20)}
+COMBINED_FLAGS = {("git", "branch"): {"-D": ("-d", "-f"), "-M": ("-m", "-f"), "-C": ("-c", "-f")}}
+"""By program and subcommand, the flags that are short for several others."""
 _SUBCOMMANDS = {
     "npm": (
         "run test|test|t|tst",

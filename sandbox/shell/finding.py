@@ -38,6 +38,8 @@ class Finding:
     configured = False
     runs_input = False
     """Whether its standard input is a shell script."""
+    may_run_input = False
+    """Whether its script is known only at run time, and so may be its input or the output of a substitution."""
 
     def __init__(self) -> None:
         self.paths: list[tuple[str, Word]] = []

@@ -186,6 +186,7 @@ def command(
         finding.local,
         tuple(finding.needs),
         tuple(finding.escapes),
+        (),
     )
     return Command._make(fields)
 

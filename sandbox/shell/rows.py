@@ -127,9 +127,10 @@ def spell_out(key: str) -> list[str]:
     return [" ".join(words) for words in itertools.product(*(choices.split("|") for choices in key.split()))]
 
 
-def flag_spellings(program: str, subcommand: str, flag: str) -> frozenset[str]:
-    """The spellings of a flag, itself included: `-f` and `--force` for `git`, `push`, `-f`."""
-    for row in (find(f"{program} {subcommand}"), find(program)):
+def flag_spellings(program: str, subcommands: str, flag: str) -> frozenset[str]:
+    """The spellings of a flag, itself included: `-f` and `--force` for `git`, `worktree remove`, `-f`."""
+    path = [program, *subcommands.split()]
+    for row in (find(" ".join(path[:length])) for length in range(len(path), 0, -1)):
         if row and flag in row.flags:
             return frozenset(row.flags[flag].spellings)
     return frozenset({flag})

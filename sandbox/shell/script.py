@@ -118,6 +118,9 @@ class Command(NamedTuple):
     """How its arguments take it beyond the program's ordinary use, each as a short phrase: they name code for it to run
     (`rg --pre`, `git -c`, awk's `system`) or make a reader overwrite or delete files (`git log --output`). An allow
     rule covers these only by spelling them out."""
+    may_run: tuple[Command, ...] = ()
+    """What it may start besides the commands that name it as their `parent`: through a launcher, a git alias or text
+    that is piped to it. These are guesses, for deny and ask rules only."""
 
 
 class Script(NamedTuple):

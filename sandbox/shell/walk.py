@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from sandbox.model import Effect
-from sandbox.shell import builtins, placing, prepass, rows
+from sandbox.shell import builtins, indirect, placing, prepass, rows
 from sandbox.shell.classify import classify
 from sandbox.shell.expansion import Expander
 from sandbox.shell.finding import Finding, Inner
@@ -37,21 +38,17 @@ Span = tuple[int, int]
 Redirection = tuple[str, str, Word]
 """A descriptor, an operator and a target."""
 
-_EXPANDS = re.compile(r"[$`~{(]|<<")
-_STATEFUL = frozenset({"wait", "read", "mapfile", "readarray", "unset", "getopts", "printf", *builtins.BUILTINS})
-"""Programs that leave something behind in a walk besides its state."""
-_LONGEST_SEEN, _MOST_SEEN = 200, 2048
-_seen: dict[tuple[object, ...], tuple[Command, State, State | None]] = {}
-"""Short commands that expand nothing, by their text and where they ran, with the walk's `state` and `arrived` after."""
+_WHOLLY_EXPANDED = re.compile(r"[$`]|\S*$")
+"""Matches a script that is not written out, such as `$(cat)` or the `{}` of xargs."""
 _LITERAL = Word("")[1:]
 """A known word's fields after its text. Building the tuple directly takes a third of the time of `Word(text)`."""
 
 
 class Walk:
-    def __init__(self, text: str, surroundings: Surroundings, state: State) -> None:
+    def __init__(self, text: str, surroundings: Surroundings, state: State, budget: Budget) -> None:
         self.text = text
         self.surroundings = surroundings
-        self.budget = Budget()
+        self.budget = budget
         self.expander = Expander(surroundings.home, self.budget)
         self.asks_where = "PWD" in text or "pwd" in text or surroundings.root is not None
         self.state = state
@@ -66,6 +63,13 @@ class Walk:
         self.uncalled: dict[int, tuple[Tree, Body]] = {}
         self.running: set[str] = set()
         self.expands_elsewhere = False
+        self.git_aliases: indirect.GitAliases = ()
+        self.expanding: frozenset[str] = frozenset()
+        """The git aliases that led here. git refuses one that leads to itself."""
+        self.inputs: tuple[range, ...] = ()
+        """The commands whose output or heredoc may be the input here: earlier in a pipe, or running this one."""
+        self.leaf_start = 0
+        """The index of the first command of the current leaf, counting its substitutions."""
 
     def script(self, text: str) -> None:
         body = prepass.read(text, self.budget)
@@ -99,9 +103,12 @@ class Walk:
         nests = kind not in ("list", "chain", "pipe")
         if nests:
             self.budget.descend()
+        first, inputs = len(self.commands), self.inputs
         if kind == "list":
             for child in children:
                 self._node(child, body)
+                if isinstance(child, int) and body.leaves[child].kind is Kind.REDIRECTS:
+                    self.inputs = (*inputs, range(first, len(self.commands)))
         elif kind == "chain":
             self._chain(children, body)
         elif kind == "loop":
@@ -109,11 +116,12 @@ class Walk:
         elif kind == "function":
             self._define(body.leaves[children[0]], children[1], body)
         else:
-            first = len(self.commands)
             for child in children:
                 self._shell(child, body)
+                self.inputs = (*inputs, range(first, len(self.commands)))
             if kind == "background":
                 self.jobs += range(first, len(self.commands))
+        self.inputs = inputs
         self.budget.depth -= nests
 
     def _chain(self, children: list[Any], body: Body) -> None:
@@ -154,36 +162,10 @@ class Walk:
         if body.source is self.text:
             self.span = (leaf.start, leaf.end)
         span, text = self.span, body.source[leaf.start : leaf.end]
+        start = len(self.commands)
         if leaf.inner:
             self._side_effects(leaf, text)
-            self.span = span
-        state = self.state
-        is_plain = len(text) < _LONGEST_SEEN and leaf.kind is Kind.COMMAND and not (leaf.assignments or leaf.inner)
-        has_context = state.others or state.variables or state.functions or state.confused or state.exports_all
-        if is_plain and not has_context and not _EXPANDS.search(text):
-            self._remembered(leaf, text)
-        else:
-            self._simple(leaf, text)
-
-    def _remembered(self, leaf: Leaf, text: str) -> None:
-        """Lines differ, but many of their commands do not: `cd api`, `head -5`."""
-        state = self.state
-        key = (text, state.cwd, state.previous, self.expander.home, self.surroundings)
-        if (seen := _seen.get(key)) and len(self.commands) < MAX_COMMANDS:
-            command, self.state, self.arrived = seen
-            self.commands.append(command._replace(span=self.span, parent=self.parent))
-            return
-        count, problems = len(self.commands), len(self.budget.problems)
-        self._simple(leaf, text)
-        command = self.commands[-1]
-        only_moves = command.program == "cd" or (self.state is state and command.program not in _STATEFUL)
-        is_alone = len(self.commands) == count + 1 and not command.wrapper
-        if only_moves and is_alone and len(self.budget.problems) == problems:
-            if len(_seen) >= _MOST_SEEN:
-                _seen.clear()
-            _seen[key] = (command, self.state, self.arrived)
-
-    def _simple(self, leaf: Leaf, text: str) -> None:
+        self.span, self.leaf_start = span, start
         if self.asks_where:
             self.expander.places = self.surroundings.places(self.state)
         if leaf.assignments or leaf.kind is not Kind.COMMAND:
@@ -285,11 +267,62 @@ class Walk:
             finding.opaque = True
         arrived = self.arrived
         self._emit(words, text, program, finding, redirects, state)
+        self._guess(finding, state)
         if finding.inner or function:
             before, self.state = self.state, state
+            inputs, self.inputs = self.inputs, (*self.inputs, range(self.leaf_start, len(self.commands)))
             self._descend(finding, name, function)
+            self.inputs = inputs
             after, arrived = self.state if self.state is not state else before, None
         self.state, self.arrived = after, arrived
+
+    def _guess(self, finding: Finding, state: State) -> None:
+        """Fill in the last command's `may_run`. Each guess is walked apart, and need not be valid bash."""
+        command = self.commands[-1]
+        if command.program == "git":
+            self.git_aliases += indirect.defined_git_aliases(command.words)
+        found: list[Command] = []
+        for guess, alias in self._guesses(command, finding):
+            walk = Walk("", self.surroundings, state._replace(functions={}), self.budget)
+            walk.git_aliases, walk.expanding = self.git_aliases, self.expanding | {alias}
+            if not isinstance(guess, Word):  # a launcher hands its input on
+                walk.commands = self._sources()
+                walk.inputs, walk.leaf_start = (range(len(walk.commands)),), len(walk.commands)
+            first, problems = len(walk.commands), len(self.budget.problems)
+            self.budget.spend(_PIECES_A_COMMAND + first)
+            outer = Finding()
+            outer.inner, outer.directories = [Inner(guess)], finding.directories
+            walk._descend(outer, "", None)
+            walk.uncalled_functions()
+            del self.budget.problems[problems:]
+            found += (each for inner in walk.commands[first:] for each in (inner._replace(may_run=()), *inner.may_run))
+        if found:
+            self.commands[-1] = command._replace(may_run=tuple(found))
+
+    def _guesses(self, command: Command, finding: Finding) -> Iterator[tuple[indirect.Guess, str]]:
+        """Each with the git alias that it comes from, if any. What is walked in any case is left out."""
+        shown = [inner.what for inner in finding.inner]
+        yield from ((guess, "") for guess in indirect.launched(command.words) if guess not in shown)
+        if (alias := indirect.unknown_git_subcommand(command)) and alias not in self.expanding:
+            self.budget.spend(len(self.git_aliases) // 16)
+            for value in dict.fromkeys(value for name, value in self.git_aliases if name == alias):
+                yield indirect.expanded_git_alias(command, value), alias
+        is_unwritten = any(isinstance(s, Word) and not s.known and _WHOLLY_EXPANDED.match(s.text) for s in shown)
+        if (
+            finding.runs_input
+            or finding.may_run_input
+            or is_unwritten
+            or indirect.launches_input(command.program, command.words)
+        ):
+            sources = self._sources()
+            self.budget.spend(len(sources))
+            written = {script.text for script in shown if isinstance(script, Word)}
+            yield from ((text, "") for each in sources for text in indirect.printed(each) if text.text not in written)
+
+    def _sources(self) -> list[Command]:
+        """The commands whose literal text may reach the last command, which is among them."""
+        stretches = (*self.inputs, range(self.leaf_start, len(self.commands)))
+        return [self.commands[index] for index in sorted(set().union(*stretches))]
 
     def _builtin(self, words: tuple[Word, ...], finding: Finding, own: State) -> State:
         """The shell's state after these words. `own` has the variables that are set for them alone."""

@@ -7,7 +7,7 @@ _FETCH = "net run --offline:offline"
 _LOOK = "<text>... unsure"
 _NODE = "npm|pnpm|yarn|bun"
 _NODE_FLAGS = (
-    "-C,--dir=dir --prefix=dir --cwd=dir -F,--filter=text --workspace=text -s,--silent -r,--recursive -g "
+    "-C,--dir=dir --prefix=dir --cwd=dir -F,--filter=text --workspace=text -s,--silent -r,--recursive -g,--global "
     "--script-shell=text:run --node-options=text:run --userconfig,--globalconfig=in:run --git=text:run"
 )
 _GO_TOOLS = "-exec=text:run -toolexec=text:run -vettool=text:run"

@@ -101,6 +101,7 @@ ROWS = {
     "duckdb": "run interpreter",
     "docker|podman|docker-compose": f"{_DAEMON} interpreter -H,--host=url:net --context=text -f,--file=path",
     "docker|podman ps|images|logs|inspect|version|info|top|port|history|diff|stats": "<text>... peek unsure",
+    "docker|podman rm|rmi": f"{_DAEMON} -f,--force -v,--volumes",
     "docker|podman pull|push|login|search": "net job <text>...",
     "docker|podman compose": f"{_DAEMON} -f,--file=path -p,--project-name=text --profile=text -v,--volumes",
     "docker|podman compose config|version": "<text>... unsure -o,--output=out",

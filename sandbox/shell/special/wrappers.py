@@ -204,7 +204,8 @@ def shell(words: Sequence[Word], finding: Finding) -> None:
             finding.opaque = True
     elif operands and "s" not in letters:
         finding.worsen(Effect.UNKNOWN, f"{name} runs a script that the command does not show")
-        finding.opaque |= not operands[0].known or operands[0].text.startswith(("/dev/", "/proc/"))
+        finding.may_run_input = not operands[0].known or operands[0].text.startswith(("/dev/", "/proc/"))
+        finding.opaque |= finding.may_run_input
         finding.paths += [("in", operands[0]), *(("path", word) for word in operands[1:])]
     else:
         finding.worsen(Effect.UNKNOWN, f"{name} runs whatever it is given as input")
