@@ -6,6 +6,7 @@ import os
 import sqlite3
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -40,8 +41,9 @@ class _Begun:
 class AuditLog:
     """One workspace's log. Any number of threads and processes may write at once. Every failure is an AuditError."""
 
-    def __init__(self, workspace: str) -> None:
-        self.workspace = workspace
+    def __init__(self, workspace: str, mask: Callable[[str], str] = str) -> None:
+        """`mask` takes the secrets that the sandbox knows of out of a text."""
+        self.workspace, self._mask = workspace, mask
         self._writer = os.urandom(6).hex()
         self._where = Whereabouts(workspace)
         self._lock = threading.RLock()
@@ -53,7 +55,7 @@ class AuditLog:
 
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy, durable: bool) -> None:
         """Put a call on record before it runs: on disk, if `durable`. An invalid call has no verdict."""
-        clean = Redactor()
+        clean = Redactor(self._mask)
         record = records.call(call, verdict, self.workspace, clean)
         record |= self._where.now()
         record["writer"] = self._writer
@@ -166,7 +168,7 @@ class AuditLog:
                 seq, status = db.execute(query, (store.storable(call_id),)).fetchone() or (0, store.OPEN)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
-            begun = _Begun(seq, Redactor(), over=status not in (store.OPEN, Status.PENDING))
+            begun = _Begun(seq, Redactor(self._mask), over=status not in (store.OPEN, Status.PENDING))
             self._keep(call_id, begun)
             return begun
 

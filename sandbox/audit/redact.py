@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -48,13 +48,16 @@ def fingerprint(text: str) -> dict[str, Any]:
 class Redactor:
     """Serves one call. A secret seen once is also taken out where it turns up later with nothing to give it away."""
 
-    __slots__ = ("_known", "_room", "_values", "cut")
+    __slots__ = ("_known", "_mask_values", "_room", "_values", "cut")
 
-    def __init__(self) -> None:
+    def __init__(self, mask_values: Callable[[str], str] = str) -> None:
+        """`mask_values` first takes out the secrets that are known by value."""
         self._known: list[str] = []
+        self._mask_values = mask_values
 
     def text(self, text: str, limit: int = 1024) -> str:
         """At most about `limit` characters: the whole, or its head and tail."""
+        text = self._mask_values(text)
         if len(text) <= limit:
             return self._mask(text, _spans_of_short(text) if len(text) <= 256 else _spans(text), 0, len(text))
         keep = limit // 2

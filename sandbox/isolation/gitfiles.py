@@ -1,12 +1,14 @@
 """Git's settings in a lane: who the user is, and what keeps git from opening hidden files.
 
 An untracked one is ignored. A tracked one has a mask of the size and time that the index expects, and git is told to
-look at nothing else.
+look at nothing else. A repository's configuration that holds a credential is shown as a copy without it.
 """
 
+import hashlib
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from sandbox.hostgit import checkout_around
 from sandbox.isolation.plan import Mount
@@ -29,6 +31,16 @@ _GIT_FIXED = (
 )
 _GIT_BY_SIZE_AND_TIME = (("core.checkstat", "minimal"), ("core.trustctime", "false"))
 
+_CREDENTIAL = re.compile(
+    rb"""(?imx)
+      (?:https?|ftps?|socks\w*):// (?P<url> (?: [^\s/:@"]*:[^\s/"]* | [^\s/:@"]{20,} ) @ )
+    | (?P<header> \bextraheader [ \t]*=[ \t"]* [\w-]*(?:auth|token|key|secret|cookie)[\w-]*: (?:.*\\\n)*.* )
+    | (?:^|\]) [ \t]* (?P<setting> [\w-]*(?:token|smtppass|password|secret) [ \t]*= (?![ \t]*(?:true|false)\b) .+ )
+    | \bpassword= (?P<helper> [^\s"'\\;$`%]+ )
+    """
+)
+"""A URL's password, or a token as its user; a header; a setting such as `github.token`; an inline helper's reply."""
+
 
 class GitFiles:
     """The folder that lanes see at `GIT`. Its files are replaced in place, so a change needs no new lane."""
@@ -38,6 +50,8 @@ class GitFiles:
         self.mount = Mount(str(folder), GIT)
         self._folder = folder
         self._written: dict[str, bytes] = {}
+        self.without_credentials: dict[str, str] = {}
+        """For each configuration file that holds a credential, the copy that lacks it."""
 
     def update(self, repository: Repository, survey: Survey) -> None:
         repository.settle(entry for entries in survey.indexed.values() for entry in entries)
@@ -46,12 +60,49 @@ class GitFiles:
         self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))
         patterns = sorted({_ignoring(path, repository.workspace) for path in survey.hidden})
         self._write("ignore", _users_ignores(repository) + os.fsencode("\n".join(("", *patterns, ""))))
+        self.without_credentials = {}
+        for path in config_files(repository, survey):
+            rest, credentials = split_credentials(read_regular(path) or b"")
+            if credentials:  # a copy is mounted by itself, so other content needs another file, and a new lane
+                self._write(name := f"config-{hashlib.sha256(rest).hexdigest()[:16]}", rest)
+                self.without_credentials[path] = str(self._folder / name)
 
     def _write(self, name: str, content: bytes) -> None:
         if self._written.get(name) != content:
             (self._folder / "next").write_bytes(content)
             (self._folder / "next").replace(self._folder / name)
             self._written[name] = content
+
+
+def config_files(repository: Repository, survey: Survey) -> list[str]:
+    """The configuration of every repository that lanes see, and the files in the workspace that it includes."""
+    own = (f"{folder}/{name}" for folder in sorted(survey.git_dirs, key=len) for name in ("config", "config.worktree"))
+    paths = [os.path.realpath(path) for path in own if os.path.isfile(path)]
+    if any(b"[include" in (read_regular(path) or b"").lower() for path in paths):
+        files = {os.path.realpath(setting.file) for setting in repository.settings(repository.checkout)}
+        paths += sorted(files.intersection(survey.protected))
+    return list(dict.fromkeys(paths))
+
+
+def split_credentials(config: bytes) -> tuple[bytes, list[str]]:
+    """A configuration file's text without its credentials, and those."""
+    credentials: list[str] = []
+
+    def remove(found: re.Match[bytes]) -> bytes:
+        kind = found.lastgroup or ""
+        text = os.fsdecode(found[kind])
+        if kind == "url":
+            user, _, password = text[:-1].partition(":")
+            parts = [password, user] if len(user) >= 20 or password in ("", "x-oauth-basic") else [password]
+            credentials.extend((*parts, *map(unquote, parts)))
+        elif kind == "helper":
+            credentials.append(text)
+        else:
+            value = text.partition(":" if kind == "header" else "=")[2].strip(' \t\r"')
+            credentials.append(value.rpartition(" ")[2])
+        return config[found.start() : found.start(kind)]
+
+    return _CREDENTIAL.sub(remove, config), credentials
 
 
 def _config_line(key: str, value: str) -> str:

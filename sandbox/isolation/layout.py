@@ -71,6 +71,9 @@ class Layout:
         if lane is Lane.WRITE:
             mounts |= _protect(survey, frozenset(access.writable))
         mounts |= self._stand_ins(survey, mounts)
+        for path, copy in self.git.without_credentials.items():
+            if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
+                mounts[path] = Mount(copy, path)
         self._hide(mounts, lane, survey, access, outside)
         held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}

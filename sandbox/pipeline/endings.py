@@ -1,13 +1,14 @@
 """However a call ends, it has a result, and that goes on record."""
 
 from sandbox.errors import AuditError, SandboxError, ToolError
-from sandbox.model import Result, Status, Verdict
+from sandbox.model import Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.judged import outcome_of
 from sandbox.pipeline.parts import Parts
 from sandbox.waiting import Cancelled
 
 INTERRUPTED = Result(Status.ERROR, "The call was interrupted.")
+_MASKED = "[masked: NAME] stands for a secret. Files and commands have the real value, so never write the mask."
 
 
 def failed(error: Exception) -> Result:
@@ -25,7 +26,12 @@ def failed(error: Exception) -> Result:
 
 
 def recorded(parts: Parts, result: Result, touched: tuple[str, ...] | None, decided: Verdict | None) -> Result:
-    """Close the call's record. What has happened cannot be refused any more, so a failure here is only told."""
+    """Mask the result and close the call's record. It is too late to refuse, so a failure here is only told."""
+    if result.lane is not Lane.READ:
+        parts.secrets.refresh()
+    result = parts.secrets.masked(result)
+    if parts.secrets.masks_in(result.output):
+        result = wording.noted(result, (_MASKED,))
     try:
         parts.audit.finish(result, touched, decided)
     except AuditError as error:

@@ -93,6 +93,7 @@ class Flight:
 
         def rebuild() -> None:
             self._recorded = True
+            self._parts.secrets.refresh()
             self._parts.audit.approval(self.call.id, answer, waited, request.verdict)
             self._answer = answer
             judged = self.judged
@@ -151,6 +152,7 @@ class Flight:
             self.land()
 
     def _start(self) -> None:
+        self._parts.secrets.refresh()
         self._parts.audit.begin(self.call, self.verdict, self._policy, False)
         self._recorded = True
         if self.judged:

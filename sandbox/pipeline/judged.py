@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.model import Action, Call, Lane, Result, Status, Verdict
+from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.tools.base import BaseTool, Context, Outcome, Tool
 from sandbox.tools.registry import validate
@@ -15,6 +15,7 @@ from sandbox.tools.registry import validate
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from sandbox.isolation.secrets.masking import Masking
     from sandbox.pipeline.caller import Caller
     from sandbox.pipeline.parts import Parts
     from sandbox.policy import Intent, Policy, Scene
@@ -41,9 +42,11 @@ class Judged:
         scene = parts.scene(call.cwd)
         intent = tool.intent(args, scene)
         verdict = policy.judge(intent, scene)
-        if verdict.access.network and verdict.action is Action.ASK:
-            from sandbox.pipeline.remotes import with_remotes
+        if verdict.access.network and verdict.action is not Action.DENY:
+            from sandbox.pipeline.remotes import with_credentials, with_remotes
 
+            verdict = with_credentials(verdict, intent, scene, parts.secrets)
+        if verdict.access.network and verdict.action is Action.ASK:
             verdict = with_remotes(verdict, intent, policy, scene, parts.repository)
         judged = cls(parts, caller, call, tool, args, policy, scene, intent, verdict)
         return (verdict.action is Action.DENY and judged.without(Action.DENY)) or judged
@@ -65,8 +68,11 @@ class Judged:
         digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
         return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
 
-    def context(self, runner: Runner, lane: Lane) -> Context:
-        parts, caller = self.parts, self.caller
+    def context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Context:
+        parts, caller, command = self.parts, self.caller, self.intent.command
+        if command is not None:
+            may_run_git = "git" in command or self.verdict.effect is not Effect.READ_ONLY
+            runner = parts.secrets.runner(runner, may_run_git, own)
         return Context(
             self.scene,
             self.policy,
@@ -80,10 +86,13 @@ class Judged:
             caller.loop,
         )
 
-    def run(self, runner: Runner, lane: Lane) -> Outcome:
+    def run(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
+        """`own` is masked in this call's output, beside the secrets that are masked in every call's."""
         assert isinstance(self.tool, Tool)
         try:
-            return self.tool.run(self.args, self.context(runner, lane))
+            outcome = self.tool.run(self.args, self.context(runner, lane, own))
+            self.parts.secrets.refuse_bytes(outcome.data)
+            return outcome
         except ToolError as error:
             return outcome_of(error)
 

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from sandbox.changes.location import journal
 from sandbox.errors import SandboxError, SetupError
 from sandbox.isolation.lanes import Lanes
+from sandbox.isolation.secrets.known import Secrets
 from sandbox.pipeline.turns import Turns
 from sandbox.places import find_workspace
 from sandbox.policy import Policy, PolicySource, Scene, resolver
@@ -23,10 +24,8 @@ if TYPE_CHECKING:
     from sandbox.audit import AuditLog
     from sandbox.changes import Store
     from sandbox.isolation.network.switchboard import Switchboard
-    from sandbox.isolation.secrets.masking import Masking
     from sandbox.isolation.views import Views
     from sandbox.tools.base import BaseTool
-    from sandbox.tools.runner import Jobs
 
 T = TypeVar("T")
 
@@ -65,8 +64,6 @@ class Parts:
         self.source = PolicySource(self.workspace, policy, environ)
         self.last_policy = self.source.current()
         self.lanes = Lanes(self.workspace, self.last_policy, backend)
-        self.jobs: Jobs = self.lanes.jobs
-        """As tools see them, with each one's secrets masked."""
         self.turns = Turns()
         self.preview_turns = Turns()
         self.seen: dict[str, str] = {}
@@ -74,6 +71,9 @@ class Parts:
         self._home = host_home()
         self.resolve = resolver(self.workspace, self._home)
         self.repository = Repository(self.workspace)
+        self.secrets = Secrets(self.lanes, self.repository, lambda: self.scene(self.workspace))
+        self.jobs = self.secrets.jobs
+        """As tools see them, with the secrets masked."""
         self._lock = RLock()
         self._news: tuple[str, ...] = ()
         self._closed = False
@@ -129,13 +129,6 @@ class Parts:
         with self._lock:
             return self._file_turns.setdefault(path, Turns())
 
-    def mask_job(self, job: str, masking: Masking, after_cut: bool) -> None:
-        from sandbox.isolation.secrets.runners import MaskedJobs
-
-        if not isinstance(self.jobs, MaskedJobs):
-            self.jobs = MaskedJobs(self.jobs)
-        self.jobs.mask(job, masking, after_cut)
-
     @property
     def has_jobs(self) -> bool:
         """Whether any lane may be serving ports to others."""
@@ -145,7 +138,7 @@ class Parts:
     def audit(self) -> AuditLog:
         from sandbox.audit import AuditLog
 
-        return AuditLog(self.workspace)
+        return AuditLog(self.workspace, self.secrets.text)
 
     @_part
     def approvals(self) -> Approvals:

@@ -1,4 +1,7 @@
-"""`git push` and `gh` name no host, yet it is known beforehand. Showing it in the call's prompt saves a second one."""
+"""What a command needs to reach a git remote: its host, and the credentials in the repository's configuration.
+
+`git push` and `gh` name no host, yet it is known beforehand. Showing it in the call's prompt saves a second one.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.hostgit import checkout_around
-from sandbox.model import Action, Verdict
+from sandbox.model import Action, Part, Verdict
+from sandbox.policy.coverage import is_bystander
 from sandbox.shell import Command, addresses, analyse
 
 if TYPE_CHECKING:
+    from sandbox.isolation.secrets.known import Secrets
     from sandbox.policy import Intent, Policy, Scene
     from sandbox.repository import Repository
 
@@ -28,6 +33,23 @@ def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene,
         if host not in verdict.hosts and judged.action is not Action.DENY:
             verdict = replace(verdict, hosts=(*verdict.hosts, host), parts=verdict.parts + judged.parts)
     return verdict
+
+
+def with_credentials(verdict: Verdict, intent: Intent, scene: Scene, secrets: Secrets) -> Verdict:
+    """Give git's real configuration to a line in which git uses the network, as a rule's `with` would."""
+    commands = analyse(intent.command or "", intent.cwd or scene.cwd, scene.home, scene.workspace).commands
+    online = (c.network and (c.program == "git" or (c.program == "gh" and c.git_state)) for c in commands)
+    if not any(online) or not (files := secrets.git_credentials()):
+        return verdict
+    verdict = replace(verdict, access=replace(verdict.access, files=(*verdict.access.files, *files)))
+    other = next((c for c in commands if c.program not in ("git", "gh") and not is_bystander(c)), None)
+    if other is None or verdict.action is not Action.ALLOW:
+        return verdict
+    why = "it would also get the credential in git's configuration. Run the git command by itself"
+    part = Part(other.text, other.effect, Action.ASK, why)
+    return replace(
+        verdict, action=Action.ASK, reason=f"`{other.program}`: {why}", rule=None, parts=(part, *verdict.parts)
+    )
 
 
 def _of_gh(command: Command) -> tuple[str, ...]:

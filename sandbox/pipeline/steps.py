@@ -49,9 +49,9 @@ class Step(ABC):
 
     def request(self) -> approval.Request:
         call = self.judged.call
-        workspace = self.judged.parts.workspace
+        workspace, changes = self.judged.parts.workspace, self.judged.parts.secrets.masked(self.changes)
         return approval.Request(
-            call.id, workspace, call.tool, call.args, call.cwd, self.verdict, self.changes, binding=self.binding()
+            call.id, workspace, call.tool, call.args, call.cwd, self.verdict, changes, binding=self.binding()
         )
 
     def refuse(self, why: str) -> Result:
@@ -167,7 +167,7 @@ class Apply(Step):
         return self._held.digest
 
     def request(self) -> approval.Request:
-        outcome = self._outcome
+        outcome = self.judged.parts.secrets.masked(self._outcome)
         return replace(
             super().request(),
             exit_code=outcome.exit_code,
@@ -208,7 +208,10 @@ def first_step(judged: Judged) -> Step | Result:
     """Do all that needs no approval. A preview that changed nothing is already the result."""
     if judged.verdict.action is Action.DENY:
         return Run(judged)
+    if judged.verdict.effect is not Effect.READ_ONLY or judged.verdict.scratch:
+        judged.parts.secrets.refuse_masks(judged.call.args)
     if isinstance(judged.tool, EditingTool):
+        judged.parts.secrets.refuse_edits(judged.intent.edits)
         return Edit(judged)
     return _preview(judged) if judged.verdict.lane is Lane.PREVIEW else Run(judged)
 

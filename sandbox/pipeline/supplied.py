@@ -1,8 +1,9 @@
-"""A command's lane, with what its verdict adds: the proxy, variables, ports and the SSH agent, and the masking."""
+"""A command's lane, with what its verdict adds: the proxy, variables, ports and the SSH agent."""
 
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,9 +15,8 @@ from sandbox.errors import LaneError, SandboxError
 from sandbox.isolation.network import agent, clients
 from sandbox.isolation.network.ends import Door, End, Plug, dial
 from sandbox.isolation.secrets.masking import Masking
-from sandbox.isolation.secrets.runners import run_masked
-from sandbox.isolation.secrets.values import secrets_of
 from sandbox.model import Action, Lane
+from sandbox.pathnames import covered
 from sandbox.policy.judge_paths import read_part
 from sandbox.text import visible
 
@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 _MOST_NOTES = 10
 _AGENT = f"{clients.FOLDER}/agent"
-_MASKED = "Where the output says [masked: NAME], the command saw the real value."
+_NO_GIT_CREDENTIAL = (
+    "git's configuration has a credential, which only a line with a git command for that remote gets. "
+    "Run that command itself. Or the user can give the file to this one, with a rule's `with: {files: [.git/config]}`."
+)
 _NO_SSH_KEYS = (
     "SSH has none of the user's keys or known hosts. The user can add them with a rule's `with: {ssh_agent: true}`."
 )
@@ -46,7 +49,9 @@ class Supplied:
         self._ports: list[int] = []
         environ = judged.caller.environ
         self._env = {name: environ[name] for name in self._access.env if name in environ}
-        self._masking = Masking(secrets_of(self._env, filter(self._is_given, self._access.files)))
+        files = list(filter(self._is_given, self._access.files))
+        self._has_secrets = bool(self._env or files)
+        self.masking = self._parts.secrets.give(self._env, files) if self._has_secrets else Masking()
         if unset := [name for name in self._access.env if name not in environ]:
             self._note(f"A rule gives this command the user's {', '.join(unset)}, but the user has not set that.")
 
@@ -54,17 +59,13 @@ class Supplied:
         process = self._prepared(process)
         run = partial(self._gate.clock.run, self._visit.run) if self._gate else self._visit.run
         with self._joined():
-            if not self._masking:
-                finished = run(process)
-            else:
-                finished, masked = run_masked(run, process, self._masking)
-                if masked:
-                    self._note(_MASKED)
-                if finished.job:
-                    self._parts.mask_job(finished.job, self._masking, after_cut=True)
+            finished = run(process)
         said = finished.stdout.head + finished.stderr.head
         if self._gate and not self._has_keys and (b"Host key verification" in said or b"(publickey" in said):
             self._note(_NO_SSH_KEYS)
+        refused = self._gate and re.search(rb"could not read (Username|Password)|Authentication failed", said)
+        if refused and not all(covered(path, self._access.files) for path in self._parts.secrets.git_credentials()):
+            self._note(_NO_GIT_CREDENTIAL)
         return finished
 
     def start(self, process: Process) -> Job:
@@ -72,10 +73,7 @@ class Supplied:
         if self._gate:
             self._gate.stop_asking()
         with self._joined():
-            job = self._visit.start(process)
-            if self._masking:
-                self._parts.mask_job(job.id, self._masking, after_cut=False)
-        return job
+            return self._visit.start(process)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
         return self._visit.request(op, fields, payload)
@@ -119,7 +117,7 @@ class Supplied:
                 env |= self._open_proxy()
         except OSError as error:
             raise LaneError(f"The lane could not be connected ({error.strerror}). The command did not run.") from None
-        return replace(process, env=env)
+        return replace(process, env=env, spill=process.spill and not self._has_secrets)
 
     def _open_port(self, port: int) -> None:
         def connect() -> End:
@@ -150,7 +148,7 @@ class Supplied:
         from sandbox.pipeline.gate import Gate
 
         lane, policy = self._visit.lane, self._judged.policy
-        self._gate = Gate(self._judged, lane, self._note, self._masking.text)
+        self._gate = Gate(self._judged, lane, self._note, self._hide)
         port = int(Door(lane.listen(0), partial(proxy.serve, route=self._gate.route)).address)
         self._ports.append(port)
         clients.set_up_ssh(lane, port, self._judged.scene.home if self._has_keys else None)
@@ -158,8 +156,11 @@ class Supplied:
         opened = any(map(policy.names_address, clients.LOCALHOST))
         return clients.variables(port, () if opened else clients.LOCALHOST, policy.approvals.timeout, policy.env)
 
+    def _hide(self, text: str) -> str:
+        return self.masking.text(self._parts.secrets.text(text))
+
     def _note(self, text: str) -> None:
-        text = visible(self._masking.text(text) if text is not _MASKED else text, one_line=True)
+        text = visible(self._hide(text), one_line=True)
         with self._lock:
             if text in self._notes or len(self._notes) > _MOST_NOTES:
                 return

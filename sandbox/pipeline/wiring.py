@@ -36,7 +36,7 @@ def _supplied(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
 
     runner = Supplied(judged, visit)
     try:
-        outcome = judged.run(runner, lane)
+        outcome = judged.run(runner, lane, runner.masking)
     finally:
         notes = runner.end()
     return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)

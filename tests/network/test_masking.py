@@ -5,22 +5,40 @@ from urllib.parse import quote
 
 import pytest
 
-from sandbox.errors import ToolError
-from sandbox.isolation.secrets.masking import MaskedStream, Masking
-from sandbox.isolation.secrets.values import MOST_TEXT, MOST_VALUES, secrets_of
+from sandbox.isolation.gitfiles import split_credentials
+from sandbox.isolation.secrets import fingerprints
+from sandbox.isolation.secrets.masking import Literals, MaskedStream, Masking, needles, needles_in_context
+from sandbox.isolation.secrets.values import Values
 from sandbox.tools.runner import Captured
 
+
+def masking(secrets):
+    return Masking(Literals(needles(secrets)))
+
+
 SECRET = "s3cr3t/välue+9x"
-MASKING = Masking({SECRET: "TOKEN"})
+MASKING = masking({SECRET: "TOKEN"})
 
 
-@pytest.fixture
-def masking_of(tmp_path):
-    def make(content, name=".env"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Masking(secrets_of({}, [str(tmp_path / name)]))
+def values_of(content):
+    values = Values()
+    values.add_file("/project/.env", content if isinstance(content, bytes) else content.encode())
+    return values
 
-    return make
+
+def masking_of(content):
+    values = values_of(content)
+    return Masking(Literals(needles(values.strong) | needles_in_context(values.weak)))
+
+
+@pytest.fixture(params=["in memory", "by fingerprint"])
+def known(request, tmp_path_factory):
+    def by_fingerprint(secrets):
+        path = str(tmp_path_factory.mktemp("state") / "prints")
+        fingerprints.save(path, needles(secrets))
+        return Masking(fingerprints.Fingerprints(fingerprints.load(path)))
+
+    return masking if request.param == "in memory" else by_fingerprint
 
 
 def test_a_secret_is_masked_as_programs_print_it():
@@ -33,10 +51,10 @@ def test_a_secret_is_masked_as_programs_print_it():
         assert label and len(left + right) <= 9
 
 
-def test_the_chunks_of_a_stream_make_no_difference():
+def test_the_chunks_of_a_stream_make_no_difference(known):
     rng = random.Random(1)
-    for _ in range(500):
-        masking = Masking({"".join(rng.choices("ab", k=rng.randint(4, 7))): name for name in "XY"})
+    for _ in range(100):
+        masking = known({"".join(rng.choices("ab", k=rng.randint(4, 7))): name for name in "XY"})
         data = "".join(rng.choices("abbac", k=60))
         stream, cuts = MaskedStream(masking), [0, *sorted(rng.sample(range(60), 20)), 60]
         pieces = [stream.feed(data[start:end].encode()) for start, end in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
@@ -46,7 +64,7 @@ def test_the_chunks_of_a_stream_make_no_difference():
 
 
 def test_secrets_that_overlap_are_masked_together():
-    assert Masking({"abcdef": "A", "defghi": "B"}).text("<abcdefghi>") == "<[masked: A]>"
+    assert masking({"abcdef": "A", "defghi": "B"}).text("<abcdefghi>") == "<[masked: A]>"
 
 
 def test_only_what_may_begin_a_secret_is_held_back():
@@ -54,23 +72,47 @@ def test_only_what_may_begin_a_secret_is_held_back():
     assert [stream.feed(chunk) for chunk in (b"ready\n", b"a s3c", b"ond\n")] == [b"ready\n", b"a ", b"s3cond\n"]
 
 
-def test_a_cut_through_a_secret_leaves_two_bytes_of_it_at_most():
-    raw = SECRET.encode()
-    for at in range(3, len(raw) - 2):
-        cut = MaskedStream(MASKING).captured(Captured(b"<" + raw[:at], raw[at:] + b">", 1000), last=True)
-        assert (cut.head, cut.tail) == (b"<[masked: TOKEN]", b"[masked: TOKEN]>")
-        assert cut.size - len(cut.head) - len(cut.tail) == 1000 - len(raw) - 2
+def test_a_cut_through_a_secret_takes_all_of_it(known):
+    raw = b"s3cr3t/value+9x-and-some-more"
+    masking = known({raw.decode(): "TOKEN"})
+    for at in range(1, len(raw)):
+        cut = MaskedStream(masking).captured(Captured(b"a " + raw[:at], raw[at:] + b" b", 1000), last=True)
+        assert cut == Captured(b"a ", b" b", 1000)
 
 
-def test_a_long_secret_is_masked_whole():
+def test_a_secret_that_a_tool_clipped_is_masked():
+    assert MASKING.text(f"a{SECRET[:9]} [...]\n[...] {SECRET[5:]}b") == "a[masked: TOKEN] [...]\n[...] [masked: TOKEN]b"
+
+
+def test_fingerprints_are_bounded_and_outlast_a_damaged_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprints, "MAX_FINGERPRINTS", 2)
+    path = tmp_path / "prints"
+    path.write_text('["abc", 1\n7\n')
+    for secret in (b"first-value", b"second-value", b"third-value", b"third-value"):
+        fingerprints.save(str(path), {secret: b"[x]"})
+    kept = Masking(fingerprints.Fingerprints(fingerprints.load(str(path))))
+    assert kept.text("first-value second-value third-value") == "first-value [x] [x]"
+
+
+def test_a_long_secret_is_masked_whole(known):
     secret = random.Random(2).randbytes(1000).hex()
-    assert set(Masking({secret: "K"}).text(f"<{secret}>").split("[masked: K]")) == {"<", "", ">"}
+    assert set(known({secret: "K"}).text(f"<{secret}>").split("[masked: K]")) == {"<", "", ">"}
 
 
-def test_trivia_is_left_alone(masking_of):
-    text = "DEBUG=1\nCACHE=true\nDB_HOST=localhost\nPORT=5432\nNODE_ENV=production\nDB_NAME=shop\nTTL=3600s\nEMPTY=\n"
-    assert not masking_of("# The settings of the shop\n[main]\nAPI=http://localhost:3000\n" + text)
-    assert not secrets_of({"CI": "true", "N": "1", "PGHOST": "localhost"}, [])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "DEBUG=1\nCACHE=true\nDB_HOST=localhost\nPORT=5432\nNODE_ENV=production\nDB_NAME=shop\nTTL=3600s",
+        "APP_NAME=shop\nLOG_DIR=logs/app\nAPP_NAME=my-shop-backend\nCACHE_STORE=file\nQUEUE_CONNECTION=sync",
+        "API=http://localhost:3000\nSITE=https://shop.example.com/v1\nLLM=gpt-4o\nMODEL=text-embedding-3-small",
+        "AUTH_PROVIDER=google\nKEY_FILE=certs/dev.key\nSETTINGS=config.settings.local\nREGION=eu-central-1",
+        "API_KEY=changeme\nTOKEN=your-token-here\nPASSWORD=${OTHER}\nAUTHOR=Somebody\nT=placeholder",
+        *("# The settings of the shop", "[main]", "GREETING=Hello there", "import os", "</div>", "return"),
+        *("token = request.headers.get('x')", "DB=postgres://postgres:postgres@db/shop", "UPLOADS=/var/uploads"),
+    ],
+)
+def test_ordinary_values_are_left_alone(line):
+    assert values_of(f"# first\n{line}\n") == Values()
 
 
 @pytest.mark.parametrize(
@@ -102,26 +144,42 @@ def test_trivia_is_left_alone(masking_of):
         "-----BEGIN KEY-----\nhunter22\nc2Vjb25kIGxpbmU=\n-----END KEY-----\n",
     ],
 )
-def test_values_are_found_in_files_as_people_write_them(masking_of, content):
+def test_values_are_found_in_files_as_people_write_them(content):
     assert masking_of(content).text("a hunter22 b").startswith("a [masked: ")
 
 
-def test_a_short_password_is_masked_but_not_the_name_beside_it(masking_of):
-    assert masking_of("DB_PASSWORD=4711\n").text("DB_PASSWORD=4711") == "DB_PASSWORD=[masked: DB_PASSWORD]"
+def test_a_password_that_is_an_ordinary_word_is_masked_only_as_a_password():
+    masking = masking_of("DB_PASSWORD=shop\nDB=postgres://me:store@db/app\n")
+    assert masking.text("DB_PASSWORD=shop me:store@db") == "DB_PASSWORD=[masked: DB_PASSWORD] me:[masked: DB]@db"
+    assert masking.text("from shop import store") == "from shop import store"
 
 
 def test_a_harmless_name_does_not_excuse_a_value_that_looks_like_a_secret():
-    assert set(secrets_of({"APP_ENV": "k3j4h5g6f7", "PASSWORD": "!@#$%^&*"}, [])) == {"k3j4h5g6f7", "!@#$%^&*"}
+    hook = "https://example.com/hooks/Zk3Jq8Lm2Xp9"
+    text = f"APP_ENV=k3j4h5g6f7\nPASSWORD=!@#$%^&*\nHOOK_URL={hook}\nOTHER=marker-value-zebra\n"
+    assert set(values_of(text).strong) == {"k3j4h5g6f7", "!@#$%^&*", hook, "marker-value-zebra"}
 
 
-def test_a_revealed_folder_counts_with_its_text_files(tmp_path):
-    (tmp_path / "keys/deep").mkdir(parents=True)
-    (tmp_path / "keys/deep/token").write_text("hunter22")
-    (tmp_path / "keys/store.db").write_bytes(bytes(MOST_TEXT + 1))
-    assert secrets_of({}, [str(tmp_path / "keys"), str(tmp_path / "missing")]) == {"hunter22": "token"}
+@pytest.mark.parametrize(
+    ("config", "rest"),
+    [
+        ("url = https://me:{}@example.com/r.git", "url = https://example.com/r.git"),
+        ("pushurl = https://{}@example.com/r.git", "pushurl = https://example.com/r.git"),
+        ("url = https://{}:x-oauth-basic@example.com/", "url = https://example.com/"),
+        ('[url "https://oauth2:{}@example.com/"]\n insteadOf = ex:', '[url "https://example.com/"]\n insteadOf = ex:'),
+        ("[http]\n\textraheader = AUTHORIZATION: basic {}\n\ta = b", "[http]\n\t\n\ta = b"),
+        ('[http] extraHeader = "Private-Token: {}"', "[http] "),
+        ("[github]\ntoken = {}", "[github]\n"),
+        ('helper = "!f() {{ echo password={}; }}; f"', 'helper = "!f() { echo password=; }; f"'),
+    ],
+)
+def test_credentials_are_taken_out_of_gits_configuration(config, rest):
+    token = "made-up-token-0123456789"
+    kept, credentials = split_credentials(config.format(token).encode())
+    assert kept.decode() == rest and token in credentials
 
 
-def test_more_than_can_be_masked_is_refused(masking_of):
-    for content in ("x" * (MOST_TEXT + 1), "".join(f"K=value-{n}\n" for n in range(MOST_VALUES + 1))):
-        with pytest.raises(ToolError, match="too much to mask"):
-            masking_of(content)
+def test_the_rest_of_gits_configuration_stays():
+    config = b"""url = https://me@example.com:8443/a@b\nurl = ssh://git@example.com/r\nurl = git@example.com:r.git
+    extraheader = X-Trace: 1\nhelper = "!echo password=$TOKEN"\naskpass = /usr/bin/ask\n[branch "token"]"""
+    assert split_credentials(config) == (config, [])

@@ -189,6 +189,7 @@ def test_a_suite_reads_dotenv_and_talks_to_postgresql_on_the_host(open_box, post
     box = open_box(f"allow: [{{bash: python3 -m unittest, with: {{files: [.env], ports: [{port}]}}}}]")
     result = box.bash("python3 -m unittest")
     assert (result.status, box.asked) == ("ok", []), result.output
-    assert result.stdout == "using [masked: DATABASE_URL] with [masked: DATABASE_URL]\n"
+    mask = "[masked: DATABASE_URL]"
+    assert result.stdout == f"using postgresql://app:{mask}@localhost:{port}/postgres with {mask}\n"
     assert_next_calls_see_none_of(box, password)
     assert "no response" in box.bash(f"pg_isready -h localhost -p {port}", direct=True).stdout

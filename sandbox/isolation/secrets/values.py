@@ -1,40 +1,58 @@
-"""Which texts are secret, given the variables and the files that a command gets."""
+"""Which texts are secret, given variables and the content of files. This module does no I/O.
+
+Masking what turns up everywhere would garble output, and give the value away besides. So a value is judged by its own
+look and by its name. A password that is also an ordinary word is *weak*, and is masked in fewer places.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from sandbox.errors import ToolError
-from sandbox.text import size, visible
+from sandbox.text import visible
 from sandbox.tools.content.encoding import encoding_of
 
-SHORTEST = 4
-MOST_VALUES = 5_000
-MOST_TEXT = 4 << 20
-MOST_FILES = 1_000
-
+_SHORTEST = 4
 _TRIVIA = re.compile(
     r"true|false|none|null|default|enabled|disabled|debug|info|warn|warning|error|trace|verbose|utf-?8|json|text|https?"
     r"|test|testing|local|development|staging|production|main|master|root|admin|user|password|secret|token|bearer"
+    r"|required|optional|undefined|example|placeholder|change[_-]?me|replace[_-]?me|todo|x+|your[_-].*|<.*>"
+    r"|(api|access|secret|private|auth)[_-]?(key|token)|authorization|x-oauth-basic|(?-i:\$[A-Z_]+)|\$\{.*\}|\$\(.*"
     r"|postgres|postgresql|mysql|redis|sqlite3?|(\w+://)?(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?/?|-----.*-----",
     re.IGNORECASE,
 )
-_SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|auth|cred|salt|private|sign|cookie|hook|(?<![a-z])pin", re.I)
-_SETTING_NAME = re.compile(
-    r"(host|hostname|port|user|username|login|name|env|level|mode|region|lang|tz|timezone|db|database|schema|dir|type)$",
+_SECRET_NAME = re.compile(
+    r"pass(?!port|enger)|pwd|secret|token(?!iz)|key(?!word|board|space)|auth(?!or(?!iz))|cred|salt|private|cookie"
+    r"|signing|signature|(?<![a-z])(pin|pw)(?![a-z])",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"[A-Za-z_./-]{1,24}\d{0,2}")
-_NUMBER_OR_MARKS = re.compile(r"[\d.]{1,7}[a-z]{0,2}|\W+", re.IGNORECASE)
+_SETTING_NAME = re.compile(
+    r"(host|port|user|login|name|env|environment|level|mode|region|zone|lang|locale|tz|db|database|schema|type|dir"
+    r"|directory|folder|path|file|root|module|class|driver|provider|backend|engine|method|algorithm|header|prefix|model"
+    r"|version|image|tag|branch|bucket|queue|topic|table|index|project|profile|domain|title|format|theme|scope|origin"
+    r"|url|uri|endpoint|registry|email|timeout|ttl|expiry|expires|expires_in|length|size|limit)s?$",
+    re.IGNORECASE,
+)
+_WEAK = re.compile(r"[A-Za-z][a-z]{0,8}|[A-Z]{1,9}|[\d.]{1,7}[a-z]{0,2}|.{1,5}")
+_ORDINARY = re.compile(
+    r"[A-Za-z][a-z]*\d{0,1}|[A-Z]+|([A-Z][a-z]+)+|[a-z]+([A-Z][a-z]+)+|[\d.]{1,7}[a-z]{0,2}|[\d.]*\.\d+|\W+|.{1,5}"
+    r"|[a-z\d_-]{1,10}(?<![a-z]\d\d)|[<\[{(@#*].*|.*[\s/.,:(].*"
+)
+"""Words, names from code, numbers, short identifiers, markup, and phrases, paths, hosts and URLs."""
+_SETTING = re.compile(r"[A-Za-z_./-]{1,24}\d{0,2}|[\d.]+[a-z]{0,2}")
+_RUN = re.compile(r"[A-Za-z0-9]{8,}")
+_KIND_CHANGE = re.compile(r"(?=[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z])")
+_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*[(\[)\]]|(self|this|os|process|settings|config)\.[\w.]+")
 _LABEL = re.compile(r"[\w.-]{1,40}")
 
 _PAIR = re.compile(r"""(?:export\s+|-\s+)?["']?(?P<name>[\w./@:-]+?)["']?\s*(?:=|:(?=\s|$))\s*(?P<value>.*)""")
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]{8,}={1,2}")
+_BASE64_LINE = re.compile(r"[A-Za-z0-9+/]+=*")
 _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'""")
 _IN_LINE = (
     re.compile(r"://[^/:@\s]*:([^/\s]+)@"),
@@ -45,46 +63,94 @@ _IN_LINE = (
     re.compile(r"^[^:\s]+:(?:\d+|\*):[^:]+:[^:]+:(.+)"),
 )
 """Passwords in URLs, connection strings, headers, .netrc, XML and .pgpass."""
-_LONGEST_SEARCHED = 4096
+_MAX_SEARCHED = 4096
 
 
-def secrets_of(variables: Mapping[str, str], paths: Iterable[str]) -> dict[str, str]:
-    """Each secret text, with the name to show in its place. Raises `ToolError` if there are too many to mask."""
-    pairs = [(name, value, name) for name, value in variables.items()]
-    for path, text in _texts(paths):
-        file = visible(os.path.basename(path), one_line=True)
-        pairs += ((name, value, name if _LABEL.fullmatch(name) else file) for name, value in values_in(text))
-    found: dict[str, str] = {}
-    for name, value, label in pairs:
-        for secret in _secret_parts(name, value):
-            found.setdefault(secret, label)
-    if len(found) > MOST_VALUES:
-        raise _too_much(f"{MOST_VALUES:,} values")
-    return found
+@dataclass(slots=True)
+class Values:
+    """Secret texts, each with the name to show in its place."""
 
+    strong: dict[str, str] = field(default_factory=dict)
+    weak: dict[str, str] = field(default_factory=dict)
 
-def is_secret(name: str, value: str) -> bool:
-    """Masking what turns up everywhere would garble the output, and give the value away besides."""
-    if len(value) < SHORTEST or _TRIVIA.fullmatch(value):
-        return False
-    if _SECRET_NAME.search(name):
+    def __len__(self) -> int:
+        return len(self.strong) + len(self.weak)
+
+    def add(self, name: str, value: str, label: str, meant: bool = False) -> None:
+        """Each line by itself, since programs indent and re-end them, and what is secret within a line.
+
+        `meant` says that there is cause to take the value for a secret, though its name may not say so.
+        """
+        if value.startswith("{"):
+            with suppress(ValueError, RecursionError):
+                for inner_name, inner in list(_leaves(name, json.loads(value))):
+                    self.add(inner_name, inner, label)
+                return
+        for line in map(str.strip, value.splitlines()):
+            parts = [part for pattern in _IN_LINE for part in pattern.findall(line[:_MAX_SEARCHED])]
+            for text in (*parts, *map(unquote, parts)):
+                self._judge("password", text, label, meant=True)
+            if not (parts and "://" in line):  # the rest of a URL is no secret, and helps to understand an error
+                self._judge(name, line, label, meant and not parts)
+
+    def add_file(self, path: str, content: bytes) -> bool:
+        """From JSON, or from lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
+        encoding = encoding_of(content[:32])
+        if not encoding.wide and b"\0" in content[:8192]:
+            return False
+        text = content[len(encoding.bom) :].decode(encoding.codec, "replace" if encoding.wide else "surrogateescape")
+        file = visible(os.path.basename(path), one_line=True).replace("]", "?")
+        alone = "\n" not in text.strip()
+        for name, value in _values_in(text):
+            self.add(name, value, name if _LABEL.fullmatch(name) else file, meant=alone and not name)
         return True
-    return not (_NUMBER_OR_MARKS.fullmatch(value) or (_SETTING_NAME.search(name) and _WORD.fullmatch(value)))
+
+    def remove(self, public: Values) -> None:
+        for text in (*public.strong, *public.weak):
+            self.strong.pop(text, None)
+            self.weak.pop(text, None)
+
+    def _judge(self, name: str, text: str, label: str, meant: bool) -> None:
+        if len(text) < _SHORTEST or _TRIVIA.fullmatch(text) or "\n" in text:
+            return
+        if _looks_random(text):
+            self.strong.setdefault(text, label)
+        elif _SETTING_NAME.search(name):
+            doubtful = not _ORDINARY.fullmatch(text) and _SECRET_NAME.search(name)
+            if doubtful or (meant and not _SETTING.fullmatch(text)):
+                self.strong.setdefault(text, label)
+        elif not meant and _CODE.fullmatch(text):
+            return
+        elif meant or _SECRET_NAME.search(name):
+            (self.weak if _WEAK.fullmatch(text) else self.strong).setdefault(text, label)
+        elif not _ORDINARY.fullmatch(text):
+            self.strong.setdefault(text, label)
 
 
-def values_in(text: str) -> Iterator[tuple[str, str]]:
-    """Names and values, from JSON or from lines as in dotenv, INI, TOML and YAML. Any other line is a value."""
+def _looks_random(text: str) -> bool:
+    """Whether it has a run in which digits and cases alternate more often than they do in names."""
+    runs = _RUN.findall(text[:_MAX_SEARCHED])
+    return any(len(_KIND_CHANGE.findall(run)) >= max(4, len(run) / 4) for run in runs)
+
+
+def _values_in(text: str) -> Iterator[tuple[str, str]]:
+    """Names and values. A line that is no assignment is a value with no name."""
     with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(text), dict | list):
             yield from list(_leaves("", document))
             return
+    open_name = ""
+    """The name of a value that goes on over several lines, as a quoted one or a PEM block does."""
     for line in map(str.strip, text.splitlines()):
         comment = line.startswith(("#", ";"))
-        pair = None if _BASE64.fullmatch(line) else _PAIR.fullmatch(line.lstrip("#; "))
+        pair = None if _BASE64.fullmatch(line) else _PAIR.fullmatch(line[: 16 * _MAX_SEARCHED].lstrip("#; "))
         if pair and (not comment or _SECRET_NAME.search(pair["name"]) or "://" in pair["value"]):
             yield from ((pair["name"], value) for value in _readings(pair["value"]))
+            open_name = pair["name"] if pair["value"].count('"') == 1 else ""
         elif not comment and not re.fullmatch(r"\[.*\]", line):
-            yield from (("", value) for value in _readings(line.removeprefix("- ")))
+            name = open_name or ("key line" if _BASE64_LINE.fullmatch(line) and "-----BEGIN" in text[:200] else "")
+            yield from ((name, value) for value in _readings(line.removeprefix("- ")))
+            open_name = "" if '"' in line else open_name
 
 
 def _readings(written: str) -> Iterator[str]:
@@ -92,7 +158,7 @@ def _readings(written: str) -> Iterator[str]:
     quoted = _QUOTED.match(written)
     if not quoted:
         yield re.split(r"\s#", written)[0].strip("\"', ")
-        yield from (found[1] or found[2] or "" for found in _QUOTED.finditer(written[:_LONGEST_SEARCHED]))
+        yield from (found[1] or found[2] or "" for found in _QUOTED.finditer(written[:_MAX_SEARCHED]))
         return
     yield quoted[1] or quoted[2] or ""
     with suppress(ValueError):
@@ -110,46 +176,3 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
             yield from _leaves(name, inner)
     else:
         yield name, str(value)
-
-
-def _secret_parts(name: str, value: str) -> Iterator[str]:
-    """Each line by itself, since programs indent and re-end them, and what is secret within a line."""
-    if value.startswith("{"):
-        with suppress(ValueError, RecursionError):
-            for inner in _leaves(name, json.loads(value)):
-                yield from _secret_parts(*inner)
-    for line in map(str.strip, value.splitlines()):
-        if is_secret(name, line):
-            yield line
-        inside = (part for pattern in _IN_LINE for part in pattern.findall(line[:_LONGEST_SEARCHED]))
-        yield from (text for part in inside for text in (part, unquote(part)) if is_secret("password", text))
-
-
-def _texts(paths: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The text files at or under these paths. What the user cannot read, no lane can."""
-    room = MOST_TEXT
-    for count, path in enumerate(_files(paths)):
-        if count >= MOST_FILES:
-            raise _too_much(f"{MOST_FILES:,} files")
-        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = file.read(room + 1)
-            encoding = encoding_of(data[:32])
-            if encoding.wide or b"\0" not in data[:8192]:
-                room -= len(data)
-                if room < 0:
-                    raise _too_much(f"{size(MOST_TEXT)} of text")
-                errors = "replace" if encoding.wide else "surrogateescape"
-                yield path, data[len(encoding.bom) :].decode(encoding.codec, errors)
-
-
-def _files(paths: Iterable[str]) -> Iterator[str]:
-    for path in paths:
-        inner = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-        yield from filter(os.path.isfile, inner if os.path.isdir(path) else [path])
-
-
-def _too_much(limit: str) -> ToolError:
-    return ToolError(
-        f"Not run: the rule's `with` reveals more than {limit}, which is too much to mask in the output. "
-        "The user can name just the files that the command needs."
-    )
