@@ -32,18 +32,21 @@ _FileId = tuple[int, int]
 """A device and an inode."""
 
 
-def holders(folder: str | Tree, paths: Iterable[str]) -> dict[str, str]:
-    """Those of some paths, relative to `folder`, that are open for writing or locked, each with who holds it."""
+def holders(folder: str | Tree, paths: Iterable[str], *, identify: bool = True) -> dict[str, str]:
+    """Those of some paths, relative to `folder`, that are open for writing or locked, each with who holds it.
+
+    Without `identify`, no time is spent on finding out who.
+    """
     if isinstance(folder, str):
         with Tree(folder) as tree:
-            return holders(tree, paths)
+            return holders(tree, paths, identify=identify)
     suspects: dict[str, _FileId] = {}
     found = {}
     for path in paths:
         status = folder.stat(path)
         if status and stat.S_ISREG(status.st_mode):
             held = None if folder.is_open_here(status) else _ask_kernel(folder, path)
-            if held is not False:
+            if held is None or (held and identify):
                 suspects[path] = status.st_dev, status.st_ino
             if held:
                 found[path] = _UNKNOWN

@@ -6,9 +6,9 @@ import errno
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from itertools import count
 from typing import Self
 
@@ -33,6 +33,8 @@ class Tree:
         """As it was found."""
         self._names: list[str] = []
         self._current: str | None = None
+        self._open_here: dict[tuple[int, int], list[int]] = {}
+        self._list_again_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -101,21 +103,15 @@ class Tree:
             os.close(handle)
 
     def is_open_here(self, status: os.stat_result) -> bool:
-        """Whether this process has had a file open since the tree was first asked."""
+        """Whether this process has a file open. Its descriptors are listed anew in a tenth of the time at most."""
+        if (began := time.monotonic()) >= self._list_again_at:
+            self._open_here = _open_descriptors()
+            self._list_again_at = began + 10 * (time.monotonic() - began)
         for fd in self._open_here.get((status.st_dev, status.st_ino), ()):
             with suppress(OSError):
                 if os.path.samestat(os.fstat(fd), status) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
                     return True
         return False
-
-    @cached_property
-    def _open_here(self) -> dict[tuple[int, int], list[int]]:
-        found: dict[tuple[int, int], list[int]] = {}
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):
-                status = os.fstat(fd)
-                found.setdefault((status.st_dev, status.st_ino), []).append(fd)
-        return found
 
     def chmod(self, path: str, mode: int) -> None:
         """Set the mode of a regular file."""
@@ -214,6 +210,16 @@ def usage(path: str | os.PathLike[str], limit: float = float("inf")) -> int:
                         elif status.st_nlink > 1:
                             seen.add(status.st_ino)
     return total
+
+
+def _open_descriptors() -> dict[tuple[int, int], list[int]]:
+    """By device and inode."""
+    found: dict[tuple[int, int], list[int]] = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            status = os.fstat(fd)
+            found.setdefault((status.st_dev, status.st_ino), []).append(fd)
+    return found
 
 
 def _copied_by_child(handle: int) -> int:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+
+MAX_SINGLE_FLUSHES = 64
+"""For more files than this, flushing their whole file system is quicker."""
 
 _BLOCK = 1 << 16
 _ZEROS = bytes(_BLOCK)
@@ -53,6 +57,38 @@ def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
             os.link(copy, target, follow_symlinks=False)
             return True
     return False
+
+
+def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) -> None:
+    """Return once some files and folders of one file system are on disk. Those that we may not read are passed over."""
+    for step in (_flush_file_system,) if len(paths) > MAX_SINGLE_FLUSHES else (_start_writing, _flush_file):
+        for path in paths:
+            with suppress(PermissionError):
+                fd = (opener or open_saved)(path)
+                try:
+                    step(fd)
+                finally:
+                    os.close(fd)
+                if step is _flush_file_system:
+                    return
+
+
+def _flush_file_system(fd: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).syncfs(fd):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _start_writing(fd: int) -> None:
+    """Files that are sent off together share one wait."""
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _flush_file(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
+            raise
 
 
 def read(source: int, limit: int) -> bytes:

@@ -116,6 +116,11 @@ def replacements(entries: Iterable[Entry]) -> list[list[Entry]]:
     return groups
 
 
+def relocated(path: str, group: Sequence[Entry], place: str) -> str:
+    """Where a path of a group is while the path that leads the group has the name `place`."""
+    return place + path[len(group[0].path) :]
+
+
 def load_entries(rows: Iterable[Sequence[Any]]) -> tuple[Entry, ...]:
     return tuple(Entry(path, _load_node(before), _load_node(after)) for path, before, after in rows)
 

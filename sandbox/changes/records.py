@@ -24,7 +24,9 @@ from sandbox import trees
 from sandbox.changes import location
 from sandbox.changes.entries import Entry, Retime, load_entries
 from sandbox.errors import ChangeError
+from sandbox.isolation.kernel import identity
 from sandbox.model import Change, ChangeKind
+from sandbox.pathnames import is_folder
 from sandbox.text import visible
 
 VERSION = 1
@@ -32,7 +34,7 @@ BEFORE, AFTER = "before", "after"
 HELD, APPLIED, UNDONE, DIRECT = "held", "applied", "undone", "direct"
 MAX_RECORDS = 2000
 
-_RECORD = "record.json"
+RECORD = "record.json"
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 _DONE = re.compile(r"(\d+)-(\d+)-(applied|undone)-(.+)")
 _DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
@@ -40,35 +42,61 @@ _MAX_DIRECT = 1 << 19
 _CHANGE = ("path", "kind", "diff", "detail", "added", "removed", "folder", "protected", "points_outside")
 
 
+class Project(NamedTuple):
+    """Tells a project from another that takes its path later. Device numbers change between boots, and are left out."""
+
+    folder: str
+    git: str
+    """Each is an inode with its time of birth, or empty if there is no such folder."""
+
+    @classmethod
+    def at(cls, workspace: str) -> Project:
+        found = (identity(path) if is_folder(path) else None for path in (workspace, f"{workspace}/.git"))
+        return cls(*(f"{folder.inode} {folder.birth}" if folder else "" for folder in found))
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     entries: tuple[Entry, ...]
     retimes: tuple[Retime, ...]
     changes: tuple[Change, ...]
+    started: int
+    """When the call began."""
+    project: Project | None
+    """Release 0.2 stored neither of these two."""
     digest: str
     """Of all the above, and so of the new content too."""
     size: int
 
     @classmethod
     def save(
-        cls, folder: Path, entries: tuple[Entry, ...], retimes: tuple[Retime, ...], changes: tuple[Change, ...]
+        cls,
+        folder: Path,
+        entries: tuple[Entry, ...],
+        retimes: tuple[Retime, ...],
+        changes: tuple[Change, ...],
+        started: int,
+        project: Project,
     ) -> Record:
         rows = [[getattr(change, name) for name in _CHANGE] for change in changes]
-        data = json.dumps({"version": VERSION, "entries": entries, "retimes": retimes, "changes": rows}).encode()
+        stored = {"entries": entries, "retimes": retimes, "changes": rows, "started": started, "project": project}
+        data = json.dumps({"version": VERSION} | stored).encode()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / "part").write_bytes(data)
-        os.rename(folder / "part", folder / _RECORD)
-        return cls(entries, retimes, changes, hashlib.sha256(data).hexdigest(), len(data))
+        os.rename(folder / "part", folder / RECORD)
+        return cls(entries, retimes, changes, started, project, hashlib.sha256(data).hexdigest(), len(data))
 
     @classmethod
     def load(cls, folder: Path) -> Record | None:
         try:
-            data = (folder / _RECORD).read_bytes()
+            data = (folder / RECORD).read_bytes()
             stored = json.loads(data)
             check_version(stored, folder)
-            retimes = tuple(Retime(*row) for row in stored["retimes"])
+            entries, retimes = load_entries(stored["entries"]), tuple(Retime(*row) for row in stored["retimes"])
             changes = tuple(Change(path, ChangeKind(kind), *rest) for path, kind, *rest in stored["changes"])
-            return cls(load_entries(stored["entries"]), retimes, changes, hashlib.sha256(data).hexdigest(), len(data))
+            started = stored.get("started") or (folder / RECORD).stat().st_ctime_ns
+            project = Project(*stored["project"]) if "project" in stored else None
+            return cls(entries, retimes, changes, started, project, hashlib.sha256(data).hexdigest(), len(data))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -92,7 +120,7 @@ class Past(NamedTuple):
 
 class History:
     def __init__(self, workspace: str) -> None:
-        self.root = location.root(workspace)
+        self._workspace, self.root = workspace, location.root(workspace)
         for name in (HELD, "done"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
         self._direct = str(self.root / DIRECT)
@@ -112,6 +140,17 @@ class History:
         if record is None:
             raise ChangeError(f"The record of call {past.id} is gone.")
         return record
+
+    def is_of_this_project(self, record: Record, made: int) -> bool:
+        """False if the workspace's folder, or its `.git`, has been replaced since `made`, other than by a call."""
+        if record.project is None:
+            folder = identity(self._workspace)
+            return not (folder and isinstance(folder.birth, tuple) and folder.birth > divmod(made, 10**9))
+        now = Project.at(self._workspace)
+        if record.project.folder != now.folder:
+            return False
+        later = (self.record(past) for past in self.done() if past.time >= made)
+        return record.project.git in ("", now.git) or any(e.path == ".git" for other in later for e in other.entries)
 
     def diff(self, call_id: str | None = None) -> tuple[str, tuple[Change, ...]]:
         """The whole id and the changes of a call that is held or past. By default, the one that undo would take."""

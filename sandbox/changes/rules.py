@@ -38,12 +38,19 @@ class Rules:
     def tracked(self, path: str) -> bool:
         return self._scene.tracked(f"{self.workspace}/{path}")
 
-    def disposable(self, tree: Tree, path: str) -> bool:
-        """Whether what stands at a path is nothing but cache, so that it may go with its folder unlisted."""
-        folder = is_folder(look(tree, path))
+    def in_dependency(self, folder: str) -> bool:
+        return self.policy.book.guarded_reads.is_foreign(f"{self.workspace}/{folder}/")
+
+    def disposable(self, tree: Tree, path: str, place: str | None = None) -> bool:
+        """Whether what stands at a path is nothing but cache, so that it may go with its folder unlisted.
+
+        `place` is where it lies now, if it has been set aside.
+        """
+        place = place or path
+        folder = is_folder(look(tree, place))
         if not self.cache(path, folder) or self.hidden(path, folder) or self.tracked(path):
             return False
-        return not folder or all(self.disposable(tree, join(path, name)) for name in tree.names(path))
+        return not folder or all(self.disposable(tree, join(path, n), join(place, n)) for n in tree.names(place))
 
 
 def scene_at(workspace: str) -> Scene:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandbox import trees
-from sandbox.changes import conflicts, content, location
-from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, Retime, is_file, look
-from sandbox.changes.records import AFTER, APPLIED, BEFORE, DIRECT, UNDONE, History, Past, Record
+from sandbox.changes import content, location
+from sandbox.changes.conflicts import Conflicts
+from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, is_file, look
+from sandbox.changes.records import AFTER, APPLIED, BEFORE, DIRECT, RECORD, UNDONE, History, Past, Project, Record
 from sandbox.changes.report import is_protected, report
 from sandbox.changes.rules import Rules, named
 from sandbox.changes.scan import USE_DIRECT, Scan
@@ -33,8 +34,7 @@ if TYPE_CHECKING:
 
 _PRUNE_EVERY = 60.0
 _BLOCK = 4096
-_NOT_APPLIED = "Nothing was applied: {} changed in the workspace after the command started. Run it again."
-_NOT_UNDONE = "Nothing was undone: {} changed after that call, and the later work would be lost."
+_OTHER_PROJECT = "Nothing was changed: call {} was made in another project, which was at this path before."
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,8 +122,11 @@ class Store:
                 raise ChangeError("These changes are no longer held: they were applied or dropped, or they expired.")
             past = Past(time.time_ns(), record.size + old * keep, APPLIED, held.id)
             try:
+                if not self._history.is_of_this_project(record, record.started):
+                    raise ChangeError(_OTHER_PROJECT.format(held.id))
                 with self._transaction(folder, past, keep, notes) as transaction:
-                    self._carry_out(transaction, record.entries, record.retimes, folder / AFTER, _NOT_APPLIED)
+                    conflicts = Conflicts(transaction.tree, self._rules, record.started)
+                    transaction.run(record.entries, record.retimes, AFTER, conflicts)
             except ChangeError:
                 trees.remove(folder)
                 raise
@@ -133,17 +136,21 @@ class Store:
         return tuple(notes)
 
     def remember(self, call_id: str, draft: Draft) -> None:
-        """Save what a file tool is about to replace."""
+        """Save what a file tool is about to replace. The copy is on disk when this returns."""
         if not draft.path.startswith(self._workspace + "/"):
             return
         path, folder = draft.path[len(self._workspace) + 1 :], self._history.held(call_id)
         try:
-            record = Record.save(folder, self._drafted(path, draft), (), (draft.change,))
-            used = record.size
+            entries, now = self._drafted(path, draft), time.time_ns()
+            used = Record.save(folder, entries, (), (draft.change,), now, Project.at(self._workspace)).size
+            copies = []
             if draft.before is not None and len(draft.before) <= self._rules.policy.undo.size:
                 (folder / BEFORE).mkdir()
-                used += Path(content.saved(str(folder / BEFORE), path)).write_bytes(draft.before)
-            folder.rename(self._history.folder(Past(time.time_ns(), used, APPLIED, call_id)))
+                copies = [content.saved(BEFORE, path), BEFORE]
+                used += (folder / copies[0]).write_bytes(draft.before)
+            folder = folder.rename(self._history.folder(Past(now, used, APPLIED, call_id)))
+            if copies:
+                content.flush([str(folder / name) for name in (*copies, RECORD, ".", "..")])
         except OSError as error:
             trees.remove(folder)
             raise ChangeError(f"Nothing was written, as no copy for undo can be saved ({_cause(error)}).") from error
@@ -162,20 +169,25 @@ class Store:
 
     def undo(self, call_id: str | None = None) -> Undone:
         """Take a call back: by default, the latest whose changes stand."""
-        self._prune()
         rules = self._rules
         with self._locked() as notes:
+            self._prune_locked()
             past = self._undoable(call_id)
             record, folder = self._history.record(past), self._history.folder(past)
+            if not self._history.is_of_this_project(record, past.time):
+                raise ChangeError(_OTHER_PROJECT.format(past.id))
             copies = folder / BEFORE
             with self._transaction(folder, past._replace(state=UNDONE, size=record.size), False, notes) as transaction:
                 reversal = Reversal(transaction.tree, transaction.unlocked, str(copies), rules)
                 reversal.plan(record.entries)
-                _refuse(_NOT_UNDONE, reversal.later_work)
+                conflicts = Conflicts(transaction.tree, rules, past.time, undo=True)
+                conflicts.refuse(reversal.later_work)
                 protected = {change.path for change in record.changes if change.protected}
                 changes = report(reversal.entries, transaction.tree, str(copies), rules, {}, protected)
                 retimes = [retime._replace(before=retime.after, after=retime.before) for retime in record.retimes]
-                self._carry_out(transaction, reversal.entries, retimes, copies, _NOT_UNDONE)
+                transaction.run(reversal.entries, retimes, BEFORE, conflicts)
+        if reversal.objects and not changes:
+            notes.append("The git objects that it wrote stay, since a commit may need them.")
         if reversal.special:
             notes.append(f"Sockets, FIFOs and devices cannot be brought back: {named(reversal.special)}.")
         if stale := older_than_builds(self._workspace, reversal.entries):
@@ -202,12 +214,13 @@ class Store:
             visit.notes += scan.notes()
             if not scan.entries:
                 return None
-            _refuse(_NOT_APPLIED, conflicts.during_run(scan.entries, host, rules, visit.started, visit.touched))
+            Conflicts(host, rules, visit.started).check_run(scan.entries, visit.touched)
             protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
             changes = report(scan.entries, host, copies, rules, scan.details, protected)
         if _replaced_bytes(scan.entries) > rules.policy.undo.size:
             changes = tuple(map(_for_good, changes))
-        return Record.save(folder, tuple(scan.entries), tuple(scan.retimes), changes)
+        project = Project.at(self._workspace)
+        return Record.save(folder, tuple(scan.entries), tuple(scan.retimes), changes, visit.started, project)
 
     def _drafted(self, path: str, draft: Draft) -> tuple[Entry, ...]:
         with Tree(self._workspace) as host:
@@ -233,19 +246,6 @@ class Store:
             )
         return past
 
-    def _carry_out(
-        self, transaction: Transaction, entries: Sequence[Entry], retimes: Sequence[Retime], copies: Path, refusal: str
-    ) -> None:
-        rules, host = self._rules, transaction.tree
-        _refuse(refusal, conflicts.since_scan(entries, host, rules))
-        _refuse(refusal, conflicts.new_modes(entries, host, transaction.unlocked))
-
-        def check(group: Sequence[Entry]) -> None:
-            # Setting one name of a file aside moves the ctime of its other names.
-            _refuse(refusal, conflicts.since_scan(group, host, rules, by_ctime=False))
-
-        transaction.run(entries, retimes, str(copies), check)
-
     @contextmanager
     def _transaction(self, record: Path, outcome: Past, keep: bool, notes: list[str]) -> Iterator[Transaction]:
         transaction = None
@@ -261,16 +261,22 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[list[str]]:
-        """Keeps every other thread and process out, and first ends what a dead one began. Yields notes on that."""
+        """Keeps every other thread and process out, and first ends what a dead one began.
+
+        Yields a list of notes. After a `ChangeError` they are part of its message.
+        """
         fd = os.open(self._history.root, os.O_RDONLY)
+        notes: list[str] = []
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
-            notes: list[str] = []
             if transaction := Transaction.interrupted(self._workspace, self._journal):
                 committed, notes = self._end(transaction)
                 fate = "finished" if committed else "rolled back"
                 notes.insert(0, f"An earlier change to the workspace was interrupted, and has now been {fate}.")
             yield notes
+        except ChangeError as error:
+            error.args = (" ".join([str(error), *notes]),)
+            raise
         finally:
             os.close(fd)
 
@@ -289,16 +295,15 @@ class Store:
             self._prune()
 
     def _prune(self) -> None:
+        with suppress(OSError), self._locked():
+            self._prune_locked()
+
+    def _prune_locked(self) -> None:
         policy = self._rules.policy
         waiting = policy.approvals.timeout + policy.approvals.expiry
-        with self._locked():
+        with suppress(OSError):  # It is tried again later, and must not fail the call that it follows.
             self._room = self._history.prune(policy.undo.size, policy.undo.age, waiting)
         self._prune_at = time.monotonic() + _PRUNE_EVERY
-
-
-def _refuse(message: str, paths: Iterable[str]) -> None:
-    if found := set(paths):
-        raise ConflictError(message.format(named(found)), found)
 
 
 def _replaced_bytes(entries: Iterable[Entry]) -> int:

@@ -1,9 +1,11 @@
 """Makes a list of entries true of the workspace, wholly or not at all, whenever the process or the disk gives out.
 
-1. Everything new is linked or built beside its place, under a temporary name. Only this step needs room.
-2. What goes is set aside under another temporary name, and what comes is renamed into place.
-3. The record's folder is renamed. That is the commit.
-4. What was set aside moves to the record or is removed, and folders get their modes.
+1. Everything new is linked or built beside its place, under a temporary name.
+2. It is exchanged with what goes, which is thereby set aside. That is checked only now, when nobody can open it any
+   more, so whatever the host wrote up to the exchange is a conflict, and is put back.
+3. The files that were set aside are saved in the record, and flushed to disk.
+4. The record's folder is renamed. That is the commit, and nothing after it needs room.
+5. What was set aside is removed, and folders get their modes.
 
 The journal, one JSON object a line, says what is about to happen. How far it got is read from the names that exist, so
 ending a transaction is the same for the process that began it and for the next one, and may itself be interrupted.
@@ -11,16 +13,20 @@ ending a transaction is the same for the process that began it and for the next 
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox import trees
+from sandbox import open_files, trees
 from sandbox.changes import content
+from sandbox.changes.conflicts import Conflicts
 from sandbox.changes.entries import (
     Entry,
     Kind,
@@ -30,14 +36,18 @@ from sandbox.changes.entries import (
     is_folder,
     load_entries,
     look,
+    relocated,
     replacements,
     same_content,
 )
-from sandbox.changes.records import AFTER, BEFORE, VERSION, check_version
+from sandbox.changes.records import AFTER, BEFORE, RECORD, VERSION, check_version
 from sandbox.changes.rules import named
 from sandbox.errors import ChangeError
 from sandbox.isolation.quarantine import permit
 from sandbox.trees import Tree, join
+
+_AT_CWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
+_renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
 
 class Transaction:
@@ -46,11 +56,12 @@ class Transaction:
     def __init__(self, workspace: str, journal: Path, facts: dict[str, Any]) -> None:
         self._journal, self._token = journal, facts["token"]
         self._record, self._committed = (journal.parent / facts[name] for name in ("record", "committed"))
-        self._old_copies = str(self._committed / BEFORE)
         self._keep: bool = facts["keep"]
         self._entries = load_entries(facts.get("entries", ()))
         self._retimes = [Retime(*row) for row in facts.get("retimes", ())]
         self._staged: bool = facts.get("staged", False)
+        self._inodes: list[int | None] | None = facts.get("inodes")
+        """Of what was staged for each group. They tell it from what it was exchanged with. Release 0.2 wrote none."""
         self._workspace = workspace
         self._permit: ExitStack | None = None
         self._ending = False
@@ -82,25 +93,26 @@ class Transaction:
         check_version(facts, journal)
         return cls(workspace, journal, facts)
 
-    def run(
-        self, entries: Sequence[Entry], retimes: Sequence[Retime], copies: str, check: Callable[[Sequence[Entry]], None]
-    ) -> None:
-        """Steps 1 to 3. `check` sees each group of entries just before it is touched, and may raise."""
+    def run(self, entries: Sequence[Entry], retimes: Sequence[Retime], source: str, conflicts: Conflicts) -> None:
+        """Steps 1 to 4. New content comes from the record's folder `source`: `AFTER`, or `BEFORE` for an undo."""
+        conflicts.check_all(entries, self.unlocked)
         _append(self._journal, {"entries": entries, "retimes": retimes}, durable=True)
         self._entries, self._retimes = tuple(entries), list(retimes)
         groups = replacements(entries)
         self._get_permit()
-        self._stage(groups, copies)
-        _append(self._journal, {"staged": True}, durable=True)
+        self._inodes = self._stage(groups, source)
+        _append(self._journal, {"staged": True, "inodes": self._inodes}, durable=True)
         self._staged = True
         for index, group in enumerate(groups):
-            check(group)
-            path, before, after = group[0]
-            new, old = self._spare_names(index, path)
-            if before and not (after and Kind.FOLDER not in (before.kind, after.kind) and self._link(path, old)):
-                self._rename(path, old)
-            if after:
-                self._rename(new, path)
+            self._put_in_place(index, group, conflicts)
+        if self._keep:
+            self._save_old_files(self._record)
+        removals = [(index, group) for index, group in enumerate(groups) if group[0].before]
+        if removals or source == BEFORE:
+            folders = {group[0].path.rpartition("/")[0] for group in groups}
+            content.flush(folders, lambda folder: os.open(self.tree.inside(folder), os.O_RDONLY))
+        for index, group in removals:  # Again, for a program that was in the midst of opening a file.
+            conflicts.check_set_aside(group, self._spare_names(index, group[0].path)[1])
         os.rename(self._record, self._committed)
 
     def end(self) -> tuple[bool, list[str]]:
@@ -110,17 +122,24 @@ class Transaction:
         with suppress(OSError):  # A full disk must not keep the workspace half changed.
             self._get_permit()
         with self.tree, self._permit or ExitStack():
-            for index, group in enumerate(replacements(self._entries)):
+            if committed and any(entry.before for entry in self._entries):
+                content.flush([str(self._committed.parent)])
+            if committed and self._keep and self._inodes is None:  # Release 0.2 saved them after the commit.
+                self._save_old_files(self._committed)
+            # Last first, so that a file which has just been found in conflict is back at once.
+            for index, group in reversed(list(enumerate(replacements(self._entries)))):
                 with suppress(*trees.ABSENT):  # The folder above has been removed since.
-                    (self._put_away if committed else self._roll_back)(index, group)
+                    (self._remove_old if committed else self._roll_back)(index, group)
             if committed:
                 self._set_times()
                 trees.remove(self._committed / AFTER)
                 if not self._keep:
-                    trees.remove(self._old_copies)
+                    trees.remove(self._committed / BEFORE)
+            elif self._keep:
+                trees.remove(self._record / BEFORE)
             self._set_modes(self._entries if committed else ())
         self._journal.unlink()
-        return committed, self._notes
+        return committed, self._notes[::-1]
 
     def _get_permit(self) -> None:
         """A guard would otherwise quarantine a protected path that appears while a job runs."""
@@ -130,38 +149,39 @@ class Transaction:
             if paths := [name for index, path in leaders for name in (path, *self._spare_names(index, path))]:
                 self._permit.enter_context(permit(self._workspace, paths))
 
-    def _stage(self, groups: Sequence[Sequence[Entry]], copies: str) -> None:
+    def _stage(self, groups: Sequence[Sequence[Entry]], source: str) -> list[int | None]:
         firsts: dict[tuple[object, ...], str] = {}
-        irreplaceable = []
+        irreplaceable, inodes = [], []
         for index, group in enumerate(groups):
             new, _ = self._spare_names(index, group[0].path)
             for path, before, after in group:
-                staged = new + path[len(group[0].path) :]
+                staged = relocated(path, group, new)
                 if after is None:
                     continue
                 if after.links > 1 and firsts.setdefault((after.identity, after.content), staged) != staged:
                     self._link_to(firsts[after.identity, after.content], staged)
                     continue
-                self._make(staged, after, path, content.saved(copies, path), replaces=is_file(before))
-                if is_file(before) and is_file(after):
+                self._make(staged, after, path, source, replaces=is_file(before))
+                if is_file(after) and (is_file(before) or not self._keep):
                     irreplaceable.append(staged)
-        # After a power cut, a file must hold its old content or its new. Sent off together, they share a wait.
-        for flush in (_start_writing, os.fdatasync):
-            for staged in irreplaceable:
-                with suppress(PermissionError), open(self.tree.open(staged), "rb", buffering=0) as file:
-                    flush(file.fileno())
+            inodes.append(os.lstat(self.tree.at(new)).st_ino if group[0].after else None)
+        # After a power cut, a file must hold its old content or its new, and so must one that has no copy left.
+        content.flush(irreplaceable, self.tree.open)
+        return inodes
 
-    def _make(self, staged: str, node: Node, path: str, copy: str, *, replaces: bool) -> None:
+    def _make(self, staged: str, node: Node, path: str, source: str, *, replaces: bool) -> None:
+        copy = content.saved(str(self._record / source), path)
         place = self.tree.at(staged)
         if node.kind is Kind.FOLDER:
             os.mkdir(place, node.mode | 0o700)
         elif node.kind is Kind.LINK:
             os.symlink(node.content, place)
         else:
-            # A linked copy shares the file's mode, and must still be readable after a roll-back.
-            linked = node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
-            source = content.open_saved(copy)
-            if (content.digest(source) if linked else content.copy(source, place)[1]) != node.content:
+            # A linked copy shares the file's mode, and must still be readable after a roll-back. An original that
+            # was saved for undo is never linked, since a write to the live file would destroy it.
+            linked = source == AFTER and node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
+            fd = content.open_saved(copy)
+            if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
             content.copy_attributes(self.tree.at(path) if replaces else copy, place)
         made = os.lstat(place)
@@ -173,70 +193,102 @@ class Transaction:
         if node.kind is Kind.FILE:
             self.tree.chmod(staged, node.mode)
 
+    def _put_in_place(self, index: int, group: Sequence[Entry], conflicts: Conflicts) -> None:
+        path, before, after = group[0]
+        new, old = self._spare_names(index, path)
+        conflicts.check_group(group)
+        try:
+            self._replace(path, new if after else None, old if before else None)
+        except (FileExistsError, *trees.ABSENT):
+            conflicts.refuse([path])
+        if before:
+            conflicts.check_set_aside(group, old)
+
     def _roll_back(self, index: int, group: Sequence[Entry]) -> None:
         path, before, after = group[0]
         new, old = self._spare_names(index, path)
+        if self._inodes and before and after:
+            # Between an exchange and the rename that follows it, the one spare name is the wrong one.
+            ours = self._inodes[index]
+            at_new, at_old = self.tree.stat(new), self.tree.stat(old)
+            if at_new and not at_old and at_new.st_ino != ours:
+                self._rename(new, old)
+            elif at_old and not at_new and at_old.st_ino == ours:
+                self._rename(old, new)
         aside = self.tree.stat(old)
         if self._staged and after and not self.tree.stat(new) and (aside or not before) and self.tree.stat(path):
-            if self._intact(group):
-                self._rename(path, new)
+            if self._intact(group, path):
+                with suppress(FileExistsError, FileNotFoundError):
+                    self._replace(path, old if aside else None, new)
+                if self.tree.stat(new) and not self._intact(group, new):
+                    self._leave(new, f"{named([path])} was written to as it was put back. That version is")
             elif not before:
                 self._notes.append(f"{named([path])} was changed meanwhile and stays.")
-        present = self.tree.stat(path)
-        if aside and not present:
-            self._rename(old, path)
-        elif aside and present and not os.path.samestat(aside, present):
-            kept = old.removesuffix(".old") + ".kept"
-            self._rename(old, kept)
-            self._notes.append(
-                f"{named([path])} was changed meanwhile and stays. What it was before is {named([kept])}."
-            )
+        if aside := self.tree.stat(old):
+            try:
+                self._replace(path, old, None)
+            except FileExistsError:
+                if not ((present := self.tree.stat(path)) and os.path.samestat(aside, present)):
+                    self._leave(old, f"{named([path])} was changed meanwhile and stays. What it was before is")
         trees.remove(self.tree.at(old))
         trees.remove(self.tree.at(new))
 
-    def _intact(self, group: Sequence[Entry]) -> bool:
-        """Whether what was put in place is there, and holds no later work."""
-        listed = {entry.path for entry in group}
-        return all(
+    def _leave(self, spare: str, note: str) -> None:
+        """Leave a version in the workspace for good, and say where."""
+        kept = spare.removesuffix(".old") + ".kept"
+        self._rename(spare, kept)
+        self._notes.append(f"{note} {named([kept])}.")
+
+    def _intact(self, group: Sequence[Entry], top: str) -> bool:
+        """Whether what was staged is at `top`, holds no later work, and is not about to."""
+        wanted = {relocated(path, group, top): after for path, _, after in group}
+        return not open_files.holders(self.tree, wanted, identify=False) and all(
             same_content(self.tree, path, look(self.tree, path), after)
-            and (not is_folder(after) or listed.issuperset(join(path, name) for name in self.tree.names(path)))
-            for path, _, after in group
+            and (not is_folder(after) or all(join(path, name) in wanted for name in self.tree.names(path)))
+            for path, after in wanted.items()
         )
 
-    def _put_away(self, index: int, group: Sequence[Entry]) -> None:
-        if not group[0].before:
-            return
+    def _remove_old(self, index: int, group: Sequence[Entry]) -> None:
         _, old = self._spare_names(index, group[0].path)
         try:
-            for path, before, _ in group if self._keep else ():
-                if before and before.kind is Kind.FILE:
-                    self._save(old + path[len(group[0].path) :], before, path)
-        except OSError as error:
-            self._keep = False
-            self._notes.append(f"The old files could not be saved ({error.strerror}), so this cannot be undone.")
-        try:
-            trees.remove(self.tree.at(old))
+            if group[0].before:
+                trees.remove(self.tree.at(old))
         except PermissionError:
             self._notes.append(f"What was {named([group[0].path])} could not be removed. It is now {named([old])}.")
 
-    def _save(self, source: str, node: Node, path: str) -> None:
-        target = content.saved(self._old_copies, path)
-        found = self.tree.stat(source)
-        if found is None or not stat.S_ISREG(found.st_mode):
-            return
-        if not os.access(self._old_copies, os.F_OK):
-            os.mkdir(self._old_copies, 0o700)
-        # A file with another name could still be written through that name.
-        if node.links == 1:
+    def _save_old_files(self, record: Path) -> None:
+        folder, saved = record / BEFORE, []
+        try:
+            folder.mkdir(0o700, exist_ok=True)
+            for index, group in enumerate(replacements(self._entries)):
+                _, old = self._spare_names(index, group[0].path)
+                for path, before, _ in group:
+                    source = relocated(path, group, old)
+                    if is_file(before) and (found := self.tree.stat(source)) and stat.S_ISREG(found.st_mode):
+                        saved.append(content.saved(str(folder), path))
+                        self._save(source, found, saved[-1])
+            if saved:
+                content.flush([*saved, str(folder), str(record / RECORD), str(record)])
+        except OSError as error:
+            raise ChangeError(
+                f"Nothing was changed, as no copy for undo can be saved ({error.strerror}). "
+                f"Check the disk of {self._journal.parent}, or run the command with direct=true to do without undo."
+            ) from error
+
+    def _save(self, source: str, found: os.stat_result, target: str) -> None:
+        """A link costs no room, and is safe if the file has no other name through which it could be written."""
+        readable = os.access(self.tree.at(source), os.R_OK)
+        if found.st_nlink == 1 and readable:
             with suppress(OSError):
+                return os.link(self.tree.at(source), target, follow_symlinks=False)
+        with ExitStack() as stack:
+            if not readable:
                 self.tree.chmod(source, 0o600)
-                os.rename(self.tree.at(source), target)
-                return
-        trees.remove(target + ".part")
-        content.copy(self.tree.open(source), target + ".part")
-        content.copy_attributes(self.tree.at(source), target + ".part")
-        os.utime(target + ".part", ns=(found.st_mtime_ns, found.st_mtime_ns))
-        os.rename(target + ".part", target)
+                stack.callback(self.tree.chmod, source, stat.S_IMODE(found.st_mode))
+            fd = self.tree.open(source)
+        trees.remove(target)
+        content.copy(fd, target)
+        return content.copy_attributes(self.tree.at(source), target)
 
     def _set_times(self) -> None:
         for path, size, before, after in self._retimes:
@@ -274,13 +326,16 @@ class Transaction:
     def _rename(self, path: str, sibling: str) -> None:
         os.rename(self.tree.at(path), self.tree.at(sibling))
 
-    def _link(self, path: str, sibling: str) -> bool:
-        """Set a file aside and leave it in place too, so that its name is never missing. Not every disk can."""
-        try:
-            os.link(self.tree.at(path), self.tree.at(sibling), follow_symlinks=False)
-        except OSError:
-            return False
-        return True
+    def _replace(self, path: str, incoming: str | None, outgoing: str | None) -> None:
+        """Move what is at `path` to `outgoing`, and `incoming` to `path`. Nothing is ever overwritten.
+
+        On a file system that cannot exchange two names, `path` is missing for a moment.
+        """
+        if incoming and outgoing and _rename_with(_EXCHANGE, self.tree.at(incoming), self.tree.at(path)):
+            return self._rename(incoming, outgoing)
+        if outgoing:
+            self._rename(path, outgoing)
+        return _rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
 
     def _link_to(self, first: str, path: str) -> None:
         parent, _, name = first.rpartition("/")
@@ -291,8 +346,29 @@ class Transaction:
             os.close(folder)
 
 
-def _start_writing(fd: int) -> None:
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+def _rename_with(flag: int, source: str, target: str) -> bool:
+    """False if the C library or the file system lacks the flag."""
+    if _renameat2 is None:
+        return False
+    sys.audit("os.rename", source, target, -1, -1)
+    if _renameat2(_AT_CWD, os.fsencode(source), _AT_CWD, os.fsencode(target), flag) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), target)
+
+
+def _rename_to_free_name(source: str, target: str) -> None:
+    if _rename_with(_NO_REPLACE, source, target):
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The name is taken, it is a folder, or the file system has no links.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)
 
 
 def _append(journal: Path, step: dict[str, Any], *, durable: bool = False) -> None:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from sandbox.changes import content
 from sandbox.changes.entries import ANY_MODE, Entry, Kind, Node, is_file, is_folder, look, same_content
 from sandbox.changes.rules import Rules, named
 from sandbox.errors import ChangeError
-from sandbox.trees import Tree
+from sandbox.trees import Tree, join
 
 _BUILT_BY_TIME = ("Cargo.toml", "Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build", "build.ninja")
+_GIT_OBJECTS = re.compile(
+    r"(?:(.*?)/)??(?:objects/(?:[0-9a-f]{2}|pack)(?:/[^/]+)?|lfs(?:/objects(?:/.+)?)?)", re.DOTALL
+)
+"""Where git and git-lfs keep objects. The group is the git folder."""
 
 
 def older_than_builds(workspace: str, entries: Iterable[Entry]) -> list[str]:
@@ -27,11 +32,17 @@ class Reversal:
         self.later_work: list[str] = []
         self.special: list[str] = []
         """Sockets, FIFOs and devices, which cannot be brought back."""
+        self.objects = False
+        """Whether git objects that the call wrote are left in place."""
         self._host, self._unlocked, self._copies, self._rules = host, unlocked, copies, rules
 
-    def plan(self, entries: Iterable[Entry]) -> None:
+    def plan(self, entries: Sequence[Entry]) -> None:
+        created = {entry.path for entry in entries if entry.before is None}
         for entry in entries:
             path, before, after = entry
+            if before is None and self._is_git_object(path, created):
+                self.objects = True
+                continue
             found = look(self._host, path)
             if found and path in self._unlocked:
                 found = found._replace(mode=self._unlocked[path])
@@ -47,6 +58,16 @@ class Reversal:
                     self.entries.append(Entry(path, found, before))
             elif not self._is_back(entry, found, before):
                 self.later_work.append(path)
+
+    def _is_git_object(self, path: str, created: set[str]) -> bool:
+        """Git stores equal content once, so a later commit, stash or index may rely on an object that the call wrote.
+
+        It therefore stays for `git gc` to judge, unless the call made the whole repository.
+        """
+        if not (match := _GIT_OBJECTS.fullmatch(path)):
+            return False
+        landmarks = [join(match[1] or "", name) for name in ("HEAD", "objects", "refs")]
+        return all(landmark not in created and self._host.stat(landmark) for landmark in landmarks)
 
     def _holds(self, entry: Entry, found: Node | None, wanted: Node | None) -> bool:
         if found and wanted and wanted.mode not in (found.mode, ANY_MODE) and (entry.in_place or not is_folder(found)):
@@ -73,5 +94,7 @@ class Reversal:
             ) from None
         if node.content and size == node.size:
             return node
-        # A program that had the file open may have written on after it was set aside.
+        if size < node.size and not self._rules.cache(path, False):
+            raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
+        # A cache may have changed before it was set aside. Under release 0.2, so may a file that a program had open.
         return node._replace(size=size, content=content.digest(content.open_saved(copy)))

@@ -108,13 +108,18 @@ def main(folder, how, what, layout):
             if not reached:
                 break
             if how == "kill":
+                saved = {copy.stat().st_ino for copy in history.root.glob("*/*/before/*")}
+                live = (path for path in workspace.rglob("*") if ".sandbox-" not in str(path))
+                assert saved.isdisjoint(path.lstat().st_ino for path in live), step
                 # Recovery is killed too, later each time, until it comes through.
                 any(not interrupted(bench.store.recover, later, kill)[0] for later in count(1 + step % 7, 7))
             found = snapshot(workspace, times=True)
             assert found in (start, goal), (step, found.items() ^ start.items(), found.items() ^ goal.items())
             assert how == "kill" or (code == 0) == (found == goal), (step, code)
             outcomes.add(found == goal)
-            if how == "kill" and found == new:
+            if found == new:
+                for disk in disks:
+                    trees.remove(f"{disk}/ballast")
                 bench.store.undo()
                 assert snapshot(workspace, times=True) == old, step
         assert step > 20

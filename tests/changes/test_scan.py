@@ -93,7 +93,45 @@ def test_a_cache_hides_neither_tracked_files_nor_gits_own_nor_what_was_moved_int
         "echo x >> .hypothesis/example; touch .hypothesis/new; git branch __pycache__; "
         "rm -r .git/logs/refs/heads/__pycache__; mkdir __pycache__; mv a __pycache__"
     )
-    assert summary(held.changes) == ["created .git/refs/heads/__pycache__", "modified .hypothesis/example", "deleted a"]
+    assert summary(held.changes) == [
+        "created .git/refs/heads/__pycache__",
+        "modified .hypothesis/example",
+        "created __pycache__/",
+        "created __pycache__/a",
+        "deleted a",
+    ]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mv pkg lib",
+        "mv pkg lib; echo edited >> lib/.hypothesis/tracked",
+        "mv pkg x; mv x pkg; touch new",
+        "mv pkg x; mv other pkg; mv x other",
+        "mv pkg/.hypothesis/tracked pkg/.hypothesis/renamed",
+        "mkdir .mypy_cache; mv pkg/code .mypy_cache/renamed",
+        "git checkout -q pkg/.hypothesis/missing",
+        "mkdir .mypy_cache; echo new > .mypy_cache/staged; git add -f .mypy_cache",
+    ],
+)
+def test_what_is_tracked_or_only_moved_is_no_cache(bench, tmp_path, script):
+    bench.sh("mkdir -p pkg/.hypothesis; echo 1 | tee pkg/code pkg/.hypothesis/{tracked,missing}; " + GIT.format(""))
+    bench.sh(
+        "rm pkg/.hypothesis/missing; echo uncommitted >> pkg/.hypothesis/tracked; mkdir -p {pkg,other}/.ruff_cache/d; "
+        "echo mine > pkg/.ruff_cache/d/notes; echo also > other/.ruff_cache/d/more; touch pkg/.ruff_cache/empty; "
+        f"ln -s d pkg/.ruff_cache/link; cp -a . {tmp_path}/twin; cd {tmp_path}/twin; {script}"
+    )
+    before = snapshot(bench.workspace / "pkg")
+    bench.apply(f"{script}; mkdir -p __pycache__/d; echo 1 > __pycache__/d/fresh; touch __pycache__/fresh")
+    found, wanted = (
+        {path: facts for path, facts in snapshot(root).items() if not path.startswith(".git")}
+        for root in (bench.workspace, tmp_path / "twin")
+    )
+    assert found == wanted
+    assert bench.notes == ("Caches that the command wrote were thrown away: __pycache__.",)
+    bench.store.undo()
+    assert snapshot(bench.workspace / "pkg") == before
 
 
 def test_caches_do_not_keep_a_folder_from_being_deleted(bench):
@@ -118,6 +156,31 @@ def test_refreshing_gits_index_is_no_change_but_staging_is(bench, setup, objects
         assert (change.path, change.detail) == (".git/index", "what git has staged for a")
     for script in ("echo junk >> .git/index", "rm .git/index", "chmod 600 .git/index"):
         assert [change.path for change in bench.hold(script).changes] == [".git/index"]
+
+
+@pytest.mark.parametrize("new_base_after", [0, 100])
+@pytest.mark.parametrize("version", [2, 4])
+def test_refreshing_a_split_index_is_no_change_but_staging_is(bench, version, new_base_after):
+    bench.sh(f"for n in $(seq 100 400); do echo $n > $n; done; {GIT.format('')}")
+    bench.sh(
+        f"git config core.splitIndex true; git config splitIndex.maxPercentChange {new_base_after}; "
+        f"git update-index --index-version {version} --split-index; git rm -q 101; touch new; git add new; "
+        "touch -d 2001-01-01 1?? 2?? 399 .git/sharedindex.*"
+    )
+    visit = bench.view("git status >/dev/null")
+    assert os.path.exists(visit.upper + "/.git/index")
+    assert bench.hold(visit) is None
+    assert bench.hold("git rm -q --cached 300").changes[0].detail == "what git has staged for 300"
+    held = bench.apply("git update-index --chmod=+x 399; git status >/dev/null")
+    assert held.changes[0].detail == "what git has staged for 399"
+    bench.sh("git ls-files -s 399 | grep -q ^100755")
+
+
+def test_what_gits_file_monitor_leaves_is_no_change(bench):
+    bench.sh("git init -q")
+    socket = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).bind('.git/fsmonitor--daemon.ipc')\""
+    assert bench.hold(f"mkdir -p .git/fsmonitor--daemon/cookies; {socket}") is None
+    assert bench.notes == ()
 
 
 def test_changes_to_gits_settings_stand_out_with_their_diff(bench):

@@ -11,7 +11,7 @@ import pytest
 
 from sandbox.changes import History, Store
 from sandbox.diffs import describe
-from sandbox.errors import ChangeError
+from sandbox.errors import ChangeError, ConflictError
 from sandbox.tools.base import Draft, Outcome
 from tests.changes.support import ORDINARY_USER, Bench, snapshot, summary
 
@@ -74,6 +74,18 @@ def test_host_changes_to_other_files_are_no_conflict(bench):
     held.apply()
     assert (bench.workspace / "keep/c").read_text() == "three\nhost\n"
     assert (bench.workspace / "keep/n").exists()
+
+
+@pytest.mark.parametrize("host", ["rm node_modules/p/l/f", "rm -r node_modules/p/l", "mv node_modules/p/{l,m}"])
+def test_a_deletion_in_a_dependency_is_a_conflict_although_nothing_watches_there(bench, host):
+    bench.sh("mkdir -p node_modules/{p,q}/l; touch node_modules/{p,q}/l/f")
+    visit, elsewhere = bench.view("echo x >> node_modules/p/l/f"), bench.view("touch node_modules/q/l/new new")
+    time.sleep(0.02)  # File times lag the clock.
+    bench.sh(host)
+    with pytest.raises(ConflictError) as caught:
+        bench.hold(visit)
+    assert "node_modules/p/l/f" in caught.value.paths
+    assert bench.hold(elsewhere)
 
 
 def test_held_changes_are_frozen(bench):
@@ -249,6 +261,68 @@ def test_undo_follows_no_link_that_took_the_place_of_a_saved_copy(bench, tmp_pat
     with pytest.raises(ChangeError, match="Nothing was changed"):
         bench.store.undo()
     assert os.listdir(bench.workspace) == []
+
+
+@pytest.mark.parametrize("repository", [".", "sub"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_undo_leaves_the_git_objects_that_a_later_commit_relies_on(bench, repository, packed):
+    git = f"git -C {repository} -c user.name=t -c user.email=t@example.com"
+    bench.sh(f"git init -q {repository}; echo work > {repository}/a; {git} add a")
+    tree = f"cp {repository}/.git/index i; GIT_INDEX_FILE=$PWD/i {git} write-tree"
+    pack = f"| {git} pack-objects -q .git/objects/pack/pack; {git} prune-packed"
+    bench.apply(f"{tree} {pack if packed else ''}; mkdir -p objects/ab")
+    bench.sh(f"{git} commit -qm mine")
+    assert summary(bench.store.undo().changes) == ["deleted i", "deleted objects/", "deleted objects/ab/"]
+    bench.sh(f"{git} fsck")
+
+
+def test_undo_removes_a_repository_that_the_call_made(bench):
+    bench.apply("git init -q; echo work > a; git add a")
+    bench.store.undo()
+    assert os.listdir(bench.workspace) == []
+
+
+@pytest.mark.parametrize(
+    ("replacement", "format_of_0_2"),
+    [
+        ("cd ..; rm -r $OLDPWD; mkdir $OLDPWD", False),
+        ("cd ..; rm -r $OLDPWD; mkdir $OLDPWD", True),
+        ("cd ..; mv $OLDPWD old; mv older $OLDPWD", False),
+        ("rm -r .git; git init -q", False),
+    ],
+)
+def test_nothing_of_an_old_project_goes_into_a_new_one_at_its_path(bench, replacement, format_of_0_2):
+    bench.sh("git init -q; mkdir ../older; echo old > f")
+    bench.apply("rm f")
+    held = bench.hold("touch g")
+    for record in History(str(bench.workspace)).root.glob("*/*/record.json") if format_of_0_2 else ():
+        stored = json.loads(record.read_text())
+        record.write_text(json.dumps({key: stored[key] for key in ("version", "entries", "retimes", "changes")}))
+    time.sleep(0.02)  # File times lag the clock.
+    bench.sh(replacement)
+    for work in (bench.store.undo, bench.store.held(held.id).apply):
+        with pytest.raises(ChangeError, match="another project"):
+            work()
+    assert set(os.listdir(bench.workspace)) <= {".git"}
+
+
+def test_a_project_whose_repository_a_call_replaced_is_still_the_same(bench):
+    bench.sh("git init -q")
+    before = snapshot(bench.workspace)
+    for script in ("touch f", "rm -r .git", "git init -q"):
+        bench.apply(script)
+    for _ in range(3):
+        bench.store.undo()
+    assert snapshot(bench.workspace) == before
+
+
+def test_a_saved_copy_that_was_cut_short_is_not_restored(bench):
+    bench.sh("echo old > f")
+    bench.apply("echo longer > f")
+    (copy,) = History(str(bench.workspace)).root.glob("done/*/before/*")
+    copy.write_text("")
+    with pytest.raises(ChangeError, match="saved copy of f is damaged"):
+        bench.store.undo()
 
 
 def test_a_write_that_failed_is_forgotten(bench):
