@@ -107,7 +107,15 @@ def test_a_long_secret_is_masked_whole(known):
         "API=http://localhost:3000\nSITE=https://shop.example.com/v1\nLLM=gpt-4o\nMODEL=text-embedding-3-small",
         "AUTH_PROVIDER=google\nKEY_FILE=certs/dev.key\nSETTINGS=config.settings.local\nREGION=eu-central-1",
         "API_KEY=changeme\nTOKEN=your-token-here\nPASSWORD=${OTHER}\nAUTHOR=Somebody\nT=placeholder",
-        *("# The settings of the shop", "[main]", "GREETING=Hello there", "import os", "</div>", "return"),
+        *(
+            "# The settings of the shop",
+            "[main]",
+            "GREETING=Hello there",
+            "MAX_TOKENS=4096",
+            "import os",
+            "</div>",
+            "return",
+        ),
         *("token = request.headers.get('x')", "DB=postgres://postgres:postgres@db/shop", "UPLOADS=/var/uploads"),
     ],
 )
@@ -152,6 +160,17 @@ def test_a_password_that_is_an_ordinary_word_is_masked_only_as_a_password():
     masking = masking_of("DB_PASSWORD=shop\nDB=postgres://me:store@db/app\n")
     assert masking.text("DB_PASSWORD=shop me:store@db") == "DB_PASSWORD=[masked: DB_PASSWORD] me:[masked: DB]@db"
     assert masking.text("from shop import store") == "from shop import store"
+
+
+def test_a_password_may_look_like_code():
+    assert values_of("PASSWORD=my.pass(word)").strong == {"my.pass(word)": "PASSWORD"}
+
+
+def test_a_variable_that_a_rule_gives_is_secret_unless_it_is_a_setting():
+    values = Values()
+    for name, value in {"A": "swordfish", "PIN": "4711", "CI": "true", "PGUSER": "reports", "N": "1"}.items():
+        values.add_variable(name, value)
+    assert values == Values({"swordfish": "A"}, {"4711": "PIN"})
 
 
 def test_a_harmless_name_does_not_excuse_a_value_that_looks_like_a_secret():

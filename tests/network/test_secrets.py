@@ -262,3 +262,9 @@ def test_an_approved_push_uses_the_credential_and_keeps_it(open_box, serve, work
     assert box.check("bash", {"command": "git fetch; sh other.sh"}).action == "ask"
     (workspace / "other.sh").write_text("git ls-remote origin")
     assert "with: {files: [.git/config]}" in box.online("sh other.sh").output
+
+
+def test_a_worktree_has_its_main_repositorys_configuration_without_credentials(open_box, workspace, tmp_path):
+    sh(tmp_path, f"git init -q main; cd main; git commit -q --allow-empty -m 1; git worktree add -q {workspace}")
+    sh(workspace, f"git remote add origin https://me:{TOKEN}@example.com/r")
+    assert open_box().bash("git remote get-url origin").stdout == "https://example.com/r\n"

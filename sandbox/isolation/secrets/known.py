@@ -113,7 +113,7 @@ class Secrets:
                 )
         values.remove(_templates_beside(paths, ()))
         for name, value in variables.items():
-            values.add(name, value, name, meant=True)
+            values.add_variable(name, value)
         with self._lock:
             if not (sought := _needles(values)).keys() <= self._given.keys():
                 try:

@@ -18,6 +18,7 @@ from sandbox.text import visible
 from sandbox.tools.content.encoding import encoding_of
 
 _SHORTEST = 4
+_SHORTEST_GIVEN_WORD = 6
 _TRIVIA = re.compile(
     r"true|false|none|null|default|enabled|disabled|debug|info|warn|warning|error|trace|verbose|utf-?8|json|text|https?"
     r"|test|testing|local|development|staging|production|main|master|root|admin|user|password|secret|token|bearer"
@@ -35,7 +36,8 @@ _SETTING_NAME = re.compile(
     r"(host|port|user|login|name|env|environment|level|mode|region|zone|lang|locale|tz|db|database|schema|type|dir"
     r"|directory|folder|path|file|root|module|class|driver|provider|backend|engine|method|algorithm|header|prefix|model"
     r"|version|image|tag|branch|bucket|queue|topic|table|index|project|profile|domain|title|format|theme|scope|origin"
-    r"|url|uri|endpoint|registry|email|timeout|ttl|expiry|expires|expires_in|length|size|limit)s?$",
+    r"|url|uri|endpoint|registry|email|timeout|ttl|expiry|expires|expires_in|length|size|limit"
+    r"|count|enabled|second|minute|hour|day|max_token)s?$",
     re.IGNORECASE,
 )
 _WEAK = re.compile(r"[A-Za-z][a-z]{0,8}|[A-Z]{1,9}|[\d.]{1,7}[a-z]{0,2}|.{1,5}")
@@ -93,6 +95,12 @@ class Values:
             if not (parts and "://" in line):  # the rest of a URL is no secret, and helps to understand an error
                 self._judge(name, line, label, meant and not parts)
 
+    def add_variable(self, name: str, value: str) -> None:
+        """One that a rule names. That is cause enough to mask a word everywhere, unless it is very short."""
+        self.add(name, value, name, meant=True)
+        if len(value) >= _SHORTEST_GIVEN_WORD and self.weak.pop(value, None):
+            self.strong.setdefault(value, name)
+
     def add_file(self, path: str, content: bytes) -> bool:
         """From JSON, or from lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
         encoding = encoding_of(content[:32])
@@ -119,8 +127,6 @@ class Values:
             doubtful = not _ORDINARY.fullmatch(text) and _SECRET_NAME.search(name)
             if doubtful or (meant and not _SETTING.fullmatch(text)):
                 self.strong.setdefault(text, label)
-        elif not meant and _CODE.fullmatch(text):
-            return
         elif meant or _SECRET_NAME.search(name):
             (self.weak if _WEAK.fullmatch(text) else self.strong).setdefault(text, label)
         elif not _ORDINARY.fullmatch(text):
@@ -144,6 +150,8 @@ def _values_in(text: str) -> Iterator[tuple[str, str]]:
     for line in map(str.strip, text.splitlines()):
         comment = line.startswith(("#", ";"))
         pair = None if _BASE64.fullmatch(line) else _PAIR.fullmatch(line[: 16 * _MAX_SEARCHED].lstrip("#; "))
+        if pair and " = " in line and _CODE.fullmatch(pair["value"]):
+            continue
         if pair and (not comment or _SECRET_NAME.search(pair["name"]) or "://" in pair["value"]):
             yield from ((pair["name"], value) for value in _readings(pair["value"]))
             open_name = pair["name"] if pair["value"].count('"') == 1 else ""
