@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import stat
 import sys
 import time
 from bisect import bisect_left
@@ -22,10 +23,13 @@ _Details = tuple[bytes, bytes, bytes, bytes, bytes]
 """An entry's mode, blob, name, time and size, as git prints them."""
 
 _LARGEST_INDEX = 1 << 30
-_LARGEST_PROOF = 16 << 20
+MAX_PROOF = 16 << 20
+"""The largest file whose content is compared with git's."""
 _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
+_VENDORED = re.compile(r"/vendor/[^/]+/")
+_LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 _PLAIN_SETTING = re.compile(
     rb"""\s*(\[(core|user|remote|branch|submodule|extensions)( "[^"]*")?\]|(repositoryformatversion|filemode|bare"""
     rb"|logallrefupdates|ignorecase|precomposeunicode|symlinks|worktree|name|email|url|fetch|remote|merge|active)"
@@ -84,10 +88,10 @@ class Repository:
         blobs = self._blobs(checkout, path) if checkout else {}
         if not blobs:
             return False
-        withheld = any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
+        withheld = self._was_withheld(path)
         if not withheld and not all(_holds(blob, b"") for blob in blobs.values()):
             return True
-        contents = ((blob, read_regular(file, _LARGEST_PROOF)) for file, blob in blobs.items())
+        contents = ((blob, read_regular(file, MAX_PROOF)) for file, blob in blobs.items())
         if not any(_holds(blob, content) for blob, content in contents if content or (content == b"" and not withheld)):
             return False
         if path in blobs:  # one file that is known says nothing for the rest of a folder
@@ -95,12 +99,51 @@ class Repository:
                 os.unlink(self._marker(path))
         return True
 
+    def spared(self, path: str) -> bool:
+        """Whether the shipped rules leave a path alone although it is named like a secret.
+
+        They do if a package manager or git put its content there, or a lane did. A tracked file that anyone else has
+        changed may be a placeholder that was filled in. A folder is spared if a file in it is tracked.
+        """
+        signs = self.signs_of_a_package_manager(path)
+        # A lane can make such a sign, so it counts only for what was never withheld.
+        if signs and (not os.path.lexists(path) or (any(map(os.path.lexists, signs)) and not self._was_withheld(path))):
+            return True
+        tracked = self.tracked(path)
+        if not tracked and not signs:
+            return False
+        if os.path.islink(path):
+            return tracked and (not os.path.isfile(path) or self.spared(os.path.realpath(path)))
+        found = status(path)
+        if not found or not stat.S_ISREG(found.st_mode) or not 0 < found.st_size <= MAX_PROOF:
+            return tracked
+        if (content := read_regular(path, MAX_PROOF)) is None:
+            return False
+        checkout = checkout_around(os.path.dirname(path))
+        rows = list(_rows_within(self._listing(checkout), _name_in, checkout, path)) if checkout else []
+        return (
+            any(_holds(row.split(b" ")[1].decode(), content) for row in rows)
+            or (len(rows) > 1 and re.search(rb"(?m)^<{7} ", content) is not None)  # a merge's conflict
+            or os.access(self._marker(path, content), os.F_OK)
+        )
+
+    def signs_of_a_package_manager(self, path: str) -> list[str]:
+        """For a path in a `vendor` folder, what Composer, Go or Cargo would have left if the folder were theirs."""
+        start = len(self.workspace) if within(path, self.workspace) else 0
+        if not (found := _VENDORED.search(path, start)):
+            return []
+        vendor, package = path[: found.start()] + "/vendor", path[: found.end()]
+        return [vendor + "/composer", vendor + "/modules.txt", package + ".cargo-checksum.json"]
+
+    def note_written(self, path: str, content: bytes) -> None:
+        """Remember that a lane wrote this content for this path, which is then no secret from it."""
+        if content and (self.signs_of_a_package_manager(path) or self.tracked(path)):
+            self._mark(self._marker(path, content))
+
     def withhold(self, paths: Iterable[str]) -> None:
         """Remember, for later processes too, that a lane which can write the index was not shown these paths."""
-        for marker in map(self._marker, paths):
-            if not os.path.lexists(marker):
-                os.makedirs(self._markers, exist_ok=True)
-                os.close(os.open(marker, os.O_CREAT | os.O_WRONLY, 0o600))
+        for path in paths:
+            self._mark(self._marker(path))
 
     def entries(self, path: str) -> tuple[Entry, ...]:
         """What the index holds at or beneath `path`, whoever put it there."""
@@ -291,8 +334,18 @@ class Repository:
     def _markers(self) -> str:
         return str(places.state_dir() / "withheld" / "1")
 
-    def _marker(self, path: str) -> str:
-        return f"{self._markers}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
+    def _marker(self, path: str, content: bytes = b"") -> str:
+        """An empty file, which says that the path was withheld or, with `content`, that a lane wrote that."""
+        subject = os.fsencode(path) + (b"\0" + content if content else b"")
+        return f"{self._markers}/{hashlib.sha256(subject).hexdigest()[:32]}"
+
+    def _mark(self, marker: str) -> None:
+        if not os.path.lexists(marker):
+            os.makedirs(self._markers, exist_ok=True)
+            os.close(os.open(marker, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def _was_withheld(self, path: str) -> bool:
+        return any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
 
 
 def _name_in(row: bytes) -> bytes:
@@ -327,9 +380,11 @@ def _stamp_of(found: os.stat_result) -> tuple[int, ...]:
 
 
 def _holds(blob: str, content: bytes) -> bool:
-    """Whether the blob is this content, as it stands or with git's line endings."""
+    """Whether the blob is this content, as it stands, with git's line endings, or as git-lfs points to it."""
     algorithm = "sha1" if len(blob) == 40 else "sha256"
-    forms = {content, content.replace(b"\r\n", b"\n")}
+    forms = [content, content.replace(b"\r\n", b"\n")]
+    if content:
+        forms.append(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
     return any(hashlib.new(algorithm, b"blob %d\0%s" % (len(form), form)).hexdigest() == blob for form in forms)
 
 
@@ -338,5 +393,5 @@ def _changed_unnoticeably(entry: Entry) -> bool:
     if not found or (found.st_size, int(found.st_mtime)) != (entry.size, entry.mtime) or is_folder(entry.path):
         return False
     link = os.path.islink(entry.path)
-    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, _LARGEST_PROOF)
+    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, MAX_PROOF)
     return content is None or not _holds(entry.blob, content)

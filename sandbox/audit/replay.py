@@ -30,7 +30,7 @@ class Judge:
 
     def __init__(self, workspace: str) -> None:
         scene = scene_at(workspace)
-        self._scene = replace(scene, tracked=cache(scene.tracked), host_runs=cache(scene.host_runs))
+        self._scene = replace(scene, spared=cache(scene.spared), host_runs=cache(scene.host_runs))
         self._tools = Registry()
         self._judge = lru_cache(maxsize=10_000)(Policy.judge)
 

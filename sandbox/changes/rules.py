@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 from sandbox.changes.entries import is_folder, look
@@ -22,8 +22,12 @@ class Rules:
         self.workspace, self.policy = workspace, policy
 
     @cached_property
+    def _repository(self) -> Repository:
+        return Repository(self.workspace)
+
+    @cached_property
     def _scene(self) -> Scene:
-        return scene_at(self.workspace)
+        return scene_at(self.workspace, self._repository)
 
     def hidden(self, path: str, folder: bool = False) -> bool:
         return self.policy.hidden(f"{self.workspace}/{path}", self._scene, folder) is not None
@@ -36,7 +40,13 @@ class Rules:
         return self.policy.is_cache(path, folder) and not in_git(path)
 
     def tracked(self, path: str) -> bool:
-        return self._scene.tracked(f"{self.workspace}/{path}")
+        return self._repository.tracked(f"{self.workspace}/{path}")
+
+    def note_written(self, path: str, read: Callable[[], bytes | None]) -> None:
+        """Keep a file that is named like a secret, and was spared, from being hidden for what a lane wrote in it."""
+        whole = f"{self.workspace}/{path}"
+        if self.policy.book.guarded_reads.find(whole):
+            self._repository.note_written(whole, read() or b"")
 
     def in_dependency(self, folder: str) -> bool:
         return self.policy.book.guarded_reads.is_foreign(f"{self.workspace}/{folder}/")
@@ -53,10 +63,10 @@ class Rules:
         return not folder or all(self.disposable(tree, join(path, n), join(place, n)) for n in tree.names(place))
 
 
-def scene_at(workspace: str) -> Scene:
+def scene_at(workspace: str, git: Repository | None = None) -> Scene:
     """For judging with no sandbox at hand: at the top of the workspace, on a machine that can preview."""
-    home, git = host_home(), Repository(workspace)
-    return Scene(workspace, workspace, home, True, resolver(workspace, home), git.tracked, git.host_runs)
+    home, git = host_home(), git or Repository(workspace)
+    return Scene(workspace, workspace, home, True, resolver(workspace, home), git.spared, git.host_runs)
 
 
 def in_git(path: str) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from sandbox.changes.undo import Reversal, older_than_builds
 from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.model import Change, ChangeKind
 from sandbox.pathnames import parents
+from sandbox.repository import MAX_PROOF
 from sandbox.text import size
 from sandbox.trees import Tree
 
@@ -141,6 +143,7 @@ class Store:
             return
         path, folder = draft.path[len(self._workspace) + 1 :], self._history.held(call_id)
         try:
+            self._rules.note_written(path, lambda: draft.after)
             entries, now = self._drafted(path, draft), time.time_ns()
             used = Record.save(folder, entries, (), (draft.change,), now, Project.at(self._workspace)).size
             copies = []
@@ -215,6 +218,9 @@ class Store:
             if not scan.entries:
                 return None
             Conflicts(host, rules, visit.started).check_run(scan.entries, visit.touched)
+            for entry in scan.entries:
+                if is_file(entry.after):
+                    rules.note_written(entry.path, partial(_read_saved, copies, entry.path))
             protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
             changes = report(scan.entries, host, copies, rules, scan.details, protected)
         if _replaced_bytes(scan.entries) > rules.policy.undo.size:
@@ -320,3 +326,7 @@ def _cause(error: OSError) -> str:
     name = os.path.basename(error.filename) if isinstance(error.filename, str) else ""
     plain = name and not name.startswith(".sandbox-") and not name.isdigit()
     return f"{error.strerror}: {named([name])}" if plain else str(error.strerror or error)
+
+
+def _read_saved(copies: str, path: str) -> bytes | None:
+    return content.read(content.open_saved(content.saved(copies, path)), MAX_PROOF)

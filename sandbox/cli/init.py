@@ -27,7 +27,7 @@ def run(args: Namespace) -> int:
     if os.path.lexists(target):
         raise SetupError(f"{visible(str(target))} already exists. Edit it, or remove it to start again.")
     repository = Repository(workspace)
-    scene = Scene(workspace, workspace, host_home(), False, resolver(workspace), repository.tracked)
+    scene = Scene(workspace, workspace, host_home(), False, resolver(workspace), repository.spared)
     configs = (os.path.join(folder, "config") for folder in repository.git_dirs)
     survey = Survey(PolicySource(workspace).current(), scene, next(filter(os.path.isfile, configs), None), os.environ)
     text = starter_text(survey, args.policy)

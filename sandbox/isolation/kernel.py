@@ -1,53 +1,118 @@
-"""What Linux can tell about files that Python's own library does not ask for: inotify, and a file's birth."""
+"""What Linux can tell about files that Python's own library does not ask for: inotify, Landlock and birth times."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import select
 import stat
 import struct
+import sys
 import termios
+import time
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
+from sandbox import places
 from sandbox.pathnames import status
 
 MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 UNMOUNT, OVERFLOW, IS_FOLDER = 0x2000, 0x4000, 0x4000_0000
 STRUCTURE = MOVED_FROM | MOVED_TO | CREATE | DELETE
 
+MAX_INOTIFY_SHARE = 0.5
+"""How much of the user's inotify watches, and of their instances, all their sandboxes together may take."""
+
+_WATCHES_PER_SLOT = 64
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_WITH_SOCKETS = 444, 9
 _ONLY_FOLDER, _NO_FOLLOW, _NOT_ONCE_UNLINKED = 0x100_0000, 0x200_0000, 0x400_0000
 _WATCHED = STRUCTURE | MODIFY | ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_UNLINKED
 _EVENT = struct.Struct("iIII")
 _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
 _AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _statx = getattr(_libc, "statx", None)
 
 
+class _Slots:
+    """A semaphore across processes. A slot is a locked byte of a file, so the kernel frees it when its holder dies."""
+
+    def __init__(self, file: int, first: int, count: int) -> None:
+        self.held: list[int] = []
+        self._file, self._slots = file, range(first, first + count)
+        self._full_until = 0.0
+
+    def take(self) -> bool:
+        if time.monotonic() >= self._full_until:
+            start, held = self._slots.index(self.held[-1]) if self.held else 0, set(self.held)
+            for slot in chain(self._slots[start:], self._slots[:start]):
+                if slot not in held and self._lock(slot, fcntl.F_WRLCK):
+                    self.held.append(slot)
+                    return True
+            self._full_until = time.monotonic() + 1  # A scan asks again for each of thousands of folders.
+        return False
+
+    def release(self) -> None:
+        self._lock(self.held.pop(), fcntl.F_UNLCK)
+        self._full_until = 0.0
+
+    def _lock(self, slot: int, kind: int) -> bool:
+        try:
+            fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, slot, 1, 0))
+        except OSError:
+            return False
+        return True
+
+
+def _our_share(limit: str) -> int:
+    return int(int(Path("/proc/sys/fs/inotify", limit).read_text()) * MAX_INOTIFY_SHARE)
+
+
 class Inotify:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, slots: _Slots, opened: ExitStack) -> None:
         self.descriptor = descriptor
-        self.close = weakref.finalize(self, os.close, descriptor)
+        self.ran_out = False
+        """Whether a folder went without a watch because none was left."""
+        self._slots = slots
+        self._watches: set[int] = set()
+        self.close = weakref.finalize(self, opened.close)
         self.close.atexit = False
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLIN)
 
     @classmethod
     def open(cls) -> "Inotify | None":
-        """None where the system has no inotify, or the user has used up its instances."""
-        start = getattr(_libc, "inotify_init1", None)
-        descriptor = start(os.O_NONBLOCK | os.O_CLOEXEC) if start else -1
-        return cls(descriptor) if descriptor >= 0 else None
+        """None where the system has no inotify, or our share of its instances is used up."""
+        with suppress(OSError), ExitStack() as opened:
+            instances, watches = _our_share("max_user_instances"), _our_share("max_user_watches")
+            file = opened.enter_context(open(places.state_dir() / "inotify.lock", "ab", buffering=0)).fileno()
+            if _Slots(file, 0, instances).take() and (fd := _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+                opened.callback(os.close, fd)
+                return cls(fd, _Slots(file, instances, watches // _WATCHES_PER_SLOT), opened.pop_all())
+        return None
 
     def watch(self, folder: str) -> int | None:
+        if len(self._watches) >= len(self._slots.held) * _WATCHES_PER_SLOT and not self._slots.take():
+            self.ran_out = True
+            return None
         watch: int = _libc.inotify_add_watch(self.descriptor, os.fsencode(folder), _WATCHED)
-        return watch if watch >= 0 else None
+        if watch < 0:
+            self.ran_out |= ctypes.get_errno() == errno.ENOSPC
+            return None
+        self._watches.add(watch)
+        return watch
 
     def forget(self, watch: int) -> None:
         _libc.inotify_rm_watch(self.descriptor, watch)
+        self._watches.discard(watch)
+        if len(self._watches) <= (len(self._slots.held) - 2) * _WATCHES_PER_SLOT:
+            self._slots.release()
 
     def pending(self) -> bool:
         return bool(self._poll.poll(0))
@@ -60,6 +125,13 @@ class Inotify:
             watch, mask, _, length = _EVENT.unpack_from(data, start)
             start += _EVENT.size + length
             yield watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0"))
+
+
+@cache
+def has_landlock() -> bool:
+    """Whether Landlock can keep a lane from sockets as well as from FIFOs, which takes Linux 7.1."""
+    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, None, 1) if sys.platform == "linux" else 0
+    return version >= _LANDLOCK_WITH_SOCKETS
 
 
 class Identity(NamedTuple):

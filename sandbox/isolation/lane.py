@@ -13,10 +13,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import LaneError, SetupError, ToolError
-from sandbox.isolation import bundle, host, replies, shortcut
+from sandbox.isolation import bundle, host, kernel, replies, shortcut
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.runner.wire import WINDOW
 from sandbox.isolation.stream import FORKED, Exchange, Reply, Stream
+from sandbox.isolation.tree import Kind, kind_of
 from sandbox.model import Limits
 from sandbox.text import size, visible
 from sandbox.tools.runner import Captured, Ending, Finished, Job, OnOutput, Process
@@ -70,6 +71,7 @@ class LiveLane:
             "processes": limits.processes,
             "cpus": limits.cpus,
             "spill_room": 0 if private else min(_MOST_SAVED, limits.scratch // 8),
+            "confined_to": _confinement(plan) if backend.on_this_kernel and kernel.has_landlock() else None,
             "spares": not viewing,  # bash's start would touch the view
         }
         if backend.name == "docker" and not viewing:  # a view serves one call, which would not repay it
@@ -336,3 +338,17 @@ def _describe(process: Process, background: bool, keep_children: bool) -> tuple[
         "background": background,
     }
     return fields, text + (process.stdin or b"")
+
+
+def _confinement(plan: Plan) -> list[str] | None:
+    """Where a lane may write and connect: its own folders, and a socket that the policy mounts by name.
+
+    None for a lane that may change the host's files, and so use its sockets.
+    """
+    if any(mount.mode is Mode.WRITE and mount.source == mount.target for mount in plan.mounts):
+        return None
+    return [
+        mount.target
+        for mount in plan.mounts
+        if mount.mode in (Mode.WRITE, Mode.VIEW) or (mount.mode is Mode.READ and kind_of(mount.source) is Kind.SPECIAL)
+    ]

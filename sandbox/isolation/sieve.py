@@ -2,14 +2,17 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
+from sandbox.isolation import kernel
 from sandbox.model import Action
 from sandbox.pathnames import covered, parents, within
 from sandbox.policy import Policy, Scene
-from sandbox.policy.path_rules import PathMatcher
+from sandbox.policy.path_rules import BACKUP_ENDINGS, PathMatcher
 from sandbox.policy.paths import Pattern, composed
+from sandbox.policy.scene import SCRATCH
 from sandbox.repository import Repository
 
 _MAGIC = re.compile(r"[*?\[\]\\]")
@@ -31,7 +34,7 @@ class _Clues:
         self._whole: set[str] = set()
         self._whole_in: dict[str, set[str]] = {}
         self._start_above = False
-        names, starts, ends = {".git", "HEAD"}, set(), set()
+        names, starts, ends = {".git", "HEAD"}, set(), set(BACKUP_ENDINGS)
         for pattern in patterns:
             spelled = (_MAGIC.split(name) for name in reversed(pattern.glob.split("/")))
             pieces = next((p for p in spelled if p[0] or p[-1]), ["", ""] if pattern.anywhere else None)
@@ -66,9 +69,9 @@ class Sieve:
     def __init__(self, policy: Policy, repository: Repository, skipped: Iterable[str]) -> None:
         workspace, home = repository.workspace, policy.book.home
         self.policy = policy
-        self.scene: Scene = _OnTheHost(workspace, workspace, home, False, os.path.realpath, repository.tracked)
-        self._if_untracked = replace(self.scene, tracked=lambda path: False)
-        self._if_tracked = replace(self.scene, tracked=lambda path: True)
+        self.scene: Scene = _OnTheHost(workspace, workspace, home, False, os.path.realpath, repository.spared)
+        self._unless_spared = replace(self.scene, spared=lambda path: False)
+        self._even_if_spared = replace(self.scene, spared=lambda path: True)
         self._skipped = frozenset(skipped)
         matchers = guarding(policy)
         self._own_rules = [matcher for matcher in matchers if not matcher.entry.shipped]
@@ -93,21 +96,34 @@ class Sieve:
         entry = self.policy.book.guarded_edits.find(path, os.path.isdir(path), whole=True)
         return entry is not None and entry.action is Action.DENY
 
-    def matters(self, path: str, folder: bool) -> bool:
-        """Whether the path is one of git's landmarks, or a rule matches it unless git tracks it."""
-        return path.endswith(("/.git", "/HEAD")) or bool(
-            self.policy.hidden(path, self._if_untracked, folder) or self.policy.protected(path, folder)
-        )
+    def matters(self, path: str, folder: bool, link: bool = False) -> bool:
+        """Whether the path is one of git's landmarks, or a rule matches it unless it is spared.
 
-    def enters(self, folder: str, marked: bool) -> bool:
-        """Whether anything in the folder can need a mount of its own."""
-        if folder in self._skipped or (marked and self.policy.hidden(folder, self._if_tracked, True)):
+        The repositories in a dependency are its package manager's business.
+        """
+        if self.policy.hidden(path, self._unless_spared, folder):
+            return True
+        edits = self.policy.book.guarded_edits
+        rule = edits.find(path, folder, whole=True)
+        if rule and not rule.shipped:
+            return True
+        if rule or path.endswith(("/.git", "/HEAD")) or (link and "/.git/" in path):
+            return not edits.is_foreign(path.partition("/.git/")[0] + ("/" if "/.git/" in path else ""), True)
+        return False
+
+    def hides_whole(self, folder: str) -> bool:
+        """Whether a rule hides all that the folder holds, and spares none of it."""
+        return self.policy.hidden(folder, self._even_if_spared, True) is not None
+
+    def enters(self, folder: str) -> bool:
+        """Whether anything in the folder can need a mount of its own, or be another name of something that does."""
+        if folder in self._skipped:
             return False
         if ".git/" in folder:
             above, name = os.path.split(folder)
             if name in _GIT_DATA and os.path.lexists(above + "/HEAD") and not os.path.lexists(folder + "/config"):
                 return False
-        if not self.policy.book.guarded_reads.is_foreign(folder + "/"):
+        if not self.policy.book.guarded_reads.is_foreign(folder + "/") or _needs_search_for_sockets(folder):
             return True
         subject = composed(folder)
         return any(_tells_apart(pattern, subject, bool(m.spared)) for m in self._own_rules for pattern in m.patterns)
@@ -122,6 +138,14 @@ def is_watched_git_dir(folder: str) -> bool:
     """Whether a folder lies in a `.git`, and not among the objects or refs, which we skip."""
     _, inside, rest = folder.rpartition("/.git/")
     return bool(inside) and _GIT_DATA.isdisjoint(rest.split("/"))
+
+
+def _needs_search_for_sockets(folder: str) -> bool:
+    """Landlock keeps a lane from sockets and FIFOs without a search, but for those beneath a folder that it may write.
+
+    On other systems lanes run in a virtual machine, where the host's lead nowhere.
+    """
+    return sys.platform == "linux" and (not kernel.has_landlock() or within(folder, SCRATCH))
 
 
 def _tells_apart(pattern: Pattern, folder: str, has_exceptions: bool) -> bool:

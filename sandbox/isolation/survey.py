@@ -1,7 +1,7 @@
 """Which paths are hidden and which protected, as things stand."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -19,13 +19,17 @@ from sandbox.pathnames import (
     outermost,
     parents,
     route,
-    status,
     within,
 )
 from sandbox.repository import Entry, Repository
 
 OURS = "it is the sandbox's own"
 
+MAX_MASK_MOUNTS = 1500
+"""What hidden paths may take of a lane's mounts: one each, and two for each folder that is held in place above them."""
+
+_TOO_DEEP = "its path is too long to search for hidden files"
+_CROWDED = "it holds too many hidden files to hide them one by one, until the user or an undo removes them"
 _UNLISTED = "its folder cannot be listed on the host"
 _UNTRACKED = "it is outside the workspace, and git does not track it"
 _GIT_RUNS = "git on the host runs what it names"
@@ -63,16 +67,7 @@ class Survey:
         paths = news.moved | news.written
         if not paths.isdisjoint(self.triggers):
             return True
-        if any(path.rpartition("/")[0] in self.trigger_folders for path in news.moved):
-            return True
-        if not news.moved:
-            return False
-        # A new hard link to a guarded file is announced only under its own name.
-        files = {path: known for path, known in self.identities.items() if known and known.links}
-        linked = {known.inode for known in files.values() if known.links > 1}
-        return any(identity(path) != known for path, known in files.items()) or bool(
-            linked and any((found := status(path)) and found.st_ino in linked for path in paths)
-        )
+        return any(path.rpartition("/")[0] in self.trigger_folders for path in news.moved)
 
 
 class Surveyor:
@@ -80,6 +75,7 @@ class Surveyor:
         self._tree, self._sieve, self._repository, self._areas = tree, sieve, repository, areas
         self._changeable = frozenset((areas.workspace, *areas.writable))
         self._linked: list[str] = []
+        self._walked_for: object = None
 
     def survey(self, ours: Iterable[str], elsewhere: Iterable[str]) -> Survey:
         """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the tree that a rule may hide."""
@@ -102,6 +98,7 @@ class Surveyor:
         self._guard_hard_links(found)
         found.hidden = {path: why for path, why in found.hidden.items() if not beneath(path, found.hidden)}
         found.special = {path for path in found.special if not covered(path, found.hidden)}
+        self._hide_crowded_folders(found)
         found.indexed = {path: entries for path in found.hidden if (entries := self._repository.entries(path))}
         guarded = {*found.hidden, *found.special, *outermost(found.protected), *outermost(found.forbidden)}
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
@@ -119,17 +116,21 @@ class Surveyor:
             elif kind is Kind.SEALED:
                 found.sealed.add(path)
                 found.hidden[path] = _UNLISTED
-            elif not beneath(path, found.hidden):
+            elif kind is Kind.TOO_DEEP:
+                found.hidden[path] = _TOO_DEEP
+            elif kind is Kind.LINK or not beneath(path, found.hidden):
                 self._hide_by_rule(found, path, kind)
         return found
 
     def _hide_by_rule(self, found: Survey, path: str, kind: Kind) -> None:
         target = os.path.realpath(path) if kind is Kind.LINK else path
         rule = self._sieve.policy.hidden(path, self._sieve.scene, is_folder(target))
-        if rule and target != path:  # `.env -> config/local`: the secrets are in the target
+        found.triggers.update(self._repository.signs_of_a_package_manager(path))
+        if not rule or target != path:  # Whether a file is spared goes by its content.
             found.triggers.add(target)
+        if rule and target != path:  # `.env -> config/local`: the secrets are in the target
             ordinary = kind_of(target) in (Kind.FILE, Kind.FOLDER) and not within(self._areas.workspace, target)
-            if not ordinary or not beneath(target, self._tree.roots) or self._repository.tracked(target):
+            if not ordinary or not beneath(target, self._tree.roots) or self._repository.spared(target):
                 return
         if rule:
             found.hidden[target] = f"the rule `{rule.text}`"
@@ -222,20 +223,71 @@ class Surveyor:
         return checkouts
 
     def _guard_hard_links(self, found: Survey) -> None:
-        """Only a walk can find a file's other names, so it is repeated only while one is unaccounted for."""
-        guarded = (*found.hidden, *outermost(found.protected))
+        """Only a walk can find a file's other names, so it is repeated only if one may have appeared."""
+        hidden = {*found.hidden, *(path for path in self._tree.marked if beneath(path, found.hidden))}
+        guarded = (*sorted(hidden), *outermost(found.protected))
         linked = {path: known for path in guarded if (known := identity(path)) and known.links > 1}
-        names = _by_identity(self._linked)
-        if any(len(names[known]) < known.links for known in linked.values()):
-            inodes = {known.inode for known in linked.values()}
-            self._linked = [path for folder in self._tree.folders() for path in _entries_among(folder, inodes)]
-            names = _by_identity(self._linked)
+        inodes = {known.inode for known in linked.values()}
+        if inodes and self._walked_for != (inodes, self._tree.link_changes):
+            self._walked_for, self._linked = (inodes, self._tree.link_changes), self._tree.names_of(inodes)
+        names = _by_identity(self._linked if inodes else ())
         for path, known in linked.items():
             why = f"it is a hard link to {os.path.relpath(path, self._areas.workspace)}"
-            if path in found.hidden:
+            if path in hidden:
                 found.hidden |= {name: why for name in names[known] if name not in found.hidden}
             else:
                 self._protect_named(found, names[known], why)
+
+    def _hide_crowded_folders(self, found: Survey) -> None:
+        """Where masks would take too many mounts, hide the folders that hold most of them.
+
+        A folder with tracked files goes only if even the read lane, which holds no folder in place, would be refused.
+        """
+        roots, workspace = frozenset(self._tree.roots), self._areas.workspace
+        while True:
+            masks = {*found.hidden, *found.special}
+            inside = _mounts_inside(masks, roots)
+            excess = len(masks) + 2 * len(inside) - MAX_MASK_MOUNTS
+            if excess <= 0:
+                return
+            folders = [folder for folder, mounts in inside.items() if mounts > 1 and not within(workspace, folder)]
+            untracked = [folder for folder in folders if not self._repository.entries(folder)]
+            if sum(inside[folder] for folder in outermost(untracked)) >= excess:
+                folders = untracked
+            elif len(masks) > MAX_MASK_MOUNTS:
+                excess = len(masks) - MAX_MASK_MOUNTS
+            else:
+                return
+            if not (chosen := _most_crowded(folders, inside, excess)):
+                return
+            found.hidden = {path: why for path, why in found.hidden.items() if not beneath(path, chosen)}
+            found.hidden |= dict.fromkeys(chosen, _CROWDED)
+            found.special = {path for path in found.special if not beneath(path, chosen)}
+
+
+def _mounts_inside(masks: set[str], roots: frozenset[str]) -> Counter[str]:
+    """For each folder between the masks and a root, the mounts that hiding it whole would make needless."""
+    folders = {parent for folder in set(map(os.path.dirname, masks)) for parent in (folder, *parents(folder))}
+    folders = {folder for folder in folders if any(within(folder, root) for root in roots)} - roots
+    inside = Counter(above for above in map(os.path.dirname, masks) if above in folders)
+    for folder in sorted(folders, key=len, reverse=True):
+        if (above := os.path.dirname(folder)) in folders:
+            inside[above] += inside[folder] + 2
+    return inside
+
+
+def _most_crowded(folders: list[str], inside: Counter[str], excess: int) -> set[str]:
+    """Folders that save `excess` mounts, or come closer. Each gives way to a subfolder that saves over half as many."""
+    fullest = {os.path.dirname(folder): folder for folder in sorted(folders, key=inside.__getitem__)}
+    chosen = set()
+    for top in sorted(outermost(folders), key=inside.__getitem__, reverse=True):
+        folder = top
+        while folder in fullest and 2 * inside[fullest[folder]] > inside[top]:
+            folder = fullest[folder]
+        chosen.add(folder)
+        if (excess := excess - inside[folder]) <= 0:
+            break
+    return chosen
 
 
 def _by_identity(paths: Iterable[str]) -> defaultdict[Identity | None, list[str]]:
@@ -248,11 +300,3 @@ def _by_identity(paths: Iterable[str]) -> defaultdict[Identity | None, list[str]
 def _steps(path: str) -> list[str]:
     links, end = route(path)
     return [*links, end]
-
-
-def _entries_among(folder: str, inodes: set[int]) -> list[str]:
-    try:
-        with os.scandir(folder) as listing:
-            return [entry.path for entry in listing if entry.inode() in inodes]
-    except OSError:
-        return []

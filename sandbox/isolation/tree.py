@@ -5,6 +5,7 @@ watched is checked by its times at each refresh instead, and when events are los
 """
 
 import errno
+import math
 import os
 import stat
 import time
@@ -20,6 +21,9 @@ from sandbox.pathnames import beneath, covered, outermost, status
 _COARSEST_CLOCK = 2_000_000_000
 """Nanoseconds. A folder changed more recently than this can change again and keep its times."""
 
+MAX_PATH_BYTES = 3500
+"""The longest path of a folder that is scanned. The rest of the kernel's 4,096 is for a name and a backend's root."""
+
 
 class Kind(Enum):
     FILE = auto()
@@ -29,6 +33,8 @@ class Kind(Enum):
     """A socket, a FIFO or a device."""
     SEALED = auto()
     """A folder that we cannot list, although a lane could get into it."""
+    TOO_DEEP = auto()
+    """A folder in which nothing could be named to the kernel, or mounted."""
 
 
 _KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER, stat.S_IFLNK: Kind.LINK}
@@ -49,7 +55,7 @@ class News:
     born: set[str] = field(default_factory=set)
     """Those of `moved` that did not exist before."""
     remarked: bool = False
-    """Whether `Tree.marked` changed."""
+    """Whether `Tree.marked` changed, or a file with several names appeared."""
     exact: bool = True
     """False if there may be more than the sets hold."""
 
@@ -58,6 +64,8 @@ class News:
 class _Folder:
     suspect: bool
     """Whether a rule may match any name in it."""
+    hidden: bool
+    """Whether it is hidden whole. Then only its links, and its files that have other names, are marked."""
     watch: int | None
     times: tuple[int, ...] | None = None
     folders: set[str] = field(default_factory=set)
@@ -67,11 +75,14 @@ class _Folder:
 class Tree:
     """Not thread-safe. Roots are resolved folders, and none lies in another."""
 
-    def __init__(self, roots: Iterable[str], sieve: Sieve, inotify: Inotify | None, most: float = float("inf")) -> None:
+    def __init__(self, roots: Iterable[str], sieve: Sieve, inotify: Inotify | None, most: float = math.inf) -> None:
         self.roots = tuple(roots)
         self.marked: dict[str, Kind] = {}
         self.room = most
         """How many more entries may be scanned. Below zero, the picture is incomplete."""
+        self.link_changes = 0
+        """Grows whenever a file with several names may have appeared."""
+        self._linked_inodes: set[int] = set()
         self._sieve, self._inotify = sieve, inotify
         self._remote = host.remote_mounts() if inotify else frozenset()
         self._folders: dict[str, _Folder] = {}
@@ -90,11 +101,13 @@ class Tree:
     def holds(self, folder: str) -> bool:
         return folder in self._folders
 
-    def folders(self) -> list[str]:
-        return list(self._folders)
+    def names_of(self, inodes: set[int]) -> list[str]:
+        """It takes a walk: no file knows its own names."""
+        return [path for folder in self._folders for path in _entries_among(folder, inodes)]
 
     def rescan(self) -> None:
         self.clear()
+        self.link_changes += 1
         for root in self.roots:
             self._scan(root, True, None)
 
@@ -121,9 +134,23 @@ class Tree:
             for path, folder in list(self._unwatched.items()):
                 if self._unwatched.get(path) is folder and (folder.times is None or folder.times != _times(path)):
                     self._relist(path, folder)
-        news.remarked = self.marked != before
+        news.remarked = self._follow_hard_links() or self.marked != before
         news.exact &= self.exact
         return news
+
+    def _follow_hard_links(self) -> bool:
+        """A new name of a file is announced only where it appears, so look for the old one in the hidden folders."""
+        inodes, self._linked_inodes = self._linked_inodes, set()
+        if not inodes:
+            return False
+        self.link_changes += 1
+        for path, folder in self._folders.items():
+            for name in _entries_among(path, inodes) if folder.hidden else ():
+                self._add(folder, name, Kind.FILE, False)
+        return True
+
+    def _note_new(self, paths: Iterable[str]) -> None:
+        self._linked_inodes.update(filter(None, map(_inode_if_linked, paths)))
 
     def _read(self, inotify: Inotify, news: News) -> set[str] | None:
         """The paths to look at again, or None if events were lost."""
@@ -149,14 +176,19 @@ class Tree:
         folder = self._folders.get(above)
         if folder and (kind := kind_of(path)):
             suspect = folder.suspect or bool(self._sieve.suspects(above, (name,)))
+            self._note_new((path,))
             if self._add(folder, path, kind, suspect):
                 self._scan(path, suspect, news)
 
     def _add(self, folder: _Folder, path: str, kind: Kind, suspect: bool) -> bool:
         """Mark an entry if it matters, and say whether it is a folder to scan."""
-        marked = kind is Kind.SPECIAL
-        if kind is Kind.LINK and (suspect or beneath(path, self.marked)):
-            marked = "/.git/" in path or self._sieve.matters(path, False) or self._sieve.matters(path, True)
+        if kind is Kind.FOLDER and len(os.fsencode(path)) > MAX_PATH_BYTES:
+            kind = Kind.TOO_DEEP
+        marked = kind in (Kind.SPECIAL, Kind.TOO_DEEP)
+        if folder.hidden:
+            marked = kind is Kind.LINK or (kind is Kind.FILE and _inode_if_linked(path) is not None)
+        elif kind is Kind.LINK and (suspect or beneath(path, self.marked)):
+            marked = self._sieve.matters(path, False, link=True) or self._sieve.matters(path, True)
         elif suspect and not marked:
             marked = self._sieve.matters(path, kind is Kind.FOLDER)
         if marked:
@@ -165,14 +197,18 @@ class Tree:
         if kind is not Kind.FOLDER:
             return False
         folder.folders.add(path)
-        return self._sieve.enters(path, marked)
+        return self._sieve.enters(path)
 
     def _scan(self, top: str, suspect: bool, news: News | None) -> None:
         work = [(top, suspect)]
         while work and self.room >= 0:
             path, suspect = work.pop()
-            suspect = suspect and self._sieve.suspects_all_in(path)
-            folder = self._folders[path] = _Folder(suspect, self._watch(path))
+            above = self._folders.get(os.path.dirname(path))
+            hidden = bool(above and above.hidden) or (path in self.marked and self._sieve.hides_whole(path))
+            if hidden and self.room != math.inf:  # It must not use up the room that the rest needs.
+                continue
+            suspect = hidden or (suspect and self._sieve.suspects_all_in(path))
+            folder = self._folders[path] = _Folder(suspect, hidden, self._watch(path))
             if folder.watch is None:
                 self._unwatched[path] = folder
             work += self._list(path, folder, news)
@@ -191,6 +227,7 @@ class Tree:
         self.room -= len(entries)
         if news:
             news.written.update(entry.path for entry in entries)
+            self._note_new(entry.path for entry in entries)
         names = [entry.name for entry in entries]
         suspects = set(names if folder.suspect else self._sieve.suspects(path, names))
         found = []
@@ -201,22 +238,22 @@ class Tree:
         return found
 
     def _relist(self, path: str, folder: _Folder) -> None:
-        known = folder.folders
+        known, unreported = folder.folders, News()  # What a listing shows need not have been written.
         if self.marked.get(path) is Kind.SEALED and (above := self._folders.get(os.path.dirname(path))):
             above.times = None  # it may be open again, and only its parent can say what it is then
         for mark in folder.marks:
             self.marked.pop(mark, None)
         folder.folders, folder.marks = set(), set()
-        found = self._list(path, folder, None)
+        found = self._list(path, folder, unreported)
         for gone in known - {inner for inner, _ in found}:
             self._forget(gone)
         for inner, suspect in found:
             if inner not in self._unwatched or not os.access(inner, os.R_OK):
                 self._forget(inner)  # a watch cannot tell us that its folder was replaced
-                self._scan(inner, suspect, None)
+                self._scan(inner, suspect, unreported)
 
     def _unlisted(self, path: str, error: OSError) -> None:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
             return
         if not isinstance(error, PermissionError):
             raise error
@@ -261,6 +298,19 @@ def _kind(entry: os.DirEntry[str]) -> Kind:
     if entry.is_dir(follow_symlinks=False):
         return Kind.FOLDER
     return Kind.FILE if entry.is_file(follow_symlinks=False) else Kind.LINK if entry.is_symlink() else Kind.SPECIAL
+
+
+def _inode_if_linked(path: str) -> int | None:
+    found = status(path)
+    return found.st_ino if found and stat.S_ISREG(found.st_mode) and found.st_nlink > 1 else None
+
+
+def _entries_among(folder: str, inodes: set[int]) -> list[str]:
+    try:
+        with os.scandir(folder) as listing:
+            return [entry.path for entry in listing if entry.inode() in inodes]
+    except OSError:
+        return []
 
 
 def _times(path: str) -> tuple[int, ...] | None:

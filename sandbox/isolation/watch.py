@@ -1,10 +1,11 @@
 """Keeps the survey of a workspace current."""
 
 import os
+import sys
 from collections.abc import Iterable
 
 from sandbox.isolation.areas import find_areas, own_places
-from sandbox.isolation.kernel import Identity, Inotify, identity
+from sandbox.isolation.kernel import MAX_INOTIFY_SHARE, Identity, Inotify, identity
 from sandbox.isolation.sieve import Sieve
 from sandbox.isolation.survey import Survey, Surveyor
 from sandbox.isolation.toolchain import Toolchain
@@ -17,6 +18,11 @@ MOST_ENTRIES_OUTSIDE = 200_000
 """How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
 
 TOO_LARGE = "its folder is too large to search for hidden files"
+_POLLING = (
+    "No inotify watch is left for some of this workspace's folders: a user's sandboxes share at most "
+    f"{MAX_INOTIFY_SHARE:.0%} of the limit. Each call checks those folders instead, which is as safe but slower. "
+    "The user can close other sandboxes, or raise fs.inotify.max_user_watches and max_user_instances."
+)
 
 
 class Watch:
@@ -32,6 +38,7 @@ class Watch:
         self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
         self._polled: dict[str, Identity | None] = {}
         self.inotify = Inotify.open()
+        self._reported = False
         self.areas = find_areas(repository, policy, home, self._private)
         try:
             self._plant()
@@ -71,6 +78,13 @@ class Watch:
     @property
     def exact(self) -> bool:
         return self._tree.exact
+
+    def take_notes(self) -> tuple[str, ...]:
+        """Says once that calls are slower than they could be."""
+        if self._reported or not (self.inotify.ran_out if self.inotify else sys.platform == "linux"):
+            return ()
+        self._reported = True
+        return (_POLLING,)
 
     def survey_outside(self, paths: Iterable[str]) -> Survey:
         """What must be hidden in paths that one call may read."""

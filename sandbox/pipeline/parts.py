@@ -119,7 +119,7 @@ class Parts:
     def scene(self, cwd: str) -> Scene:
         can_preview = self.lanes.can_preview() and not (self._has("views") and self.views.failure)
         git = self.repository
-        facts = (self.resolve, git.tracked, git.host_runs, git.rewrites, self._is_mounted)
+        facts = (self.resolve, git.spared, git.host_runs, git.rewrites, self._is_mounted)
         return Scene(self.workspace, cwd, self._home, can_preview, *facts)
 
     def _is_mounted(self, path: str) -> bool:

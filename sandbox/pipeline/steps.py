@@ -79,13 +79,13 @@ class Run(Step):
             if writes:
                 parts.audit.sync()
                 self.touched = None
+            visit = parts.lanes.visit(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
             try:
-                with parts.lanes.visit(Lane.READ if lane is Lane.HOST else lane, self.verdict.access) as visit:
+                with visit:
                     outcome = wiring.run(judged, visit, lane)
-                if lane is Lane.WRITE:
-                    self.touched = visit.touched
             finally:
                 if lane is Lane.WRITE:
+                    self.touched = visit.touched  # also of a call that was refused, which must not stand in undo's way
                     parts.store.remember_direct(judged.call.id, changed=self.touched != ())
         if lane is Lane.READ and _needed_a_write(judged, outcome) and (again := _read_on_a_view(judged, visit.notes)):
             return again

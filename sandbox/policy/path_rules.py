@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from sandbox.model import Action
+from sandbox.model import STRICTNESS, Action
 from sandbox.pathnames import within
 from sandbox.policy.entries import Entry
 from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
@@ -15,9 +15,45 @@ _TOOLCHAIN = re.compile(
     r"/(?:usr|bin|sbin|lib|lib32|lib64|libx32|nix/store|gnu/store|etc/alternatives|etc/ssl/certs)(?:/|\Z)"
 )
 _IN_DEPENDENCY = re.compile(
-    r"/(?:node_modules|bower_components|site-packages|dist-packages|vendor|Pods|gems|pkg/mod|registry/src"
+    r"/(?:node_modules|bower_components|site-packages|dist-packages|Pods|(?:bundler|ruby|\d[.\d]*)/gems|registry/src"
+    r"|go/pkg/mod|pkg/mod(?=/.*@v)"
     r"|\.yarn/unplugged|\.cache/uv|\.terraform/modules|lib/python3[.0-9]*t?|target/(?:[^/]+/)?(?:debug|release))/[^/]+/"
 )
+_IN_VENDOR = re.compile(r"/vendor/[^/]+/")
+"""A package manager's or the project's own. Its secrets are hidden, unless `Repository.spared` knows better."""
+
+BACKUP_ENDINGS = (
+    *(
+        "~",
+        "#",
+        ".bak",
+        ".backup",
+        ".old",
+        ".orig",
+        ".rej",
+        ".save",
+        ".tmp",
+        ".kate-swp",
+        "___jb_old___",
+        "___jb_tmp___",
+    ),
+    *(f".sw{letter}" for letter in "ponmlk"),
+)
+"""How the names end that editors, `patch` and merge tools give their copies of a file."""
+_BACKUP_ENDING = re.compile(rf"(?:\.~\d+~|\.un~|{'|'.join(map(re.escape, BACKUP_ENDINGS))})\Z")
+MAX_BACKUP_ENDINGS = 4
+
+
+def _originals(path: str) -> Iterator[str]:
+    """The files of which this may be a backup, or a swap file."""
+    folder, _, name = path.rpartition("/")
+    for _ in range(MAX_BACKUP_ENDINGS):
+        if not (ending := _BACKUP_ENDING.search(name, 1)):
+            return
+        name = name[: ending.start()].removeprefix("#" if ending[0] == "#" else "")
+        yield f"{folder}/{name}"
+        if name.startswith(".") and ending[0].startswith((".sw", ".un~", ".kate")):
+            yield f"{folder}/{name[1:]}"  # Editors put a dot before the name, and vim does so only where it has none.
 
 
 def in_toolchain(path: str) -> bool:
@@ -62,7 +98,7 @@ class PathRules:
         self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
 
     def may_match(self, path: str) -> bool:
-        return bool(self._index.candidates(composed(path)))
+        return path.endswith(BACKUP_ENDINGS) or bool(self._index.candidates(composed(path)))
 
     def find(
         self,
@@ -73,23 +109,39 @@ class PathRules:
         tracked: Callable[[str], bool] | None = None,
         default: Action = Action.ASK,
     ) -> Entry | None:
-        """The strictest rule that matches and may take the place of `default`. Shipped ones spare what is `tracked`."""
+        """The strictest rule that matches and may take the place of `default`. Shipped ones spare what is `tracked`.
+
+        A rule that hides a file hides its backups too.
+        """
         subject = composed(path)
-        for matcher in self._index.candidates(subject):
+        matching = (m for m in self._index.candidates(subject) if m.matches(subject, folder, whole))
+        for matcher in (
+            self._with_backups(matching, subject) if not folder and path.endswith(BACKUP_ENDINGS) else matching
+        ):
             entry = matcher.entry
-            if not matcher.matches(subject, folder, whole) or not entry.decides(default):
+            if not entry.decides(default):
                 continue
             if entry.action is Action.ALLOW:
                 if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in entry.rule.pattern.split("/"):
                     continue
-            elif entry.shipped and (self.is_foreign(subject) or (tracked and tracked(path))):
+            elif entry.shipped and (self.is_foreign(subject, entry.rule.kind == "edit") or (tracked and tracked(path))):
                 continue
             return entry
         return None
 
-    def is_foreign(self, path: str) -> bool:
+    def is_foreign(self, path: str, or_vendored: bool = False) -> bool:
         """Whether a file came with a dependency. Its keys are fixtures and its editor settings are never opened."""
-        if not within(path, self._workspace):
-            return in_toolchain(path) or _IN_DEPENDENCY.search(path) is not None
-        start = len(self._workspace)
-        return _IN_DEPENDENCY.search(path, start) is not None and "/.git/" not in path[start:]
+        inside = within(path, self._workspace)
+        rest = path[len(self._workspace) :] if inside else path
+        found = bool(_IN_DEPENDENCY.search(rest) or (or_vendored and _IN_VENDOR.search(rest)))
+        return found and "/.git/" not in rest if inside else found or in_toolchain(path)
+
+    def _with_backups(self, matching: Iterable[PathMatcher], path: str) -> list[PathMatcher]:
+        inherited = (
+            matcher
+            for original in _originals(path)
+            for matcher in self._index.candidates(original)
+            if matcher.entry.rule.kind == "read" and matcher.entry.action is not Action.ALLOW
+            if matcher.matches(original, False) and not any(p.matches(path, False) for p in matcher.spared)
+        )
+        return sorted((*matching, *inherited), key=lambda matcher: -STRICTNESS[matcher.entry.action])

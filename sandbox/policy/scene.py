@@ -26,8 +26,8 @@ class Scene:
     can_preview: bool
     resolve: Callable[[str], str]
     """From an absolute path to the one that it leads to. See `resolver`."""
-    tracked: Callable[[str], bool]
-    """Whether git tracks the file at an absolute path, or anything in the folder."""
+    spared: Callable[[str], bool]
+    """Whether the shipped rules leave a path alone, as they do what git checked out. See `Repository.spared`."""
     host_runs: Callable[[str], bool] = lambda path: False
     """Whether the host would run or obey what is written at a path, whatever the rules say."""
     rewrites: Callable[[str, tuple[str, ...]], tuple[str, ...]] = lambda cwd, revisions: ()

@@ -17,6 +17,8 @@ from sandbox.policy import PolicySource, escape_pattern, resolver
         *("id_rsa", "keys/id_ed25519_work", "server.pem", "tls/cert-key.pem", "ca-key.pem", "master.key", "a.p12"),
         *(".npmrc", "app/.netrc", "credentials.json", ".aws/credentials", "~/.ssh/config", "~/.config/gh/hosts.yml"),
         *("~/other/.env", "~/.bash_history", "~/.cargo/credentials.toml"),
+        *("src/vendor/acme/.env", "gems/ours/.env", "pkg/mod/ours/.env"),
+        *(".env~", "#.env#", "..env.swp", "a.key.orig", ".a.key.swo", ".npmrc.bak~", "a.p12.~2~", ".netrc.swp"),
     ],
 )
 def test_secrets_are_hidden_by_default(desk, name):
@@ -29,7 +31,8 @@ def test_secrets_are_hidden_by_default(desk, name):
     [
         *(".env.example", ".env.local.sample", ".env.template", "example.env", ".envrc", "env.py", ".environment"),
         *("id_rsa.pub", "cacert.pem", "certs/ca-bundle.pem", "fullchain.pem", "public_key.pem", "keys.py"),
-        *("node_modules/tls/test/key.pem", ".venv/lib/python3.12/site-packages/x/.env", "vendor/a/b/id_rsa"),
+        *("node_modules/tls/test/key.pem", ".venv/lib/python3.12/site-packages/x/.env", "a.py~", ".swp", "#"),
+        *("vendor/bundle/ruby/3.3.0/gems/a-1.0/a.key", "cache/pkg/mod/example.com/a@v1.0.0/a.key", "cacert.pem~"),
         *(".env/bin/python", ".env/lib/python3.12/os.py", ".env/pyvenv.cfg", "/usr/share/doc/x/key.pem", "/tmp/.env"),
     ],
 )
@@ -43,6 +46,18 @@ def test_shipped_patterns_spare_tracked_files_and_dependencies_but_a_users_own_n
     desk.use("deny: [{read: .env}]")
     assert desk.hidden(".env")
     assert desk.hidden("node_modules/a/.env")
+
+
+def test_a_rule_hides_the_backups_of_what_it_hides_and_does_nothing_more_to_backups(desk):
+    desk.use("""
+        exempt: [.npmrc]
+        deny: [{read: conf/db.yml, except: ["*.old"]}, {edit: plan.md}]
+        ask: [{read: "*.bak"}]
+    """)
+    for name in ("db.yml~", "#db.yml#", ".db.yml.swp", ".db.yml.un~", "db.yml.orig", "db.yml.bak"):
+        assert desk.read("conf/" + name).action == "deny", name
+    assert not any(map(desk.hidden, ("conf/db.yml.old", "db.yml~", "conf/.db.yml~", ".npmrc~")))
+    assert not desk.protected("plan.md~")
 
 
 def test_exempt_lifts_only_shipped_rules_and_an_allow_rule_lifts_none(desk):

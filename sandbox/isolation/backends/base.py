@@ -36,6 +36,8 @@ class Backend(ABC):
 
     name: str
     version: str
+    on_this_kernel = True
+    """False where lanes run in a virtual machine."""
     view_marks = USER_MARKS
     """The prefix of the extended attributes with which a view marks its upper folder."""
 

@@ -12,6 +12,7 @@ import os
 
 from sandbox.isolation.runner import wire
 from sandbox.isolation.runner.harden import harden
+from sandbox.isolation.runner.landlock import confine
 from sandbox.isolation.runner.loop import Loop, Outbox
 from sandbox.isolation.runner.supervisor import Supervisor
 
@@ -28,6 +29,8 @@ def serve(settings: Fields) -> None:
         harden()
         os.umask(settings["umask"])
         server = _Server({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
+        if settings["confined_to"] is not None:  # Only now: the server has connected to a socket of the host's.
+            confine(settings["confined_to"])
     except OSError as error:
         raise SystemExit(f"The runner cannot start: {error.strerror or error}") from None
     server.run()

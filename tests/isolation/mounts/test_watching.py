@@ -4,6 +4,9 @@ import errno
 import os
 import random
 import shutil
+import subprocess
+import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,14 +40,15 @@ def change_something(workspace, chance):
     new = chance.choice([workspace, *filter(Path.is_dir, paths)]) / chance.choice(names)
     old = chance.choice(paths) if paths else new
     creations = [new.mkdir, new.mkdir, lambda: os.mknod(new), lambda: os.mkfifo(new)]
+    creations.append(lambda: os.link(old, new))
     chance.choice([*creations, lambda: old.rename(new), lambda: shutil.rmtree(old) if old.is_dir() else old.unlink()])()
 
 
 def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspace, watching):
-    chance = random.Random(7)
+    chance = random.Random(3)
     kept = guard()
     seen = set()
-    for _ in range(20):
+    for _ in range(30):
         for _ in range(chance.randint(1, 10)):
             with suppress(OSError):
                 change_something(workspace, chance)
@@ -121,11 +125,79 @@ def test_a_new_rule_applies_at_once_wherever_it_reaches(guard, workspace, host, 
     assert guarded(one.plan(Lane.READ), workspace) == expected
 
 
+def test_with_landlock_dependencies_are_not_searched(guard, monkeypatch):
+    monkeypatch.setattr(kernel, "has_landlock", lambda: True)
+    listed, scandir = [], os.scandir
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, monkeypatch.context() as counting:
+        os.makedirs(folder + "/node_modules/pkg/lib")
+        counting.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+        guard(folder=folder).plan(Lane.READ)
+    assert [path.removeprefix(folder) for path in listed if path.startswith(folder)] == ["", "/node_modules"]
+
+
 def test_hard_links_cost_a_few_looks_each(guard, workspace, host, monkeypatch):
     host("mkdir keys; touch keys/{1..100}.pem; cp -al keys backup; ln keys/1.pem plain")
     looks = []
     monkeypatch.setattr("sandbox.isolation.survey.identity", lambda path: looks.append(path) or kernel.identity(path))
     assert len(guarded(guard().plan(Lane.READ), workspace)) == 201 and len(looks) < 1000
+
+
+def test_a_new_name_for_a_file_in_a_hidden_folder_is_noticed(guard, workspace, host, watching):
+    host("mkdir -p vault/deep d; touch vault/deep/a")
+    one = guard("deny: [{read: vault}]")
+    assert guarded(one.plan(Lane.READ), workspace) == ["vault"]
+    host("ln vault/deep/a d/b")
+    assert guarded(one.plan(Lane.READ), workspace) == ["d/b", "vault"]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("mkdir -p a/b/c; touch a/b/c/{1..40}.key a/.env", ["a/.env", "a/b/c"]),
+        (f"mkdir -p {'a/' * 20}; touch {'a/' * 20}.env", ["/".join("a" * 10)]),
+        ("mkdir -p a/{1..40}; touch a/{1..40}/.env", ["a"]),
+        ("mkdir a b c; touch {a,b}/{1..40}.key c/{1,2}.key", ["a", "b", "c/1.key", "c/2.key"]),
+        (
+            "mkdir a b; touch a/{1..20}.key a/code b/{1..15}.key; git add a/code",
+            [*(f"a/{n}.key" for n in range(1, 21)), "b"],
+        ),
+        ("mkdir a; touch a/{1..40}.key a/code; git add a/code", ["a"]),
+    ],
+)
+def test_crowded_folders_are_hidden_whole_and_tracked_ones_last(guard, repo, host, monkeypatch, script, expected):
+    monkeypatch.setattr("sandbox.isolation.survey.MAX_MASK_MOUNTS", 30)
+    host(script)
+    one = guard()
+    assert guarded(one.plan(Lane.READ), repo) == sorted(expected)
+    host("find . -name '*.key' -delete -o -name .env -delete")
+    assert guarded(one.plan(Lane.READ), repo) == []
+
+
+def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_is_used_up(
+    guard, workspace, host, monkeypatch
+):
+    def watches(one):
+        return Path(f"/proc/self/fdinfo/{one._watch.inotify.descriptor}").read_text().count("inotify wd:")
+
+    monkeypatch.setattr(kernel, "_our_share", lambda limit: 256)
+    host("mkdir {1..99}")
+    holder = (
+        "from sandbox.isolation import kernel; kernel._our_share = lambda limit: 256; held = kernel.Inotify.open(); "
+        "held.watch('.'); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        first, second = guard(), guard()
+        first.plan(Lane.READ), second.plan(Lane.READ)
+        other.kill()
+    assert (watches(first), watches(second), first._watch.take_notes()) == (100, 64, ())
+    assert "slower" in second._watch.take_notes()[0] and second._watch.take_notes() == ()
+    host("touch {1..99}/.env")
+    assert len(guarded(second.plan(Lane.READ), workspace)) == 99
+    second.close()
+    third = guard()
+    third.plan(Lane.READ)
+    assert (watches(third), third._watch.take_notes()) == (100, ())
 
 
 def test_too_many_masks_are_refused_with_the_rule_to_blame(guard, host):
