@@ -78,7 +78,10 @@ class Pipeline(Parts):
         self.ready()
         started = time.monotonic()
         call = Call(new_id(), "undo", {"id": call_id}, self.workspace, caller.run, caller.agent, caller.via)
-        self.audit.begin(call, _UNDO, self.policy(), True)
+        try:
+            self.audit.begin(call, _UNDO, self.policy(), True)
+        except SandboxError as error:
+            return replace(failed(error), id=call.id)
         result = INTERRUPTED
         try:
             result = self._take_back(call_id, caller)

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from sandbox import Sandbox
+from sandbox.errors import AuditError
 from tests.changes.support import policy_file, sh, snapshot, summary
 
 NAMES = ["a", "b", "c", "d", "sp ace", "-dash", "new\nline", "é", "\udcff", ".wh.a", "q'\"$x", "back\\slash", "*"]
@@ -93,6 +94,17 @@ def test_what_was_shown_is_applied_without_running_again(workspace, backend):
         assert request.exit_code == result.exit_code == 3
         assert request.changes[0].diff == "@@ -0,0 +1 @@\n+" + (workspace / "f").read_text()
         assert bash(box, "cat /tmp/runs").stdout == "run\n"
+
+
+def test_an_undo_that_cannot_be_recorded_is_an_error_and_changes_nothing(workspace, monkeypatch):
+    def full(*_):
+        raise AuditError("The disk is full.")
+
+    with Sandbox(workspace, approver=Approver(), backend="bubblewrap") as box:
+        bash(box, "touch f")
+        monkeypatch.setattr(type(box._pipeline.audit), "begin", full)
+        result = box.undo()
+    assert (result.status, result.output, os.listdir(workspace)) == ("error", "The disk is full.", ["f"])
 
 
 def test_edit_rules_decide_without_a_prompt_but_never_after_a_timeout(workspace):
