@@ -98,8 +98,8 @@ class Values:
     def add_variable(self, name: str, value: str) -> None:
         """One that a rule names. That is cause enough to mask a word everywhere, unless it is very short."""
         self.add(name, value, name, meant=True)
-        if len(value) >= _SHORTEST_GIVEN_WORD and self.weak.pop(value, None):
-            self.strong.setdefault(value, name)
+        if len(value) >= _SHORTEST_GIVEN_WORD and value in self.weak:
+            self.strong.setdefault(value, self.weak.pop(value))
 
     def add_file(self, path: str, content: bytes) -> bool:
         """From JSON, or from lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
