@@ -1,21 +1,15 @@
 """What a secret looks like. Every pattern runs on RE2, so that no text can make matching slow.
 
-Vendors' token formats come from the detect-secrets plugins. The rows here add what a scanner of source files has no
-need for (command lines, headers, bare values) and the tokens of services that agents use.
+A secret is known by its place, such as a header or a command's option, or by a provider's token format. Knowing one
+more is one more row.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import re2
-
-from sandbox.audit.store import decode, encode, private
-from sandbox.places import state_dir
 
 
 class Pattern(NamedTuple):
@@ -36,7 +30,9 @@ _SAME_COMMAND = r"\b(?:[^\n;&|]|\\\n)*?\s"
 _BASE64 = r"[A-Za-z0-9+/=]"
 _KEY_BODY = r"""[A-Za-z0-9+/=\s\\"',:-]"""
 
-_REFERENCE = re.compile(rb"\$\{?[A-Za-z_]\w*\}?$|\$\(|\$\{|\$$|`|\{\{|\{\w*\}$|%s$|\[redacted|\*+$|<[\w -]+>$")
+_REFERENCE = re.compile(
+    rb"\$\{?[A-Za-z_]\w*\}?$|\$\(|\$\{|\$$|`|\{\{|\{\w*\}$|%s$|\[redacted|\[masked:|\*+$|<[\w -]+>$"
+)
 _CODE = re.compile(
     rb"(?i:none|null|nil|true|false|undefined|str|string|bytes|int|bool|boolean|number|any|await|new|read|write)\W*$"
     rb"|[A-Za-z_][\w.:]*[(\[]|(?:self|this|process|os|args|config|settings|options)\.|[=({\[]"
@@ -61,7 +57,7 @@ def _is_random(value: bytes) -> bool:
     return min(upper, lower) > len(value) / 5
 
 
-_OWN = (
+_PLACES = (
     Pattern(rf"""(?i){_NAME}\\?["']?\]?[ \t]*(?::\s*\w+\s*=|:=|=>|[:=])[ \t]*(?:{_QUOTED})""", _is_literal),
     Pattern(rf"""(?i){_NAME}=["']?([^\s"'`;&|<>]+)""", _is_data),
     Pattern(rf"""(?i){_NAME}["']?(?:[ \t]*:[ \t]+|[ \t]+=[ \t]*)["']?([^\s"'`]+)""", _is_data),
@@ -84,11 +80,43 @@ _OWN = (
     Pattern(rf"BEGIN[A-Z ]* PRIVATE KEY(?: BLOCK)?-----\s*((?:{_KEY_BODY}{{0,12}}?{_BASE64}{{16,}})+)"),
     Pattern(rf"({_BASE64}+)(?:[\s\d+-]|\\[nr])*-----END[A-Z ]* PRIVATE KEY"),
     Pattern(rf"{_BASE64}{{60,}}", _is_random),
-    Pattern(r"\bsk-[\w-]{20,}|\b[rs]k_(?:live|test)_\w{16,}|\bwhsec_\w{20,}|\bAIza[\w-]{30,}|\bya29\.[\w-]{20,}"),
-    Pattern(r"\b(?:gh[pousr]|github_pat)_\w{20,}|\bgl(?:pat|dt|rt|ptt|cbt)-[\w.-]{20,}|\bpypi-AgE[\w-]{20,}"),
-    Pattern(r"\b(?:hf|gsk|r8|dop_v1|shpat|lin_api|ntn)_[A-Za-z0-9]{30,}|\b(?:xai|pplx|tvly)-[A-Za-z0-9]{30,}"),
-    Pattern(r"x(?:ox[a-z]|app)-\d[\w-]+|\bhvs\.[\w-]{24,}|\bAGE-SECRET-KEY-1\w+|\b\d{8,10}:AA[\w-]{33}"),
+    Pattern(r"(?i)x(?:ox[a-z]|app)-\d[\w-]+"),  # Slack's tokens, whose parts can all be short
 )
+
+_ASSIGNED = r"""(?:key|pwd?|pass(?:word)?|token)["']?\]? *(?:[:=]{1,2}|=>| ) *["']?"""
+_FORMATS = {
+    "a long value of a key, as IBM Cloud's": Pattern(rf"(?i){_ASSIGNED}([\w-]{{44,}})"),
+    "age": Pattern(r"\bAGE-SECRET-KEY-1\w+"),
+    "Anthropic, OpenAI": Pattern(r"\bsk-[\w-]{20,}"),
+    "Artifactory key": Pattern(r"\bAKC[A-Za-z0-9]{10,}"),
+    "Artifactory password": Pattern(r"(?s)(?i:artif|jfrog|buildkit).{0,202}?\b(AP[0-9A-F][A-Za-z0-9]{8,})"),
+    "AWS key id": Pattern(r"\b(?:A[KSB]IA|ACCA|A3T[A-Z0-9])[A-Z0-9]{16}\b"),
+    "AWS secret": Pattern(r"(?i)aws.{0,20}?(?:key|pwd?|pass(?:word)?|token).{0,20}?\b([a-z0-9/+]{40})\b"),
+    "Azure storage": Pattern(r"[A-Za-z0-9+/]{86,}=="),
+    "Cloudant": Pattern(rf"(?i)cl(?:ou|oudant)?[_-]?(?:api)?{_ASSIGNED}([a-z]{{24,}})"),
+    "DigitalOcean, Groq, Hugging Face, Linear, Notion, Replicate, Shopify": Pattern(
+        r"\b(?:dop_v1|gsk|hf|lin_api|ntn|r8|shpat)_[A-Za-z0-9]{30,}"
+    ),
+    "Discord": Pattern(r"[M-O][\w-]{23,25}\.[\w-]{6}\.[\w-]{27,}"),
+    "GitHub": Pattern(r"\b(?:gh[pousr]|github_pat)_\w{20,}|gh[pousr]_\w{36,}"),
+    "GitLab": Pattern(r"\bgl(?:pat|dt|rt|ptt|cbt)-[\w.-]{20,}"),
+    "Google": Pattern(r"\bAIza[\w-]{30,}|\bya29\.[\w-]{20,}"),
+    "JSON Web Token": Pattern(r"eyJ[\w=-]+\.[\w=-][\w.+/=-]*"),
+    "Mailchimp": Pattern(r"[a-z0-9]{32}-us\d\d?"),
+    "npm": Pattern(r"npm_[A-Za-z0-9-]{36,}"),
+    "npm, before 2021": Pattern(r"(?s)(?:_authToken|NPM[ _-]?TOKEN).{0,5}?(?:NpmToken\.)?([a-z0-9-]{36,})"),
+    "Perplexity, Tavily, xAI": Pattern(r"\b(?:pplx|tvly|xai)-[A-Za-z0-9]{30,}"),
+    "PyPI": Pattern(r"\bpypi-AgE[\w-]{20,}"),
+    "SendGrid": Pattern(r"SG\.[\w-]{22}\.[\w-]{43}"),
+    "Slack webhook": Pattern(r"(?i)https://hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]+"),
+    "SoftLayer": Pattern(r"(?i)softlayer\.com/soap/v[\d.]+/([a-z0-9]{64})"),
+    "Square": Pattern(r"sq0(?:csp|atp)-[\w\\-]{22,}"),
+    "Stripe": Pattern(r"\b[rs]k_(?:live|test)_\w{16,}|[rs]k_live_\w{24,}|\bwhsec_\w{20,}"),
+    "Telegram": Pattern(r"\b\d{8,10}:AA[\w-]{33}"),
+    "Twilio": Pattern(r"(?:AC|SK)[a-z0-9]{32}"),
+    "Vault": Pattern(r"\bhvs\.[\w-]{24,}"),
+}
+"""By whose format it is. These are tried only on text with a long run of token characters."""
 
 
 class Matcher:
@@ -118,36 +146,5 @@ class Matcher:
 
 
 @cache
-def matcher(vendors: bool) -> Matcher:
-    return Matcher([*_OWN, *map(Pattern, _vendor_patterns() if vendors else ())])
-
-
-def _vendor_patterns() -> list[str]:
-    """Importing the library takes as long as starting a sandbox, so its patterns are kept until it is upgraded."""
-    spec = find_spec("detect_secrets")
-    assert spec and spec.origin
-    installed = os.stat(spec.origin)
-    kept = state_dir() / f"secret-patterns-1-{installed.st_ino}-{installed.st_mtime_ns}.json"
-    with suppress(OSError, ValueError):
-        return list(decode(kept.read_bytes()))
-    sources = list(library_patterns())
-    with suppress(OSError), open(kept, "wb", opener=private) as file:
-        file.write(encode(sources))
-    return sources
-
-
-def library_patterns() -> Iterator[str]:
-    from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
-
-    # Our own rows cover these two, and also know where the secret ends and what is only a variable's name.
-    covered = {"Private Key", "Basic Auth Credentials"}
-    plugins: dict[str, type] = get_mapping_from_secret_type_to_class()
-    for name, plugin in plugins.items():
-        for expression in () if name in covered else getattr(plugin(), "denylist", ()):
-            yield ("(?i)" if expression.flags & re.IGNORECASE else "") + _for_re2(expression.pattern)
-
-
-def _for_re2(source: str) -> str:
-    """RE2 has no look-around; without it a pattern only matches more. A group of mere prefixes is not the secret."""
-    source = re.sub(r"\(\?<?[=!][^()]*\)", "", source)
-    return re.sub(r"^\((?=[\w|]+\))", "(?:", source).removesuffix(".*")
+def matcher(formats: bool) -> Matcher:
+    return Matcher([*_PLACES, *(_FORMATS.values() if formats else ())])

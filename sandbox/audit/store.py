@@ -16,8 +16,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from sandbox.errors import AuditError
 from sandbox.places import workspace_state_dir
 
@@ -51,6 +49,7 @@ _SCRIPT = f"""
     {";".join(TABLES)};
     PRAGMA journal_mode = WAL;
 """
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def log_path(workspace: str) -> Path:
@@ -58,17 +57,12 @@ def log_path(workspace: str) -> Path:
 
 
 def encode(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except TypeError:  # orjson refuses the lone surrogates that stand for undecodable bytes
-        return json.dumps(value, separators=(",", ":")).encode()
+    """JSON in UTF-8. A lone surrogate, which stands for an undecodable byte, is written as its escape."""
+    return _ENCODER.encode(value).encode(errors="backslashreplace")
 
 
 def decode(body: str | bytes) -> Any:
-    try:
-        return orjson.loads(body)
-    except ValueError:
-        return json.loads(body)
+    return json.loads(body)
 
 
 def link(previous: str, body: bytes) -> str:

@@ -37,6 +37,10 @@ TOKENS = [
     noise(32, HEX) + "-us12",
     "sq0csp" + "-" + noise(43),
     "eyJ" + noise(20) + ".eyJ" + noise(30) + "." + noise(43),
+    "AKC" + noise(70),
+    "AC" + noise(32, HEX),
+    "M" + noise(23) + "." + noise(6) + "." + noise(38),
+    noise(86, HEX) + "==",
     "https://hooks.slack.com/services/T" + noise(8) + "/B" + noise(8) + "/" + noise(24),
 ]
 KEY_LINES = [base64.b64encode(_random.randbytes(48)).decode() for _ in range(50)] + ["Zm9vYmFyYmF6cQ=="]
@@ -89,6 +93,22 @@ def test_a_token_is_known_by_its_shape(token):
 def test_a_plain_secret_is_known_by_its_place(template):
     secret = "sid=Tr0ub4dor" if "Cookie" in template else "Tr0ub4dor"
     assert Redactor().text(template.format(secret)) == template.format(MARK)
+
+
+@pytest.mark.parametrize(
+    ("before", "secret"),
+    [
+        ("the aws key is ", noise(40)),
+        ("jfrog login\n", "AP6" + noise(24)),
+        ("cloudant_pw ", noise(24, string.ascii_lowercase)),
+        ("ibm_iam_key :: ", noise(44)),
+        ("sl_key ", noise(64, HEX)),
+        ("NPM TOKEN ", "-".join(noise(count, HEX) for count in (8, 4, 4, 4, 12))),
+        ("https://api.softlayer.com/soap/v3.1/", noise(64, HEX)),
+    ],
+)
+def test_a_token_with_no_prefix_is_known_by_what_stands_before_it(before, secret):
+    assert Redactor().text(before + secret) == before + MARK
 
 
 @pytest.mark.parametrize("secret", ["correct horse battery", "p@ss;w0rd&(x)", "pässwörd", "$2b$12$abc"])
@@ -196,11 +216,3 @@ def test_the_quick_look_never_passes_over_what_a_pattern_would_find():
     for _ in range(3000):
         text = "".join(chooser.choices(pieces, k=chooser.randint(1, 6)))
         assert (MARK in Redactor().text(text, 10_000)) == any(everything.spans(text.encode())), text
-
-
-def test_the_librarys_patterns_are_kept_and_a_damaged_copy_is_replaced(private_state):
-    sources = patterns._vendor_patterns()
-    (kept,) = private_state.rglob("secret-patterns-*")
-    assert len(sources) > 20 and patterns._vendor_patterns() == sources
-    kept.write_bytes(kept.read_bytes()[:50])
-    assert patterns._vendor_patterns() == sources
