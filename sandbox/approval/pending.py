@@ -284,6 +284,7 @@ def _request(stored: dict[str, Any]) -> Request:
             parts=lambda parts: [_judged(Part, part) for part in parts],
         ),
         changes=lambda changes: [_revive(Change, change, kind=ChangeKind) for change in changes],
+        tmp_files=lambda files: [_revive(Change, file, kind=ChangeKind) for file in files],
         grants=lambda grants: [Grant(**grant) for grant in grants],
     )
 

@@ -62,6 +62,9 @@ def body(request: Request, width: int, everything: bool = False) -> list[Row]:
         lines += listing.standing_out(width, changes, everything)
         lines += listing.ordinary(width, changes, everything)
         lines += listing.diffs(width, changes, everything)
+    if files := request.tmp_files:
+        lines += [BLANK, *_field(width, "In /tmp", "from earlier calls")]
+        lines += [*listing.ordinary(width, files, everything), *listing.diffs(width, files, everything)]
     return lines
 
 
@@ -176,6 +179,9 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
     for text, wanted in extras.items():
         if wanted and not request.host:
             yield from _field(width, "Gets", (text, Style.ALERT))
+    if request.tmp_files:
+        more = " and more" if len(request.tmp_files) > 1 else ""
+        yield from _field(width, "Gets", f"what earlier calls wrote in {request.tmp_files[0].path}{more}")
     if request.timed_out:
         yield from _field(width, "Preview", ("was cut short, so its changes may be half done", Style.ALERT))
     elif request.exit_code is not None:

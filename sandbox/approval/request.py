@@ -82,6 +82,8 @@ class Request:
     """What `session` and `always` would allow. `Approvals` fills it in."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that the pipeline needs to resume the call. Never shown."""
+    tmp_files: tuple[Change, ...] = ()
+    """The files in /tmp that the command names and that unapproved calls wrote. It gets exactly these."""
 
     @property
     def command(self) -> str | None:

@@ -20,8 +20,9 @@ from sandbox.isolation.quarantine import Quarantine, permit
 from sandbox.isolation.sentry import post_sentry
 from sandbox.isolation.sieve import guarding
 from sandbox.isolation.survey import Survey
+from sandbox.isolation.tmp import Tmp
 from sandbox.isolation.watch import Watch
-from sandbox.model import NO_ACCESS, Access, Lane, Verdict
+from sandbox.model import NO_ACCESS, Access, Effect, Lane, Verdict
 from sandbox.pathnames import within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
@@ -44,7 +45,7 @@ class _Issued:
 
 
 class Guard:
-    """Thread-safe. Nothing is scanned or made before the first plan.
+    """Thread-safe. Nothing is scanned before the first plan.
 
     While a write-lane call is observed, or `jobs_running`, protected paths that appear are quarantined.
     """
@@ -54,6 +55,7 @@ class Guard:
     ) -> None:
         self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
+        self.tmp = Tmp(self._scratch, jobs_running)
         self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._repository = Repository(workspace)
@@ -255,7 +257,7 @@ class Guard:
             check_workspace(self._workspace, self._private)
             if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
                 places.config_dir().mkdir(parents=True, exist_ok=True)
-            self._layout = Layout(self._workspace, self._home, self._scratch, self._private)
+            self._layout = Layout(self._workspace, self._home, self._scratch, self._private, self.tmp)
         self._layout.use(self._policy)
         for issued in self._issued.values():
             issued.survey = None
@@ -317,4 +319,5 @@ def _shaping(policy: Policy) -> object:
         policy.image,
         policy.env,
         policy.mounts,
+        policy.book.defaults[Effect.UNKNOWN],
     )

@@ -1,12 +1,15 @@
-"""Facts about this machine: its mounts, and whether it can make a copy-on-write view."""
+"""Facts about this machine: its mounts, its clock for file times, and whether it can make a copy-on-write view."""
 
 import os
 import re
 import sys
+import time
+from pathlib import Path
 
 from sandbox import places
 from sandbox.pathnames import within
 
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
 _VIEW_KERNEL = (5, 11)
 _NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
@@ -60,6 +63,22 @@ def umask() -> int:
             return int(file.read().partition(b"Umask:")[2].split()[0], 8)
     except (OSError, IndexError):
         return 0o022
+
+
+def turn_of_the_clock(folder: Path) -> int:
+    """A moment that no earlier change is stamped after, and that every change from now on is.
+
+    File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.
+    """
+    moment = time.time_ns()
+    while True:
+        for _ in range(3):
+            os.utime(folder)
+            if os.stat(folder).st_ctime_ns > moment:
+                return moment
+        if time.clock_gettime_ns(_COARSE_CLOCK) > moment or time.time_ns() < moment:
+            return moment
+        time.sleep(0.0005)
 
 
 def _unescape(path: bytes) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from time import monotonic
 from types import TracebackType
@@ -291,6 +291,7 @@ class Visit:
         self.touched: tuple[str, ...] | None = None
         self._lanes, self._kind, self._access = lanes, kind, access
         self._lane: LiveLane | None = None
+        self._using_tmp = ExitStack()
         self._observing: tuple[AbstractContextManager[Observation], Observation] | None = None
         self._lock = threading.Lock()
 
@@ -303,6 +304,7 @@ class Visit:
                     observer = self._lanes.guard.observe(self._access)
                     self._observing = observer, observer.__enter__()
                 self._lane = self._lanes._enter(self._kind, self._access)
+                self._using_tmp.enter_context(self._lanes.guard.tmp.used_by(self._kind, self._access))
             return self._lane
 
     def run(self, process: Process) -> Finished:
@@ -318,6 +320,7 @@ class Visit:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._using_tmp.close()
         if self._lane:
             self._lanes._leave(self._lane)
         if self._observing:

@@ -17,8 +17,9 @@ from sandbox.isolation.masks import Masks, make_mount_point
 from sandbox.isolation.plan import Mode, Mount, Plan
 from sandbox.isolation.shims import quick_pyenv_shims
 from sandbox.isolation.survey import OURS, Survey
+from sandbox.isolation.tmp import Tmp
 from sandbox.isolation.toolchain import Toolchain, virtualenvs
-from sandbox.model import Access, Lane
+from sandbox.model import Access, Action, Effect, Lane
 from sandbox.pathnames import beneath, covered, is_folder, names_in, outermost, parents, within
 from sandbox.policy import Policy
 
@@ -31,9 +32,9 @@ _WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mo
 class Layout:
     """Owns what scratch holds for plans. Not thread-safe."""
 
-    def __init__(self, workspace: str, home: str, scratch: Path, private: frozenset[str]) -> None:
+    def __init__(self, workspace: str, home: str, scratch: Path, private: frozenset[str], tmp: Tmp) -> None:
         self._workspace, self._home, self._scratch, self._private = workspace, home, scratch, private
-        self.homes = Homes(scratch)
+        self.homes, self.tmp = Homes(scratch), tmp
         self._masks = Masks(scratch / "masks")
         self.git = GitFiles(scratch / "git")
         self._etcs: dict[object, list[Mount]] = {}
@@ -45,6 +46,7 @@ class Layout:
     def use(self, policy: Policy) -> None:
         """Also takes in new virtualenvs."""
         self._policy = policy
+        self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
         path = policy.env.get("PATH") or os.environ.get("PATH", "")
         if policy.image:
             self.toolchain, self.tools = None, []
@@ -77,7 +79,11 @@ class Layout:
         self._hide(mounts, lane, survey, access, outside)
         held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
-        everything = [*mounts.values(), *self.homes.tmp(mounts.values()), *self._masks.pins(sorted(pinned))]
+        everything = [
+            *mounts.values(),
+            *self.tmp.mounts(lane, access, mounts.values()),
+            *self._masks.pins(sorted(pinned)),
+        ]
         home, tmp = self._private_folders(lane, access, [*working, *extra])
         everything += [home, tmp]
         if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):

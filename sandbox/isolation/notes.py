@@ -175,7 +175,7 @@ class Explainer:
         paths = {self._resolve(re.sub(r"/[^/]*[*?\[].*", "", name) or "/") for name in names[:_MOST_CHECKED]}
         missing = [path for path in paths if self._lacks(path)]
         scratch = [path for path in missing if within(path, "/tmp") and not within(path, self._home)]
-        if scratch := [path for path in scratch if path == "/tmp" or not self._layout.homes.has(path)]:
+        if scratch := [path for path in scratch if path == "/tmp" or not self._layout.tmp.has(path)]:
             yield f"The sandbox has its own /tmp: {self._named(scratch)} not the one on the user's machine."
         if outside := [path for path in missing if not within(path, "/tmp") or within(path, self._home)]:
             yield (

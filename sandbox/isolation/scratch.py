@@ -15,6 +15,9 @@ from time import monotonic
 from sandbox import places, trees
 from sandbox.errors import SetupError
 
+TMP_SIDES = ("tmp/shared", "tmp/trusted")
+"""The two folders that are /tmp. Each holds copies of the other's files, so only the larger counts."""
+
 _ENGINE = "engine"
 _NOISE = 1 << 20
 
@@ -67,7 +70,8 @@ class Quota:
         if moved > max(limit - self.used, _NOISE // 2) or (thorough and monotonic() > self._trusted_until):
             with self._lock:
                 began = monotonic()
-                self.used, self._free = trees.usage(self._path), free
+                copies = min(trees.usage(f"{self._path}/{side}") for side in TMP_SIDES)
+                self.used, self._free = trees.usage(self._path) - copies, free
                 self._trusted_until = monotonic() + max(1, 50 * (monotonic() - began))
         return self.used > limit and (before <= limit or self.used > before + _NOISE)
 

@@ -24,6 +24,7 @@ from sandbox import trees
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError, ToolError
 from sandbox.isolation.caches import drop_hasty_bytecode
+from sandbox.isolation.host import turn_of_the_clock
 from sandbox.isolation.plan import Mode, Plan
 from sandbox.isolation.system import HOME
 from sandbox.model import Lane
@@ -40,7 +41,6 @@ MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
 
 _MEASURE_EVERY = 0.05
 _ABANDONED_AFTER = 60.0
-_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
 
 _RENAME_FAILED = re.compile(rb"(?i)cross-device link|\bEXDEV\b")
 _RENAMES = re.compile(r"\.rename\w*\(|\bos\.replace\(|\brename\b")
@@ -56,6 +56,7 @@ class View:
     def __init__(self, lanes: Lanes, root: Path) -> None:
         self._lanes, self._policy = lanes, lanes.policy
         self.plan = lanes.guard.plan(Lane.PREVIEW)
+        self.workspace, self.tmp = lanes.workspace, lanes.guard.tmp
         self.folder = root / os.urandom(8).hex()
         self._touched = _touched_by_start(self.plan, lanes.workspace)
         self._stamps = self.stamps()
@@ -67,10 +68,11 @@ class View:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             turn_of_the_clock(self.folder)
-            self.lane = self._lanes.launch(_with_layers(self.plan, self.folder, self.root_mode))
+            self.lane = self._lanes.launch(_with_layers(self._lanes, self.plan, self.folder, self.root_mode))
         except BaseException:
             os.close(self._lock)
             trees.remove(self.folder)
+            self.tmp.drop(self.folder.name)
             raise
 
     def stamps(self) -> list[tuple[int, int] | None]:
@@ -160,7 +162,13 @@ class ViewVisit:
         self.release = release
         self._lane, self._limit = view.lane, limit
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
-        self._workspace = next(mount.target for mount in view.plan.mounts if mount.mode is Mode.VIEW)
+        self._workspace, self._tmp, self._name = view.workspace, view.tmp, view.folder.name
+
+    def hold_tmp(self, call_id: str) -> None:
+        """Leave what was written in /tmp with `Tmp`, to keep or drop for this call. Otherwise it ends with the view."""
+        self._tmp.drop(call_id)
+        with suppress(FileNotFoundError):  # There is no layer where the workspace is /tmp itself.
+            self._tmp.layer(self._name).rename(self._tmp.layer(call_id))
 
     def run(self, process: Process) -> Finished:
         stop, done = Cancel(), Event()
@@ -171,6 +179,8 @@ class ViewVisit:
         finally:
             done.set()
             drop_hasty_bytecode(self._home, self._workspace, self.started / 1e9)
+        for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
+            self._tmp.keep_file(self._name, saved)
         if self.overflowed or trees.usage(self.upper, self._limit) > self._limit:
             self.overflowed = True
             self.notes += (
@@ -210,7 +220,7 @@ class ViewVisit:
         streams, command = (finished.stdout, finished.stderr), str(process.command)
         output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
         silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
-        if self.marks == "user.overlay." and (silenced or _RENAME_FAILED.search(output)):
+        if (self.marks == "user.overlay." or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
             yield "In a preview, rename() fails on a folder that already existed. Use `mv`, or direct=true."
         if _OWNER_UNMAPPED in output:
             yield "A preview cannot change a file that belongs to another user or group. Use direct=true."
@@ -229,38 +239,32 @@ def sweep(lanes: Lanes, root: Path) -> None:
                 os.close(fd)
 
 
-def turn_of_the_clock(folder: Path) -> int:
-    """A moment that no earlier change is stamped after, and that every change from now on is.
-
-    File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.
-    """
-    moment = time.time_ns()
-    while True:
-        for _ in range(3):
-            os.utime(folder)
-            if os.stat(folder).st_ctime_ns > moment:
-                return moment
-        if time.clock_gettime_ns(_COARSE_CLOCK) > moment or time.time_ns() < moment:
-            return moment
-        time.sleep(0.0005)
-
-
-def _with_layers(plan: Plan, folder: Path, root_mode: int) -> Plan:
-    upper, work = folder / "upper", folder / "work"
-    upper.mkdir()
-    upper.chmod(root_mode)
-    work.mkdir(exist_ok=True)
-    mounts = (replace(m, upper=str(upper), work=str(work)) if m.mode is Mode.VIEW else m for m in plan.mounts)
+def _with_layers(lanes: Lanes, plan: Plan, folder: Path, root_mode: int) -> Plan:
+    """The layer on /tmp is in scratch, where `limits.scratch` counts it."""
+    mounts = []
+    for mount in plan.mounts:
+        if mount.mode is Mode.VIEW:
+            upper, work, mode = folder / "upper", folder / "work", root_mode
+            if mount.target != lanes.workspace:
+                way = os.path.basename(mount.source)
+                upper, work, mode = lanes.guard.tmp.layer(folder.name) / way, folder / f"work-{way}", 0o755
+            upper.mkdir(parents=True)
+            upper.chmod(mode)
+            work.mkdir(exist_ok=True)
+            mount = replace(mount, upper=str(upper), work=str(work))
+        mounts.append(mount)
     return replace(plan, mounts=tuple(mounts))
 
 
 def _erase(lanes: Lanes, folder: Path) -> None:
     trees.remove(folder / "upper")
+    lanes.guard.tmp.drop(folder.name)
     try:
         trees.remove(folder)
     except PermissionError:
         # Under an engine that runs as root, the kernel leaves a file of root's in the work folder. Mounting clears it.
-        lanes.launch(_with_layers(lanes.guard.plan(Lane.PREVIEW), folder, 0o700)).close()
+        lanes.launch(_with_layers(lanes, lanes.guard.plan(Lane.PREVIEW), folder, 0o700)).close()
+        lanes.guard.tmp.drop(folder.name)
         trees.remove(folder)
 
 

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
-from sandbox.isolation.view import View, ViewVisit, sweep, turn_of_the_clock
+from sandbox.isolation.host import turn_of_the_clock
+from sandbox.isolation.view import View, ViewVisit, sweep
+from sandbox.model import NO_ACCESS, Lane
 
 if TYPE_CHECKING:
     from sandbox.isolation.lanes import Lanes
@@ -63,7 +65,7 @@ class Views:
         view = self._take()
         visit = ViewVisit(view, lanes.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
-            with lanes.guard.watching() as seen:
+            with lanes.guard.watching() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
                 visit.started = turn_of_the_clock(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():

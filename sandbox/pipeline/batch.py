@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 
+from sandbox.isolation.tmp import named_in
 from sandbox.model import Action, Effect, Lane, Result
 from sandbox.pipeline.caller import Caller
 from sandbox.pipeline.flight import Flight
@@ -99,7 +100,7 @@ class Batch:
                 known = foreseeable and written.isdisjoint(judged.intent.edits)
                 written.update(judged.intent.edits)
             else:
-                known = judged.verdict.action is Action.ASK
+                known = judged.verdict.action is Action.ASK and not named_in(judged.intent, judged.scene).paths
                 foreseeable = foreseeable and _writes_nothing(self._foreseen[index])
             if known and judged.verdict.action in (Action.ASK, Action.PREVIEW) and index not in self._early:
                 if looked_before:

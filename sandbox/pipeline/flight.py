@@ -223,7 +223,7 @@ class Flight:
         elif answer and answer.choice is approval.Choice.DIRECT and isinstance(step, Apply):
             step.drop()
             self._notes += ("The user dropped the preview, and had the command run again on the real workspace.",)
-            self.step = direct(step.judged)
+            self.step = direct(step.judged, step.tmp_digest)
             self._conclude()
         else:
             self._take(step)

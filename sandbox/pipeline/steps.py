@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox import approval, open_files
 from sandbox.errors import ChangeError, ConflictError, ToolError
+from sandbox.isolation.tmp import Named, is_trusted, named_in
 from sandbox.model import NO_ACCESS, Action, Change, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
@@ -64,11 +65,23 @@ class Step(ABC):
 class Run(Step):
     """Run the tool in the lane of its verdict."""
 
-    def __init__(self, judged: Judged) -> None:
-        self.judged, self.verdict = judged, judged.verdict
+    def __init__(self, judged: Judged, tmp_digest: str | None = None) -> None:
+        """`tmp_digest` is that of the files in /tmp which a person's answer is for. None until one is asked."""
+        self.judged, self.verdict, self._tmp_digest = judged, judged.verdict, tmp_digest
+        self._trusted = is_trusted(self.verdict.lane, self.verdict.access)
+        self._named = named_in(judged.intent, judged.scene) if self._trusted else Named()
 
     def binding(self) -> str:
-        return self.judged.binding()
+        if self._tmp_digest is None and self._named.paths:
+            self._tmp_digest = self.judged.parts.lanes.guard.tmp.digest(self._named)
+        return self.judged.binding(self._tmp_digest.encode()) if self._tmp_digest else self.judged.binding()
+
+    def request(self) -> approval.Request:
+        request = super().request()
+        if not self._tmp_digest:
+            return request
+        parts = self.judged.parts
+        return replace(request, tmp_files=parts.secrets.masked(parts.lanes.guard.tmp.describe(self._named)))
 
     def take(self) -> Result:
         judged, parts, lane = self.judged, self.judged.parts, self.verdict.lane
@@ -76,6 +89,8 @@ class Run(Step):
         cancel = judged.caller.cancel
         writers = WritersLock(parts.workspace).hold(cancel) if lane is Lane.WRITE else nullcontext()
         with parts.turns.take(cancel, alone=writes or not judged.tool.concurrent), writers:
+            if self._trusted:
+                parts.lanes.guard.tmp.admit(self._named, self._tmp_digest)
             if writes:
                 parts.audit.sync()
                 self.touched = None
@@ -87,6 +102,8 @@ class Run(Step):
                 if lane is Lane.WRITE:
                     self.touched = visit.touched  # also of a call that was refused, which must not stand in undo's way
                     parts.store.remember_direct(judged.call.id, changed=self.touched != ())
+        if self._trusted and outcome.exit_code is not None:
+            visit.notes += parts.lanes.guard.tmp.explain(self._named, outcome.output, outcome.exit_code != 0)
         if lane is Lane.READ and _needed_a_write(judged, outcome) and (again := _read_on_a_view(judged, visit.notes)):
             return again
         return judged.result(judged.explained(outcome, lane, tuple(visit.notes)), lane)
@@ -143,8 +160,9 @@ class Edit(Step):
 class Apply(Step):
     """Apply exactly the changes that a preview made, without running the command again."""
 
-    def __init__(self, judged: Judged, outcome: Outcome, held: Held, token: bytes) -> None:
-        """`token` is that of the writers' lock when the preview began."""
+    def __init__(self, judged: Judged, outcome: Outcome, held: Held, token: bytes, tmp_digest: str | None) -> None:
+        """`token` is that of the writers' lock when the preview began, and `tmp_digest` that of its files in /tmp."""
+        self.tmp_digest = tmp_digest
         self.judged, self._outcome, self._held, self._token = judged, outcome, held, token
         self.changes = held.changes
         self.verdict = judged.policy.judge_changes(self.changes, judged.scene)
@@ -161,7 +179,8 @@ class Apply(Step):
             raise ToolError("The command's changes are no longer held. Make the call again.")
         stored: dict[str, Any] = dict(request.context["outcome"])
         stored.update(status=Status(stored["status"]), notes=tuple(stored["notes"]), images=())
-        return cls(judged, Outcome(**stored), held, bytes.fromhex(request.context.get("token", "")))
+        token = bytes.fromhex(request.context.get("token", ""))
+        return cls(judged, Outcome(**stored), held, token, request.context.get("tmp"))
 
     def binding(self) -> str:
         return self._held.digest
@@ -173,7 +192,7 @@ class Apply(Step):
             exit_code=outcome.exit_code,
             output=outcome.output,
             timed_out=outcome.cut_short,
-            context={"outcome": asdict(outcome), "token": self._token.hex()},
+            context={"outcome": asdict(outcome), "token": self._token.hex(), "tmp": self.tmp_digest},
         )
 
     def take(self) -> Result:
@@ -187,15 +206,18 @@ class Apply(Step):
                 if isinstance(error, ConflictError) and token != self._token:
                     raise Outdated(refusal) from None
                 return refusal
+            _keep_tmp(self.judged)
         return self._result(wording.applied(self.changes), *notes, applied=True)
 
-    def drop(self) -> None:
+    def drop(self) -> bool:
+        """Returns whether the command had written in /tmp too."""
         self._held.drop()
+        return self.judged.parts.lanes.guard.tmp.drop(self.judged.call.id)
 
     def refuse(self, why: str) -> Result:
-        self.drop()
+        notes = ("What it wrote in /tmp was dropped too.",) if self.drop() else ()
         status = Status.TIMEOUT if self._outcome.status is Status.TIMEOUT else Status.DENIED
-        return self._result(wording.dropped(self.changes, why), status=status)
+        return self._result(wording.dropped(self.changes, why), *notes, status=status)
 
     def postpone(self, why: str) -> Result:
         return self._result(f"{why} It would apply: {wording.listing(self.changes)}.", status=Status.PENDING)
@@ -216,21 +238,22 @@ def first_step(judged: Judged) -> Step | Result:
     return _preview(judged) if judged.verdict.lane is Lane.PREVIEW else Run(judged)
 
 
-def direct(judged: Judged) -> Run:
+def direct(judged: Judged, tmp_digest: str | None = None) -> Run:
     """The same call, for real, in the write lane."""
     intent = replace(judged.intent, direct=True)
-    return Run(replace(judged, intent=intent, verdict=judged.policy.judge(intent, judged.scene)))
+    return Run(replace(judged, intent=intent, verdict=judged.policy.judge(intent, judged.scene)), tmp_digest)
 
 
 def _preview(judged: Judged) -> Step | Result:
     writers = WritersLock(judged.parts.workspace)
-    token = writers.token()
+    token, tmp = writers.token(), judged.parts.lanes.guard.tmp
+    tmp_digest = tmp.digest(named_in(judged.intent, judged.scene))
     viewed = _on_a_view(judged)
     if viewed is None:
         return direct(judged)
     outcome, held = viewed
     if not isinstance(held, ChangeError):
-        return Apply(judged, outcome, held, token) if held else judged.result(outcome, Lane.PREVIEW)
+        return Apply(judged, outcome, held, token, tmp_digest) if held else judged.result(outcome, Lane.PREVIEW)
     status = Status.TIMEOUT if outcome.status is Status.TIMEOUT else Status.ERROR
     refusal = judged.result(outcome, Lane.PREVIEW, str(held), status=status)
     if isinstance(held, ConflictError):
@@ -251,13 +274,23 @@ def _on_a_view(judged: Judged) -> tuple[Outcome, Held | ChangeError | None] | No
         try:
             with parts.views.visit() as visit:
                 outcome = judged.run(visit, Lane.PREVIEW)
+                visit.hold_tmp(judged.call.id)
         except NoView:
             return None
         try:
             held = parts.store.hold(judged.call.id, visit)
         except ChangeError as error:
             held = error
+        if isinstance(held, ChangeError) or visit.overflowed:
+            parts.lanes.guard.tmp.drop(judged.call.id)
+        elif held is None:
+            _keep_tmp(judged)
     return judged.explained(outcome, Lane.PREVIEW, tuple(visit.notes)), held
+
+
+def _keep_tmp(judged: Judged) -> None:
+    lanes = judged.parts.lanes
+    lanes.guard.tmp.keep(judged.call.id, lanes.view_marks)
 
 
 def _needed_a_write(judged: Judged, outcome: Outcome) -> bool:
@@ -283,7 +316,9 @@ def _read_on_a_view(judged: Judged, notes: tuple[str, ...]) -> Result | None:
     if held:
         held.drop()
         if not all("/.git/" in f"/{change.path}" for change in held.changes):
+            judged.parts.lanes.guard.tmp.drop(judged.call.id)
             return None
+        _keep_tmp(judged)
     if show := judged.caller.on_output:
         notes += (
             "The first try needed a temporary write. The command ran again on a copy, with the last output above.",

@@ -115,7 +115,8 @@ class Docker(Backend):
         if mount.mode is not Mode.VIEW:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
         lower, upper, work = (re.sub(r"([\\,:])", r"\\\1", path) for path in (mount.source, mount.upper, mount.work))
-        marks = "redirect_dir=on" if self.view_marks == TRUSTED_MARKS else "userxattr"
+        redirects = "on" if mount.source == mount.target else "off"  # Only the workspace's scan can follow them.
+        marks = f"redirect_dir={redirects}" if self.view_marks == TRUSTED_MARKS else "userxattr"
         options = f"lowerdir={lower},upperdir={upper},workdir={work},{marks},index=off,metacopy=off"
         driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": options}}
         volume = {"NoCopy": True, "Labels": labels, "DriverConfig": driver}

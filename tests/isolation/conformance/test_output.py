@@ -12,12 +12,13 @@ def test_output_that_fits_is_whole_and_is_not_saved(rig):
     assert (stdout.head, stdout.tail, stdout.size, stdout.file) == (bytes(1000), b"", 1000, None)
 
 
-def test_long_output_keeps_its_head_and_tail_and_every_lane_finds_the_whole(rig):
+@pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
+def test_long_output_keeps_its_head_and_tail_and_the_read_lane_finds_the_whole(rig, lane):
     whole = "".join(f"{n}\n" for n in range(1, 200_001)).encode()
-    finished = rig.run("seq 200000; seq 200000 >&2", keep=100)
+    finished = rig.run("seq 200000; seq 200000 >&2", lane, keep=100)
     for stream in (finished.stdout, finished.stderr):
         assert (stream.head, stream.tail, stream.size) == (whole[:50], whole[-50:], len(whole))
-        assert rig.say(f"seq 200000 | cmp - {stream.file} && echo same", Lane.WRITE) == "same"
+        assert rig.say(f"seq 200000 | cmp - {stream.file} && echo same") == "same"
 
 
 def test_a_cut_never_splits_a_character(rig):
@@ -47,9 +48,9 @@ def test_endless_output_fills_neither_memory_nor_the_disk(shared_rigs, backend):
 
 def test_a_link_planted_in_tmp_does_not_lead_saved_output_into_the_workspace(rig):
     (rig.workspace / "target").mkdir()
-    rig.say(f"rm -rf /tmp/sandbox-output; ln -s {rig.workspace}/target /tmp/sandbox-output")
+    rig.say(f"rm -rf /tmp/sandbox-output; ln -s {rig.workspace}/target /tmp/sandbox-output", Lane.WRITE)
     stdout = rig.write("seq 100000").stdout
-    rig.say("rm /tmp/sandbox-output")
+    rig.say("rm /tmp/sandbox-output", Lane.WRITE)
     assert stdout.tail.endswith(b"100000\n")
     assert not list((rig.workspace / "target").iterdir())
 
