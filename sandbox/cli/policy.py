@@ -53,7 +53,7 @@ def _test(args: Namespace) -> int:
 
     workspace = options.workspace(args)
     # A file is tested as it will be once it is trusted, which is when its author wants to know.
-    loaded = Loader(workspace).layers(locate(args.policy, ""))
+    loaded = Loader(workspace).layers(locate(args.policy, ""), enclosing=False)
     layers = list({layer.file.path: replace(layer, trusted=True) for layer in loaded}.values())
     results = list(run_examples(layers, workspace))
     failed = [finding for finding in results if finding]

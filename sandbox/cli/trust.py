@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from sandbox.cli import options
 from sandbox.errors import SetupError
 from sandbox.policy import trust, workspace_file
 from sandbox.policy.examples import require_examples
-from sandbox.policy.layers import Layer, Loader, trust_record
+from sandbox.policy.layers import Layer, Loader, enclosing_folders, trust_record
 from sandbox.policy.writer import inline
 from sandbox.text import visible
 
@@ -20,7 +21,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    workspace = options.workspace(args)
+    start = options.workspace(args)
+    workspace = next((f for f in (start, *enclosing_folders(start)) if os.path.lexists(workspace_file(f))), start)
     name = visible(str(workspace_file(workspace)))
     if args.revoke:
         trust.withdraw(workspace)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from pathlib import Path
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.pathnames import within
+from sandbox.pathnames import parents, within
 from sandbox.policy import files, trust
 from sandbox.policy.files import PolicyFile
 from sandbox.policy.kept import parsed
+from sandbox.user import host_home
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
@@ -34,10 +36,31 @@ class Layer:
     """Whether it holds answers to prompts. Those silence a default's prompt, and never lift a default's denial."""
     quotable: bool = True
     """Whether an error may show text from it. A file that the workspace's policy chose could be a hidden one."""
+    root: str = ""
+    """The folder that its relative paths were written for, if that is not the workspace."""
+
+    def written_for(self, root: str) -> Layer:
+        from sandbox.policy.anchoring import anchored
+
+        return replace(self, file=anchored(self.file, root), root=root)
 
 
 def workspace_file(workspace: str) -> Path:
     return Path(workspace, ".sandbox", "policy.yaml")
+
+
+def enclosing_folders(workspace: str) -> list[str]:
+    """The folders above a workspace that can be the top of its project, nearest first.
+
+    The home folder's policy is for working in the home folder itself. In a folder such as /tmp, anyone can leave one.
+    """
+    home = os.path.realpath(host_home())
+    return [folder for folder in parents(workspace) if not within(home, folder) and not _is_shared(folder)]
+
+
+def _is_shared(folder: str) -> bool:
+    shared = stat.S_ISVTX | stat.S_IWOTH
+    return os.path.isdir(folder) and os.stat(folder).st_mode & shared == shared
 
 
 def grants_file(workspace: str) -> Path:
@@ -76,23 +99,25 @@ class Loader:
         self._shipped = {locate(name, "") for name in SHIPPED}
         self._count = 0
 
-    def layers(self, chosen: str) -> list[Layer]:
-        """Shipped, system, user, workspace, the file that `locate` chose, and the saved approvals."""
+    def layers(self, chosen: str, enclosing: bool = True) -> list[Layer]:
+        """Shipped, system, user, the folders above, workspace, the file that `locate` chose, and the saved approvals."""
         base = self._chain(locate("default", ""), required=True)
         named = self._chain(chosen, required=True)
         folders = [*reversed(places.system_config_dirs()), places.config_dir()]
         stack = [layer for folder in folders for layer in self._chain(str(folder / "policy.yaml"))]
+        if enclosing:
+            stack += self._enclosing_layers()
         if not any(layer.file.path == self._workspace_file for layer in named):
             stack += self._workspace_layers()
         stack += named
         # A file that is named twice counts where it is named last. The default is under all, so naming it adds nothing.
-        last = {layer.file.path: layer for layer in stack}
-        trusted = {layer.file.path: layer for layer in stack if layer.trusted}
+        last = {(layer.file.path, layer.root): layer for layer in stack}
+        trusted = {(layer.file.path, layer.root): layer for layer in stack if layer.trusted}
         kept = [
             layer
             for layer in stack
             if layer.file.path != base[0].file.path
-            and (layer is last[layer.file.path] or layer is trusted.get(layer.file.path))
+            and (layer is last[layer.file.path, layer.root] or layer is trusted.get((layer.file.path, layer.root)))
         ]
         saved = [replace(layer, granted=True) for layer in self._chain(str(grants_file(self._workspace)))]
         return [*base, *kept, *saved]
@@ -100,6 +125,23 @@ class Loader:
     def workspace_chain(self) -> list[Layer]:
         """The workspace's file and all that it extends, wherever they are, for a person who is about to trust them."""
         return self._chain(self._workspace_file, may_open=lambda path: True)
+
+    def _enclosing_layers(self) -> list[Layer]:
+        """The policies of the folders above, outermost first. Only the nearest policy of all may loosen."""
+        found: list[Layer] = []
+        has_own = os.path.lexists(self._workspace_file)
+        for folder in enclosing_folders(self._workspace):
+            settings = str(workspace_file(folder).parent)
+            self.stamps[settings] = stamp(settings)
+            if not os.path.isdir(settings):
+                continue
+            loader = Loader(folder)
+            loader.stamps = self.stamps
+            chain = [layer if layer.shipped else layer.written_for(folder) for layer in loader._workspace_layers()]
+            if has_own or found:
+                chain = [replace(layer, trusted=False) for layer in chain]
+            found = chain + found
+        return found
 
     def _workspace_layers(self) -> list[Layer]:
         """Anyone may have written this file, so it opens nothing outside the workspace that a person did not accept."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from sandbox.policy.examples import require_examples
 from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
@@ -13,6 +13,9 @@ from sandbox.policy.policy import Policy, session_layer
 from sandbox.policy.schema import Rule
 
 _CLOCK_TICK_NS = 20_000_000
+
+LayerSource = Callable[[dict[str, Stamp]], list[Layer]]
+"""Reads further layers. Before it opens a file or a folder, it adds that one's stamp to the dictionary."""
 
 
 class PolicySource:
@@ -30,6 +33,7 @@ class PolicySource:
         self._environ = environ
         self._lock = threading.Lock()
         self._session: tuple[Rule, ...] = ()
+        self._more: LayerSource | None = None
         self._policy: Policy | None = None
         self._stamps: tuple[tuple[str, Stamp], ...] | None = None
 
@@ -45,6 +49,11 @@ class PolicySource:
                     return self._policy
             return self._load()
 
+    def include(self, more: LayerSource) -> None:
+        """Follow rules that are kept elsewhere too, such as in an agent's own settings."""
+        with self._lock:
+            self._more, self._stamps = more, None
+
     def allow_for_session(self, rules: Iterable[Rule]) -> None:
         with self._lock:
             self._session += tuple(rule for rule in rules if rule not in self._session)
@@ -58,6 +67,8 @@ class PolicySource:
         started = time.time_ns()
         loader = Loader(self.workspace)
         layers: list[Layer] = loader.layers(self._chosen)
+        if self._more:
+            layers += self._more(loader.stamps)
         if self._session:
             layers.append(session_layer(self._session))
         if self._policy is None or self._policy.digest != Policy.digest_of(layers):
