@@ -100,7 +100,7 @@ class Loader:
         self._count = 0
 
     def layers(self, chosen: str, enclosing: bool = True) -> list[Layer]:
-        """Shipped, system, user, the folders above, workspace, the file that `locate` chose, and the saved approvals."""
+        """Shipped, system, user, the folders above, workspace, the chosen file, and the saved approvals."""
         base = self._chain(locate("default", ""), required=True)
         named = self._chain(chosen, required=True)
         folders = [*reversed(places.system_config_dirs()), places.config_dir()]

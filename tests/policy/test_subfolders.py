@@ -72,13 +72,13 @@ def test_its_rules_bind_the_lanes_of_a_workspace_that_stays_the_subfolder(top, b
 def test_it_loosens_once_trusted_with_paths_from_the_top(top):
     policy_at(
         top,
-        allow=[{"bash": "cat", "with": {"files": [".env"]}}, {"bash": "touch"}],
+        allow=[{"bash": "cat", "with": {"files": ["src/.env"]}}, {"bash": "touch"}],
         caches=["/build"],
         exempt=["src/a.key"],
         mounts=["../data"],
         env={"LIBRARY": "$WORKSPACE/lib:$$WORKSPACE"},
     )
-    write(top, ".env", "A=1\n")
+    write(top, "src/.env", "A=1\n")
     (top.parent / "data").mkdir()
     source = PolicySource(top / "src")
     assert action(top / "src", "touch a") != "allow"
@@ -93,7 +93,7 @@ def test_it_loosens_once_trusted_with_paths_from_the_top(top):
         f"{folder}/a.key", Scene(folder, folder, host_home(), False, resolver(folder), lambda path: False)
     )
     with Sandbox(folder, backend="bubblewrap") as box:
-        assert box.call("bash", {"command": "cat ../.env"}).exit_code == 0
+        assert box.call("bash", {"command": "cat .env"}).exit_code == 0
     assert command_line(top / "src", "policy", "test").returncode == 0
 
 
