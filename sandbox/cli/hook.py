@@ -37,9 +37,8 @@ def run(args: Namespace) -> int:
 
 def serve(args: Namespace, client: Client, boxes: Boxes) -> int:
     hook = Hook(AGENTS[args.agent], parse(client.stdin()), client.environ, client.cancel, args.program)
-    answer = _DESK.answer(
-        hook, lambda: boxes.using(boxes.workspace, served.policy_named(args, client.cwd), args.backend, client.environ)
-    )
+    policy, rules = served.policy_named(args, client.cwd), hook.agent.rules(boxes.workspace, client.environ)
+    answer = _DESK.answer(hook, lambda: boxes.using(boxes.workspace, policy, args.backend, client.environ, rules))
     if answer is not None:
         client.write("stdout", json.dumps(_well_formed(answer)) + "\n")
     return 0

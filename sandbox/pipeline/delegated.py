@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sandbox.approval import Answer, Choice, Request
@@ -24,7 +23,6 @@ from sandbox.policy.judge_paths import shown
 if TYPE_CHECKING:
     from sandbox.pipeline.caller import Caller
     from sandbox.pipeline.parts import Parts
-    from sandbox.policy.layers import Layer
     from sandbox.tools.base import Outcome
 
 _PIECE = 1 << 20
@@ -32,17 +30,13 @@ _FOLLOW = 0.25
 
 
 class Command(Flight):
-    """A bash call that has done all that needs no approval, and waits for the agent to go on with it.
+    """A bash call that has done all that needs no approval, and waits for the agent to go on with it."""
 
-    `layers` hold the agent's own rules, and can only tighten.
-    """
-
-    def __init__(self, parts: Parts, caller: Caller, args: Mapping[str, Any], layers: tuple[Layer, ...] = ()) -> None:
+    def __init__(self, parts: Parts, caller: Caller, args: Mapping[str, Any]) -> None:
         parts.ready()
         super().__init__(parts, caller, "bash", args)
-        self._layers = layers
-        if self.judged:
-            self._attempt(self._judge)
+        if judged := self.judged:
+            self.judged = _Tracked(**{field.name: getattr(judged, field.name) for field in fields(Judged)})
         self.start()
         self._since = time.monotonic()
 
@@ -88,40 +82,15 @@ class Command(Flight):
                 return state.exit_code
         return jobs.stop(job).exit_code
 
-    def _judge(self) -> None:
-        assert self.judged
-        judged = _Tracked(**{field.name: getattr(self.judged, field.name) for field in fields(Judged)})
-        if self._layers:
-            self._policy = policy = _tightened(judged.policy, self._layers)
-            judged = replace(judged, policy=policy, verdict=policy.judge(judged.intent, judged.scene))
-        self.judged = judged
-
     def _judge_again(self) -> None:
         """Also a call that needed no answer, since the agent may have held it at a prompt of its own."""
         if self.step and not self._result and (verdict := self._denial_since(self.step)):
             self._result = self.step.refuse(wording.denied(verdict))
 
-    def _policy_now(self) -> Policy:
-        return _tightened(self._parts.policy(), self._layers)
-
 
 class _Tracked(Judged):
     def result(self, outcome: Outcome, lane: Lane | None, *notes: str, **fields: Any) -> Result:
         return super().result(replace(outcome, data={**outcome.data, "cwd": outcome.cwd}), lane, *notes, **fields)
-
-
-def _tightened(policy: Policy, layers: tuple[Layer, ...]) -> Policy:
-    return _joined(policy, _Layers(layers)) if layers else policy
-
-
-class _Layers(tuple["Layer", ...]):
-    def __hash__(self) -> int:
-        return hash(tuple(layer.digest for layer in self))
-
-
-@lru_cache(8)
-def _joined(policy: Policy, layers: _Layers) -> Policy:
-    return Policy([*policy.layers, *layers], policy.workspace)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
+from sandbox.errors import PolicyError
 from sandbox.model import Action
+from sandbox.policy.anchoring import absolute_pattern
 from sandbox.policy.dead_rules import unmatchable_words
 from sandbox.policy.files import error_at, read_bytes
 from sandbox.policy.paths import escape_pattern
-from sandbox.policy.schema import VERSION, Rule
+from sandbox.policy.schema import VERSION, Document, Rule
 from sandbox.policy.writer import dump
 from sandbox.text import visible
 
@@ -21,6 +25,7 @@ _RULE = re.compile(r"\s*([\w*.-]+)(?:\((.*)\))?\s*", re.DOTALL)
 _MODES = {"default": "default", "acceptEdits": "accept-edits", "plan": "read-only", "dontAsk": "ci"}
 _READERS = {"Read": "read_file", "NotebookRead": "read_file", "Glob": "glob", "Grep": "grep", "LS": "list_directory"}
 _EDITORS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
+_PACKAGES = ("node_modules", "site-packages")
 _SECTIONS = (Action.ALLOW, Action.ASK, Action.DENY)
 
 
@@ -83,9 +88,9 @@ def _convert(action: Action, item: str) -> Rule:
     if tool == "Bash":
         return Rule(bash="*") if whole else _command(action, argument)
     if tool in _EDITORS:
-        return Rule(edit="**" if whole else _path(argument))
+        return Rule(edit="**" if whole else _path(action, argument))
     if tool in _READERS and not whole:
-        return Rule(read=_path(argument))
+        return Rule(read=_path(action, argument))
     if tool in _READERS:
         if action is Action.ALLOW:
             raise ValueError("reading in the workspace needs no rule")
@@ -104,9 +109,94 @@ def _command(action: Action, text: str) -> Rule:
     return Rule(bash=words or "*", exact=action is Action.ALLOW and not text.endswith("*"))
 
 
-def _path(text: str) -> str:
+def _path(action: Action, text: str) -> str:
     """There, one leading slash means the project and never the root of the file system."""
-    return "." + text if text.startswith("/") and not text.startswith("//") else text
+    if text.startswith("/") and not text.startswith("//"):
+        return "." + text
+    return text if action is Action.ALLOW or "/" not in text else _from(".", text)
+
+
+def _from(start: str, text: str) -> str:
+    """A deny or ask pattern, given the pattern of the folder that it starts in.
+
+    One name matches at any depth, even when it is written as `./name` or `name/**`.
+    """
+    if text.startswith(("//", "~/")) or text == "~":
+        return text
+    rest = text.removeprefix("./")
+    one_name = "/" not in rest.removesuffix("/**").rstrip("/")
+    return f"{start.rstrip('/') or '/'}/{'**/' if one_name else ''}{rest}"
+
+
+def restrictions(path: str, start: str, base: str) -> Document:
+    """What a settings file denies to shell commands, or asks about. Nothing that it allows carries over.
+
+    Relative paths begin at `start`, where Claude Code was started, and those with one leading slash at `base`. Like
+    Claude Code, this passes over a file or a rule that is malformed, and takes the last of a key that is repeated.
+    """
+    try:
+        settings = json.loads(read_bytes(path) or b"{}")
+    except (PolicyError, ValueError, RecursionError):
+        return Document()
+    start, base = absolute_pattern(start), absolute_pattern(base)
+    deny = _restricting(Action.DENY, _strings(settings, "permissions", "deny"), start, base)
+    ask = _restricting(Action.ASK, _strings(settings, "permissions", "ask"), start, base)
+    return Document(deny=(*deny, *_of_its_sandbox(settings, base)), ask=tuple(ask))
+
+
+def _restricting(action: Action, items: list[str], start: str, base: str) -> list[Rule]:
+    """Rules that name a whole tool other than Bash are left out, since Claude Code still applies those."""
+    rules: list[Rule] = []
+    for item in items:
+        if not (found := _RULE.fullmatch(item)):
+            continue
+        tool, argument = found[1], (found[2] or "").strip()
+        kind = "edit" if tool in _EDITORS else "read" if tool in _READERS else ""
+        with suppress(ValueError):
+            if tool in ("Bash", "WebFetch"):
+                rules.append(_convert(action, item))
+            elif kind and argument.startswith("!"):
+                spared = Rule.model_validate({kind: _from(start, argument[1:])}).pattern
+                rules = [r.model_copy(update={"except_": (*r.except_, spared)}) if r.kind == kind else r for r in rules]
+            elif kind and argument not in ("", "*"):
+                common = {"reason": f"Claude Code's settings say {item}."}
+                for pattern, packages in _places(argument, start, base):
+                    rules.append(Rule.model_validate({kind: pattern, "except": packages, **common}))
+    return rules
+
+
+def _places(text: str, start: str, base: str) -> list[tuple[str, list[str]]]:
+    """The patterns for a path rule, each with its exceptions.
+
+    `./dist/**` spares the `dist` folders of installed packages, since no program could load a package without them.
+    """
+    if re.match("/(?!/)", text):
+        return [(base + text, [])]
+    pattern, at_the_top = _from(start, text), f"{start}/{text.removeprefix('./')}"
+    if pattern in (text, at_the_top) or "/" not in text.rstrip("/"):
+        return [(pattern, [])]
+    return [(at_the_top, []), (pattern, [f"{start}/**/{name}/*/**" for name in _PACKAGES if name not in text])]
+
+
+def _of_its_sandbox(settings: object, base: str) -> Iterator[Rule]:
+    """Claude Code's own sandbox holds only the command that collects our result, so its denials must bind here."""
+
+    def paths(key: str) -> list[str]:
+        texts = _strings(settings, "sandbox", "filesystem", key)
+        return ["//" + t.lstrip("/") if t[:1] == "/" else t if t[:1] == "~" else f"{base}/{t}" for t in texts]
+
+    found: list[dict[str, object]] = [{"read": path, "except": paths("allowRead")} for path in paths("denyRead")]
+    found += [{"edit": path} for path in paths("denyWrite")]
+    found += [{"host": host} for host in _strings(settings, "sandbox", "network", "deniedDomains")]
+    for rule in found:
+        with suppress(ValueError):
+            yield Rule.model_validate(rule | {"reason": "Claude Code's settings deny that under `sandbox`."})
+
+
+def _strings(value: object, *keys: str) -> list[str]:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
 
 
 def _permissions(path: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from threading import Lock
 
 from sandbox.api import Sandbox
 from sandbox.pipeline import Pipeline
+from sandbox.policy.source import LayerSource
 
 _SPARE = 4
 """Unused sandboxes to keep warm."""
@@ -33,7 +34,7 @@ class Resident(Sandbox):
 @dataclass(slots=True, eq=False)
 class _Open:
     box: Resident
-    options: tuple[str, str]
+    options: tuple[str, str, LayerSource | None]
     users: int = 0
     used: float = 0.0
 
@@ -45,14 +46,22 @@ class Boxes:
         self._open: list[_Open] = []
 
     @contextmanager
-    def using(self, workspace: str, policy: str, backend: str, environ: Mapping[str, str]) -> Iterator[Resident]:
-        """`policy` is a shipped name or an absolute path. Enter before doing anything that must not be repeated."""
+    def using(
+        self, workspace: str, policy: str, backend: str, environ: Mapping[str, str], rules: LayerSource | None = None
+    ) -> Iterator[Resident]:
+        """Enter before doing anything that must not be repeated.
+
+        `policy` is a shipped name or an absolute path. `rules` are an agent's own, and shape the lanes' mounts too.
+        """
         if workspace != self.workspace:
             raise Elsewhere(workspace)
+        options = policy, backend, rules
         with self._lock:
-            entry = next((e for e in self._open if e.options == (policy, backend) and _suits(e.box, environ)), None)
+            entry = next((e for e in self._open if e.options == options and _suits(e.box, environ)), None)
             if entry is None:
-                entry = _Open(Resident(workspace, policy=policy, backend=backend, environ=environ), (policy, backend))
+                entry = _Open(Resident(workspace, policy=policy, backend=backend, environ=environ), options)
+                if rules:
+                    entry.box.pipeline.source.include(rules)
                 self._open.append(entry)
             entry.users += 1
         try:

@@ -34,9 +34,13 @@ WITHDRAW = "withdraw"
 CLOSE = "close"
 
 
-def send(connection: "Connection", *message: "Any") -> None:
+def encode(*message: "Any") -> bytes:
     data = marshal.dumps(message)
-    connection.sendall(len(data).to_bytes(4, "big") + data)
+    return len(data).to_bytes(4, "big") + data
+
+
+def send(connection: "Connection", *message: "Any") -> None:
+    connection.sendall(encode(*message))
 
 
 def receive(connection: "Connection") -> "tuple[Any, ...] | None":

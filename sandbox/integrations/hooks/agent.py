@@ -13,7 +13,7 @@ from sandbox.integrations.hooks import client
 from sandbox.integrations.hooks.events import Fields, Json, Meaning, Moment, Other
 
 if TYPE_CHECKING:
-    from sandbox.policy.layers import Layer
+    from sandbox.policy.source import LayerSource
 
 Environ = Mapping[str, str]
 
@@ -45,11 +45,13 @@ class Agent(ABC):
     takes_comments: ClassVar[bool] = False
     takes_bom: ClassVar[bool] = True
     """A settings file that it cannot parse is passed over, hooks and all."""
+    denial: ClassVar[str] = ""
+    """A rule for `permissions.deny` in its settings, against what it would do before any hook runs."""
     advice: ClassVar[str]
     """What the user has yet to do after installing."""
 
     @abstractmethod
-    def meaning(self, tool: str, arguments: Fields, environ: Environ) -> Meaning: ...
+    def meaning(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Meaning: ...
 
     @abstractmethod
     def spell(self, reply: Reply) -> Json | None:
@@ -78,9 +80,9 @@ class Agent(ABC):
         """Folders that it makes in the host's /tmp for its model to write in."""
         return ()
 
-    def rules(self, workspace: str, environ: Environ) -> tuple[Layer, ...]:
-        """Its user's rules against commands, which it can no longer apply to one that is rewritten."""
-        return ()
+    @abstractmethod
+    def rules(self, workspace: str, environ: Environ) -> LayerSource:
+        """Its user's rules, which it can no longer apply to a command that is rewritten. Equal ones share lanes."""
 
     def unknown(self, tool: str, arguments: Fields) -> Other:
         """A built-in tool that takes a command is a shell that we do not know, and would run on the host."""

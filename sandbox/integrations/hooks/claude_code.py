@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import ClassVar
 
-from sandbox.errors import PolicyError
+from sandbox.hostgit import checkout_around
 from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
 from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Search, Shell
-from sandbox.model import Action
+from sandbox.integrations.hooks.own_rules import as_layers, files_in
 from sandbox.pathnames import within
-from sandbox.policy.claude_code import Conversion
-from sandbox.policy.files import PolicyFile
+from sandbox.policy.claude_code import restrictions
 from sandbox.policy.layers import Layer, Stamp, stamp
-from sandbox.policy.schema import Document
 
 LOCAL_FILE = "settings.local.json"
+MANAGED_FOLDER = "/etc/claude-code"
 
-_MANAGED = "/etc/claude-code/managed-settings.json"
+_SPACE = " \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
+"""What JavaScript trims. Claude Code does that to a path, and for a search it does so after the hook."""
 _TIMEOUT = 120_000
 _MOST_TIMEOUT = 600_000
 _MARGIN = 10_000
@@ -44,14 +44,25 @@ class ClaudeCode(Agent):
     background = "run_in_background=true"
     longer = "Set a longer timeout"
     folder = ".claude"
-    advice = "Start Claude Code again. It will ask you in its own prompt."
+    denial = "Workflow(*)"
+    """That tool quotes any file that it is given as a script. The usual spelling is `Workflow`, so this one is ours."""
+    advice = (
+        "Claude Code's Workflow tool is denied there too, because it reads files before any hook can refuse.\n"
+        "Start Claude Code again. It will ask you in its own prompt."
+    )
 
-    def meaning(self, tool: str, arguments: Fields, environ: Environ) -> Meaning:
-        text, path = arguments.text, arguments.path
+    def meaning(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Meaning:
+        def path(key: str, default: str | None = None) -> str:
+            return arguments.path(key, default=default).strip(_SPACE) or "."
+
+        text = arguments.text
         match tool:
             case "Bash":
                 return _bash(arguments, environ)
-            case "Monitor" if "command" in arguments.values:
+            case "Monitor" if arguments.values.get("ws") is not None:
+                obstacle = "Give Monitor either command or ws." if arguments.values.get("command") else ""
+                return Other(urls=(arguments.inner("ws").text("url"),), obstacle=obstacle)
+            case "Monitor":
                 return Shell(text("command"), _TIMEOUT / 1000, background=True)
             case "Read":
                 return Read("read_file", path("file_path"))
@@ -97,21 +108,54 @@ class ClaudeCode(Agent):
     def owns(self, path: str, writing: bool, event: Fields, environ: Environ) -> bool:
         """Plans and memory; and for reading, skills, long results and the output of background commands."""
         settings = os.path.realpath(self.user_folder(environ))
-        folders = [f"{settings}/plans"] + [f"{settings}/skills", f"{settings}/plugins/cache"] * (not writing)
+        writable, readable = [f"{settings}/plans"], [f"{settings}/skills", f"{settings}/plugins/cache"]
         if session := _session(event):
-            folders += [f"{os.path.dirname(session)}/memory"] + [f"{session}/tool-results"] * (not writing)
-            if not writing and os.path.dirname(path).endswith("/tasks"):
-                folders.append(_temporary(session, environ))
-        return any(within(path, folder) for folder in folders)
+            writable.append(f"{os.path.dirname(session)}/memory")
+            readable.append(f"{session}/tool-results")
+            if os.path.dirname(path).endswith("/tasks"):
+                readable.append(_temporary(session, environ))
+        return any(within(path, folder) for folder in (writable if writing else writable + readable))
 
     def scratch_folders(self, event: Fields, environ: Environ) -> tuple[str, ...]:
         session = _session(event)
         return (f"{_temporary(session, environ)}/{os.path.basename(session)}/scratchpad",) if session else ()
 
-    def rules(self, workspace: str, environ: Environ) -> tuple[Layer, ...]:
-        project = (f"{workspace}/{self.folder}/{name}" for name in (self.file, LOCAL_FILE))
-        files = (_MANAGED, f"{self.user_folder(environ)}/{self.file}", *project)
-        return tuple(layer for path in files if (state := stamp(path)) and (layer := _command_rules(path, state)))
+    def rules(self, workspace: str, environ: Environ) -> SettingsRules:
+        managed = (MANAGED_FOLDER, environ.get("CLAUDE_CODE_MANAGED_SETTINGS_PATH", ""))
+        start = os.path.realpath(environ.get("CLAUDE_PROJECT_DIR") or workspace)
+        return SettingsRules(start, os.path.realpath(self.user_folder(environ)), tuple(filter(None, managed)))
+
+
+@dataclass(frozen=True, slots=True)
+class SettingsRules:
+    """A `LayerSource` for the deny and ask rules in Claude Code's settings."""
+
+    start: str
+    """The folder in which it was started."""
+    user_folder: str
+    managed_folders: tuple[str, ...]
+
+    def __call__(self, stamps: dict[str, Stamp]) -> list[Layer]:
+        layers: list[Layer] = []
+        for path, start, base in dict.fromkeys(self._files(stamps)):
+            stamps[path] = stamp(path)
+            layers += as_layers(path, restrictions(path, start, base))
+        return layers
+
+    def _files(self, stamps: dict[str, Stamp]) -> Iterator[tuple[str, str, str]]:
+        """Each file, with where its relative paths begin, and where those with one leading slash do."""
+        start = self.start
+        for folder in self.managed_folders:
+            yield f"{folder}/managed-settings.json", start, start
+            drop_ins = files_in(f"{folder}/managed-settings.d", ".json", stamps)
+            yield from ((path, start, start) for path in drop_ins if not os.path.basename(path).startswith("."))
+        yield f"{self.user_folder}/remote-settings.json", start, start
+        yield f"{self.user_folder}/{ClaudeCode.file}", start, self.user_folder
+        yield from ((f"{start}/{ClaudeCode.folder}/{name}", start, start) for name in (ClaudeCode.file, LOCAL_FILE))
+        # Local settings are kept at the top of the repository, and for a worktree at the top of the main one.
+        if checkout := checkout_around(start):
+            for top in (checkout.root, checkout.common_dir.removesuffix("/.git")):
+                yield f"{top}/{ClaudeCode.folder}/{LOCAL_FILE}", start, start
 
 
 def _session(event: Fields) -> str:
@@ -136,14 +180,3 @@ def _bash(arguments: Fields, environ: Environ) -> Shell:
         settings["dangerouslyDisableSandbox"] = False
     moves = not background and _MAY_MOVE.search(command) is not None
     return Shell(command, timeout / 1000, background, moves=moves, settings=settings)
-
-
-@lru_cache(16)
-def _command_rules(path: str, state: Stamp) -> Layer | None:
-    conversion = Conversion()
-    with suppress(PolicyError):  # Claude Code passes over such a file too.
-        conversion.add_file(path)
-    ask, deny = (tuple(rule for rule in conversion.rules[action] if rule.bash) for action in (Action.ASK, Action.DENY))
-    if not (ask or deny):
-        return None
-    return Layer(PolicyFile(path, Document(ask=ask, deny=deny), {}), ascii((path, state)), trusted=False)

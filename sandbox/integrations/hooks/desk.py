@@ -101,9 +101,9 @@ class Desk:
     def _before(self, hook: Hook, parts: Parts, held: ExitStack) -> Json | None:
         agent, event = hook.agent, hook.event
         tool, arguments = event.text("tool_name"), event.inner("tool_input")
-        meaning = agent.meaning(tool, replace(arguments, name=tool), hook.environ)
         _ = parts.lanes.backend  # With none, that is the answer to everything.
         cwd = os.path.realpath(os.path.join(parts.workspace, event.path("cwd", default=".")))
+        meaning = agent.meaning(tool, replace(arguments, name=tool), cwd, hook.environ)
         run = hook.environ.get("SANDBOX_RUN") or hook.session
         who = hook.environ.get("SANDBOX_AGENT") or event.text("agent_id", default="") or agent.name
         caller = Caller(_Queue(), cwd, environ=hook.environ, run=run, agent=who, via=agent.name)
@@ -118,7 +118,7 @@ class Desk:
         assert caller.cwd
         agent, ticket, arguments = hook.agent, Ticket(caller.cancel), shell.arguments(meaning)
         caller = replace(caller, cwd=os.path.realpath(os.path.join(caller.cwd, meaning.cwd)), on_output=ticket)
-        command = Command(parts, caller, arguments, agent.rules(parts.workspace, hook.environ))
+        command = Command(parts, caller, arguments)
         if refusal := _refusal(command, agent):
             return refusal
         request = command.request
@@ -143,7 +143,11 @@ class Desk:
 
         rewritten = {"command": ticket.command(hook.program, meaning.command, meaning.moves), **meaning.settings}
         call = self._open(hook, parts, held, rewritten, ran, dropped, request is not None, "background" in arguments)
-        ticket.issue(opened)
+        try:
+            ticket.issue(opened)
+        except OSError as error:
+            self._ledger.end([call], Status.ERROR, str(error))
+            raise
         rewritten = hook.event.values["tool_input"] | rewritten
         if request:
             shown = prompt.description(request, lambda text: call.held.enter_context(published(request.id, text)))
@@ -213,4 +217,4 @@ def _refusal(call: Command | Delegated, agent: Agent) -> str:
         return call.refusal()
     call.consult()
     refusal = call.refusal()
-    return refusal + _WHERE_TO_ANSWER * ("Nobody answered" in refusal)
+    return refusal + _WHERE_TO_ANSWER if "Nobody answered" in refusal else refusal

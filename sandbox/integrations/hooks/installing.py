@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sandbox.integrations.hooks.agent import Agent
 from sandbox.integrations.hooks.events import Json, Moment
-from sandbox.integrations.hooks.settings import Settings
+from sandbox.integrations.hooks.settings import Place, Settings
 
 TIMEOUT = 3600
 """Seconds for a preview and then a person's answer. The policy's own limits usually end the wait long before."""
@@ -52,16 +52,41 @@ def install(settings: Settings, agent: Agent, wanted: dict[str, Json]) -> None:
             settings.add(("hooks",), [group], event)
         else:
             settings.add(("hooks", event), group)
+    if agent.denial:
+        _deny(settings, agent.denial)
+
+
+def _deny(settings: Settings, rule: str) -> None:
+    permissions = settings.value.get("permissions", {})
+    rules = permissions.get("deny", []) if isinstance(permissions, dict) else None
+    if not isinstance(rules, list):
+        raise settings.error("`permissions` must be an object, and `permissions.deny` a list")
+    if "permissions" not in settings.value:
+        settings.add((), {"deny": [rule]}, "permissions")
+    elif "deny" not in permissions:
+        settings.add(("permissions",), [rule], "deny")
+    elif rule not in rules:
+        settings.add(("permissions", "deny"), rule)
 
 
 def uninstall(settings: Settings, agent: Agent) -> None:
-    """What held nothing but our hooks goes with them."""
-    hooks = settings.value.get("hooks")
-    for event in reversed(hooks) if isinstance(hooks, dict) else ():
-        if _remove(settings, agent, event) and settings.is_empty(("hooks", event)):
-            settings.remove(("hooks", event))
-            if settings.is_empty(("hooks",)):
-                settings.remove(("hooks",))
+    """What held nothing but our entries goes with them."""
+    hooks, permissions = settings.value.get("hooks"), settings.value.get("permissions")
+    events = list(reversed(hooks)) if isinstance(hooks, dict) else []
+    rules = permissions.get("deny") if isinstance(permissions, dict) else None
+    installed = any(_ours(settings.value["hooks"][event], agent) for event in events)
+    if installed and agent.denial and isinstance(rules, list) and agent.denial in rules:
+        settings.remove(("permissions", "deny", rules.index(agent.denial)))
+        _prune(settings, ("permissions", "deny"))
+    for event in events:
+        if _remove(settings, agent, event):
+            _prune(settings, ("hooks", event))
+
+
+def _prune(settings: Settings, place: Place) -> None:
+    while place and settings.is_empty(place):
+        settings.remove(place)
+        place = place[:-1]
 
 
 def _remove(settings: Settings, agent: Agent, event: str) -> bool:

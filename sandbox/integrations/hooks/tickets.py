@@ -3,17 +3,21 @@
 The call stays in the service. The agent is given a command that only reads a FIFO, the ticket, which has a random name
 in a folder that no lane and no file tool can reach. Opening it lets that one call go on, once, and brings its output.
 Reading is all that it takes, so it also works inside an agent's own sandbox, where sockets are forbidden.
+
+A ticket that waits holds no thread. Its FIFO is kept full, so it becomes writable only once somebody has read from it,
+and one thread waits for that on all of them.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import select
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Lock, Thread
@@ -23,6 +27,7 @@ from sandbox.cancel import Cancel
 from sandbox.integrations.hooks.client import COLLECT, CWD, Pipe
 from sandbox.service import wire
 
+_PIPE_SIZE = 1 << 16
 _KEPT = 7 * 86400
 _LABEL = 100
 _UNSAFE_IN_LABEL = re.compile(r"[^A-Za-z0-9 _./:=,+@%|&;<>*#-]")
@@ -39,7 +44,6 @@ class Ticket:
         self._name = os.urandom(16).hex()
         self._path = f"{self._folder}/{self._name}"
         self._pipe: Pipe | None = None
-        self._thread: Thread | None = None
         self._sending = Lock()
 
     def command(self, program: str, text: str, moves: bool) -> str:
@@ -49,22 +53,18 @@ class Ticket:
         """
         label = _UNSAFE_IN_LABEL.sub("_", " ".join(text[: 4 * _LABEL].split()))
         label = label if len(label) <= _LABEL else f"{label[:_LABEL]}..."
-        line = shlex.join([program, "hook", COLLECT, self._folder, self._name, *["--cwd"] * moves, f"for: {label}"])
+        options = ["--cwd"] if moves else []
+        line = shlex.join([program, "hook", COLLECT, self._folder, self._name, *options, f"for: {label}"])
         return f'{{ __cwd=$({line} {CWD}>&1 >&4); }} 4>&1 && cd -- "${{__cwd:-.}}"' if moves else line
 
     def issue(self, on_open: Callable[[], int]) -> None:
         """Once the ticket is opened, `on_open` runs in a thread and gives the exit code."""
         os.mkfifo(self._path, 0o600)
-        self._thread = Thread(target=self._serve, args=(on_open,), name="sandbox-ticket", daemon=True)
-        self._thread.start()
+        _WAITING.add(self._path, lambda filled: self._serve(filled, on_open))
 
     def revoke(self) -> None:
-        """Wake the thread that waits. The caller has seen to it that `on_open` will do nothing."""
-        with suppress(FileNotFoundError):
-            reader = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-            if self._thread:
-                self._thread.join(1)
-            os.close(reader)
+        """The caller has seen to it that `on_open` will do nothing, should it be starting just now."""
+        _WAITING.remove(self._path)
 
     def __call__(self, stream: str, text: str) -> None:
         self.write(1 if stream == "stdout" else 2, text.encode(errors=self.errors))
@@ -78,15 +78,20 @@ class Ticket:
             if self._pipe:
                 wire.send(self._pipe, *message)
 
-    def _serve(self, on_open: Callable[[], int]) -> None:
-        descriptor = os.open(self._path, os.O_WRONLY)
-        os.unlink(self._path)
+    def _serve(self, filled: int, on_open: Callable[[], int]) -> None:
+        """`filled` is open for reading too, and so would never tell that the agent's reader has gone."""
+        try:
+            descriptor = os.open(self._path, os.O_WRONLY)
+        finally:
+            os.close(filled)
+            os.unlink(self._path)
+        with suppress(OSError):  # Past the user's share of pipe buffers, output only comes in smaller pieces.
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         self._pipe = Pipe(descriptor)
         over, end = os.pipe()
         watcher = Thread(target=self._watch, args=(descriptor, over), name="sandbox-ticket-watch", daemon=True)
         watcher.start()
         try:
-            self._send(wire.ACCEPTED)
             code = on_open()
             os.write(end, b"x")
             watcher.join()
@@ -105,6 +110,66 @@ class Ticket:
         poll.register(over, select.POLLIN)
         if over not in dict(poll.poll()):
             self._cancel.cancel()
+
+
+class _Waiting:
+    """The tickets that nobody has read yet."""
+
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._tickets: dict[str, tuple[int, Callable[[int], None]]] = {}
+        self._epoll: select.epoll | None = None
+
+    def add(self, path: str, on_read: Callable[[int], None]) -> None:
+        """`on_read` gets a thread of its own, and must close the descriptor that it is given."""
+        with self._lock, ExitStack() as undo:
+            undo.callback(os.unlink, path)
+            descriptor = os.open(path, os.O_RDWR)
+            undo.callback(os.close, descriptor)
+            size = fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)  # The kernel rounds it up to a page.
+            overhead = len(wire.encode(wire.ACCEPTED, b""))
+            os.write(descriptor, wire.encode(wire.ACCEPTED, bytes(size - overhead)))
+            if _has_room(descriptor):
+                raise OSError(f"The file system of {path} does not tell when a FIFO is read.")
+            if self._epoll is None:
+                epoll = select.epoll()
+                Thread(target=self._dispatch, args=(epoll,), name="sandbox-tickets", daemon=True).start()
+                self._epoll = epoll
+            self._epoll.register(descriptor, select.EPOLLOUT)
+            self._tickets[path] = descriptor, on_read
+            undo.pop_all()
+
+    def remove(self, path: str) -> None:
+        with self._lock:
+            if path in self._tickets:
+                os.close(self._take(path)[0])
+                Path(path).unlink(missing_ok=True)
+
+    def _take(self, path: str) -> tuple[int, Callable[[int], None]]:
+        assert self._epoll
+        self._epoll.unregister(self._tickets[path][0])
+        return self._tickets.pop(path)
+
+    def _dispatch(self, epoll: select.epoll) -> None:
+        while True:
+            ready = dict(epoll.poll())
+            with self._lock:
+                # A descriptor's number may have passed to another ticket since the event, so each is asked again.
+                paths = [path for path, (fd, _) in self._tickets.items() if fd in ready and _has_room(fd)]
+                for descriptor, on_read in map(self._take, paths):
+                    try:
+                        Thread(target=on_read, args=(descriptor,), name="sandbox-ticket", daemon=True).start()
+                    except RuntimeError:  # No thread is to be had. The reader sees the end, and says that nothing came.
+                        os.close(descriptor)
+
+
+def _has_room(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return bool(poll.poll(0))
+
+
+_WAITING = _Waiting()
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class ScriptedModel:
         script: Iterable[Turn],
         *,
         port: int = 0,
-        aside: Callable[[Json], bool] = lambda request: not request.get("tools"),
+        aside: Callable[[Json], bool] = lambda request: not turns.offers_tools(request),
     ) -> None:
         self.requests: list[Json] = []
         """The body of each request that was no aside."""

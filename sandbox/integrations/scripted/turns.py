@@ -152,6 +152,12 @@ def messages_events(whole: Json) -> Iterator[Json | str]:
     yield {"type": "message_stop"}
 
 
+def offers_tools(request: Json) -> bool:
+    """Codex's code mode lists its tools in an item of the input."""
+    items = request.get("input")
+    return any(holder.get("tools") for holder in (request, *(items if isinstance(items, list) else ())))
+
+
 def results_in(request: Json) -> Iterator[tuple[str, str]]:
     """The id and the text of each tool result in a request to any of the APIs."""
     history = request.get("messages") or request.get("input")

@@ -71,6 +71,7 @@ class Agent:
         inner = said.get("hookSpecificOutput", {})
         if self.name == "gemini":
             decision, reason, changed = said.get("decision"), said.get("reason"), inner.get("tool_input")
+            assert decision in (None, "deny")  # It ignores `allow`, and `ask` would override its own denials.
         else:
             decision, reason = inner.get("permissionDecision"), inner.get("permissionDecisionReason")
             changed = inner.get("updatedInput")
@@ -107,7 +108,7 @@ class Agent:
         )
 
     def carry_out(self, answer, then=""):
-        assert answer.decision in ("allow", "ask"), answer.reason
+        assert answer.decision in ("allow", "ask") or (self.name, answer.decision) == ("gemini", "pass"), answer.reason
         process = self.launch(answer, then)
         stdout, stderr = process.communicate()
         return subprocess.CompletedProcess((), process.returncode, stdout, stderr)
@@ -127,6 +128,17 @@ class Agent:
         path.write_text(text)
         if "--policy" not in self.options:
             self.options += ["--policy", str(path)]
+
+
+@pytest.fixture(autouse=True)
+def own_settings(tmp_path, monkeypatch):
+    """The rules of whoever runs the tests must not bind them."""
+    folder = tmp_path / "agents"
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(folder / ".claude"))
+    monkeypatch.setenv("CLAUDE_CODE_MANAGED_SETTINGS_PATH", str(folder / "managed"))
+    monkeypatch.setenv("CODEX_HOME", str(folder / ".codex"))
+    monkeypatch.setenv("GEMINI_CLI_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture

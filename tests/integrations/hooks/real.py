@@ -28,8 +28,8 @@ async def claude_code(model, answers, prompts):
     options = ClaudeAgentOptions(
         can_use_tool=own_prompt,
         permission_mode="default",
-        setting_sources=["project"],
-        tools=["Bash", "Read", "Write", "Edit", "Grep", "Glob"],
+        setting_sources=["project", "local"],
+        tools=["Bash", "Read", "Write", "Edit", "Grep", "Glob", "Workflow"],
         env=env | {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
     )
     async with ClaudeSDKClient(options) as client:
@@ -38,7 +38,7 @@ async def claude_code(model, answers, prompts):
             pass
 
 
-def codex(model, answers, prompts):
+def codex(model, answers, prompts, code_mode):
     from codex_cli_bin import bundled_codex_path
 
     def person():
@@ -52,8 +52,10 @@ def codex(model, answers, prompts):
     threading.Thread(target=person, daemon=True).start()
     settings = Path.home() / ".codex/config.toml"
     settings.parent.mkdir(exist_ok=True)
+    top = subprocess.check_output(["git", "rev-parse", "--show-toplevel"], text=True).strip()
+    chosen = "" if code_mode else 'model = "gpt-5.5"'
     settings.write_text(
-        f'model = "gpt-5.5"\nmodel_provider = "scripted"\n[projects."{os.getcwd()}"]\ntrust_level = "trusted"\n'
+        f'{chosen}\nmodel_provider = "scripted"\n[projects."{top}"]\ntrust_level = "trusted"\n'
         f'[model_providers.scripted]\nname = "scripted"\nbase_url = "{model.openai_url}"\nenv_key = "DUMMY"\n'
     )
     # Without its terminal there is no /hooks to trust them in. Its own sandbox stays on.
@@ -61,19 +63,22 @@ def codex(model, answers, prompts):
     subprocess.run(command, env=os.environ | {"DUMMY": "dummy"}, stdin=subprocess.DEVNULL, stdout=2, check=True)
 
 
-def turn(tool, arguments):
-    if tool == "apply_patch":
+def turn(tool, arguments, code_mode):
+    """Codex's default model has one tool, which runs JavaScript. The others are functions in that."""
+    if code_mode:
+        tool, arguments = "exec", f"text(await tools.{tool}({json.dumps(arguments)}))"
+    if tool in ("apply_patch", "exec"):
         return {"type": "custom_tool_call", "call_id": os.urandom(8).hex(), "name": tool, "input": arguments}
     return ToolCall(tool, arguments)
 
 
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    agent, calls, answers = json.load(sys.stdin)
+    agent, calls, answers, code_mode = json.load(sys.stdin)
     prompts = []
-    with ScriptedModel([*(turn(*call) for call in calls), "Done."]) as model:
+    with ScriptedModel([*(turn(*call, code_mode) for call in calls), "Done."]) as model:
         if agent == "codex":
-            codex(model, answers, prompts)
+            codex(model, answers, prompts, code_mode)
         else:
             asyncio.run(claude_code(model, answers, prompts))
     json.dump([model.results, prompts], sys.stdout)

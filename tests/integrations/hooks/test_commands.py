@@ -13,7 +13,7 @@ from tests.integrations.hooks.conftest import SANDBOX, until
 
 def test_a_read_runs_in_a_lane_with_its_streams_and_exit_code(agent):
     answer = agent.shell("grep -rh needle . 2>/dev/null; echo warning >&2; exit 3", description="kept")
-    assert (answer.decision, answer.arguments["description"]) == ("allow", "kept")
+    assert (answer.decision, answer.arguments["description"]) == ("pass" if agent.name == "gemini" else "allow", "kept")
     done = agent.carry_out(answer)
     assert (done.returncode, done.stdout) == (3, "needle = 1\n")
     assert done.stderr.startswith("warning\nsandbox: ")
@@ -37,11 +37,11 @@ def test_the_text_never_reaches_the_agents_shell(claude, project):
 
 
 def test_a_preview_that_changes_nothing_asks_nobody_and_runs_once(agents):
-    for count, agent in enumerate(agents, 1):
+    for agent in agents:
         answer = agent.shell("python3 -c \"open('/tmp/count', 'a').write('x'); print('ran')\"")
-        assert answer.decision == "allow"
+        assert answer.decision in ("allow", "pass")
         assert agent.carry_out(answer).stdout == "ran\n"
-        assert agent.run("cat /tmp/count").stdout == "x" * count
+        assert agent.run("cat /tmp/count").stdout == "x"
 
 
 def test_a_denied_command_is_refused_with_the_reason(agents):

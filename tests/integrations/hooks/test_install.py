@@ -141,3 +141,16 @@ def test_the_commands_write_each_agents_own_file(workspace, tmp_path, words, fil
     assert f"--policy {workspace}/mine.yaml --deadline 3570 ||" in hook["command"]
     subprocess.run([SANDBOX, "uninstall", *words.split()], check=True, **here)
     assert not (tmp_path / file).exists() and os.listdir(workspace) == ["mine.yaml"]
+
+
+@pytest.mark.parametrize("permissions", [None, {"allow": ["Read"]}, {"deny": ["Workflow", "Read(a)"]}])
+def test_claude_codes_workflow_tool_is_denied_for_as_long_as_the_hooks_are_there(tmp_path, permissions):
+    path, claude = tmp_path / "settings.json", AGENTS["claude-code"]
+    text = json.dumps({"model": "a"} | ({"permissions": permissions} if permissions else {}), indent=2)
+    path.write_text(text)
+    assert [install(path, agent=claude), install(path, agent=claude)] == [True, False]
+    assert json.loads(path.read_text())["permissions"]["deny"][-1] == "Workflow(*)"
+    settings = Settings(str(path))
+    installing.uninstall(settings, claude)
+    settings.save()
+    assert path.read_text() == text

@@ -139,12 +139,12 @@ def test_a_search_that_cannot_leave_them_out_is_refused_only_if_it_could_reach_o
         (gemini, "grep_search", {"pattern": "needle"}, "deny"),
         (gemini, "grep_search", {"pattern": "needle", "include_pattern": "!*.py"}, "deny"),
         (gemini, "grep_search", {"pattern": "needle", "include_pattern": "*.{py,md}"}, "deny"),
-        (gemini, "grep_search", {"pattern": "needle", "include_pattern": "*.{py,js}"}, "allow"),
-        (gemini, "grep_search", {"pattern": "needle", "dir_path": "src"}, "allow"),
+        (gemini, "grep_search", {"pattern": "needle", "include_pattern": "*.{py,js}"}, "pass"),
+        (gemini, "grep_search", {"pattern": "needle", "dir_path": "src"}, "pass"),
         (gemini, "read_many_files", {"include": ["src/app.py", ".ENV"]}, "deny"),
         (gemini, "read_many_files", {"include": ["**/@(.env|x)"]}, "deny"),
         (gemini, "read_many_files", {"include": ["docs/*.txt"]}, "deny"),
-        (gemini, "read_many_files", {"include": ["src/**", "src/app.py"]}, "allow"),
+        (gemini, "read_many_files", {"include": ["src/**", "src/app.py"]}, "pass"),
         (gemini, "list_directory", {"dir_path": "vault"}, "deny"),
         (claude, "Glob", {"pattern": "**/*.py"}, "allow"),
         (claude, "Glob", {"pattern": "**/*.md"}, "deny"),
@@ -253,3 +253,41 @@ def test_the_log_finds_replays_and_suggests_rules_for_an_agents_own_calls(claude
     assert "created (proposed)  b.txt" in audit("show", codex.records()[-1]["id"])
     codex.policy("deny: [{edit: b.txt}, {read: src}, {tool: TodoWrite}]")
     assert "(2 preview -> deny, 3 allow -> deny)" in audit("replay", *codex.options[-2:])
+
+
+def test_gemini_is_judged_on_the_path_that_it_will_decode(gemini, project):
+    gemini.policy("deny: [{edit: src/app.py}, {read: vault/}]")
+    (project / "vault").mkdir()
+    (project / "vault/a").touch()
+    (project / "%2Eenv").touch()
+    (project / "link").symlink_to("%2Eenv")
+    refused = [
+        *(("read_file", {"file_path": path}) for path in ("%2Eenv", "src%2F..%2F.env", "@.env", "%252Eenv", "link")),
+        ("read_file", {"file_path": "a%00"}),
+        ("write_file", {"file_path": "src/%61pp.py", "content": ""}),
+        ("replace", {"file_path": f"{project}/src/%61pp.py", "old_string": "1", "new_string": "2"}),
+        ("grep_search", {"pattern": "a", "dir_path": "%76ault"}),
+        ("glob", {"pattern": "*", "dir_path": "%76ault"}),
+    ]
+    for tool, arguments in refused:
+        assert gemini.before(tool, arguments).decision == "deny", arguments
+    for given, meant in {"a%20b": "a b", "100%.txt": "100%.txt", "%FF": "%FF", "@src/app.py": "src/app.py"}.items():
+        assert gemini.before("read_file", {"file_path": given}).arguments == {"file_path": f"{project}/{meant}"}
+
+
+def test_claude_code_is_judged_on_the_path_that_it_will_trim(claude, project):
+    assert claude.before("Grep", {"pattern": "needle", "path": f"{project}/.env \ufeff"}).decision == "deny"
+
+
+def test_gemini_can_save_and_revise_a_plan(gemini, project, tmp_path, monkeypatch):
+    plans = tmp_path / "home/.gemini/tmp/project/session-1/plans"
+    plans.mkdir(parents=True)
+    monkeypatch.setenv("GEMINI_PLANS_DIR", str(plans))
+    gemini.policy("prompts: false\nallow: [{edit: other.md}]")
+    for path in (str(plans / "plan.md"), "other.md"):
+        arguments = {"file_path": path, "content": "a"}
+        assert gemini.before("write_file", arguments).arguments == arguments
+    (plans / "plan.md").write_text("a")
+    revised = gemini.before("replace", {"file_path": "plan.md", "old_string": "a", "new_string": "b"})
+    assert revised.arguments["file_path"] == str(plans / "plan.md")
+    assert gemini.before("write_file", {"file_path": f"{plans}/../a.md", "content": ""}).decision == "deny"

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.integrations.hooks.conftest import SANDBOX
+import pytest
+
+from tests.integrations.hooks.conftest import SANDBOX, Agent
 from tests.machine import same_machine
 
 
-def session(agent, calls, answers):
+def session(agent, calls, answers, *options, start=".", code_mode=False):
     """What the model was told, by the name of the call, and what the person was asked."""
     home = agent.workspace.parent / "home"
     home.mkdir()
@@ -18,12 +20,12 @@ def session(agent, calls, answers):
     env |= {"HOME": str(home), "TMPDIR": str(home), "PATH": "/usr/local/bin:/usr/bin:/bin"}
     here = {"cwd": agent.workspace, "env": env, "capture_output": True, "text": True}
     subprocess.run(["git", "init", "-q"], check=True, **here)
-    subprocess.run([SANDBOX, "install", agent.name, "--backend", "bubblewrap"], check=True, **here)
+    subprocess.run([SANDBOX, "install", agent.name, "--backend", "bubblewrap", *options], check=True, **here)
     offline = ["bwrap", "--unshare-net", "--die-with-parent", *same_machine()]
     done = subprocess.run(
         [*offline, sys.executable, Path(__file__).with_name("real.py")],
-        input=json.dumps([agent.name, list(calls.values()), answers]),
-        **here,
+        input=json.dumps([agent.name, list(calls.values()), answers, code_mode]),
+        **here | {"cwd": agent.workspace / start},
     )
     assert done.returncode == 0, done.stderr
     results, prompts = json.loads(done.stdout)
@@ -32,7 +34,12 @@ def session(agent, calls, answers):
 
 def test_claude_code_allows_denies_and_asks_in_its_own_prompt(claude, project, scratch):
     (project / ".claude").mkdir()
-    (project / ".claude/settings.json").write_text('\ufeff{"permissions": {"deny": ["Bash(git push:*)"]}}')
+    (project / ".claude/settings.json").write_text(
+        '\ufeff{"permissions": {"deny": ["Bash(git push:*)", "Read(notes/**)"]}}'
+    )
+    (project / "notes").mkdir()
+    (project / "notes/a.txt").write_text("needle = hidden-marker\n")
+    (project / "src/id_rsa").write_text("hidden-marker = =\n")
     (project / "src/odd name,[1].pem").write_text("needle = hidden-marker\n")
     note = str(scratch / "note.txt")
     told, prompts = session(
@@ -53,6 +60,7 @@ def test_claude_code_allows_denies_and_asks_in_its_own_prompt(claude, project, s
             "edited": ("Edit", {"file_path": note, "old_string": "two", "new_string": "three"}),
             "from /tmp": ("Bash", {"command": f"cat {note}"}),
             "slow": ("Bash", {"command": "sleep 60", "timeout": 300}),
+            "as a script": ("Workflow", {"scriptPath": str(project / "src/id_rsa")}),
         },
         [True, False, True],
     )
@@ -77,7 +85,8 @@ def test_claude_code_allows_denies_and_asks_in_its_own_prompt(claude, project, s
     assert statuses == ["ok", "ok", "denied", "denied", "ok", "denied", "denied", *["ok"] * 7, "timeout"]
 
 
-def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch):
+@pytest.mark.parametrize("code_mode", [False, True])
+def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch, code_mode):
     def patch(*lines):
         return "apply_patch", "\n".join(["*** Begin Patch", *lines, "*** End Patch", ""])
 
@@ -86,6 +95,8 @@ def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch):
 
     (project / ".codex").mkdir()
     (project / ".codex/hooks.json").write_text("\ufeff{}")
+    (project / ".codex/rules").mkdir()
+    (project / ".codex/rules/a.rules").write_text('prefix_rule(["uname"], "forbidden", justification="Not here.")')
     told, prompts = session(
         codex,
         {
@@ -97,8 +108,10 @@ def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch):
             "hidden": patch("*** Add File: other.txt", "+other", "*** Delete File: .env"),
             "to /tmp": patch(f"*** Add File: {scratch}", "+from the patch"),
             "from /tmp": shell(f"cat {scratch}"),
+            "its own rule": shell("uname"),
         },
         [True, False, True],
+        code_mode=code_mode,
     )
     assert "needle = 1" in told["allowed"]
     assert "hidden-marker" not in str(told)
@@ -113,5 +126,18 @@ def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch):
     assert ".env is hidden" in told["hidden"]
     assert not (project / "other.txt").exists()
     assert "from the patch" in told["from /tmp"]
+    assert "Not here." in told["its own rule"]
     statuses = [record["status"] for record in codex.records()]
-    assert statuses == ["error", "denied", "ok", "denied", "ok", "denied", "ok", "ok"]
+    assert statuses == ["error", "denied", "ok", "denied", "ok", "denied", "ok", "ok", "denied"]
+
+
+@pytest.mark.parametrize("name", ["claude-code", "codex"])
+def test_an_agent_that_starts_in_a_subfolder_is_bound_by_the_projects_policy(name, project):
+    (project / ".sandbox").mkdir()
+    (project / ".sandbox/policy.yaml").write_text("deny: [{read: src/app.py, reason: Said at the top.}]")
+    if name == "codex":
+        call, options = ("exec_command", {"cmd": "cat app.py"}), ()
+    else:
+        call, options = ("Bash", {"command": "cat app.py"}), ("--local",)
+    told, _ = session(Agent(name, project), {"read": call}, [], *options, start="src", code_mode=name == "codex")
+    assert "Said at the top." in told["read"]
