@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 
 from sandbox.isolation.plan import Mount
-from sandbox.pathnames import link_text, parents
+from sandbox.pathnames import is_folder, link_text, parents
 from sandbox.repository import Entry
 
 PINS = "/sandbox/pins"
@@ -34,8 +34,8 @@ class Masks:
 
         def make(top: str) -> None:
             os.mkdir(top)
-            for hole, is_folder in (holes or {}).items():
-                make_mount_point(f"{top}/{hole}", is_folder)
+            for hole, is_a_folder in (holes or {}).items():
+                make_mount_point(f"{top}/{hole}", is_a_folder)
             _close(top, [f"{top}/{hole}" for hole in holes or ()])
 
         return self._once(("folder", *sorted((holes or {}).items())), make)
@@ -52,9 +52,7 @@ class Masks:
                 elif entry.mode == 0o120000 and path != top:
                     os.symlink(link_text(entry.path) or "?", path)
                 else:
-                    _touch(path, b"", 0o600)
-                    os.truncate(path, entry.size)
-                    os.chmod(path, entry.mode & 0o100)
+                    _touch(path, b"", entry.mode & 0o100, entry.size)
                 os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
             if top not in paths:
                 _close(top, paths)
@@ -63,6 +61,22 @@ class Masks:
         files = {entry.path for entry in entries}
         entries = tuple(entry for entry in entries if files.isdisjoint(parents(entry.path)))
         return self._once(("twin", hashlib.sha256(ascii(entries).encode()).digest()), make)
+
+    def listing(self, paths: Iterable[str], masked: Container[str]) -> str:
+        """A copy of a folder's listing: its links, masks for the `masked` files, and mount points for the rest."""
+        entries = tuple((os.path.basename(p), p in masked, link_text(p), is_folder(p)) for p in paths)
+
+        def make(top: str) -> None:
+            os.mkdir(top)
+            for name, is_masked, text, is_a_folder in entries:
+                if is_masked:
+                    _touch(f"{top}/{name}", b"", 0, size=len(_NOT_EMPTY))
+                elif text is not None:
+                    os.symlink(text, f"{top}/{name}")
+                else:
+                    make_mount_point(f"{top}/{name}", is_a_folder)
+
+        return self._once(("listing", hashlib.sha256(ascii(entries).encode()).digest()), make)
 
     def pins(self, folders: list[str]) -> list[Mount]:
         """Mounts that keep these folders from being renamed or removed.
@@ -99,9 +113,10 @@ def make_mount_point(path: str, is_folder: bool) -> None:
         _touch(path, b"", 0o444)
 
 
-def _touch(path: str, content: bytes, mode: int) -> None:
+def _touch(path: str, content: bytes, mode: int, size: int | None = None) -> None:
     with open(path, "xb") as file:
         file.write(content)
+        file.truncate(size)
         os.fchmod(file.fileno(), mode)
 
 

@@ -49,6 +49,8 @@ class Survey:
     """The text of those protected paths that are links. Nothing can be mounted on them."""
     special: set[str] = field(default_factory=set)
     sealed: set[str] = field(default_factory=set)
+    listings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The entries of each root that holds too many hidden files itself. Lanes get a read-only copy of the listing."""
     indexed: dict[str, tuple[Entry, ...]] = field(default_factory=dict)
     """What git's index holds of hidden paths."""
     git_dirs: set[str] = field(default_factory=set)
@@ -103,6 +105,7 @@ class Surveyor:
         guarded = {*found.hidden, *found.special, *outermost(found.protected), *outermost(found.forbidden)}
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
         mounted = guarded | above | self._changeable | set(self._areas.readable) | found.worktrees
+        mounted.update(*found.listings.values())
         found.identities = {path: identity(path) for path in mounted}
         found.worktrees = set(filter(found.identities.get, found.worktrees))  # one may have gone since it was read
         return found
@@ -244,8 +247,13 @@ class Surveyor:
         A folder with tracked files goes only if even the read lane, which holds no folder in place, would be refused.
         """
         roots, workspace = frozenset(self._tree.roots), self._areas.workspace
+        if len(masks := {*found.hidden, *found.special}) > MAX_MASK_MOUNTS:
+            for folder, count in Counter(map(os.path.dirname, masks)).items():
+                if folder in roots and 2 * count > MAX_MASK_MOUNTS:  # A root cannot be hidden.
+                    found.listings[folder] = tuple(f"{folder}/{name}" for name in sorted(names_in(folder)))
+                    found.trigger_folders.add(folder)
         while True:
-            masks = {*found.hidden, *found.special}
+            masks = {path for path in (*found.hidden, *found.special) if os.path.dirname(path) not in found.listings}
             inside = _mounts_inside(masks, roots)
             excess = len(masks) + 2 * len(inside) - MAX_MASK_MOUNTS
             if excess <= 0:

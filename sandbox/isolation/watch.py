@@ -13,6 +13,7 @@ from sandbox.isolation.tree import News, Tree
 from sandbox.pathnames import covered, names_in, outermost, within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
+from sandbox.text import visible
 
 MOST_ENTRIES_OUTSIDE = 200_000
 """How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
@@ -22,6 +23,10 @@ _POLLING = (
     "No inotify watch is left for some of this workspace's folders: a user's sandboxes share at most "
     f"{MAX_INOTIFY_SHARE:.0%} of the limit. Each call checks those folders instead, which is as safe but slower. "
     "The user can close other sandboxes, or raise fs.inotify.max_user_watches and max_user_instances."
+)
+_CROWDED_ROOT = (
+    "The top of {} holds too many hidden files to hide them one by one. Nothing can be previewed, and no entry there "
+    "can be added, replaced or removed, until the user moves those files into a folder or an undo removes them."
 )
 
 
@@ -38,7 +43,7 @@ class Watch:
         self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
         self._polled: dict[str, Identity | None] = {}
         self.inotify = Inotify.open()
-        self._reported = False
+        self._reported: set[str] = set()
         self.areas = find_areas(repository, policy, home, self._private)
         try:
             self._plant()
@@ -80,11 +85,12 @@ class Watch:
         return self._tree.exact
 
     def take_notes(self) -> tuple[str, ...]:
-        """Says once that calls are slower than they could be."""
-        if self._reported or not (self.inotify.ran_out if self.inotify else sys.platform == "linux"):
-            return ()
-        self._reported = True
-        return (_POLLING,)
+        """Says once, of each limit that the workspace has passed, what that means for calls."""
+        notes = {_CROWDED_ROOT.format(visible(root, one_line=True)) for root in self.survey.listings}
+        if self.inotify.ran_out if self.inotify else sys.platform == "linux":
+            notes.add(_POLLING)
+        new, self._reported = notes - self._reported, notes
+        return tuple(sorted(new))
 
     def survey_outside(self, paths: Iterable[str]) -> Survey:
         """What must be hidden in paths that one call may read."""
