@@ -42,6 +42,8 @@ class Survey:
     """Paths that exist, each with the reason in words."""
 
     hidden: dict[str, str] = field(default_factory=dict)
+    secret: set[str] = field(default_factory=set)
+    """The paths that a rule hides, also where a folder above them is hidden in their stead."""
     protected: dict[str, str] = field(default_factory=dict)
     forbidden: set[str] = field(default_factory=set)
     """The protected paths that stay so beneath a folder which a call may write."""
@@ -137,6 +139,7 @@ class Surveyor:
                 return
         if rule:
             found.hidden[target] = f"the rule `{rule.text}`"
+            found.secret.add(target)
 
     def _protect_by_rule(self, found: Survey, path: str, kind: Kind) -> None:
         if not beneath(path, self._changeable):

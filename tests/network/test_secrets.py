@@ -177,6 +177,13 @@ def test_many_or_huge_hidden_files_refuse_no_call(open_box, workspace, monkeypat
     assert open_box().bash(f"echo {TOKEN}").stdout == "[masked: TOKEN]\n"
 
 
+def test_files_that_are_hidden_with_their_crowded_folder_are_masked_too(open_box, workspace):
+    (workspace / "keys").mkdir()
+    for number in range(2000):
+        (workspace / f"keys/{number}.key").write_text(f"{TOKEN}-{number:04}")
+    assert open_box().bash(f"echo {TOKEN}-1999").stdout == "[masked: 1999.key]\n"
+
+
 def test_a_command_is_not_given_more_than_can_be_masked(open_box, workspace):
     (workspace / ".env").write_text("x " * known.MAX_TEXT)
     assert "too much to mask" in open_box(GIVES).bash("sh job.sh").output

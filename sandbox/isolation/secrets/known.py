@@ -188,13 +188,13 @@ class Secrets:
         if survey is not self._survey:
             self._survey, self._listed = survey, 0.0
             self._configs = config_files(self._repository, survey)
-            self._hidden = [path for path, why in survey.hidden.items() if why.startswith("the rule")]
+            self._hidden = sorted(survey.secret, key=_precedence)
             if any(matcher.entry.action is Action.ASK for matcher in self._lanes.policy.book.guarded_reads.matchers):
                 book, scene = self._lanes.policy.book, self._scene()
                 entries = ((path, book.hiding_either(path, scene)) for path in self._hidden)
                 self._hidden = [path for path, entry in entries if not entry or entry.action is Action.DENY]
         if time.monotonic() - self._listed > 1:
-            self._files = list(islice(_files_in(sorted(self._hidden, key=_precedence)), MAX_FILES))
+            self._files = list(islice(_files_in(self._hidden), MAX_FILES))
             files, configs = self._files, self._configs
             self._listed = time.monotonic()
         else:
