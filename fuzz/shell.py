@@ -14,8 +14,9 @@ import atheris
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 with atheris.instrument_imports(include=["sandbox"]):
-    from sandbox.shell import analyse, rows
-    from sandbox.shell.analysis import FAULT
+    from sandbox.shell import analyse
+    from sandbox.shell.programs.rows import row_names
+    from sandbox.shell.walk import FAULT
 
 from tests.shell import generators
 
@@ -24,7 +25,7 @@ PROGRAMS = [*generators.ARGUMENTS, "cd", "export", "set", "trap", "bash -c", "gi
 PIECES = [*map(chr, range(32, 127)), *generators.FRAGMENTS, *(f"{word} " for word in PROGRAMS)][:254]
 WORD, ROW = 254, 255
 """These bytes make the next two choose a flag, or a program or subcommand that has a row."""
-NAMES = rows.names()
+NAMES = row_names()
 
 
 def script_from(data):

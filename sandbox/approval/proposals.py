@@ -13,7 +13,7 @@ from sandbox import shell
 from sandbox.approval.request import Grant, Request
 from sandbox.model import Action, Change, ChangeKind, Effect, Lane
 from sandbox.policy import escape_pattern
-from sandbox.shell import Command, Word, rows
+from sandbox.shell import Command, Word
 
 MOST = 6
 """More rules than this would be saved unread."""
@@ -148,7 +148,7 @@ def _leading(commands: Sequence[Command], index: int) -> tuple[Sequence[Word], b
 def _rest_matters(command: Command, count: int) -> bool:
     """Whether the words after the first `count` say what is at stake, so that a rule must not leave them open."""
     words = [word.text for word in command.words]
-    row = rows.find(command.program)
+    row = shell.find_row(command.program)
     if command.program in _FETCHERS:  # Host rules bound where these go.
         return False
     verbs = words[command.subcommand or 1 : count]
@@ -164,7 +164,7 @@ def _rest_matters(command: Command, count: int) -> bool:
 
 def _is_open(program: str, words: Sequence[Word]) -> bool:
     """Whether the words stop before saying what is run, as `git`, `python -m` and `npm exec` do."""
-    row = rows.find(program)
+    row = shell.find_row(program)
     if not (shell.runs_anything(program) or (row and row.has_subcommands)):
         return False
     operands = [word.text for word in words[1:] if not word.text.startswith("-") and "=" not in word.text]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from sandbox.hostgit import checkout_around
 from sandbox.model import Action, Part, Verdict
 from sandbox.policy.coverage import is_bystander
-from sandbox.shell import Command, addresses, analyse
+from sandbox.shell import Command, analyse, host_in
 
 if TYPE_CHECKING:
     from sandbox.isolation.secrets.known import Secrets
@@ -69,7 +69,7 @@ def _of_git(command: Command, scene: Scene, repository: Repository) -> Iterator[
     settings = {key: value for _, key, value in repository.settings(checkout)}
     remote = f"remote.{next((word for word in words[1:] if f'remote.{word}.url' in settings), 'origin')}"
     url = (words[0] == "push" and settings.get(f"{remote}.pushurl")) or settings.get(f"{remote}.url", "")
-    if host := addresses.host(url, bare=False):
+    if host := host_in(url, bare=False):
         yield host
     elif short := _HOST_AND_PATH.match(url):
         yield short[1].lower()

@@ -1,13 +1,14 @@
-"""What a command's text shows: the values that `analyse` returns.
+"""The values that describe a script: `Script`, `Command`, `Word` and `Redirect`, which `analyse` returns.
 
 They are named tuples because a verdict makes dozens of them, and a frozen dataclass costs five times as much to build.
+`CommandFacts`, at the end, is the draft from which a `Command` is made. It stays inside this package.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from sandbox.model import Effect
+from sandbox.model import SEVERITY, Effect
 
 
 class Word(NamedTuple):
@@ -140,3 +141,81 @@ class Script(NamedTuple):
     @property
     def certain(self) -> bool:
         return self.complete and all(command.certain for command in self.commands)
+
+
+STREAMS = frozenset({"/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2", "/dev/tty"})
+UNKNOWN_DIRECTORY = Word("", False)
+"""A directory that is known only at run time."""
+
+
+class InnerCommand(NamedTuple):
+    """Something that a program runs: a command's words, or a shell script."""
+
+    what: tuple[Word, ...] | Word
+    variables: tuple[str, ...] = ()
+    directory: Word | None = None
+    same_shell: bool = False
+    """Whether a `cd` or an assignment in it outlasts it."""
+    in_project: bool = False
+    """Whether the project's environment decides what its name means."""
+
+
+class CommandFacts:
+    """What has been found out so far about one command. Fields with no docstring mean what they do in `Command`."""
+
+    # Most commands keep these defaults, and class attributes cost nothing to make.
+    effect = Effect.READ_ONLY
+    reason = ""
+    certain = True
+    opaque = False
+    wrapper = False
+    subcommand: int | None = None
+    network = False
+    git_state = False
+    local = False
+    configured = False
+    """Whether it obeys settings that it finds from its directory, as git does."""
+    runs_input = False
+    """Whether its standard input is a shell script."""
+    may_run_input = False
+    """Whether its script is known only at run time, and so may be its input or the output of a substitution."""
+
+    def __init__(self) -> None:
+        self.paths: list[tuple[str, Word]] = []
+        """Each with its role: `path`, `in`, `out`, or `need` for one in `Command.needs`."""
+        self.redirected: list[tuple[str, Word]] = []
+        """The same for its redirects, which the shell opens before the program changes directory."""
+        self.assigned: list[Word] = []
+        """The variables that it sets in the shell."""
+        self.directories: list[Word] = []
+        """Where it goes before it acts, step by step."""
+        self.inner: list[InnerCommand] = []
+        self.hosts: list[str] = []
+        self.needs: list[str] = []
+        self.escapes: list[str] = []
+
+    def worsen(self, effect: Effect, reason: str) -> None:
+        """Take on an effect if it is more severe than the present one."""
+        if SEVERITY[effect] > SEVERITY[self.effect]:
+            self.effect, self.reason = effect, reason
+
+    def escape(self, reason: str, effect: Effect = Effect.UNKNOWN) -> None:
+        """Record that an argument takes the program beyond its ordinary use. See `Command.escapes`."""
+        self.escapes.append(reason)
+        self.worsen(effect, reason)
+
+    def redirect(self, who: str, file: Word) -> None:
+        """Record a file that the program writes as a redirect would, as sed's `w` does."""
+        self.paths.append(("out", file))
+        if file.text not in STREAMS:
+            self.escapes.append(f"{who} writes {file.text}")
+
+    def connect(self, who: str) -> None:
+        self.network = True
+        self.worsen(Effect.MUTATING, f"{who} uses the network")
+
+    def doubt(self, reason: str) -> None:
+        """Keep the effect, but mark it as not certain. See `Command.certain`."""
+        if self.certain and self.effect is Effect.READ_ONLY:
+            self.reason = reason
+        self.certain = False

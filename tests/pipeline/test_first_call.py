@@ -9,7 +9,7 @@ import pytest
 from sandbox import Sandbox, SetupError, lazy
 
 NEVER = [
-    *("asyncio", "bashlex", "concurrent", "difflib", "docker", "logging", "pathspec", "tree_sitter", "yaml"),
+    *("asyncio", "concurrent", "difflib", "docker", "logging", "pathspec", "tree_sitter", "yaml"),
     *("sandbox.approval.request", "sandbox.changes.store", "sandbox.isolation.network", "sandbox.isolation.views"),
 ]
 
@@ -18,7 +18,7 @@ NEVER = [
     ("call", "nor"),
     [
         ("call('bash', {'command': 'cat a'}).status == 'ok'", ["re2"]),
-        ("call('read_file', {'path': 'a'}).status == 'ok'", ["sandbox.shell.analysis"]),
+        ("call('read_file', {'path': 'a'}).status == 'ok'", ["bashlex"]),
         ("check('bash', {'command': 'cat a'}).action == 'allow'", ["sqlite3"]),
     ],
 )
@@ -31,7 +31,7 @@ def test_a_new_process_loads_nothing_heavy_that_its_first_read_does_not_use(work
     assert [name for name in NEVER + nor if name in loaded] == []
 
 
-@pytest.mark.parametrize("name", ["", ".approval", ".audit", ".changes", ".policy", ".shell"])
+@pytest.mark.parametrize("name", ["", ".approval", ".audit", ".changes", ".policy"])
 def test_each_name_of_a_lazy_package_loads_and_no_module_takes_its_place(name):
     package = importlib.import_module(f"sandbox{name}")
     assert [public for public in package.__all__ if not hasattr(package, public)] == []

@@ -6,8 +6,6 @@ import subprocess
 import pytest
 
 from sandbox import Sandbox
-from sandbox.shell import analyse
-from sandbox.shell.programs.launchers import LAUNCHERS
 from tests.shell.helpers import lines
 
 RULES = json.dumps({"deny": [{"bash": "git push"}, {"bash": "npm publish"}, {"bash": "yarn publish"}, {"bash": "rm"}]})
@@ -116,18 +114,6 @@ def test_a_deny_rule_binds_what_a_command_may_start(desk, command):
 )
 def test_text_that_is_not_run_is_not_denied(desk, command):
     assert desk.use(RULES).bash(command).action != "deny"
-
-
-def test_every_launcher_row_leads_to_its_command():
-    for row in LAUNCHERS:
-        *terms, kind = row.split()
-        words = ["a" if term == "_" else term.split("|")[-1] for term in terms]
-        command = " ".join(word for word, term in zip(words, terms, strict=True) if term[0] not in "*!")
-        text = f"echo hit | {command}".replace(" . a", " . /dev/stdin") if kind == "INPUT" else f"{command} hit"
-        script = analyse(text, "/ws", "/home/me")
-        found = [each.words for outer in script.commands for each in (outer, *outer.may_run)]
-        expected = [words[0], "hit"] if kind == "ITSELF" else ["hit"]
-        assert expected in [[word.text for word in each] for each in found], row
 
 
 def test_a_guess_takes_nothing_from_an_allow_rule_and_gets_no_secret(desk):

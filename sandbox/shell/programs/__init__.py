@@ -1,6 +1,6 @@
-"""What is known about each program, one row each. `sandbox.shell.rows` explains the notation."""
+"""What is known about each program.
 
-from sandbox.shell.programs import development, files, git, network, system, text
-
-ROWS = [row for table in (files, text, system, git, network, development) for row in table.ROWS.items()]
-DEVELOPMENT_PROGRAMS = frozenset(name for key in development.ROWS for name in key.split()[0].split("|"))
+To add a program, add a row to `utilities.py` or `development.py`, in the notation that `rows.py` explains. If it starts
+other programs, add a pattern to `launchers.py` too, so that deny rules see through it. `arguments.py` reads a command's
+words by its row. `special.py` and `sed_awk.py` hold code for the few programs that a row cannot describe.
+"""

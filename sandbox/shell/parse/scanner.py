@@ -1,21 +1,28 @@
-"""The pre-pass's lowest layer: where a word ends, what is quoted in it, and what expanding it sets off."""
+"""Reads one word of bash: where it ends, which parts are quoted, and which commands its expansions would run.
+
+It also finds the end of a heredoc. Where bash's own reading is in doubt, or differs between versions, it raises
+`Unreadable` and does not guess.
+"""
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-from sandbox.shell.syntax import (
+from sandbox.shell.parse.syntax import (
     Binding,
-    Body,
     Budget,
     Evaluation,
     Expansion,
-    Part,
+    ExpansionShape,
+    Leaf,
+    LiteralText,
+    ParsedScript,
+    RawRedirect,
     RawWord,
-    Shape,
-    Text,
     Unreadable,
+    WordPart,
 )
 
 _UNQUOTED = re.compile(r"""[^ \t\n;&|<>()'"\\$`]+""")
@@ -26,7 +33,7 @@ _EXPANDS = re.compile(r"[*?\[{]|(?:^|[=:])~")
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]", re.ASCII)
 _PARAMETER = re.compile(r"([#!](?!\}))?([A-Za-z_]\w*|\d+|[@*#?$!-])", re.ASCII)
 _BACKTICKS = re.compile(r"`((?:[^`\\]++|\\.|(?!))*+)`", re.DOTALL)
-_DEAD_ON_ARRIVAL = re.compile(r"[ \t]*[|;)][^\n]*")
+_STARTS_WITH_ERROR = re.compile(r"[ \t]*[|;)][^\n]*")
 """Stray backticks in a quoted pattern often enclose a line that starts with a syntax error. Bash runs none of it."""
 _ANSI_C = re.compile(r"\$'((?:[^'\\]++|\\.|(?!))*+)'", re.DOTALL)
 _ANSI_ESCAPE = re.compile(r"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))", re.DOTALL)
@@ -34,28 +41,36 @@ _ANSI_LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", stri
 _SPLIT_NAME = re.compile(r"(?:\\\n)+[^ \t\n]")
 _CLOSERS = {"(": ")", "[": "]"}
 
+_DELIMITER = re.compile(
+    r"""(?:[^ \t\n;&|<>()'"\\$`]|'[^'\n]*'|"[^"\\$`\n]*"|\\[^\n]|(?!))++(?=[ \t\n;&|)]|[<>](?!\()|\Z)"""
+)
+_QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\(.)""")
+_LINE = re.compile(r"(?:[^\\\n]++|\\.|\\\Z|(?!))*+", re.DOTALL)
+_CONTINUATION = re.compile(r"(\\\\)|\\\n")
+_LEADING_TABS = re.compile(r"^\t+", re.MULTILINE)
+
 
 class Scanner(ABC):
-    """Reads words from `text` at `position`. What expanding them sets off is appended to `inner`."""
+    """Reads words from `text` at `position`. The substitutions and arithmetic in them are added to `inner`."""
 
     def __init__(self, text: str, budget: Budget, position: int = 0) -> None:
         self.text = text
         self.budget = budget
         self.position = position
-        self.inner: list[Body | Evaluation | Binding] = []
+        self.inner: list[ParsedScript | Evaluation | Binding] = []
 
     @abstractmethod
-    def substitution(self) -> Body:
+    def substitution(self) -> ParsedScript:
         """Read commands up to and including the `)` that closes them."""
 
     @abstractmethod
-    def script(self, text: str) -> Body:
+    def script(self, text: str) -> ParsedScript:
         """Read other text as a whole script."""
 
     def word(self) -> RawWord | None:
         """The word that starts here, if one does."""
         text = self.text
-        parts: list[Part] = []
+        parts: list[WordPart] = []
         expands = False
         while self.position < len(text):
             self.budget.spend()
@@ -64,19 +79,19 @@ class Scanner(ABC):
                 self.position = match.end()
                 run = match[0]
                 expands = expands or _EXPANDS.search(run) is not None
-                if parts and type(parts[-1]) is Text and not parts[-1].quoted:  # after a line continuation
+                if parts and type(parts[-1]) is LiteralText and not parts[-1].quoted:  # after a line continuation
                     run = parts.pop().text + run
                     self.budget.spend(len(run) // 1024)
-                parts.append(Text(run, False))
+                parts.append(LiteralText(run, False))
             elif text[at] == "'":
-                parts.append(Text(self._single_quoted(), True))
+                parts.append(LiteralText(self._single_quoted(), True))
             elif text[at] == '"':
                 self.position += 1
-                parts += self.quoted(_IN_QUOTES) or [Text("", True)]
+                parts += self.quoted(_IN_QUOTES) or [LiteralText("", True)]
             elif text[at] == "\\":
                 self.position = min(at + 2, len(text))
                 if text[at + 1 : at + 2] != "\n":
-                    parts.append(Text(text[at + 1 : at + 2] or "\\", True))
+                    parts.append(LiteralText(text[at + 1 : at + 2] or "\\", True))
             elif text.startswith("$'", at):
                 parts.append(self._ansi_c())
             elif text.startswith('$"', at):
@@ -91,29 +106,29 @@ class Scanner(ABC):
             return None
         return tuple(parts) if expands else joined(parts)
 
-    def quoted(self, plain: re.Pattern[str] = _IN_HEREDOC) -> list[Part]:
+    def quoted(self, plain: re.Pattern[str] = _IN_HEREDOC) -> list[WordPart]:
         """The inside of double quotes, or by default all the remaining text, read as the body of a heredoc."""
         text = self.text
-        parts: list[Part] = []
+        parts: list[WordPart] = []
         while self.position < len(text):
             self.budget.spend()
             at = self.position
             if match := plain.match(text, at):
                 self.position = match.end()
-                parts.append(Text(match[0], True))
+                parts.append(LiteralText(match[0], True))
             elif text[at] == '"':
                 self.position += 1
                 return parts
             elif text[at] == "\\":
                 self.position += 2
-                parts.append(Text(text[at + 1 : at + 2].strip("\n"), True))
+                parts.append(LiteralText(text[at + 1 : at + 2].strip("\n"), True))
             else:
                 parts.append(self._expansion(quoted=True, in_quotes=plain is _IN_QUOTES))
         if plain is _IN_QUOTES:
             raise Unreadable("a double quote is never closed")
         return parts
 
-    def embedded(self, text: str) -> list[Part]:
+    def embedded(self, text: str) -> list[WordPart]:
         """Read other text as the body of a heredoc."""
         saved = self.text, self.position
         self.text, self.position = text, 0
@@ -146,28 +161,28 @@ class Scanner(ABC):
         self.position = end + 1
         return self.text[start:end]
 
-    def _ansi_c(self) -> Part:
+    def _ansi_c(self) -> WordPart:
         match = _ANSI_C.match(self.text, self.position)
         if not match:
             raise Unreadable("a single quote is never closed")
         self.position = match.end()
         self.budget.spend(match[1].count("\\") // 16)
         try:
-            return Text(_ANSI_ESCAPE.sub(_ansi_character, match[1]), True)
+            return LiteralText(_ANSI_ESCAPE.sub(_ansi_character, match[1]), True)
         except ValueError:
             return Expansion(match[0], True)
 
-    def _process_substitution(self) -> Part:
+    def _process_substitution(self) -> WordPart:
         start = self.position
         self.position += 2
         self.inner.append(self.substitution())
         self.budget.spend((self.position - start) // 256)
-        return Expansion(self.text[start : self.position], True, Shape.PIPE)
+        return Expansion(self.text[start : self.position], True, ExpansionShape.PIPE)
 
-    def _expansion(self, *, quoted: bool, in_quotes: bool = False) -> Part:
+    def _expansion(self, *, quoted: bool, in_quotes: bool = False) -> WordPart:
         """What starts with the `$` or backtick here."""
         text, start = self.text, self.position
-        shape, name = Shape.TEXT, ""
+        shape, name = ExpansionShape.TEXT, ""
         self.position += 1
         if text[start] == "`":
             match = _BACKTICKS.match(text, start)
@@ -177,20 +192,20 @@ class Scanner(ABC):
             if in_quotes:
                 _refuse_exposed_braces(match[1].partition('"')[2])
             escape = r'\\([$`\\"])|\\\n' if in_quotes else r"\\([$`\\])|\\\n"
-            if not _DEAD_ON_ARRIVAL.fullmatch(match[1]):
+            if not _STARTS_WITH_ERROR.fullmatch(match[1]):
                 self.inner.append(self.script(re.sub(escape, r"\1", match[1])))
         elif text.startswith("((", start + 1) and self.arithmetic():
-            shape = Shape.NUMBER
+            shape = ExpansionShape.NUMBER
         elif text.startswith("(", start + 1):
             self.position += 1
             body = self.substitution()
             self.inner.append(body)
             if quoted and (message := _heredoc_to_cat(body)) is not None:
-                return Text(message.rstrip("\n"), True)
+                return LiteralText(message.rstrip("\n"), True)
         elif text.startswith("[", start + 1):
             self.position += 1
             self.inner.append(Evaluation(self._bracketed("]", quoted=True)))
-            shape = Shape.NUMBER
+            shape = ExpansionShape.NUMBER
         elif text.startswith("{", start + 1):
             shape, name = self._parameter(quoted)
         else:
@@ -199,13 +214,15 @@ class Scanner(ABC):
             if _SPLIT_NAME.match(text, self.position):
                 raise Unreadable("a line continuation splits an expansion")
             if not match:
-                return Text("$", quoted)
+                return LiteralText("$", quoted)
             name = match[0]
-            shape = Shape.LIST if name == "@" else Shape.NUMBER if name in "#?$" else Shape.TEXT
+            shape = (
+                ExpansionShape.LIST if name == "@" else ExpansionShape.NUMBER if name in "#?$" else ExpansionShape.TEXT
+            )
         self.budget.spend((self.position - start) // 256)  # each level of nesting keeps a copy
         return Expansion(text[start : self.position], quoted, shape, name)
 
-    def _parameter(self, quoted: bool) -> tuple[Shape, str]:
+    def _parameter(self, quoted: bool) -> tuple[ExpansionShape, str]:
         """`${...}`, from its brace."""
         match = _PARAMETER.match(self.text, self.position + 1)
         if not match:
@@ -234,10 +251,10 @@ class Scanner(ABC):
         ):
             self.inner.append(Evaluation(f"${name}"))
         if mark == "#":
-            return Shape.NUMBER, ""
+            return ExpansionShape.NUMBER, ""
         if mark or "@" in (name, subscript) or "@" in rest:
-            return Shape.LIST, ""
-        return Shape.TEXT, "" if rest or subscript else name
+            return ExpansionShape.LIST, ""
+        return ExpansionShape.TEXT, "" if rest or subscript else name
 
     def _bracketed(self, closer: str, *, quoted: bool) -> str:
         """Read past `closer`, and return what came before it. With `quoted`, single quotes stop no expansion."""
@@ -258,7 +275,7 @@ class Scanner(ABC):
                 self.position += 1
                 parts = self.quoted(_IN_QUOTES)
                 if quoted and closer != ")":
-                    _refuse_exposed_braces("".join(part.text for part in parts if type(part) is Text))
+                    _refuse_exposed_braces("".join(part.text for part in parts if type(part) is LiteralText))
             elif text.startswith("$'", at):
                 part = self._ansi_c()
                 if quoted and re.search(r"""[$`'"}\\]""", part.text):
@@ -278,9 +295,9 @@ class Scanner(ABC):
         raise Unreadable(f"a closing `{closer}` is missing")
 
 
-def joined(parts: list[Part]) -> RawWord:
+def joined(parts: list[WordPart]) -> RawWord:
     """The parts as one string if they are all text."""
-    if all(type(part) is Text for part in parts):
+    if all(type(part) is LiteralText for part in parts):
         return "".join([part.text for part in parts])
     return tuple(parts)
 
@@ -303,7 +320,7 @@ def _ansi_character(match: re.Match[str]) -> str:
     return chr(code)
 
 
-def _heredoc_to_cat(body: Body) -> str | None:
+def _heredoc_to_cat(body: ParsedScript) -> str | None:
     """The text of `cat <<'EOF'`, which is how agents write a commit message."""
     if body.tree != 0:
         return None
@@ -314,3 +331,69 @@ def _heredoc_to_cat(body: Body) -> str | None:
     if redirect.operator == "<<" and not redirect.descriptor and isinstance(redirect.target, str):
         return redirect.target
     return None
+
+
+# Heredocs
+
+
+class Heredoc(NamedTuple):
+    """A heredoc whose body starts after the next newline."""
+
+    leaf: Leaf
+    redirect: RawRedirect
+    delimiter: str
+    quoted: bool
+    strips_tabs: bool
+
+
+def heredoc_delimiter(text: str, position: int) -> tuple[str, bool, int]:
+    """The delimiter that starts at `position`, whether it is quoted, and where it ends."""
+    match = _DELIMITER.match(text, position)
+    if not match or match[0].startswith("#") or re.search("[\x01\x7f]", match[0]):
+        raise Unreadable("a heredoc has no plain delimiter")
+    word = _QUOTING.sub(r"\1\2\3", match[0])
+    return word, word != match[0], match.end()
+
+
+def heredoc_body(heredoc: Heredoc, text: str, start: int, budget: Budget, *, in_substitution: bool) -> tuple[str, int]:
+    """The body that starts at `start`, and where the script goes on. As in bash, the end of the text ends it too."""
+    word = heredoc.delimiter
+    end = resume = len(text)
+    position, found = start, -1
+    while position < len(text):
+        budget.spend()
+        if found < position and (found := text.find(word, position)) < 0:
+            found = len(text)
+        position = _next_candidate(heredoc, text, position, found)
+        line, after = _heredoc_line(heredoc, text, position)
+        bare = line.lstrip("\t") if heredoc.strips_tabs else line
+        if word in (line, bare):
+            end, resume = position, min(after + 1, len(text))
+            break
+        if in_substitution and bare.startswith(word) and ")" in bare[len(word) :]:
+            if not bare.startswith(word + ")") or after - position != len(line):
+                raise Unreadable("versions of bash disagree on where a heredoc in `$( )` ends")
+            end, resume = position, after - len(bare) + len(word)
+            break
+        position = after + 1
+    content = text[start:end]
+    if not heredoc.quoted and "\\\n" in content:
+        content = _CONTINUATION.sub(r"\1", content)
+    return _LEADING_TABS.sub("", content) if heredoc.strips_tabs else content, resume
+
+
+def _next_candidate(heredoc: Heredoc, text: str, position: int, found: int) -> int:
+    """The start of the line where the delimiter was `found`, or of an earlier one that a continuation joins."""
+    if not heredoc.quoted and (joint := text.find("\\\n", position, found)) >= 0:
+        found = joint
+    return max(position, text.rfind("\n", position, found) + 1)
+
+
+def _heredoc_line(heredoc: Heredoc, text: str, position: int) -> tuple[str, int]:
+    if heredoc.quoted:
+        end = text.find("\n", position)
+        end = len(text) if end < 0 else end
+        return text[position:end], end
+    match = _LINE.match(text, position)
+    assert match
+    return _CONTINUATION.sub(r"\1", match[0]), match.end()

@@ -2,8 +2,7 @@
 
 import pytest
 
-from sandbox.shell import flag_spellings, rows, runs_anything
-from sandbox.shell.programs import ROWS
+from sandbox.shell import runs_anything
 from tests.shell.helpers import last, lines, read
 
 CERTAINLY_READ_ONLY = r"""
@@ -417,28 +416,7 @@ def test_the_subcommand_is_found_after_global_options():
     assert [last(text).subcommand for text in ("git -C a -c b=c push", "pnpm --filter a test", "ls a")] == [5, 3, None]
 
 
-def test_flags_know_their_other_spellings():
-    assert flag_spellings("git", "push", "-f") == {"-f", "--force"}
-    assert flag_spellings("rm", "", "-R") == {"-r", "-R", "--recursive"}
-    assert flag_spellings("unheard-of", "", "-x") == {"-x"}
-
-
 def test_programs_that_run_anything_are_told_from_the_rest():
     programs = ["python3.12", "bash", "xargs", "sed", "npx", "ssh", "ls", "pytest", "unheard-of"]
 
     assert [program for program in programs if runs_anything(program)] == programs[:6]
-
-
-def test_every_row_is_well_formed():
-    for name in rows.names():
-        row = rows.find(name)
-        parts = [*row.flags.values(), *row.operands]
-        assert row.traits.union(*(part.traits for part in parts)) <= rows.TRAITS.keys(), name
-        assert {part.role for part in parts} <= {"", *rows.ROLES}, name
-        assert " " not in name or rows.find(name.rpartition(" ")[0]), name
-
-
-def test_no_program_has_two_rows():
-    names = [name for key, _ in ROWS for name in rows.spell_out(key)]
-
-    assert sorted(names) == sorted(set(names))

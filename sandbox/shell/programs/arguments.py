@@ -1,21 +1,23 @@
-"""Reads a program's arguments by its row, as getopt would, and notes every place where it might read them otherwise."""
+"""Sorts a command's words into flags, operands and subcommands, by the program's row and the rules of getopt.
+
+The program itself might read them differently: a flag may be missing from the row, or a word may be known only at run
+time. Wherever that could hide a harmful flag, the command is marked as not certain.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sandbox.shell import rows
-from sandbox.shell.finding import Finding
-from sandbox.shell.rows import Flag, Row
-from sandbox.shell.script import Word
+from sandbox.shell.programs.rows import Flag, ProgramRow, find_row
+from sandbox.shell.script import CommandFacts, Word
 
 
-class Arguments:
+class ParsedArguments:
     """The flags and operands of one command, down to its last subcommand."""
 
-    def __init__(self, row: Row, words: Sequence[Word], finding: Finding) -> None:
+    def __init__(self, row: ProgramRow, words: Sequence[Word], facts: CommandFacts) -> None:
         self.row = row
-        self.finding = finding
+        self.facts = facts
         self.flags: list[tuple[str, Flag, Word | None]] = []
         """Each listed flag that was given: who was given it and how, its term, its value."""
         self.unlisted: list[str] = []
@@ -64,14 +66,14 @@ class Arguments:
             if ended and self.shifted and row.has_harmful_flag and text.startswith("-"):
                 self._suspect(text)
             if row.has_subcommands and not self.operands:
-                if self.finding.subcommand is None:
-                    self.finding.subcommand = index - 1
+                if self.facts.subcommand is None:
+                    self.facts.subcommand = index - 1
                 if may_be_value:
-                    self.finding.doubt(f"{row.name} {self.unlisted[-1]} may take a value")
+                    self.facts.doubt(f"{row.name} {self.unlisted[-1]} may take a value")
                 is_plain = word.known and " " not in text and not (index > start + 1 and "git" in row.traits)
-                if is_plain and (child := rows.find(f"{row.name} {text}")):
+                if is_plain and (child := find_row(f"{row.name} {text}")):
                     self.row, start, ended, may_be_value = child, index, False, False
-                    self.finding.configured |= "configured" in row.traits
+                    self.facts.configured |= "configured" in row.traits
                     continue
             if row.takes_command and row.operands[len(self.operands)].role == "cmd":
                 self.command = tuple(words[index - 1 :])
@@ -86,13 +88,13 @@ class Arguments:
             return
         flag_is_plain = word.prefix.startswith("--") and "=" in word.prefix and not word.many
         if row.has_harmful_flag and word.could_be_flag and not flag_is_plain and (self.shifted or not ended):
-            self.finding.doubt(f"{word.text} is known only at run time, and could be a flag of {row.name}")
-            self.finding.opaque |= row.takes_command
+            self.facts.doubt(f"{word.text} is known only at run time, and could be a flag of {row.name}")
+            self.facts.opaque |= row.takes_command
         elif row.counts_operands and (word.many or word.could_be_flag) and not flag_is_plain:
             in_tail = row.repeated == len(row.operands) - 1 and len(self.operands) >= row.repeated
             if not in_tail or row.takes_command:
-                self.finding.doubt(f"{word.text} is known only at run time")
-                self.finding.opaque |= row.takes_command
+                self.facts.doubt(f"{word.text} is known only at run time")
+                self.facts.opaque |= row.takes_command
 
     def _value(self, flag: tuple[str, Flag], value: Word) -> None:
         row = self.row
@@ -101,8 +103,8 @@ class Arguments:
             return
         doubtful = self.shifted or "strict" not in row.traits  # one row can serve subcommands whose flags differ
         if value.many or (doubtful and not value.known and value.could_be_flag):
-            self.finding.doubt(f"{value.text} is known only at run time, and could be a flag of {row.name}")
-            self.finding.opaque |= row.takes_command and value.many
+            self.facts.doubt(f"{value.text} is known only at run time, and could be a flag of {row.name}")
+            self.facts.opaque |= row.takes_command and value.many
         elif doubtful and value.text.startswith("-"):
             self._suspect(value.text)
 
@@ -112,7 +114,7 @@ class Arguments:
         for spelling, flag in self.row.flags.items():
             is_short = len(spelling) == 2 and not text.startswith("--")
             if flag.harmful and (spelling[1] in text if is_short else len(name) > 2 and spelling.startswith(name)):
-                self.finding.doubt(f"{text} may be a flag of {self.row.name}")
+                self.facts.doubt(f"{text} may be a flag of {self.row.name}")
 
     def _flag(self, word: Word, text: str) -> tuple[str, Flag] | None:
         """Record a word of flags. Returns its last flag if the next word is that flag's value."""
@@ -128,7 +130,7 @@ class Arguments:
         elif flag.role and not flag.optional and not equals:
             return f"{row.name} {name}", flag
         else:
-            value = rest(word, text.index("=") + 1) if equals and flag.role else None
+            value = word_from(word, text.index("=") + 1) if equals and flag.role else None
             self.flags.append((f"{row.name} {name}", flag, value))
         return None
 
@@ -139,7 +141,7 @@ class Arguments:
         matches = [flag for spelling, flag in row.flags.items() if spelling.startswith(name)]
         if not matches:
             return None
-        self.finding.doubt(f"{name} may be short for another flag of {row.name}")
+        self.facts.doubt(f"{name} may be short for another flag of {row.name}")
         return max(matches, key=lambda flag: flag.harmful)
 
     def _bundle(self, word: Word, text: str) -> tuple[str, Flag] | None:
@@ -157,7 +159,9 @@ class Arguments:
             elif not flag.role:
                 self.flags.append((f"{row.name} {name}", flag, None))
             elif index + 1 < len(text) or flag.optional:
-                self.flags.append((f"{row.name} {name}", flag, rest(word, index + 1) if text[index + 1 :] else None))
+                self.flags.append(
+                    (f"{row.name} {name}", flag, word_from(word, index + 1) if text[index + 1 :] else None)
+                )
                 break
             else:
                 return f"{row.name} {name}", flag
@@ -169,7 +173,7 @@ class Arguments:
             self.rejected = f"{self.row.name} {text}"
 
 
-def rest(word: Word, start: int) -> Word:
+def word_from(word: Word, start: int) -> Word:
     """The end of a word, such as the value in `--output=file`."""
     if word.known:
         return Word(word.text[start:])

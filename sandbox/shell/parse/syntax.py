@@ -1,4 +1,8 @@
-"""The small tree that the pre-pass and bashlex make together, and the limits on it."""
+"""The parser's output, and the limits on the size of a script.
+
+A `ParsedScript` is a tree whose leaves are simple commands. A leaf's words are still unexpanded: each is literal text
+and expansions such as `$x`, and a substitution in it is a `ParsedScript` of its own.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ class TooBig(Exception):
 
 
 class Budget:
-    """What one analysis has used, and the problems that it has met."""
+    """Counts the work of one analysis against the limits above, and collects the problems that it meets."""
 
     __slots__ = ("depth", "excess", "pieces", "problems")
 
@@ -45,7 +49,7 @@ class Budget:
             raise TooBig(f"it is nested more than {MAX_DEPTH} deep")
 
 
-class Shape(Enum):
+class ExpansionShape(Enum):
     """What an expansion can yield."""
 
     TEXT = auto()
@@ -56,7 +60,7 @@ class Shape(Enum):
     """The name of a process substitution."""
 
 
-class Text(NamedTuple):
+class LiteralText(NamedTuple):
     text: str
     quoted: bool
 
@@ -65,13 +69,13 @@ class Expansion(NamedTuple):
     text: str
     """As written."""
     quoted: bool
-    shape: Shape = Shape.TEXT
+    shape: ExpansionShape = ExpansionShape.TEXT
     name: str = ""
     """The variable, if the expansion is just its value."""
 
 
-Part = Text | Expansion
-RawWord = str | tuple[Part, ...]
+WordPart = LiteralText | Expansion
+RawWord = str | tuple[WordPart, ...]
 """A string if nothing in the word expands."""
 
 
@@ -87,7 +91,9 @@ class Binding(NamedTuple):
     name: str
 
 
-class Kind(Enum):
+class LeafKind(Enum):
+    """What an `x` of the skeleton stands for."""
+
     COMMAND = auto()
     TEST = auto()
     """`[[ ]]`"""
@@ -115,25 +121,25 @@ class Leaf:
 
     __slots__ = ("assignments", "end", "inner", "kind", "redirects", "start", "words")
 
-    def __init__(self, kind: Kind, start: int) -> None:
+    def __init__(self, kind: LeafKind, start: int) -> None:
         self.kind = kind
         self.start = self.end = start
         self.assignments: list[tuple[str, RawWord]] = []
         """Each name, with the whole word that assigns it."""
         self.words: list[RawWord] = []
         self.redirects: list[RawRedirect] = []
-        self.inner: list[Body | Evaluation | Binding] = []
-        """What expanding the words sets off."""
+        self.inner: list[ParsedScript | Evaluation | Binding] = []
+        """The substitutions, arithmetic and assignments that expanding the words would carry out."""
 
 
-Tree = int | list[Any]
+SyntaxTree = int | list[Any]
 """The index of a leaf, or a list of a node's name and its children. `grammar.py` lists the nodes."""
 
 
-class Body(NamedTuple):
+class ParsedScript(NamedTuple):
     """A script, or the inside of a substitution."""
 
-    tree: Tree
+    tree: SyntaxTree
     leaves: list[Leaf]
     source: str
     """The text that the leaves' positions refer to."""

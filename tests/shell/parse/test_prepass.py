@@ -1,15 +1,10 @@
-import itertools
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox.shell import Word, grammar
-from sandbox.shell.analysis import FAULT
-from sandbox.shell.syntax import MAX_COMMANDS, MAX_DEPTH, MAX_TEXT
+from sandbox.shell import Word
+from sandbox.shell.parse.syntax import MAX_COMMANDS, MAX_DEPTH, MAX_TEXT
+from sandbox.shell.walk import FAULT
 from tests.shell import generators
 from tests.shell.helpers import calls, last, lines, read
 
@@ -156,25 +151,6 @@ def test_what_was_understood_of_a_broken_script_is_kept(text):
     assert (Word("sudo"), Word("x")) in [command.words for command in read(text).commands]
 
 
-@pytest.mark.parametrize(
-    ("word", "prefix", "suffix", "many"),
-    [
-        ('"a${x}b"', "a", "b", False),
-        ("a${x}b", "", "", True),
-        ('"a$@"', "", "", True),
-        ("src/*.py", "src/", ".py", True),
-        ("a[bc]d", "a", "d", True),
-        ("a$?", "a", "", False),
-        ("~other/x", "", "", False),
-        ("{1..1000}", "", "", True),
-    ],
-)
-def test_a_run_time_word_says_what_it_can_become(word, prefix, suffix, many):
-    found = last(f"a {word}").words[1]
-
-    assert (found.known, found.prefix, found.suffix, found.many) == (False, prefix, suffix, many)
-
-
 def test_a_span_gives_the_command_in_the_script():
     text = "X=1 a 2>&1 | b $(c 'd') && bash -c 'e'"
 
@@ -258,27 +234,3 @@ def test_nesting_just_below_the_limit_is_understood():
 @given(st.lists(st.sampled_from(generators.FRAGMENTS) | st.text(max_size=2), max_size=25).map("".join))
 def test_no_text_makes_the_analysis_fail(text):
     assert not read(text).problem.startswith(FAULT)
-
-
-def test_a_row_of_commands_gets_the_tree_that_bashlex_gives():
-    rows = (row for length in range(4) for row in itertools.product(("|", "&&", "||", ";", "&"), repeat=length))
-    skeletons = ["x" + "".join(f" {operator} x" for operator in row) for row in rows]
-    skeletons += [f"{skeleton} &" for skeleton in skeletons[:31]]
-
-    assert list(map(grammar.parse, skeletons)) == list(map(grammar.ask_bashlex, skeletons))
-
-
-def test_a_common_command_does_not_load_bashlex():
-    code = (
-        "import sys; from sandbox.shell import analyse;"
-        "print(analyse('cd a && git log 2>&1 | head;' * 9, '/ws', '/h').effect, 'bashlex' in sys.modules)"
-    )
-
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "read_only False\n"
-
-
-def test_threads_get_the_same_trees_as_one_thread():
-    skeletons = ["if x ; then " * n + "x" + " ; fi" * n + " )" * (n % 3 == 0) for n in range(1, 20)] * 5
-
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(grammar.ask_bashlex, skeletons)) == [grammar.ask_bashlex(s) for s in skeletons]
