@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.approval import Answer, Choice, Request
+from sandbox.errors import ToolError
 from sandbox.isolation.quarantine import permit
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Result, Status, Verdict
 from sandbox.pathnames import covered
@@ -118,8 +119,14 @@ class Delegated:
 
     def __init__(self, parts: Parts, caller: Caller, use: Use) -> None:
         parts.ready()
-        self._parts, self._caller, self._use = parts, caller, use
         self._policy = parts.policy()
+        parts.secrets.refresh()
+        try:
+            if use.edits:
+                parts.secrets.refuse_masks(use.args)
+        except ToolError as error:
+            use = replace(use, obstacle=str(error))
+        self._parts, self._caller, self._use = parts, caller, use
         self._since = time.monotonic()
         self._answer: Answer | None = None
         self._permits = ExitStack()

@@ -291,3 +291,14 @@ def test_gemini_can_save_and_revise_a_plan(gemini, project, tmp_path, monkeypatc
     revised = gemini.before("replace", {"file_path": "plan.md", "old_string": "a", "new_string": "b"})
     assert revised.arguments["file_path"] == str(plans / "plan.md")
     assert gemini.before("write_file", {"file_path": f"{plans}/../a.md", "content": ""}).decision == "deny"
+
+
+def test_an_agents_own_tool_cannot_write_a_mask_over_a_secret(claude, project):
+    value = "tok_9f8Qz71LmW04xkP2"
+    (project / ".env").write_text(f"API_TOKEN={value}\n")
+    (project / "config.txt").write_text(f"token {value}\n")
+    seen = claude.run("cat config.txt").stdout
+    assert "[masked: " in seen
+    answer = claude.before("Write", {"file_path": str(project / "config.txt"), "content": seen + "more\n"})
+    assert (answer.decision, "mask" in answer.reason) == ("deny", True)
+    assert value not in str(claude.records())
