@@ -77,6 +77,8 @@ class Layout:
             if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
                 mounts[path] = Mount(copy, path)
         self._hide(mounts, lane, survey, access, outside)
+        for root, entries in survey.listings.items():
+            self._copy_listing(mounts, root, entries)
         held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
         everything = [
@@ -133,6 +135,18 @@ class Layout:
             else:
                 mask = self._masks.folder(holes) if is_folder(path) else self._masks.file()
             mounts[path] = Mount(mask, path)
+
+    def _copy_listing(self, mounts: dict[str, Mount], root: str, entries: tuple[str, ...]) -> None:
+        """Mount the entries that are shown, instead of a mask on each of the others. A view has no entries to mount."""
+        if root not in mounts or (mode := mounts[root].mode) is Mode.VIEW:
+            return
+        masked = {path for path in entries if path in mounts and mounts[path].source == self._masks.file()}
+        mounts[root] = Mount(self._masks.listing(entries, masked), root)
+        for path in entries:
+            if path in masked:
+                del mounts[path]
+            elif not os.path.islink(path):
+                mounts.setdefault(path, Mount(path, path, mode))
 
     def _private_folders(self, lane: Lane, access: Access, shown: list[str]) -> list[Mount]:
         """A call that is given more has a HOME of its own: tools keep tokens there."""

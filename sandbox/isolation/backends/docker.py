@@ -41,6 +41,7 @@ class Docker(Backend):
 
     def __init__(self, target: engine.Engine) -> None:
         self._engine = target
+        self.on_this_kernel = target.on_this_kernel
         self.version = self._engine.version + (" (rootless)" if self._engine.rootless else "")
         if not self._engine.rootless and host.can_mark(TRUSTED_MARKS):
             self.view_marks = TRUSTED_MARKS

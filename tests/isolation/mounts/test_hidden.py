@@ -174,6 +174,20 @@ def test_thousands_of_hidden_files_cost_only_their_folder_and_can_be_undone(back
         assert box.undo().status == "ok" and os.listdir(repo / "tests") == ["a"]
 
 
+@on_each_backend
+def test_thousands_of_hidden_files_at_the_top_leave_the_rest_usable(backend, repo, host):
+    host(f"mkdir src; echo {SECRET} | tee src/.env src/a.key {{1..2010}}.key; ln -s a.txt link")
+    with Sandbox(repo, backend=backend, approver=lambda request: not request.host) as box:
+        result = box.call("bash", {"command": "grep -rhs --exclude-dir=.git . .; cat link; git status --short"})
+        assert result.stdout == "one\none\n?? link\n"
+        host(f"echo {SECRET} > new.key; echo two > next; mv next a.txt")
+        assert box.call("bash", {"command": "grep -hs . *.txt n*"}).stdout == "two\n"
+        assert box.call("bash", {"command": "echo 1 > src/b; git add src; git commit -qm b"}).status == "ok"
+        assert host("git ls-files").split() == ["a.txt", "src/b"]
+        host("rm *.key")
+        assert box.call("bash", {"command": "echo 1 > c", "direct": True}).status == "ok"
+
+
 def test_a_call_that_is_refused_for_too_many_mounts_does_not_block_undo(backend, repo, monkeypatch):
     monkeypatch.setattr("sandbox.isolation.layout.MOST_MOUNTS", 200)
     with Sandbox(repo, backend=backend, approver=lambda request: not request.host) as box:

@@ -200,10 +200,10 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
     assert (watches(third), third._watch.take_notes()) == (100, ())
 
 
-def test_too_many_masks_are_refused_with_the_rule_to_blame(guard, host):
+def test_too_many_protected_paths_are_refused_with_the_rule_to_blame(guard, host):
     host("touch {1..2001}.csv")
-    with pytest.raises(SetupError, match=r"more than 2,000 mounts.*read: \*\.csv"):
-        guard("deny: [{read: '*.csv'}]").plan(Lane.READ)
+    with pytest.raises(SetupError, match=r"more than 2,000 mounts.*edit: \*\.csv"):
+        guard("deny: [{edit: '*.csv'}]").plan(Lane.WRITE)
 
 
 def test_a_fault_refuses_the_call_and_blesses_nothing(guard, workspace, monkeypatch):
