@@ -106,10 +106,10 @@ class PathRules:
         folder: bool = False,
         *,
         whole: bool = False,
-        tracked: Callable[[str], bool] | None = None,
+        spared: Callable[[str], bool] | None = None,
         default: Action = Action.ASK,
     ) -> Entry | None:
-        """The strictest rule that matches and may take the place of `default`. Shipped ones spare what is `tracked`.
+        """The strictest rule that matches and may take the place of `default`. Shipped ones pass over what is `spared`.
 
         A rule that hides a file hides its backups too.
         """
@@ -124,7 +124,7 @@ class PathRules:
             if entry.action is Action.ALLOW:
                 if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in entry.rule.pattern.split("/"):
                     continue
-            elif entry.shipped and (self.is_foreign(subject, entry.rule.kind == "edit") or (tracked and tracked(path))):
+            elif entry.shipped and (self.is_foreign(subject, entry.rule.kind == "edit") or (spared and spared(path))):
                 continue
             return entry
         return None

@@ -67,7 +67,7 @@ class Rulebook:
 
     def hiding(self, path: str, scene: Scene, folder: bool = False) -> Entry | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
-        entry = self.guarded_reads.find(path, folder, whole=True, tracked=scene.spared)
+        entry = self.guarded_reads.find(path, folder, whole=True, spared=scene.spared)
         if entry and entry.origin.file != BUILT_IN and scene.in_scratch(path):
             return None
         return entry

@@ -219,7 +219,7 @@ class Secrets:
         rules = hashlib.sha256(ascii(matchers).encode()).hexdigest()
 
         def is_denied(path: str, tracked: bool = False) -> bool:
-            entry = book.guarded_reads.find(path, False, whole=True, tracked=lambda _: tracked)
+            entry = book.guarded_reads.find(path, False, whole=True, spared=lambda _: tracked)
             return entry is not None and entry.action is Action.DENY
 
         for checkout in self._checkouts():
