@@ -63,11 +63,11 @@ def test_accepting_edits_lasts_for_the_session_and_spares_protected_paths(sandbo
 
 def test_the_third_answer_runs_the_command_for_real(sandbox, workspace):
     with terminal(workspace) as screen:
-        screen.enter("sandbox run --backend bubblewrap 'echo x >> /tmp/runs; wc -l < /tmp/runs > count'; echo ended $?")
-        assert "│ +1" in screen.prompt()
+        screen.enter("sandbox run --backend bubblewrap 'echo lane$GIT_OPTIONAL_LOCKS > where'; echo ended $?")
+        assert "│ +lane0" in screen.prompt()  # Only the write lane leaves that variable unset.
         screen.enter("r")
         screen.wait("ended 0")
-    assert (workspace / "count").read_text() == "2\n"
+    assert (workspace / "where").read_text() == "lane\n"
 
 
 def test_watch_shows_calls_and_answers_for_callers_with_no_terminal(sandbox, workspace):
