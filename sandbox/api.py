@@ -11,6 +11,7 @@ from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from sandbox.cancel import Cancel
+from sandbox.errors import as_sandbox_errors
 from sandbox.pipeline import Asked, Caller, Pipeline
 from sandbox.pipeline.warming import warm
 
@@ -53,6 +54,7 @@ def _close(pipeline: Pipeline, warming: list[Thread]) -> None:
 
 
 class _Box:
+    @as_sandbox_errors()
     def __init__(
         self,
         workspace: str | os.PathLike[str] = ".",
@@ -119,22 +121,27 @@ class _Box:
 class Sandbox(_Box):
     """Checks, gates, runs and records an agent's tool calls on one workspace. Safe to share between threads."""
 
+    @as_sandbox_errors()
     def check(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Verdict:
         """The policy's answer to a call. Nothing runs, and nothing is recorded. An invalid call is `deny`."""
         return self._pipeline.check(tool, args, self._caller(options))
 
+    @as_sandbox_errors()
     def call(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Result:
         """Make one call. It never raises for something that the model did."""
         return self._pipeline.call(tool, args, self._caller(options))
 
+    @as_sandbox_errors()
     def call_many(self, calls: Iterable[Asked], **options: Unpack[Options]) -> list[Result]:
         """Make several calls, with the results in their order. Reads run side by side, and see earlier writes."""
         return self._pipeline.call_many(calls, self._caller(options))
 
+    @as_sandbox_errors()
     def resume(self, id: str, wait: float = 0, **options: Unpack[Options]) -> Result:
         """Finish a `pending` call, waiting up to `wait` seconds for its answer. With none, it stays pending."""
         return self._pipeline.resume(id, self._caller(options), wait)
 
+    @as_sandbox_errors()
     def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         """Take back the changes of a call, by default the last. Rather than overwrite later work, it is an `error`."""
         return self._pipeline.undo(id, self._caller(options))
@@ -182,7 +189,7 @@ class AsyncSandbox(_Box):
 
         loop = asyncio.get_running_loop()
         caller = self._caller(options, loop)
-        future = loop.run_in_executor(_threads(), copy_context().run, work, caller)
+        future = loop.run_in_executor(_threads(), copy_context().run, as_sandbox_errors()(work), caller)
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:

@@ -1,10 +1,16 @@
 """Errors, split by whose fault they are. Each message says what happened and what to do next."""
 
-from collections.abc import Iterable, Mapping
+import errno
+import os
+import resource
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 
 FAILED = 125
 """The exit code for a failure of the sandbox, or a wrong use of it."""
+
+_DESCRIPTORS_FOR_A_CALL = 32
 
 
 class SandboxError(Exception):
@@ -48,3 +54,43 @@ class ToolError(Exception):
 
 class ToolDenied(ToolError):
     """A tool found, while it ran, that the policy forbids what was asked. It becomes a `denied` result."""
+
+
+def descriptor_shortage() -> str:
+    """The cause and the remedy if this process is all but out of file descriptors. Otherwise empty.
+
+    It tries to open some, because an error often hides that cause: SQLite says only that it cannot open its file.
+    """
+    try:
+        with ExitStack() as opened:
+            for _ in range(_DESCRIPTORS_FOR_A_CALL):
+                opened.callback(os.close, os.open("/", os.O_RDONLY))
+    except OSError as error:
+        if error.errno == errno.ENFILE:
+            return "This machine has run out of file descriptors. Close programs, or raise fs.file-max."
+        if error.errno == errno.EMFILE:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            return (
+                f"This process has run out of file descriptors, of which it may have {limit:,}. "
+                "Close the sandboxes that it no longer needs, or raise the limit with `ulimit -n`."
+            )
+    return ""
+
+
+def explained(error: Exception) -> str:
+    """The message for a failure of the sandbox itself."""
+    text = str(error) if isinstance(error, SandboxError) else f"The sandbox failed: {type(error).__name__}: {error}"
+    shortage = descriptor_shortage()
+    return text if shortage in text else f"{text.removesuffix('.')}. {shortage}"
+
+
+@contextmanager
+def as_sandbox_errors() -> Iterator[None]:
+    """Goes round the public API, so that no bare `OSError` leaves it."""
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(explained(error)) from error
+    except SandboxError as error:
+        error.args = (explained(error),)
+        raise

@@ -15,7 +15,7 @@ from sandbox.audit.presence import Presence
 from sandbox.audit.redact import Redactor
 from sandbox.audit.store import Record
 from sandbox.audit.whereabouts import Whereabouts
-from sandbox.errors import AuditError
+from sandbox.errors import AuditError, descriptor_shortage
 from sandbox.model import Call, Origin, Result, Status, Verdict
 
 if TYPE_CHECKING:
@@ -178,9 +178,10 @@ class AuditLog:
             del self._recent[next(iter(self._recent))]
 
     def _failure(self, error: Exception) -> AuditError:
+        remedy = "Check the disk's space and the folder's permissions, or move a damaged log aside."
         return AuditError(
             f"Cannot write the audit log {self._path}: {error}. No call runs without a record. "
-            "Check the disk's space and the folder's permissions, or move a damaged log aside."
+            + (descriptor_shortage() or remedy)
         )
 
 

@@ -1,6 +1,8 @@
 """However a call ends, it has a result, and that goes on record."""
 
-from sandbox.errors import AuditError, SandboxError, ToolError
+from contextlib import suppress
+
+from sandbox.errors import AuditError, SandboxError, ToolError, explained
 from sandbox.model import Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.judged import outcome_of
@@ -17,12 +19,12 @@ def failed(error: Exception) -> Result:
         return Result(outcome.status, outcome.output, data=outcome.data)
     if isinstance(error, Cancelled):
         return Result(Status.ERROR, str(error))
-    if isinstance(error, SandboxError):
-        return Result(Status.ERROR, str(error), fault=True)
-    import logging
+    if not isinstance(error, SandboxError):
+        with suppress(OSError):  # The import needs a file descriptor.
+            import logging
 
-    logging.getLogger("sandbox").debug("A call failed unexpectedly.", exc_info=error)
-    return Result(Status.ERROR, f"The sandbox failed: {type(error).__name__}: {error}", fault=True)
+            logging.getLogger("sandbox").debug("A call failed unexpectedly.", exc_info=error)
+    return Result(Status.ERROR, explained(error), fault=True)
 
 
 def recorded(parts: Parts, result: Result, touched: tuple[str, ...] | None, decided: Verdict | None) -> Result:
