@@ -42,6 +42,8 @@ from sandbox.text import plural, size, visible
 MAX_DEPTH = 200
 MAX_SHOWN_FILES, MAX_SHOWN_SIZE = 19, 1 << 20
 MAX_NOTED = 5
+MAX_SCAN_SHARE = 0.1
+"""Of the time, for scans of the trusted folder that no call has asked for."""
 
 _TMP = "/tmp"
 _COPY_EVERY = 0.05
@@ -93,7 +95,7 @@ class Tmp:
         self._points: set[str] = set()
         self._copied: dict[str, tuple[Stamp, Stamp]] = {}
         """By name, the stamps of the trusted and of the shared entry when they were last the same."""
-        self._unpublished = False
+        self._unpublished, self._next_scan = False, 0.0
         self._way(_TMP)
 
     def mounts(self, lane: Lane, access: Access, others: Iterable[Mount]) -> list[Mount]:
@@ -122,17 +124,20 @@ class Tmp:
         return name is not None and any(status(f"{side}/{name}") for side in (self._shared, self._trusted))
 
     @contextmanager
-    def used_by(self, lane: Lane, access: Access) -> Iterator[None]:
-        """Goes round each call, so that the shared folder has all that trusted lanes have written."""
+    def used_by(self, lane: Lane, access: Access, at_once: bool = True) -> Iterator[None]:
+        """Goes round each call, so that the shared folder has all that trusted lanes have written.
+
+        Without `at_once`, which suits a read that names nothing in /tmp, what jobs wrote may wait for the next scan.
+        """
         if is_trusted(lane, access):
             self._unpublished = self.separate
             try:
                 yield
             finally:
-                self._unpublished = self.separate
+                self._unpublished, self._next_scan = self.separate, 0.0
             return
         done = Event()
-        if self._publish():
+        if self._publish(at_once):
             Thread(target=self._keep_publishing, args=[done], name="sandbox-tmp", daemon=True).start()
         try:
             yield
@@ -239,26 +244,24 @@ class Tmp:
         trees.remove(layer)
         return written
 
-    def _publish(self) -> bool:
+    def _publish(self, at_once: bool = True) -> bool:
         """Copy what is new in the trusted folder to the shared one. Returns whether jobs may still add to it."""
         with self._lock:
-            if self._unpublished:
-                self._unpublished = (
-                    self._jobs_running()
-                )  # Asked first, so that the scan finds all that a finished job wrote.
+            began = time.monotonic()
+            if self._unpublished and (at_once or began >= self._next_scan):
+                # Asked first, so that the scan finds all that a finished job wrote.
+                self._unpublished = self._jobs_running()
                 found = self._scan(self._trusted, list(self._ways.values()))
                 entries: dict[str, os.stat_result | None] = dict.fromkeys(self._copied.keys() - found.keys())
                 entries |= {name: now for name, now in found.items() if self._differs(name, now, 0)}
                 self._copy(entries, self._trusted, self._shared)
+                self._next_scan = began + (time.monotonic() - began) / MAX_SCAN_SHARE
             return self._unpublished
 
     def _keep_publishing(self, done: Event) -> None:
-        pause, more = _COPY_EVERY, True
         with suppress(FileNotFoundError):  # The sandbox has closed.
-            while more and not done.wait(pause):
-                began = time.monotonic()
-                more = self._publish()
-                pause = max(_COPY_EVERY, 10 * (time.monotonic() - began))
+            while not done.wait(_COPY_EVERY) and self._publish(at_once=False):
+                pass
 
     def _free_removed(self) -> None:
         """An entry that is gone from the top of the shared folder leaves the trusted one too, while no job may use it.
@@ -293,18 +296,27 @@ class Tmp:
 
     def _scan(self, side: Path, names: list[str]) -> dict[str, os.stat_result]:
         """All that is at and below `names` and can be read, but for mount points and the overlay's marks."""
-        found, pending = {}, list(names)
+        found: dict[str, os.stat_result] = {}
+        folders = []
+
+        def add(name: str, entry: os.stat_result) -> None:
+            if name not in self._points and not stat.S_ISCHR(entry.st_mode):
+                if "/" in name:
+                    found[name] = entry
+                if stat.S_ISDIR(entry.st_mode) and name.count("/") < MAX_DEPTH:
+                    folders.append(name)
+
         with trees.Tree(side) as tree:
-            while pending:
-                name = pending.pop()
+            for name in names:
                 with suppress(PermissionError, *trees.ABSENT):
-                    entry = os.lstat(tree.at(name))
-                    if name in self._points or stat.S_ISCHR(entry.st_mode):
-                        continue
-                    if "/" in name:
-                        found[name] = entry
-                    if stat.S_ISDIR(entry.st_mode) and name.count("/") < MAX_DEPTH:
-                        pending += [f"{name}/{inner}" for inner in tree.names(name)]
+                    add(name, os.lstat(tree.at(name)))
+            while folders:
+                folder = folders.pop()
+                with suppress(PermissionError, *trees.ABSENT):
+                    descriptor = tree.folder(folder)
+                    for inner in tree.names(folder):
+                        with suppress(FileNotFoundError):
+                            add(f"{folder}/{inner}", os.lstat(inner, dir_fd=descriptor))
         return found
 
     def _copy(self, entries: dict[str, os.stat_result | None], source: Path, target: Path) -> dict[str, OSError]:
