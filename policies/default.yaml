@@ -37,6 +37,7 @@ deny:
   - bash: sandbox trust
     reason: &person Only the user can do that. Tell them what you need.
   - {bash: sandbox approve, reason: *person}
+  - {bash: sandbox restore, reason: *person}
 
   # Path rules are gitignore patterns. `//` starts at the root of the file system, and `~` at the home folder.
   - edit: //dev/**

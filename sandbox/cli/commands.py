@@ -17,6 +17,7 @@ COMMANDS = {
     "call": "Call any tool, with its arguments as JSON.",
     "check": "Explain the verdict on a command, part by part, and run nothing.",
     "undo": "Take back the last change, or that of one call.",
+    "restore": "Put back a protected path that the quarantine moved away.",
     "diff": "Show what a call changed.",
     "pending": "List the requests that wait for an answer.",
     "approve": "Say yes to a pending request.",

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 from sandbox.cli import options
 from sandbox.errors import SetupError
+from sandbox.isolation.quarantine import permit
 from sandbox.policy import SHIPPED, PolicySource, Scene, resolver, workspace_file
 from sandbox.policy.starter import starter_text
 from sandbox.policy.survey import Survey
@@ -32,9 +33,10 @@ def run(args: Namespace) -> int:
     survey = Survey(PolicySource(workspace).current(), scene, next(filter(os.path.isfile, configs), None), os.environ)
     text = starter_text(survey, args.policy)
     try:
-        target.parent.mkdir(exist_ok=True)
-        with target.open("x", encoding="utf-8") as file:
-            file.write(text)
+        with permit(workspace, [str(target)]):
+            target.parent.mkdir(exist_ok=True)
+            with target.open("x", encoding="utf-8") as file:
+                file.write(text)
     except OSError as error:
         raise SetupError(f"Cannot write {visible(str(target))}: {error.strerror}.") from None
     print(f"Wrote {visible(str(target))}.")

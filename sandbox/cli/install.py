@@ -11,6 +11,7 @@ from sandbox.integrations.hooks import installing
 from sandbox.integrations.hooks.agents import AGENTS
 from sandbox.integrations.hooks.claude_code import LOCAL_FILE, ClaudeCode
 from sandbox.integrations.hooks.settings import Settings
+from sandbox.isolation.quarantine import permit
 from sandbox.policy import PolicySource
 from sandbox.text import visible
 
@@ -42,6 +43,8 @@ def run(args: Namespace) -> int:
     PolicySource(options.workspace(args), policy).current()
     chosen = ["--policy", policy] * (policy != "default") + ["--backend", args.backend] * (args.backend != "auto")
     installing.install(settings, agent, installing.handlers(agent, os.path.abspath(sys.argv[0]), chosen))
-    print(f"{'Added the hooks to' if settings.save() else 'The hooks are already in'} {visible(settings.path)}.")
+    with permit(options.workspace(args), [os.path.realpath(settings.path)]):
+        changed = settings.save()
+    print(f"{'Added the hooks to' if changed else 'The hooks are already in'} {visible(settings.path)}.")
     print(agent.advice)
     return 0

@@ -13,6 +13,7 @@ from sandbox.audit.follow import Follower
 from sandbox.cancel import Cancel
 from sandbox.cli import options
 from sandbox.cli.approve import say_how_to_resume
+from sandbox.isolation.quarantine import quarantined, restore_command
 from sandbox.text import visible
 
 _POLL = 0.1
@@ -30,6 +31,7 @@ def run(args: Namespace) -> int:
     colour = options.colour()
     can_ask = _has_terminal()
     listed: set[str] = set()
+    moved = dict(quarantined(workspace))
     with ExitStack() as stack, suppress(KeyboardInterrupt, EOFError):
         follower = stack.enter_context(closing(Follower.of(workspace)))
         if can_ask:
@@ -38,6 +40,9 @@ def run(args: Namespace) -> int:
         while True:
             for call in follower.poll():
                 print(line(call, colour), flush=True)
+            for batch, path in quarantined(workspace, but=moved):
+                moved[batch] = path
+                print(f"Moved to the quarantine. If it is yours: {restore_command(workspace, path)}", flush=True)
             waiting = pending.unanswered()
             if waiting and can_ask:
                 _ask(pending, waiting)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from sandbox import places
 from sandbox.errors import SetupError
+from sandbox.isolation.activity import Activity, Record
 from sandbox.isolation.areas import check_workspace, own_places, usable
 from sandbox.isolation.kernel import Identity
 from sandbox.isolation.layout import Layout
@@ -21,9 +23,10 @@ from sandbox.isolation.sentry import post_sentry
 from sandbox.isolation.sieve import guarding
 from sandbox.isolation.survey import Survey
 from sandbox.isolation.tmp import Tmp
+from sandbox.isolation.tree import News
 from sandbox.isolation.watch import Watch
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Verdict
-from sandbox.pathnames import within
+from sandbox.pathnames import covered, within
 from sandbox.policy import Policy
 from sandbox.repository import Repository
 from sandbox.text import visible
@@ -47,11 +50,17 @@ class _Issued:
 class Guard:
     """Thread-safe. Nothing is scanned before the first plan.
 
-    While a write-lane call is observed, or `jobs_running`, protected paths that appear are quarantined.
+    While a write-lane call is observed, or `jobs_running`, protected paths that a lane may have made are quarantined.
+    `tell_lanes` hears of the hidden and the protected paths that others make meanwhile.
     """
 
     def __init__(
-        self, workspace: str, policy: Policy, scratch: Path, jobs_running: Callable[[], bool] = lambda: False
+        self,
+        workspace: str,
+        policy: Policy,
+        scratch: Path,
+        jobs_running: Callable[[], bool] = lambda: False,
+        tell_lanes: Callable[[list[str], list[str]], None] = lambda hidden, protected: None,
     ) -> None:
         self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
@@ -59,7 +68,9 @@ class Guard:
         self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._repository = Repository(workspace)
-        self._quarantine = Quarantine(workspace)
+        self._activity, self._tell_lanes = Activity(workspace), tell_lanes
+        self._quarantine = Quarantine(workspace, self._activity)
+        self._last_look = 0
         self._lock = threading.RLock()
         self._layout: Layout | None = None
         self._watch: Watch | None = None
@@ -118,6 +129,14 @@ class Guard:
             toolchain = (self._layout if self._layout and self._watch else self._retool()).toolchain
             return toolchain is not None and toolchain.shows(path)
 
+    def new_record(self) -> Record:
+        """Where a write lane that is about to start records when it writes."""
+        with self._lock:
+            try:
+                return self._activity.new_record()
+            except OSError as error:
+                raise SetupError(f"Cannot prepare a write lane in the state folder: {error}") from error
+
     def why(self, lane: Lane) -> str:
         """Why the lane's plan last changed, to follow `because`."""
         return issued.why if (issued := self._issued.get(lane)) else ""
@@ -144,10 +163,12 @@ class Guard:
                 survey = self._sync().survey
                 if not self._grants:
                     self._quarantine.accept(survey)
+                    self._activity.forget_ended()
                 beside = self._quarantine.entries_beside(granted, survey)
                 if granted:
                     self._quarantine.own_permits.add(stack.enter_context(permit(self._workspace, granted)))
                 self._grants.append(granted)
+                self._quarantine.arm(frozenset().union(*self._grants))
                 if not self._patrolled:
                     post_sentry(self._patrol)
                     self._patrolled = True
@@ -162,7 +183,7 @@ class Guard:
         """What was quarantined since the last call, and what a plan could not give."""
         with self._lock:
             notes, self._notes = self._notes, {}
-            return (*notes, *self._quarantine.take_notes())
+            return (*notes, *(self._watch.take_notes() if self._watch else ()), *self._quarantine.take_notes())
 
     def explain(self, verdict: Verdict, command: str, cwd: str, outcome_text: str) -> tuple[str, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
@@ -188,6 +209,7 @@ class Guard:
                 with suppress(SetupError):
                     self._sync()
             self._closed = True
+            self._activity.close()
             self._stop_watching()
 
     def _sync(self) -> Watch:
@@ -202,7 +224,9 @@ class Guard:
         jobs = self._jobs_running()
         armed, self._had_jobs = bool(self._grants) or jobs or self._had_jobs, jobs
         for _ in range(3):
+            since, now = self._last_look, time.time_ns()
             news = watch.refresh()
+            self._last_look = now
             if news is None and watch.survey is self._surveyed:
                 break
             if news:
@@ -212,12 +236,28 @@ class Guard:
                     issued.fallen |= news.moved & issued.anchors.keys()
                 if any(path.endswith(("/pyvenv.cfg", "/bin/python")) for path in (*news.moved, *news.written)):
                     self._retool()
-            changed, self._surveyed = watch.survey is not self._surveyed, watch.survey
+            before, self._surveyed = self._surveyed or watch.survey, watch.survey
+            changed = before is not watch.survey or (news is not None and self._quarantine.is_outdated_by(news))
             if not armed:
                 self._quarantine.accept(watch.survey)
-            if not (armed and changed and self._quarantine.inspect(watch.survey, frozenset().union(*self._grants))):
+                self._quarantine.save(frozenset())
+            if not (armed and changed and self._inspect(before, watch.survey, news, since)):
                 break
         return watch
+
+    def _inspect(self, before: Survey, survey: Survey, news: News | None, since: int) -> bool:
+        """Quarantine what the lanes may have made, and tell them of what others have. True if anything was moved."""
+
+        def is_foreign(path: str) -> bool:
+            return self._activity.rules_out(path, since if news and covered(path, news.moved) else 0)
+
+        granted = frozenset().union(*self._grants)
+        hidden = list(filter(is_foreign, survey.hidden.keys() - before.hidden.keys()))
+        moved, protected = self._quarantine.inspect(survey, granted, is_foreign)
+        if hidden or protected:
+            self._tell_lanes(hidden, protected)
+        self._quarantine.save(granted)
+        return moved
 
     def _withdraw(self, entry: _T, entries: list[_T], last_look: Callable[[], None]) -> None:
         with self._lock:
@@ -240,6 +280,7 @@ class Guard:
         toolchain = self._retool().toolchain
         watch = self._watch = Watch(self._repository, self._policy, self._home, str(self._scratch), toolchain)
         if self._surveyed is None:  # after a fault, what appeared meanwhile is still to be inspected
+            self._quarantine.recover(watch.survey)
             self._quarantine.accept(watch.survey)
         return watch
 

@@ -13,6 +13,7 @@ from sandbox.errors import LaneError, ToolError
 from sandbox.isolation.lane import GRACE, LiveLane
 from sandbox.isolation.replies import skip_unstarted, split_unfinished
 from sandbox.isolation.stream import Exchange
+from sandbox.text import visible
 from sandbox.tools.runner import Captured, Ending, Job
 
 _MOST_FINISHED = 50
@@ -97,6 +98,12 @@ class JobTable:
             exit_code, record.last_output = finished.exit_code, finished.stdout
             if finished.ending in _LIMITS:
                 self._note(f"Job {job} was ended because it went over the policy's `limits.{finished.ending}`.")
+            elif finished.ending is Ending.EXPOSED:
+                path = visible(record.lane.exposed or "a guarded path", one_line=True)
+                self._note(
+                    f"Background job {job} was stopped, because {path} was created or replaced outside the sandbox, "
+                    "and the job could have used it. Start it again if you need it."
+                )
         except LaneError:
             self._note(f"Job {job} ended because its lane failed. Start it again if you need it.")
         finally:

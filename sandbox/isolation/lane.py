@@ -19,10 +19,12 @@ from sandbox.isolation.runner.wire import WINDOW
 from sandbox.isolation.stream import FORKED, Exchange, Reply, Stream
 from sandbox.isolation.tree import Kind, kind_of
 from sandbox.model import Limits
+from sandbox.pathnames import beneath
 from sandbox.text import size, visible
 from sandbox.tools.runner import Captured, Ending, Finished, Job, OnOutput, Process
 
 if TYPE_CHECKING:
+    from sandbox.isolation.activity import Record
     from sandbox.isolation.backends.base import Backend
     from sandbox.isolation.channels import Channel, Listener
     from sandbox.isolation.jobs import JobTable
@@ -55,11 +57,16 @@ class LiveLane:
         scratch: Scratch,
         jobs: JobTable | None = None,
         private: bool = False,
+        record: Record | None = None,
     ) -> None:
         self.plan, self.limits = plan, limits
         self.shell_ended = 0.0
         """When bash text last ended here, by the monotonic clock."""
-        self._jobs, self._quota = jobs, scratch.quota
+        self.exposed: str | None = None
+        """The guarded path that lost its mount, once the runner has ended a command for it."""
+        self.told_of_paths = False
+        """Whether `guard` has been called. The lane then guards more than its plan says, and takes no new calls."""
+        self._jobs, self._quota, self._record = jobs, scratch.quota, record
         self._requests: set[Exchange] = set()
         self._closing, self._closed = threading.Lock(), False
         viewing = any(mount.mode is Mode.VIEW for mount in plan.mounts)
@@ -73,7 +80,12 @@ class LiveLane:
             "spill_room": 0 if private else min(_MOST_SAVED, limits.scratch // 8),
             "confined_to": _confinement(plan) if backend.on_this_kernel and kernel.has_landlock() else None,
             "spares": not viewing,  # bash's start would touch the view
+            "separate": jobs is None and not viewing,  # a job may be signalled, and a view serves one call
+            "boot_id": record and record.boot_id,
+            **_guarded_paths(plan),
         }
+        if record:
+            plan = replace(plan, mounts=(*plan.mounts, record.mount))
         if backend.name == "docker" and not viewing:  # a view serves one call, which would not repay it
             with closing(shortcut.Offer(scratch.path)) as offer:
                 self._connection = backend.connect(offer.added_to(plan), limits, scratch)
@@ -91,6 +103,8 @@ class LiveLane:
                 fields, _ = self._expect(exchange, _START_PATIENCE)
             self.enforcers: dict[str, str] = replies.field(fields, "ready", dict)
             """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
+            if self._record:
+                self._record.withdraw()
             if offer and fields.get("shortcut"):
                 self._connection = offer.accept(self._connection)
                 self._stream = Stream(self._connection)
@@ -131,6 +145,21 @@ class LiveLane:
                 raise ValueError(visible(str(reply["bug"])[:500]))
             return replies.field(reply, "answer", dict), data
 
+    def guard(self, hidden: list[str], protected: list[str]) -> None:
+        """Tell the runner of paths that have appeared on the host. It does not wait for an answer."""
+        self.told_of_paths = True
+        with self._stream.open() as exchange:
+            exchange.signal({"op": "mounts", "hidden": hidden, "protected": protected})
+
+    def check_mounts(self) -> bool:
+        """Have the runner look at its mounts now. True if it is refusing writes in the place of one that fell off."""
+        with suppress(LaneError), self._guarded(), self._stream.open() as exchange:
+            exchange.send({"op": "mounts", "hidden": [], "protected": []})
+            fields, _ = self._expect(exchange, _FILE_PATIENCE)
+            self.exposed = replies.optional(fields, "exposed", str)
+            return replies.field(fields, "refusing", bool) and not self.exposed
+        return False
+
     def listen(self, address: int | str) -> Listener:
         """Take connections made in the lane to a loopback port (0 for any) or to a Unix socket's path."""
         from sandbox.isolation.channels import Listener
@@ -155,6 +184,8 @@ class LiveLane:
                 self.hang_up()
                 self._stream.close()
                 self._connection.dispose(patience=3 if self._stream.failure == _CLOSED else 0)
+                if self._record:
+                    self._record.end()
 
     def follow_job(self, exchange: Exchange) -> Finished:
         """Wait for a job's end, holding it to the scratch limit. Its last output is in `stdout`."""
@@ -237,6 +268,7 @@ class LiveLane:
             self._quota.users.discard(exchange)
         if relay:
             relay.finish()
+        self.exposed = replies.optional(reply[0], "exposed", str) or self.exposed
         return reply
 
     def _abandon(self, exchange: Exchange) -> None:
@@ -307,6 +339,19 @@ class _Relay:
                 self._on_output(name, text)
         except Exception as error:
             raise _CallbackFailed(error) from error
+
+
+def _guarded_paths(plan: Plan) -> dict[str, list[str]]:
+    """The mounts that lie in the host's own folders, where the host can take them off. A view's stay on."""
+    shown = {mount.target: mount.mode for mount in plan.mounts if mount.source == mount.target}
+    if Mode.VIEW in shown.values():
+        return {"hidden": [], "protected": []}
+    writable = {path for path, mode in shown.items() if mode is Mode.WRITE}
+    masks = (mount.target for mount in plan.mounts if mount.mode is Mode.READ and mount.source != mount.target)
+    return {
+        "hidden": [path for path in masks if beneath(path, shown)],
+        "protected": [path for path in shown if path not in writable and beneath(path, writable)],
+    }
 
 
 def _describe(process: Process, background: bool, keep_children: bool) -> tuple[dict[str, Any], bytes]:

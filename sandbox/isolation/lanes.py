@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -134,11 +134,27 @@ class Lanes:
                 raise SandboxError(_CLOSED)
             if self._parts is None:
                 scratch = Scratch()
-                self._parts = scratch, Guard(self.workspace, self.policy, scratch.path, self.jobs.any_running)
+                self._parts = (
+                    scratch,
+                    Guard(self.workspace, self.policy, scratch.path, self.jobs.any_running, self._tell_writers),
+                )
             return self._parts
 
     def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
-        return LiveLane(self._backend(), plan, self.policy.limits, self._set_up()[0], jobs, private)
+        backend, (scratch, guard) = self._backend(), self._set_up()
+        record = guard.new_record() if jobs else None
+        try:
+            return LiveLane(backend, plan, self.policy.limits, scratch, jobs, private, record)
+        except BaseException:
+            if record:
+                record.end()
+            raise
+
+    def _tell_writers(self, hidden: list[str], protected: list[str]) -> None:
+        """The guard calls this with its lock held, so it must not wait for ours."""
+        for lane, tenure in self._open.copy().items():
+            if tenure.kind is Lane.WRITE:
+                lane.guard(hidden, protected)
 
     def _enter(self, kind: Lane, access: Access) -> LiveLane:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
@@ -230,6 +246,8 @@ class Lanes:
 
     def _is_current(self, lane: LiveLane, plan: Plan) -> bool:
         tenure, limits = self._open[lane], self.policy.limits
+        if lane.exposed or lane.told_of_paths:
+            return False
         if tenure.base is not plan:
             if tenure.base != plan:
                 return False
@@ -246,11 +264,16 @@ class Lanes:
             self._stop_jobs(lane)
 
     def _stop_jobs(self, lane: LiveLane) -> None:
+        """They go on if only a protected path was replaced, as `git config` does: their runner then refuses it."""
+        new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
         with self._stopping:
-            jobs, planned = self.jobs.running_in(lane), lane.alive
+            jobs, planned, tenure = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
+            if jobs and lane.check_mounts() and not new_limits and tenure:
+                plan = self.guard.plan(Lane.WRITE)
+                if replace(tenure.base, generation=plan.generation) == plan:
+                    return
             self.jobs.stop_all(jobs)
-        if jobs and planned:
-            new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
+        if jobs and planned and not lane.exposed:
             why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(

@@ -1,28 +1,42 @@
-"""Protected paths that did not exist cannot be mounted over. One that a lane creates unasked is moved away."""
+"""Protected paths that did not exist cannot be mounted over. One that a lane may have created unasked is moved away.
+
+A new path stays if it was approved, if no lane was writing when it was made, or while it is harmless. Otherwise the
+person is told where it went, and can restore it.
+"""
 
 import fcntl
+import logging
 import os
+import shlex
 import shutil
+import subprocess
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from sandbox import places
+from sandbox.errors import SandboxError
 from sandbox.hostgit import CONTROLS
-from sandbox.isolation.inert import is_inert
+from sandbox.isolation.activity import Activity, abandoned
+from sandbox.isolation.inert import Commits, is_inert
 from sandbox.isolation.survey import Survey
+from sandbox.isolation.tree import News
 from sandbox.pathnames import beneath, covered, is_folder, names_in, opened_folder, parents, status
 from sandbox.text import visible
 
 _PERMIT_KEPT = 60
 _MOST_NOTES = 10
+_NOTIFIER = "/usr/bin/notify-send"
 
 
 @contextmanager
 def permit(workspace: str, paths: Iterable[str] = ("",)) -> Iterator[str]:
-    """Tell every guard of this workspace, in any process, that what appears at these paths meanwhile is approved."""
-    folder = _permits(workspace)
+    """Tell every guard, in any process and workspace, that what appears at these paths meanwhile is approved."""
+    folder = _permits()
     folder.mkdir(exist_ok=True)
     for old in folder.iterdir():
         with suppress(OSError):
@@ -41,8 +55,12 @@ def permit(workspace: str, paths: Iterable[str] = ("",)) -> Iterator[str]:
 class Quarantine:
     """Compares each survey with what was accepted before. Not thread-safe."""
 
-    def __init__(self, workspace: str) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: str, activity: Activity) -> None:
+        self._workspace, self._activity = workspace, activity
+        self._commits: Commits | None = None
+        self._saved: object = None
+        self._as_committed: set[str] = set()
+        """Paths that stay only while they match a commit."""
         self._accepted: dict[str, str | None] = {}
         """Each with its text, if it is a link."""
         self._before = Survey()
@@ -50,36 +68,76 @@ class Quarantine:
         self._sealed: set[str] = set()
         self.own_permits: set[str] = set()
         self.on_probation = False
-        """Whether a new repository's files are harmless so far, and can still be written."""
+        """Whether some new paths are harmless so far, and can still be written."""
         self._notes: list[str] = []
         self._unlisted = 0
 
     def accept(self, survey: Survey) -> None:
         self._accepted = {path: survey.links.get(path) for path in survey.protected}
         self._before, self._git_dirs, self._sealed = survey, set(survey.git_dirs), set(survey.sealed)
-        self.on_probation = False
+        self.on_probation, self._as_committed = False, set()
 
-    def inspect(self, survey: Survey, granted: frozenset[str]) -> bool:
-        """Move away what a lane may have planted, and say whether there was any."""
+    def arm(self, granted: frozenset[str]) -> None:
+        """Call before a write lane runs anything."""
+        self._commits = self._commits or Commits(self._workspace)
+        self.save(granted)
+
+    def save(self, granted: frozenset[str]) -> None:
+        """Leave what the next sandbox needs to finish our work, should this one be killed."""
+        current = (self._accepted, self._before.named, self._git_dirs, granted, self._activity.known_since)
+        if self._commits and current != self._saved:
+            lists = {"named": self._before.named, "git_dirs": self._git_dirs, "granted": granted}
+            state: dict[str, Any] = {name: list(paths) for name, paths in lists.items()}
+            with suppress(OSError):  # a full disk must not stop the calls that would free it
+                self._activity.save({**state, "accepted": self._accepted, "tips": self._commits.tips})
+                self._saved = (dict(self._accepted), *current[1:])
+
+    def recover(self, survey: Survey) -> None:
+        """Inspect what the lanes of dead sandboxes made while nobody was looking."""
+        for dead in abandoned(self._workspace):
+            theirs = Quarantine(self._workspace, dead)
+            theirs._accepted, theirs._git_dirs = dead.state["accepted"], set(dead.state["git_dirs"])
+            theirs._before = Survey(named=set(dead.state["named"]))
+            theirs._commits = Commits(self._workspace, dead.state["tips"])
+            theirs.inspect(survey, frozenset(dead.state["granted"]), dead.rules_out)
+            self._notes += [f"An earlier sandbox was killed. {note}" for note in theirs.take_notes()]
+
+    def is_outdated_by(self, news: News) -> bool:
+        """Whether a path that matched a commit may no longer do so."""
+        return bool(self._as_committed) and any(covered(p, self._as_committed) for p in news.moved | news.written)
+
+    def inspect(
+        self, survey: Survey, granted: frozenset[str], is_foreign: Callable[[str], bool]
+    ) -> tuple[bool, list[str]]:
+        """Move away what a lane may have planted. Gives whether there was any, and the new paths that others made."""
         planted: dict[str, str] = {}
+        foreign = []
+        self._as_committed = set()
         for path in sorted(survey.protected):
             text = survey.links.get(path)
-            if self._accepted.get(path, False) == text or beneath(path, planted):
+            if self._accepted.get(path, False) == text or beneath(path, planted) or beneath(path, self._as_committed):
                 continue
             git_dir = _git_dir_of(path, survey)
-            if path in survey.forbidden and covered(path, granted) and not beneath(path, survey.forbidden):
-                planted[path] = survey.protected[path]
-            elif self._is_approved(path, granted, text) or self._is_not_the_lanes(path, survey):
+            forbidden = path in survey.forbidden and covered(path, granted) and not beneath(path, survey.forbidden)
+            if not forbidden and (_is_among(path, granted, text) or self._is_not_the_lanes(path, survey)):
                 self._accepted[path] = text
+            elif is_foreign(path) or (not forbidden and self._is_permitted(path, text)):
+                self._accepted[path] = text
+                foreign.append(path)
+            elif forbidden:
+                planted[path] = survey.protected[path]
             elif (git_dir or path.endswith("/.git")) and is_inert(path, self._workspace):
                 self.on_probation = True
+            elif self._commits and self._commits.hold(path):
+                self.on_probation = True
+                self._as_committed.add(path)
             elif git_dir and git_dir not in self._git_dirs and "/.git/" not in git_dir + "/":
                 # The folder's `config` or `hooks` may be the user's own. Without HEAD, git passes it by.
                 planted[git_dir + "/HEAD"] = "it made its folder a repository whose settings git would run"
             else:
                 planted[path] = survey.protected[path]
         self._before = survey
-        return any([self._remove(path, why) for path, why in planted.items()])  # noqa: C419 (all must be tried)
+        return any([self._remove(path, why) for path, why in planted.items()]), foreign  # noqa: C419 (try them all)
 
     def entries_beside(self, granted: frozenset[str], survey: Survey) -> dict[str, set[str]]:
         """What the protected folders above granted paths hold."""
@@ -103,13 +161,13 @@ class Quarantine:
         return (*notes, f"{more:,} more protected paths were moved there too.") if more else tuple(notes)
 
     def _is_approved(self, path: str, granted: frozenset[str], link: str | None) -> bool:
-        def among(paths: frozenset[str]) -> bool:
-            return covered(path, paths) or (link is None and is_folder(path) and any(path in parents(p) for p in paths))
+        return _is_among(path, granted, link) or self._is_permitted(path, link) or self._activity.rules_out(path)
 
-        return among(granted) or any(map(among, self._permitted_elsewhere(path)))
+    def _is_permitted(self, path: str, link: str | None) -> bool:
+        return any(_is_among(path, paths, link) for paths in self._permitted_elsewhere(path))
 
     def _permitted_elsewhere(self, path: str) -> Iterator[frozenset[str]]:
-        folder, found = _permits(self._workspace), status(path)
+        folder, found = _permits(), status(path)
         for name in set(names_in(str(folder))) - self.own_permits:
             with suppress(OSError):
                 if _is_held(folder / name) or (found and found.st_ctime_ns <= (folder / name).stat().st_mtime_ns):
@@ -138,13 +196,30 @@ class Quarantine:
             self._accepted[path] = None
             self._note(f"{shown} is protected ({why}) and appeared without approval. It could not be moved away "
                        f"({error.strerror}): tell the user to check it.")  # fmt: skip
+            self._alert(f"A command may have made the protected path {shown}, and it cannot be moved. Check it.")
             return False
+        command = restore_command(self._workspace, path)
         self._note(
             f"{shown} is protected ({why}) and appeared without approval, so it was moved to {kept}. "
             "If it is needed, write it with a file tool, so that the user is asked. "
-            "If no command of yours made it, the user or their editor did: tell them where it is."
+            f"If no command of yours made it, tell the user, who gets it back with `{command}`."
         )
+        self._alert(f"{shown} appeared while a command was writing, and was moved away. If it is yours: {command}")
         return True
+
+    def _alert(self, text: str) -> None:
+        """Tell the person now, in the program's log and on their desktop. `sandbox watch` looks for itself."""
+        if self._unlisted:
+            return
+        logging.getLogger("sandbox").warning("sandbox: %s", text)
+        if os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
+            plain = text.replace("&", "&amp;").replace("<", "&lt;").replace("\\", "\\\\")
+            with suppress(OSError, RuntimeError):
+                quiet = subprocess.DEVNULL
+                notifier = subprocess.Popen(
+                    [_NOTIFIER, "--", "sandbox", plain], stdin=quiet, stdout=quiet, stderr=quiet, cwd="/"
+                )
+                threading.Thread(target=notifier.wait, daemon=True).start()
 
     def _note(self, note: str) -> None:
         if len(self._notes) < _MOST_NOTES:
@@ -161,14 +236,60 @@ class Quarantine:
             if (text := self._accepted.get(path)) is not None:
                 with suppress(FileExistsError):
                     os.symlink(text, name, dir_fd=folder)
-            batch = time.strftime("%Y%m%dT%H%M%S-") + aside[-6:]
-            kept = places.workspace_state_dir(self._workspace) / "quarantine" / batch / _relative(path, self._workspace)
+            batch = f"{datetime.now():%Y%m%dT%H%M%S-%f}-{aside[-6:]}"
+            kept = _store(self._workspace) / batch / _relative(path, self._workspace)
             try:
                 kept.parent.mkdir(parents=True)
                 shutil.move(f"{above}/{aside}", kept)
             except OSError:
                 return visible(f"{above}/{aside}", one_line=True)
         return visible(str(kept), one_line=True)
+
+
+def quarantined(workspace: str, but: Iterable[str] = ()) -> list[tuple[str, str]]:
+    """Each batch's name and the path in the workspace that holds all of it, oldest first."""
+    found = []
+    for batch in sorted(set(names_in(str(_store(workspace)))).difference(but)):
+        top = path = str(_store(workspace) / batch)
+        while is_folder(path) and len(names := names_in(path)) == 1:
+            path += "/" + names[0]
+        if path != top:
+            found.append((batch, workspace + path.removeprefix(top)))
+    return found
+
+
+def restore_command(workspace: str, path: str) -> str:
+    words = ["sandbox", "restore", "--workspace", workspace, os.path.join(".", os.path.relpath(path, workspace))]
+    return visible(shlex.join(words), one_line=True)
+
+
+def restore(workspace: str, path: str) -> None:
+    """Put back what was last moved away from this path. It replaces nothing, and fails before it moves anything."""
+    copies = [str(_store(workspace) / batch / _relative(path, workspace)) for batch, _ in quarantined(workspace)]
+    copies = [kept for kept in copies if os.path.lexists(kept) and os.path.realpath(up := os.path.dirname(kept)) == up]
+    if not copies:
+        raise SandboxError(f"Nothing was moved away from {path}. `sandbox restore` lists what was.")
+    moves = list(_moves(copies[-1], path))
+    with permit(workspace, [target for _, target in moves]):
+        for kept, target in moves:
+            with opened_folder(os.path.dirname(target), create=True):  # fails if a lane has put a link on the way
+                shutil.move(kept, target)
+            with suppress(OSError):
+                os.removedirs(os.path.dirname(kept))
+
+
+def _moves(kept: str, target: str) -> Iterator[tuple[str, str]]:
+    if not os.path.lexists(target):
+        yield kept, target
+    elif is_folder(kept) and is_folder(target):
+        for name in names_in(kept):
+            yield from _moves(f"{kept}/{name}", f"{target}/{name}")
+    else:
+        raise SandboxError(f"{target} exists again, so nothing was restored. Move it aside, or compare it with {kept}.")
+
+
+def _is_among(path: str, paths: frozenset[str], link: str | None) -> bool:
+    return covered(path, paths) or (link is None and is_folder(path) and any(path in parents(p) for p in paths))
 
 
 def _git_dir_of(path: str, survey: Survey) -> str | None:
@@ -198,8 +319,13 @@ def _relative(path: str, workspace: str) -> str:
     return path.removeprefix(workspace + "/").lstrip("/")
 
 
-def _permits(workspace: str) -> Path:
-    return places.workspace_state_dir(workspace) / "permits"
+def _store(workspace: str) -> Path:
+    return places.workspace_state_dir(workspace) / "quarantine"
+
+
+def _permits() -> Path:
+    """One folder for all workspaces, since one may lie inside another."""
+    return places.state_dir() / "permits"
 
 
 def _is_held(file: Path) -> bool:

@@ -131,6 +131,11 @@ def _why_ended(ending: Ending, timeout: float, limits: Limits) -> str:
             else "That is the most that the policy's limits.max_timeout allows. Set background=true."
         )
         return f"Timed out after {timeout:g} s, and the command was stopped. {more}"
+    if ending is Ending.EXPOSED:
+        return (
+            "The command was stopped, because a hidden or protected file was created or replaced outside the sandbox "
+            "while it ran. Run it again."
+        )
     limit = {
         Ending.MEMORY: f"{size(limits.memory)} of memory",
         Ending.PROCESSES: plural(limits.processes, "process", "processes"),

@@ -56,6 +56,8 @@ class Ending(StrEnum):
     PROCESSES = "processes"
     SCRATCH = "scratch"
     VIEW = "view"
+    EXPOSED = "exposed"
+    """The host created or replaced a guarded path, which the lane's mounts then no longer covered."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -149,6 +149,7 @@ class Command:
             "cwd": self._cwd if self._ending == "exit" else None,
             "killed": self._killed,
             "job": job,
+            "exposed": self._supervisor.mounts.exposed,
         }
         self._supervisor.send(self.exchange, fields, b"".join(data for _, data in taken))
 
@@ -168,6 +169,10 @@ class Command:
         if not data:
             self._close(fd)
             return 0
+        if self._supervisor.mounts.check_hidden():  # after the read, so that none of a hidden file gets through
+            self._ending = "exposed" if self._ending == "exit" else self._ending
+            self._loop.later(0, self._supervisor.check_mounts)
+            return len(data)
         name = self._pipes[fd]
         self._captures[name].add(data)
         if len(data) == _CHUNK == self._read_size:

@@ -9,6 +9,7 @@ import os
 import resource
 
 from sandbox.isolation.runner import processes
+from sandbox.isolation.runner.harden import kernel_version
 
 _ROOT = "/sys/fs/cgroup"
 # For cgroup v2, then v1: the file that holds the limit, the file that counts its hits, and the counter's name there.
@@ -99,8 +100,7 @@ def _limit_cpus(cpus: float) -> str:
 
 def _brake_forks(count: int) -> None:
     """Stop a fork bomb between two measurements. Before Linux 5.14 this would count the user's other processes too."""
-    version = tuple(int(part) for part in os.uname().release.replace("-", ".").split(".")[:2])
-    if version >= (5, 14) and processes.read("/proc/self/uid_map").split()[2:3] == [b"1"]:
+    if kernel_version() >= (5, 14) and processes.read("/proc/self/uid_map").split()[2:3] == [b"1"]:
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         most = 2 * count + 16 if hard < 0 else min(2 * count + 16, hard)
         resource.setrlimit(resource.RLIMIT_NPROC, (most, most))

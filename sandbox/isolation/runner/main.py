@@ -26,7 +26,7 @@ _CHANNEL_OPS = ("listen", "accept", "connect")
 
 def serve(settings: Fields) -> None:
     try:
-        harden()
+        harden(settings["separate"])
         os.umask(settings["umask"])
         server = _Server({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
         if settings["confined_to"] is not None:  # Only now: the server has connected to a socket of the host's.
@@ -68,6 +68,7 @@ class _Server:
     def run(self) -> None:
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        _signal.siginterrupt(_signal.SIGCHLD, False)  # the write monitor holds our own calls too
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         _signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for fd in {0, self._shortcut or 0}:
@@ -80,6 +81,11 @@ class _Server:
 
     def _send(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
         self._outbox.write(wire.encode(exchange, fields, payload))
+
+    def _send_unless_exposed(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
+        """What a command sent on a channel may hold a hidden file that has lost its mask."""
+        if not payload or not self._supervisor.mounts.check_hidden():
+            self._send(exchange, fields, payload)
 
     def _wake(self) -> None:
         os.read(self._woken, 4096)
@@ -110,6 +116,11 @@ class _Server:
             self._operate(exchange, fields, payload)
         elif op == "ping":
             self._send(exchange, {})
+        elif op == "mounts":
+            mounts = self._supervisor.mounts
+            mounts.add(fields["hidden"], fields["protected"])
+            self._supervisor.check_mounts()
+            self._send(exchange, {"exposed": mounts.exposed, "refusing": bool(mounts.writable)})
         elif op == "output":
             if fields["job"] in commands:
                 commands[fields["job"]].read_job(exchange, fields["wait"], fields["keep"])
@@ -120,7 +131,7 @@ class _Server:
         elif op in _CHANNEL_OPS or self._channels:
             from sandbox.isolation.runner.channels import Channels
 
-            self._channels = self._channels or Channels(self._loop, self._send)
+            self._channels = self._channels or Channels(self._loop, self._send_unless_exposed)
             self._channels.receive(exchange, fields, payload)
 
     def _operate(self, exchange: int, fields: Fields, payload: bytes) -> None:

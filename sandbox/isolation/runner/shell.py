@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 
 from sandbox.isolation.runner import processes
+from sandbox.isolation.runner.landlock import Domains
 from sandbox.isolation.runner.loop import Loop, Outbox
 
 # One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment, and ends in
@@ -39,7 +40,7 @@ class Child:
     """
 
     def __init__(
-        self, loop: Loop, path: str, argv: list[str], env: dict[str, str], tag: int, inputs: list[int]
+        self, loop: Loop, domains: Domains, path: str, argv: list[str], env: dict[str, str], tag: int, inputs: list[int]
     ) -> None:
         self.tag = tag
         ours: dict[int, int] = {}
@@ -53,7 +54,9 @@ class Child:
             if 0 not in inputs:
                 actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
             # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
-            self.pid = os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_SIGNALS)
+            self.pid = domains.spawn(
+                lambda: os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_SIGNALS)
+            )
         except BaseException:
             for end in ours.values():
                 os.close(end)
@@ -78,11 +81,13 @@ class Child:
 class Shell(Child):
     """Does nothing until `begin`."""
 
-    def __init__(self, loop: Loop, bash: str, env: dict[str, str], tag: int, inputs: list[int]) -> None:
+    def __init__(
+        self, loop: Loop, domains: Domains, bash: str, env: dict[str, str], tag: int, inputs: list[int]
+    ) -> None:
         self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
         script = _WAIT.replace("CWD_FILE", self._cwd_file)
         # Started by its path, bash need not search PATH for itself. The last word is `$0`.
-        super().__init__(loop, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3])
+        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3])
 
     def begin(self, command: bytes, cwd: str) -> None:
         enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"

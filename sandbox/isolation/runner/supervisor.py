@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 from time import monotonic
 
 from sandbox.isolation.runner import processes
 from sandbox.isolation.runner.command import Command
+from sandbox.isolation.runner.landlock import Domains
 from sandbox.isolation.runner.limits import Limits
+from sandbox.isolation.runner.mounts import Mounts, open_mount_table
 from sandbox.isolation.runner.shell import Child, Shell, find_program, quote
 
 TYPE_CHECKING = False
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from sandbox.isolation.runner.loop import Loop
+    from sandbox.isolation.runner.monitor import WriteMonitor
     from sandbox.isolation.runner.wire import Fields
 
 _CALL_TICK, _JOB_TICK = 0.025, 0.1
@@ -41,6 +45,14 @@ class Supervisor:
         self._spare_delay = 0.0
         self._tag = processes.FIRST_TAG
         self._spare: Shell | None = None
+        self._domains = Domains(settings["separate"])
+        self.mounts = Mounts(settings["hidden"], settings["protected"])
+        self._monitor: WriteMonitor | None = None
+        if settings["boot_id"] is not None:
+            from sandbox.isolation.runner import monitor
+
+            self._monitor = monitor.WriteMonitor(self.mounts, settings["boot_id"])
+        loop.watch(open_mount_table(), self.check_mounts, select.POLLPRI)
 
     def run(self, exchange: int, fields: Fields, payload: bytes) -> None:
         """The payload is the command's text, then its stdin."""
@@ -59,6 +71,16 @@ class Supervisor:
         self.commands[exchange] = Command(self, exchange, child, fields)
         self.loop.never(self.prepare)
         self.loop.later(_CALL_TICK, self._measure)
+
+    def check_mounts(self) -> None:
+        """Kill every command if a hidden path is uncovered, or a protected one that nothing else can refuse."""
+        self.mounts.check_protected()
+        if not (self._monitor and self._monitor.listening):
+            self.mounts.exposed = self.mounts.exposed or min(self.mounts.writable, default=None)
+        if self.mounts.check_hidden() and self.commands:
+            processes.send(_SIGKILL, [-1])
+            for command in list(self.commands.values()):
+                command.end("exposed", gently=False)
 
     def prepare(self) -> None:
         """Start the next call's shell, if it may wait."""
@@ -82,6 +104,8 @@ class Supervisor:
             if owner:
                 owner.reaped(child.si_pid, child.si_status + (0 if child.si_code == os.CLD_EXITED else 128))
                 touched.append((owner, child.si_status))
+        if touched and self.mounts.exposed:
+            self.check_mounts()
         if measure := self.limits.hit():
             self._blame(measure, [owner for owner, status in touched if status in (_SIGKILL, 128 + _SIGKILL)])
         for command in list(self.commands.values()):
@@ -117,7 +141,7 @@ class Supervisor:
         try:
             os.chdir(cwd)
             path = find_program(argv[0], env.get("PATH", "").split(":"))
-            child = Child(self.loop, path, argv, env, self._tag, inputs) if path else None
+            child = Child(self.loop, self._domains, path, argv, env, self._tag, inputs) if path else None
         except OSError:
             return None
         finally:
@@ -128,7 +152,7 @@ class Supervisor:
 
     def _start_shell(self, env: dict[str, str], inputs: list[int]) -> Shell:
         self._tag += 1
-        shell = Shell(self.loop, self._bash, {**self._env, **env}, self._tag, inputs)
+        shell = Shell(self.loop, self._domains, self._bash, {**self._env, **env}, self._tag, inputs)
         self.limits.prefer_as_victim(shell.pid)
         return shell
 
@@ -151,12 +175,15 @@ class Supervisor:
 
     def _measure(self) -> None:
         began = monotonic()
+        if self._monitor:
+            self._monitor.note_running()
         found = processes.census()
         tags = [command.tag for command in self.commands.values()]
         owned = {tag: found.pop(tag, []) for tag in tags}
         owned[max(tags)] += [pid for pids in found.values() for pid in pids]
         if measure := self.limits.exceeded(owned):
             self._blame(measure, [])
+        self.check_mounts()  # the mount table says nothing when a mount moves away with its file
         if self.commands:
             tick = _JOB_TICK if all(command.is_job for command in self.commands.values()) else _CALL_TICK
             self.loop.later(min(max(tick, 30 * (monotonic() - began)), 0.5), self._measure)

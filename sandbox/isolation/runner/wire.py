@@ -21,6 +21,14 @@ MAX_FRAME = 256 << 20
 WINDOW = 256 << 10
 """Bytes that one exchange may stream before the other side acknowledges them."""
 
+# The file in which a write lane's runner records for the host when its commands write.
+RECORD = "/sandbox/activity/record"
+INTERVAL = struct.Struct("qq")
+"""A start and an end, in nanoseconds of the clock that file systems use."""
+UNFINISHED = (1 << 63) - 1
+MAX_INTERVALS = 4096
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
 _HEADER = struct.Struct("<QII")
 
 

@@ -4,10 +4,12 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from queue import SimpleQueue
 
 import pytest
 
 from sandbox.cancel import Cancel
+from sandbox.isolation import kernel
 from sandbox.isolation.plan import Mode
 from sandbox.model import Lane
 
@@ -127,3 +129,20 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
     rig.lanes.close()
     assert (finished.stdout.head, finished.job, lane.alive) == (b"old", None, False)
     assert (os.listdir(workspace), os.listdir(upper)) == (["old"], ["new"])
+
+
+@pytest.mark.skipif(not kernel.has_landlock(), reason="this kernel's Landlock is too old")
+def test_calls_in_the_read_lane_are_kept_from_each_other_and_not_from_their_own_children(rig):
+    stop, pids = Cancel(), SimpleQueue()
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(rig.run, "echo $$; sleep 600", cancel=stop, on_output=lambda _, text: pids.put(int(text)))
+        try:
+            pid = pids.get(timeout=30)
+            assert rig.run(f"test -d /proc/{pid}").exit_code == 0
+            for attempt in (f"kill {pid}", f"cat /proc/{pid}/environ", f"prlimit --pid {pid} --nofile=1"):
+                assert rig.run(attempt).exit_code == 1, attempt
+            assert rig.say("ulimit -n 99; sleep 600 & kill $! && ulimit -n") == "99"
+            assert rig.run("cd $(mktemp -d) && mkdir a && touch f && ln f a/").exit_code == 0
+            assert not other.done()
+        finally:
+            stop.cancel()

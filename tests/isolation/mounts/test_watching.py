@@ -78,7 +78,7 @@ def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace,
     with one.observe() as seen:
         (workspace / "a/b").mkdir(parents=True)
         (workspace / "a/b/.envrc").touch()
-    assert not (workspace / "a/b/.envrc").exists() and len(one.take_notes()) == 1
+    assert not (workspace / "a/b/.envrc").exists() and sum("was moved" in n for n in one.take_notes()) == 1
     assert seen.touched is None or watching in ("inotify", "few watches")
 
 
