@@ -71,6 +71,8 @@ def test_an_image_is_built_and_every_kind_of_call_works_in_it(workspace, tmp_pat
             for tool, arguments in (("grep", {"pattern": "two"}), ("glob", {"pattern": "**/*.txt"})):
                 found = box.call(tool, arguments).output
                 assert "made.txt" in found and "sub/new.txt" in found
+            box.call("write_file", {"path": "/tmp/a.py", "content": "def f(): pass\n"})
+            assert box.call("read_file", {"path": "/tmp/a.py", "outline": True}).data["outline"][0]["name"] == "f"
             assert "Permission denied" in bash("python3 -c \"open('.' + 'env')\"").stderr
 
             commit = "git add -A && git -c user.name=t -c user.email=t@example.com commit -qm first && git ls-files"

@@ -172,6 +172,16 @@ def test_every_call_sees_what_an_approved_command_wrote(box):
         assert box.bash(look, cwd=".").stdout == box.bash(f"python3 -c ''; {look}", cwd=".").stdout == made.stdout
 
 
+@on_each_backend
+def test_read_only_files_and_folders_are_copied_too(box):
+    write = "chmod -fR u+w /tmp/d; mkdir -p /tmp/d/e; echo {} >> /tmp/d/e/f; chmod -R a-w /tmp/d"
+    assert box.bash("python3 -c ''; " + write.format(1)).lane == "preview"
+    box.bash(write.format(2), direct=True)
+    box.bash("python3 -c ''; " + write.format(3))
+    box.bash(write.format(4), direct=True)
+    assert box.bash("cat /tmp/d/e/f").stdout.split() == ["1", "2", "3", "4"]
+
+
 def test_a_link_in_tmp_leads_no_copy_out_of_it(box, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()
