@@ -315,6 +315,8 @@ class Visit:
         self._lanes, self._kind, self._access = lanes, kind, access
         self._lane: LiveLane | None = None
         self._using_tmp = ExitStack()
+        self.names_tmp = True
+        """Set to False, before the first use, for a call whose text names nothing in /tmp."""
         self._observing: tuple[AbstractContextManager[Observation], Observation] | None = None
         self._lock = threading.Lock()
 
@@ -327,7 +329,7 @@ class Visit:
                     observer = self._lanes.guard.observe(self._access)
                     self._observing = observer, observer.__enter__()
                 self._lane = self._lanes._enter(self._kind, self._access)
-                self._using_tmp.enter_context(self._lanes.guard.tmp.used_by(self._kind, self._access))
+                self._using_tmp.enter_context(self._lanes.guard.tmp.used_by(self._kind, self._access, self.names_tmp))
             return self._lane
 
     def run(self, process: Process) -> Finished:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox import approval, open_files
 from sandbox.errors import ChangeError, ConflictError, ToolError
-from sandbox.isolation.tmp import Named, is_trusted, named_in
+from sandbox.isolation.tmp import is_trusted, named_in
 from sandbox.model import NO_ACCESS, Action, Change, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
@@ -69,10 +69,10 @@ class Run(Step):
         """`tmp_digest` is that of the files in /tmp which a person's answer is for. None until one is asked."""
         self.judged, self.verdict, self._tmp_digest = judged, judged.verdict, tmp_digest
         self._trusted = is_trusted(self.verdict.lane, self.verdict.access)
-        self._named = named_in(judged.intent, judged.scene) if self._trusted else Named()
+        self._named = named_in(judged.intent, judged.scene)
 
     def binding(self) -> str:
-        if self._tmp_digest is None and self._named.paths:
+        if self._tmp_digest is None and self._trusted and self._named.paths:
             self._tmp_digest = self.judged.parts.lanes.guard.tmp.digest(self._named)
         return self.judged.binding(self._tmp_digest.encode()) if self._tmp_digest else self.judged.binding()
 
@@ -95,6 +95,7 @@ class Run(Step):
                 parts.audit.sync()
                 self.touched = None
             visit = parts.lanes.visit(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
+            visit.names_tmp = bool(self._named.paths)
             try:
                 with visit:
                     outcome = wiring.run(judged, visit, lane)

@@ -1,11 +1,13 @@
 """No unapproved call reaches an approved one through /tmp, and /tmp still works as one folder."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from sandbox import Sandbox
 from sandbox.approval import Answer, Pending, render
+from sandbox.isolation import tmp
 from tests.backends import on_each_backend
 from tests.changes.support import policy_file
 
@@ -200,6 +202,16 @@ def test_a_jobs_log_can_be_followed_and_never_holds_up_an_approval(box):
     followed = box.bash("sleep 0.2; tail -n 0 -f /tmp/log | head -n 3", timeout=20).stdout.split()
     assert [int(n) - int(followed[0]) for n in followed] == [0, 1, 2]
     assert box.bash("cat /tmp/log", lambda request: bool(box.bash("sleep 0.1")), direct=True).status == "ok"
+
+
+def test_while_a_job_runs_only_a_read_that_names_tmp_waits_for_a_scan(box, monkeypatch):
+    monkeypatch.setattr(tmp, "MAX_SCAN_SHARE", 1e-9)
+    box.bash("until [ -e go ]; do sleep 0.01; done; echo new > /tmp/log; echo done; sleep 60", background=True)
+    box.bash("true")
+    Path(box.workspace, "go").touch()
+    assert "done" in box.call("job_output", {"job": "1", "wait": 30}).output
+    assert box.bash("cat /t$(echo mp)/log").stdout == ""
+    assert "new" in box.call("read_file", {"path": "/tmp/log"}).output
 
 
 def test_removing_a_folder_in_the_read_lane_frees_both_copies(box, private_state):
