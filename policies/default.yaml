@@ -45,7 +45,7 @@ deny:
     reason: Devices cannot be written. Write to a file in the workspace or in /tmp.
 
   # A denied read is hidden: masked in every lane, so that no tool or script can open it.
-  # The patterns in this file, unlike your own, spare what git tracks and what came with a dependency.
+  # The patterns in this file, unlike your own, spare what git checked out and what came with a dependency.
   # To give one command a hidden file, see `with`. To stop hiding one, list it under `exempt`.
   - read: .env
     # A virtualenv is sometimes called .env.

@@ -179,7 +179,7 @@ def test_thousands_of_hidden_files_at_the_top_leave_the_rest_usable(backend, rep
     host(f"mkdir src; echo {SECRET} | tee src/.env src/a.key {{1..2010}}.key; ln -s a.txt link")
     with Sandbox(repo, backend=backend, approver=lambda request: not request.host) as box:
         result = box.call("bash", {"command": "grep -rhs --exclude-dir=.git . .; cat link; git status --short"})
-        assert result.stdout == "one\none\n?? link\n"
+        assert result.stdout == "one\none\n?? link\n" and "holds too many hidden files" in result.output
         host(f"echo {SECRET} > new.key; echo two > next; mv next a.txt")
         assert box.call("bash", {"command": "grep -hs . *.txt n*"}).stdout == "two\n"
         assert box.call("bash", {"command": "echo 1 > src/b; git add src; git commit -qm b"}).status == "ok"

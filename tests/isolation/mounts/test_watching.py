@@ -190,14 +190,14 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
         first, second = guard(), guard()
         first.plan(Lane.READ), second.plan(Lane.READ)
         other.kill()
-    assert (watches(first), watches(second), first._watch.take_notes()) == (100, 64, ())
-    assert "slower" in second._watch.take_notes()[0] and second._watch.take_notes() == ()
+    assert (watches(first), watches(second), first.take_notes()) == (100, 64, ())
+    assert "slower" in second.take_notes()[0] and second.take_notes() == ()
     host("touch {1..99}/.env")
     assert len(guarded(second.plan(Lane.READ), workspace)) == 99
     second.close()
     third = guard()
     third.plan(Lane.READ)
-    assert (watches(third), third._watch.take_notes()) == (100, ())
+    assert (watches(third), third.take_notes()) == (100, ())
 
 
 def test_too_many_protected_paths_are_refused_with_the_rule_to_blame(guard, host):
