@@ -5,7 +5,6 @@ person is told where it went, and can restore it.
 """
 
 import fcntl
-import logging
 import os
 import shlex
 import shutil
@@ -209,6 +208,8 @@ class Quarantine:
 
     def _alert(self, text: str) -> None:
         """Tell the person now, in the program's log and on their desktop. `sandbox watch` looks for itself."""
+        import logging  # which a first call need not wait for
+
         if self._unlisted:
             return
         logging.getLogger("sandbox").warning("sandbox: %s", text)

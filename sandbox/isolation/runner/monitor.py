@@ -1,7 +1,8 @@
 """Records when the commands of a write lane make names or open files for writing, so the host can tell its own apart.
 
 Seccomp holds each such system call until this thread lets it go on. Only times are recorded. A path that we read from
-the caller's memory can differ from the one that the kernel then uses, but no call can run before we have let it.
+the caller's memory can differ from the one that the kernel then uses, but no call can run before we have let it. Paths
+serve only to refuse writes to a protected path that has lost its mount.
 
 The record is a ring of intervals in a file that only the runner has open. An interval lasts from the first call until
 every caller has been seen to leave its call. The file's own time says when a command was last known to be running.
@@ -26,6 +27,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    Shape = tuple[int | None, Sequence[tuple[int | None, int]]]
+
 _X86_64, _X86, _ARM64, _ARM, _RISCV64 = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028, 0xC00000F3
 _COLUMNS = {_X86_64: 0, _X86: 1, _ARM: 2, _ARM64: 3, _RISCV64: 3}
 # A call's number in each of those columns, the argument with its open flags, and those with each folder and path.
@@ -46,7 +49,7 @@ _CALLS = (
     ((264, 302, 329, 38), None, [(0, 1), (2, 3)]),  # renameat
     ((316, 353, 382, 276), None, [(0, 1), (2, 3)]),  # renameat2
 )
-_PATHS = {(arch, numbers[column]): paths for arch, column in _COLUMNS.items() for numbers, _, paths in _CALLS}
+_SHAPES = {(arch, call[0][column]): call[1:] for arch, column in _COLUMNS.items() for call in _CALLS}
 _IO_URING_SETUP = 425
 _SECCOMP = {"x86_64": 317, "aarch64": 277, "riscv64": 277}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -68,6 +71,7 @@ class WriteMonitor:
         self._record = os.open(RECORD, os.O_WRONLY)
         self._callers: dict[int, int] = {}
         """The number of the call that each thread may still be in."""
+        self._file_names = {os.path.basename(path) for path in mounts.files}
         self._count = self._start = 0
         self._listener = _listen() if processes.read(BOOT_ID) == hosts_boot_id else -1
         self.listening = self._listener >= 0
@@ -107,30 +111,35 @@ class WriteMonitor:
             self._start = time.clock_gettime_ns(_COARSE_CLOCK)
             self._write(UNFINISHED)
         self._callers[thread] = number
-        refused = (self._mounts.exposed or self._mounts.writable) and self._refuses(
-            thread, _PATHS.get((architecture, number & harden.WITHOUT_X32), []), arguments
-        )
+        refused = self._refuses(thread, _SHAPES.get((architecture, number & harden.WITHOUT_X32), (None, [])), arguments)
         response = _RESPONSE.pack(cookie, 0, -errno.EROFS, 0) if refused else _RESPONSE.pack(cookie, 0, 0, _CONTINUE)
         try:
             fcntl.ioctl(self._listener, _SEND, response)
         except FileNotFoundError:
             return  # the caller has died, or is handling a signal
 
-    def _refuses(self, thread: int, places: Sequence[tuple[int | None, int]], arguments: list[int]) -> bool:
-        """Whether the call names a protected path that has no mount, or moves a folder above one."""
-        if _is_ours(thread):
-            return False
+    def _refuses(self, thread: int, shape: Shape, arguments: list[int]) -> bool:
+        """Whether the call names a protected path that has no mount, or moves a folder above one.
+
+        A protected file is refused even while it has its mount, which could fall off before the call runs.
+        """
+        (flags, places), unmounted = shape, self._mounts.writable
         if self._mounts.exposed:
-            return True
-        for index, (folder, path) in enumerate(places):
+            return not _is_ours(thread)
+        if not unmounted and flags is not None and arguments[flags] & os.O_EXCL:
+            return False
+        for index, (folder, address) in enumerate(places):
             try:
-                named = _resolve(thread, _AT_CWD if folder is None else _as_int(arguments[folder]), arguments[path])
+                path = _read_path(thread, arguments[address])
             except (OSError, OverflowError):
-                return True
-            moved = index < len(places) - 1
-            for guarded in self._mounts.writable:
-                if any(f"{p}/".startswith(f"{guarded}/") or (moved and guarded.startswith(f"{p}/")) for p in named):
-                    return True
+                return bool(unmounted) and not _is_ours(thread)
+            if unmounted or path.rpartition("/")[2] in self._file_names:
+                is_source = index < len(places) - 1
+                for named in _resolve(thread, _AT_CWD if folder is None else _as_int(arguments[folder]), path):
+                    if named in self._mounts.files and not is_source:
+                        return True
+                    if any(_within(named, other) or (is_source and _within(other, named)) for other in unmounted):
+                        return True
         return False
 
     def _settle(self) -> None:
@@ -161,20 +170,30 @@ def _as_int(argument: int) -> int:
     return (argument + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-def _resolve(thread: int, folder: int, address: int) -> tuple[str, str]:
-    """Where a caller's path leads, without and with following a link at its end."""
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def _read_path(thread: int, address: int) -> str:
     memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
     try:
-        path = os.fsdecode(os.pread(memory, 4096, address).partition(b"\0")[0])
+        return os.fsdecode(os.pread(memory, 4096, address).partition(b"\0")[0])
     finally:
         os.close(memory)
+
+
+def _resolve(thread: int, folder: int, path: str) -> tuple[str, ...]:
+    """Where a caller's path leads, without and with following a link at its end."""
     for alias, meaning in (("/proc/self/", ""), ("/proc/thread-self/", ""), ("/dev/fd/", "fd/")):
         if path.startswith(alias):
             path = f"/proc/{thread}/{meaning}{path.removeprefix(alias)}"
     path = os.path.join(f"/proc/{thread}/cwd" if folder == _AT_CWD else f"/proc/{thread}/fd/{folder}", path)
     above, name = os.path.split(path)
-    entry = os.path.normpath(os.path.join(os.path.realpath(above), name))
-    return entry, os.path.realpath(entry)
+    try:
+        entry = os.path.normpath(os.path.join(os.path.realpath(above), name))
+        return entry, os.path.realpath(entry)
+    except (OSError, RecursionError):  # the caller has died, or its links are too many for the kernel too
+        return ()
 
 
 def _listen() -> int:

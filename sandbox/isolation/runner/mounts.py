@@ -19,6 +19,8 @@ class Mounts:
         """Protected paths that no mount covers. The write monitor refuses them by name."""
         self._masks = {path: _identity(path) for path in hidden}
         self._protected = protected
+        self.files = {path for path in protected if os.path.isfile(path)}
+        """The protected files, whose mounts can fall off at any moment."""
 
     def check_hidden(self) -> str | None:
         """If this gives None, then whatever a command wrote before now was written with every mask in place."""

@@ -248,6 +248,16 @@ def test_git_config_on_the_host_stops_nothing_and_opens_nothing(bench, repo, hos
     assert host("cat .git/config") == config
 
 
+def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(bench, repo, host):
+    for _ in range(8):
+        lanes = bench()
+        start(lanes, "exec 2>&-; touch started; while :; do echo '# planted' >> .git/config; done")
+        until((repo / "started").exists)
+        host("git config a.b $$; rm started")
+        lanes.lanes.close()
+        assert "planted" not in host("cat .git/config")
+
+
 def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(bench, repo, host, monkeypatch, tmp_path):
     (tmp_path / "boot").write_text("another kernel")
     monkeypatch.setattr("sandbox.isolation.activity.BOOT_ID", str(tmp_path / "boot"))
