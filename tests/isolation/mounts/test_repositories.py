@@ -98,5 +98,6 @@ def test_no_lane_can_move_the_workspaces_parents_in_the_shared_tmp(bench, worksp
     lanes = bench()
     assert "busy" in lanes.read(f"mv {workspace.parent} {workspace.parent}-moved").out
     assert lanes.read(f"echo shared | tee /tmp/note > {workspace.parent}/note").code == 0
-    assert lanes.write("cat /tmp/note ../note").out == "shared\nshared\n"
+    assert lanes.read("cat /tmp/note ../note").out == "shared\nshared\n"
+    assert "busy" in lanes.write(f"mv {workspace.parent} {workspace.parent}-moved").out
     assert not (workspace.parent / "note").exists()
