@@ -252,7 +252,7 @@ class Guard:
             return self._activity.rules_out(path, since if news and covered(path, news.moved) else 0)
 
         granted = frozenset().union(*self._grants)
-        hidden = list(filter(is_foreign, survey.hidden.keys() - before.hidden.keys()))
+        hidden = [path for path in survey.hidden.keys() - before.hidden.keys() if self._activity.rules_out(path, since)]
         moved, protected = self._quarantine.inspect(survey, granted, is_foreign)
         if hidden or protected:
             self._tell_lanes(hidden, protected)

@@ -73,7 +73,7 @@ def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(
         "echo x > dangling",
         "mv node_modules/dep dep",
         "exec 5> .envrc; sleep 0.1; echo x >&5; chmod +x .envrc; touch -d tomorrow .envrc",
-        "python3 -c \"import ctypes as c, struct; c.CDLL(None).syscall(437, -100, b'.envrc', "
+        "python3 -c \"import ctypes as c, struct, time; time.sleep(0.3); c.CDLL(None).syscall(437, -100, b'.envrc', "
         "struct.pack('3Q', 0o100, 0o644, 0), c.c_size_t(24))\"",
         "python3 -c \"import ctypes, os; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); os.mknod('.envrc')\"",
     ],
@@ -220,6 +220,15 @@ def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does
     until_quiet(lanes.lanes.guard, workspace)
     assert lanes.lanes.jobs.get(job).running
     host("echo MARKER > .env")
+    until(lambda: not lanes.lanes.jobs.get(job).running)
+
+
+def test_a_job_is_stopped_when_the_user_fills_in_a_tracked_placeholder(bench, repo, host):
+    host("echo TOKEN= > .env; git add .env; git commit -qm placeholder; sleep 0.02")
+    lanes = bench()
+    job = start(lanes, "sleep 60")
+    until_quiet(lanes.lanes.guard, repo)
+    host("echo MORE=MARKER >> .env")
     until(lambda: not lanes.lanes.jobs.get(job).running)
 
 
