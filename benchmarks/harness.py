@@ -16,7 +16,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox import Sandbox, trees
+from sandbox import Sandbox
+from sandbox.fs import nofollow
 
 SOURCE = "".join(f"def function_{n}(value):\n    return value + {n}  # and a remark\n" for n in range(200))
 """400 lines."""
@@ -96,7 +97,7 @@ def private_folder():
     try:
         yield root
     finally:
-        trees.remove(root)
+        nofollow.remove(root)
 
 
 class Bench:

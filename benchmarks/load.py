@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import SOURCE, at_most, bash, call, each, figure, heading, within
-from sandbox.isolation.runner.capture import FOLDER
+from sandbox.runner.capture import FOLDER
 
 PROJECT = Path(__file__).parents[1]
 FLOOD = "head -c 100000000 /dev/zero"

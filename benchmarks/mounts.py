@@ -5,15 +5,15 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.harness import figure, milliseconds, within
-from sandbox.isolation.guard import Guard
 from sandbox.model import Lane
 from sandbox.policy import PolicySource
+from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 
 
 async def measure(bench, count):
     tree = bench.tree(count)
     scratch = Path(tempfile.mkdtemp(dir=bench.root))
-    guard = bench.stack.enter_context(closing(Guard(str(tree), PolicySource(tree).current(), scratch)))
+    guard = bench.stack.enter_context(closing(MountSupervisor(str(tree), PolicySource(tree).current(), scratch)))
 
     def check(_):
         guard.plan(Lane.READ)

@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from benchmarks.harness import call, each, figure, heading
-from sandbox.isolation.secrets.masking import MaskedStream, Masking
+from sandbox.workspace.secrets.masking import MaskedStream, Masking
 
 ADDRESS = "127.0.0.2"
 BLOCK, BLOCKS, REQUESTS = bytes(1 << 20), 200, 200

@@ -5,7 +5,7 @@ import os
 
 from benchmarks.harness import at_most, each
 from sandbox.model import Effect
-from sandbox.policy import Intent, PolicySource, Scene, resolver
+from sandbox.policy import Intent, PolicyContext, PolicySource, resolver
 
 RULES = [
     ("allow", "bash", "tool{n} build"),
@@ -41,7 +41,7 @@ def document(count):
 
 async def run(bench):
     workspace = str(bench.workspace())
-    scene = Scene(workspace, workspace, os.path.expanduser("~"), True, resolver(workspace), lambda path: False)
+    scene = PolicyContext(workspace, workspace, os.path.expanduser("~"), True, resolver(workspace), lambda path: False)
     few, many = ({f"{n:,} rules": PolicySource(workspace, bench.policy(document(n))).current()} for n in (10, 1000))
     paths = [f"{workspace}/src/package{n // 1000}/module{n // 20}/file{n}.py" for n in range(100_000)]
 

@@ -37,20 +37,18 @@ __all__ = [
     "tool",
 ]
 
-_HOMES = {
-    "api": ("AsyncSandbox", "Sandbox"),
-    "approval": ("Answer", "Choice", "Request", "Terminal", "defer"),
-    "cancel": ("Cancel",),
-    "errors": ("PolicyError", "SandboxError", "SetupError", "ToolError"),
-    "model": ("Action", "Change", "Effect", "Image", "Result", "Status", "Verdict"),
-    "tools.custom": ("tool",),
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in __all__:
-            from sandbox.lazy import exports
+        if name not in __all__:
+            raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
+        from importlib import import_module
 
-            return exports(__name__, _HOMES)(name)
-        raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
+        try:
+            for module in ("errors", "cancel", "model", "approval", "api", "tools.custom"):  # the cheapest first
+                if name in vars(found := import_module(f"sandbox.{module}")):
+                    break
+        except AttributeError as error:  # Python would report only that the name is missing.
+            raise ImportError(f"sandbox cannot be loaded on this system: {error}") from error
+        globals()[name] = value = getattr(found, name)
+        return value

@@ -20,11 +20,10 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from sandbox.approval import AnyApprover
-    from sandbox.model import Result, Verdict
+    from sandbox.model import Job, OnOutput, Result, Verdict
     from sandbox.policy import Policy
     from sandbox.tools.base import BaseTool
     from sandbox.tools.registry import Registry
-    from sandbox.tools.runner import Job, OnOutput
 
 T = TypeVar("T")
 ToolT = TypeVar("ToolT", bound="BaseTool[Any]")

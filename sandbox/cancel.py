@@ -1,8 +1,17 @@
-"""Cancellation of a call from another thread."""
+"""Cancellation of a call from another thread.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+Waiting, in a plain thread, for what a user's function returned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from threading import Lock
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 
 class Cancel:
@@ -35,3 +44,35 @@ class Cancel:
             with self._lock:
                 if stop in self._stoppers:
                     self._stoppers.remove(stop)
+
+
+class Cancelled(Exception):
+    """The call was cancelled while it waited."""
+
+
+def await_value(value: object, loop: AbstractEventLoop | None, cancel: Cancel | None) -> object:
+    """A plain value as it is, and an awaitable's result: from `loop`, or else from a loop of its own."""
+    if not isinstance(value, Awaitable):
+        return value
+    import asyncio
+    from concurrent.futures import CancelledError, ThreadPoolExecutor
+    from contextvars import copy_context
+
+    async def wait() -> object:
+        task = asyncio.ensure_future(value)
+
+        def stop() -> None:
+            with suppress(RuntimeError):  # The loop has just closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+        with (cancel or Cancel()).calling(stop):
+            return await task
+
+    try:
+        if loop:
+            return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+        # In a thread, since this one may be blocking a loop of its own, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(copy_context().run, lambda: asyncio.run(wait())).result()
+    except (CancelledError, asyncio.CancelledError):
+        raise Cancelled("The call was cancelled.") from None

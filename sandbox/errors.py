@@ -1,11 +1,17 @@
 """Errors, split by whose fault they are. Each message says what happened and what to do next."""
 
+from __future__ import annotations
+
 import errno
 import os
 import resource
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.model import Remedy
 
 FAILED = 125
 """The exit code for a failure of the sandbox, or a wrong use of it."""
@@ -34,7 +40,11 @@ class AuditError(SandboxError):
 
 
 class ChangeError(SandboxError):
-    """Changes cannot be applied or undone, and the workspace is as it was."""
+    """Changes cannot be applied or undone, and the workspace is as it was. `remedy` is as in a `Note`."""
+
+    def __init__(self, message: str, remedy: Remedy | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 class ConflictError(ChangeError):
@@ -50,6 +60,12 @@ class ToolError(Exception):
 
     data: Mapping[str, object] = MappingProxyType({})
     """The result's `data`."""
+    remedy: Remedy | None = None
+    """As in a `Note`, whose text is the message."""
+
+    def __init__(self, *args: object, remedy: Remedy | None = None) -> None:
+        super().__init__(*args)
+        self.remedy = remedy
 
 
 class ToolDenied(ToolError):

@@ -1,7 +1,11 @@
-"""Where our own files live. No lane may see the state or the settings."""
+"""Where our own files live. No lane may see the state or the settings.
+
+The person who runs the sandbox.
+"""
 
 import hashlib
 import os
+import pwd
 from pathlib import Path
 
 import platformdirs
@@ -56,3 +60,19 @@ def shipped_dir(name: str) -> Path:
 def _private(folder: Path) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
+
+
+def user_name(unlisted: str = "") -> str:
+    """The environment has no say in it. `unlisted` stands in for a user whom the system does not know."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return unlisted or f"uid {os.getuid()}"
+
+
+def host_home() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
+
+
+def wants_colour() -> bool:
+    return os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")

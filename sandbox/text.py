@@ -1,6 +1,7 @@
 """Text for people: nothing that an agent wrote may act on a terminal."""
 
 import re
+from collections.abc import Iterable
 
 _SUSPECT = re.compile(r"[^\x20-\x7e\n\t]")
 
@@ -25,6 +26,18 @@ def size(count: float) -> str:
         if count < 1024 or unit == "GiB":
             break
     return f"{count:.1f}".removesuffix(".0") + f" {unit}"
+
+
+def shortened(text: str, most: int) -> str:
+    """The first `most` characters, and an ellipsis if there were more."""
+    return text if len(text) <= most else text[:most] + "..."
+
+
+def first_few(names: Iterable[str], most: int = 5) -> str:
+    """A list for a message, such as `a, b and 3 more`, on one line."""
+    every = list(names)
+    shown = ", ".join(visible(name, one_line=True) for name in every[:most])
+    return f"{shown} and {len(every) - most:,} more" if len(every) > most else shown
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:

@@ -1,8 +1,11 @@
 """Asking a person: prompts, pending requests and saved answers."""
 
-from typing import TYPE_CHECKING
-
-from sandbox import lazy
+from sandbox.approval.approvals import Approvals
+from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
+from sandbox.approval.pending import Pending, PendingError, PendingRequest
+from sandbox.approval.rendering import headline, label, render
+from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.approval.terminal import Terminal
 
 __all__ = [
     "Answer",
@@ -11,10 +14,10 @@ __all__ = [
     "Approver",
     "Callback",
     "Choice",
-    "Entry",
     "Grant",
     "Pending",
     "PendingError",
+    "PendingRequest",
     "Queued",
     "Request",
     "Terminal",
@@ -24,23 +27,3 @@ __all__ = [
     "render",
     "yes",
 ]
-
-if TYPE_CHECKING:
-    from sandbox.approval.approvals import Approvals
-    from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
-    from sandbox.approval.pending import Entry, Pending, PendingError
-    from sandbox.approval.rendering import headline, label, render
-    from sandbox.approval.request import Answer, Choice, Grant, Request
-    from sandbox.approval.terminal import Terminal
-else:
-    __getattr__ = lazy.exports(
-        __name__,
-        {
-            "approvals": ("Approvals",),
-            "approvers": ("AnyApprover", "Approver", "Callback", "Queued", "defer", "yes"),
-            "pending": ("Entry", "Pending", "PendingError"),
-            "rendering": ("headline", "label", "render"),
-            "request": ("Answer", "Choice", "Grant", "Request"),
-            "terminal": ("Terminal",),
-        },
-    )

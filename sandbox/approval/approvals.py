@@ -18,7 +18,7 @@ from sandbox.model import Action, Effect
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from sandbox.policy import PolicySource, Scene
+    from sandbox.policy import PolicyContext, PolicySource
 
 NO_APPROVER = "It needs a person's approval, and this sandbox has no approver."
 
@@ -30,7 +30,7 @@ class Approvals:
     def prepare(self, request: Request) -> Request:
         """Attach the rules that `session` and `always` would add, if they would really settle the question."""
         from sandbox.approval.proposals import propose
-        from sandbox.changes.rules import scene_at
+        from sandbox.workspace.changes.rules import scene_at
 
         scene = replace(scene_at(request.workspace), cwd=request.cwd)
         grants = propose(request, scene.home)
@@ -81,7 +81,7 @@ class Approvals:
                 return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
 
-    def _settles(self, grants: tuple[Grant, ...], request: Request, scene: Scene) -> bool:
+    def _settles(self, grants: tuple[Grant, ...], request: Request, scene: PolicyContext) -> bool:
         from sandbox.approval.grants import as_rules
         from sandbox.policy import Intent
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from sandbox.approval.pending import Pending
 from sandbox.approval.request import Answer, Choice, Request
-from sandbox.cancel import Cancel
-from sandbox.user import user_name
-from sandbox.waiting import settle
+from sandbox.cancel import Cancel, await_value
+from sandbox.places import user_name
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -47,7 +46,7 @@ class Callback(Approver):
 
     def _ask(self, request: Request, cancel: Cancel) -> Answer:
         try:
-            reply = settle(self._function(request), self._loop, cancel)
+            reply = await_value(self._function(request), self._loop, cancel)
         except Exception as error:
             return failure(error)
         if isinstance(reply, bool):

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from sandbox.cancel import Cancel
-from sandbox.user import wants_colour
+from sandbox.places import wants_colour
 
 QUIET = 0.25
 """Seconds without a key before a question appears, so that someone who is typing does not answer it by accident."""

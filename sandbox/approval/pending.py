@@ -24,8 +24,8 @@ from typing import Any, TypeVar
 from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
+from sandbox.fs.paths import status
 from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
-from sandbox.pathnames import status
 from sandbox.places import workspace_state_dir
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class PendingError(SandboxError):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class PendingRequest:
     request: Request
     created: float
     expires: float
@@ -69,14 +69,14 @@ class Pending:
         """The requests that can be answered now, oldest first."""
         return [entry.request for entry in self.unanswered()]
 
-    def unanswered(self) -> list[Entry]:
+    def unanswered(self) -> list[PendingRequest]:
         paths = self._folder.glob("*.request")
         files = {(path.stem, file.st_mtime_ns) for path in paths if (file := status(str(path)))}
         found = {file: entry for file in files - self._expired if (entry := self.entry(file[0]))}
         self._expired = (self._expired & files) | {file for file in found if found[file].answer is _EXPIRED}
         return sorted((entry for entry in found.values() if not entry.answer), key=lambda entry: entry.created)
 
-    def is_open(self, entry: Entry) -> bool:
+    def is_open(self, entry: PendingRequest) -> bool:
         """Whether that very request still waits for an answer."""
         return self.entry(entry.request.id) == entry and not entry.answer
 
@@ -84,7 +84,7 @@ class Pending:
         entry = self.entry(id)
         return entry.request if entry else None
 
-    def entry(self, id: str) -> Entry | None:
+    def entry(self, id: str) -> PendingRequest | None:
         if not _ID.fullmatch(id):
             return None
         path = self._request_file(id)
@@ -99,7 +99,7 @@ class Pending:
             return None
         return replace(entry, answer=self._answer_to(entry))
 
-    def find(self, start: str) -> Entry:
+    def find(self, start: str) -> PendingRequest:
         """The one request whose id starts as typed."""
         ids = sorted(path.stem for path in self._folder.glob("*.request") if start and path.stem.startswith(start))
         if len(ids) > 1 and start not in ids:
@@ -109,7 +109,7 @@ class Pending:
             raise PendingError(f"No request {start} is pending in this workspace. `sandbox pending` lists them.")
         return entry
 
-    def answer(self, id: str | Entry, answer: Answer) -> None:
+    def answer(self, id: str | PendingRequest, answer: Answer) -> None:
         """Record the first answer. Given the entry that a person saw, it answers that one or nothing."""
         shown = self.find(id) if isinstance(id, str) else id
         name = shown.request.id
@@ -227,7 +227,7 @@ class Pending:
             path.unlink(missing_ok=True)
         return True
 
-    def _answer_to(self, entry: Entry) -> Answer | None:
+    def _answer_to(self, entry: PendingRequest) -> Answer | None:
         if time.time() > entry.expires:
             return _EXPIRED
         path = self._answer_file(entry)
@@ -238,7 +238,7 @@ class Pending:
     def _request_file(self, id: str) -> Path:
         return self._folder / f"{id}.request"
 
-    def _answer_file(self, entry: Entry) -> Path:
+    def _answer_file(self, entry: PendingRequest) -> Path:
         return self._folder / f"{entry.request.id}.{entry.digest}.answer"
 
 
@@ -258,11 +258,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise PendingError(f"{path} is damaged ({error!r}). Delete it, and make the call again.") from None
 
 
-def _parse(data: bytes, path: Path) -> Entry:
+def _parse(data: bytes, path: Path) -> PendingRequest:
     digest = hashlib.sha256(data).hexdigest()[:32]
     with _reading(path):
         stored = _load(data, path)
-        return Entry(_request(stored["request"]), stored["created"], stored["expires"], None, stored["awaited"], digest)
+        return PendingRequest(
+            _request(stored["request"]), stored["created"], stored["expires"], None, stored["awaited"], digest
+        )
 
 
 def _load(data: bytes, path: Path) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from sandbox.approval.listing import totals
 from sandbox.approval.rendering import body, headline, label, recap
 from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
+from sandbox.places import user_name
 from sandbox.text import plural
-from sandbox.user import user_name
 
 NO_TERMINAL = "There is no terminal to ask on. A person can run the call in one, or pass --yes or --defer."
 _CLOSED = "The prompt was closed without an answer."

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from sandbox.audit.entry import NOBODY, Entry
+from sandbox.audit.entry import NOBODY, AuditedCall
 from sandbox.audit.filters import INVALID
 from sandbox.audit.store import Record
 from sandbox.text import plural, size, visible
@@ -29,7 +29,7 @@ def brief(text: str, width: int) -> str:
     return shown if len(shown) <= width else shown[: width - 1] + "…"
 
 
-def line(entry: Entry, colour: bool = False, place: bool = False) -> str:
+def line(entry: AuditedCall, colour: bool = False, place: bool = False) -> str:
     """One call on one line. What we know comes before what the agent wrote, which therefore cannot pose as it."""
     status = f"{entry.status} {entry.exit_code}" if entry.exit_code and entry.status == "error" else entry.status
     status = f"{brief(status, 11):<11}"
@@ -43,22 +43,22 @@ def line(entry: Entry, colour: bool = False, place: bool = False) -> str:
     )
 
 
-def remark(entry: Entry) -> str:
+def remark(entry: AuditedCall) -> str:
     """What decided, who answered, and what changed."""
     return "; ".join(filter(None, (_decided(entry), _answered(entry), _effects(entry))))
 
 
-def origin(entry: Entry) -> str:
+def origin(entry: AuditedCall) -> str:
     return f"{entry.user}@{entry.machine}:{entry.workspace.rpartition('/')[2]}"
 
 
-def _decided(entry: Entry) -> str:
+def _decided(entry: AuditedCall) -> str:
     if entry.rule:
         return f"{entry.rule} at {str(entry.rule_file).rpartition('/')[2]}:{entry.rule_line}"
     return entry.effect or "no verdict"
 
 
-def _answered(entry: Entry) -> str:
+def _answered(entry: AuditedCall) -> str:
     return ", ".join(dict.fromkeys(map(_answer, entry.answers)))
 
 
@@ -69,13 +69,13 @@ def _answer(answer: Record) -> str:
     return verb + f" by {answer['by']}" * bool(answer["by"]) + f" via {answer['channel']}" * bool(answer["channel"])
 
 
-def _effects(entry: Entry) -> str:
+def _effects(entry: AuditedCall) -> str:
     if entry.changed_paths is None:
         return f"changes {NOT_OBSERVED}" if entry.lane or entry.changes else ""
     return f"{plural(len(entry.changed_paths) + entry.paths_cut, 'path')} changed" if entry.changed_paths else ""
 
 
-def facts(entry: Entry) -> list[tuple[str, str]]:
+def facts(entry: AuditedCall) -> list[tuple[str, str]]:
     """Labelled lines about a call, not yet escaped. A label may repeat."""
     outcome = [entry.status, "the sandbox's own fault" * entry.fault]
     outcome += [f"exit code {entry.exit_code}"] * (entry.exit_code is not None)
@@ -106,7 +106,7 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
     return [(label, text) for label, text in found if text]
 
 
-def changed(entry: Entry) -> list[str]:
+def changed(entry: AuditedCall) -> list[str]:
     if entry.changed_paths is None:
         return [NOT_OBSERVED]
     if not entry.changed_paths:
@@ -114,7 +114,7 @@ def changed(entry: Entry) -> list[str]:
     return entry.changed_paths + [f"and {entry.paths_cut:,} more"] * bool(entry.paths_cut)
 
 
-def change_title(change: Record, entry: Entry) -> str:
+def change_title(change: Record, entry: AuditedCall) -> str:
     extras = [f"+{change['added']}"] * bool(change["added"]) + [f"-{change['removed']}"] * bool(change["removed"])
     extras += [change["detail"]] * bool(change["detail"])
     fate = "" if entry.applied else " (proposed)" if entry.changed_paths is None else " (not applied)"
@@ -150,14 +150,14 @@ def _answer_in_full(answer: Record) -> str:
     return f"{_answer(answer)} ({answer['choice']}) after {seconds(answer['waited'])}{said}"
 
 
-def arguments(entry: Entry) -> list[tuple[str, str]]:
+def arguments(entry: AuditedCall) -> list[tuple[str, str]]:
     return [
         (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
         for name, value in entry.args.items()
     ]
 
 
-def whole(entry: Entry) -> str:
+def whole(entry: AuditedCall) -> str:
     """Everything on record. Text of several lines stands behind a margin, so that it cannot pose as a fact."""
     lines = [f"{label:<11} {visible(text, one_line=True)}" for label, text in facts(entry)]
     blocks = [(f"argument {name}", text) for name, text in arguments(entry)]
@@ -173,7 +173,7 @@ def json_line(value: object) -> str:
     return json.dumps(value).replace("\x7f", "\\u007f")
 
 
-def write_csv(entries: Iterable[Entry], file: TextIO) -> None:
+def write_csv(entries: Iterable[AuditedCall], file: TextIO) -> None:
     table = csv.writer(file, quoting=csv.QUOTE_ALL)
     table.writerow(CSV_COLUMNS)
     for entry in entries:

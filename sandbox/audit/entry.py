@@ -18,7 +18,7 @@ STATUSES = (*map(str, Status), RUNNING, INTERRUPTED)
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class AuditedCall:
     """The field names are the keys of `audit log --json`."""
 
     id: str
@@ -92,7 +92,7 @@ class Entry:
         return [approval for approval in self.approvals if approval["choice"] != "later"]
 
 
-_FIELDS = tuple(field.name for field in fields(Entry))
+_FIELDS = tuple(field.name for field in fields(AuditedCall))
 
 
 def writer(records: Sequence[Record]) -> str:
@@ -100,7 +100,7 @@ def writer(records: Sequence[Record]) -> str:
     return str(next(record["writer"] for record in reversed(records) if "writer" in record))
 
 
-def fold(records: Sequence[Record], unfinished: str | None) -> Entry:
+def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
     """`unfinished` is the status to show if the call has no outcome yet."""
     call, verdict = records[0], records[0]["verdict"]
     approvals, connections, outcomes = (
@@ -115,7 +115,7 @@ def fold(records: Sequence[Record], unfinished: str | None) -> Entry:
     approval = next((answer for answer in answers if answer["approved"]), {})
     changes: list[Record] = next((each["changes"] for each in reversed(outcomes) if each["changes"]), [])
     named = verdict.get("hosts", []) if verdict else []
-    return Entry(
+    return AuditedCall(
         id=call["id"],
         time=_moment(call),
         tool=call["tool"],

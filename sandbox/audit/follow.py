@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from sandbox.audit import store
-from sandbox.audit.entry import INTERRUPTED, RUNNING, Entry
+from sandbox.audit.entry import INTERRUPTED, RUNNING, AuditedCall
 from sandbox.audit.filters import EVERYTHING, Filter
 from sandbox.audit.reader import Log
 from sandbox.audit.store import Record
@@ -29,7 +29,7 @@ class Follower:
     def of(cls, workspace: str, wanted: Filter = EVERYTHING) -> Self:
         return cls(store.log_path(workspace), wanted)
 
-    def poll(self) -> list[Entry]:
+    def poll(self) -> list[AuditedCall]:
         """Never waits. A call comes once if it is seen running, and again when it is pending, over or interrupted."""
         log = self._current()
         if log is None:
@@ -72,6 +72,6 @@ def _sets_status(record: Record) -> bool:
     return record["kind"] == "call" or store.amendment(record)[0] is not None
 
 
-def _has_grown(log: Log, entry: Entry, cursor: int) -> bool:
+def _has_grown(log: Log, entry: AuditedCall, cursor: int) -> bool:
     with log.reading():
         return bool(log.db.execute("SELECT 1 FROM calls WHERE seq = ? AND last > ?", (entry.record, cursor)).fetchone())

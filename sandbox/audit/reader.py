@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from sandbox.audit import presence, store
-from sandbox.audit.entry import INTERRUPTED, RUNNING, Entry, fold, writer
+from sandbox.audit.entry import INTERRUPTED, RUNNING, AuditedCall, fold, writer
 from sandbox.audit.filters import EVERYTHING, INVALID, Filter, has_path, names_path
 from sandbox.audit.store import Record
 from sandbox.errors import AuditError
@@ -104,7 +104,7 @@ class Log:
 
     def entries(
         self, wanted: Filter = EVERYTHING, newest_first: bool = False, among: Iterable[int] | None = None
-    ) -> Iterator[Entry]:
+    ) -> Iterator[AuditedCall]:
         test, values = wanted.sql()
         if among is not None:
             test += f" AND seq IN ({','.join(map(str, among))})"
@@ -125,7 +125,7 @@ class Log:
                 page = _PAGE
                 low, high = (low, rows[-1][0]) if newest_first else (rows[-1][0], high)
 
-    def _entry(self, seq: int, status: str, listed: str) -> Entry | None:
+    def _entry(self, seq: int, status: str, listed: str) -> AuditedCall | None:
         """None if the call was pruned meanwhile."""
         records = self._records(listed)
         if records and status != store.OPEN:
@@ -187,11 +187,11 @@ class Logs:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def entries(self, wanted: Filter = EVERYTHING, newest_first: bool = False) -> Iterator[Entry]:
+    def entries(self, wanted: Filter = EVERYTHING, newest_first: bool = False) -> Iterator[AuditedCall]:
         streams = [log.entries(wanted, newest_first) for log in self.logs]
         return heapq.merge(*streams, key=attrgetter("time"), reverse=newest_first)
 
-    def latest(self, wanted: Filter, count: int) -> list[Entry]:
+    def latest(self, wanted: Filter, count: int) -> list[AuditedCall]:
         """The last `count` calls, oldest first."""
         return list(islice(self.entries(wanted, newest_first=True), count))[::-1]
 

@@ -9,13 +9,13 @@ from functools import cache, lru_cache
 from typing import Any
 
 from sandbox.audit import store
-from sandbox.audit.entry import Entry
+from sandbox.audit.entry import AuditedCall
 from sandbox.audit.redact import MARK
-from sandbox.changes.rules import scene_at
 from sandbox.errors import ToolError
 from sandbox.model import STRICTNESS, Action, Change, ChangeKind, Effect, Lane, Status, Verdict
-from sandbox.policy import Intent, Policy, Scene
+from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.tools.registry import Registry, validate
+from sandbox.workspace.changes.rules import scene_at
 
 _JUDGED = ("command", "cwd", "path")
 """The arguments of built-in tools whose text a policy reads."""
@@ -34,16 +34,16 @@ class Judge:
         self._tools = Registry()
         self._judge = lru_cache(maxsize=10_000)(Policy.judge)
 
-    def scene(self, entry: Entry) -> Scene:
+    def scene(self, entry: AuditedCall) -> PolicyContext:
         return replace(self._scene, cwd=self._moved(entry.cwd, entry))
 
-    def args(self, entry: Entry) -> dict[str, Any]:
+    def args(self, entry: AuditedCall) -> dict[str, Any]:
         return {
             name: self._moved(value, entry) if name in _JUDGED and isinstance(value, str) else value
             for name, value in entry.args.items()
         }
 
-    def call(self, entry: Entry, policy: Policy) -> Verdict | None:
+    def call(self, entry: AuditedCall, policy: Policy) -> Verdict | None:
         """None for what no policy judges: an invalid call, an undo, or one that a hook could not hold to the rules."""
         if entry.verdict is None or entry.tool == "undo":
             return None
@@ -68,10 +68,10 @@ class Judge:
                 return verdict
         return self._judge(policy, *variants[0])
 
-    def changes(self, entry: Entry, policy: Policy) -> Verdict:
+    def changes(self, entry: AuditedCall, policy: Policy) -> Verdict:
         return policy.judge_changes(changes_of(entry), self.scene(entry))
 
-    def lacks(self, entry: Entry) -> bool:
+    def lacks(self, entry: AuditedCall) -> bool:
         """Whether something that the policy would have read was redacted or cut."""
         judged = [entry.cwd, *(change["path"] for change in entry.changes)]
         if entry.tool in self._tools:
@@ -80,7 +80,9 @@ class Judge:
             judged += store.strings([entry.args.get(name) for name in _JUDGED])
         return bool(entry.paths_cut) or any(MARK in text for text in judged)
 
-    def _agents_own(self, entry: Entry, past: store.Record, policy: Policy, scene: Scene) -> Verdict | None:
+    def _agents_own(
+        self, entry: AuditedCall, past: store.Record, policy: Policy, scene: PolicyContext
+    ) -> Verdict | None:
         """The paths are those that the past verdict names, and the tool's first if it lies in the workspace."""
         named = []
         for part in past["parts"]:
@@ -100,17 +102,17 @@ class Judge:
         reads, edits = ((), paths) if effect is Effect.MUTATING else (paths, ())
         return self._judge(policy, Intent(entry.tool, effect, reads=reads, edits=edits), scene)
 
-    def _moved(self, text: str, entry: Entry) -> str:
+    def _moved(self, text: str, entry: AuditedCall) -> str:
         return text.replace(entry.workspace, self._scene.workspace)
 
 
-def changes_of(entry: Entry) -> list[Change]:
+def changes_of(entry: AuditedCall) -> list[Change]:
     return [replace(Change(**change), kind=ChangeKind(change["kind"])) for change in entry.changes]
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    entry: Entry
+    entry: AuditedCall
     about: str
     """`call`, `changes`, or the host that the call reached for."""
     before: str
@@ -127,7 +129,7 @@ class Tally:
     shifts: dict[str, int] = field(default_factory=dict)
 
 
-def replay(entries: Iterable[Entry], policy: Policy, tally: Tally) -> Iterator[tuple[Difference, bool]]:
+def replay(entries: Iterable[AuditedCall], policy: Policy, tally: Tally) -> Iterator[tuple[Difference, bool]]:
     """Each difference, and whether it is certain. Every call is counted in `tally`, under exactly one heading."""
     judge = Judge(policy.workspace)
     for entry in entries:
@@ -148,7 +150,7 @@ def replay(entries: Iterable[Entry], policy: Policy, tally: Tally) -> Iterator[t
             yield difference, certain
 
 
-def _difference(judge: Judge, entry: Entry, policy: Policy, verdict: Verdict) -> Difference | None:
+def _difference(judge: Judge, entry: AuditedCall, policy: Policy, verdict: Verdict) -> Difference | None:
     if verdict.action != entry.action:
         return Difference(entry, "call", str(entry.action), verdict)
     if verdict.action == Action.PREVIEW and entry.command is not None and entry.changes:
@@ -162,7 +164,7 @@ def _difference(judge: Judge, entry: Entry, policy: Policy, verdict: Verdict) ->
     return None
 
 
-def _on_changes(entry: Entry) -> str:
+def _on_changes(entry: AuditedCall) -> str:
     """What the policy said to a preview's changes."""
     if entry.later_verdict:
         return str(entry.later_verdict["action"])

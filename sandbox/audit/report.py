@@ -11,14 +11,14 @@ from importlib.resources import files
 from string import Template
 
 from sandbox.audit import display
-from sandbox.audit.entry import Entry
+from sandbox.audit.entry import AuditedCall
 from sandbox.audit.filters import INVALID
 from sandbox.audit.store import Record
 from sandbox.audit.verify import Finding
 from sandbox.text import visible
 
 
-def report(entries: Sequence[Entry], total: int, chains: Sequence[tuple[str, Finding]]) -> str:
+def report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tuple[str, Finding]]) -> str:
     """`entries` are the latest of `total` calls, read from the named `chains`."""
     data = {
         "made": datetime.now(UTC).timestamp(),
@@ -46,7 +46,7 @@ def report(entries: Sequence[Entry], total: int, chains: Sequence[tuple[str, Fin
     )
 
 
-def _call(entry: Entry) -> Record:
+def _call(entry: AuditedCall) -> Record:
     return {
         "time": entry.time.timestamp(),
         "source": _line(display.origin(entry)),

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from statistics import median
 
-from sandbox.audit.entry import NOBODY, Entry
+from sandbox.audit.entry import NOBODY, AuditedCall
 from sandbox.audit.filters import Filter
 from sandbox.audit.reader import Logs
 from sandbox.audit.store import Record
@@ -56,7 +56,7 @@ def stats(logs: Logs, wanted: Filter, top: int = 10) -> Stats:
     )
 
 
-def topic(entry: Entry) -> str:
+def topic(entry: AuditedCall) -> str:
     """What like calls have in common: the start of the command that was in question, or the tool and its path."""
     if entry.command is None:
         path = entry.args.get("path")
@@ -72,7 +72,7 @@ def topic(entry: Entry) -> str:
     return " ".join(kept)
 
 
-def _denier(entry: Entry) -> str:
+def _denier(entry: AuditedCall) -> str:
     if refusals := [answer for answer in entry.answers if not answer["approved"]]:
         return "not answered" if refusals[-1]["channel"] == NOBODY else "declined"
     return entry.rule or "defaults"

@@ -10,7 +10,7 @@ from sandbox.approval.grants import as_rules
 from sandbox.approval.proposals import propose
 from sandbox.approval.request import Grant, Request
 from sandbox.audit import store
-from sandbox.audit.entry import NOBODY, Entry
+from sandbox.audit.entry import NOBODY, AuditedCall
 from sandbox.audit.replay import Judge, changes_of
 from sandbox.model import Action, Verdict
 from sandbox.policy import Policy
@@ -30,14 +30,14 @@ class Suggestion:
 class _Prompt:
     """One question, however often it was put."""
 
-    entry: Entry
+    entry: AuditedCall
     host: str = ""
     port: int = 0
     approved: int = 0
     declined: int = 0
 
 
-def suggest(entries: Iterable[Entry], policy: Policy, least: int = 2) -> list[Suggestion]:
+def suggest(entries: Iterable[AuditedCall], policy: Policy, least: int = 2) -> list[Suggestion]:
     """Each is tried out: it must spare `least` prompts that `policy` still raises, and none that a person declined."""
     judge = Judge(policy.workspace)
     prompts, proposed = [], Counter[tuple[Grant, ...]]()
@@ -57,7 +57,7 @@ def suggest(entries: Iterable[Entry], policy: Policy, least: int = 2) -> list[Su
     return sorted(found, key=lambda suggestion: -suggestion.saved)
 
 
-def _prompts(entries: Iterable[Entry], judge: Judge) -> Iterator[_Prompt]:
+def _prompts(entries: Iterable[AuditedCall], judge: Judge) -> Iterator[_Prompt]:
     alike: dict[bytes, _Prompt] = {}
     for entry in entries:
         whole = not judge.lacks(entry)  # A call that was redacted or cut can speak against a rule, but not for one.

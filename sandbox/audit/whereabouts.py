@@ -3,8 +3,8 @@
 import os
 
 from sandbox.audit.store import Record
-from sandbox.repository import Repository
-from sandbox.user import user_name
+from sandbox.places import user_name
+from sandbox.workspace.repository import Repository
 
 
 class Whereabouts:

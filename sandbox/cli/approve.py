@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from sandbox.approval import Answer, Choice, Entry, Pending, headline
+from sandbox.approval import Answer, Choice, Pending, PendingRequest, headline
 from sandbox.cli import options
+from sandbox.places import user_name
 from sandbox.text import visible
-from sandbox.user import user_name
 
 _FLAGS = {
     "--session": (Choice.SESSION, "also allow the proposed rules until the sandbox closes"),
@@ -41,7 +41,7 @@ def answer(args: Namespace, choice: Choice, message: str = "") -> int:
     return 0
 
 
-def say_how_to_resume(approved: Entry) -> None:
+def say_how_to_resume(approved: PendingRequest) -> None:
     if not approved.awaited:
         how = f"sandbox resume {approved.request.id}"
         print(f"  It takes effect when its caller resumes it. From the command line: {how}", flush=True)

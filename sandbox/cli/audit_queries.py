@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from sandbox.audit import display
-from sandbox.audit.entry import RUNNING, Entry
+from sandbox.audit.entry import RUNNING, AuditedCall
 from sandbox.audit.filters import Filter
 from sandbox.audit.follow import Follower
 from sandbox.audit.reader import Logs
@@ -32,7 +32,7 @@ def log(args: Namespace) -> int:
     with ExitStack() as stack:
         followers = {path: Follower(path, chosen) for path in paths(args)} if args.follow else {}
         logs = stack.enter_context(Logs(paths(args)))
-        entries: Iterable[Entry] = logs.entries(chosen)
+        entries: Iterable[AuditedCall] = logs.entries(chosen)
         if limit:
             latest = logs.latest(chosen, limit + 1)
             entries = latest[-limit:]
@@ -54,7 +54,9 @@ def log(args: Namespace) -> int:
     return 0
 
 
-def _live(past: Iterable[Entry], followers: dict[Path, Follower], args: Namespace, chosen: Filter) -> Iterator[Entry]:
+def _live(
+    past: Iterable[AuditedCall], followers: dict[Path, Follower], args: Namespace, chosen: Filter
+) -> Iterator[AuditedCall]:
     """The followers were started before `past` was read, so nothing falls between; what both saw is shown once."""
     shown = set()
     for entry in past:

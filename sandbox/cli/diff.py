@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from sandbox.approval.layout import Row, Style, diff_lines, paint
-from sandbox.changes import History
 from sandbox.cli import options
 from sandbox.errors import ChangeError
 from sandbox.model import Change, ChangeKind
 from sandbox.text import visible
+from sandbox.workspace.changes.records import History
 
 
 def configure(parser: ArgumentParser) -> None:

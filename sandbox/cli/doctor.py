@@ -7,10 +7,10 @@ from dataclasses import asdict
 
 from sandbox.cli import options
 from sandbox.errors import FAILED
-from sandbox.isolation import backends
-from sandbox.isolation.checkup import Finding, examine
+from sandbox.lanes import backends
 from sandbox.policy import PolicySource
 from sandbox.text import visible
+from sandbox.workspace.checkup import Finding, examine
 
 _MARKS = {"ok": "ok", "limited": "note", "broken": "FAIL"}
 

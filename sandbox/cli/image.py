@@ -5,7 +5,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from sandbox.isolation.images import build
+from sandbox.lanes.backends.images import build
 from sandbox.text import visible
 
 

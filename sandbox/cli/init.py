@@ -7,14 +7,14 @@ from argparse import ArgumentParser, Namespace
 
 from sandbox.cli import options
 from sandbox.errors import SetupError
-from sandbox.isolation.quarantine import permit
-from sandbox.policy import SHIPPED, PolicySource, Scene, resolver, workspace_file
+from sandbox.places import host_home
+from sandbox.policy import SHIPPED, PolicyContext, PolicySource, resolver, workspace_file
 from sandbox.policy.starter import starter_text
 from sandbox.policy.survey import Survey
 from sandbox.policy.writer import inline
-from sandbox.repository import Repository
 from sandbox.text import visible
-from sandbox.user import host_home
+from sandbox.workspace.mounts.quarantine import permit
+from sandbox.workspace.repository import Repository
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(args: Namespace) -> int:
     if os.path.lexists(target):
         raise SetupError(f"{visible(str(target))} already exists. Edit it, or remove it to start again.")
     repository = Repository(workspace)
-    scene = Scene(workspace, workspace, host_home(), False, resolver(workspace), repository.spared)
+    scene = PolicyContext(workspace, workspace, host_home(), False, resolver(workspace), repository.spared)
     configs = (os.path.join(folder, "config") for folder in repository.git_dirs)
     survey = Survey(PolicySource(workspace).current(), scene, next(filter(os.path.isfile, configs), None), os.environ)
     text = starter_text(survey, args.policy)

@@ -11,9 +11,9 @@ from sandbox.integrations.hooks import installing
 from sandbox.integrations.hooks.agents import AGENTS
 from sandbox.integrations.hooks.claude_code import LOCAL_FILE, ClaudeCode
 from sandbox.integrations.hooks.settings import Settings
-from sandbox.isolation.quarantine import permit
 from sandbox.policy import PolicySource
 from sandbox.text import visible
+from sandbox.workspace.mounts.quarantine import permit
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -4,8 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from sandbox.places import find_workspace
-from sandbox.user import wants_colour
+from sandbox.places import find_workspace, wants_colour
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "workspace": {"default": ".", "metavar": "DIR", "help": "the folder to work in (default: the current one)"},

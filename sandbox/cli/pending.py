@@ -7,7 +7,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from sandbox.approval import Entry, Pending, headline, render
+from sandbox.approval import Pending, PendingRequest, headline, render
 from sandbox.cli import options
 from sandbox.text import plural, visible
 
@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _show(entry: Entry, width: int) -> None:
+def _show(entry: PendingRequest, width: int) -> None:
     request = entry.request
     print(render(request, colour=options.colour(), width=width, everything=True))
     if entry.answer:
@@ -49,14 +49,14 @@ def _show(entry: Entry, width: int) -> None:
         print(visible(f"--session and --always allow {', '.join(map(str, request.grants))}", one_line=True))
 
 
-def _left(entry: Entry) -> str:
+def _left(entry: PendingRequest) -> str:
     if entry.awaited:
         return "caller waits"
     seconds = entry.expires - time.time()
     return f"{seconds / 60:.0f} min left" if seconds > 90 else f"{seconds:.0f} s left"
 
 
-def _data(entry: Entry) -> dict[str, object]:
+def _data(entry: PendingRequest) -> dict[str, object]:
     request = asdict(entry.request)
     del request["context"]
     answer = entry.answer and asdict(entry.answer)

@@ -4,8 +4,8 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from sandbox.cli import options
-from sandbox.isolation.quarantine import quarantined, restore
 from sandbox.text import visible
+from sandbox.workspace.mounts.quarantine import quarantined, restore
 
 
 def configure(parser: ArgumentParser) -> None:

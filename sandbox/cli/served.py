@@ -22,8 +22,8 @@ from sandbox.cancel import Cancel
 from sandbox.cli import SERVED, options
 from sandbox.cli.commands import Parser, complaint
 from sandbox.errors import FAILED, SandboxError
+from sandbox.fs.paths import within
 from sandbox.model import Result, Status
-from sandbox.pathnames import within
 from sandbox.places import find_workspace
 from sandbox.service.client import forward
 from sandbox.service.exits import exit_code as exit_code

@@ -6,15 +6,15 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, closing, suppress
 from threading import Event, Thread
 
-from sandbox.approval import Entry, Pending, PendingError, Terminal, headline
+from sandbox.approval import Pending, PendingError, PendingRequest, Terminal, headline
 from sandbox.approval.console import Tty
 from sandbox.audit.display import line
 from sandbox.audit.follow import Follower
 from sandbox.cancel import Cancel
 from sandbox.cli import options
 from sandbox.cli.approve import say_how_to_resume
-from sandbox.isolation.quarantine import quarantined, restore_command
 from sandbox.text import visible
+from sandbox.workspace.mounts.quarantine import quarantined, restore_command
 
 _POLL = 0.1
 _PAUSE = 1.5
@@ -63,7 +63,7 @@ def _has_terminal() -> bool:
     return True
 
 
-def _ask(pending: Pending, entries: list[Entry]) -> None:
+def _ask(pending: Pending, entries: list[PendingRequest]) -> None:
     """Raises EOFError if the person leaves, and the requests stay pending."""
     overtaken, done = Cancel(), Event()
 

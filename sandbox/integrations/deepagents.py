@@ -15,14 +15,14 @@ from typing import Any
 from sandbox.api import Sandbox
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
+from sandbox.fs.encoding import encoding_of, spelled
+from sandbox.fs.paths import within
 from sandbox.integrations.exact import NAMES, Stream, content, is_stand_in, noted
 from sandbox.integrations.extras import extra
 from sandbox.model import Result, Status
-from sandbox.pathnames import within
 from sandbox.places import workspace_key
 from sandbox.policy import resolver
 from sandbox.service.exits import exit_code
-from sandbox.tools.content.encoding import encoding_of, spelled
 
 with extra("deepagents"):
     from deepagents.backends.protocol import (

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 
-from sandbox.isolation.tmp import named_in
 from sandbox.model import Action, Effect, Lane, Result
 from sandbox.pipeline.caller import Caller
 from sandbox.pipeline.flight import Flight
 from sandbox.pipeline.parts import Parts
 from sandbox.tools.base import EditingTool
+from sandbox.workspace.tmp import named_in
 
 Asked = tuple[str, object]
 """A tool's name and its arguments, as a mapping or as JSON text."""

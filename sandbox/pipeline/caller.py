@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from sandbox.approval import AnyApprover
-    from sandbox.tools.runner import OnOutput
+    from sandbox.model import OnOutput
 
 
 @dataclass(frozen=True, slots=True)

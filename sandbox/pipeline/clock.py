@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import monotonic
 
 from sandbox.cancel import Cancel
-from sandbox.tools.runner import Ending, Finished, Process
+from sandbox.model import Ending, Finished, Process
 
 _BACKSTOP = 24 * 3600.0
 """Seconds beyond its timeout after which the lane ends the command by itself."""

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox.approval import Answer, Choice, Request
 from sandbox.errors import ToolError
-from sandbox.isolation.quarantine import permit
+from sandbox.fs.paths import covered
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Result, Status, Verdict
-from sandbox.pathnames import covered
 from sandbox.pipeline import wording
 from sandbox.pipeline.flight import Flight, new_id
 from sandbox.pipeline.judged import Judged
-from sandbox.policy import Intent, Policy, Scene
+from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.policy.judge_paths import shown
+from sandbox.workspace.mounts.quarantine import permit
 
 if TYPE_CHECKING:
     from sandbox.pipeline.caller import Caller
@@ -209,14 +209,14 @@ class Delegated:
         self._parts.audit.approval(self.call.id, self._answer, time.monotonic() - self._since, self.verdict)
 
 
-class _HostScene(Scene):
+class _HostScene(PolicyContext):
     """Where /tmp is a folder like any other outside the workspace."""
 
     def in_scratch(self, path: str) -> bool:
         return False
 
 
-def _judge(use: Use, parts: Parts, policy: Policy, scene: Scene) -> Verdict:
+def _judge(use: Use, parts: Parts, policy: Policy, scene: PolicyContext) -> Verdict:
     book = policy.book
     if not use.understood:
         rule = book.tool_rule(use.tool, Action.ASK)
@@ -239,7 +239,7 @@ def _judge(use: Use, parts: Parts, policy: Policy, scene: Scene) -> Verdict:
             why = next(why for hidden, why in survey.hidden.items() if covered(path, (hidden,)))
             more.append(Part(shown(path, scene), effect, Action.DENY, f"{shown(path, scene)} is hidden: {why}"))
     if use.strangers:
-        host = _HostScene(**{field.name: getattr(scene, field.name) for field in fields(Scene)})
+        host = _HostScene(**{field.name: getattr(scene, field.name) for field in fields(PolicyContext)})
         more += policy.judge(Intent(use.tool, Effect.READ_ONLY, reads=tuple(use.strangers)), host).parts
     if changed := sorted(use.strangers.intersection(use.edits)):
         action = Action.DENY if book.defaults[Effect.MUTATING] is Action.DENY else Action.ASK

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
+from sandbox.cancel import Cancelled
 from sandbox.errors import AuditError, SandboxError, ToolError, explained
 from sandbox.model import Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.judged import outcome_of
 from sandbox.pipeline.parts import Parts
-from sandbox.waiting import Cancelled
 
 INTERRUPTED = Result(Status.ERROR, "The call was interrupted.")
 _MASKED = "[masked: NAME] stands for a secret. Files and commands have the real value, so never write the mask."

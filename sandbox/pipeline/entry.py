@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sandbox import approval, lazy
+from sandbox import approval
 from sandbox.errors import ChangeError, SandboxError
 from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
@@ -39,7 +39,7 @@ class Pipeline(Parts):
         self.ready()
         if self._cold and tool in BUILT_IN:
             self._cold = False
-            with lazy.loading(), head_start(self):
+            with head_start(self):
                 flight = Flight(self, caller, tool, arguments)
                 _ = self.audit
         else:

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING
 from sandbox.approval import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
-from sandbox.isolation.network.addresses import Address, Reach, Target, name_may_reach, reach_of
-from sandbox.isolation.network.ends import Plug, dial
-from sandbox.isolation.network.proxy import Refused, Route
-from sandbox.isolation.network.upstream import Upstream
+from sandbox.lanes.network.addresses import Address, Reach, Target, name_may_reach, reach_of
+from sandbox.lanes.network.proxy import Refused, Route
+from sandbox.lanes.network.relay import SocketEnd, dial
+from sandbox.lanes.network.upstream import Upstream
 from sandbox.model import Action, Origin, Verdict
 from sandbox.pipeline import wording
 from sandbox.pipeline.clock import Clock
 from sandbox.policy.hosts import canonical
 
 if TYPE_CHECKING:
-    from sandbox.isolation.lane import LiveLane
+    from sandbox.lanes.lane import LiveLane
     from sandbox.pipeline.judged import Judged
     from sandbox.policy import Policy
 
@@ -88,7 +88,7 @@ class Gate:
             self._record(target, outcome, verdict.rule)
             self._parts.audit.sync()
             if upstream is None:
-                plug = Plug(dial(addresses, target.port))
+                plug = SocketEnd(dial(addresses, target.port))
                 self.host_ports.update([target.port] if here else ())
                 return Route(plug)
             return Route(upstream.tunnel(target)) if tunnel else Route(upstream.connect(), upstream)

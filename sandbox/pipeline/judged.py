@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.model import Action, Call, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wording
-from sandbox.tools.base import BaseTool, Context, Outcome, Tool
+from sandbox.tools.base import BaseTool, Outcome, Tool, ToolContext
 from sandbox.tools.registry import validate
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from sandbox.isolation.secrets.masking import Masking
+    from sandbox.model import Runner
     from sandbox.pipeline.caller import Caller
     from sandbox.pipeline.parts import Parts
-    from sandbox.policy import Intent, Policy, Scene
-    from sandbox.tools.runner import Runner
+    from sandbox.policy import Intent, Policy, PolicyContext
+    from sandbox.workspace.secrets.masking import Masking
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Judged:
     tool: BaseTool[Any]
     args: BaseModel
     policy: Policy
-    scene: Scene
+    scene: PolicyContext
     intent: Intent
     verdict: Verdict
 
@@ -68,12 +68,12 @@ class Judged:
         digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
         return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
 
-    def context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Context:
+    def context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> ToolContext:
         parts, caller, command = self.parts, self.caller, self.intent.command
         if command is not None:
             may_run_git = "git" in command or self.verdict.effect is not Effect.READ_ONLY
             runner = parts.secrets.runner(runner, may_run_git, own)
-        return Context(
+        return ToolContext(
             self.scene,
             self.policy,
             self.intent,

@@ -8,24 +8,23 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from sandbox.changes.location import journal
 from sandbox.errors import SandboxError, SetupError
-from sandbox.isolation.lanes import Lanes
-from sandbox.isolation.secrets.known import Secrets
+from sandbox.lanes.pool import LanePool
 from sandbox.pipeline.turns import Turns
-from sandbox.places import find_workspace
-from sandbox.policy import Policy, PolicySource, Scene, resolver
-from sandbox.repository import Repository
+from sandbox.places import find_workspace, host_home
+from sandbox.policy import Policy, PolicyContext, PolicySource, resolver
 from sandbox.tools.registry import Registry
-from sandbox.user import host_home
+from sandbox.workspace.changes.location import journal
+from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets.known import Secrets
 
 if TYPE_CHECKING:
     from sandbox.approval import Approvals
     from sandbox.audit import AuditLog
-    from sandbox.changes import Store
-    from sandbox.isolation.network.switchboard import Switchboard
-    from sandbox.isolation.views import Views
+    from sandbox.lanes.network.forwarder import PortForwarder
     from sandbox.tools.base import BaseTool
+    from sandbox.workspace.changes.store import Store
+    from sandbox.workspace.view_pool import Views
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ class Parts:
         self.registry = Registry(tools)
         self.source = PolicySource(self.workspace, policy, environ)
         self.last_policy = self.source.current()
-        self.lanes = Lanes(self.workspace, self.last_policy, backend)
+        self.lanes = LanePool(self.workspace, self.last_policy, backend)
         self.turns = Turns()
         self.preview_turns = Turns()
         self.seen: dict[str, str] = {}
@@ -116,11 +115,11 @@ class Parts:
                 self.last_policy = policy
         return self.last_policy
 
-    def scene(self, cwd: str) -> Scene:
+    def scene(self, cwd: str) -> PolicyContext:
         can_preview = self.lanes.can_preview() and not (self._has("views") and self.views.failure)
         git = self.repository
         facts = (self.resolve, git.spared, git.host_runs, git.rewrites, self._is_mounted)
-        return Scene(self.workspace, cwd, self._home, can_preview, *facts)
+        return PolicyContext(self.workspace, cwd, self._home, can_preview, *facts)
 
     def _is_mounted(self, path: str) -> bool:
         return self.lanes.guard.shows(path)
@@ -147,20 +146,20 @@ class Parts:
         return Approvals(self.source)
 
     @_part
-    def switchboard(self) -> Switchboard:
-        from sandbox.isolation.network.switchboard import Switchboard
+    def switchboard(self) -> PortForwarder:
+        from sandbox.lanes.network.forwarder import PortForwarder
 
-        return Switchboard(self.lanes.jobs, lambda: self.last_policy.publish, self.tell)
+        return PortForwarder(self.lanes.jobs, lambda: self.last_policy.publish, self.tell)
 
     @_part
     def store(self) -> Store:
-        from sandbox.changes import Store
+        from sandbox.workspace.changes.store import Store
 
         return Store(self.workspace, self.last_policy)
 
     @_part
     def views(self) -> Views:
-        from sandbox.isolation.views import Views
+        from sandbox.workspace.view_pool import Views
 
         return Views(self.lanes)
 

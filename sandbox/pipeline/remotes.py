@@ -10,21 +10,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sandbox.hostgit import checkout_around
 from sandbox.model import Action, Part, Verdict
 from sandbox.policy.coverage import is_bystander
 from sandbox.shell import Command, analyse, host_in
+from sandbox.workspace.git import checkout_around
 
 if TYPE_CHECKING:
-    from sandbox.isolation.secrets.known import Secrets
-    from sandbox.policy import Intent, Policy, Scene
-    from sandbox.repository import Repository
+    from sandbox.policy import Intent, Policy, PolicyContext
+    from sandbox.workspace.repository import Repository
+    from sandbox.workspace.secrets.known import Secrets
 
 _TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
 _HOST_AND_PATH = re.compile(r"([A-Za-z0-9][\w.-]*):(?![/:]{2}|:)", re.ASCII)
 
 
-def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene, repository: Repository) -> Verdict:
+def with_remotes(
+    verdict: Verdict, intent: Intent, policy: Policy, scene: PolicyContext, repository: Repository
+) -> Verdict:
     """For a call that will be asked about. A wrong guess costs only the prompt that it meant to save."""
     script = analyse(intent.command or "", intent.cwd or scene.cwd, scene.home, scene.workspace)
     found = (host for command in script.commands for host in (*_of_git(command, scene, repository), *_of_gh(command)))
@@ -35,7 +37,7 @@ def with_remotes(verdict: Verdict, intent: Intent, policy: Policy, scene: Scene,
     return verdict
 
 
-def with_credentials(verdict: Verdict, intent: Intent, scene: Scene, secrets: Secrets) -> Verdict:
+def with_credentials(verdict: Verdict, intent: Intent, scene: PolicyContext, secrets: Secrets) -> Verdict:
     """Give git's real configuration to a line in which git uses the network, as a rule's `with` would."""
     commands = analyse(intent.command or "", intent.cwd or scene.cwd, scene.home, scene.workspace).commands
     online = (c.network and (c.program == "git" or (c.program == "gh" and c.git_state)) for c in commands)
@@ -59,7 +61,7 @@ def _of_gh(command: Command) -> tuple[str, ...]:
     return ("api.github.com", "github.com") if command.git_state else ("api.github.com",)
 
 
-def _of_git(command: Command, scene: Scene, repository: Repository) -> Iterator[str]:
+def _of_git(command: Command, scene: PolicyContext, repository: Repository) -> Iterator[str]:
     words = [word.text for word in command.words[command.subcommand or 0 :]]
     if command.program != "git" or words[0] not in _TO_A_REMOTE or command.hosts:
         return

@@ -11,17 +11,18 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from sandbox import approval, open_files
+from sandbox import approval
 from sandbox.errors import ChangeError, ConflictError, ToolError
-from sandbox.isolation.tmp import is_trusted, named_in
+from sandbox.fs import open_files
 from sandbox.model import NO_ACCESS, Action, Change, Effect, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
 from sandbox.pipeline.writers import WritersLock
 from sandbox.tools.base import EditingTool, Outcome
+from sandbox.workspace.tmp import is_trusted, named_in
 
 if TYPE_CHECKING:
-    from sandbox.changes import Held
+    from sandbox.workspace.changes.store import Held
 
 
 _NEEDED_A_WRITE = re.compile(r"(?i)read-only file system|unable to open database file|write a readonly database")
@@ -266,7 +267,7 @@ def _preview(judged: Judged) -> Step | Result:
 
 def _on_a_view(judged: Judged) -> tuple[Outcome, Held | ChangeError | None] | None:
     """Run the command, and hold its changes or say why that failed. None if no view can be made."""
-    from sandbox.isolation.views import NoView
+    from sandbox.workspace.view_pool import NoView
 
     parts, cancel = judged.parts, judged.caller.cancel
     held: Held | ChangeError | None

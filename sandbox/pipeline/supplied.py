@@ -12,19 +12,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import LaneError, SandboxError
-from sandbox.isolation.network import agent, clients
-from sandbox.isolation.network.ends import Door, End, Plug, dial
-from sandbox.isolation.secrets.masking import Masking
+from sandbox.fs.paths import covered
+from sandbox.lanes.network import clients, ssh_agent
+from sandbox.lanes.network.relay import Acceptor, End, SocketEnd, dial
 from sandbox.model import Action, Lane
-from sandbox.pathnames import covered
 from sandbox.policy.judge_paths import read_part
 from sandbox.text import visible
+from sandbox.workspace.secrets.masking import Masking
 
 if TYPE_CHECKING:
-    from sandbox.isolation.lanes import Visit
+    from sandbox.lanes.pool import Lease
+    from sandbox.model import Finished, Job, Process
     from sandbox.pipeline.gate import Gate
     from sandbox.pipeline.judged import Judged
-    from sandbox.tools.runner import Finished, Job, Process
 
 _MOST_NOTES = 10
 _AGENT = f"{clients.FOLDER}/agent"
@@ -40,7 +40,7 @@ _NO_SSH_KEYS = (
 class Supplied:
     """A `Runner` for one command. What it opens lasts as long as the lane, which is the call's own."""
 
-    def __init__(self, judged: Judged, visit: Visit) -> None:
+    def __init__(self, judged: Judged, visit: Lease) -> None:
         self._judged, self._parts, self._visit, self._access = judged, judged.parts, visit, judged.verdict.access
         self._lock = threading.Lock()
         self._notes: dict[str, None] = {}
@@ -123,13 +123,13 @@ class Supplied:
         def connect() -> End:
             try:
                 self._parts.audit.connection(self._judged.call.id, "localhost", port, "forwarded", None)
-                return Plug(dial(("127.0.0.1", "::1"), port))
+                return SocketEnd(dial(("127.0.0.1", "::1"), port))
             except (OSError, SandboxError) as error:
                 self._note(f"Port {port} leads to the user's machine, and the connection failed there: {error}.")
                 raise ConnectionRefusedError(port) from error
 
         try:
-            Door.to(self._visit.lane.listen(port), connect)
+            Acceptor.to(self._visit.lane.listen(port), connect)
             self._ports.append(port)
         except OSError as error:
             self._note(f"The user's port {port} could not be opened in the sandbox: {error.strerror}.")
@@ -140,16 +140,16 @@ class Supplied:
             self._note("A rule gives this command the user's SSH agent, but SSH_AUTH_SOCK names none that is running.")
             return {}
         clients.place(self._visit.lane, {})
-        Door(self._visit.lane.listen(_AGENT), partial(agent.serve, path=path))
+        Acceptor(self._visit.lane.listen(_AGENT), partial(ssh_agent.serve, path=path))
         return {"SSH_AUTH_SOCK": _AGENT}
 
     def _open_proxy(self) -> dict[str, str]:
-        from sandbox.isolation.network import proxy
+        from sandbox.lanes.network import proxy
         from sandbox.pipeline.gate import Gate
 
         lane, policy = self._visit.lane, self._judged.policy
         self._gate = Gate(self._judged, lane, self._note, self._hide)
-        port = int(Door(lane.listen(0), partial(proxy.serve, route=self._gate.route)).address)
+        port = int(Acceptor(lane.listen(0), partial(proxy.serve, route=self._gate.route)).address)
         self._ports.append(port)
         clients.set_up_ssh(lane, port, self._judged.scene.home if self._has_keys else None)
         # A rule may open the user's own localhost. The proxy then tries the lane's first.

@@ -6,9 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from threading import Event, Lock
 
-from sandbox.cancel import Cancel
+from sandbox.cancel import Cancel, Cancelled
 from sandbox.errors import ToolError
-from sandbox.waiting import Cancelled
 
 
 class Turns:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from sandbox.model import Lane
 
 if TYPE_CHECKING:
-    from sandbox.isolation.lanes import Visit
+    from sandbox.lanes.pool import Lease
     from sandbox.pipeline.judged import Judged
     from sandbox.tools.base import Outcome
 
 
-def run(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
+def run(judged: Judged, visit: Lease, lane: Lane) -> Outcome:
     parts, access = judged.parts, judged.verdict.access
     if judged.intent.command is None:
         outcome = judged.run(visit, lane)
@@ -31,7 +31,7 @@ def run(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
     return outcome
 
 
-def _supplied(judged: Judged, visit: Visit, lane: Lane) -> Outcome:
+def _supplied(judged: Judged, visit: Lease, lane: Lane) -> Outcome:
     from sandbox.pipeline.supplied import Supplied
 
     runner = Supplied(judged, visit)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sandbox import places
-from sandbox.cancel import Cancel
-from sandbox.waiting import Cancelled
+from sandbox.cancel import Cancel, Cancelled
 
 _POLL = 0.005
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from sandbox.places import host_home
 from sandbox.policy.files import PolicyFile
-from sandbox.policy.paths import HOME, escape_pattern, parse_pattern
+from sandbox.policy.path_patterns import HOME, escape_pattern, parse_pattern
 from sandbox.policy.schema import SECTIONS, Rule
-from sandbox.user import host_home
 
 _DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
 

@@ -16,7 +16,7 @@ from sandbox.model import Action
 from sandbox.policy.anchoring import absolute_pattern
 from sandbox.policy.dead_rules import unmatchable_words
 from sandbox.policy.files import error_at, read_bytes
-from sandbox.policy.paths import escape_pattern
+from sandbox.policy.path_patterns import escape_pattern
 from sandbox.policy.schema import VERSION, Document, Rule
 from sandbox.policy.writer import dump
 from sandbox.text import visible

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sandbox import shell
-from sandbox.policy.paths import HOME, composed
+from sandbox.policy.path_patterns import HOME, composed
 from sandbox.policy.words import RuleWord, split_rule
 from sandbox.shell import Command, Word
 

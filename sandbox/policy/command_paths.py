@@ -8,13 +8,13 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Effect, Part
-from sandbox.pathnames import covered, within
 from sandbox.policy import git_rewrites
-from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.active_rules import BUILT_IN, ActiveRule
+from sandbox.policy.context import PolicyContext
 from sandbox.policy.judge_paths import path_part, read_part, shown
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import Scene
 from sandbox.shell import Command
 
 _LANES_OWN = ("/dev/", "/proc/", "/sys/", "/sandbox/")
@@ -22,7 +22,7 @@ _PATH_MAX = 4096
 
 
 class PathFindings:
-    def __init__(self, book: Rulebook, scene: Scene, given: tuple[str, ...], direct: bool) -> None:
+    def __init__(self, book: Rulebook, scene: PolicyContext, given: tuple[str, ...], direct: bool) -> None:
         """`given` are the hidden files that a rule's `with` reveals to this line."""
         self._book, self._scene, self._direct = book, scene, direct
         self._given = tuple(path for path in given if not covered(path, book.own_folders)) if given else ()
@@ -84,7 +84,7 @@ class PathFindings:
         asking = {(part.text, part.rule): part for part in self.protected.values()}
         return [part for part in parts if (part.text, part.rule) not in asking] + list(asking.values())
 
-    def _hidden(self, entry: Entry, path: str, command: Command, read: bool) -> None:
+    def _hidden(self, entry: ActiveRule, path: str, command: Command, read: bool) -> None:
         """`ls .env` and `echo x > .env` name a hidden file, and show nothing of it."""
         visible = self._book.is_visible(path, self._scene)
         if entry.origin.file != BUILT_IN:
@@ -119,7 +119,7 @@ class PathFindings:
         else:
             self.unguarded.append((path, command))
 
-    def _guarded(self, entry: Entry, path: str, command: Command) -> None:
+    def _guarded(self, entry: ActiveRule, path: str, command: Command) -> None:
         book, scene = self._book, self._scene
         part = replace(path_part(entry, shown(path, scene), Effect.MUTATING), span=command.span)
         if entry.action is Action.DENY:
@@ -130,7 +130,7 @@ class PathFindings:
             if path == _fixed_part(path) or book.guarded_edits.find(_fixed_part(path), True) is entry:
                 self.protected[_fixed_part(path)] = part
 
-    def _needed(self, entry: Entry, path: str, text: str, command: Command) -> None:
+    def _needed(self, entry: ActiveRule, path: str, text: str, command: Command) -> None:
         part = path_part(entry, text, Effect.MUTATING)
         reason = f"it needs to write {text}, which {part.reason.removeprefix(text + ' ')}"
         self.protected[path] = part = replace(part, reason=reason, span=command.span)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from sandbox import shell
 from sandbox.model import Action
+from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.command_match import Arguments, CommandPattern, Match
-from sandbox.policy.entries import Entry
 from sandbox.policy.names import NameIndex, Slot
-from sandbox.policy.paths import composed
+from sandbox.policy.path_patterns import composed
 from sandbox.policy.words import RuleWord
 from sandbox.shell import Command
 
@@ -18,12 +18,12 @@ _CACHED_PROGRAMS = 1000
 
 
 class CommandMatcher(NamedTuple):
-    entry: Entry
+    entry: ActiveRule
     pattern: CommandPattern
     spared: tuple[CommandPattern, ...]
 
     @classmethod
-    def of(cls, entry: Entry, home: str) -> CommandMatcher:
+    def of(cls, entry: ActiveRule, home: str) -> CommandMatcher:
         rule = entry.rule
         return cls(
             entry, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_)
@@ -93,7 +93,7 @@ class _Programs:
 
 
 class CommandRules:
-    def __init__(self, entries: Iterable[Entry], read_only: Iterable[str], home: str) -> None:
+    def __init__(self, entries: Iterable[ActiveRule], read_only: Iterable[str], home: str) -> None:
         self._matchers = [CommandMatcher.of(entry, home) for entry in entries]
         self._has_allow_rules = any(matcher.entry.action is Action.ALLOW for matcher in self._matchers)
         self._declared = [CommandPattern(text, home) for text in read_only]
@@ -106,19 +106,19 @@ class CommandRules:
         for number, pattern in enumerate(self._declared):
             _file_by_words(self._declaring, number, pattern)
 
-    def speaking_for(self, command: Command) -> tuple[list[Entry], Entry | None, list[CommandMatcher]]:
+    def speaking_for(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None, list[CommandMatcher]]:
         """What `guarding` and `allowing` say."""
         if not command.text.isascii():
             command = with_composed_words(command)
         return *self.guarding(command), self.allowing(command) if self._has_allow_rules else []
 
-    def guarding_indirectly(self, command: Command) -> tuple[list[Entry], Entry | None]:
+    def guarding_indirectly(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
         """What `guarding` says about all that the command may run."""
         results = [self.guarding(with_composed_words(guess)) for guess in command.may_run]
         certain = [entry for entries, _ in results for entry in entries]
         return certain, next((doubt for _, doubt in results if doubt), None)
 
-    def guarding(self, command: Command) -> tuple[list[Entry], Entry | None]:
+    def guarding(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
         """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
         groups = self._guarding.lookup(command.program)
         for name in shell.PROGRAM_SYNONYMS.get(command.program, ()):

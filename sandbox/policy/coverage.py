@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from sandbox import shell
 from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.context import PolicyContext
 from sandbox.policy.path_rules import in_toolchain
-from sandbox.policy.scene import Scene
 from sandbox.policy.schema import Rule
 from sandbox.policy.words import split_rule
 from sandbox.shell import Command
@@ -35,7 +35,7 @@ def gap_in_setting(command: Command) -> str:
     return ""
 
 
-def gap(command: Command, scene: Scene) -> str:
+def gap(command: Command, scene: PolicyContext) -> str:
     """Why an allow rule that matches the command does not cover it. Empty if it does."""
     if reason := gap_in_setting(command) or _gap_in_directory(command, scene):
         return reason
@@ -65,14 +65,14 @@ def unspoken_escape(pattern: CommandPattern, command: Command) -> str:
     return "" if pattern.every else next((escape for escape in command.escapes if escape not in pattern.escapes), "")
 
 
-def doubt_about_reader(command: Command, scene: Scene) -> str:
+def doubt_about_reader(command: Command, scene: PolicyContext) -> str:
     """Why a command that looks read-only needs the read lane's mounts behind it. Empty if it can do without."""
     if not command.certain:
         return gap_in_setting(command) or "only a read-only mount could make sure that it writes nothing"
     return gap_in_setting(command) or ("" if command.program == "cd" else _gap_in_directory(command, scene))
 
 
-def _gap_in_directory(command: Command, scene: Scene) -> str:
+def _gap_in_directory(command: Command, scene: PolicyContext) -> str:
     if command.cwd is None:
         return "its directory is known only at run time"
     if command.cwd != scene.workspace and not scene.in_workspace(scene.resolve(command.cwd)):
@@ -90,7 +90,7 @@ def spells_out(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
     return bool(inner.words) and any(word.matches(inner.words[0].text) for word in words[1:])
 
 
-def is_the_program(rule: Rule, command: Command, scene: Scene) -> bool:
+def is_the_program(rule: Rule, command: Command, scene: PolicyContext) -> bool:
     """Whether a command runs what an ask rule's author meant, and not just something of that name."""
     if not rule.with_ or not command.words or "PATH" in command.variables:
         return False

@@ -10,11 +10,11 @@ from fnmatch import fnmatchcase
 from itertools import chain
 
 from sandbox import shell
+from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action, Effect
-from sandbox.pathnames import within
+from sandbox.policy.active_rules import BUILT_IN, ActiveRule
 from sandbox.policy.command_match import CommandPattern
 from sandbox.policy.command_rules import CommandMatcher
-from sandbox.policy.entries import BUILT_IN, Entry
 from sandbox.policy.examples import Finding
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.path_rules import PathMatcher
@@ -58,7 +58,7 @@ def unmatchable_words(text: str) -> str:
     return ""
 
 
-def _malformed(entry: Entry, book: Rulebook, tools: Collection[str]) -> str:
+def _malformed(entry: ActiveRule, book: Rulebook, tools: Collection[str]) -> str:
     rule = entry.rule
     if rule.bash:
         if re.fullmatch(r"(?:\S+|(?:git|gh|npm|pip|cargo|go|docker) \S+|.* -[\w-]+):\*", rule.bash):
@@ -79,7 +79,7 @@ def _malformed(entry: Entry, book: Rulebook, tools: Collection[str]) -> str:
     return ""
 
 
-def _spared_whole(entry: Entry, book: Rulebook) -> str:
+def _spared_whole(entry: ActiveRule, book: Rulebook) -> str:
     rule = entry.rule
     spared = rule.pattern in rule.except_ or any(text in ("*", "**") for text in rule.except_)
     if rule.bash and entry.action is Action.ALLOW and not spared:
@@ -87,7 +87,7 @@ def _spared_whole(entry: Entry, book: Rulebook) -> str:
     return "its `except` spares all that it names" if spared else ""
 
 
-def _beaten(entry: Entry, rivals: Iterable[Entry]) -> str:
+def _beaten(entry: ActiveRule, rivals: Iterable[ActiveRule]) -> str:
     for other in rivals:
         if STRICTNESS[other.action] > STRICTNESS[entry.action] and not other.rule.except_:
             return (
@@ -96,7 +96,7 @@ def _beaten(entry: Entry, rivals: Iterable[Entry]) -> str:
     return ""
 
 
-def _rivals(entry: Entry, book: Rulebook, tool_globs: list[Entry]) -> Iterator[Entry]:
+def _rivals(entry: ActiveRule, book: Rulebook, tool_globs: list[ActiveRule]) -> Iterator[ActiveRule]:
     """Rules that, but for their exceptions, match whatever this one does."""
     rule = entry.rule
     if rule.bash:

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Action, Origin
-from sandbox.policy.entries import Entry
+from sandbox.places import host_home
+from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
+from sandbox.policy.path_patterns import composed
 from sandbox.policy.path_rules import PathMatcher
-from sandbox.policy.paths import composed
 from sandbox.policy.rulebook import names_host, names_tool
 from sandbox.policy.schema import SECTIONS
 from sandbox.policy.settings import host_path
 from sandbox.text import visible
-from sandbox.user import host_home
 
 
 class Finding(NamedTuple):
@@ -43,7 +43,7 @@ def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[Finding | 
                 for key, examples in rule.examples or ():
                     for number, example in enumerate(examples):
                         line = file.line(action, index, "examples", key, number)
-                        entry = Entry(rule, action, Origin(rule.text, file.path, line))
+                        entry = ActiveRule(rule, action, Origin(rule.text, file.path, line))
                         problem = _problem(entry, example, key == "match", workspace, home)
                         yield Finding(file.path, line, problem) if problem else None
 
@@ -62,7 +62,7 @@ def require_examples(layers: Iterable[Layer], workspace: str) -> None:
         raise PolicyError("\n".join(failures))
 
 
-def _problem(entry: Entry, example: str, expected: bool, workspace: str, home: str) -> str:
+def _problem(entry: ActiveRule, example: str, expected: bool, workspace: str, home: str) -> str:
     try:
         if _matches(entry, example, workspace, home) == expected:
             return ""
@@ -72,7 +72,7 @@ def _problem(entry: Entry, example: str, expected: bool, workspace: str, home: s
     return f"`{entry.rule.text}` {verb} `{example}`. Change the rule or the example"
 
 
-def _matches(entry: Entry, example: str, workspace: str, home: str) -> bool:
+def _matches(entry: ActiveRule, example: str, workspace: str, home: str) -> bool:
     kind = entry.rule.kind
     if kind == "bash":
         from sandbox.policy.command_match import Match

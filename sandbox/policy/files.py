@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandbox.errors import PolicyError
+from sandbox.fs.nofollow import NoFollowDir
 from sandbox.policy.schema import Document
 from sandbox.text import size, visible
-from sandbox.trees import Tree
 
 MAX_BYTES = 4 << 20
 
@@ -40,7 +40,7 @@ def read_bytes(path: str, resolved: str | None = None) -> bytes | None:
     def opener(name: str, flags: int) -> int:
         if resolved is None:
             return os.open(name, flags | os.O_NONBLOCK)
-        with Tree("/") as tree:
+        with NoFollowDir("/") as tree:
             return os.open(tree.at(resolved[1:]), flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
     try:

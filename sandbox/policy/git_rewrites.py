@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from sandbox.pathnames import covered
-from sandbox.policy.scene import Scene
+from sandbox.fs.paths import covered
+from sandbox.policy.context import PolicyContext
 from sandbox.shell import Command
 
 EVERYTHING = "*"
@@ -42,7 +42,7 @@ def revisions(command: Command, allowed: bool) -> tuple[str, ...] | None:
     return (*operands, *sources, *(["ORIG_HEAD"] if "--abort" in flags else []))
 
 
-def rewritten(command: Command, found: tuple[str, ...], scene: Scene) -> list[str]:
+def rewritten(command: Command, found: tuple[str, ...], scene: PolicyContext) -> list[str]:
     paths = scene.rewrites(command.cwd or scene.cwd, found)
     texts = [word.text for word in command.words]
     if ("restore" in texts or "--" in texts) and command.names and all(word.known for word in command.words):

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.policy import coverage
+from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.command_paths import PathFindings
 from sandbox.policy.command_rules import CommandMatcher
-from sandbox.policy.entries import Entry
+from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.judge_paths import explain_default
 from sandbox.policy.rulebook import Rulebook, strictest, worst
-from sandbox.policy.scene import Intent, Scene
 from sandbox.policy.schema import Extras
 from sandbox.policy.settings import host_path
 from sandbox.shell import Command
@@ -23,7 +23,7 @@ _MARKER = re.compile(r"\s*#[ \t]*sandbox:[ \t]*((?:direct|network)\b[^\n]*)", re
 _SHOWN = 200
 
 
-def judge_bash(book: Rulebook, text: str, intent: Intent, scene: Scene) -> Verdict:
+def judge_bash(book: Rulebook, text: str, intent: Intent, scene: PolicyContext) -> Verdict:
     if marker := _MARKER.match(text):
         intent = replace(intent, direct=True, network=intent.network or "network" in marker[1].lower())
     script = _analyse(text, intent.cwd or scene.cwd, scene)
@@ -33,7 +33,7 @@ def judge_bash(book: Rulebook, text: str, intent: Intent, scene: Scene) -> Verdi
     return _Line(book, text, script, intent, scene).verdict()
 
 
-def _analyse(text: str, cwd: str, scene: Scene) -> shell.Script:
+def _analyse(text: str, cwd: str, scene: PolicyContext) -> shell.Script:
     """git is asked for its top folder and its aliases only where the text needs them."""
     root = scene.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
     facts = (text, cwd, scene.home, scene.workspace, root if root and scene.in_workspace(root) else None)
@@ -52,7 +52,7 @@ class _Step:
     effect: Effect
     action: Action
     reason: str
-    entry: Entry | None = None
+    entry: ActiveRule | None = None
     covers: Sequence[CommandMatcher] = ()
     """The allow rules that cover it."""
     extras: tuple[Extras, ...] = ()
@@ -65,7 +65,7 @@ class _Step:
 
 
 class _Line:
-    def __init__(self, book: Rulebook, text: str, script: shell.Script, intent: Intent, scene: Scene) -> None:
+    def __init__(self, book: Rulebook, text: str, script: shell.Script, intent: Intent, scene: PolicyContext) -> None:
         self.book, self.text, self.script, self.intent, self.scene = book, text, script, intent, scene
         self.forced = intent.direct or intent.network or intent.background
         self.steps: list[_Step] = []

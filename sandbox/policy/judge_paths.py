@@ -6,17 +6,17 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
+from sandbox.fs.paths import parents, within
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
-from sandbox.pathnames import parents, within
-from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.active_rules import BUILT_IN, ActiveRule
+from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.rulebook import Rulebook, strictest
-from sandbox.policy.scene import Intent, Scene
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN, 0)
 
 
-def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
+def judge_tool(book: Rulebook, intent: Intent, scene: PolicyContext) -> Verdict:
     scratch = bool(intent.edits) and all(scene.in_scratch(path) for path in intent.edits)
     effect = Effect.READ_ONLY if scratch else intent.effect
     default = book.defaults[effect]
@@ -52,7 +52,7 @@ def judge_tool(book: Rulebook, intent: Intent, scene: Scene) -> Verdict:
     return book.verdict(parts, lane, access, effect=effect, scratch=scratch)
 
 
-def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Verdict:
+def judge_changes(book: Rulebook, changes: Iterable[Change], scene: PolicyContext) -> Verdict:
     changes = list(changes)
     default = book.defaults[Effect.MUTATING]
     parts = []
@@ -90,7 +90,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], scene: Scene) -> Ve
     return replace(verdict, parts=verdict.parts[:-1])
 
 
-def read_part(book: Rulebook, path: str, scene: Scene) -> Part:
+def read_part(book: Rulebook, path: str, scene: PolicyContext) -> Part:
     """For a path that is hidden, or that lanes do not have."""
     text = shown(path, scene)
     default = book.defaults[Effect.READ_ONLY if book.is_visible(path, scene) else "outside"]
@@ -106,7 +106,7 @@ def read_part(book: Rulebook, path: str, scene: Scene) -> Part:
     )
 
 
-def _edit_part(book: Rulebook, path: str, scene: Scene, tool_rule: Entry | None) -> Part:
+def _edit_part(book: Rulebook, path: str, scene: PolicyContext, tool_rule: ActiveRule | None) -> Part:
     text = shown(path, scene)
     if hidden := book.hiding(path, scene):
         return replace(path_part(hidden, text, Effect.MUTATING), action=Action.DENY)
@@ -124,7 +124,7 @@ def _edit_part(book: Rulebook, path: str, scene: Scene, tool_rule: Entry | None)
     return Part(text, Effect.MUTATING, action, explain_default(f"it changes {text}", Effect.MUTATING, action))
 
 
-def path_part(entry: Entry, text: str, effect: Effect) -> Part:
+def path_part(entry: ActiveRule, text: str, effect: Effect) -> Part:
     """The part for a hidden or protected path. Its reason names the path, which a rule's own reason cannot."""
     state = "hidden" if entry.rule.read else "protected"
     why = f". {entry.rule.reason}" if entry.rule.reason else f" by the rule `{entry.origin.text}`"
@@ -137,7 +137,7 @@ def explain_default(fact: str, key: str, action: Action) -> str:
     return f"{fact}, and this policy denies that (`defaults.{key}`). Use another way, or ask the user to allow it"
 
 
-def shown(path: str, scene: Scene) -> str:
+def shown(path: str, scene: PolicyContext) -> str:
     """A path as people name it: from the top of the workspace where it lies there."""
     return path[len(scene.workspace) :].lstrip("/") or "." if scene.in_workspace(path) else path
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.pathnames import parents, within
+from sandbox.fs.paths import parents, within
+from sandbox.places import host_home
 from sandbox.policy import files, trust
 from sandbox.policy.files import PolicyFile
 from sandbox.policy.kept import parsed
-from sandbox.user import host_home
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action
-from sandbox.pathnames import within
-from sandbox.policy.entries import Entry
-from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
+from sandbox.policy.active_rules import ActiveRule
+from sandbox.policy.path_patterns import PathIndex, Pattern, composed, parse_pattern
 
 _TOOLCHAIN = re.compile(
     r"/(?:usr|bin|sbin|lib|lib32|lib64|libx32|nix/store|gnu/store|etc/alternatives|etc/ssl/certs)(?:/|\Z)"
@@ -62,12 +62,12 @@ def in_toolchain(path: str) -> bool:
 
 
 class PathMatcher(NamedTuple):
-    entry: Entry
+    entry: ActiveRule
     patterns: tuple[Pattern, ...]
     spared: tuple[Pattern, ...]
 
     @classmethod
-    def of(cls, entry: Entry, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:
+    def of(cls, entry: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:
         tightens = entry.action is not Action.ALLOW
         patterns = parse_pattern(entry.rule.pattern, workspace, home, anywhere=tightens)
         spared = entry.rule.except_
@@ -92,7 +92,7 @@ class PathMatcher(NamedTuple):
 class PathRules:
     """The rules of one kind, strictest first."""
 
-    def __init__(self, entries: Iterable[Entry], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
+    def __init__(self, entries: Iterable[ActiveRule], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
         self._workspace = composed(workspace)
         self.matchers = tuple(PathMatcher.of(entry, workspace, home, exempt) for entry in entries)
         self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
@@ -108,7 +108,7 @@ class PathRules:
         whole: bool = False,
         spared: Callable[[str], bool] | None = None,
         default: Action = Action.ASK,
-    ) -> Entry | None:
+    ) -> ActiveRule | None:
         """The strictest rule that matches and may take the place of `default`. Shipped ones pass over what is `spared`.
 
         A rule that hides a file hides its backups too.

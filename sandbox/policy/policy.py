@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from sandbox.model import Change, Origin, Verdict
+from sandbox.places import host_home
 from sandbox.policy import judge_paths
+from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.files import Place, PolicyFile
 from sandbox.policy.layers import Layer
-from sandbox.policy.paths import PathIndex, Pattern, composed, parse_pattern
+from sandbox.policy.path_patterns import PathIndex, Pattern, composed, parse_pattern
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.scene import Intent, Scene
 from sandbox.policy.schema import Document, Rule
-from sandbox.user import host_home
 
 
 class Policy:
@@ -51,14 +51,14 @@ class Policy:
         """This policy as it would be with some more saved approvals."""
         return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
 
-    def judge(self, intent: Intent, scene: Scene) -> Verdict:
+    def judge(self, intent: Intent, scene: PolicyContext) -> Verdict:
         if intent.command is not None:
             from sandbox.policy.judge_bash import judge_bash
 
             return judge_bash(self.book, intent.command, intent, scene)
         return judge_paths.judge_tool(self.book, intent, scene)
 
-    def judge_changes(self, changes: Iterable[Change], scene: Scene) -> Verdict:
+    def judge_changes(self, changes: Iterable[Change], scene: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
         return judge_paths.judge_changes(self.book, changes, scene)
 
@@ -69,7 +69,7 @@ class Policy:
         """Whether a trusted allow or ask rule names this host exactly, as a private address needs."""
         return self.book.names_address(host, port)
 
-    def hidden(self, path: str, scene: Scene, folder: bool = False) -> Origin | None:
+    def hidden(self, path: str, scene: PolicyContext, folder: bool = False) -> Origin | None:
         """The `read` rule, under deny or ask, that masks a path. For a folder: that masks all which it may hold."""
         entry = self.book.hiding(path, scene, folder)
         return entry.origin if entry else None
@@ -79,7 +79,7 @@ class Policy:
         entry = self.book.guarded_edits.find(path, folder, whole=True)
         return entry.origin if entry else None
 
-    def protects(self, path: str, scene: Scene, folder: bool = False) -> bool:
+    def protects(self, path: str, scene: PolicyContext, folder: bool = False) -> bool:
         """By a rule, or because the host would run what is written there."""
         return self.protected(path, folder) is not None or scene.host_runs(path)
 

@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from sandbox.fs.paths import within
 from sandbox.model import NO_ACCESS, SEVERITY, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
-from sandbox.pathnames import within
-from sandbox.policy.entries import BUILT_IN, HOST_RUNS, Entry, entries, own_folders
+from sandbox.policy.active_rules import BUILT_IN, HOST_RUNS, ActiveRule, entries, own_folders
+from sandbox.policy.context import SCRATCH, PolicyContext
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
 from sandbox.policy.path_rules import PathRules, in_toolchain
-from sandbox.policy.scene import SCRATCH, Scene
 from sandbox.policy.schema import KINDS
 from sandbox.policy.settings import Settings
 
@@ -33,7 +33,7 @@ class Rulebook:
         self.defaults = self.settings.defaults
         self.entries = entries(layers, workspace)
         self.own_folders = own_folders()
-        self.by_kind: dict[str, list[Entry]] = {kind: [] for kind in KINDS}
+        self.by_kind: dict[str, list[ActiveRule]] = {kind: [] for kind in KINDS}
         for entry in self.entries:
             self.by_kind[entry.rule.kind].append(entry)
         self.guarded_reads, self.allowed_reads = self._path_rules("read")
@@ -45,8 +45,8 @@ class Rulebook:
             or any(within(folder, workspace) for folder in self.own_folders)
         )
         """Whether a path that a command merely names can change its verdict or its mounts."""
-        self._tools: dict[str, list[Entry]] = {}
-        self._hosts: dict[str, list[tuple[int, Entry, HostPattern]]] = {}
+        self._tools: dict[str, list[ActiveRule]] = {}
+        self._hosts: dict[str, list[tuple[int, ActiveRule, HostPattern]]] = {}
         for number, entry in enumerate(self.by_kind["host"]):
             pattern = HostPattern.parse(entry.rule.pattern)
             key = pattern.name.rpartition("*")[2].partition(".")[2] if "*" in pattern.name else pattern.name
@@ -65,25 +65,27 @@ class Rulebook:
 
         return CommandRules(self.by_kind["bash"], self.settings.read_only, self.home)
 
-    def hiding(self, path: str, scene: Scene, folder: bool = False) -> Entry | None:
+    def hiding(self, path: str, scene: PolicyContext, folder: bool = False) -> ActiveRule | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
         entry = self.guarded_reads.find(path, folder, whole=True, spared=scene.spared)
         if entry and entry.origin.file != BUILT_IN and scene.in_scratch(path):
             return None
         return entry
 
-    def hiding_either(self, path: str, scene: Scene) -> Entry | None:
+    def hiding_either(self, path: str, scene: PolicyContext) -> ActiveRule | None:
         """For a path that a call names, which may be a file or a folder."""
         if not self.guarded_reads.may_match(path):
             return None
         return self.hiding(path, scene) or self.hiding(path, scene, folder=True)
 
-    def guarding(self, path: str, scene: Scene, folder: bool = False, default: Action = Action.ASK) -> Entry | None:
+    def guarding(
+        self, path: str, scene: PolicyContext, folder: bool = False, default: Action = Action.ASK
+    ) -> ActiveRule | None:
         """The rule that keeps a path from being changed freely."""
         entry = self.guarded_edits.find(path, folder, default=default)
         return HOST_RUNS if entry is None and HOST_RUNS.decides(default) and scene.host_runs(path) else entry
 
-    def is_visible(self, path: str, scene: Scene) -> bool:
+    def is_visible(self, path: str, scene: PolicyContext) -> bool:
         """Whether every lane has this path without being given it."""
         return (
             within(path, scene.workspace)
@@ -94,7 +96,7 @@ class Rulebook:
             or any(within(path, mount) for mount in self._mounted)
         )
 
-    def tool_rule(self, name: str, default: Action) -> Entry | None:
+    def tool_rule(self, name: str, default: Action) -> ActiveRule | None:
         found = self._tools.get(name)
         if found is None:
             found = self._tools[name] = [entry for entry in self.by_kind["tool"] if names_tool(entry, name)]
@@ -118,7 +120,7 @@ class Rulebook:
             for entry, pattern in self.host_rules(canonical(host), port)
         )
 
-    def host_rules(self, host: str, port: int | None) -> list[tuple[Entry, HostPattern]]:
+    def host_rules(self, host: str, port: int | None) -> list[tuple[ActiveRule, HostPattern]]:
         """Those that match a canonical host, strictest first."""
         labels = host.split(".")
         keys = {".".join(labels[start:]) for start in range(len(labels) + 1)}
@@ -150,12 +152,12 @@ class Rulebook:
         return Verdict(effect, top.action, top.reason, top.rule, tuple(parts), lane, access, hosts, scratch)
 
 
-def names_tool(entry: Entry, name: str) -> bool:
+def names_tool(entry: ActiveRule, name: str) -> bool:
     rule = entry.rule
     return fnmatchcase(name, rule.pattern) and not any(fnmatchcase(name, spared) for spared in rule.except_)
 
 
-def names_host(entry: Entry, host: str, port: int | None) -> bool:
+def names_host(entry: ActiveRule, host: str, port: int | None) -> bool:
     if not HostPattern.parse(entry.rule.pattern).matches(host, port):
         return False
     spared = map(HostPattern.parse, entry.rule.except_)

@@ -18,7 +18,7 @@ from pydantic import (
 from sandbox.model import Action
 from sandbox.policy import units
 from sandbox.policy.hosts import HostPattern
-from sandbox.policy.paths import check_pattern
+from sandbox.policy.path_patterns import check_pattern
 from sandbox.policy.words import split_rule
 
 VERSION = 1

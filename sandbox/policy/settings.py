@@ -11,7 +11,7 @@ from typing import Any
 
 from sandbox.model import STRICTNESS, Action, Limits
 from sandbox.policy.layers import Layer
-from sandbox.policy.paths import as_path
+from sandbox.policy.path_patterns import as_path
 from sandbox.policy.schema import Document
 
 _GIB = 1 << 30

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sandbox.policy import units
-from sandbox.policy.entries import BUILT_IN, Entry
+from sandbox.policy.active_rules import BUILT_IN, ActiveRule
 from sandbox.policy.layers import Layer
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import SECTIONS, VERSION
@@ -48,7 +48,7 @@ def merged_text(book: Rulebook, layers: Sequence[Layer]) -> str:
     return "\n".join(lines) + "\n" + dump({key: value for key, value in rest.items() if value or value is False})
 
 
-def _rule_lines(entry: Entry) -> list[str]:
+def _rule_lines(entry: ActiveRule) -> list[str]:
     data = entry.rule.data()
     data.pop("examples", None)
     if not entry.extras:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sandbox.errors import PolicyError
+from sandbox.policy.context import PolicyContext
 from sandbox.policy.files import read_bytes
 from sandbox.policy.policy import Policy
-from sandbox.policy.scene import Scene
 from sandbox.policy.schema import Extras, Rule
 
 _LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"
@@ -32,7 +32,9 @@ class Proposal(NamedTuple):
 
 
 class Survey:
-    def __init__(self, policy: Policy, scene: Scene, git_config: str | None, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, policy: Policy, scene: PolicyContext, git_config: str | None, environ: Mapping[str, str]
+    ) -> None:
         self._policy, self._scene, self._environ = policy, scene, environ
         self._root = Path(scene.workspace)
         self._git = configparser.RawConfigParser(strict=False, allow_no_value=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from sandbox.errors import SandboxError
-from sandbox.pathnames import within
+from sandbox.fs.paths import within
 from sandbox.service import address, wire
 
 PATIENCE = 20.0

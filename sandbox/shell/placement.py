@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from sandbox.fs.paths import within
 from sandbox.model import Effect
-from sandbox.pathnames import within
 from sandbox.shell.classify import is_loopback
 from sandbox.shell.parse.expansion import PIPE_PREFIX
 from sandbox.shell.programs.rows import DEVELOPMENT_PROGRAMS

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from sandbox.cancel import Cancel
-    from sandbox.policy import Intent, Policy, Scene
-    from sandbox.tools.runner import Jobs, OnOutput, Runner
+    from sandbox.model import Jobs, OnOutput, Runner
+    from sandbox.policy import Intent, Policy, PolicyContext
 
 
 class Arguments(BaseModel):
@@ -29,10 +29,10 @@ A = TypeVar("A", bound=BaseModel)
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class ToolContext:
     """What one call of a tool may use."""
 
-    scene: Scene
+    scene: PolicyContext
     policy: Policy
     intent: Intent
     """What was judged. Use its paths, so that a link swapped since the verdict leads nowhere new."""
@@ -82,7 +82,7 @@ class BaseTool(ABC, Generic[A]):
     """Characters of output. The pipeline cuts the middle out of anything longer."""
 
     @abstractmethod
-    def intent(self, args: A, scene: Scene) -> Intent:
+    def intent(self, args: A, scene: PolicyContext) -> Intent:
         """What this call would do, for the policy to judge. It uses no lane."""
 
     def separable(self, args: A) -> bool:
@@ -92,7 +92,7 @@ class BaseTool(ABC, Generic[A]):
 
 class Tool(BaseTool[A]):
     @abstractmethod
-    def run(self, args: A, context: Context) -> Outcome: ...
+    def run(self, args: A, context: ToolContext) -> Outcome: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,9 +117,9 @@ class EditingTool(BaseTool[A]):
     concurrent = False
 
     @abstractmethod
-    def draft(self, args: A, context: Context) -> Draft:
+    def draft(self, args: A, context: ToolContext) -> Draft:
         """Work out the change in the read lane."""
 
     @abstractmethod
-    def commit(self, draft: Draft, context: Context) -> None:
+    def commit(self, draft: Draft, context: ToolContext) -> None:
         """Make exactly that change in the write lane, or raise `ToolError` if the file is no longer `before`."""

@@ -7,12 +7,11 @@ import os
 from pydantic import Field, field_validator
 
 from sandbox.errors import ToolError
-from sandbox.model import Effect, Lane, Limits, Status
-from sandbox.policy import Intent, Scene
+from sandbox.model import Effect, Ending, Finished, Lane, Limits, Process, Status
+from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural, size
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.output import KEEP, stream_text
-from sandbox.tools.runner import Ending, Finished, Process
 
 
 class BashArguments(Arguments):
@@ -46,7 +45,7 @@ class Bash(Tool[BashArguments]):
     arguments = BashArguments
     effect = Effect.UNKNOWN
 
-    def intent(self, args: BashArguments, scene: Scene) -> Intent:
+    def intent(self, args: BashArguments, scene: PolicyContext) -> Intent:
         if not args.command.strip():
             raise ToolError("command is empty. Send the bash command line to run.")
         return Intent(
@@ -59,7 +58,7 @@ class Bash(Tool[BashArguments]):
             background=args.background,
         )
 
-    def run(self, args: BashArguments, context: Context) -> Outcome:
+    def run(self, args: BashArguments, context: ToolContext) -> Outcome:
         limits = context.policy.limits
         process = Process(
             args.command,

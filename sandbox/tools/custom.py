@@ -10,11 +10,11 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_or
 from pydantic import BaseModel, Field, create_model
 from pydantic_core import to_json, to_jsonable_python
 
+from sandbox.cancel import await_value
 from sandbox.errors import SetupError, ToolError
 from sandbox.model import Effect, Image
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.waiting import settle
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,7 +56,7 @@ class FunctionTool(Tool[BaseModel], Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
 
-    def intent(self, args: BaseModel, scene: Scene) -> Intent:
+    def intent(self, args: BaseModel, scene: PolicyContext) -> Intent:
         needs = self._needs_approval
         return Intent(
             self.name,
@@ -65,9 +65,9 @@ class FunctionTool(Tool[BaseModel], Generic[P, R]):
             needs_approval=bool(needs(self._values(args))) if callable(needs) else needs,
         )
 
-    def run(self, args: BaseModel, context: Context) -> Outcome:
+    def run(self, args: BaseModel, context: ToolContext) -> Outcome:
         try:
-            value: object = settle(self._function(**self._values(args)), context.loop, context.cancel)
+            value: object = await_value(self._function(**self._values(args)), context.loop, context.cancel)
             if isinstance(value, Image):
                 return Outcome(f"An image ({value.mime_type}).", images=(value,))
             plain = to_jsonable_python(value, fallback=repr, bytes_mode="base64")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from sandbox.lanes.lane_files import FileKind, FolderEntry
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.files import Entry, Kind
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.paths import Word, entries_at, resolved
 from sandbox.tools.search.globs import Glob, expand
 from sandbox.tools.search.scope import SKIPPED, Scope
@@ -33,7 +33,7 @@ class DirectoryTreeArguments(Arguments):
 
 class _Row(NamedTuple):
     path: str
-    kind: Kind
+    kind: FileKind
     level: int
     remark: str
 
@@ -44,10 +44,10 @@ class DirectoryTree(Tool[DirectoryTreeArguments]):
     arguments = DirectoryTreeArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: DirectoryTreeArguments, scene: Scene) -> Intent:
+    def intent(self, args: DirectoryTreeArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
 
-    def run(self, args: DirectoryTreeArguments, context: Context) -> Outcome:
+    def run(self, args: DirectoryTreeArguments, context: ToolContext) -> Outcome:
         scene = context.scene
         root, entries, remark = entries_at(context.intent.reads[0], context)
         scope = Searcher(context).scope(root, args.include_ignored)
@@ -82,7 +82,7 @@ class DirectoryTree(Tool[DirectoryTreeArguments]):
 class _Walk:
     """Depth first and by name. It goes only as far as its rows are asked for, and follows no link."""
 
-    def __init__(self, scope: Scope, context: Context, args: DirectoryTreeArguments) -> None:
+    def __init__(self, scope: Scope, context: ToolContext, args: DirectoryTreeArguments) -> None:
         self._scope, self._context, self._depth = scope, context, args.depth
         texts = (text.removesuffix("/**").rstrip("/") for pattern in args.exclude or () for text in expand(pattern))
         self._excluded: list[Callable[[str], object]] = [
@@ -92,22 +92,22 @@ class _Walk:
         scope.gitignored = self._gitignored
         self.skipped = False
 
-    def rows(self, folder: str, entries: list[Entry], level: int) -> Iterator[_Row]:
-        if (".gitignore", Kind.FILE) in entries:
+    def rows(self, folder: str, entries: list[FolderEntry], level: int) -> Iterator[_Row]:
+        if (".gitignore", FileKind.FILE) in entries:
             self._gitignored.add(folder)
         for name, kind in entries:
             path = os.path.join(folder, name)
             if any(matches(path[len(self._scope.prefix) :]) for matches in self._excluded):
                 continue
-            if self._scope.skips(path, kind is Kind.FOLDER):
+            if self._scope.skips(path, kind is FileKind.FOLDER):
                 self.skipped = True
                 continue
             inside, remark = [], ""
-            if self._context.policy.hidden(path, self._context.scene, folder=kind is Kind.FOLDER):
+            if self._context.policy.hidden(path, self._context.scene, folder=kind is FileKind.FOLDER):
                 remark = "  (hidden by the policy)"
-            elif kind is Kind.FOLDER and level >= self._depth:
+            elif kind is FileKind.FOLDER and level >= self._depth:
                 remark = "  ..."
-            elif kind is Kind.FOLDER:
+            elif kind is FileKind.FOLDER:
                 try:
                     inside = self._scope.files.entries(path)
                 except OSError:

@@ -7,12 +7,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from sandbox.errors import ToolError
+from sandbox.fs.encoding import encoding_of
+from sandbox.lanes.lane_files import Files
 from sandbox.model import Change
 from sandbox.text import plural
-from sandbox.tools.base import Arguments, Context, Draft, Outcome
-from sandbox.tools.content.encoding import encoding_of
+from sandbox.tools.base import Arguments, Draft, Outcome, ToolContext
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
-from sandbox.tools.files import Files
 from sandbox.tools.paths import Word, reach
 from sandbox.tools.wording import shown
 
@@ -65,7 +65,7 @@ class EditFile(FileEditor[EditFileArguments]):
     )
     arguments = EditFileArguments
 
-    def draft(self, args: EditFileArguments, context: Context) -> Draft:
+    def draft(self, args: EditFileArguments, context: ToolContext) -> Draft:
         from sandbox.tools.content.matching import insert, replace
 
         files = Files(context.runner)

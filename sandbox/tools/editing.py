@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from sandbox import diffs
 from sandbox.errors import ToolDenied, ToolError
+from sandbox.fs import diffs
+from sandbox.fs.encoding import encoding_of
+from sandbox.lanes.lane_files import MAX_FILE, Files
 from sandbox.model import Change
-from sandbox.policy import Intent, Scene
+from sandbox.policy import Intent, PolicyContext
 from sandbox.text import size
-from sandbox.tools.base import Arguments, Context, Draft, EditingTool
-from sandbox.tools.content.encoding import encoding_of
-from sandbox.tools.files import MAX_FILE, Files
+from sandbox.tools.base import Arguments, Draft, EditingTool, ToolContext
 from sandbox.tools.paths import Word, resolved
 from sandbox.tools.wording import FileError, failure, printable, shown
 
@@ -32,10 +32,10 @@ A = TypeVar("A", bound=FileArguments)
 
 
 class FileEditor(EditingTool[A]):
-    def intent(self, args: A, scene: Scene) -> Intent:
+    def intent(self, args: A, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, edits=(resolved(args.path, scene),))
 
-    def target(self, path: str, context: Context) -> str:
+    def target(self, path: str, context: ToolContext) -> str:
         """The judged path. One that starts in the workspace may not end up in /tmp, where no rule would see it."""
         scene, real = context.scene, context.intent.edits[0]
         if not path.startswith("~/") and scene.in_workspace(os.path.join(scene.cwd, path)) and scene.in_scratch(real):
@@ -44,7 +44,7 @@ class FileEditor(EditingTool[A]):
             )
         return real
 
-    def commit(self, draft: Draft, context: Context) -> None:
+    def commit(self, draft: Draft, context: ToolContext) -> None:
         assert draft.after is not None
         if draft.after == draft.before:
             return
@@ -57,7 +57,7 @@ class FileEditor(EditingTool[A]):
             context.seen[draft.path] = version
 
 
-def change_of(path: str, before: bytes | None, after: bytes, scene: Scene) -> Change:
+def change_of(path: str, before: bytes | None, after: bytes, scene: PolicyContext) -> Change:
     """The change as people should see it, which for UTF-16 is its text and not its bytes."""
     if len(after) > MAX_FILE:
         raise FileError(f"That would be {size(len(after))}, and the limit is {size(MAX_FILE)}.", errno.EFBIG)

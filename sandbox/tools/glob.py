@@ -11,10 +11,10 @@ from unicodedata import normalize
 from pydantic import Field, model_validator
 
 from sandbox.errors import ToolError
+from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.files import Kind
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.paths import Word, folder_at, not_a_folder, resolved
 from sandbox.tools.search.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed, names_of, split_fixed
 from sandbox.tools.search.scope import SKIPPED
@@ -48,10 +48,10 @@ class GlobTool(Tool[GlobArguments]):
     arguments = GlobArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: GlobArguments, scene: Scene) -> Intent:
+    def intent(self, args: GlobArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, reads=tuple(_by_root(args, scene)))
 
-    def run(self, args: GlobArguments, context: Context) -> Outcome:
+    def run(self, args: GlobArguments, context: ToolContext) -> Outcome:
         scene, searcher = context.scene, Searcher(context)
         roots = _by_root(args, scene)
         groups: dict[str, list[str]] = {}
@@ -60,7 +60,7 @@ class GlobTool(Tool[GlobArguments]):
         for named, globs in roots.items():
             try:
                 root, kind, remark = folder_at(named, context, "search")
-                if kind is not Kind.FOLDER:
+                if kind is not FileKind.FOLDER:
                     raise not_a_folder(root, scene)
             except FileError as error:
                 if named == resolved(args.path, scene):
@@ -104,7 +104,7 @@ def _least(paths: list[str], count: int) -> list[str]:
     return sorted(paths)[:count]
 
 
-def _by_root(args: GlobArguments, scene: Scene) -> dict[str, list[Glob]]:
+def _by_root(args: GlobArguments, scene: PolicyContext) -> dict[str, list[Glob]]:
     """Each pattern, under the resolved folder in which its wildcards start."""
     texts = [text for pattern in (args.pattern, *(args.patterns or ())) if pattern for text in expand(pattern)]
     if len(texts) > MAX_ALTERNATIVES:

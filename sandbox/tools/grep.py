@@ -11,11 +11,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from sandbox.errors import ToolError
+from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
+from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.files import Kind
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.paths import Word, folder_at, resolved
 from sandbox.tools.search.engine import Findings, Query
 from sandbox.tools.search.file_types import names_for
@@ -70,21 +70,21 @@ class Grep(Tool[GrepArguments]):
     arguments = GrepArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: GrepArguments, scene: Scene) -> Intent:
+    def intent(self, args: GrepArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
 
-    def run(self, args: GrepArguments, context: Context) -> Outcome:
+    def run(self, args: GrepArguments, context: ToolContext) -> Outcome:
         searcher, query = Searcher(context), _query(args)
         root, kind, remark = folder_at(context.intent.reads[0], context, "search")
         scope = None
-        if kind is Kind.FOLDER:
+        if kind is FileKind.FOLDER:
             scope, names, wanted = _selection(searcher, root, args)
             root, findings = scope.root, searcher.search_folder(query, scope, names)
             if wanted:
                 findings.counts = {path: count for path, count in findings.counts.items() if wanted(path)}
                 findings.binary = list(filter(wanted, findings.binary))
         else:
-            binary = searcher.files.probe([root], sniff=True)[0].kind is Kind.BINARY
+            binary = searcher.files.probe([root], sniff=True)[0].kind is FileKind.BINARY
             root, name = os.path.split(root)
             findings = searcher.search_files(query, root, [name])
             if binary:
@@ -125,7 +125,7 @@ def _selection(
     fixed, lead = {split_fixed(text)[0] for text in including}, ""
     if len(fixed) == 1 and (folder := fixed.pop()) and ".." not in folder.split("/"):
         inner = os.path.normpath(os.path.join(root, folder))
-        if searcher.files.probe([inner])[0].kind is Kind.FOLDER:
+        if searcher.files.probe([inner])[0].kind is FileKind.FOLDER:
             root, lead = inner, folder
     globs = [Glob(text.removeprefix(lead)) for text in including]
     types = [Glob("**/" + name) for name in names_for(args.file_type)] if args.file_type else []
@@ -207,7 +207,9 @@ def _content(
     return lines + closing, data
 
 
-def _files(root: str, findings: Findings, args: GrepArguments, scene: Scene) -> tuple[list[str], dict[str, Any]]:
+def _files(
+    root: str, findings: Findings, args: GrepArguments, scene: PolicyContext
+) -> tuple[list[str], dict[str, Any]]:
     paths = sorted(findings.counts)[args.offset : args.offset + args.limit]
     names = fitting(shown_below(root, paths, scene))
     closing, data = paged(Grep.name, args, args.offset, len(names), len(findings.counts), "files")

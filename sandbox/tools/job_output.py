@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pydantic import Field
 
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.list_jobs import describe
 from sandbox.tools.output import KEEP, stream_text
 
@@ -22,10 +22,10 @@ class JobOutput(Tool[JobOutputArguments]):
     arguments = JobOutputArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: JobOutputArguments, scene: Scene) -> Intent:
+    def intent(self, args: JobOutputArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect)
 
-    def run(self, args: JobOutputArguments, context: Context) -> Outcome:
+    def run(self, args: JobOutputArguments, context: ToolContext) -> Outcome:
         job, captured = context.jobs.output(args.job, args.wait, KEEP)
         text = stream_text(captured)
         return Outcome(f"{describe(job)}\n{text or '(no new output)'}", data=asdict(job), stdout=text)

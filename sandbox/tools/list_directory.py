@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import Field
 
+from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
+from sandbox.policy import Intent, PolicyContext
 from sandbox.text import size
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.files import Files, Kind
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.paths import Word, entries_at, resolved
 from sandbox.tools.wording import MARKS, OFFSET, fitting, paged, printable, shown
 
@@ -28,10 +28,10 @@ class ListDirectory(Tool[ListDirectoryArguments]):
     arguments = ListDirectoryArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: ListDirectoryArguments, scene: Scene) -> Intent:
+    def intent(self, args: ListDirectoryArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
 
-    def run(self, args: ListDirectoryArguments, context: Context) -> Outcome:
+    def run(self, args: ListDirectoryArguments, context: ToolContext) -> Outcome:
         folder, entries, remark = entries_at(context.intent.reads[0], context)
         page = entries[args.offset : args.offset + min(args.limit, 10_000)]
         paths = [os.path.join(folder, entry.name) for entry in page]
@@ -39,13 +39,13 @@ class ListDirectory(Tool[ListDirectoryArguments]):
         for entry, path, facts in zip(page, paths, Files(context.runner).probe(paths), strict=True):
             row: dict[str, Any] = {"name": printable(entry.name), "kind": entry.kind.name.lower()}
             line = row["name"] + MARKS[entry.kind]
-            if context.policy.hidden(path, context.scene, folder=entry.kind is Kind.FOLDER):
+            if context.policy.hidden(path, context.scene, folder=entry.kind is FileKind.FOLDER):
                 row["hidden"] = True
                 line += "  (hidden by the policy)"
-            elif entry.kind is Kind.LINK:
+            elif entry.kind is FileKind.LINK:
                 row["target"] = printable(facts.target)
                 line = f"{row['name']} -> {row['target']}"
-            elif facts.kind is Kind.FILE:
+            elif facts.kind is FileKind.FILE:
                 row["size"] = facts.size
                 line += f"  ({size(facts.size)})"
             lines.append(line)

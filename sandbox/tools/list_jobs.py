@@ -2,10 +2,9 @@
 
 from dataclasses import asdict
 
-from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
-from sandbox.tools.runner import Job
+from sandbox.model import Effect, Job
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 
 
 def describe(job: Job) -> str:
@@ -19,10 +18,10 @@ class ListJobs(Tool[Arguments]):
     arguments = Arguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: Arguments, scene: Scene) -> Intent:
+    def intent(self, args: Arguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect)
 
-    def run(self, args: Arguments, context: Context) -> Outcome:
+    def run(self, args: Arguments, context: ToolContext) -> Outcome:
         jobs = context.jobs.all()
         text = "\n".join(map(describe, jobs)) or "There are no jobs. Start one with bash and background=true."
         return Outcome(text, data={"jobs": [asdict(job) for job in jobs]})

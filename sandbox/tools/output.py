@@ -1,7 +1,7 @@
 """A process's captured output as text for the model."""
 
+from sandbox.model import Captured
 from sandbox.text import size
-from sandbox.tools.runner import Captured
 
 KEEP = 30_000
 """Bytes of each stream that a result holds."""

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Generic, NamedTuple, TypeVar
 from pydantic import AfterValidator
 
 from sandbox.errors import ToolDenied
+from sandbox.fs.encoding import STRAIGHT_QUOTES
+from sandbox.lanes.lane_files import FileKind, Files, FolderEntry
 from sandbox.model import Action
-from sandbox.tools.content.encoding import STRAIGHT_QUOTES
-from sandbox.tools.files import Entry, Files, Kind
 from sandbox.tools.wording import FileError, failure, printable, shown
 
 if TYPE_CHECKING:
-    from sandbox.policy import Scene
-    from sandbox.tools.base import Context
+    from sandbox.policy import PolicyContext
+    from sandbox.tools.base import ToolContext
 
 T = TypeVar("T")
 
@@ -51,13 +51,13 @@ class Found(NamedTuple, Generic[T]):
     """Says so if `path` is not the name that was asked for."""
 
 
-def resolved(text: str, scene: Scene) -> str:
+def resolved(text: str, scene: PolicyContext) -> str:
     if text == "~" or text.startswith("~/"):
         text = scene.home + text[1:]
     return scene.resolve(os.path.join(scene.cwd, text))
 
 
-def located(text: str, scene: Scene) -> Found[None]:
+def located(text: str, scene: PolicyContext) -> Found[None]:
     """As `resolved`. Outside the workspace a lane gets only what was judged, so there a look-alike is found first."""
     path = resolved(text, scene)
     if scene.in_workspace(path) or scene.in_scratch(path) or os.path.lexists(path):
@@ -66,7 +66,7 @@ def located(text: str, scene: Scene) -> Found[None]:
     return Found(scene.resolve(twin), None, _LOOK_ALIKE.format(shown(twin, scene))) if twin else Found(path, None)
 
 
-def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Found[T]:
+def reach(path: str, context: ToolContext, verb: str, use: Callable[[str], T]) -> Found[T]:
     """Call `use` on a resolved path, or on the real name behind it: a link's target in /tmp, or one look-alike."""
     scene = context.scene
     try:
@@ -93,7 +93,7 @@ def reach(path: str, context: Context, verb: str, use: Callable[[str], T]) -> Fo
     return Found(real, value, _LOOK_ALIKE.format(shown(twin, scene)))
 
 
-def follow(path: str, context: Context, use: Callable[[str], T]) -> tuple[T, str]:
+def follow(path: str, context: ToolContext, use: Callable[[str], T]) -> tuple[T, str]:
     """Call `use` on a resolved path. The host cannot see the links in the sandbox's /tmp, so they are followed here."""
     permit(path, context)
     try:
@@ -106,7 +106,7 @@ def follow(path: str, context: Context, use: Callable[[str], T]) -> tuple[T, str
     return use(real), real
 
 
-def permit(path: str, context: Context) -> None:
+def permit(path: str, context: ToolContext) -> None:
     """Judge a path that the call's verdict did not cover. It passes only if it needs nothing that the call lacks."""
     intent, scene, judge = context.intent, context.scene, context.policy.judge
     if path in intent.reads or path in intent.edits:
@@ -164,26 +164,26 @@ def _near(name: str, names: list[str]) -> list[str]:
     return list(dict.fromkeys(alike + get_close_matches(name, names[:2000], cutoff=0.7)))
 
 
-def folder_at(path: str, context: Context, verb: str) -> Found[Kind]:
+def folder_at(path: str, context: ToolContext, verb: str) -> Found[FileKind]:
     """What a search or a listing starts from, which may also be one file."""
     if path == context.scene.workspace:
         permit(path, context)
-        return Found(path, Kind.FOLDER)
+        return Found(path, FileKind.FOLDER)
     files = Files(context.runner)
 
-    def kind_of(name: str) -> Kind:
+    def kind_of(name: str) -> FileKind:
         try:
             files.window(name, 0)
         except IsADirectoryError:
-            return Kind.FOLDER
-        return Kind.FILE
+            return FileKind.FOLDER
+        return FileKind.FILE
 
     return reach(path, context, verb, kind_of)
 
 
-def entries_at(path: str, context: Context) -> Found[list[Entry]]:
+def entries_at(path: str, context: ToolContext) -> Found[list[FolderEntry]]:
     folder, kind, remark = folder_at(path, context, "list")
-    if kind is not Kind.FOLDER:
+    if kind is not FileKind.FOLDER:
         raise not_a_folder(folder, context.scene)
     try:
         return Found(folder, Files(context.runner).entries(folder), remark)
@@ -191,5 +191,5 @@ def entries_at(path: str, context: Context) -> Found[list[Entry]]:
         raise failure("list", shown(folder, context.scene), error) from None
 
 
-def not_a_folder(path: str, scene: Scene) -> FileError:
+def not_a_folder(path: str, scene: PolicyContext) -> FileError:
     return FileError(f"{shown(path, scene)} is a file, not a directory. Use read_file.", errno.ENOTDIR)

@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.model import Effect, Status
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.paths import Word, located
 from sandbox.tools.reading import Reading
 from sandbox.tools.wording import call_text, following, shown
@@ -59,7 +59,7 @@ class ReadFile(Tool[ReadFileArguments]):
     effect = Effect.READ_ONLY
     max_result = 2 * _BUDGET
 
-    def intent(self, args: ReadFileArguments, scene: Scene) -> Intent:
+    def intent(self, args: ReadFileArguments, scene: PolicyContext) -> Intent:
         paths = tuple(located(name, scene).path for name in args.named)
         if len(paths) > 1:
             # Those that the lane already has are judged one by one as they are read, so one denial spares the rest.
@@ -69,7 +69,7 @@ class ReadFile(Tool[ReadFileArguments]):
     def separable(self, args: ReadFileArguments) -> bool:
         return len(args.named) > 1
 
-    def run(self, args: ReadFileArguments, context: Context) -> Outcome:
+    def run(self, args: ReadFileArguments, context: ToolContext) -> Outcome:
         names = args.named
         if len(names) == 1 and not args.paths:
             path = context.intent.reads[0]

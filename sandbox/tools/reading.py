@@ -9,13 +9,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolError
+from sandbox.fs.encoding import Encoding
+from sandbox.lanes.lane_files import Files, Window
 from sandbox.model import Image
 from sandbox.text import plural, size
-from sandbox.tools.base import Context, Outcome
-from sandbox.tools.content.encoding import Encoding
+from sandbox.tools.base import Outcome, ToolContext
 from sandbox.tools.content.formats import binary_type, signed_type
 from sandbox.tools.content.paging import PIECE, numbered, page_of
-from sandbox.tools.files import Files, Window
 from sandbox.tools.paths import reach
 from sandbox.tools.wording import call_text, failure, following, shown
 
@@ -28,7 +28,7 @@ _WINDOW = 1 << 19
 
 
 class Reading:
-    def __init__(self, args: ReadFileArguments, context: Context, budget: int) -> None:
+    def __init__(self, args: ReadFileArguments, context: ToolContext, budget: int) -> None:
         self._args, self._context, self._budget = args, context, budget
         self._files = Files(context.runner)
         self._first = max(1, args.offset)

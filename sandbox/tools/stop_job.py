@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pydantic import Field
 
 from sandbox.model import Effect
-from sandbox.policy import Intent, Scene
-from sandbox.tools.base import Arguments, Context, Outcome, Tool
+from sandbox.policy import Intent, PolicyContext
+from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
 from sandbox.tools.list_jobs import describe
 
 
@@ -21,11 +21,11 @@ class StopJob(Tool[StopJobArguments]):
     effect = Effect.MUTATING
     concurrent = False
 
-    def intent(self, args: StopJobArguments, scene: Scene) -> Intent:
+    def intent(self, args: StopJobArguments, scene: PolicyContext) -> Intent:
         # Ending the sandbox's own job changes nothing in the workspace or outside, so nobody is asked.
         return Intent(self.name, Effect.READ_ONLY)
 
-    def run(self, args: StopJobArguments, context: Context) -> Outcome:
+    def run(self, args: StopJobArguments, context: ToolContext) -> Outcome:
         job = context.jobs.stop(args.job)
         return Outcome(describe(job), data=asdict(job))
 

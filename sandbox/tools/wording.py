@@ -10,19 +10,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import ToolError
+from sandbox.lanes.lane_files import MAX_FILE, FileKind
 from sandbox.text import size
-from sandbox.tools.files import MAX_FILE, Kind
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from sandbox.policy import Scene
+    from sandbox.policy import PolicyContext
 
 PAGE = 80_000
 """Characters of one page of names or matches."""
 OFFSET = "How many results to skip."
 INCLUDE_IGNORED = "Also cover .git, what .gitignore names, and dependency, cache and build folders."
-MARKS = {Kind.FILE: "", Kind.FOLDER: "/", Kind.LINK: "  (symlink)", Kind.SPECIAL: "  (FIFO, socket or device)"}
+MARKS = {
+    FileKind.FILE: "",
+    FileKind.FOLDER: "/",
+    FileKind.LINK: "  (symlink)",
+    FileKind.SPECIAL: "  (FIFO, socket or device)",
+}
 
 _UNSHOWABLE = re.compile("[\x00-\x1f\x7f\udc80-\udcff]")
 _CAUSES = {
@@ -60,7 +65,7 @@ def printable(name: str) -> str:
     return _UNSHOWABLE.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", name)
 
 
-def shown(path: str, scene: Scene) -> str:
+def shown(path: str, scene: PolicyContext) -> str:
     """A path as the model can pass it back: from the working directory, if it lies below that."""
     if path.startswith(scene.cwd + os.sep):
         path = path[len(scene.cwd) + 1 :]
@@ -68,7 +73,7 @@ def shown(path: str, scene: Scene) -> str:
     return "." if path == scene.cwd else printable(path)
 
 
-def shown_below(folder: str, paths: Sequence[str], scene: Scene) -> list[str]:
+def shown_below(folder: str, paths: Sequence[str], scene: PolicyContext) -> list[str]:
     """`shown` for many paths that are relative to one folder."""
     if folder == scene.cwd and "~" not in (text := "".join(paths)) and text.isprintable():
         return list(paths)

@@ -11,12 +11,12 @@ from typing import Literal
 from pydantic import Field
 
 from sandbox.errors import ToolError
-from sandbox.pathnames import parents
+from sandbox.fs.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
+from sandbox.fs.paths import parents
+from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.text import plural, size
-from sandbox.tools.base import Context, Draft, Outcome
-from sandbox.tools.content.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
+from sandbox.tools.base import Draft, Outcome, ToolContext
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
-from sandbox.tools.files import Files, Kind
 from sandbox.tools.paths import Word, follow, look_alike, permit
 from sandbox.tools.wording import FileError, failure, printable, shown
 
@@ -41,7 +41,7 @@ class WriteFile(FileEditor[WriteFileArguments]):
     )
     arguments = WriteFileArguments
 
-    def draft(self, args: WriteFileArguments, context: Context) -> Draft:
+    def draft(self, args: WriteFileArguments, context: ToolContext) -> Draft:
         if args.path.endswith(("/", "/.", "/..")):
             raise FileError(f"{printable(args.path)} names a directory. Give the path of a file.", errno.EISDIR)
         path, before, version, remarks = _present(self.target(args.path, context), context)
@@ -72,13 +72,13 @@ class WriteFile(FileEditor[WriteFileArguments]):
         data |= {"added": change.added, "removed": change.removed}
         return Draft(path, before, after, change, Outcome("\n".join([summary, *remarks]), data=data))
 
-    def commit(self, draft: Draft, context: Context) -> None:
+    def commit(self, draft: Draft, context: ToolContext) -> None:
         super().commit(draft, context)
         if draft.outcome.data["encoding"] == "base64":
             context.seen.pop(draft.path, None)  # a program's upload is nothing that the model has seen
 
 
-def _present(path: str, context: Context) -> tuple[str, bytes | None, str, list[str]]:
+def _present(path: str, context: ToolContext) -> tuple[str, bytes | None, str, list[str]]:
     """The file that the write means, what it holds, its version, and what to say about its name."""
     files = Files(context.runner)
 
@@ -102,11 +102,11 @@ def _present(path: str, context: Context) -> tuple[str, bytes | None, str, list[
         raise failure("write", shown(path, context.scene), error) from None
 
 
-def _new_folder(path: str, context: Context) -> str | None:
+def _new_folder(path: str, context: ToolContext) -> str | None:
     """The outermost folder in the workspace that has to be made for a new file."""
     above = [folder for folder in parents(path) if folder.startswith(context.scene.workspace + "/")]
     found = zip(above, Files(context.runner).probe(above), strict=True)
-    missing = [folder for folder, facts in found if facts.kind is Kind.MISSING]
+    missing = [folder for folder, facts in found if facts.kind is FileKind.MISSING]
     return shown(missing[-1], context.scene) if missing else None
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from sandbox.approval import Approvals, Request
 from sandbox.model import Effect
-from sandbox.policy import Intent, PolicySource, Scene, resolver
+from sandbox.policy import Intent, PolicyContext, PolicySource, resolver
 from tests.approval.samples import change
 
 POLICY = """
@@ -19,7 +19,7 @@ ask: [{bash: npm publish}, {edit: migrations/**}, {host: asked.example.com}]
 def offered(workspace, tmp_path):
     (tmp_path / "p.yaml").write_text(POLICY)
     source, root = PolicySource(workspace, tmp_path / "p.yaml"), str(workspace)
-    scene = Scene(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
+    scene = PolicyContext(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
 
     def rules(command="make", changes=(), host="", port=0):
         policy = source.current()

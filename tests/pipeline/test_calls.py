@@ -8,8 +8,8 @@ import pytest
 from sandbox import Answer, Choice, Sandbox, SandboxError
 from sandbox.approval import Approvals
 from sandbox.audit import AuditLog
-from sandbox.changes import Store
 from sandbox.errors import AuditError
+from sandbox.workspace.changes.store import Store
 
 
 def bash(box, command, **args):

@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox.cancel import Cancel
+from sandbox.cancel import Cancel, Cancelled
 from sandbox.pipeline.turns import Turns
-from sandbox.waiting import Cancelled
 
 
 def until_waiting(turns, count):

@@ -4,7 +4,7 @@ import pytest
 
 from sandbox import places
 from sandbox.model import Change, ChangeKind, Effect
-from sandbox.policy import Intent, PolicySource, Scene, resolver, trust, workspace_file
+from sandbox.policy import Intent, PolicyContext, PolicySource, resolver, trust, workspace_file
 from sandbox.policy.layers import Loader, trust_record
 
 
@@ -48,7 +48,7 @@ class Desk:
     @property
     def scene(self):
         resolve = resolver(self.workspace)
-        return Scene(
+        return PolicyContext(
             self.workspace,
             self.workspace,
             self.home,

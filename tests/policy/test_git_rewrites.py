@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from sandbox.repository import Repository
+from sandbox.workspace.repository import Repository
 
 SETTINGS = ".vscode/settings.json"
 

@@ -11,8 +11,8 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.errors import PolicyError
-from sandbox.policy import PolicySource, Scene, resolver
-from sandbox.user import host_home
+from sandbox.places import host_home
+from sandbox.policy import PolicyContext, PolicySource, resolver
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 
@@ -90,7 +90,7 @@ def test_it_loosens_once_trusted_with_paths_from_the_top(top):
     assert [mount.path for mount in policy.mounts] == [str(top.parent / "data")]
     assert not policy.is_cache("build/a")
     assert not policy.hidden(
-        f"{folder}/a.key", Scene(folder, folder, host_home(), False, resolver(folder), lambda path: False)
+        f"{folder}/a.key", PolicyContext(folder, folder, host_home(), False, resolver(folder), lambda path: False)
     )
     with Sandbox(folder, backend="bubblewrap") as box:
         assert box.call("bash", {"command": "cat .env"}).exit_code == 0

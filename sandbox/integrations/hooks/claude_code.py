@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from sandbox.hostgit import checkout_around
+from sandbox.fs.paths import within
 from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
 from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Search, Shell
 from sandbox.integrations.hooks.own_rules import as_layers, files_in
-from sandbox.pathnames import within
 from sandbox.policy.claude_code import restrictions
 from sandbox.policy.layers import Layer, Stamp, stamp
+from sandbox.workspace.git import checkout_around
 
 LOCAL_FILE = "settings.local.json"
 MANAGED_FOLDER = "/etc/claude-code"

@@ -9,13 +9,13 @@ import re
 from itertools import product
 from typing import ClassVar
 
-from sandbox.hostgit import checkout_around
+from sandbox.fs.paths import parents, within
 from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
 from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Shell
 from sandbox.integrations.hooks.own_rules import RuleFolders, prefix_rule
-from sandbox.pathnames import parents, within
 from sandbox.policy.schema import Document, Rule
+from sandbox.workspace.git import checkout_around
 
 SYSTEM_FOLDER = "/etc/codex"
 MAX_ALTERNATIVES = 1000

@@ -23,8 +23,8 @@ from sandbox.integrations.hooks.uses import Reach
 from sandbox.model import Status
 from sandbox.pipeline import Caller
 from sandbox.pipeline.delegated import Command, Delegated
+from sandbox.places import user_name
 from sandbox.text import visible
-from sandbox.user import user_name
 
 if TYPE_CHECKING:
     from sandbox.pipeline.parts import Parts

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 
-from sandbox import diffs
+from sandbox.fs import diffs
 from sandbox.integrations.hooks.events import EventError, FileEdit
 from sandbox.model import Change, ChangeKind
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import ClassVar
 from urllib.parse import unquote
 
+from sandbox.fs.paths import within
 from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home
 from sandbox.integrations.hooks.client import GEMINI
@@ -29,7 +30,6 @@ from sandbox.integrations.hooks.events import (
     Shell,
 )
 from sandbox.integrations.hooks.own_rules import RuleFolders, prefix_rule
-from sandbox.pathnames import within
 from sandbox.policy.schema import Document, Rule
 
 SYSTEM_FOLDER = "/etc/gemini-cli"

@@ -11,12 +11,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandbox.errors import ToolError
-from sandbox.model import Lane
-from sandbox.pathnames import covered, opened_folder, parents, read_regular
+from sandbox.fs.paths import covered, opened_folder, parents, read_regular
+from sandbox.lanes.lane_files import MAX_FILE, Files
+from sandbox.model import Lane, Process
+from sandbox.policy.context import SCRATCH
 from sandbox.policy.layers import Stamp, stamp
-from sandbox.policy.scene import SCRATCH
-from sandbox.tools.files import MAX_FILE, Files
-from sandbox.tools.runner import Process
 
 if TYPE_CHECKING:
     from sandbox.pipeline.parts import Parts

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from sandbox.errors import ToolError
-from sandbox.pathnames import is_folder, within
+from sandbox.fs.paths import is_folder, within
 from sandbox.tools.search.globs import Glob, expand, is_fixed, split_fixed
 
 MOST_EXCLUDED = 200

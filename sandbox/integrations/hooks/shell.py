@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
+from sandbox.fs.paths import within
 from sandbox.integrations.hooks.agent import Agent
 from sandbox.integrations.hooks.client import CWD
 from sandbox.integrations.hooks.events import Json, Shell
 from sandbox.integrations.hooks.tickets import Ticket
 from sandbox.model import Lane, Result, Status
-from sandbox.pathnames import within
 from sandbox.pipeline.delegated import Command
 from sandbox.service.exits import KILLED, exit_code
 from sandbox.text import visible

@@ -9,12 +9,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from sandbox.diffs import MAX_FILE
 from sandbox.errors import ToolError
+from sandbox.fs.diffs import MAX_FILE
+from sandbox.fs.paths import read_regular
 from sandbox.integrations.hooks import searches
 from sandbox.integrations.hooks.events import Edit, EventError, FileEdit, Json, Other, Read, Search, is_unicode
 from sandbox.model import Change
-from sandbox.pathnames import read_regular
 from sandbox.pipeline.delegated import Use
 from sandbox.policy.judge_paths import shown
 from sandbox.policy.layers import Stamp, stamp

@@ -30,12 +30,12 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.integrations.exact import NAMES, Name, Stream, content, is_stand_in, noted
 from sandbox.integrations.inspect_ai.command import line_for
 from sandbox.integrations.inspect_ai.workspaces import Workspaces
+from sandbox.lanes.lane_files import MAX_FILE
 from sandbox.model import Action, Result, Status
+from sandbox.places import user_name
 from sandbox.policy.layers import SHIPPED
 from sandbox.service.exits import KILLED
 from sandbox.text import size
-from sandbox.tools.files import MAX_FILE
-from sandbox.user import user_name
 
 _VIA = "inspect"
 _SCRATCH = "/tmp/sample"

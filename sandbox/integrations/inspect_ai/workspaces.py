@@ -6,8 +6,8 @@ import os
 import tempfile
 from threading import Lock
 
-from sandbox import trees
 from sandbox.audit.store import log_path
+from sandbox.fs import nofollow
 
 
 class Workspaces:
@@ -30,11 +30,11 @@ class Workspaces:
 
     def give_back(self, workspace: str) -> None:
         """Call it once the workspace's sandbox is closed."""
-        trees.remove(workspace)
+        nofollow.remove(workspace)
         log = log_path(workspace)
         for kept in log.parent.iterdir():
             if not kept.name.startswith(log.stem):
-                trees.remove(kept)
+                nofollow.remove(kept)
         with self._lock:
             self._free.append(workspace)
 
@@ -42,5 +42,5 @@ class Workspaces:
         """Remove the folder that holds them, unless one is in use or was kept."""
         with self._lock:
             if self._root and len(self._free) == self._made:
-                trees.remove(self._root)
+                nofollow.remove(self._root)
                 self._root, self._made, self._free = "", 0, []

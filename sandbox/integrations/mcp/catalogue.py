@@ -11,7 +11,7 @@ from pydantic import Field
 from sandbox.integrations.content import encodable, for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Effect, Result, Status
-from sandbox.policy import Intent, Scene
+from sandbox.policy import Intent, PolicyContext
 from sandbox.tools.base import Arguments, BaseTool
 from sandbox.tools.registry import BUILT_IN, Registry
 
@@ -34,7 +34,7 @@ class Resume(BaseTool[ResumeArguments]):
     arguments = ResumeArguments
     effect = Effect.UNKNOWN
 
-    def intent(self, args: ResumeArguments, scene: Scene) -> Intent:
+    def intent(self, args: ResumeArguments, scene: PolicyContext) -> Intent:
         return Intent(self.name, self.effect)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import mcp_types as types
 
 from sandbox.approval import Answer, Choice, Request, label, render
+from sandbox.places import user_name
 from sandbox.text import visible
-from sandbox.user import user_name
 
 _LATER = "decide in a terminal, with `sandbox pending`"
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from unicodedata import normalize
 
-from sandbox.tools.content.encoding import spelled
+from sandbox.fs.encoding import spelled
 from sandbox.tools.content.paging import numbered
 
 PLACES = 20

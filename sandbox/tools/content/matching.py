@@ -13,9 +13,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox.errors import ToolError
+from sandbox.fs.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, unspelled
 from sandbox.text import plural
 from sandbox.tools.content import hints
-from sandbox.tools.content.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, unspelled
 from sandbox.tools.content.indentation import Reindenter, indent_of, same_shape
 
 MAX_INEXACT = 8 << 20

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from sandbox.errors import SetupError, ToolError
+from sandbox.fs.encoding import readable
 from sandbox.tools.content import outline_worker as worker
-from sandbox.tools.content.encoding import readable
 
 MAX_SOURCE = 4 << 20
 _HEADING = 160

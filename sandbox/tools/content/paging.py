@@ -8,7 +8,7 @@ from itertools import repeat
 from operator import add
 from typing import NamedTuple
 
-from sandbox.tools.content.encoding import readable
+from sandbox.fs.encoding import readable
 
 LINE = 2000
 """Characters of a line that are shown among other lines."""

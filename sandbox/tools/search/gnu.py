@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from sandbox.errors import ToolError
-from sandbox.tools.files import Files, Kind
+from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.tools.search.engine import WIDTH, Findings, Query
 from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import Programs, Ran, batches
@@ -42,7 +42,7 @@ class Gnu:
         findings.unreadable += unreadable
         matching = list(findings.counts)
         facts = self._files.probe([scope.prefix + path for path in matching], sniff=True)
-        findings.binary = [path for path, (kind, _, _) in zip(matching, facts, strict=True) if kind is Kind.BINARY]
+        findings.binary = [path for path, (kind, _, _) in zip(matching, facts, strict=True) if kind is FileKind.BINARY]
         for path in findings.binary:
             del findings.counts[path]
         if query.multiline:

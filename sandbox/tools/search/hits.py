@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sandbox.tools.content.encoding import readable
+from sandbox.fs.encoding import readable
+from sandbox.lanes.lane_files import Files
 from sandbox.tools.content.paging import boundary
-from sandbox.tools.files import Files
 from sandbox.tools.search.engine import WIDTH, Query
 from sandbox.tools.wording import PAGE
 

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.errors import ToolError
-from sandbox.tools.runner import Ending, Process
+from sandbox.model import Ending, Process
 
 if TYPE_CHECKING:
-    from sandbox.tools.base import Context
+    from sandbox.tools.base import ToolContext
 
 PATIENCE = 30.0
 KEEP = 64 << 20
@@ -34,7 +34,7 @@ class Ran(NamedTuple):
 
 
 class Programs:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ToolContext) -> None:
         self._context = context
         self._allowed = min(PATIENCE, context.policy.limits.timeout)
 

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox.pathnames import within
-from sandbox.tools.files import Files
+from sandbox.fs.paths import within
+from sandbox.lanes.lane_files import Files
 from sandbox.tools.search.gitignore import Gitignore
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.tracked import Tracked, tracked_in
 
 if TYPE_CHECKING:
-    from sandbox.tools.base import Context
+    from sandbox.tools.base import ToolContext
 
 BULKY = ("node_modules", "__pycache__", ".venv", ".next", ".nuxt", ".cache", "dist", "build", "out", "coverage")
 SKIPPED = (
@@ -29,7 +29,7 @@ class Scope:
     """The files under `root`, less what is skipped. `named` are folders below it that the call names."""
 
     def __init__(
-        self, root: str, context: Context, programs: Programs, everything: bool, named: Sequence[str] = ()
+        self, root: str, context: ToolContext, programs: Programs, everything: bool, named: Sequence[str] = ()
     ) -> None:
         self.twin = partial(Scope, root, context, programs, everything, named)
         """Makes another like it, for another thread."""

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from sandbox.errors import ToolError
+from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.text import plural
-from sandbox.tools.files import Files, Kind
 from sandbox.tools.search.engine import Engine, Findings, Missing, Query
 from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.links import LinkWalk
@@ -18,7 +18,7 @@ from sandbox.tools.search.scope import Scope
 from sandbox.tools.wording import shown
 
 if TYPE_CHECKING:
-    from sandbox.tools.base import Context
+    from sandbox.tools.base import ToolContext
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _FOR_A_HINT = 2.0
 
 
 class Searcher:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ToolContext) -> None:
         self.context = context
         self.files = Files(context.runner)
         self._programs = Programs(context)
@@ -45,16 +45,16 @@ class Searcher:
         with _meanwhile(walk.finish) if walk.rest else nullcontext():
             paths, unreadable = self._using(lambda engine: engine.list_files(scope, names, depth, few))
         paths += walk.links(names)
-        if extra := self._extra(scope, names, sniff=False).get(Kind.FILE):
+        if extra := self._extra(scope, names, sniff=False).get(FileKind.FILE):
             paths = list(dict.fromkeys(paths + extra))
         return paths, unreadable
 
     def search_folder(self, query: Query, scope: Scope, names: Sequence[str]) -> Findings:
         findings = self._using(lambda engine: engine.search_folder(query, scope, names))
         if isinstance(self._engine, Ripgrep) and (extra := self._extra(scope, names, sniff=True)):
-            findings.unreadable += extra.get(Kind.UNREADABLE, ())
-            findings.add(self.search_files(query, scope.root, extra.get(Kind.FILE, ())))
-            binary = extra.get(Kind.BINARY, ())
+            findings.unreadable += extra.get(FileKind.UNREADABLE, ())
+            findings.add(self.search_files(query, scope.root, extra.get(FileKind.FILE, ())))
+            binary = extra.get(FileKind.BINARY, ())
             findings.binary += self.search_files(query._replace(most=1), scope.root, binary).counts
         return findings
 
@@ -85,9 +85,9 @@ class Searcher:
         ]
         return [f"[Skipped {'; '.join(told)}.]"] if told else []
 
-    def _extra(self, scope: Scope, names: Sequence[str], *, sniff: bool) -> dict[Kind, list[str]]:
+    def _extra(self, scope: Scope, names: Sequence[str], *, sniff: bool) -> dict[FileKind, list[str]]:
         paths = with_names(scope.tracked_but_ignored(), names)
-        by_kind: dict[Kind, list[str]] = {}
+        by_kind: dict[FileKind, list[str]] = {}
         for path, facts in zip(paths, self.files.probe([scope.prefix + p for p in paths], sniff=sniff), strict=True):
             by_kind.setdefault(facts.kind, []).append(path)
         return by_kind

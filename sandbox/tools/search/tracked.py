@@ -6,10 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sandbox.hostgit import Checkout, checkout_around, checkout_at
-from sandbox.pathnames import names_in, parents, status, within
-from sandbox.repository import Repository
+from sandbox.fs.paths import names_in, parents, status, within
 from sandbox.tools.search.programs import Programs
+from sandbox.workspace.git import Checkout, checkout_around, checkout_at
+from sandbox.workspace.repository import Repository
 
 _REMEMBERED = 512
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from sandbox import trees
 from sandbox.approval import Pending
 from sandbox.audit.reader import Logs
+from sandbox.fs import nofollow
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 NAMES = ("claude-code", "codex", "gemini")
@@ -180,4 +180,4 @@ def scratch():
     """A name at the top of the host's /tmp that nothing has."""
     path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
     yield path
-    trees.remove(path)
+    nofollow.remove(path)

@@ -7,7 +7,7 @@ import pytest
 from mcp_types import ElicitResult
 
 from sandbox.approval import Answer, Pending
-from tests.network.servers import OUTSIDE, Handler, Web
+from tests.lanes.network.servers import OUTSIDE, Handler, Web
 
 pytestmark = pytest.mark.anyio
 

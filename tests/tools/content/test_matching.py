@@ -4,7 +4,7 @@ import re
 import pytest
 
 from sandbox.errors import ToolError
-from sandbox.tools.content.encoding import encoding_of
+from sandbox.fs.encoding import encoding_of
 from sandbox.tools.content.matching import replace
 
 SPACE, QUOTES, NUMBERS = "whitespace and indentation", "straight against curly quotes", "line-number prefixes"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sandbox.tools.files import Files
+from sandbox.lanes.lane_files import Files
 from sandbox.tools.search import links, programs, searcher
 
 pytestmark = pytest.mark.usefixtures("engine")

@@ -1,6 +1,6 @@
 import os
 
-from sandbox.isolation.runner import listing
+from sandbox.runner import listing
 
 
 def test_the_walk_for_links_reads_again_only_the_folders_that_changed(workspace, monkeypatch):

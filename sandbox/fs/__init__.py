@@ -1,0 +1,1 @@
+"""The file system, with no knowledge of workspaces or policies: paths, stamps, locks, atomic writes and diffs."""

@@ -1,0 +1,236 @@
+"""What Linux can tell about files that Python's own library does not ask for: inotify, Landlock and birth times.
+
+Facts about this machine: its mounts, its clock for file times, and whether it can make a copy-on-write view.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import select
+import stat
+import struct
+import sys
+import termios
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from sandbox import places
+from sandbox.fs.paths import status, within
+
+MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+UNMOUNT, OVERFLOW, IS_FOLDER = 0x2000, 0x4000, 0x4000_0000
+STRUCTURE = MOVED_FROM | MOVED_TO | CREATE | DELETE
+
+MAX_INOTIFY_SHARE = 0.5
+"""How much of the user's inotify watches, and of their instances, all their sandboxes together may take."""
+
+_WATCHES_PER_SLOT = 64
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_WITH_SOCKETS = 444, 9
+_ONLY_FOLDER, _NO_FOLLOW, _NOT_ONCE_UNLINKED = 0x100_0000, 0x200_0000, 0x400_0000
+_WATCHED = STRUCTURE | MODIFY | ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_UNLINKED
+_EVENT = struct.Struct("iIII")
+_STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
+_AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_statx = getattr(_libc, "statx", None)
+
+
+class _Slots:
+    """A semaphore across processes. A slot is a locked byte of a file, so the kernel frees it when its holder dies."""
+
+    def __init__(self, file: int, first: int, count: int) -> None:
+        self.held: list[int] = []
+        self._file, self._slots = file, range(first, first + count)
+        self._full_until = 0.0
+
+    def take(self) -> bool:
+        if time.monotonic() >= self._full_until:
+            start, held = self._slots.index(self.held[-1]) if self.held else 0, set(self.held)
+            for slot in chain(self._slots[start:], self._slots[:start]):
+                if slot not in held and self._lock(slot, fcntl.F_WRLCK):
+                    self.held.append(slot)
+                    return True
+            self._full_until = time.monotonic() + 1  # A scan asks again for each of thousands of folders.
+        return False
+
+    def release(self) -> None:
+        self._lock(self.held.pop(), fcntl.F_UNLCK)
+        self._full_until = 0.0
+
+    def _lock(self, slot: int, kind: int) -> bool:
+        try:
+            fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, slot, 1, 0))
+        except OSError:
+            return False
+        return True
+
+
+def _our_share(limit: str) -> int:
+    return int(int(Path("/proc/sys/fs/inotify", limit).read_text()) * MAX_INOTIFY_SHARE)
+
+
+class Inotify:
+    def __init__(self, descriptor: int, slots: _Slots, opened: ExitStack) -> None:
+        self.descriptor = descriptor
+        self.ran_out = False
+        """Whether a folder went without a watch because none was left."""
+        self._slots = slots
+        self._watches: set[int] = set()
+        self.close = weakref.finalize(self, opened.close)
+        self.close.atexit = False
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    @classmethod
+    def open(cls) -> "Inotify | None":
+        """None where the system has no inotify, or our share of its instances is used up."""
+        with suppress(OSError), ExitStack() as opened:
+            instances, watches = _our_share("max_user_instances"), _our_share("max_user_watches")
+            file = opened.enter_context(open(places.state_dir() / "inotify.lock", "ab", buffering=0)).fileno()
+            if _Slots(file, 0, instances).take() and (fd := _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) >= 0:
+                opened.callback(os.close, fd)
+                return cls(fd, _Slots(file, instances, watches // _WATCHES_PER_SLOT), opened.pop_all())
+        return None
+
+    def watch(self, folder: str) -> int | None:
+        if len(self._watches) >= len(self._slots.held) * _WATCHES_PER_SLOT and not self._slots.take():
+            self.ran_out = True
+            return None
+        watch: int = _libc.inotify_add_watch(self.descriptor, os.fsencode(folder), _WATCHED)
+        if watch < 0:
+            self.ran_out |= ctypes.get_errno() == errno.ENOSPC
+            return None
+        self._watches.add(watch)
+        return watch
+
+    def forget(self, watch: int) -> None:
+        _libc.inotify_rm_watch(self.descriptor, watch)
+        self._watches.discard(watch)
+        if len(self._watches) <= (len(self._slots.held) - 2) * _WATCHES_PER_SLOT:
+            self._slots.release()
+
+    def pending(self) -> bool:
+        return bool(self._poll.poll(0))
+
+    def events(self) -> Iterator[tuple[int, int, str]]:
+        """Watch, mask and name of all that was queued before now. A busy writer cannot keep this going."""
+        (size,) = struct.unpack("i", fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4)))
+        data, start = os.read(self.descriptor, size) if size else b"", 0
+        while start < len(data):
+            watch, mask, _, length = _EVENT.unpack_from(data, start)
+            start += _EVENT.size + length
+            yield watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0"))
+
+
+@cache
+def has_landlock() -> bool:
+    """Whether Landlock can keep a lane from sockets as well as from FIFOs, which takes Linux 7.1."""
+    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, None, 1) if sys.platform == "linux" else 0
+    return version >= _LANDLOCK_WITH_SOCKETS
+
+
+class Identity(NamedTuple):
+    """Tells a file from one that took its place, although file systems reuse inode numbers at once."""
+
+    device: object
+    inode: int
+    birth: object
+    links: int
+    """Names of a regular file. 0 for anything else."""
+
+
+def identity(path: str) -> Identity | None:
+    buffer = ctypes.create_string_buffer(256)
+    if _statx and _statx(_AT_CWD, os.fsencode(path), _AT_NO_FOLLOW, _STATX_BASIC | _STATX_BIRTH, buffer) == 0:
+        given, links, mode, inode, born, born_ns, changed, changed_ns, major, minor = _STATX.unpack_from(buffer)
+        birth = (born, born_ns) if given & _STATX_BIRTH else None if stat.S_ISDIR(mode) else (changed, changed_ns)
+        return Identity((major, minor), inode, birth, links if stat.S_ISREG(mode) else 0)
+    if (found := status(path)) is None:
+        return None
+    born = getattr(found, "st_birthtime", 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns)
+    return Identity(found.st_dev, found.st_ino, born, found.st_nlink if stat.S_ISREG(found.st_mode) else 0)
+
+
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
+_VIEW_KERNEL = (5, 11)
+_NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
+_REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
+
+
+def mount_types() -> dict[str, str]:
+    """The type of the file system at each mount point."""
+    with open("/proc/self/mounts", "rb") as file:
+        rows = [line.split(b" ") for line in file]
+    return {_unescape(row[1]): row[2].decode(errors="replace") for row in rows}
+
+
+def remote_mounts() -> frozenset[str]:
+    """Where files can change without this kernel knowing, so that inotify stays silent."""
+    return frozenset(point for point, kind in mount_types().items() if kind.partition(".")[0] in _REMOTE)
+
+
+def can_mark(prefix: str) -> bool:
+    """Whether we may put such extended attributes on files in the state folder."""
+    if sys.platform != "linux":
+        return False
+    try:
+        os.setxattr(places.state_dir(), f"{prefix.partition('.')[0]}.sandbox", b"")
+    except OSError:
+        return False
+    return True
+
+
+def why_no_view(workspace: str, marks: str) -> str | None:
+    """What stands in the way whichever backend is used."""
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _VIEW_KERNEL:
+        return f"Linux {release} is older than 5.11."
+    state = os.path.realpath(places.state_dir())
+    move = "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
+    if within(state, workspace):
+        return f"the state folder {state} is inside the workspace. {move}"
+    types = mount_types()
+    holder = max((point for point in types if within(state, point)), key=len, default="")
+    if types.get(holder, "").startswith(_NO_UPPER) or not can_mark(marks):
+        return f"the file system of the state folder {state} cannot hold one. {move}"
+    if below := next((point for point in types if point.startswith(f"{workspace}/")), None):
+        return f"another file system is mounted at {below}, and a view would show it empty."
+    return None
+
+
+def umask() -> int:
+    """Read without setting it, which other threads would see."""
+    try:
+        with open("/proc/self/status", "rb") as file:
+            return int(file.read().partition(b"Umask:")[2].split()[0], 8)
+    except (OSError, IndexError):
+        return 0o022
+
+
+def turn_of_the_clock(folder: Path) -> int:
+    """A moment that no earlier change is stamped after, and that every change from now on is.
+
+    File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.
+    """
+    moment = time.time_ns()
+    while True:
+        for _ in range(3):
+            os.utime(folder)
+            if os.stat(folder).st_ctime_ns > moment:
+                return moment
+        if time.clock_gettime_ns(_COARSE_CLOCK) > moment or time.time_ns() < moment:
+            return moment
+        time.sleep(0.0005)
+
+
+def _unescape(path: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path))

@@ -1,0 +1,251 @@
+"""Folder trees that someone else wrote. Nothing here follows a symlink below the root that it was given."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Self
+
+_HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_FOLDER = _HANDLE | os.O_DIRECTORY
+_BLOCK = 4096
+
+ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class NoFollowDir:
+    """Paths are relative, and the root is "". Not thread-safe.
+
+    With `unlock`, a folder that its owner may not read, write or enter is opened up. `unlock` hears its path and its
+    mode first.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], unlock: Callable[[str, int], object] | None = None) -> None:
+        self._unlock = unlock
+        self._fds = [os.open(root, _FOLDER & ~os.O_NOFOLLOW)]
+        self.root = os.fstat(self._fds[0])
+        """As it was found."""
+        self._names: list[str] = []
+        self._current: str | None = None
+        self._open_here: dict[tuple[int, int], list[int]] = {}
+        self._list_again_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def folder(self, path: str) -> int:
+        """A descriptor for `dir_fd`, valid until the tree is next used. Walking in order costs one open a folder."""
+        if path == self._current:
+            return self._fds[-1]
+        names = path.split("/") if path else []
+        if not {"", ".", ".."}.isdisjoint(names):
+            raise ValueError(f"not a plain relative path: {path!r}")
+        if not self._names:
+            self._open_up(self._fds[0])
+        self._current = None
+        while self._names != names[: len(self._names)]:
+            self._names.pop()
+            os.close(self._fds.pop())
+        for name in names[len(self._names) :]:
+            self._fds.append(os.open(name, _FOLDER, dir_fd=self._fds[-1]))
+            self._names.append(name)
+            self._open_up(self._fds[-1])
+        self._current = path
+        return self._fds[-1]
+
+    def at(self, path: str) -> str:
+        """A short name for `path`, valid until the tree is next used. Its last part may be a symlink."""
+        parent, _, name = path.rpartition("/")
+        if name == "..":
+            raise ValueError(f"not a plain relative path: {path!r}")
+        return f"{_named(self.folder(parent))}/{name}"
+
+    def inside(self, path: str) -> str:
+        """Like `at`, for what must be a real folder."""
+        return _named(self.folder(path))
+
+    def stat(self, path: str) -> os.stat_result | None:
+        try:
+            return os.lstat(self.at(path))
+        except ABSENT:
+            return None
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return os.listdir(self.inside(path))
+        except PermissionError as error:
+            raise PermissionError(error.errno, error.strerror, path) from None
+
+    def open(self, path: str, *, force: bool = False) -> int:
+        """Open a regular file to read. `force` makes it readable for good, if it is not.
+
+        Closing any descriptor of a file ends all of a process's POSIX locks on it, and the program that imports us may
+        rely on some, as SQLite does. So for a file that this process has open, the result is a copy made by a child.
+        """
+        handle = self._regular(path)
+        try:
+            if force and not os.access(_named(handle), os.R_OK):
+                os.chmod(_named(handle), 0o600)
+            if self.is_open_here(os.fstat(handle)) and os.access(_named(handle), os.R_OK):
+                return _copied_by_child(handle)
+            return os.open(_named(handle), os.O_RDONLY | os.O_NONBLOCK)
+        finally:
+            os.close(handle)
+
+    def is_open_here(self, status: os.stat_result) -> bool:
+        """Whether this process has a file open. Its descriptors are listed anew in a tenth of the time at most."""
+        if (began := time.monotonic()) >= self._list_again_at:
+            self._open_here = _open_descriptors()
+            self._list_again_at = began + 10 * (time.monotonic() - began)
+        for fd in self._open_here.get((status.st_dev, status.st_ino), ()):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(fd), status) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+                    return True
+        return False
+
+    def chmod(self, path: str, mode: int) -> None:
+        """Set the mode of a regular file."""
+        handle = self._regular(path)
+        try:
+            os.chmod(_named(handle), mode)
+        finally:
+            os.close(handle)
+
+    def _regular(self, path: str) -> int:
+        handle = os.open(self.at(path), _HANDLE)
+        if stat.S_ISREG(os.fstat(handle).st_mode):
+            return handle
+        os.close(handle)
+        raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
+
+    def _open_up(self, fd: int) -> None:
+        if self._unlock and (mode := _locked(fd)) is not None:
+            self._unlock("/".join(self._names), mode)
+            os.chmod(_named(fd), mode | 0o700)
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def remove(path: str | os.PathLike[str]) -> None:
+    """Remove whatever is there, however deep and whatever its modes."""
+    try:
+        top = os.open(path, _FOLDER)
+    except ABSENT:
+        with suppress(*ABSENT):
+            os.unlink(path)
+        return
+    try:
+        # Folders are moved up to the top before they are emptied, so depth costs no descriptors.
+        prefix, numbers = os.urandom(8).hex(), count()
+        pending = _empty(top, top, lambda: f"{prefix}{next(numbers)}")
+        while pending:
+            name = pending.pop()
+            fd = os.open(name, _FOLDER, dir_fd=top)
+            try:
+                pending += _empty(fd, top, lambda: f"{prefix}{next(numbers)}")
+            finally:
+                os.close(fd)
+            os.rmdir(name, dir_fd=top)
+    finally:
+        os.close(top)
+    os.rmdir(path)
+
+
+def _empty(fd: int, top: int, fresh_name: Callable[[], str]) -> list[str]:
+    """Empty a folder, and return the names in `top` of its subfolders that held something."""
+    _make_ours(fd)
+    full = []
+    for name in os.listdir(_named(fd)):
+        try:
+            os.unlink(name, dir_fd=fd)
+        except FileNotFoundError:
+            pass
+        except IsADirectoryError:
+            try:
+                os.rmdir(name, dir_fd=fd)
+            except OSError:
+                full.append(name if fd == top else _lift(name, fd, fresh_name(), top))
+    return full
+
+
+def _lift(name: str, fd: int, new_name: str, top: int) -> str:
+    child = os.open(name, _FOLDER, dir_fd=fd)
+    try:
+        _make_ours(child)
+    finally:
+        os.close(child)
+    os.rename(name, new_name, src_dir_fd=fd, dst_dir_fd=top)
+    return new_name
+
+
+def usage(path: str | os.PathLike[str], limit: float = float("inf")) -> int:
+    """Bytes on disk of a tree that may be in use, counted until they pass `limit`. Each name costs at least a block.
+
+    A folder that cannot be read counts as empty.
+    """
+    total, seen = 0, set()
+    pending = [""]
+    with suppress(*ABSENT), NoFollowDir(path) as tree:
+        while pending and total <= limit:
+            folder = pending.pop()
+            with suppress(OSError), os.scandir(tree.inside(folder)) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        status = entry.stat(follow_symlinks=False)
+                        total += _BLOCK if status.st_ino in seen else max(status.st_blocks * 512, _BLOCK)
+                        if stat.S_ISDIR(status.st_mode):
+                            pending.append(join(folder, entry.name))
+                        elif status.st_nlink > 1:
+                            seen.add(status.st_ino)
+    return total
+
+
+def _open_descriptors() -> dict[tuple[int, int], list[int]]:
+    """By device and inode."""
+    found: dict[tuple[int, int], list[int]] = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            status = os.fstat(fd)
+            found.setdefault((status.st_dev, status.st_ino), []).append(fd)
+    return found
+
+
+def _copied_by_child(handle: int) -> int:
+    import subprocess
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        command = ["/bin/cat", _named(handle)]
+        if subprocess.run(command, stdout=copy, stderr=subprocess.DEVNULL, pass_fds=[handle]).returncode:
+            raise OSError(errno.EIO, "A file that this process has open cannot be copied")
+        copy.seek(0)
+        return os.dup(copy.fileno())
+
+
+def _named(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
+
+
+def _locked(fd: int) -> int | None:
+    """The mode of a folder of ours, if that keeps us out."""
+    status = os.fstat(fd)
+    if status.st_mode & 0o700 == 0o700 or status.st_uid != os.geteuid() or os.access(_named(fd), 0o7):
+        return None
+    return stat.S_IMODE(status.st_mode)
+
+
+def _make_ours(fd: int) -> None:
+    if _locked(fd) is not None:
+        os.chmod(_named(fd), 0o700)

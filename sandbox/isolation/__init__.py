@@ -1,1 +1,0 @@
-"""Mount plans, lanes, backends, the runner and the proxy."""

@@ -1,0 +1,141 @@
+"""The sandbox's background jobs, in whichever lane each runs. A job's record outlives its lane."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from sandbox.errors import LaneError, ToolError
+from sandbox.lanes.lane import GRACE, LiveLane
+from sandbox.lanes.replies import skip_unstarted, split_unfinished
+from sandbox.lanes.stream import Exchange
+from sandbox.model import Captured, Ending, Job
+from sandbox.text import visible
+
+_MOST_FINISHED = 50
+_LIMITS = (Ending.MEMORY, Ending.PROCESSES, Ending.SCRATCH)
+
+
+@dataclass(slots=True)
+class _Record:
+    job: Job
+    lane: LiveLane
+    exchange: Exchange
+    over: threading.Event = field(default_factory=threading.Event)
+    last_output: Captured = field(default_factory=Captured)
+    unfinished: bytes = b""
+    """The start of a character whose end the job has not yet written."""
+
+
+class JobTable:
+    """The `Jobs` of one sandbox. `on_end` hears of each lane in which a job has ended, and `note` of each surprise."""
+
+    def __init__(self, on_end: Callable[[LiveLane], object], note: Callable[[str], object]) -> None:
+        self._on_end, self._note = on_end, note
+        self._records: dict[str, _Record] = {}
+        self._running: dict[str, _Record] = {}
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+
+    def all(self) -> tuple[Job, ...]:
+        return tuple(record.job for record in list(self._records.values()))
+
+    def get(self, job: str) -> Job:
+        return self._record(job).job
+
+    def any_running(self) -> bool:
+        return bool(self._running)
+
+    def running_in(self, lane: LiveLane) -> list[str]:
+        return [record.job.id for record in list(self._running.values()) if record.lane is lane]
+
+    def output(self, job: str, wait: float, keep: int) -> tuple[Job, Captured]:
+        record, output = self._record(job), None
+        if record.job.running:
+            with suppress(LaneError):
+                output = record.lane.read_job(record.exchange, wait, keep)
+        if output is None:
+            record.over.wait(GRACE)
+        with self._lock:
+            if output is None:
+                output, record.last_output = _shorten(record.last_output, keep), Captured()
+                return record.job, _join(record, output, last=True)
+            return replace(record.job, running=True, exit_code=None), _join(record, output, last=False)
+
+    def stop(self, job: str) -> Job:
+        self.stop_all([job])
+        return self.get(job)
+
+    def stop_all(self, jobs: list[str]) -> None:
+        """Returns once they are dead, even if that takes killing their lane."""
+        records = [self._record(job) for job in jobs]
+        for record in records:
+            if record.job.running:
+                record.exchange.signal({"end": "cancelled"})
+        for record in records:
+            if not record.over.wait(GRACE):
+                record.lane.close()
+                record.over.wait(GRACE)
+
+    def adopt(self, lane: LiveLane, exchange: Exchange, command: str | tuple[str, ...]) -> str:
+        text = command if isinstance(command, str) else shlex.join(command)
+        record = _Record(Job(str(next(self._numbers)), text, True, None), lane, exchange)
+        with self._lock:
+            for old in [job for job in self._records if job not in self._running][:-_MOST_FINISHED]:
+                del self._records[old]
+            self._records[record.job.id] = self._running[record.job.id] = record
+        threading.Thread(target=self._follow, args=[record], name="sandbox-job", daemon=True).start()
+        return record.job.id
+
+    def _follow(self, record: _Record) -> None:
+        exit_code, job = None, record.job.id
+        try:
+            finished = record.lane.follow_job(record.exchange)
+            exit_code, record.last_output = finished.exit_code, finished.stdout
+            if finished.ending in _LIMITS:
+                self._note(f"Job {job} was ended because it went over the policy's `limits.{finished.ending}`.")
+            elif finished.ending is Ending.EXPOSED:
+                path = visible(record.lane.exposed or "a guarded path", one_line=True)
+                self._note(
+                    f"Background job {job} was stopped, because {path} was created or replaced outside the sandbox, "
+                    "and the job could have used it. Start it again if you need it."
+                )
+        except LaneError:
+            self._note(f"Job {job} ended because its lane failed. Start it again if you need it.")
+        finally:
+            with self._lock:
+                record.job = replace(record.job, running=False, exit_code=exit_code)
+                del self._running[job]
+            record.over.set()
+            self._on_end(record.lane)
+
+    def _record(self, job: str) -> _Record:
+        if record := self._records.get(job):
+            return record
+        known = ", ".join(list(self._records))
+        raise ToolError(
+            f"There is no job {job!r}. " + (f"The jobs are: {known}." if known else "This sandbox has started none.")
+        )
+
+
+def _shorten(output: Captured, keep: int) -> Captured:
+    if len(output.head) + len(output.tail) <= keep:
+        return output
+    end = output.tail or output.head
+    head, tail = split_unfinished(output.head[: keep - keep // 2])[0], end[max(len(end) - keep // 2, 0) :]
+    return replace(output, head=head, tail=skip_unstarted(tail))
+
+
+def _join(record: _Record, output: Captured, last: bool) -> Captured:
+    """Carry a split character over to the next reading."""
+    head, tail, size = record.unfinished + output.head, output.tail, len(record.unfinished) + output.size
+    record.unfinished = b""
+    if not last and size > len(head):
+        tail, record.unfinished = split_unfinished(tail)
+    elif not last:
+        head, record.unfinished = split_unfinished(head)
+    return replace(output, head=head, tail=tail, size=size - len(record.unfinished))

@@ -1,0 +1,363 @@
+"""One sandbox's lanes: started when first needed, kept warm, and replaced when their plan changes or they die."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, replace
+from time import monotonic
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import LaneError, SandboxError, SetupError
+from sandbox.fs import linux
+from sandbox.lanes import backends
+from sandbox.lanes.jobs import JobTable
+from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.plan import Plan
+from sandbox.lanes.scratch import Scratch
+from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Process
+from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
+from sandbox.workspace.mounts.observation import Observation
+
+if TYPE_CHECKING:
+    from sandbox.lanes.backends.base import Backend
+    from sandbox.policy import Policy
+
+_CLOSED = "This sandbox is closed. Make a new one."
+_STARTS = 5
+_SHELL_START = 0.002
+"""Seconds after a command in which its lane is still starting the next shell."""
+_HURRIED = 16
+"""Calls in a row that come that early, before a standby is worth its start."""
+
+
+@dataclass(slots=True)
+class _LeaseCount:
+    """What keeps a lane open: being the warm one or its standby, a call in flight, or a job."""
+
+    kind: Lane
+    base: Plan
+    """The warm lane's plan at the time. A one-off lane is out of date once that changes."""
+    visits: int = 0
+
+
+class LanePool:
+    """Making one starts nothing. Every method is thread-safe."""
+
+    def __init__(self, workspace: str, policy: Policy, backend: str = "auto") -> None:
+        backends.check_name(backend)
+        self.workspace, self.policy = workspace, policy
+        self._notes: deque[str] = deque(maxlen=20)
+        self.jobs = JobTable(self._close_if_unused, self._notes.append)
+        self._wanted = backend
+        self._chosen: Backend | None = None
+        self._no_preview: tuple[str | None] | None = None
+        self._parts: tuple[Scratch, MountSupervisor] | None = None
+        self._lock = threading.RLock()
+        self._starting = {Lane.READ: threading.Lock(), Lane.WRITE: threading.Lock()}
+        self._stopping = threading.Lock()
+        self._warm: dict[Lane, LiveLane] = {}
+        self._open: dict[LiveLane, _LeaseCount] = {}
+        self._standby: LiveLane | None = None
+        self._hurried = 0
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+
+    @property
+    def guard(self) -> MountSupervisor:
+        return (self._parts or self._set_up())[1]
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use. Raises `SetupError` if there is none."""
+        return self._backend().name
+
+    @property
+    def view_marks(self) -> str:
+        return self._backend().view_marks
+
+    def use(self, policy: Policy) -> None:
+        with self._lock:
+            self.policy = policy
+            if self._parts:
+                self.guard.use(policy)
+
+    def can_preview(self) -> bool:
+        return self.why_no_preview() is None
+
+    def why_no_preview(self) -> str | None:
+        """Why this machine cannot make a view of this workspace, if it cannot. Starts no lane."""
+        if self._no_preview is None:
+            try:
+                backend = self._backend()
+            except SetupError as error:
+                return str(error)
+            self._no_preview = (backend.why_no_view() or linux.why_no_view(self.workspace, backend.view_marks),)
+        return self._no_preview[0]
+
+    def visit(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
+        """One call's use of the read or the write lane, as a context manager."""
+        return Lease(self, lane, access)
+
+    def launch(self, plan: Plan) -> LiveLane:
+        """A lane that the caller must close. No process in it outlives its call."""
+        return self._start(plan, None, private=False)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            lanes, self._warm, self._open, self._standby = list(self._open), {}, {}, None
+        for lane in lanes:
+            lane.hang_up()
+        for lane in lanes:
+            lane.close()
+        for thread in self._threads:
+            thread.join()
+        if self._parts:
+            self._parts[1].close()
+            self._parts[0].close()
+
+    def _backend(self) -> Backend:
+        if self._chosen is None:
+            with self._lock:
+                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
+        return self._chosen
+
+    def _set_up(self) -> tuple[Scratch, MountSupervisor]:
+        with self._lock:
+            if self._closed:
+                raise SandboxError(_CLOSED)
+            if self._parts is None:
+                scratch = Scratch()
+                self._parts = (
+                    scratch,
+                    MountSupervisor(
+                        self.workspace, self.policy, scratch.path, self.jobs.any_running, self._tell_writers
+                    ),
+                )
+            return self._parts
+
+    def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
+        backend, (scratch, guard) = self._backend(), self._set_up()
+        record = guard.new_record() if jobs else None
+        try:
+            return LiveLane(backend, plan, self.policy.limits, scratch, jobs, private, record)
+        except BaseException:
+            if record:
+                record.end()
+            raise
+
+    def _tell_writers(self, hidden: list[str], protected: list[str]) -> None:
+        """The guard calls this with its lock held, so it must not wait for ours."""
+        for lane, tenure in self._open.copy().items():
+            if tenure.kind is Lane.WRITE:
+                lane.guard(hidden, protected)
+
+    def _enter(self, kind: Lane, access: Access) -> LiveLane:
+        """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
+        if self.jobs.any_running():
+            self._stop_jobs_under_old_plans()
+        private = bool(access.env or access.files or access.ports or access.ssh_agent)
+        with self._starting[kind]:
+            base = self.guard.plan(kind)
+            if access is NO_ACCESS or not (private or access.network or self.guard.plan(kind, access) != base):
+                return self._enter_warm(kind, base)
+        return self._open_lane(kind, access, private)
+
+    def _enter_warm(self, kind: Lane, plan: Plan) -> LiveLane:
+        with self._lock:
+            if kind is Lane.READ:
+                self._take_turns()
+            lane = self._warm.get(kind)
+            if lane and self._is_current(lane, plan) and lane.alive:
+                self._open[lane].visits += 1
+                return lane
+            self._warm.pop(kind, None)
+            if kind is Lane.READ:
+                self._stand_by(None)
+        if lane:
+            self._stop_jobs(lane)
+            self._close_if_unused(lane)
+        lane = self._open_lane(kind, NO_ACCESS, private=False)
+        with self._lock:
+            if not self._closed:
+                self._warm[kind] = lane
+        return lane
+
+    def _take_turns(self) -> None:
+        """A shell may wait only where nothing runs. So calls that come back to back alternate between two read lanes.
+
+        Each then starts its next shell during the other's call. Calls that overlap still share one, and its limits.
+        """
+        lane = self._warm.get(Lane.READ)
+        if not lane or self._open[lane].visits or monotonic() - lane.shell_ended > _SHELL_START:
+            self._hurried = 0
+        elif self._standby:
+            self._warm[Lane.READ], self._standby = self._standby, lane
+        else:
+            self._hurried += 1
+            if self._hurried == _HURRIED:
+                self._in_thread(self._start_standby)
+
+    def _start_standby(self) -> None:
+        with suppress(SandboxError, OSError):  # calls go on in one lane
+            lane = self._open_lane(Lane.READ, NO_ACCESS, private=False)
+            self._stand_by(lane)
+            self._leave(lane)
+
+    def _stand_by(self, lane: LiveLane | None) -> None:
+        with self._lock:
+            replaced, self._standby = self._standby, lane
+            if replaced:
+                self._close_if_unused(replaced)
+
+    def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
+        """A mount's source may be deleted or swapped during the start, so the plan is checked again after it."""
+        plan = self.guard.plan(kind, access)
+        for _ in range(_STARTS):
+            try:
+                lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private)
+            except SetupError:
+                if plan == (plan := self.guard.plan(kind, access)):
+                    raise
+                continue
+            kept = False
+            try:
+                base = self.guard.plan(kind)
+                if plan == (plan := base if access is NO_ACCESS else self.guard.plan(kind, access)):
+                    with self._lock:
+                        if self._closed:
+                            raise SandboxError(_CLOSED)
+                        self._open[lane], kept = _LeaseCount(kind, base, visits=1), True
+                    return lane
+            finally:
+                if not kept:
+                    lane.close()
+        raise LaneError(f"No lane could be started, because {self.guard.why(kind)} each time. Nothing ran. Try again.")
+
+    def _leave(self, lane: LiveLane) -> None:
+        with self._lock:
+            if tenure := self._open.get(lane):
+                tenure.visits -= 1
+                self._close_if_unused(lane)
+
+    def _is_current(self, lane: LiveLane, plan: Plan) -> bool:
+        tenure, limits = self._open[lane], self.policy.limits
+        if lane.exposed or lane.told_of_paths:
+            return False
+        if tenure.base is not plan:
+            if tenure.base != plan:
+                return False
+            tenure.base = plan
+        return lane.limits is limits or _enforced(lane.limits) == _enforced(limits)
+
+    def _stop_jobs_under_old_plans(self) -> None:
+        """Before a call in any lane, because a job could copy a newly hidden file to the shared /tmp."""
+        plan = self.guard.plan(Lane.WRITE)
+        with self._lock:
+            writers = [lane for lane, tenure in self._open.items() if tenure.kind is Lane.WRITE]
+            stale = [lane for lane in writers if not self._is_current(lane, plan)]
+        for lane in stale:
+            self._stop_jobs(lane)
+
+    def _stop_jobs(self, lane: LiveLane) -> None:
+        """They go on if only a protected path was replaced, as `git config` does: their runner then refuses it."""
+        new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
+        with self._stopping:
+            jobs, planned, tenure = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
+            if jobs and lane.check_mounts() and not new_limits and tenure:
+                plan = self.guard.plan(Lane.WRITE)
+                if replace(tenure.base, generation=plan.generation) == plan:
+                    return
+            self.jobs.stop_all(jobs)
+        if jobs and planned and not lane.exposed:
+            why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
+            which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
+            self._notes.append(
+                f"Background {which} stopped, because {why}. That takes a new write lane. "
+                "Start again whatever you still need."
+            )
+
+    def _close_if_unused(self, lane: LiveLane) -> None:
+        """Nothing runs in it any more, so nobody needs to wait for the backend to finish."""
+        with self._lock:
+            tenure = self._open.get(lane)
+            if not tenure or tenure.visits or lane in (self._warm.get(tenure.kind), self._standby):
+                return
+            if not self.jobs.running_in(lane):
+                del self._open[lane]
+                self._in_thread(lane.close)
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        """With the lock held. `close` waits for it."""
+        thread = threading.Thread(target=work, name="sandbox-lane", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def take_notes(self) -> tuple[str, ...]:
+        """What happened between calls, which the next result must say."""
+        notes = self._parts[1].take_notes() if self._parts else ()
+        with self._lock:
+            while self._notes:
+                notes += (self._notes.popleft(),)
+        return notes
+
+
+class Lease:
+    """A `Runner` that enters its lane when first used. `notes` and `touched` are filled in when the block ends."""
+
+    def __init__(self, lanes: LanePool, kind: Lane, access: Access) -> None:
+        self.notes: tuple[str, ...] = ()
+        self.touched: tuple[str, ...] | None = None
+        self._lanes, self._kind, self._access = lanes, kind, access
+        self._lane: LiveLane | None = None
+        self._using_tmp = ExitStack()
+        self.names_tmp = True
+        """Set to False, before the first use, for a call whose text names nothing in /tmp."""
+        self._observing: tuple[AbstractContextManager[Observation], Observation] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def lane(self) -> LiveLane:
+        """The running lane, for its byte channels."""
+        with self._lock:
+            if self._lane is None:
+                if self._kind is Lane.WRITE and not self._observing:
+                    observer = self._lanes.guard.observe(self._access)
+                    self._observing = observer, observer.__enter__()
+                self._lane = self._lanes._enter(self._kind, self._access)
+                self._using_tmp.enter_context(self._lanes.guard.tmp.used_by(self._kind, self._access, self.names_tmp))
+            return self._lane
+
+    def run(self, process: Process) -> Finished:
+        return self.lane.run(process)
+
+    def start(self, process: Process) -> Job:
+        return self.lane.start(process)
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self.lane.request(op, fields, payload)
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._using_tmp.close()
+        if self._lane:
+            self._lanes._leave(self._lane)
+        if self._observing:
+            observer, seen = self._observing
+            observer.__exit__(None, None, None)
+            self.touched = seen.touched
+        if error is None:  # otherwise no result carries them, and they wait for the next
+            self.notes = self._lanes.take_notes()
+
+
+def _enforced(limits: Limits) -> tuple[float, ...]:
+    """The limits that a lane is given at its start."""
+    return limits.memory, limits.cpus, limits.processes, limits.scratch

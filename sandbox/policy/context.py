@@ -1,0 +1,105 @@
+"""What a policy is told: the call's intent, and the facts about the machine that keep judging pure."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sandbox.fs.paths import within
+from sandbox.model import Effect
+from sandbox.places import host_home
+from sandbox.workspace.git import Git, checkout_around
+
+SCRATCH = "/tmp"
+_DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyContext:
+    workspace: str
+    cwd: str
+    home: str
+    """The user's home folder on the host."""
+    can_preview: bool
+    resolve: Callable[[str], str]
+    """From an absolute path to the one that it leads to. See `resolver`."""
+    spared: Callable[[str], bool]
+    """Whether the shipped rules leave a path alone, as they do what git checked out. See `Repository.spared`."""
+    host_runs: Callable[[str], bool] = lambda path: False
+    """Whether the host would run or obey what is written at a path, whatever the rules say."""
+    rewrites: Callable[[str, tuple[str, ...]], tuple[str, ...]] = lambda cwd, revisions: ()
+    """The tracked files that differ between the work tree and HEAD or any of the revisions; for `*`, all of them."""
+    mounted: Callable[[str], bool] = lambda path: False
+    """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
+    git_root: Callable[[str], str | None] = lambda cwd: found.root if (found := checkout_around(cwd)) else None
+    """The top of the git work tree that holds a folder."""
+
+    def git_aliases(self, folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        """The aliases that git has in any of these folders, each with what it stands for."""
+        checkouts = {checkout_around(folder if self.in_workspace(folder) else self.workspace) for folder in folders}
+        settings = (setting for checkout in checkouts for setting in Git(self.workspace).settings(checkout))
+        return tuple((key.removeprefix("alias."), value) for _, key, value in settings if key.startswith("alias."))
+
+    def in_workspace(self, path: str) -> bool:
+        return within(path, self.workspace)
+
+    def in_scratch(self, path: str) -> bool:
+        """Whether a path lies in the sandbox's own /tmp."""
+        return _in_scratch(path, self.workspace, self.home)
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    """What one call would do. Paths are absolute and resolved."""
+
+    tool: str
+    effect: Effect
+    """Ignored where there is a `command`, whose text shows it."""
+    command: str | None = None
+    cwd: str | None = None
+    reads: tuple[str, ...] = ()
+    edits: tuple[str, ...] = ()
+    direct: bool = False
+    network: bool = False
+    background: bool = False
+    on_host: bool = False
+    needs_approval: bool = False
+
+
+def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
+    """A `Scene.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
+    users_home = home or host_home()
+
+    def resolve(path: str) -> str:
+        plain = "/" + os.path.normpath(path).lstrip("/")
+        if "\0" in path or _in_scratch(plain, workspace, users_home) or _DESCRIPTOR.fullmatch(plain):
+            return plain
+        if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
+            return path
+        return os.path.realpath(path)
+
+    return resolve
+
+
+def _has_link(path: str, start: int) -> bool:
+    """Whether a component after `start` is a link. It is asked on every call, and costs a third of `realpath`."""
+    end = start
+    while end < len(path):
+        end = (path + "/").find("/", end + 1)
+        try:
+            if stat.S_ISLNK(os.lstat(path[:end]).st_mode):
+                return True
+        except OSError:
+            break
+    return False
+
+
+def _in_scratch(path: str, workspace: str, home: str) -> bool:
+    return (
+        within(path, SCRATCH)
+        and not within(path, workspace)
+        and not (home.startswith(SCRATCH + "/") and within(path, home))
+    )

@@ -1,0 +1,106 @@
+"""Notices when the lane runs out of memory or processes, and finds the command to blame.
+
+A cgroup enforces a limit only if the lane can read that limit back from it. Otherwise the runner measures for itself.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+
+from sandbox.runner import processes
+from sandbox.runner.harden import kernel_version
+
+_ROOT = "/sys/fs/cgroup"
+# For cgroup v2, then v1: the file that holds the limit, the file that counts its hits, and the counter's name there.
+_CGROUP_FILES = {
+    "memory": (
+        ("memory.max", "memory.events", b"oom_kill"),
+        ("memory/memory.limit_in_bytes", "memory/memory.oom_control", b"oom_kill"),
+    ),
+    "processes": (("pids.max", "pids.events", b"max"), ("pids/pids.max", "pids/pids.events", b"max")),
+}
+_MEASURES = ("memory", "processes")
+
+
+class _Hits:
+    """How often the kernel enforced one limit."""
+
+    def __init__(self, path: str, name: bytes) -> None:
+        self._fd, self._name, self._count = os.open(path, os.O_RDONLY), name, 0
+        self.grew()
+
+    def grew(self) -> bool:
+        before, self._count = self._count, processes.counter(os.pread(self._fd, 512, 0), self._name)
+        return self._count > before
+
+
+class Limits:
+    def __init__(self, memory: int, count: int, cpus: float) -> None:
+        self._limits = {"memory": memory, "processes": count}
+        self._hits: dict[str, _Hits] = {}
+        self._peaks: dict[int, tuple[int, int]] = {}
+        for measure, versions in _CGROUP_FILES.items():
+            for limit_file, hits_file, name in versions:
+                value = processes.read(f"{_ROOT}/{limit_file}").strip()
+                if value.isdigit() and int(value) <= self._limits[measure]:
+                    self._hits[measure] = _Hits(f"{_ROOT}/{hits_file}", name)
+        self.enforcers = {measure: "cgroup" if measure in self._hits else "runner" for measure in _MEASURES}
+        self.enforcers["cpus"] = _limit_cpus(cpus)
+        if "processes" not in self._hits:
+            _brake_forks(count)
+
+    def prefer_as_victim(self, pid: int) -> None:
+        """Have the kernel kill even the smallest process of a command before the runner."""
+        if "memory" in self._hits:
+            try:
+                with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+                    file.write(b"1000")
+            except OSError:
+                return
+
+    def hit(self) -> str | None:
+        """The limit that the kernel has enforced since it was last asked."""
+        grown = [measure for measure, hits in self._hits.items() if hits.grew()]
+        return grown[0] if grown else None
+
+    def exceeded(self, commands: dict[int, list[int]]) -> str | None:
+        """Measure the commands, given each tag's processes. Gives the limit that they are past."""
+        weights = {tag: processes.weigh(pids) for tag, pids in commands.items()}
+        hit = self.hit()
+        if hit:  # the kernel's victim is gone by now, but it was there the time before
+            for tag, (memory, threads) in weights.items():
+                weights[tag] = max(memory, self._peaks.get(tag, (0, 0))[0]), threads
+        self._peaks = weights
+        if hit:
+            return hit
+        if "processes" not in self._hits and sum(n for _, n in weights.values()) > self._limits["processes"]:
+            return "processes"
+        if "memory" in self._hits or sum(size for size, _ in weights.values()) <= self._limits["memory"]:
+            return None
+        exact = sum(map(processes.weigh_exactly, commands.values()))
+        return "memory" if exact > self._limits["memory"] else None
+
+    def share(self, measure: str, tag: int) -> int:
+        """How much a command had of this when it was last measured."""
+        return self._peaks.get(tag, (0, 0))[_MEASURES.index(measure)]
+
+
+def _limit_cpus(cpus: float) -> str:
+    quota = processes.read(f"{_ROOT}/cpu.max") or processes.read(f"{_ROOT}/cpu/cpu.cfs_quota_us")
+    if quota[:1].isdigit():
+        return "cgroup"
+    cores = sorted(os.sched_getaffinity(0))
+    wanted = -int(-cpus // 1)
+    if wanted < len(cores):
+        first = int.from_bytes(os.urandom(2), "big") % len(cores)  # so that lanes do not all share the same cores
+        os.sched_setaffinity(0, (cores[first:] + cores[:first])[:wanted])
+    return "affinity"
+
+
+def _brake_forks(count: int) -> None:
+    """Stop a fork bomb between two measurements. Before Linux 5.14 this would count the user's other processes too."""
+    if kernel_version() >= (5, 14) and processes.read("/proc/self/uid_map").split()[2:3] == [b"1"]:
+        hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+        most = 2 * count + 16 if hard < 0 else min(2 * count + 16, hard)
+        resource.setrlimit(resource.RLIMIT_NPROC, (most, most))

@@ -1,0 +1,172 @@
+"""Serves the host's requests, on stdin and stdout or on a socket that the host offers.
+
+When either closes the runner exits, and the kernel ends the lane.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import errno
+import os
+
+from sandbox.runner import wire
+from sandbox.runner.harden import harden
+from sandbox.runner.landlock import confine
+from sandbox.runner.loop import Loop, Outbox
+from sandbox.runner.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.runner.sockets import Channels
+    from sandbox.runner.wire import Fields
+
+_CHANNEL_OPS = ("listen", "accept", "connect")
+
+
+def serve(settings: Fields) -> None:
+    try:
+        harden(settings["separate"])
+        os.umask(settings["umask"])
+        server = _Server({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
+        if settings["confined_to"] is not None:  # Only now: the server has connected to a socket of the host's.
+            confine(settings["confined_to"])
+    except OSError as error:
+        raise SystemExit(f"The runner cannot start: {error.strerror or error}") from None
+    server.run()
+
+
+def _over_image(env: dict[str, str]) -> dict[str, str]:
+    """An image's own variables stay, and its PATH keeps its order, after the folders that the plan adds."""
+    theirs = os.environ.get("PATH", os.defpath).split(":")
+    added = [folder for folder in env.get("PATH", "").split(":") if folder and folder not in theirs]
+    return {**os.environ, **env, "PATH": ":".join(added + theirs)}
+
+
+def _connect(address: str) -> int | None:
+    import _socket
+
+    connection = _socket.socket(_socket.AF_UNIX)
+    if connection.connect_ex(address):
+        connection.close()
+        return None
+    return connection.detach()
+
+
+class _Server:
+    def __init__(self, settings: Fields) -> None:
+        self._loop = Loop()
+        self._shortcut = _connect(settings["shortcut"]) if settings["shortcut"] else None
+        # The loop has one watcher for each descriptor, so reading and writing need one each.
+        self._outbox = Outbox(self._loop, os.dup(self._shortcut) if self._shortcut else 1)
+        self._decoder = wire.Decoder()
+        self._supervisor = Supervisor(self._loop, self._send, settings)
+        self._channels: Channels | None = None
+        self._answers: list[bytes] = []
+        self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self) -> None:
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        _signal.siginterrupt(_signal.SIGCHLD, False)  # the write monitor holds our own calls too
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+        _signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        for fd in {0, self._shortcut or 0}:
+            os.set_blocking(fd, False)
+            self._loop.watch(fd, lambda fd=fd: self._read(fd))  # type: ignore[misc]
+        self._loop.watch(self._woken, self._wake)
+        os.write(1, wire.encode(0, {"ready": self._supervisor.limits.enforcers, "shortcut": bool(self._shortcut)}))
+        self._supervisor.prepare()
+        self._loop.run()
+
+    def _send(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
+        self._outbox.write(wire.encode(exchange, fields, payload))
+
+    def _send_unless_exposed(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
+        """What a command sent on a channel may hold a hidden file that has lost its mask."""
+        if not payload or not self._supervisor.mounts.check_hidden():
+            self._send(exchange, fields, payload)
+
+    def _wake(self) -> None:
+        os.read(self._woken, 4096)
+        while self._answers:
+            self._outbox.write(self._answers.pop(0))
+        self._supervisor.reap()
+
+    def _read(self, fd: int) -> None:
+        try:
+            data = os.read(fd, 1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            os._exit(0)
+        for exchange, fields, payload, _ in self._decoder.feed(data):
+            try:
+                self._dispatch(exchange, fields, payload)
+            except OSError as error:
+                self._send(exchange, _describe(error))
+
+    def _dispatch(self, exchange: int, fields: Fields, payload: bytes) -> None:
+        op, commands = fields.get("op"), self._supervisor.commands
+        if op == "run":
+            self._supervisor.run(exchange, fields, payload)
+        elif op == "file":
+            self._operate(exchange, fields, payload)
+        elif op == "ping":
+            self._send(exchange, {})
+        elif op == "mounts":
+            mounts = self._supervisor.mounts
+            mounts.add(fields["hidden"], fields["protected"])
+            self._supervisor.check_mounts()
+            self._send(exchange, {"exposed": mounts.exposed, "refusing": bool(mounts.writable)})
+        elif op == "output":
+            if fields["job"] in commands:
+                commands[fields["job"]].read_job(exchange, fields["wait"], fields["keep"])
+            else:
+                self._send(exchange, {"over": True})
+        elif exchange in commands:
+            commands[exchange].receive(fields, payload)
+        elif op in _CHANNEL_OPS or self._channels:
+            from sandbox.runner.sockets import Channels
+
+            self._channels = self._channels or Channels(self._loop, self._send_unless_exposed)
+            self._channels.receive(exchange, fields, payload)
+
+    def _operate(self, exchange: int, fields: Fields, payload: bytes) -> None:
+        """A file operation may be slow, so it gets a thread whenever the loop has something to watch over."""
+
+        def in_thread() -> None:
+            self._answers.append(_answer(exchange, fields, payload))
+            try:
+                os.write(self._waker, b"\0")
+            except BlockingIOError:
+                return
+
+        if self._supervisor.commands:
+            try:
+                _thread.start_new_thread(in_thread, ())
+                return
+            except RuntimeError:
+                pass  # the lane is out of processes
+        self._outbox.write(_answer(exchange, fields, payload))
+
+
+def _answer(exchange: int, fields: Fields, payload: bytes) -> bytes:
+    try:
+        from sandbox.runner.file_operations import OPERATIONS
+
+        answer, data = OPERATIONS[fields["name"]](fields["fields"], payload)
+        return wire.encode(exchange, {"answer": answer}, data)
+    except OSError as error:
+        return wire.encode(exchange, _describe(error))
+    except MemoryError:
+        return wire.encode(exchange, _describe(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))))
+    except Exception as error:
+        return wire.encode(exchange, {"bug": f"{fields['name']}: {error!r}"})
+
+
+def _describe(error: OSError) -> Fields:
+    name = os.fsdecode(error.filename) if isinstance(error.filename, (str, bytes)) else None
+    return {"errno": error.errno or errno.EIO, "message": error.strerror or str(error), "filename": name}

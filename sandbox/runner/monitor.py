@@ -1,0 +1,225 @@
+"""Records when the commands of a write lane make names or open files for writing, so the host can tell its own apart.
+
+Seccomp holds each such system call until this thread lets it go on. Only times are recorded. A path that we read from
+the caller's memory can differ from the one that the kernel then uses, but no call can run before we have let it. Paths
+serve only to refuse writes to a protected path that has lost its mount.
+
+The record is a ring of intervals in a file that only the runner has open. An interval lasts from the first call until
+every caller has been seen to leave its call. The file's own time says when a command was last known to be running.
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import fcntl
+import os
+import select
+import struct
+import time
+
+from sandbox.runner import harden, processes
+from sandbox.runner.fallen_mounts import Mounts, open_mount_table
+from sandbox.runner.harden import ALLOW, AND, ARCHITECTURE, ARGUMENTS, JUMP_IF_EQUAL, LOAD, NUMBER, RETURN
+from sandbox.runner.wire import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    Shape = tuple[int | None, Sequence[tuple[int | None, int]]]
+
+_X86_64, _X86, _ARM64, _ARM, _RISCV64 = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028, 0xC00000F3
+_COLUMNS = {_X86_64: 0, _X86: 1, _ARM: 2, _ARM64: 3, _RISCV64: 3}
+# A call's number in each of those columns, the argument with its open flags, and those with each folder and path.
+_CALLS = (
+    ((2, 5, 5, None), 1, [(None, 0)]),  # open
+    ((257, 295, 322, 56), 2, [(0, 1)]),  # openat
+    ((437, 437, 437, 437), None, [(0, 1)]),  # openat2, whose flags a filter cannot read
+    ((85, 8, 8, None), None, [(None, 0)]),  # creat
+    ((83, 39, 39, None), None, [(None, 0)]),  # mkdir
+    ((258, 296, 323, 34), None, [(0, 1)]),  # mkdirat
+    ((133, 14, 14, None), None, [(None, 0)]),  # mknod
+    ((259, 297, 324, 33), None, [(0, 1)]),  # mknodat
+    ((88, 83, 83, None), None, [(None, 1)]),  # symlink
+    ((266, 304, 331, 36), None, [(1, 2)]),  # symlinkat
+    ((86, 9, 9, None), None, [(None, 0), (None, 1)]),  # link
+    ((265, 303, 330, 37), None, [(0, 1), (2, 3)]),  # linkat
+    ((82, 38, 38, None), None, [(None, 0), (None, 1)]),  # rename
+    ((264, 302, 329, 38), None, [(0, 1), (2, 3)]),  # renameat
+    ((316, 353, 382, 276), None, [(0, 1), (2, 3)]),  # renameat2
+)
+_SHAPES = {(arch, call[0][column]): call[1:] for arch, column in _COLUMNS.items() for call in _CALLS}
+_IO_URING_SETUP = 425
+_SECCOMP = {"x86_64": 317, "aarch64": 277, "riscv64": 277}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_JUMP_IF_ANY_BIT, _NOTIFY = 0x45, 0x7FC00000
+_NEW_LISTENER, _UNINTERRUPTED = 8, 32
+_RECEIVE, _SEND, _SET_FLAGS, _SAME_CORE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40082104, 1, 1
+_REQUEST, _RESPONSE = struct.Struct("QI4xiI8x6Q"), struct.Struct("QqiI")
+_AT_CWD, _COARSE_CLOCK = -100, 5
+_FIRST_LOOK, _LAST_LOOK = 2, 256
+"""Milliseconds until we look whether the callers have left their calls. The wait doubles while one has not."""
+_MAX_CALLERS = 4096
+
+
+class WriteMonitor:
+    """Where the kernel offers no listener, or the host has another clock, the record stays one unfinished interval."""
+
+    def __init__(self, mounts: Mounts, hosts_boot_id: bytes) -> None:
+        self._mounts = mounts
+        self._record = os.open(RECORD, os.O_WRONLY)
+        self._callers: dict[int, int] = {}
+        """The number of the call that each thread may still be in."""
+        self._file_names = {os.path.basename(path) for path in mounts.files}
+        self._count = self._start = 0
+        self._listener = _listen() if processes.read(BOOT_ID) == hosts_boot_id else -1
+        self.listening = self._listener >= 0
+        if self.listening:
+            self._write(0)
+            _thread.start_new_thread(self._serve, (open_mount_table(),))
+
+    def note_running(self) -> None:
+        os.utime(self._record)
+
+    def _serve(self, mount_table: int) -> None:
+        try:
+            waiting, wait = select.poll(), _FIRST_LOOK
+            waiting.register(mount_table, select.POLLPRI)
+            waiting.register(self._listener, select.POLLIN)
+            while True:
+                ready = dict(waiting.poll(wait if self._callers else None))
+                if mount_table in ready:
+                    self._mounts.check_hidden()
+                    self._mounts.check_protected()
+                if self._listener in ready:
+                    self._answer()
+                if not ready or len(self._callers) > _MAX_CALLERS:
+                    self._settle()
+                wait = _FIRST_LOOK if ready else min(2 * wait, _LAST_LOOK)
+        finally:
+            os._exit(1)  # every command would hang without this thread
+
+    def _answer(self) -> None:
+        request = bytearray(_REQUEST.size)
+        try:
+            fcntl.ioctl(self._listener, _RECEIVE, request)
+        except (FileNotFoundError, InterruptedError):
+            return
+        cookie, thread, number, architecture, *arguments = _REQUEST.unpack(request)
+        if not self._callers:
+            self._start = time.clock_gettime_ns(_COARSE_CLOCK)
+            self._write(UNFINISHED)
+        self._callers[thread] = number
+        refused = self._refuses(thread, _SHAPES.get((architecture, number & harden.WITHOUT_X32), (None, [])), arguments)
+        response = _RESPONSE.pack(cookie, 0, -errno.EROFS, 0) if refused else _RESPONSE.pack(cookie, 0, 0, _CONTINUE)
+        try:
+            fcntl.ioctl(self._listener, _SEND, response)
+        except FileNotFoundError:
+            return  # the caller has died, or is handling a signal
+
+    def _refuses(self, thread: int, shape: Shape, arguments: list[int]) -> bool:
+        """Whether the call names a protected path that has no mount, or moves a folder above one.
+
+        A protected file is refused even while it has its mount, which could fall off before the call runs.
+        """
+        (flags, places), unmounted = shape, self._mounts.writable
+        if self._mounts.exposed:
+            return not _is_ours(thread)
+        if not unmounted and flags is not None and arguments[flags] & os.O_EXCL:
+            return False
+        for index, (folder, address) in enumerate(places):
+            try:
+                path = _read_path(thread, arguments[address])
+            except (OSError, OverflowError):
+                return bool(unmounted) and not _is_ours(thread)
+            if unmounted or path.rpartition("/")[2] in self._file_names:
+                is_source = index < len(places) - 1
+                for named in _resolve(thread, _AT_CWD if folder is None else _as_int(arguments[folder]), path):
+                    if named in self._mounts.files and not is_source:
+                        return True
+                    if any(_within(named, other) or (is_source and _within(other, named)) for other in unmounted):
+                        return True
+        return False
+
+    def _settle(self) -> None:
+        self._callers = {thread: number for thread, number in self._callers.items() if _may_be_in(thread, number)}
+        if not self._callers:
+            self._write(time.time_ns())
+            self._count += 1
+
+    def _write(self, end: int) -> None:
+        os.pwrite(self._record, INTERVAL.pack(self._start, end), self._count % MAX_INTERVALS * INTERVAL.size)
+
+
+def _is_ours(thread: int) -> bool:
+    """The runner's own file operations have been judged by the policy."""
+    return os.path.exists(f"/proc/1/task/{thread}")
+
+
+def _may_be_in(thread: int, number: int) -> bool:
+    """The kernel names the call only of a thread that is asleep, and only if we may trace it."""
+    state = processes.read(f"/proc/{thread}/syscall").split()[:1]
+    if state and state != [b"running"]:
+        return state == [b"%d" % number]
+    is_zombie = processes.read(f"/proc/{thread}/stat").rpartition(b")")[2].startswith(b" Z")
+    return not is_zombie and os.path.exists(f"/proc/{thread}") and not _is_ours(thread)
+
+
+def _as_int(argument: int) -> int:
+    return (argument + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def _read_path(thread: int, address: int) -> str:
+    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
+    try:
+        return os.fsdecode(os.pread(memory, 4096, address).partition(b"\0")[0])
+    finally:
+        os.close(memory)
+
+
+def _resolve(thread: int, folder: int, path: str) -> tuple[str, ...]:
+    """Where a caller's path leads, without and with following a link at its end."""
+    for alias, meaning in (("/proc/self/", ""), ("/proc/thread-self/", ""), ("/dev/fd/", "fd/")):
+        if path.startswith(alias):
+            path = f"/proc/{thread}/{meaning}{path.removeprefix(alias)}"
+    path = os.path.join(f"/proc/{thread}/cwd" if folder == _AT_CWD else f"/proc/{thread}/fd/{folder}", path)
+    above, name = os.path.split(path)
+    try:
+        entry = os.path.normpath(os.path.join(os.path.realpath(above), name))
+        return entry, os.path.realpath(entry)
+    except (OSError, RecursionError):  # the caller has died, or its links are too many for the kernel too
+        return ()
+
+
+def _listen() -> int:
+    """Install the filter, and give its listener. -1 before Linux 5.5, or inside a container that has a listener."""
+    call = _SECCOMP.get(os.uname().machine)
+    if call is None or harden.kernel_version() < (5, 5):
+        return -1
+    flags = _NEW_LISTENER | (_UNINTERRUPTED if harden.kernel_version() >= (5, 19) else 0)
+    listener = harden.with_filter(_filter(), lambda program: harden.LIBC.syscall(call, 1, flags, program))
+    if listener >= 0 and harden.kernel_version() >= (6, 6):
+        fcntl.ioctl(listener, _SET_FLAGS, _SAME_CORE)
+    return listener
+
+
+def _filter() -> harden.Steps:
+    """io_uring is refused, because its operations make no system calls."""
+    steps = [(LOAD, 0, 0, ARCHITECTURE)]
+    for architecture, column in _COLUMNS.items():
+        block = [(LOAD, 0, 0, NUMBER), (AND, 0, 0, harden.WITHOUT_X32)]
+        block += [(JUMP_IF_EQUAL, 0, 1, _IO_URING_SETUP), (RETURN, 0, 0, harden.REFUSE)]
+        for numbers, flags, _ in _CALLS:
+            then = [(RETURN, 0, 0, _NOTIFY)]
+            if flags is not None:
+                test = [(LOAD, 0, 0, ARGUMENTS + 8 * flags), (_JUMP_IF_ANY_BIT, 0, 1, _WRITING)]
+                then = [*test, *then, (RETURN, 0, 0, ALLOW)]
+            if (number := numbers[column]) is not None:
+                block += [(JUMP_IF_EQUAL, 0, len(then), number), *then]
+        steps += [(JUMP_IF_EQUAL, 0, len(block) + 1, architecture), *block, (RETURN, 0, 0, ALLOW)]
+    return [*steps, (RETURN, 0, 0, _NOTIFY)]

@@ -1,0 +1,1 @@
+"""What a preview changed: found, held, applied and taken back."""

@@ -1,0 +1,129 @@
+"""A change as the file system sees it: what stood at a path before, and what stands there after."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sandbox.fs.nofollow import NoFollowDir
+from sandbox.workspace.changes import content
+
+
+class NodeType(StrEnum):
+    FILE = "file"
+    FOLDER = "folder"
+    LINK = "link"
+    SPECIAL = "special"
+
+
+_KINDS = {stat.S_IFREG: NodeType.FILE, stat.S_IFDIR: NodeType.FOLDER, stat.S_IFLNK: NodeType.LINK}
+ANY_MODE = -1
+
+
+class Node(NamedTuple):
+    """The order of the fields is part of the stored format. Times are in nanoseconds."""
+
+    kind: NodeType
+    mode: int
+    size: int = 0
+    mtime: int = 0
+    ctime: int = 0
+    inode: int = 0
+    links: int = 1
+    uid: int = -1
+    gid: int = -1
+    used: int = 0
+    """Bytes on disk."""
+    content: str = ""
+    """A link's target, or a file's digest where it was read."""
+
+    @classmethod
+    def of(cls, tree: NoFollowDir, path: str, status: os.stat_result) -> Node:
+        kind = _KINDS.get(stat.S_IFMT(status.st_mode), NodeType.SPECIAL)
+        target = os.readlink(tree.at(path)) if kind is NodeType.LINK else ""
+        times, owner = (status.st_mtime_ns, status.st_ctime_ns), (status.st_uid, status.st_gid)
+        links = status.st_nlink if kind is NodeType.FILE else 1
+        mode, used = stat.S_IMODE(status.st_mode), status.st_blocks * 512
+        return cls(kind, mode, status.st_size, *times, status.st_ino, links, *owner, used, target)
+
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """Equal for the hard links of one file."""
+        return self.inode, self.size, self.mtime
+
+
+class PathChange(NamedTuple):
+    """Entries come in the order of a walk, and cover everything in a folder that comes or goes."""
+
+    path: str
+    """Relative to the workspace, which is "" itself."""
+    before: Node | None
+    after: Node | None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether a folder stays, and only its mode changes."""
+        return is_folder(self.before) and is_folder(self.after)
+
+
+class Retime(NamedTuple):
+    """A file that is the same but for its time. It is no change, but it follows the changes that it came with."""
+
+    path: str
+    size: int
+    before: int
+    after: int
+
+
+def look(tree: NoFollowDir, path: str) -> Node | None:
+    status = tree.stat(path)
+    return None if status is None else Node.of(tree, path, status)
+
+
+def is_folder(node: Node | None) -> bool:
+    return node is not None and node.kind is NodeType.FOLDER
+
+
+def is_file(node: Node | None) -> bool:
+    return node is not None and node.kind is NodeType.FILE
+
+
+def same_content(tree: NoFollowDir, path: str, found: Node | None, wanted: Node | None) -> bool:
+    """Whether `found`, at `path`, holds what `wanted` does. Modes and what is in a folder do not count."""
+    if found is None or wanted is None:
+        return found is wanted
+    if found.kind is not NodeType.FILE or wanted.kind is not NodeType.FILE:
+        return (found.kind, found.content) == (wanted.kind, wanted.content)
+    if found.size != wanted.size:
+        return False
+    try:
+        return content.digest(tree.open(path)) == wanted.content
+    except PermissionError:
+        return found.mtime == wanted.mtime
+
+
+def replacements(entries: Iterable[PathChange]) -> list[list[PathChange]]:
+    """Entries grouped by the outermost path that comes, goes or is replaced. That one leads its group."""
+    groups: list[list[PathChange]] = []
+    for entry in entries:
+        if groups and entry.path.startswith(groups[-1][0].path + "/"):
+            groups[-1].append(entry)
+        elif not entry.in_place:
+            groups.append([entry])
+    return groups
+
+
+def relocated(path: str, group: Sequence[PathChange], place: str) -> str:
+    """Where a path of a group is while the path that leads the group has the name `place`."""
+    return place + path[len(group[0].path) :]
+
+
+def load_entries(rows: Iterable[Sequence[Any]]) -> tuple[PathChange, ...]:
+    return tuple(PathChange(path, _load_node(before), _load_node(after)) for path, before, after in rows)
+
+
+def _load_node(row: Sequence[Any] | None) -> Node | None:
+    return None if row is None else Node(NodeType(row[0]), *row[1:])

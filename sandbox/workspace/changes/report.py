@@ -1,0 +1,155 @@
+"""Entries, as the changes that rules judge and people see."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+
+from sandbox.fs import diffs
+from sandbox.fs.nofollow import NoFollowDir
+from sandbox.fs.paths import link_text, within
+from sandbox.model import Change, ChangeKind
+from sandbox.text import size
+from sandbox.workspace.changes import content
+from sandbox.workspace.changes.entries import Node, NodeType, PathChange, is_file, is_folder
+from sandbox.workspace.changes.rules import Rules
+
+MAX_DIFFS = 8_000_000
+"""Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
+_MAX_READ = 64 << 20
+_USUAL_FILE = (0o644, 0o664)
+_USUAL_FOLDER = (0o755, 0o775, 0o2755, 0o2775)
+_MAX_LINKS = 40
+
+
+def report(
+    entries: Sequence[PathChange],
+    host: NoFollowDir,
+    copies: str,
+    rules: Rules,
+    details: Mapping[str, str],
+    protected: Set[str],
+) -> tuple[Change, ...]:
+    """What stood before is read from `host`, and what stands after from `copies`."""
+    reporter = _Reporter(entries, host, copies, rules, details)
+
+    def urgency(entry: PathChange) -> tuple[bool, bool, bool, int]:
+        weight = sum(node.size for node in (entry.before, entry.after) if node)
+        return entry.path not in protected, entry.after is None, entry.before is None, weight
+
+    found = {
+        entry.path: list(reporter.changes(entry, entry.path in protected)) for entry in sorted(entries, key=urgency)
+    }
+    return tuple(change for entry in entries for change in found[entry.path])
+
+
+def is_protected(entry: PathChange, rules: Rules) -> bool:
+    return any(rules.protected(entry.path, folder) for folder in {is_folder(node) for node in entry[1:] if node})
+
+
+class _Reporter:
+    def __init__(
+        self, entries: Sequence[PathChange], host: NoFollowDir, copies: str, rules: Rules, details: Mapping[str, str]
+    ):
+        self._host, self._copies, self._rules, self._details = host, copies, rules, details
+        self._after = {entry.path: entry.after for entry in entries}
+        self._holders = {entry.path.rpartition("/")[0] for entry in entries}
+        self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
+        self._twins = Counter(node.identity for node in self._after.values() if node and node.links > 1)
+        self._room, self._unread = MAX_DIFFS, _MAX_READ
+
+    def changes(self, entry: PathChange, protected: bool) -> Iterator[Change]:
+        """One change, or two where one kind of thing gave way to another.
+
+        Of plain new folders that hold something, only the outermost is listed.
+        """
+        path, before, after = entry
+        steps = [(before, None), (None, after)] if before and after and before.kind != after.kind else [(before, after)]
+        for old, new in steps:
+            implied = not before and new and is_folder(new) and new.mode in _USUAL_FOLDER and path in self._holders
+            if protected or not (implied and path.rpartition("/")[0] in self._made):
+                change = self._file(path, old, new) if is_file(old or new) else self._other(path, old, new)
+                yield replace(change, protected=True) if protected else change
+
+    def _other(self, path: str, old: Node | None, new: Node | None) -> Change:
+        if old and not new:
+            detail = {NodeType.LINK: f"link to {old.content}", NodeType.SPECIAL: "socket, FIFO or device"}.get(
+                old.kind, ""
+            )
+            return Change(path, ChangeKind.DELETED, detail=detail, folder=is_folder(old))
+        assert new
+        if new.kind is NodeType.LINK:
+            detail = f"-> {new.content}" + (f" (was {old.content})" if old else "")
+            return Change(path, ChangeKind.LINK, detail=detail, points_outside=self._leads_outside(path))
+        kind = ChangeKind.MODE if old else ChangeKind.CREATED
+        return Change(path or ".", kind, detail=_modes(old, new, _USUAL_FOLDER), folder=True)
+
+    def _file(self, path: str, old: Node | None, new: Node | None) -> Change:
+        if old and new and old.content == new.content != "":
+            change = Change(path, ChangeKind.MODE)
+        else:
+            change = self._text(path, old, new)
+        remarks = [self._details.get(path, change.detail), _modes(old, new, _USUAL_FILE)]
+        if new and new.links > 1:
+            shared = self._twins[new.identity] > 1
+            remarks.append("hard-linked with another change" if shared else "a copy in place of a hard link")
+        if old and new and old.links > 1:
+            remarks.append("its other hard links stay as they are")
+        detail = "; ".join(filter(None, remarks))
+        return change if detail == change.detail else replace(change, detail=detail)
+
+    def _text(self, path: str, old: Node | None, new: Node | None) -> Change:
+        sizes = [node.size for node in (old, new) if node]
+        if self._rules.hidden(path):
+            why = "hidden"
+        elif max(sizes) > diffs.MAX_FILE:
+            why = "too large to show"
+        elif self._room <= 0 or sum(sizes) > self._unread:
+            why = "diff left out"
+        else:
+            self._unread -= sum(sizes)
+            try:
+                before = content.read(self._host.open(path), old.size) if old else None
+                after = content.read(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
+            except PermissionError:
+                why = "unreadable"
+            else:
+                change = diffs.describe(path, before, after)
+                self._room -= len(change.diff)
+                return change
+        kind = ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED
+        return Change(path, kind, detail=f"{why}, {' -> '.join(map(size, sizes))}")
+
+    def _leads_outside(self, path: str) -> bool:
+        """Follows a link as the kernel will once every entry is applied."""
+        workspace = self._rules.workspace
+        parent, _, name = f"{workspace}/{path}".rpartition("/")
+        pending, followed = [name], 0
+        while pending and followed <= _MAX_LINKS:
+            name = pending.pop()
+            if name == "..":
+                parent = parent.rpartition("/")[0]
+            elif name not in ("", "."):
+                target = self._target(f"{parent}/{name}")
+                if target is None:
+                    parent = f"{parent}/{name}"
+                else:
+                    parent = "" if target.startswith("/") else parent
+                    pending += reversed(target.split("/"))
+                    followed += 1
+        return not within(parent, workspace)
+
+    def _target(self, absolute: str) -> str | None:
+        if within(absolute, self._rules.workspace):
+            path = absolute[len(self._rules.workspace) + 1 :]
+            if path in self._after:
+                node = self._after[path]
+                return node.content if node and node.kind is NodeType.LINK else None
+        return link_text(absolute)
+
+
+def _modes(old: Node | None, new: Node | None, usual: tuple[int, ...]) -> str:
+    if old and new:
+        return f"{old.mode:04o} -> {new.mode:04o}" if old.mode != new.mode else ""
+    return f"mode {new.mode:04o}" if new and new.mode not in usual else ""

@@ -1,0 +1,379 @@
+"""Makes a list of entries true of the workspace, wholly or not at all, whenever the process or the disk gives out.
+
+1. Everything new is linked or built beside its place, under a temporary name.
+2. It is exchanged with what goes, which is thereby set aside. That is checked only now, when nobody can open it any
+   more, so whatever the host wrote up to the exchange is a conflict, and is put back.
+3. The files that were set aside are saved in the record, and flushed to disk.
+4. The record's folder is renamed. That is the commit, and nothing after it needs room.
+5. What was set aside is removed, and folders get their modes.
+
+The journal, one JSON object a line, says what is about to happen. How far it got is read from the names that exist, so
+ending a transaction is the same for the process that began it and for the next one, and may itself be interrupted.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import json
+import os
+import stat
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from sandbox.errors import ChangeError
+from sandbox.fs import nofollow, open_files
+from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.workspace.changes import content
+from sandbox.workspace.changes.conflicts import Conflicts
+from sandbox.workspace.changes.entries import (
+    Node,
+    NodeType,
+    PathChange,
+    Retime,
+    is_file,
+    is_folder,
+    load_entries,
+    look,
+    relocated,
+    replacements,
+    same_content,
+)
+from sandbox.workspace.changes.records import AFTER, BEFORE, RECORD, VERSION, check_version
+from sandbox.workspace.changes.rules import named
+from sandbox.workspace.mounts.quarantine import permit
+
+_AT_CWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
+_renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+
+
+class Transaction:
+    """The caller holds the workspace's lock, and calls `end` whatever happens."""
+
+    def __init__(self, workspace: str, journal: Path, facts: dict[str, Any]) -> None:
+        self._journal, self._token = journal, facts["token"]
+        self._record, self._committed = (journal.parent / facts[name] for name in ("record", "committed"))
+        self._keep: bool = facts["keep"]
+        self._entries = load_entries(facts.get("entries", ()))
+        self._retimes = [Retime(*row) for row in facts.get("retimes", ())]
+        self._staged: bool = facts.get("staged", False)
+        self._inodes: list[int | None] | None = facts.get("inodes")
+        """Of what was staged for each group. They tell it from what it was exchanged with. Release 0.2 wrote none."""
+        self._workspace = workspace
+        self._permit: ExitStack | None = None
+        self._ending = False
+        self._notes: list[str] = []
+        self.unlocked: dict[str, int] = facts.get("unlocked", {})
+        """The real modes of the folders that had to be opened up."""
+        self.tree = NoFollowDir(workspace, self._unlock)
+
+    @classmethod
+    def begin(cls, workspace: str, journal: Path, record: Path, committed: Path, *, keep: bool) -> Transaction:
+        """`record` is renamed to `committed`. With `keep`, the files that go are saved in it."""
+        places = {"record": record, "committed": committed}
+        facts: dict[str, Any] = {name: str(place.relative_to(journal.parent)) for name, place in places.items()}
+        facts |= {"version": VERSION, "token": os.urandom(6).hex(), "keep": keep}
+        _append(journal, facts)
+        return cls(workspace, journal, facts)
+
+    @classmethod
+    def interrupted(cls, workspace: str, journal: Path) -> Transaction | None:
+        facts: dict[str, Any] = {"unlocked": {}}
+        with suppress(FileNotFoundError):
+            for line in journal.read_bytes().split(b"\n"):
+                with suppress(ValueError):  # A line that was cut short announced nothing that then happened.
+                    step = json.loads(line)
+                    facts |= step | {"unlocked": step.get("unlocked", {}) | facts["unlocked"]}
+        if "version" not in facts:
+            journal.unlink(missing_ok=True)
+            return None
+        check_version(facts, journal)
+        return cls(workspace, journal, facts)
+
+    def run(self, entries: Sequence[PathChange], retimes: Sequence[Retime], source: str, conflicts: Conflicts) -> None:
+        """Steps 1 to 4. New content comes from the record's folder `source`: `AFTER`, or `BEFORE` for an undo."""
+        conflicts.check_all(entries, self.unlocked)
+        _append(self._journal, {"entries": entries, "retimes": retimes}, durable=True)
+        self._entries, self._retimes = tuple(entries), list(retimes)
+        groups = replacements(entries)
+        self._get_permit()
+        self._inodes = self._stage(groups, source)
+        _append(self._journal, {"staged": True, "inodes": self._inodes}, durable=True)
+        self._staged = True
+        for index, group in enumerate(groups):
+            self._put_in_place(index, group, conflicts)
+        if self._keep:
+            self._save_old_files(self._record)
+        removals = [(index, group) for index, group in enumerate(groups) if group[0].before]
+        if removals or source == BEFORE:
+            folders = {group[0].path.rpartition("/")[0] for group in groups}
+            content.flush(folders, lambda folder: os.open(self.tree.inside(folder), os.O_RDONLY))
+        for index, group in removals:  # Again, for a program that was in the midst of opening a file.
+            conflicts.check_set_aside(group, self._spare_names(index, group[0].path)[1])
+        os.rename(self._record, self._committed)
+
+    def end(self) -> tuple[bool, list[str]]:
+        """Finish, or roll back. Returns whether it was committed, and what the user should know."""
+        self._ending = True
+        committed = self._committed.exists()
+        with suppress(OSError):  # A full disk must not keep the workspace half changed.
+            self._get_permit()
+        with self.tree, self._permit or ExitStack():
+            if committed and any(entry.before for entry in self._entries):
+                content.flush([str(self._committed.parent)])
+            if committed and self._keep and self._inodes is None:  # Release 0.2 saved them after the commit.
+                self._save_old_files(self._committed)
+            # Last first, so that a file which has just been found in conflict is back at once.
+            for index, group in reversed(list(enumerate(replacements(self._entries)))):
+                with suppress(*nofollow.ABSENT):  # The folder above has been removed since.
+                    (self._remove_old if committed else self._roll_back)(index, group)
+            if committed:
+                self._set_times()
+                nofollow.remove(self._committed / AFTER)
+                if not self._keep:
+                    nofollow.remove(self._committed / BEFORE)
+            elif self._keep:
+                nofollow.remove(self._record / BEFORE)
+            self._set_modes(self._entries if committed else ())
+        self._journal.unlink()
+        return committed, self._notes[::-1]
+
+    def _get_permit(self) -> None:
+        """A guard would otherwise quarantine a protected path that appears while a job runs."""
+        if self._permit is None:
+            self._permit = ExitStack()
+            leaders = enumerate(group[0].path for group in replacements(self._entries))
+            if paths := [name for index, path in leaders for name in (path, *self._spare_names(index, path))]:
+                self._permit.enter_context(permit(self._workspace, paths))
+
+    def _stage(self, groups: Sequence[Sequence[PathChange]], source: str) -> list[int | None]:
+        firsts: dict[tuple[object, ...], str] = {}
+        irreplaceable, inodes = [], []
+        for index, group in enumerate(groups):
+            new, _ = self._spare_names(index, group[0].path)
+            for path, before, after in group:
+                staged = relocated(path, group, new)
+                if after is None:
+                    continue
+                if after.links > 1 and firsts.setdefault((after.identity, after.content), staged) != staged:
+                    self._link_to(firsts[after.identity, after.content], staged)
+                    continue
+                self._make(staged, after, path, source, replaces=is_file(before))
+                if is_file(after) and (is_file(before) or not self._keep):
+                    irreplaceable.append(staged)
+            inodes.append(os.lstat(self.tree.at(new)).st_ino if group[0].after else None)
+        # After a power cut, a file must hold its old content or its new, and so must one that has no copy left.
+        content.flush(irreplaceable, self.tree.open)
+        return inodes
+
+    def _make(self, staged: str, node: Node, path: str, source: str, *, replaces: bool) -> None:
+        copy = content.saved(str(self._record / source), path)
+        place = self.tree.at(staged)
+        if node.kind is NodeType.FOLDER:
+            os.mkdir(place, node.mode | 0o700)
+        elif node.kind is NodeType.LINK:
+            os.symlink(node.content, place)
+        else:
+            # A linked copy shares the file's mode, and must still be readable after a roll-back. An original that
+            # was saved for undo is never linked, since a write to the live file would destroy it.
+            linked = source == AFTER and node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
+            fd = content.open_saved(copy)
+            if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
+                raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
+            content.copy_attributes(self.tree.at(path) if replaces else copy, place)
+        made = os.lstat(place)
+        if (made.st_uid, made.st_gid) != (node.uid, node.gid):
+            with suppress(OSError):
+                os.chown(place, node.uid, node.gid, follow_symlinks=False)
+        if node.kind is not NodeType.FOLDER:
+            os.utime(place, ns=(made.st_atime_ns, node.mtime), follow_symlinks=False)
+        if node.kind is NodeType.FILE:
+            self.tree.chmod(staged, node.mode)
+
+    def _put_in_place(self, index: int, group: Sequence[PathChange], conflicts: Conflicts) -> None:
+        path, before, after = group[0]
+        new, old = self._spare_names(index, path)
+        conflicts.check_group(group)
+        try:
+            self._replace(path, new if after else None, old if before else None)
+        except (FileExistsError, *nofollow.ABSENT):
+            conflicts.refuse([path])
+        if before:
+            conflicts.check_set_aside(group, old)
+
+    def _roll_back(self, index: int, group: Sequence[PathChange]) -> None:
+        path, before, after = group[0]
+        new, old = self._spare_names(index, path)
+        if self._inodes and before and after:
+            # Between an exchange and the rename that follows it, the one spare name is the wrong one.
+            ours = self._inodes[index]
+            at_new, at_old = self.tree.stat(new), self.tree.stat(old)
+            if at_new and not at_old and at_new.st_ino != ours:
+                self._rename(new, old)
+            elif at_old and not at_new and at_old.st_ino == ours:
+                self._rename(old, new)
+        aside = self.tree.stat(old)
+        if self._staged and after and not self.tree.stat(new) and (aside or not before) and self.tree.stat(path):
+            if self._intact(group, path):
+                with suppress(FileExistsError, FileNotFoundError):
+                    self._replace(path, old if aside else None, new)
+                if self.tree.stat(new) and not self._intact(group, new):
+                    self._leave(new, f"{named([path])} was written to as it was put back. That version is")
+            elif not before:
+                self._notes.append(f"{named([path])} was changed meanwhile and stays.")
+        if aside := self.tree.stat(old):
+            try:
+                self._replace(path, old, None)
+            except FileExistsError:
+                if not ((present := self.tree.stat(path)) and os.path.samestat(aside, present)):
+                    self._leave(old, f"{named([path])} was changed meanwhile and stays. What it was before is")
+        nofollow.remove(self.tree.at(old))
+        nofollow.remove(self.tree.at(new))
+
+    def _leave(self, spare: str, note: str) -> None:
+        """Leave a version in the workspace for good, and say where."""
+        kept = spare.removesuffix(".old") + ".kept"
+        self._rename(spare, kept)
+        self._notes.append(f"{note} {named([kept])}.")
+
+    def _intact(self, group: Sequence[PathChange], top: str) -> bool:
+        """Whether what was staged is at `top`, holds no later work, and is not about to."""
+        wanted = {relocated(path, group, top): after for path, _, after in group}
+        return not open_files.holders(self.tree, wanted, identify=False) and all(
+            same_content(self.tree, path, look(self.tree, path), after)
+            and (not is_folder(after) or all(join(path, name) in wanted for name in self.tree.names(path)))
+            for path, after in wanted.items()
+        )
+
+    def _remove_old(self, index: int, group: Sequence[PathChange]) -> None:
+        _, old = self._spare_names(index, group[0].path)
+        try:
+            if group[0].before:
+                nofollow.remove(self.tree.at(old))
+        except PermissionError:
+            self._notes.append(f"What was {named([group[0].path])} could not be removed. It is now {named([old])}.")
+
+    def _save_old_files(self, record: Path) -> None:
+        folder, saved = record / BEFORE, []
+        try:
+            folder.mkdir(0o700, exist_ok=True)
+            for index, group in enumerate(replacements(self._entries)):
+                _, old = self._spare_names(index, group[0].path)
+                for path, before, _ in group:
+                    source = relocated(path, group, old)
+                    if is_file(before) and (found := self.tree.stat(source)) and stat.S_ISREG(found.st_mode):
+                        saved.append(content.saved(str(folder), path))
+                        self._save(source, found, saved[-1])
+            if saved:
+                content.flush([*saved, str(folder), str(record / RECORD), str(record)])
+        except OSError as error:
+            raise ChangeError(
+                f"Nothing was changed, as no copy for undo can be saved ({error.strerror}). "
+                f"Check the disk of {self._journal.parent}, or run the command with direct=true to do without undo."
+            ) from error
+
+    def _save(self, source: str, found: os.stat_result, target: str) -> None:
+        """A link costs no room, and is safe if the file has no other name through which it could be written."""
+        readable = os.access(self.tree.at(source), os.R_OK)
+        if found.st_nlink == 1 and readable:
+            with suppress(OSError):
+                return os.link(self.tree.at(source), target, follow_symlinks=False)
+        with ExitStack() as stack:
+            if not readable:
+                self.tree.chmod(source, 0o600)
+                stack.callback(self.tree.chmod, source, stat.S_IMODE(found.st_mode))
+            fd = self.tree.open(source)
+        nofollow.remove(target)
+        content.copy(fd, target)
+        return content.copy_attributes(self.tree.at(source), target)
+
+    def _set_times(self) -> None:
+        for path, size, before, after in self._retimes:
+            with suppress(OSError):
+                status = os.lstat(self.tree.at(path))
+                if stat.S_ISREG(status.st_mode) and (status.st_size, status.st_mtime_ns) == (size, before):
+                    os.utime(self.tree.at(path), ns=(status.st_atime_ns, after), follow_symlinks=False)
+
+    def _set_modes(self, entries: Iterable[PathChange]) -> None:
+        folders = {entry.path: entry for entry in entries if is_folder(entry.after)}
+        for path in folders:
+            with suppress(OSError):
+                self.tree.folder(path)  # Whatever must be opened up on the way is then known.
+        for path in sorted(folders.keys() | self.unlocked.keys(), reverse=True):
+            _, before, after = folders.get(path, (path, None, None))
+            with suppress(OSError):
+                place = self.tree.inside(path)
+                if after and after.mtime and not is_folder(before):
+                    os.utime(place, ns=(after.mtime, after.mtime))
+                os.chmod(place, after.mode if after else self.unlocked[path])
+
+    def _unlock(self, path: str, mode: int) -> None:
+        if path not in self.unlocked:
+            try:
+                _append(self._journal, {"unlocked": {path: mode}})
+            except OSError:
+                if not self._ending:
+                    raise
+            self.unlocked[path] = mode
+
+    def _spare_names(self, index: int, path: str) -> tuple[str, str]:
+        stem = join(path.rpartition("/")[0], f".sandbox-{self._token}-{index}")
+        return stem + ".new", stem + ".old"
+
+    def _rename(self, path: str, sibling: str) -> None:
+        os.rename(self.tree.at(path), self.tree.at(sibling))
+
+    def _replace(self, path: str, incoming: str | None, outgoing: str | None) -> None:
+        """Move what is at `path` to `outgoing`, and `incoming` to `path`. Nothing is ever overwritten.
+
+        On a file system that cannot exchange two names, `path` is missing for a moment.
+        """
+        if incoming and outgoing and _rename_with(_EXCHANGE, self.tree.at(incoming), self.tree.at(path)):
+            return self._rename(incoming, outgoing)
+        if outgoing:
+            self._rename(path, outgoing)
+        return _rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
+
+    def _link_to(self, first: str, path: str) -> None:
+        parent, _, name = first.rpartition("/")
+        folder = os.dup(self.tree.folder(parent))
+        try:
+            os.link(name, self.tree.at(path), src_dir_fd=folder, follow_symlinks=False)
+        finally:
+            os.close(folder)
+
+
+def _rename_with(flag: int, source: str, target: str) -> bool:
+    """False if the C library or the file system lacks the flag."""
+    if _renameat2 is None:
+        return False
+    sys.audit("os.rename", source, target, -1, -1)
+    if _renameat2(_AT_CWD, os.fsencode(source), _AT_CWD, os.fsencode(target), flag) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), target)
+
+
+def _rename_to_free_name(source: str, target: str) -> None:
+    if _rename_with(_NO_REPLACE, source, target):
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The name is taken, it is a folder, or the file system has no links.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)
+
+
+def _append(journal: Path, step: dict[str, Any], *, durable: bool = False) -> None:
+    with journal.open("ab") as file:
+        file.write(b"\n" + json.dumps(step).encode())
+        if durable:
+            file.flush()
+            os.fdatasync(file)

@@ -1,0 +1,116 @@
+"""What one backend really does on this machine, found out by starting lanes that leave the workspace as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from sandbox.errors import SandboxError, ToolError
+from sandbox.lanes import backends
+from sandbox.lanes.pool import LanePool
+from sandbox.model import Lane, Process
+from sandbox.text import size
+from sandbox.workspace.view_pool import Views
+
+if TYPE_CHECKING:
+    from sandbox.policy import Policy
+
+_PROBE = """
+[ -w . ] && echo writable
+grep -q '^CapEff:\\s*0*$' /proc/self/status || echo capable
+for program in git rg; do type -P $program >/dev/null || echo no-$program; done
+"""
+_BROKEN = {
+    "writable": "The read lane can write in the workspace. Use the other backend.",
+    "capable": "Commands keep capabilities. Use the other backend.",
+}
+_MISSING = {
+    "no-git": "git is not in the lanes. Install it, on the host or in the image.",
+    "no-rg": "ripgrep is not in the lanes. Install it, on the host or in the image, for the search tools.",
+}
+_FOR_A_CGROUP = {
+    "docker": "Give the engine that cgroup controller (a rootless one needs cgroup v2 with delegation).",
+    "bubblewrap": "For the kernel to enforce it, run under `systemd-run --user --scope` on cgroup v2, or use Docker.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    subject: str
+    state: Literal["ok", "limited", "broken"]
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    backend: str
+    version: str
+    """Empty if the backend is not there."""
+    findings: tuple[Finding, ...]
+
+    @property
+    def works(self) -> bool:
+        return all(finding.state != "broken" for finding in self.findings)
+
+
+def examine(backend: str, workspace: str, policy: Policy) -> Report:
+    version = ""
+    findings: list[Finding] = []
+    try:
+        version = backends.choose(backend, workspace).version
+        with closing(LanePool(workspace, policy, backend)) as lanes, ThreadPoolExecutor() as pool:
+            view = pool.submit(_try_a_view, lanes)
+            findings += _try_a_lane(lanes)
+            findings.append(view.result())
+    except (SandboxError, ToolError) as error:
+        findings.append(Finding("lanes", "broken", str(error)))
+    return Report(backend, version, tuple(findings))
+
+
+def _try_a_lane(lanes: LanePool) -> Iterator[Finding]:
+    with lanes.visit(Lane.READ) as visit:
+        finished = visit.run(Process(_PROBE, lanes.workspace, 30))
+        enforcers = visit.lane.enforcers
+    said = finished.stdout.head.decode(errors="replace").split()
+    if finished.exit_code != 0 or finished.stderr.size:
+        cause = finished.stderr.head.decode(errors="replace").strip() or f"it ended by {finished.ending}"
+        yield Finding("lanes", "broken", f"A trial command failed: {cause}")
+    elif broken := [_BROKEN[word] for word in said if word in _BROKEN]:
+        yield Finding("lanes", "broken", " ".join(broken))
+    else:
+        root = f"the image {lanes.policy.image}" if lanes.policy.image else "the host's toolchain"
+        yield Finding("lanes", "ok", f"Commands run on {root}, with no capabilities.")
+    limits = lanes.policy.limits
+    for subject, amount, otherwise in (
+        ("memory", size(limits.memory), "by the runner, which measures it and may let it overshoot for a moment"),
+        (
+            "processes",
+            str(limits.processes),
+            "by the runner, which counts them and may let them overshoot for a moment",
+        ),
+        ("cpus", f"{limits.cpus:g}", "only by CPU affinity, in whole cores, which a command can undo"),
+    ):
+        if enforcers.get(subject) == "cgroup":
+            yield Finding(subject, "ok", f"{amount}, enforced by a cgroup.")
+        else:
+            yield Finding(subject, "limited", f"{amount}, enforced {otherwise}. {_FOR_A_CGROUP[lanes.backend]}")
+    yield Finding("scratch", "ok", f"{size(limits.scratch)}, measured from the host.")
+    yield from (Finding("programs", "limited", _MISSING[word]) for word in said if word in _MISSING)
+
+
+def _try_a_view(lanes: LanePool) -> Finding:
+    why = lanes.why_no_preview()
+    if why is None:
+        try:
+            with closing(Views(lanes)) as views, views.visit() as visit:  # A first visit proves its view.
+                finished = visit.run(Process("ls", lanes.workspace, 30, spill=False))
+            if finished.exit_code != 0:
+                why = f"the workspace cannot be listed in one: {finished.stderr.head.decode(errors='replace').strip()}"
+        except (SandboxError, ToolError) as error:
+            why = str(error)
+    if why:
+        return Finding("previews", "limited", f"With no copy-on-write view, unknown commands are asked about: {why}")
+    return Finding("previews", "ok", "Unknown commands run on a copy-on-write view.")

@@ -1,0 +1,1 @@
+"""What each lane sees: finding hidden and protected paths, and planning and supervising the mounts."""

@@ -1,0 +1,188 @@
+"""Tells what a sandbox's write lanes cannot have made, from the times at which they wrote.
+
+Each lane's runner records when its commands made a name or opened a file for writing (`runner/monitor.py`). A file's
+birth and its last change are stamped by the kernel, and no command can set them. If no lane wrote between the two,
+somebody else made the file. The records are kept in a locked folder, so that they outlive a sandbox that is killed.
+"""
+
+import fcntl
+import json
+import os
+import tempfile
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from sandbox import places
+from sandbox.fs import linux, nofollow
+from sandbox.fs.linux import identity
+from sandbox.fs.paths import covered, is_folder, names_in, parents, status, within
+from sandbox.lanes.plan import Mode, Mount
+from sandbox.runner.wire import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+
+MAX_ENTRIES = 1000
+"""How much of a new folder is examined. A larger one counts as changed just now."""
+
+_SECOND = 1_000_000_000
+_LAST_SIGN = 600_000_000
+"""Nanoseconds for which a lane may have gone on after it last touched its record."""
+
+
+class Record:
+    """One lane's record. It says that the lane is writing all the time, until the runner knows better."""
+
+    def __init__(self, folder: Path) -> None:
+        self._offer = Path(tempfile.mkdtemp(dir=folder))
+        self._offered = self._offer / os.path.basename(RECORD)
+        self._offered.write_bytes(INTERVAL.pack(time.time_ns(), UNFINISHED).ljust(MAX_INTERVALS * INTERVAL.size, b"\0"))
+        self.path = self._offer.with_suffix(".record")
+        os.link(self._offered, self.path)
+        self.mount = Mount(str(self._offer), os.path.dirname(RECORD), Mode.WRITE)
+        self.ended: int | None = None
+        self.boot_id = Path(BOOT_ID).read_bytes() if os.path.exists(BOOT_ID) else b"unknown"
+        """Tells the runner whether it has our kernel, and so our clock."""
+
+    def withdraw(self) -> None:
+        """Call once the runner has opened it, and before any command runs."""
+        nofollow.remove(str(self._offer))
+
+    def end(self) -> None:
+        """Call once the lane is dead."""
+        self.ended = time.time_ns()
+        with suppress(OSError):
+            os.utime(self.path)
+            self.withdraw()
+
+
+class Activity:
+    """The records of one sandbox. Nothing is on disk before a write lane is first used."""
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = workspace
+        self._folder: Path | None = None
+        self._records: dict[Path, Record] = {}
+        self.known_since = time.time_ns()
+        """What the lanes did before this time is not on record."""
+
+    def new_record(self) -> Record:
+        record = Record(self._made_folder())
+        self._records = {**self._records, record.path: record}
+        return record
+
+    def forget_ended(self) -> None:
+        for record in [record for record in self._records.values() if record.ended]:
+            self.known_since = max(self.known_since, record.ended or 0)
+            self._records = {path: other for path, other in self._records.items() if other is not record}
+            record.path.unlink(missing_ok=True)
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Keep `state` for the sandbox that finds this one dead."""
+        draft = self._made_folder() / "draft"
+        draft.write_text(json.dumps({"format": 1, "known_since": self.known_since, "state": state}))
+        draft.replace(draft.with_name("state"))
+
+    def close(self) -> None:
+        if self._folder:
+            with suppress(OSError):
+                nofollow.remove(str(self._folder))
+            self._unlock()
+
+    def rules_out(self, path: str, absent_at: int = 0) -> bool:
+        """Whether no lane can have made, written or moved this path. `absent_at` is when it was not yet there."""
+        born, changes = _birth(path), self._changes(path)
+        if not changes or covered(path, linux.remote_mounts()):  # a server's clock is not ours
+            return False
+        last = max(changes)
+        if last % (_SECOND // 100) == 0:  # this file system rounds its times down
+            last += 2 * _SECOND
+        return not self._wrote(max(born, absent_at), last)
+
+    def _wrote(self, first: int, last: int) -> bool:
+        if first < self.known_since or not self._ends():
+            return True
+        for path, ended in self._ends().items():
+            intervals = list(INTERVAL.iter_unpack(path.read_bytes()))
+            oldest = min(intervals)[0]  # 0 until the ring is full
+            if first < oldest or any(start <= last and first <= min(end, ended) for start, end in intervals):
+                return True
+        return False
+
+    def _ends(self) -> dict[Path, int]:
+        return {path: record.ended or UNFINISHED for path, record in self._records.items()}
+
+    def _changes(self, path: str) -> list[int]:
+        """When the path, what it holds, and the folders that it can have moved with last changed."""
+        above = (folder for folder in parents(path) if not within(self._workspace, folder))
+        inside = list(islice(_entries(path), MAX_ENTRIES + 1))
+        found = [status(entry) for entry in (path, *above, *inside)]
+        if None in found or len(inside) > MAX_ENTRIES:
+            return [time.time_ns()] if found[0] else []
+        return [entry.st_ctime_ns for entry in found if entry]
+
+    def _made_folder(self) -> Path:
+        if self._folder is None:
+            root = _root(self._workspace)
+            root.mkdir(exist_ok=True)
+            folder = Path(os.path.realpath(tempfile.mkdtemp(dir=root)))
+            lock = os.open(folder, os.O_RDONLY)
+            self._unlock = weakref.finalize(self, os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._folder = folder
+        return self._folder
+
+
+class Abandoned(Activity):
+    """The records of a sandbox that died."""
+
+    def __init__(self, workspace: str, folder: Path) -> None:
+        super().__init__(workspace)
+        saved = json.loads((folder / "state").read_bytes())
+        self.state: dict[str, Any] = saved["state"]
+        self.known_since = saved["known_since"]
+        self._deaths = {path: path.stat().st_mtime_ns + _LAST_SIGN for path in folder.glob("*.record")}
+
+    def rules_out(self, path: str, absent_at: int = 0) -> bool:
+        """Also true of an older file that somebody has moved here since the death."""
+        born, died = _birth(path), max(self._deaths.values(), default=0)
+        touched = any(self.known_since <= change <= died for change in self._changes(path))
+        made = self.known_since <= born <= died and self._wrote(born, born)
+        return super().rules_out(path) or not (touched or made)
+
+    def _ends(self) -> dict[Path, int]:
+        return self._deaths
+
+
+def abandoned(workspace: str) -> Iterator[Abandoned]:
+    """The records of each sandbox that died in this workspace. They are removed once the caller has dealt with them."""
+    for folder in (_root(workspace) / name for name in names_in(str(_root(workspace)))):
+        with suppress(BlockingIOError, FileNotFoundError):
+            lock = os.open(folder, os.O_RDONLY)
+            try:
+                if (folder / "state").exists():  # until then its owner may not have taken the lock
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    with suppress(ValueError):  # the machine lost power before the state was on disk
+                        yield Abandoned(workspace, folder)
+                    nofollow.remove(str(folder))
+            finally:
+                os.close(lock)
+
+
+def _root(workspace: str) -> Path:
+    return places.workspace_state_dir(workspace) / "activity"
+
+
+def _birth(path: str) -> int:
+    """0 where the file system keeps none, which shows in the identity of a folder."""
+    folder, found = identity(os.path.dirname(path)), identity(path)
+    if folder and found and isinstance(folder.birth, tuple) and isinstance(found.birth, tuple):
+        return int(found.birth[0] * _SECOND + found.birth[1])
+    return 0
+
+
+def _entries(folder: str) -> Iterator[str]:
+    for above, folders, files in os.walk(folder) if is_folder(folder) else ():
+        yield from (f"{above}/{name}" for name in (*folders, *files))

@@ -1,0 +1,99 @@
+"""The host's folders that lanes work in: the workspace, its repository, and what the policy adds."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from sandbox import places
+from sandbox.errors import SetupError
+from sandbox.fs.paths import covered, outermost, parents, within
+from sandbox.model import Access
+from sandbox.policy import Policy
+from sandbox.workspace.git import CONTROLS, checkout_around, checkout_at, pointer, submodule_dirs
+from sandbox.workspace.repository import Repository
+
+RESERVED = frozenset({"/proc", "/sys", "/dev", "/sandbox"})
+"""Each lane has its own."""
+
+
+class Areas(NamedTuple):
+    workspace: str
+    writable: tuple[str, ...] = ()
+    """Beyond the workspace, and only for the write lane."""
+    readable: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()
+    """The folders from the workspace's parent up to its repository's root. Their untracked entries are hidden."""
+    git_withheld: bool = False
+    """Whether there is a repository that lanes are not shown."""
+
+    @property
+    def roots(self) -> tuple[str, ...]:
+        return tuple(filter(os.path.isdir, outermost((self.workspace, *self.writable, *self.readable))))
+
+
+def find_areas(repository: Repository, policy: Policy, home: str, private: Iterable[str]) -> Areas:
+    workspace, checkout = repository.workspace, repository.checkout
+    writable, readable, levels, withheld = [], [], [], False
+    if checkout and not all(within(path, workspace) for path in checkout):
+        # Without the rest of its work tree, git would take that for deleted. A home folder is too much to show.
+        nested = checkout.root != workspace
+        withheld = not repository.owns(checkout) or (
+            nested and (within(home, checkout.root) or not repository.tracked(workspace))
+        )
+        if not withheld:
+            writable += [checkout.git_dir, checkout.common_dir]
+            levels = [folder for folder in parents(workspace) if within(folder, checkout.root)]
+            readable += levels[-1:]
+    for mount in policy.mounts:
+        (writable if mount.writable else readable).append(os.path.realpath(mount.path))
+
+    def beyond(paths: list[str]) -> tuple[str, ...]:
+        return tuple(p for p in outermost(paths) if not within(p, workspace) and _may_show(p, frozenset(private)))
+
+    return Areas(workspace, beyond(writable), beyond(readable), tuple(levels), withheld)
+
+
+def usable(access: Access, private: frozenset[str]) -> Access:
+    """Only paths that exist can be shown, and never our own.
+
+    `.git/config` is wherever git keeps it, and takes in the submodules' own, which `git submodule update` rewrites.
+    """
+    writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
+    files, readable = (tuple(p for p in paths if _may_show(p, private)) for paths in (access.files, access.readable))
+    granted = tuple(sorted(path for path in writable if not covered(path, private)))
+    return replace(access, files=files, readable=readable, writable=granted)
+
+
+def _may_show(path: str, private: frozenset[str]) -> bool:
+    return path not in ("/", "/tmp") and not covered(path, RESERVED | private) and os.path.exists(path)
+
+
+def own_places(scratch: str) -> list[str]:
+    """Our state, settings and sockets, as they are spelled."""
+    return [scratch, *map(str, (places.state_dir(), places.config_dir(), *places.system_config_dirs()))]
+
+
+def check_workspace(workspace: str, private: frozenset[str]) -> None:
+    if workspace in ("/", "/etc", "/usr") or covered(workspace, RESERVED | private):
+        raise SetupError(
+            f"{workspace} cannot be a workspace: the sandbox needs it for itself. Choose a project's folder."
+        )
+
+
+def _in_gits_terms(path: str) -> set[str]:
+    paths = {path, os.path.realpath(path)}
+    if (tree := checkout_at(path)) and pointer(tree.git_dir + "/gitdir") == path + "/.git":
+        paths.add(tree.git_dir)  # A worktree goes with its own git folder.
+    for entry in (path, *parents(path)):
+        folder, name = os.path.split(entry)
+        if name == ".git":
+            inner = path[len(entry) + 1 :]
+            checkout = checkout_around(folder) if inner.split("/")[0] in CONTROLS else checkout_at(folder)
+            if checkout:
+                paths.update(os.path.normpath(f"{git_dir}/{inner}") for git_dir in checkout[1:])
+            if checkout and inner == "config":
+                paths.add(checkout.git_dir + "/config.worktree")
+                paths.update(module + "/config" for module in submodule_dirs(checkout.git_dir))
+            break
+    return paths

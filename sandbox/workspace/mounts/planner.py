@@ -1,0 +1,236 @@
+"""From a survey to a plan."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from sandbox.errors import SetupError
+from sandbox.fs.paths import beneath, covered, is_folder, names_in, outermost, parents, within
+from sandbox.lanes.plan import Mode, Mount, Plan
+from sandbox.model import Access, Action, Effect, Lane
+from sandbox.policy import Policy
+from sandbox.workspace.mounts import caches, system
+from sandbox.workspace.mounts.areas import RESERVED, Areas
+from sandbox.workspace.mounts.environment import IMAGE_PATH, lane_environment
+from sandbox.workspace.mounts.gitfiles import GitFiles
+from sandbox.workspace.mounts.guarded_paths import OURS, GuardedPaths
+from sandbox.workspace.mounts.homes import Homes, home_links
+from sandbox.workspace.mounts.masks import Masks, make_mount_point
+from sandbox.workspace.mounts.shims import quick_pyenv_shims
+from sandbox.workspace.mounts.toolchain import Toolchain, virtualenvs
+from sandbox.workspace.tmp import Tmp
+
+MOST_MOUNTS = 2000
+
+_VAR_TMP = "/var/tmp"
+_WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mode.WRITE}
+
+
+class MountPlanner:
+    """Owns what scratch holds for plans. Not thread-safe."""
+
+    def __init__(self, workspace: str, home: str, scratch: Path, private: frozenset[str], tmp: Tmp) -> None:
+        self._workspace, self._home, self._scratch, self._private = workspace, home, scratch, private
+        self.homes, self.tmp = Homes(scratch), tmp
+        self._masks = Masks(scratch / "masks")
+        self.git = GitFiles(scratch / "git")
+        self._etcs: dict[object, list[Mount]] = {}
+        self._shims: dict[str, list[Mount]] = {}
+        self._path: str | None = None
+        self.toolchain: Toolchain | None = None
+        self.tools: list[Mount] = []
+
+    def use(self, policy: Policy) -> None:
+        """Also takes in new virtualenvs."""
+        self._policy = policy
+        self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
+        path = policy.env.get("PATH") or os.environ.get("PATH", "")
+        if policy.image:
+            self.toolchain, self.tools = None, []
+            return
+        if self.toolchain is None or path != self._path:
+            self.toolchain, self._path = Toolchain(self._workspace, self._home, path, os.environ, self._private), path
+        self.toolchain.add_virtualenvs(virtualenvs(self._workspace, self.toolchain.path))
+        self.tools = self.toolchain.mounts(self._masks.empty_file())
+        if (root := self.toolchain.env.get("PYENV_ROOT")) and not within(root, self._workspace):
+            if root not in self._shims:
+                self._shims[root] = quick_pyenv_shims(root, self._scratch / f"shims-{len(self._shims)}")
+            self.tools += self._shims[root]
+
+    def plan(self, lane: Lane, areas: Areas, survey: GuardedPaths, access: Access, outside: GuardedPaths) -> Plan:
+        """`access` holds only paths that may be shown. `outside` surveys those of them that are beyond the areas."""
+        working = {self._workspace: _WORKSPACE_MODE[lane]}
+        working |= dict.fromkeys(areas.writable, Mode.WRITE if lane is Lane.WRITE else Mode.READ)
+        working |= {path: Mode.READ for path in areas.readable if not covered(path, areas.writable)}
+        extra = [path for path in outermost((*access.readable, *access.files)) if not covered(path, working)]
+        shown = working | dict.fromkeys(extra, Mode.READ)
+        # What lies in a folder of the host's that is shown anyway needs no mount, and may have no mount point.
+        mounts = {mount.target: mount for mount in self._system(lane, shown) if not covered(mount.target, shown)}
+        mounts |= {path: Mount(path, path, mode) for path, mode in shown.items()}
+        if lane is Lane.WRITE:
+            mounts |= _protect(survey, frozenset(access.writable))
+        mounts |= self._stand_ins(survey, mounts)
+        for path, copy in self.git.without_credentials.items():
+            if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
+                mounts[path] = Mount(copy, path)
+        self._hide(mounts, lane, survey, access, outside)
+        for root, entries in survey.listings.items():
+            self._copy_listing(mounts, root, entries)
+        held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
+        pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
+        everything = [
+            *mounts.values(),
+            *self.tmp.mounts(lane, access, mounts.values()),
+            *self._masks.pins(sorted(pinned)),
+        ]
+        home, tmp = self._private_folders(lane, access, [*working, *extra])
+        everything += [home, tmp]
+        if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
+            everything.append(replace(tmp, target=_VAR_TMP))
+        if len(everything) > MOST_MOUNTS:
+            raise _too_many(survey)
+        everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
+        env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
+        python = self.toolchain.python if self.toolchain else "python3"
+        return Plan(tuple(everything), tuple(env.items()), python, self._policy.image)
+
+    def _system(self, lane: Lane, shown: Iterable[str]) -> list[Mount]:
+        image = bool(self._policy.image)
+        points = tuple((path, is_folder(path)) for path in shown if within(path, "/etc") and not image)
+        if (image, points) not in self._etcs:
+            folder = self._scratch / f"etc-{len(self._etcs)}"
+            self._etcs[image, points] = system.etc_mounts(folder, image)
+            for path, is_a_folder in points:
+                make_mount_point(str(folder) + path.removeprefix("/etc"), is_a_folder)
+        others = (*shown, *(mount.target for mount in self.tools))
+        crates = self._crates.mounts(lane, others) if lane is not Lane.READ and self._crates else []
+        return [*self.tools, *self._etcs[image, points], self.git.mount, *crates]
+
+    def _stand_ins(self, survey: GuardedPaths, mounts: dict[str, Mount]) -> dict[str, Mount]:
+        """For the worktrees that a lane cannot see. git would take them for deleted, and prune their index and HEAD."""
+        unseen = (path for path in survey.worktrees if not covered(path, mounts) or beneath(path, survey.hidden))
+        return {path: Mount(self._masks.file(), path) for path in unseen if not covered(path, RESERVED | self._private)}
+
+    def _hide(
+        self, mounts: dict[str, Mount], lane: Lane, survey: GuardedPaths, access: Access, outside: GuardedPaths
+    ) -> None:
+        ours = [path for path in self._private if beneath(path, mounts) and os.path.exists(path)]
+        hidden = {**survey.hidden, **outside.hidden, **dict.fromkeys(ours, OURS)}
+        hidden |= dict.fromkeys((*outside.special, *(() if lane is Lane.WRITE else survey.special)), OURS)
+        masked = outermost(path for path, why in hidden.items() if why == OURS or not covered(path, access.files))
+        for path in access.files:
+            if not covered(path, access.writable) and (lane is Lane.WRITE or beneath(path, masked)):
+                mounts[path] = Mount(path, path)
+        every = frozenset(masked)
+        for path in [path for path in mounts if beneath(path, every) and covered(path, survey.protected)]:
+            if path not in access.files:
+                del mounts[path]
+        inner = [path for path in mounts if beneath(path, every)]
+        for path in masked:
+            holes = {hole[len(path) + 1 :]: os.path.isdir(hole) for hole in outermost(inner) if within(hole, path)}
+            entries = survey.indexed.get(path, ())
+            if entries and not holes and (entries[0].path != path) == is_folder(path):
+                mask = self._masks.twin(path, entries)
+            else:
+                mask = self._masks.folder(holes) if is_folder(path) else self._masks.file()
+            mounts[path] = Mount(mask, path)
+
+    def _copy_listing(self, mounts: dict[str, Mount], root: str, entries: tuple[str, ...]) -> None:
+        """Mount the entries that are shown, instead of a mask on each of the others. A view has no entries to mount."""
+        if root not in mounts or (mode := mounts[root].mode) is Mode.VIEW:
+            return
+        masked = {path for path in entries if path in mounts and mounts[path].source == self._masks.file()}
+        mounts[root] = Mount(self._masks.listing(entries, masked), root)
+        for path in entries:
+            if path in masked:
+                del mounts[path]
+            elif not os.path.islink(path):
+                mounts.setdefault(path, Mount(path, path, mode))
+
+    def _private_folders(self, lane: Lane, access: Access, shown: list[str]) -> list[Mount]:
+        """A call that is given more has a HOME of its own: tools keep tokens there."""
+        more = access.env or access.files or access.ssh_agent or any(within(p, self._home) for p in access.readable)
+        key = replace(access, network=False, writable=()) if more else None
+        named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home if self.toolchain else ()))
+        links = home_links(self._home, (*shown, *access.files, *named))
+        links = {path: os.path.realpath(target) for path, target in links.items()}
+        if lane is not Lane.READ and self._crates:
+            links.setdefault(".cargo/registry", caches.CRATES)
+
+        def seed(home: Path) -> None:
+            if lane is not Lane.READ and self._crates:
+                (home / ".cargo/git").mkdir(parents=True)
+            if lane is Lane.PREVIEW and self._is_python and self.toolchain:
+                base = caches.python_prefix(self.toolchain.which("python3"))
+                caches.seed_bytecode(home / caches.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path)))
+
+        return self.homes.private(lane, key, links, seed)
+
+    def _environment(self, lane: Lane, mounts: dict[str, Mount]) -> dict[str, str]:
+        env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
+        if lane is Lane.PREVIEW and self._is_python:
+            env["PYTHONPYCACHEPREFIX"] = f"{system.HOME}/{caches.BYTECODE}"
+        if self._crates and self._crates.is_at_home(mounts):
+            env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": caches.CARGO}
+        if self.toolchain:
+            return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
+        return env | {"PATH": IMAGE_PATH} | self._policy.env
+
+    def shows(self, path: str, mounts: dict[str, Mount]) -> bool:
+        """Whether a lane with these mounts finds the host's own at this path."""
+        if self._crates and within(path, self._crates.registry) and self._crates.is_at_home(mounts):
+            return True
+        mount = _holding(path, mounts)
+        if mount and mount.target == "/etc" != mount.source:
+            return system.is_copied(path)
+        return mount is not None and not within(mount.source, str(self._scratch))
+
+    @cached_property
+    def _is_python(self) -> bool:
+        return caches.is_python_project(self._workspace)
+
+    @cached_property
+    def _crates(self) -> caches.Crates | None:
+        home = os.path.realpath(os.environ.get("CARGO_HOME") or self._home + "/.cargo")
+        registry = home + "/registry"
+        if not os.path.exists(self._workspace + "/Cargo.toml") or not is_folder(registry):
+            return None
+        return None if within(registry, self._workspace) else caches.Crates(home, self._scratch / "crates")
+
+
+def _protect(survey: GuardedPaths, granted: frozenset[str]) -> dict[str, Mount]:
+    """Read-only mounts over all that is protected but `granted`.
+
+    Files are replaced by rename, so a granted path's folder must be writable. Its other entries are then protected one
+    by one.
+    """
+    opened = {next(filter(is_folder, parents(path)), "") for path in granted}
+    opened = {folder for folder in opened if covered(folder, survey.protected)}
+    locked = [*outermost(survey.protected), *(f"{folder}/{name}" for folder in opened for name in names_in(folder))]
+    locked = [path for path in locked if path not in opened and not covered(path, granted) and not os.path.islink(path)]
+    mounts = {path: Mount(path, path) for path in locked}
+    mounts |= {folder: Mount(folder, folder, Mode.WRITE) for folder in opened if beneath(folder, mounts)}
+    forbidden = (path for path in outermost(survey.forbidden) if covered(path, granted) and path not in survey.links)
+    return mounts | {path: Mount(path, path) for path in forbidden}
+
+
+def _holding(path: str, mounts: dict[str, Mount]) -> Mount | None:
+    return next((mounts[target] for target in (path, *parents(path)) if target in mounts), None)
+
+
+def _is_loose(folder: str, mounts: dict[str, Mount]) -> bool:
+    """Whether a lane could rename this folder of the host's. A view refuses that by itself."""
+    mount = _holding(folder, mounts)
+    return mount is not None and mount.mode is Mode.WRITE and mount.target != folder
+
+
+def _too_many(survey: GuardedPaths) -> SetupError:
+    reasons = [*survey.hidden.values(), *(survey.protected[path] for path in outermost(survey.protected))]
+    commonest = Counter(reasons).most_common(1)[0][0] if reasons else "they are sockets or FIFOs"
+    return SetupError(
+        f"Guarding this workspace would take more than {MOST_MOUNTS:,} mounts, mostly for one reason: "
+        f"{commonest}. Let a rule name a whole folder instead of the files in it, or choose a smaller workspace."
+    )

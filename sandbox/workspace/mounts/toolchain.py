@@ -1,0 +1,205 @@
+"""The host's programs as a lane sees them: what PATH offers, read-only, and nothing that is kept beside it."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable, Mapping
+
+from sandbox.fs.paths import beneath, covered, link_text, names_in, outermost, route, within
+from sandbox.lanes.plan import Mode, Mount
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
+_NEVER = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
+_FALLBACK_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
+_LAYOUTS = {
+    # What marks a kind of installation, and what it needs beyond the usual parts. "" is all of it.
+    "pyvenv.cfg": ("pyvenv.cfg",),
+    "conda-meta": ("",),
+    "lib/jrt-fs.jar": ("",),
+    "jre/lib/rt.jar": ("",),
+    "pkg/tool": ("",),
+    "bin/m2.conf": ("boot", "conf/logging"),
+    "Cellar": ("Cellar", "opt", "etc/ca-certificates", "etc/openssl@3"),
+}
+_SETTINGS = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
+"""Files inside an installation that may hold tokens. They are shown empty, since tools stop at an unreadable one."""
+
+_VERSION_MANAGER = ("bin", "libexec", "shims", "versions", "version", "plugins")
+_MANAGERS: tuple[tuple[str, str, str, tuple[str, ...]], ...] = (
+    # A program on PATH that shows it to be in use, the variable that names its folder, the usual folder, what is shown.
+    ("pyenv", "PYENV_ROOT", ".pyenv", (*_VERSION_MANAGER, "pyenv.d")),
+    ("rbenv", "RBENV_ROOT", ".rbenv", (*_VERSION_MANAGER, "rbenv.d")),
+    ("nodenv", "NODENV_ROOT", ".nodenv", (*_VERSION_MANAGER, "nodenv.d")),
+    ("asdf", "ASDF_DATA_DIR", ".asdf", ("bin", "lib", "shims", "installs", "plugins")),
+    ("mise", "MISE_DATA_DIR", ".local/share/mise", ("shims", "installs", "plugins")),
+    ("volta", "VOLTA_HOME", ".volta", ("bin", "tools", "layout.v3", "layout.v4")),
+    ("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
+    ("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python", ("",)),
+    ("node", "NVM_DIR", ".nvm", ("versions", "alias", "nvm.sh", "nvm-exec")),
+)
+
+
+class Toolchain:
+    """Nothing that the workspace holds can widen it, but for a virtualenv's link to a real Python installation."""
+
+    def __init__(
+        self, workspace: str, home: str, path: str, environ: Mapping[str, str], private: Iterable[str]
+    ) -> None:
+        self._workspace, self._home, self._private = workspace, home, frozenset(private)
+        self._shown: set[str] = set()
+        self._prefixes: set[str] = {"/usr", "/usr/local"}
+        self._system = frozenset(filter(os.path.lexists, _SYSTEM))
+        self.env: dict[str, str] = {}
+        self.in_home: list[str] = []
+        """Files that tools look for in HOME."""
+        folders = (os.path.normpath(entry) if entry.startswith("/") else entry for entry in path.split(":"))
+        self.path = [folder for folder in dict.fromkeys((*folders, *_FALLBACK_PATH)) if folder]
+        self.programs = [folder for folder in self.path if folder.startswith("/") and not self._agents(folder)]
+        """The folders on PATH that are the host's own."""
+        self._add_managers(environ)
+        for folder in dict.fromkeys(map(os.path.realpath, (*self.programs, "/etc/alternatives"))):
+            self._add_link_targets(folder)
+        for folder in self.programs:
+            self._add_installation(folder)
+        for variable in ("JAVA_HOME", "GOROOT"):
+            if environ.get(variable, "").startswith("/"):
+                self._add_installation(os.path.normpath(environ[variable]) + "/bin")
+        self.python = self._add_runner_python()
+
+    def add_virtualenvs(self, folders: Iterable[str]) -> None:
+        """Show the interpreters that virtualenvs in the workspace were made from."""
+        for folder in folders:
+            links, python = route(folder + "/bin/python")
+            prefix = os.path.dirname(os.path.dirname(python))
+            if covered(python, self._system) or glob.glob(glob.escape(prefix) + "/lib/py*/os.py"):
+                self._add_python(links, python)
+
+    def mounts(self, empty_file: str) -> list[Mount]:
+        mounts = [
+            Mount(text, top, Mode.LINK) for top in self._system if (text := link_text(top)) and top.count("/") == 1
+        ]
+        linked = {mount.target for mount in mounts}
+        shown = outermost((*self._system, *self._shown))
+        mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked]
+        settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS)
+        tops = set(shown)
+        mounts += [Mount(empty_file, path) for path in settings if beneath(path, tops) and _is_plain_file(path)]
+        return sorted(mounts, key=lambda mount: mount.target)
+
+    def tops(self) -> list[str]:
+        """The folders that are shown beyond the system's own, and those of them that are on PATH."""
+        folders = {*self._shown, *(folder for folder in self.programs if covered(folder, self._shown))}
+        return [folder for folder in folders if os.path.realpath(folder) == folder]
+
+    def shows(self, path: str) -> bool:
+        return covered(path, self._system) or covered(path, self._shown)
+
+    def which(self, program: str) -> str | None:
+        candidates = (f"{folder}/{program}" for folder in self.programs)
+        return next((path for path in candidates if os.access(path, os.X_OK)), None)
+
+    def _add_managers(self, environ: Mapping[str, str]) -> None:
+        for program, variable, usual, parts in _MANAGERS:
+            root = os.path.normpath(environ.get(variable) or f"{self._home}/{usual}")
+            if os.path.isdir(root) and (self.which(program) or any(within(folder, root) for folder in self.path)):
+                self.env[variable] = root
+                for part in parts:
+                    self._show(os.path.normpath(f"{root}/{part}"))
+        if {"ASDF_DATA_DIR", "MISE_DATA_DIR"} & self.env.keys():
+            self.in_home.append(self._home + "/.tool-versions")
+            self._show(self.in_home[-1])
+
+    def _add_link_targets(self, folder: str) -> None:
+        """pipx, uv, npm and the alternatives system put links on PATH, and the programs elsewhere."""
+        try:
+            with os.scandir(folder) as listing:
+                texts = [link_text(entry.path) or "" for entry in listing if entry.is_symlink()]
+        except OSError:
+            return
+        for text in texts:
+            if "/" not in text or text.startswith(("/usr/", "/etc/", "/bin/", "/lib/", "/nix/store/")):
+                continue
+            target = os.path.normpath(os.path.join(folder, text))
+            if covered(target, self._system) or self._agents(target):
+                continue
+            links, end = route(target)
+            if os.path.isfile(end) and os.access(end, os.X_OK):
+                for program in {target, end, *filter(os.path.isfile, links)}:
+                    self._add_program(program)
+
+    def _add_program(self, program: str) -> None:
+        above, marker, _ = program.partition("/node_modules/")
+        folder = os.path.dirname(program)
+        if marker:
+            self._show(above + "/node_modules")
+        elif os.path.basename(folder) in ("bin", "sbin", "libexec"):
+            self._add_installation(folder)
+        else:
+            self._show(folder if folder.startswith("/opt/") else program)
+
+    def _add_installation(self, programs: str) -> None:
+        """Show a folder of programs, with the libraries beside it."""
+        self._show(programs)
+        prefix, name = os.path.split(programs)
+        if name == ".bin" and prefix.endswith("/node_modules"):
+            self._show(prefix)
+        if name not in ("bin", "sbin", "libexec") or prefix in self._prefixes or within(self._home, prefix):
+            return
+        self._prefixes.add(prefix)
+        if prefix == self._home + "/.local":  # its `share` and `state` hold every program's data
+            self.env["PYTHONUSERBASE"] = prefix
+            self._show(prefix + "/lib")
+        else:
+            more = (part for mark, parts in _LAYOUTS.items() if os.path.lexists(f"{prefix}/{mark}") for part in parts)
+            for part in (*more, *_PREFIX_PARTS):
+                self._show(os.path.normpath(f"{prefix}/{part}"))
+        if os.path.lexists(prefix + "/pyvenv.cfg"):
+            self.add_virtualenvs([prefix])
+
+    def _add_python(self, links: list[str], python: str) -> None:
+        """Show an installation at its own path, and at each that a link on the way spells for it."""
+        prefix = os.path.dirname(os.path.dirname(python))
+        spelled = (os.path.normpath(os.path.join(os.path.dirname(link), link_text(link) or "")) for link in links)
+        for path in {python, *spelled}:
+            alias = os.path.dirname(os.path.dirname(path))
+            if os.path.realpath(alias) == prefix and not within(self._home, prefix):
+                self._prefixes.add(alias)
+                for part in ("bin", "lib", "lib64", "include", *(() if prefix.endswith("/.local") else ("share",))):
+                    self._show(f"{alias}/{part}")
+            elif os.path.realpath(path) == python:
+                self._show(path)
+
+    def _add_runner_python(self) -> str:
+        """The interpreter that runs us. Where the workspace holds it, it is protected."""
+        python = os.path.realpath(sys.executable)
+        base = f"{sys.base_prefix}/bin/python{sys.version_info.major}.{sys.version_info.minor}"
+        if within(python, sys.prefix) and os.path.exists(base):  # a virtualenv made with copies
+            python = os.path.realpath(base)
+        self._add_python([], python)
+        return python
+
+    def _agents(self, path: str) -> bool:
+        """Whether the workspace has a say in where this path leads."""
+        links, end = route(path)
+        return any(within(step, self._workspace) for step in (*links, end))
+
+    def _show(self, path: str) -> None:
+        if self.shows(path) or not os.path.exists(path) or self._agents(path):
+            return
+        for spelling in {path, os.path.realpath(path)}:
+            too_wide = spelling in ("/", "/tmp", "/run", "/var") or within(self._home, spelling)
+            if too_wide or covered(spelling, _NEVER) or covered(spelling, self._private):
+                return
+        self._shown.update((path, os.path.realpath(path)))
+
+
+def virtualenvs(workspace: str, path: Iterable[str]) -> list[str]:
+    """Those at the top of the workspace, and those in it that are on PATH."""
+    on_path = (os.path.dirname(folder) for folder in path if within(folder, workspace))
+    at_top = (f"{workspace}/{name}" for name in names_in(workspace) if "env" in name)
+    return [folder for folder in {*on_path, *at_top} if os.access(folder + "/pyvenv.cfg", os.F_OK)]
+
+
+def _is_plain_file(path: str) -> bool:
+    return os.path.isfile(path) and os.path.realpath(path) == path

@@ -1,0 +1,397 @@
+"""What we need to know about the git repositories in and round a workspace. All of it works outside git too."""
+
+import hashlib
+import os
+import re
+import stat
+import sys
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+from sandbox import places
+from sandbox.fs.paths import covered, is_folder, names_in, parents, read_regular, route, status, within
+from sandbox.workspace.git import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer, programs_in
+
+_T = TypeVar("_T")
+_Details = tuple[bytes, bytes, bytes, bytes, bytes]
+"""An entry's mode, blob, name, time and size, as git prints them."""
+
+_LARGEST_INDEX = 1 << 30
+MAX_PROOF = 16 << 20
+"""The largest file whose content is compared with git's."""
+_GITLINK_MODE = (0o160000).to_bytes(4)
+_ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
+_INCLUDE = re.compile(r"include(if\..*)?\.path")
+_VENDORED = re.compile(r"/vendor/[^/]+/")
+_LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
+_PLAIN_SETTING = re.compile(
+    rb"""\s*(\[(core|user|remote|branch|submodule|extensions)( "[^"]*")?\]|(repositoryformatversion|filemode|bare"""
+    rb"|logallrefupdates|ignorecase|precomposeunicode|symlinks|worktree|name|email|url|fetch|remote|merge|active)"
+    rb" = [^\\]*)?"
+)
+"""A line of a config as `git init` and `git clone` write it, which names nothing to run or to include."""
+_COMMON_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit", "post-merge",
+                 "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc", "post-index-change",
+                 "reference-transaction", "applypatch-msg", "pre-applypatch", "post-applypatch")  # fmt: skip
+
+
+class IndexEntry(NamedTuple):
+    """A file as git's index remembers it."""
+
+    path: str
+    mode: int
+    blob: str
+    mtime: int
+    size: int
+
+
+class Repository:
+    """Answers are kept until the file that they came from changes."""
+
+    def __init__(self, workspace: str) -> None:
+        self.workspace = workspace
+        self._git = Git(workspace)
+        self._kept: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
+        self._settings: dict[Checkout | None, tuple[dict[str, tuple[int, ...] | None], tuple[Setting, ...]]] = {}
+
+    @property
+    def checkout(self) -> Checkout | None:
+        return checkout_around(self.workspace)
+
+    @property
+    def git_dirs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(checkout[1:])) if (checkout := self.checkout) else ()
+
+    def branch(self) -> str | None:
+        """None outside git, and where HEAD is detached."""
+        if not (checkout := self.checkout):
+            return None
+        head = read_regular(checkout.git_dir + "/HEAD") or b""
+        if head.startswith(b"ref: refs/heads/.invalid"):  # the reftable format keeps HEAD elsewhere
+            head = b"ref: " + self._git.run(checkout, "symbolic-ref", "-q", "HEAD")
+        before, _, name = head.strip().partition(b"ref: refs/heads/")
+        return None if before else os.fsdecode(name) or None
+
+    def tracked(self, path: str) -> bool:
+        """Whether git tracks this file, or a file in this folder.
+
+        A lane can put any name in the index without reading the file. So an empty entry, or one for a path that was
+        ever withheld from a lane, counts only once it holds the file's very content.
+        """
+        checkout = checkout_around(os.path.dirname(path))
+        blobs = self._blobs(checkout, path) if checkout else {}
+        if not blobs:
+            return False
+        withheld = self._was_withheld(path)
+        if not withheld and not all(_holds(blob, b"") for blob in blobs.values()):
+            return True
+        contents = ((blob, read_regular(file, MAX_PROOF)) for file, blob in blobs.items())
+        if not any(_holds(blob, content) for blob, content in contents if content or (content == b"" and not withheld)):
+            return False
+        if path in blobs:  # one file that is known says nothing for the rest of a folder
+            with suppress(FileNotFoundError):
+                os.unlink(self._marker(path))
+        return True
+
+    def spared(self, path: str) -> bool:
+        """Whether the shipped rules leave a path alone although it is named like a secret.
+
+        They do if a package manager or git put its content there, or a lane did. A tracked file that anyone else has
+        changed may be a placeholder that was filled in. A folder is spared if a file in it is tracked.
+        """
+        signs = self.signs_of_a_package_manager(path)
+        # A lane can make such a sign, so it counts only for what was never withheld.
+        if signs and (not os.path.lexists(path) or (any(map(os.path.lexists, signs)) and not self._was_withheld(path))):
+            return True
+        tracked = self.tracked(path)
+        if not tracked and not signs:
+            return False
+        if os.path.islink(path):
+            return tracked and (not os.path.isfile(path) or self.spared(os.path.realpath(path)))
+        found = status(path)
+        if not found or not stat.S_ISREG(found.st_mode) or not 0 < found.st_size <= MAX_PROOF:
+            return tracked
+        if (content := read_regular(path, MAX_PROOF)) is None:
+            return False
+        checkout = checkout_around(os.path.dirname(path))
+        rows = list(_rows_within(self._listing(checkout), _name_in, checkout, path)) if checkout else []
+        return (
+            any(_holds(row.split(b" ")[1].decode(), content) for row in rows)
+            or (len(rows) > 1 and re.search(rb"(?m)^<{7} ", content) is not None)  # a merge's conflict
+            or os.access(self._marker(path, content), os.F_OK)
+        )
+
+    def signs_of_a_package_manager(self, path: str) -> list[str]:
+        """For a path in a `vendor` folder, what Composer, Go or Cargo would have left if the folder were theirs."""
+        start = len(self.workspace) if within(path, self.workspace) else 0
+        if not (found := _VENDORED.search(path, start)):
+            return []
+        vendor, package = path[: found.start()] + "/vendor", path[: found.end()]
+        return [vendor + "/composer", vendor + "/modules.txt", package + ".cargo-checksum.json"]
+
+    def note_written(self, path: str, content: bytes) -> None:
+        """Remember that a lane wrote this content for this path, which is then no secret from it."""
+        if content and (self.signs_of_a_package_manager(path) or self.tracked(path)):
+            self._mark(self._marker(path, content))
+
+    def withhold(self, paths: Iterable[str]) -> None:
+        """Remember, for later processes too, that a lane which can write the index was not shown these paths."""
+        for path in paths:
+            self._mark(self._marker(path))
+
+    def entries(self, path: str) -> tuple[IndexEntry, ...]:
+        """What the index holds at or beneath `path`, whoever put it there."""
+        checkout = checkout_around(os.path.dirname(path))
+        if not checkout or not self._blobs(checkout, path):
+            return ()
+        return tuple(_entries(checkout, _rows_within(self._details(checkout), itemgetter(2), checkout, path)))
+
+    def settle(self, entries: Iterable[IndexEntry]) -> None:
+        """Let git trust the size and time of these entries, so that it need not read their files.
+
+        Git rereads files that are as young as the index. As `git status` would, we check those files and then mark the
+        index as newer. That can take up to a second, once.
+        """
+        newest: dict[Checkout, int] = {}
+        for entry in entries:
+            if entry.mtime < time.time() and (checkout := checkout_around(os.path.dirname(entry.path))):
+                newest[checkout] = max(entry.mtime, newest.get(checkout, 0))
+        for checkout, mtime in newest.items():
+            index = status(checkout.index_file)
+            if not index or mtime < int(index.st_mtime):
+                continue
+            time.sleep(max(0.0, mtime + 1.02 - time.time()))
+            young = _entries(checkout, (row for row in self._details(checkout) if int(row[3]) >= int(index.st_mtime)))
+            if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index_file) == _stamp_of(index):
+                with suppress(OSError):
+                    os.utime(checkout.index_file, follow_symlinks=False)
+
+    def gitlinks(self, checkout: Checkout) -> tuple[str, ...]:
+        """The folders that git enters as submodules."""
+
+        def find() -> tuple[str, ...]:
+            split = any(name.startswith("sharedindex.") for name in names_in(checkout.git_dir))
+            if not split and _GITLINK_MODE not in (read_regular(checkout.index_file, _LARGEST_INDEX) or b""):
+                return ()
+            names = (_name_in(row) for row in self._listing(checkout) if row.startswith(b"160000 "))
+            return tuple(os.path.normpath(f"{checkout.root}/{os.fsdecode(name)}") for name in names)
+
+        return self._keep("gitlinks", checkout, _stamp(checkout.index_file), find)
+
+    def unignored(self, paths: Iterable[str]) -> set[str]:
+        """Those of the paths at or beneath which `git status` on the host would list something as untracked."""
+        asked: dict[Checkout, list[str]] = {}
+        for path in paths:
+            if checkout := checkout_around(os.path.dirname(path)):
+                asked.setdefault(checkout, []).append(path)
+        found: set[str] = set()
+        for checkout, inside in asked.items():
+            names = self._git.run(checkout, "ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
+            listed = (f"{checkout.root}/{name}" for name in os.fsdecode(names).split("\0") if name)
+            found |= {step for path in listed for step in (path, *parents(path))}.intersection(inside)
+        return found
+
+    def rewrites(self, cwd: str, revisions: tuple[str, ...]) -> tuple[str, ...]:
+        """The tracked files that differ between the work tree and HEAD or any of `revisions`.
+
+        Words that name no revision are skipped. `*` stands for one that is not known yet, and gives every tracked file.
+        """
+        if not (checkout := checkout_around(cwd)):
+            return ()
+        filters = [setting.key for setting in self.settings(checkout) if setting.key.startswith("filter.")]
+        if "*" in revisions or any("=" in key for key in filters):  # `git -c` cannot blank such a key
+            names = self._git.run(checkout, "ls-files", "-z")
+        else:
+            words = ["@{-1}" if word == "-" else word for word in revisions if "\n" not in word]
+            asked = "".join(f"{word}^{{tree}}\norigin/{word}^{{tree}}\n" for word in words) + "HEAD^{tree}\n"
+            found = self._git.run(checkout, "cat-file", "--batch-check", stdin=os.fsencode(asked))
+            compare = ("diff-index", "--name-only", "-z", "--no-renames", "--ignore-submodules=all")
+            trees = set(re.findall(rb"^(\w+) tree \d+$", found, re.MULTILINE))
+            names = b"".join(self._git.run(checkout, *compare, tree.decode(), "--", without=filters) for tree in trees)
+        paths = {os.path.normpath(f"{checkout.root}/{name}") for name in os.fsdecode(names).split("\0") if name}
+        return tuple(sorted(path for path in paths if within(path, self.workspace)))
+
+    def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
+        """Those in force in a checkout. For None, the user's and the system's alone."""
+        if checkout is None and (around := self.checkout):  # saves running git again
+            return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
+        own = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree") if checkout else ()
+        kept = self._settings.get(checkout)
+        if kept is None or any(_stamp(file) != stamp for file, stamp in kept[0].items()):
+            stamps = {file: _stamp(file) for file in own}
+            settings = self._git.settings(checkout)
+            stamps = {setting.file: _stamp(setting.file) for setting in settings} | stamps
+            kept = self._settings[checkout] = (stamps, settings)
+        return kept[1]
+
+    def configured(self, checkout: Checkout | None) -> set[str]:
+        """Paths beyond a git folder's own controls that git runs or obeys, as they are spelled. They need not exist."""
+        paths = set(_user_configs())
+        hooks = [checkout.common_dir + "/hooks"] if checkout else []
+        for setting in self.settings(self._speaking_for(checkout)):
+            file, key, value = setting
+            paths.add(file)
+            if _INCLUDE.fullmatch(key):
+                paths.add(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
+            elif checkout and key == "core.hookspath" and value:
+                folder = os.path.normpath(os.path.join(checkout.root, os.path.expanduser(value)))
+                hooks.append(folder.removesuffix("/_"))  # husky's stubs in `_` run the scripts one level up
+            elif checkout:
+                paths |= programs_in(setting, checkout.root)
+        for folder in hooks:
+            if within(self.workspace, os.path.realpath(folder)):
+                paths.update(f"{folder}/{name}" for name in _COMMON_HOOKS)
+            else:
+                inside = (f"{folder}/{name}" for name in names_in(folder) if not name.endswith(".sample"))
+                paths.update((folder, *filter(os.path.islink, inside)))
+        return paths
+
+    def host_runs(self, path: str) -> bool:
+        """Whether the host would run or obey what is written at this path in the workspace, whatever the rules say."""
+        if not within(path, self.workspace):
+            return False
+        folder, name = os.path.split(path)
+        if covered(path, self.own_code) or (name == ".git" and not is_folder(path)):
+            return True
+        if name == "HEAD" and os.path.basename(folder) not in ("logs", "origin") and not is_git_dir(folder):
+            return True
+        for control in (path, *parents(path)):
+            above, name = os.path.split(control)
+            if name in CONTROLS and (above.endswith("/.git") or "/.git/modules/" in above or is_git_dir(above)):
+                return True
+        return any(covered(path, self._resolved(checkout)) for checkout in {self.checkout, checkout_around(folder)})
+
+    @cached_property
+    def own_code(self) -> frozenset[str]:
+        """Where the workspace holds the program that is running now, or its environment."""
+        paths = {os.path.dirname(__file__), str(places.shipped_dir("policies"))}
+        for prefix in map(os.path.realpath, {sys.prefix, sys.base_prefix}):
+            parts = [f"{prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg")]
+            paths.update(parts if prefix == self.workspace else [prefix])
+        real = map(os.path.realpath, paths)
+        return frozenset(path for path in real if within(path, self.workspace) and path != self.workspace)
+
+    def owns(self, checkout: Checkout) -> bool:
+        """Whether the git folder agrees that it serves this work tree. A `.git` file can name any folder at all."""
+        if checkout.git_dir == checkout.root + "/.git":
+            return checkout.common_dir == checkout.git_dir
+        if pointer(checkout.git_dir + "/gitdir") == checkout.root + "/.git":
+            return not within(checkout.git_dir, self.workspace)
+        config = checkout.git_dir + "/config"
+        trees = (value for file, key, value in self.settings(checkout) if (file, key) == (config, "core.worktree"))
+        named = any(os.path.realpath(os.path.join(checkout.git_dir, tree)) == checkout.root for tree in trees)
+        return named and checkout.common_dir == checkout.git_dir
+
+    def _speaking_for(self, checkout: Checkout | None) -> Checkout | None:
+        """Saves running git for each of many nested repositories: most say nothing beyond the user's own settings."""
+        if checkout is None or checkout == self.checkout:
+            return checkout
+        files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
+        text = b"".join(read_regular(file) or b"" for file in files)
+        return None if all(map(_PLAIN_SETTING.fullmatch, text.splitlines())) else checkout
+
+    def _resolved(self, checkout: Checkout | None) -> frozenset[str]:
+        def resolve() -> frozenset[str]:
+            routes = map(route, self.configured(checkout))
+            return frozenset(path for links, end in routes for path in (*links, end) if within(path, self.workspace))
+
+        hooks = _stamp(checkout.common_dir + "/hooks") if checkout else None
+        return self._keep("resolved", checkout, (self.settings(self._speaking_for(checkout)), hooks), resolve)
+
+    def _listing(self, checkout: Checkout) -> list[bytes]:
+        """The rows of `ls-files --stage`, in the order of their names."""
+        stamp = _stamp(checkout.index_file)
+
+        def read() -> list[bytes]:
+            return self._git.run(checkout, "ls-files", "-sz").split(b"\0")[:-1] if stamp else []
+
+        return self._keep("listing", checkout, stamp, read)
+
+    def _blobs(self, checkout: Checkout, path: str) -> dict[str, str]:
+        rows = _rows_within(self._listing(checkout), _name_in, checkout, path)
+        return {f"{checkout.root}/{os.fsdecode(_name_in(row))}": row.split(b" ")[1].decode() for row in rows}
+
+    def _details(self, checkout: Checkout) -> list[_Details]:
+        def read() -> list[_Details]:
+            return _ENTRY.findall(self._git.run(checkout, "ls-files", "-sz", "--debug"))
+
+        return self._keep("details", checkout, _stamp(checkout.index_file), read)
+
+    def _keep(self, what: str, checkout: Checkout | None, stamp: object, make: Callable[[], _T]) -> _T:
+        kept = self._kept.get((what, checkout))
+        if kept is None or kept[0] != stamp:
+            kept = self._kept[what, checkout] = (stamp, make())
+        value: _T = kept[1]
+        return value
+
+    @cached_property
+    def _markers(self) -> str:
+        return str(places.state_dir() / "withheld" / "1")
+
+    def _marker(self, path: str, content: bytes = b"") -> str:
+        """An empty file, which says that the path was withheld or, with `content`, that a lane wrote that."""
+        subject = os.fsencode(path) + (b"\0" + content if content else b"")
+        return f"{self._markers}/{hashlib.sha256(subject).hexdigest()[:32]}"
+
+    def _mark(self, marker: str) -> None:
+        if not os.path.lexists(marker):
+            os.makedirs(self._markers, exist_ok=True)
+            os.close(os.open(marker, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def _was_withheld(self, path: str) -> bool:
+        return any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
+
+
+def _name_in(row: bytes) -> bytes:
+    return row.partition(b"\t")[2]
+
+
+def _rows_within(rows: list[_T], name_of: Callable[[_T], bytes], checkout: Checkout, path: str) -> Iterator[_T]:
+    """An index's rows at or beneath a path. One that a lane wrote out of order can hide rows, but not lend any."""
+    name = os.fsencode(path[len(checkout.root) + 1 :])
+    for first, beyond in ((name, name + b"\0"), (name + b"/", name + b"0")):
+        stretch = rows[bisect_left(rows, first, key=name_of) : bisect_left(rows, beyond, key=name_of)]
+        yield from (row for row in stretch if first <= name_of(row) < beyond)
+
+
+def _entries(checkout: Checkout, rows: Iterable[_Details]) -> Iterator[IndexEntry]:
+    for mode, blob, name, mtime, size in rows:
+        if not {b"..", b".", b""} & set(name.split(b"/")):
+            yield IndexEntry(f"{checkout.root}/{os.fsdecode(name)}", int(mode, 8), blob.decode(), int(mtime), int(size))
+
+
+def _user_configs() -> tuple[str, ...]:
+    home = os.path.expanduser("~")
+    return (home + "/.gitconfig", (os.environ.get("XDG_CONFIG_HOME") or home + "/.config") + "/git/config")
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    return _stamp_of(found) if (found := status(path)) else None
+
+
+def _stamp_of(found: os.stat_result) -> tuple[int, ...]:
+    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _holds(blob: str, content: bytes) -> bool:
+    """Whether the blob is this content, as it stands, with git's line endings, or as git-lfs points to it."""
+    algorithm = "sha1" if len(blob) == 40 else "sha256"
+    forms = [content, content.replace(b"\r\n", b"\n")]
+    if content:
+        forms.append(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
+    return any(hashlib.new(algorithm, b"blob %d\0%s" % (len(form), form)).hexdigest() == blob for form in forms)
+
+
+def _changed_unnoticeably(entry: IndexEntry) -> bool:
+    found = status(entry.path)
+    if not found or (found.st_size, int(found.st_mtime)) != (entry.size, entry.mtime) or is_folder(entry.path):
+        return False
+    link = os.path.islink(entry.path)
+    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, MAX_PROOF)
+    return content is None or not _holds(entry.blob, content)

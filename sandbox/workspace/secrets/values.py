@@ -1,0 +1,186 @@
+"""Which texts are secret, given variables and the content of files. This module does no I/O.
+
+Masking what turns up everywhere would garble output, and give the value away besides. So a value is judged by its own
+look and by its name. A password that is also an ordinary word is *weak*, and is masked in fewer places.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from sandbox.fs.encoding import encoding_of
+from sandbox.text import visible
+
+_SHORTEST = 4
+_SHORTEST_GIVEN_WORD = 6
+_TRIVIA = re.compile(
+    r"true|false|none|null|default|enabled|disabled|debug|info|warn|warning|error|trace|verbose|utf-?8|json|text|https?"
+    r"|test|testing|local|development|staging|production|main|master|root|admin|user|password|secret|token|bearer"
+    r"|required|optional|undefined|example|placeholder|change[_-]?me|replace[_-]?me|todo|x+|your[_-].*|<.*>"
+    r"|(api|access|secret|private|auth)[_-]?(key|token)|authorization|x-oauth-basic|(?-i:\$[A-Z_]+)|\$\{.*\}|\$\(.*"
+    r"|postgres|postgresql|mysql|redis|sqlite3?|(\w+://)?(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?/?|-----.*-----",
+    re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(
+    r"pass(?!port|enger)|pwd|secret|token(?!iz)|key(?!word|board|space)|auth(?!or(?!iz))|cred|salt|private|cookie"
+    r"|signing|signature|(?<![a-z])(pin|pw)(?![a-z])",
+    re.IGNORECASE,
+)
+_SETTING_NAME = re.compile(
+    r"(host|port|user|login|name|env|environment|level|mode|region|zone|lang|locale|tz|db|database|schema|type|dir"
+    r"|directory|folder|path|file|root|module|class|driver|provider|backend|engine|method|algorithm|header|prefix|model"
+    r"|version|image|tag|branch|bucket|queue|topic|table|index|project|profile|domain|title|format|theme|scope|origin"
+    r"|url|uri|endpoint|registry|email|timeout|ttl|expiry|expires|expires_in|length|size|limit"
+    r"|count|enabled|second|minute|hour|day|max_token)s?$",
+    re.IGNORECASE,
+)
+_WEAK = re.compile(r"[A-Za-z][a-z]{0,8}|[A-Z]{1,9}|[\d.]{1,7}[a-z]{0,2}|.{1,5}")
+_ORDINARY = re.compile(
+    r"[A-Za-z][a-z]*\d{0,1}|[A-Z]+|([A-Z][a-z]+)+|[a-z]+([A-Z][a-z]+)+|[\d.]{1,7}[a-z]{0,2}|[\d.]*\.\d+|\W+|.{1,5}"
+    r"|[a-z\d_-]{1,10}(?<![a-z]\d\d)|[<\[{(@#*].*|.*[\s/.,:(].*"
+)
+"""Words, names from code, numbers, short identifiers, markup, and phrases, paths, hosts and URLs."""
+_SETTING = re.compile(r"[A-Za-z_./-]{1,24}\d{0,2}|[\d.]+[a-z]{0,2}")
+_RUN = re.compile(r"[A-Za-z0-9]{8,}")
+_KIND_CHANGE = re.compile(r"(?=[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z])")
+_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*[(\[)\]]|(self|this|os|process|settings|config)\.[\w.]+")
+_LABEL = re.compile(r"[\w.-]{1,40}")
+
+_PAIR = re.compile(r"""(?:export\s+|-\s+)?["']?(?P<name>[\w./@:-]+?)["']?\s*(?:=|:(?=\s|$))\s*(?P<value>.*)""")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{8,}={1,2}")
+_BASE64_LINE = re.compile(r"[A-Za-z0-9+/]+=*")
+_QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'([^']*)'""")
+_IN_LINE = (
+    re.compile(r"://[^/:@\s]*:([^/\s]+)@"),
+    re.compile(r"://([^/:@\s]{16,})[:@]"),
+    re.compile(r"(?:password|passwd|pwd|token|secret|key|sig)=([^&;\s\"']+)", re.IGNORECASE),
+    re.compile(r"(?:\bpassword|\bbearer|\bbasic) +([^\s\"']+)", re.IGNORECASE),
+    re.compile(r"<\w*(?:password|passphrase|token|secret|key)>([^<]+)<", re.IGNORECASE),
+    re.compile(r"^[^:\s]+:(?:\d+|\*):[^:]+:[^:]+:(.+)"),
+)
+"""Passwords in URLs, connection strings, headers, .netrc, XML and .pgpass."""
+_MAX_SEARCHED = 4096
+
+
+@dataclass(slots=True)
+class Values:
+    """Secret texts, each with the name to show in its place."""
+
+    strong: dict[str, str] = field(default_factory=dict)
+    weak: dict[str, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.strong) + len(self.weak)
+
+    def add(self, name: str, value: str, label: str, meant: bool = False) -> None:
+        """Each line by itself, since programs indent and re-end them, and what is secret within a line.
+
+        `meant` says that there is cause to take the value for a secret, though its name may not say so.
+        """
+        if value.startswith("{"):
+            with suppress(ValueError, RecursionError):
+                for inner_name, inner in list(_leaves(name, json.loads(value))):
+                    self.add(inner_name, inner, label)
+                return
+        for line in map(str.strip, value.splitlines()):
+            parts = [part for pattern in _IN_LINE for part in pattern.findall(line[:_MAX_SEARCHED])]
+            for text in (*parts, *map(unquote, parts)):
+                self._judge("password", text, label, meant=True)
+            if not (parts and "://" in line):  # the rest of a URL is no secret, and helps to understand an error
+                self._judge(name, line, label, meant and not parts)
+
+    def add_variable(self, name: str, value: str) -> None:
+        """One that a rule names. That is cause enough to mask a word everywhere, unless it is very short."""
+        self.add(name, value, name, meant=True)
+        if len(value) >= _SHORTEST_GIVEN_WORD and value in self.weak:
+            self.strong.setdefault(value, self.weak.pop(value))
+
+    def add_file(self, path: str, content: bytes) -> bool:
+        """From JSON, or from lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
+        encoding = encoding_of(content[:32])
+        if not encoding.wide and b"\0" in content[:8192]:
+            return False
+        text = content[len(encoding.bom) :].decode(encoding.codec, "replace" if encoding.wide else "surrogateescape")
+        file = visible(os.path.basename(path), one_line=True).replace("]", "?")
+        alone = "\n" not in text.strip()
+        for name, value in _values_in(text):
+            self.add(name, value, name if _LABEL.fullmatch(name) else file, meant=alone and not name)
+        return True
+
+    def remove(self, public: Values) -> None:
+        for text in (*public.strong, *public.weak):
+            self.strong.pop(text, None)
+            self.weak.pop(text, None)
+
+    def _judge(self, name: str, text: str, label: str, meant: bool) -> None:
+        if len(text) < _SHORTEST or _TRIVIA.fullmatch(text) or "\n" in text:
+            return
+        if _looks_random(text):
+            self.strong.setdefault(text, label)
+        elif _SETTING_NAME.search(name):
+            doubtful = not _ORDINARY.fullmatch(text) and _SECRET_NAME.search(name)
+            if doubtful or (meant and not _SETTING.fullmatch(text)):
+                self.strong.setdefault(text, label)
+        elif meant or _SECRET_NAME.search(name):
+            (self.weak if _WEAK.fullmatch(text) else self.strong).setdefault(text, label)
+        elif not _ORDINARY.fullmatch(text):
+            self.strong.setdefault(text, label)
+
+
+def _looks_random(text: str) -> bool:
+    """Whether it has a run in which digits and cases alternate more often than they do in names."""
+    runs = _RUN.findall(text[:_MAX_SEARCHED])
+    return any(len(_KIND_CHANGE.findall(run)) >= max(4, len(run) / 4) for run in runs)
+
+
+def _values_in(text: str) -> Iterator[tuple[str, str]]:
+    """Names and values. A line that is no assignment is a value with no name."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(text), dict | list):
+            yield from list(_leaves("", document))
+            return
+    open_name = ""
+    """The name of a value that goes on over several lines, as a quoted one or a PEM block does."""
+    for line in map(str.strip, text.splitlines()):
+        comment = line.startswith(("#", ";"))
+        pair = None if _BASE64.fullmatch(line) else _PAIR.fullmatch(line[: 16 * _MAX_SEARCHED].lstrip("#; "))
+        if pair and " = " in line and _CODE.fullmatch(pair["value"]):
+            continue
+        if pair and (not comment or _SECRET_NAME.search(pair["name"]) or "://" in pair["value"]):
+            yield from ((pair["name"], value) for value in _readings(pair["value"]))
+            open_name = pair["name"] if pair["value"].count('"') == 1 else ""
+        elif not comment and not re.fullmatch(r"\[.*\]", line):
+            name = open_name or ("key line" if _BASE64_LINE.fullmatch(line) and "-----BEGIN" in text[:200] else "")
+            yield from ((name, value) for value in _readings(line.removeprefix("- ")))
+            open_name = "" if '"' in line else open_name
+
+
+def _readings(written: str) -> Iterator[str]:
+    """A value as it is written, and as the programs that read such files may take it."""
+    quoted = _QUOTED.match(written)
+    if not quoted:
+        yield re.split(r"\s#", written)[0].strip("\"', ")
+        yield from (found[1] or found[2] or "" for found in _QUOTED.finditer(written[:_MAX_SEARCHED]))
+        return
+    yield quoted[1] or quoted[2] or ""
+    with suppress(ValueError):
+        yield json.loads(quoted[0], strict=False)
+    if (rest := written[quoted.end() :].strip(" ,;")) and not rest.startswith("#"):
+        yield written
+
+
+def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves(key, inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _leaves(name, inner)
+    else:
+        yield name, str(value)

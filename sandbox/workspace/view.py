@@ -1,0 +1,293 @@
+"""One copy-on-write view of the workspace, and one call's use of it.
+
+An overlay remembers every name that it has looked up, found or not, and never asks the workspace about it again. So a
+view that was started ahead is as good as a new one while nothing has come or gone in the folders that starting it may
+have looked into. Those are the ones on the way to a mount, or to a path in the environment.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any
+
+from sandbox.cancel import Cancel
+from sandbox.errors import SetupError, ToolError
+from sandbox.fs import nofollow
+from sandbox.fs.linux import turn_of_the_clock
+from sandbox.fs.paths import names_in, read_regular, status
+from sandbox.lanes.lane_files import Files
+from sandbox.lanes.plan import Mode, Plan
+from sandbox.model import Ending, Finished, Job, Lane, Process
+from sandbox.text import size
+from sandbox.workspace.mounts.caches import drop_hasty_bytecode
+from sandbox.workspace.mounts.system import HOME
+
+if TYPE_CHECKING:
+    from sandbox.lanes.lane import LiveLane
+    from sandbox.lanes.pool import LanePool
+
+MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
+
+_MEASURE_EVERY = 0.05
+_ABANDONED_AFTER = 60.0
+
+_RENAME_FAILED = re.compile(rb"(?i)cross-device link|\bEXDEV\b")
+_RENAMES = re.compile(r"\.rename\w*\(|\bos\.replace\(|\brename\b")
+_HIDES_ERRORS = re.compile(r"2>|&>")
+_OWNER_UNMAPPED = b"Value too large for defined data type"
+
+
+class View:
+    """A lane and the folder of its layers, which is locked from `start` to `end`."""
+
+    lane: LiveLane
+
+    def __init__(self, lanes: LanePool, root: Path) -> None:
+        self._lanes, self._policy = lanes, lanes.policy
+        self.plan = lanes.guard.plan(Lane.PREVIEW)
+        self.workspace, self.tmp = lanes.workspace, lanes.guard.tmp
+        self.folder = root / os.urandom(8).hex()
+        self._touched = _touched_by_start(self.plan, lanes.workspace)
+        self._stamps = self.stamps()
+        self.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
+
+    def start(self) -> None:
+        self.folder.mkdir(parents=True)
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            turn_of_the_clock(self.folder)
+            self.lane = self._lanes.launch(_with_layers(self._lanes, self.plan, self.folder, self.root_mode))
+        except BaseException:
+            os.close(self._lock)
+            nofollow.remove(self.folder)
+            self.tmp.drop(self.folder.name)
+            raise
+
+    def stamps(self) -> list[tuple[int, int] | None]:
+        return [_stamp(path) for path in self._touched]
+
+    def undisturbed(self) -> bool:
+        return self._lanes.policy is self._policy and self.stamps() == self._stamps
+
+    def planned(self) -> bool:
+        return self._lanes.guard.plan(Lane.PREVIEW) == self.plan
+
+    def fresh(self) -> bool:
+        return self.planned() and self.undisturbed() and self.lane.alive
+
+    def prove(self) -> bool:
+        """See a write come back from the view, and read a real file through it. Raises `SetupError` if either fails.
+
+        An engine may accept the overlay's options and mount something else. Returns whether there was a file to read.
+        """
+        try:
+            self._prove_writing()
+            return self._prove_reading()
+        except (OSError, ToolError) as error:
+            raise SetupError(f"a trial of one failed: {error}") from error
+
+    def _prove_writing(self) -> None:
+        workspace, name = self._lanes.workspace, f".sandbox-{os.urandom(8).hex()}"
+        locked = not self.root_mode & stat.S_IWUSR
+
+        def run(*command: str) -> None:
+            finished = self.lane.run(Process(command, workspace, 30, spill=False))
+            if finished.exit_code != 0:
+                raise ToolError(finished.stderr.head.decode(errors="replace").strip() or finished.ending)
+
+        if locked:
+            run("chmod", "u+w", ".")
+        try:
+            Files(self.lane).replace(f"{workspace}/{name}", None, name.encode())
+            came_back = read_regular(str(self.folder / "upper" / name)) == name.encode()
+            run("rm", name)
+        finally:
+            if locked:
+                run("chmod", "u-w", ".")
+        if not came_back:
+            raise SetupError("the backend mounts one that loses what is written in it.")
+
+    def _prove_reading(self) -> bool:
+        """The host does not open the file: closing it would drop any lock that this process holds on it."""
+        mounted = {mount.target for mount in self.plan.mounts}
+        for path, real in _small_files(self._lanes.workspace, mounted):
+            try:
+                if len(Files(self.lane).load(path)[0]) == real.st_size:
+                    return True
+            except PermissionError:
+                continue
+            except OSError:
+                pass
+            if _stamp(path) == (real.st_ino, real.st_ctime_ns):
+                raise SetupError("the backend mounts one that does not show the workspace's files.")
+        return False
+
+    def end(self) -> None:
+        try:
+            self.lane.close()
+            _erase(self._lanes, self.folder)
+        finally:
+            os.close(self._lock)
+
+
+class ViewLease:
+    """A `Runner`."""
+
+    def __init__(self, view: View, marks: str, limit: int, release: Callable[[], None]) -> None:
+        self.upper = str(view.folder / "upper")
+        """What the command wrote. Untrusted, and there until `release`."""
+        self.marks = marks
+        """How the names of the overlay's own extended attributes begin."""
+        self.root_mode = view.root_mode
+        self.masked = frozenset(mount.target for mount in view.plan.mounts if mount.source != mount.target)
+        """The absolute paths at which the command saw something other than what is there."""
+        self.started = 0
+        """A file whose ctime is later than this was changed on the host after the visit began."""
+        self.touched: tuple[str, ...] | None = None
+        """What the host changed during the visit, or None if that could not be observed."""
+        self.overflowed = False
+        self.notes: tuple[str, ...] = ()
+        self.release = release
+        self._lane, self._limit = view.lane, limit
+        self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
+        self._workspace, self._tmp, self._name = view.workspace, view.tmp, view.folder.name
+
+    def hold_tmp(self, call_id: str) -> None:
+        """Leave what was written in /tmp with `Tmp`, to keep or drop for this call. Otherwise it ends with the view."""
+        self._tmp.drop(call_id)
+        with suppress(FileNotFoundError):  # There is no layer where the workspace is /tmp itself.
+            self._tmp.layer(self._name).rename(self._tmp.layer(call_id))
+
+    def run(self, process: Process) -> Finished:
+        stop, done = Cancel(), Event()
+        Thread(target=self._watch, args=(stop, done, self._free()), name="sandbox-view-size", daemon=True).start()
+        try:
+            with (process.cancel or Cancel()).calling(stop.cancel):
+                finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
+        finally:
+            done.set()
+            drop_hasty_bytecode(self._home, self._workspace, self.started / 1e9)
+        for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
+            self._tmp.keep_file(self._name, saved)
+        if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:
+            self.overflowed = True
+            self.notes += (
+                f"The command wrote more than the {size(self._limit)} of `limits.view`, and all its changes were "
+                "dropped. Use direct=true to let it write to the workspace itself.",
+            )
+            return replace(finished, ending=Ending.VIEW)
+        self.notes += tuple(self._differences(process, finished))
+        return finished
+
+    def start(self, process: Process) -> Job:
+        raise ToolError("A job cannot outlive a preview. Use direct=true.")
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self._lane.request(op, fields, payload)
+
+    def _watch(self, stop: Cancel, done: Event, free_at_first: int) -> None:
+        pause = _MEASURE_EVERY
+        with suppress(FileNotFoundError):  # The view has just ended.
+            while not done.wait(pause):
+                began = time.monotonic()
+                # No walk finds a file that is open but unlinked. The disk's own count includes other programs'
+                # writes, so it is believed only when room is running out.
+                free = self._free()
+                if free < self._limit < free_at_first - free or nofollow.usage(self.upper, self._limit) > self._limit:
+                    self.overflowed = True
+                    stop.cancel()
+                    return
+                pause = max(_MEASURE_EVERY, 10 * (time.monotonic() - began))
+
+    def _free(self) -> int:
+        disk = os.statvfs(self.upper)
+        return disk.f_bavail * disk.f_frsize
+
+    def _differences(self, process: Process, finished: Finished) -> Iterator[str]:
+        """Notes on what may have failed only because this is a view."""
+        streams, command = (finished.stdout, finished.stderr), str(process.command)
+        output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
+        silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
+        if (self.marks == "user.overlay." or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
+            yield "In a preview, rename() fails on a folder that already existed. Use `mv`, or direct=true."
+        if _OWNER_UNMAPPED in output:
+            yield "A preview cannot change a file that belongs to another user or group. Use direct=true."
+
+
+def sweep(lanes: LanePool, root: Path) -> None:
+    """Remove the layers that dead processes left."""
+    for folder in root.iterdir():
+        with suppress(OSError):
+            fd = os.open(folder, os.O_RDONLY)
+            try:
+                if time.time() - os.fstat(fd).st_mtime > _ABANDONED_AFTER:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _erase(lanes, folder)
+            finally:
+                os.close(fd)
+
+
+def _with_layers(lanes: LanePool, plan: Plan, folder: Path, root_mode: int) -> Plan:
+    """The layer on /tmp is in scratch, where `limits.scratch` counts it."""
+    mounts = []
+    for mount in plan.mounts:
+        if mount.mode is Mode.VIEW:
+            upper, work, mode = folder / "upper", folder / "work", root_mode
+            if mount.target != lanes.workspace:
+                way = os.path.basename(mount.source)
+                upper, work, mode = lanes.guard.tmp.layer(folder.name) / way, folder / f"work-{way}", 0o755
+            upper.mkdir(parents=True)
+            upper.chmod(mode)
+            work.mkdir(exist_ok=True)
+            mount = replace(mount, upper=str(upper), work=str(work))
+        mounts.append(mount)
+    return replace(plan, mounts=tuple(mounts))
+
+
+def _erase(lanes: LanePool, folder: Path) -> None:
+    nofollow.remove(folder / "upper")
+    lanes.guard.tmp.drop(folder.name)
+    try:
+        nofollow.remove(folder)
+    except PermissionError:
+        # Under an engine that runs as root, the kernel leaves a file of root's in the work folder. Mounting clears it.
+        lanes.launch(_with_layers(lanes, lanes.guard.plan(Lane.PREVIEW), folder, 0o700)).close()
+        lanes.guard.tmp.drop(folder.name)
+        nofollow.remove(folder)
+
+
+def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
+    named = [mount.target for mount in plan.mounts] + [part for _, value in plan.env for part in value.split(":")]
+    found = {workspace}
+    for path in named:
+        while path.startswith(workspace + "/") and path not in found:
+            found.add(path)
+            path = os.path.dirname(path)
+    return sorted(found)
+
+
+def _small_files(workspace: str, skipped: Container[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """The nearest come first, and the search is bounded."""
+    paths = [workspace]
+    for path in islice(paths, MAX_PROOF_SEARCH):
+        found = status(path)
+        if found and stat.S_ISDIR(found.st_mode):
+            inner = (f"{path}/{name}" for name in names_in(path)[:MAX_PROOF_SEARCH])
+            paths += [path for path in inner if path not in skipped]
+        elif found and stat.S_ISREG(found.st_mode) and found.st_size <= MAX_PROOF_FILE:
+            yield path, found
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    return (found.st_ino, found.st_ctime_ns) if (found := status(path)) else None

@@ -1,0 +1,149 @@
+"""What every backend must do. Each test runs on each real backend; `../test_ordinary_user.py` repeats some."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sandbox.lanes import pool
+from sandbox.lanes.pool import LanePool
+from sandbox.model import NO_ACCESS, Lane, Process
+from sandbox.policy import PolicySource
+
+
+class Rig:
+    """A sandbox's lanes, without the pipeline in front of them."""
+
+    def __init__(self, workspace, backend, **limits):
+        self.workspace, self.backend = Path(workspace), backend
+        self.lanes = LanePool(str(workspace), self.policy(**limits), backend)
+        self.jobs = self.lanes.jobs
+        self.notes = ()
+
+    def policy(self, **limits):
+        file = self.workspace.parent / f"policy-{os.urandom(4).hex()}.yaml"
+        file.write_text(yaml.safe_dump({"extends": "default", "limits": limits}))
+        return PolicySource(str(self.workspace), file).current()
+
+    def process(self, command, timeout=60, cwd=None, **options):
+        return Process(command, cwd or str(self.workspace), timeout, **options)
+
+    def run(self, command, lane=Lane.READ, access=NO_ACCESS, **options):
+        with self.lanes.visit(lane, access) as visit:
+            finished = visit.run(self.process(command, **options))
+        self.notes = visit.notes
+        return finished
+
+    def write(self, command, **options):
+        return self.run(command, Lane.WRITE, keep_children=True, **options)
+
+    def say(self, command, lane=Lane.READ, **options):
+        """The output of a command that must succeed."""
+        finished = self.run(command, lane, **options)
+        assert (finished.ending, finished.exit_code) == ("exit", 0), finished
+        return finished.stdout.head.decode().strip()
+
+    def start(self, command, access=NO_ACCESS):
+        with self.lanes.visit(Lane.WRITE, access) as visit:
+            return visit.start(self.process(command)).id
+
+    def read_until(self, job, wanted):
+        """A job's output, up to these bytes."""
+        seen = bytearray()
+
+        def arrived():
+            seen.extend(self.jobs.output(job, 1, 30_000)[1].head)
+            return wanted in seen
+
+        self.until(arrived)
+        return bytes(seen)
+
+    def runner_pid(self, lane=Lane.READ):
+        """The host's number for the lane's first process."""
+        namespace = self.say("readlink /proc/self/ns/pid", lane)
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            try:
+                if os.readlink(f"/proc/{pid}/ns/pid") == namespace:
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    numbers = dict(line.split(":", 1) for line in status.splitlines())
+                    return int(pid if numbers["NSpid"].split()[-1] == "1" else numbers["PPid"])
+            except OSError:
+                continue
+        time.sleep(0.05)  # an ordinary user may look only at the waiting shell, which was not there yet
+        return self.runner_pid(lane)
+
+    @staticmethod
+    def marker():
+        """A number of seconds to sleep, by which a test finds its own processes."""
+        return f"600.{int.from_bytes(os.urandom(4))}"
+
+    @staticmethod
+    def sleepers(marker):
+        found = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            try:
+                if Path(f"/proc/{pid}/cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
+                    found.append(int(pid))
+            except OSError:
+                continue
+        return found
+
+    @staticmethod
+    def until(condition, patience=30):
+        deadline = time.monotonic() + patience
+        while not (value := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.02)
+        return value
+
+    @staticmethod
+    def docker(*arguments):
+        return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=True).stdout.split()
+
+
+@pytest.fixture(autouse=True)
+def one_read_lane(monkeypatch):
+    """Many tests look at one lane twice. Those of the standby say for themselves when calls are hurried."""
+    monkeypatch.setattr(pool, "_SHELL_START", 0)
+
+
+@pytest.fixture(scope="session")
+def shared_rigs(tmp_path_factory):
+    rigs = {}
+
+    def get(backend, **limits):
+        key = (backend, *limits.items())
+        if key not in rigs:
+            workspace = tmp_path_factory.mktemp("shared") / "project"
+            workspace.mkdir()
+            rigs[key] = Rig(workspace, backend, **limits)
+        return rigs[key]
+
+    yield get
+    for rig in rigs.values():
+        rig.lanes.close()
+
+
+@pytest.fixture
+def rig(shared_rigs, backend):
+    """Warm lanes that tests share."""
+    rig = shared_rigs(backend)
+    yield rig
+    rig.jobs.stop_all([job.id for job in rig.jobs.all()])
+
+
+@pytest.fixture
+def new_rig(workspace, backend):
+    """Makes lanes of the test's own."""
+    rigs = []
+
+    def make(**limits):
+        rigs.append(Rig(workspace, backend, **limits))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.lanes.close()

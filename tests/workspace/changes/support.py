@@ -1,0 +1,115 @@
+"""A store on real overlays, without the lanes round them, and a way to compare whole trees."""
+
+import hashlib
+import os
+import stat
+import subprocess
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+from sandbox.policy import PolicySource
+from sandbox.workspace.changes.records import History
+from sandbox.workspace.changes.store import Store
+from tests.machine import same_machine
+
+ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+"""Runs a command with no privilege over file modes, whoever runs the tests."""
+
+
+def sh(folder, script):
+    subprocess.run(["bash", "-ec", script], cwd=folder, check=True, umask=0o022)
+
+
+def policy_file(workspace, text):
+    if not text:
+        return "default"
+    path = Path(workspace).parent / "policy.yaml"
+    path.write_text(text)
+    return path
+
+
+class Bench:
+    def __init__(self, workspace, policy=""):
+        self.workspace = Path(workspace)
+        self.policy = PolicySource(str(workspace), policy_file(workspace, policy)).current()
+        self.store = Store(str(workspace), self.policy)
+        self.notes = ()
+        self._ids = (f"call{number}" for number in count())
+
+    def sh(self, script):
+        sh(self.workspace, script)
+
+    def view(self, script):
+        """Run a script on an overlay, and return what `Store.hold` needs of a visit."""
+        layers = Path(tempfile.mkdtemp(dir=os.environ.get("LAYERS", self.workspace.parent)))
+        mode = stat.S_IMODE(self.workspace.stat().st_mode)
+        (layers / "work").mkdir()
+        (layers / "upper").mkdir()
+        (layers / "upper").chmod(mode)
+        started = time.time_ns()
+        overlay = ["--overlay-src", self.workspace, "--overlay", layers / "upper", layers / "work", self.workspace]
+        command = ["bwrap", "--unshare-user", *same_machine(), *overlay, "--chdir", self.workspace]
+        subprocess.run([*command, "bash", "-ec", script], check=True, umask=0o022)
+        return SimpleNamespace(
+            upper=str(layers / "upper"),
+            marks="user.overlay.",
+            root_mode=mode,
+            masked=frozenset(),
+            started=started,
+            touched=(),
+            overflowed=False,
+            notes=(),
+            release=lambda: None,
+        )
+
+    def hold(self, visit):
+        visit = self.view(visit) if isinstance(visit, str) else visit
+        held = self.store.hold(next(self._ids), visit)
+        self.notes = visit.notes
+        return held
+
+    def diff(self, call_id):
+        return History(str(self.workspace)).diff(call_id)[1]
+
+    def apply(self, script):
+        held = self.hold(script)
+        held.apply()
+        return held
+
+
+def summary(changes):
+    return [f"{change.kind} {change.path}{'/' * change.folder}" for change in changes]
+
+
+def snapshot(root, times=False):
+    """Every name with its kind, mode and content. It reads what modes forbid, and puts the modes back."""
+    found = {}
+
+    def walk(place, path):
+        status = os.lstat(place)
+        mode = stat.S_IMODE(status.st_mode)
+        if stat.S_ISLNK(status.st_mode):
+            found[path] = ("link", os.readlink(place))
+            return
+        folder = stat.S_ISDIR(status.st_mode)
+        locked = not os.access(place, os.R_OK | os.X_OK * folder)
+        if locked:
+            os.chmod(place, 0o700)
+        if folder:
+            found[path] = ("folder", oct(mode))
+            for name in os.listdir(place):
+                walk(os.path.join(place, name), os.path.join(path, name))
+        elif stat.S_ISREG(status.st_mode):
+            data = Path(place).read_bytes()
+            data = data if len(data) < 100 else hashlib.sha256(data).hexdigest()
+            found[path] = ("file", oct(mode), data, *[status.st_mtime_ns] * times)
+        else:
+            found[path] = ("special",)
+        if locked:
+            os.chmod(place, mode)
+
+    walk(str(root), "")
+    return found
