@@ -1,7 +1,7 @@
 """Schema, layers, matching and verdicts. Pure, but for loading."""
 
 from sandbox.fs.paths import within
-from sandbox.policy.context import Intent, PolicyContext, resolver
+from sandbox.policy.context import Directive, Intent, PolicyContext, read_directive, resolver
 from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
 from sandbox.policy.path_patterns import escape_pattern
 from sandbox.policy.policy import Policy
@@ -13,6 +13,7 @@ from sandbox.policy.writer import dump_rules
 
 __all__ = [
     "SHIPPED",
+    "Directive",
     "ExtraMount",
     "Intent",
     "Policy",
@@ -22,6 +23,7 @@ __all__ = [
     "dump_rules",
     "escape_pattern",
     "grants_file",
+    "read_directive",
     "read_rules",
     "resolver",
     "within",

@@ -15,6 +15,8 @@ from sandbox.workspace.git import Git, checkout_around
 
 SCRATCH = "/tmp"
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
+_DIRECTIVE = re.compile(r"\s*#[ \t]*sandbox:[ \t]*((?:direct|network|background|timeout)\b[^\n]*)", re.IGNORECASE)
+_TIMEOUT = re.compile(r"\btimeout[= ]+(\d+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,34 @@ class Intent:
     background: bool = False
     on_host: bool = False
     needs_approval: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Directive:
+    """What a command's first line asks for, as in `# sandbox: network timeout=300`.
+
+    It stands in for the bash tool's arguments where an agent's own shell tool does not have them.
+    """
+
+    direct: bool = False
+    network: bool = False
+    background: bool = False
+    timeout: float | None = None
+
+
+NO_DIRECTIVE = Directive()
+
+
+def read_directive(command: str) -> Directive:
+    """Read the `# sandbox:` line. One that does not start with a known word is only a comment, and asks for nothing."""
+    found = _DIRECTIVE.match(command)
+    if not found:
+        return NO_DIRECTIVE
+    line = found[1].lower()
+    words, seconds = re.findall(r"\w+", line), _TIMEOUT.search(line)
+    return Directive(
+        "direct" in words, "network" in words, "background" in words, float(seconds[1]) if seconds else None
+    )
 
 
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:

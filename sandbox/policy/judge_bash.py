@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,20 +11,20 @@ from sandbox.policy import coverage
 from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.command_paths import PathFindings
 from sandbox.policy.command_rules import CommandMatcher
-from sandbox.policy.context import Intent, PolicyContext
+from sandbox.policy.context import Intent, PolicyContext, read_directive
 from sandbox.policy.judge_paths import explain_default
 from sandbox.policy.rulebook import Rulebook, strictest, worst
 from sandbox.policy.schema import Extras
 from sandbox.policy.settings import host_path
 from sandbox.shell import Command
 
-_MARKER = re.compile(r"\s*#[ \t]*sandbox:[ \t]*((?:direct|network)\b[^\n]*)", re.IGNORECASE)
 _SHOWN = 200
 
 
 def judge_bash(book: Rulebook, text: str, intent: Intent, scene: PolicyContext) -> Verdict:
-    if marker := _MARKER.match(text):
-        intent = replace(intent, direct=True, network=intent.network or "network" in marker[1].lower())
+    directive = read_directive(text)
+    if directive.direct or directive.network:
+        intent = replace(intent, direct=True, network=intent.network or directive.network)
     script = _analyse(text, intent.cwd or scene.cwd, scene)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
