@@ -16,7 +16,7 @@ from sandbox.fs.paths import parents, within
 from sandbox.places import host_home
 from sandbox.policy import files, trust
 from sandbox.policy.files import PolicyFile
-from sandbox.policy.kept import parsed
+from sandbox.policy.reader import parse
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
@@ -188,7 +188,7 @@ class Loader:
             return []
         quotable = may_open is None or resolved == self._workspace_file
         try:
-            file = parsed(content, path)
+            file = parse(content, path)
         except PolicyError:
             if quotable:
                 raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -40,7 +41,9 @@ _MODELS: dict[str, type[schema.Section]] = {
 _OTHER_NAMES = {"write": "edit", "command": "bash", "shell": "bash", "domain": "host", "block": "deny", "path": "read"}
 
 
+@lru_cache(maxsize=16)
 def parse(content: bytes, path: str) -> PolicyFile:
+    """Validate a file. A reload reads every layer again, so the result is remembered for the same bytes."""
     builder = _Builder(path)
     try:
         data = builder.document(yaml.parse(content, _Loader))

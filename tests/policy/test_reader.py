@@ -8,7 +8,7 @@ import yaml
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.policy import SHIPPED, Rule, dump_rules, files, kept, read_rules, reader
+from sandbox.policy import SHIPPED, Rule, dump_rules, files, read_rules, reader
 from sandbox.policy.json_schema import json_schema
 
 EVERY_KEY = """\
@@ -207,36 +207,3 @@ def test_the_schema_accepts_real_policies_and_flags_mistakes():
         validator.validate(yaml.safe_load(text))
     for text in ("denny: []", "deny: [{bash: a, read: b}]", "deny: [{reason: a}]", "defaults: {unknown: maybe}"):
         assert not validator.is_valid(yaml.safe_load(text)), text
-
-
-def in_a_new_process(content, path="p"):
-    return kept.parsed.__wrapped__(content, path)
-
-
-@pytest.mark.parametrize("name", [*SHIPPED, None])
-def test_a_kept_policy_is_the_same_as_a_parsed_one_and_needs_no_parser(name, monkeypatch):
-    content = (places.shipped_dir("policies") / f"{name}.yaml").read_bytes() if name else EVERY_KEY.encode()
-    parsed = in_a_new_process(content)
-    monkeypatch.delattr(reader, "parse")
-    again = in_a_new_process(content)
-    assert (again, repr(again), again.document.data()) == (parsed, repr(parsed), parsed.document.data())
-
-
-def test_a_kept_policy_counts_only_for_the_same_text_and_code_and_if_undamaged(monkeypatch):
-    parses, parse = [], reader.parse
-    monkeypatch.setattr(reader, "parse", lambda *given: parses.append(given) or parse(*given))
-    in_a_new_process(b"deny: [{bash: aa}]")
-    assert in_a_new_process(b"deny: [{bash: bb}]").document.deny[0].bash == "bb"
-    (entry,) = kept.folder().iterdir()
-    for damage in (lambda stored: stored.replace(b"bb", b"cc"), lambda stored: stored[:-9], lambda _: b""):
-        entry.write_bytes(damage(entry.read_bytes()))
-        assert in_a_new_process(b"deny: [{bash: bb}]").document.deny[0].bash == "bb"
-    monkeypatch.setattr(kept, "_code", lambda: b"another release")
-    in_a_new_process(b"deny: [{bash: bb}]")
-    assert len(parses) == 6
-
-
-def test_only_so_many_policies_are_kept():
-    for number in range(kept.MOST + 3):
-        in_a_new_process(b"", f"p{number}")
-    assert len(list(kept.folder().iterdir())) == kept.MOST
