@@ -10,7 +10,7 @@ from sandbox.errors import FAILED
 from sandbox.lanes import backends
 from sandbox.policy import PolicySource
 from sandbox.text import visible
-from sandbox.workspace.checkup import Finding, examine
+from sandbox.workspace.checkup import BackendFinding, examine
 
 _MARKS = {"ok": "ok", "limited": "note", "broken": "FAIL"}
 
@@ -44,5 +44,5 @@ def run(args: Namespace) -> int:
     return 0 if works else FAILED
 
 
-def _line(finding: Finding) -> str:
+def _line(finding: BackendFinding) -> str:
     return f"  {_MARKS[finding.state]:<4}  {finding.subject:<9}  {visible(finding.text, one_line=True)}"

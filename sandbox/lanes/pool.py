@@ -19,8 +19,8 @@ from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import Scratch
 from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Process
+from sandbox.workspace.mounts.index import Observation
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.mounts.observation import Observation
 
 if TYPE_CHECKING:
     from sandbox.lanes.backends.base import Backend

@@ -38,27 +38,27 @@ _FOR_A_CGROUP = {
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class BackendFinding:
     subject: str
     state: Literal["ok", "limited", "broken"]
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class BackendReport:
     backend: str
     version: str
     """Empty if the backend is not there."""
-    findings: tuple[Finding, ...]
+    findings: tuple[BackendFinding, ...]
 
     @property
     def works(self) -> bool:
         return all(finding.state != "broken" for finding in self.findings)
 
 
-def examine(backend: str, workspace: str, policy: Policy) -> Report:
+def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
     version = ""
-    findings: list[Finding] = []
+    findings: list[BackendFinding] = []
     try:
         version = backends.choose(backend, workspace).version
         with closing(LanePool(workspace, policy, backend)) as lanes, ThreadPoolExecutor() as pool:
@@ -66,23 +66,23 @@ def examine(backend: str, workspace: str, policy: Policy) -> Report:
             findings += _try_a_lane(lanes)
             findings.append(view.result())
     except (SandboxError, ToolError) as error:
-        findings.append(Finding("lanes", "broken", str(error)))
-    return Report(backend, version, tuple(findings))
+        findings.append(BackendFinding("lanes", "broken", str(error)))
+    return BackendReport(backend, version, tuple(findings))
 
 
-def _try_a_lane(lanes: LanePool) -> Iterator[Finding]:
+def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
     with lanes.visit(Lane.READ) as visit:
         finished = visit.run(Process(_PROBE, lanes.workspace, 30))
         enforcers = visit.lane.enforcers
     said = finished.stdout.head.decode(errors="replace").split()
     if finished.exit_code != 0 or finished.stderr.size:
         cause = finished.stderr.head.decode(errors="replace").strip() or f"it ended by {finished.ending}"
-        yield Finding("lanes", "broken", f"A trial command failed: {cause}")
+        yield BackendFinding("lanes", "broken", f"A trial command failed: {cause}")
     elif broken := [_BROKEN[word] for word in said if word in _BROKEN]:
-        yield Finding("lanes", "broken", " ".join(broken))
+        yield BackendFinding("lanes", "broken", " ".join(broken))
     else:
         root = f"the image {lanes.policy.image}" if lanes.policy.image else "the host's toolchain"
-        yield Finding("lanes", "ok", f"Commands run on {root}, with no capabilities.")
+        yield BackendFinding("lanes", "ok", f"Commands run on {root}, with no capabilities.")
     limits = lanes.policy.limits
     for subject, amount, otherwise in (
         ("memory", size(limits.memory), "by the runner, which measures it and may let it overshoot for a moment"),
@@ -94,14 +94,14 @@ def _try_a_lane(lanes: LanePool) -> Iterator[Finding]:
         ("cpus", f"{limits.cpus:g}", "only by CPU affinity, in whole cores, which a command can undo"),
     ):
         if enforcers.get(subject) == "cgroup":
-            yield Finding(subject, "ok", f"{amount}, enforced by a cgroup.")
+            yield BackendFinding(subject, "ok", f"{amount}, enforced by a cgroup.")
         else:
-            yield Finding(subject, "limited", f"{amount}, enforced {otherwise}. {_FOR_A_CGROUP[lanes.backend]}")
-    yield Finding("scratch", "ok", f"{size(limits.scratch)}, measured from the host.")
-    yield from (Finding("programs", "limited", _MISSING[word]) for word in said if word in _MISSING)
+            yield BackendFinding(subject, "limited", f"{amount}, enforced {otherwise}. {_FOR_A_CGROUP[lanes.backend]}")
+    yield BackendFinding("scratch", "ok", f"{size(limits.scratch)}, measured from the host.")
+    yield from (BackendFinding("programs", "limited", _MISSING[word]) for word in said if word in _MISSING)
 
 
-def _try_a_view(lanes: LanePool) -> Finding:
+def _try_a_view(lanes: LanePool) -> BackendFinding:
     why = lanes.why_no_preview()
     if why is None:
         try:
@@ -112,5 +112,7 @@ def _try_a_view(lanes: LanePool) -> Finding:
         except (SandboxError, ToolError) as error:
             why = str(error)
     if why:
-        return Finding("previews", "limited", f"With no copy-on-write view, unknown commands are asked about: {why}")
-    return Finding("previews", "ok", "Unknown commands run on a copy-on-write view.")
+        return BackendFinding(
+            "previews", "limited", f"With no copy-on-write view, unknown commands are asked about: {why}"
+        )
+    return BackendFinding("previews", "ok", "Unknown commands run on a copy-on-write view.")

@@ -29,8 +29,8 @@ from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import Ending, Finished, Job, Lane, Process
 from sandbox.text import size
-from sandbox.workspace.mounts.caches import drop_hasty_bytecode
-from sandbox.workspace.mounts.system import HOME
+from sandbox.workspace.mounts.rootfs import HOME
+from sandbox.workspace.mounts.toolchain import drop_hasty_bytecode
 
 if TYPE_CHECKING:
     from sandbox.lanes.lane import LiveLane

@@ -14,7 +14,7 @@ from sandbox.fs.paths import read_regular, within
 from sandbox.lanes.plan import Mount
 from sandbox.workspace.git import checkout_around
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
-from sandbox.workspace.mounts.system import GIT
+from sandbox.workspace.mounts.rootfs import GIT
 from sandbox.workspace.repository import Repository
 
 _GIT_KEYS = re.compile(

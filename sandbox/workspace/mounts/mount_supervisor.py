@@ -1,8 +1,15 @@
-"""Decides what each lane sees, and keeps that true while the workspace changes."""
+"""Decides what each lane sees, and keeps that true while the workspace changes.
+
+The thread that lets a guard act on a change as it happens, without waiting for the next call.
+
+Which paths in the workspace changed during a stretch of time.
+"""
 
 import os
+import select
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -22,12 +29,10 @@ from sandbox.workspace.hints import Explainer, shortfalls
 from sandbox.workspace.mounts.activity import Activity, Record
 from sandbox.workspace.mounts.areas import check_workspace, own_places, usable
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
-from sandbox.workspace.mounts.index import FileEvents
-from sandbox.workspace.mounts.observation import Observation
+from sandbox.workspace.mounts.index import FileEvents, Observation
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.prefilter import guarding
 from sandbox.workspace.mounts.quarantine import Quarantine, permit
-from sandbox.workspace.mounts.sentry import post_sentry
 from sandbox.workspace.mounts.watcher import WorkspaceWatcher
 from sandbox.workspace.repository import Repository
 from sandbox.workspace.tmp import Tmp
@@ -364,3 +369,28 @@ def _shaping(policy: Policy) -> object:
         policy.mounts,
         policy.book.defaults[Effect.UNKNOWN],
     )
+
+
+Patrol = Callable[[bool], int | None]
+"""Hears whether its descriptor woke it. Returns the one to wait on next, -1 for none, or None to stop."""
+
+_ROUND = 0.25
+"""Seconds between looks at whether jobs still run, and at folders that inotify does not cover."""
+_BATCH = 0.002
+"""Seconds for which events may gather after each look, so that a build does not keep us busy."""
+
+
+def post_sentry(patrol: Patrol) -> None:
+    """`patrol` is a bound method. The thread does not keep its object alive."""
+    threading.Thread(target=_repeat, args=[weakref.WeakMethod(patrol)], name="sandbox-sentry", daemon=True).start()
+
+
+def _repeat(patrol: Callable[[], Patrol | None]) -> None:
+    woken = False
+    while (look := patrol()) and (descriptor := look(woken)) is not None:
+        del look
+        time.sleep(_BATCH)
+        waiting = select.poll()
+        if descriptor >= 0:
+            waiting.register(descriptor, select.POLLIN)
+        woken = bool(waiting.poll(_ROUND * 1000))

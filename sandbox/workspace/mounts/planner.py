@@ -12,18 +12,16 @@ from sandbox.fs.paths import beneath, covered, is_folder, names_in, outermost, p
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Access, Action, Effect, Lane
 from sandbox.policy import Policy
-from sandbox.workspace.mounts import caches, system
+from sandbox.workspace.mounts import rootfs, toolchain
 from sandbox.workspace.mounts.areas import RESERVED, Areas
-from sandbox.workspace.mounts.environment import IMAGE_PATH, lane_environment
 from sandbox.workspace.mounts.gitfiles import GitFiles
 from sandbox.workspace.mounts.guarded_paths import OURS, GuardedPaths
-from sandbox.workspace.mounts.homes import Homes, home_links
 from sandbox.workspace.mounts.masks import Masks, make_mount_point
-from sandbox.workspace.mounts.shims import quick_pyenv_shims
-from sandbox.workspace.mounts.toolchain import Toolchain, virtualenvs
+from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
+from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
 from sandbox.workspace.tmp import Tmp
 
-MOST_MOUNTS = 2000
+MAX_MOUNTS = 2000
 
 _VAR_TMP = "/var/tmp"
 _WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mode.WRITE}
@@ -90,7 +88,7 @@ class MountPlanner:
         everything += [home, tmp]
         if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
             everything.append(replace(tmp, target=_VAR_TMP))
-        if len(everything) > MOST_MOUNTS:
+        if len(everything) > MAX_MOUNTS:
             raise _too_many(survey)
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
         env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
@@ -102,7 +100,7 @@ class MountPlanner:
         points = tuple((path, is_folder(path)) for path in shown if within(path, "/etc") and not image)
         if (image, points) not in self._etcs:
             folder = self._scratch / f"etc-{len(self._etcs)}"
-            self._etcs[image, points] = system.etc_mounts(folder, image)
+            self._etcs[image, points] = rootfs.etc_mounts(folder, image)
             for path, is_a_folder in points:
                 make_mount_point(str(folder) + path.removeprefix("/etc"), is_a_folder)
         others = (*shown, *(mount.target for mount in self.tools))
@@ -158,23 +156,25 @@ class MountPlanner:
         links = home_links(self._home, (*shown, *access.files, *named))
         links = {path: os.path.realpath(target) for path, target in links.items()}
         if lane is not Lane.READ and self._crates:
-            links.setdefault(".cargo/registry", caches.CRATES)
+            links.setdefault(".cargo/registry", toolchain.CRATES)
 
         def seed(home: Path) -> None:
             if lane is not Lane.READ and self._crates:
                 (home / ".cargo/git").mkdir(parents=True)
             if lane is Lane.PREVIEW and self._is_python and self.toolchain:
-                base = caches.python_prefix(self.toolchain.which("python3"))
-                caches.seed_bytecode(home / caches.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path)))
+                base = toolchain.python_prefix(self.toolchain.which("python3"))
+                toolchain.seed_bytecode(
+                    home / toolchain.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path))
+                )
 
         return self.homes.private(lane, key, links, seed)
 
     def _environment(self, lane: Lane, mounts: dict[str, Mount]) -> dict[str, str]:
         env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
         if lane is Lane.PREVIEW and self._is_python:
-            env["PYTHONPYCACHEPREFIX"] = f"{system.HOME}/{caches.BYTECODE}"
+            env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{toolchain.BYTECODE}"
         if self._crates and self._crates.is_at_home(mounts):
-            env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": caches.CARGO}
+            env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": toolchain.CARGO}
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
         return env | {"PATH": IMAGE_PATH} | self._policy.env
@@ -185,20 +185,20 @@ class MountPlanner:
             return True
         mount = _holding(path, mounts)
         if mount and mount.target == "/etc" != mount.source:
-            return system.is_copied(path)
+            return rootfs.is_copied(path)
         return mount is not None and not within(mount.source, str(self._scratch))
 
     @cached_property
     def _is_python(self) -> bool:
-        return caches.is_python_project(self._workspace)
+        return toolchain.is_python_project(self._workspace)
 
     @cached_property
-    def _crates(self) -> caches.Crates | None:
+    def _crates(self) -> toolchain.Crates | None:
         home = os.path.realpath(os.environ.get("CARGO_HOME") or self._home + "/.cargo")
         registry = home + "/registry"
         if not os.path.exists(self._workspace + "/Cargo.toml") or not is_folder(registry):
             return None
-        return None if within(registry, self._workspace) else caches.Crates(home, self._scratch / "crates")
+        return None if within(registry, self._workspace) else toolchain.Crates(home, self._scratch / "crates")
 
 
 def _protect(survey: GuardedPaths, granted: frozenset[str]) -> dict[str, Mount]:
@@ -231,6 +231,6 @@ def _too_many(survey: GuardedPaths) -> SetupError:
     reasons = [*survey.hidden.values(), *(survey.protected[path] for path in outermost(survey.protected))]
     commonest = Counter(reasons).most_common(1)[0][0] if reasons else "they are sockets or FIFOs"
     return SetupError(
-        f"Guarding this workspace would take more than {MOST_MOUNTS:,} mounts, mostly for one reason: "
+        f"Guarding this workspace would take more than {MAX_MOUNTS:,} mounts, mostly for one reason: "
         f"{commonest}. Let a rule name a whole folder instead of the files in it, or choose a smaller workspace."
     )

@@ -15,7 +15,7 @@ from sandbox.workspace.mounts.prefilter import RulePrefilter
 from sandbox.workspace.mounts.toolchain import Toolchain
 from sandbox.workspace.repository import Repository
 
-MOST_ENTRIES_OUTSIDE = 200_000
+MAX_ENTRIES_OUTSIDE = 200_000
 """How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
 
 TOO_LARGE = "its folder is too large to search for hidden files"
@@ -98,7 +98,7 @@ class WorkspaceWatcher:
         sieve = RulePrefilter(self._policy, self._repository, (*self._private, *self._tree.roots))
         found = GuardedPaths()
         for path in paths:
-            tree = WatchedIndex([path] if os.path.isdir(path) else [], sieve, None, MOST_ENTRIES_OUTSIDE)
+            tree = WatchedIndex([path] if os.path.isdir(path) else [], sieve, None, MAX_ENTRIES_OUTSIDE)
             one = GuardedPathFinder(tree, sieve, self._repository, self.areas).hidden_only([path])
             if tree.room < 0:
                 inner = (f"{path}/{name}" for name in names_in(path))

@@ -189,7 +189,7 @@ def test_thousands_of_hidden_files_at_the_top_leave_the_rest_usable(backend, rep
 
 
 def test_a_call_that_is_refused_for_too_many_mounts_does_not_block_undo(backend, repo, monkeypatch):
-    monkeypatch.setattr("sandbox.workspace.mounts.planner.MOST_MOUNTS", 200)
+    monkeypatch.setattr("sandbox.workspace.mounts.planner.MAX_MOUNTS", 200)
     with Sandbox(repo, backend=backend, approver=lambda request: not request.host) as box:
         assert box.call("bash", {"command": "for n in $(seq 200); do : > $n.key; done"}).applied
         assert "mounts" in box.call("bash", {"command": "rm *.key", "direct": True}).output
@@ -327,7 +327,7 @@ def test_a_folder_outside_is_shown_to_one_call_without_its_secrets(bench, home, 
 
 
 def test_a_folder_too_large_to_search_shows_only_its_top(bench, home, host, monkeypatch):
-    monkeypatch.setattr("sandbox.workspace.mounts.watcher.MOST_ENTRIES_OUTSIDE", 5)
+    monkeypatch.setattr("sandbox.workspace.mounts.watcher.MAX_ENTRIES_OUTSIDE", 5)
     host(f"mkdir -p big/deep/er; touch big/deep/{{1..9}}; echo top > top; echo {SECRET} > big/deep/er/.env", home)
     ran = bench().read("cat ~/top ~/big/deep/er/.env", Access(readable=(str(home),)))
     assert ran.out.startswith("top\n") and "Permission denied" in ran.out and "narrower path" in ran.notes

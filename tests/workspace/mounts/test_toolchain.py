@@ -7,7 +7,7 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.model import Lane
-from sandbox.workspace.mounts.shims import quick_pyenv_shims
+from sandbox.workspace.mounts.toolchain import quick_pyenv_shims
 from tests.backends import on_each_backend
 
 SECRET = "marker-secret"
