@@ -38,6 +38,8 @@ class PolicyContext:
     """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
     git_root: Callable[[str], str | None] = lambda cwd: found.root if (found := checkout_around(cwd)) else None
     """The top of the git work tree that holds a folder."""
+    host_tmp: bool = False
+    """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
 
     def git_aliases(self, folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
         """The aliases that git has in any of these folders, each with what it stands for."""
@@ -50,7 +52,7 @@ class PolicyContext:
 
     def in_scratch(self, path: str) -> bool:
         """Whether a path lies in the sandbox's own /tmp."""
-        return _in_scratch(path, self.workspace, self.home)
+        return not self.host_tmp and _in_scratch(path, self.workspace, self.home)
 
 
 @dataclass(frozen=True, slots=True)
