@@ -9,9 +9,8 @@ from sandbox.cli import options
 from sandbox.errors import SetupError
 from sandbox.places import host_home
 from sandbox.policy import SHIPPED, PolicyContext, PolicySource, resolver, workspace_file
-from sandbox.policy.starter import starter_text
-from sandbox.policy.survey import Survey
-from sandbox.policy.writer import inline
+from sandbox.policy.authoring.starter import ProjectNeeds, starter_text
+from sandbox.policy.policy_file import inline
 from sandbox.text import visible
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.repository import Repository
@@ -30,8 +29,10 @@ def run(args: Namespace) -> int:
     repository = Repository(workspace)
     scene = PolicyContext(workspace, workspace, host_home(), False, resolver(workspace), repository.spared)
     configs = (os.path.join(folder, "config") for folder in repository.git_dirs)
-    survey = Survey(PolicySource(workspace).current(), scene, next(filter(os.path.isfile, configs), None), os.environ)
-    text = starter_text(survey, args.policy)
+    needs = ProjectNeeds(
+        PolicySource(workspace).current(), scene, next(filter(os.path.isfile, configs), None), os.environ
+    )
+    text = starter_text(needs, args.policy)
     try:
         with permit(workspace, [str(target)]):
             target.parent.mkdir(exist_ok=True)
@@ -40,7 +41,7 @@ def run(args: Namespace) -> int:
     except OSError as error:
         raise SetupError(f"Cannot write {visible(str(target))}: {error.strerror}.") from None
     print(f"Wrote {visible(str(target))}.")
-    proposals = survey.proposals()
+    proposals = needs.proposals()
     for proposal in proposals:
         commands = ", ".join(rule.pattern for rule in proposal.rules)
         print(f"  Proposed for {commands}: with {inline(proposal.rules[0].data()['with'])}")

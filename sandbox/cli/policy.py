@@ -46,7 +46,7 @@ def _show(args: Namespace) -> int:
 
 def _test(args: Namespace) -> int:
     from sandbox.policy import Policy
-    from sandbox.policy.dead_rules import dead_rules
+    from sandbox.policy.authoring.dead_rules import dead_rules
     from sandbox.policy.examples import run_examples
     from sandbox.policy.layers import Loader, locate
     from sandbox.tools.registry import BUILT_IN
@@ -89,7 +89,7 @@ def _import(args: Namespace) -> int:
 
 
 def _schema(args: Namespace) -> int:
-    from sandbox.policy.json_schema import json_schema
+    from sandbox.policy.authoring.json_schema import json_schema
 
     print(json_schema(), end="")
     return 0

@@ -7,10 +7,10 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 
 from sandbox.cli import options
 from sandbox.errors import SetupError
-from sandbox.policy import trust, workspace_file
+from sandbox.policy import workspace_file
 from sandbox.policy.examples import require_examples
-from sandbox.policy.layers import Layer, Loader, enclosing_folders, trust_record
-from sandbox.policy.writer import inline
+from sandbox.policy.layers import Layer, Loader, enclosing_folders, record_trust, trust_record, withdraw_trust
+from sandbox.policy.policy_file import inline
 from sandbox.text import visible
 
 
@@ -25,14 +25,14 @@ def run(args: Namespace) -> int:
     workspace = next((f for f in (start, *enclosing_folders(start)) if os.path.lexists(workspace_file(f))), start)
     name = visible(str(workspace_file(workspace)))
     if args.revoke:
-        trust.withdraw(workspace)
+        withdraw_trust(workspace)
         print(f"{name} can now only tighten.")
         return 0
     layers = Loader(workspace).workspace_chain()
     if not layers:
         raise SetupError(f"There is no {name} to trust. `sandbox init` writes one.")
     require_examples(layers, workspace)
-    trust.record(workspace, trust_record(layers))
+    record_trust(workspace, trust_record(layers))
     print(f"Trusted {name}. Any edit to it, or to a file that it extends, withdraws the trust.")
     for line in (line for layer in layers if not layer.shipped for line in _loosenings(layer)):
         print(f"  {visible(line, one_line=True)}")

@@ -3,13 +3,11 @@
 from sandbox.fs.paths import within
 from sandbox.policy.context import Directive, Intent, PolicyContext, read_directive, resolver
 from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
+from sandbox.policy.merging import ExtraMount
 from sandbox.policy.path_patterns import escape_pattern
-from sandbox.policy.policy import Policy
-from sandbox.policy.reader import read_rules
+from sandbox.policy.policy_file import dump_rules, read_rules
 from sandbox.policy.schema import Rule
-from sandbox.policy.settings import ExtraMount
-from sandbox.policy.source import PolicySource
-from sandbox.policy.writer import dump_rules
+from sandbox.policy.source import Policy, PolicySource
 
 __all__ = [
     "SHIPPED",

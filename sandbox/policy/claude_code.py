@@ -13,12 +13,12 @@ from pydantic import ValidationError
 
 from sandbox.errors import PolicyError
 from sandbox.model import Action
-from sandbox.policy.anchoring import absolute_pattern
-from sandbox.policy.dead_rules import unmatchable_words
+from sandbox.policy.authoring.dead_rules import unmatchable_words
 from sandbox.policy.files import error_at, read_bytes
+from sandbox.policy.layers import absolute_pattern
 from sandbox.policy.path_patterns import escape_pattern
+from sandbox.policy.policy_file import dump
 from sandbox.policy.schema import VERSION, Document, Rule
-from sandbox.policy.writer import dump
 from sandbox.text import visible
 
 _RULE = re.compile(r"\s*([\w*.-]+)(?:\((.*)\))?\s*", re.DOTALL)

@@ -1,4 +1,6 @@
-"""Whether one `bash` rule matches one simple command.
+"""The words of a `bash` rule.
+
+Whether one `bash` rule matches one simple command.
 
 A rule that loosens matches only the words as they lead. A rule that tightens matches however they are spelled.
 """
@@ -14,8 +16,64 @@ from typing import NamedTuple
 
 from sandbox import shell
 from sandbox.policy.path_patterns import HOME, composed
-from sandbox.policy.words import RuleWord, split_rule
 from sandbox.shell import Command, Word
+
+_PIECE = r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|(\*+)|([^\s'"\\*]+)"""
+_PASTED = r"[\xad\u200b\u2060\ufeff]"
+_TOKEN = re.compile(rf"{_PIECE}|(\s+)|(.)", re.DOTALL)
+
+
+class RuleWord(NamedTuple):
+    pieces: tuple[str, ...]
+    """The literal text round each unquoted `*`."""
+
+    @property
+    def text(self) -> str:
+        return "*".join(self.pieces)
+
+    @property
+    def literal(self) -> bool:
+        return len(self.pieces) == 1
+
+    def matches(self, text: str) -> bool:
+        pieces = self.pieces
+        if len(pieces) == 1:
+            return text == pieces[0]
+        position, end = len(pieces[0]), len(text) - len(pieces[-1])
+        if position > end or not text.startswith(pieces[0]) or not text.endswith(pieces[-1]):
+            return False
+        for piece in pieces[1:-1]:
+            position = text.find(piece, position, end)
+            if position == -1:
+                return False
+            position += len(piece)
+        return True
+
+
+def split_rule(text: str) -> tuple[RuleWord, ...]:
+    """Split at spaces, with the shell's quotes. A quoted or escaped `*` is the character itself."""
+    words: list[RuleWord] = []
+    pieces: list[str] = []
+    for token in _TOKEN.finditer(text + " "):
+        single, double, escaped, star, plain, space, stray = token.groups()
+        if stray is not None:
+            raise ValueError(f"a {stray} is not closed")
+        if space is not None:
+            if pieces:
+                words.append(RuleWord(tuple(pieces)))
+            pieces = []
+            continue
+        if plain and (found := re.search(_PASTED if pieces else f"^[–—−“‘„]|{_PASTED}", plain)):
+            raise ValueError(f"{found[0]!a} looks pasted from a web page. Type a plain - or quote, or put it in quotes")
+        pieces = pieces or [""]
+        if star:
+            pieces.append("")
+        else:
+            pieces[-1] += re.sub(r'\\(["\\$`])', r"\1", double) if double else single or escaped or plain or ""
+    if pieces:
+        raise ValueError("a backslash at the end escapes nothing")
+    return tuple(words)
+
 
 _BUNDLE = re.compile(r"-([A-Za-z0-9]+)")
 _NO_BUNDLES = frozenset(
@@ -31,7 +89,7 @@ class Match(IntEnum):
     YES = 2
 
 
-class Arguments(NamedTuple):
+class UnorderedArguments(NamedTuple):
     """A command's arguments, taken apart without regard to their order."""
 
     flags: frozenset[str]
@@ -40,7 +98,7 @@ class Arguments(NamedTuple):
     unknown: tuple[Word, ...]
 
     @classmethod
-    def of(cls, command: Command) -> Arguments:
+    def of(cls, command: Command) -> UnorderedArguments:
         flags: set[str] = set()
         operands: list[tuple[str, ...]] = []
         unknown = []
@@ -137,7 +195,7 @@ class CommandPattern:
         subcommands = " ".join(word.text for word in self.words[1:] if not word.text.startswith("-"))
         return shell.flag_spellings(self.program.text, subcommands, flag) | {flag}
 
-    def match(self, command: Command, arguments: Arguments) -> Match:
+    def match(self, command: Command, arguments: UnorderedArguments) -> Match:
         if self.every:
             return Match.YES
         if not self._names_program(command):
@@ -173,7 +231,7 @@ class CommandPattern:
             return Match.MAYBE if re.fullmatch(r"[a-z-]+", word.text) else Match.YES
         return Match.NO
 
-    def _match_flag(self, flag: RuleWord, arguments: Arguments) -> Match:
+    def _match_flag(self, flag: RuleWord, arguments: UnorderedArguments) -> Match:
         if not flag.literal:
             if any(flag.matches(given) for given in arguments.flags):
                 return Match.YES
@@ -186,7 +244,7 @@ class CommandPattern:
     def is_bundle(self, flag: str) -> bool:
         return self.program.text not in _NO_BUNDLES and _BUNDLE.fullmatch(flag) is not None
 
-    def _match_spelling(self, flag: str, arguments: Arguments) -> Match:
+    def _match_spelling(self, flag: str, arguments: UnorderedArguments) -> Match:
         combined = shell.COMBINED_FLAGS.get((self.program.text, self.subcommand.text if self.subcommand else ""), {})
         if flag in combined:
             return min(self._match_spelling(part, arguments) for part in combined[flag])
@@ -205,7 +263,7 @@ class CommandPattern:
                     result = Match.MAYBE
         return result
 
-    def _match_operands(self, arguments: Arguments) -> Match:
+    def _match_operands(self, arguments: UnorderedArguments) -> Match:
         left = list(arguments.operands)
         result = Match.YES
         for operand in self.operands:

@@ -1,6 +1,8 @@
 """What the `read` and `edit` rules say about the paths that a command line names.
 
 The mounts enforce those rules whatever a command does. Looking at its words only makes the answer earlier and clearer.
+
+Which tracked files a git command is about to rewrite, so that a prompt can name the protected ones.
 """
 
 from __future__ import annotations
@@ -10,10 +12,9 @@ from dataclasses import replace
 
 from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Effect, Part
-from sandbox.policy import git_rewrites
-from sandbox.policy.active_rules import BUILT_IN, ActiveRule
 from sandbox.policy.context import PolicyContext
 from sandbox.policy.judge_paths import path_part, read_part, shown
+from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command
 
@@ -73,10 +74,10 @@ class PathFindings:
             if entry and scene.in_workspace(path):
                 opened = given if alone or given != scene.workspace else path
                 self._needed(entry, opened, shown(path, scene), command)
-        revisions = git_rewrites.revisions(command, allowed and not self._direct)
-        for path in git_rewrites.rewritten(command, revisions, scene) if revisions is not None else ():
+        revisions = _revisions(command, allowed and not self._direct)
+        for path in _rewritten(command, revisions, scene) if revisions is not None else ():
             entry = book.guarding(path, scene)
-            if entry and (entry.action is Action.ASK or revisions != (git_rewrites.EVERYTHING,)):
+            if entry and (entry.action is Action.ASK or revisions != (EVERYTHING,)):
                 self._needed(entry, path, shown(path, scene), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
@@ -142,3 +143,48 @@ def _fixed_part(path: str) -> str:
     while "*" in path or "?" in path:
         path = os.path.dirname(path)
     return path
+
+
+EVERYTHING = "*"
+_MOVES_THE_TREE = frozenset({"switch", "checkout", "merge", "rebase", "cherry-pick", "revert", "restore"})
+_NEW_BRANCH = frozenset({"-b", "-B", "-c", "-C", "--create"})
+
+
+def _revisions(command: Command, allowed: bool) -> tuple[str, ...] | None:
+    """The revisions, besides HEAD, whose files the command may put in the work tree. None if it leaves that alone.
+
+    What a pull brings is not known yet. One that a rule allows is not asked about on the mere chance.
+    """
+    if command.program != "git" or command.subcommand is None or command.subcommand >= len(command.words):
+        return None
+    subcommand, *rest = (word.text for word in command.words[command.subcommand :])
+    flags = {word for word in rest if word.startswith("-") and word != "-"}
+    operands = [word for word in rest if word not in flags]
+    if subcommand == "pull":
+        return ("@{upstream}",) if allowed else (EVERYTHING,)
+    if subcommand == "stash":
+        verb = operands[0] if operands and operands[0] == rest[0] else "push"
+        if verb in ("list", "show", "drop", "clear"):
+            return None
+        return () if verb in ("push", "save") else ("stash", *operands)
+    if subcommand == "reset":
+        moves = not flags.isdisjoint(("--hard", "--merge", "--keep"))
+    elif subcommand == "restore":
+        moves = flags.isdisjoint(("--staged", "-S")) or not flags.isdisjoint(("--worktree", "-W"))
+    else:
+        moves = subcommand in _MOVES_THE_TREE and (len(operands) > 1 or flags.isdisjoint(_NEW_BRANCH))
+    if not moves:
+        return None
+    if not all(word.known or word.glob for word in command.words):
+        return (EVERYTHING,)
+    sources = [flag.partition("=")[2] for flag in flags if flag.startswith("--source=")]
+    return (*operands, *sources, *(["ORIG_HEAD"] if "--abort" in flags else []))
+
+
+def _rewritten(command: Command, found: tuple[str, ...], scene: PolicyContext) -> list[str]:
+    paths = scene.rewrites(command.cwd or scene.cwd, found)
+    texts = [word.text for word in command.words]
+    if ("restore" in texts or "--" in texts) and command.names and all(word.known for word in command.words):
+        names = frozenset(command.names)
+        return [path for path in paths if covered(path, names)]
+    return list(paths)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from sandbox import shell
 from sandbox.model import Action
-from sandbox.policy.active_rules import ActiveRule
-from sandbox.policy.command_match import Arguments, CommandPattern, Match
-from sandbox.policy.names import NameIndex, Slot
+from sandbox.policy.command_match import CommandPattern, Match, RuleWord, UnorderedArguments
+from sandbox.policy.merging import ActiveRule
 from sandbox.policy.path_patterns import composed
-from sandbox.policy.words import RuleWord
+from sandbox.policy.rule_index import NameIndex, Slot
 from sandbox.shell import Command
 
 _CACHED_PROGRAMS = 1000
@@ -32,16 +31,16 @@ class CommandMatcher(NamedTuple):
     def match(self, command: Command) -> Match:
         return self.match_any(_spellings(command))
 
-    def match_any(self, forms: Sequence[Command], arguments: Sequence[Arguments] = ()) -> Match:
+    def match_any(self, forms: Sequence[Command], arguments: Sequence[UnorderedArguments] = ()) -> Match:
         """An exception is read the other way round from its rule, so that doubt always falls on the strict side."""
         if self.entry.action is Action.ALLOW:
             if not any(map(self.pattern.leads, forms)):
                 return Match.NO
-            spared = any(pattern.match(form, Arguments.of(form)) for pattern in self.spared for form in forms)
+            spared = any(pattern.match(form, UnorderedArguments.of(form)) for pattern in self.spared for form in forms)
             return Match.NO if spared else Match.YES
         if any(p.leads(form) for p in self.spared for form in forms if form.program == forms[0].program):
             return Match.NO
-        return max(map(self.pattern.match, forms, arguments or map(Arguments.of, forms)))
+        return max(map(self.pattern.match, forms, arguments or map(UnorderedArguments.of, forms)))
 
 
 class _Group:
@@ -126,7 +125,7 @@ class CommandRules:
         if not groups:
             return [], None
         forms = _spellings(command)
-        arguments = [Arguments.of(form) for form in forms]
+        arguments = [UnorderedArguments.of(form) for form in forms]
         texts = {text for each in arguments for texts in (each.flags, *each.operands) for text in texts}
         filed = sorted({number for group in groups for number in group.lookup(texts)})
         results = [(self._matchers[number].match_any(forms, arguments), number) for number in filed]

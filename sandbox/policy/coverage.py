@@ -7,11 +7,10 @@ import re
 from collections.abc import Sequence
 
 from sandbox import shell
-from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.command_match import CommandPattern, split_rule
 from sandbox.policy.context import PolicyContext
 from sandbox.policy.path_rules import in_toolchain
 from sandbox.policy.schema import Rule
-from sandbox.policy.words import split_rule
 from sandbox.shell import Command
 
 _TAKE_TEXT = frozenset({"-m", "-am", "--message", "--body", "--title", "--notes", "--description", "--"})

@@ -10,19 +10,18 @@ from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Action, Origin
 from sandbox.places import host_home
-from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
+from sandbox.policy.merging import ActiveRule, host_path
 from sandbox.policy.path_patterns import composed
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import names_host, names_tool
 from sandbox.policy.schema import SECTIONS
-from sandbox.policy.settings import host_path
 from sandbox.text import visible
 
 
-class Finding(NamedTuple):
+class RuleProblem(NamedTuple):
     """Something wrong with a rule."""
 
     file: str
@@ -33,7 +32,7 @@ class Finding(NamedTuple):
         return visible(f"{self.file}:{self.line}: {self.problem}.", one_line=True)
 
 
-def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[Finding | None]:
+def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[RuleProblem | None]:
     """For each example, None if it holds."""
     home = host_home()
     for layer in layers:
@@ -45,7 +44,7 @@ def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[Finding | 
                         line = file.line(action, index, "examples", key, number)
                         entry = ActiveRule(rule, action, Origin(rule.text, file.path, line))
                         problem = _problem(entry, example, key == "match", workspace, home)
-                        yield Finding(file.path, line, problem) if problem else None
+                        yield RuleProblem(file.path, line, problem) if problem else None
 
 
 def require_examples(layers: Iterable[Layer], workspace: str) -> None:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.policy import coverage
-from sandbox.policy.active_rules import ActiveRule
 from sandbox.policy.command_paths import PathFindings
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.context import Intent, PolicyContext, read_directive
 from sandbox.policy.judge_paths import explain_default
+from sandbox.policy.merging import ActiveRule, host_path
 from sandbox.policy.rulebook import Rulebook, strictest, worst
 from sandbox.policy.schema import Extras
-from sandbox.policy.settings import host_path
 from sandbox.shell import Command
 
 _SHOWN = 200

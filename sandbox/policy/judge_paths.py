@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from sandbox.fs.paths import parents, within
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
-from sandbox.policy.active_rules import BUILT_IN, ActiveRule
 from sandbox.policy.context import Intent, PolicyContext
+from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")

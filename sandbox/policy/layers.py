@@ -1,22 +1,32 @@
-"""Which files make up a workspace's policy, in which order, and which of them may loosen it."""
+"""Which files make up a workspace's policy, in which order, and which of them may loosen it.
+
+The record, kept outside a workspace, of which version of its policy a person has accepted.
+
+Rewrites a policy that was written for another folder, so that its relative paths still mean the same files.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
+import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.fs.paths import parents, within
 from sandbox.places import host_home
-from sandbox.policy import files, trust
+from sandbox.policy import files
 from sandbox.policy.files import PolicyFile
-from sandbox.policy.reader import parse
+from sandbox.policy.path_patterns import HOME, escape_pattern, parse_pattern
+from sandbox.policy.policy_file import parse
+from sandbox.policy.schema import SECTIONS, Rule
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
@@ -40,7 +50,6 @@ class Layer:
     """The folder that its relative paths were written for, if that is not the workspace."""
 
     def written_for(self, root: str) -> Layer:
-        from sandbox.policy.anchoring import anchored
 
         return replace(self, file=anchored(self.file, root), root=root)
 
@@ -82,11 +91,11 @@ def locate(name: str, folder: str) -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
 
 
-def trust_record(layers: list[Layer]) -> trust.TrustRecord:
+def trust_record(layers: list[Layer]) -> TrustRecord:
     """What `sandbox trust` records. It covers every file that the workspace's file extends, but for our own."""
     theirs = [layer for layer in layers if not layer.shipped]
     digest = hashlib.sha256(" ".join(layer.digest for layer in theirs).encode()).hexdigest()
-    return trust.TrustRecord(digest, [os.path.realpath(layer.file.path) for layer in theirs])
+    return TrustRecord(digest, [os.path.realpath(layer.file.path) for layer in theirs])
 
 
 class Loader:
@@ -147,9 +156,9 @@ class Loader:
         """Anyone may have written this file, so it opens nothing outside the workspace that a person did not accept."""
         if not os.path.lexists(self._workspace_file):
             return self._chain(self._workspace_file, may_open=self._is_inside)
-        record_file = str(trust.record_file(self._workspace))
+        record_file = str(trust_file(self._workspace))
         self.stamps[record_file] = stamp(record_file)
-        if record := trust.recorded(self._workspace):
+        if record := recorded_trust(self._workspace):
             count, accepted = self._count, record.files
             with suppress(PolicyError):
                 chain = self._chain(
@@ -223,3 +232,104 @@ class Loader:
 def _missing(path: str) -> str:
     guess = files.nearest(os.path.basename(path), SHIPPED)
     return "there is no such policy. " + (f"Use `{guess}`" if guess else f"Give a path, or one of {', '.join(SHIPPED)}")
+
+
+_VERSION = 1
+
+
+class TrustRecord(NamedTuple):
+    sha256: str
+    files: list[str] | None
+    """The resolved paths of the accepted files. Older records do not list them."""
+
+
+def trust_file(workspace: str) -> Path:
+    return places.workspace_state_dir(workspace) / "trust.json"
+
+
+def recorded_trust(workspace: str) -> TrustRecord | None:
+    """What was last accepted. A damaged record trusts nothing."""
+    path = trust_file(workspace)
+    try:
+        entry = json.loads(path.read_bytes())
+        if entry["version"] > _VERSION:
+            raise PolicyError(f"{path} was written by a newer release. Upgrade sandbox, or run `sandbox trust` again.")
+        return TrustRecord(str(entry["sha256"]), list(entry["files"]) if "files" in entry else None)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def record_trust(workspace: str, accepted: TrustRecord) -> None:
+    trust_file(workspace).write_text(json.dumps({"version": _VERSION, **accepted._asdict()}) + "\n")
+
+
+def withdraw_trust(workspace: str) -> None:
+    trust_file(workspace).unlink(missing_ok=True)
+
+
+_DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
+
+
+def anchored(file: PolicyFile, root: str) -> PolicyFile:
+    """The file as it reads when `root` is the workspace. Its examples are left out, since they hold only there."""
+    document = file.document
+    lines = {place: line for place, line in file.lines.items() if not place or place[0] not in SECTIONS}
+    changed: dict[str, Any] = {
+        "exempt": _patterns(document.exempt, root),
+        "caches": _patterns(document.caches, root),
+        "mounts": tuple(mount.model_copy(update={"path": _path(mount.path, root)}) for mount in document.mounts),
+        "env": {name: value and _with_workspace(value, root) for name, value in document.env.items()},
+    }
+    for action in SECTIONS:
+        rules: list[Rule] = []
+        for index, rule in enumerate(document.rules(action)):
+            for form in _rules(rule, root, tightens=action != "allow"):
+                lines[action, len(rules)] = file.line(action, index)
+                rules.append(form)
+        changed[action] = tuple(rules)
+    return PolicyFile(file.path, document.model_copy(update=changed), lines)
+
+
+def absolute_pattern(folder: str, glob: str = "") -> str:
+    """The pattern for a folder, or for a glob that starts with a slash below it."""
+    return "/" + escape_pattern(_as_text(folder).rstrip("/")) + (glob or ("/" if folder == "/" else ""))
+
+
+def _rules(rule: Rule, root: str, tightens: bool) -> Iterator[Rule]:
+    changed: dict[str, Any] = {"examples": None}
+    if rule.with_:
+        changed["with_"] = rule.with_.model_copy(update={"files": tuple(_path(f, root) for f in rule.with_.files)})
+    if rule.read or rule.edit:
+        changed["except_"] = _patterns(rule.except_, root, anywhere=True)
+        for pattern in _patterns([rule.pattern], root, anywhere=tightens):
+            yield rule.model_copy(update=changed | {rule.kind: pattern})
+    else:
+        yield rule.model_copy(update=changed)
+
+
+def _patterns(texts: Iterable[str], root: str, anywhere: bool = False) -> tuple[str, ...]:
+    """One text can become two, because a bare name and `/name` also match outside the folder."""
+    found = []
+    for text in texts:
+        if HOME.match(text) or text.startswith("//"):
+            found.append(text)
+            continue
+        for pattern in parse_pattern(text, root, host_home(), anywhere=anywhere):
+            if pattern.anywhere:
+                found.append(text)
+            glob = _as_text(pattern.glob)
+            found.append(absolute_pattern(pattern.base, glob if glob[:1] in "/" else f"/**/{glob.removeprefix('**/')}"))
+    return tuple(found)
+
+
+def _path(text: str, root: str) -> str:
+    return text if text.split("/")[0] == "~" else os.path.join(_as_text(root), text)
+
+
+def _with_workspace(value: str, root: str) -> str:
+    return _DOLLAR_OR_WORKSPACE.sub(lambda found: "$$" if found[0] == "$$" else root.replace("$", "$$"), value)
+
+
+def _as_text(path: str) -> str:
+    """The reverse of `as_path`."""
+    return os.fsencode(path).decode(errors="surrogateescape")

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 from sandbox.fs.paths import within
-from sandbox.policy.names import NameIndex, Slot
+from sandbox.policy.rule_index import NameIndex, Slot
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action
-from sandbox.policy.active_rules import ActiveRule
+from sandbox.policy.merging import ActiveRule
 from sandbox.policy.path_patterns import PathIndex, Pattern, composed, parse_pattern
 
 _TOOLCHAIN = re.compile(

@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 
 from sandbox.fs.paths import within
 from sandbox.model import NO_ACCESS, SEVERITY, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
-from sandbox.policy.active_rules import BUILT_IN, HOST_RUNS, ActiveRule, entries, own_folders
 from sandbox.policy.context import SCRATCH, PolicyContext
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
+from sandbox.policy.merging import BUILT_IN, HOST_RUNS, ActiveRule, MergedSettings, active_rules, own_folders
 from sandbox.policy.path_rules import PathRules, in_toolchain
 from sandbox.policy.schema import KINDS
-from sandbox.policy.settings import Settings
 
 if TYPE_CHECKING:
     from sandbox.policy.command_rules import CommandRules
@@ -29,9 +28,9 @@ class Rulebook:
     def __init__(self, layers: Sequence[Layer], workspace: str, home: str) -> None:
         self.workspace = workspace
         self.home = home
-        self.settings = Settings.merged(layers, workspace, home)
+        self.settings = MergedSettings.merged(layers, workspace, home)
         self.defaults = self.settings.defaults
-        self.entries = entries(layers, workspace)
+        self.entries = active_rules(layers, workspace)
         self.own_folders = own_folders()
         self.by_kind: dict[str, list[ActiveRule]] = {kind: [] for kind in KINDS}
         for entry in self.entries:

@@ -4,8 +4,8 @@ import pytest
 
 from sandbox import places
 from sandbox.model import Change, ChangeKind, Effect
-from sandbox.policy import Intent, PolicyContext, PolicySource, resolver, trust, workspace_file
-from sandbox.policy.layers import Loader, trust_record
+from sandbox.policy import Intent, PolicyContext, PolicySource, resolver, workspace_file
+from sandbox.policy.layers import Loader, record_trust, trust_record
 
 
 class Desk:
@@ -39,7 +39,7 @@ class Desk:
         return path
 
     def trust(self):
-        trust.record(self.workspace, trust_record(Loader(self.workspace).workspace_chain()))
+        record_trust(self.workspace, trust_record(Loader(self.workspace).workspace_chain()))
 
     @property
     def policy(self):

@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox.policy.dead_rules import dead_rules
+from sandbox.policy.authoring.dead_rules import dead_rules
 
 
 def found(desk, text):

@@ -6,7 +6,7 @@ import pytest
 from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.model import Access
-from sandbox.policy import PolicySource, Rule, dump_rules, files, grants_file, trust
+from sandbox.policy import PolicySource, Rule, dump_rules, files, grants_file, layers
 from sandbox.policy.schema import Document
 
 LOOSENING = {
@@ -174,8 +174,8 @@ def test_a_record_that_lists_no_files_still_trusts_what_is_outside(desk, tmp_pat
     (tmp_path / "team.yaml").write_text("allow: [{bash: make}]")
     desk.layer("workspace", "extends: ../../team.yaml")
     desk.trust()
-    trust.record_file(desk.workspace).write_text(
-        json.dumps({"version": 1, "sha256": trust.recorded(desk.workspace)[0]})
+    layers.trust_file(desk.workspace).write_text(
+        json.dumps({"version": 1, "sha256": layers.recorded_trust(desk.workspace)[0]})
     )
     assert desk.bash("make").action == "allow"
 
@@ -200,7 +200,7 @@ def test_trust_belongs_to_one_workspace(desk, tmp_path):
 
 def test_a_version_1_trust_record_is_read_a_damaged_one_trusts_nothing_and_a_newer_one_is_refused(desk):
     desk.layer("workspace", "allow: [{bash: make}]\n")
-    record = trust.record_file(desk.workspace)
+    record = layers.trust_file(desk.workspace)
     record.write_text('{"version": 1, "sha256": "bbea55e12fc090c31dc0a0687072ae8fdb7412ade82ecc91fdd1a000e40c7112"}')
     assert desk.bash("make").action == "allow"
     record.write_text('{"version": 1, "sha')

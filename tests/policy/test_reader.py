@@ -8,8 +8,8 @@ import yaml
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.policy import SHIPPED, Rule, dump_rules, files, read_rules, reader
-from sandbox.policy.json_schema import json_schema
+from sandbox.policy import SHIPPED, Rule, dump_rules, files, policy_file, read_rules
+from sandbox.policy.authoring.json_schema import json_schema
 
 EVERY_KEY = """\
 version: 1
@@ -70,7 +70,7 @@ def test_a_version_1_file_with_every_key_loads(desk):
     ids=["bom", "crlf", "utf-16-le", "utf-16-be", "markers"],
 )
 def test_a_file_gives_the_same_policy_however_it_was_saved(saved):
-    assert reader.parse(saved, "p").document == reader.parse(EVERY_KEY.encode(), "p").document
+    assert policy_file.parse(saved, "p").document == policy_file.parse(EVERY_KEY.encode(), "p").document
 
 
 @pytest.mark.parametrize("program", ["true", "yes", "no", "off", "null", "007", "1e3", "2024-01-01"])

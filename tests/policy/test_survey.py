@@ -2,14 +2,13 @@ import os
 
 import pytest
 
-from sandbox.policy.starter import starter_text
-from sandbox.policy.survey import Survey
+from sandbox.policy.authoring.starter import ProjectNeeds, starter_text
 
 
 def survey(desk, files, environ=None):
     for name, text in files.items():
         (desk.folder / name).write_text(text)
-    return Survey(desk.policy, desk.scene, desk.path("gitconfig"), environ or {})
+    return ProjectNeeds(desk.policy, desk.scene, desk.path("gitconfig"), environ or {})
 
 
 def proposed(*arguments):

@@ -1,4 +1,7 @@
-"""What a project's files say about the secrets and services that its commands need. No secret value leaves here."""
+"""What a project's files say about the secrets and services that its commands need. No secret value leaves here.
+
+The file that `sandbox init` writes.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,10 @@ from urllib.parse import urlsplit
 from sandbox.errors import PolicyError
 from sandbox.policy.context import PolicyContext
 from sandbox.policy.files import read_bytes
-from sandbox.policy.policy import Policy
-from sandbox.policy.schema import Extras, Rule
+from sandbox.policy.policy_file import inline
+from sandbox.policy.schema import VERSION, Extras, Rule
+from sandbox.policy.source import Policy
+from sandbox.text import visible
 
 _LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"
 _SERVICE_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "redis": 6379, "mongodb": 27017, "amqp": 5672}
@@ -31,7 +36,7 @@ class Proposal(NamedTuple):
     rules: tuple[Rule, ...]
 
 
-class Survey:
+class ProjectNeeds:
     def __init__(
         self, policy: Policy, scene: PolicyContext, git_config: str | None, environ: Mapping[str, str]
     ) -> None:
@@ -147,3 +152,41 @@ def _local_ports(text: str) -> set[int]:
     for prefix in set(re.findall(rf"\b(\w+)HOST=[\"']?{_LOOPBACK}", text)):
         ports |= {int(port) for port in re.findall(rf"\b{prefix}PORT=[\"']?([0-9]{{1,5}})\b", text)}
     return {port for port in ports if 0 < port < 65536}
+
+
+_TEMPLATE = """\
+# This project's rules, added to the default policy. deny beats ask, and ask beats allow.
+# Until you run `sandbox trust`, and again after every edit, this file can only tighten.
+# Try a command with `sandbox check 'COMMAND'`, and the file with `sandbox policy test`.
+version: {version}
+extends: {extends}
+
+# Runs with no prompt. Reading needs no rule, and nor do tests or scripts that change nothing.
+allow:
+  # - edit: docs/**
+  # - edit: target/**   # a build's output is a change, so without a rule each build asks
+  # - bash: git commit
+{hosts}
+# A person sees the call first. `with` gives that one command what no other gets.
+ask:
+  # - edit: migrations/**
+{proposals}
+# Refused. The model reads the reason, so tell it what to do instead.
+deny:
+  # - bash: git push --force
+  #   reason: Open a pull request instead.
+  #   examples: {{match: [git push origin main -f], no_match: [git push origin login-fix]}}
+  # - read: secrets/**
+  #   except: [secrets/README.md]
+"""
+
+
+def starter_text(survey: ProjectNeeds, extends: str) -> str:
+    lines = []
+    for proposal in survey.proposals():
+        lines.append(f"\n  # {visible(proposal.why, one_line=True)}")
+        for rule in proposal.rules:
+            lines += [f"  - bash: {inline(rule.bash)}", f"    with: {inline(rule.data()['with'])}"]
+    hosts = "".join(f"  # - host: {host}\n" for host in survey.hosts() or ["packages.example.com"])
+    proposals = "".join(line + "\n" for line in lines)
+    return _TEMPLATE.format(version=VERSION, extends=inline(extends), hosts=hosts, proposals=proposals)

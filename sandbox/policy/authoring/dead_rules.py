@@ -12,11 +12,11 @@ from itertools import chain
 from sandbox import shell
 from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action, Effect
-from sandbox.policy.active_rules import BUILT_IN, ActiveRule
 from sandbox.policy.command_match import CommandPattern
 from sandbox.policy.command_rules import CommandMatcher
-from sandbox.policy.examples import Finding
+from sandbox.policy.examples import RuleProblem
 from sandbox.policy.hosts import HostPattern
+from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command, Word
@@ -28,7 +28,7 @@ _ANYTHING = "\uf8ff"
 _TOOLS_BY_OTHER_NAMES = {"read": "read_file", "write": "write_file", "edit": "edit_file", "ls": "list_directory"}
 
 
-def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[Finding]:
+def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[RuleProblem]:
     """`tools` are the built-in tools' names. Any other name may be that of a user's own."""
     strictest = {
         (entry.rule.kind, entry.rule.pattern): entry for entry in reversed(book.entries) if not entry.rule.except_
@@ -41,7 +41,7 @@ def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[Finding]:
         rivals = chain(_rivals(entry, book, tool_globs), [twin])
         why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, rivals)
         if why:
-            yield Finding(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
+            yield RuleProblem(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
 
 
 def unmatchable_words(text: str) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sandbox.policy import units
-from sandbox.policy.active_rules import BUILT_IN, ActiveRule
+from sandbox.policy import schema
 from sandbox.policy.layers import Layer
+from sandbox.policy.merging import BUILT_IN, ActiveRule
+from sandbox.policy.policy_file import dump, inline
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import SECTIONS, VERSION
-from sandbox.policy.writer import dump, inline
 from sandbox.text import visible
 
 _SIZES = ("memory", "scratch", "view", "size")
@@ -60,7 +60,7 @@ def _rule_lines(entry: ActiveRule) -> list[str]:
 
 def _with_units(values: Any) -> dict[str, object]:
     return {
-        key: value if key in _COUNTS else units.size_text(value) if key in _SIZES else units.duration_text(value)
+        key: value if key in _COUNTS else schema.size_text(value) if key in _SIZES else schema.duration_text(value)
         for key, value in asdict(values).items()
     }
 

@@ -1,0 +1,1 @@
+"""Aids for writing a policy. No verdict depends on anything here."""
