@@ -21,11 +21,11 @@ MAX_LINE = 10_000
 """Bytes shown of one line."""
 
 _CONTEXT = 3
-_EFFORT = 2_000_000
+_MAX_EFFORT = 2_000_000
 """Pairs of lines that difflib, which is quadratic at best, may look at for one file."""
 
 
-class _Edit(NamedTuple):
+class _Replacement(NamedTuple):
     """`old[old_start:old_end]` became `new[new_start:new_end]`."""
 
     old_start: int
@@ -65,35 +65,35 @@ def describe(path: str, before: bytes | None, after: bytes | None, *, limit: int
     )
 
 
-def _edits(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[_Edit]:
-    """Always a correct way from `old` to `new`, and a short one as far as the effort reaches."""
-    effort = _EFFORT
-    whole = _trim(old, new, _Edit(0, len(old), 0, len(new)))
+def _edits(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[_Replacement]:
+    """Always a correct way from `old` to `new`, and a short one unless that takes more than `_MAX_EFFORT`."""
+    effort = _MAX_EFFORT
+    whole = _trim(old, new, _Replacement(0, len(old), 0, len(new)))
     for (i, j), (next_i, next_j) in pairwise(_anchors(old, new, whole)):
         if next_i == i + 1 and next_j == j + 1:
             continue
-        gap = _trim(old, new, _Edit(i + 1, next_i, j + 1, next_j))
+        gap = _trim(old, new, _Replacement(i + 1, next_i, j + 1, next_j))
         a, b = old[gap.old_start : gap.old_end], new[gap.new_start : gap.new_end]
         cost = len(a) * len(b) * min(len(a), len(b), 200) // 20 + len(a) * len(b)
         if 0 < cost <= effort:
             effort -= cost
             for tag, i1, i2, j1, j2 in difflib.SequenceMatcher(None, a, b).get_opcodes():
                 if tag != "equal":
-                    yield _Edit(gap.old_start + i1, gap.old_start + i2, gap.new_start + j1, gap.new_start + j2)
+                    yield _Replacement(gap.old_start + i1, gap.old_start + i2, gap.new_start + j1, gap.new_start + j2)
         elif a or b:
             yield from _line_by_line(old, new, gap) if len(a) == len(b) else (gap,)
 
 
-def _trim(old: Sequence[bytes], new: Sequence[bytes], edit: _Edit) -> _Edit:
+def _trim(old: Sequence[bytes], new: Sequence[bytes], edit: _Replacement) -> _Replacement:
     old_start, old_end, new_start, new_end = edit
     while old_start < old_end and new_start < new_end and old[old_start] == new[new_start]:
         old_start, new_start = old_start + 1, new_start + 1
     while old_start < old_end and new_start < new_end and old[old_end - 1] == new[new_end - 1]:
         old_end, new_end = old_end - 1, new_end - 1
-    return _Edit(old_start, old_end, new_start, new_end)
+    return _Replacement(old_start, old_end, new_start, new_end)
 
 
-def _anchors(old: Sequence[bytes], new: Sequence[bytes], span: _Edit) -> list[tuple[int, int]]:
+def _anchors(old: Sequence[bytes], new: Sequence[bytes], span: _Replacement) -> list[tuple[int, int]]:
     """The longest ordered run of lines that occur once on each side, between the two ends of `span`."""
     in_old, in_new = Counter(old[span.old_start : span.old_end]), Counter(new[span.new_start : span.new_end])
     place = {new[j]: j for j in range(span.new_start, span.new_end) if in_new[new[j]] == 1 == in_old[new[j]]}
@@ -112,18 +112,18 @@ def _anchors(old: Sequence[bytes], new: Sequence[bytes], span: _Edit) -> list[tu
     return [(span.old_start - 1, span.new_start - 1), *reversed(run)]
 
 
-def _line_by_line(old: Sequence[bytes], new: Sequence[bytes], gap: _Edit) -> Iterator[_Edit]:
+def _line_by_line(old: Sequence[bytes], new: Sequence[bytes], gap: _Replacement) -> Iterator[_Replacement]:
     shift, start = gap.new_start - gap.old_start, None
     for i in range(gap.old_start, gap.old_end + 1):
         if i < gap.old_end and old[i] != new[i + shift]:
             start = i if start is None else start
         elif start is not None:
-            yield _Edit(start, i, start + shift, i + shift)
+            yield _Replacement(start, i, start + shift, i + shift)
             start = None
 
 
-def _unified(old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Edit]) -> Iterator[str]:
-    hunks: list[list[_Edit]] = []
+def _unified(old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replacement]) -> Iterator[str]:
+    hunks: list[list[_Replacement]] = []
     for edit in edits:
         if not hunks or edit.old_start - hunks[-1][-1].old_end > 2 * _CONTEXT:
             hunks.append([])

@@ -86,8 +86,8 @@ def refuse_mixing(new: str, text: str) -> None:
     """We do not know a legacy file's encoding, so we cannot write a character into it that is not ASCII."""
     if new.isascii() or not is_legacy(text):
         return
-    if strangers := sorted(char for char in set(new) if not char.isascii() and char not in text):
+    if foreign := sorted(char for char in set(new) if not char.isascii() and char not in text):
         raise ToolError(
-            f"The file is not UTF-8, so writing {spelled(strangers[0])!r} as UTF-8 would mix two encodings. "
+            f"The file is not UTF-8, so writing {spelled(foreign[0])!r} as UTF-8 would mix two encodings. "
             "Keep the new text to ASCII, or first convert the file with iconv."
         )

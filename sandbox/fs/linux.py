@@ -1,6 +1,8 @@
-"""What Linux can tell about files that Python's own library does not ask for: inotify, Landlock and birth times.
+"""Every call on the host that only Linux has, so that a port or an audit has one file to read.
 
-Facts about this machine: its mounts, its clock for file times, and whether it can make a copy-on-write view.
+In order: inotify, Landlock, birth times, mounts and views, the clock for file times, descriptors as paths, extended
+attributes, renames that never overwrite, flushing, and who is writing to a file. Names that other systems lack are
+looked up when a function is called, so importing this module works anywhere.
 """
 
 import ctypes
@@ -9,13 +11,14 @@ import fcntl
 import os
 import re
 import select
+import signal
 import stat
 import struct
 import sys
 import termios
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import chain
@@ -37,11 +40,18 @@ _LANDLOCK_CREATE_RULESET, _LANDLOCK_WITH_SOCKETS = 444, 9
 _ONLY_FOLDER, _NO_FOLLOW, _NOT_ONCE_UNLINKED = 0x100_0000, 0x200_0000, 0x400_0000
 _WATCHED = STRUCTURE | MODIFY | ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_UNLINKED
 _EVENT = struct.Struct("iIII")
+_FLOCK = struct.Struct("hhqqi4x")
 _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
 _AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
+_RENAME_NO_REPLACE, _RENAME_EXCHANGE = 1, 2
+_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
+_VIEW_KERNEL = (5, 11)
+_NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
+_REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _statx = getattr(_libc, "statx", None)
+_renameat2 = getattr(_libc, "renameat2", None)
 
 
 class _Slots:
@@ -68,7 +78,7 @@ class _Slots:
 
     def _lock(self, slot: int, kind: int) -> bool:
         try:
-            fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, slot, 1, 0))
+            fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, slot, 1, 0))
         except OSError:
             return False
         return True
@@ -79,6 +89,8 @@ def _our_share(limit: str) -> int:
 
 
 class Inotify:
+    """An inotify instance that takes its watches from the share which all of a user's sandboxes have together."""
+
     def __init__(self, descriptor: int, slots: _Slots, opened: ExitStack) -> None:
         self.descriptor = descriptor
         self.ran_out = False
@@ -160,12 +172,6 @@ def identity(path: str) -> Identity | None:
     return Identity(found.st_dev, found.st_ino, born, found.st_nlink if stat.S_ISREG(found.st_mode) else 0)
 
 
-_COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
-_VIEW_KERNEL = (5, 11)
-_NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
-_REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
-
-
 def mount_types() -> dict[str, str]:
     """The type of the file system at each mount point."""
     with open("/proc/self/mounts", "rb") as file:
@@ -190,7 +196,7 @@ def can_mark(prefix: str) -> bool:
 
 
 def why_no_view(workspace: str, marks: str) -> str | None:
-    """What stands in the way whichever backend is used."""
+    """Why no backend can make a copy-on-write view of the workspace on this machine, or None if one may."""
     release = os.uname().release
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _VIEW_KERNEL:
         return f"Linux {release} is older than 5.11."
@@ -208,7 +214,7 @@ def why_no_view(workspace: str, marks: str) -> str | None:
 
 
 def umask() -> int:
-    """Read without setting it, which other threads would see."""
+    """This process's umask. `os.umask` can only read it by setting it, which other threads would see."""
     try:
         with open("/proc/self/status", "rb") as file:
             return int(file.read().partition(b"Umask:")[2].split()[0], 8)
@@ -217,7 +223,7 @@ def umask() -> int:
 
 
 def turn_of_the_clock(folder: Path) -> int:
-    """A moment that no earlier change is stamped after, and that every change from now on is.
+    """Return a time that separates file times: those of earlier changes are not later, and all from now on are.
 
     File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.
     """
@@ -234,3 +240,177 @@ def turn_of_the_clock(folder: Path) -> int:
 
 def _unescape(path: bytes) -> str:
     return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), path))
+
+
+def open_handle(
+    path: str | os.PathLike[str], *, folder: bool = False, follow: bool = False, dir_fd: int | None = None
+) -> int:
+    """A descriptor that only refers to a path. It needs no right to read, and closing it ends no lock on the file."""
+    flags = os.O_PATH | (os.O_DIRECTORY if folder else 0) | (0 if follow else os.O_NOFOLLOW)
+    return os.open(path, flags, dir_fd=dir_fd)
+
+
+def is_handle(fd: int) -> bool:
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH)
+
+
+def descriptor_path(fd: int) -> str:
+    """A short path that leads to what a descriptor refers to, wherever that has been moved."""
+    return f"/proc/self/fd/{fd}"
+
+
+def open_descriptors() -> list[int]:
+    return list(map(int, os.listdir("/proc/self/fd")))
+
+
+def real_folder(path: str) -> str | None:
+    """`realpath` of a folder, or None if there is none. The kernel resolves it several times faster than Python."""
+    try:
+        handle = open_handle(path, folder=True, follow=True)
+    except OSError:
+        return None
+    try:
+        return os.readlink(descriptor_path(handle))
+    finally:
+        os.close(handle)
+
+
+def attribute_names(path: str, *, follow: bool = True) -> list[str]:
+    """The names of a file's extended attributes."""
+    return os.listxattr(path, follow_symlinks=follow)
+
+
+def attribute(path: str, name: str) -> bytes | None:
+    """The value of an extended attribute, or None if the file has none of that name."""
+    return os.getxattr(path, name) if name in os.listxattr(path) else None
+
+
+def user_attributes(path: str) -> dict[str, bytes]:
+    """Access lists and users' extended attributes, as far as they can be read. No link is followed."""
+    found = {}
+    with suppress(OSError):
+        for name in os.listxattr(path, follow_symlinks=False):
+            if name.startswith(("user.", "system.posix_acl_")):
+                found[name] = os.getxattr(path, name, follow_symlinks=False)
+    return found
+
+
+def copy_user_attributes(source: str, target: str) -> None:
+    with suppress(OSError):
+        for name, value in user_attributes(source).items():
+            os.setxattr(target, name, value, follow_symlinks=False)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. Returns false, having done nothing, if the file system cannot."""
+    return _rename_with(_RENAME_EXCHANGE, first, second)
+
+
+def rename_to_free_name(source: str, target: str) -> None:
+    """Rename, but raise `FileExistsError` rather than overwrite."""
+    if _rename_with(_RENAME_NO_REPLACE, source, target):
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The name is taken, it is a folder, or the file system has no links.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)
+
+
+def _rename_with(flag: int, source: str, target: str) -> bool:
+    """Returns false if the C library or the file system lacks the flag."""
+    if _renameat2 is None:
+        return False
+    sys.audit("os.rename", source, target, -1, -1)
+    if _renameat2(_AT_CWD, os.fsencode(source), _AT_CWD, os.fsencode(target), flag) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), target)
+
+
+def sync_file_system(fd: int) -> None:
+    """Put on disk the whole file system that holds a file."""
+    if _libc.syncfs(fd):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def sync_data(fd: int) -> None:
+    """Put a file's content on disk, without waiting for its times."""
+    os.fdatasync(fd)
+
+
+def start_writeback(fd: int) -> None:
+    """Start writing a file to disk, and do not wait. Files that are started together share one wait later."""
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+FileId = tuple[int, int]
+"""A device and an inode."""
+
+
+def is_written_or_locked(fd: int) -> bool | None:
+    """Whether any program has a file open or mapped for writing, or locked. None if the kernel will not say."""
+    try:
+        any_lock = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        if _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, any_lock))[0] != fcntl.F_UNLCK:
+            return True
+        # Both are given up by hand, since a child that another thread has just forked shares the descriptor.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        # Whoever opens the file during the lease sends us a signal. The usual SIGIO kills, and SIGURG is ignored.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        # NFS refuses every lease that its server has not delegated, so there a refusal proves nothing.
+        return None if _is_on_a_file_server(fd) else True
+    except OSError:
+        return None
+    return False
+
+
+def _is_on_a_file_server(fd: int) -> bool:
+    device = os.fstat(fd).st_dev
+    mounts = (line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    wanted = b"%d:%d" % (os.major(device), os.minor(device))
+    return any(row[2] == wanted and row[row.index(b"-") + 1].startswith((b"nfs", b"cifs", b"smb")) for row in mounts)
+
+
+def writers_and_lockers(files: Collection[FileId]) -> Iterator[tuple[FileId, str]]:
+    """Those of the files that are locked, or that a process we may look into writes to, each with a process id."""
+    with suppress(OSError):
+        for line in Path("/proc/locks").read_text().splitlines():
+            *_, pid, place, _, _ = line.split()
+            is_lock = "ADVISORY" in line and place.count(":") == 2
+            if is_lock and (file := _file_id(*place.split(":"))) in files:
+                yield file, pid
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    # The link's own mode says how the file was opened.
+                    if os.lstat(link := f"/proc/{pid}/fd/{fd}").st_mode & stat.S_IWUSR:
+                        found = os.stat(link)
+                        if (file := (found.st_dev, found.st_ino)) in files:
+                            yield file, pid
+            for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").split("\n"):
+                if " rw-s " in line[:40]:
+                    _, _, _, device, inode, *_ = line.split()
+                    if (file := _file_id(*device.split(":"), inode)) in files:
+                        yield file, pid
+
+
+def _file_id(*numbers: str) -> FileId:
+    major, minor, inode = numbers
+    return os.makedev(int(major, 16), int(minor, 16)), int(inode)
+
+
+def process_name(pid: str) -> str | None:
+    try:
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
+    except OSError:
+        return None

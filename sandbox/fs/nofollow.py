@@ -1,36 +1,41 @@
-"""Folder trees that someone else wrote. Nothing here follows a symlink below the root that it was given."""
+"""Reads and removes folder trees that a lane wrote, without following a symlink below the root that was given.
+
+A lane can swap a link in for any folder at any time. So each folder on the way is opened from the one above it, and
+the last name is used relative to that descriptor.
+"""
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import stat
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from typing import Self
 
-_HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
-_FOLDER = _HANDLE | os.O_DIRECTORY
+from sandbox.fs.linux import descriptor_path, is_handle, open_descriptors, open_handle
+
 _BLOCK = 4096
 
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class NoFollowDir:
-    """Paths are relative, and the root is "". Not thread-safe.
+    """A folder in which no symlink is followed. Paths are relative, and the root is "". It is not thread-safe.
 
-    With `unlock`, a folder that its owner may not read, write or enter is opened up. `unlock` hears its path and its
-    mode first.
+    With `unlock`, a folder that its owner may not read, write or enter is made accessible. `unlock` is first called
+    with its path and its mode, so that the mode can be put back.
     """
 
     def __init__(self, root: str | os.PathLike[str], unlock: Callable[[str, int], object] | None = None) -> None:
         self._unlock = unlock
-        self._fds = [os.open(root, _FOLDER & ~os.O_NOFOLLOW)]
+        self._fds = [open_handle(root, folder=True, follow=True)]
         self.root = os.fstat(self._fds[0])
-        """As it was found."""
+        """The status of the root before any mode was changed."""
         self._names: list[str] = []
         self._current: str | None = None
         self._open_here: dict[tuple[int, int], list[int]] = {}
@@ -57,7 +62,7 @@ class NoFollowDir:
             self._names.pop()
             os.close(self._fds.pop())
         for name in names[len(self._names) :]:
-            self._fds.append(os.open(name, _FOLDER, dir_fd=self._fds[-1]))
+            self._fds.append(open_handle(name, folder=True, dir_fd=self._fds[-1]))
             self._names.append(name)
             self._open_up(self._fds[-1])
         self._current = path
@@ -68,11 +73,11 @@ class NoFollowDir:
         parent, _, name = path.rpartition("/")
         if name == "..":
             raise ValueError(f"not a plain relative path: {path!r}")
-        return f"{_named(self.folder(parent))}/{name}"
+        return f"{descriptor_path(self.folder(parent))}/{name}"
 
     def inside(self, path: str) -> str:
         """Like `at`, for what must be a real folder."""
-        return _named(self.folder(path))
+        return descriptor_path(self.folder(path))
 
     def stat(self, path: str) -> os.stat_result | None:
         try:
@@ -94,22 +99,22 @@ class NoFollowDir:
         """
         handle = self._regular(path)
         try:
-            if force and not os.access(_named(handle), os.R_OK):
-                os.chmod(_named(handle), 0o600)
-            if self.is_open_here(os.fstat(handle)) and os.access(_named(handle), os.R_OK):
+            if force and not os.access(descriptor_path(handle), os.R_OK):
+                os.chmod(descriptor_path(handle), 0o600)
+            if self.is_open_here(os.fstat(handle)) and os.access(descriptor_path(handle), os.R_OK):
                 return _copied_by_child(handle)
-            return os.open(_named(handle), os.O_RDONLY | os.O_NONBLOCK)
+            return os.open(descriptor_path(handle), os.O_RDONLY | os.O_NONBLOCK)
         finally:
             os.close(handle)
 
     def is_open_here(self, status: os.stat_result) -> bool:
-        """Whether this process has a file open. Its descriptors are listed anew in a tenth of the time at most."""
+        """Whether this process has a file open. Listing its descriptors again takes a tenth of the time at most."""
         if (began := time.monotonic()) >= self._list_again_at:
-            self._open_here = _open_descriptors()
+            self._open_here = _descriptors_by_file()
             self._list_again_at = began + 10 * (time.monotonic() - began)
         for fd in self._open_here.get((status.st_dev, status.st_ino), ()):
             with suppress(OSError):
-                if os.path.samestat(os.fstat(fd), status) and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+                if os.path.samestat(os.fstat(fd), status) and not is_handle(fd):
                     return True
         return False
 
@@ -117,21 +122,21 @@ class NoFollowDir:
         """Set the mode of a regular file."""
         handle = self._regular(path)
         try:
-            os.chmod(_named(handle), mode)
+            os.chmod(descriptor_path(handle), mode)
         finally:
             os.close(handle)
 
     def _regular(self, path: str) -> int:
-        handle = os.open(self.at(path), _HANDLE)
+        handle = open_handle(self.at(path))
         if stat.S_ISREG(os.fstat(handle).st_mode):
             return handle
         os.close(handle)
         raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
 
     def _open_up(self, fd: int) -> None:
-        if self._unlock and (mode := _locked(fd)) is not None:
+        if self._unlock and (mode := _mode_that_shuts_us_out(fd)) is not None:
             self._unlock("/".join(self._names), mode)
-            os.chmod(_named(fd), mode | 0o700)
+            os.chmod(descriptor_path(fd), mode | 0o700)
 
 
 def join(folder: str, name: str) -> str:
@@ -141,7 +146,7 @@ def join(folder: str, name: str) -> str:
 def remove(path: str | os.PathLike[str]) -> None:
     """Remove whatever is there, however deep and whatever its modes."""
     try:
-        top = os.open(path, _FOLDER)
+        top = open_handle(path, folder=True)
     except ABSENT:
         with suppress(*ABSENT):
             os.unlink(path)
@@ -152,7 +157,7 @@ def remove(path: str | os.PathLike[str]) -> None:
         pending = _empty(top, top, lambda: f"{prefix}{next(numbers)}")
         while pending:
             name = pending.pop()
-            fd = os.open(name, _FOLDER, dir_fd=top)
+            fd = open_handle(name, folder=True, dir_fd=top)
             try:
                 pending += _empty(fd, top, lambda: f"{prefix}{next(numbers)}")
             finally:
@@ -165,9 +170,9 @@ def remove(path: str | os.PathLike[str]) -> None:
 
 def _empty(fd: int, top: int, fresh_name: Callable[[], str]) -> list[str]:
     """Empty a folder, and return the names in `top` of its subfolders that held something."""
-    _make_ours(fd)
+    _make_accessible(fd)
     full = []
-    for name in os.listdir(_named(fd)):
+    for name in os.listdir(descriptor_path(fd)):
         try:
             os.unlink(name, dir_fd=fd)
         except FileNotFoundError:
@@ -176,14 +181,14 @@ def _empty(fd: int, top: int, fresh_name: Callable[[], str]) -> list[str]:
             try:
                 os.rmdir(name, dir_fd=fd)
             except OSError:
-                full.append(name if fd == top else _lift(name, fd, fresh_name(), top))
+                full.append(name if fd == top else _move_to_top(name, fd, fresh_name(), top))
     return full
 
 
-def _lift(name: str, fd: int, new_name: str, top: int) -> str:
-    child = os.open(name, _FOLDER, dir_fd=fd)
+def _move_to_top(name: str, fd: int, new_name: str, top: int) -> str:
+    child = open_handle(name, folder=True, dir_fd=fd)
     try:
-        _make_ours(child)
+        _make_accessible(child)
     finally:
         os.close(child)
     os.rename(name, new_name, src_dir_fd=fd, dst_dir_fd=top)
@@ -212,10 +217,10 @@ def usage(path: str | os.PathLike[str], limit: float = float("inf")) -> int:
     return total
 
 
-def _open_descriptors() -> dict[tuple[int, int], list[int]]:
-    """By device and inode."""
+def _descriptors_by_file() -> dict[tuple[int, int], list[int]]:
+    """This process's descriptors, by device and inode."""
     found: dict[tuple[int, int], list[int]] = {}
-    for fd in map(int, os.listdir("/proc/self/fd")):
+    for fd in open_descriptors():
         with suppress(OSError):
             status = os.fstat(fd)
             found.setdefault((status.st_dev, status.st_ino), []).append(fd)
@@ -223,29 +228,22 @@ def _open_descriptors() -> dict[tuple[int, int], list[int]]:
 
 
 def _copied_by_child(handle: int) -> int:
-    import subprocess
-    import tempfile
-
     with tempfile.TemporaryFile() as copy:
-        command = ["/bin/cat", _named(handle)]
+        command = ["/bin/cat", descriptor_path(handle)]
         if subprocess.run(command, stdout=copy, stderr=subprocess.DEVNULL, pass_fds=[handle]).returncode:
             raise OSError(errno.EIO, "A file that this process has open cannot be copied")
         copy.seek(0)
         return os.dup(copy.fileno())
 
 
-def _named(fd: int) -> str:
-    return f"/proc/self/fd/{fd}"
-
-
-def _locked(fd: int) -> int | None:
+def _mode_that_shuts_us_out(fd: int) -> int | None:
     """The mode of a folder of ours, if that keeps us out."""
     status = os.fstat(fd)
-    if status.st_mode & 0o700 == 0o700 or status.st_uid != os.geteuid() or os.access(_named(fd), 0o7):
+    if status.st_mode & 0o700 == 0o700 or status.st_uid != os.geteuid() or os.access(descriptor_path(fd), 0o7):
         return None
     return stat.S_IMODE(status.st_mode)
 
 
-def _make_ours(fd: int) -> None:
-    if _locked(fd) is not None:
-        os.chmod(_named(fd), 0o700)
+def _make_accessible(fd: int) -> None:
+    if _mode_that_shuts_us_out(fd) is not None:
+        os.chmod(descriptor_path(fd), 0o700)

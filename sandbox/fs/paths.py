@@ -2,10 +2,11 @@
 
 import os
 import stat
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 
-_MOST_LINKS = 40
+MAX_LINKS = 40
+"""How many symlinks the kernel follows in one path."""
 
 
 def within(path: str, folder: str) -> bool:
@@ -21,6 +22,7 @@ def parents(path: str) -> Iterator[str]:
 
 
 def beneath(path: str, folders: Container[str]) -> bool:
+    """Whether one of `folders` is above `path`."""
     while (cut := path.rfind("/")) > 0:
         path = path[:cut]
         if path in folders:
@@ -34,12 +36,13 @@ def covered(path: str, paths: Container[str]) -> bool:
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
+    """Those of the paths that lie beneath no other, sorted."""
     every = set(paths)
     return sorted(path for path in every if not beneath(path, every))
 
 
-def route(path: str) -> tuple[list[str], str]:
-    """The links that are followed on the way to `path`, and where they end."""
+def route(path: str, read_link: Callable[[str], str | None] | None = None) -> tuple[list[str], str]:
+    """The links that are followed on the way to `path`, and where they end. `read_link` stands in for `link_text`."""
     links: list[str] = []
     here, rest = "", path.split("/")[::-1]
     while rest:
@@ -47,7 +50,7 @@ def route(path: str) -> tuple[list[str], str]:
         if name == "..":
             here = here.rpartition("/")[0]
         elif name not in ("", "."):
-            text = link_text(f"{here}/{name}") if len(links) < _MOST_LINKS else None
+            text = (read_link or link_text)(f"{here}/{name}") if len(links) < MAX_LINKS else None
             if text is None:
                 here = f"{here}/{name}"
             else:

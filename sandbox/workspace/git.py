@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from sandbox.fs.linux import real_folder
 from sandbox.fs.paths import is_folder, names_in, parents, read_regular, within
 
 CONTROLS = ("config", "config.worktree", "commondir", "hooks")
@@ -54,7 +55,7 @@ class Setting(NamedTuple):
 
 def checkout_at(folder: str) -> Checkout | None:
     entry = folder + "/.git"
-    git_dir = _real_folder(entry) or pointer(entry, b"gitdir: ")
+    git_dir = real_folder(entry) or pointer(entry, b"gitdir: ")
     return Checkout(folder, git_dir, pointer(git_dir + "/commondir") or git_dir) if git_dir else None
 
 
@@ -76,18 +77,6 @@ def _is_empty(entry: str) -> bool:
         return not os.access(entry + "/HEAD", os.F_OK) and not os.listdir(entry)
     except OSError:
         return False
-
-
-def _real_folder(path: str) -> str | None:
-    """The kernel resolves a path several times faster than `realpath`, and this is asked for each changed file."""
-    try:
-        folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
-    except OSError:
-        return None
-    try:
-        return os.readlink(f"/proc/self/fd/{folder}")
-    finally:
-        os.close(folder)
 
 
 def pointer(file: str, prefix: bytes = b"") -> str | None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sandbox.fs import open_files
+from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import NoFollowDir
 
 HOLDS = {
@@ -42,7 +42,7 @@ def test_a_writer_or_a_lock_is_found_and_named_and_a_reader_is_not(tmp_path, mon
 
 @pytest.mark.parametrize("hold", HOLDS)
 def test_a_holder_that_proc_does_not_show_is_found(tmp_path, monkeypatch, hold):
-    monkeypatch.setattr(open_files, "_search_processes", lambda _: ())
+    monkeypatch.setattr(linux, "writers_and_lockers", lambda _: ())
     (tmp_path / "f").write_text("text")
     with running(tmp_path, HOLDS[hold]):
         assert open_files.holders(str(tmp_path), ["f"]) == {"f": "another program"}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+
+from sandbox.fs import linux
 
 MAX_SINGLE_FLUSHES = 64
 """For more files than this, flushing their whole file system is quicker."""
@@ -52,7 +53,7 @@ def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
     """
     with suppress(OSError):
         status = os.lstat(copy)
-        plain = not (os.listxattr(copy) or os.listxattr(target.rpartition("/")[0]))
+        plain = not (linux.attribute_names(copy) or linux.attribute_names(target.rpartition("/")[0]))
         if plain and status.st_nlink == 1 and (status.st_uid, status.st_gid) == owner:
             os.link(copy, target, follow_symlinks=False)
             return True
@@ -61,7 +62,7 @@ def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
 
 def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) -> None:
     """Return once some files and folders of one file system are on disk. Those that we may not read are passed over."""
-    for step in (_flush_file_system,) if len(paths) > MAX_SINGLE_FLUSHES else (_start_writing, _flush_file):
+    for step in (linux.sync_file_system,) if len(paths) > MAX_SINGLE_FLUSHES else (linux.start_writeback, _flush_file):
         for path in paths:
             with suppress(PermissionError):
                 fd = (opener or open_saved)(path)
@@ -69,18 +70,8 @@ def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) ->
                     step(fd)
                 finally:
                     os.close(fd)
-                if step is _flush_file_system:
+                if step is linux.sync_file_system:
                     return
-
-
-def _flush_file_system(fd: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).syncfs(fd):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _start_writing(fd: int) -> None:
-    """Files that are sent off together share one wait."""
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _flush_file(fd: int) -> None:
@@ -94,22 +85,6 @@ def _flush_file(fd: int) -> None:
 def read(source: int, limit: int) -> bytes:
     with open(source, "rb") as file:
         return file.read(min(limit, os.fstat(source).st_size))
-
-
-def attributes(path: str) -> dict[str, bytes]:
-    """Access lists and users' extended attributes, as far as they can be read."""
-    found = {}
-    with suppress(OSError):
-        for name in os.listxattr(path, follow_symlinks=False):
-            if name.startswith(("user.", "system.posix_acl_")):
-                found[name] = os.getxattr(path, name, follow_symlinks=False)
-    return found
-
-
-def copy_attributes(source: str, target: str) -> None:
-    with suppress(OSError):
-        for name, value in attributes(source).items():
-            os.setxattr(target, name, value, follow_symlinks=False)
 
 
 def saved(folder: str, path: str) -> str:

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sandbox.errors import ChangeError
-from sandbox.fs import open_files
+from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
 from sandbox.text import size
@@ -262,12 +262,12 @@ class Scan:
     def _beneath(self, path: str, parent: str | None, same_name: str | None) -> str | None:
         """The workspace folder that a folder of the upper layer is merged with."""
         folder = self._upper.inside(path)
-        marks = os.listxattr(folder)
-        if self._marks + "opaque" in marks and os.getxattr(folder, self._marks + "opaque") == b"y":
+        if linux.attribute(folder, self._marks + "opaque") == b"y":
             return None
         lower = same_name
-        if self._marks == "trusted.overlay." and self._marks + "redirect" in marks:
-            origin = os.fsdecode(os.getxattr(folder, self._marks + "redirect"))
+        redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == "trusted.overlay." else None
+        if redirect is not None:
+            origin = os.fsdecode(redirect)
             lower = origin[1:] if origin.startswith("/") else None if parent is None else join(parent, origin)
         return lower if lower and is_folder(look(self._host, lower)) else None
 
@@ -276,13 +276,13 @@ class Scan:
         return named_so and not self._rules.tracked(path)
 
     def _has_new_attributes(self, path: str, before: Node | None, source: tuple[NoFollowDir, str]) -> bool:
-        found = content.attributes(source[0].at(source[1]))
+        found = linux.user_attributes(source[0].at(source[1]))
         found = {name: value for name, value in found.items() if not name.startswith("user.overlay.")}
         if found and not before:  # What is new inherits its access lists when it is applied, too.
             above = next(folder for folder in (*parents(path), "") if is_folder(look(self._host, folder)))
-            if "system.posix_acl_default" in os.listxattr(self._host.inside(above)):
+            if "system.posix_acl_default" in linux.attribute_names(self._host.inside(above)):
                 return any(name.startswith("user.") for name in found)
-        return bool(found) and not (before and found.items() <= content.attributes(self._host.at(path)).items())
+        return bool(found) and not (before and found.items() <= linux.user_attributes(self._host.at(path)).items())
 
     def _compare(self, path: str, before: Node | None, after: Node | None, source: tuple[NoFollowDir, str]) -> None:
         if after and after.kind is NodeType.SPECIAL:

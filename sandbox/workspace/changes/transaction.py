@@ -13,19 +13,16 @@ ending a transaction is the same for the process that began it and for the next 
 
 from __future__ import annotations
 
-import ctypes
-import errno
 import json
 import os
 import stat
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from sandbox.errors import ChangeError
-from sandbox.fs import nofollow, open_files
+from sandbox.fs import linux, nofollow, open_files
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.conflicts import Conflicts
@@ -45,9 +42,6 @@ from sandbox.workspace.changes.entries import (
 from sandbox.workspace.changes.records import AFTER, BEFORE, RECORD, VERSION, check_version
 from sandbox.workspace.changes.rules import named
 from sandbox.workspace.mounts.quarantine import permit
-
-_AT_CWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
-_renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
 
 class Transaction:
@@ -183,7 +177,7 @@ class Transaction:
             fd = content.open_saved(copy)
             if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
-            content.copy_attributes(self.tree.at(path) if replaces else copy, place)
+            linux.copy_user_attributes(self.tree.at(path) if replaces else copy, place)
         made = os.lstat(place)
         if (made.st_uid, made.st_gid) != (node.uid, node.gid):
             with suppress(OSError):
@@ -288,7 +282,7 @@ class Transaction:
             fd = self.tree.open(source)
         nofollow.remove(target)
         content.copy(fd, target)
-        return content.copy_attributes(self.tree.at(source), target)
+        return linux.copy_user_attributes(self.tree.at(source), target)
 
     def _set_times(self) -> None:
         for path, size, before, after in self._retimes:
@@ -331,11 +325,11 @@ class Transaction:
 
         On a file system that cannot exchange two names, `path` is missing for a moment.
         """
-        if incoming and outgoing and _rename_with(_EXCHANGE, self.tree.at(incoming), self.tree.at(path)):
+        if incoming and outgoing and linux.exchange(self.tree.at(incoming), self.tree.at(path)):
             return self._rename(incoming, outgoing)
         if outgoing:
             self._rename(path, outgoing)
-        return _rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
+        return linux.rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
 
     def _link_to(self, first: str, path: str) -> None:
         parent, _, name = first.rpartition("/")
@@ -346,34 +340,9 @@ class Transaction:
             os.close(folder)
 
 
-def _rename_with(flag: int, source: str, target: str) -> bool:
-    """False if the C library or the file system lacks the flag."""
-    if _renameat2 is None:
-        return False
-    sys.audit("os.rename", source, target, -1, -1)
-    if _renameat2(_AT_CWD, os.fsencode(source), _AT_CWD, os.fsencode(target), flag) == 0:
-        return True
-    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
-        return False
-    raise OSError(code, os.strerror(code), target)
-
-
-def _rename_to_free_name(source: str, target: str) -> None:
-    if _rename_with(_NO_REPLACE, source, target):
-        return
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:  # The name is taken, it is a folder, or the file system has no links.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
-        os.rename(source, target)
-    else:
-        os.unlink(source)
-
-
 def _append(journal: Path, step: dict[str, Any], *, durable: bool = False) -> None:
     with journal.open("ab") as file:
         file.write(b"\n" + json.dumps(step).encode())
         if durable:
             file.flush()
-            os.fdatasync(file)
+            linux.sync_data(file.fileno())

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import pytest
 
 from sandbox.errors import ChangeError, ConflictError
+from sandbox.fs import linux
 from sandbox.workspace.changes.conflicts import Conflicts
-from sandbox.workspace.changes.records import History, transaction
+from sandbox.workspace.changes.records import History
 from tests.fs.test_open_files import running
 from tests.workspace.changes.support import snapshot
 from tests.workspace.changes.test_store import write
@@ -67,7 +68,7 @@ def test_recovery_follows_no_link_that_appeared_after_the_kill(bench, tmp_path):
 @pytest.fixture(params=["exchange", "plain renames"])
 def renames(request, monkeypatch):
     if request.param != "exchange":
-        monkeypatch.setattr(transaction, "_renameat2", None)
+        monkeypatch.setattr(linux, "_renameat2", None)
 
 
 def after_the_last_check(monkeypatch, path, action):
