@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     approver: AnyApprover | None
     cwd: str | os.PathLike[str] | None
     on_output: OnOutput | None
+    exact_output: bool
     cancel: Cancel
     environ: Mapping[str, str]
     run: str

@@ -241,6 +241,12 @@ class Result:
     duration: float = 0.0
     fault: bool = False
     """True if the sandbox itself failed, not the call."""
+    ending: Ending | None = None
+    """Why the command ended. None if no command ran in the foreground."""
+    job: str | None = None
+    """The job that the call started, or asked about."""
+    cwd: str | None = None
+    """The folder in which the command ended, if that carries over."""
 
 
 OnOutput = Callable[[str, str], object]
@@ -264,6 +270,8 @@ class Process:
     keep_children: bool = False
     """Whether processes that outlive the command become a job. Otherwise they end with it."""
     on_output: OnOutput | None = None
+    exact_output: bool = False
+    """Whether `on_output` gets bytes that are not UTF-8 as surrogate escapes, which encode back to the same bytes."""
     cancel: Cancel | None = None
 
 

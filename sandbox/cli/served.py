@@ -64,6 +64,7 @@ def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sand
         own: Options = {
             "approver": yes if args.yes else defer if args.defer else _Nearest(client),
             "cwd": client.cwd if within(client.cwd, workspace) else workspace,
+            "exact_output": True,
             "cancel": client.cancel,
             "environ": client.environ,
             "run": args.run_id or client.environ.get("SANDBOX_RUN", ""),

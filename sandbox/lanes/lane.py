@@ -237,7 +237,7 @@ class LiveLane:
     def _await_result(self, exchange: Exchange, process: Process | None) -> Reply:
         """Relay a command's output, and hold it to the scratch limit and to the host's own deadline."""
         deadline = monotonic() + process.timeout + GRACE if process else float("inf")
-        relay = _Relay(exchange, process.on_output) if process and process.on_output else None
+        relay = _Relay(exchange, process.on_output, process.exact_output) if process and process.on_output else None
         before, warnings, next_check = self._quota.used, 0, monotonic() + _TICK
         self._quota.users.add(exchange)
         try:
@@ -309,14 +309,11 @@ class _CallbackFailed(Exception):
 
 
 class _Relay:
-    """Passes a command's output to a callback as text, and lets the runner send more once the callback has taken it.
+    """Passes a command's output to a callback as text, and lets the runner send more once the callback has taken it."""
 
-    A callback that needs the exact bytes has the attribute `errors = "surrogateescape"`.
-    """
-
-    def __init__(self, exchange: Exchange, on_output: OnOutput) -> None:
+    def __init__(self, exchange: Exchange, on_output: OnOutput, exact: bool) -> None:
         self._exchange, self._on_output, self._taken = exchange, on_output, 0
-        errors = getattr(on_output, "errors", "replace")
+        errors = "surrogateescape" if exact else "replace"
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")(errors) for name in ("stdout", "stderr")}
 
     def show(self, reply: Reply) -> float:

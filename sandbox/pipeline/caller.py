@@ -22,6 +22,7 @@ class Caller:
     cwd: str | None = None
     """Where the call starts. None uses, and moves, the sandbox's own working directory."""
     on_output: OnOutput | None = None
+    exact_output: bool = False
     cancel: Cancel = field(default_factory=Cancel)
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
     """Where a rule's `with` finds its variables and the SSH agent."""

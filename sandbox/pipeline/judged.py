@@ -84,6 +84,7 @@ class Judged:
             caller.on_output,
             caller.cancel,
             caller.loop,
+            caller.exact_output,
         )
 
     def run(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
@@ -111,7 +112,7 @@ class Judged:
         status = fields.pop("status", outcome.status)
         if outcome.cwd and self.caller.cwd is None and status not in (Status.DENIED, Status.PENDING):
             self.parts.cwd = outcome.cwd if outcome.cwd == self.call.cwd else self.scene.resolve(outcome.cwd)
-        notes = outcome.notes + notes
+        notes = tuple(note if isinstance(note, str) else note.worded() for note in outcome.notes) + notes
         return Result(
             status,
             wording.with_notes(wording.clipped(outcome.output, self.tool.max_result), notes),
@@ -122,6 +123,9 @@ class Judged:
             data=outcome.data,
             images=outcome.images,
             lane=lane,
+            ending=outcome.ending,
+            job=outcome.job,
+            cwd=outcome.cwd,
             **fields,
         )
 

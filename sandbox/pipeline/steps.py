@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sandbox import approval
 from sandbox.errors import ChangeError, ConflictError, ToolError
 from sandbox.fs import open_files
-from sandbox.model import NO_ACCESS, Action, Change, Effect, Lane, Result, Status, Verdict
+from sandbox.model import NO_ACCESS, Action, Change, Effect, Ending, Lane, Result, Status, Verdict
 from sandbox.pipeline import wiring, wording
 from sandbox.pipeline.judged import Judged
 from sandbox.pipeline.writers import WritersLock
@@ -180,6 +180,8 @@ class Apply(Step):
         if held is None:
             raise ToolError("The command's changes are no longer held. Make the call again.")
         stored: dict[str, Any] = dict(request.context["outcome"])
+        stored.pop("cut_short", None)
+        stored.update(ending=Ending(stored["data"]["ending"]))
         stored.update(status=Status(stored["status"]), notes=tuple(stored["notes"]), images=())
         token = bytes.fromhex(request.context.get("token", ""))
         return cls(judged, Outcome(**stored), held, token, request.context.get("tmp"))
@@ -194,7 +196,13 @@ class Apply(Step):
             exit_code=outcome.exit_code,
             output=outcome.output,
             timed_out=outcome.cut_short,
-            context={"outcome": asdict(outcome), "token": self._token.hex(), "tmp": self.tmp_digest},
+            context={
+                "outcome": asdict(
+                    replace(outcome, notes=tuple(n if isinstance(n, str) else n.worded() for n in outcome.notes))
+                ),
+                "token": self._token.hex(),
+                "tmp": self.tmp_digest,
+            },
         )
 
     def take(self) -> Result:

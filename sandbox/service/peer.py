@@ -16,9 +16,6 @@ from sandbox.text import visible
 class Client:
     """Everything that belongs to one command line. Nothing of it outlives the call."""
 
-    errors = "surrogateescape"
-    """Asks the lane for output in a form that goes back to the same bytes."""
-
     def __init__(self, connection: socket.socket, call: tuple[Any, ...]) -> None:
         self.argv: list[str] = call[0]
         self.cwd: str = call[1]
@@ -45,7 +42,7 @@ class Client:
         if self._terminals[descriptor - 1]:
             text = visible(text.replace("\r\n", "\n"))
         with self._screen:
-            self.send(wire.WRITE, descriptor, text.encode(errors=self.errors))
+            self.send(wire.WRITE, descriptor, text.encode(errors="surrogateescape"))
 
     def stdin(self) -> bytes:
         """All of the client's standard input."""

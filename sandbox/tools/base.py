@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from sandbox.model import Change, Effect, Image, Lane, Status
+from sandbox.model import AnyNote, Change, Effect, Ending, Image, Lane, Status
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -46,6 +46,7 @@ class ToolContext:
     cancel: Cancel | None = None
     loop: AbstractEventLoop | None = None
     """The caller's event loop, where a user's async tool runs."""
+    exact_output: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +60,18 @@ class Outcome:
     exit_code: int | None = None
     stdout: str = ""
     stderr: str = ""
-    notes: tuple[str, ...] = ()
+    notes: tuple[AnyNote, ...] = ()
     cwd: str | None = None
     """The working directory for the next call."""
-    cut_short: bool = False
-    """Whether the sandbox ended the command, so that its changes may be half made."""
+    ending: Ending | None = None
+    job: str | None = None
     host_ports: tuple[int, ...] = ()
     """Ports on the host's loopback that a `host` rule let the command reach."""
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the sandbox ended the command, so that its changes may be half made."""
+        return self.ending not in (None, Ending.EXIT)
 
 
 class BaseTool(ABC, Generic[A]):

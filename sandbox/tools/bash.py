@@ -7,7 +7,7 @@ import os
 from pydantic import Field, field_validator
 
 from sandbox.errors import ToolError
-from sandbox.model import Effect, Ending, Finished, Lane, Limits, Process, Status
+from sandbox.model import Effect, Ending, Finished, Lane, Limits, Note, Process, Remedy, Status
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural, size
 from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
@@ -67,11 +67,12 @@ class Bash(Tool[BashArguments]):
             keep=KEEP,
             keep_children=context.lane is Lane.WRITE,
             on_output=context.on_output,
+            exact_output=context.exact_output,
             cancel=context.cancel,
         )
         if args.background:
             job = context.runner.start(process)
-            return Outcome(_job_started(job.id), data={"job": job.id})
+            return Outcome(_job_started(job.id).worded(), data={"job": job.id}, job=job.id)
         return outcome_of(context.runner.run(process), process, limits, carry_cwd=args.cwd is None)
 
 
@@ -84,7 +85,7 @@ def outcome_of(finished: Finished, process: Process, limits: Limits, *, carry_cw
         notes.append(_job_started(finished.job))
     if finished.killed_children:
         left = plural(finished.killed_children, "process", "processes")
-        notes.append(f"{left} outlived the command and had to end. To keep one running, set background=true.")
+        notes.append(Note(f"{left} outlived the command and had to end. To keep one running,", Remedy.BACKGROUND))
 
     sections = [stdout] if stdout else []
     if stderr:
@@ -112,26 +113,25 @@ def outcome_of(finished: Finished, process: Process, limits: Limits, *, carry_cw
         stderr=stderr,
         notes=tuple(notes),
         cwd=finished.cwd if carry_cwd else None,
-        cut_short=finished.ending is not Ending.EXIT,
+        ending=finished.ending,
+        job=finished.job,
     )
 
 
-def _job_started(job: str) -> str:
-    return f'Running in the background as job {job}. Read it with job_output(job="{job}"); end it with stop_job.'
+def _job_started(job: str) -> Note:
+    return Note(f"Running in the background as job {job}.", Remedy.FOLLOW_JOB)
 
 
-def _why_ended(ending: Ending, timeout: float, limits: Limits) -> str:
+def _why_ended(ending: Ending, timeout: float, limits: Limits) -> Note:
     if ending is Ending.CANCELLED:
-        return "The call was cancelled, and the command was stopped."
+        return Note("The call was cancelled, and the command was stopped.")
     if ending is Ending.TIMEOUT:
-        more = (
-            f"Set a longer timeout (up to {limits.max_timeout:g} s), or background=true."
-            if timeout < limits.max_timeout
-            else "That is the most that the policy's limits.max_timeout allows. Set background=true."
-        )
-        return f"Timed out after {timeout:g} s, and the command was stopped. {more}"
+        stopped = f"Timed out after {timeout:g} s, and the command was stopped."
+        if timeout < limits.max_timeout:
+            return Note(f"{stopped} A call can have up to {limits.max_timeout:g} s.", Remedy.LONGER_TIMEOUT)
+        return Note(f"{stopped} That is the most that the policy's limits.max_timeout allows.", Remedy.BACKGROUND)
     if ending is Ending.EXPOSED:
-        return (
+        return Note(
             "The command was stopped, because a hidden or protected file was created or replaced outside the sandbox "
             "while it ran. Run it again."
         )
@@ -141,7 +141,7 @@ def _why_ended(ending: Ending, timeout: float, limits: Limits) -> str:
         Ending.SCRATCH: f"{size(limits.scratch)} of scratch space",
         Ending.VIEW: f"{size(limits.view)} of changes in a preview",
     }[ending]
-    return f"The command hit the sandbox's limit of {limit}. The user can raise limits.{ending} in the policy."
+    return Note(f"The command hit the sandbox's limit of {limit}. The user can raise limits.{ending} in the policy.")
 
 
 TOOL = Bash()

@@ -28,7 +28,7 @@ class JobOutput(Tool[JobOutputArguments]):
     def run(self, args: JobOutputArguments, context: ToolContext) -> Outcome:
         job, captured = context.jobs.output(args.job, args.wait, KEEP)
         text = stream_text(captured)
-        return Outcome(f"{describe(job)}\n{text or '(no new output)'}", data=asdict(job), stdout=text)
+        return Outcome(f"{describe(job)}\n{text or '(no new output)'}", data=asdict(job), stdout=text, job=job.id)
 
 
 TOOL = JobOutput()

@@ -27,7 +27,7 @@ class StopJob(Tool[StopJobArguments]):
 
     def run(self, args: StopJobArguments, context: ToolContext) -> Outcome:
         job = context.jobs.stop(args.job)
-        return Outcome(describe(job), data=asdict(job))
+        return Outcome(describe(job), data=asdict(job), job=job.id)
 
 
 TOOL = StopJob()

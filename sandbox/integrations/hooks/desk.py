@@ -117,7 +117,9 @@ class Desk:
     def _shell(self, hook: Hook, parts: Parts, caller: Caller, held: ExitStack, meaning: Shell) -> Reply | str:
         assert caller.cwd
         agent, ticket, arguments = hook.agent, Ticket(caller.cancel), shell.arguments(meaning)
-        caller = replace(caller, cwd=os.path.realpath(os.path.join(caller.cwd, meaning.cwd)), on_output=ticket)
+        caller = replace(
+            caller, cwd=os.path.realpath(os.path.join(caller.cwd, meaning.cwd)), on_output=ticket, exact_output=True
+        )
         command = Command(parts, caller, arguments)
         if refusal := _refusal(command, agent):
             return refusal

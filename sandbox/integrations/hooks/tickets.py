@@ -36,8 +36,6 @@ _UNSAFE_IN_LABEL = re.compile(r"[^A-Za-z0-9 _./:=,+@%|&;<>*#-]")
 class Ticket:
     """It is also its command's `on_output`, which drops what is written before it is opened."""
 
-    errors = "surrogateescape"
-
     def __init__(self, cancel: Cancel) -> None:
         self._cancel = cancel
         self._folder = _folder(str(places.state_dir()))
@@ -67,7 +65,7 @@ class Ticket:
         _WAITING.remove(self._path)
 
     def __call__(self, stream: str, text: str) -> None:
-        self.write(1 if stream == "stdout" else 2, text.encode(errors=self.errors))
+        self.write(1 if stream == "stdout" else 2, text.encode(errors="surrogateescape"))
 
     def write(self, descriptor: int, data: bytes) -> None:
         if data:

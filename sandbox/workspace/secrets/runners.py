@@ -22,8 +22,8 @@ class MaskedRunner:
     def run(self, process: Process) -> Finished:
         live = None
         if process.on_output and (masking := self._current() | self._own):
-            live = _Live(process.on_output, masking)
-            process = replace(process, on_output=live)
+            live = _Live(process.on_output, masking, process.exact_output)
+            process = replace(process, on_output=live, exact_output=True)
         finished = self._runner.run(process)
         cut = finished.ending is not Ending.EXIT or finished.job is not None
         if live:
@@ -71,18 +71,16 @@ class MaskedJobs:
 
 
 class _Live:
-    """An `OnOutput` in front of the caller's, which still decides what becomes of bytes that are not UTF-8."""
+    """An `OnOutput` that masks the exact bytes before the caller's gets them. `exact` is the caller's own choice."""
 
-    errors = "surrogateescape"
-
-    def __init__(self, show: OnOutput, masking: Masking) -> None:
+    def __init__(self, show: OnOutput, masking: Masking, exact: bool) -> None:
         self._show = show
         self._streams = {"stdout": MaskedStream(masking), "stderr": MaskedStream(masking)}
         codec = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {name: codec(getattr(show, "errors", "replace")) for name in self._streams}
+        self._decoders = {name: codec("surrogateescape" if exact else "replace") for name in self._streams}
 
     def __call__(self, name: str, text: str) -> None:
-        self._pass(name, self._streams[name].feed(text.encode(errors=self.errors)), last=False)
+        self._pass(name, self._streams[name].feed(text.encode(errors="surrogateescape")), last=False)
 
     def finish(self, cut: bool) -> None:
         for name, stream in self._streams.items():
