@@ -1,21 +1,40 @@
-"""Anthropic's Messages API. The SDK itself is not needed."""
+"""Anthropic's Messages API. The SDK itself is not needed.
+
+Calls of Anthropic's built-in bash and text editor are translated into calls of the sandbox's own tools.
+"""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from sandbox.integrations import text_editor
-from sandbox.integrations.content import for_model
-from sandbox.integrations.model_api import CUT_OFF, Asked, Box, Json, ModelApi, ModelCall, Plan, batch, field, listed
+from sandbox.errors import ToolError
+from sandbox.integrations.model_api import (
+    CUT_OFF,
+    Box,
+    Json,
+    ModelApi,
+    ModelCall,
+    Plan,
+    SandboxCall,
+    batch,
+    field,
+    listed,
+)
+from sandbox.integrations.results import for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Result, Status
+from sandbox.tools.registry import decode
 
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded", "refusal")
 _REPLACED = ("bash", "write_file", "edit_file")
+"""The tools that are not offered beside the built-in ones."""
+_EDITOR = "str_replace_based_edit_tool"
+_EDITOR_NAMES = (_EDITOR, "str_replace_editor")
+"""The second is its name in older versions."""
 
 
 class AnthropicMessages(ModelApi[Box]):
@@ -30,7 +49,7 @@ class AnthropicMessages(ModelApi[Box]):
     def tools(self) -> list[Any]:
         # Never strict: the API compiles all strict tools into one grammar, and refuses a request if that is too large.
         ours = [definition(tool) for tool in self.box.tools if not (self._built_in and tool.name in _REPLACED)]
-        theirs = [{"type": "bash_20250124", "name": "bash"}, {"type": "text_editor_20250728", "name": text_editor.NAME}]
+        theirs = [{"type": "bash_20250124", "name": "bash"}, {"type": "text_editor_20250728", "name": _EDITOR}]
         return [
             *(theirs if self._built_in else ()),
             *({"name": tool.name, "description": tool.description, "input_schema": tool.parameters} for tool in ours),
@@ -41,7 +60,7 @@ class AnthropicMessages(ModelApi[Box]):
         if isinstance(content, str):
             return []
         blocks = listed(response if content is None else content, "a message or its content blocks")
-        # The SDK makes a dictionary of half a call too, which could write half a file.
+        # The SDK also parses the arguments of a call that was cut off. Running it could write half a file.
         cut = blocks[-1] if blocks and field(response, "stop_reason") in _CUT_SHORT else None
         return [
             ModelCall(field(block, "id"), field(block, "name"), field(block, "input"), complete=block is not cut)
@@ -56,30 +75,30 @@ class AnthropicMessages(ModelApi[Box]):
                 for call in group:
                     results += yield from self._restart(call)
             else:
-                results += yield from self._together(list(group))
+                results += yield from self._run_batch(list(group))
         return results
 
-    def _together(self, calls: Sequence[ModelCall]) -> Plan:
+    def _run_batch(self, calls: Sequence[ModelCall]) -> Plan:
         asked = list(map(self._translated, calls))
         results = yield from batch(asked)
         again = (
-            text_editor.follow_up(first, result) if self._for_editor(call) else result
+            _view_as_folder(first, result) if self._is_editor_call(call) else result
             for call, first, result in zip(calls, asked, results, strict=True)
         )
         return (yield from batch(list(again)))
 
-    def _translated(self, call: ModelCall) -> Asked | Result:
+    def _translated(self, call: ModelCall) -> SandboxCall | Result:
         if not call.complete:
             return CUT_OFF
-        if self._for_editor(call):
-            return text_editor.translate(call.arguments)
+        if self._is_editor_call(call):
+            return _editor_call(call.arguments)
         return call.name, _without_restart(call) if call.name == "bash" else call.arguments
 
-    def _for_editor(self, call: ModelCall) -> bool:
-        return call.name in text_editor.NAMES and call.name not in self.box.tools
+    def _is_editor_call(self, call: ModelCall) -> bool:
+        return call.name in _EDITOR_NAMES and call.name not in self.box.tools
 
     def _restart(self, call: ModelCall) -> Plan:
-        """The working directory is all that one command leaves to the next."""
+        """Go back to the workspace's top. Each command has a new shell, so there is nothing else to reset."""
         [result] = yield [("bash", {"command": f"cd {shlex.quote(self.box.workspace)}"})]
         if result.status is not Status.OK:
             return [result]
@@ -113,3 +132,52 @@ def _tool_result(call: ModelCall, result: Result) -> Json:
         "content": [{"type": "text", "text": text}, *images] if images else text,
         "is_error": result.status is not Status.OK,
     }
+
+
+def _editor_call(arguments: object) -> SandboxCall | Result:
+    """The file tool's call for a call of the text editor, or an error in the editor's own terms."""
+    try:
+        return _editor_command(decode(arguments))
+    except ToolError as error:
+        return Result(Status.ERROR, str(error))
+
+
+def _view_as_folder(asked: SandboxCall | Result, result: Result) -> SandboxCall | Result:
+    """The call that lists a folder, if the editor's `view` turned out to name one. Otherwise the result as it is."""
+    if not isinstance(asked, Result) and asked[0] == "read_file" and result.data.get("errno") == "EISDIR":
+        return "directory_tree", {"path": field(asked[1], "path"), "depth": 2}
+    return result
+
+
+def _editor_command(given: Mapping[str, Any]) -> SandboxCall:
+    command = given.get("command")
+
+    def needed(name: str, *other_names: str) -> Any:
+        for key in (name, *other_names):
+            if given.get(key) is not None:
+                return given[key]
+        raise ToolError(f"{command} needs {name}.")
+
+    match command:
+        case "view":
+            return "read_file", {"path": needed("path"), **_view_lines(given.get("view_range"))}
+        case "create":
+            return "write_file", {"path": needed("path"), "content": needed("file_text")}
+        case "str_replace":
+            new = "" if given.get("new_str") is None else given["new_str"]
+            return "edit_file", {"path": needed("path"), "old_string": needed("old_str"), "new_string": new}
+        case "insert":
+            where = {"path": needed("path"), "insert_line": needed("insert_line")}
+            return "edit_file", {**where, "new_string": needed("insert_text", "new_str")}
+    raise ToolError(f"command must be view, create, str_replace or insert, not {command!r:.80}.")
+
+
+def _view_lines(view_range: object) -> dict[str, int]:
+    match view_range:
+        case None | []:
+            return {}
+        case [int(first), -1] if first >= 0:
+            return {"offset": first}
+        case [int(first), int(last)] if 0 <= first <= last > 0:
+            return {"offset": first, "limit": last - max(first, 1) + 1}
+    raise ToolError("view_range must be [first, last]: lines counted from 1, and -1 as last for the end of the file.")

@@ -17,8 +17,8 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.fs.encoding import encoding_of, spelled
 from sandbox.fs.paths import within
-from sandbox.integrations.exact import NAMES, Stream, content, is_stand_in, noted
 from sandbox.integrations.extras import extra
+from sandbox.integrations.results import file_bytes, followed_by_notes, is_look_alike, output_streams
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
 from sandbox.policy import resolver
@@ -50,7 +50,7 @@ MAX_FOUND = 10_000
 
 _VIA = "deepagents"
 _ARTIFACTS = ("large_tool_results", "conversation_history", "blobs")
-"""deepagents keeps these at the root, which no lane can write."""
+"""Folders that deepagents keeps at the root of the file system. No lane can write there, so they move to /tmp."""
 _ARTIFACTS_ROOT = "/tmp/deepagents"
 _ERRORS = {
     "ENOENT": "file_not_found",
@@ -98,9 +98,9 @@ class SandboxBackend(SandboxBackendProtocol):
 
     def ls(self, path: str) -> LsResult:
         entries: list[FileInfo] = []
-        for page in self._pages("list_directory", path=self._real(path), limit=MAX_FOUND):
+        for page in self._pages("list_directory", path=self._sandbox_path(path), limit=MAX_FOUND):
             if page.status is not Status.OK:
-                return LsResult(error=_failure(path, page))
+                return LsResult(error=_error_text(path, page))
             for row in page.data["entries"]:
                 entry = FileInfo(path=self._absolute(page.data["path"], row["name"]), is_dir=row["kind"] == "folder")
                 if "size" in row:
@@ -111,10 +111,10 @@ class SandboxBackend(SandboxBackendProtocol):
     def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
         if limit <= 0:
             return ReadResult(file_data={"content": "", "encoding": "utf-8"}, no_lines_requested=True)
-        path = self._real(file_path)
+        path = self._sandbox_path(file_path)
         page = self._call("read_file", path=path, offset=max(offset, 0) + 1, limit=limit)
         if page.status is not Status.OK:
-            return ReadResult(error=_failure(file_path, page))
+            return ReadResult(error=_error_text(file_path, page))
         data, binary = page.data, page.data["type"] != "text"
         if binary and data["size"] > MAX_BINARY_BYTES:
             why = f"Binary file exceeds maximum preview size of {MAX_BINARY_BYTES} bytes"
@@ -123,10 +123,10 @@ class SandboxBackend(SandboxBackendProtocol):
         if binary or data["clipped"]:
             whole = self._call("read_file", path=path, encoding="base64")
             if whole.status is not Status.OK:
-                return ReadResult(error=_failure(file_path, whole))
+                return ReadResult(error=_error_text(file_path, whole))
             if binary:
                 return ReadResult(file_data={"content": whole.data["content"], "encoding": "base64"})
-            text = _lines(content(whole), data["start_line"], data["end_line"])
+            text = _lines(file_bytes(whole), data["start_line"], data["end_line"])
         if data["end_line"] < data["start_line"]:
             return ReadResult(file_data={"content": "", "encoding": "utf-8"})
         return ReadResult(
@@ -138,36 +138,37 @@ class SandboxBackend(SandboxBackendProtocol):
         )
 
     def write(self, file_path: str, content: str) -> WriteResult:
-        path = self._real(file_path)
+        path = self._sandbox_path(file_path)
         result = self._call("write_file", path=path, content=content)
         return WriteResult(path=path) if result.status is Status.OK else WriteResult(error=result.output)
 
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
-        path = self._real(file_path)
+        path = self._sandbox_path(file_path)
         change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
         result = self._call("edit_file", path=path, fuzzy=False, **change)
         if result.status is Status.OK:
             return EditResult(path=path, occurrences=result.data["replacements"])
-        several = result.output.endswith("or set replace_all.")
-        return EditResult(error="The string appears multiple times. " * several + _failure(file_path, result))
+        if result.data.get("matches", 0) > 1:
+            return EditResult(error=f"The string appears multiple times. {result.output}")
+        return EditResult(error=_error_text(file_path, result))
 
     def delete(self, file_path: str) -> DeleteResult:
-        path = self._real(file_path)
+        path = self._sandbox_path(file_path)
         result = self._call("bash", command=shlex.join(["rm", "-r", "--", path]))
         return DeleteResult(path=path) if result.status is Status.OK else DeleteResult(error=result.output)
 
     def glob(self, pattern: str, path: str | None = None) -> GlobResult:
-        root = self._real(path or ".")
+        root = self._sandbox_path(path or ".")
         pattern = "/" + pattern.removeprefix(f"{root}/") if pattern.startswith(f"{root}/") else pattern
         try:
-            fits = compile_grep_include_glob(pattern)  # Theirs differs on names that start with a dot.
+            fits = compile_grep_include_glob(pattern)  # Their globs differ from ours on names with a leading dot.
         except ValueError as error:
             return GlobResult(error=str(error))
         ours = "./" + pattern.lstrip("/") if "/" in pattern else f"**/{pattern}"
         matches: list[FileInfo] = []
         for page in self._pages("glob", pattern=ours, path=root, limit=MAX_FOUND):
             if page.status is not Status.OK:
-                return GlobResult(error=_failure(root, page))
+                return GlobResult(error=_error_text(root, page))
             start = resolver(self.box.workspace)(root).rstrip("/") + "/"
             found = (self._absolute(name) for name in page.data["files"])
             matches += [{"path": file, "is_dir": False} for file in found if fits(file.removeprefix(start))]
@@ -178,28 +179,30 @@ class SandboxBackend(SandboxBackendProtocol):
     def grep(
         self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
     ) -> GrepResult:
-        root, most = self._real(path or "."), MAX_FOUND if max_count is None else max(max_count, 0)
+        root, max_matches = self._sandbox_path(path or "."), MAX_FOUND if max_count is None else max(max_count, 0)
         matches: list[GrepMatch] = []
-        # A limit that is never reached, because past one each file gives only its first few lines.
+        # When the matches exceed its limit, grep lists only a few lines of each file. So set one that none reach.
         for page in self._pages("grep", pattern=pattern, path=root, glob=glob, literal=True, limit=1 << 40):
             if page.status is not Status.OK:
-                return GrepResult(error=_failure(root, page))
+                return GrepResult(error=_error_text(root, page))
             for hit in page.data["matches"]:
                 matches.append({"path": self._absolute(hit["path"]), "line": hit["line"], "text": hit["text"]})
-            if len(matches) >= most:
+            if len(matches) >= max_matches:
                 break
-        return GrepResult(matches=matches[:most], truncated=page.data["total"] > most)
+        return GrepResult(matches=matches[:max_matches], truncated=page.data["total"] > max_matches)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         results = self._transfer("write_file", [(path, {"content": b64encode(data).decode()}) for path, data in files])
-        return [FileUploadResponse(path, _error(result)) for (path, _), result in zip(files, results, strict=True)]
+        return [
+            FileUploadResponse(path, _transfer_error(result)) for (path, _), result in zip(files, results, strict=True)
+        ]
 
     def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
         results = self._transfer("read_file", [(path, {}) for path in paths])
         return [
             FileDownloadResponse(path, None, error)
-            if (error := _error(result))
-            else FileDownloadResponse(path, content(result))
+            if (error := _transfer_error(result))
+            else FileDownloadResponse(path, file_bytes(result))
             for path, result in zip(paths, results, strict=True)
         ]
 
@@ -208,18 +211,20 @@ class SandboxBackend(SandboxBackendProtocol):
         result = self._call("bash", cancel, command=command, timeout=seconds)
         if "ending" not in result.data:
             return ExecuteResponse(result.output, exit_code(result))
-        streams = [Stream.of(result, name) for name in NAMES]
+        streams = output_streams(result)
         for index, stream in enumerate(streams):
-            if rest := stream.rest(MAX_OUTPUT):
-                streams[index] = stream.completed(self._call("read_file", **rest))
+            if arguments := stream.read_arguments(MAX_OUTPUT):
+                streams[index] = stream.completed(self._call("read_file", **arguments))
         stdout, stderr = (stream.text for stream in streams)
-        output = stdout + "\n" * bool(stdout and stderr and not stdout.endswith("\n")) + stderr
-        return ExecuteResponse(noted(output, result), exit_code(result), not all(stream.whole for stream in streams))
+        output = stdout.removesuffix("\n") + "\n" + stderr if stdout and stderr else stdout + stderr
+        return ExecuteResponse(
+            followed_by_notes(output, result), exit_code(result), not all(stream.whole for stream in streams)
+        )
 
     def _transfer(self, tool: str, files: list[tuple[str, dict[str, str]]]) -> list[Result]:
-        """As one batch, so that a person is asked once. The protocol refuses relative paths."""
+        """Upload or download as one batch, so that a person is asked once. The protocol refuses relative paths."""
         calls = [
-            (tool, {"path": self._real(path), "encoding": "base64", **args})
+            (tool, {"path": self._sandbox_path(path), "encoding": "base64", **args})
             for path, args in files
             if os.path.isabs(path)
         ]
@@ -230,21 +235,25 @@ class SandboxBackend(SandboxBackendProtocol):
         return self.box.call(tool, args, cwd=self.box.workspace, via=_VIA, cancel=cancel or Cancel())
 
     def _pages(self, tool: str, **args: Any) -> Iterator[Result]:
+        """The result of a call, and then of each call that the one before names as its next page."""
         while args:
             page = self._call(tool, **args)
             yield page
             args = page.data.get("next") or {}
 
-    def _real(self, path: str) -> str:
-        """deepagents puts a slash before every path, so a path is the workspace's unless it is plainly the host's."""
+    def _sandbox_path(self, path: str) -> str:
+        """The absolute path that deepagents means.
+
+        It puts a slash before every path, so a path is taken to be in the workspace unless it is plainly the host's.
+        """
         top = path.lstrip("/").partition("/")[0]
-        if not os.path.isabs(path) or (top and self._is_absolute(path, top)):
+        if not os.path.isabs(path) or (top and self._is_host_path(path, top)):
             return os.path.join(self.box.workspace, path).removesuffix("/.")
         base = _ARTIFACTS_ROOT if top in _ARTIFACTS else self.box.workspace
         return base + path.rstrip("/")
 
-    def _is_absolute(self, path: str, top: str) -> bool:
-        """A project may have a `lib` or a `bin` of its own, and then that comes first."""
+    def _is_host_path(self, path: str, top: str) -> bool:
+        """Whether a path, whose first folder is `top`, is the host's. A project's own `lib` or `bin` comes first."""
         workspace = self.box.workspace
         if top == "tmp" or within(path, workspace) or not os.path.lexists(f"{workspace}/{top}"):
             return os.path.lexists(f"/{top}")
@@ -258,14 +267,14 @@ def _lines(data: bytes, first: int, last: int) -> str:
     return spelled("\n".join(encoding_of(data).decode(data).split("\n", last)[first - 1 : last]))
 
 
-def _failure(path: str, result: Result) -> str:
+def _error_text(path: str, result: Result) -> str:
     return f"'{path}' was not found. {result.output}" if result.data.get("errno") == "ENOENT" else result.output
 
 
-def _error(result: Result) -> str | None:
+def _transfer_error(result: Result) -> str | None:
     """The protocol's name for a failed transfer, or our own words where it has none."""
     if result.status is Status.OK:
-        return "file_not_found" if is_stand_in(result) else None
+        return "file_not_found" if is_look_alike(result) else None
     if result.status is Status.DENIED:
         return "permission_denied"
     return _ERRORS.get(result.data.get("errno", ""), result.output)

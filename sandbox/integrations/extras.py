@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def extra(name: str) -> Iterator[None]:
-    """Stands round the imports that an extra provides. The error stays an ImportError, which callers catch."""
+    """Wrap the imports that an extra provides, to add how to install it. The error stays an `ImportError`."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,9 @@
-"""What the model APIs share: a response's tool calls go in, and the messages that answer them come out."""
+"""What the model APIs share: a response's tool calls go in, and the messages that answer them come out.
+
+A subclass reads the calls out of its API's response, and writes the results as that API's messages. In between, a
+`Plan` says which batches to run. It is a generator that does no I/O, so the same code serves `Sandbox` and
+`AsyncSandbox`.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +18,22 @@ from sandbox.model import Result, Status
 
 Box = TypeVar("Box", bound=Sandbox | AsyncSandbox)
 Json = dict[str, Any]
-Asked = tuple[str, Arguments]
-Plan = Generator[list[Asked], list[Result], list[Result]]
-"""Yields batches, is sent their results, and returns one result a call. It does no I/O, so it serves sync and async."""
+SandboxCall = tuple[str, Arguments]
+Plan = Generator[list[SandboxCall], list[Result], list[Result]]
+"""It yields batches, is sent their results, and returns one result for each of the model's calls."""
 
 CUT_OFF = Result(Status.ERROR, "Not run: your response was cut off inside this call. Send it again, in smaller parts.")
 
 
 @dataclass(frozen=True, slots=True)
 class ModelCall:
+    """A tool call as the model made it."""
+
     id: str
     name: str
     arguments: Arguments
     complete: bool = True
-    """False if the model ran out of tokens in it."""
+    """False if the model ran out of tokens in the middle of the call."""
 
 
 class Replies(list[Any]):
@@ -64,7 +71,7 @@ class ModelApi(ABC, Generic[Box]):
         options.setdefault("via", self._via)
         box: Sandbox | AsyncSandbox = self.box
         steps = self._steps(self._calls(response))
-        return _drive(box, steps, options) if isinstance(box, Sandbox) else _adrive(box, steps, options)
+        return _run_steps(box, steps, options) if isinstance(box, Sandbox) else _run_steps_async(box, steps, options)
 
     @abstractmethod
     def _calls(self, response: object) -> list[ModelCall]: ...
@@ -80,18 +87,18 @@ class ModelApi(ABC, Generic[Box]):
         return Replies(self._messages(list(zip(calls, results, strict=True))) if calls else (), results)
 
 
-_Steps = Generator[list[Asked], list[Result], Replies]
+_Steps = Generator[list[SandboxCall], list[Result], Replies]
 
 
-def batch(calls: Sequence[Asked | Result]) -> Plan:
-    """Run as one batch those that have no result yet."""
+def batch(calls: Sequence[SandboxCall | Result]) -> Plan:
+    """Run the calls as one batch. An item that is already a result is passed through in its place."""
     asked = [call for call in calls if not isinstance(call, Result)]
     results = iter((yield asked) if asked else ())
     return [call if isinstance(call, Result) else next(results) for call in calls]
 
 
 def field(value: object, name: str) -> Any:
-    """From an SDK's object or a dictionary. None if it is not there."""
+    """A field of an SDK's object or of a dictionary. None if it is not there."""
     return value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
 
 
@@ -107,7 +114,7 @@ def listed(value: object, expected: str) -> Sequence[object]:
 # A call that is alone is not made as a batch, so that its working directory carries over.
 
 
-def _drive(box: Sandbox, steps: _Steps, options: Options) -> Replies:
+def _run_steps(box: Sandbox, steps: _Steps, options: Options) -> Replies:
     try:
         asked = next(steps)
         while True:
@@ -117,7 +124,7 @@ def _drive(box: Sandbox, steps: _Steps, options: Options) -> Replies:
         return replies
 
 
-async def _adrive(box: AsyncSandbox, steps: _Steps, options: Options) -> Replies:
+async def _run_steps_async(box: AsyncSandbox, steps: _Steps, options: Options) -> Replies:
     try:
         asked = next(steps)
         while True:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from sandbox.integrations.content import with_status
 from sandbox.integrations.model_api import Box, Json, ModelApi, ModelCall, field, listed
+from sandbox.integrations.results import with_status
 from sandbox.integrations.schemas import definition
 from sandbox.model import Result
 
@@ -42,7 +42,7 @@ class OpenAIChat(_OpenAI[Box]):
                 raise TypeError(f"Expected a chat completion, its message or its tool calls, not {call!r:.80}.")
             arguments = field(body, "arguments") or field(body, "input")
             calls.append(ModelCall(field(call, "id"), field(body, "name"), arguments))
-        if calls and cut_off:  # Before its first argument, it would pass for a call that takes the defaults.
+        if calls and cut_off:  # A call that was cut off before its first argument would look whole.
             calls[-1] = replace(calls[-1], complete=False)
         return calls
 

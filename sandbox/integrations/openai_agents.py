@@ -9,10 +9,10 @@ from typing import Any
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render, yes
 from sandbox.errors import ToolError
-from sandbox.integrations.content import with_status
 from sandbox.integrations.deferred import DeferredCalls
 from sandbox.integrations.extras import extra
 from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.results import with_status
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result
 from sandbox.text import visible

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render
-from sandbox.integrations.content import encodable, for_model
 from sandbox.integrations.deferred import DeferredCalls
 from sandbox.integrations.extras import extra
 from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.results import encodable, for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Effect, Status
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import PydanticUserError
 
 from sandbox.errors import SetupError
-
-if TYPE_CHECKING:
-    from sandbox.tools.base import BaseTool
+from sandbox.tools.base import BaseTool
 
 Schema = dict[str, Any]
 
 _NULL = {"type": "null"}
+# The keywords that hold further schemas: by name, in a list, or just one.
 _NAMED = ("properties", "$defs", "patternProperties")
 _LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLE = ("items", "additionalProperties", "propertyNames", "not")
@@ -28,8 +27,14 @@ _STRICT = {
 _IN_WORDS = ("default", "format", "pattern", "minLength", "maxLength", "multipleOf", "uniqueItems", "examples")
 """Strict mode takes these only in part, so they move to the description. The pipeline enforces them all the same."""
 _DROPPED = ("discriminator", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding")
-_MOST_LEVELS, _MOST_PROPERTIES, _MOST_VALUES, _MOST_CHARACTERS = 10, 5000, 1000, 120_000
-_LONG_ENUM, _LONG_ENUM_CHARACTERS = 250, 15_000
+
+# Strict mode's limits on one schema.
+MAX_LEVELS = 10
+MAX_PROPERTIES = 5000
+MAX_ENUM_VALUES = 1000
+MAX_CHARACTERS = 120_000
+MAX_LONG_ENUM_CHARACTERS = 15_000
+_LONG_ENUM = 250
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +48,7 @@ class Definition:
 
 
 def definition(tool: BaseTool[Any], *, strict: bool = False) -> Definition:
-    """With `strict`, a tool whose arguments have no strict form, such as a free-form map, gets the plain one."""
+    """Describe a tool. Even with `strict`, arguments that have no strict form, such as a free-form map, stay plain."""
     try:
         schema = _plain(tool.arguments.model_json_schema())
     except PydanticUserError as error:
@@ -54,15 +59,15 @@ def definition(tool: BaseTool[Any], *, strict: bool = False) -> Definition:
             return Definition(tool.name, tool.description, _strict_root(schema), True)
         except _NotStrict:
             pass
-    return Definition(tool.name, tool.description, _without_idle_nulls(schema), False)
+    return Definition(tool.name, tool.description, _without_needless_nulls(schema), False)
 
 
 class _NotStrict(Exception):
-    pass
+    """The schema has no strict form."""
 
 
 def _plain(schema: Schema) -> Schema:
-    """Without the titles that only repeat names, and without null defaults."""
+    """Drop the titles, which only repeat names, and the defaults that are null."""
     for node in _nodes(schema):
         node.pop("title", None)
         if node.get("default", ...) is None:
@@ -70,7 +75,7 @@ def _plain(schema: Schema) -> Schema:
     return schema
 
 
-def _without_idle_nulls(schema: Schema) -> Schema:
+def _without_needless_nulls(schema: Schema) -> Schema:
     """An argument that may be left out need not be nullable too: some clients cannot read such unions."""
     for name, argument in schema["properties"].items():
         options = argument.get("anyOf", ())
@@ -81,6 +86,7 @@ def _without_idle_nulls(schema: Schema) -> Schema:
 
 
 def _nodes(schema: Schema) -> Iterator[Schema]:
+    """The schema, and every schema inside it."""
     yield schema
     children = [schema.get(key) for key in _SINGLE]
     children += [child for key in _LISTED for child in schema.get(key, ())]
@@ -94,7 +100,7 @@ def _strict_root(plain: Schema) -> Schema:
     """Every property becomes required. An optional argument may be null, which the pipeline reads as left out."""
     schema: Schema = json.loads(json.dumps(plain))
     for node in _nodes(schema):
-        _tighten(node)
+        _make_strict(node)
     for name, argument in schema["properties"].items():
         if name not in plain.get("required", ()) and _NULL not in argument.get("anyOf", ()):
             described = {"description": argument.pop("description")} if "description" in argument else {}
@@ -103,7 +109,8 @@ def _strict_root(plain: Schema) -> Schema:
     return schema
 
 
-def _tighten(node: Schema) -> None:
+def _make_strict(node: Schema) -> None:
+    """Rewrite one node with strict mode's keywords alone, or raise `_NotStrict`."""
     for key in _DROPPED:
         node.pop(key, None)
     if words := [f"{key}: {json.dumps(node.pop(key), ensure_ascii=False)}" for key in _IN_WORDS if key in node]:
@@ -129,11 +136,11 @@ def _check_size(schema: Schema) -> None:
     enums = [[str(value) for value in node["enum"]] for node in _nodes(schema) if "enum" in node]
     values = [value for enum in enums for value in enum]
     if (
-        len(names) > _MOST_PROPERTIES
-        or len(values) > _MOST_VALUES
-        or sum(map(len, names + values)) > _MOST_CHARACTERS
-        or any(len(enum) > _LONG_ENUM and sum(map(len, enum)) > _LONG_ENUM_CHARACTERS for enum in enums)
-        or _levels(schema, schema.get("$defs", {}), {}) > _MOST_LEVELS
+        len(names) > MAX_PROPERTIES
+        or len(values) > MAX_ENUM_VALUES
+        or sum(map(len, names + values)) > MAX_CHARACTERS
+        or any(len(enum) > _LONG_ENUM and sum(map(len, enum)) > MAX_LONG_ENUM_CHARACTERS for enum in enums)
+        or _levels(schema, schema.get("$defs", {}), {}) > MAX_LEVELS
     ):
         raise _NotStrict
 

@@ -12,18 +12,21 @@ from sandbox.lanes.lane_files import Files
 from sandbox.model import Change
 from sandbox.text import plural
 from sandbox.tools.base import Arguments, Draft, Outcome, ToolContext
+from sandbox.tools.content.replacement import insert, replace
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.paths import Word, reach
 from sandbox.tools.wording import shown
 
-_SHOWN_LINES = 80
-_SHOWN_WIDTH = 400
+MAX_DIFF_LINES = 80
+MAX_DIFF_WIDTH = 400
+"""Lines of the diff that the model is shown, and characters of each."""
+
 _OLD = "The text to replace, as it stands in the file, with enough context to be unique."
 _NEW = "The text to put in its place."
 _ALL = "Replace every exact match."
 
 
-class Edit(Arguments):
+class StringEdit(Arguments):
     old_string: str = Field(description=_OLD)
     new_string: str = Field(description=_NEW)
     replace_all: bool = Field(False, description=_ALL)
@@ -34,7 +37,7 @@ class EditFileArguments(FileArguments):
     old_string: str | None = Field(None, description=_OLD)
     new_string: str | None = Field(None, description=_NEW)
     replace_all: bool = Field(False, description=_ALL)
-    edits: list[Edit] | None = Field(
+    edits: list[StringEdit] | None = Field(
         None,
         max_length=200,
         description="Several edits in place of one. Each sees the result of those before it. All are made, or none.",
@@ -66,8 +69,6 @@ class EditFile(FileEditor[EditFileArguments]):
     arguments = EditFileArguments
 
     def draft(self, args: EditFileArguments, context: ToolContext) -> Draft:
-        from sandbox.tools.content.matching import insert, replace
-
         files = Files(context.runner)
         path, (before, version), remark = reach(
             self.target(args.path, context), context, "edit", lambda name: files.load(name, to_replace=True)
@@ -76,7 +77,7 @@ class EditFile(FileEditor[EditFileArguments]):
         encoding = encoding_of(before)
         text = encoding.decode(before)
         edits = args.edits or [
-            Edit(old_string=args.old_string or "", new_string=args.new_string or "", replace_all=False)
+            StringEdit(old_string=args.old_string or "", new_string=args.new_string or "", replace_all=False)
         ]
         remarks, count, inexact = [remark] if remark else [], 0, []
         for number, edit in enumerate(edits, 1):
@@ -89,7 +90,8 @@ class EditFile(FileEditor[EditFileArguments]):
                     else insert(text, args.insert_line, edit.new_string)
                 )
             except ToolError as error:
-                raise ToolError(f"{name} was not changed. {which}{error}") from None
+                error.args = (f"{name} was not changed. {which}{error}",)
+                raise
             count += places
             if overlooked:
                 inexact.append(overlooked)
@@ -109,23 +111,23 @@ class EditFile(FileEditor[EditFileArguments]):
 
 def _changed_lines(change: Change) -> list[str]:
     lines = [line.removesuffix("\r").replace("\ufeff", "") for line in change.diff.split("\n")[:-1]]
-    shown = [_clipped(line, lines[max(0, i - 1) : i + 2]) for i, line in enumerate(lines[:_SHOWN_LINES])]
-    if len(lines) > _SHOWN_LINES:
-        shown.append(f"[The diff goes on. In all, {change.added:,} lines were added and {change.removed:,} removed.]")
+    rows = [_clipped_diff_line(line, lines[max(0, i - 1) : i + 2]) for i, line in enumerate(lines[:MAX_DIFF_LINES])]
+    if len(lines) > MAX_DIFF_LINES:
+        rows.append(f"[The diff goes on. In all, {change.added:,} lines were added and {change.removed:,} removed.]")
     elif change.detail:
-        shown.append(f"[{change.detail}]")
-    return shown
+        rows.append(f"[{change.detail}]")
+    return rows
 
 
-def _clipped(line: str, around: list[str]) -> str:
-    """A long line of a diff, from a little before where it parts from the line that it replaces or that replaces it."""
-    if len(line) <= _SHOWN_WIDTH:
+def _clipped_diff_line(line: str, around: list[str]) -> str:
+    """The part of a long line that shows the change: from a little before it first differs from its other version."""
+    if len(line) <= MAX_DIFF_WIDTH:
         return line
     other = next((near for near in around if {near[:1], line[0]} == {"-", "+"}), "")
     shorter = min(len(line), len(other))
-    start = max(1, next((at for at in range(1, shorter) if line[at] != other[at]), shorter) - _SHOWN_WIDTH // 4)
-    end = start + _SHOWN_WIDTH
-    return line[0] + "[...] " * (start > 1) + line[start:end] + " [...]" * (end < len(line))
+    start = max(1, next((at for at in range(1, shorter) if line[at] != other[at]), shorter) - MAX_DIFF_WIDTH // 4)
+    end = start + MAX_DIFF_WIDTH
+    return line[0] + ("[...] " if start > 1 else "") + line[start:end] + (" [...]" if end < len(line) else "")
 
 
 TOOL = EditFile()

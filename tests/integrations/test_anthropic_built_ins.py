@@ -1,8 +1,9 @@
 import pytest
 
 from sandbox import Sandbox
+from sandbox.integrations import scripted
 from sandbox.integrations.anthropic import AnthropicMessages
-from sandbox.integrations.scripted import ToolCall, turns
+from sandbox.integrations.scripted import ToolCall
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def run(workspace, asked):
         api = AnthropicMessages(box, built_in=True)
 
         def run(*calls):
-            [message] = api.run(turns.messages(calls, "m"))
+            [message] = api.run(scripted.messages(calls, "m"))
             return [(block["is_error"], block["content"]) for block in message["content"]]
 
         yield run

@@ -16,14 +16,15 @@ from pydantic import TypeAdapter
 
 from sandbox import AsyncSandbox, Image, Sandbox, defer, tool
 from sandbox.audit.reader import Logs
+from sandbox.integrations import scripted
 from sandbox.integrations.anthropic import AnthropicMessages
 from sandbox.integrations.openai import OpenAIChat, OpenAIResponses
-from sandbox.integrations.scripted import ScriptedModel, ToolCall, turns
+from sandbox.integrations.scripted import ScriptedModel, ToolCall
 from sandbox.tools.registry import BUILT_IN
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 APIS = (OpenAIChat, OpenAIResponses, AnthropicMessages)
-SPELL = dict(zip(APIS, (turns.chat, turns.responses, turns.messages), strict=True))
+SPELL = dict(zip(APIS, (scripted.chat, scripted.responses, scripted.messages), strict=True))
 
 
 def ask(api, model, history):
@@ -217,10 +218,10 @@ def test_a_response_of_another_api_raises(kind, other, box):
 
 def test_a_call_that_the_token_limit_cut_off_does_not_run(box, workspace):
     calls = [ToolCall("write_file", {"path": name, "content": "def ma"}) for name in ("whole", "half")]
-    message = turns.messages(calls, "m") | {"stop_reason": "max_tokens"}
-    response = turns.responses(calls, "m")
+    message = scripted.messages(calls, "m") | {"stop_reason": "max_tokens"}
+    response = scripted.responses(calls, "m")
     response["output"][1]["status"] = "incomplete"
-    completion = turns.chat([calls[0], ToolCall("list_directory", "")], "m")
+    completion = scripted.chat([calls[0], ToolCall("list_directory", "")], "m")
     completion["choices"][0]["finish_reason"] = "length"
     for kind, cut in zip(APIS, (completion, response, message), strict=True):
         replies = kind(box).run(cut)

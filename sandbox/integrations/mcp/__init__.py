@@ -3,7 +3,7 @@
 from sandbox.integrations.extras import extra
 
 with extra("mcp"):
-    from sandbox.integrations.mcp.server import make_server
+    from sandbox.integrations.mcp.handlers import make_server
     from sandbox.integrations.mcp.stdio import serve
 
 __all__ = ["make_server", "serve"]

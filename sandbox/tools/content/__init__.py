@@ -1,1 +1,1 @@
-"""What is in a file: decoding, paging, matching and outlines. Nothing here opens one."""
+"""Work on the text of a file: paging, replacing and outlining. Nothing here opens a file of the workspace."""

@@ -11,7 +11,10 @@ from sandbox.fs.encoding import readable
 from sandbox.tools.content import outline_worker as worker
 
 MAX_SOURCE = 4 << 20
-_HEADING = 160
+"""Bytes of a file that is outlined."""
+MAX_HEADING = 160
+"""Characters of a definition's name, and of its line."""
+
 _FAILED = "The parser failed on this file, or ran out of memory. Use search."
 
 
@@ -51,7 +54,9 @@ _GRAMMARS = {
 _BY_EXTENSION = {extension: grammar for names, grammar in _GRAMMARS.items() for extension in names.split()}
 
 
-class Definition(NamedTuple):
+class OutlineEntry(NamedTuple):
+    """A class, function or other definition."""
+
     name: str
     heading: str
     """The line on which its name stands."""
@@ -60,7 +65,7 @@ class Definition(NamedTuple):
     depth: int
 
 
-def outline(name: str, source: bytes) -> list[Definition]:
+def outline(name: str, source: bytes) -> list[OutlineEntry]:
     """The definitions in UTF-8 source, in order. Code with syntax errors gives what can still be made out."""
     grammar = _BY_EXTENSION.get(os.path.splitext(name)[1].lower())
     if grammar is None:
@@ -69,9 +74,9 @@ def outline(name: str, source: bytes) -> list[Definition]:
     for start, stop, row, last_row, depth in worker.RECORD.iter_unpack(_parse(grammar, source)):
         if row >= len(lines) or depth > worker.MAX_DEPTH:
             raise ToolError(_FAILED)
-        heading = readable(lines[row][: 4 * _HEADING]).strip().removesuffix("{").rstrip()[:_HEADING]
-        title = readable(source[start : min(stop, start + _HEADING)])
-        found.append(Definition(title.partition("\n")[0], heading, row + 1, last_row + 1, depth))
+        heading = readable(lines[row][: 4 * MAX_HEADING]).strip().removesuffix("{").rstrip()[:MAX_HEADING]
+        title = readable(source[start : min(stop, start + MAX_HEADING)])
+        found.append(OutlineEntry(title.partition("\n")[0], heading, row + 1, last_row + 1, depth))
     return found
 
 

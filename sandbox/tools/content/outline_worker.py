@@ -55,13 +55,13 @@ def main(module: str, entry: str, nodes: str, *folders: str) -> None:
 
 def confine() -> None:
     """From here on this process can use the descriptors that it has, manage a bounded memory, and exit."""
-    for limit, most in (
+    for limit, bound in (
         (resource.RLIMIT_AS, MAX_MEMORY),
         (resource.RLIMIT_CPU, MAX_SECONDS + 1),  # This ends it even if the host has died.
         (resource.RLIMIT_FSIZE, MAX_ANSWER),
     ):
         hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (most, most) if hard == resource.RLIM_INFINITY else (min(most, hard),) * 2)
+        resource.setrlimit(limit, (bound, bound) if hard == resource.RLIM_INFINITY else (min(bound, hard),) * 2)
     architecture, *allowed = SYSTEM_CALLS[os.uname().machine]
     # Classic BPF: an operation, the steps to skip if true and if false, and a constant.
     steps = [

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from sandbox.fs.encoding import readable
 
-LINE = 2000
+MAX_LINE = 2000
 """Characters of a line that are shown among other lines."""
-PIECE = 40_000
+MAX_PIECE = 40_000
 """Bytes of a long line that are shown when the call asks for its rest."""
-_END = 120
+MAX_SHOWN_END = 120
+"""Bytes from the end of a clipped line that are shown too."""
+
 _PREFIX = "{:6}\t".format
-_USUAL = 2048
+_CACHED_PREFIXES = 2048
 
 
 class Clip(NamedTuple):
@@ -42,11 +44,11 @@ class Page(NamedTuple):
     @property
     def content(self) -> str:
         """The text itself. A clipped line holds only its start."""
-        return "\n".join(self.lines) + "\n" * self.ended
+        return "\n".join(self.lines) + ("\n" if self.ended else "")
 
 
 def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0) -> Page:
-    """Up to `limit` lines and about `budget` characters from the start of a window, which is longer than `PIECE`.
+    """Up to `limit` lines and about `budget` characters from the start of a window, which is longer than `MAX_PIECE`.
 
     `last` says that the window ends where the file does. `skipped` bytes of the first line lie before it: then the
     page is the next piece of that line alone.
@@ -63,11 +65,13 @@ def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0
         if not whole and lines:
             break
         raw = window[at:end] if end >= 0 else window[at:]
-        keep = boundary(raw, PIECE) if skipped else _bytes_of_first(raw, LINE)
+        keep = boundary(raw, MAX_PIECE) if skipped else _bytes_of_first(raw, MAX_LINE)
         if raw[keep:] in (b"", b"\r"):
             keep = len(raw)
         else:
-            ending = readable(raw[boundary(raw, max(keep, len(raw) - _END)) :]) if whole and not skipped else ""
+            ending = (
+                readable(raw[boundary(raw, max(keep, len(raw) - MAX_SHOWN_END)) :]) if whole and not skipped else ""
+            )
             clips.append(Clip(len(lines), skipped + keep, ending.removesuffix("\r")))
         lines.append(readable(raw[:keep]))
         budget -= len(lines[-1]) + (7 if keep == len(raw) else 300)
@@ -77,7 +81,7 @@ def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0
 
 
 def _plain_page(window: bytes, last: bool, limit: int, budget: int) -> Page | None:
-    """The usual page, on which all the lines asked for fit and none is clipped, with no loop over them."""
+    """A fast path with no loop over the lines. None unless all the lines asked for fit, and none must be clipped."""
     *whole, rest = window.split(b"\n", min(limit, budget))
     full = len(whole) == limit
     body = window[: len(window) - len(rest)] if full else window
@@ -87,7 +91,7 @@ def _plain_page(window: bytes, last: bool, limit: int, budget: int) -> Page | No
     ended = not lines[-1]
     if ended:
         lines.pop()
-    if max(map(len, lines), default=0) > LINE:
+    if max(map(len, lines), default=0) > MAX_LINE:
         return None
     return Page(lines, [], full and (bool(rest) or not last), ended and bool(lines))
 
@@ -100,6 +104,7 @@ def boundary(data: bytes, at: int) -> int:
 
 
 def _bytes_of_first(raw: bytes, characters: int) -> int:
+    """How many bytes the first `characters` characters take."""
     if len(raw) <= characters:
         return len(raw)
     start = raw[: boundary(raw, 4 * characters)].decode(errors="surrogateescape")[:characters]
@@ -109,10 +114,10 @@ def _bytes_of_first(raw: bytes, characters: int) -> int:
 def numbered(lines: Sequence[str], first: int) -> list[str]:
     """Lines as `cat -n` shows them, without a closing `\\r`."""
     end = first + len(lines)
-    prefixes = _usual_prefixes()[first:end] if end <= _USUAL else map(_PREFIX, range(first, end))
+    prefixes = _cached_prefixes()[first:end] if end <= _CACHED_PREFIXES else map(_PREFIX, range(first, end))
     return list(map(add, prefixes, map(str.removesuffix, lines, repeat("\r"))))
 
 
 @cache
-def _usual_prefixes() -> list[str]:
-    return list(map(_PREFIX, range(_USUAL)))
+def _cached_prefixes() -> list[str]:
+    return list(map(_PREFIX, range(_CACHED_PREFIXES)))

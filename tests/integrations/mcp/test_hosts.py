@@ -15,8 +15,8 @@ FETCH = "bash", {"command": "echo run >> /tmp/runs; sh fetch.sh", "network": Tru
 IMPATIENT = """
 import sys
 from sandbox.cli import main
-from sandbox.integrations.mcp import server
-server.HOST_GRACE = 0.1
+from sandbox.integrations.mcp import handlers
+handlers.MAX_HOST_WAIT = 0.1
 sys.exit(main())
 """
 

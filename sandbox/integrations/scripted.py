@@ -1,12 +1,21 @@
-"""What a scripted model says, and how each API spells that, whole and as a stream."""
+"""A model server on loopback that replays a script, to run an agent offline. It needs only the standard library.
+
+A script is a list of turns. For each API, one function below writes a turn as a whole response, and another cuts that
+response into the events of a stream.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
+from urllib.parse import urlsplit
 
 Json = dict[str, Any]
 
@@ -17,7 +26,7 @@ class ToolCall:
     arguments: Mapping[str, Any] | str = field(default_factory=dict)
     """Text is sent to OpenAI's clients as it is, so it can be broken JSON."""
     id: str = ""
-    """Made up if empty."""
+    """If it is empty, a random one is used."""
 
     @property
     def text(self) -> str:
@@ -30,11 +39,119 @@ Turn = Piece | Sequence[Piece] | Callable[[Json], Piece | Sequence[Piece]]
 """One response. A function makes it from the request's body."""
 
 
+class ScriptedModel:
+    """Serves OpenAI's Chat and Responses APIs and Anthropic's Messages API, streamed or not, with any key.
+
+    Each request takes the script's next turn, and one past its end is an HTTP 400. A request for which `aside` is
+    true, by default one that offers no tools, is answered with "OK": agents send those for titles and summaries.
+    """
+
+    def __init__(
+        self,
+        script: Iterable[Turn],
+        *,
+        port: int = 0,
+        aside: Callable[[Json], bool] = lambda request: not offers_tools(request),
+    ) -> None:
+        self.requests: list[Json] = []
+        """The body of each request that was no aside."""
+        self.script = deque(script)
+        """The turns still to come."""
+        self._aside = aside
+        self._server = ThreadingHTTPServer(("127.0.0.1", port), partial(_ModelRequestHandler, self))
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        """The `base_url` for Anthropic's clients."""
+        self.openai_url = f"{self.url}/v1"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), name="scripted-model", daemon=True).start()
+
+    @property
+    def results(self) -> list[str]:
+        """The text of each tool result that the agent has sent, in order."""
+        return list(dict(pair for request in self.requests for pair in results_in(request)).values())
+
+    def answer(self, request: Json) -> Sequence[Piece] | None:
+        """The pieces of the response to a request, or None if the script has run out."""
+        if self._aside(request):
+            return ["OK"]
+        self.requests.append(request)
+        try:
+            turn = self.script.popleft()
+        except IndexError:
+            return None
+        said = turn(request) if callable(turn) else turn
+        return [said] if isinstance(said, str | ToolCall | dict) else said
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _ModelRequestHandler(BaseHTTPRequestHandler):
+    def __init__(self, model: ScriptedModel, *args: Any) -> None:
+        self._model = model
+        super().__init__(*args)
+
+    def do_GET(self) -> None:
+        self._refuse(404, f"A scripted model does not serve {self.command} {self.path}.")
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        endpoint = urlsplit(self.path).path.rpartition("/")[2]
+        if endpoint == "count_tokens":
+            return self._send(200, json.dumps({"input_tokens": 1}))
+        if endpoint not in _APIS:
+            return self.do_GET()
+        try:
+            request = json.loads(body)
+        except ValueError as error:
+            return self._refuse(400, f"The body is not JSON: {error}.")
+        pieces = self._model.answer(request)
+        if pieces is None:
+            return self._refuse(400, "The script has no more turns.")
+        respond, events = _APIS[endpoint]
+        whole = respond(pieces, request.get("model", "scripted"))
+        if request.get("stream"):
+            return self._send(200, "".join(map(_event, events(whole))), "text/event-stream")
+        return self._send(200, json.dumps(whole))
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+    def _refuse(self, status: int, why: str) -> None:
+        self._send(status, json.dumps({"type": "error", "error": {"type": "invalid_request_error", "message": why}}))
+
+    def _send(self, status: int, text: str, kind: str = "application/json") -> None:
+        body = text.encode()
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+def _event(event: Json | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
+
+
 def _id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(12).hex()}"
 
 
 def chat(pieces: Sequence[Piece], model: str) -> Json:
+    """A response of OpenAI's Chat Completions API."""
+
     def call(piece: ToolCall) -> Json:
         function = {"name": piece.name, "arguments": piece.text}
         return {"id": piece.id or _id("call"), "type": "function", "function": function}
@@ -64,6 +181,8 @@ def chat_events(whole: Json) -> Iterator[Json | str]:
 
 
 def responses(pieces: Sequence[Piece], model: str) -> Json:
+    """A response of OpenAI's Responses API."""
+
     def item(piece: Piece) -> Json:
         if isinstance(piece, str):
             text = {"type": "output_text", "text": piece, "annotations": []}
@@ -115,6 +234,8 @@ def responses_events(whole: Json) -> Iterator[Json | str]:
 
 
 def messages(pieces: Sequence[Piece], model: str) -> Json:
+    """A response of Anthropic's Messages API."""
+
     def block(piece: Piece) -> Json:
         if isinstance(piece, ToolCall):
             call = {"id": piece.id or _id("toolu"), "name": piece.name, "input": json.loads(piece.text)}
@@ -153,7 +274,7 @@ def messages_events(whole: Json) -> Iterator[Json | str]:
 
 
 def offers_tools(request: Json) -> bool:
-    """Codex's code mode lists its tools in an item of the input."""
+    """Whether a request offers the model any tool. Codex's code mode lists its tools in an item of the input."""
     items = request.get("input")
     return any(holder.get("tools") for holder in (request, *(items if isinstance(items, list) else ())))
 
@@ -176,3 +297,11 @@ def _text(content: str | list[Json] | None) -> str:
     if isinstance(content, list):
         return "".join(part.get(key, "") for part in content for key in ("text", "stdout", "stderr"))
     return content or ""
+
+
+_APIS = {
+    "completions": (chat, chat_events),
+    "responses": (responses, responses_events),
+    "messages": (messages, messages_events),
+}
+"""By the last word of the URL's path."""

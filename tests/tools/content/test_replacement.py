@@ -5,7 +5,7 @@ import pytest
 
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import encoding_of
-from sandbox.tools.content.matching import replace
+from sandbox.tools.content.replacement import replace
 
 SPACE, QUOTES, NUMBERS = "whitespace and indentation", "straight against curly quotes", "line-number prefixes"
 

@@ -1,46 +1,74 @@
-"""Replaces quoted text. Whatever the model did not mean to change keeps the file's own spelling.
+"""Replacing quoted text in a file. Whatever the model did not mean to change keeps the file's own spelling.
 
-Matching looks at the text as read_file shows it, with `\\r\\n` as `\\n`. Similarity is never a match.
+Matching works on the *view*: the text as read_file shows it, with `\\r\\n` as `\\n`. An exact match is tried first.
+If there is none, it tries again while it ignores, in turn, read_file's line numbers, curly against straight quotes,
+and whitespace. Such a match must be unique, and the new text is then refitted to the file's quotes and indentation.
+Last, each place is mapped back from the view to the text, with the file's line endings.
+
+Text that is merely similar never matches. It only serves as a hint in the error.
 """
 
 from __future__ import annotations
 
+import heapq
+import json
 import re
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
+from unicodedata import normalize
 
 from sandbox.errors import ToolError
-from sandbox.fs.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, unspelled
+from sandbox.fs.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, spelled, unspelled
 from sandbox.text import plural
-from sandbox.tools.content import hints
-from sandbox.tools.content.indentation import Reindenter, indent_of, same_shape
+from sandbox.tools.content.paging import numbered
 
 MAX_INEXACT = 8 << 20
 """Characters of a file in which inexact matches are tried."""
 MAX_PLACES = 1_000_000
+"""Matches that one edit replaces."""
+MAX_LISTED_PLACES = 20
+"""Matches whose line numbers an error gives."""
+MAX_COMPARED_PAIRS = 250_000
+"""Pairs of old and new lines or words that difflib, which is quadratic, may look at."""
+MAX_SAMPLED_LINES = 2000
+"""Lines from which the unit of indentation is guessed."""
+MAX_HINT_LINES = 30
+MAX_HINT_WIDTH = 300
 
 _PREFIX = re.compile(r" *(\d{1,12})(?:\t|$)")
 _GAP = re.compile(r"(?<=\S)\s++(?=\S)")
-_EFFORT = 250_000
+_WORD = re.compile(r"[^\W_]{1,4}")
+
+
+class AmbiguousMatch(ToolError):
+    """`old_string` matches exactly in several places. The result's data says in how many."""
+
+    def __init__(self, message: str, matches: int) -> None:
+        super().__init__(message)
+        self.data = {"matches": matches}
 
 
 class Replaced(NamedTuple):
     text: str
     places: int
     inexact: str = ""
-    """What had to be overlooked."""
+    """What had to be ignored to find the match. Empty if it was exact."""
 
 
 class _Place(NamedTuple):
+    """The characters from `start` to `end`, and the text to put there."""
+
     start: int
     end: int
     new: str
 
 
 def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: bool = True) -> Replaced:
+    """Replace `old` with `new`, or raise `ToolError`. Without `fuzzy`, whitespace must match exactly."""
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")
     if not old:
@@ -70,7 +98,7 @@ def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: 
 
 
 def insert(text: str, after_line: int, new: str) -> Replaced:
-    """`new` as whole lines, ended like the line before them. A file that had no final newline still has none."""
+    """Insert `new` as whole lines, ended like the line before them. A file with no final newline gets none."""
     refuse_mixing(new, text)
     lines = text.split("\n", after_line)
     ended = len(lines) > after_line
@@ -85,10 +113,11 @@ def insert(text: str, after_line: int, new: str) -> Replaced:
 
 def _exact(view: str, old: str, new: str, replace_all: bool) -> list[_Place]:
     if not replace_all:
-        starts = list(islice(_starts(view, old, 1), hints.PLACES + 1))
+        starts = list(islice(_starts(view, old, 1), MAX_LISTED_PLACES + 1))
         if len(starts) > 1:
-            where = hints.places(view, starts, max(len(starts), view.count(old)))
-            raise ToolError(f"old_string matches {where}. Include more context, or set replace_all.")
+            count = max(len(starts), view.count(old))
+            where = _describe_places(view, starts, count)
+            raise AmbiguousMatch(f"old_string matches {where}. Include more context, or set replace_all.", count)
         return [_Place(starts[0], starts[0] + len(old), new)]
     count = view.count(old)
     if count > MAX_PLACES or count * (len(new) - len(old)) > 100 << 20:
@@ -105,14 +134,15 @@ def _starts(text: str, part: str, step: int = 1) -> Iterator[int]:
 
 def _candidates(text: str, part: str) -> Iterator[int]:
     """Where an inexact match may start. Each takes a closer look, so their number is bounded."""
-    most = max(hints.PLACES + 1, 2_000_000_000 // (len(text) + 2000 * len(part) + 100_000))
+    max_count = max(MAX_LISTED_PLACES + 1, 2_000_000_000 // (len(text) + 2000 * len(part) + 100_000))
     for count, start in enumerate(_starts(text, part)):
-        if count > most:
+        if count > max_count:
             raise ToolError("old_string has no exact match, and resembles too many places. Quote the text exactly.")
         yield start
 
 
 def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
+    """The one place that matches once something is ignored, and what that was."""
     if len(view) > MAX_INEXACT:
         raise ToolError("old_string was not found. In a file this large it must match exactly.")
     ways = [("", _as_quoted), ("straight against curly quotes", _across_quotes)]
@@ -126,17 +156,17 @@ def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
             places = find(view, quoted, replacement)
             if stripped:
                 places = (p for p in places if not view[view.rfind("\n", 0, p.start) + 1 : p.start].strip())
-            found = list(islice(places, hints.PLACES + 1))
+            found = list(islice(places, MAX_LISTED_PLACES + 1))
             inexact = " and ".join(filter(None, (stripped, overlooked)))
             if len(found) == 1:
                 return inexact, found[0]
             if found:
-                where = hints.places(view, [place.start for place in found])
+                where = _describe_places(view, [place.start for place in found])
                 raise ToolError(
                     f"old_string has no exact match. Ignoring {inexact}, it matches {where}, and an inexact match "
                     "must be unique. Quote the text exactly, with more context."
                 )
-    raise ToolError(f"old_string was not found. {hints.nearest(view, readings[-1][1], new)}")
+    raise ToolError(f"old_string was not found. {_not_found_hint(view, readings[-1][1], new)}")
 
 
 def _without_numbers(old: str, new: str) -> tuple[str, str] | None:
@@ -181,12 +211,13 @@ def _requoted(old: str, actual: str, new: str) -> str:
     words = [re.findall(r"\w+|\S", text) for text in (old, actual)]
     spans = list(re.finditer(r"\w+|\S", new))
     letters = list(new)
-    for index, source in _kept(words[0], [span[0] for span in spans]).items():
+    for index, source in _carried_over(words[0], [span[0] for span in spans]).items():
         letters[spans[index].start()] = words[1][source][0]
     return "".join(letters)
 
 
 def _across_whitespace(view: str, old: str, new: str) -> Iterator[_Place]:
+    """The places that match once each line is stripped, and its inner whitespace is squeezed to single spaces."""
     if not old.strip():
         return
     to_line_end = old.endswith("\n") and new.endswith("\n")
@@ -209,11 +240,11 @@ def _across_whitespace(view: str, old: str, new: str) -> Iterator[_Place]:
         before = squeezed[squeezed.rfind("\n", 0, at) + 1 : at]
         through = squeezed[squeezed.rfind("\n", 0, stop) + 1 : stop]
         if not ends_line or not (to_line_end or quoted[-1] != quoted[-1].rstrip()):
-            actual[-1] = actual[-1][: _after(actual[-1], through)]
+            actual[-1] = actual[-1][: _column_after(actual[-1], through)]
         start = 0
         if before:
-            start = _after(lines[row], before)
-            start += len(indent_of(lines[row][start:])) if quoted[0].strip() else 0
+            start = _column_after(lines[row], before)
+            start += len(_indent_of(lines[row][start:])) if quoted[0].strip() else 0
         actual[0] = actual[0][start:]
         matched = "\n".join(actual)
         replacement = _refitted(quoted, actual, _requoted(old, matched, new), lines, row, bool(before))
@@ -225,8 +256,8 @@ def _splits_word(text: str, at: int) -> bool:
     return at > 0 and re.fullmatch(r"\w\w", text[at - 1 : at + 1]) is not None
 
 
-def _after(line: str, squeezed: str) -> int:
-    """The column in `line` just after the last visible character of its squeezed start."""
+def _column_after(line: str, squeezed: str) -> int:
+    """The column in `line` at which `squeezed`, a start of that line with its whitespace squeezed, ends."""
     visible = len(squeezed.replace(" ", ""))
     return next(islice(re.finditer(r"\S", line), visible - 1, None)).end() if visible else 0
 
@@ -237,19 +268,19 @@ def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], r
     Where the quoted lines nest differently from the file's, only an edit that leaves the nesting alone is no guess.
     """
     lines = new.split("\n")
-    pairs = [(indent_of(a), indent_of(b)) for a, b in zip(quoted, actual, strict=True) if a.strip()]
+    pairs = [(_indent_of(a), _indent_of(b)) for a, b in zip(quoted, actual, strict=True) if a.strip()]
     # A quote may start at the first word of its line, and so say nothing about that line's indent.
     unindented = bool(pairs[0][1]) and not pairs[0][0] and all(bool(a) == bool(b) for a, b in pairs[1:])
-    loose_start = bool(quoted[0].strip()) and (midline or (unindented and not same_shape(pairs)))
+    loose_start = bool(quoted[0].strip()) and (midline or (unindented and not _nest_alike(pairs)))
     if loose_start:
         pairs = pairs[1:]
-    if not same_shape(pairs):
-        if list(map(indent_of, lines)) != list(map(indent_of, quoted)):
+    if not _nest_alike(pairs):
+        if list(map(_indent_of, lines)) != list(map(_indent_of, quoted)):
             return None
         rows = zip(quoted, actual, lines, strict=True)
-        return "\n".join(ours if line == theirs else indent_of(ours) + line.lstrip() for theirs, ours, line in rows)
-    reindent = Reindenter(pairs, lines + quoted, file[max(0, row - 200) : row + 200])
-    kept = _kept([_straight(line) for line in quoted], [_straight(line) for line in lines])
+        return "\n".join(ours if line == theirs else _indent_of(ours) + line.lstrip() for theirs, ours, line in rows)
+    reindent = _Reindenter(pairs, lines + quoted, file[max(0, row - 200) : row + 200])
+    kept = _carried_over([_straight(line) for line in quoted], [_straight(line) for line in lines])
 
     def fit(index: int) -> str:
         if index in kept:
@@ -258,7 +289,7 @@ def _refitted(quoted: list[str], actual: list[str], new: str, file: list[str], r
         return _respaced(quoted[index], actual[index], line) if len(lines) == len(quoted) else line
 
     if loose_start:
-        changed = indent_of(actual[0]) + lines[0].lstrip()
+        changed = _indent_of(actual[0]) + lines[0].lstrip()
         first = actual[0] if kept.get(0) == 0 else _respaced(quoted[0], actual[0], changed)
         kept = {index: source for index, source in kept.items() if source}
     else:
@@ -278,21 +309,21 @@ def _respaced(quoted: str, actual: str, new: str) -> str:
     return _GAP.sub(lambda gap: own if (own := next(gaps)).strip(" ") else gap[0], new)
 
 
-def _kept(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+def _carried_over(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
     """For each item of `new` that carries over from `old`, its index there."""
     shorter = min(len(old), len(new))
     head = next((i for i in range(shorter) if old[i] != new[i]), shorter)
     tail = next((i for i in range(shorter - head) if old[-1 - i] != new[-1 - i]), shorter - head)
     kept = {i: i for i in range(head)} | {len(new) - 1 - i: len(old) - 1 - i for i in range(tail)}
     a, b = old[head : len(old) - tail], new[head : len(new) - tail]
-    if 0 < len(a) * len(b) <= _EFFORT:
+    if 0 < len(a) * len(b) <= MAX_COMPARED_PAIRS:
         for i, j, length in SequenceMatcher(None, a, b).get_matching_blocks():
             kept.update((head + j + k, head + i + k) for k in range(length))
     return kept
 
 
 def _with_endings(text: str, places: Sequence[_Place]) -> Iterator[_Place]:
-    """Places in the view as places in the text. A line that stays keeps its ending; a new one takes its neighbour's."""
+    """Map places in the view to places in the text. A kept line keeps its ending; a new one takes its neighbour's."""
     pairs = [found.start() - index for index, found in enumerate(re.finditer("\r\n", text))]
     last_end = text.rfind("\n")
     end_of_line = -1
@@ -303,15 +334,109 @@ def _with_endings(text: str, places: Sequence[_Place]) -> Iterator[_Place]:
             continue
         if end_of_line < end:
             end_of_line = text.find("\n", end) if end <= last_end else last_end
-        parts = re.split("(\r?\n)", text[start:end])
-        endings = [*parts[1::2], "\r\n" if text[end_of_line - 1 : end_of_line] == "\r" else "\n"]
-        if not parts[-1] and len(endings) > 1:
+        lines_and_endings = re.split("(\r?\n)", text[start:end])
+        endings = [*lines_and_endings[1::2], "\r\n" if text[end_of_line - 1 : end_of_line] == "\r" else "\n"]
+        if not lines_and_endings[-1] and len(endings) > 1:
             endings[-1] = endings[-2]
         lines = place.new.split("\n")
-        kept = _kept(parts[::2], lines) if len(set(endings)) > 1 else {}
+        kept = _carried_over(lines_and_endings[::2], lines) if len(set(endings)) > 1 else {}
         pieces: list[str] = []
         source = -1
         for index, line in enumerate(lines[:-1]):
             source = kept.get(index, min(source + 1, len(endings) - 1))
             pieces += (line, endings[source])
         yield _Place(start, end, "".join([*pieces, lines[-1]]))
+
+
+def _indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _width(indent: str) -> int:
+    return len(indent.expandtabs(4))
+
+
+def _nest_alike(pairs: Sequence[tuple[str, str]]) -> bool:
+    """Whether lines nest alike in both spellings, given each line's indent as quoted and as it is in the file."""
+    widths = sorted({(_width(quoted), _width(actual)) for quoted, actual in pairs})
+    return all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(widths))
+
+
+def _indent_unit(lines: Sequence[str]) -> str | None:
+    """The whitespace that these lines most often add when they go one level deeper."""
+    indents = [_indent_of(line) for line in lines[:MAX_SAMPLED_LINES] if line.strip()]
+    steps = Counter(b[len(a) :] for a, b in pairwise(indents) if len(b) > len(a) and b.startswith(a))
+    usual = ("\t" if "\t" in step else step for step, _ in steps.most_common())
+    return next((step for step in usual if step in ("\t", "  ", "   ", "    ", " " * 8)), None)
+
+
+class _Reindenter:
+    """Carries new lines from the model's way of indenting over to the file's."""
+
+    def __init__(self, pairs: Sequence[tuple[str, str]], quoted: Sequence[str], file: Sequence[str]) -> None:
+        """`pairs` are the matched lines' indents, `quoted` all lines that the model wrote, and `file` the file's."""
+        self._known = {_width(theirs): ours for theirs, ours in pairs}
+        self._same = all(theirs == ours for theirs, ours in pairs) and any(ours for _, ours in pairs)
+        their_unit = _indent_unit([theirs + "x" for theirs, _ in pairs]) or _indent_unit(quoted) or "    "
+        self._their_width = _width(their_unit)
+        tabs = "\t" if any("\t" in ours for _, ours in pairs) else None
+        self._indent_unit = tabs or _indent_unit([ours + "x" for _, ours in pairs]) or _indent_unit(file) or their_unit
+
+    def __call__(self, line: str) -> str:
+        indent, body = _indent_of(line), line.lstrip()
+        if not body:
+            return ""
+        if self._same or not self._known:
+            return line
+        width = _width(indent)
+        if shallower := [known for known in self._known if known <= width]:
+            levels, spaces = divmod(width - max(shallower), self._their_width)
+            return self._known[max(shallower)] + self._indent_unit * levels + " " * spaces + body
+        levels, spaces = divmod(min(self._known) - width, self._their_width)
+        base, step = self._known[min(self._known)], self._indent_unit * levels + " " * spaces
+        if not base.endswith(step):
+            raise ToolError(
+                "old_string matches only if indentation is ignored, and new_string cannot be indented to fit. "
+                "Quote the lines with the file's own indentation."
+            )
+        return base.removesuffix(step) + body
+
+
+def _describe_places(text: str, starts: Sequence[int], count: int | None = None) -> str:
+    """Where the matches are, such as `2 places (lines 14, 80)`."""
+    lines = [str(text.count("\n", 0, start) + 1) for start in starts[:MAX_LISTED_PLACES]]
+    more = len(starts) > MAX_LISTED_PLACES
+    amount = f"over {MAX_LISTED_PLACES}" if more and count is None else str(count or len(starts))
+    return f"{amount} places (lines {', '.join(lines)}{', ...' if more else ''})"
+
+
+def _not_found_hint(text: str, old: str, new: str) -> str:
+    """What to tell the model when `old` matches nothing: the likely cause, and the lines that are most like it."""
+    advice = "Read the file again, and quote it exactly."
+    if len(new.strip()) >= 8 and new in text:
+        line = text.count("\n", 0, text.index(new)) + 1
+        advice = f"new_string is already at line {line}, so this edit may have been made. {advice}"
+    for form, twin in (("NFC", normalize("NFC", old)), ("NFD", normalize("NFD", old))):
+        if twin != old and twin in text:
+            advice = (
+                f"The file encodes its accents another way ({form}): {json.dumps(twin[:MAX_HINT_WIDTH])}. Quote that."
+            )
+    if "\n" in old and old.replace("\n", "\r") in text:
+        advice = "The lines there end in a lone \\r. Quote within one line, or write \\r for each line break."
+    lines = [line[:MAX_HINT_WIDTH] for line in text.removesuffix("\n").split("\n")]
+    quoted = [line[:MAX_HINT_WIDTH] for line in old.strip("\n").split("\n")[:MAX_HINT_LINES]]
+    words = set(_WORD.findall("\n".join(quoted).lower()))
+    shared = [len(words.intersection(_WORD.findall(line.lower()))) for line in lines]
+    rows = heapq.nlargest(12, range(len(lines)), key=lambda row: sum(shared[row : row + len(quoted)]))
+    wanted = " ".join(" ".join(quoted).split())[:600]
+
+    def likeness(row: int) -> float:
+        there = " ".join(" ".join(lines[row : row + len(quoted)]).split())[:600]
+        return SequenceMatcher(None, wanted, there, autojunk=False).ratio()
+
+    score, row = max((likeness(row), -row) for row in rows)
+    if score < 0.35:
+        return f"Nothing in the file is close to it. {advice}"
+    first = max(0, -row - 1)
+    excerpt = spelled("\n".join(numbered(lines[first : -row + len(quoted) + 1], first + 1)))
+    return f"The nearest text is at line {1 - row}:\n{excerpt}\n{advice}"
