@@ -1,10 +1,18 @@
-"""Git's folders, and git itself run on the host so that nothing which a repository configures is executed."""
+"""What we know of git itself: its folders, the programs that its settings name, how to run it, and its index.
+
+A lane can write to a repository, so nothing here trusts one. `Git` runs git on the host in such a way that nothing
+which a repository configures is executed, and the index parser raises on anything that it does not understand.
+Nothing is cached here. `repository.Repository` asks the questions about one workspace, and caches the answers.
+"""
+
+from __future__ import annotations
 
 import os
 import re
 import shlex
+import struct
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sandbox.fs.linux import real_folder
@@ -12,10 +20,12 @@ from sandbox.fs.paths import is_folder, names_in, parents, read_regular, within
 
 CONTROLS = ("config", "config.worktree", "commondir", "hooks")
 """The entries of a git folder that decide what git runs."""
+MAX_INDEX = 256 << 20
+"""Bytes of an index that are parsed."""
 
 _TIMEOUT = 10
-_PASSED = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
-_FIXED = {
+_PASSED_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_FIXED_VARIABLES = {
     "LC_ALL": "C",
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_LITERAL_PATHSPECS": "1",
@@ -34,9 +44,23 @@ _TOP = re.compile(r"\$\(git rev-parse --show-toplevel\)|`git rev-parse --show-to
 _INTERPRETER = re.compile(r"(ba|da|k|z|fi)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|lua|pwsh|source|\.")
 _LAUNCHERS = ("env", "/usr/bin/env", "exec", "run", "xargs", "nice", "time", "!", "if", "then", "else", "do")
 _SETTING = re.compile(rb"file:([^\0]*)\0([^\0\n]*)\n?([^\0]*)\0")
+_GIT_FOLDER = r"(?:^|/)\.git/(?:(?:modules|worktrees)/(?:(?!refs/)[^/]+/)+)?"
+_INDEX = re.compile(_GIT_FOLDER + r"index\Z")
+_SHARED_INDEX = re.compile(_GIT_FOLDER + r"sharedindex\.[0-9a-f]+\Z")
+_MONITOR = re.compile(_GIT_FOLDER + r"fsmonitor--daemon(?:\.ipc(?:\.lock)?|/cookies(?:/[^/]+)?)?\Z")
+_EXTENDED = 0x4000
+_NAME_LENGTH = 0xFFF
+_MAX_NAME = 4096
+
+_IndexRow = tuple[bytes, bytes]
+"""A path with its mode, object and flags. An extension that git may not ignore stands under the empty path."""
+FileReader = Callable[[str], bytes]
+"""Gives the content of a file in the git folder."""
 
 
 class Checkout(NamedTuple):
+    """A work tree and its git folders."""
+
     root: str
     git_dir: str
     common_dir: str
@@ -54,6 +78,7 @@ class Setting(NamedTuple):
 
 
 def checkout_at(folder: str) -> Checkout | None:
+    """The checkout whose `.git` is in this very folder."""
     entry = folder + "/.git"
     git_dir = real_folder(entry) or pointer(entry, b"gitdir: ")
     return Checkout(folder, git_dir, pointer(git_dir + "/commondir") or git_dir) if git_dir else None
@@ -72,7 +97,7 @@ def checkout_around(path: str) -> Checkout | None:
 
 
 def _is_empty(entry: str) -> bool:
-    """git passes such a `.git` by. One that only lacks HEAD still counts: a lane can remove that, and put it back."""
+    """git ignores an empty `.git`. One that only lacks HEAD counts for us: a lane can remove HEAD and put it back."""
     try:
         return not os.access(entry + "/HEAD", os.F_OK) and not os.listdir(entry)
     except OSError:
@@ -141,7 +166,10 @@ def _programs_in(command: str) -> Iterator[str]:
 
 
 class Git:
-    """Only for plumbing that reads. Commands that compare the work tree must be given `without` its filters."""
+    """Runs git on the host. Use it only for plumbing that reads.
+
+    A command that compares the work tree would run the repository's filters, so it must name those in `without`.
+    """
 
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
@@ -161,7 +189,7 @@ class Git:
                 input=stdin,
                 capture_output=True,
                 cwd=checkout.root if checkout else "/",
-                env={name: os.environ[name] for name in _PASSED if name in os.environ} | _FIXED,
+                env={name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ} | _FIXED_VARIABLES,
                 timeout=_TIMEOUT,
             ).stdout
         except (OSError, ValueError, subprocess.TimeoutExpired):
@@ -183,3 +211,116 @@ class Git:
                 if not any(within(path, self._workspace) for path in (real, os.path.realpath(folder))):
                     return real
         return ""
+
+
+def in_git_folder(path: str) -> bool:
+    return "/.git/" in f"/{path}/"
+
+
+def is_index(path: str) -> bool:
+    return _INDEX.search(path) is not None
+
+
+def is_shared_index(path: str) -> bool:
+    """Whether a path is the base of a split index. A refresh may write a new one, and delete expired ones."""
+    return _SHARED_INDEX.search(path) is not None
+
+
+def is_monitor_state(path: str) -> bool:
+    """Whether a path is the socket or a marker of git's file monitor, which mean nothing once it has ended."""
+    return _MONITOR.search(path) is not None
+
+
+def staged_difference(before: FileReader | None, after: FileReader) -> set[bytes] | None:
+    """The paths that are staged differently, or None if either side is no index that we can read.
+
+    The set is empty after a mere refresh, in which git only renews the file times that it remembers.
+    """
+    for hash_size in (20, 32):
+        try:
+            old = _staged_rows(before, hash_size) if before else set()
+            return {path for path, _ in old ^ _staged_rows(after, hash_size)}
+        except (ValueError, IndexError, struct.error, FileNotFoundError):
+            continue
+    return None
+
+
+def _staged_rows(read: FileReader, hash_size: int) -> set[_IndexRow]:
+    """A split index lists only how it differs from its base: which rows are deleted, which replaced, and the new."""
+    rows, extensions = _parse_index(read("index"), hash_size)
+    link = extensions.pop(b"link", b"")
+    if any(link[:hash_size]):
+        base, inherited = _parse_index(read(f"sharedindex.{link[:hash_size].hex()}"), hash_size)
+        extensions = inherited | extensions
+        bitmaps = _bitmaps(link[hash_size:], len(base))
+        deleted, replaced = set(next(bitmaps, ())), next(bitmaps, [])
+        for position, (name, facts) in zip(replaced, rows[: len(replaced)], strict=True):
+            base[position] = name or base[position][0], facts
+        rows = [row for position, row in enumerate(base) if position not in deleted] + rows[len(replaced) :]
+    return {*rows, *((b"", signature + data) for signature, data in extensions.items())}
+
+
+def _bitmaps(data: bytes, limit: int) -> Iterator[list[int]]:
+    """The set bits of each of some EWAH bitmaps, in which a marker word gives a run and a count of literal words."""
+    while data:
+        (count,) = struct.unpack_from(">4xI", data)
+        words, data = struct.unpack_from(f">{count}Q", data, 8), data[12 + 8 * count :]
+        bits: list[int] = []
+        at = position = 0
+        while at < count:
+            run, literals = 64 * (words[at] >> 1 & 0xFFFF_FFFF), words[at + 1 : at + 1 + (words[at] >> 33)]
+            if position + run + 64 * len(literals) > limit + 64:
+                raise ValueError
+            if words[at] & 1:
+                bits += range(position, position + run)
+            position += run
+            for word in literals:
+                bits += (position + bit for bit in range(64) if word >> bit & 1)
+                position += 64
+            at += 1 + len(literals)
+        yield bits
+
+
+def _parse_index(data: bytes, hash_size: int) -> tuple[list[_IndexRow], dict[bytes, bytes]]:
+    """The rows of one file in order, and the extensions that git may not ignore."""
+    signature, version, count = struct.unpack_from(">4sII", data)
+    if signature != b"DIRC" or version not in (2, 3, 4):
+        raise ValueError
+    found, at, name = [], 12, b""
+    for _ in range(count):
+        start = at + 42 + hash_size
+        flags = int.from_bytes(data[start - 2 : start])
+        facts = data[at + 24 : at + 28] + data[at + 40 : start - 2] + (flags & ~_NAME_LENGTH).to_bytes(2)
+        if flags & _EXTENDED:
+            facts, start = facts + data[start : start + 2], start + 2
+        kept = b""
+        if version == 4:
+            dropped, start = _varint(data, start)
+            kept = name[: len(name) - dropped]
+        end = data.index(b"\0", start)
+        name = kept + data[start:end]
+        if len(name) > _MAX_NAME:
+            raise ValueError
+        at = end + 1 if version == 4 else at + (end - at + 8) // 8 * 8
+        found.append((name, facts))
+    extensions: dict[bytes, bytes] = {}
+    while at < len(data) - hash_size:
+        signature, size = struct.unpack_from(">4sI", data, at)
+        if not signature[:1].isupper():
+            if signature in extensions:
+                raise ValueError
+            extensions[signature] = data[at + 8 : at + 8 + size]
+        at += 8 + size
+    if at != len(data) - hash_size:
+        raise ValueError
+    return found, extensions
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = data[at] & 0x7F
+    while data[at] & 0x80:
+        at += 1
+        value = (value + 1) << 7 | data[at] & 0x7F
+        if value > _MAX_NAME:
+            raise ValueError
+    return value, at + 1

@@ -1,4 +1,10 @@
-"""What we need to know about the git repositories in and round a workspace. All of it works outside git too."""
+"""Answers questions about the git repositories in and around one workspace. Outside git, the answers are empty.
+
+Two answers bear on what a lane may see or do. `spared` says that a file which is named like a secret may be shown,
+because git or a package manager put it there. `host_runs` says that git on the host would execute what is written at a
+path. A lane can write the index, so `spared` never takes the index's word for a path that was once withheld from a
+lane: marker files in the state folder remember those paths, and what lanes wrote, across processes.
+"""
 
 import hashlib
 import os
@@ -15,6 +21,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
+from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import covered, is_folder, names_in, parents, read_regular, route, status, within
 from sandbox.workspace.git import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer, programs_in
 
@@ -22,8 +29,8 @@ _T = TypeVar("_T")
 _Details = tuple[bytes, bytes, bytes, bytes, bytes]
 """An entry's mode, blob, name, time and size, as git prints them."""
 
-_LARGEST_INDEX = 1 << 30
-MAX_PROOF = 16 << 20
+_MAX_INDEX_SEARCHED = 1 << 30
+MAX_COMPARED = 16 << 20
 """The largest file whose content is compared with git's."""
 _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
@@ -51,14 +58,23 @@ class IndexEntry(NamedTuple):
     size: int
 
 
+class Head(NamedTuple):
+    """What a work tree has checked out."""
+
+    root: str
+    branch: str | None
+    """None where HEAD is detached."""
+
+
 class Repository:
-    """Answers are kept until the file that they came from changes."""
+    """A sandbox has one. Each answer is cached until a file that it came from changes."""
 
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
-        self._git = Git(workspace)
-        self._kept: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
-        self._settings: dict[Checkout | None, tuple[dict[str, tuple[int, ...] | None], tuple[Setting, ...]]] = {}
+        self.git = Git(workspace)
+        self._cache: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
+        self._settings: dict[Checkout | None, tuple[dict[str, Stamp | None], tuple[Setting, ...]]] = {}
+        self._head: tuple[str, Stamp | None, Head] | None = None
 
     @property
     def checkout(self) -> Checkout | None:
@@ -68,15 +84,48 @@ class Repository:
     def git_dirs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(checkout[1:])) if (checkout := self.checkout) else ()
 
-    def branch(self) -> str | None:
-        """None outside git, and where HEAD is detached."""
+    def head(self) -> Head | None:
+        """None outside git. Every call asks, so in a repository this costs one `stat` until HEAD changes."""
+        if (cached := self._head) and cached[1] == stamp(cached[0]):
+            return cached[2]
         if not (checkout := self.checkout):
             return None
-        head = read_regular(checkout.git_dir + "/HEAD") or b""
-        if head.startswith(b"ref: refs/heads/.invalid"):  # the reftable format keeps HEAD elsewhere
-            head = b"ref: " + self._git.run(checkout, "symbolic-ref", "-q", "HEAD")
-        before, _, name = head.strip().partition(b"ref: refs/heads/")
-        return None if before else os.fsdecode(name) or None
+        file = checkout.git_dir + "/HEAD"
+        stamped, text = stamp(file), read_regular(file) or b""
+        # The reftable format keeps HEAD elsewhere, and switches branches without touching this file.
+        reftable = text.startswith(b"ref: refs/heads/.invalid")
+        if reftable:
+            text = b"ref: " + self.git.run(checkout, "symbolic-ref", "-q", "HEAD")
+        before, _, name = text.strip().partition(b"ref: refs/heads/")
+        head = Head(checkout.root, None if before else os.fsdecode(name) or None)
+        self._head = (file, stamped, head) if stamped and not reftable else None
+        return head
+
+    def branch(self) -> str | None:
+        return head.branch if (head := self.head()) else None
+
+    def root_of(self, folder: str) -> str | None:
+        """The top of the work tree that holds a folder."""
+        return checkout.root if (checkout := checkout_around(folder)) else None
+
+    def aliases(self, folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
+        """The aliases that git has in any of these folders, each with what it stands for.
+
+        git is asked each time: the cache of `settings` would miss an alias in a configuration file that is new.
+        """
+        checkouts = {
+            checkout_around(folder if within(folder, self.workspace) else self.workspace) for folder in folders
+        }
+        settings = (setting for checkout in checkouts for setting in self.git.settings(checkout))
+        return tuple((key.removeprefix("alias."), value) for _, key, value in settings if key.startswith("alias."))
+
+    def remote_url(self, folder: str, words: Iterable[str], *, push: bool) -> str:
+        """The URL of the first remote that one of `words` names in a folder's checkout, or else of `origin`."""
+        if not within(folder, self.workspace) or not (checkout := checkout_around(folder)):
+            return ""
+        settings = {key: value for _, key, value in self.settings(checkout)}
+        remote = "remote." + next((word for word in words if f"remote.{word}.url" in settings), "origin")
+        return (push and settings.get(f"{remote}.pushurl")) or settings.get(f"{remote}.url", "")
 
     def tracked(self, path: str) -> bool:
         """Whether git tracks this file, or a file in this folder.
@@ -89,10 +138,12 @@ class Repository:
         if not blobs:
             return False
         withheld = self._was_withheld(path)
-        if not withheld and not all(_holds(blob, b"") for blob in blobs.values()):
+        if not withheld and not all(_blob_is(blob, b"") for blob in blobs.values()):
             return True
-        contents = ((blob, read_regular(file, MAX_PROOF)) for file, blob in blobs.items())
-        if not any(_holds(blob, content) for blob, content in contents if content or (content == b"" and not withheld)):
+        contents = ((blob, read_regular(file, MAX_COMPARED)) for file, blob in blobs.items())
+        if not any(
+            _blob_is(blob, content) for blob, content in contents if content or (content == b"" and not withheld)
+        ):
             return False
         if path in blobs:  # one file that is known says nothing for the rest of a folder
             with suppress(FileNotFoundError):
@@ -115,14 +166,14 @@ class Repository:
         if os.path.islink(path):
             return tracked and (not os.path.isfile(path) or self.spared(os.path.realpath(path)))
         found = status(path)
-        if not found or not stat.S_ISREG(found.st_mode) or not 0 < found.st_size <= MAX_PROOF:
+        if not found or not stat.S_ISREG(found.st_mode) or not 0 < found.st_size <= MAX_COMPARED:
             return tracked
-        if (content := read_regular(path, MAX_PROOF)) is None:
+        if (content := read_regular(path, MAX_COMPARED)) is None:
             return False
         checkout = checkout_around(os.path.dirname(path))
-        rows = list(_rows_within(self._listing(checkout), _name_in, checkout, path)) if checkout else []
+        rows = list(_rows_under(self._listing(checkout), _name_in, checkout, path)) if checkout else []
         return (
-            any(_holds(row.split(b" ")[1].decode(), content) for row in rows)
+            any(_blob_is(_blob_in(row), content) for row in rows)
             or (len(rows) > 1 and re.search(rb"(?m)^<{7} ", content) is not None)  # a merge's conflict
             or os.access(self._marker(path, content), os.F_OK)
         )
@@ -150,7 +201,7 @@ class Repository:
         checkout = checkout_around(os.path.dirname(path))
         if not checkout or not self._blobs(checkout, path):
             return ()
-        return tuple(_entries(checkout, _rows_within(self._details(checkout), itemgetter(2), checkout, path)))
+        return tuple(_entries(checkout, _rows_under(self._details(checkout), itemgetter(2), checkout, path)))
 
     def settle(self, entries: Iterable[IndexEntry]) -> None:
         """Let git trust the size and time of these entries, so that it need not read their files.
@@ -168,21 +219,25 @@ class Repository:
                 continue
             time.sleep(max(0.0, mtime + 1.02 - time.time()))
             young = _entries(checkout, (row for row in self._details(checkout) if int(row[3]) >= int(index.st_mtime)))
-            if not any(map(_changed_unnoticeably, young)) and _stamp(checkout.index_file) == _stamp_of(index):
+            if not any(map(_changed_with_same_size_and_time, young)) and _stamp(checkout.index_file) == Stamp.of(index):
                 with suppress(OSError):
                     os.utime(checkout.index_file, follow_symlinks=False)
+
+    def indexed_blobs(self, checkout: Checkout) -> set[str]:
+        """The ids of all the blobs that the index holds, under any name."""
+        return set(map(_blob_in, self._listing(checkout)))
 
     def gitlinks(self, checkout: Checkout) -> tuple[str, ...]:
         """The folders that git enters as submodules."""
 
         def find() -> tuple[str, ...]:
             split = any(name.startswith("sharedindex.") for name in names_in(checkout.git_dir))
-            if not split and _GITLINK_MODE not in (read_regular(checkout.index_file, _LARGEST_INDEX) or b""):
+            if not split and _GITLINK_MODE not in (read_regular(checkout.index_file, _MAX_INDEX_SEARCHED) or b""):
                 return ()
             names = (_name_in(row) for row in self._listing(checkout) if row.startswith(b"160000 "))
             return tuple(os.path.normpath(f"{checkout.root}/{os.fsdecode(name)}") for name in names)
 
-        return self._keep("gitlinks", checkout, _stamp(checkout.index_file), find)
+        return self._cached("gitlinks", checkout, _stamp(checkout.index_file), find)
 
     def unignored(self, paths: Iterable[str]) -> set[str]:
         """Those of the paths at or beneath which `git status` on the host would list something as untracked."""
@@ -192,7 +247,7 @@ class Repository:
                 asked.setdefault(checkout, []).append(path)
         found: set[str] = set()
         for checkout, inside in asked.items():
-            names = self._git.run(checkout, "ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
+            names = self.git.run(checkout, "ls-files", "-z", "--others", "--exclude-standard", "--", *inside)
             listed = (f"{checkout.root}/{name}" for name in os.fsdecode(names).split("\0") if name)
             found |= {step for path in listed for step in (path, *parents(path))}.intersection(inside)
         return found
@@ -206,35 +261,35 @@ class Repository:
             return ()
         filters = [setting.key for setting in self.settings(checkout) if setting.key.startswith("filter.")]
         if "*" in revisions or any("=" in key for key in filters):  # `git -c` cannot blank such a key
-            names = self._git.run(checkout, "ls-files", "-z")
+            names = self.git.run(checkout, "ls-files", "-z")
         else:
             words = ["@{-1}" if word == "-" else word for word in revisions if "\n" not in word]
             asked = "".join(f"{word}^{{tree}}\norigin/{word}^{{tree}}\n" for word in words) + "HEAD^{tree}\n"
-            found = self._git.run(checkout, "cat-file", "--batch-check", stdin=os.fsencode(asked))
+            found = self.git.run(checkout, "cat-file", "--batch-check", stdin=os.fsencode(asked))
             compare = ("diff-index", "--name-only", "-z", "--no-renames", "--ignore-submodules=all")
             trees = set(re.findall(rb"^(\w+) tree \d+$", found, re.MULTILINE))
-            names = b"".join(self._git.run(checkout, *compare, tree.decode(), "--", without=filters) for tree in trees)
+            names = b"".join(self.git.run(checkout, *compare, tree.decode(), "--", without=filters) for tree in trees)
         paths = {os.path.normpath(f"{checkout.root}/{name}") for name in os.fsdecode(names).split("\0") if name}
         return tuple(sorted(path for path in paths if within(path, self.workspace)))
 
     def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
-        """Those in force in a checkout. For None, the user's and the system's alone."""
+        """The settings in force in a checkout. For None, the user's and the system's alone."""
         if checkout is None and (around := self.checkout):  # saves running git again
             return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
         own = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree") if checkout else ()
-        kept = self._settings.get(checkout)
-        if kept is None or any(_stamp(file) != stamp for file, stamp in kept[0].items()):
+        cached = self._settings.get(checkout)
+        if cached is None or any(_stamp(file) != was for file, was in cached[0].items()):
             stamps = {file: _stamp(file) for file in own}
-            settings = self._git.settings(checkout)
+            settings = self.git.settings(checkout)
             stamps = {setting.file: _stamp(setting.file) for setting in settings} | stamps
-            kept = self._settings[checkout] = (stamps, settings)
-        return kept[1]
+            cached = self._settings[checkout] = (stamps, settings)
+        return cached[1]
 
     def configured(self, checkout: Checkout | None) -> set[str]:
         """Paths beyond a git folder's own controls that git runs or obeys, as they are spelled. They need not exist."""
         paths = set(_user_configs())
         hooks = [checkout.common_dir + "/hooks"] if checkout else []
-        for setting in self.settings(self._speaking_for(checkout)):
+        for setting in self.settings(self._with_own_settings(checkout)):
             file, key, value = setting
             paths.add(file)
             if _INCLUDE.fullmatch(key):
@@ -270,10 +325,10 @@ class Repository:
     @cached_property
     def own_code(self) -> frozenset[str]:
         """Where the workspace holds the program that is running now, or its environment."""
-        paths = {os.path.dirname(__file__), str(places.shipped_dir("policies"))}
+        paths = {os.path.dirname(places.__file__), str(places.shipped_dir("policies"))}
         for prefix in map(os.path.realpath, {sys.prefix, sys.base_prefix}):
-            parts = [f"{prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg")]
-            paths.update(parts if prefix == self.workspace else [prefix])
+            inside = [f"{prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg")]
+            paths.update(inside if prefix == self.workspace else [prefix])
         real = map(os.path.realpath, paths)
         return frozenset(path for path in real if within(path, self.workspace) and path != self.workspace)
 
@@ -288,8 +343,11 @@ class Repository:
         named = any(os.path.realpath(os.path.join(checkout.git_dir, tree)) == checkout.root for tree in trees)
         return named and checkout.common_dir == checkout.git_dir
 
-    def _speaking_for(self, checkout: Checkout | None) -> Checkout | None:
-        """Saves running git for each of many nested repositories: most say nothing beyond the user's own settings."""
+    def _with_own_settings(self, checkout: Checkout | None) -> Checkout | None:
+        """The checkout, or None if it adds nothing of note to the user's settings, as most nested ones do.
+
+        That saves running git for each of many.
+        """
         if checkout is None or checkout == self.checkout:
             return checkout
         files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
@@ -297,37 +355,40 @@ class Repository:
         return None if all(map(_PLAIN_SETTING.fullmatch, text.splitlines())) else checkout
 
     def _resolved(self, checkout: Checkout | None) -> frozenset[str]:
+        """Where the `configured` paths lead in the workspace, with the links on the way."""
+
         def resolve() -> frozenset[str]:
             routes = map(route, self.configured(checkout))
             return frozenset(path for links, end in routes for path in (*links, end) if within(path, self.workspace))
 
         hooks = _stamp(checkout.common_dir + "/hooks") if checkout else None
-        return self._keep("resolved", checkout, (self.settings(self._speaking_for(checkout)), hooks), resolve)
+        return self._cached("resolved", checkout, (self.settings(self._with_own_settings(checkout)), hooks), resolve)
 
     def _listing(self, checkout: Checkout) -> list[bytes]:
         """The rows of `ls-files --stage`, in the order of their names."""
-        stamp = _stamp(checkout.index_file)
+        index = _stamp(checkout.index_file)
 
         def read() -> list[bytes]:
-            return self._git.run(checkout, "ls-files", "-sz").split(b"\0")[:-1] if stamp else []
+            return self.git.run(checkout, "ls-files", "-sz").split(b"\0")[:-1] if index else []
 
-        return self._keep("listing", checkout, stamp, read)
+        return self._cached("listing", checkout, index, read)
 
     def _blobs(self, checkout: Checkout, path: str) -> dict[str, str]:
-        rows = _rows_within(self._listing(checkout), _name_in, checkout, path)
-        return {f"{checkout.root}/{os.fsdecode(_name_in(row))}": row.split(b" ")[1].decode() for row in rows}
+        rows = _rows_under(self._listing(checkout), _name_in, checkout, path)
+        return {f"{checkout.root}/{os.fsdecode(_name_in(row))}": _blob_in(row) for row in rows}
 
     def _details(self, checkout: Checkout) -> list[_Details]:
         def read() -> list[_Details]:
-            return _ENTRY.findall(self._git.run(checkout, "ls-files", "-sz", "--debug"))
+            return _ENTRY.findall(self.git.run(checkout, "ls-files", "-sz", "--debug"))
 
-        return self._keep("details", checkout, _stamp(checkout.index_file), read)
+        return self._cached("details", checkout, _stamp(checkout.index_file), read)
 
-    def _keep(self, what: str, checkout: Checkout | None, stamp: object, make: Callable[[], _T]) -> _T:
-        kept = self._kept.get((what, checkout))
-        if kept is None or kept[0] != stamp:
-            kept = self._kept[what, checkout] = (stamp, make())
-        value: _T = kept[1]
+    def _cached(self, what: str, checkout: Checkout | None, version: object, make: Callable[[], _T]) -> _T:
+        """The last result of `make`, unless `version` has changed since."""
+        cached = self._cache.get((what, checkout))
+        if cached is None or cached[0] != version:
+            cached = self._cache[what, checkout] = (version, make())
+        value: _T = cached[1]
         return value
 
     @cached_property
@@ -348,16 +409,20 @@ class Repository:
         return any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
 
 
+def _blob_in(row: bytes) -> str:
+    return row.split(b" ")[1].decode()
+
+
 def _name_in(row: bytes) -> bytes:
     return row.partition(b"\t")[2]
 
 
-def _rows_within(rows: list[_T], name_of: Callable[[_T], bytes], checkout: Checkout, path: str) -> Iterator[_T]:
+def _rows_under(rows: list[_T], name_of: Callable[[_T], bytes], checkout: Checkout, path: str) -> Iterator[_T]:
     """An index's rows at or beneath a path. One that a lane wrote out of order can hide rows, but not lend any."""
     name = os.fsencode(path[len(checkout.root) + 1 :])
     for first, beyond in ((name, name + b"\0"), (name + b"/", name + b"0")):
-        stretch = rows[bisect_left(rows, first, key=name_of) : bisect_left(rows, beyond, key=name_of)]
-        yield from (row for row in stretch if first <= name_of(row) < beyond)
+        between = rows[bisect_left(rows, first, key=name_of) : bisect_left(rows, beyond, key=name_of)]
+        yield from (row for row in between if first <= name_of(row) < beyond)
 
 
 def _entries(checkout: Checkout, rows: Iterable[_Details]) -> Iterator[IndexEntry]:
@@ -371,15 +436,11 @@ def _user_configs() -> tuple[str, ...]:
     return (home + "/.gitconfig", (os.environ.get("XDG_CONFIG_HOME") or home + "/.config") + "/git/config")
 
 
-def _stamp(path: str) -> tuple[int, ...] | None:
-    return _stamp_of(found) if (found := status(path)) else None
+def _stamp(path: str) -> Stamp | None:
+    return stamp(path, follow=False)
 
 
-def _stamp_of(found: os.stat_result) -> tuple[int, ...]:
-    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def _holds(blob: str, content: bytes) -> bool:
+def _blob_is(blob: str, content: bytes) -> bool:
     """Whether the blob is this content, as it stands, with git's line endings, or as git-lfs points to it."""
     algorithm = "sha1" if len(blob) == 40 else "sha256"
     forms = [content, content.replace(b"\r\n", b"\n")]
@@ -388,10 +449,10 @@ def _holds(blob: str, content: bytes) -> bool:
     return any(hashlib.new(algorithm, b"blob %d\0%s" % (len(form), form)).hexdigest() == blob for form in forms)
 
 
-def _changed_unnoticeably(entry: IndexEntry) -> bool:
+def _changed_with_same_size_and_time(entry: IndexEntry) -> bool:
     found = status(entry.path)
     if not found or (found.st_size, int(found.st_mtime)) != (entry.size, entry.mtime) or is_folder(entry.path):
         return False
     link = os.path.islink(entry.path)
-    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, MAX_PROOF)
-    return content is None or not _holds(entry.blob, content)
+    content = os.fsencode(os.readlink(entry.path)) if link else read_regular(entry.path, MAX_COMPARED)
+    return content is None or not _blob_is(entry.blob, content)

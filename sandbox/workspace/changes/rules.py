@@ -10,6 +10,7 @@ from sandbox.places import host_home
 from sandbox.policy import Policy, PolicyContext, resolver
 from sandbox.text import visible
 from sandbox.workspace.changes.entries import is_folder, look
+from sandbox.workspace.git import in_git_folder
 from sandbox.workspace.repository import Repository
 
 _NAMED = 5
@@ -37,7 +38,7 @@ class Rules:
 
     def cache(self, path: str, folder: bool) -> bool:
         """Whether a path is named like a cache. Nothing of git's own is."""
-        return self.policy.is_cache(path, folder) and not in_git(path)
+        return self.policy.is_cache(path, folder) and not in_git_folder(path)
 
     def tracked(self, path: str) -> bool:
         return self._repository.tracked(f"{self.workspace}/{path}")
@@ -67,10 +68,6 @@ def scene_at(workspace: str, git: Repository | None = None) -> PolicyContext:
     """For judging with no sandbox at hand: at the top of the workspace, on a machine that can preview."""
     home, git = host_home(), git or Repository(workspace)
     return PolicyContext(workspace, workspace, home, True, resolver(workspace, home), git.spared, git.host_runs)
-
-
-def in_git(path: str) -> bool:
-    return "/.git/" in f"/{path}/"
 
 
 def named(paths: Collection[str]) -> str:

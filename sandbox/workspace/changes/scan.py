@@ -18,9 +18,10 @@ from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
 from sandbox.text import size
-from sandbox.workspace.changes import content, git_index, sqlite
+from sandbox.workspace import git
+from sandbox.workspace.changes import content, sqlite
 from sandbox.workspace.changes.entries import Node, NodeType, PathChange, Retime, is_file, is_folder, look
-from sandbox.workspace.changes.rules import Rules, in_git, named
+from sandbox.workspace.changes.rules import Rules, named
 
 if TYPE_CHECKING:
     from sandbox.workspace.view import ViewLease
@@ -143,9 +144,9 @@ class Scan:
 
     def _is_git_bookkeeping(self, found: _Name) -> bool:
         """Names come in order, so the index has been seen before its base."""
-        if git_index.is_shared_index(found.path):
+        if git.is_shared_index(found.path):
             return found.path.rpartition("/")[0] in self._refreshed and not (found.before and found.after)
-        return found.merged and git_index.is_monitor_state(found.path)
+        return found.merged and git.is_monitor_state(found.path)
 
     def _judge_caches(self) -> None:
         caches, self._written_caches = self._written_caches or [], None
@@ -298,7 +299,7 @@ class Scan:
                 after = after._replace(mode=after.mode & ~_SET_ID)
             if before and same and before.mode == after.mode:
                 return self._unchanged(path, before, after)
-            if git_index.is_index(path) and self._only_refreshed(path, before, after, source):
+            if git.is_index(path) and self._only_refreshed(path, before, after, source):
                 return None
         elif (before and (before.kind, before.mode, before.content)) == (
             after and (after.kind, after.mode, after.content)
@@ -315,7 +316,11 @@ class Scan:
     def _unchanged(self, path: str, before: Node, after: Node) -> None:
         if before.gid != after.gid:
             self.left[Left.OWNER].append(path)
-        if before.mtime != after.mtime and before.links == 1 and not (in_git(path) or self._rules.protected(path)):
+        if (
+            before.mtime != after.mtime
+            and before.links == 1
+            and not (git.in_git_folder(path) or self._rules.protected(path))
+        ):
             self.retimes.append(Retime(path, before.size, before.mtime, after.mtime))
 
     def _only_refreshed(self, path: str, before: Node | None, after: Node, source: tuple[NoFollowDir, str]) -> bool:
@@ -324,14 +329,14 @@ class Scan:
         folder = path.rpartition("/")[0]
 
         def on_host(name: str) -> bytes:
-            return content.read(self._host.open(join(folder, name)), git_index.MAX_INDEX)
+            return content.read(self._host.open(join(folder, name)), git.MAX_INDEX)
 
         def in_view(name: str) -> bytes:
             tree, index = source
             place = join(index.rpartition("/")[0], name)
-            return content.read(self._open((tree, place)), git_index.MAX_INDEX) if tree.stat(place) else on_host(name)
+            return content.read(self._open((tree, place)), git.MAX_INDEX) if tree.stat(place) else on_host(name)
 
-        staged = git_index.difference(on_host if before else None, in_view)
+        staged = git.staged_difference(on_host if before else None, in_view)
         if staged and b"" not in staged:
             names = [os.fsdecode(name) for name in staged]
             self._staged.update(names)

@@ -38,7 +38,7 @@ from sandbox.workspace.changes.rules import Rules, named
 from sandbox.workspace.changes.scan import USE_DIRECT, Scan
 from sandbox.workspace.changes.transaction import Transaction
 from sandbox.workspace.changes.undo import Reversal, older_than_builds
-from sandbox.workspace.repository import MAX_PROOF
+from sandbox.workspace.repository import MAX_COMPARED
 
 if TYPE_CHECKING:
     from sandbox.policy import Policy
@@ -340,4 +340,4 @@ def _cause(error: OSError) -> str:
 
 
 def _read_saved(copies: str, path: str) -> bytes | None:
-    return content.read(content.open_saved(content.saved(copies, path)), MAX_PROOF)
+    return content.read(content.open_saved(content.saved(copies, path)), MAX_COMPARED)
