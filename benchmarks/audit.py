@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import at_most, each, figure, heading, milliseconds, process, within
-from sandbox.audit import AuditLog, store
+from sandbox.audit import AuditLog, database
 from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
 from sandbox.policy import PolicySource
 
@@ -63,7 +63,7 @@ async def verify(writer):
     taken = await milliseconds(
         lambda _: printed.append(process(sys.executable, "-c", script, "audit", "verify", cwd=writer.workspace))
     )
-    label = f"{2 * writer.count:,} records, {store.log_path(writer.workspace).stat().st_size >> 20} MiB"
+    label = f"{2 * writer.count:,} records, {database.log_path(writer.workspace).stat().st_size >> 20} MiB"
     figure(label, f"{taken:10.0f} ms   {int(printed[0].split()[-1]) / 1024:.0f} MiB of memory")
 
 

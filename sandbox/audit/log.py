@@ -10,10 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from sandbox.audit import records, store
-from sandbox.audit.presence import Presence
+from sandbox.audit import database, records
+from sandbox.audit.database import Presence, Record
 from sandbox.audit.redact import Redactor
-from sandbox.audit.store import Record
 from sandbox.audit.whereabouts import Whereabouts
 from sandbox.errors import AuditError, descriptor_shortage
 from sandbox.model import Call, Origin, Result, Status, Verdict
@@ -129,7 +128,7 @@ class AuditLog:
                 with db:
                     if policy is not None:
                         record["policy"] = _policy_hash(db, policy)
-                    self._written = store.append(db, record)
+                    self._written = database.append(db, record)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
             return self._written
@@ -145,9 +144,9 @@ class AuditLog:
             self.close()
             for begun in (*self._running.values(), *self._recent.values()):
                 begun.seq = 0
-        path = store.log_path(self.workspace)
+        path = database.log_path(self.workspace)
         self._path = str(path)
-        db = store.open_for_writing(path)
+        db = database.open_for_writing(path)
         self._inode = path.stat().st_ino
         self._journal = open(f"{path}-wal", "rb", buffering=0)  # noqa: SIM115
         self._presence = Presence(path, self._writer)
@@ -165,10 +164,10 @@ class AuditLog:
                 if begun := self._recent.get(call_id):
                     return begun
                 query = "SELECT seq, status FROM calls WHERE id = ? ORDER BY seq DESC LIMIT 1"
-                seq, status = db.execute(query, (store.storable(call_id),)).fetchone() or (0, store.OPEN)
+                seq, status = db.execute(query, (database.storable(call_id),)).fetchone() or (0, database.OPEN)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
-            begun = _Begun(seq, Redactor(self._mask), over=status not in (store.OPEN, Status.PENDING))
+            begun = _Begun(seq, Redactor(self._mask), over=status not in (database.OPEN, Status.PENDING))
             self._keep(call_id, begun)
             return begun
 
@@ -190,7 +189,7 @@ def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
     if row := db.execute("SELECT hash FROM policies WHERE digest = ?", (policy.digest,)).fetchone():
         return str(row[0])
     ours = all(layer.shipped for layer in policy.layers)  # then nobody can have written a secret into it
-    text = store.storable(policy.text() if ours else Redactor().text(policy.text(), _POLICY))
-    name = store.link(policy.digest, text.encode())
+    text = database.storable(policy.text() if ours else Redactor().text(policy.text(), _POLICY))
+    name = database.link(policy.digest, text.encode())
     db.execute("INSERT INTO policies VALUES (?, ?, ?)", (name, policy.digest, text))
     return name

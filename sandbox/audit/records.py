@@ -6,8 +6,8 @@ import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from sandbox.audit.database import Record
 from sandbox.audit.redact import Redactor, fingerprint
-from sandbox.audit.store import Record
 from sandbox.model import NO_ACCESS, STRICTNESS, Call, Change, Origin, Result, Verdict
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from opentelemetry import metrics, trace
 
-from sandbox.audit.store import Record, storable
+from sandbox.audit.database import Record, storable
 from sandbox.model import Status
 
 _OPERATION = "execute_tool"

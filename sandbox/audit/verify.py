@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
-from sandbox.audit import store
-from sandbox.audit.reader import MALFORMED, Log
-from sandbox.audit.store import Record
+from sandbox.audit import database
+from sandbox.audit.database import Record
+from sandbox.audit.query.logs import MALFORMED, Log
 from sandbox.errors import AuditError
 
 MOST_PROBLEMS = 100
@@ -55,7 +55,7 @@ def verify(
 ) -> Finding:
     """Writers may go on meanwhile: we check one snapshot."""
     problems: list[Problem] = []
-    with log.reading(), store.transaction(log.db, "DEFERRED"):
+    with log.reading(), database.transaction(log.db, "DEFERRED"):
         head, first = Anchor(*log.head()), log.first()
         check = _Check(log, first, head, progress)
         try:
@@ -71,7 +71,7 @@ class _Check:
         self.records = 0
         self._span = head.seq - first + 1
         self._progress = progress
-        self._base = store.GENESIS if first == 1 else None
+        self._base = database.GENESIS if first == 1 else None
         """The hash before the first record: the prune that dropped its predecessor has it on record."""
         self._policies: set[str] = set()
         self._faulted: set[int] = set()
@@ -105,15 +105,15 @@ class _Check:
             previous, expected = None if fault else mark, seq + 1
         if self._base is None:
             yield Problem(self.first - 1, f"records before {self.first} were removed, and no prune accounts for them")
-        elif opener and self.first not in self._faulted and store.link(self._base, opener[0]) != opener[1]:
+        elif opener and self.first not in self._faulted and database.link(self._base, opener[0]) != opener[1]:
             yield Problem(self.first, f"record {self.first} was edited")
 
     def _fault(self, seq: int, body: bytes, mark: str, previous: str | None, calls: _Calls) -> str | None:
         try:
-            record = store.decode(body)
+            record = database.decode(body)
             if record["seq"] != seq:
                 return f"is out of order: it was written as record {int(record['seq'])}"
-            if previous and store.link(previous, body) != mark:
+            if previous and database.link(previous, body) != mark:
                 return "was edited"
             if record["kind"] == "prune" and record["through"] == self.first - 1:
                 self._base = str(record["hash"])
@@ -128,7 +128,7 @@ class _Check:
 
     def _read_policies(self) -> Iterator[Problem]:
         for name, digest, text in self.db.execute("SELECT hash, digest, CAST(text AS BLOB) FROM policies"):
-            if store.link(str(digest), text) != name:
+            if database.link(str(digest), text) != name:
                 yield Problem(None, f"the text of policy {str(name)[:12]} was edited")
             self._policies.add(name)
 
@@ -140,7 +140,7 @@ class _Check:
                 )
             elif 0 < seq < self.first - 1:
                 yield Problem(seq, f"the anchor's record {seq} was pruned, so it proves nothing; use a later anchor")
-            elif mark != (store.GENESIS if seq == 0 else self._base if seq < self.first else self.log.hash_at(seq)):
+            elif mark != (database.GENESIS if seq == 0 else self._base if seq < self.first else self.log.hash_at(seq)):
                 yield Problem(seq, f"record {seq} is not the anchor's: the chain was rebuilt, or this is another log")
 
 
@@ -159,13 +159,13 @@ class _Calls:
         """Whether a record belongs to a row. `call` is the first record of its call. Records come in order."""
         seq = record["seq"]
         if seq == call:
-            built = store.opening(record)
+            built = database.opening(record)
             self._pass(seq)
             if (stored := self._next) is None or stored[0] != seq:
                 return False
             self._next = self._rows.fetchone()
         elif call in self._open:
-            amendment = store.amendment(record)
+            amendment = database.amendment(record)
             stored, built = self._open.pop(call)
             built = _amended(built, seq, *amendment)
         else:

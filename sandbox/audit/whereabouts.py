@@ -2,7 +2,7 @@
 
 import os
 
-from sandbox.audit.store import Record
+from sandbox.audit.database import Record
 from sandbox.places import user_name
 from sandbox.workspace.repository import Repository
 

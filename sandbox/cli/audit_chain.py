@@ -10,17 +10,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sandbox.audit import store, upkeep
-from sandbox.audit.display import json_line
-from sandbox.audit.reader import BUNDLE, Log, Logs
-from sandbox.audit.times import moment
+from sandbox.audit import database, retention
+from sandbox.audit.query.display import json_line
+from sandbox.audit.query.filters import moment
+from sandbox.audit.query.logs import BUNDLE, Log, Logs
 from sandbox.audit.verify import MOST_PROBLEMS, Anchor, Finding, Problem
 from sandbox.audit.verify import verify as verify_chain
 from sandbox.cli.audit_options import paths, remark, say, wanted
 from sandbox.errors import AuditError
 from sandbox.text import plural
 
-_EMPTY = Anchor(0, store.GENESIS)
+_EMPTY = Anchor(0, database.GENESIS)
 
 
 def verify(args: Namespace) -> int:
@@ -101,7 +101,7 @@ def export(args: Namespace) -> int:
                 target.mkdir(parents=True)
         for log in logs.logs:
             bundle = target / _bundle_name(log) if args.all or given.endswith("/") or target.is_dir() else target
-            anchor = upkeep.export(log, bundle)
+            anchor = retention.export(log, bundle)
             if args.json:
                 print(json_line({"bundle": str(bundle), "head": str(anchor)}))
             else:
@@ -127,7 +127,7 @@ def prune(args: Namespace) -> int:
         if _finding(path).problems:
             raise AuditError(f"{path} is broken, and pruning could drop the evidence. See `sandbox audit verify`.")
         with Log(path) as log:
-            pruned = upkeep.prune(log, before, args.dry_run)
+            pruned = retention.prune(log, before, args.dry_run)
         if args.json:
             print(json_line({"log": str(path), "calls": pruned.calls, "kept_back": pruned.kept_back}))
             continue
@@ -139,7 +139,7 @@ def prune(args: Namespace) -> int:
 
 
 def report(args: Namespace) -> int:
-    from sandbox.audit.report import report
+    from sandbox.audit.query.summaries import report
 
     chosen = wanted(args)
     with Logs(paths(args)) as logs:
@@ -153,7 +153,7 @@ def report(args: Namespace) -> int:
         return 0
     try:
         _refuse_to_replace(target)
-        with open(target, "w", encoding="utf-8", opener=store.private) as file:
+        with open(target, "w", encoding="utf-8", opener=database.private) as file:
             file.write(page)
     except OSError as error:
         raise AuditError(f"Cannot write {target}: {error.strerror}.") from error
@@ -168,7 +168,7 @@ def report(args: Namespace) -> int:
 def _title(log: Log) -> str:
     """A live log's own path says nothing to a reader."""
     latest = next(log.entries(newest_first=True), None)
-    bundle = f" in {log.path.name}" * (log.path.name != store.FILE_NAME)
+    bundle = f" in {log.path.name}" * (log.path.name != database.FILE_NAME)
     return f"{latest.user}@{latest.machine}:{latest.workspace}{bundle}" if latest else str(log.path)
 
 

@@ -8,11 +8,10 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from sandbox.audit import reader
-from sandbox.audit.entry import STATUSES
-from sandbox.audit.filters import INVALID, Filter
+from sandbox.audit.query import logs
+from sandbox.audit.query.audited_call import STATUSES
+from sandbox.audit.query.filters import INVALID, Filter, moment
 from sandbox.audit.records import relative
-from sandbox.audit.times import moment
 from sandbox.cli import options
 from sandbox.errors import AuditError
 from sandbox.model import Action
@@ -27,8 +26,8 @@ def count(text: str) -> int:
 
 def paths(args: Namespace) -> list[Path]:
     if args.sources or args.all:
-        return (reader.every_log() if args.all else []) + reader.bundles(args.sources)
-    return reader.log_of(options.workspace(args))
+        return (logs.every_log() if args.all else []) + logs.bundles(args.sources)
+    return logs.log_of(options.workspace(args))
 
 
 def wanted(args: Namespace) -> Filter:

@@ -10,11 +10,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from sandbox.audit import display
-from sandbox.audit.entry import RUNNING, AuditedCall
-from sandbox.audit.filters import Filter
-from sandbox.audit.follow import Follower
-from sandbox.audit.reader import Logs
+from sandbox.audit.query import display
+from sandbox.audit.query.audited_call import RUNNING, AuditedCall
+from sandbox.audit.query.filters import Filter
+from sandbox.audit.query.logs import Follower, Logs
 from sandbox.cli import options
 from sandbox.cli.audit_options import paths, remark, say, wanted
 from sandbox.errors import AuditError
@@ -89,7 +88,7 @@ def show(args: Namespace) -> int:
 
 
 def stats(args: Namespace) -> int:
-    from sandbox.audit.stats import stats
+    from sandbox.audit.query.summaries import stats
 
     with Logs(paths(args)) as logs:
         found = stats(logs, wanted(args), args.top)

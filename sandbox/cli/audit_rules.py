@@ -6,10 +6,10 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 from sandbox.approval.grants import as_rules
-from sandbox.audit import replay as replaying
-from sandbox.audit import suggest as suggesting
-from sandbox.audit.display import brief, json_line
-from sandbox.audit.reader import Logs
+from sandbox.audit.query import replay as replaying
+from sandbox.audit.query import replay as suggesting
+from sandbox.audit.query.display import brief, json_line
+from sandbox.audit.query.logs import Logs
 from sandbox.cli import options
 from sandbox.cli.audit_options import paths, remark, say, wanted
 from sandbox.policy import PolicySource, dump_rules

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import shtab
 
 from sandbox import model
-from sandbox.audit.entry import STATUSES
-from sandbox.audit.filters import INVALID
+from sandbox.audit.query.audited_call import STATUSES
+from sandbox.audit.query.filters import INVALID
 from sandbox.cli.commands import COMMANDS, parser_for
 from sandbox.tools.registry import BUILT_IN
 

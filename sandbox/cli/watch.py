@@ -8,8 +8,8 @@ from threading import Event, Thread
 
 from sandbox.approval import Pending, PendingError, PendingRequest, Terminal, headline
 from sandbox.approval.console import Tty
-from sandbox.audit.display import line
-from sandbox.audit.follow import Follower
+from sandbox.audit.query.display import line
+from sandbox.audit.query.logs import Follower
 from sandbox.cancel import Cancel
 from sandbox.cli import options
 from sandbox.cli.approve import say_how_to_resume

@@ -20,7 +20,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, overload
 from pydantic import BaseModel
 
 from sandbox.api import AsyncSandbox
-from sandbox.audit.store import log_path
+from sandbox.audit.database import log_path
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.integrations.extras import extra

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from sandbox.audit import AuditLog, store
-from sandbox.audit.filters import Filter
-from sandbox.audit.reader import Log, Logs
+from sandbox.audit import AuditLog, database
+from sandbox.audit.query.filters import Filter
+from sandbox.audit.query.logs import Log, Logs
 from sandbox.audit.verify import verify
 from sandbox.cli.commands import run
 from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
@@ -20,7 +20,7 @@ class Scribe:
         self.workspace = str(workspace)
         self.policy = PolicySource(workspace).current()
         self.log = AuditLog(self.workspace)
-        self.path = store.log_path(self.workspace)
+        self.path = database.log_path(self.workspace)
 
     def begin(self, command="echo hi", *, tool="bash", args=None, action="allow", rule=None, durable=False, **call):
         effect, lane = (Effect.READ_ONLY, Lane.READ) if action == "allow" else (Effect.MUTATING, Lane.WRITE)

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 
 from sandbox.approval import Answer
-from sandbox.audit import reader
-from sandbox.audit.display import CSV_COLUMNS
+from sandbox.audit.query import logs
+from sandbox.audit.query.display import CSV_COLUMNS
 from sandbox.model import Change, ChangeKind, Lane, Origin
 
 SUDO = Origin("bash: sudo", "/policies/default.yaml", 12)
@@ -80,7 +80,7 @@ def test_log_shows_verdict_rule_approver_and_outcome_on_one_line(audit, ids):
 
 
 def test_text_shows_the_last_screenful_and_says_so_while_json_has_every_call(audit, scribe, monkeypatch):
-    monkeypatch.setattr(reader, "_PAGE", 7)
+    monkeypatch.setattr(logs, "_PAGE", 7)
     made = [scribe.call() for _ in range(60)]
     shown = audit("log")
     assert [line.split()[2] for line in shown.out.splitlines()] == made[10:] and "--limit 0" in shown.err

@@ -1,8 +1,8 @@
 from contextlib import closing
 
 from sandbox.approval import Answer
-from sandbox.audit.filters import Filter
-from sandbox.audit.follow import Follower
+from sandbox.audit.query.filters import Filter
+from sandbox.audit.query.logs import Follower
 
 
 def news(follower):

@@ -14,7 +14,7 @@ import pytest
 
 from sandbox.approval import Answer
 from sandbox.audit import AuditLog
-from sandbox.audit.reader import Log
+from sandbox.audit.query.logs import Log
 from sandbox.errors import AuditError
 from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Origin, Result, Status, Verdict
 
@@ -291,6 +291,6 @@ from sandbox.model import Call
 from sandbox.policy import PolicySource
 call = Call("1", "bash", {{"command": "ls"}}, "/")
 AuditLog({scribe.workspace!r}).begin(call, None, PolicySource({scribe.workspace!r}).current(), False)
-print(*{{"sandbox.audit.patterns", "opentelemetry", "sandbox.audit.reader"}} & sys.modules.keys())
+print(*{{"sandbox.audit.patterns", "opentelemetry", "sandbox.audit.query.logs"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

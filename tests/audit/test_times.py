@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime, time, timedelta
 
 import pytest
 
-from sandbox.audit.times import moment
+from sandbox.audit.query.filters import moment
 from sandbox.errors import AuditError
 
 

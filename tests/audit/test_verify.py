@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from sandbox.approval import Answer
-from sandbox.audit import store, upkeep
-from sandbox.audit.reader import Log
+from sandbox.audit import database, retention
+from sandbox.audit.query.logs import Log
 from sandbox.audit.verify import Anchor, verify
 from sandbox.model import Lane
 
@@ -35,7 +35,7 @@ def head(scribe):
 
 def prune(scribe, before=None, **options):
     with Log(scribe.path) as log:
-        return upkeep.prune(log, before or datetime.now(UTC), **options)
+        return retention.prune(log, before or datetime.now(UTC), **options)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_only_an_anchor_finds_a_rebuilt_chain(filled):
         db.execute("DELETE FROM records")
         db.execute("DELETE FROM calls")
         for body in bodies:
-            store.append(db, body)
+            database.append(db, body)
     assert filled.problems() == []
     assert filled.problems(anchor) == ["record 10 is not the anchor's: the chain was rebuilt, or this is another log"]
 
@@ -140,7 +140,7 @@ def test_prune_drops_old_calls_from_the_disk_and_the_rest_verifies(filled):
     filled.call("echo kept")
     anchor = head(filled)
     assert prune(filled, middle, dry_run=True).calls == 5 and len(filled.entries()) == 6
-    assert prune(filled, middle) == upkeep.Pruned(calls=5, kept_back=0)
+    assert prune(filled, middle) == retention.Pruned(calls=5, kept_back=0)
     filled.call("echo later")
     assert [entry.command for entry in filled.entries()] == ["echo kept", "echo later"]
     assert b"echo 3" not in filled.stored()
@@ -159,7 +159,7 @@ def test_removing_more_after_a_prune_is_found(filled):
 
 
 def test_pruning_everything_again_and_again_in_batches_leaves_a_sound_log(filled, monkeypatch):
-    monkeypatch.setattr(upkeep, "_BATCH", 2)
+    monkeypatch.setattr(retention, "_BATCH", 2)
     for calls in (5, 1):
         assert prune(filled).calls == calls
         assert (filled.entries(), filled.problems()) == ([], [])
@@ -171,10 +171,10 @@ def test_prune_never_splits_a_call_or_drops_a_running_one(scribe):
     scribe.call("echo old")
     slow = scribe.begin("sleep 9")
     scribe.call("echo beside")
-    assert prune(scribe) == upkeep.Pruned(calls=1, kept_back=2)
+    assert prune(scribe) == retention.Pruned(calls=1, kept_back=2)
     middle = datetime.now(UTC)
     scribe.finish(slow)
-    assert prune(scribe, middle) == upkeep.Pruned(calls=0, kept_back=2)
+    assert prune(scribe, middle) == retention.Pruned(calls=0, kept_back=2)
     assert ([entry.status for entry in scribe.entries()], scribe.problems()) == (["ok", "ok"], [])
 
 

@@ -15,7 +15,7 @@ from openai.types.responses.response_input_param import FunctionCallOutput
 from pydantic import TypeAdapter
 
 from sandbox import AsyncSandbox, Image, Sandbox, defer, tool
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 from sandbox.integrations import scripted
 from sandbox.integrations.anthropic import AnthropicMessages
 from sandbox.integrations.openai import OpenAIChat, OpenAIResponses

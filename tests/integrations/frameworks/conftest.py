@@ -1,6 +1,6 @@
 import pytest
 
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 from sandbox.integrations.scripted import ScriptedModel
 
 

@@ -9,7 +9,7 @@ import pytest
 from inspect_ai.util import OutputLimitExceededError, SandboxUnavailableError
 
 from sandbox import PolicyError
-from sandbox.audit.reader import Logs, every_log
+from sandbox.audit.query.logs import Logs, every_log
 from sandbox.integrations.inspect_ai import Config, Environment
 
 pytestmark = pytest.mark.anyio

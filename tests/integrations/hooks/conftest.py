@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.approval import Pending
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 from sandbox.fs import nofollow
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))

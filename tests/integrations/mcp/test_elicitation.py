@@ -4,7 +4,7 @@ import os
 import pytest
 from mcp_types import ElicitResult, ErrorData
 
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 
 pytestmark = pytest.mark.anyio
 

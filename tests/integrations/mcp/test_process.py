@@ -11,7 +11,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 
 pytestmark = pytest.mark.anyio
 

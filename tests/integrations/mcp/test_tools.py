@@ -6,7 +6,7 @@ import sys
 import pytest
 from mcp_types import Implementation
 
-from sandbox.audit.reader import Logs
+from sandbox.audit.query.logs import Logs
 from sandbox.tools.registry import BUILT_IN
 
 pytestmark = pytest.mark.anyio

@@ -1,16 +1,29 @@
-"""What was asked most, and denied most."""
+"""What was asked most, and denied most.
+
+One self-contained HTML page. The calls travel as JSON, and the script only ever sets them as text.
+"""
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib.resources import files
 from statistics import median
+from string import Template
 
-from sandbox.audit.entry import NOBODY, AuditedCall
-from sandbox.audit.filters import Filter
-from sandbox.audit.reader import Logs
-from sandbox.audit.store import Record
+from sandbox.audit.database import Record
+from sandbox.audit.query import display
+from sandbox.audit.query.audited_call import NOBODY, AuditedCall
+from sandbox.audit.query.filters import INVALID, Filter
+from sandbox.audit.query.logs import Logs
+from sandbox.audit.verify import Finding
 from sandbox.model import Status
+from sandbox.text import visible
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +89,57 @@ def _denier(entry: AuditedCall) -> str:
     if refusals := [answer for answer in entry.answers if not answer["approved"]]:
         return "not answered" if refusals[-1]["channel"] == NOBODY else "declined"
     return entry.rule or "defaults"
+
+
+def report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tuple[str, Finding]]) -> str:
+    """`entries` are the latest of `total` calls, read from the named `chains`."""
+    data = {
+        "made": datetime.now(UTC).timestamp(),
+        "total": total,
+        "chains": [
+            {
+                "name": _line(name),
+                "records": finding.records,
+                "head": _line(str(finding.head)),
+                "problems": [_line(problem.text) for problem in finding.problems],
+            }
+            for name, finding in chains
+        ],
+        "calls": [_call(entry) for entry in entries],
+    }
+    shell, style, script = (
+        (files("sandbox.audit.query") / "page" / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    return Template(shell).substitute(
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _call(entry: AuditedCall) -> Record:
+    return {
+        "time": entry.time.timestamp(),
+        "source": _line(display.origin(entry)),
+        "tool": _line(entry.tool),
+        "action": _line(entry.action or INVALID),
+        "status": _line(entry.status),
+        "asked": bool(entry.answers),
+        "changed": bool(entry.changed_paths),
+        "subject": display.brief(entry.subject, 300),
+        "remark": _line(display.remark(entry)),
+        "facts": [(label, _line(text)) for label, text in display.facts(entry)],
+        "args": [(_line(name), visible(text)) for name, text in display.arguments(entry)],
+        "diffs": [(_line(display.change_title(each, entry)), visible(each["diff"])) for each in entry.changes],
+        "output": visible(entry.output_excerpt or ""),
+    }
+
+
+def _line(text: str) -> str:
+    return visible(text, one_line=True)
+
+
+def _hash(source: str) -> str:
+    return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

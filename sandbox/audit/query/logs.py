@@ -1,4 +1,7 @@
-"""Reading logs and bundles. No transaction stays open between pages, so a slow reader never holds up a writer."""
+"""Reading logs and bundles. No transaction stays open between pages, so a slow reader never holds up a writer.
+
+Following a log as it grows.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
-from sandbox.audit import presence, store
-from sandbox.audit.entry import INTERRUPTED, RUNNING, AuditedCall, fold, writer
-from sandbox.audit.filters import EVERYTHING, INVALID, Filter, has_path, names_path
-from sandbox.audit.store import Record
+from sandbox.audit import database
+from sandbox.audit.database import Record
+from sandbox.audit.query.audited_call import INTERRUPTED, RUNNING, AuditedCall, fold, writer
+from sandbox.audit.query.filters import EVERYTHING, INVALID, Filter, has_path, names_path
 from sandbox.errors import AuditError
 from sandbox.places import state_dir
 
@@ -41,7 +44,7 @@ class Log:
         with self.reading():
             address = f"{path.resolve().as_uri()}?mode=ro"
             self.db = sqlite3.connect(
-                address, uri=True, timeout=store.PATIENCE, isolation_level=None, check_same_thread=False
+                address, uri=True, timeout=database.PATIENCE, isolation_level=None, check_same_thread=False
             )
             try:
                 self._prepare()
@@ -51,9 +54,11 @@ class Log:
 
     def _prepare(self) -> None:
         self.db.execute("PRAGMA trusted_schema = OFF")
-        store.check_format(self.db, self.path)
+        database.check_format(self.db, self.path)
         # A view or an index could show a query something other than what `verify` reads.
-        if {sql for (sql,) in self.db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")} != {*store.TABLES}:
+        if {sql for (sql,) in self.db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")} != {
+            *database.TABLES
+        }:
             raise AuditError(f"The tables of {self.path} were altered, so it cannot be trusted.")
         self.db.create_function("has_path", 2, has_path, deterministic=True)
         self.db.create_function("names_path", 2, names_path, deterministic=True)
@@ -78,7 +83,7 @@ class Log:
 
     def head(self) -> tuple[int, str]:
         with self.reading():
-            return store.head(self.db)
+            return database.head(self.db)
 
     def first(self) -> int:
         with self.reading():
@@ -96,11 +101,11 @@ class Log:
 
     def alive(self) -> set[str]:
         """For a bundle, the writers that were alive when it was made."""
-        return presence.alive(self.path) | {name for (name,) in self.db.execute("SELECT writer FROM running")}
+        return database.alive(self.path) | {name for (name,) in self.db.execute("SELECT writer FROM running")}
 
     def _records(self, listed: str) -> list[Record]:
         query = f"SELECT body FROM records WHERE seq IN ({','.join(str(int(seq)) for seq in listed.split(','))})"
-        return [store.decode(body) for (body,) in self.db.execute(query + " ORDER BY seq")]
+        return [database.decode(body) for (body,) in self.db.execute(query + " ORDER BY seq")]
 
     def entries(
         self, wanted: Filter = EVERYTHING, newest_first: bool = False, among: Iterable[int] | None = None
@@ -128,7 +133,7 @@ class Log:
     def _entry(self, seq: int, status: str, listed: str) -> AuditedCall | None:
         """None if the call was pruned meanwhile."""
         records = self._records(listed)
-        if records and status != store.OPEN:
+        if records and status != database.OPEN:
             return fold(records, None)
         if records and writer(records) in self.alive():
             return fold(records, RUNNING)
@@ -146,7 +151,7 @@ class Log:
             " GROUP BY tool, action, status"
         )
         with self.reading():
-            rows = self.db.execute(query, (self.before, store.OPEN, *values)).fetchall()
+            rows = self.db.execute(query, (self.before, database.OPEN, *values)).fetchall()
         found = Counter({(tool, action or INVALID, status): count for tool, action, status, count in rows})
         unfinished = tuple(each for each in (RUNNING, INTERRUPTED) if not wanted.statuses or each in wanted.statuses)
         if unfinished:
@@ -204,11 +209,11 @@ class Logs:
 
 def log_of(workspace: str) -> list[Path]:
     """Empty before the workspace's first call."""
-    return [path] if (path := store.log_path(workspace)).exists() else []
+    return [path] if (path := database.log_path(workspace)).exists() else []
 
 
 def every_log() -> list[Path]:
-    return sorted(state_dir().glob(f"workspaces/*/{store.FILE_NAME}"))
+    return sorted(state_dir().glob(f"workspaces/*/{database.FILE_NAME}"))
 
 
 def bundles(names: Sequence[str]) -> list[Path]:
@@ -220,3 +225,68 @@ def bundles(names: Sequence[str]) -> list[Path]:
             raise AuditError(f"There are no *{BUNDLE} bundles in {path}.")
         found += inside
     return found
+
+
+class Follower:
+    """Reports calls whose status changes from now on. The log need not exist yet, and may be started anew."""
+
+    def __init__(self, path: Path, wanted: Filter = EVERYTHING, from_start: bool = False) -> None:
+        self._path, self._wanted = path, wanted
+        self._log: Log | None = None
+        self._inode = self._cursor = 0
+        self._running: set[int] = set()
+        if not from_start and (log := self._current()):
+            with log.reading(), database.transaction(log.db, "DEFERRED"):
+                self._cursor = log.head()[0]
+                self._running = {entry.record for entry in log.entries(Filter(statuses=(RUNNING,)))}
+
+    @classmethod
+    def of(cls, workspace: str, wanted: Filter = EVERYTHING) -> Self:
+        return cls(database.log_path(workspace), wanted)
+
+    def poll(self) -> list[AuditedCall]:
+        """Never waits. A call comes once if it is seen running, and again when it is pending, over or interrupted."""
+        log = self._current()
+        if log is None:
+            return []
+        with log.reading(), database.transaction(log.db, "DEFERRED"):
+            bodies = log.db.execute("SELECT body FROM records WHERE seq > ?", (self._cursor,))
+            records = (database.decode(body) for (body,) in bodies)
+            stirred = {record.get("of", record["seq"]) for record in records if _sets_status(record)} | self._running
+            entries = list(log.entries(among=stirred))
+            wanted = {entry.record for entry in log.entries(self._wanted, among=stirred)}
+            self._cursor = cursor = log.head()[0]
+        news, running = [], set()
+        for entry in entries:
+            # A writer that left after our snapshot may have finished first. The next poll will tell.
+            if entry.status == INTERRUPTED and _has_grown(log, entry, cursor):
+                running.add(entry.record)
+                continue
+            if entry.status == RUNNING:
+                running.add(entry.record)
+            if entry.record in wanted and not (entry.status == RUNNING and entry.record in self._running):
+                news.append(entry)
+        self._running = running
+        return news
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+            self._log = None
+
+    def _current(self) -> Log | None:
+        inode = self._path.stat().st_ino if self._path.exists() else 0
+        if inode != self._inode:
+            self.close()
+            self._log = Log(self._path) if inode else None
+            self._inode, self._cursor, self._running = inode, 0, set()
+        return self._log
+
+
+def _sets_status(record: Record) -> bool:
+    return record["kind"] == "call" or database.amendment(record)[0] is not None
+
+
+def _has_grown(log: Log, entry: AuditedCall, cursor: int) -> bool:
+    with log.reading():
+        return bool(log.db.execute("SELECT 1 FROM calls WHERE seq = ? AND last > ?", (entry.record, cursor)).fetchone())

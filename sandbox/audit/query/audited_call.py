@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any
 
-from sandbox.audit.store import Record, encode
+from sandbox.audit.database import Record, encode
 from sandbox.model import Effect, Lane, Status
 
 RUNNING = "running"

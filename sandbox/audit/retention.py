@@ -12,10 +12,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from pathlib import Path
 
-from sandbox.audit import store
-from sandbox.audit.entry import RUNNING
-from sandbox.audit.filters import Filter
-from sandbox.audit.reader import Log
+from sandbox.audit import database
+from sandbox.audit.query.audited_call import RUNNING
+from sandbox.audit.query.filters import Filter
+from sandbox.audit.query.logs import Log
 from sandbox.audit.verify import Anchor
 from sandbox.audit.whereabouts import whoami
 from sandbox.errors import AuditError
@@ -44,7 +44,7 @@ def prune(log: Log, before: datetime, dry_run: bool = False) -> Pruned:
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:
-            with closing(store.open_for_writing(log.path)) as db:
+            with closing(database.open_for_writing(log.path)) as db:
                 calls = _drop(db, cut)
                 _shrink(db)
         except (sqlite3.Error, OSError) as error:
@@ -76,7 +76,7 @@ def _drop(db: sqlite3.Connection, cut: int) -> int:
     db.execute("PRAGMA secure_delete = ON")
     dropped, reach = 0, _BATCH
     while True:
-        with store.transaction(db):
+        with database.transaction(db):
             row = db.execute("SELECT seq FROM calls ORDER BY seq LIMIT 1 OFFSET ?", (reach,)).fetchone()
             goal = min(cut, row[0] - 1) if row else cut
             through = _between_calls(db, goal)
@@ -84,7 +84,7 @@ def _drop(db: sqlite3.Connection, cut: int) -> int:
             reach = _BATCH if mark else reach * 2
             if mark:
                 calls = db.execute("DELETE FROM calls WHERE seq <= ?", (through,)).rowcount
-                store.append(db, {"kind": "prune", "through": through, "hash": mark[0], "calls": calls, **whoami()})
+                database.append(db, {"kind": "prune", "through": through, "hash": mark[0], "calls": calls, **whoami()})
                 db.execute("DELETE FROM records WHERE seq <= ?", (through,))
                 dropped += calls
         if goal == cut:
@@ -115,7 +115,7 @@ def export(log: Log, target: Path) -> Anchor:
             log.db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(draft),))
             with closing(sqlite3.connect(draft)) as db, db:
                 db.executemany("INSERT OR IGNORE INTO running VALUES (?)", zip(alive | log.alive()))
-                head = Anchor(*store.head(db))
+                head = Anchor(*database.head(db))
             with draft.open("rb") as file:
                 os.fsync(file)
             draft.replace(target)

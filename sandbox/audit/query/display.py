@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from sandbox.audit.entry import NOBODY, AuditedCall
-from sandbox.audit.filters import INVALID
-from sandbox.audit.store import Record
+from sandbox.audit.database import Record
+from sandbox.audit.query.audited_call import NOBODY, AuditedCall
+from sandbox.audit.query.filters import INVALID
 from sandbox.text import plural, size, visible
 
 NOT_OBSERVED = "not observed"
