@@ -4,10 +4,11 @@ from sandbox.approval.approvals import Approvals
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
 from sandbox.approval.pending import Pending, PendingError, PendingRequest
 from sandbox.approval.rendering import headline, label, render
-from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.approval.request import NO_CHANNEL, Answer, Choice, Grant, Request
 from sandbox.approval.terminal import Terminal
 
 __all__ = [
+    "NO_CHANNEL",
     "Answer",
     "AnyApprover",
     "Approvals",

@@ -49,14 +49,14 @@ class Approvals:
     ) -> list[Answer]:
         """One answer a request. It holds no lock, and raises nothing that an approver did."""
         if approver is None or not requests:
-            return [Answer(Choice.NO, NO_APPROVER, channel="none")] * len(requests)
+            return [Answer.unanswered(NO_APPROVER)] * len(requests)
         asked = approver if isinstance(approver, Approver) else Callback(approver, loop)
         if asked.prompt:
             try:
                 requests = [self.prepare(request) for request in requests]
                 timeout = self._source.current().approvals.timeout
             except PolicyError as error:  # It was edited during the call.
-                return [Answer(Choice.NO, str(error), channel="none")] * len(requests)
+                return [Answer.unanswered(str(error))] * len(requests)
             answers = _in_time(asked, requests, timeout, cancel or Cancel())
         else:
             answers = asked.ask(requests, cancel or Cancel())
@@ -129,4 +129,4 @@ def _in_time(approver: Approver, requests: Sequence[Request], timeout: float, ca
         if not isinstance(approver, Callback):
             thread.join(1)  # Let it restore the terminal, or take its request off the queue.
     why = "The call was cancelled." if cancel.cancelled else f"Nobody answered within {timeout:g} s."
-    return [Answer(Choice.NO, why, channel="none")] * len(requests)
+    return [Answer.unanswered(why)] * len(requests)

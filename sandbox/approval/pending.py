@@ -21,7 +21,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.approval.request import Answer, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
 from sandbox.fs.paths import status
@@ -35,7 +35,7 @@ EXPIRY = 3600.0
 _KEPT_AFTER_EXPIRY = 7 * 86400.0
 _POLL = 0.05
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
-_EXPIRED = Answer(Choice.NO, "The request expired. Make the call again if it is still needed.", channel="none")
+_EXPIRED = Answer.unanswered("The request expired. Make the call again if it is still needed.")
 
 
 class PendingError(SandboxError):
@@ -187,7 +187,7 @@ class Pending:
                 return answer
             if deserted or cancel.cancelled or not self._request_file(id).exists():
                 why = "`sandbox watch` ended without answering." if deserted else "The request was withdrawn."
-                return Answer(Choice.NO, why, channel="none")
+                return Answer.unanswered(why)
 
     def _add(self, request: Request, expiry: float, awaited: bool) -> int:
         if not _ID.fullmatch(request.id):

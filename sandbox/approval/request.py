@@ -10,6 +10,9 @@ from typing import Any
 
 from sandbox.model import Change, Verdict
 
+NO_CHANNEL = "none"
+"""The `Answer.channel` of a no that nobody gave: there was nobody to ask, or nobody answered in time."""
+
 
 class Choice(StrEnum):
     ONCE = "once"
@@ -33,10 +36,15 @@ class Answer:
     """For the model."""
     by: str = ""
     channel: str = ""
-    """How the answer came, such as terminal, callback, flag or queue. It is none for a no that nobody gave."""
+    """How the answer came, such as terminal, callback, flag or queue. See also `NO_CHANNEL`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "choice", Choice(self.choice))
+
+    @classmethod
+    def unanswered(cls, why: str) -> Answer:
+        """The no that stands in for an answer that nobody gave."""
+        return cls(Choice.NO, why, channel=NO_CHANNEL)
 
     @property
     def approved(self) -> bool:

@@ -41,7 +41,7 @@ class Terminal(Approver):
         try:
             console = self._console()
         except OSError:
-            return [Answer(Choice.NO, NO_TERMINAL, channel="none")] * len(requests)
+            return [Answer.unanswered(NO_TERMINAL)] * len(requests)
         with closing(console):
             dialogue = _Dialogue(console, cancel)
             try:

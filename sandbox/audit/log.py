@@ -1,4 +1,9 @@
-"""The writing side of the audit log."""
+"""Writing the audit log, and what goes into each kind of record.
+
+The pipeline calls `AuditLog.begin` before a call runs, `approval` and `connection` while it does, and `finish` at its
+end. Each appends one record in one transaction. Every string that an agent could have shaped passes through the
+call's `Redactor` first.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +12,43 @@ import sqlite3
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from sandbox.audit import database, records
-from sandbox.audit.database import Presence, Record
-from sandbox.audit.redact import Redactor
+from sandbox.audit import database
+from sandbox.audit.database import Record
+from sandbox.audit.redact import Redactor, fingerprint
 from sandbox.audit.whereabouts import Whereabouts
 from sandbox.errors import AuditError, descriptor_shortage
-from sandbox.model import Call, Origin, Result, Status, Verdict
+from sandbox.model import NO_ACCESS, STRICTNESS, Call, Change, Origin, Result, Status, Verdict
 
 if TYPE_CHECKING:
     from sandbox.approval import Answer
     from sandbox.audit.telemetry import Trace
     from sandbox.policy import Policy
 
-_POLICY = 1 << 20
-_RECENT = 256
-"""Finished calls that stay at hand, for a resumed call or a background job's connections."""
+MAX_EXCERPT = 2 << 10
+MAX_DIFF = 16 << 10
+MAX_ALL_DIFFS = 128 << 10
+"""Characters kept of the output, of one file's diff, and of all diffs of a call."""
+MAX_PATHS = 10_000
+MAX_PARTS = 50
+MAX_PATH_LENGTH = 4096
+MAX_POLICY_TEXT = 1 << 20
+MAX_RECENT_CALLS = 256
+"""Finished calls whose state is kept in memory, for a resumed call or a background job's connections."""
 
 
 @dataclass(slots=True)
-class _Begun:
+class _CallState:
+    """What is needed to write a call's later records."""
+
     seq: int
-    clean: Redactor
+    """The number of its first record, or 0 if that is not in this log."""
+    redactor: Redactor
     verdict: Verdict | None = None
-    over: bool = False
+    finished: bool = False
     trace: Trace | None = None
     connections: set[tuple[str, int, str]] = field(default_factory=set)
 
@@ -47,56 +63,57 @@ class AuditLog:
         self._where = Whereabouts(workspace)
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
+        self._opened = ExitStack()
         self._path = ""
         self._inode = self._written = self._synced = 0
-        self._running: dict[str, _Begun] = {}
-        self._recent: dict[str, _Begun] = {}
+        self._running: dict[str, _CallState] = {}
+        self._recent: dict[str, _CallState] = {}
 
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy, durable: bool) -> None:
         """Put a call on record before it runs: on disk, if `durable`. An invalid call has no verdict."""
-        clean = Redactor(self._mask)
-        record = records.call(call, verdict, self.workspace, clean)
+        redactor = Redactor(self._mask)
+        record = _call_record(call, verdict, self.workspace, redactor)
         record |= self._where.now()
         record["writer"] = self._writer
-        self._running[call.id] = begun = _Begun(self._append(record, policy=policy), clean, verdict)
+        self._running[call.id] = state = _CallState(self._append(record, policy=policy), redactor, verdict)
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
 
-            begun.trace = telemetry.start(record)
+            state.trace = telemetry.start(record)
         if durable:
             self.sync()
 
     def approval(self, call_id: str, answer: Answer, waited: float, verdict: Verdict | None) -> None:
         """Record an answer, and what it was an answer to. A pending call counts as running again."""
-        begun = self._find(call_id)
-        record = records.approval(answer, waited, verdict, begun.clean)
-        self._append(record | {"late": begun.over, "writer": self._writer}, begun)
-        if begun.trace:
-            begun.trace.answered(record)
+        state = self._state_of(call_id)
+        record = _approval_record(answer, waited, verdict, state.redactor)
+        self._append(record | {"late": state.finished, "writer": self._writer}, state)
+        if state.trace:
+            state.trace.answered(record)
 
     def connection(self, call_id: str, host: str, port: int, outcome: str, rule: Origin | None) -> None:
-        """Record where a call reached for, once for each host, port and outcome."""
-        begun = self._find(call_id)
-        if (host, port, outcome) not in begun.connections:
-            self._append(records.connection(host, port, outcome, rule, begun.clean), begun)
-            begun.connections.add((host, port, outcome))
+        """Record a connection that a call attempted, once for each host, port and outcome."""
+        state = self._state_of(call_id)
+        if (host, port, outcome) not in state.connections:
+            self._append(_connection_record(host, port, outcome, rule, state.redactor), state)
+            state.connections.add((host, port, outcome))
 
     def finish(self, result: Result, touched: tuple[str, ...] | None, decided: Verdict | None = None) -> None:
         """Record the outcome. `touched` is what the watcher saw in the write lane, or None if nothing watched.
 
-        `decided` is the verdict that had the last word, such as that on a preview's changes.
+        `decided` is the final verdict, such as that on a preview's changes.
         """
-        begun = self._find(result.id)
-        record = records.outcome(result, touched, None if decided is begun.verdict else decided, begun.clean)
-        if trace := begun.trace:
-            begun.trace = None
+        state = self._state_of(result.id)
+        record = _outcome_record(result, touched, None if decided is state.verdict else decided, state.redactor)
+        if trace := state.trace:
+            state.trace = None
             trace.end(record)
         with self._lock:
-            self._append(record, begun)
+            self._append(record, state)
             if result.status != Status.PENDING:
-                begun.over, begun.verdict = True, None
+                state.finished, state.verdict = True, None
             self._running.pop(result.id, None)
-            self._keep(result.id, begun)
+            self._remember(result.id, state)
 
     def sync(self) -> None:
         """Put all that is written on disk, with one fsync, or none if it is there already."""
@@ -113,19 +130,16 @@ class AuditLog:
     def close(self) -> None:
         with self._lock:
             if self._db is not None:
-                self._db.close()
                 self._db = None
-                self._journal.close()
-                self._presence.close()
+                self._opened.close()
 
-    def _append(self, record: Record, of: _Begun | None = None, policy: Policy | None = None) -> int:
+    def _append(self, record: Record, of: _CallState | None = None, policy: Policy | None = None) -> int:
         with self._lock:
             try:
                 db = self._connection()
                 if of is not None:
                     record["of"] = of.seq
-                db.execute("BEGIN IMMEDIATE")
-                with db:
+                with database.transaction(db):
                     if policy is not None:
                         record["policy"] = _policy_hash(db, policy)
                     self._written = database.append(db, record)
@@ -142,38 +156,40 @@ class AuditLog:
             except FileNotFoundError:
                 pass
             self.close()
-            for begun in (*self._running.values(), *self._recent.values()):
-                begun.seq = 0
+            for state in (*self._running.values(), *self._recent.values()):
+                state.seq = 0
         path = database.log_path(self.workspace)
         self._path = str(path)
-        db = database.open_for_writing(path)
-        self._inode = path.stat().st_ino
-        self._journal = open(f"{path}-wal", "rb", buffering=0)  # noqa: SIM115
-        self._presence = Presence(path, self._writer)
+        with ExitStack() as opened:
+            db = opened.enter_context(closing(database.open_for_writing(path)))
+            self._inode = path.stat().st_ino
+            self._journal = opened.enter_context(open(f"{path}-wal", "rb", buffering=0))
+            opened.enter_context(database.marked_alive(path, self._writer))
+            self._opened = opened.pop_all()
         self._written = self._synced = 0
         self._db = db
         return db
 
-    def _find(self, call_id: str) -> _Begun:
-        """Another process may have begun the call. If it was pruned since, its records stand alone in the chain."""
-        if begun := self._running.get(call_id):
-            return begun
+    def _state_of(self, call_id: str) -> _CallState:
+        """Another process may have begun the call. If it was pruned since, its later records belong to no call."""
+        if state := self._running.get(call_id):
+            return state
         with self._lock:
             try:
                 db = self._connection()
-                if begun := self._recent.get(call_id):
-                    return begun
+                if state := self._recent.get(call_id):
+                    return state
                 query = "SELECT seq, status FROM calls WHERE id = ? ORDER BY seq DESC LIMIT 1"
                 seq, status = db.execute(query, (database.storable(call_id),)).fetchone() or (0, database.OPEN)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
-            begun = _Begun(seq, Redactor(self._mask), over=status not in (database.OPEN, Status.PENDING))
-            self._keep(call_id, begun)
-            return begun
+            state = _CallState(seq, Redactor(self._mask), finished=status not in (database.OPEN, Status.PENDING))
+            self._remember(call_id, state)
+            return state
 
-    def _keep(self, call_id: str, begun: _Begun) -> None:
-        self._recent[call_id] = begun
-        if len(self._recent) > _RECENT:
+    def _remember(self, call_id: str, state: _CallState) -> None:
+        self._recent[call_id] = state
+        if len(self._recent) > MAX_RECENT_CALLS:
             del self._recent[next(iter(self._recent))]
 
     def _failure(self, error: Exception) -> AuditError:
@@ -185,11 +201,137 @@ class AuditLog:
 
 
 def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
-    """Store the policy's text if it is new."""
+    """The hash by which records name a policy. Its text is stored if it is new."""
     if row := db.execute("SELECT hash FROM policies WHERE digest = ?", (policy.digest,)).fetchone():
         return str(row[0])
     ours = all(layer.shipped for layer in policy.layers)  # then nobody can have written a secret into it
-    text = database.storable(policy.text() if ours else Redactor().text(policy.text(), _POLICY))
-    name = database.link(policy.digest, text.encode())
+    text = database.storable(policy.text() if ours else Redactor().text(policy.text(), MAX_POLICY_TEXT))
+    name = database.chain_hash(policy.digest, text.encode())
     db.execute("INSERT INTO policies VALUES (?, ?, ?)", (name, policy.digest, text))
     return name
+
+
+def _call_record(call: Call, verdict: Verdict | None, workspace: str, redactor: Redactor) -> Record:
+    args = redactor.arguments(call.args)
+    cwd = workspace if call.cwd == workspace else redactor.text(call.cwd, MAX_PATH_LENGTH)
+    path = args.get("path")
+    return {
+        "kind": "call",
+        "id": call.id,
+        "tool": redactor.text(call.tool, 256),
+        "args": args,
+        "args_cut": redactor.cut,
+        "cwd": cwd,
+        "path": workspace_relative(os.path.join(cwd, path), workspace) if isinstance(path, str) else "",
+        "run": call.run and redactor.text(call.run, 256),
+        "agent": call.agent and redactor.text(call.agent, 256),
+        "via": call.via,
+        "verdict": _verdict(verdict, redactor),
+    }
+
+
+def _approval_record(answer: Answer, waited: float, verdict: Verdict | None, redactor: Redactor) -> Record:
+    return {
+        "kind": "approval",
+        "choice": str(answer.choice),
+        "approved": answer.approved,
+        "by": redactor.text(answer.by, 256),
+        "channel": redactor.text(answer.channel, 256),
+        "message": redactor.text(answer.message),
+        "waited": round(waited, 3),
+        "verdict": _verdict(verdict, redactor),
+    }
+
+
+def _connection_record(host: str, port: int, outcome: str, rule: Origin | None, redactor: Redactor) -> Record:
+    return {
+        "kind": "connection",
+        "host": redactor.text(host, 512),
+        "port": port,
+        "outcome": redactor.text(outcome),
+        "rule": _rule(rule, redactor),
+    }
+
+
+def _outcome_record(
+    result: Result, touched: tuple[str, ...] | None, later: Verdict | None, redactor: Redactor
+) -> Record:
+    changes = _changes(result.changes, redactor) if result.changes else []
+    return {
+        "kind": "outcome",
+        "status": str(result.status),
+        "exit_code": result.exit_code,
+        "lane": result.lane and str(result.lane),
+        "duration": round(result.duration, 6),
+        "fault": result.fault,
+        "applied": result.applied,
+        "changes": changes,
+        "touched": None if touched is None else [redactor.text(path, MAX_PATH_LENGTH) for path in touched[:MAX_PATHS]],
+        "paths_cut": max(0, max(len(result.changes), len(touched or ())) - MAX_PATHS),
+        "output": {**fingerprint(result.output), "excerpt": redactor.text(result.output, MAX_EXCERPT)},
+        "notes": [redactor.text(note) for note in result.notes[:MAX_PARTS]],
+        "verdict": _verdict(later, redactor),
+    }
+
+
+def workspace_relative(path: str, workspace: str) -> str:
+    """A path as the log stores it: relative to the workspace if it lies inside."""
+    path = os.path.normpath(path)
+    return "." if path == workspace else path.removeprefix(workspace + "/")
+
+
+def _verdict(verdict: Verdict | None, redactor: Redactor) -> Record | None:
+    if verdict is None:
+        return None
+    parts = verdict.parts
+    if len(parts) > MAX_PARTS:
+        parts = tuple(sorted(parts, key=lambda part: -STRICTNESS[part.action])[:MAX_PARTS])
+    kept: Record = {
+        "effect": str(verdict.effect),
+        "action": str(verdict.action),
+        "reason": redactor.text(verdict.reason),
+        "rule": _rule(verdict.rule, redactor),
+        "lane": str(verdict.lane),
+        "parts": [
+            {
+                "text": redactor.text(part.text, 512),
+                "effect": str(part.effect),
+                "action": str(part.action),
+                "reason": redactor.text(part.reason, 512),
+                "rule": _rule(part.rule, redactor),
+            }
+            for part in parts
+        ],
+    }
+    if len(verdict.parts) > MAX_PARTS:
+        kept["parts_cut"] = len(verdict.parts) - MAX_PARTS
+    if verdict.hosts:
+        kept["hosts"] = [redactor.text(host, 512) for host in verdict.hosts[:MAX_PARTS]]
+    if verdict.access is not NO_ACCESS:
+        kept["access"] = Redactor().arguments({name: given for name, given in asdict(verdict.access).items() if given})
+    return kept
+
+
+def _rule(rule: Origin | None, redactor: Redactor) -> Record | None:
+    return None if rule is None else {"text": redactor.text(rule.text), "file": rule.file, "line": rule.line}
+
+
+def _changes(changes: tuple[Change, ...], redactor: Redactor) -> list[Record]:
+    room, kept = MAX_ALL_DIFFS, []
+    for change in changes[:MAX_PATHS]:
+        diff = redactor.text(change.diff, min(MAX_DIFF, room)) if room >= 256 else change.diff and "[diff cut]"
+        room -= len(diff)
+        kept.append(
+            {
+                "path": redactor.text(change.path, MAX_PATH_LENGTH),
+                "kind": str(change.kind),
+                "diff": diff,
+                "detail": redactor.text(change.detail),
+                "added": change.added,
+                "removed": change.removed,
+                "folder": change.folder,
+                "protected": change.protected,
+                "points_outside": change.points_outside,
+            }
+        )
+    return kept

@@ -1,29 +1,27 @@
-"""Pruning a log, and exporting it."""
+"""Pruning the audit log and exporting it, both so that the result can still be verified."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
-import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from itertools import chain
 from pathlib import Path
 
 from sandbox.audit import database
-from sandbox.audit.query.audited_call import RUNNING
-from sandbox.audit.query.filters import Filter
-from sandbox.audit.query.logs import Log
+from sandbox.audit.database import OPEN, RUNNING, LogFile
 from sandbox.audit.verify import Anchor
 from sandbox.audit.whereabouts import whoami
 from sandbox.errors import AuditError
+from sandbox.fs.files import replacing
 from sandbox.model import Status
 
-_PENDING = timedelta(days=7)
+_KEEP_PENDING = timedelta(days=7)
 """How long a pending call is kept in case it is resumed."""
-_BATCH = 20_000
+MAX_CALLS_AT_ONCE = 20_000
 """Calls dropped in one transaction, which is as long as writers have to wait."""
 
 
@@ -34,13 +32,11 @@ class Pruned:
     """Calls as old as those, kept because they overlap one that is running, is pending or that ended later."""
 
 
-def prune(log: Log, before: datetime, dry_run: bool = False) -> Pruned:
+def prune(log: LogFile, before: datetime, dry_run: bool = False) -> Pruned:
     """Drop the start of the chain, whole calls only. A `prune` record keeps the hash at which it was cut."""
     with log.reading():
         limit = _last_before(log, before.timestamp())
-        waiting = Filter(statuses=(Status.PENDING,), since=datetime.now(UTC) - _PENDING)
-        unfinished = chain(log.entries(Filter(statuses=(RUNNING,))), log.entries(waiting))
-        cut = _between_calls(log.db, min([limit, *(entry.record - 1 for entry in unfinished)]))
+        cut = _between_calls(log.db, min([limit, *(seq - 1 for seq in _unfinished(log))]))
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:
@@ -52,8 +48,18 @@ def prune(log: Log, before: datetime, dry_run: bool = False) -> Pruned:
     return Pruned(calls, old - calls)
 
 
-def _last_before(log: Log, moment: float) -> int:
-    """The end of the longest start of the chain that is older. The clock may have been set back in between."""
+def _unfinished(log: LogFile) -> Iterator[int]:
+    """The calls that may get more records. Running ones are read first, since one may become pending meanwhile."""
+    for row in log.db.execute("SELECT seq, status, records FROM calls WHERE status = ?", (OPEN,)).fetchall():
+        if log.read_call(*row)[1] == RUNNING:
+            yield row[0]
+    since = (datetime.now(UTC) - _KEEP_PENDING).timestamp()
+    for (seq,) in log.db.execute("SELECT seq FROM calls WHERE status = ? AND time >= ?", (str(Status.PENDING), since)):
+        yield seq
+
+
+def _last_before(log: LogFile, moment: float) -> int:
+    """The last record up to which all calls are older than `moment`, even if the clock was once set back."""
     newer = log.db.execute("SELECT min(seq) FROM calls WHERE time >= ?", (moment,)).fetchone()[0]
     query = "SELECT seq FROM records WHERE seq < ? AND json_extract(body, '$.time') < ? ORDER BY seq DESC LIMIT 1"
     row = log.db.execute(query, (newer or log.head()[0] + 1, moment)).fetchone()
@@ -73,18 +79,21 @@ def _calls_through(db: sqlite3.Connection, seq: int) -> int:
 
 
 def _drop(db: sqlite3.Connection, cut: int) -> int:
+    """Delete the records up to `cut`, in batches between which writers get their turn. Returns how many calls went."""
     db.execute("PRAGMA secure_delete = ON")
-    dropped, reach = 0, _BATCH
+    dropped, batch = 0, MAX_CALLS_AT_ONCE
     while True:
         with database.transaction(db):
-            row = db.execute("SELECT seq FROM calls ORDER BY seq LIMIT 1 OFFSET ?", (reach,)).fetchone()
+            row = db.execute("SELECT seq FROM calls ORDER BY seq LIMIT 1 OFFSET ?", (batch,)).fetchone()
             goal = min(cut, row[0] - 1) if row else cut
             through = _between_calls(db, goal)
-            mark = db.execute("SELECT hash FROM records WHERE seq = ?", (through,)).fetchone()
-            reach = _BATCH if mark else reach * 2
-            if mark:
+            last_hash = db.execute("SELECT hash FROM records WHERE seq = ?", (through,)).fetchone()
+            batch = MAX_CALLS_AT_ONCE if last_hash else batch * 2
+            if last_hash:
                 calls = db.execute("DELETE FROM calls WHERE seq <= ?", (through,)).rowcount
-                database.append(db, {"kind": "prune", "through": through, "hash": mark[0], "calls": calls, **whoami()})
+                database.append(
+                    db, {"kind": "prune", "through": through, "hash": last_hash[0], "calls": calls, **whoami()}
+                )
                 db.execute("DELETE FROM records WHERE seq <= ?", (through,))
                 dropped += calls
         if goal == cut:
@@ -103,31 +112,27 @@ def _shrink(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def export(log: Log, target: Path) -> Anchor:
+def export(log: LogFile, target: Path) -> Anchor:
     """Write one snapshot as a single file. Only an earlier bundle of the same chain is ever replaced."""
     if target.exists() and not _continues(log, target):
         raise AuditError(f"{target} exists, and holds something that this export would lose. Choose another name.")
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as folder:
-            draft = Path(folder, "bundle")
-            draft.touch(0o600)
-            alive = log.alive()
-            log.db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(draft),))
-            with closing(sqlite3.connect(draft)) as db, db:
-                db.executemany("INSERT OR IGNORE INTO running VALUES (?)", zip(alive | log.alive()))
+        with replacing(target, durable=True) as draft:
+            alive = log.live_writers()
+            log.db.execute("VACUUM INTO CAST(? AS TEXT)", (os.fsencode(os.path.abspath(draft)),))
+            with closing(sqlite3.connect(os.path.abspath(draft))) as db, db:
+                db.executemany("INSERT OR IGNORE INTO running VALUES (?)", zip(alive | log.live_writers()))
                 head = Anchor(*database.head(db))
-            with draft.open("rb") as file:
-                os.fsync(file)
-            draft.replace(target)
     except (sqlite3.Error, OSError) as error:
         raise AuditError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from error
     return head
 
 
-def _continues(log: Log, target: Path) -> bool:
+def _continues(log: LogFile, target: Path) -> bool:
+    """Whether the log has every record that the bundle at `target` has."""
     try:
-        with Log(target) as earlier:
-            seq, mark = earlier.head()
-            return not target.samefile(log.path) and log.hash_at(seq) == mark and log.first() <= earlier.first()
+        with LogFile(target) as earlier:
+            seq, last_hash = earlier.head()
+            return not target.samefile(log.path) and log.hash_at(seq) == last_hash and log.first() <= earlier.first()
     except AuditError:
         return False

@@ -5,8 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 
-from sandbox.audit.query.audited_call import STATUSES
-from sandbox.audit.query.filters import INVALID
+from sandbox.audit.query.audited_call import INVALID, STATUSES
 from sandbox.cli import options
 from sandbox.cli.audit_options import count
 from sandbox.model import Action

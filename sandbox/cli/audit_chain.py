@@ -12,9 +12,9 @@ from pathlib import Path
 
 from sandbox.audit import database, retention
 from sandbox.audit.query.display import json_line
-from sandbox.audit.query.filters import moment
-from sandbox.audit.query.logs import BUNDLE, Log, Logs
-from sandbox.audit.verify import MOST_PROBLEMS, Anchor, Finding, Problem
+from sandbox.audit.query.filters import parse_time
+from sandbox.audit.query.logs import BUNDLE_SUFFIX, Log, Logs
+from sandbox.audit.verify import MAX_PROBLEMS, Anchor, ChainProblem, Verification
 from sandbox.audit.verify import verify as verify_chain
 from sandbox.cli.audit_options import paths, remark, say, wanted
 from sandbox.errors import AuditError
@@ -31,11 +31,11 @@ def verify(args: Namespace) -> int:
     findings = [(str(path), _finding(path, anchors)) for path in found]
     if not findings:
         lost = [
-            Problem(each.seq, f"the anchor names record {each.seq}, and the log is gone")
+            ChainProblem(each.seq, f"the anchor names record {each.seq}, and the log is gone")
             for each in anchors
             if each.seq
         ]
-        findings = [("no log", Finding(0, 0, _EMPTY, tuple(lost)))]
+        findings = [("no log", Verification(0, 0, _EMPTY, tuple(lost)))]
     for name, finding in findings:
         if args.json:
             problems = [problem._asdict() for problem in finding.problems]
@@ -45,7 +45,7 @@ def verify(args: Namespace) -> int:
             say(f"BROKEN: {name}")
             for problem in finding.problems:
                 say(f"  {problem.text}")
-            if len(finding.problems) == MOST_PROBLEMS:
+            if len(finding.problems) == MAX_PROBLEMS:
                 say("  There may be more.")
         else:
             pruned = f", after {finding.pruned:,} pruned" if finding.pruned else ""
@@ -65,7 +65,7 @@ def _anchors(given: list[str]) -> list[Anchor]:
     return anchors
 
 
-def _finding(path: Path, anchors: Sequence[Anchor] = ()) -> Finding:
+def _finding(path: Path, anchors: Sequence[Anchor] = ()) -> Verification:
     """A file that is there but cannot be read as a log is as broken as can be."""
     from tqdm import tqdm
 
@@ -76,7 +76,7 @@ def _finding(path: Path, anchors: Sequence[Anchor] = ()) -> Finding:
     except AuditError as error:
         if not path.is_file():
             raise
-        return Finding(0, 0, _EMPTY, (Problem(None, str(error)),))
+        return Verification(0, 0, _EMPTY, (ChainProblem(None, str(error)),))
 
 
 def head(args: Namespace) -> int:
@@ -113,13 +113,13 @@ def _bundle_name(log: Log) -> str:
     """The hash of the first record keeps apart logs of the same name, such as those of CI runs."""
     latest = next(log.entries(newest_first=True), None)
     name = f"{latest.machine}-{os.path.basename(latest.workspace)}" if latest else "log"
-    return re.sub(r"[^\w.-]+", "_", f"{name[:60]}-{(log.hash_at(log.first()) or '')[:8]}{BUNDLE}")
+    return re.sub(r"[^\w.-]+", "_", f"{name[:60]}-{(log.hash_at(log.first()) or '')[:8]}{BUNDLE_SUFFIX}")
 
 
 def prune(args: Namespace) -> int:
     if short := re.fullmatch(r"([\d.]+) ?m", args.before.strip(), re.IGNORECASE):
         raise AuditError(f"{short[0]} could be minutes or months. Write '{short[1]} minutes' or '{short[1]} months'.")
-    before = moment(args.before)
+    before = parse_time(args.before)
     found = paths(args)
     if not found:
         remark("No calls are on record here.")
@@ -139,21 +139,21 @@ def prune(args: Namespace) -> int:
 
 
 def report(args: Namespace) -> int:
-    from sandbox.audit.query.summaries import report
+    from sandbox.audit.query.summaries import html_report
 
     chosen = wanted(args)
     with Logs(paths(args)) as logs:
         entries = logs.latest(chosen, args.limit or sys.maxsize)
         total = max(len(entries), logs.counts(chosen).total())
         chains = [(_title(log), _finding(log.path)) for log in logs.logs]
-    page = report(entries, total, chains)
+    page = html_report(entries, total, chains)
     target = args.output or args.target or "audit-report.html"
     if target == "-":
         print(page, end="")
         return 0
     try:
         _refuse_to_replace(target)
-        with open(target, "w", encoding="utf-8", opener=database.private) as file:
+        with open(target, "w", encoding="utf-8", opener=database.private_opener) as file:
             file.write(page)
     except OSError as error:
         raise AuditError(f"Cannot write {target}: {error.strerror}.") from error

@@ -8,10 +8,10 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandbox.audit.log import workspace_relative
 from sandbox.audit.query import logs
-from sandbox.audit.query.audited_call import STATUSES
-from sandbox.audit.query.filters import INVALID, Filter, moment
-from sandbox.audit.records import relative
+from sandbox.audit.query.audited_call import INVALID, STATUSES
+from sandbox.audit.query.filters import Filter, parse_time
 from sandbox.cli import options
 from sandbox.errors import AuditError
 from sandbox.model import Action
@@ -31,7 +31,7 @@ def paths(args: Namespace) -> list[Path]:
 
 
 def wanted(args: Namespace) -> Filter:
-    since, until = args.since and moment(args.since), args.until and moment(args.until, end=True)
+    since, until = args.since and parse_time(args.since), args.until and parse_time(args.until, end=True)
     if since and until and since >= until:
         raise AuditError(f"--since ({since:%Y-%m-%d %H:%M}) is not before --until ({until:%Y-%m-%d %H:%M}).")
     return Filter(
@@ -42,7 +42,7 @@ def wanted(args: Namespace) -> Filter:
         statuses=_among(_several(args.status), STATUSES, "--status"),
         runs=_several(args.runs),
         agents=_several(args.agents),
-        path=args.path and relative(os.path.expanduser(args.path), options.workspace(args)),
+        path=args.path and workspace_relative(os.path.expanduser(args.path), options.workspace(args)),
         text=args.text,
         asked=args.asked,
     )

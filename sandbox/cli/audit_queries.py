@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from sandbox.audit.database import RUNNING
 from sandbox.audit.query import display
-from sandbox.audit.query.audited_call import RUNNING, AuditedCall
+from sandbox.audit.query.audited_call import AuditedCall
 from sandbox.audit.query.filters import Filter
 from sandbox.audit.query.logs import Follower, Logs
 from sandbox.cli import options
@@ -83,15 +84,15 @@ def show(args: Namespace) -> int:
         if args.policy_text:
             print(visible(logs.policy(found[0].policy) or ""), end="")
         else:
-            print(display.json_line(found[0].json()) if args.json else display.whole(found[0]))
+            print(display.json_line(found[0].json()) if args.json else display.details(found[0]))
     return 0
 
 
 def stats(args: Namespace) -> int:
-    from sandbox.audit.query.summaries import stats
+    from sandbox.audit.query.summaries import call_stats
 
     with Logs(paths(args)) as logs:
-        found = stats(logs, wanted(args), args.top)
+        found = call_stats(logs, wanted(args), args.top)
     if args.json:
         print(display.json_line(asdict(found)))
         return 0

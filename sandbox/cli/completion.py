@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import shtab
 
 from sandbox import model
-from sandbox.audit.query.audited_call import STATUSES
-from sandbox.audit.query.filters import INVALID
+from sandbox.audit.query.audited_call import INVALID, STATUSES
 from sandbox.cli.commands import COMMANDS, parser_for
 from sandbox.tools.registry import BUILT_IN
 

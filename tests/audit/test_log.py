@@ -291,6 +291,6 @@ from sandbox.model import Call
 from sandbox.policy import PolicySource
 call = Call("1", "bash", {{"command": "ls"}}, "/")
 AuditLog({scribe.workspace!r}).begin(call, None, PolicySource({scribe.workspace!r}).current(), False)
-print(*{{"sandbox.audit.patterns", "opentelemetry", "sandbox.audit.query.logs"}} & sys.modules.keys())
+print(*{{"re2", "opentelemetry", "sandbox.audit.query"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

@@ -7,8 +7,7 @@ import string
 import pytest
 
 from sandbox.approval import Answer
-from sandbox.audit import patterns
-from sandbox.audit.redact import MARK, Redactor
+from sandbox.audit.redact import MARK, Redactor, _matcher
 from sandbox.model import Change, ChangeKind, Lane, Origin
 
 _random = random.Random(1)
@@ -212,7 +211,7 @@ def test_the_quick_look_never_passes_over_what_a_pattern_would_find():
         "_KEY",
     ]
     pieces += ["Password", "--pass", "Bearer", "?sig=", "_auth", "login", "sshpass", "identified by", "xoxb-1-a"]
-    chooser, everything = random.Random(2), patterns.matcher(True)
+    chooser, everything = random.Random(2), _matcher(True)
     for _ in range(3000):
         text = "".join(chooser.choices(pieces, k=chooser.randint(1, 6)))
         assert (MARK in Redactor().text(text, 10_000)) == any(everything.spans(text.encode())), text

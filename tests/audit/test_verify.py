@@ -159,7 +159,7 @@ def test_removing_more_after_a_prune_is_found(filled):
 
 
 def test_pruning_everything_again_and_again_in_batches_leaves_a_sound_log(filled, monkeypatch):
-    monkeypatch.setattr(retention, "_BATCH", 2)
+    monkeypatch.setattr(retention, "MAX_CALLS_AT_ONCE", 2)
     for calls in (5, 1):
         assert prune(filled).calls == calls
         assert (filled.entries(), filled.problems()) == ([], [])

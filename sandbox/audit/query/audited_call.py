@@ -7,14 +7,12 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any
 
-from sandbox.audit.database import Record, encode
+from sandbox.audit.database import INTERRUPTED, RUNNING, Record, encode
 from sandbox.model import Effect, Lane, Status
 
-RUNNING = "running"
-INTERRUPTED = "interrupted"
-NOBODY = "none"
-"""The channel of the no that stands in where there was nobody to ask, or nobody answered."""
 STATUSES = (*map(str, Status), RUNNING, INTERRUPTED)
+INVALID = "invalid"
+"""Stands for the action of a call that got no verdict."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +28,7 @@ class AuditedCall:
     """The verdict on the call itself. None if the call was invalid."""
     reason: str | None
     rule: str | None
-    """The rule that had the last word, on the call or on its changes. None where `defaults` decided."""
+    """The rule behind the final verdict, on the call or on its changes. None where `defaults` decided."""
     rule_file: str | None
     rule_line: int | None
     status: str
@@ -95,21 +93,16 @@ class AuditedCall:
 _FIELDS = tuple(field.name for field in fields(AuditedCall))
 
 
-def writer(records: Sequence[Record]) -> str:
-    """Who owes the call its outcome."""
-    return str(next(record["writer"] for record in reversed(records) if "writer" in record))
-
-
 def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
-    """`unfinished` is the status to show if the call has no outcome yet."""
+    """One call from its records. `unfinished` is the status to show if it has no outcome yet."""
     call, verdict = records[0], records[0]["verdict"]
     approvals, connections, outcomes = (
-        [_plain(record) for record in records if record["kind"] == kind]
+        [_for_readers(record) for record in records if record["kind"] == kind]
         for kind in ("approval", "connection", "outcome")
     )
     outcome = outcomes[-1] if outcomes and not unfinished else {}
     output = outcome.get("output", {})
-    later = _later(approvals, outcomes, verdict)
+    later = _later_verdict(approvals, outcomes, verdict)
     rule = (later and later["rule"]) or (verdict and verdict["rule"]) or {}
     answers = [approval for approval in approvals if approval["choice"] != "later"]
     approval = next((answer for answer in answers if answer["approved"]), {})
@@ -117,7 +110,7 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
     named = verdict.get("hosts", []) if verdict else []
     return AuditedCall(
         id=call["id"],
-        time=_moment(call),
+        time=_time_of(call),
         tool=call["tool"],
         args=dict(call["args"]),
         effect=verdict and verdict["effect"],
@@ -133,7 +126,7 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
         approved_by=approval.get("by"),
         approval_channel=approval.get("channel"),
         approval_seconds=sum(each["waited"] for each in approvals) if approvals else None,
-        changed_paths=_changed(outcome, changes, verdict),
+        changed_paths=_changed_paths(outcome, changes, verdict),
         changes=changes,
         applied=outcome.get("applied", False),
         paths_cut=outcome.get("paths_cut", 0),
@@ -162,23 +155,23 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
     )
 
 
-def _moment(record: Record) -> datetime:
+def _time_of(record: Record) -> datetime:
     return datetime.fromtimestamp(record["time"], UTC)
 
 
-def _plain(record: Record) -> Record:
+def _for_readers(record: Record) -> Record:
     kept = {key: value for key, value in record.items() if key not in ("kind", "of", "seq", "writer", "late")}
-    return kept | {"time": _moment(record).isoformat(timespec="milliseconds")}
+    return kept | {"time": _time_of(record).isoformat(timespec="milliseconds")}
 
 
-def _later(approvals: list[Record], outcomes: list[Record], first: Record | None) -> Record | None:
+def _later_verdict(approvals: list[Record], outcomes: list[Record], first: Record | None) -> Record | None:
     """The verdict on a preview's changes, or on a host that came up while the call ran."""
     verdicts = (record["verdict"] for record in (*reversed(outcomes), *reversed(approvals)))
     return next((verdict for verdict in verdicts if verdict and verdict != first), None)
 
 
-def _changed(outcome: Record, changes: list[Record], verdict: Record | None) -> list[str] | None:
-    """Empty only where the call could not write, or was seen not to."""
+def _changed_paths(outcome: Record, changes: list[Record], verdict: Record | None) -> list[str] | None:
+    """None if it is not known. The list is empty only where the call could not write, or was seen not to."""
     if not outcome:
         return [] if verdict is None or verdict["lane"] == Lane.READ else None
     if outcome["lane"] is None:  # it never ran, failed on the way, or was left to the agent's own tool

@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from sandbox.approval.request import NO_CHANNEL
 from sandbox.audit.database import Record
-from sandbox.audit.query.audited_call import NOBODY, AuditedCall
-from sandbox.audit.query.filters import INVALID
+from sandbox.audit.query.audited_call import INVALID, AuditedCall
 from sandbox.text import plural, size, visible
 
 NOT_OBSERVED = "not observed"
@@ -19,12 +19,13 @@ CSV_COLUMNS = (
     *("approval_channel", "approval_seconds", "lane", "status", "exit_code", "duration", "changed_paths", "hosts"),
     *("output_bytes", "output_sha256"),
 )
-_CELL = 32_000
+MAX_CELL = 32_000
 """Spreadsheets take no more in one cell."""
 _COLOURS = {"ok": 32, "error": 33, "timeout": 33, "denied": 31, "interrupted": 31, "pending": 36, "running": 36}
 
 
 def brief(text: str, width: int) -> str:
+    """Escaped, on one line, and never wider than `width`, so that columns stay aligned."""
     shown = visible(text[: width + 1], one_line=True)
     return shown if len(shown) <= width else shown[: width - 1] + "…"
 
@@ -38,12 +39,12 @@ def line(entry: AuditedCall, colour: bool = False, place: bool = False) -> str:
     where = f"{brief(origin(entry), 60)}  " if place else ""
     return (
         f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}  {brief(entry.id, 40)}  {where}"
-        f"{brief(entry.action or INVALID, 7):<7}  {status}  {f'[{brief(remark(entry), 200)}]':<11}  "
+        f"{brief(entry.action or INVALID, 7):<7}  {status}  {f'[{brief(summary(entry), 200)}]':<11}  "
         f"{brief(entry.tool, 40)}: {brief(entry.subject, 160)}"
     )
 
 
-def remark(entry: AuditedCall) -> str:
+def summary(entry: AuditedCall) -> str:
     """What decided, who answered, and what changed."""
     return "; ".join(filter(None, (_decided(entry), _answered(entry), _effects(entry))))
 
@@ -63,10 +64,12 @@ def _answered(entry: AuditedCall) -> str:
 
 
 def _answer(answer: Record) -> str:
-    if answer["channel"] == NOBODY:
+    if answer["channel"] == NO_CHANNEL:
         return "not answered"
     verb = "approved" if answer["approved"] else "put off" if answer["choice"] == "later" else "declined"
-    return verb + f" by {answer['by']}" * bool(answer["by"]) + f" via {answer['channel']}" * bool(answer["channel"])
+    by = f" by {answer['by']}" if answer["by"] else ""
+    via = f" via {answer['channel']}" if answer["channel"] else ""
+    return verb + by + via
 
 
 def _effects(entry: AuditedCall) -> str:
@@ -77,9 +80,13 @@ def _effects(entry: AuditedCall) -> str:
 
 def facts(entry: AuditedCall) -> list[tuple[str, str]]:
     """Labelled lines about a call, not yet escaped. A label may repeat."""
-    outcome = [entry.status, "the sandbox's own fault" * entry.fault]
-    outcome += [f"exit code {entry.exit_code}"] * (entry.exit_code is not None)
-    outcome += [f"{entry.lane} lane"] * bool(entry.lane) + [seconds(entry.duration or 0)] * bool(entry.duration)
+    outcome = [
+        entry.status,
+        "the sandbox's own fault" if entry.fault else "",
+        "" if entry.exit_code is None else f"exit code {entry.exit_code}",
+        f"{entry.lane} lane" if entry.lane else "",
+        seconds(entry.duration) if entry.duration else "",
+    ]
     found = [
         ("id", entry.id),
         ("time", entry.time.astimezone().isoformat(" ", "milliseconds")),
@@ -87,7 +94,7 @@ def facts(entry: AuditedCall) -> list[tuple[str, str]]:
         ("run", entry.run),
         ("agent", entry.agent),
         ("workspace", entry.workspace),
-        ("repository", (entry.repository or "") + f", branch {entry.branch}" * bool(entry.branch)),
+        ("repository", (entry.repository or "") + (f", branch {entry.branch}" if entry.branch else "")),
         ("directory", entry.cwd if entry.cwd != entry.workspace else ""),
         ("tool", entry.tool),
         *(("cut", f"{name} had {size(cut['bytes'])}, sha256 {cut['sha256']}") for name, cut in entry.args_cut.items()),
@@ -111,14 +118,14 @@ def changed(entry: AuditedCall) -> list[str]:
         return [NOT_OBSERVED]
     if not entry.changed_paths:
         return ["none"]
-    return entry.changed_paths + [f"and {entry.paths_cut:,} more"] * bool(entry.paths_cut)
+    return entry.changed_paths + ([f"and {entry.paths_cut:,} more"] if entry.paths_cut else [])
 
 
 def change_title(change: Record, entry: AuditedCall) -> str:
-    extras = [f"+{change['added']}"] * bool(change["added"]) + [f"-{change['removed']}"] * bool(change["removed"])
-    extras += [change["detail"]] * bool(change["detail"])
+    added = f"+{change['added']}" if change["added"] else ""
+    removed = f"-{change['removed']}" if change["removed"] else ""
     fate = "" if entry.applied else " (proposed)" if entry.changed_paths is None else " (not applied)"
-    return "  ".join([change["kind"] + fate, change["path"], *extras])
+    return "  ".join([change["kind"] + fate, change["path"], *filter(None, (added, removed, change["detail"]))])
 
 
 def seconds(count: float) -> str:
@@ -157,7 +164,7 @@ def arguments(entry: AuditedCall) -> list[tuple[str, str]]:
     ]
 
 
-def whole(entry: AuditedCall) -> str:
+def details(entry: AuditedCall) -> str:
     """Everything on record. Text of several lines stands behind a margin, so that it cannot pose as a fact."""
     lines = [f"{label:<11} {visible(text, one_line=True)}" for label, text in facts(entry)]
     blocks = [(f"argument {name}", text) for name, text in arguments(entry)]
@@ -191,5 +198,5 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = visible(value)
-    text = text if len(text) <= _CELL else text[:_CELL] + "…"
+    text = text if len(text) <= MAX_CELL else text[:MAX_CELL] + "…"
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text

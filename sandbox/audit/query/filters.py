@@ -1,7 +1,4 @@
-"""Which calls a reader wants, as SQL over the `calls` table.
-
-Times as people type them.
-"""
+"""Which calls a reader wants, as SQL over the `calls` table, and reading the times that people type for that."""
 
 from __future__ import annotations
 
@@ -11,12 +8,9 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from fnmatch import fnmatchcase
 
-from sandbox.audit.database import OPEN, storable
-from sandbox.audit.query.audited_call import INTERRUPTED, RUNNING
+from sandbox.audit.database import INTERRUPTED, OPEN, RUNNING, storable
+from sandbox.audit.query.audited_call import INVALID
 from sandbox.errors import AuditError
-
-INVALID = "invalid"
-"""Stands for the action of a call that got no verdict."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +49,7 @@ class Filter:
             if values:
                 tests.append((f"{column} IN ({','.join('?' * len(values))})", *map(storable, values)))
         if self.id:
-            tests.append(("id GLOB ?", _literal(self.id) + "*"))
+            tests.append(("id GLOB ?", _glob_escaped(self.id) + "*"))
         if self.text:
             tests.append(("instr(text, ?)", storable(self.text.casefold())))
         if self.path:
@@ -67,14 +61,15 @@ EVERYTHING = Filter()
 
 
 def has_path(paths: str, wanted: str) -> bool:
-    """As in .gitignore, a name without a slash matches at any depth."""
-    patterns = [_literal(wanted) + "/*", wanted + "/*"]
+    """Whether the column `paths` has a match. As in .gitignore, a name without a slash matches at any depth."""
+    patterns = [_glob_escaped(wanted) + "/*", wanted + "/*"]
     if "/" not in wanted:
         patterns += [f"*/{pattern}" for pattern in patterns]
     return any(fnmatchcase(path, pattern) for path in paths.split("\n")[1:] for pattern in patterns)
 
 
 def names_path(command: str, wanted: str) -> bool:
+    """Whether a command has the path as a whole word."""
     return bool(re.search(rf"(?<![\w.-]){re.escape(wanted)}(?![\w.-])", command))
 
 
@@ -93,7 +88,7 @@ def _path_test(wanted: str) -> tuple[str, *tuple[object, ...]]:
     )
 
 
-def _literal(text: str) -> str:
+def _glob_escaped(text: str) -> str:
     return re.sub(r"[*?[]", r"[\g<0>]", storable(text))
 
 
@@ -102,14 +97,14 @@ _DAYS_BACK = {"today": 0, "yesterday": 1}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) ?([smhdwy])")
 
 
-def moment(text: str, end: bool = False) -> datetime:
+def parse_time(text: str, end: bool = False) -> datetime:
     """A span such as `2h` counts back from now. A whole day or month stands for its start, or with `end` its end."""
     text = text.strip()
     with suppress(ValueError, OverflowError):
         if re.fullmatch(f"(?:{_SPAN.pattern} ?)+", text):
             back = sum(float(count) * _UNITS[unit] for count, unit in _SPAN.findall(text))
             return datetime.now().astimezone() - timedelta(seconds=back)
-        found, period = _common(text) or _in_words(text)
+        found, period = _usual_time(text) or _time_in_words(text)
         if period != "time":
             day = found.date()
             if period == "day":
@@ -123,7 +118,7 @@ def moment(text: str, end: bool = False) -> datetime:
     raise AuditError(f"Cannot read {text[:100]!r} as a time. Try 2h, 3d, yesterday, 'Dec 24' or '2026-12-24 18:00'.")
 
 
-def _common(text: str) -> tuple[datetime, str] | None:
+def _usual_time(text: str) -> tuple[datetime, str] | None:
     """The usual forms are spared a parser that takes longer to load than the query takes to run."""
     if text.lower() in _DAYS_BACK:
         return datetime.now() - timedelta(days=_DAYS_BACK[text.lower()]), "day"
@@ -132,7 +127,7 @@ def _common(text: str) -> tuple[datetime, str] | None:
     return None
 
 
-def _in_words(text: str) -> tuple[datetime, str]:
+def _time_in_words(text: str) -> tuple[datetime, str]:
     from dateparser.date import DateDataParser
 
     if re.fullmatch(r"\d{1,3}", text):

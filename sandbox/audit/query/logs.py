@@ -1,15 +1,13 @@
-"""Reading logs and bundles. No transaction stays open between pages, so a slow reader never holds up a writer.
+"""Reading calls from logs and bundles, and following a log as it grows.
 
-Following a log as it grows.
+Calls are read a page at a time. No transaction stays open between pages, so a slow reader never holds up a writer.
 """
 
 from __future__ import annotations
 
 import heapq
-import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
@@ -17,99 +15,33 @@ from pathlib import Path
 from typing import Self
 
 from sandbox.audit import database
-from sandbox.audit.database import Record
-from sandbox.audit.query.audited_call import INTERRUPTED, RUNNING, AuditedCall, fold, writer
-from sandbox.audit.query.filters import EVERYTHING, INVALID, Filter, has_path, names_path
+from sandbox.audit.database import INTERRUPTED, RUNNING, LogFile, Record
+from sandbox.audit.query.audited_call import INVALID, AuditedCall, fold
+from sandbox.audit.query.filters import EVERYTHING, Filter, has_path, names_path
 from sandbox.errors import AuditError
 from sandbox.places import state_dir
 
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, StopIteration, RecursionError)
-"""What reading a record that we did not write can raise."""
-BUNDLE = ".audit"
-_END = 1 << 62
+BUNDLE_SUFFIX = ".audit"
+_NO_LIMIT = 1 << 62
 _PAGE = 500
 _FIRST_PAGE = 64
 """Enough for a screenful, so that the scan for one stops early."""
 
 
-class Log:
-    """One chain, read-only: a workspace's log or an exported bundle."""
+class Log(LogFile):
+    """The calls in one log or bundle."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.before = _END
-        """Calls from this record on are left to a later copy of the same chain."""
-        if not path.is_file():
-            raise AuditError(f"There is no audit log or bundle at {path}.")
-        with self.reading():
-            address = f"{path.resolve().as_uri()}?mode=ro"
-            self.db = sqlite3.connect(
-                address, uri=True, timeout=database.PATIENCE, isolation_level=None, check_same_thread=False
-            )
-            try:
-                self._prepare()
-            except BaseException:
-                self.close()
-                raise
-
-    def _prepare(self) -> None:
-        self.db.execute("PRAGMA trusted_schema = OFF")
-        database.check_format(self.db, self.path)
-        # A view or an index could show a query something other than what `verify` reads.
-        if {sql for (sql,) in self.db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")} != {
-            *database.TABLES
-        }:
-            raise AuditError(f"The tables of {self.path} were altered, so it cannot be trusted.")
+        super().__init__(path)
+        self.before = _NO_LIMIT
+        """Calls from this record on are left out, because a later copy of the same chain has them."""
         self.db.create_function("has_path", 2, has_path, deterministic=True)
         self.db.create_function("names_path", 2, names_path, deterministic=True)
-
-    def close(self) -> None:
-        self.db.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise AuditError(f"Cannot read {self.path} as an audit log: {error}.") from error
-        except MALFORMED as error:
-            raise AuditError(f"{self.path} has a damaged record. `sandbox audit verify` says which.") from error
-
-    def head(self) -> tuple[int, str]:
-        with self.reading():
-            return database.head(self.db)
-
-    def first(self) -> int:
-        with self.reading():
-            return int(self.db.execute("SELECT coalesce(min(seq), 1) FROM records").fetchone()[0])
-
-    def hash_at(self, seq: int) -> str | None:
-        with self.reading():
-            row = self.db.execute("SELECT hash FROM records WHERE seq = ?", (seq,)).fetchone()
-        return row[0] if row else None
-
-    def policy(self, name: str) -> str | None:
-        with self.reading():
-            row = self.db.execute("SELECT text FROM policies WHERE hash = ?", (name,)).fetchone()
-        return row[0] if row else None
-
-    def alive(self) -> set[str]:
-        """For a bundle, the writers that were alive when it was made."""
-        return database.alive(self.path) | {name for (name,) in self.db.execute("SELECT writer FROM running")}
-
-    def _records(self, listed: str) -> list[Record]:
-        query = f"SELECT body FROM records WHERE seq IN ({','.join(str(int(seq)) for seq in listed.split(','))})"
-        return [database.decode(body) for (body,) in self.db.execute(query + " ORDER BY seq")]
 
     def entries(
         self, wanted: Filter = EVERYTHING, newest_first: bool = False, among: Iterable[int] | None = None
     ) -> Iterator[AuditedCall]:
+        """`among` limits it to the calls that begin with those records."""
         test, values = wanted.sql()
         if among is not None:
             test += f" AND seq IN ({','.join(map(str, among))})"
@@ -122,26 +54,14 @@ class Log:
             while True:
                 rows = self.db.execute(query, (low, high, *values, page)).fetchall()
                 for row in rows:
-                    entry = self._entry(*row)
+                    records, unfinished = self.read_call(*row)
+                    entry = fold(records, unfinished) if records else None
                     if entry and (not wanted.statuses or entry.status in wanted.statuses):
                         yield entry
                 if len(rows) < page:
                     return
                 page = _PAGE
                 low, high = (low, rows[-1][0]) if newest_first else (rows[-1][0], high)
-
-    def _entry(self, seq: int, status: str, listed: str) -> AuditedCall | None:
-        """None if the call was pruned meanwhile."""
-        records = self._records(listed)
-        if records and status != database.OPEN:
-            return fold(records, None)
-        if records and writer(records) in self.alive():
-            return fold(records, RUNNING)
-        # A writer that is gone may have finished the call since we read its row.
-        row = self.db.execute("SELECT status, records FROM calls WHERE seq = ?", (seq,)).fetchone()
-        if row and row != (status, listed):
-            return self._entry(seq, *row)
-        return fold(records, INTERRUPTED) if row else None
 
     def counts(self, wanted: Filter) -> Counter[tuple[str, str, str]]:
         """Calls by tool, action and status. Only unfinished calls have to be read for this."""
@@ -220,9 +140,9 @@ def bundles(names: Sequence[str]) -> list[Path]:
     """A folder stands for the bundles in it and below it."""
     found: list[Path] = []
     for path in map(Path, names):
-        inside = sorted(path.rglob(f"*{BUNDLE}")) if path.is_dir() else [path]
+        inside = sorted(path.rglob(f"*{BUNDLE_SUFFIX}")) if path.is_dir() else [path]
         if not inside:
-            raise AuditError(f"There are no *{BUNDLE} bundles in {path}.")
+            raise AuditError(f"There are no *{BUNDLE_SUFFIX} bundles in {path}.")
         found += inside
     return found
 
@@ -252,11 +172,11 @@ class Follower:
         with log.reading(), database.transaction(log.db, "DEFERRED"):
             bodies = log.db.execute("SELECT body FROM records WHERE seq > ?", (self._cursor,))
             records = (database.decode(body) for (body,) in bodies)
-            stirred = {record.get("of", record["seq"]) for record in records if _sets_status(record)} | self._running
-            entries = list(log.entries(among=stirred))
-            wanted = {entry.record for entry in log.entries(self._wanted, among=stirred)}
+            candidates = {record.get("of", record["seq"]) for record in records if _sets_status(record)} | self._running
+            entries = list(log.entries(among=candidates))
+            wanted = {entry.record for entry in log.entries(self._wanted, among=candidates)}
             self._cursor = cursor = log.head()[0]
-        news, running = [], set()
+        changed, running = [], set()
         for entry in entries:
             # A writer that left after our snapshot may have finished first. The next poll will tell.
             if entry.status == INTERRUPTED and _has_grown(log, entry, cursor):
@@ -265,9 +185,9 @@ class Follower:
             if entry.status == RUNNING:
                 running.add(entry.record)
             if entry.record in wanted and not (entry.status == RUNNING and entry.record in self._running):
-                news.append(entry)
+                changed.append(entry)
         self._running = running
-        return news
+        return changed
 
     def close(self) -> None:
         if self._log:
@@ -275,6 +195,7 @@ class Follower:
             self._log = None
 
     def _current(self) -> Log | None:
+        """The log that is at the path now. A new file is read from its start."""
         inode = self._path.stat().st_ino if self._path.exists() else 0
         if inode != self._inode:
             self.close()
@@ -284,7 +205,7 @@ class Follower:
 
 
 def _sets_status(record: Record) -> bool:
-    return record["kind"] == "call" or database.amendment(record)[0] is not None
+    return record["kind"] == "call" or database.row_update(record)[0] is not None
 
 
 def _has_grown(log: Log, entry: AuditedCall, cursor: int) -> bool:

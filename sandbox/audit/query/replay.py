@@ -14,9 +14,9 @@ from typing import Any
 
 from sandbox.approval.grants import as_rules
 from sandbox.approval.proposals import propose
-from sandbox.approval.request import Grant, Request
+from sandbox.approval.request import NO_CHANNEL, Grant, Request
 from sandbox.audit import database
-from sandbox.audit.query.audited_call import NOBODY, AuditedCall
+from sandbox.audit.query.audited_call import AuditedCall
 from sandbox.audit.redact import MARK
 from sandbox.errors import ToolError
 from sandbox.model import STRICTNESS, Action, Change, ChangeKind, Effect, Lane, Status, Verdict
@@ -233,7 +233,7 @@ def _prompts(entries: Iterable[AuditedCall], judge: Judge) -> Iterator[_Prompt]:
             key = database.encode([host, port] if host else [entry.tool, judge.args(entry), entry.cwd, paths])
             prompt = alike.setdefault(key, _Prompt(entry, host, port))
             prompt.approved += whole and answer["approved"]
-            prompt.declined += not answer["approved"] and answer["channel"] != NOBODY
+            prompt.declined += not answer["approved"] and answer["channel"] != NO_CHANNEL
     return iter(alike.values())
 
 

@@ -1,7 +1,4 @@
-"""What was asked most, and denied most.
-
-One self-contained HTML page. The calls travel as JSON, and the script only ever sets them as text.
-"""
+"""Many calls at a glance: what was asked most and denied most, and the HTML report."""
 
 from __future__ import annotations
 
@@ -16,18 +13,19 @@ from importlib.resources import files
 from statistics import median
 from string import Template
 
+from sandbox.approval.request import NO_CHANNEL
 from sandbox.audit.database import Record
 from sandbox.audit.query import display
-from sandbox.audit.query.audited_call import NOBODY, AuditedCall
-from sandbox.audit.query.filters import INVALID, Filter
+from sandbox.audit.query.audited_call import INVALID, AuditedCall
+from sandbox.audit.query.filters import Filter
 from sandbox.audit.query.logs import Logs
-from sandbox.audit.verify import Finding
+from sandbox.audit.verify import Verification
 from sandbox.model import Status
 from sandbox.text import visible
 
 
 @dataclass(frozen=True, slots=True)
-class Stats:
+class CallStats:
     calls: int
     by_status: dict[str, int]
     by_action: dict[str, int]
@@ -39,7 +37,7 @@ class Stats:
     most_denied: list[Record]
 
 
-def stats(logs: Logs, wanted: Filter, top: int = 10) -> Stats:
+def call_stats(logs: Logs, wanted: Filter, top: int = 10) -> CallStats:
     counts = logs.counts(wanted)
     tools, actions, statuses = Counter[str](), Counter[str](), Counter[str]()
     for (tool, action, status), count in counts.items():
@@ -48,15 +46,15 @@ def stats(logs: Logs, wanted: Filter, top: int = 10) -> Stats:
         statuses[status] += count
     asked, approved, denied, waits = Counter[str](), Counter[str](), Counter[tuple[str, str]](), []
     for entry in logs.entries(replace(wanted, asked=True)):
-        what = topic(entry)
+        what = _topic(entry)
         for answer in entry.answers:
             asked[what] += 1
             approved[what] += answer["approved"]
             waits.append(answer["waited"])
     if statuses[Status.DENIED]:
         for entry in logs.entries(replace(wanted, statuses=(Status.DENIED,))):
-            denied[topic(entry), _denier(entry)] += 1
-    return Stats(
+            denied[_topic(entry), _denied_by(entry)] += 1
+    return CallStats(
         calls=counts.total(),
         by_status=dict(statuses.most_common()),
         by_action=dict(actions.most_common()),
@@ -69,7 +67,7 @@ def stats(logs: Logs, wanted: Filter, top: int = 10) -> Stats:
     )
 
 
-def topic(entry: AuditedCall) -> str:
+def _topic(entry: AuditedCall) -> str:
     """What like calls have in common: the start of the command that was in question, or the tool and its path."""
     if entry.command is None:
         path = entry.args.get("path")
@@ -85,27 +83,30 @@ def topic(entry: AuditedCall) -> str:
     return " ".join(kept)
 
 
-def _denier(entry: AuditedCall) -> str:
+def _denied_by(entry: AuditedCall) -> str:
     if refusals := [answer for answer in entry.answers if not answer["approved"]]:
-        return "not answered" if refusals[-1]["channel"] == NOBODY else "declined"
+        return "not answered" if refusals[-1]["channel"] == NO_CHANNEL else "declined"
     return entry.rule or "defaults"
 
 
-def report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tuple[str, Finding]]) -> str:
-    """`entries` are the latest of `total` calls, read from the named `chains`."""
+def html_report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tuple[str, Verification]]) -> str:
+    """One self-contained page. `entries` are the latest of `total` calls, read from the named `chains`.
+
+    The calls are embedded as JSON, and the page's script only ever sets them as text.
+    """
     data = {
         "made": datetime.now(UTC).timestamp(),
         "total": total,
         "chains": [
             {
                 "name": _line(name),
-                "records": finding.records,
-                "head": _line(str(finding.head)),
-                "problems": [_line(problem.text) for problem in finding.problems],
+                "records": verification.records,
+                "head": _line(str(verification.head)),
+                "problems": [_line(problem.text) for problem in verification.problems],
             }
-            for name, finding in chains
+            for name, verification in chains
         ],
-        "calls": [_call(entry) for entry in entries],
+        "calls": [_page_data(entry) for entry in entries],
     }
     shell, style, script = (
         (files("sandbox.audit.query") / "page" / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -113,13 +114,13 @@ def report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tuple[st
     return Template(shell).substitute(
         style=style,
         script=script,
-        style_hash=_hash(style),
-        script_hash=_hash(script),
+        style_hash=_csp_hash(style),
+        script_hash=_csp_hash(script),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
 
 
-def _call(entry: AuditedCall) -> Record:
+def _page_data(entry: AuditedCall) -> Record:
     return {
         "time": entry.time.timestamp(),
         "source": _line(display.origin(entry)),
@@ -129,7 +130,7 @@ def _call(entry: AuditedCall) -> Record:
         "asked": bool(entry.answers),
         "changed": bool(entry.changed_paths),
         "subject": display.brief(entry.subject, 300),
-        "remark": _line(display.remark(entry)),
+        "remark": _line(display.summary(entry)),
         "facts": [(label, _line(text)) for label, text in display.facts(entry)],
         "args": [(_line(name), visible(text)) for name, text in display.arguments(entry)],
         "diffs": [(_line(display.change_title(each, entry)), visible(each["diff"])) for each in entry.changes],
@@ -141,5 +142,5 @@ def _line(text: str) -> str:
     return visible(text, one_line=True)
 
 
-def _hash(source: str) -> str:
+def _csp_hash(source: str) -> str:
     return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
