@@ -1,4 +1,8 @@
-"""Asking, whoever answers: every failure is a no, and answers that last become rules."""
+"""Putting requests to an approver, whichever it is, and acting on the answers.
+
+Only a clear yes approves: an approver that fails, is too slow or is missing counts as a no. An answer of `session` or
+`always` adds the request's grants to the policy.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sandbox.approval.approvers import AnyApprover, Approver, Callback, failure
+from sandbox.approval.approvers import AnyApprover, Approver, Callback, approver_failed
 from sandbox.approval.pending import Pending
 from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
@@ -27,18 +31,18 @@ class Approvals:
     def __init__(self, source: PolicySource) -> None:
         self._source = source
 
-    def prepare(self, request: Request) -> Request:
-        """Attach the rules that `session` and `always` would add, if they would really settle the question."""
-        from sandbox.approval.proposals import propose
+    def with_grants(self, request: Request) -> Request:
+        """Attach the rules that `session` and `always` would add, if the policy would then allow the request."""
+        from sandbox.approval.grants import propose
         from sandbox.workspace.changes.rules import scene_at
 
         scene = replace(scene_at(request.workspace), cwd=request.cwd)
         grants = propose(request, scene.home)
-        return replace(request, grants=grants if grants and self._settles(grants, request, scene) else ())
+        return replace(request, grants=grants if grants and self._would_allow(grants, request, scene) else ())
 
     def defer(self, request: Request) -> None:
         """Queue a request that was answered with `later`."""
-        Pending(request.workspace).add(self.prepare(request), self._source.current().approvals.expiry)
+        Pending(request.workspace).add(self.with_grants(request), self._source.current().approvals.expiry)
 
     def ask(
         self,
@@ -53,18 +57,18 @@ class Approvals:
         asked = approver if isinstance(approver, Approver) else Callback(approver, loop)
         if asked.prompt:
             try:
-                requests = [self.prepare(request) for request in requests]
+                requests = [self.with_grants(request) for request in requests]
                 timeout = self._source.current().approvals.timeout
             except PolicyError as error:  # It was edited during the call.
                 return [Answer.unanswered(str(error))] * len(requests)
-            answers = _in_time(asked, requests, timeout, cancel or Cancel())
+            answers = _ask_with_timeout(asked, requests, timeout, cancel or Cancel())
         else:
             answers = asked.ask(requests, cancel or Cancel())
         answers = [replace(answer, channel=answer.channel or asked.channel) for answer in answers]
         return [self.settle(request, answer) for request, answer in zip(requests, answers, strict=True)]
 
     def settle(self, request: Request, answer: Answer) -> Answer:
-        """Act on the lasting part of an answer, and return the answer as it counts. For `Pending.take` too."""
+        """Add the rules that an answer gives, and return the answer as it counts. `ask` does this by itself."""
         if answer.choice == Choice.LATER and request.host:
             return replace(answer, choice=Choice.NO, message="A connection cannot wait for a later answer.")
         if answer.approved and answer.choice not in request.choices:
@@ -81,7 +85,7 @@ class Approvals:
                 return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
 
-    def _settles(self, grants: tuple[Grant, ...], request: Request, scene: PolicyContext) -> bool:
+    def _would_allow(self, grants: tuple[Grant, ...], request: Request, scene: PolicyContext) -> bool:
         from sandbox.approval.grants import as_rules
         from sandbox.policy import Intent
 
@@ -102,7 +106,7 @@ class Approvals:
         return verdict.action == Action.ALLOW
 
 
-def _in_time(approver: Approver, requests: Sequence[Request], timeout: float, cancel: Cancel) -> list[Answer]:
+def _ask_with_timeout(approver: Approver, requests: Sequence[Request], timeout: float, cancel: Cancel) -> list[Answer]:
     """Ask in a thread, which is left behind if it will not stop."""
     done, stop = threading.Event(), Cancel()
     outcome: list[list[Answer]] = []
@@ -113,7 +117,7 @@ def _in_time(approver: Approver, requests: Sequence[Request], timeout: float, ca
             if len(answers) != len(requests) or not all(isinstance(answer, Answer) for answer in answers):
                 raise TypeError(f"expected {len(requests)} answers")
         except BaseException as error:
-            answers = [failure(error)] * len(requests)
+            answers = [approver_failed(error)] * len(requests)
         outcome.append(answers)
         done.set()
 

@@ -1,4 +1,4 @@
-"""Who can be asked. Any `approver(request)` will do; an `Approver` also sees whole batches and cancellation."""
+"""Who can be asked. Any function of a request will do. An `Approver` also sees whole batches and cancellation."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Approver(ABC):
 
     @abstractmethod
     def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
-        """One answer a request, in order. Once `cancel` is thrown, the answers are ignored."""
+        """One answer a request, in order. Once `cancel` is set, the answers are ignored."""
 
     def __call__(self, request: Request) -> Answer:
         return self.ask([request], Cancel())[0]
@@ -48,7 +48,7 @@ class Callback(Approver):
         try:
             reply = await_value(self._function(request), self._loop, cancel)
         except Exception as error:
-            return failure(error)
+            return approver_failed(error)
         if isinstance(reply, bool):
             reply = Choice.ONCE if reply else Choice.NO
         if isinstance(reply, str) and reply in list(Choice):
@@ -84,5 +84,5 @@ defer: Approver = _Fixed(Choice.LATER, "queue")
 """Leaves every call pending, to be answered and resumed later."""
 
 
-def failure(error: BaseException) -> Answer:
+def approver_failed(error: BaseException) -> Answer:
     return Answer(Choice.NO, f"The approver failed ({type(error).__name__}: {error}), which counts as no.")

@@ -1,18 +1,19 @@
 """Requests that wait for an answer, shared by every process that works on a workspace.
 
 A request is one file that never changes. Its answer is a second file, whose name holds the digest of the first, so
-an answer fits nothing but the request that it was given to. Creating a link and unlinking are atomic: one answer
-wins, and one taker.
+an answer fits nothing but the request that it was given to. Each file appears by `link` and goes by `unlink`, which
+are atomic, so only one answer counts and only one caller takes it.
+
+Locks show who is alive. A caller that waits holds one on its request, which is void without it, and each
+`sandbox watch` holds a shared one on the folder.
 """
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ from typing import Any, TypeVar
 from sandbox.approval.request import Answer, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
-from sandbox.fs.paths import status
+from sandbox.fs.files import FileLock, is_held, locked, stamp
 from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
 from sandbox.places import workspace_state_dir
 
@@ -59,11 +60,11 @@ class Pending:
         self._folder = workspace_state_dir(workspace) / "pending"
         self._parsed = lru_cache(maxsize=64)(_parse)  # For those who poll.
         self._expired: set[tuple[str, int]] = set()
-        """Ids, each with its file's time. These are kept for days, and need not be read at each poll."""
+        """The ids and file times of expired requests, which stay for days and need not be read at each poll."""
 
     def add(self, request: Request, expiry: float = EXPIRY) -> None:
         """Queue a request. It and its answer are void after `expiry` seconds."""
-        os.close(self._add(request, expiry, awaited=False))
+        self._add(request, expiry, awaited=False).release()
 
     def all(self) -> list[Request]:
         """The requests that can be answered now, oldest first."""
@@ -71,7 +72,7 @@ class Pending:
 
     def unanswered(self) -> list[PendingRequest]:
         paths = self._folder.glob("*.request")
-        files = {(path.stem, file.st_mtime_ns) for path in paths if (file := status(str(path)))}
+        files = {(path.stem, file.mtime_ns) for path in paths if (file := stamp(path))}
         found = {file: entry for file in files - self._expired if (entry := self.entry(file[0]))}
         self._expired = (self._expired & files) | {file for file in found if found[file].answer is _EXPIRED}
         return sorted((entry for entry in found.values() if not entry.answer), key=lambda entry: entry.created)
@@ -89,12 +90,11 @@ class Pending:
             return None
         path = self._request_file(id)
         try:
-            with path.open("rb") as file:
-                data, held = file.read(), _locked(file.fileno())
+            data = path.read_bytes()
         except FileNotFoundError:
             return None
         entry = self._parsed(data, path)
-        if (entry.awaited and not held) or time.time() > entry.expires + _KEPT_AFTER_EXPIRY:
+        if (entry.awaited and not is_held(path)) or time.time() > entry.expires + _KEPT_AFTER_EXPIRY:
             self._remove(id)
             return None
         return replace(entry, answer=self._answer_to(entry))
@@ -110,7 +110,7 @@ class Pending:
         return entry
 
     def answer(self, id: str | PendingRequest, answer: Answer) -> None:
-        """Record the first answer. Given the entry that a person saw, it answers that one or nothing."""
+        """Record the first answer. Given the entry that a person saw, it fails if the request has since changed."""
         shown = self.find(id) if isinstance(id, str) else id
         name = shown.request.id
         now = self.entry(name)
@@ -121,7 +121,7 @@ class Pending:
         if answer.choice not in now.request.choices:
             raise PendingError(f"Request {name} can be answered with: {', '.join(now.request.choices)}.")
         try:
-            os.close(self._create(self._answer_file(now), {"answer": asdict(answer)}))
+            self._create(self._answer_file(now), {"answer": asdict(answer)}).release()
         except FileExistsError:
             raise PendingError(f"Request {name} has already been answered.") from None
 
@@ -147,49 +147,36 @@ class Pending:
 
     def ask(self, requests: Sequence[Request], cancel: Cancel, while_watched: bool = False) -> list[Answer]:
         """Queue the requests for as long as this process waits for their answers. `cancel` is the deadline."""
-        queued: list[tuple[str, int]] = []
+        queued: list[tuple[str, FileLock]] = []
         try:
             for request in requests:
                 # One call may ask about several hosts at once.
                 id = f"{request.id}-{os.urandom(2).hex()}" if request.host else request.id
                 queued.append((id, self._add(replace(request, id=id), _KEPT_AFTER_EXPIRY, awaited=True)))
-            return [self._attend(id, cancel, while_watched) for id, _ in queued]
+            return [self._await_answer(id, cancel, while_watched) for id, _ in queued]
         finally:
-            for id, descriptor in queued:
+            for id, lock in queued:
                 self._remove(id)
-                os.close(descriptor)
+                lock.release()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Let callers know that a person is there to answer."""
+    def watching(self) -> FileLock:
+        """While this lock is held, callers know that a person is there to answer."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            yield
-        finally:
-            os.close(descriptor)
+        return locked(self._folder, shared=True)
 
     def watched(self) -> bool:
-        try:
-            descriptor = os.open(self._folder, os.O_RDONLY)
-        except FileNotFoundError:
-            return False
-        try:
-            return _locked(descriptor, fcntl.LOCK_EX)
-        finally:
-            os.close(descriptor)
+        return is_held(self._folder, shared=True)
 
-    def _attend(self, id: str, cancel: Cancel, while_watched: bool) -> Answer:
+    def _await_answer(self, id: str, cancel: Cancel, while_watched: bool) -> Answer:
         while True:
-            deserted = while_watched and not self.watched()
-            if answer := self.wait(id, 0 if deserted else 0.5, cancel):
+            unwatched = while_watched and not self.watched()
+            if answer := self.wait(id, 0 if unwatched else 0.5, cancel):
                 return answer
-            if deserted or cancel.cancelled or not self._request_file(id).exists():
-                why = "`sandbox watch` ended without answering." if deserted else "The request was withdrawn."
+            if unwatched or cancel.cancelled or not self._request_file(id).exists():
+                why = "`sandbox watch` ended without answering." if unwatched else "The request was withdrawn."
                 return Answer.unanswered(why)
 
-    def _add(self, request: Request, expiry: float, awaited: bool) -> int:
+    def _add(self, request: Request, expiry: float, awaited: bool) -> FileLock:
         if not _ID.fullmatch(request.id):
             raise PendingError(f"{request.id!r} cannot be the id of a request.")
         now, request = time.time(), replace(request, args=dict(request.args), context=dict(request.context))
@@ -199,24 +186,22 @@ class Pending:
         except FileExistsError:
             raise PendingError(f"Request {request.id} is already pending.") from None
 
-    def _create(self, path: Path, content: dict[str, Any]) -> int:
-        """Make the whole file appear at once. It is locked for as long as the descriptor stays open."""
+    def _create(self, path: Path, content: dict[str, Any]) -> FileLock:
+        """Make the whole file appear at once, already locked. Unlike an atomic write, this never replaces a file."""
         data = json.dumps({"version": VERSION, **content}, default=dict).encode()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._folder / f".{os.getpid()}-{threading.get_ident()}"
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        draft = self._folder / f".{os.urandom(6).hex()}"
+        lock = locked(draft, create=True)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(data)
-            os.fsync(descriptor)
+            draft.write_bytes(data)
+            os.fsync(lock.descriptor)
             os.link(draft, path)
         except BaseException:
-            os.close(descriptor)
+            lock.release()
             raise
         finally:
             draft.unlink()
-        return descriptor
+        return lock
 
     def _remove(self, id: str) -> bool:
         try:
@@ -242,14 +227,6 @@ class Pending:
         return self._folder / f"{entry.request.id}.{entry.digest}.answer"
 
 
-def _locked(descriptor: int, probe: int = fcntl.LOCK_SH) -> bool:
-    try:
-        fcntl.flock(descriptor, probe | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
-
-
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -263,7 +240,7 @@ def _parse(data: bytes, path: Path) -> PendingRequest:
     with _reading(path):
         stored = _load(data, path)
         return PendingRequest(
-            _request(stored["request"]), stored["created"], stored["expires"], None, stored["awaited"], digest
+            _request_from_json(stored["request"]), stored["created"], stored["expires"], None, stored["awaited"], digest
         )
 
 
@@ -274,27 +251,29 @@ def _load(data: bytes, path: Path) -> dict[str, Any]:
     return stored
 
 
-def _request(stored: dict[str, Any]) -> Request:
-    return _revive(
+def _request_from_json(stored: dict[str, Any]) -> Request:
+    return _from_json(
         Request,
         stored,
-        verdict=lambda verdict: _judged(
+        verdict=lambda verdict: _verdict_from_json(
             Verdict,
             verdict,
             lane=Lane,
-            access=lambda access: _revive(Access, access),
-            parts=lambda parts: [_judged(Part, part) for part in parts],
+            access=lambda access: _from_json(Access, access),
+            parts=lambda parts: [_verdict_from_json(Part, part) for part in parts],
         ),
-        changes=lambda changes: [_revive(Change, change, kind=ChangeKind) for change in changes],
-        tmp_files=lambda files: [_revive(Change, file, kind=ChangeKind) for file in files],
+        changes=lambda changes: [_from_json(Change, change, kind=ChangeKind) for change in changes],
+        tmp_files=lambda files: [_from_json(Change, file, kind=ChangeKind) for file in files],
         grants=lambda grants: [Grant(**grant) for grant in grants],
     )
 
 
-def _judged(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[[Any], object]) -> T:
-    return _revive(kind, stored, effect=Effect, action=Action, rule=lambda rule: rule and Origin(**rule), **convert)
+def _verdict_from_json(kind: Callable[..., T], stored: dict[str, Any], **convert: Callable[[Any], object]) -> T:
+    """A verdict, or one part of it."""
+    return _from_json(kind, stored, effect=Effect, action=Action, rule=lambda rule: rule and Origin(**rule), **convert)
 
 
-def _revive(kind: Callable[..., T], stored: dict[str, Any], /, **convert: Callable[[Any], object]) -> T:
+def _from_json(kind: Callable[..., T], stored: dict[str, Any], /, **convert: Callable[[Any], object]) -> T:
+    """Undo `asdict`: `convert` rebuilds the fields that it names, and lists become tuples."""
     values = {name: convert[name](value) if name in convert else value for name, value in stored.items()}
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})

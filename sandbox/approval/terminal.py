@@ -1,19 +1,28 @@
-"""The terminal prompt."""
+"""The terminal prompt.
+
+`Terminal` holds the dialogue, and needs only a `Console`. That is `Tty` in the person's own process. In the resident
+service it is a proxy for the `Tty` of the client.
+"""
 
 from __future__ import annotations
 
+import os
 import re
+import select
+import socket
+import termios
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from typing import Protocol
 
 from sandbox.approval.approvers import Approver
-from sandbox.approval.console import Console, Tty
 from sandbox.approval.layout import BLANK, NARROWEST, Row, Span, Style, paint, rows
 from sandbox.approval.listing import totals
 from sandbox.approval.rendering import body, headline, label, recap
 from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
-from sandbox.places import user_name
+from sandbox.fs.files import FileLock, locked
+from sandbox.places import user_name, wants_colour
 from sandbox.text import plural
 
 NO_TERMINAL = "There is no terminal to ask on. A person can run the call in one, or pass --yes or --defer."
@@ -27,6 +36,112 @@ _KEYS = {
     Choice.NO: "n",
 }
 _WORDS = {"yes": "y", "once": "y", "session": "s", "always": "a", "no": "n", "none": "n", "view": "v", "?": "v"}
+QUIET = 0.25
+"""Seconds without a key before a question appears, so that someone who is typing does not answer it by accident."""
+_RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h"
+"""Ends whatever earlier output left in force: an open sequence, margins, hidden text, another character set."""
+
+
+class Console(Protocol):
+    """A terminal that a question can be put to."""
+
+    @property
+    def colour(self) -> bool: ...
+
+    def size(self) -> tuple[int, int]:
+        """Columns and rows."""
+
+    def ask(self, text: str, fresh: bool, cancel: Cancel) -> str | None:
+        """Show text and read a line. If `fresh`, it first waits for typing to stop. None if no line came."""
+
+    def close(self) -> None: ...
+
+
+class Tty:
+    """This process's controlling terminal, held against other prompts until it is closed. OSError if there is none."""
+
+    def __init__(self) -> None:
+        self._fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
+        self._dumb = os.environ.get("TERM", "dumb") == "dumb"
+        self.colour = wants_colour()
+        self._prompt_lock: FileLock | None = None
+
+    def size(self) -> tuple[int, int]:
+        columns, lines = os.get_terminal_size(self._fd)
+        return columns or 80, lines or 24
+
+    def _write(self, text: str) -> None:
+        data = memoryview(text.encode(errors="replace"))
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def ask(self, text: str, fresh: bool, cancel: Cancel) -> str | None:
+        wake, waker = socket.socketpair()
+        with wake, waker, cancel.calling(waker.close):
+            return self.ask_until_readable(text, fresh, wake.fileno())
+
+    def ask_until_readable(self, text: str, fresh: bool, wake: int) -> str | None:
+        """`ask`, given up as soon as the descriptor `wake` can be read."""
+        shown, newline, prompt = text.rpartition("\n")
+        try:
+            self._lock_terminal(wake)
+            with self._mode(lines=False):
+                while fresh and self._read_input(wake, QUIET):
+                    pass
+                if fresh:
+                    shown = ("\n" if self._dumb else f"{_RESET}\n\x1b[J") + shown
+                self._write(shown + newline)
+            with self._mode(lines=True):
+                self._write(prompt)
+                line = b""
+                try:
+                    line = self._read_input(wake, None)
+                finally:
+                    self._write("" if line.endswith(b"\n") else "\n")
+        except (OSError, termios.error):  # The terminal hung up, or the wait for it was given up.
+            return None
+        return line.decode(errors="replace").strip() if line.endswith(b"\n") else None
+
+    def close(self) -> None:
+        os.close(self._fd)
+        if self._prompt_lock is not None:
+            self._prompt_lock.release()
+
+    def _lock_terminal(self, wake: int) -> None:
+        """Wait for other prompts on this terminal, which would take this one's answer. `BlockingIOError` if woken.
+
+        A session has one terminal, so the lock is on the folder of the session's leader in /proc.
+        """
+        if self._prompt_lock is None:
+            leader = f"/proc/{os.getsid(0)}"
+            path = leader if os.path.exists(leader) else "/dev/tty"
+            self._prompt_lock = locked(path, give_up=lambda: bool(_ready([wake], 0.05)))
+
+    def _read_input(self, wake: int, timeout: float | None) -> bytes:
+        return os.read(self._fd, 4096) if _ready([self._fd, wake], timeout) == [self._fd] else b""
+
+    @contextmanager
+    def _mode(self, lines: bool) -> Iterator[None]:
+        """Read whole, echoed lines or single, silent keys. Input that is waiting is thrown away before and after."""
+        before = termios.tcgetattr(self._fd)
+        mode = termios.tcgetattr(self._fd)
+        mode[0] |= termios.ICRNL
+        mode[1] |= termios.OPOST | termios.ONLCR
+        editing = termios.ICANON | termios.ECHO
+        mode[3] = (mode[3] | editing if lines else mode[3] & ~editing) | termios.ISIG
+        mode[6][termios.VMIN], mode[6][termios.VTIME] = 1, 0
+        termios.tcsetattr(self._fd, termios.TCSAFLUSH, mode)
+        try:
+            yield
+        finally:
+            termios.tcsetattr(self._fd, termios.TCSAFLUSH, before)
+
+
+def _ready(descriptors: list[int], timeout: float | None) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poll.poll(timeout and timeout * 1000)]
 
 
 class Terminal(Approver):
@@ -51,6 +166,8 @@ class Terminal(Approver):
 
 
 class _Dialogue:
+    """The questions and answers of one prompt. Its methods raise `EOFError` if no answer comes."""
+
     def __init__(self, console: Console, cancel: Cancel) -> None:
         self._console = console
         self._cancel = cancel
@@ -92,7 +209,7 @@ class _Dialogue:
 
         def screen() -> list[Row]:
             menu = [BLANK, *rows(self._width, "", (f"{len(requests)} calls need approval.", Style.BOLD))]
-            return self._fit(self._bodies(requests, False), index, [*menu, *self._menu(options)])
+            return self._fit(self._all_requests(requests, False), index, [*menu, *self._menu(options)])
 
         key = self._choose(screen, options, requests)
         if key == "o":
@@ -108,7 +225,7 @@ class _Dialogue:
             typed = self._read(lines, "> ", fresh).lower()
             key = _WORDS.get(typed, typed)
             if key == "v":
-                self._page(self._bodies(requests, True))
+                self._page(self._all_requests(requests, True))
                 lines, fresh = screen(), True
             elif (key in options and key.isalpha()) or (len(requests) > 1 and _numbers(key, len(requests))):
                 return key
@@ -119,11 +236,13 @@ class _Dialogue:
     def _refusal(self) -> Answer:
         return _answer(Choice.NO, self._read([], "Message for the model: ", False))
 
-    def _bodies(self, requests: Sequence[Request], everything: bool) -> list[Row]:
+    def _all_requests(self, requests: Sequence[Request], everything: bool) -> list[Row]:
         lines: list[Row] = []
         for number, request in enumerate(requests, 1):
             if len(requests) > 1:
-                lines += [BLANK] * (number > 1) + [((f"[{number} of {len(requests)}]", Style.BOLD),)]
+                if number > 1:
+                    lines.append(BLANK)
+                lines.append(((f"[{number} of {len(requests)}]", Style.BOLD),))
             lines += body(request, self._width, everything)
         return lines
 
@@ -139,7 +258,7 @@ class _Dialogue:
         step = max(self._height - 2, 1)
         for start in range(0, len(lines), step):
             end = min(start + step, len(lines))
-            prompt = f"{end:,} of {len(lines):,} lines. Enter: {'more, q: ' * (end < len(lines))}back "
+            prompt = f"{end:,} of {len(lines):,} lines. Enter: {'more, q: ' if end < len(lines) else ''}back "
             if self._read(lines[start:end], prompt, False):
                 return
 

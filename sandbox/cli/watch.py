@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from threading import Event, Thread
 
 from sandbox.approval import Pending, PendingError, PendingRequest, Terminal, headline
-from sandbox.approval.console import Tty
+from sandbox.approval.terminal import Tty
 from sandbox.audit.query.display import line
 from sandbox.audit.query.logs import Follower
 from sandbox.cancel import Cancel

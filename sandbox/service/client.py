@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from _socket import socket
     from typing import Any
 
-    from sandbox.approval.console import Tty
+    from sandbox.approval.terminal import Tty
 
 INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -142,14 +142,14 @@ class Streams:
         if message[0] == wire.STDIN:
             return self.stdin()
         if self._tty is None:
-            from sandbox.approval.console import Tty
+            from sandbox.approval.terminal import Tty
 
             try:
                 self._tty = Tty()
             except OSError:
                 return None
         if message[0] == wire.ASK:
-            return self._tty.converse(str(message[1]), bool(message[2]), connection.fileno())
+            return self._tty.ask_until_readable(str(message[1]), bool(message[2]), connection.fileno())
         return self._tty.size() if message[0] == wire.SIZE else self._tty.colour
 
 

@@ -85,7 +85,7 @@ def test_what_was_typed_ahead_does_not_answer(ask, tmp_path):
 
 
 def test_a_prompt_waits_until_typing_stops(ask):
-    screen = ask(before="import sandbox.approval.console as c; c.QUIET = 2; print('soon')")
+    screen = ask(before="import sandbox.approval.terminal as c; c.QUIET = 2; print('soon')")
     screen.wait("soon")
     for _ in range(10):
         screen.enter("y")

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
 
-from sandbox.approval.grants import as_rules
-from sandbox.approval.proposals import propose
+from sandbox.approval.grants import as_rules, propose
 from sandbox.approval.request import NO_CHANNEL, Grant, Request
 from sandbox.audit import database
 from sandbox.audit.query.audited_call import AuditedCall

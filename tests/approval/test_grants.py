@@ -32,7 +32,7 @@ def offered(workspace, tmp_path):
         assert verdict.action == "ask"
         args = {"command": command, "direct": not changes}
         request = Request("c1", root, "bash", args, root, verdict, tuple(changes), host=host, port=port)
-        return [str(grant) for grant in Approvals(source).prepare(request).grants]
+        return [str(grant) for grant in Approvals(source).with_grants(request).grants]
 
     return rules
 
