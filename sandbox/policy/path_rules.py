@@ -9,7 +9,8 @@ from typing import NamedTuple
 from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action
 from sandbox.policy.merging import ActiveRule
-from sandbox.policy.path_patterns import PathIndex, Pattern, composed, parse_pattern
+from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
+from sandbox.policy.rule_index import PathIndex
 
 _TOOLCHAIN = re.compile(
     r"/(?:usr|bin|sbin|lib|lib32|lib64|libx32|nix/store|gnu/store|etc/alternatives|etc/ssl/certs)(?:/|\Z)"
@@ -63,8 +64,8 @@ def in_toolchain(path: str) -> bool:
 
 class PathMatcher(NamedTuple):
     entry: ActiveRule
-    patterns: tuple[Pattern, ...]
-    spared: tuple[Pattern, ...]
+    patterns: tuple[PathPattern, ...]
+    spared: tuple[PathPattern, ...]
 
     @classmethod
     def of(cls, entry: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:

@@ -122,7 +122,7 @@ _STRING, _NUMBER = {"type": "string"}, {"type": "number"}
 _STRINGS = {"type": "array", "items": _STRING}
 
 Text = Annotated[str, StringConstraints(min_length=1, max_length=4096), AfterValidator(_printable)]
-PathPattern = Annotated[Text, AfterValidator(_path_pattern)]
+PathText = Annotated[Text, AfterValidator(_path_pattern)]
 Variable = Annotated[str, AfterValidator(_variable)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Duration = Annotated[float, BeforeValidator(seconds), _either(_STRING, _NUMBER)]
@@ -268,10 +268,10 @@ class Document(Section):
     read_only: tuple[Text, ...] = Field(
         default=(), description="Your own commands that change nothing, as leading words."
     )
-    exempt: tuple[PathPattern, ...] = Field(
+    exempt: tuple[PathText, ...] = Field(
         default=(), description="Paths that the shipped read and edit rules leave alone."
     )
-    caches: tuple[PathPattern, ...] = Field(default=(), description="Paths whose changes a preview throws away.")
+    caches: tuple[PathText, ...] = Field(default=(), description="Paths whose changes a preview throws away.")
     prompts: bool | None = Field(default=None, description="If false, whatever would be asked is denied.")
     sealed: bool = Field(default=False, description="If true, the allow rules of earlier layers do not apply.")
     limits: LimitSettings | None = None

@@ -19,7 +19,8 @@ from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.examples import require_examples
 from sandbox.policy.files import Place, PolicyFile
 from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
-from sandbox.policy.path_patterns import PathIndex, Pattern, composed, parse_pattern
+from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
+from sandbox.policy.rule_index import PathIndex
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import Document, Rule
 
@@ -94,7 +95,7 @@ class Policy:
         return any(p.matches(path, folder) for patterns in self._caches.candidates(path) for p in patterns)
 
     @cached_property
-    def _caches(self) -> PathIndex[tuple[Pattern, ...]]:
+    def _caches(self) -> PathIndex[tuple[PathPattern, ...]]:
         found = (parse_pattern(t, self.workspace, self.book.home, anywhere=False) for t in self.book.settings.caches)
         return PathIndex((patterns, patterns) for patterns in found)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from fnmatch import fnmatchcase
 from itertools import pairwise
 
 from sandbox import shell
+from sandbox.fs.globs import shell_matches
 from sandbox.fs.paths import parents, within
 from sandbox.model import Effect
 
@@ -75,7 +75,7 @@ def _leads_into(name: str, path: str) -> bool:
         return within(name, path)
     patterns, parts = name.split("/"), path.split("/")
     return len(patterns) >= len(parts) and all(
-        part == pattern or ((pattern.startswith(".") or not part.startswith(".")) and fnmatchcase(part, pattern))
+        part == pattern or ((pattern.startswith(".") or not part.startswith(".")) and shell_matches(part, pattern))
         for pattern, part in zip(patterns, parts, strict=False)
     )
 
@@ -108,9 +108,13 @@ def _walked(
             (t for t in tops if _leads_into(t, "/".join(parts[: t.count("/") + 1])) and t.count("/") < len(parts)), None
         )
         below = parts[top.count("/") + 1 :] if top else []
-        if not below or (lists and not feeds and not folder) or any(fnmatchcase(n, p) for n in below for p in skipped):
+        if (
+            not below
+            or (lists and not feeds and not folder)
+            or any(shell_matches(n, p) for n in below for p in skipped)
+        ):
             continue
-        if only and not folder and not any(fnmatchcase(parts[-1], os.path.basename(pattern)) for pattern in only):
+        if only and not folder and not any(shell_matches(parts[-1], os.path.basename(pattern)) for pattern in only):
             continue
         if program in _SEARCHERS and not only and _passes_by(words, below, lambda: ignored(path)):  # noqa: B023
             continue

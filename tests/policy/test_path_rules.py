@@ -7,6 +7,7 @@ import unicodedata
 import pytest
 
 from sandbox import places
+from sandbox.errors import PolicyError
 from sandbox.policy import PolicySource, escape_pattern, resolver
 
 
@@ -169,21 +170,38 @@ def test_a_pattern_in_the_home_folder_follows_a_link(desk, tmp_path):
 def test_patterns_mean_what_they_mean_to_git(desk, tmp_path):
     pick = random.Random(3)
     names = ["a", "b", "ab", "a.x", "b.x"]
-    pieces = [*names, "*", "**", "a*", "*.x", "?", "[ab]", "*b*"]
+    pieces = [*names, "*", "**", "a*", "*.x", "?", "[ab]", "*b*", "a[!x]b", "[^a]", "[a-b]*", "*a*.?", "a\\/b", "\\.x"]
     paths = sorted({"/".join(pick.choices(names, k=pick.randint(1, 4))) for _ in range(80)})
     subprocess.run(["git", "init", "-q", desk.workspace], check=True)
-    for _ in range(60):
+    for _ in range(120):
         patterns = [
             pick.choice(["", "", "/"])
             + "/".join(pick.choices(pieces, k=pick.randint(1, 3)))
             + pick.choice(["", "", "/"])
             for _ in range(3)
         ]
+        # To git, `a/**/` is only the folders in `a`. A rule takes it for all of `a`.
+        patterns = [pattern.removesuffix("/") if pattern.endswith("/**/") else pattern for pattern in patterns]
         (desk.folder / ".gitignore").write_text("\n".join(patterns))
         command = ["git", "-C", desk.workspace, "check-ignore", "--stdin"]
         ignored = subprocess.run(command, input="\n".join(paths), capture_output=True, text=True).stdout.split()
         policy = desk.use(json.dumps({"deny": [{"edit": pattern} for pattern in patterns]})).policy
         assert [path for path in paths if policy.protected(desk.path(path))] == ignored, patterns
+
+
+def test_no_path_makes_a_pattern_backtrack(desk):
+    """With a regex that backtracks, this would not end."""
+    desk.use("deny: [{read: '*a*a*a*a*a*a*a*a*b'}, {read: '**/a/**/a/**/a/**/a/**/a/**/a/**/*b'}]")
+    assert not desk.hidden("b" + "a" * 250)
+    assert not desk.hidden("ba/" + "a/" * 2000 + "c")
+    assert desk.hidden("a" * 250 + "b")
+    assert desk.hidden("a/" * 2000 + "b")
+
+
+@pytest.mark.parametrize("pattern", ["a[b", "a[b/c]", "[z-a]", "[!]"])
+def test_broken_brackets_are_refused(desk, pattern):
+    with pytest.raises(PolicyError, match=r":1: a `\[` is not closed, or its range runs backwards"):
+        desk.use(json.dumps({"deny": [{"read": pattern}]})).hidden("a")
 
 
 def test_caches_are_the_shipped_ones_and_the_policys_own(desk):

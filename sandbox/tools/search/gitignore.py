@@ -19,7 +19,7 @@ class _Rule(NamedTuple):
 
 @lru_cache(maxsize=128)
 def _rules(content: bytes) -> tuple[_Rule, ...]:
-    """Last first. Our own globs, because an agent can write this file, and a library's regexes backtrack."""
+    """The file's rules, last first, since the last one that matches decides."""
     rules = []
     for line in reversed(content.decode("utf-8-sig", "surrogateescape").split("\n")):
         text = line.removesuffix("\r")

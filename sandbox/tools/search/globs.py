@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from sandbox.errors import ToolError
+from sandbox.fs.globs import compile_glob
 
 MAX_ALTERNATIVES = 256
 
 _WILD = re.compile(r"[*?\[\\]")
 _PLAIN_NAME = re.compile(r"(?:[^*?\[\]\\{}:/]|\*(?!\*))+")
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{},]", re.DOTALL)
-_TOKEN = re.compile(r"\*+|\\.|\[[!^]?\]?[^\]]{0,200}\]|.", re.DOTALL)
 _BRACKETS = re.compile(r"\[[^\]/]{1,200}\]")
 
 
@@ -88,18 +88,7 @@ class Glob:
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
-        runs: list[list[str]] = [[]]
-        for segment in self.segments:
-            if segment != "**":
-                runs[-1].append(self._segment(segment))
-            elif runs[-1] or len(runs) == 1:
-                runs.append([])
-        if len(runs) == 1:
-            return re.compile("/".join(runs[0]), re.DOTALL)
-        # The earliest place for each inner run is always as good as any later one.
-        first = "".join(segment + "/" for segment in runs[0])
-        inner = "".join(f"(?>(?:[^/]++/)*?{'/'.join(run)}/)" for run in runs[1:-1])
-        return re.compile(f"{first}{inner}(?:[^/]++/)*{'/'.join(runs[-1])}", re.DOTALL)
+        return compile_glob(self.segments, literal_brackets=self._literal_brackets)
 
     def select(self, paths: Iterable[str]) -> list[str]:
         """The paths that match. Brackets that some of them hold literally are taken to mean just that."""
@@ -107,29 +96,6 @@ class Glob:
         for brackets in _BRACKETS.findall(self.text):
             found = [path for path in found if brackets in path] or found
         return found
-
-    def _segment(self, segment: str) -> str:
-        runs = [""]
-        for token in _TOKEN.findall(segment):
-            if token[0] == "*":
-                runs.append("")
-            elif token[0] == "[" and len(token) > 2:
-                runs[-1] += self._brackets(token)
-            else:
-                runs[-1] += "[^/]" if token == "?" else re.escape(token[-1])
-        if len(runs) == 1:
-            return runs[0]
-        inner = "".join(f"(?>[^/]*?{run})" for run in runs[1:-1])
-        return f"(?>{runs[0]}{inner}[^/]*{runs[-1]}(?![^/]))"
-
-    def _brackets(self, token: str) -> str:
-        negated = token[1] in "!^"
-        members = re.findall("(.)(?:-(.))?", token[1 + negated : -1], re.DOTALL)
-        if not members or any(high and high < low for low, high in members):
-            return re.escape(token)
-        body = "".join(re.escape(low) + (f"-{re.escape(high)}" if high else "") for low, high in members)
-        one_of = f"(?!/)[{'^' * negated}{body}]"
-        return f"(?>{re.escape(token)}|{one_of})" if self._literal_brackets else one_of
 
 
 def names_of(globs: Sequence[Glob]) -> tuple[str, ...]:

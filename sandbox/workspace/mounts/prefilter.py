@@ -1,21 +1,22 @@
 """Picks out, from all the names in a tree, the few that a rule may hide or protect."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
 from sandbox.fs import linux
-from sandbox.fs.paths import covered, parents, within
+from sandbox.fs.paths import parents, within
 from sandbox.model import Action
 from sandbox.policy import Policy, PolicyContext
 from sandbox.policy.context import SCRATCH
-from sandbox.policy.path_patterns import Pattern, composed
+from sandbox.policy.path_patterns import PathPattern, composed
 from sandbox.policy.path_rules import BACKUP_ENDINGS, PathMatcher
+from sandbox.policy.rule_index import PathIndex
 from sandbox.workspace.repository import Repository
 
-_MAGIC = re.compile(r"[*?\[\]\\]")
+_ALWAYS_SUSPECT = (".git", "HEAD", *("*" + ending for ending in BACKUP_ENDINGS))
+"""Names that matter whatever the rules spell: those that mark a repository, and backups, which may copy a secret."""
 _GIT_DATA = frozenset({"objects", "refs", "logs", "lfs", "rr-cache", "reftable"})
 
 
@@ -26,46 +27,13 @@ class _OnTheHost(PolicyContext):
         return False
 
 
-class _Clues:
-    """For each of some patterns, something that every path which it matches must hold, and that is quick to find."""
-
-    def __init__(self, patterns: Iterable[Pattern], workspace: str) -> None:
-        self._workspace = workspace
-        self._whole: set[str] = set()
-        self._whole_in: dict[str, set[str]] = {}
-        self._start_above = False
-        names, starts, ends = {".git", "HEAD"}, set(), set(BACKUP_ENDINGS)
-        for pattern in patterns:
-            spelled = (_MAGIC.split(name) for name in reversed(pattern.glob.split("/")))
-            pieces = next((p for p in spelled if p[0] or p[-1]), ["", ""] if pattern.anywhere else None)
-            if pieces is None:
-                self._whole.add(pattern.base)
-                self._whole_in.setdefault(os.path.dirname(pattern.base), set()).add(os.path.basename(pattern.base))
-                continue
-            self._start_above |= pattern.base != workspace and within(workspace, pattern.base)
-            if len(pieces) == 1:
-                names.add(pieces[0])
-            elif len(pieces[0]) >= len(pieces[-1]):
-                starts.add(pieces[0])
-            else:
-                ends.add(pieces[-1])
-        self._names, self._starts, self._ends = frozenset(names), tuple(starts), tuple(ends)
-
-    def suspects(self, folder: str, names: Iterable[str]) -> list[str]:
-        """A pattern can match a path only if one of its names is among those that this keeps."""
-        whole, starts, ends = self._names, self._starts, self._ends
-        if spelled := self._whole_in.get(composed(folder)):
-            whole |= spelled
-        return [n for n in names if n in whole or n.endswith(ends) or n.startswith(starts) or not n.isascii()]
-
-    def suspects_all_in(self, folder: str) -> bool:
-        """Whether the folder's own path leaves a pattern able to match any name beneath it."""
-        inside = within(folder, self._workspace) and not self._start_above
-        names = filter(None, folder[len(self._workspace) if inside else 0 :].split("/"))
-        return covered(composed(folder), self._whole) or bool(self.suspects("", names))
-
-
 class RulePrefilter:
+    """Tells a scan which folders to enter and which names to judge.
+
+    Trying the rules on each of 100,000 paths would take too long. So the scan first calls `suspects` on each folder's
+    names, unless `suspects_all_in` says that the folder's path already fits a rule. Only what passes goes to `matters`.
+    """
+
     def __init__(self, policy: Policy, repository: Repository, skipped: Iterable[str]) -> None:
         workspace, home = repository.workspace, policy.book.home
         self.policy = policy
@@ -76,10 +44,14 @@ class RulePrefilter:
         matchers = guarding(policy)
         self._own_rules = [matcher for matcher in matchers if not matcher.entry.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
-        self._clues = _Clues(patterns, workspace)
+        self._index = _index_of(matchers, workspace)
         strictest = (m for m in matchers if m.entry.rule.kind == "read" or m.entry.action is Action.DENY)
-        self._strictest = _Clues((pattern for matcher in strictest for pattern in matcher.patterns), workspace)
-        self.suspects = self._clues.suspects
+        self._strictest = _index_of(strictest, workspace)
+        top = composed(workspace)
+        starts_above = any(p.glob.strip("/") and p.base != top and within(top, p.base) for p in patterns)
+        self._top = "/" if starts_above else workspace
+        """The names in the workspace's own path count only if a glob starts above it."""
+        self.suspects = self._index.suspects
         self.bases = frozenset(pattern.base for pattern in patterns)
         """The paths that rules spell out. What a rule with a pattern matches lies beneath one."""
         self.approaches = frozenset(
@@ -89,7 +61,8 @@ class RulePrefilter:
 
     def suspects_all_in(self, folder: str) -> bool:
         """In a folder that is protected whole, only what is hidden or forbidden needs a mount of its own."""
-        return (self._strictest if self.policy.protected(folder, True) else self._clues).suspects_all_in(folder)
+        index = self._strictest if self.policy.protected(folder, True) else self._index
+        return index.suspects_all_in(folder, self._top if within(folder, self._top) else "/")
 
     def forbids(self, path: str) -> bool:
         """Whether a deny rule protects the path, so that no approval opens it."""
@@ -97,7 +70,7 @@ class RulePrefilter:
         return entry is not None and entry.action is Action.DENY
 
     def matters(self, path: str, folder: bool, link: bool = False) -> bool:
-        """Whether the path is one of git's landmarks, or a rule matches it unless it is spared.
+        """Whether the path marks a git repository, or a rule matches it unless it is spared.
 
         The repositories in a dependency are its package manager's business.
         """
@@ -134,6 +107,12 @@ def guarding(policy: Policy) -> list[PathMatcher]:
     return [*policy.book.guarded_reads.matchers, *policy.book.guarded_edits.matchers]
 
 
+def _index_of(matchers: Iterable[PathMatcher], workspace: str) -> PathIndex[None]:
+    patterns = [PathPattern(workspace, name, anywhere=True) for name in _ALWAYS_SUSPECT]
+    patterns += (pattern for matcher in matchers for pattern in matcher.patterns)
+    return PathIndex([(patterns, None)], spread=False)
+
+
 def is_watched_git_dir(folder: str) -> bool:
     """Whether a folder lies in a `.git`, and not among the objects or refs, which we skip."""
     _, inside, rest = folder.rpartition("/.git/")
@@ -148,6 +127,6 @@ def _needs_search_for_sockets(folder: str) -> bool:
     return sys.platform == "linux" and (not linux.has_landlock() or within(folder, SCRATCH))
 
 
-def _tells_apart(pattern: Pattern, folder: str, has_exceptions: bool) -> bool:
+def _tells_apart(pattern: PathPattern, folder: str, has_exceptions: bool) -> bool:
     """Whether the pattern may match some of what the folder holds, and not all."""
     return pattern.may_match_below(folder) or (has_exceptions and within(folder, pattern.base))
