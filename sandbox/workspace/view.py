@@ -30,7 +30,7 @@ from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import Ending, Finished, Job, Lane, Process
 from sandbox.text import size
 from sandbox.workspace.mounts.rootfs import HOME
-from sandbox.workspace.mounts.toolchain import drop_hasty_bytecode
+from sandbox.workspace.mounts.toolchain import drop_racy_bytecode
 
 if TYPE_CHECKING:
     from sandbox.lanes.lane import LiveLane
@@ -177,7 +177,7 @@ class ViewLease:
                 finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
         finally:
             done.set()
-            drop_hasty_bytecode(self._home, self._workspace, self.started / 1e9)
+            drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
         for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
             self._tmp.keep_file(self._name, saved)
         if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:

@@ -65,7 +65,7 @@ class Views:
         view = self._take()
         visit = ViewLease(view, lanes.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
-            with lanes.guard.watching() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
+            with lanes.guard.recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
                 visit.started = turn_of_the_clock(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():

@@ -1,4 +1,8 @@
-"""The host's folders that lanes work in: the workspace, its repository, and what the policy adds."""
+"""The host's folders that lanes work in: the workspace, its repository, and what the policy adds.
+
+A workspace may be a worktree or a subfolder of a repository. git then needs folders that lie outside it, so lanes are
+shown those too. The sandbox's own folders, called `private` throughout this package, are never shown.
+"""
 
 import os
 from collections.abc import Iterable
@@ -14,10 +18,12 @@ from sandbox.workspace.git import CONTROLS, checkout_around, checkout_at, pointe
 from sandbox.workspace.repository import Repository
 
 RESERVED = frozenset({"/proc", "/sys", "/dev", "/sandbox"})
-"""Each lane has its own."""
+"""Each lane has its own version of these, so the host's cannot be shown."""
 
 
 class Areas(NamedTuple):
+    """All paths are absolute and resolved."""
+
     workspace: str
     writable: tuple[str, ...] = ()
     """Beyond the workspace, and only for the write lane."""
@@ -29,6 +35,7 @@ class Areas(NamedTuple):
 
     @property
     def roots(self) -> tuple[str, ...]:
+        """The folders to search for hidden and protected paths. None lies in another."""
         return tuple(filter(os.path.isdir, outermost((self.workspace, *self.writable, *self.readable))))
 
 
@@ -55,11 +62,11 @@ def find_areas(repository: Repository, policy: Policy, home: str, private: Itera
 
 
 def usable(access: Access, private: frozenset[str]) -> Access:
-    """Only paths that exist can be shown, and never our own.
+    """The part of `access` that mounts can give. Only paths that exist can be shown, and never our own.
 
     `.git/config` is wherever git keeps it, and takes in the submodules' own, which `git submodule update` rewrites.
     """
-    writable = {spelling for path in access.writable for spelling in _in_gits_terms(path)}
+    writable = {spelling for path in access.writable for spelling in _with_git_counterparts(path)}
     files, readable = (tuple(p for p in paths if _may_show(p, private)) for paths in (access.files, access.readable))
     granted = tuple(sorted(path for path in writable if not covered(path, private)))
     return replace(access, files=files, readable=readable, writable=granted)
@@ -81,7 +88,8 @@ def check_workspace(workspace: str, private: frozenset[str]) -> None:
         )
 
 
-def _in_gits_terms(path: str) -> set[str]:
+def _with_git_counterparts(path: str) -> set[str]:
+    """A path that a call may write, and the others that git writes when it changes that one."""
     paths = {path, os.path.realpath(path)}
     if (tree := checkout_at(path)) and pointer(tree.git_dir + "/gitdir") == path + "/.git":
         paths.add(tree.git_dir)  # A worktree goes with its own git folder.

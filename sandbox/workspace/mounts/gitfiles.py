@@ -1,7 +1,8 @@
 """Git's settings in a lane: who the user is, and what keeps git from opening hidden files.
 
-An untracked one is ignored. A tracked one has a mask of the size and time that the index expects, and git is told to
-look at nothing else. A repository's configuration that holds a credential is shown as a copy without it.
+git fails on a file that it cannot read, so it must have no reason to open a mask. An untracked hidden file is listed in
+the ignore file. A tracked one gets a mask of the size and time that the index expects, and git is told to compare
+nothing else. A repository's configuration that holds a credential is shown as a copy without it.
 """
 
 import hashlib
@@ -10,6 +11,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import read_regular, within
 from sandbox.lanes.plan import Mount
 from sandbox.workspace.git import checkout_around
@@ -46,22 +48,23 @@ class GitFiles:
     """The folder that lanes see at `GIT`. Its files are replaced in place, so a change needs no new lane."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir()
         self.mount = Mount(str(folder), GIT)
         self._folder = folder
         self._written: dict[str, bytes] = {}
         self.without_credentials: dict[str, str] = {}
         """For each configuration file that holds a credential, the copy that lacks it."""
 
-    def update(self, repository: Repository, survey: GuardedPaths) -> None:
-        repository.settle(entry for entries in survey.indexed.values() for entry in entries)
+    def update(self, repository: Repository, guarded: GuardedPaths) -> None:
+        """Call before making a plan that has `mount`."""
+        self._folder.mkdir(exist_ok=True)
+        repository.settle(entry for entries in guarded.indexed.values() for entry in entries)
         chosen = {key: value for _, key, value in repository.settings(repository.checkout) if _GIT_KEYS.fullmatch(key)}
-        pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if survey.indexed else ()))
+        pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))
         self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))
-        patterns = sorted({_ignoring(path, repository.workspace) for path in survey.hidden})
+        patterns = sorted({_ignore_pattern(path, repository.workspace) for path in guarded.hidden})
         self._write("ignore", _users_ignores(repository) + os.fsencode("\n".join(("", *patterns, ""))))
         self.without_credentials = {}
-        for path in config_files(repository, survey):
+        for path in config_files(repository, guarded):
             rest, credentials = split_credentials(read_regular(path) or b"")
             if credentials:  # a copy is mounted by itself, so other content needs another file, and a new lane
                 self._write(name := f"config-{hashlib.sha256(rest).hexdigest()[:16]}", rest)
@@ -69,23 +72,22 @@ class GitFiles:
 
     def _write(self, name: str, content: bytes) -> None:
         if self._written.get(name) != content:
-            (self._folder / "next").write_bytes(content)
-            (self._folder / "next").replace(self._folder / name)
+            write_atomically(self._folder / name, content, durable=False, mode=0o644)
             self._written[name] = content
 
 
-def config_files(repository: Repository, survey: GuardedPaths) -> list[str]:
+def config_files(repository: Repository, guarded: GuardedPaths) -> list[str]:
     """The configuration of every repository that lanes see, and the files in the workspace that it includes."""
-    own = (f"{folder}/{name}" for folder in sorted(survey.git_dirs, key=len) for name in ("config", "config.worktree"))
+    own = (f"{folder}/{name}" for folder in sorted(guarded.git_dirs, key=len) for name in ("config", "config.worktree"))
     paths = [os.path.realpath(path) for path in own if os.path.isfile(path)]
     if any(b"[include" in (read_regular(path) or b"").lower() for path in paths):
         files = {os.path.realpath(setting.file) for setting in repository.settings(repository.checkout)}
-        paths += sorted(files.intersection(survey.protected))
+        paths += sorted(files.intersection(guarded.protected))
     return list(dict.fromkeys(paths))
 
 
 def split_credentials(config: bytes) -> tuple[bytes, list[str]]:
-    """A configuration file's text without its credentials, and those."""
+    """A configuration file's text without its credentials, and the credentials that were removed."""
     credentials: list[str] = []
 
     def remove(found: re.Match[bytes]) -> bytes:
@@ -111,14 +113,14 @@ def _config_line(key: str, value: str) -> str:
     return "[" + section + "".join(f' "{part}"' for part in subsection) + f']\n\t{name} = "{quoted}"\n'
 
 
-def _ignoring(path: str, workspace: str) -> str:
+def _ignore_pattern(path: str, workspace: str) -> str:
     checkout = checkout_around(os.path.dirname(path))
     root = checkout.root if checkout else workspace
     return re.sub(r"[\\*?\[ ]", r"\\\g<0>", path[len(root) :]).replace("\n", "?") if within(path, root) else ""
 
 
 def _users_ignores(repository: Repository) -> bytes:
-    """Only the user's own settings may name the file: its content is shown to lanes."""
+    """The user's global ignore file. Lanes can read it, so a repository's settings may not choose which file it is."""
     named = [value for _, key, value in repository.settings(None) if key == "core.excludesfile"]
     file = os.path.expanduser(
         named[-1] if named else (os.environ.get("XDG_CONFIG_HOME") or "~/.config") + "/git/ignore"

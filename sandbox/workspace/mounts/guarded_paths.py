@@ -1,4 +1,16 @@
-"""Which paths are hidden and which protected, as things stand."""
+"""Which paths are hidden and which protected, as things stand.
+
+`GuardedPathFinder.find` starts from the entries that the index has marked, and closes each way round a rule:
+
+- **Links.** A hidden link hides its target. A protected link protects all that it leads through.
+- **Hard links.** Every other name of a hidden or protected file is guarded like it.
+- **git.** Whatever git on the host would run is protected: hooks, settings, and the files that those name.
+- **The sandbox itself.** Its state is hidden, and its code is protected.
+- **What cannot be searched** is hidden whole, as is a folder whose masks would take too many mounts.
+
+Finding is too slow to do before every call. So the result also lists what it depends on, and stays in use until
+`is_outdated_by` sees one of those paths change. Code that makes the result depend on a new path must add a trigger.
+"""
 
 import os
 from collections import Counter, defaultdict
@@ -29,7 +41,7 @@ _ON_THE_WAY = "it is a link on the way to a path that a rule guards"
 
 @dataclass(slots=True)
 class GuardedPaths:
-    """Paths that exist, each with the reason in words."""
+    """Absolute paths. `hidden` and `protected` hold only those that exist, each with the reason in words."""
 
     hidden: dict[str, str] = field(default_factory=dict)
     secret: set[str] = field(default_factory=set)
@@ -40,7 +52,9 @@ class GuardedPaths:
     links: dict[str, str] = field(default_factory=dict)
     """The text of those protected paths that are links. Nothing can be mounted on them."""
     special: set[str] = field(default_factory=set)
-    sealed: set[str] = field(default_factory=set)
+    """Sockets, FIFOs and devices. A read-only mount does not stop their use, so only the write lane sees them."""
+    unlistable: set[str] = field(default_factory=set)
+    """The folders that are hidden because we cannot list them."""
     listings: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The entries of each root that holds too many hidden files itself. Lanes get a read-only copy of the listing."""
     indexed: dict[str, tuple[IndexEntry, ...]] = field(default_factory=dict)
@@ -51,38 +65,42 @@ class GuardedPaths:
     named: set[str] = field(default_factory=set)
     """Paths, existing or not, that are protected only because something else points to them."""
     identities: dict[str, Identity | None] = field(default_factory=dict)
-    """Of all that a lane may have something mounted on."""
+    """Of each path that a lane may have a mount on. A mount has fallen off if its path has a new identity."""
     triggers: set[str] = field(default_factory=set)
+    """Any change to one of these paths may change the result."""
     trigger_folders: set[str] = field(default_factory=set)
+    """An entry that comes or goes in one of these folders may change the result."""
 
-    def is_outdated_by(self, news: FileEvents) -> bool:
-        if news.remarked or not news.exact or not news.moved.isdisjoint(self.identities):
+    def is_outdated_by(self, events: FileEvents) -> bool:
+        if events.marks_changed or not events.exact or not events.moved.isdisjoint(self.identities):
             return True
-        paths = news.moved | news.written
+        paths = events.moved | events.written
         if not paths.isdisjoint(self.triggers):
             return True
-        return any(path.rpartition("/")[0] in self.trigger_folders for path in news.moved)
+        return any(path.rpartition("/")[0] in self.trigger_folders for path in events.moved)
 
 
 class GuardedPathFinder:
-    def __init__(self, tree: WatchedIndex, sieve: RulePrefilter, repository: Repository, areas: Areas) -> None:
-        self._tree, self._sieve, self._repository, self._areas = tree, sieve, repository, areas
+    """Reads an index that the caller keeps current. Only what a lane could change is ever protected."""
+
+    def __init__(self, index: WatchedIndex, prefilter: RulePrefilter, repository: Repository, areas: Areas) -> None:
+        self._index, self._prefilter, self._repository, self._areas = index, prefilter, repository, areas
         self._changeable = frozenset((areas.workspace, *areas.writable))
         self._linked: list[str] = []
-        self._walked_for: object = None
+        self._linked_for: object = None
 
-    def survey(self, ours: Iterable[str], elsewhere: Iterable[str]) -> GuardedPaths:
-        """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the tree that a rule may hide."""
+    def find(self, ours: Iterable[str], elsewhere: Iterable[str]) -> GuardedPaths:
+        """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the index that a rule may hide."""
         found = self.hidden_only(elsewhere)
-        for path, kind in self._tree.marked.items():
+        for path, kind in self._index.marked.items():
             self._protect_by_rule(found, path, kind)
         for path in ours:
             links, end = route(path)
             self._protect_named(found, links, OURS)
-            if covered(end, self._tree.roots) and os.path.exists(end):
+            if covered(end, self._index.roots) and os.path.exists(end):
                 found.hidden[end] = OURS
         self._protect_named(found, self._repository.own_code, _OWN_CODE)
-        for path in self._sieve.approaches:
+        for path in self._prefilter.approaches:
             if beneath(path, self._changeable):
                 found.triggers.add(path)
                 if os.path.islink(path):
@@ -103,13 +121,14 @@ class GuardedPathFinder:
         return found
 
     def hidden_only(self, elsewhere: Iterable[str] = ()) -> GuardedPaths:
+        """What the rules hide, and what cannot be searched. That is enough for a folder which is shown read-only."""
         found = GuardedPaths()
         others = ((path, kind) for path in elsewhere if (kind := kind_of(path)))
-        for path, kind in (*self._tree.marked.items(), *others):
+        for path, kind in (*self._index.marked.items(), *others):
             if kind is EntryType.SPECIAL:
                 found.special.add(path)
-            elif kind is EntryType.SEALED:
-                found.sealed.add(path)
+            elif kind is EntryType.UNLISTABLE:
+                found.unlistable.add(path)
                 found.hidden[path] = _UNLISTED
             elif kind is EntryType.TOO_DEEP:
                 found.hidden[path] = _TOO_DEEP
@@ -119,30 +138,33 @@ class GuardedPathFinder:
 
     def _hide_by_rule(self, found: GuardedPaths, path: str, kind: EntryType) -> None:
         target = os.path.realpath(path) if kind is EntryType.LINK else path
-        rule = self._sieve.policy.hidden(path, self._sieve.scene, is_folder(target))
+        rule = self._prefilter.policy.hidden(path, self._prefilter.scene, is_folder(target))
         found.triggers.update(self._repository.signs_of_a_package_manager(path))
         if not rule or target != path:  # Whether a file is spared goes by its content.
             found.triggers.add(target)
-        if rule and target != path:  # `.env -> config/local`: the secrets are in the target
-            ordinary = kind_of(target) in (EntryType.FILE, EntryType.FOLDER) and not within(
-                self._areas.workspace, target
-            )
-            if not ordinary or not beneath(target, self._tree.roots) or self._repository.spared(target):
-                return
-        if rule:
+        if rule and (target == path or self._may_hide_target(target)):
             found.hidden[target] = f"the rule `{rule.text}`"
             found.secret.add(target)
+
+    def _may_hide_target(self, target: str) -> bool:
+        """For a link such as `.env -> config/local`, whose secrets are in the target."""
+        return (
+            kind_of(target) in (EntryType.FILE, EntryType.FOLDER)
+            and not within(self._areas.workspace, target)
+            and beneath(target, self._index.roots)
+            and not self._repository.spared(target)
+        )
 
     def _protect_by_rule(self, found: GuardedPaths, path: str, kind: EntryType) -> None:
         if not beneath(path, self._changeable):
             return
-        if rule := self._sieve.policy.protected(path, os.path.isdir(path)):
+        if rule := self._prefilter.policy.protected(path, os.path.isdir(path)):
             why = f"the rule `{rule.text}`"
             self._protect(found, path, why)
-            if self._sieve.forbids(path):
+            if self._prefilter.forbids(path):
                 found.forbidden.add(path)
             if kind is EntryType.LINK:
-                self._protect_named(found, _steps(path)[1:], why)
+                self._protect_named(found, _links_and_end(path)[1:], why)
 
     def _protect(self, found: GuardedPaths, path: str, why: str) -> None:
         found.protected.setdefault(path, why)
@@ -151,15 +173,17 @@ class GuardedPathFinder:
             found.links[path] = text
 
     def _protect_named(self, found: GuardedPaths, paths: Iterable[str], why: str) -> None:
+        """Protect paths that a link or a setting points to. One that is missing is protected once it appears."""
         for path in paths:
             known = next((folder for folder in parents(path) if is_folder(folder)), "")
-            if path not in found.protected and beneath(path, self._changeable) and self._tree.holds(known):
+            if path not in found.protected and beneath(path, self._changeable) and self._index.holds(known):
                 if os.path.lexists(path):
                     self._protect(found, path, why)
                 found.named.add(path)
                 found.triggers.add(path)
 
     def _hide_untracked_neighbours(self, found: GuardedPaths) -> None:
+        """Above a workspace that is a subfolder of its repository, lanes see only what git needs."""
         for level in self._areas.levels:
             found.trigger_folders.add(level)
             for name in names_in(level):
@@ -169,8 +193,9 @@ class GuardedPathFinder:
                     found.hidden.setdefault(path, _UNTRACKED)
 
     def _protect_git(self, found: GuardedPaths) -> None:
+        """Find every git folder, bare ones too, and protect all that can make git on the host run a program."""
         entries = []
-        for path, kind in self._tree.marked.items():
+        for path, kind in self._index.marked.items():
             folder, name = os.path.split(path)
             if name == ".git":
                 entries.append(path)
@@ -191,13 +216,16 @@ class GuardedPathFinder:
                 if not path.endswith(".sample") and beneath(path, self._changeable) and os.path.lexists(path):
                     self._protect(found, path, _GIT_RUNS)
         for path in {path for checkout in (*checkouts, None) for path in self._repository.configured(checkout)}:
-            steps = _steps(path)
+            steps = _links_and_end(path)
             if not (os.path.basename(steps[-1]) in CONTROLS and os.path.dirname(steps[-1]) in found.git_dirs):
                 found.trigger_folders.add(steps[-1])
                 self._protect_named(found, steps, _GIT_RUNS)
 
     def _follow_gitlinks(self, found: GuardedPaths, entries: list[str]) -> set[Checkout]:
-        """Git enters every submodule that an index names, also in the dependency folders that we skip."""
+        """The checkouts at these `.git` entries, and their submodules. Each `.git` that is a file is protected.
+
+        git enters every submodule that its index names, also in the dependency folders that our scan skips.
+        """
         checkouts: set[Checkout] = set()
         if around := checkout_around(self._areas.workspace):
             entries.append(around.root + "/.git")
@@ -221,13 +249,13 @@ class GuardedPathFinder:
         return checkouts
 
     def _guard_hard_links(self, found: GuardedPaths) -> None:
-        """Only a walk can find a file's other names, so it is repeated only if one may have appeared."""
-        hidden = {*found.hidden, *(path for path in self._tree.marked if beneath(path, found.hidden))}
+        """Guard the other names of guarded files. The slow search is repeated only if a name may have appeared."""
+        hidden = {*found.hidden, *(path for path in self._index.marked if beneath(path, found.hidden))}
         guarded = (*sorted(hidden), *outermost(found.protected))
         linked = {path: known for path in guarded if (known := identity(path)) and known.links > 1}
         inodes = {known.inode for known in linked.values()}
-        if inodes and self._walked_for != (inodes, self._tree.link_changes):
-            self._walked_for, self._linked = (inodes, self._tree.link_changes), self._tree.names_of(inodes)
+        if inodes and self._linked_for != (inodes, self._index.link_changes):
+            self._linked_for, self._linked = (inodes, self._index.link_changes), self._index.names_of(inodes)
         names = _by_identity(self._linked if inodes else ())
         for path, known in linked.items():
             why = f"it is a hard link to {os.path.relpath(path, self._areas.workspace)}"
@@ -241,7 +269,7 @@ class GuardedPathFinder:
 
         A folder with tracked files goes only if even the read lane, which holds no folder in place, would be refused.
         """
-        roots, workspace = frozenset(self._tree.roots), self._areas.workspace
+        roots, workspace = frozenset(self._index.roots), self._areas.workspace
         if len(masks := {*found.hidden, *found.special}) > MAX_MASK_MOUNTS:
             for folder, count in Counter(map(os.path.dirname, masks)).items():
                 if folder in roots and 2 * count > MAX_MASK_MOUNTS:  # A root cannot be hidden.
@@ -280,7 +308,10 @@ def _mounts_inside(masks: set[str], roots: frozenset[str]) -> Counter[str]:
 
 
 def _most_crowded(folders: list[str], inside: Counter[str], excess: int) -> set[str]:
-    """Folders that save `excess` mounts, or come closer. Each gives way to a subfolder that saves over half as many."""
+    """The folders to hide in order to save `excess` mounts, or as many as can be saved.
+
+    To hide as little as possible, a subfolder is taken instead of its parent if it saves more than half as many.
+    """
     fullest = {os.path.dirname(folder): folder for folder in sorted(folders, key=inside.__getitem__)}
     chosen = set()
     for top in sorted(outermost(folders), key=inside.__getitem__, reverse=True):
@@ -300,6 +331,6 @@ def _by_identity(paths: Iterable[str]) -> defaultdict[Identity | None, list[str]
     return found
 
 
-def _steps(path: str) -> list[str]:
+def _links_and_end(path: str) -> list[str]:
     links, end = route(path)
     return [*links, end]

@@ -1,4 +1,8 @@
-"""The files and folders in scratch that lanes are shown in place of the host's. No lane can change them."""
+"""The files and folders in scratch that lanes are shown in place of the host's. No lane can change them.
+
+A mask has mode 000, and lanes have no capabilities, so opening one fails with EACCES. An empty file would mislead: a
+program would take it for the real content, and `git add` would commit it.
+"""
 
 import hashlib
 import os
@@ -16,31 +20,30 @@ _NOT_EMPTY = b"hidden by the sandbox\n"
 
 
 class Masks:
-    """A mask has mode 000, and lanes have no capabilities: opening one gives EACCES."""
+    """Each method returns the path to mount. Equal requests get the same path, so that equal plans compare equal."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir()
         self._folder = folder
         self._made: dict[object, str] = {}
 
     def file(self) -> str:
-        return self._once("file", lambda path: _touch(path, _NOT_EMPTY, 0))
+        return self._once("file", lambda path: _create_file(path, _NOT_EMPTY, 0))
 
     def empty_file(self) -> str:
-        return self._once("empty", lambda path: _touch(path, b"", 0o444))
+        return self._once("empty", lambda path: _create_file(path, b"", 0o444))
 
     def folder(self, holes: Mapping[str, bool] | None = None) -> str:
-        """`holes` are mount points in it, by relative path, each with whether it is a folder."""
+        """A mask for a folder. `holes` are mount points in it, by relative path, each with whether it is a folder."""
 
         def make(top: str) -> None:
             os.mkdir(top)
             for hole, is_a_folder in (holes or {}).items():
                 make_mount_point(f"{top}/{hole}", is_a_folder)
-            _close(top, [f"{top}/{hole}" for hole in holes or ()])
+            _make_unlistable(top, [f"{top}/{hole}" for hole in holes or ()])
 
         return self._once(("folder", *sorted((holes or {}).items())), make)
 
-    def twin(self, hidden: str, entries: tuple[IndexEntry, ...]) -> str:
+    def matching_index(self, hidden: str, entries: tuple[IndexEntry, ...]) -> str:
         """A mask whose files have the sizes and times that git's index expects, so that git finds them unchanged."""
 
         def make(top: str) -> None:
@@ -52,15 +55,15 @@ class Masks:
                 elif entry.mode == 0o120000 and path != top:
                     os.symlink(link_text(entry.path) or "?", path)
                 else:
-                    _touch(path, b"", entry.mode & 0o100, entry.size)
+                    _create_file(path, b"", entry.mode & 0o100, entry.size)
                 os.utime(path, (entry.mtime, entry.mtime), follow_symlinks=False)
             if top not in paths:
-                _close(top, paths)
+                _make_unlistable(top, paths)
 
-        # A link in the index must not lead us out of the twin.
+        # A link in the index must not lead us out of the mask.
         files = {entry.path for entry in entries}
         entries = tuple(entry for entry in entries if files.isdisjoint(parents(entry.path)))
-        return self._once(("twin", hashlib.sha256(ascii(entries).encode()).digest()), make)
+        return self._once(("matching_index", hashlib.sha256(ascii(entries).encode()).digest()), make)
 
     def listing(self, paths: Iterable[str], masked: Container[str]) -> str:
         """A copy of a folder's listing: its links, masks for the `masked` files, and mount points for the rest."""
@@ -70,7 +73,7 @@ class Masks:
             os.mkdir(top)
             for name, is_masked, text, is_a_folder in entries:
                 if is_masked:
-                    _touch(f"{top}/{name}", b"", 0, size=len(_NOT_EMPTY))
+                    _create_file(f"{top}/{name}", b"", 0, size=len(_NOT_EMPTY))
                 elif text is not None:
                     os.symlink(text, f"{top}/{name}")
                 else:
@@ -101,6 +104,7 @@ class Masks:
 
     def _once(self, key: object, make: Callable[[str], None]) -> str:
         if key not in self._made:
+            self._folder.mkdir(exist_ok=True)
             path = f"{self._folder}/{os.urandom(6).hex()}"
             make(path)
             self._made[key] = path
@@ -110,17 +114,17 @@ class Masks:
 def make_mount_point(path: str, is_folder: bool) -> None:
     os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
     if not os.path.lexists(path):
-        _touch(path, b"", 0o444)
+        _create_file(path, b"", 0o444)
 
 
-def _touch(path: str, content: bytes, mode: int, size: int | None = None) -> None:
+def _create_file(path: str, content: bytes, mode: int, size: int | None = None) -> None:
     with open(path, "xb") as file:
         file.write(content)
         file.truncate(size)
         os.fchmod(file.fileno(), mode)
 
 
-def _close(top: str, paths: Iterable[str]) -> None:
+def _make_unlistable(top: str, paths: Iterable[str]) -> None:
     """Leave no folder listable, and only those on the way to `paths` passable."""
     passable = {parent for path in paths for parent in parents(path) if len(parent) >= len(top)}
     for folder in passable:

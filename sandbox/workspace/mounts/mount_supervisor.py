@@ -1,8 +1,18 @@
-"""Decides what each lane sees, and keeps that true while the workspace changes.
+"""Gives each lane its plan, and keeps that plan true while the workspace changes.
 
-The thread that lets a guard act on a change as it happens, without waiting for the next call.
+Theory of operation. Every public method that depends on the workspace first calls `_sync`, which takes in all that has
+happened there. That gives three guarantees:
 
-Which paths in the workspace changed during a stretch of time.
+1. **A plan is current when it is returned.** The pool asks before each call, and replaces a lane whose plan differs.
+2. **A mount that fell off is noticed.** When the host replaces a file, the mount on it is gone although the list of
+   mounts would be the same. So the identity of each mounted path is kept, and a new one raises the plan's `generation`.
+3. **A lane's new protected paths are quarantined.** The quarantine is **armed** while a write-lane call or a job runs,
+   and for one more sync after the last job. At any other time, what appears is the user's, and is accepted.
+
+From the first write-lane call on, a thread also syncs whenever inotify has events, so that the quarantine acts within
+milliseconds. If a sync fails, the call is refused, and the next one scans anew. Nothing is accepted meanwhile.
+
+One lock guards all state. The two callbacks are called with it held, so they must not wait for the pool's lock.
 """
 
 import os
@@ -40,23 +50,34 @@ from sandbox.workspace.tmp import Tmp
 _T = TypeVar("_T")
 _NOTHING = GuardedPaths()
 
+MAX_SYNC_ROUNDS = 3
+"""A sync refreshes again after the quarantine has moved something, because that changes the workspace too."""
+
+_POLL_SECONDS = 0.25
+"""Between background syncs while a lane can write, for jobs that have ended and folders that inotify does not cover."""
+_BATCH_SECONDS = 0.002
+"""For which events may gather after each background sync, so that a build does not keep us busy."""
+
 
 @dataclass(slots=True)
-class _Issued:
+class _IssuedPlan:
     """The last plan of a lane, and what it rests on."""
 
     plan: Plan
-    survey: GuardedPaths | None
-    anchors: dict[str, Identity | None]
+    guarded: GuardedPaths | None
+    """What the plan was made from. None if it must be made again in any case."""
+    identities: dict[str, Identity | None]
+    """Of the host's paths that it mounts, or mounts something on."""
     fallen: set[str] = field(default_factory=set)
+    """Those of them that have been renamed, removed or replaced since."""
     why: str = ""
 
 
 class MountSupervisor:
     """Thread-safe. Nothing is scanned before the first plan.
 
-    While a write-lane call is observed, or `jobs_running`, protected paths that a lane may have made are quarantined.
-    `tell_lanes` hears of the hidden and the protected paths that others make meanwhile.
+    `tell_lanes` is given the hidden and the protected paths that others make while a write lane runs. No mount can be
+    added to a running lane, so its runner refuses those paths instead.
     """
 
     def __init__(
@@ -75,63 +96,66 @@ class MountSupervisor:
         self._repository = Repository(workspace)
         self._activity, self._tell_lanes = Activity(workspace), tell_lanes
         self._quarantine = Quarantine(workspace, self._activity)
-        self._last_look = 0
+        self._last_sync = 0
         self._lock = threading.RLock()
-        self._layout: MountPlanner | None = None
-        self._watch: WorkspaceWatcher | None = None
-        self._surveyed: GuardedPaths | None = None
-        self._issued: dict[Lane, _Issued] = {}
+        self._planner: MountPlanner | None = None
+        self._watcher: WorkspaceWatcher | None = None
+        self._inspected: GuardedPaths | None = None
+        self._issued: dict[Lane, _IssuedPlan] = {}
         self._one_off: tuple[Access, Plan, GuardedPaths] | None = None
+        """The last plan for a call with extra access, and what was hidden in that. It is kept for `explain`."""
         self._explainers: dict[Lane, tuple[Plan, GuardedPaths, Explainer]] = {}
         self._observations: list[Observation] = []
         self._grants: list[frozenset[str]] = []
+        """For each write-lane call that is running, the protected paths that it may write."""
         self._notes: dict[str, None] = {}
         self._had_jobs = False
         self._closed = False
-        self._patrolled = False
+        self._has_thread = False
 
     def use(self, policy: Policy) -> None:
+        """Go by this policy from now on. The workspace is scanned again only if plans may differ."""
         if policy is self._policy:
             return
         with self._lock:
-            if self._watch and _shaping(policy) != _shaping(self._policy):
+            if self._watcher and _plan_inputs(policy) != _plan_inputs(self._policy):
                 self._sync()
                 self._stop_watching()
-                self._surveyed = None
+                self._inspected = None
             self._policy = policy
 
     def plan(self, lane: Lane, access: Access = NO_ACCESS) -> Plan:
         """What the lane must see now. It is the same object as last time unless the lane must be replaced."""
         with self._lock:
-            watch = self._sync()
+            watcher = self._sync()
             issued = self._issued.get(lane)
-            if issued is None or issued.survey is not watch.survey or issued.fallen:
-                issued = self._issue(lane, watch)
+            if issued is None or issued.guarded is not watcher.guarded or issued.fallen:
+                issued = self._issue(lane, watcher)
             if access is NO_ACCESS or replace(access, network=False, ports=()) == NO_ACCESS:
                 return issued.plan
             asked, access = access, usable(access, self._private)
-            outside = watch.survey_outside(access.readable)
+            outside = watcher.find_outside(access.readable)
             self._notes |= dict.fromkeys(shortfalls(asked, outside))
-            plan = replace(self._lay_out(lane, watch, access, outside), generation=issued.plan.generation)
+            plan = replace(self._make_plan(lane, watcher, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
 
     def survey(self) -> GuardedPaths:
-        """What is hidden and protected now, for a tool that runs with no mounts before it."""
+        """What is hidden and protected now."""
         with self._lock:
-            return self._sync().survey
+            return self._sync().guarded
 
     def hidden_under(self, folder: str) -> list[str]:
         """What a lane that was shown a folder of the host's could not read in it."""
         with self._lock:
-            watch = self._sync()
-            found = {*watch.survey.hidden, *watch.survey_outside([folder]).hidden, *self._private}
+            watcher = self._sync()
+            found = {*watcher.guarded.hidden, *watcher.find_outside([folder]).hidden, *self._private}
         return sorted(path for path in found if path != folder and within(path, folder) and os.path.lexists(path))
 
     def shows(self, path: str) -> bool:
         """Whether the path is part of the host's toolchain, which every lane has. Scans nothing."""
         with self._lock:
-            toolchain = (self._layout if self._layout and self._watch else self._retool()).toolchain
+            toolchain = (self._planner if self._planner and self._watcher else self._update_planner()).toolchain
             return toolchain is not None and toolchain.shows(path)
 
     def new_record(self) -> Record:
@@ -147,7 +171,7 @@ class MountSupervisor:
         return issued.why if (issued := self._issued.get(lane)) else ""
 
     @contextmanager
-    def watching(self) -> Iterator[Observation]:
+    def recording_changes(self) -> Iterator[Observation]:
         """Note what changes in the workspace during the block, whoever changes it."""
         seen = Observation()
         with self._lock:
@@ -156,31 +180,35 @@ class MountSupervisor:
         try:
             yield seen
         finally:
-            self._withdraw(seen, self._observations, lambda: seen.end(self._workspace, self._sync().exact))
+            self._sync_and_remove(seen, self._observations, lambda: seen.end(self._workspace, self._sync().exact))
 
     @contextmanager
     def observe(self, access: Access = NO_ACCESS) -> Iterator[Observation]:
-        """Goes round each call in the write lane. Git's own files are reported as `.git`."""
+        """Wrap each call in the write lane in this. It arms the quarantine, and records what changes.
+
+        Git's own files are reported as `.git`.
+        """
         granted = frozenset(usable(access, self._private).writable if access.writable else ())
         with ExitStack() as stack:
-            seen = stack.enter_context(self.watching())
+            seen = stack.enter_context(self.recording_changes())
             with self._lock:
-                survey = self._sync().survey
+                guarded = self._sync().guarded
                 if not self._grants:
-                    self._quarantine.accept(survey)
+                    self._quarantine.accept(guarded)
                     self._activity.forget_ended()
-                beside = self._quarantine.entries_beside(granted, survey)
+                beside = self._quarantine.entries_beside(granted, guarded)
                 if granted:
                     self._quarantine.own_permits.add(stack.enter_context(permit(self._workspace, granted)))
                 self._grants.append(granted)
                 self._quarantine.arm(frozenset().union(*self._grants))
-                if not self._patrolled:
-                    post_sentry(self._patrol)
-                    self._patrolled = True
+                if not self._has_thread:
+                    sync = weakref.WeakMethod(self._sync_in_background)
+                    threading.Thread(target=_keep_syncing, args=[sync], name="sandbox-watcher", daemon=True).start()
+                    self._has_thread = True
             try:
                 yield seen
             finally:
-                self._withdraw(granted, self._grants, lambda: self._conclude(granted, beside))
+                self._sync_and_remove(granted, self._grants, lambda: self._inspect_after_call(granted, beside))
         if seen.touched:
             seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
 
@@ -188,29 +216,30 @@ class MountSupervisor:
         """What was quarantined since the last call, and what a plan could not give."""
         with self._lock:
             notes, self._notes = self._notes, {}
-            return (*notes, *(self._watch.take_notes() if self._watch else ()), *self._quarantine.take_notes())
+            return (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
 
     def explain(self, verdict: Verdict, command: str, cwd: str, outcome_text: str) -> tuple[str, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
         with self._lock:
-            issued, watch, layout = self._issued.get(verdict.lane), self._watch, self._layout
-            if not issued or not watch or not layout:
+            issued, watcher, planner = self._issued.get(verdict.lane), self._watcher, self._planner
+            if not issued or not watcher or not planner:
                 return ()
-            plan, survey, access = issued.plan, watch.survey, verdict.access
+            plan, guarded, access = issued.plan, watcher.guarded, verdict.access
             widened = access.readable or access.files or access.writable
             if widened and self._one_off and self._one_off[0] == usable(access, self._private):
                 access, plan, outside = self._one_off
-                survey = replace(survey, hidden=survey.hidden | outside.hidden)
+                hidden, secret = guarded.hidden | outside.hidden, guarded.secret | outside.secret
+                guarded = replace(guarded, hidden=hidden, secret=secret)
             kept = self._explainers.get(verdict.lane)
-            if not kept or kept[0] is not plan or kept[1] is not survey:
-                explainer = Explainer(verdict.lane, plan, survey, watch.areas, layout, self._repository, self._home)
-                kept = self._explainers[verdict.lane] = (plan, survey, explainer)
+            if not kept or kept[0] is not plan or kept[1] is not guarded:
+                explainer = Explainer(verdict.lane, plan, guarded, watcher.areas, planner, self._repository, self._home)
+                kept = self._explainers[verdict.lane] = (plan, guarded, explainer)
         return kept[2].explain(command, cwd, outcome_text, access, self._jobs_running())
 
     def close(self) -> None:
-        """Call it after the lanes have ended: it takes a last look at what they left."""
+        """Call it after the lanes have ended: it inspects what they left."""
         with self._lock:
-            if self._watch and not self._closed and (self._grants or self._had_jobs):
+            if self._watcher and not self._closed and (self._grants or self._had_jobs):
                 with suppress(SetupError):
                     self._sync()
             self._closed = True
@@ -218,149 +247,168 @@ class MountSupervisor:
             self._stop_watching()
 
     def _sync(self) -> WorkspaceWatcher:
+        """Take in all that has happened in the workspace. The caller holds the lock."""
         try:
-            return self._refresh(self._watch or self._start_watching())
+            return self._refresh(self._watcher or self._start_watching())
         except OSError as error:
             self._stop_watching()
             raise SetupError(f"Cannot check {self._workspace} for hidden and protected paths: {error}") from error
 
-    def _refresh(self, watch: WorkspaceWatcher) -> WorkspaceWatcher:
+    def _refresh(self, watcher: WorkspaceWatcher) -> WorkspaceWatcher:
         # Asked first: whatever a job did before it ended is then among the events that follow.
         jobs = self._jobs_running()
         armed, self._had_jobs = bool(self._grants) or jobs or self._had_jobs, jobs
-        for _ in range(3):
-            since, now = self._last_look, time.time_ns()
-            news = watch.refresh()
-            self._last_look = now
-            if news is None and watch.survey is self._surveyed:
+        for _ in range(MAX_SYNC_ROUNDS):
+            since, now = self._last_sync, time.time_ns()
+            events = watcher.refresh()
+            self._last_sync = now
+            if events is None and watcher.guarded is self._inspected:
                 break
-            if news:
+            if events:
                 for seen in self._observations:
-                    seen.add(news)
+                    seen.add(events)
                 for issued in self._issued.values():
-                    issued.fallen |= news.moved & issued.anchors.keys()
-                if any(path.endswith(("/pyvenv.cfg", "/bin/python")) for path in (*news.moved, *news.written)):
-                    self._retool()
-            before, self._surveyed = self._surveyed or watch.survey, watch.survey
-            changed = before is not watch.survey or (news is not None and self._quarantine.is_outdated_by(news))
+                    issued.fallen |= events.moved & issued.identities.keys()
+                if any(path.endswith(("/pyvenv.cfg", "/bin/python")) for path in (*events.moved, *events.written)):
+                    self._update_planner()
+            before, self._inspected = self._inspected or watcher.guarded, watcher.guarded
+            changed = before is not watcher.guarded or (events is not None and self._quarantine.is_outdated_by(events))
             if not armed:
-                self._quarantine.accept(watch.survey)
+                self._quarantine.accept(watcher.guarded)
                 self._quarantine.save(frozenset())
-            if not (armed and changed and self._inspect(before, watch.survey, news, since)):
+            if not (armed and changed and self._inspect(before, watcher.guarded, events, since)):
                 break
-        return watch
+        return watcher
 
-    def _inspect(self, before: GuardedPaths, survey: GuardedPaths, news: FileEvents | None, since: int) -> bool:
+    def _inspect(self, before: GuardedPaths, guarded: GuardedPaths, events: FileEvents | None, since: int) -> bool:
         """Quarantine what the lanes may have made, and tell them of what others have. True if anything was moved."""
 
         def is_foreign(path: str) -> bool:
-            return self._activity.rules_out(path, since if news and covered(path, news.moved) else 0)
+            return self._activity.rules_out(path, since if events and covered(path, events.moved) else 0)
 
         granted = frozenset().union(*self._grants)
-        hidden = [path for path in survey.hidden.keys() - before.hidden.keys() if self._activity.rules_out(path, since)]
-        moved, protected = self._quarantine.inspect(survey, granted, is_foreign)
+        appeared = guarded.hidden.keys() - before.hidden.keys()
+        hidden = [path for path in appeared if self._activity.rules_out(path, since)]
+        moved, protected = self._quarantine.inspect(guarded, granted, is_foreign)
         if hidden or protected:
             self._tell_lanes(hidden, protected)
         self._quarantine.save(granted)
         return moved
 
-    def _withdraw(self, entry: _T, entries: list[_T], last_look: Callable[[], None]) -> None:
+    def _sync_and_remove(self, entry: _T, entries: list[_T], sync: Callable[[], None]) -> None:
+        """End an observation or a grant. It must still be in force for the sync that takes in its last events."""
         with self._lock:
             try:
                 if not self._closed:
-                    last_look()
+                    sync()
             finally:
                 entries.remove(entry)
 
-    def _conclude(self, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
-        watch = self._sync()
+    def _inspect_after_call(self, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
+        watcher = self._sync()
         if self._quarantine.on_probation:  # not every way of writing a file makes an event
-            watch.resurvey()
+            watcher.find_again()
             self._sync()
-        self._quarantine.inspect_after_call(watch.survey, granted, beside)
+        self._quarantine.inspect_after_call(watcher.guarded, granted, beside)
 
     def _start_watching(self) -> WorkspaceWatcher:
         if not os.path.isdir(self._workspace):
             raise SetupError(f"The workspace {self._workspace} is gone.")
-        toolchain = self._retool().toolchain
-        watch = self._watch = WorkspaceWatcher(
-            self._repository, self._policy, self._home, str(self._scratch), toolchain
-        )
-        if self._surveyed is None:  # after a fault, what appeared meanwhile is still to be inspected
-            self._quarantine.recover(watch.survey)
-            self._quarantine.accept(watch.survey)
-        return watch
+        toolchain = self._update_planner().toolchain
+        watcher = WorkspaceWatcher(self._repository, self._policy, self._home, str(self._scratch))
+        watcher.start(toolchain)
+        self._watcher = watcher
+        if self._inspected is None:  # after a fault, what appeared meanwhile is still to be inspected
+            self._quarantine.recover(watcher.guarded)
+            self._quarantine.accept(watcher.guarded)
+        return watcher
 
     def _stop_watching(self) -> None:
-        if self._watch:
-            self._watch.close()
-        self._watch = None
+        if self._watcher:
+            self._watcher.close()
+        self._watcher = None
         for seen in self._observations:
-            seen.lose()
+            seen.mark_incomplete()
 
-    def _retool(self) -> MountPlanner:
+    def _update_planner(self) -> MountPlanner:
+        """Have the planner look at the policy and the toolchain again, and each plan be made anew."""
         if self._closed:
             raise SetupError("This sandbox is closed.")
-        if self._layout is None:
+        if self._planner is None:
             check_workspace(self._workspace, self._private)
             if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
                 places.config_dir().mkdir(parents=True, exist_ok=True)
-            self._layout = MountPlanner(self._workspace, self._home, self._scratch, self._private, self.tmp)
-        self._layout.use(self._policy)
+            self._planner = MountPlanner(self._workspace, self._home, self._scratch, self._private, self.tmp)
+        self._planner.use(self._policy)
         for issued in self._issued.values():
-            issued.survey = None
-        return self._layout
+            issued.guarded = None
+        return self._planner
 
-    def _issue(self, lane: Lane, watch: WorkspaceWatcher) -> _Issued:
-        assert self._layout
-        survey, before = watch.survey, self._issued.get(lane)
-        if survey.identities.get(self._workspace) is None:
+    def _issue(self, lane: Lane, watcher: WorkspaceWatcher) -> _IssuedPlan:
+        """Make a lane's plan. The old object is kept if the new one is equal and none of its mounts fell off."""
+        assert self._planner
+        guarded, before = watcher.guarded, self._issued.get(lane)
+        if guarded.identities.get(self._workspace) is None:
             raise SetupError(f"The workspace {self._workspace} is gone.")
         if lane is not Lane.READ:
-            self._repository.withhold(survey.hidden)
-        self._layout.git.update(self._repository, survey)
-        plan = self._lay_out(lane, watch, NO_ACCESS, _NOTHING)
+            self._repository.withhold(guarded.hidden)
+        self._planner.git.update(self._repository, guarded)
+        plan = self._make_plan(lane, watcher, NO_ACCESS, _NOTHING)
         held = {path for mount in plan.mounts for path in (mount.source, mount.target)}
-        anchors = {path: known and known._replace(links=0) for path, known in survey.identities.items() if path in held}
+        # A new hard link does not make a mount fall off.
+        identities = {p: known and known._replace(links=0) for p, known in guarded.identities.items() if p in held}
         why = ""
         if before:
-            fallen = [p for p, was in before.anchors.items() if p in before.fallen or anchors.get(p, was) != was]
+            fallen = [p for p, was in before.identities.items() if p in before.fallen or identities.get(p, was) != was]
             plan = replace(plan, generation=before.plan.generation + bool(fallen))
-            plan, why = (
-                (before.plan, before.why) if plan == before.plan else (plan, self._cause(before, anchors, fallen))
-            )
-        self._issued[lane] = _Issued(plan, survey, anchors, why=why)
+            if plan == before.plan:
+                plan, why = before.plan, before.why
+            else:
+                why = self._why_changed(before, identities, fallen)
+        self._issued[lane] = _IssuedPlan(plan, guarded, identities, why=why)
         return self._issued[lane]
 
-    def _lay_out(self, lane: Lane, watch: WorkspaceWatcher, access: Access, outside: GuardedPaths) -> Plan:
-        assert self._layout
+    def _make_plan(self, lane: Lane, watcher: WorkspaceWatcher, access: Access, outside: GuardedPaths) -> Plan:
+        assert self._planner
         try:
-            return self._layout.plan(lane, watch.areas, watch.survey, access, outside)
+            return self._planner.plan(lane, watcher.areas, watcher.guarded, access, outside)
         except OSError as error:
             raise SetupError(f"Cannot prepare a lane in {self._scratch}: {error}") from error
 
-    def _cause(self, before: _Issued, anchors: dict[str, Identity | None], fallen: list[str]) -> str:
+    def _why_changed(self, before: _IssuedPlan, identities: dict[str, Identity | None], fallen: list[str]) -> str:
         for paths, what in (
-            ([path for path in fallen if path in anchors], "was replaced, and had to be guarded anew"),
-            (anchors.keys() - before.anchors.keys(), "has to be guarded now"),
-            (before.anchors.keys() - anchors.keys(), "is gone, or no longer has to be guarded"),
+            ([path for path in fallen if path in identities], "was replaced, and had to be guarded anew"),
+            (identities.keys() - before.identities.keys(), "has to be guarded now"),
+            (before.identities.keys() - identities.keys(), "is gone, or no longer has to be guarded"),
         ):
             if paths:
                 return f"{visible(os.path.relpath(max(paths, key=len), self._workspace), one_line=True)} {what}"
         return "the policy or the toolchain changed"
 
-    def _patrol(self, woken: bool) -> int | None:
-        """Look, if there is cause. Returns the descriptor to wait on, which may be -1, or None once closed."""
+    def _sync_in_background(self, woken: bool) -> int | None:
+        """Sync if events woke the thread or a lane can write. Returns the descriptor to wait on, -1, or None to end."""
         with self._lock:
-            if self._watch and (woken or self._grants or self._had_jobs):
+            if self._watcher and (woken or self._grants or self._had_jobs):
                 with suppress(SetupError):  # the next call meets the same fault, and reports it
                     self._sync()
             if self._closed:
                 return None
-            return self._watch.inotify.descriptor if self._watch and self._watch.inotify else -1
+            return self._watcher.inotify.descriptor if self._watcher and self._watcher.inotify else -1
 
 
-def _shaping(policy: Policy) -> object:
+def _keep_syncing(method: Callable[[], Callable[[bool], int | None] | None]) -> None:
+    """The background thread. `method` is a weak reference, so that the thread does not keep a supervisor alive."""
+    woken = False
+    while (sync := method()) and (descriptor := sync(woken)) is not None:
+        del sync
+        time.sleep(_BATCH_SECONDS)
+        waiting = select.poll()
+        if descriptor >= 0:
+            waiting.register(descriptor, select.POLLIN)
+        woken = bool(waiting.poll(_POLL_SECONDS * 1000))
+
+
+def _plan_inputs(policy: Policy) -> object:
     """What a plan depends on. Most changes of policy are saved approvals, which leave it alone."""
     return (
         [(m.entry.origin.text, m.entry.shipped, m.patterns, m.spared) for m in guarding(policy)],
@@ -369,28 +417,3 @@ def _shaping(policy: Policy) -> object:
         policy.mounts,
         policy.book.defaults[Effect.UNKNOWN],
     )
-
-
-Patrol = Callable[[bool], int | None]
-"""Hears whether its descriptor woke it. Returns the one to wait on next, -1 for none, or None to stop."""
-
-_ROUND = 0.25
-"""Seconds between looks at whether jobs still run, and at folders that inotify does not cover."""
-_BATCH = 0.002
-"""Seconds for which events may gather after each look, so that a build does not keep us busy."""
-
-
-def post_sentry(patrol: Patrol) -> None:
-    """`patrol` is a bound method. The thread does not keep its object alive."""
-    threading.Thread(target=_repeat, args=[weakref.WeakMethod(patrol)], name="sandbox-sentry", daemon=True).start()
-
-
-def _repeat(patrol: Callable[[], Patrol | None]) -> None:
-    woken = False
-    while (look := patrol()) and (descriptor := look(woken)) is not None:
-        del look
-        time.sleep(_BATCH)
-        waiting = select.poll()
-        if descriptor >= 0:
-            waiting.register(descriptor, select.POLLIN)
-        woken = bool(waiting.poll(_ROUND * 1000))

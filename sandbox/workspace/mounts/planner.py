@@ -1,4 +1,18 @@
-"""From a survey to a plan."""
+"""Turns the guarded paths into the plan for one lane: its mounts and its environment.
+
+A lane has nothing of the host but what its plan mounts. `MountPlanner.plan` builds that up in steps, and a later step
+replaces an earlier one's mount on the same path:
+
+1. The system: the toolchain or an image, /etc, and git's settings.
+2. The areas. The workspace is read-only, copy-on-write or writable, by the kind of lane.
+3. In the write lane, a read-only mount on each protected path that the call was not granted.
+4. A mask on each hidden path.
+5. In the write lane, a **pin** on each folder above those mounts. Otherwise a command could rename the folder, and put
+   its own files at the guarded path.
+6. The lane's own /tmp, HOME and TMPDIR.
+
+The same inputs give an equal plan. The pool relies on that to tell whether a running lane is still right.
+"""
 
 import os
 from collections import Counter
@@ -28,57 +42,59 @@ _WORKSPACE_MODE = {Lane.READ: Mode.READ, Lane.PREVIEW: Mode.VIEW, Lane.WRITE: Mo
 
 
 class MountPlanner:
-    """Owns what scratch holds for plans. Not thread-safe."""
+    """Also makes the files in scratch that plans mount. Call `use` before `plan`. Not thread-safe."""
 
     def __init__(self, workspace: str, home: str, scratch: Path, private: frozenset[str], tmp: Tmp) -> None:
         self._workspace, self._home, self._scratch, self._private = workspace, home, scratch, private
-        self.homes, self.tmp = Homes(scratch), tmp
+        self._homes, self.tmp = Homes(scratch), tmp
         self._masks = Masks(scratch / "masks")
         self.git = GitFiles(scratch / "git")
         self._etcs: dict[object, list[Mount]] = {}
         self._shims: dict[str, list[Mount]] = {}
         self._path: str | None = None
         self.toolchain: Toolchain | None = None
-        self.tools: list[Mount] = []
+        self._tool_mounts: list[Mount] = []
 
     def use(self, policy: Policy) -> None:
-        """Also takes in new virtualenvs."""
+        """Plan by this policy from now on. Call it again when a virtualenv may have appeared."""
         self._policy = policy
         self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
         path = policy.env.get("PATH") or os.environ.get("PATH", "")
         if policy.image:
-            self.toolchain, self.tools = None, []
+            self.toolchain, self._tool_mounts = None, []
             return
         if self.toolchain is None or path != self._path:
-            self.toolchain, self._path = Toolchain(self._workspace, self._home, path, os.environ, self._private), path
+            found = Toolchain(self._workspace, self._home, self._private)
+            found.discover(path, os.environ)
+            self.toolchain, self._path = found, path
         self.toolchain.add_virtualenvs(virtualenvs(self._workspace, self.toolchain.path))
-        self.tools = self.toolchain.mounts(self._masks.empty_file())
+        self._tool_mounts = self.toolchain.mounts(self._masks.empty_file())
         if (root := self.toolchain.env.get("PYENV_ROOT")) and not within(root, self._workspace):
             if root not in self._shims:
                 self._shims[root] = quick_pyenv_shims(root, self._scratch / f"shims-{len(self._shims)}")
-            self.tools += self._shims[root]
+            self._tool_mounts += self._shims[root]
 
-    def plan(self, lane: Lane, areas: Areas, survey: GuardedPaths, access: Access, outside: GuardedPaths) -> Plan:
-        """`access` holds only paths that may be shown. `outside` surveys those of them that are beyond the areas."""
+    def plan(self, lane: Lane, areas: Areas, guarded: GuardedPaths, access: Access, outside: GuardedPaths) -> Plan:
+        """`access` holds only paths that may be shown. `outside` is what to hide in those beyond the areas."""
         working = {self._workspace: _WORKSPACE_MODE[lane]}
         working |= dict.fromkeys(areas.writable, Mode.WRITE if lane is Lane.WRITE else Mode.READ)
         working |= {path: Mode.READ for path in areas.readable if not covered(path, areas.writable)}
         extra = [path for path in outermost((*access.readable, *access.files)) if not covered(path, working)]
         shown = working | dict.fromkeys(extra, Mode.READ)
         # What lies in a folder of the host's that is shown anyway needs no mount, and may have no mount point.
-        mounts = {mount.target: mount for mount in self._system(lane, shown) if not covered(mount.target, shown)}
+        mounts = {mount.target: mount for mount in self._system_mounts(lane, shown) if not covered(mount.target, shown)}
         mounts |= {path: Mount(path, path, mode) for path, mode in shown.items()}
         if lane is Lane.WRITE:
-            mounts |= _protect(survey, frozenset(access.writable))
-        mounts |= self._stand_ins(survey, mounts)
+            mounts |= _protecting_mounts(guarded, frozenset(access.writable))
+        mounts |= self._worktree_stand_ins(guarded, mounts)
         for path, copy in self.git.without_credentials.items():
             if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
                 mounts[path] = Mount(copy, path)
-        self._hide(mounts, lane, survey, access, outside)
-        for root, entries in survey.listings.items():
+        self._hide(mounts, lane, guarded, access, outside)
+        for root, entries in guarded.listings.items():
             self._copy_listing(mounts, root, entries)
-        held = [path for path in (*mounts, *survey.links) if not covered(path, access.writable) or path in mounts]
-        pinned = {parent for path in held for parent in parents(path) if _is_loose(parent, mounts)}
+        held = [path for path in (*mounts, *guarded.links) if not covered(path, access.writable) or path in mounts]
+        pinned = {parent for path in held for parent in parents(path) if _can_be_renamed(parent, mounts)}
         everything = [
             *mounts.values(),
             *self.tmp.mounts(lane, access, mounts.values()),
@@ -89,13 +105,13 @@ class MountPlanner:
         if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
             everything.append(replace(tmp, target=_VAR_TMP))
         if len(everything) > MAX_MOUNTS:
-            raise _too_many(survey)
+            raise _too_many_mounts(guarded)
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
         env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
         python = self.toolchain.python if self.toolchain else "python3"
         return Plan(tuple(everything), tuple(env.items()), python, self._policy.image)
 
-    def _system(self, lane: Lane, shown: Iterable[str]) -> list[Mount]:
+    def _system_mounts(self, lane: Lane, shown: Iterable[str]) -> list[Mount]:
         image = bool(self._policy.image)
         points = tuple((path, is_folder(path)) for path in shown if within(path, "/etc") and not image)
         if (image, points) not in self._etcs:
@@ -103,41 +119,47 @@ class MountPlanner:
             self._etcs[image, points] = rootfs.etc_mounts(folder, image)
             for path, is_a_folder in points:
                 make_mount_point(str(folder) + path.removeprefix("/etc"), is_a_folder)
-        others = (*shown, *(mount.target for mount in self.tools))
+        others = (*shown, *(mount.target for mount in self._tool_mounts))
         crates = self._crates.mounts(lane, others) if lane is not Lane.READ and self._crates else []
-        return [*self.tools, *self._etcs[image, points], self.git.mount, *crates]
+        return [*self._tool_mounts, *self._etcs[image, points], self.git.mount, *crates]
 
-    def _stand_ins(self, survey: GuardedPaths, mounts: dict[str, Mount]) -> dict[str, Mount]:
-        """For the worktrees that a lane cannot see. git would take them for deleted, and prune their index and HEAD."""
-        unseen = (path for path in survey.worktrees if not covered(path, mounts) or beneath(path, survey.hidden))
+    def _worktree_stand_ins(self, guarded: GuardedPaths, mounts: dict[str, Mount]) -> dict[str, Mount]:
+        """Masks for the worktrees that a lane cannot see. git would take them for deleted, and prune their index."""
+        unseen = (path for path in guarded.worktrees if not covered(path, mounts) or beneath(path, guarded.hidden))
         return {path: Mount(self._masks.file(), path) for path in unseen if not covered(path, RESERVED | self._private)}
 
     def _hide(
-        self, mounts: dict[str, Mount], lane: Lane, survey: GuardedPaths, access: Access, outside: GuardedPaths
+        self, mounts: dict[str, Mount], lane: Lane, guarded: GuardedPaths, access: Access, outside: GuardedPaths
     ) -> None:
+        """Add the masks. A file that the call was given shows through its mask, unless it is the sandbox's own."""
         ours = [path for path in self._private if beneath(path, mounts) and os.path.exists(path)]
-        hidden = {**survey.hidden, **outside.hidden, **dict.fromkeys(ours, OURS)}
-        hidden |= dict.fromkeys((*outside.special, *(() if lane is Lane.WRITE else survey.special)), OURS)
-        masked = outermost(path for path, why in hidden.items() if why == OURS or not covered(path, access.files))
+        always = {*ours, *outside.special, *(path for path, why in guarded.hidden.items() if why == OURS)}
+        if lane is not Lane.WRITE:
+            always |= guarded.special
+        by_default = (path for path in (*guarded.hidden, *outside.hidden) if not covered(path, access.files))
+        masked = outermost((*always, *by_default))
         for path in access.files:
             if not covered(path, access.writable) and (lane is Lane.WRITE or beneath(path, masked)):
                 mounts[path] = Mount(path, path)
         every = frozenset(masked)
-        for path in [path for path in mounts if beneath(path, every) and covered(path, survey.protected)]:
+        for path in [path for path in mounts if beneath(path, every) and covered(path, guarded.protected)]:
             if path not in access.files:
                 del mounts[path]
         inner = [path for path in mounts if beneath(path, every)]
         for path in masked:
             holes = {hole[len(path) + 1 :]: os.path.isdir(hole) for hole in outermost(inner) if within(hole, path)}
-            entries = survey.indexed.get(path, ())
+            entries = guarded.indexed.get(path, ())
             if entries and not holes and (entries[0].path != path) == is_folder(path):
-                mask = self._masks.twin(path, entries)
+                mask = self._masks.matching_index(path, entries)
             else:
                 mask = self._masks.folder(holes) if is_folder(path) else self._masks.file()
             mounts[path] = Mount(mask, path)
 
     def _copy_listing(self, mounts: dict[str, Mount], root: str, entries: tuple[str, ...]) -> None:
-        """Mount the entries that are shown, instead of a mask on each of the others. A view has no entries to mount."""
+        """For a root with too many hidden files: mount a copy of its listing, and on that the entries that are shown.
+
+        An overlay cannot be mounted entry by entry, so a view keeps its masks.
+        """
         if root not in mounts or (mode := mounts[root].mode) is Mode.VIEW:
             return
         masked = {path for path in entries if path in mounts and mounts[path].source == self._masks.file()}
@@ -149,7 +171,7 @@ class MountPlanner:
                 mounts.setdefault(path, Mount(path, path, mode))
 
     def _private_folders(self, lane: Lane, access: Access, shown: list[str]) -> list[Mount]:
-        """A call that is given more has a HOME of its own: tools keep tokens there."""
+        """HOME and TMPDIR. A call that is given a secret gets its own pair, because tools keep tokens there."""
         more = access.env or access.files or access.ssh_agent or any(within(p, self._home) for p in access.readable)
         key = replace(access, network=False, writable=()) if more else None
         named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home if self.toolchain else ()))
@@ -167,13 +189,13 @@ class MountPlanner:
                     home / toolchain.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path))
                 )
 
-        return self.homes.private(lane, key, links, seed)
+        return self._homes.mounts(lane, key, links, seed)
 
     def _environment(self, lane: Lane, mounts: dict[str, Mount]) -> dict[str, str]:
         env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
         if lane is Lane.PREVIEW and self._is_python:
             env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{toolchain.BYTECODE}"
-        if self._crates and self._crates.is_at_home(mounts):
+        if self._crates and self._crates.has_hosts_path(mounts):
             env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": toolchain.CARGO}
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
@@ -181,11 +203,11 @@ class MountPlanner:
 
     def shows(self, path: str, mounts: dict[str, Mount]) -> bool:
         """Whether a lane with these mounts finds the host's own at this path."""
-        if self._crates and within(path, self._crates.registry) and self._crates.is_at_home(mounts):
+        if self._crates and within(path, self._crates.registry) and self._crates.has_hosts_path(mounts):
             return True
-        mount = _holding(path, mounts)
+        mount = _mount_holding(path, mounts)
         if mount and mount.target == "/etc" != mount.source:
-            return rootfs.is_copied(path)
+            return rootfs.is_copied_to_etc(path)
         return mount is not None and not within(mount.source, str(self._scratch))
 
     @cached_property
@@ -198,37 +220,41 @@ class MountPlanner:
         registry = home + "/registry"
         if not os.path.exists(self._workspace + "/Cargo.toml") or not is_folder(registry):
             return None
-        return None if within(registry, self._workspace) else toolchain.Crates(home, self._scratch / "crates")
+        if within(registry, self._workspace):
+            return None
+        crates = toolchain.Crates(home, self._scratch / "crates")
+        crates.seed()
+        return crates
 
 
-def _protect(survey: GuardedPaths, granted: frozenset[str]) -> dict[str, Mount]:
+def _protecting_mounts(guarded: GuardedPaths, granted: frozenset[str]) -> dict[str, Mount]:
     """Read-only mounts over all that is protected but `granted`.
 
     Files are replaced by rename, so a granted path's folder must be writable. Its other entries are then protected one
     by one.
     """
     opened = {next(filter(is_folder, parents(path)), "") for path in granted}
-    opened = {folder for folder in opened if covered(folder, survey.protected)}
-    locked = [*outermost(survey.protected), *(f"{folder}/{name}" for folder in opened for name in names_in(folder))]
+    opened = {folder for folder in opened if covered(folder, guarded.protected)}
+    locked = [*outermost(guarded.protected), *(f"{folder}/{name}" for folder in opened for name in names_in(folder))]
     locked = [path for path in locked if path not in opened and not covered(path, granted) and not os.path.islink(path)]
     mounts = {path: Mount(path, path) for path in locked}
     mounts |= {folder: Mount(folder, folder, Mode.WRITE) for folder in opened if beneath(folder, mounts)}
-    forbidden = (path for path in outermost(survey.forbidden) if covered(path, granted) and path not in survey.links)
+    forbidden = (path for path in outermost(guarded.forbidden) if covered(path, granted) and path not in guarded.links)
     return mounts | {path: Mount(path, path) for path in forbidden}
 
 
-def _holding(path: str, mounts: dict[str, Mount]) -> Mount | None:
+def _mount_holding(path: str, mounts: dict[str, Mount]) -> Mount | None:
     return next((mounts[target] for target in (path, *parents(path)) if target in mounts), None)
 
 
-def _is_loose(folder: str, mounts: dict[str, Mount]) -> bool:
+def _can_be_renamed(folder: str, mounts: dict[str, Mount]) -> bool:
     """Whether a lane could rename this folder of the host's. A view refuses that by itself."""
-    mount = _holding(folder, mounts)
+    mount = _mount_holding(folder, mounts)
     return mount is not None and mount.mode is Mode.WRITE and mount.target != folder
 
 
-def _too_many(survey: GuardedPaths) -> SetupError:
-    reasons = [*survey.hidden.values(), *(survey.protected[path] for path in outermost(survey.protected))]
+def _too_many_mounts(guarded: GuardedPaths) -> SetupError:
+    reasons = [*guarded.hidden.values(), *(guarded.protected[path] for path in outermost(guarded.protected))]
     commonest = Counter(reasons).most_common(1)[0][0] if reasons else "they are sockets or FIFOs"
     return SetupError(
         f"Guarding this workspace would take more than {MAX_MOUNTS:,} mounts, mostly for one reason: "

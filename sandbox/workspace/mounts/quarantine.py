@@ -1,13 +1,19 @@
-"""Protected paths that did not exist cannot be mounted over. One that a lane may have created unasked is moved away.
+"""Moves away a protected path that a lane may have created unasked, since no mount can guard what does not exist yet.
 
-A new path stays if it was approved, if no lane was writing when it was made, or while it is harmless. Otherwise the
-person is told where it went, and can restore it.
+Theory of operation. While no write lane can be running anything, every protected path is **accepted** as it is. While
+one can, each new one is inspected as soon as it appears. It stays if any of these holds:
 
-New protected paths that are harmless whoever made them: a fresh repository's files, and what git already held.
+- The call was **granted** that path, or another process holds a **permit** for it, as one that applies a change does.
+- No lane was writing when it was made (`activity.py`), so it is the user's.
+- It is harmless: part of a fresh repository that makes git run nothing, or exactly what a commit already held before
+  any lane could write. A lane can still write such a path, so it is **on probation**, and is inspected again.
+
+Anything else is moved to the state folder, never deleted. The model and the person are both told, and `restore` puts it
+back. The path does exist for a moment before that: docs/security.md lists this among the limits.
 """
 
-import fcntl
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -24,6 +30,7 @@ from typing import Any
 
 from sandbox import places
 from sandbox.errors import SandboxError
+from sandbox.fs.files import is_held, locked
 from sandbox.fs.paths import (
     beneath,
     covered,
@@ -43,58 +50,78 @@ from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents
 from sandbox.workspace.mounts.prefilter import is_watched_git_dir
 
-_PERMIT_KEPT = 60
-_MOST_NOTES = 10
+MAX_NOTES = 10
+MAX_BRANCHES = 500
+MAX_TREE_DEPTH = 20
+
+_PERMIT_KEPT_SECONDS = 60
 _NOTIFIER = "/usr/bin/notify-send"
+
+_SECTION = re.compile(rb'\[(\w+)(?: "[^"\\]*")?\]')
+_SETTING = re.compile(rb"([\w-]+) ?= ?([^\\]*)")
+_RUNS_NOTHING = re.compile(
+    rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|autocrlf"
+    rb"|eol|longpaths|sparsecheckout(cone)?)|user\.(name|email)|(commit|tag)\.gpgsign|gc\.auto|init\.defaultbranch"
+    rb"|remote\.(url|fetch|mirror|tagopt|promisor|partialclonefilter)|branch\.(remote|merge|rebase)"
+    rb"|submodule\.(url|active)|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)"
+    rb"|lfs\.repositoryformatversion|advice\.\w+"
+)
 
 
 @contextmanager
 def permit(workspace: str, paths: Iterable[str] = ("",)) -> Iterator[str]:
-    """Tell every guard, in any process and workspace, that what appears at these paths meanwhile is approved."""
-    folder = _permits()
+    """Tell every sandbox, in any process and workspace, that what appears at these paths meanwhile is approved.
+
+    A permit is a file that lists the paths. It counts while it is locked, and afterwards for what was changed before
+    its mtime, since a sandbox may look only later. Yields the file's name.
+    """
+    folder = _permits_folder()
     folder.mkdir(exist_ok=True)
     for old in folder.iterdir():
         with suppress(OSError):
-            if old.stat().st_mtime < time.time() - _PERMIT_KEPT and not _is_held(old):
+            if old.stat().st_mtime < time.time() - _PERMIT_KEPT_SECONDS and not is_held(old):
                 old.unlink()
     name = os.urandom(8).hex()
-    with open(folder / name, "xb", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(b"\0".join(os.fsencode(os.path.join(workspace, path).rstrip("/")) for path in paths))
+    with locked(folder / name, create=True) as lock:
+        (folder / name).write_bytes(
+            b"\0".join(os.fsencode(os.path.join(workspace, path).rstrip("/")) for path in paths)
+        )
         try:
             yield name
         finally:
-            os.utime(file.fileno())
+            os.utime(lock.descriptor)
 
 
 class Quarantine:
-    """Compares each survey with what was accepted before. Not thread-safe."""
+    """Compares the protected paths with what was accepted before. Not thread-safe."""
 
     def __init__(self, workspace: str, activity: Activity) -> None:
         self._workspace, self._activity = workspace, activity
-        self._commits: Commits | None = None
+        self._commits: KnownCommits | None = None
         self._saved: object = None
         self._as_committed: set[str] = set()
         """Paths that stay only while they match a commit."""
         self._accepted: dict[str, str | None] = {}
-        """Each with its text, if it is a link."""
+        """The protected paths that may stay, each with its text if it is a link."""
         self._before = GuardedPaths()
         self._git_dirs: set[str] = set()
-        self._sealed: set[str] = set()
+        self._unlistable: set[str] = set()
         self.own_permits: set[str] = set()
+        """The permits that this sandbox holds for others to see. Its own calls go by `granted`."""
         self.on_probation = False
         """Whether some new paths are harmless so far, and can still be written."""
         self._notes: list[str] = []
-        self._unlisted = 0
+        self._notes_left_out = 0
 
-    def accept(self, survey: GuardedPaths) -> None:
-        self._accepted = {path: survey.links.get(path) for path in survey.protected}
-        self._before, self._git_dirs, self._sealed = survey, set(survey.git_dirs), set(survey.sealed)
+    def accept(self, guarded: GuardedPaths) -> None:
+        """Let all that is protected now stay."""
+        self._accepted = {path: guarded.links.get(path) for path in guarded.protected}
+        self._before, self._git_dirs, self._unlistable = guarded, set(guarded.git_dirs), set(guarded.unlistable)
         self.on_probation, self._as_committed = False, set()
 
     def arm(self, granted: frozenset[str]) -> None:
         """Call before a write lane runs anything."""
-        self._commits = self._commits or Commits(self._workspace)
+        self._commits = self._commits or KnownCommits.latest(self._workspace)
         self.save(granted)
 
     def save(self, granted: frozenset[str]) -> None:
@@ -107,41 +134,44 @@ class Quarantine:
                 self._activity.save({**state, "accepted": self._accepted, "tips": self._commits.tips})
                 self._saved = (dict(self._accepted), *current[1:])
 
-    def recover(self, survey: GuardedPaths) -> None:
+    def recover(self, guarded: GuardedPaths) -> None:
         """Inspect what the lanes of dead sandboxes made while nobody was looking."""
         for dead in abandoned(self._workspace):
             theirs = Quarantine(self._workspace, dead)
             theirs._accepted, theirs._git_dirs = dead.state["accepted"], set(dead.state["git_dirs"])
             theirs._before = GuardedPaths(named=set(dead.state["named"]))
-            theirs._commits = Commits(self._workspace, dead.state["tips"])
-            theirs.inspect(survey, frozenset(dead.state["granted"]), dead.rules_out)
+            theirs._commits = KnownCommits(self._workspace, dead.state["tips"])
+            theirs.inspect(guarded, frozenset(dead.state["granted"]), dead.rules_out)
             self._notes += [f"An earlier sandbox was killed. {note}" for note in theirs.take_notes()]
 
-    def is_outdated_by(self, news: FileEvents) -> bool:
+    def is_outdated_by(self, events: FileEvents) -> bool:
         """Whether a path that matched a commit may no longer do so."""
-        return bool(self._as_committed) and any(covered(p, self._as_committed) for p in news.moved | news.written)
+        return bool(self._as_committed) and any(covered(p, self._as_committed) for p in events.moved | events.written)
 
     def inspect(
-        self, survey: GuardedPaths, granted: frozenset[str], is_foreign: Callable[[str], bool]
+        self, guarded: GuardedPaths, granted: frozenset[str], is_foreign: Callable[[str], bool]
     ) -> tuple[bool, list[str]]:
-        """Move away what a lane may have planted. Gives whether there was any, and the new paths that others made."""
+        """Move away what a lane may have planted. Returns whether any was moved, and the new paths that others made.
+
+        `is_foreign` tells whether a path cannot be the work of a lane.
+        """
         planted: dict[str, str] = {}
         foreign = []
         self._as_committed = set()
-        for path in sorted(survey.protected):
-            text = survey.links.get(path)
+        for path in sorted(guarded.protected):
+            text = guarded.links.get(path)
             if self._accepted.get(path, False) == text or beneath(path, planted) or beneath(path, self._as_committed):
                 continue
-            git_dir = _git_dir_of(path, survey)
-            forbidden = path in survey.forbidden and covered(path, granted) and not beneath(path, survey.forbidden)
-            if not forbidden and (_is_among(path, granted, text) or self._is_not_the_lanes(path, survey)):
+            git_dir = _git_dir_of(path, guarded)
+            forbidden = path in guarded.forbidden and covered(path, granted) and not beneath(path, guarded.forbidden)
+            if not forbidden and (_is_among(path, granted, text) or self._was_there_before(path, guarded)):
                 self._accepted[path] = text
             elif is_foreign(path) or (not forbidden and self._is_permitted(path, text)):
                 self._accepted[path] = text
                 foreign.append(path)
             elif forbidden:
-                planted[path] = survey.protected[path]
-            elif (git_dir or path.endswith("/.git")) and is_inert(path, self._workspace):
+                planted[path] = guarded.protected[path]
+            elif (git_dir or path.endswith("/.git")) and is_harmless_to_git(path, self._workspace):
                 self.on_probation = True
             elif self._commits and self._commits.hold(path):
                 self.on_probation = True
@@ -150,58 +180,66 @@ class Quarantine:
                 # The folder's `config` or `hooks` may be the user's own. Without HEAD, git passes it by.
                 planted[git_dir + "/HEAD"] = "it made its folder a repository whose settings git would run"
             else:
-                planted[path] = survey.protected[path]
-        self._before = survey
-        return any([self._remove(path, why) for path, why in planted.items()]), foreign  # noqa: C419 (try them all)
+                planted[path] = guarded.protected[path]
+        self._before = guarded
+        moved = [path for path, why in planted.items() if self._move_and_report(path, why)]
+        return bool(moved), foreign
 
-    def entries_beside(self, granted: frozenset[str], survey: GuardedPaths) -> dict[str, set[str]]:
-        """What the protected folders above granted paths hold."""
-        above = {folder for path in granted for folder in parents(path) if covered(folder, survey.protected)}
+    def entries_beside(self, granted: frozenset[str], guarded: GuardedPaths) -> dict[str, set[str]]:
+        """What the protected folders above granted paths hold. The call can write there, but may add nothing else."""
+        above = {folder for path in granted for folder in parents(path) if covered(folder, guarded.protected)}
         return {f: set(names_in(f)) for f in above if not covered(f, granted) and os.path.realpath(f) == f}
 
-    def inspect_after_call(self, survey: GuardedPaths, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
-        """What can be judged only now, since programs write temporary files and lock folders for a while."""
-        for folder, names in self.entries_beside(granted, survey).items():
+    def inspect_after_call(self, guarded: GuardedPaths, granted: frozenset[str], beside: dict[str, set[str]]) -> None:
+        """Move away what was added `beside` granted paths, and repositories in folders that we can no longer list.
+
+        These wait for the end of the call, because programs write temporary files and lock folders for a while.
+        """
+        for folder, names in self.entries_beside(granted, guarded).items():
             for path in (f"{folder}/{name}" for name in names - beside.get(folder, set())):
-                if not self._is_approved(path, granted, survey.links.get(path)):
-                    self._remove(path, "its folder is protected")
-        for folder in survey.sealed - self._sealed:
+                if not self._is_approved(path, granted, guarded.links.get(path)):
+                    self._move_and_report(path, "its folder is protected")
+        for folder in guarded.unlistable - self._unlistable:
             for path in (folder + "/.git", folder + "/HEAD"):
                 if os.path.lexists(path) and not self._is_approved(path, granted, None):
-                    self._remove(path, "git on the host runs what it names")
+                    self._move_and_report(path, "git on the host runs what it names")
 
     def take_notes(self) -> tuple[str, ...]:
-        notes, more = self._notes, self._unlisted
-        self._notes, self._unlisted = [], 0
+        notes, more = self._notes, self._notes_left_out
+        self._notes, self._notes_left_out = [], 0
         return (*notes, f"{more:,} more protected paths were moved there too.") if more else tuple(notes)
 
     def _is_approved(self, path: str, granted: frozenset[str], link: str | None) -> bool:
         return _is_among(path, granted, link) or self._is_permitted(path, link) or self._activity.rules_out(path)
 
     def _is_permitted(self, path: str, link: str | None) -> bool:
-        return any(_is_among(path, paths, link) for paths in self._permitted_elsewhere(path))
+        return any(_is_among(path, paths, link) for paths in self._others_permits(path))
 
-    def _permitted_elsewhere(self, path: str) -> Iterator[frozenset[str]]:
-        folder, found = _permits(), status(path)
+    def _others_permits(self, path: str) -> Iterator[frozenset[str]]:
+        folder, found = _permits_folder(), status(path)
         for name in set(names_in(str(folder))) - self.own_permits:
             with suppress(OSError):
-                if _is_held(folder / name) or (found and found.st_ctime_ns <= (folder / name).stat().st_mtime_ns):
+                if is_held(folder / name) or (found and found.st_ctime_ns <= (folder / name).stat().st_mtime_ns):
                     yield frozenset(os.fsdecode((folder / name).read_bytes()).split("\0"))
 
-    def _is_not_the_lanes(self, path: str, survey: GuardedPaths) -> bool:
-        """It lies in what was accepted, it was there before something came to point at it, or the host moved it."""
+    def _was_there_before(self, path: str, guarded: GuardedPaths) -> bool:
+        """Whether a path is only newly protected, and not new.
+
+        It lies in an accepted folder, it was there before something came to point at it, or it is an accepted path
+        that the host has renamed.
+        """
         if any(self._accepted.get(folder, "") is None for folder in parents(path)):
             return True
-        if path in survey.named:
+        if path in guarded.named:
             return path not in self._before.named
-        known = survey.identities.get(path)
+        known = guarded.identities.get(path)
         return (
             known is not None
-            and path not in survey.links
-            and any(self._before.identities.get(old) == known for old in self._accepted if old not in survey.protected)
+            and path not in guarded.links
+            and any(self._before.identities.get(old) == known for old in self._accepted if old not in guarded.protected)
         )
 
-    def _remove(self, path: str, why: str) -> bool:
+    def _move_and_report(self, path: str, why: str) -> bool:
         shown = visible(os.path.relpath(path, self._workspace), one_line=True)
         try:
             kept = self._move(path)
@@ -224,9 +262,7 @@ class Quarantine:
 
     def _alert(self, text: str) -> None:
         """Tell the person now, in the program's log and on their desktop. `sandbox watch` looks for itself."""
-        import logging  # which a first call need not wait for
-
-        if self._unlisted:
+        if self._notes_left_out:
             return
         logging.getLogger("sandbox").warning("sandbox: %s", text)
         if os.environ.get("DBUS_SESSION_BUS_ADDRESS"):
@@ -239,13 +275,16 @@ class Quarantine:
                 threading.Thread(target=notifier.wait, daemon=True).start()
 
     def _note(self, note: str) -> None:
-        if len(self._notes) < _MOST_NOTES:
+        if len(self._notes) < MAX_NOTES:
             self._notes.append(note)
         else:
-            self._unlisted += 1
+            self._notes_left_out += 1
 
     def _move(self, path: str) -> str:
-        """First under a harmless name, in one step. A link that it replaced is put back."""
+        """Move a path to the quarantine folder, and return where it is now. A link that it replaced is put back.
+
+        It first gets a harmless name where it is, which takes one step even if the rest is a slow copy or fails.
+        """
         above, name = os.path.split(path)
         aside = ".sandbox-quarantine-" + os.urandom(8).hex()
         with opened_folder(above) as folder, _writable(folder):
@@ -254,7 +293,7 @@ class Quarantine:
                 with suppress(FileExistsError):
                     os.symlink(text, name, dir_fd=folder)
             batch = f"{datetime.now():%Y%m%dT%H%M%S-%f}-{aside[-6:]}"
-            kept = _store(self._workspace) / batch / _relative(path, self._workspace)
+            kept = _quarantine_folder(self._workspace) / batch / _relative(path, self._workspace)
             try:
                 kept.parent.mkdir(parents=True)
                 shutil.move(f"{above}/{aside}", kept)
@@ -266,8 +305,8 @@ class Quarantine:
 def quarantined(workspace: str, but: Iterable[str] = ()) -> list[tuple[str, str]]:
     """Each batch's name and the path in the workspace that holds all of it, oldest first."""
     found = []
-    for batch in sorted(set(names_in(str(_store(workspace)))).difference(but)):
-        top = path = str(_store(workspace) / batch)
+    for batch in sorted(set(names_in(str(_quarantine_folder(workspace)))).difference(but)):
+        top = path = str(_quarantine_folder(workspace) / batch)
         while is_folder(path) and len(names := names_in(path)) == 1:
             path += "/" + names[0]
         if path != top:
@@ -282,7 +321,9 @@ def restore_command(workspace: str, path: str) -> str:
 
 def restore(workspace: str, path: str) -> None:
     """Put back what was last moved away from this path. It replaces nothing, and fails before it moves anything."""
-    copies = [str(_store(workspace) / batch / _relative(path, workspace)) for batch, _ in quarantined(workspace)]
+    copies = [
+        str(_quarantine_folder(workspace) / batch / _relative(path, workspace)) for batch, _ in quarantined(workspace)
+    ]
     copies = [kept for kept in copies if os.path.lexists(kept) and os.path.realpath(up := os.path.dirname(kept)) == up]
     if not copies:
         raise SandboxError(f"Nothing was moved away from {path}. `sandbox restore` lists what was.")
@@ -306,14 +347,15 @@ def _moves(kept: str, target: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_among(path: str, paths: frozenset[str], link: str | None) -> bool:
+    """Whether approval for `paths` covers this one: it is at or beneath one, or is a real folder on the way to one."""
     return covered(path, paths) or (link is None and is_folder(path) and any(path in parents(p) for p in paths))
 
 
-def _git_dir_of(path: str, survey: GuardedPaths) -> str | None:
+def _git_dir_of(path: str, guarded: GuardedPaths) -> str | None:
     """The git folder of which this is a control, or a hook."""
     for control in (path, os.path.dirname(path)):
         folder, name = os.path.split(control)
-        if name in CONTROLS and folder in survey.git_dirs:
+        if name in CONTROLS and folder in guarded.git_dirs:
             return folder
     return None
 
@@ -336,48 +378,31 @@ def _relative(path: str, workspace: str) -> str:
     return path.removeprefix(workspace + "/").lstrip("/")
 
 
-def _store(workspace: str) -> Path:
+def _quarantine_folder(workspace: str) -> Path:
     return places.workspace_state_dir(workspace) / "quarantine"
 
 
-def _permits() -> Path:
+def _permits_folder() -> Path:
     """One folder for all workspaces, since one may lie inside another."""
     return places.state_dir() / "permits"
 
 
-def _is_held(file: Path) -> bool:
-    with open(file, "rb") as opened:
-        try:
-            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+class KnownCommits:
+    """The latest commits of the workspace's branches. A checkout of one may bring back protected files."""
 
-
-MAX_BRANCHES = 500
-MAX_DEPTH = 20
-
-_SECTION = re.compile(rb'\[(\w+)(?: "[^"\\]*")?\]')
-_SETTING = re.compile(rb"([\w-]+) ?= ?([^\\]*)")
-_RUNS_NOTHING = re.compile(
-    rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|autocrlf"
-    rb"|eol|longpaths|sparsecheckout(cone)?)|user\.(name|email)|(commit|tag)\.gpgsign|gc\.auto|init\.defaultbranch"
-    rb"|remote\.(url|fetch|mirror|tagopt|promisor|partialclonefilter)|branch\.(remote|merge|rebase)"
-    rb"|submodule\.(url|active)|extensions\.(objectformat|refstorage|worktreeconfig|relativeworktrees)"
-    rb"|lfs\.repositoryformatversion|advice\.\w+"
-)
-
-
-class Commits:
-    """The latest commits of the workspace's branches. Make it before any lane can write, since a lane can commit."""
-
-    def __init__(self, workspace: str, tips: list[str] | None = None) -> None:
+    def __init__(self, workspace: str, tips: list[str]) -> None:
         self._git, self._checkout = Git(workspace), checkout_around(workspace)
         self._matched: set[tuple[str, bytes]] = set()
+        self.tips = tips
+
+    @classmethod
+    def latest(cls, workspace: str) -> "KnownCommits":
+        """Call it before any lane can write, since a lane can commit."""
+        commits = cls(workspace, [])
         newest = ("--format=%(objectname)", "--sort=-committerdate", f"--count={MAX_BRANCHES}")
-        if tips is None:
-            tips = self._run("for-each-ref", *newest, "refs/heads", "refs/remotes").decode().split()
-        self.tips = list(dict.fromkeys(tips))
+        tips = commits._run("for-each-ref", *newest, "refs/heads", "refs/remotes").decode().split()
+        commits.tips = list(dict.fromkeys(tips))
+        return commits
 
     def hold(self, path: str) -> bool:
         """Whether one of them has exactly this file or folder. git is given a moment to finish writing it."""
@@ -399,7 +424,7 @@ class Commits:
 
     def _entry(self, path: str, depth: int = 0) -> bytes:
         """The path as an entry of a git tree, or nothing if it cannot be one."""
-        if (found := status(path)) is None or depth > MAX_DEPTH:
+        if (found := status(path)) is None or depth > MAX_TREE_DEPTH:
             return b""
         if stat.S_ISDIR(found.st_mode):
             inner = [f"{path}/{name}" for name in names_in(path)]
@@ -432,7 +457,7 @@ class Commits:
         return self._git.run(self._checkout, *words, stdin=stdin) if self._checkout else b""
 
 
-def is_inert(path: str, workspace: str) -> bool:
+def is_harmless_to_git(path: str, workspace: str) -> bool:
     """Whether this `.git` file, or control of a git folder, makes git run nothing. In doubt, it is not."""
     folder, name = os.path.split(path)
     if os.path.islink(path):
@@ -449,10 +474,10 @@ def is_inert(path: str, workspace: str) -> bool:
         return not content or (known and not re.search(rb"[^./]/\.\./", content))
     if name == "commondir":
         return os.path.dirname(folder).endswith("/worktrees") and content in (b"", b"../..\n")
-    return _is_inert_config(content, folder, workspace)
+    return _is_harmless_config(content, folder, workspace)
 
 
-def _is_inert_config(content: bytes, git_dir: str, workspace: str) -> bool:
+def _is_harmless_config(content: bytes, git_dir: str, workspace: str) -> bool:
     section = b""
     for line in filter(None, map(bytes.strip, content.split(b"\n"))):
         if header := _SECTION.fullmatch(line):

@@ -1,15 +1,12 @@
-"""The lanes' /etc: as much of the host's as tools need, an account for the user, and where git's settings are.
+"""What a lane has besides the workspace and the toolchain: /etc, HOME, TMPDIR and the environment.
 
-Each lane's HOME and TMPDIR, which are folders in scratch.
-
-Once a lane has had one of these, the host follows no link in it.
-
-A command's variables. They start clean: only what is listed here or in the policy comes from the host.
+Each starts empty, and takes from the host only what a list here names. The host's own versions hold credentials in
+more places than any rule could list. Once a lane has had a HOME, the host follows no link in it.
 """
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,16 +18,63 @@ from sandbox.places import user_name
 
 HOME = "/sandbox/home"
 GIT = "/sandbox/git"
+TMPDIR = "/sandbox/tmp"
+IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_COPIED = """
+_ETC_COPIED = """
     ld.so.cache ld.so.conf localtime timezone os-release lsb-release debian_version alpine-release redhat-release
     protocols services mime.types magic locale.alias shells papersize ssl/openssl.cnf ssl/cert.pem maven/m2.conf
     maven/logging/simplelogger.properties python3/debian_config python3.*/sitecustomize.py
 """
-_BOUND = """
+"""Files of the host's /etc that are copied."""
+_ETC_MOUNTED = """
     alternatives ssl/certs pki/tls/certs pki/ca-trust/extracted ca-certificates/extracted crypto-policies fonts java
     java-* R php mono texmf ImageMagick-* groff
 """
+"""Folders of the host's /etc that are mounted read-only."""
+
+_ENV_FIXED = {
+    "HOME": HOME,
+    "TMPDIR": TMPDIR,
+    "SHELL": "/bin/bash",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PYTHONUNBUFFERED": "1",
+    "GIT_CONFIG_SYSTEM": GIT + "/config",
+    # Nobody is there to turn a page, close an editor or type a password.
+    "PAGER": "cat",
+    "GIT_PAGER": "cat",
+    "MANPAGER": "cat",
+    "EDITOR": "false",
+    "VISUAL": "false",
+    "GIT_EDITOR": "true",
+    "GIT_TERMINAL_PROMPT": "0",
+    # The toolchain is read-only, and looking for a newer one only waits for the network.
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "NPM_CONFIG_UPDATE_NOTIFIER": "false",
+    "RUSTUP_AUTO_INSTALL": "0",
+    "UV_LINK_MODE": "copy",
+    # Offline, npm would retry in silence for longer than the timeout.
+    "NPM_CONFIG_FETCH_RETRIES": "0",
+}
+_ENV_BY_LANE = {
+    Lane.READ: {"GIT_OPTIONAL_LOCKS": "0"},
+    Lane.PREVIEW: {"GIT_OPTIONAL_LOCKS": "0"},
+    Lane.WRITE: {},
+}
+_ENV_PASSED = ("TZ", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
+_ENV_PASSED_WITH_TOOLCHAIN = (
+    "PYENV_VERSION",
+    "RBENV_VERSION",
+    "NODENV_VERSION",
+    "RUSTUP_TOOLCHAIN",
+    "CONDA_DEFAULT_ENV",
+)
+_ENV_PATHS = (
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT", "DOTNET_ROOT", "LOCALE_ARCHIVE"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"),
+)
+"""Passed on only if the lane has what they name."""
 
 
 def etc_mounts(folder: Path, image: bool) -> list[Mount]:
@@ -59,31 +103,36 @@ def etc_mounts(folder: Path, image: bool) -> list[Mount]:
     if image:
         return [Mount(str(folder / file), f"/etc/{file}") for file in files]
     (folder / "mtab").symlink_to("/proc/self/mounts")
-    for file in _on_host(_COPIED):
+    for file in _in_hosts_etc(_ETC_COPIED):
         if (content := read_regular("/etc/" + file, 16 << 20)) is not None:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes(content)
-    bound = [inner for inner in _on_host(_BOUND) if os.path.isdir("/etc/" + inner)]
+    bound = [inner for inner in _in_hosts_etc(_ETC_MOUNTED) if os.path.isdir("/etc/" + inner)]
     for inner in bound:
         (folder / inner).mkdir(parents=True, exist_ok=True)
     return [Mount(str(folder), "/etc"), *(Mount(os.path.realpath("/etc/" + inner), "/etc/" + inner) for inner in bound)]
 
 
-def _on_host(patterns: str) -> list[str]:
+def _in_hosts_etc(patterns: str) -> list[str]:
     return [found for pattern in patterns.split() for found in glob.glob(pattern, root_dir="/etc")]
 
 
-def is_copied(path: str) -> bool:
-    return any(fnmatchcase(path, "/etc/" + pattern) for pattern in _COPIED.split())
+def is_copied_to_etc(path: str) -> bool:
+    return any(fnmatchcase(path, "/etc/" + pattern) for pattern in _ETC_COPIED.split())
 
 
 class Homes:
+    """The HOME and TMPDIR folders in scratch. Lanes share none, so a preview cannot plant files for the write lane."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._numbers: dict[object, int] = {}
 
-    def private(self, lane: str, key: object, links: dict[str, str], seed: Callable[[Path], None]) -> list[Mount]:
-        """HOME and TMPDIR. Calls with another `key` than None get their own. `links` go by their path in HOME."""
+    def mounts(self, lane: str, key: object, links: dict[str, str], seed: Callable[[Path], None]) -> list[Mount]:
+        """The mounts for HOME and TMPDIR. Each `key` but None gets its own pair, and `seed` fills a new HOME.
+
+        `links` maps paths in HOME to the targets of symbolic links to make there.
+        """
         name = lane if key is None else f"{lane}-{self._numbers.setdefault(key, len(self._numbers))}"
         home, tmp = self._scratch / name / "home", self._scratch / name / "tmp"
         if not home.exists():
@@ -101,51 +150,12 @@ def home_links(home: str, paths: Iterable[str]) -> dict[str, str]:
     return {path[len(home) + 1 :]: path for path in outermost(paths) if within(path, home) and path != home}
 
 
-TMPDIR = "/sandbox/tmp"
-IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-_FIXED = {
-    "HOME": HOME,
-    "TMPDIR": TMPDIR,
-    "SHELL": "/bin/bash",
-    "LANG": "C.UTF-8",
-    "TERM": "dumb",
-    "PYTHONUNBUFFERED": "1",
-    "GIT_CONFIG_SYSTEM": GIT + "/config",
-    # Nobody is there to turn a page, close an editor or type a password.
-    "PAGER": "cat",
-    "GIT_PAGER": "cat",
-    "MANPAGER": "cat",
-    "EDITOR": "false",
-    "VISUAL": "false",
-    "GIT_EDITOR": "true",
-    "GIT_TERMINAL_PROMPT": "0",
-    # The toolchain is read-only, and looking for a newer one only waits for the network.
-    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-    "NPM_CONFIG_UPDATE_NOTIFIER": "false",
-    "RUSTUP_AUTO_INSTALL": "0",
-    "UV_LINK_MODE": "copy",
-    # Offline, npm would retry in silence for longer than the timeout.
-    "NPM_CONFIG_FETCH_RETRIES": "0",
-}
-_BY_LANE = {
-    Lane.READ: {"GIT_OPTIONAL_LOCKS": "0"},
-    Lane.PREVIEW: {"GIT_OPTIONAL_LOCKS": "0"},
-    Lane.WRITE: {},
-}
-_ALWAYS = ("TZ", "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
-_WITH_HOST_TOOLS = ("PYENV_VERSION", "RBENV_VERSION", "NODENV_VERSION", "RUSTUP_TOOLCHAIN", "CONDA_DEFAULT_ENV")
-_PATHS = (
-    *("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT", "DOTNET_ROOT", "LOCALE_ARCHIVE"),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"),
-)
-"""Passed on only if the lane has what they name."""
-
-
 def lane_environment(lane: Lane, host_tools: bool, shown: Callable[[str], bool]) -> dict[str, str]:
-    host: Mapping[str, str] = os.environ
-    env = _FIXED | dict.fromkeys(("USER", "LOGNAME"), user_name("user")) | _BY_LANE[lane]
-    env |= {name: host[name] for name in (*_ALWAYS, *(_WITH_HOST_TOOLS if host_tools else ())) if name in host}
+    """A command's variables, before the policy adds its own. `shown` tells whether the lane has a host's path."""
+    host = os.environ
+    env = _ENV_FIXED | dict.fromkeys(("USER", "LOGNAME"), user_name("user")) | _ENV_BY_LANE[lane]
+    env |= {name: host[name] for name in _ENV_PASSED if name in host}
     if host_tools:
-        env |= {name: host[name] for name in _PATHS if name in host and shown(host[name])}
+        env |= {name: host[name] for name in _ENV_PASSED_WITH_TOOLCHAIN if name in host}
+        env |= {name: host[name] for name in _ENV_PATHS if name in host and shown(host[name])}
     return env

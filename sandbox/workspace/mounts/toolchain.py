@@ -1,8 +1,11 @@
 """The host's programs as a lane sees them: what PATH offers, read-only, and nothing that is kept beside it.
 
-pyenv's shims start a dozen shells to choose a version. Ours choose the same one in one, or leave it to pyenv.
+`Toolchain` works out which folders the programs on PATH need. Installations in the home folder keep tokens next to
+their programs, so only the known parts of each are shown. Nothing that the workspace holds can widen that set, but for
+a virtualenv's link to a real Python installation.
 
-Warm starts for a lane's caches, as links to what the host already has. Each cache is seeded before a lane has it.
+The rest of this module makes those programs as quick in a lane as on the host: shims for pyenv, and caches of Python's
+bytecode and Cargo's crates. Each cache is filled with links to what the host already has, before any lane can write it.
 """
 
 import glob
@@ -20,7 +23,7 @@ from sandbox.model import Lane
 from sandbox.workspace.mounts.rootfs import HOME
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
-_NEVER = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
+_NEVER_SHOWN = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
 _FALLBACK_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _LAYOUTS = {
@@ -33,7 +36,7 @@ _LAYOUTS = {
     "bin/m2.conf": ("boot", "conf/logging"),
     "Cellar": ("Cellar", "opt", "etc/ca-certificates", "etc/openssl@3"),
 }
-_SETTINGS = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
+_SETTINGS_FILES = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
 """Files inside an installation that may hold tokens. They are shown empty, since tools stop at an unreadable one."""
 
 _VERSION_MANAGER = ("bin", "libexec", "shims", "versions", "version", "plugins")
@@ -50,24 +53,78 @@ _MANAGERS: tuple[tuple[str, str, str, tuple[str, ...]], ...] = (
     ("node", "NVM_DIR", ".nvm", ("versions", "alias", "nvm.sh", "nvm-exec")),
 )
 
+_SHIM = """\
+#!/bin/sh
+choose() {{
+    _version=$PYENV_VERSION _folder=$PWD
+    [ -z "$PYENV_DIR" ] || return
+    if [ -z "$_version" ]; then
+        while [ -n "$_folder" ] && [ ! -f "$_folder/.python-version" ]; do _folder=${{_folder%/*}}; done
+        _file=$_folder/.python-version
+        [ -f "$_file" ] || _file=$PYENV_ROOT/version
+        [ -r "$_file" ] && {{ read -r _version _rest; ! read -r _rest; }} <"$_file" || return
+    fi
+    case $_version in "" | .* | *[!A-Za-z0-9._-]*) return 1 ;; esac
+    _bin=$PYENV_ROOT/versions/$_version/bin
+    [ -d "$_bin" ] && return
+    _patch=-1
+    for _folder in "$PYENV_ROOT/versions/$_version".*; do
+        _rest=${{_folder#"$PYENV_ROOT/versions/$_version".}}
+        case $_rest in "" | *[!0-9]*) return 1 ;; esac
+        [ "$_rest" -le "$_patch" ] || _patch=$_rest _bin=$_folder/bin
+    done
+    _version=$_version.$_patch
+}}
+export PYENV_ROOT={root}
+if choose && [ -x "$_bin/${{0##*/}}" ] && [ ! -d "$_bin/../conda-meta" ]; then
+    export PYENV_VERSION="$_version" PATH="$_bin:$PATH"
+    exec "$_bin/${{0##*/}}" "$@"
+fi
+{fallback}
+"""
+
+CRATES = "/sandbox/crates"
+CARGO = HOME + "/.cargo"
+BYTECODE = ".cache/bytecode"
+"""In the previews' HOME. A view forgets its `__pycache__` folders after each command."""
+
+_HOST_CRATES = "/sandbox/host-crates"
+_CARGO_WRITES = (
+    *("registry", "git", "config.toml", "credentials.toml"),
+    *(".package-cache", ".package-cache-mutate", ".global-cache"),
+)
+MAX_BYTECODE_LINKS = 3000
+"""Whatever lies beyond is compiled when it is first imported."""
+_PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
+_OFTEN_IMPORTED = frozenset({"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pip"})
+_RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip"})
+
 
 class Toolchain:
-    """Nothing that the workspace holds can widen it, but for a virtualenv's link to a real Python installation."""
+    """The folders of the host that every lane is shown. Empty until `discover`."""
 
-    def __init__(
-        self, workspace: str, home: str, path: str, environ: Mapping[str, str], private: Iterable[str]
-    ) -> None:
+    def __init__(self, workspace: str, home: str, private: Iterable[str]) -> None:
         self._workspace, self._home, self._private = workspace, home, frozenset(private)
         self._shown: set[str] = set()
         self._prefixes: set[str] = {"/usr", "/usr/local"}
-        self._system = frozenset(filter(os.path.lexists, _SYSTEM))
+        self._system: frozenset[str] = frozenset()
+        self.path: list[str] = []
+        """The lanes' PATH."""
+        self.programs: list[str] = []
+        """The folders on PATH that are the host's own."""
         self.env: dict[str, str] = {}
+        """The variables that tell version managers where their folders are."""
         self.in_home: list[str] = []
         """Files that tools look for in HOME."""
+        self.python = ""
+        """The interpreter for the runner."""
+
+    def discover(self, path: str, environ: Mapping[str, str]) -> None:
+        """Find what the programs on this PATH need. Call it once."""
+        self._system = frozenset(filter(os.path.lexists, _SYSTEM))
         folders = (os.path.normpath(entry) if entry.startswith("/") else entry for entry in path.split(":"))
         self.path = [folder for folder in dict.fromkeys((*folders, *_FALLBACK_PATH)) if folder]
-        self.programs = [folder for folder in self.path if folder.startswith("/") and not self._agents(folder)]
-        """The folders on PATH that are the host's own."""
+        self.programs = [f for f in self.path if f.startswith("/") and not self._leads_through_workspace(f)]
         self._add_managers(environ)
         for folder in dict.fromkeys(map(os.path.realpath, (*self.programs, "/etc/alternatives"))):
             self._add_link_targets(folder)
@@ -93,7 +150,7 @@ class Toolchain:
         linked = {mount.target for mount in mounts}
         shown = outermost((*self._system, *self._shown))
         mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked]
-        settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS)
+        settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS_FILES)
         tops = set(shown)
         mounts += [Mount(empty_file, path) for path in settings if beneath(path, tops) and _is_plain_file(path)]
         return sorted(mounts, key=lambda mount: mount.target)
@@ -132,7 +189,7 @@ class Toolchain:
             if "/" not in text or text.startswith(("/usr/", "/etc/", "/bin/", "/lib/", "/nix/store/")):
                 continue
             target = os.path.normpath(os.path.join(folder, text))
-            if covered(target, self._system) or self._agents(target):
+            if covered(target, self._system) or self._leads_through_workspace(target):
                 continue
             links, end = route(target)
             if os.path.isfile(end) and os.access(end, os.X_OK):
@@ -190,17 +247,18 @@ class Toolchain:
         self._add_python([], python)
         return python
 
-    def _agents(self, path: str) -> bool:
-        """Whether the workspace has a say in where this path leads."""
+    def _leads_through_workspace(self, path: str) -> bool:
+        """Whether the path, or a link on the way, is in the workspace, so that a command could redirect it."""
         links, end = route(path)
         return any(within(step, self._workspace) for step in (*links, end))
 
     def _show(self, path: str) -> None:
-        if self.shows(path) or not os.path.exists(path) or self._agents(path):
+        """Every path that is shown passes these checks."""
+        if self.shows(path) or not os.path.exists(path) or self._leads_through_workspace(path):
             return
         for spelling in {path, os.path.realpath(path)}:
             too_wide = spelling in ("/", "/tmp", "/run", "/var") or within(self._home, spelling)
-            if too_wide or covered(spelling, _NEVER) or covered(spelling, self._private):
+            if too_wide or covered(spelling, _NEVER_SHOWN) or covered(spelling, self._private):
                 return
         self._shown.update((path, os.path.realpath(path)))
 
@@ -216,39 +274,11 @@ def _is_plain_file(path: str) -> bool:
     return os.path.isfile(path) and os.path.realpath(path) == path
 
 
-_SHIM = """\
-#!/bin/sh
-choose() {{
-    _version=$PYENV_VERSION _folder=$PWD
-    [ -z "$PYENV_DIR" ] || return
-    if [ -z "$_version" ]; then
-        while [ -n "$_folder" ] && [ ! -f "$_folder/.python-version" ]; do _folder=${{_folder%/*}}; done
-        _file=$_folder/.python-version
-        [ -f "$_file" ] || _file=$PYENV_ROOT/version
-        [ -r "$_file" ] && {{ read -r _version _rest; ! read -r _rest; }} <"$_file" || return
-    fi
-    case $_version in "" | .* | *[!A-Za-z0-9._-]*) return 1 ;; esac
-    _bin=$PYENV_ROOT/versions/$_version/bin
-    [ -d "$_bin" ] && return
-    _patch=-1
-    for _folder in "$PYENV_ROOT/versions/$_version".*; do
-        _rest=${{_folder#"$PYENV_ROOT/versions/$_version".}}
-        case $_rest in "" | *[!0-9]*) return 1 ;; esac
-        [ "$_rest" -le "$_patch" ] || _patch=$_rest _bin=$_folder/bin
-    done
-    _version=$_version.$_patch
-}}
-export PYENV_ROOT={root}
-if choose && [ -x "$_bin/${{0##*/}}" ] && [ ! -d "$_bin/../conda-meta" ]; then
-    export PYENV_VERSION="$_version" PATH="$_bin:$PATH"
-    exec "$_bin/${{0##*/}}" "$@"
-fi
-{fallback}
-"""
-
-
 def quick_pyenv_shims(root: str, folder: Path) -> list[Mount]:
-    """Nothing, unless the shims are the ones that we know."""
+    """A mount that replaces pyenv's shims, or none if they are not the ones that we know.
+
+    pyenv's own start a dozen shells to choose a version. Ours choose the same one in one shell, or leave it to pyenv.
+    """
     shims = root + "/shims"
     last = (read_regular(shims + "/python3") or b"").strip().rpartition(b"\n")[2]
     if not last.startswith(b"exec ") or not last.endswith(b'pyenv" exec "$program" "$@"'):
@@ -264,32 +294,18 @@ def quick_pyenv_shims(root: str, folder: Path) -> list[Mount]:
     return [Mount(str(folder), shims)]
 
 
-CRATES = "/sandbox/crates"
-CARGO = HOME + "/.cargo"
-BYTECODE = ".cache/bytecode"
-"""In the previews' HOME. A view forgets its `__pycache__` folders after each command."""
-
-_HOST_CRATES = "/sandbox/host-crates"
-_CARGO_WRITES = (
-    *("registry", "git", "config.toml", "credentials.toml"),
-    *(".package-cache", ".package-cache-mutate", ".global-cache"),
-)
-_MOST_LINKS = 3000
-"""Whatever lies beyond is compiled when it is first imported."""
-_PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
-_OFTEN_IMPORTED = frozenset({"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pip"})
-_RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip"})
-
-
 def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
-    """Python looks only under PYTHONPYCACHEPREFIX once that is set, and would compile its own library again."""
-    room = _MOST_LINKS
+    """Link the host's compiled modules into `cache`. `prefixes` are the base installation, and then its virtualenvs.
+
+    Python looks only under PYTHONPYCACHEPREFIX once that is set, and would compile its own library again.
+    """
+    links_left = MAX_BYTECODE_LINKS
     libraries = [found for prefix in prefixes for found in glob.glob(glob.escape(prefix) + "/lib/python3.*")]
     # A virtualenv has no use for its base's packages.
     work = [*(library + "/site-packages" for library in libraries[1:] or libraries), *libraries[:1]]
-    while work and room > 0:
+    while work and links_left > 0:
         folder = work.pop()
-        room -= 1
+        links_left -= 1
         names = names_in(folder)
         if "__pycache__" not in names and not folder.endswith("/site-packages"):
             continue
@@ -305,12 +321,12 @@ def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
             for name in names_in(compiled):
                 if ".opt-" not in name:
                     os.symlink(f"{compiled}/{name}", f"{mirror}/{name}")
-                    room -= 1
+                    links_left -= 1
         wanted = (path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED)
         work += sorted(wanted, key=lambda path: os.path.basename(path) in _OFTEN_IMPORTED)
 
 
-def drop_hasty_bytecode(home: str, workspace: str, since: float) -> None:
+def drop_racy_bytecode(home: str, workspace: str, since: float) -> None:
     """Remove what a preview that began at `since` compiled from files written in that second or later.
 
     Python knows a source by its size and its time in whole seconds. It would take such a file's next version for the
@@ -321,12 +337,13 @@ def drop_hasty_bytecode(home: str, workspace: str, since: float) -> None:
         while pending:
             folder = pending.pop()
             with suppress(OSError), os.scandir(tree.inside(folder)) as listing:
-                stirred = os.stat(tree.inside(folder)).st_mtime >= since
+                written_to = os.stat(tree.inside(folder)).st_mtime >= since
                 for entry in listing:
                     path = f"{folder}/{entry.name}"
                     if entry.is_dir(follow_symlinks=False):
-                        pending += [path] * (entry.name != "site-packages")
-                    elif stirred and entry.is_file(follow_symlinks=False):
+                        if entry.name != "site-packages":
+                            pending.append(path)
+                    elif written_to and entry.is_file(follow_symlinks=False):
                         with open(tree.open(path), "rb", buffering=0) as file:
                             source_time = int.from_bytes(file.read(12)[8:], "little")
                         if source_time >= int(since):
@@ -352,7 +369,10 @@ class Crates:
 
     def __init__(self, cargo_home: str, folder: Path) -> None:
         self.home, self.registry = cargo_home, cargo_home + "/registry"
-        self._mirror, self._front = str(folder / "registry"), folder / "front"
+        self._mirror, self._home_stand_in = str(folder / "registry"), folder / "home"
+
+    def seed(self) -> None:
+        """Link each of the host's crates into our registry, and make the folder that stands for CARGO_HOME."""
         for here, folders, files in os.walk(self.registry):
             inner = here[len(self.registry) :]
             os.makedirs(self._mirror + inner, exist_ok=True)
@@ -361,9 +381,9 @@ class Crates:
             folders[:] = [name for name in folders if name != ".git"]
             for name in files:
                 os.symlink(f"{_HOST_CRATES}{inner}/{name}", f"{self._mirror}{inner}/{name}")
-        (self._front / "bin").mkdir(parents=True)
+        (self._home_stand_in / "bin").mkdir(parents=True)
         for name in _CARGO_WRITES:
-            (self._front / name).symlink_to(f"{CARGO}/{name}")
+            (self._home_stand_in / name).symlink_to(f"{CARGO}/{name}")
 
     def mounts(self, lane: Lane, others: Iterable[str]) -> list[Mount]:
         """Cargo rebuilds a crate whose path has changed, so its home has the host's path.
@@ -373,8 +393,9 @@ class Crates:
         mode = Mode.WRITE if lane is Lane.WRITE else Mode.READ
         mounts = [Mount(self.registry, _HOST_CRATES), Mount(self._mirror, CRATES, mode)]
         if not any(within(self.home, path) or within(path, self.home) for path in {*others} - {self.home + "/bin"}):
-            mounts.append(Mount(str(self._front), self.home))
+            mounts.append(Mount(str(self._home_stand_in), self.home))
         return mounts
 
-    def is_at_home(self, mounts: Mapping[str, Mount]) -> bool:
-        return self.home in mounts and mounts[self.home].source == str(self._front)
+    def has_hosts_path(self, mounts: Mapping[str, Mount]) -> bool:
+        """Whether a lane with these mounts finds Cargo's home at the same path as the host does."""
+        return self.home in mounts and mounts[self.home].source == str(self._home_stand_in)

@@ -1,4 +1,9 @@
-"""Keeps the survey of a workspace current."""
+"""Keeps a workspace's guarded paths current, at the cost of almost nothing when the workspace has not changed.
+
+`refresh` runs before every call. It drains the index's events, and finds the guarded paths again only if one of those
+events may affect them. inotify reports a change to the watch on the folder above it, so it is silent about paths whose
+parent has no watch: the roots themselves, and git folders or worktrees outside them. Their identities are polled.
+"""
 
 import os
 import sys
@@ -8,7 +13,7 @@ from sandbox.fs.linux import MAX_INOTIFY_SHARE, Identity, Inotify, identity
 from sandbox.fs.paths import covered, names_in, outermost, within
 from sandbox.policy import Policy
 from sandbox.text import visible
-from sandbox.workspace.mounts.areas import find_areas, own_places
+from sandbox.workspace.mounts.areas import Areas, find_areas, own_places
 from sandbox.workspace.mounts.guarded_paths import GuardedPathFinder, GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents, WatchedIndex
 from sandbox.workspace.mounts.prefilter import RulePrefilter
@@ -31,81 +36,93 @@ _CROWDED_ROOT = (
 
 
 class WorkspaceWatcher:
-    """Not thread-safe."""
+    """Call `start` first, and `close` at the end. Not thread-safe."""
 
-    def __init__(
-        self, repository: Repository, policy: Policy, home: str, scratch: str, toolchain: Toolchain | None
-    ) -> None:
+    areas: Areas
+    guarded: GuardedPaths
+
+    def __init__(self, repository: Repository, policy: Policy, home: str, scratch: str) -> None:
         self._repository, self._policy, self._home = repository, policy, home
         self._ours = own_places(scratch)
         self._private = frozenset(map(os.path.realpath, self._ours))
-        self._sieve = RulePrefilter(policy, repository, self._private)
-        self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
+        self._prefilter = RulePrefilter(policy, repository, self._private)
+        self._elsewhere: list[str] = []
         self._polled: dict[str, Identity | None] = {}
-        self.inotify = Inotify.open()
         self._reported: set[str] = set()
-        self.areas = find_areas(repository, policy, home, self._private)
+        self.inotify: Inotify | None = None
+
+    def start(self, toolchain: Toolchain | None) -> None:
+        """Make the first scan."""
+        self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
+        self.areas = find_areas(self._repository, self._policy, self._home, self._private)
+        self.inotify = Inotify.open()
         try:
-            self._plant()
-            self.resurvey()
+            self._new_index()
+            self.find_again()
         except BaseException:
             self.close()
             raise
 
     def refresh(self) -> FileEvents | None:
-        """Take in all that has happened. `survey` is a new object only if it may have changed."""
-        news = self._tree.refresh()
+        """Take in all that has happened. `guarded` is a new object only if it may have changed."""
+        events = self._index.refresh()
         replaced = [path for path, known in self._polled.items() if identity(path) != known]
         if replaced:
-            news = news or FileEvents()
-            if not set(replaced).isdisjoint(self._tree.roots):
-                news.exact = False
-                self._tree.rescan()
-        if replaced or (news and self.survey.is_outdated_by(news)):
-            self.resurvey()
-        return news
+            events = events or FileEvents()
+            if not set(replaced).isdisjoint(self._index.roots):
+                events.exact = False
+                self._index.rescan()
+        if replaced or (events and self.guarded.is_outdated_by(events)):
+            self.find_again()
+        return events
 
-    def resurvey(self) -> None:
+    def find_again(self) -> None:
+        """Find the guarded paths whether or not an event calls for it."""
         areas = find_areas(self._repository, self._policy, self._home, self._private)
         if areas != self.areas:
             self.areas = areas
-            self._tree.clear()
-            self._plant()
-        survey = self.survey = self._surveyor.survey(self._ours, self._elsewhere)
-        roots, watches = self._tree.roots, self._tree.watches
-        paths = (*survey.identities, *(path for path in survey.triggers if covered(path, roots)))
+            self._index.clear()
+            self._new_index()
+        guarded = self.guarded = self._finder.find(self._ours, self._elsewhere)
+        roots, watches = self._index.roots, self._index.watches
+        paths = (*guarded.identities, *(path for path in guarded.triggers if covered(path, roots)))
         unwatched = (path for path in paths if not watches(os.path.dirname(path)))
-        # As the survey saw it, so that what has changed since counts as news.
-        seen = {path: survey.identities[path] if path in survey.identities else identity(path) for path in unwatched}
-        # A missing folder is announced where it appears.
+        # Use the identities that the finder saw, so that the next refresh notices what has changed since.
+        seen = {path: guarded.identities[path] if path in guarded.identities else identity(path) for path in unwatched}
+        # A path whose folder is missing needs no polling: that folder will cause an event when it appears.
         self._polled = {path: known for path, known in seen.items() if known or os.path.isdir(os.path.dirname(path))}
 
     @property
     def exact(self) -> bool:
-        return self._tree.exact
+        """Whether inotify covers every folder, so that events name all that changed."""
+        return self._index.exact
 
     def take_notes(self) -> tuple[str, ...]:
         """Says once, of each limit that the workspace has passed, what that means for calls."""
-        notes = {_CROWDED_ROOT.format(visible(root, one_line=True)) for root in self.survey.listings}
+        notes = {_CROWDED_ROOT.format(visible(root, one_line=True)) for root in self.guarded.listings}
         if self.inotify.ran_out if self.inotify else sys.platform == "linux":
             notes.add(_POLLING)
         new, self._reported = notes - self._reported, notes
         return tuple(sorted(new))
 
-    def survey_outside(self, paths: Iterable[str]) -> GuardedPaths:
-        """What must be hidden in paths that one call may read."""
-        paths = [path for path in outermost(paths) if not covered(path, self._tree.roots)]
-        sieve = RulePrefilter(self._policy, self._repository, (*self._private, *self._tree.roots))
+    def find_outside(self, paths: Iterable[str]) -> GuardedPaths:
+        """What must be hidden in the paths beyond the areas that one call may read. They are scanned, not watched."""
+        paths = [path for path in outermost(paths) if not covered(path, self._index.roots)]
+        prefilter = RulePrefilter(self._policy, self._repository, (*self._private, *self._index.roots))
         found = GuardedPaths()
         for path in paths:
-            tree = WatchedIndex([path] if os.path.isdir(path) else [], sieve, None, MAX_ENTRIES_OUTSIDE)
-            one = GuardedPathFinder(tree, sieve, self._repository, self.areas).hidden_only([path])
-            if tree.room < 0:
+            index = WatchedIndex([path] if os.path.isdir(path) else [], prefilter, None, MAX_ENTRIES_OUTSIDE)
+            index.rescan()
+            one = GuardedPathFinder(index, prefilter, self._repository, self.areas).hidden_only([path])
+            if index.entries_left < 0:
                 inner = (f"{path}/{name}" for name in names_in(path))
-                folders = (p for p in inner if os.path.isdir(p) and not os.path.islink(p) and p not in self._tree.roots)
+                folders = (
+                    p for p in inner if os.path.isdir(p) and not os.path.islink(p) and p not in self._index.roots
+                )
                 one.hidden |= dict.fromkeys(folders, TOO_LARGE)
             found.hidden |= {hidden: why for hidden, why in one.hidden.items() if within(hidden, path)}
             found.special |= one.special
+            found.secret |= one.secret
         return found
 
     def close(self) -> None:
@@ -115,10 +132,11 @@ class WorkspaceWatcher:
 
     def _in_toolchain(self, toolchain: Toolchain) -> list[str]:
         """Installations are too large to search. Rules apply at their tops, and to the paths that they spell out."""
-        tops = (f"{top}/{name}" for top in toolchain.tops() for name in self._sieve.suspects(top, names_in(top)))
-        spelled = filter(toolchain.shows, self._sieve.bases)
-        return [path for path in (*tops, *spelled) if self._sieve.matters(path, os.path.isdir(path))]
+        tops = (f"{top}/{name}" for top in toolchain.tops() for name in self._prefilter.suspects(top, names_in(top)))
+        spelled = filter(toolchain.shows, self._prefilter.bases)
+        return [path for path in (*tops, *spelled) if self._prefilter.matters(path, os.path.isdir(path))]
 
-    def _plant(self) -> None:
-        self._tree = WatchedIndex(self.areas.roots, self._sieve, self.inotify)
-        self._surveyor = GuardedPathFinder(self._tree, self._sieve, self._repository, self.areas)
+    def _new_index(self) -> None:
+        self._index = WatchedIndex(self.areas.roots, self._prefilter, self.inotify)
+        self._index.rescan()
+        self._finder = GuardedPathFinder(self._index, self._prefilter, self._repository, self.areas)

@@ -58,14 +58,14 @@ def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(benc
 
 def test_a_worktree_that_goes_while_the_workspace_is_surveyed_is_noticed(guard, repo, host, tmp_path, monkeypatch):
     host("git worktree add -q ../beside")
-    survey = GuardedPathFinder.survey
+    find = GuardedPathFinder.find
 
     def slow(*arguments):
-        found = survey(*arguments)
+        found = find(*arguments)
         host("rm -rf ../beside")
         return found
 
-    monkeypatch.setattr(GuardedPathFinder, "survey", slow)
+    monkeypatch.setattr(GuardedPathFinder, "find", slow)
     assert f"{tmp_path}/beside/.git" not in [mount.target for mount in guard().plan(Lane.READ).mounts]
 
 

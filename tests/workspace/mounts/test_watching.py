@@ -84,7 +84,7 @@ def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace,
 
 def test_lost_events_cause_a_new_scan(guard, workspace):
     one = guard()
-    with one.watching() as seen:
+    with one.recording_changes() as seen:
         with open(workspace / "a", "wb", 0) as a, open(workspace / "b", "wb", 0) as b:
             for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
                 a.write(b"x"), b.write(b"x")
@@ -179,7 +179,7 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
     guard, workspace, host, monkeypatch
 ):
     def watches(one):
-        return Path(f"/proc/self/fdinfo/{one._watch.inotify.descriptor}").read_text().count("inotify wd:")
+        return Path(f"/proc/self/fdinfo/{one._watcher.inotify.descriptor}").read_text().count("inotify wd:")
 
     monkeypatch.setattr(linux, "_our_share", lambda limit: 256)
     host("mkdir {1..99}")
