@@ -75,11 +75,17 @@ def test_the_plan_is_the_same_object_until_a_mount_must_change(guard, repo, host
 
 def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace, watching):
     one = guard()
-    with one.observe() as seen:
+    with one.observe():
         (workspace / "a/b").mkdir(parents=True)
         (workspace / "a/b/.envrc").touch()
     assert not (workspace / "a/b/.envrc").exists() and sum("was moved" in n for n in one.take_notes()) == 1
-    assert seen.touched is None or watching in ("inotify", "few watches")
+
+
+def test_what_a_call_touched_is_named_only_if_inotify_covers_every_folder(guard, workspace, host, watching):
+    host("mkdir a bb; touch a/old bb/old")
+    with guard().observe() as seen:
+        host("echo x > a/old; touch bb/new bb/brief; rm bb/brief")
+    assert seen.touched == (("a/old", "bb/new") if watching == "inotify" else None)
 
 
 def test_lost_events_cause_a_new_scan(guard, workspace):
