@@ -68,6 +68,10 @@ class FileEvents:
     exact: bool = True
     """False if the sets may be incomplete, because events were lost or some folder is only polled."""
 
+    def may_include(self, path: str) -> bool:
+        """Whether the path may have been written, or have arrived by itself or with a folder."""
+        return not self.exact or path in self.written or covered(path, self.moved)
+
 
 class Observation:
     """Which paths in the workspace changed during a stretch of time. `end` fills in `touched`."""

@@ -29,7 +29,7 @@ from typing import TypeVar
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs.linux import Identity
-from sandbox.fs.paths import covered, within
+from sandbox.fs.paths import covered, status, within
 from sandbox.lanes.plan import Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Verdict
 from sandbox.places import host_home
@@ -53,6 +53,8 @@ _NOTHING = GuardedPaths()
 MAX_SYNC_ROUNDS = 3
 """A sync refreshes again after the quarantine has moved something, because that changes the workspace too."""
 
+_CLOCK_TICK = 10_000_000
+"""Nanoseconds by which the time of a file may lag the clock."""
 _POLL_SECONDS = 0.25
 """Between background syncs while a lane can write, for jobs that have ended and folders that inotify does not cover."""
 _BATCH_SECONDS = 0.002
@@ -286,9 +288,15 @@ class MountSupervisor:
         def is_foreign(path: str) -> bool:
             return self._activity.rules_out(path, since if events and covered(path, events.moved) else 0)
 
+        def has_foreign_content(path: str) -> bool:
+            """An unchanged file exposes nothing new. It becomes hidden when `rm -r vendor` removes what spared it."""
+            if events is None or events.may_include(path):
+                return self._activity.rules_out(path, since)
+            changed = found.st_ctime_ns if (found := status(path)) else 0  # its event may still be on the way
+            return changed > before.found_at - _CLOCK_TICK and self._activity.rules_out(path, changed - _CLOCK_TICK)
+
         granted = frozenset().union(*self._grants)
-        appeared = guarded.hidden.keys() - before.hidden.keys()
-        hidden = [path for path in appeared if self._activity.rules_out(path, since)]
+        hidden = list(filter(has_foreign_content, guarded.hidden.keys() - before.hidden.keys()))
         moved, protected = self._quarantine.inspect(guarded, granted, is_foreign)
         if hidden or protected:
             self._tell_lanes(hidden, protected)

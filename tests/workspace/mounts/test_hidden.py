@@ -149,6 +149,14 @@ def test_a_vendor_folder_is_the_projects_own_unless_a_package_manager_made_it(be
     assert lanes.write("rm -r vendor").code == 0
 
 
+def test_a_command_goes_on_when_it_makes_a_file_hidden_that_it_could_read_before(bench, host):
+    lanes = bench()
+    lanes.write("true")
+    host("mkdir -p vendor/{composer,a/b}; echo shown > vendor/a/b/test.key; sleep 0.05")
+    assert lanes.write("rmdir vendor/composer; sleep 0.3").code == 0
+    assert lanes.write("cat vendor/a/b/test.key").code == 1
+
+
 @on_each_backend
 def test_a_file_whose_path_is_too_long_for_the_kernel_is_hidden(bench, workspace, monkeypatch):
     name = "d" * 200
