@@ -6,7 +6,6 @@ is searched for the shape, and only what has it is hashed. The file holds one fi
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -16,11 +15,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from sandbox.workspace.secrets.masking import ANCHOR, MAX_NEEDLE, Anchors, Span, last_line
+from sandbox.fs.files import locked, write_atomically
+from sandbox.workspace.secrets.masking import ANCHOR_BYTES, MAX_NEEDLE, Anchors, Span, last_line
 
 MAX_FINGERPRINTS = 20_000
 """Beyond this, the oldest are forgotten."""
-SHORTEST_IN_BASE64 = 24
+MIN_IN_BASE64 = 24
 """The shapes of a value's base64 forms together tell its first nine bytes, so short values are not kept in those."""
 
 _SHAPE = bytes(ord(" ") if chr(byte) in " \t\r\n" else b"abcd"[(byte ^ byte >> 2) & 3] for byte in range(256))
@@ -79,9 +79,8 @@ def load(path: str) -> list[Fingerprint]:
 
 
 def save(path: str, needles: Mapping[bytes, bytes]) -> None:
-    """Add those that the file lacks. They are on disk when this returns. Any number of processes may do so at once."""
-    with open(f"{path}.lock", "wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    """Add the needles that the file lacks, and put it on disk. Any number of processes may do so at once."""
+    with locked(f"{path}.lock", create=True):
         prints = load(path)
         known, salt = Fingerprints(prints), os.urandom(8).hex()
         new = [
@@ -90,11 +89,8 @@ def save(path: str, needles: Mapping[bytes, bytes]) -> None:
             if not known.of(needle)
         ]
         if new:
-            with open(f"{path}.next", "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.writelines(json.dumps(one) + "\n" for one in (prints + new)[-MAX_FINGERPRINTS:])
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(f"{path}.next", path)
+            lines = (json.dumps(one) + "\n" for one in (prints + new)[-MAX_FINGERPRINTS:])
+            write_atomically(path, "".join(lines).encode(), durable=True)
 
 
 def _parsed(content: bytes) -> list[Fingerprint]:
@@ -109,7 +105,7 @@ def _parsed(content: bytes) -> list[Fingerprint]:
 
 
 def _shape(needle: bytes) -> bytes:
-    return needle[:ANCHOR].translate(_SHAPE)
+    return needle[:ANCHOR_BYTES].translate(_SHAPE)
 
 
 def _digest(salt: str, needle: bytes) -> str:

@@ -1,9 +1,15 @@
-"""The secrets that one sandbox knows of: what it gave to commands, and what is in hidden files or was in git."""
+"""The secrets that one sandbox knows of: what it gave to commands, what is in hidden files, and what was in git.
+
+Mounts keep a hidden file from a lane, but its values can still turn up: in a copy, in a log, or in an old commit. So
+hidden files are read on the host as they change, and git's history is searched for files with hidden names before a
+command that can read it. What is found stays in memory.
+"""
 
 from __future__ import annotations
 
 import binascii
 import hashlib
+import json
 import os
 import re
 import threading
@@ -12,27 +18,33 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
 from sandbox.errors import SetupError, ToolError
-from sandbox.fs.paths import covered, is_folder, read_regular, status
-from sandbox.model import Action
+from sandbox.fs.files import Stamp, stamp, write_atomically
+from sandbox.fs.paths import covered, is_folder, read_regular
+from sandbox.lanes.pool import LanePool
+from sandbox.model import Action, Runner
+from sandbox.policy import PolicyContext
 from sandbox.text import size
-from sandbox.workspace.git import Checkout, Git, checkout_at
+from sandbox.workspace.git import Checkout, checkout_at
 from sandbox.workspace.mounts.gitfiles import config_files, split_credentials
-from sandbox.workspace.secrets.masking import Finder, Literals, Masking, needles, needles_in_context
-from sandbox.workspace.secrets.runners import MaskedJobs, MaskedRunner
-
-if TYPE_CHECKING:
-    from sandbox.lanes.pool import LanePool
-    from sandbox.model import Runner
-    from sandbox.policy import PolicyContext
-    from sandbox.workspace.mounts.guarded_paths import GuardedPaths
-    from sandbox.workspace.repository import Repository
-    from sandbox.workspace.secrets.fingerprints import Fingerprint
-    from sandbox.workspace.secrets.history import History
-    from sandbox.workspace.secrets.values import Values
+from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets import fingerprints
+from sandbox.workspace.secrets.fingerprints import Fingerprint, Fingerprints
+from sandbox.workspace.secrets.masking import (
+    Finder,
+    Literals,
+    MaskedJobs,
+    MaskedRunner,
+    Masking,
+    needles,
+    needles_in_context,
+)
+from sandbox.workspace.secrets.values import Values
 
 MAX_FILES = 10_000
 MAX_TEXT = 4 << 20
@@ -43,22 +55,38 @@ MAX_FILE = 256 << 10
 MAX_CHECKED_EACH_CALL = 16
 """Further hidden files, and the listings of hidden folders, are checked for changes once a second."""
 MAX_REPOSITORIES = 20
+MAX_COMMITS = 10_000
+"""Of the commits that have not been searched before, only so many of the newest are."""
+MAX_BLOBS = 2_000
 
 _TEMPLATES = (".env.example", ".env.sample", ".env.template", ".env.dist", ".env.defaults")
 _MASK = re.compile(r"\[masked: ([^\]\n]{1,255}?)\\*\]")
+_COMMITS_PER_RUN = 500
+_CHANGED_BY_NEW_COMMITS = (
+    "",
+    "/HEAD",
+    "/FETCH_HEAD",
+    "/logs/HEAD",
+    "/logs/refs/stash",
+    "/refs/heads",
+    "/refs/tags",
+    "/objects/pack",
+)
+_CHANGE = re.compile(rb":[^\0]* (\w+) [A-Z]+\0([^\0]*)\0")
+_HEADER = re.compile(rb"(\w+) blob (\d+)\n")
 _T = TypeVar("_T")
 
 
 class Secrets:
-    """Thread-safe. Values are held only in memory, and making one reads nothing.
+    """What one sandbox masks. It is thread-safe, and reads nothing until it is used.
 
     Call `refresh` as a call begins. Then run commands through `runner`, read jobs through `jobs`, and pass all else
     that is shown or recorded through `masked`.
     """
 
-    def __init__(self, lanes: LanePool, repository: Repository, scene: Callable[[], PolicyContext]) -> None:
+    def __init__(self, lanes: LanePool, repository: Repository, context: Callable[[], PolicyContext]) -> None:
         self.jobs = MaskedJobs(lanes.jobs, self.refresh)
-        self._lanes, self._repository, self._scene = lanes, repository, scene
+        self._lanes, self._repository, self._context = lanes, repository, context
         self._state = places.workspace_state_dir(lanes.workspace)
         self._fingerprint_file = str(self._state / "secret-fingerprints")
         self._lock = threading.RLock()
@@ -67,27 +95,25 @@ class Secrets:
         self._given: dict[bytes, bytes] = {}
         self._found: dict[bytes, bytes] = {}
         self._prints: list[Fingerprint] = []
-        self._survey: GuardedPaths | None = None
+        self._guarded: GuardedPaths | None = None
         self._hidden: list[str] = []
         self._files: list[str] = []
         self._configs: list[str] = []
         self._listed = 0.0
-        self._stamps: dict[str, object] = {}
-        self._histories: dict[Checkout, History] = {}
+        self._stamps: dict[str, Stamp | None] = {}
+        self._histories: dict[Checkout, _HistorySearch] = {}
         self._in_git: dict[bytes, bytes] = {}
 
     def refresh(self, history: bool = False) -> Masking:
         """Take in what has changed. `history` is for a command that may read git's objects."""
         with self._lock:
             known = (len(self._found), len(self._in_git), self._prints)
-            first = self._survey is None
+            first = self._guarded is None
             with suppress(SetupError):  # no lane can start either, and the call reports that
                 self._read_files(self._lanes.guard.survey())
                 if history or (first and os.access(self._state / "secrets-in-git", os.F_OK)):
                     self._read_history()
             if self._has_changed(self._fingerprint_file):
-                from sandbox.workspace.secrets import fingerprints
-
                 self._prints = fingerprints.load(self._fingerprint_file)
             if known != (len(self._found), len(self._in_git), self._prints):
                 self._rebuild()
@@ -98,9 +124,6 @@ class Secrets:
 
         Raises `ToolError` if it is too much to mask, or cannot be remembered.
         """
-        from sandbox.workspace.secrets import fingerprints
-        from sandbox.workspace.secrets.values import Values
-
         values, room = Values(), MAX_TEXT
         for count, path in enumerate(_files_in(path for path in paths if path not in self._configs)):
             content = _start_of(path, room + 1)
@@ -117,7 +140,7 @@ class Secrets:
         with self._lock:
             if not (sought := _needles(values)).keys() <= self._given.keys():
                 try:
-                    fingerprints.save(self._fingerprint_file, _needles(values, fingerprints.SHORTEST_IN_BASE64))
+                    fingerprints.save(self._fingerprint_file, _needles(values, fingerprints.MIN_IN_BASE64))
                 except OSError as error:
                     why = f"{self._fingerprint_file} cannot be written ({error.strerror})"
                     raise ToolError(f"Not run: later calls could not mask the command's secrets, as {why}.") from None
@@ -184,14 +207,14 @@ class Secrets:
                 "lose. Change it with `git config` or `git remote`."
             )
 
-    def _read_files(self, survey: GuardedPaths) -> None:
-        if survey is not self._survey:
-            self._survey, self._listed = survey, 0.0
-            self._configs = config_files(self._repository, survey)
-            self._hidden = sorted(survey.secret, key=_precedence)
+    def _read_files(self, guarded: GuardedPaths) -> None:
+        if guarded is not self._guarded:
+            self._guarded, self._listed = guarded, 0.0
+            self._configs = config_files(self._repository, guarded)
+            self._hidden = sorted(guarded.secret, key=_reading_order)
             if any(matcher.entry.action is Action.ASK for matcher in self._lanes.policy.book.guarded_reads.matchers):
-                book, scene = self._lanes.policy.book, self._scene()
-                entries = ((path, book.hiding_either(path, scene)) for path in self._hidden)
+                book, context = self._lanes.policy.book, self._context()
+                entries = ((path, book.hiding_either(path, context)) for path in self._hidden)
                 self._hidden = [path for path, entry in entries if not entry or entry.action is Action.DENY]
         if time.monotonic() - self._listed > 1:
             self._files = list(islice(_files_in(self._hidden), MAX_FILES))
@@ -205,15 +228,14 @@ class Secrets:
         credentials = [found for text in texts for found in split_credentials(text)[1]]
         if (changed := list(filter(self._has_changed, files))) or credentials:
             values = _values_of((path, _start_of(path, MAX_FILE)) for path in changed)
-            values.remove(_templates_beside(changed, survey.hidden))
+            values.remove(_templates_beside(changed, guarded.hidden))
             for credential in credentials:
                 values.add("token", credential, "git credential")
             self._found = _needles(values) | self._found
 
     def _read_history(self) -> None:
-        from sandbox.workspace.secrets.history import History
 
-        assert self._survey
+        assert self._guarded
         book = self._lanes.policy.book
         matchers = [(m.entry.origin.text, m.entry.action, m.entry.shipped) for m in book.guarded_reads.matchers]
         rules = hashlib.sha256(ascii(matchers).encode()).hexdigest()
@@ -224,41 +246,40 @@ class Secrets:
 
         for checkout in self._checkouts():
             if checkout not in self._histories:
-                notes = self._state / f"git-history-{places.workspace_key(checkout.root)}"
-                self._histories[checkout] = History(Git(self._lanes.workspace), checkout, notes)
+                cache_file = self._state / f"git-history-{places.workspace_key(checkout.root)}"
+                self._histories[checkout] = _HistorySearch(self._repository, checkout, cache_file)
             blobs = self._histories[checkout].new_blobs(rules, is_denied, MAX_FILE, MAX_TEXT)
             # The default rules spare a tracked file, so its values are no secret in its older versions either.
             spared = {blob for blob in blobs if blob.tracked and not is_denied(blob.path, tracked=True)}
             if len(spared) < len(blobs):
                 values = _values_of((blob.path, blob.content) for blob in blobs if blob not in spared)
                 values.remove(_values_of((blob.path, blob.content) for blob in spared))
-                values.remove(_templates_beside((blob.path for blob in blobs), self._survey.hidden))
+                values.remove(_templates_beside((blob.path for blob in blobs), self._guarded.hidden))
                 self._in_git = _needles(values) | self._in_git
         if self._in_git:  # a command may copy such a value to a file, which a later process then reads without git
             with suppress(OSError):
                 (self._state / "secrets-in-git").touch()
 
     def _checkouts(self) -> list[Checkout]:
-        assert self._survey
-        nested = sorted(path for path in self._survey.git_dirs if path.endswith("/.git"))[:MAX_REPOSITORIES]
+        assert self._guarded
+        nested = sorted(path for path in self._guarded.git_dirs if path.endswith("/.git"))[:MAX_REPOSITORIES]
         top = self._repository.checkout
         roots = [*map(os.path.dirname, nested), *(self._repository.gitlinks(top) if top else ())]
         roots = [root for root in roots if not top or root != top.root][:MAX_REPOSITORIES]
         return [checkout for checkout in (top, *map(checkout_at, roots)) if checkout]
 
     def _has_changed(self, path: str) -> bool:
-        stamp = (found := status(path)) and (found.st_ino, found.st_size, found.st_ctime_ns)
-        was, self._stamps[path] = self._stamps.get(path), stamp
-        return stamp != was
+        was, now = self._stamps.get(path), stamp(path, follow=False)
+        self._stamps[path] = now
+        return now != was
 
     def _rebuild(self) -> None:
         labels = self._in_git | self._found | self._given
         finders: list[Finder] = [Literals(labels)] if labels else []
         if self._prints:
-            from sandbox.workspace.secrets.fingerprints import Fingerprints
-
             unknown = set(self._prints).difference(map(Fingerprints(self._prints).of, labels))
-            finders += [Fingerprints(unknown)] if unknown else []
+            if unknown:
+                finders.append(Fingerprints(unknown))
         shown = {*map(os.fsdecode, set(labels.values())), *(one.label for one in self._prints)}
         self._names.update(_MASK.findall("\n".join(shown)))
         self._masking = Masking(*finders)
@@ -269,9 +290,7 @@ def _needles(values: Values, in_base64: int = 0) -> dict[bytes, bytes]:
 
 
 def _values_of(files: Iterable[tuple[str, bytes]]) -> Values:
-    """Those of as many files as the limits allow."""
-    from sandbox.workspace.secrets.values import Values
-
+    """The values in some files, each given as its path and content, as far as the limits allow."""
     values, room = Values(), MAX_TEXT
     for path, content in files:
         room -= len(content) if values.add_file(path, content) else len(content) // 16
@@ -287,7 +306,7 @@ def _templates_beside(paths: Iterable[str], hidden: Container[str]) -> Values:
     return _values_of((path, _start_of(path, MAX_FILE)) for path in templates if not covered(path, hidden))
 
 
-def _precedence(path: str) -> tuple[bool, bool, int, str]:
+def _reading_order(path: str) -> tuple[bool, bool, int, str]:
     """If not all can be read, dotenv files come first, then other single files, and those nearer the top."""
     return ".env" not in os.path.basename(path), is_folder(path), path.count("/"), path
 
@@ -301,7 +320,7 @@ def _files_in(paths: Iterable[str]) -> Iterator[str]:
 
 
 def _start_of(path: str, length: int) -> bytes:
-    """What the user cannot read, no lane can. A link is not followed, since a lane may have made it."""
+    """The start of a file, or nothing if it is unreadable, or a link, which a lane may have made."""
     with suppress(OSError):
         if os.path.isfile(path):
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
@@ -333,3 +352,91 @@ def _strings(value: Any) -> Iterator[str]:
             pending += (getattr(value, name) for name in value.__dataclass_fields__)
         elif isinstance(value, Mapping):
             pending += value.values()
+
+
+class _Blob(NamedTuple):
+    path: str
+    content: bytes
+    tracked: bool
+    """Whether the index holds the same content now, under any name."""
+
+
+class _HistorySearch:
+    """Finds the files with hidden names that one repository still holds, in stashes, old commits and other branches.
+
+    `cache_file` tells later processes what has been searched. It holds ids and names, and no content.
+    """
+
+    def __init__(self, repository: Repository, checkout: Checkout, cache_file: Path) -> None:
+        self._repository, self._checkout, self._cache_file = repository, checkout, cache_file
+        self._stamped = [
+            folder + name for folder in {checkout.git_dir, checkout.common_dir} for name in _CHANGED_BY_NEW_COMMITS
+        ]
+        self._stamps: object = None
+        self._returned: set[str] = set()
+
+    def new_blobs(self, rules: str, is_guarded: Callable[[str], bool], each: int, total: int) -> list[_Blob]:
+        """The blobs whose path `is_guarded`, up to `each` bytes a blob and `total` in all, if any of them is new.
+
+        `rules` names what `is_guarded` depends on. When that changes, all commits are searched again.
+        """
+        stamps = (rules, [stamp(path, follow=False) for path in self._stamped])
+        if stamps == self._stamps:
+            return []
+        self._stamps, paths = stamps, self._search(rules, is_guarded)
+        if paths.keys() <= self._returned:
+            return []
+        self._returned.update(paths)
+        wanted = []
+        for blob, length in re.findall(
+            r"(\w+) blob (\d+)", self._run("cat-file", "--batch-check", lines=paths).decode()
+        ):
+            if int(length) <= min(each, total):
+                wanted.append(blob)
+                total -= int(length)
+        tracked = self._repository.indexed_blobs(self._checkout)
+        blobs, printed, at = [], self._run("cat-file", "--batch", lines=wanted), 0
+        while header := _HEADER.match(printed, at):
+            at = header.end() + int(header[2]) + 1
+            blob = header[1].decode()
+            blobs.append(_Blob(paths[blob], printed[header.end() : at - 1], blob in tracked))
+        return blobs
+
+    def _search(self, rules: str, is_guarded: Callable[[str], bool]) -> dict[str, str]:
+        """By id, the path of each guarded blob. Only the commits that the cache does not cover are searched."""
+        tips, blobs = self._load(rules)
+        listing = ("rev-list", "--all", "--reflog", "--parents", "--ignore-missing", f"-{MAX_COMMITS}", "--stdin")
+        rows = [row.split() for row in self._run(*listing, lines=[f"^{tip}" for tip in tips]).decode().splitlines()]
+        commits, whole = [row[0] for row in rows], True
+        judged: dict[bytes, bool] = {}
+        for start in range(0, len(commits), _COMMITS_PER_RUN):
+            compare = ("diff-tree", "--stdin", "--always", "--root", "-r", "-c", "-z", "--raw", "--no-renames")
+            changes = self._run(*compare, lines=commits[start : start + _COMMITS_PER_RUN])
+            whole = whole and bool(changes)
+            for blob, name in _CHANGE.findall(changes):
+                if name not in judged:
+                    judged[name] = is_guarded(self._path(name))
+                if judged[name] and blob.strip(b"0") and len(blobs) < MAX_BLOBS:
+                    blobs.setdefault(blob.decode(), self._path(name))
+        if commits and whole:
+            self._save(rules, sorted({*tips, *commits} - {parent for row in rows for parent in row[1:]}), blobs)
+        return blobs
+
+    def _path(self, name: bytes) -> str:
+        return f"{self._checkout.root}/{os.fsdecode(name)}"
+
+    def _run(self, *words: str, lines: Iterable[str] = ()) -> bytes:
+        return self._repository.git.run(self._checkout, *words, stdin="".join(f"{line}\n" for line in lines).encode())
+
+    def _load(self, rules: str) -> tuple[list[str], dict[str, str]]:
+        with suppress(ValueError, TypeError, KeyError):
+            cached = json.loads(read_regular(str(self._cache_file), 64 << 20) or b"")
+            if cached["rules"] == rules:
+                return list(cached["tips"]), dict(cached["blobs"])
+        return [], {}
+
+    def _save(self, rules: str, tips: list[str], blobs: dict[str, str]) -> None:
+        """The cache only saves time, so a failure to write it is no error."""
+        data = json.dumps({"rules": rules, "tips": tips, "blobs": blobs}).encode()
+        with suppress(OSError):
+            write_atomically(self._cache_file, data, durable=False)

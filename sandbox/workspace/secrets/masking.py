@@ -1,29 +1,37 @@
-"""Replaces secrets in output, also where a chunk or a cut divides one. This module does no I/O."""
+"""Replaces secrets in output, also where a chunk or a cut divides one. This module does no I/O.
+
+Each secret is turned into *needles*: the byte strings in which a program may print it (plain, escaped, in base64).
+A `Finder` locates needles, and a `Masking` is all the finders in force. A `MaskedStream` applies one to output that
+arrives in chunks, and holds back any end of a chunk with which a needle may begin. `MaskedRunner` and `MaskedJobs` put
+such streams between a lane and the tool that uses it.
+"""
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
+import threading
 from base64 import b64encode
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 from urllib.parse import quote, quote_plus
 
-from sandbox.model import Captured
+from sandbox.model import Captured, Ending, Finished, Job, Jobs, OnOutput, Process, Runner
 
 MAX_NEEDLE = 128
 """A longer secret is sought in pieces of this many characters, which bounds what a stream holds back."""
-ANCHOR = 12
+ANCHOR_BYTES = 12
 """RE2 finds this many bytes at the start of a needle, and a look-up checks the rest."""
 
-_TELLING = 4
-"""So much of a secret is masked where output stops in the middle of it."""
-_SHORTEST_BASE64 = 8
+_MIN_PARTIAL = 4
+"""Where output stops in the middle of a secret, the part that shows is masked if it has this many bytes."""
+_MIN_BASE64 = 8
 _NEEDS_NO_ESCAPE = re.compile(r"[\w.~-]*", re.ASCII)
 _ASSIGNMENTS = ("=", '="', "='", " = ", ' = "', ": ", ': "', '": "', '":"')
 _CLIP = re.compile(rb"( \[\.\.\.\]|\[\.\.\.\] | \[Line clipped\. |\)\] \.\.\.|\n\[sandbox: .* characters cut .*\n)")
@@ -65,7 +73,7 @@ class Anchors:
 
     @cached_property
     def _pattern(self) -> Any:
-        import re2
+        import re2  # It is slow to load, and most sandboxes know no secret.
 
         options = re2.Options()
         options.encoding = re2.Options.Encoding.LATIN1
@@ -80,7 +88,7 @@ class Literals:
         self._labels = labels
         self._lengths: dict[bytes, set[int]] = defaultdict(set)
         for needle in labels:
-            self._lengths[needle[:ANCHOR]].add(len(needle))
+            self._lengths[needle[:ANCHOR_BYTES]].add(len(needle))
         self._anchors = Anchors(self._lengths)
 
     def spans(self, data: bytes) -> Iterator[Span]:
@@ -123,15 +131,19 @@ class Masking:
         return Masking(*self._finders, *other._finders)
 
     def text(self, text: str) -> str:
+        """Mask a whole text, and the parts of secrets that a tool left on either side of a place that it cut."""
         if not text or not self._finders:
             return text
         data = encoded(text)
         spans, at = self.spans(data), 0
         pieces = _CLIP.split(data) if b"[...]" in data or b" clipped. " in data or b" cut here. " in data else []
         for index, piece in enumerate(pieces):
-            edges = [self.unstarted(piece)] if index and index % 2 == 0 else []
-            edges += [self.unfinished(piece)] if index < len(pieces) - 1 and index % 2 == 0 else []
-            spans += ((at + start, at + end, label) for start, end, label in filter(_is_telling, edges))
+            edges, is_text = [], index % 2 == 0  # The pieces in between are the marks themselves.
+            if is_text and index > 0:
+                edges.append(self.unstarted(piece))
+            if is_text and index < len(pieces) - 1:
+                edges.append(self.unfinished(piece))
+            spans += ((at + start, at + end, label) for start, end, label in filter(_is_worth_masking, edges))
             at += len(piece)
         return _replaced(data, spans, 0, len(data))[0].decode(errors="surrogateescape") if spans else text
 
@@ -159,9 +171,9 @@ class MaskedStream:
         data = self._held + data
         spans = self.masking.spans(data)
         unfinished = (len(data), len(data), b"") if last and not cut else self.masking.unfinished(data)
-        if self._after_cut and _is_telling(unstarted := self.masking.unstarted(data)):
+        if self._after_cut and _is_worth_masking(unstarted := self.masking.unstarted(data)):
             spans.append(unstarted)
-        if cut and _is_telling(unfinished):
+        if cut and _is_worth_masking(unfinished):
             spans.append(unfinished)
         stop = len(data) if cut else unfinished[0]
         shown, at = _replaced(data, spans, self._covered, stop)
@@ -227,10 +239,10 @@ def _replaced(data: bytes, spans: list[Span], at: int, stop: int) -> tuple[bytes
     return b"".join((*pieces, data[at:stop])), at
 
 
-def _is_telling(edge: Span) -> bool:
-    """A needle with context has a label that repeats the context, so a part of one is not replaced."""
+def _is_worth_masking(edge: Span) -> bool:
+    """Whether to mask a part of a needle. Not if the needle has context, which its label would repeat in full."""
     start, end, label = edge
-    return end - start >= _TELLING and label.startswith(b"[")
+    return end - start >= _MIN_PARTIAL and label.startswith(b"[")
 
 
 def _continuing(needles: list[bytes], start: bytes) -> bytes | None:
@@ -252,5 +264,84 @@ def _base64(raw: bytes) -> Iterator[str]:
     """The characters that depend on it alone, at each of the three places where it can begin."""
     for shift in range(3):
         text = b64encode(bytes(shift) + raw).decode()[(0, 2, 3)[shift] : (shift + len(raw)) * 4 // 3]
-        if len(text) >= _SHORTEST_BASE64:
+        if len(text) >= _MIN_BASE64:
             yield text
+
+
+class MaskedRunner:
+    """A `Runner` whose output is masked. `current` says what to mask, and is asked again when a command ends."""
+
+    def __init__(self, runner: Runner, current: Callable[[], Masking], jobs: MaskedJobs, own: Masking) -> None:
+        """`own` is masked only in the output of this runner's commands and jobs."""
+        self._runner, self._current, self._jobs, self._own = runner, current, jobs, own
+
+    def run(self, process: Process) -> Finished:
+        live = None
+        if process.on_output and (masking := self._current() | self._own):
+            live = _MaskedCallback(process.on_output, masking, process.exact_output)
+            process = replace(process, on_output=live, exact_output=True)
+        finished = self._runner.run(process)
+        cut = finished.ending is not Ending.EXIT or finished.job is not None
+        if live:
+            live.finish(cut)
+        if finished.job:
+            self._jobs.add(finished.job, self._own, after_cut=True)
+        if not (masking := self._current() | self._own):
+            return finished
+        stdout, stderr = (MaskedStream(masking).captured(out, True, cut) for out in (finished.stdout, finished.stderr))
+        return replace(finished, stdout=stdout, stderr=stderr)
+
+    def start(self, process: Process) -> Job:
+        job = self._runner.start(process)
+        self._jobs.add(job.id, self._own, after_cut=False)
+        return job
+
+    def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        return self._runner.request(op, fields, payload)
+
+
+class MaskedJobs:
+    """`Jobs`, whose output is masked by what is known at each reading."""
+
+    def __init__(self, jobs: Jobs, current: Callable[[], Masking]) -> None:
+        self._jobs, self._current = jobs, current
+        self._streams: dict[str, tuple[MaskedStream, Masking, threading.Lock]] = {}
+
+    def add(self, job: str, own: Masking, after_cut: bool) -> None:
+        for gone in self._streams.copy().keys() - {job.id for job in self._jobs.all()}:
+            self._streams.pop(gone, None)
+        self._streams[job] = (MaskedStream(own, after_cut), own, threading.Lock())
+
+    def all(self) -> tuple[Job, ...]:
+        return self._jobs.all()
+
+    def output(self, job: str, wait: float, keep: int) -> tuple[Job, Captured]:
+        stream, own, in_order = self._streams.get(job) or (MaskedStream(Masking()), Masking(), threading.Lock())
+        with in_order:
+            state, output = self._jobs.output(job, wait, keep)
+            over, stream.masking = not state.running, self._current() | own
+            return state, stream.captured(output, last=over, cut=over and state.exit_code is None)
+
+    def stop(self, job: str) -> Job:
+        return self._jobs.stop(job)
+
+
+class _MaskedCallback:
+    """An `OnOutput` that masks the exact bytes before the caller's gets them. `exact` is the caller's own choice."""
+
+    def __init__(self, show: OnOutput, masking: Masking, exact: bool) -> None:
+        self._show = show
+        self._streams = {"stdout": MaskedStream(masking), "stderr": MaskedStream(masking)}
+        codec = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {name: codec("surrogateescape" if exact else "replace") for name in self._streams}
+
+    def __call__(self, name: str, text: str) -> None:
+        self._pass(name, self._streams[name].feed(text.encode(errors="surrogateescape")), last=False)
+
+    def finish(self, cut: bool) -> None:
+        for name, stream in self._streams.items():
+            self._pass(name, stream.feed(b"", True, cut), last=True)
+
+    def _pass(self, name: str, data: bytes, last: bool) -> None:
+        if text := self._decoders[name].decode(data, last):
+            self._show(name, text)

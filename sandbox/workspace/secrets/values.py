@@ -17,8 +17,8 @@ from urllib.parse import unquote
 from sandbox.fs.encoding import encoding_of
 from sandbox.text import visible
 
-_SHORTEST = 4
-_SHORTEST_GIVEN_WORD = 6
+_MIN_LENGTH = 4
+_MIN_GIVEN_WORD = 6
 _TRIVIA = re.compile(
     r"true|false|none|null|default|enabled|disabled|debug|info|warn|warning|error|trace|verbose|utf-?8|json|text|https?"
     r"|test|testing|local|development|staging|production|main|master|root|admin|user|password|secret|token|bearer"
@@ -78,10 +78,10 @@ class Values:
     def __len__(self) -> int:
         return len(self.strong) + len(self.weak)
 
-    def add(self, name: str, value: str, label: str, meant: bool = False) -> None:
-        """Each line by itself, since programs indent and re-end them, and what is secret within a line.
+    def add(self, name: str, value: str, label: str, suspected: bool = False) -> None:
+        """Take in each line of a value by itself, as programs indent lines, and any password within a line.
 
-        `meant` says that there is cause to take the value for a secret, though its name may not say so.
+        `suspected` says that there is cause to take the value for a secret, though its name may not say so.
         """
         if value.startswith("{"):
             with suppress(ValueError, RecursionError):
@@ -89,20 +89,20 @@ class Values:
                     self.add(inner_name, inner, label)
                 return
         for line in map(str.strip, value.splitlines()):
-            parts = [part for pattern in _IN_LINE for part in pattern.findall(line[:_MAX_SEARCHED])]
-            for text in (*parts, *map(unquote, parts)):
-                self._judge("password", text, label, meant=True)
-            if not (parts and "://" in line):  # the rest of a URL is no secret, and helps to understand an error
-                self._judge(name, line, label, meant and not parts)
+            embedded = [text for pattern in _IN_LINE for text in pattern.findall(line[:_MAX_SEARCHED])]
+            for text in (*embedded, *map(unquote, embedded)):
+                self._judge("password", text, label, suspected=True)
+            if not (embedded and "://" in line):  # the rest of a URL is no secret, and helps to understand an error
+                self._judge(name, line, label, suspected and not embedded)
 
     def add_variable(self, name: str, value: str) -> None:
-        """One that a rule names. That is cause enough to mask a word everywhere, unless it is very short."""
-        self.add(name, value, name, meant=True)
-        if len(value) >= _SHORTEST_GIVEN_WORD and value in self.weak:
+        """Take in a variable that a rule gives. Even an ordinary word is then masked everywhere, if not short."""
+        self.add(name, value, name, suspected=True)
+        if len(value) >= _MIN_GIVEN_WORD and value in self.weak:
             self.strong.setdefault(value, self.weak.pop(value))
 
     def add_file(self, path: str, content: bytes) -> bool:
-        """From JSON, or from lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
+        """Take in JSON, or lines as in dotenv, INI, TOML and YAML. Returns false for a binary file."""
         encoding = encoding_of(content[:32])
         if not encoding.wide and b"\0" in content[:8192]:
             return False
@@ -110,7 +110,7 @@ class Values:
         file = visible(os.path.basename(path), one_line=True).replace("]", "?")
         alone = "\n" not in text.strip()
         for name, value in _values_in(text):
-            self.add(name, value, name if _LABEL.fullmatch(name) else file, meant=alone and not name)
+            self.add(name, value, name if _LABEL.fullmatch(name) else file, suspected=alone and not name)
         return True
 
     def remove(self, public: Values) -> None:
@@ -118,16 +118,16 @@ class Values:
             self.strong.pop(text, None)
             self.weak.pop(text, None)
 
-    def _judge(self, name: str, text: str, label: str, meant: bool) -> None:
-        if len(text) < _SHORTEST or _TRIVIA.fullmatch(text) or "\n" in text:
+    def _judge(self, name: str, text: str, label: str, suspected: bool) -> None:
+        if len(text) < _MIN_LENGTH or _TRIVIA.fullmatch(text) or "\n" in text:
             return
         if _looks_random(text):
             self.strong.setdefault(text, label)
         elif _SETTING_NAME.search(name):
             doubtful = not _ORDINARY.fullmatch(text) and _SECRET_NAME.search(name)
-            if doubtful or (meant and not _SETTING.fullmatch(text)):
+            if doubtful or (suspected and not _SETTING.fullmatch(text)):
                 self.strong.setdefault(text, label)
-        elif meant or _SECRET_NAME.search(name):
+        elif suspected or _SECRET_NAME.search(name):
             (self.weak if _WEAK.fullmatch(text) else self.strong).setdefault(text, label)
         elif not _ORDINARY.fullmatch(text):
             self.strong.setdefault(text, label)

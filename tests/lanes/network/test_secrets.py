@@ -52,12 +52,11 @@ def test_a_secret_is_masked_across_chunks_and_cuts(open_box, workspace, private_
 
 
 def test_a_callback_that_wants_the_exact_bytes_gets_them_round_the_masks(open_box, workspace):
-    def show(name, text):
-        chunks.append(text)
-
-    chunks, show.errors = [], "surrogateescape"
+    chunks = []
     (workspace / "job.sh").write_text(r'printf "\377$TOKEN\376"')
-    open_box(GIVES, TOKEN=TOKEN).call("bash", {"command": "sh job.sh"}, on_output=show)
+    open_box(GIVES, TOKEN=TOKEN).call(
+        "bash", {"command": "sh job.sh"}, on_output=lambda _, text: chunks.append(text), exact_output=True
+    )
     assert os.fsencode("".join(chunks)) == b"\xff[masked: TOKEN]\xfe"
 
 
