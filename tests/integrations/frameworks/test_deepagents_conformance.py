@@ -1,4 +1,4 @@
-"""LangChain's own tests of a sandbox backend. docs/frameworks.md lists those that are expected to fail."""
+"""LangChain's own tests of a sandbox backend. Those that are expected to fail are listed with the reason."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Inspect's own checks of a provider, on each backend. docs/frameworks.md lists those that are expected to fail."""
+"""Inspect's own checks of a provider, on each backend. Those that are expected to fail are listed with the reason."""
 
 import pytest
 from inspect_ai.util import SandboxUserUnsupportedError
