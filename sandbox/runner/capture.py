@@ -9,14 +9,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER = "/tmp/sandbox-output"
-_MOST_FILES = 200
+MAX_SAVED_FILES = 200
 
 
 class Capture:
-    """`room` is the bytes that one saved stream may take. All of them together take at most three times that."""
+    """One output stream. Up to `keep` bytes stay in memory, and a longer stream is saved up to `max_saved` bytes.
 
-    def __init__(self, name: str, keep: int, room: int) -> None:
-        self._name, self._keep, self._room = name, keep, room
+    All saved streams together take at most three times `max_saved`, because the oldest are deleted.
+    """
+
+    def __init__(self, name: str, keep: int, max_saved: int) -> None:
+        self._name, self._keep, self._max_saved = name, keep, max_saved
         self._head, self._tail = bytearray(), b""
         self._file: str | None = None
         self._fd = -1
@@ -51,14 +54,14 @@ class Capture:
 
     def _open(self) -> None:
         """Commands of every lane can write in /tmp, so no link in it is followed."""
-        if not self._room:
+        if not self._max_saved:
             return
         name = f"{os.urandom(4).hex()}.{self._name}"
         try:
             os.makedirs(FOLDER, exist_ok=True)
             folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                _prune(folder, 2 * self._room)
+                _prune(folder, 2 * self._max_saved)
                 self._fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
             finally:
                 os.close(folder)
@@ -68,7 +71,7 @@ class Capture:
 
     def _save(self, data: bytes) -> None:
         try:
-            self._saved += os.write(self._fd, data[: self._room - self._saved])
+            self._saved += os.write(self._fd, data[: self._max_saved - self._saved])
         except OSError:
             self._close()
         if self._saved < self.size:
@@ -87,7 +90,7 @@ def _prune(folder: int, budget: int) -> None:
             files = [(entry.stat(follow_symlinks=False), entry.name) for entry in entries if not entry.is_dir()]
         for newer, (status, name) in enumerate(sorted(files, key=lambda file: -file[0].st_mtime_ns)):
             budget -= status.st_size
-            if budget < 0 or newer >= _MOST_FILES:
+            if budget < 0 or newer >= MAX_SAVED_FILES:
                 os.unlink(name, dir_fd=folder)
     except FileNotFoundError:
         return  # another lane is pruning

@@ -9,7 +9,7 @@ import os
 import resource
 
 from sandbox.runner import processes
-from sandbox.runner.harden import kernel_version
+from sandbox.runner.hardening import kernel_version
 
 _ROOT = "/sys/fs/cgroup"
 # For cgroup v2, then v1: the file that holds the limit, the file that counts its hits, and the counter's name there.
@@ -20,10 +20,10 @@ _CGROUP_FILES = {
     ),
     "processes": (("pids.max", "pids.events", b"max"), ("pids/pids.max", "pids/pids.events", b"max")),
 }
-_MEASURES = ("memory", "processes")
+_LIMITS = ("memory", "processes")
 
 
-class _Hits:
+class _HitCounter:
     """How often the kernel enforced one limit."""
 
     def __init__(self, path: str, name: bytes) -> None:
@@ -35,20 +35,22 @@ class _Hits:
         return self._count > before
 
 
-class Limits:
+class LimitEnforcer:
+    """`enforcers` says what enforces each limit: a `cgroup`, the `runner`, or CPU `affinity`."""
+
     def __init__(self, memory: int, count: int, cpus: float) -> None:
         self._limits = {"memory": memory, "processes": count}
-        self._hits: dict[str, _Hits] = {}
+        self._hits: dict[str, _HitCounter] = {}
         self._peaks: dict[int, tuple[int, int]] = {}
-        for measure, versions in _CGROUP_FILES.items():
+        for limit, versions in _CGROUP_FILES.items():
             for limit_file, hits_file, name in versions:
                 value = processes.read(f"{_ROOT}/{limit_file}").strip()
-                if value.isdigit() and int(value) <= self._limits[measure]:
-                    self._hits[measure] = _Hits(f"{_ROOT}/{hits_file}", name)
-        self.enforcers = {measure: "cgroup" if measure in self._hits else "runner" for measure in _MEASURES}
+                if value.isdigit() and int(value) <= self._limits[limit]:
+                    self._hits[limit] = _HitCounter(f"{_ROOT}/{hits_file}", name)
+        self.enforcers = {limit: "cgroup" if limit in self._hits else "runner" for limit in _LIMITS}
         self.enforcers["cpus"] = _limit_cpus(cpus)
         if "processes" not in self._hits:
-            _brake_forks(count)
+            _limit_forks(count)
 
     def prefer_as_victim(self, pid: int) -> None:
         """Have the kernel kill even the smallest process of a command before the runner."""
@@ -61,29 +63,29 @@ class Limits:
 
     def hit(self) -> str | None:
         """The limit that the kernel has enforced since it was last asked."""
-        grown = [measure for measure, hits in self._hits.items() if hits.grew()]
+        grown = [limit for limit, hits in self._hits.items() if hits.grew()]
         return grown[0] if grown else None
 
     def exceeded(self, commands: dict[int, list[int]]) -> str | None:
         """Measure the commands, given each tag's processes. Gives the limit that they are past."""
-        weights = {tag: processes.weigh(pids) for tag, pids in commands.items()}
+        usage = {tag: processes.memory_and_threads(pids) for tag, pids in commands.items()}
         hit = self.hit()
         if hit:  # the kernel's victim is gone by now, but it was there the time before
-            for tag, (memory, threads) in weights.items():
-                weights[tag] = max(memory, self._peaks.get(tag, (0, 0))[0]), threads
-        self._peaks = weights
+            for tag, (memory, threads) in usage.items():
+                usage[tag] = max(memory, self._peaks.get(tag, (0, 0))[0]), threads
+        self._peaks = usage
         if hit:
             return hit
-        if "processes" not in self._hits and sum(n for _, n in weights.values()) > self._limits["processes"]:
+        if "processes" not in self._hits and sum(n for _, n in usage.values()) > self._limits["processes"]:
             return "processes"
-        if "memory" in self._hits or sum(size for size, _ in weights.values()) <= self._limits["memory"]:
+        if "memory" in self._hits or sum(size for size, _ in usage.values()) <= self._limits["memory"]:
             return None
-        exact = sum(map(processes.weigh_exactly, commands.values()))
+        exact = sum(map(processes.exact_memory, commands.values()))
         return "memory" if exact > self._limits["memory"] else None
 
-    def share(self, measure: str, tag: int) -> int:
-        """How much a command had of this when it was last measured."""
-        return self._peaks.get(tag, (0, 0))[_MEASURES.index(measure)]
+    def last_usage(self, limit: str, tag: int) -> int:
+        """How much memory, or how many threads, a command had when it was last measured."""
+        return self._peaks.get(tag, (0, 0))[_LIMITS.index(limit)]
 
 
 def _limit_cpus(cpus: float) -> str:
@@ -93,12 +95,12 @@ def _limit_cpus(cpus: float) -> str:
     cores = sorted(os.sched_getaffinity(0))
     wanted = -int(-cpus // 1)
     if wanted < len(cores):
-        first = int.from_bytes(os.urandom(2), "big") % len(cores)  # so that lanes do not all share the same cores
+        first = int.from_bytes(os.urandom(2), "big") % len(cores)  # so that lanes do not all last_usage the same cores
         os.sched_setaffinity(0, (cores[first:] + cores[:first])[:wanted])
     return "affinity"
 
 
-def _brake_forks(count: int) -> None:
+def _limit_forks(count: int) -> None:
     """Stop a fork bomb between two measurements. Before Linux 5.14 this would count the user's other processes too."""
     if kernel_version() >= (5, 14) and processes.read("/proc/self/uid_map").split()[2:3] == [b"1"]:
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]

@@ -1,4 +1,4 @@
-"""The runner's event loop. With nothing to watch over, it sleeps without a timer."""
+"""The runner's event loop. While no command runs, it sleeps without a timer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Loop:
-    """Descriptors are non-blocking, and their callbacks must bear being called for nothing."""
+    """Descriptors are non-blocking, and their callbacks must tolerate being called when nothing is ready."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -29,12 +29,12 @@ class Loop:
         if self._watchers.pop(fd, None):
             self._poll.unregister(fd)
 
-    def later(self, seconds: float, callback: Callback) -> None:
-        """A callback has one timer, which the earlier of two settings wins."""
+    def call_later(self, seconds: float, callback: Callback) -> None:
+        """A callback has at most one timer. If it is set twice, the earlier time stands."""
         due = monotonic() + seconds
         self._timers[callback] = min(due, self._timers.get(callback, due))
 
-    def never(self, callback: Callback) -> None:
+    def cancel(self, callback: Callback) -> None:
         self._timers.pop(callback, None)
 
     def run(self) -> None:

@@ -6,19 +6,19 @@ When either closes the runner exits, and the kernel ends the lane.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import _socket
 import _thread
 import errno
 import os
 
 from sandbox.runner import wire
-from sandbox.runner.harden import harden
-from sandbox.runner.landlock import confine
+from sandbox.runner.hardening import confine, harden
 from sandbox.runner.loop import Loop, Outbox
+from sandbox.runner.sockets import Channels
 from sandbox.runner.supervisor import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.runner.sockets import Channels
     from sandbox.runner.wire import Fields
 
 _CHANNEL_OPS = ("listen", "accept", "connect")
@@ -28,7 +28,7 @@ def serve(settings: Fields) -> None:
     try:
         harden(settings["separate"])
         os.umask(settings["umask"])
-        server = _Server({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
+        server = _LaneServer({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
         if settings["confined_to"] is not None:  # Only now: the server has connected to a socket of the host's.
             confine(settings["confined_to"])
     except OSError as error:
@@ -44,8 +44,6 @@ def _over_image(env: dict[str, str]) -> dict[str, str]:
 
 
 def _connect(address: str) -> int | None:
-    import _socket
-
     connection = _socket.socket(_socket.AF_UNIX)
     if connection.connect_ex(address):
         connection.close()
@@ -53,12 +51,12 @@ def _connect(address: str) -> int | None:
     return connection.detach()
 
 
-class _Server:
+class _LaneServer:
     def __init__(self, settings: Fields) -> None:
         self._loop = Loop()
-        self._shortcut = _connect(settings["shortcut"]) if settings["shortcut"] else None
+        self._direct = _connect(settings["direct_socket"]) if settings["direct_socket"] else None
         # The loop has one watcher for each descriptor, so reading and writing need one each.
-        self._outbox = Outbox(self._loop, os.dup(self._shortcut) if self._shortcut else 1)
+        self._outbox = Outbox(self._loop, os.dup(self._direct) if self._direct else 1)
         self._decoder = wire.Decoder()
         self._supervisor = Supervisor(self._loop, self._send, settings)
         self._channels: Channels | None = None
@@ -71,12 +69,12 @@ class _Server:
         _signal.siginterrupt(_signal.SIGCHLD, False)  # the write monitor holds our own calls too
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         _signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        for fd in {0, self._shortcut or 0}:
+        for fd in {0, self._direct or 0}:
             os.set_blocking(fd, False)
             self._loop.watch(fd, lambda fd=fd: self._read(fd))  # type: ignore[misc]
         self._loop.watch(self._woken, self._wake)
-        os.write(1, wire.encode(0, {"ready": self._supervisor.limits.enforcers, "shortcut": bool(self._shortcut)}))
-        self._supervisor.prepare()
+        os.write(1, wire.encode(0, {"ready": self._supervisor.limits.enforcers, "direct_socket": bool(self._direct)}))
+        self._supervisor.start_spare()
         self._loop.run()
 
     def _send(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
@@ -129,13 +127,11 @@ class _Server:
         elif exchange in commands:
             commands[exchange].receive(fields, payload)
         elif op in _CHANNEL_OPS or self._channels:
-            from sandbox.runner.sockets import Channels
-
             self._channels = self._channels or Channels(self._loop, self._send_unless_exposed)
             self._channels.receive(exchange, fields, payload)
 
     def _operate(self, exchange: int, fields: Fields, payload: bytes) -> None:
-        """A file operation may be slow, so it gets a thread whenever the loop has something to watch over."""
+        """A file operation may be slow, so it gets a thread while any command runs."""
 
         def in_thread() -> None:
             self._answers.append(_answer(exchange, fields, payload))
@@ -155,7 +151,7 @@ class _Server:
 
 def _answer(exchange: int, fields: Fields, payload: bytes) -> bytes:
     try:
-        from sandbox.runner.file_operations import OPERATIONS
+        from sandbox.runner.file_operations import OPERATIONS  # Most lanes need none, and start sooner without.
 
         answer, data = OPERATIONS[fields["name"]](fields["fields"], payload)
         return wire.encode(exchange, {"answer": answer}, data)

@@ -1,31 +1,37 @@
-"""Which process belongs to which command.
+"""Starts the runner's child processes, and finds out which command each process in the lane belongs to.
 
 Each command gets a number, its tag, as its hard limit on file locks. Linux has not enforced that limit since
 2.4, but every descendant inherits it, through `setsid`, double forks and `env -i` alike, and none can raise it. Tags
 grow, so a process that lowers its own can pass only for an older command, or for none.
+
+A child is either a program, or a bash that starts before its command is known and then acts as `bash -c`.
 """
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
 import resource
 
-_RLIMIT_LOCKS = 10
+from sandbox.runner.hardening import RLIMIT_LOCKS, LandlockDomains
+from sandbox.runner.loop import Loop, Outbox
+
 _PAGE = resource.getpagesize()
-_UNTAGGED = resource.getrlimit(_RLIMIT_LOCKS)[1]
+_UNTAGGED = resource.getrlimit(RLIMIT_LOCKS)[1]
 
 FIRST_TAG = (_UNTAGGED & (1 << 30) - 1) // 2
 
 
 def set_tag(pid: int, tag: int) -> None:
-    resource.prlimit(pid, _RLIMIT_LOCKS, (tag, tag))
+    resource.prlimit(pid, RLIMIT_LOCKS, (tag, tag))
 
 
 def tag_of(pid: int) -> int | None:
+    """None if the process is gone."""
     try:
-        tag = resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+        tag = resource.prlimit(pid, RLIMIT_LOCKS)[1]
         if tag == _UNTAGGED:  # forked in the moment before its program was given the tag
-            return resource.prlimit(os.getpgid(pid), _RLIMIT_LOCKS)[1]
+            return resource.prlimit(os.getpgid(pid), RLIMIT_LOCKS)[1]
         return tag
     except ProcessLookupError:
         return _UNTAGGED if os.path.exists(f"/proc/{pid}") else None
@@ -33,7 +39,7 @@ def tag_of(pid: int) -> int | None:
         return None
 
 
-def census() -> dict[int | None, list[int]]:
+def by_tag() -> dict[int | None, list[int]]:
     """Every process but the runner, by tag, oldest first."""
     found: dict[int | None, list[int]] = {}
     for name in os.listdir("/proc"):
@@ -43,7 +49,7 @@ def census() -> dict[int | None, list[int]]:
 
 
 def none_left() -> bool:
-    """Whether the runner is alone. Unlike a census, this cannot miss a process that keeps forking."""
+    """Whether the runner is alone. Unlike `by_tag`, this cannot miss a process that keeps forking."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -59,7 +65,7 @@ def send(signal: int, pids: list[int]) -> None:
             continue
 
 
-def weigh(pids: list[int]) -> tuple[int, int]:
+def memory_and_threads(pids: list[int]) -> tuple[int, int]:
     """Resident bytes, with shared pages counted each time, and threads."""
     memory = threads = 0
     for pid in pids:
@@ -69,13 +75,13 @@ def weigh(pids: list[int]) -> tuple[int, int]:
     return memory, threads
 
 
-def weigh_exactly(pids: list[int]) -> int:
+def exact_memory(pids: list[int]) -> int:
     """Bytes that the kernel cannot take back, with shared pages counted once. Slow for large processes."""
     total = 0
     for pid in pids:
         rollup = read(f"/proc/{pid}/smaps_rollup")
         own = counter(rollup, b"Pss_Anon:") + counter(rollup, b"Pss_Shmem:")
-        total += own << 10 or weigh([pid])[0]
+        total += own << 10 or memory_and_threads([pid])[0]
     return total
 
 
@@ -94,5 +100,126 @@ def read(path: str) -> bytes:
 
 
 def counter(text: bytes, name: bytes) -> int:
+    """The number after `name` in one of the kernel's tables, or 0."""
     words = text.split()
     return int(words[words.index(name) + 1]) if name in words else 0
+
+
+# One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment, and ends in
+# failure if the command's last directory is wanted. That is reported twice over: the trap covers `exit`, and the last
+# step covers a trap of the command's own.
+_REPORT = "[[ ${OLDPWD-} ]] && builtin pwd -P >|CWD_FILE"
+_RUN = 'exec 3<&-; SECONDS=0; eval "$BASH_EXECUTION_STRING"'
+_WAIT = (
+    f"BASH_EXECUTION_STRING=; if . /dev/fd/3; then {_RUN}; else trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; {_RUN}; "
+    f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status; fi"
+)
+_MAY_CHANGE_DIRECTORY = (b"cd", b"pushd", b"popd", b"source", b". ", b".\t", b"$", b"`", b"\\")
+_PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
+_PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
+_IGNORED_SIGNALS = [number for number in range(1, 32) if _signal.getsignal(number) == _signal.SIG_IGN]
+
+
+def find_program(name: str, folders: list[str]) -> str | None:
+    paths = [name] if "/" in name else [f"{folder}/{name}" for folder in folders if folder.startswith("/")]
+    return next((path for path in paths if os.access(path, os.X_OK)), None)
+
+
+def quote(word: str) -> str:
+    return "'" + word.replace("'", "'\\''") + "'"
+
+
+class Child:
+    """A program in a process group of its own, with a tag. Whoever takes `stdout` and `stderr` closes them.
+
+    `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        domains: LandlockDomains,
+        path: str,
+        argv: list[str],
+        env: dict[str, str],
+        tag: int,
+        inputs: list[int],
+    ) -> None:
+        self.tag = tag
+        ours: dict[int, int] = {}
+        theirs: dict[int, int] = {}
+        try:
+            for fd in (1, 2):
+                ours[fd], theirs[fd] = os.pipe()
+            for fd in inputs:
+                theirs[fd], ours[fd] = os.pipe()
+            actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in theirs.items()]
+            if 0 not in inputs:
+                actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
+            # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
+            self.pid = domains.spawn(
+                lambda: os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_SIGNALS)
+            )
+        except BaseException:
+            for end in ours.values():
+                os.close(end)
+            raise
+        else:
+            set_tag(self.pid, tag)
+        finally:
+            for end in theirs.values():
+                os.close(end)
+        self.stdout, self.stderr = ours[1], ours[2]
+        os.set_blocking(self.stdout, False)
+        os.set_blocking(self.stderr, False)
+        self.inputs = {fd: Outbox(loop, ours[fd]) for fd in inputs}
+
+    def end(self) -> str | None:
+        """Call once it is dead. Gives the directory that it said it ended in."""
+        for box in self.inputs.values():
+            box.close()
+        return None
+
+
+class WaitingShell(Child):
+    """A bash that has started up, and waits until `begin` gives it a command."""
+
+    def __init__(
+        self, loop: Loop, domains: LandlockDomains, bash: str, env: dict[str, str], tag: int, inputs: list[int]
+    ) -> None:
+        self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
+        script = _WAIT.replace("CWD_FILE", self._cwd_file)
+        # Started by its path, bash need not search PATH for itself. The last word is `$0`.
+        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3])
+
+    def begin(self, command: bytes, cwd: str) -> None:
+        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
+        last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_CHANGE_DIRECTORY) else b"")
+        self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + last)
+
+    def end(self) -> str | None:
+        super().end()
+        try:
+            fd = os.open(self._cwd_file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                os.unlink(self._cwd_file)
+                line = os.read(fd, 4097)
+            finally:
+                os.close(fd)
+        except OSError:
+            return None
+        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else None
+
+
+def _without_fork(command: bytes) -> bytes:
+    """Shell code that makes a command of one plain program replace the shell, as it does under `bash -c`.
+
+    `eval` would fork for it. The code tells a program from a builtin by `hash`, which never records a builtin.
+    """
+    name = command[:64].partition(b" ")[0]
+    if not name[:1].isalpha() or name in (b"time", b"echo") or name.translate(None, _PLAIN):
+        return b""
+    if command.translate(None, _PLAIN_ARGUMENTS):
+        return b""
+    replace = b'BASH_EXECUTION_STRING="exec $BASH_EXECUTION_STRING"'
+    return b"; hash %b 2>&- && [[ ${BASH_CMDS[%b]} ]] && %b" % (name, name, replace)

@@ -1,4 +1,4 @@
-"""Byte channels between the host and sockets in the lane. Imported only by lanes that use one.
+"""Byte channels between the host and sockets in the lane.
 
 `listen` sends an `arrived` frame for each connection, and `accept` opens a channel for the oldest. `connect` opens one
 to a socket in the lane. A channel's frames are `data`, `ack` and `eof` in both directions, `close` from the host,
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from sandbox.runner.wire import Fields
 
 _BACKLOG = 128
-_MOST_CHANNELS = 256  # each takes two descriptors, and commands need the rest
+MAX_CHANNELS = 256  # each takes two descriptors, and commands need the rest
 
 
 class Channels:
     def __init__(self, loop: Loop, send: Callable[..., None]) -> None:
         self.loop, self.send = loop, send
-        self.open: dict[int, _Listener | _Channel] = {}
+        self.open: dict[int, _ListeningSocket | _ConnectedSocket] = {}
 
     def receive(self, exchange: int, fields: Fields, payload: bytes) -> None:
         op = fields.get("op")
@@ -36,24 +36,24 @@ class Channels:
                 self.open[exchange].receive(fields, payload)
             return
         if op == "listen":
-            listener = self.open[exchange] = _Listener(self, exchange, fields["address"])
+            listener = self.open[exchange] = _ListeningSocket(self, exchange, fields["address"])
             self.send(exchange, {"opened": listener.address})
             return
         sock = _connect(fields["address"]) if op == "connect" else self._accept(fields["listener"])
-        if len(self.open) >= _MOST_CHANNELS:
+        if len(self.open) >= MAX_CHANNELS:
             sock.close()
             raise OSError(errno.EMFILE, "Too many connections at once")
-        self.open[exchange] = _Channel(self, exchange, sock)
+        self.open[exchange] = _ConnectedSocket(self, exchange, sock)
         self.send(exchange, {"opened": True})
 
     def _accept(self, exchange: int) -> _socket.socket:
         listener = self.open.get(exchange)
-        if not isinstance(listener, _Listener):
+        if not isinstance(listener, _ListeningSocket):
             raise OSError(errno.EBADF, "The listener is closed")
         return listener.accept()
 
 
-class _Listener:
+class _ListeningSocket:
     """Announces one connection at a time, so that a flood waits in the kernel's backlog."""
 
     def __init__(self, channels: Channels, exchange: int, address: int | str) -> None:
@@ -87,7 +87,7 @@ class _Listener:
         self._channels.send(self._exchange, {"arrived": True})
 
 
-class _Channel:
+class _ConnectedSocket:
     def __init__(self, channels: Channels, exchange: int, sock: _socket.socket) -> None:
         self._channels, self._loop, self._exchange, self._socket = channels, channels.loop, exchange, sock
         sock.setblocking(False)

@@ -6,7 +6,8 @@ number belong to the same exchange, so any number of calls, jobs and byte channe
 
 from __future__ import annotations
 
-import _json
+import errno
+import json
 import struct
 
 TYPE_CHECKING = False
@@ -30,28 +31,13 @@ MAX_INTERVALS = 4096
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 _HEADER = struct.Struct("<QII")
-
-
-class _Dialect:
-    """Settings for the C half of `json`. The Python half imports `re`, which would double a lane's start."""
-
-    strict = True
-    parse_float = parse_constant = float
-    parse_int = int
-
-    def __getattr__(self, hook: str) -> None:
-        """No hook is set, of however many this Python looks for."""
-
-
-_dialect: Any = _Dialect()
-_scan = _json.make_scanner(_dialect)
-_dump = _json.make_encoder(None, dict, _json.encode_basestring_ascii, None, ":", ",", False, False, True)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=dict)
 
 
 def encode(exchange: int, fields: Fields, payload: bytes = b"") -> bytes:
-    text = "".join(_dump(fields, 0)).encode()
+    text = _ENCODER.encode(fields).encode()
     if len(text) + len(payload) > MAX_FRAME:
-        raise OSError(27, f"More than {MAX_FRAME >> 20} MiB at once")
+        raise OSError(errno.EFBIG, f"More than {MAX_FRAME >> 20} MiB at once")
     return _HEADER.pack(exchange, len(text), len(payload)) + text + payload
 
 
@@ -80,8 +66,8 @@ class Decoder:
 
 def _parse(text: bytearray) -> Fields:
     try:
-        fields, _ = _scan(text.decode(), 0)
-    except Exception as error:
+        fields = json.loads(text.decode())
+    except (ValueError, RecursionError) as error:
         raise ValueError("a frame's fields are not JSON") from error
     if not isinstance(fields, dict):
         raise ValueError("a frame's fields are not an object")

@@ -11,12 +11,12 @@ from contextlib import suppress
 
 import pytest
 
-from sandbox.runner import file_operations, writing
+from sandbox.runner import file_operations
 from tests.machine import same_machine
 
 
 def write(path, before, after):
-    return writing.write({"path": str(path), "expect": before and hashlib.sha256(before).hexdigest()}, after)
+    return file_operations.write({"path": str(path), "expect": before and hashlib.sha256(before).hexdigest()}, after)
 
 
 def write_in_a_child(path, prelude, prefix=()):
@@ -113,7 +113,7 @@ def save_by_rename(path):
 @pytest.mark.parametrize("save", [append, save_by_rename])
 def test_what_is_saved_between_the_check_and_the_swap_is_kept(workspace, monkeypatch, save):
     (workspace / "a").write_bytes(b"old")
-    exchange, saving = writing._exchange, []
+    exchange, saving = file_operations._exchange, []
 
     def late(*names):
         if not saving:
@@ -121,7 +121,7 @@ def test_what_is_saved_between_the_check_and_the_swap_is_kept(workspace, monkeyp
             wait(saving, 0.2)  # One that opens the file is held up by our lease.
         return exchange(*names)
 
-    monkeypatch.setattr(writing, "_exchange", late)
+    monkeypatch.setattr(file_operations, "_exchange", late)
     with ThreadPoolExecutor(1) as pool, pytest.raises(OSError, match="changed"):
         write(workspace / "a", b"old", b"new")
     assert (os.listdir(workspace), (workspace / "a").read_bytes()) == (["a"], b"old+mine")

@@ -1,6 +1,6 @@
 import os
 
-from sandbox.runner import listing
+from sandbox.runner import file_operations
 
 
 def test_the_walk_for_links_reads_again_only_the_folders_that_changed(workspace, monkeypatch):
@@ -13,11 +13,11 @@ def test_the_walk_for_links_reads_again_only_the_folders_that_changed(workspace,
 
     def walk():
         read.clear()
-        return sorted(listing.links({"path": str(workspace), "effort": 9}, b".\0")[0]["links"]), len(read)
+        return sorted(file_operations.links({"path": str(workspace), "effort": 9}, b".\0")[0]["links"]), len(read)
 
-    monkeypatch.setattr(listing, "_COARSEST_CLOCK", 1 << 62)
+    monkeypatch.setattr(file_operations, "_COARSEST_CLOCK", 1 << 62)
     assert [walk(), walk()] == [(["./a/link", "./b/link"], 3)] * 2
-    monkeypatch.setattr(listing, "_COARSEST_CLOCK", 0)
+    monkeypatch.setattr(file_operations, "_COARSEST_CLOCK", 0)
     assert [walk()[1], walk()[1]] == [3, 0]
     (workspace / "a/link").rename(workspace / "a/moved")
     assert walk() == (["./a/moved", "./b/link"], 1)

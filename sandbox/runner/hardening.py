@@ -1,0 +1,161 @@
+"""Protects the runner from the commands, which share its user, and the commands from each other.
+
+- As PID 1 the runner gets only the signals that it handles, and not being dumpable closes /proc/1 and ptrace.
+- A seccomp filter refuses to lower the runner's resource limits, and closes the kernel keyring of the host's session.
+  In a read lane it also keeps commands from changing each other's limits.
+- Landlock keeps a lane from the host's sockets and FIFOs, which a read-only mount leaves usable. It does not apply to
+  sockets that the lane made itself. In a read lane, each command also gets a Landlock domain of its own.
+
+Commands inherit all of this, and cannot lift it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import errno
+import os
+import resource
+import stat
+import struct
+
+TYPE_CHECKING = False
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Steps = list[tuple[int, int, int, int]]
+    """Classic BPF: an operation, the steps to skip if true and if false, and a constant."""
+
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+LOAD, AND, JUMP_IF_EQUAL, RETURN = 0x20, 0x54, 0x15, 0x06
+ALLOW, REFUSE = 0x7FFF0000, 0x00050001
+NUMBER, ARCHITECTURE, ARGUMENTS = 0, 4, 16
+WITHOUT_X32 = 0xBFFFFFFF
+"""The x32 ABI makes the calls of x86-64 with one more bit set in their numbers."""
+
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
+RLIMIT_LOCKS = 10
+"""The resource limit that holds a command's tag (see `processes`), which the runner must be able to set."""
+
+# By audit architecture: the number of prlimit64, then those of add_key, request_key and keyctl.
+_SYSTEM_CALLS = {
+    0xC000003E: (302, 248, 249, 250),  # x86-64
+    0x40000003: (340, 286, 287, 288),  # x86
+    0xC00000B7: (261, 217, 218, 219),  # arm64
+    0x40000028: (369, 309, 310, 311),  # arm
+    0xC00000F3: (261, 217, 218, 219),  # riscv64
+}
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture that we run on
+_PATH_BENEATH, _SOCKETS_AND_SIGNALS = 1, 3
+_WRITE_FILE, _REFER, _RESOLVE_UNIX = 1 << 1, 1 << 13, 1 << 16
+_ON_FILES = _WRITE_FILE | _RESOLVE_UNIX
+_ON_FOLDERS = _ON_FILES | _REFER  # Unless it is granted, every ruleset forbids moving a file to another folder.
+
+
+def harden(separate: bool) -> None:
+    """Call before any command starts. With `separate`, commands cannot change each other's resource limits."""
+    if os.getpid() != 1:
+        raise OSError("the runner must be the first process of its lane")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    _prctl(_PR_SET_DUMPABLE, 0)
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    with_filter(_seccomp_filter(separate), lambda program: _prctl(_PR_SET_SECCOMP, 2, program))
+
+
+def with_filter(steps: Steps, install: Callable[[bytes], int]) -> int:
+    """Call `install` with the steps as the kernel takes them."""
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    return install(struct.pack("HP", len(steps), ctypes.addressof(code)))
+
+
+def kernel_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in os.uname().release.replace("-", ".").split(".")[:2])
+
+
+def _prctl(option: int, value: int, pointer: bytes | None = None) -> int:
+    if LIBC.prctl(option, ctypes.c_ulong(value), pointer, None, None):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+    return 0
+
+
+def _seccomp_filter(separate: bool) -> Steps:
+    prlimit_rule = [(LOAD, 0, 0, ARGUMENTS), (JUMP_IF_EQUAL, 0, 1, 1), (RETURN, 0, 0, REFUSE)]
+    if separate:  # no limit of any other process, whose id is never 0
+        prlimit_rule += [(JUMP_IF_EQUAL, 3, 0, 0), (LOAD, 0, 0, ARGUMENTS + 8), (JUMP_IF_EQUAL, 1, 0, RLIMIT_LOCKS)]
+        prlimit_rule += [(RETURN, 0, 0, REFUSE)]
+    steps = [(LOAD, 0, 0, ARCHITECTURE)]
+    for architecture, (prlimit, *keyring) in _SYSTEM_CALLS.items():
+        block = [(LOAD, 0, 0, NUMBER), (AND, 0, 0, WITHOUT_X32)]
+        for number in keyring:
+            block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, REFUSE)]
+        block += [(JUMP_IF_EQUAL, 0, len(prlimit_rule), prlimit), *prlimit_rule, (RETURN, 0, 0, ALLOW)]
+        steps += [(JUMP_IF_EQUAL, 0, len(block), architecture), *block]
+    return [*steps, (RETURN, 0, 0, ALLOW)]
+
+
+def confine(writable: list[str]) -> None:
+    """From now on, open files for writing and connect to sockets only at or beneath these paths."""
+    ruleset = _landlock(_CREATE_RULESET, struct.pack("Q", _ON_FOLDERS), 8, 0)
+    for path in ("/dev", "/proc", *writable):
+        _allow(ruleset, path, _ON_FOLDERS)
+    _landlock(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+class LandlockDomains:
+    """Keeps commands from signalling or tracing each other, and from each other's memory and abstract sockets.
+
+    That takes Linux 6.12 with Landlock. Without it, commands start as they would otherwise.
+    """
+
+    def __init__(self, wanted: bool) -> None:
+        try:
+            attributes = struct.pack("3Q", _REFER, 0, _SOCKETS_AND_SIGNALS)
+            self._ruleset = _landlock(_CREATE_RULESET, attributes, len(attributes), 0) if wanted else -1
+        except OSError:
+            self._ruleset = -1
+        if self._ruleset >= 0:
+            _allow(self._ruleset, "/", _REFER)
+
+    def spawn(self, start: Callable[[], int]) -> int:
+        """Call `start` in a new domain. A domain binds a thread for life, so each gets a thread of its own."""
+        if self._ruleset < 0:
+            return start()
+        outcomes: list[int | Exception] = []
+        done = _thread.allocate_lock()
+
+        def confined() -> None:
+            try:
+                _landlock(_RESTRICT_SELF, self._ruleset, 0)
+                outcomes.append(start())
+            except Exception as error:
+                outcomes.append(error)
+            done.release()
+
+        done.acquire()
+        try:
+            _thread.start_new_thread(confined, ())
+        except RuntimeError:
+            raise OSError(errno.EAGAIN, "the lane is out of processes") from None
+        done.acquire()
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
+        return outcomes[0]
+
+
+def _landlock(*arguments: int | bytes) -> int:
+    result: int = LIBC.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    if result < 0:
+        error = ctypes.get_errno()
+        raise OSError(error, f"Landlock is refused here ({os.strerror(error)}). Use a newer engine, or bubblewrap")
+    return result
+
+
+def _allow(ruleset: int, path: str, on_folders: int) -> None:
+    place = os.open(path, os.O_PATH)
+    rights = on_folders if stat.S_ISDIR(os.fstat(place).st_mode) else _ON_FILES
+    _landlock(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, place), 0)
+    os.close(place)
