@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sandbox.lanes.backends import docker_engine
+from sandbox.lanes.backends import docker
 
 
 def same_machine():
@@ -15,7 +15,7 @@ def same_machine():
     checkout = os.path.dirname(os.path.dirname(__file__))
     needed = map(os.path.realpath, (checkout, sys.prefix, sys.base_prefix, tempfile.gettempdir(), "/var/tmp"))
     shown += sorted({path for path in needed if path.startswith(("/var/", "/run/"))})
-    for path in (*shown, docker_engine.find_socket()):
+    for path in (*shown, docker.find_socket()):
         for parent in reversed(Path(path).parents[:-1]):
             options += ["--dir", str(parent)]
         options += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--dev-bind-try", path, path]

@@ -48,6 +48,8 @@ _COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
 _VIEW_KERNEL = (5, 11)
 _NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
+_CLONE_NEWNS = 0x20000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _statx = getattr(_libc, "statx", None)
@@ -211,6 +213,21 @@ def why_no_view(workspace: str, marks: str) -> str | None:
     if below := next((point for point in types if point.startswith(f"{workspace}/")), None):
         return f"another file system is mounted at {below}, and a view would show it empty."
     return None
+
+
+def make_read_only_for_thread(paths: list[str]) -> None:
+    """Give this thread, and the children that it starts, a mount namespace in which these paths are read-only."""
+
+    def check(result: int) -> None:
+        if result:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    check(_libc.unshare(_CLONE_NEWNS))
+    check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None))
+    for path in map(os.fsencode, paths):
+        kept = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NOEXEC)  # `mount` has the same numbers for these.
+        check(_libc.mount(path, path, None, ctypes.c_ulong(_MS_BIND), None))
+        check(_libc.mount(None, path, None, ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept), None))
 
 
 def umask() -> int:
@@ -407,6 +424,16 @@ def writers_and_lockers(files: Collection[FileId]) -> Iterator[tuple[FileId, str
 def _file_id(*numbers: str) -> FileId:
     major, minor, inode = numbers
     return os.makedev(int(major, 16), int(minor, 16)), int(inode)
+
+
+def children_of(pid: int) -> list[int]:
+    """The children of a process that has one thread."""
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def own_cgroups() -> str:
+    """The kernel's list of this process's cgroups, one hierarchy a line."""
+    return Path("/proc/self/cgroup").read_text()
 
 
 def process_name(pid: str) -> str | None:

@@ -11,17 +11,16 @@ from dataclasses import dataclass, field, replace
 
 from sandbox.errors import LaneError, ToolError
 from sandbox.lanes.lane import GRACE, LiveLane
-from sandbox.lanes.replies import skip_unstarted, split_unfinished
-from sandbox.lanes.stream import Exchange
-from sandbox.model import Captured, Ending, Job
+from sandbox.lanes.stream import Exchange, skip_unstarted, split_unfinished
+from sandbox.model import Captured, Ending, Job, Note
 from sandbox.text import visible
 
-_MOST_FINISHED = 50
+MAX_FINISHED_JOBS = 50
 _LIMITS = (Ending.MEMORY, Ending.PROCESSES, Ending.SCRATCH)
 
 
 @dataclass(slots=True)
-class _Record:
+class _JobRecord:
     job: Job
     lane: LiveLane
     exchange: Exchange
@@ -32,12 +31,15 @@ class _Record:
 
 
 class JobTable:
-    """The `Jobs` of one sandbox. `on_end` hears of each lane in which a job has ended, and `note` of each surprise."""
+    """The `Jobs` of one sandbox. A thread follows each job until it ends.
 
-    def __init__(self, on_end: Callable[[LiveLane], object], note: Callable[[str], object]) -> None:
+    `on_end` is then called with the job's lane, and `note` with the reason if the sandbox ended the job.
+    """
+
+    def __init__(self, on_end: Callable[[LiveLane], object], note: Callable[[Note], object]) -> None:
         self._on_end, self._note = on_end, note
-        self._records: dict[str, _Record] = {}
-        self._running: dict[str, _Record] = {}
+        self._records: dict[str, _JobRecord] = {}
+        self._running: dict[str, _JobRecord] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
 
@@ -75,37 +77,40 @@ class JobTable:
         records = [self._record(job) for job in jobs]
         for record in records:
             if record.job.running:
-                record.exchange.signal({"end": "cancelled"})
+                record.exchange.send_if_alive({"end": "cancelled"})
         for record in records:
             if not record.over.wait(GRACE):
                 record.lane.close()
                 record.over.wait(GRACE)
 
     def adopt(self, lane: LiveLane, exchange: Exchange, command: str | tuple[str, ...]) -> str:
+        """Take over a command that lives on after its call, and give it an id."""
         text = command if isinstance(command, str) else shlex.join(command)
-        record = _Record(Job(str(next(self._numbers)), text, True, None), lane, exchange)
+        record = _JobRecord(Job(str(next(self._numbers)), text, True, None), lane, exchange)
         with self._lock:
-            for old in [job for job in self._records if job not in self._running][:-_MOST_FINISHED]:
+            for old in [job for job in self._records if job not in self._running][:-MAX_FINISHED_JOBS]:
                 del self._records[old]
             self._records[record.job.id] = self._running[record.job.id] = record
         threading.Thread(target=self._follow, args=[record], name="sandbox-job", daemon=True).start()
         return record.job.id
 
-    def _follow(self, record: _Record) -> None:
+    def _follow(self, record: _JobRecord) -> None:
         exit_code, job = None, record.job.id
         try:
             finished = record.lane.follow_job(record.exchange)
             exit_code, record.last_output = finished.exit_code, finished.stdout
             if finished.ending in _LIMITS:
-                self._note(f"Job {job} was ended because it went over the policy's `limits.{finished.ending}`.")
+                self._note(Note(f"Job {job} was ended because it went over the policy's `limits.{finished.ending}`."))
             elif finished.ending is Ending.EXPOSED:
                 path = visible(record.lane.exposed or "a guarded path", one_line=True)
                 self._note(
-                    f"Background job {job} was stopped, because {path} was created or replaced outside the sandbox, "
-                    "and the job could have used it. Start it again if you need it."
+                    Note(
+                        f"Background job {job} was stopped, because {path} was created or replaced outside the "
+                        "sandbox, and the job could have used it. Start it again if you need it."
+                    )
                 )
         except LaneError:
-            self._note(f"Job {job} ended because its lane failed. Start it again if you need it.")
+            self._note(Note(f"Job {job} ended because its lane failed. Start it again if you need it."))
         finally:
             with self._lock:
                 record.job = replace(record.job, running=False, exit_code=exit_code)
@@ -113,7 +118,7 @@ class JobTable:
             record.over.set()
             self._on_end(record.lane)
 
-    def _record(self, job: str) -> _Record:
+    def _record(self, job: str) -> _JobRecord:
         if record := self._records.get(job):
             return record
         known = ", ".join(list(self._records))
@@ -130,7 +135,7 @@ def _shorten(output: Captured, keep: int) -> Captured:
     return replace(output, head=head, tail=skip_unstarted(tail))
 
 
-def _join(record: _Record, output: Captured, last: bool) -> Captured:
+def _join(record: _JobRecord, output: Captured, last: bool) -> Captured:
     """Carry a split character over to the next reading."""
     head, tail, size = record.unfinished + output.head, output.tail, len(record.unfinished) + output.size
     record.unfinished = b""

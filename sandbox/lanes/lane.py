@@ -1,176 +1,225 @@
-"""One running lane, as the host sees it."""
+"""One running lane, as the host sees it: its start, and the commands and file operations that run in it.
+
+`open_lane` has a backend start a bare Python, and sends it the runner's code and settings as the first bytes of the
+stream. From then on the runner enforces timeouts and limits. The host trusts it only so far: it keeps a deadline of its
+own, measures the scratch folder itself, and ends the lane at the first reply that breaks the protocol.
+"""
 
 from __future__ import annotations
 
 import codecs
 import errno
+import marshal
 import os
+import pkgutil
+import stat
+import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from sandbox import runner
 from sandbox.errors import LaneError, SetupError, ToolError
 from sandbox.fs import linux
-from sandbox.fs.paths import beneath
-from sandbox.lanes import bundle, replies, shortcut
-from sandbox.lanes.plan import Mode, Plan
-from sandbox.lanes.stream import FORKED, Exchange, Reply, Stream
-from sandbox.model import Captured, Ending, Finished, Job, Limits, OnOutput, Process
+from sandbox.fs.paths import beneath, status
+from sandbox.lanes.backends.backend import Backend, Connection
+from sandbox.lanes.plan import Mode, Mount, Plan
+from sandbox.lanes.scratch import Quota, Scratch
+from sandbox.lanes.stream import (
+    FORKED,
+    Channel,
+    Exchange,
+    LaneStream,
+    Listener,
+    Reply,
+    open_channel,
+    open_listener,
+    optional_field,
+    parse_captures,
+    parse_finished,
+    raise_error,
+    required_field,
+)
+from sandbox.model import Captured, Ending, Finished, Job, Limits, OnOutput, Process, Remedy
 from sandbox.runner.wire import WINDOW
 from sandbox.text import size, visible
-from sandbox.workspace.mounts.index import EntryType, kind_of
-
-if TYPE_CHECKING:
-    from sandbox.lanes.backends.base import Backend
-    from sandbox.lanes.channels import Channel, Listener
-    from sandbox.lanes.jobs import JobTable
-    from sandbox.lanes.scratch import Scratch
-    from sandbox.workspace.mounts.activity import Record
 
 GRACE = 10.0
 """Seconds that the host waits beyond the runner's own deadline, before it kills the lane."""
 
 MAX_COMMAND = 16 << 20
 MAX_KEEP = 100 << 20
+MAX_SAVED = 256 << 20
+"""Bytes of one long output that are saved in /tmp."""
 
-_START_PATIENCE = 60.0
-_FILE_PATIENCE = 120.0
+_START_TIMEOUT, _REPLY_TIMEOUT = 60.0, 120.0
 _TICK = 0.1
 _CLOSED = "it was closed"
-_MOST_SAVED = 256 << 20
+_MARSHAL_VERSION = 4  # which every Python 3 that we support reads
+_BOOTSTRAP = """
+tag, modules, settings = marshal.load(sys.stdin.buffer)
+source, code = modules.pop("sandbox.runner.boot")
+exec(marshal.loads(code) if tag == sys.implementation.cache_tag else source)
+boot(tag, modules, settings)
+"""
+
+
+class JobKeeper(Protocol):
+    """Takes over the commands that outlive their calls. See `JobTable`."""
+
+    def adopt(self, lane: LiveLane, exchange: Exchange, command: str | tuple[str, ...]) -> str: ...
+
+    def get(self, job: str) -> Job: ...
+
+
+class WriteLog(Protocol):
+    """The file in which a write lane's runner records when its commands write. See `runner.monitor`."""
+
+    mount: Mount
+    boot_id: bytes
+    """Tells the runner whether it has the host's kernel, and so its clock."""
+
+    def withdraw(self) -> None:
+        """Called once the runner has opened the file, to take it out of the commands' sight."""
+
+    def end(self) -> None:
+        """Called once the lane is dead."""
+
+
+def open_lane(
+    backend: Backend,
+    plan: Plan,
+    limits: Limits,
+    scratch: Scratch,
+    jobs: JobKeeper | None = None,
+    private: bool = False,
+    write_log: WriteLog | None = None,
+) -> LiveLane:
+    """Start a lane, and wait until its runner serves. Raises `SetupError` if it does not.
+
+    Without `jobs`, no process outlives its call. A `private` lane saves no output where other lanes could read it.
+    """
+    settings = {
+        "env": dict(plan.env),
+        "image": bool(plan.image),
+        "umask": linux.umask(),
+        "memory": limits.memory,
+        "processes": limits.processes,
+        "cpus": limits.cpus,
+        "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),
+        "confined_to": _confinement(plan) if backend.on_this_kernel and linux.has_landlock() else None,
+        "spares": not plan.has_view,  # bash's start would touch the view
+        "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
+        "boot_id": write_log and write_log.boot_id,
+        **_guarded_paths(plan),
+    }
+    mounts = (*plan.mounts, write_log.mount) if write_log else plan.mounts
+    connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
+    lane = LiveLane(connection, plan, limits, scratch.quota, jobs, write_log)
+    try:
+        lane._boot(settings)
+    except BaseException as error:
+        lane.close()
+        if isinstance(error, LaneError | ValueError | OSError):
+            raise SetupError(f"A {backend.name} lane did not start: {error}") from None
+        raise
+    return lane
 
 
 class LiveLane:
-    """A `Runner`. Nothing that it was asked to do is ever done twice: a failure ends the lane, and is raised.
-
-    Without a job table, no process outlives its call. A `private` lane saves no output where other lanes could read it.
-    """
+    """A `Runner`. Nothing that it was asked to do is ever done twice: a failure ends the lane, and is raised."""
 
     def __init__(
         self,
-        backend: Backend,
+        connection: Connection,
         plan: Plan,
         limits: Limits,
-        scratch: Scratch,
-        jobs: JobTable | None = None,
-        private: bool = False,
-        record: Record | None = None,
+        quota: Quota,
+        jobs: JobKeeper | None,
+        write_log: WriteLog | None,
     ) -> None:
         self.plan, self.limits = plan, limits
-        self.shell_ended = 0.0
-        """When bash text last ended here, by the monotonic clock."""
+        self.enforcers: dict[str, str] = {}
+        """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
         self.exposed: str | None = None
         """The guarded path that lost its mount, once the runner has ended a command for it."""
         self.told_of_paths = False
         """Whether `guard` has been called. The lane then guards more than its plan says, and takes no new calls."""
-        self._jobs, self._quota, self._record = jobs, scratch.quota, record
+        self._connection, self._stream = connection, LaneStream(connection)
+        self._jobs, self._quota, self._write_log = jobs, quota, write_log
         self._requests: set[Exchange] = set()
         self._closing, self._closed = threading.Lock(), False
-        viewing = any(mount.mode is Mode.VIEW for mount in plan.mounts)
-        settings = {
-            "env": dict(plan.env),
-            "image": bool(plan.image),
-            "umask": linux.umask(),
-            "memory": limits.memory,
-            "processes": limits.processes,
-            "cpus": limits.cpus,
-            "spill_room": 0 if private else min(_MOST_SAVED, limits.scratch // 8),
-            "confined_to": _confinement(plan) if backend.on_this_kernel and linux.has_landlock() else None,
-            "spares": not viewing,  # bash's start would touch the view
-            "separate": jobs is None and not viewing,  # a job may be signalled, and a view serves one call
-            "boot_id": record and record.boot_id,
-            **_guarded_paths(plan),
-        }
-        if record:
-            plan = replace(plan, mounts=(*plan.mounts, record.mount))
-        if backend.name == "docker" and not viewing:  # a view serves one call, which would not repay it
-            with closing(shortcut.Offer(scratch.path)) as offer:
-                self._connection = backend.connect(offer.added_to(plan), limits, scratch)
-                self._greet(backend, settings, offer)
-        else:
-            self._connection = backend.connect(plan, limits, scratch)
-            self._greet(backend, settings, None)
 
-    def _greet(self, backend: Backend, settings: dict[str, Any], offer: shortcut.Offer | None) -> None:
-        """Send the runner its code, and wait until it serves."""
-        self._stream = Stream(self._connection)
-        try:
-            with self._stream.open() as exchange:
-                self._stream.write(bundle.pack({**settings, "shortcut": offer and shortcut.ADDRESS}))
-                fields, _ = self._expect(exchange, _START_PATIENCE)
-            self.enforcers: dict[str, str] = replies.field(fields, "ready", dict)
-            """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
-            if self._record:
-                self._record.withdraw()
-            if offer and fields.get("shortcut"):
-                self._connection = offer.accept(self._connection)
-                self._stream = Stream(self._connection)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, LaneError | ValueError | OSError):
-                raise SetupError(f"A {backend.name} lane did not start: {error}") from None
-            raise
+    def _boot(self, settings: dict[str, Any]) -> None:
+        """Send the runner its code. Nothing more may be sent until it has answered."""
+        settings = {**settings, "direct_socket": self._connection.direct_address}
+        bundle = (sys.implementation.cache_tag, _runner_modules(), settings)
+        with self._stream.open() as exchange:
+            self._stream.write(marshal.dumps(_BOOTSTRAP, _MARSHAL_VERSION) + marshal.dumps(bundle, _MARSHAL_VERSION))
+            fields, _ = self._expect(exchange, _START_TIMEOUT)
+        self.enforcers = required_field(fields, "ready", dict)
+        if self._write_log:
+            self._write_log.withdraw()
+        direct = bool(self._connection.direct_address and fields.get("direct_socket"))
+        self._connection.runner_started(direct)
+        if direct:
+            self._stream = LaneStream(self._connection)
 
     @property
     def alive(self) -> bool:
         return self._stream.alive()
 
     def run(self, process: Process) -> Finished:
-        finished = self._launch(process, background=False)
-        if isinstance(process.command, str):
-            self.shell_ended = monotonic()
-        return finished
+        return self._launch(process, background=False)
 
     def start(self, process: Process) -> Job:
         if self._jobs is None:
-            raise ToolError("Only the write lane keeps background jobs. Call again with direct=true.")
+            raise ToolError("Only the write lane keeps background jobs.", remedy=Remedy.DIRECT)
         job = self._launch(process, background=True).job
         if job is None:
             raise ToolError("The job did not start: the call was cancelled, or the lane is out of processes.")
         return self._jobs.get(job)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        with self._guarded(), self._stream.open() as exchange:
+        with self._ending_on_failure(), self._stream.open() as exchange:
             self._requests.add(exchange)
             try:
                 exchange.send({"op": "file", "name": op, "fields": fields}, payload)
-                reply, data = self._expect(exchange, _FILE_PATIENCE)
+                reply, data = self._expect(exchange, _REPLY_TIMEOUT)
             finally:
                 self._requests.discard(exchange)
-            replies.raise_error(reply)
+            raise_error(reply)
             if "bug" in reply:
                 raise ValueError(visible(str(reply["bug"])[:500]))
-            return replies.field(reply, "answer", dict), data
+            return required_field(reply, "answer", dict), data
 
     def guard(self, hidden: list[str], protected: list[str]) -> None:
         """Tell the runner of paths that have appeared on the host. It does not wait for an answer."""
         self.told_of_paths = True
         with self._stream.open() as exchange:
-            exchange.signal({"op": "mounts", "hidden": hidden, "protected": protected})
+            exchange.send_if_alive({"op": "mounts", "hidden": hidden, "protected": protected})
 
     def check_mounts(self) -> bool:
         """Have the runner look at its mounts now. True if it is refusing writes in the place of one that fell off."""
-        with suppress(LaneError), self._guarded(), self._stream.open() as exchange:
+        with suppress(LaneError), self._ending_on_failure(), self._stream.open() as exchange:
             exchange.send({"op": "mounts", "hidden": [], "protected": []})
-            fields, _ = self._expect(exchange, _FILE_PATIENCE)
-            self.exposed = replies.optional(fields, "exposed", str)
-            return replies.field(fields, "refusing", bool) and not self.exposed
+            fields, _ = self._expect(exchange, _REPLY_TIMEOUT)
+            self.exposed = optional_field(fields, "exposed", str)
+            return required_field(fields, "refusing", bool) and not self.exposed
         return False
 
     def listen(self, address: int | str) -> Listener:
         """Take connections made in the lane to a loopback port (0 for any) or to a Unix socket's path."""
-        from sandbox.lanes.channels import Listener
-
-        return Listener(self._stream, address)
+        return open_listener(self._stream, address)
 
     def connect(self, address: int | str) -> Channel:
         """Connect to a port on the lane's loopback, or to a Unix socket in the lane."""
-        from sandbox.lanes.channels import Channel
-
-        return Channel(self._stream, {"op": "connect", "address": address})
+        return open_channel(self._stream, address)
 
     def hang_up(self) -> None:
         """Let the lane begin to end, without waiting for it."""
@@ -183,35 +232,35 @@ class LiveLane:
                 self._closed = True
                 self.hang_up()
                 self._stream.close()
-                self._connection.dispose(patience=3 if self._stream.failure == _CLOSED else 0)
-                if self._record:
-                    self._record.end()
+                self._connection.dispose(timeout=3 if self._stream.failure == _CLOSED else 0)
+                if self._write_log:
+                    self._write_log.end()
 
     def follow_job(self, exchange: Exchange) -> Finished:
         """Wait for a job's end, holding it to the scratch limit. Its last output is in `stdout`."""
-        with self._guarded(), exchange:
-            return replies.finished(self._await_result(exchange, None), MAX_KEEP)
+        with self._ending_on_failure(), exchange:
+            return parse_finished(self._await_result(exchange, None), MAX_KEEP)
 
     def read_job(self, job: Exchange, wait: float, keep: int) -> Captured | None:
         """A job's new output, or None if the job is over."""
-        with self._guarded(), self._stream.open() as exchange:
+        with self._ending_on_failure(), self._stream.open() as exchange:
             exchange.send({"op": "output", "job": job.number, "wait": wait, "keep": keep})
-            reply = self._expect(exchange, wait + _FILE_PATIENCE)
-            return None if "over" in reply[0] else (*replies.captures(reply, keep), Captured())[0]
+            reply = self._expect(exchange, wait + _REPLY_TIMEOUT)
+            return None if "over" in reply[0] else (*parse_captures(reply, keep), Captured())[0]
 
     def _launch(self, process: Process, background: bool) -> Finished:
         cancel = process.cancel
         if cancel and cancel.cancelled:
             return Finished(Ending.CANCELLED, None, Captured(), Captured())
-        fields, payload = _describe(process, background, keep_children=self._jobs is not None)
+        fields, payload = _run_request(process, background, keep_children=self._jobs is not None)
         exchange, job, before = self._stream.open(), None, self._quota.used
         try:
-            with self._guarded():
+            with self._ending_on_failure():
                 exchange.send(fields, payload)
-                with cancel.calling(lambda: exchange.signal({"end": "cancelled"})) if cancel else nullcontext():
+                with cancel.calling(lambda: exchange.send_if_alive({"end": "cancelled"})) if cancel else nullcontext():
                     reply = self._await_result(exchange, process)
-                replies.raise_error(reply[0])
-                finished = replies.finished(reply, fields["keep"])
+                raise_error(reply[0])
+                finished = parse_finished(reply, fields["keep"])
             if reply[0].get("job") and self._jobs:
                 job = self._jobs.adopt(self, exchange, process.command)
                 return replace(finished, job=job)
@@ -228,7 +277,7 @@ class LiveLane:
         except _CallbackFailed as failure:
             raise failure.error from None
         except KeyboardInterrupt:
-            exchange.signal({"end": "cancelled"})
+            exchange.send_if_alive({"end": "cancelled"})
             raise
         finally:
             if job is None:
@@ -237,7 +286,9 @@ class LiveLane:
     def _await_result(self, exchange: Exchange, process: Process | None) -> Reply:
         """Relay a command's output, and hold it to the scratch limit and to the host's own deadline."""
         deadline = monotonic() + process.timeout + GRACE if process else float("inf")
-        relay = _Relay(exchange, process.on_output, process.exact_output) if process and process.on_output else None
+        relay = None
+        if process and process.on_output:
+            relay = _OutputRelay(exchange, process.on_output, process.exact_output)
         before, warnings, next_check = self._quota.used, 0, monotonic() + _TICK
         self._quota.users.add(exchange)
         try:
@@ -268,7 +319,7 @@ class LiveLane:
             self._quota.users.discard(exchange)
         if relay:
             relay.finish()
-        self.exposed = replies.optional(reply[0], "exposed", str) or self.exposed
+        self.exposed = optional_field(reply[0], "exposed", str) or self.exposed
         return reply
 
     def _abandon(self, exchange: Exchange) -> None:
@@ -282,13 +333,13 @@ class LiveLane:
                     return
             self._stream.fail("it stopped answering")
 
-    def _expect(self, exchange: Exchange, patience: float) -> Reply:
-        if reply := exchange.receive(patience):
+    def _expect(self, exchange: Exchange, timeout: float) -> Reply:
+        if reply := exchange.receive(timeout):
             return reply
         raise self._stream.fail("it stopped answering")
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _ending_on_failure(self) -> Iterator[None]:
         """Whatever goes wrong with the runner ends the lane before it is reported."""
         try:
             yield
@@ -308,7 +359,7 @@ class _CallbackFailed(Exception):
         self.error = error
 
 
-class _Relay:
+class _OutputRelay:
     """Passes a command's output to a callback as text, and lets the runner send more once the callback has taken it."""
 
     def __init__(self, exchange: Exchange, on_output: OnOutput, exact: bool) -> None:
@@ -338,6 +389,16 @@ class _Relay:
             raise _CallbackFailed(error) from error
 
 
+@cache
+def _runner_modules() -> dict[str, tuple[bytes, bytes]]:
+    """Each module's source and bytecode, the latter from this interpreter's own cache."""
+    found = {}
+    for module in pkgutil.iter_modules(runner.__path__, f"{runner.__name__}."):
+        spec: Any = find_spec(module.name)
+        found[module.name] = spec.loader.get_data(spec.origin), marshal.dumps(spec.loader.get_code(module.name))
+    return found
+
+
 def _guarded_paths(plan: Plan) -> dict[str, list[str]]:
     """The mounts that lie in the host's own folders, where the host can take them off. A view's stay on."""
     shown = {mount.target: mount.mode for mount in plan.mounts if mount.source == mount.target}
@@ -351,7 +412,7 @@ def _guarded_paths(plan: Plan) -> dict[str, list[str]]:
     }
 
 
-def _describe(process: Process, background: bool, keep_children: bool) -> tuple[dict[str, Any], bytes]:
+def _run_request(process: Process, background: bool, keep_children: bool) -> tuple[dict[str, Any], bytes]:
     """The frame that starts a process. Text that no program could be given is the model's mistake."""
     script, argv = (process.command, ()) if isinstance(process.command, str) else ("", process.command)
     try:
@@ -392,6 +453,10 @@ def _confinement(plan: Plan) -> list[str] | None:
     return [
         mount.target
         for mount in plan.mounts
-        if mount.mode in (Mode.WRITE, Mode.VIEW)
-        or (mount.mode is Mode.READ and kind_of(mount.source) is EntryType.SPECIAL)
+        if mount.mode in (Mode.WRITE, Mode.VIEW) or (mount.mode is Mode.READ and _is_special(mount.source))
     ]
+
+
+def _is_special(path: str) -> bool:
+    found = status(path)
+    return found is not None and stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)

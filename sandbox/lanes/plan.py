@@ -36,3 +36,7 @@ class Plan:
     """None for the host's toolchain, which is then among the mounts."""
     generation: int = 0
     """Grows when a mount has fallen off, so that an otherwise equal plan needs a new lane."""
+
+    @property
+    def has_view(self) -> bool:
+        return any(mount.mode is Mode.VIEW for mount in self.mounts)

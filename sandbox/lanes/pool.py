@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -15,33 +14,29 @@ from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.fs import linux
 from sandbox.lanes import backends
 from sandbox.lanes.jobs import JobTable
-from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.lane import LiveLane, open_lane
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import Scratch
-from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Process
+from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Note, Process
 from sandbox.workspace.mounts.index import Observation
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 
 if TYPE_CHECKING:
-    from sandbox.lanes.backends.base import Backend
+    from sandbox.lanes.backends.backend import Backend
     from sandbox.policy import Policy
 
 _CLOSED = "This sandbox is closed. Make a new one."
-_STARTS = 5
-_SHELL_START = 0.002
-"""Seconds after a command in which its lane is still starting the next shell."""
-_HURRIED = 16
-"""Calls in a row that come that early, before a standby is worth its start."""
+MAX_STARTS = 5
 
 
 @dataclass(slots=True)
-class _LeaseCount:
-    """What keeps a lane open: being the warm one or its standby, a call in flight, or a job."""
+class _LaneUse:
+    """What keeps a lane open: being the warm one, a call in flight, or a job."""
 
     kind: Lane
     base: Plan
     """The warm lane's plan at the time. A one-off lane is out of date once that changes."""
-    visits: int = 0
+    leases: int = 0
 
 
 class LanePool:
@@ -50,7 +45,7 @@ class LanePool:
     def __init__(self, workspace: str, policy: Policy, backend: str = "auto") -> None:
         backends.check_name(backend)
         self.workspace, self.policy = workspace, policy
-        self._notes: deque[str] = deque(maxlen=20)
+        self._notes: deque[Note] = deque(maxlen=20)
         self.jobs = JobTable(self._close_if_unused, self._notes.append)
         self._wanted = backend
         self._chosen: Backend | None = None
@@ -60,9 +55,7 @@ class LanePool:
         self._starting = {Lane.READ: threading.Lock(), Lane.WRITE: threading.Lock()}
         self._stopping = threading.Lock()
         self._warm: dict[Lane, LiveLane] = {}
-        self._open: dict[LiveLane, _LeaseCount] = {}
-        self._standby: LiveLane | None = None
-        self._hurried = 0
+        self._open: dict[LiveLane, _LaneUse] = {}
         self._threads: list[threading.Thread] = []
         self._closed = False
 
@@ -111,7 +104,7 @@ class LanePool:
             if self._closed:
                 return
             self._closed = True
-            lanes, self._warm, self._open, self._standby = list(self._open), {}, {}, None
+            lanes, self._warm, self._open = list(self._open), {}, {}
         for lane in lanes:
             lane.hang_up()
         for lane in lanes:
@@ -133,7 +126,7 @@ class LanePool:
             if self._closed:
                 raise SandboxError(_CLOSED)
             if self._parts is None:
-                scratch = Scratch()
+                scratch = Scratch.create()
                 self._parts = (
                     scratch,
                     MountSupervisor(
@@ -146,7 +139,7 @@ class LanePool:
         backend, (scratch, guard) = self._backend(), self._set_up()
         record = guard.new_record() if jobs else None
         try:
-            return LiveLane(backend, plan, self.policy.limits, scratch, jobs, private, record)
+            return open_lane(backend, plan, self.policy.limits, scratch, jobs, private, record)
         except BaseException:
             if record:
                 record.end()
@@ -154,8 +147,8 @@ class LanePool:
 
     def _tell_writers(self, hidden: list[str], protected: list[str]) -> None:
         """The guard calls this with its lock held, so it must not wait for ours."""
-        for lane, tenure in self._open.copy().items():
-            if tenure.kind is Lane.WRITE:
+        for lane, use in self._open.copy().items():
+            if use.kind is Lane.WRITE:
                 lane.guard(hidden, protected)
 
     def _enter(self, kind: Lane, access: Access) -> LiveLane:
@@ -171,15 +164,11 @@ class LanePool:
 
     def _enter_warm(self, kind: Lane, plan: Plan) -> LiveLane:
         with self._lock:
-            if kind is Lane.READ:
-                self._take_turns()
             lane = self._warm.get(kind)
             if lane and self._is_current(lane, plan) and lane.alive:
-                self._open[lane].visits += 1
+                self._open[lane].leases += 1
                 return lane
             self._warm.pop(kind, None)
-            if kind is Lane.READ:
-                self._stand_by(None)
         if lane:
             self._stop_jobs(lane)
             self._close_if_unused(lane)
@@ -189,37 +178,10 @@ class LanePool:
                 self._warm[kind] = lane
         return lane
 
-    def _take_turns(self) -> None:
-        """A shell may wait only where nothing runs. So calls that come back to back alternate between two read lanes.
-
-        Each then starts its next shell during the other's call. Calls that overlap still share one, and its limits.
-        """
-        lane = self._warm.get(Lane.READ)
-        if not lane or self._open[lane].visits or monotonic() - lane.shell_ended > _SHELL_START:
-            self._hurried = 0
-        elif self._standby:
-            self._warm[Lane.READ], self._standby = self._standby, lane
-        else:
-            self._hurried += 1
-            if self._hurried == _HURRIED:
-                self._in_thread(self._start_standby)
-
-    def _start_standby(self) -> None:
-        with suppress(SandboxError, OSError):  # calls go on in one lane
-            lane = self._open_lane(Lane.READ, NO_ACCESS, private=False)
-            self._stand_by(lane)
-            self._leave(lane)
-
-    def _stand_by(self, lane: LiveLane | None) -> None:
-        with self._lock:
-            replaced, self._standby = self._standby, lane
-            if replaced:
-                self._close_if_unused(replaced)
-
     def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
         """A mount's source may be deleted or swapped during the start, so the plan is checked again after it."""
         plan = self.guard.plan(kind, access)
-        for _ in range(_STARTS):
+        for _ in range(MAX_STARTS):
             try:
                 lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private)
             except SetupError:
@@ -233,7 +195,7 @@ class LanePool:
                     with self._lock:
                         if self._closed:
                             raise SandboxError(_CLOSED)
-                        self._open[lane], kept = _LeaseCount(kind, base, visits=1), True
+                        self._open[lane], kept = _LaneUse(kind, base, leases=1), True
                     return lane
             finally:
                 if not kept:
@@ -242,25 +204,25 @@ class LanePool:
 
     def _leave(self, lane: LiveLane) -> None:
         with self._lock:
-            if tenure := self._open.get(lane):
-                tenure.visits -= 1
+            if use := self._open.get(lane):
+                use.leases -= 1
                 self._close_if_unused(lane)
 
     def _is_current(self, lane: LiveLane, plan: Plan) -> bool:
-        tenure, limits = self._open[lane], self.policy.limits
+        use, limits = self._open[lane], self.policy.limits
         if lane.exposed or lane.told_of_paths:
             return False
-        if tenure.base is not plan:
-            if tenure.base != plan:
+        if use.base is not plan:
+            if use.base != plan:
                 return False
-            tenure.base = plan
+            use.base = plan
         return lane.limits is limits or _enforced(lane.limits) == _enforced(limits)
 
     def _stop_jobs_under_old_plans(self) -> None:
         """Before a call in any lane, because a job could copy a newly hidden file to the shared /tmp."""
         plan = self.guard.plan(Lane.WRITE)
         with self._lock:
-            writers = [lane for lane, tenure in self._open.items() if tenure.kind is Lane.WRITE]
+            writers = [lane for lane, use in self._open.items() if use.kind is Lane.WRITE]
             stale = [lane for lane in writers if not self._is_current(lane, plan)]
         for lane in stale:
             self._stop_jobs(lane)
@@ -269,42 +231,40 @@ class LanePool:
         """They go on if only a protected path was replaced, as `git config` does: their runner then refuses it."""
         new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
         with self._stopping:
-            jobs, planned, tenure = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
-            if jobs and lane.check_mounts() and not new_limits and tenure:
+            jobs, planned, use = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
+            if jobs and lane.check_mounts() and not new_limits and use:
                 plan = self.guard.plan(Lane.WRITE)
-                if replace(tenure.base, generation=plan.generation) == plan:
+                if replace(use.base, generation=plan.generation) == plan:
                     return
             self.jobs.stop_all(jobs)
         if jobs and planned and not lane.exposed:
             why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(
-                f"Background {which} stopped, because {why}. That takes a new write lane. "
-                "Start again whatever you still need."
+                Note(
+                    f"Background {which} stopped, because {why}. That takes a new write lane. "
+                    "Start again whatever you still need."
+                )
             )
 
     def _close_if_unused(self, lane: LiveLane) -> None:
         """Nothing runs in it any more, so nobody needs to wait for the backend to finish."""
         with self._lock:
-            tenure = self._open.get(lane)
-            if not tenure or tenure.visits or lane in (self._warm.get(tenure.kind), self._standby):
+            use = self._open.get(lane)
+            if not use or use.leases or lane is self._warm.get(use.kind):
                 return
             if not self.jobs.running_in(lane):
                 del self._open[lane]
-                self._in_thread(lane.close)
-
-    def _in_thread(self, work: Callable[[], None]) -> None:
-        """With the lock held. `close` waits for it."""
-        thread = threading.Thread(target=work, name="sandbox-lane", daemon=True)
-        thread.start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                thread = threading.Thread(target=lane.close, name="sandbox-lane-close", daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def take_notes(self) -> tuple[str, ...]:
         """What happened between calls, which the next result must say."""
         notes = self._parts[1].take_notes() if self._parts else ()
         with self._lock:
             while self._notes:
-                notes += (self._notes.popleft(),)
+                notes += (self._notes.popleft().worded(),)
         return notes
 
 

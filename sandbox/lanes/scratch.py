@@ -4,8 +4,10 @@ A sandbox holds a lock on its folder for as long as it lives. The folder's name 
 containers, so a folder that can be locked says exactly what may be removed.
 """
 
-import fcntl
+from __future__ import annotations
+
 import os
+import stat
 import threading
 import weakref
 from contextlib import suppress
@@ -15,34 +17,38 @@ from time import monotonic
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs import nofollow
+from sandbox.fs.files import FileLock, try_lock
+from sandbox.lanes import backends
 
 TMP_SIDES = ("tmp/shared", "tmp/trusted")
 """The two folders that are /tmp. Each holds copies of the other's files, so only the larger counts."""
 
-_ENGINE = "engine"
 _NOISE = 1 << 20
+"""Bytes of growth that are too few to blame a command for."""
 
 
 class Scratch:
-    def __init__(self) -> None:
+    """The folder is removed when this is closed or collected."""
+
+    def __init__(self, path: Path, lock: FileLock) -> None:
+        self.path = path
+        self.quota = Quota(str(path))
+        self._release = weakref.finalize(self, _release, path, lock, os.getpid())
+        self._sweeper = threading.Thread(target=_sweep, args=[path.parent], name="sandbox-sweep", daemon=True)
+
+    @classmethod
+    def create(cls) -> Scratch:
+        """Make a new folder, and begin to remove those of dead sandboxes in the background."""
         try:
             root = Path(os.path.realpath(places.state_dir() / "scratch"))
             root.mkdir(mode=0o700, exist_ok=True)
-            self.path, lock = _claim_new(root)
+            scratch = cls(*_new_locked_folder(root))
         except OSError as error:
             raise SetupError(
                 f"Cannot make a scratch folder ({error}). Set XDG_STATE_HOME to a folder that you can write."
             ) from error
-        self.owner = self.path.name
-        self.quota = Quota(str(self.path))
-        self._release = weakref.finalize(self, _release, self.path, lock, os.getpid())
-        self._sweeper = threading.Thread(target=sweep, args=[root], name="sandbox-sweep", daemon=True)
-        self._sweeper.start()
-
-    def remember_engine(self, socket: str) -> None:
-        """Call before creating anything on a Docker engine, so that a later sweep knows where to look."""
-        with suppress(FileExistsError):
-            os.symlink(socket, self.path / _ENGINE)
+        scratch._sweeper.start()
+        return scratch
 
     def close(self) -> None:
         self._release()
@@ -84,55 +90,38 @@ class Quota:
         return status.f_bfree * status.f_frsize
 
 
-def sweep(root: Path) -> None:
+def _sweep(root: Path) -> None:
     """Remove what dead sandboxes left. What cannot be removed now is tried again at the next start."""
     with suppress(OSError):
-        for name in os.listdir(root):
+        for folder in root.iterdir():
             with suppress(OSError, SetupError):
-                lock = _lock(root / name)
-                try:
-                    _bury(root / name)
-                finally:
-                    os.close(lock)
+                if stat.S_ISDIR(folder.lstat().st_mode) and (lock := try_lock(folder)):
+                    with lock:
+                        _remove_dead(folder)
 
 
-def _bury(folder: Path) -> None:
-    from sandbox.lanes.backends import cgroups
-
-    cgroups.sweep(folder.name)
-    with os.scandir(folder) as entries:
-        for path in [entry.path for entry in entries if entry.name != _ENGINE]:
-            nofollow.remove(path)
-    if (folder / _ENGINE).exists():
-        from sandbox.lanes.backends import docker
-
-        docker.sweep(os.readlink(folder / _ENGINE), folder.name)
+def _remove_dead(folder: Path) -> None:
+    """The files go first, in case an engine does not answer. Symlinks stay till last: backends keep notes in them."""
+    for path in list(folder.iterdir()):
+        if not path.is_symlink():
+            nofollow.remove(str(path))
+    backends.remove_leftovers(folder)
     nofollow.remove(str(folder))
 
 
-def _claim_new(root: Path) -> tuple[Path, int]:
+def _new_locked_folder(root: Path) -> tuple[Path, FileLock]:
+    """Tries again if another sandbox's sweep takes the folder for a dead one before it is locked."""
     while True:
         folder = root / os.urandom(6).hex()
         folder.mkdir(mode=0o700)
-        with suppress(BlockingIOError, FileNotFoundError):  # another's sweep got to it first
-            lock = _lock(folder)
-            if folder.exists():
-                return folder, lock
-            os.close(lock)
+        with suppress(FileNotFoundError):
+            if lock := try_lock(folder):
+                if folder.exists():
+                    return folder, lock
+                lock.release()
 
 
-def _lock(folder: Path) -> int:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _release(folder: Path, lock: int, pid: int) -> None:
-    if os.getpid() == pid:
-        with suppress(OSError):
+def _release(folder: Path, lock: FileLock, pid: int) -> None:
+    with lock, suppress(OSError):
+        if os.getpid() == pid:  # A forked child leaves its parent's folder alone.
             nofollow.remove(str(folder))
-    os.close(lock)

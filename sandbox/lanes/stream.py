@@ -1,10 +1,18 @@
-"""The host's end of a lane's stream, shared by any number of threads.
+"""The host's end of a lane's byte stream, which any number of threads share.
 
-No thread is set aside for reading. Whichever waiter comes first reads for all, so a lone call makes no thread hop.
+Each request is an `Exchange` of frames (`runner.wire`). No thread is set aside for reading: whichever waiter comes
+first reads for all, and sorts the frames into their exchanges' inboxes. So a lone call never waits for another thread.
+
+The runner is not trusted. The functions that turn its replies into typed values raise `ValueError` at any surprise.
+
+`Channel` and `Listener` carry sockets of the lane over the stream, each with its own window, so that a slow reader
+holds up only its own channel. They raise `OSError`, as a socket would, also when the lane is gone.
 """
 
 from __future__ import annotations
 
+import codecs
+import errno
 import itertools
 import os
 import select
@@ -13,27 +21,35 @@ import threading
 from collections import deque
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from sandbox.errors import LaneError
-from sandbox.lanes.backends.base import Connection
+from sandbox.lanes.backends.backend import Connection
+from sandbox.model import Captured, Ending, Finished
 from sandbox.runner import wire
+from sandbox.runner.capture import FOLDER
+from sandbox.runner.wire import WINDOW
 from sandbox.text import visible
 
 Reply = tuple[dict[str, Any], bytes]
 
 FORKED = "it belongs to the process that this one was forked from"
 
-_SEND_PATIENCE = 60
-_MOST_UNREAD = 2 * wire.MAX_FRAME
+MAX_UNREAD = 2 * wire.MAX_FRAME
+"""Bytes of frames that may wait in inboxes. Each frame counts `_FRAME_COST` more, so that empty ones add up too."""
+
 _FRAME_COST = 256
+_SEND_TIMEOUT, _OPEN_TIMEOUT = 60, 120
+_PIECE = 64 << 10
+_UTF8_CONTINUATION = bytes(range(0x80, 0xC0))
+_T = TypeVar("_T")
 
 
 class Exchange:
     """One conversation with the runner. One thread at a time may receive, and `close` makes it raise `LaneError`."""
 
-    def __init__(self, stream: Stream, number: int, lock: threading.Lock) -> None:
+    def __init__(self, stream: LaneStream, number: int, lock: threading.Lock) -> None:
         self.number = number
         self.inbox: deque[tuple[Reply, int]] = deque()
         self.arrived = threading.Condition(lock)
@@ -43,7 +59,7 @@ class Exchange:
     def send(self, fields: dict[str, Any], payload: bytes = b"") -> None:
         self._stream.write(wire.encode(self.number, fields, payload))
 
-    def signal(self, fields: dict[str, Any]) -> None:
+    def send_if_alive(self, fields: dict[str, Any]) -> None:
         """Send, unless the lane is gone. Whoever receives will learn of that."""
         with suppress(LaneError):
             self.send(fields)
@@ -62,7 +78,7 @@ class Exchange:
         self.close()
 
 
-class Stream:
+class LaneStream:
     """Once it has failed it stays failed, and the lane ends."""
 
     def __init__(self, connection: Connection) -> None:
@@ -103,8 +119,8 @@ class Stream:
         """Also notices a lane that died while nobody was waiting on it."""
         with self._lock:
             if not self._reading and not self.failure:
-                self._take_turn(self, 0)
-                self._pass_turn()
+                self._read_for_all(self, 0)
+                self._wake_next_reader()
         return not self.failure
 
     def write(self, data: bytes) -> None:
@@ -115,7 +131,7 @@ class Stream:
                     try:
                         rest = rest[self._socket.send(rest) :]
                     except BlockingIOError:
-                        self._await_room()
+                        self._await_writable()
             except OSError:
                 self.alive()  # reading finds the better reason
                 self.fail("it closed its stream")
@@ -138,14 +154,14 @@ class Stream:
                         self._waiting[exchange] = None
                         exchange.arrived.wait(wait)
                     else:
-                        self._take_turn(exchange, wait)
+                        self._read_for_all(exchange, wait)
                     wait = deadline - monotonic()
                 reply, cost = exchange.inbox.popleft()
                 self._unread -= cost
                 return reply
             finally:
                 self._waiting.pop(exchange, None)
-                self._pass_turn()
+                self._wake_next_reader()
 
     def fail(self, reason: str) -> LaneError:
         """End the stream, and give the error that every waiter now gets."""
@@ -177,7 +193,7 @@ class Stream:
                 exchange.arrived.notify()
         return LaneError(self.failure)
 
-    def _take_turn(self, reader: object, wait: float) -> None:
+    def _read_for_all(self, reader: object, wait: float) -> None:
         """Read once, for everyone. Called with the lock held, which it lets go meanwhile."""
         self._reading = reader
         self._lock.release()
@@ -189,8 +205,8 @@ class Stream:
         if data is None or self.failure:
             return
         if not data:
-            words = visible(self._connection.last_words())
-            self._fail(f"it ended, saying: {words}" if words else "it was killed, or its engine went away")
+            stderr = visible(self._connection.stderr_tail())
+            self._fail(f"it ended, saying: {stderr}" if stderr else "it was killed, or its engine went away")
             return
         try:
             frames = self._decoder.feed(self._connection.unwrap(data))
@@ -202,10 +218,10 @@ class Stream:
                 exchange.inbox.append(((fields, payload), size + _FRAME_COST))
                 self._unread += size + _FRAME_COST
                 exchange.arrived.notify()
-        if self._unread > _MOST_UNREAD:
+        if self._unread > MAX_UNREAD:
             self._fail("it broke the protocol (it sent more than was asked for)")
 
-    def _pass_turn(self) -> None:
+    def _wake_next_reader(self) -> None:
         if self._waiting and not self._reading:
             next(iter(self._waiting)).arrived.notify()
 
@@ -217,10 +233,10 @@ class Stream:
         except OSError:
             return b""
 
-    def _await_room(self) -> None:
+    def _await_writable(self) -> None:
         writable = select.poll()
         writable.register(self._socket, select.POLLOUT)
-        if not writable.poll(_SEND_PATIENCE * 1000):
+        if not writable.poll(_SEND_TIMEOUT * 1000):
             self.fail("it stopped reading requests")
 
 
@@ -229,5 +245,202 @@ def _disown_all() -> None:
         stream.disown()
 
 
-_streams: WeakSet[Stream] = WeakSet()
+_streams: WeakSet[LaneStream] = WeakSet()
 os.register_at_fork(after_in_child=_disown_all)
+
+
+# Replies
+
+
+def required_field(fields: dict[str, Any], name: str, kind: type[_T]) -> _T:
+    value = fields.get(name)
+    if type(value) is not kind:
+        raise ValueError(f"`{name}` is missing or of the wrong type")
+    return value
+
+
+def optional_field(fields: dict[str, Any], name: str, kind: type[_T]) -> _T | None:
+    return None if fields.get(name) is None else required_field(fields, name, kind)
+
+
+def raise_error(fields: dict[str, Any]) -> None:
+    """Raise the `OSError` that this reply carries, if it does."""
+    if "errno" in fields:
+        name = optional_field(fields, "filename", str)
+        raise OSError(required_field(fields, "errno", int), required_field(fields, "message", str), name)
+
+
+def parse_finished(reply: Reply, keep: int) -> Finished:
+    fields = reply[0]
+    stdout, stderr, *_ = *parse_captures(reply, keep), Captured(), Captured()
+    cwd, exit_code = optional_field(fields, "cwd", str), optional_field(fields, "exit_code", int)
+    if exit_code is not None and not 0 <= exit_code <= 255:
+        raise ValueError("the exit code is out of range")
+    if cwd is not None and (not cwd.startswith("/") or "\0" in cwd or len(cwd) > 4096):
+        cwd = None  # the command itself can write this
+    return Finished(
+        Ending(required_field(fields, "result", str)),
+        exit_code,
+        stdout,
+        stderr,
+        cwd,
+        None,
+        required_field(fields, "killed", int),
+    )
+
+
+def parse_captures(reply: Reply, keep: int) -> list[Captured]:
+    """The streams in a reply. Where one was cut, no character is left split."""
+    (fields, payload), found, at = reply, [], 0
+    for stream in required_field(fields, "streams", list)[:2]:
+        if not isinstance(stream, dict):
+            raise ValueError("a stream is not an object")
+        first, last, size = (
+            required_field(stream, "head", int),
+            required_field(stream, "tail", int),
+            required_field(stream, "size", int),
+        )
+        file = optional_field(stream, "file", str)
+        if min(first, last) < 0 or first + last > min(size, keep, len(payload) - at):
+            raise ValueError("a stream's sizes do not add up")
+        if file is not None and (file.rpartition("/")[0] != FOLDER or not file.isprintable()):
+            raise ValueError("a stream's file is out of place")
+        head, tail = payload[at : at + first], payload[at + first : at + first + last]
+        at += first + last
+        if size > first:
+            head, tail = split_unfinished(head)[0], skip_unstarted(tail)
+        found.append(Captured(head, tail, size, file, required_field(stream, "saved", int)))
+    return found
+
+
+def split_unfinished(data: bytes) -> tuple[bytes, bytes]:
+    """Split off the start of a UTF-8 character at the end, if there is one."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(data[-3:])
+    unfinished = decoder.getstate()[0]
+    return data[: len(data) - len(unfinished)], unfinished
+
+
+def skip_unstarted(data: bytes) -> bytes:
+    """Drop the end of a UTF-8 character at the start, if there is one."""
+    return data[:3].lstrip(_UTF8_CONTINUATION) + data[3:]
+
+
+# Sockets in the lane
+
+
+class Channel:
+    """One connection. One thread may `recv` while another does `sendall`; any may `close`."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._changed = threading.Condition()
+        self._receiving = self._ended = self._broken = False
+        self._received: deque[bytes] = deque()
+        self._window, self._unacknowledged, self._held = WINDOW, 0, 0
+
+    def recv(self) -> bytes:
+        """The next bytes, or none once the other side has finished writing or this side has closed."""
+        with self._changed:
+            while not self._received and not self._ended:
+                self._receive_frame()
+            data = self._received.popleft() if self._received else b""
+            self._held -= len(data)
+        self._unacknowledged += len(data)
+        if self._unacknowledged >= WINDOW // 4:
+            self._exchange.send_if_alive({"ack": self._unacknowledged})
+            self._unacknowledged = 0
+        return data
+
+    def sendall(self, data: bytes) -> None:
+        for start in range(0, len(data), _PIECE):
+            piece = data[start : start + _PIECE]
+            with self._changed:
+                while self._window <= 0 and not self._broken:
+                    self._receive_frame()
+                self._window -= len(piece)
+            if not self._broken:
+                with suppress(LaneError):
+                    self._exchange.send({"data": True}, piece)
+                    continue
+            raise OSError(errno.EPIPE, "The connection in the lane is closed")
+
+    def shutdown(self) -> None:
+        """Say that nothing more will be sent."""
+        self._exchange.send_if_alive({"eof": True})
+
+    def close(self) -> None:
+        """What was sent is still delivered."""
+        _close_socket(self._exchange)
+
+    def _receive_frame(self) -> None:
+        """Take in one frame, or wait while the other direction's thread does. Called with the condition held."""
+        if self._receiving:
+            self._changed.wait()
+            return
+        self._receiving = True
+        self._changed.release()
+        try:
+            fields, payload = self._exchange.receive(3600) or ({}, b"")
+        except LaneError:
+            fields, payload = {"eof": True, "broken": True}, b""
+        finally:
+            self._changed.acquire()
+            self._receiving = False
+            self._changed.notify_all()
+        if payload:
+            self._received.append(payload)
+            self._held += len(payload)
+        flooded = self._held > 2 * WINDOW
+        self._window += fields["ack"] if isinstance(fields.get("ack"), int) else 0
+        self._ended |= "eof" in fields or flooded
+        self._broken |= "broken" in fields or flooded
+
+
+class Listener:
+    """A listening socket in the lane, whose connections arrive on the host."""
+
+    def __init__(self, stream: LaneStream, exchange: Exchange, address: int | str) -> None:
+        self._stream, self._exchange, self.address = stream, exchange, address
+
+    def accept(self) -> Channel | None:
+        """Wait for the next connection. None once the listener or the lane is closed."""
+        with suppress(LaneError):
+            while True:
+                with suppress(OSError):  # the client gave up, or there are too many
+                    if self._exchange.receive(3600):
+                        request = {"op": "accept", "listener": self._exchange.number}
+                        return Channel(_open_socket(self._stream, request)[0])
+        return None
+
+    def close(self) -> None:
+        _close_socket(self._exchange)
+
+
+def open_channel(stream: LaneStream, address: int | str) -> Channel:
+    return Channel(_open_socket(stream, {"op": "connect", "address": address})[0])
+
+
+def open_listener(stream: LaneStream, address: int | str) -> Listener:
+    exchange, opened = _open_socket(stream, {"op": "listen", "address": address})
+    return Listener(stream, exchange, opened if address == 0 and isinstance(opened, int) else address)
+
+
+def _open_socket(stream: LaneStream, request: dict[str, Any]) -> tuple[Exchange, object]:
+    exchange = stream.open()
+    try:
+        exchange.send(request)
+        fields, _ = exchange.receive(_OPEN_TIMEOUT) or ({"errno": errno.ETIMEDOUT, "message": "The lane is busy"}, b"")
+        raise_error(fields)
+    except BaseException as error:
+        _close_socket(exchange)
+        if isinstance(error, LaneError | ValueError):
+            raise OSError(errno.ECONNABORTED, f"The lane is gone: {error}") from None
+        raise
+    return exchange, fields.get("opened")
+
+
+def _close_socket(exchange: Exchange) -> None:
+    if not exchange.closed:
+        exchange.close()
+        exchange.send_if_alive({"close": True})

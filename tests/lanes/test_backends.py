@@ -13,7 +13,7 @@ import pytest
 from sandbox.errors import SetupError
 from sandbox.fs import linux
 from sandbox.lanes import backends
-from sandbox.lanes.backends import bubblewrap, cgroups, docker, docker_engine
+from sandbox.lanes.backends import bubblewrap, docker
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.lanes.pool import LanePool
 from sandbox.model import Lane, Limits, Process
@@ -75,20 +75,20 @@ def test_a_bwrap_planted_in_the_workspace_is_never_run(workspace, monkeypatch):
 
 
 def test_the_engine_is_found_by_host_then_context_then_the_current_context(contexts, monkeypatch):
-    assert docker_engine.find_socket() == "/one.sock"
+    assert docker.find_socket() == "/one.sock"
     monkeypatch.setenv("DOCKER_CONTEXT", "two")
-    assert docker_engine.find_socket() == "/two.sock"
+    assert docker.find_socket() == "/two.sock"
     monkeypatch.setenv("DOCKER_HOST", "unix:///three.sock")
-    assert docker_engine.find_socket() == "/three.sock"
+    assert docker.find_socket() == "/three.sock"
 
 
 def test_a_context_made_by_the_docker_command_is_followed(tmp_path, monkeypatch):
-    (tmp_path / "link").symlink_to(docker_engine.find_socket())
+    (tmp_path / "link").symlink_to(docker.find_socket())
     monkeypatch.delenv("DOCKER_HOST", raising=False)
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "config"))
     for step in (("create", "mine", "--docker", f"host=unix://{tmp_path}/link"), ("use", "mine")):
         subprocess.run(["docker", "context", *step], check=True, capture_output=True)
-    assert docker_engine.find_socket() == f"{tmp_path}/link"
+    assert docker.find_socket() == f"{tmp_path}/link"
 
 
 @pytest.mark.parametrize(
@@ -101,11 +101,11 @@ def test_a_context_made_by_the_docker_command_is_followed(tmp_path, monkeypatch)
 def test_an_engine_that_cannot_be_used_is_not_swapped_for_the_default(contexts, monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value)
     with pytest.raises(SetupError, match=message):
-        docker_engine.find_socket()
+        docker.find_socket()
 
 
 def configured(info, *mounts):
-    described = docker_engine.from_info("", "1.52", {**INFO, **info})
+    described = docker.from_info("", "1.52", {**INFO, **info})
     return docker.Docker(described).configure(Plan(mounts, (), "python3"), Limits(cpus=16), "owner")
 
 
@@ -135,8 +135,8 @@ def test_an_engine_that_remaps_users_is_made_to_mount_every_cgroup_read_only_onc
         rows = [row.split() for row in mounts]
         return [(row[1], row[3][:2]) for row in rows if row[2].startswith("cgroup")]
 
-    plain, describe = cgroup_mounts(), docker_engine.describe
-    monkeypatch.setattr(docker_engine, "describe", lambda path: replace(describe(path), remaps_users=True))
+    plain, describe = cgroup_mounts(), docker.describe_engine
+    monkeypatch.setattr(docker, "describe_engine", lambda path: replace(describe(path), remaps_users=True))
     added = cgroup_mounts()[len(plain) :]
     assert plain and set(added) == {(point, "ro") for point, _ in plain}
 
@@ -213,4 +213,4 @@ def test_a_cgroup_is_made_only_in_a_delegated_tree(tmp_path, own, controllers, e
         folder = folder.parent
         (folder / "cgroup.subtree_control").write_text(controllers)
         (folder / "cgroup.procs").touch()
-    assert cgroups.delegated_parent(tmp_path, f"1:cpu:/\n0::/{own}\n") == (expected and tmp_path / expected)
+    assert bubblewrap.delegated_cgroup(tmp_path, f"1:cpu:/\n0::/{own}\n") == (expected and tmp_path / expected)

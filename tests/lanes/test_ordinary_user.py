@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox.lanes.backends import docker_engine
+from sandbox.lanes.backends import docker
 from tests.machine import same_machine
 
 ROOT = Path(__file__).parents[2]
@@ -41,7 +41,7 @@ def reachable(needed):
 def test_the_backend_conforms_for_an_ordinary_user(backend):
     home = tempfile.mkdtemp(prefix="ordinary-")
     os.chown(home, USER, USER)
-    groups = f"--groups={os.stat(docker_engine.find_socket()).st_gid}" if backend == "docker" else "--clear-groups"
+    groups = f"--groups={os.stat(docker.find_socket()).st_gid}" if backend == "docker" else "--clear-groups"
     chosen = f"{backend} and ({CHOSEN[backend]})"
     try:
         suite = subprocess.run(
@@ -52,7 +52,7 @@ def test_the_backend_conforms_for_an_ordinary_user(backend):
                 *(f"--basetemp={home}/tests", "tests/lanes/conformance"),
             ],
             cwd=ROOT,
-            env={"PATH": "/usr/bin:/bin", "HOME": home, "DOCKER_HOST": f"unix://{docker_engine.find_socket()}"},
+            env={"PATH": "/usr/bin:/bin", "HOME": home, "DOCKER_HOST": f"unix://{docker.find_socket()}"},
             capture_output=True,
             text=True,
         )

@@ -8,9 +8,9 @@ import threading
 import pytest
 
 from sandbox.errors import LaneError, SetupError
-from sandbox.lanes.backends.base import Backend, Connection
+from sandbox.lanes.backends.backend import Backend, Connection
 from sandbox.lanes.backends.docker import _Container
-from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.lane import open_lane
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import Scratch
 from sandbox.model import Limits, Process
@@ -47,19 +47,19 @@ class Liar(Backend, Connection):
     def connect(self, plan, limits, scratch):
         return self
 
-    def last_words(self):
+    def stderr_tail(self):
         return "\x1b[2Jgoodbye"
 
-    def dispose(self, patience):
+    def dispose(self, timeout):
         self.disposed = True
 
 
 @pytest.fixture
 def ask():
-    scratch = Scratch()
+    scratch = Scratch.create()
 
     def ask(liar):
-        lane = LiveLane(liar, Plan((), (), "python3"), Limits(), scratch)
+        lane = open_lane(liar, Plan((), (), "python3"), Limits(), scratch)
         return lane.run(Process("the-request", "/", 30, keep=100))
 
     yield ask
@@ -107,7 +107,7 @@ def test_a_directory_that_is_no_path_is_ignored(ask):
     assert ask(Liar(READY, result(cwd="../x"))).cwd is None
 
 
-def test_half_an_answer_is_an_error_that_shows_the_last_words_harmlessly(ask):
+def test_half_an_answer_is_an_error_that_shows_its_stderr_harmlessly(ask):
     with pytest.raises(LaneError, match=r"saying: \\x1b\[2Jgoodbye"):
         ask(Liar(READY, result()[:-1]))
 
@@ -133,7 +133,7 @@ def test_frames_survive_any_splitting_and_dockers_wrapping(seed):
     wrapped = b""
     for piece in pieces(b"".join(wire.encode(*frame) for frame in frames), chance):
         wrapped += struct.pack(">BxxxI", 1, len(piece)) + piece + struct.pack(">BxxxI", 2, 1) + b"!"
-    container, decoder = _Container(None, "", None), wire.Decoder()
+    container, decoder = _Container(None, "", None, None), wire.Decoder()
     found = [frame[:3] for piece in pieces(wrapped, chance) for frame in decoder.feed(container.unwrap(piece))]
     assert found == frames
-    assert set(container.last_words()) == {"!"}
+    assert set(container.stderr_tail()) == {"!"}

@@ -1,4 +1,7 @@
-"""The backends, and the choice among them. A backend's module is imported only when it is tried."""
+"""The backends, and the choice among them. A backend's module is imported only when it is tried.
+
+To add one, write a module as `backend.Backend` describes, and put its name in `NAMES`.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,17 @@ from typing import TYPE_CHECKING
 from sandbox.errors import SetupError
 
 if TYPE_CHECKING:
-    from sandbox.lanes.backends.base import Backend
+    from pathlib import Path
+
+    from sandbox.lanes.backends.backend import Backend
 
 NAMES = ("docker", "bubblewrap")
 """In the order that `auto` tries them."""
+CHOICES = ("auto", *NAMES)
 
 
 def check_name(name: str) -> None:
-    if name != "auto" and name not in NAMES:
+    if name not in CHOICES:
         raise SetupError(f"There is no backend called {name!r}. Use auto, {' or '.join(NAMES)}.")
 
 
@@ -31,3 +37,9 @@ def choose(name: str, workspace: str) -> Backend:
         except SetupError as error:
             problems.append(str(error))
     raise SetupError(" ".join(["No backend works here, and nothing runs without one.", *problems]))
+
+
+def remove_leftovers(scratch: Path) -> None:
+    """Remove whatever any backend made for the dead sandbox that had this scratch folder."""
+    for name in NAMES:
+        import_module(f"{__name__}.{name}").remove_leftovers(scratch)

@@ -1,8 +1,15 @@
-"""Lanes as bubblewrap sandboxes."""
+"""Lanes as bubblewrap sandboxes.
+
+bubblewrap enforces no limits, so each lane gets a cgroup where the machine delegates part of its cgroup v2 tree to us.
+Nothing relies on that having worked: the runner reads its limits back, and itself watches any that it does not find.
+"""
+
+from __future__ import annotations
 
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,12 +21,10 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from sandbox.errors import SetupError
+from sandbox.fs import linux
 from sandbox.fs.paths import within
-from sandbox.lanes import bundle
-from sandbox.lanes.backends import cgroups
-from sandbox.lanes.backends.base import HOSTNAME, Backend, Connection
+from sandbox.lanes.backends.backend import HOSTNAME, PYTHON_ARGUMENTS, Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
-from sandbox.lanes.scratch import Scratch
 from sandbox.model import Limits
 
 _OLDEST, _WITH_SIZES, _WITH_NO_USERNS, _WITH_VIEWS = (0, 4), (0, 7), (0, 8), (0, 11)
@@ -29,20 +34,39 @@ _ISOLATION = (
     *("--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", HOSTNAME, "--chdir", "/"),
 )
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
-_CLONE_NEWNS = 0x20000
-_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
 _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"}
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CONTROLLERS = {"memory", "pids"}
+_CPU_PERIOD = 100_000
+
+
+def find(workspace: str) -> Bubblewrap:
+    """Never a program from the workspace, which an agent could have put there."""
+    if sys.platform != "linux":
+        raise SetupError("bubblewrap needs Linux.")
+    for folder in [*os.get_exec_path(), "/usr/bin"]:
+        found = shutil.which("bwrap", path=folder)
+        if found and os.path.isabs(found):
+            places = (os.path.realpath(folder), os.path.realpath(found))
+            if not any(within(place, workspace) for place in places):
+                return Bubblewrap(found, _version_of(found))
+    raise SetupError(f"bubblewrap is not installed. {_INSTALL}")
+
+
+def remove_leftovers(scratch: Path) -> None:
+    """Remove the cgroups of a dead sandbox."""
+    if parent := _parent_cgroup():
+        for folder in parent.glob(f"sandbox-{scratch.name}-*"):
+            _remove_cgroup(str(folder))
 
 
 class Bubblewrap(Backend):
     name = "bubblewrap"
+    cgroup_advice = "For the kernel to enforce it, run under `systemd-run --user --scope` on cgroup v2, or use Docker."
 
-    def __init__(self, program: str) -> None:
-        self._program = program
-        self._version = _version_of(self._program)
-        self.version = ".".join(map(str, self._version))
-        if self._version < _OLDEST:
-            raise SetupError(f"{self._program} is too old, or is not bubblewrap. {_INSTALL}")
+    def __init__(self, program: str, version: tuple[int, ...]) -> None:
+        self._program, self._version = program, version
+        self.version = ".".join(map(str, version))
 
     def why_no_view(self) -> str | None:
         if self._version < _WITH_VIEWS:
@@ -51,7 +75,7 @@ class Bubblewrap(Backend):
             return f"{self._program} is setuid, and so refuses to make one. Install an ordinary build, or use Docker."
         return None
 
-    def connect(self, plan: Plan, limits: Limits, scratch: Scratch) -> Connection:
+    def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
         if plan.image:
             raise SetupError(
                 f"The policy names the image {plan.image}, and only Docker runs images. "
@@ -64,50 +88,47 @@ class Bubblewrap(Backend):
             options += _options_for(mount)
         size = ("--size", str(limits.memory // 2)) if self._version >= _WITH_SIZES else ()
         options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
-        devices = scratch.path / f"dev-{os.urandom(4).hex()}"
-        exposed: list[str] = []
+        devices = scratch / f"dev-{os.urandom(4).hex()}"
+        host_nodes: list[str] = []
         if os.getuid() == 0:  # even with no capabilities, root owns the kernel's settings and the host's device nodes
             options += ["--remount-ro", "/proc"]
             for node in (node for node in _DEVICES if os.stat(node).st_uid == 0):
                 if copy := _copy_of_device(node, devices):
                     options += ["--dev-bind", copy, node]
                 else:
-                    exposed.append(node)
-        cgroup = cgroups.create(limits, scratch.owner)
+                    host_nodes.append(node)
+        cgroup = _create_cgroup(limits, scratch.name)
         if cgroup:
             options += ["--ro-bind", cgroup, "/sys/fs/cgroup"]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        return _Sandbox(self._program, options, [plan.python, *bundle.ARGUMENTS], cgroup, devices, exposed)
+        process = _BubblewrapProcess(cgroup, devices)
+        process.start(self._program, options, [plan.python, *PYTHON_ARGUMENTS], host_nodes)
+        return process
 
 
-class _Sandbox(Connection):
+class _BubblewrapProcess(Connection):
     """`--die-with-parent` means the thread that forked, so each lane has a thread that lives as long as it does."""
 
-    def __init__(
-        self,
-        program: str,
-        options: list[str],
-        command: list[str],
-        cgroup: str | None,
-        devices: Path,
-        exposed: list[str],
-    ) -> None:
+    def __init__(self, cgroup: str | None, devices: Path) -> None:
         self._cgroup, self._devices = cgroup, devices
-        self._stderr = tempfile.TemporaryFile(buffering=0, dir=devices.parent)  # noqa: SIM115
+
+    def start(self, program: str, options: list[str], command: list[str], host_nodes: list[str]) -> None:
+        """`host_nodes` are the host's own device nodes that the lane gets, and must not be able to change."""
+        self._stderr = tempfile.TemporaryFile(buffering=0, dir=self._devices.parent)  # noqa: SIM115
         self.socket, theirs = socket.socketpair()
-        listing, writer = os.pipe()
+        reader, writer = os.pipe()
         started: SimpleQueue[subprocess.Popen[bytes] | OSError] = SimpleQueue()
 
         def parent() -> None:
             try:
-                if exposed:
-                    _make_read_only(exposed)
+                if host_nodes:
+                    _make_read_only(host_nodes)
                 process = subprocess.Popen(
-                    [program, "--args", str(listing), "--", *command],
+                    [program, "--args", str(reader), "--", *command],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=self._stderr,
-                    pass_fds=[listing],
+                    pass_fds=[reader],
                     env={},
                     cwd="/",
                     start_new_session=True,
@@ -120,40 +141,39 @@ class _Sandbox(Connection):
 
         self._parent = threading.Thread(target=parent, name="sandbox-bubblewrap", daemon=True)
         with suppress(BrokenPipeError), open(writer, "wb") as arguments:
-            with theirs, open(listing, "rb"):
+            with theirs, open(reader, "rb"):
                 self._parent.start()
                 process = started.get()
             if isinstance(process, OSError):
                 raise SetupError(f"Cannot start {program}: {process.strerror}.")
             self._process = process
-            if cgroup:  # bubblewrap is still waiting for its options, so it has no child yet
-                cgroups.enter(cgroup, process.pid)
+            if self._cgroup:  # bubblewrap is still waiting for its options, so it has no child yet
+                _enter_cgroup(self._cgroup, process.pid)
             arguments.write(b"".join(os.fsencode(option) + b"\0" for option in options))
 
-    def last_words(self) -> str:
-        words = os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace").strip()
-        if re.search("namespace|uid map|RTM_NEWADDR", words):
-            words += (
+    def stderr_tail(self) -> str:
+        text = os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace").strip()
+        if re.search("namespace|uid map|RTM_NEWADDR", text):
+            text += (
                 " (This machine may not let ordinary programs make user namespaces. Allow them, or on Ubuntu give "
                 "bwrap an AppArmor profile with `userns`, or use Docker.)"
             )
-        return words
+        return text
 
-    def dispose(self, patience: float) -> None:
-        self._parent.join(patience)
+    def dispose(self, timeout: float) -> None:
+        self._parent.join(timeout)
         if self._parent.is_alive():
             self._kill()
         self._stderr.close()
         shutil.rmtree(self._devices, ignore_errors=True)
         if self._cgroup:
-            cgroups.remove(self._cgroup)
+            _remove_cgroup(self._cgroup)
 
     def _kill(self) -> None:
         """Kill the runner rather than bubblewrap, whose exit then proves that the whole lane is gone."""
-        pid = self._process.pid
-        with suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as children:
-            for child in children.read().split():
-                os.kill(int(child), 9)
+        with suppress(OSError):
+            for child in linux.children_of(self._process.pid):
+                os.kill(child, signal.SIGKILL)
                 self._parent.join(5)
         self._process.kill()
         self._parent.join(5)
@@ -177,41 +197,15 @@ def _copy_of_device(node: str, folder: Path) -> str | None:
 
 
 def _make_read_only(nodes: list[str]) -> None:
-    """Give this thread, and so its child, a mount namespace in which these device nodes work but cannot be changed.
-
-    bubblewrap cannot do that itself: whatever it makes read-only, it also makes `nodev`.
-    """
-    import ctypes
-
-    libc = ctypes.CDLL(None, use_errno=True)
-
-    def check(result: int) -> None:
-        if result:
-            raise OSError(
-                ctypes.get_errno(),
-                "as root, a command could change this machine's device nodes, which can be neither copied nor made "
-                "read-only here. Run as an ordinary user, or use Docker",
-            )
-
-    check(libc.unshare(_CLONE_NEWNS))
-    check(libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None))
-    for node in map(os.fsencode, nodes):
-        kept = os.statvfs(node).f_flag & (os.ST_NOSUID | os.ST_NOEXEC)  # `mount` has the same numbers for these.
-        check(libc.mount(node, node, None, ctypes.c_ulong(_MS_BIND), None))
-        check(libc.mount(None, node, None, ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept), None))
-
-
-def find(workspace: str) -> Bubblewrap:
-    """Never a program from the workspace, which an agent could have put there."""
-    if sys.platform != "linux":
-        raise SetupError("bubblewrap needs Linux.")
-    for folder in [*os.get_exec_path(), "/usr/bin"]:
-        found = shutil.which("bwrap", path=folder)
-        if found and os.path.isabs(found):
-            places = (os.path.realpath(folder), os.path.realpath(found))
-            if not any(within(place, workspace) for place in places):
-                return Bubblewrap(found)
-    raise SetupError(f"bubblewrap is not installed. {_INSTALL}")
+    """bubblewrap cannot do this itself: whatever it makes read-only, it also makes `nodev`."""
+    try:
+        linux.make_read_only_for_thread(nodes)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            "as root, a command could change this machine's device nodes, which can be neither copied nor made "
+            "read-only here. Run as an ordinary user, or use Docker",
+        ) from error
 
 
 @cache
@@ -220,4 +214,67 @@ def _version_of(program: str) -> tuple[int, ...]:
         said = subprocess.run([program, "--version"], capture_output=True, timeout=10, stdin=subprocess.DEVNULL).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"Cannot run {program}: {error}. {_INSTALL}") from error
-    return tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
+    version = tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
+    if version < _OLDEST:
+        raise SetupError(f"{program} is too old, or is not bubblewrap. {_INSTALL}")
+    return version
+
+
+def _create_cgroup(limits: Limits, owner: str) -> str | None:
+    parent = _parent_cgroup()
+    if parent is None:
+        return None
+    folder = parent / f"sandbox-{owner}-{os.urandom(4).hex()}"
+    try:
+        folder.mkdir()
+    except OSError:
+        return None
+    for name, value in (
+        ("memory.max", limits.memory),
+        ("memory.swap.max", 0),
+        ("pids.max", limits.processes),
+        ("cpu.max", f"{round(limits.cpus * _CPU_PERIOD)} {_CPU_PERIOD}"),
+    ):
+        with suppress(OSError):
+            (folder / name).write_text(str(value))
+    return str(folder)
+
+
+def _enter_cgroup(folder: str, pid: int) -> None:
+    """If the move is refused, lift the limits, so that the runner does not take them for its own."""
+    try:
+        Path(folder, "cgroup.procs").write_text(str(pid))
+    except OSError:
+        for name in ("memory.max", "pids.max", "cpu.max"):
+            with suppress(OSError):
+                Path(folder, name).write_text("max")
+
+
+def _remove_cgroup(folder: str) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def delegated_cgroup(root: Path, membership: str) -> Path | None:
+    """The nearest cgroup above ours that we may add to, and whose children get the controllers that we need.
+
+    It has to be below systemd's `user@.service`, or else the root of a container's own tree: root may write anywhere,
+    but the rest of the tree is not ours to change.
+    """
+    own = next((line[3:] for line in membership.splitlines() if line.startswith("0::")), "/")
+    for place in Path(own.lstrip("/")).parents:
+        folder = root / place
+        given = any(part.startswith("user@") for part in place.parts) or (root / "cgroup.type").exists()
+        with suppress(OSError):
+            controllers = set((folder / "cgroup.subtree_control").read_text().split())
+            if given and controllers >= _CONTROLLERS and os.access(folder / "cgroup.procs", os.W_OK):
+                return folder
+    return None
+
+
+@cache
+def _parent_cgroup() -> Path | None:
+    try:
+        return delegated_cgroup(_CGROUP_ROOT, linux.own_cgroups())
+    except OSError:
+        return None

@@ -1,23 +1,34 @@
-"""Lanes as Docker containers. Each removes itself, and its volumes, when its stdin closes."""
+"""Lanes as Docker containers. Each removes itself, and its volumes, when its stdin closes.
+
+The SDK creates, starts and removes them. Importing it takes over 100 ms, so the engine is found and asked what it is
+without the SDK: judging a call needs that much, and so does falling back to another backend.
+
+The engine relays a container's stdin and stdout through two more processes, which slows every call and halves the speed
+of large output. So the runner is offered a Unix socket that leads straight to the host, in a folder that only its own
+lane has. It connects before it runs anything, and the socket's name is then removed, so no command ever finds it. A
+runner that cannot connect, as in a virtual machine, keeps to the relay.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import io
+import json
 import os
 import re
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import SetupError
-from sandbox.fs import linux
-from sandbox.lanes import bundle
-from sandbox.lanes.backends import docker_engine
-from sandbox.lanes.backends.base import HOSTNAME, TRUSTED_MARKS, Backend, Connection
+from sandbox.fs import linux, nofollow
+from sandbox.lanes.backends.backend import HOSTNAME, PYTHON_ARGUMENTS, TRUSTED_MARKS, USER_MARKS, Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Limits
 from sandbox.text import visible
@@ -25,7 +36,6 @@ from sandbox.text import visible
 if TYPE_CHECKING:
     from docker import APIClient
 
-    from sandbox.lanes.scratch import Scratch
 
 LABEL, OWNER_LABEL = "agent-tool-sandbox", "agent-tool-sandbox.owner"
 
@@ -35,47 +45,153 @@ _READ_ONLY = ("/dev", "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/
 _CGROUPS = "/sys/fs/cgroup"
 _STDOUT = 1
 _importing = threading.Lock()
+_DIRECT_SOCKET = "/sandbox/shortcut/socket"
+_ENGINE_LINK = "engine"
+"""A symlink in the scratch folder to the engine's socket, which says where to look for what a dead sandbox left."""
+_DEFAULT_SOCKET = "/var/run/docker.sock"
+MAX_API_VERSION = (1, 47)
+_INFO_TIMEOUT = 10
+
+
+@dataclass(frozen=True, slots=True)
+class DockerEngine:
+    """What an engine says about itself."""
+
+    path: str
+    """Its Unix socket."""
+    api: str
+    version: str
+    cpus: int
+    rootless: bool
+    remaps_users: bool
+    limits_cpus: bool
+    on_this_kernel: bool
+
+
+def find(workspace: str) -> Docker:
+    engine = describe_engine(find_socket())
+    return Docker(engine, TRUSTED_MARKS if not engine.rootless and linux.can_mark(TRUSTED_MARKS) else USER_MARKS)
+
+
+def remove_leftovers(scratch: Path) -> None:
+    """Remove the containers and volumes of one dead sandbox, and nothing else."""
+    link = scratch / _ENGINE_LINK
+    if not link.exists():
+        return
+    theirs: dict[str, Any] = {"label": [LABEL, f"{OWNER_LABEL}={scratch.name}"]}
+    with client_of(describe_engine(os.readlink(link)), "remove what a dead sandbox left") as client:
+        for container in client.containers(all=True, quiet=True, filters=theirs):
+            _remove(client, container["Id"])
+        for volume in client.volumes(filters=theirs)["Volumes"] or ():
+            client.remove_volume(volume["Name"], force=True)
+
+
+def find_socket() -> str:
+    """`DOCKER_HOST`, else the chosen context, else the usual places."""
+    host = os.environ.get("DOCKER_HOST") or _host_of_context()
+    if not host:
+        rootless = os.path.join(os.environ.get("XDG_RUNTIME_DIR", "/nonexistent"), "docker.sock")
+        usable = (path for path in (_DEFAULT_SOCKET, rootless) if os.access(path, os.W_OK))
+        return next(usable, _DEFAULT_SOCKET)
+    if not host.startswith("unix://"):
+        raise SetupError(
+            f"The Docker engine at {host} is not on a Unix socket, so it may not see this machine's files. "
+            "Point DOCKER_HOST or DOCKER_CONTEXT at a local engine."
+        )
+    return host.removeprefix("unix://")
+
+
+def describe_engine(path: str) -> DockerEngine:
+    try:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.settimeout(_INFO_TIMEOUT)
+            sock.connect(path)
+            sock.sendall(b"GET /info HTTP/1.0\r\nHost: docker\r\n\r\n")
+            with sock.makefile("rb") as reply:
+                head, _, body = reply.read(1 << 20).partition(b"\r\n\r\n")
+        api = head.lower().partition(b"\napi-version:")[2].split()[0].decode()
+        return from_info(path, api, json.loads(body))
+    except PermissionError:
+        raise SetupError(
+            f"This user may not use the Docker engine at {path}. Join the `docker` group, or set up rootless Docker."
+        ) from None
+    except OSError as error:
+        raise SetupError(
+            f"No Docker engine answers at {path} ({error.strerror or error}). Start one, or install Docker."
+        ) from None
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"What answers at {path} is not a working Docker engine. Check `docker info`.") from None
+
+
+def from_info(path: str, api: str, info: dict[str, Any]) -> DockerEngine:
+    security = info.get("SecurityOptions") or ()
+    return DockerEngine(
+        path=path,
+        api=".".join(map(str, min(tuple(map(int, api.split("."))), MAX_API_VERSION))),
+        version=info["ServerVersion"],
+        cpus=info["NCPU"],
+        rootless="name=rootless" in security,
+        remaps_users="name=userns" in security,
+        limits_cpus=bool(info.get("CpuCfsQuota")),
+        on_this_kernel=info["KernelVersion"] == os.uname().release and "Desktop" not in info["OperatingSystem"],
+    )
+
+
+def _host_of_context() -> str | None:
+    folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    name = os.environ.get("DOCKER_CONTEXT") or _lookup(folder / "config.json", "currentContext")
+    if not name or name == "default":
+        return None
+    meta = folder / "contexts" / "meta" / hashlib.sha256(os.fsencode(name)).hexdigest() / "meta.json"
+    if host := _lookup(meta, "Endpoints", "docker", "Host"):
+        return host
+    raise SetupError(f"There is no Docker context called {name!r}. Choose one from `docker context ls`.")
+
+
+def _lookup(file: Path, *keys: str) -> str | None:
+    try:
+        value = json.loads(file.read_bytes())
+        for key in keys:
+            value = value[key]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return str(value)
 
 
 class Docker(Backend):
     name = "docker"
+    cgroup_advice = "Give the engine that cgroup controller (a rootless one needs cgroup v2 with delegation)."
 
-    def __init__(self, target: docker_engine.Engine) -> None:
-        self._engine = target
-        self.on_this_kernel = target.on_this_kernel
+    def __init__(self, engine: DockerEngine, view_marks: str = USER_MARKS) -> None:
+        self._engine, self.view_marks = engine, view_marks
+        self.on_this_kernel = engine.on_this_kernel
         self.version = self._engine.version + (" (rootless)" if self._engine.rootless else "")
-        if not self._engine.rootless and linux.can_mark(TRUSTED_MARKS):
-            self.view_marks = TRUSTED_MARKS
 
     def why_no_view(self) -> str | None:
         if not self._engine.on_this_kernel:
             return "the Docker engine runs in a virtual machine, which cannot lay one over this machine's files."
         return None
 
-    def connect(self, plan: Plan, limits: Limits, scratch: Scratch) -> Connection:
+    def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
         if not plan.image and not self._engine.on_this_kernel:
             raise SetupError(
                 "This Docker engine runs in a virtual machine, which cannot use the host's toolchain. "
                 "Run `sandbox image build`, and name the image under `image:` in the policy."
             )
-        scratch.remember_engine(self._engine.path)
-        config = self.configure(plan, limits, scratch.owner)
-        with client_of(self._engine, "start a container") as client:
-            container = _create(client, config, plan)
-            try:
-                wanted = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-                attached: Any = client.attach_socket(container, params=wanted)
-                with closing(attached._response):
-                    sock = socket.socket(fileno=os.dup(attached.fileno()))
-                try:
-                    _start(client, container, plan)
-                except BaseException:
-                    sock.close()
-                    raise
-            except BaseException:
-                _remove(client, container)
-                raise
-        return _Container(self._engine, container, sock)
+        with suppress(FileExistsError):
+            os.symlink(self._engine.path, scratch / _ENGINE_LINK)
+        with client_of(self._engine, "start a container") as client, ExitStack() as on_failure:
+            offer = None
+            if not plan.has_view:  # A view serves one call, which would not repay it.
+                offer = _SocketOffer.open(scratch)
+                on_failure.callback(offer.close)
+                plan = offer.added_to(plan)
+            container = _create(client, self.configure(plan, limits, scratch.name), plan)
+            on_failure.callback(_remove, client, container)
+            relayed = on_failure.enter_context(_attach(client, container))
+            _start(client, container, plan)
+            on_failure.pop_all()
+        return _Container(self._engine, container, relayed, offer)
 
     def configure(self, plan: Plan, limits: Limits, owner: str) -> dict[str, Any]:
         """The request that creates a lane's container."""
@@ -84,7 +200,7 @@ class Docker(Backend):
         return {
             "Image": plan.image or f"{_HOST_IMAGE}:{hashlib.sha256(repr(_links(plan)).encode()).hexdigest()[:12]}",
             "Entrypoint": [plan.python],
-            "Cmd": list(bundle.ARGUMENTS),
+            "Cmd": list(PYTHON_ARGUMENTS),
             "User": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",  # a rootless engine's root is the user
             "Hostname": HOSTNAME,
             "WorkingDir": "/",
@@ -125,16 +241,58 @@ class Docker(Backend):
         return {"Type": "volume", "Target": mount.target, "VolumeOptions": volume}
 
 
-class _Container(Connection):
-    """The engine wraps each piece of output in a header: the stream's number, three zeros, and a length."""
+class _SocketOffer:
+    """A listening socket for one runner, in a folder of its own."""
 
-    def __init__(self, running_on: docker_engine.Engine, container: str, sock: socket.socket) -> None:
-        self.socket = sock
-        self._engine, self._id = running_on, container
+    def __init__(self, folder: str, listener: socket.socket) -> None:
+        self.folder, self.listener = folder, listener
+
+    @classmethod
+    def open(cls, scratch: Path) -> _SocketOffer:
+        offer = cls(tempfile.mkdtemp(prefix="shortcut-", dir=scratch), socket.socket(socket.AF_UNIX))
+        offer.listener.setblocking(False)
+        folder = os.open(offer.folder, os.O_RDONLY)  # Its real path may be too long for a socket's address.
+        with suppress(OSError):
+            offer.listener.bind(f"{linux.descriptor_path(folder)}/{os.path.basename(_DIRECT_SOCKET)}")
+            offer.listener.listen(1)
+        os.close(folder)
+        return offer
+
+    def added_to(self, plan: Plan) -> Plan:
+        return replace(plan, mounts=(*plan.mounts, Mount(self.folder, os.path.dirname(_DIRECT_SOCKET))))
+
+    def close(self) -> None:
+        self.listener.close()
+        nofollow.remove(self.folder)
+
+
+class _Container(Connection):
+    """`relayed` is the engine's socket. Beside a direct one it still carries stderr, and the lane ends with either."""
+
+    def __init__(
+        self, engine: DockerEngine, container: str, relayed: socket.socket, offer: _SocketOffer | None
+    ) -> None:
+        self.socket = self._relayed = relayed
+        self.direct_address = _DIRECT_SOCKET if offer else None
+        self._engine, self._id, self._offer = engine, container, offer
         self._header = self._stderr = b""
         self._stream = self._left = 0
 
+    def runner_started(self, direct: bool) -> None:
+        if self._offer:
+            if direct:
+                self.socket = self._offer.listener.accept()[0]
+            self._offer.close()
+            self._offer = None
+
     def unwrap(self, data: bytes) -> bytes:
+        return self._demultiplex(data) if self.socket is self._relayed else data
+
+    def _demultiplex(self, data: bytes) -> bytes:
+        """The engine puts a header before each piece of output: the stream's number, three zeros, and a length.
+
+        The SDK's reader of these blocks until a piece is whole, which would defeat the host's deadlines.
+        """
         pieces, at = [], 0
         while at < len(data):
             piece = data[at : at + (self._left or 8 - len(self._header))]
@@ -151,36 +309,36 @@ class _Container(Connection):
                 self._stderr = (self._stderr + piece)[-4000:]
         return b"".join(pieces)
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
+        if self.socket is not self._relayed:
+            self._relayed.settimeout(1)
+            with suppress(OSError):
+                while data := self._relayed.recv(4096):
+                    self._demultiplex(data)
         return self._stderr.decode(errors="replace").strip()
 
-    def dispose(self, patience: float) -> None:
+    def dispose(self, timeout: float) -> None:
+        self._relayed.close()
+        if self._offer:
+            with suppress(OSError):
+                self._offer.close()
         with suppress(SetupError), client_of(self._engine, "remove a container") as client:
-            if not patience or not _await_removal(client, self._id, patience):
+            if not timeout or not _await_removal(client, self._id, timeout):
                 _remove(client, self._id)
 
 
-def sweep(path: str, owner: str) -> None:
-    """Remove the containers and volumes of one dead sandbox, and nothing else."""
-    theirs: dict[str, Any] = {"label": [LABEL, f"{OWNER_LABEL}={owner}"]}
-    with client_of(docker_engine.describe(path), "remove what a dead sandbox left") as client:
-        for container in client.containers(all=True, quiet=True, filters=theirs):
-            _remove(client, container["Id"])
-        for volume in client.volumes(filters=theirs)["Volumes"] or ():
-            client.remove_volume(volume["Name"], force=True)
-
-
 @contextmanager
-def client_of(target: docker_engine.Engine, purpose: str) -> Iterator[APIClient]:
+def client_of(engine: DockerEngine, purpose: str) -> Iterator[APIClient]:
+    """The SDK's client. Its failures become a `SetupError` that says "Docker could not `purpose`"."""
     from docker import APIClient
     from docker.errors import DockerException
 
     try:
-        with APIClient(f"unix://{target.path}", version=target.api) as client:
+        with APIClient(f"unix://{engine.path}", version=engine.api) as client:
             client.trust_env = False
             yield client
     except (DockerException, OSError) as error:
-        cause = getattr(error, "explanation", None) or f"the engine at {target.path} does not answer ({error})"
+        cause = getattr(error, "explanation", None) or f"the engine at {engine.path} does not answer ({error})"
         raise SetupError(f"Docker could not {purpose}: {cause}. `sandbox doctor` checks the machine.") from error
 
 
@@ -197,6 +355,19 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
             repository, _, tag = config["Image"].partition(":")
             client.import_image_from_data(_archive(_links(plan)), repository, tag, changes=[f"LABEL {LABEL}=host"])
     return str(client.create_container_from_config(config, name)["Id"])
+
+
+def _attach(client: APIClient, container: str) -> socket.socket:
+    """A socket of our own to the container's stdio. The SDK's is closed with its response, which only a hook sees."""
+    responses: list[Any] = []
+    client.hooks["response"] = [lambda response, **_: responses.append(response)]
+    try:
+        attached = client.attach_socket(container, params={"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+        return socket.socket(fileno=os.dup(attached.fileno()))
+    finally:
+        client.hooks["response"] = []
+        for response in responses:
+            response.close()
 
 
 def _start(client: APIClient, container: str, plan: Plan) -> None:
@@ -220,12 +391,12 @@ def _remove(client: APIClient, container: str) -> None:
     _await_removal(client, container, 10)
 
 
-def _await_removal(client: APIClient, container: str, patience: float) -> bool:
+def _await_removal(client: APIClient, container: str, timeout: float) -> bool:
     from docker.errors import NotFound
 
     try:
         with suppress(NotFound):
-            client.wait(container, timeout=patience, condition="removed")  # type: ignore[arg-type]
+            client.wait(container, timeout=timeout, condition="removed")  # type: ignore[arg-type]
     except OSError:
         return False
     return True
@@ -283,7 +454,3 @@ def _below_read_only(mounts: list[Mount]) -> list[Mount]:
                 if place == mount.target:
                     added[target] = Mount(point, target)
     return list(added.values())
-
-
-def find(workspace: str) -> Docker:
-    return Docker(docker_engine.describe(docker_engine.find_socket()))

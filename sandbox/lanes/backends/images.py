@@ -9,8 +9,7 @@ from typing import Any
 
 from sandbox import places
 from sandbox.errors import SetupError
-from sandbox.lanes.backends import docker_engine
-from sandbox.lanes.backends.docker import LABEL, client_of
+from sandbox.lanes.backends.docker import LABEL, client_of, describe_engine, find_socket
 
 _PACKAGE = re.compile(r"[a-z0-9][\w.+:=~/-]*", re.ASCII)
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -28,7 +27,7 @@ def build(
     arguments = {name: environ[name] for name in _PROXIES if name in environ}
     arguments |= {"PACKAGES": " ".join(packages)} | ({"BASE": base} if base else {})
     dockerfile = BytesIO((places.shipped_dir("images") / "Dockerfile").read_bytes())
-    with client_of(docker_engine.describe(docker_engine.find_socket()), "build the image") as client:
+    with client_of(describe_engine(find_socket()), "build the image") as client:
         options: dict[str, Any] = {"buildargs": arguments, "network_mode": network, "labels": {LABEL: "image"}}
         yield from progress(
             client.build(fileobj=dockerfile, tag=tag, nocache=fresh, rm=True, forcerm=True, decode=True, **options)

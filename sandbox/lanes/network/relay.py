@@ -10,7 +10,7 @@ from selectors import EVENT_READ, DefaultSelector
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from sandbox.lanes.channels import Listener
+    from sandbox.lanes.stream import Listener
 
 PATIENCE = 30.0
 """Seconds for a server to take a connection."""

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sandbox.lanes import pool
 from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
@@ -102,12 +101,6 @@ class Rig:
     @staticmethod
     def docker(*arguments):
         return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=True).stdout.split()
-
-
-@pytest.fixture(autouse=True)
-def one_read_lane(monkeypatch):
-    """Many tests look at one lane twice. Those of the standby say for themselves when calls are hurried."""
-    monkeypatch.setattr(pool, "_SHELL_START", 0)
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,7 @@ import pytest
 from sandbox import places
 from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.lanes import lane as live
-from sandbox.lanes import shortcut
-from sandbox.lanes.backends import docker_engine
+from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
 
@@ -72,7 +71,7 @@ def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_
         rig.docker("volume", "create", *labels)
     folder = places.state_dir() / "scratch" / dead
     (folder / "tmp/locked").mkdir(mode=0, parents=True)
-    (folder / "engine").symlink_to(docker_engine.find_socket())
+    (folder / "engine").symlink_to(docker.find_socket())
     sweeper = new_rig()
     assert sweeper.lanes.guard
     sweeper.lanes.close()
@@ -158,7 +157,7 @@ class Relay:
 
 @pytest.mark.parametrize("backend", ["docker"])
 def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(new_rig, tmp_path_factory, monkeypatch):
-    relay = Relay(str(tmp_path_factory.mktemp("e") / "s"), docker_engine.find_socket())
+    relay = Relay(str(tmp_path_factory.mktemp("e") / "s"), docker.find_socket())
     monkeypatch.setenv("DOCKER_HOST", f"unix://{relay.path}")
     rig = new_rig()
     marker = rig.marker()
@@ -181,7 +180,7 @@ def test_a_command_finds_no_trace_of_the_runners_socket(rig):
 
 @pytest.mark.parametrize("backend", ["docker"])
 def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine(new_rig, monkeypatch):
-    monkeypatch.setattr(shortcut.Offer, "added_to", lambda _, plan: plan)
+    monkeypatch.setattr(docker._SocketOffer, "added_to", lambda _, plan: plan)
     assert new_rig().say("wc -l < /proc/net/unix") == "1"
 
 

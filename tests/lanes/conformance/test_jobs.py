@@ -1,7 +1,7 @@
 import pytest
 
 from sandbox.errors import ToolError
-from sandbox.model import Access, Job, Lane
+from sandbox.model import Access, Job, Lane, Remedy
 
 
 def test_a_job_gives_only_its_new_output_and_at_last_its_exit_code(rig):
@@ -76,8 +76,9 @@ def test_an_unknown_job_is_the_models_mistake_and_starts_no_lane(new_rig):
 
 
 def test_the_read_lane_keeps_no_job(rig):
-    with rig.lanes.visit(Lane.READ) as visit, pytest.raises(ToolError, match="direct=true"):
+    with rig.lanes.visit(Lane.READ) as visit, pytest.raises(ToolError) as refusal:
         visit.start(rig.process("sleep 600"))
+    assert refusal.value.remedy is Remedy.DIRECT
 
 
 def test_a_one_off_lane_lives_as_long_as_its_job(rig):

@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from sandbox.lanes.backends import docker_engine
+from sandbox.lanes.backends import docker
 from tests.lanes.test_ordinary_user import ROOT, USER, reachable
 from tests.machine import same_machine
 
@@ -23,7 +23,7 @@ TESTS = (
 
 @pytest.mark.skipif(os.getuid() != 0, reason="the suite is already running as an ordinary user")
 def test_previews_work_for_an_ordinary_user(backend):
-    home, socket = tempfile.mkdtemp(prefix="ordinary-"), docker_engine.find_socket()
+    home, socket = tempfile.mkdtemp(prefix="ordinary-"), docker.find_socket()
     os.chown(home, USER, USER)
     try:
         suite = subprocess.run(
