@@ -89,7 +89,7 @@ def _import(args: Namespace) -> int:
 
 
 def _schema(args: Namespace) -> int:
-    from sandbox.policy.authoring.json_schema import json_schema
+    from sandbox.policy.authoring.show import json_schema
 
     print(json_schema(), end="")
     return 0

@@ -1,4 +1,8 @@
-"""Converts the `permissions` of Claude Code's settings. No allow rule comes out covering more commands than it did."""
+"""Reads the `permissions` of Claude Code's settings as rules.
+
+`Conversion` writes them as a policy file for `sandbox policy import`. No allow rule comes out covering more commands
+than it did. `restrictions` reads only what they deny or ask about, which the hooks add to the policy as a layer.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from pydantic import ValidationError
 
 from sandbox.errors import PolicyError
 from sandbox.model import Action
-from sandbox.policy.authoring.dead_rules import unmatchable_words
+from sandbox.policy.command_match import unmatchable_words
 from sandbox.policy.files import error_at, read_bytes
 from sandbox.policy.layers import absolute_pattern
 from sandbox.policy.path_patterns import escape_pattern
@@ -38,7 +42,7 @@ class Conversion:
     _seen: set[tuple[Action, Rule]] = field(default_factory=set)
 
     def add_file(self, path: str) -> bool:
-        """Whether the file has any permissions."""
+        """Convert one settings file, and return whether it has any permissions."""
         permissions = _permissions(path)
         for key, value in permissions.items():
             if key in _SECTIONS:
@@ -110,13 +114,13 @@ def _command(action: Action, text: str) -> Rule:
 
 
 def _path(action: Action, text: str) -> str:
-    """There, one leading slash means the project and never the root of the file system."""
+    """Convert a path. To Claude Code, one leading slash means the project and never the root of the file system."""
     if text.startswith("/") and not text.startswith("//"):
         return "." + text
-    return text if action is Action.ALLOW or "/" not in text else _from(".", text)
+    return text if action is Action.ALLOW or "/" not in text else _starting_at(".", text)
 
 
-def _from(start: str, text: str) -> str:
+def _starting_at(start: str, text: str) -> str:
     """A deny or ask pattern, given the pattern of the folder that it starts in.
 
     One name matches at any depth, even when it is written as `./name` or `name/**`.
@@ -141,7 +145,7 @@ def restrictions(path: str, start: str, base: str) -> Document:
     start, base = absolute_pattern(start), absolute_pattern(base)
     deny = _restricting(Action.DENY, _strings(settings, "permissions", "deny"), start, base)
     ask = _restricting(Action.ASK, _strings(settings, "permissions", "ask"), start, base)
-    return Document(deny=(*deny, *_of_its_sandbox(settings, base)), ask=tuple(ask))
+    return Document(deny=(*deny, *_sandbox_denials(settings, base)), ask=tuple(ask))
 
 
 def _restricting(action: Action, items: list[str], start: str, base: str) -> list[Rule]:
@@ -156,30 +160,30 @@ def _restricting(action: Action, items: list[str], start: str, base: str) -> lis
             if tool in ("Bash", "WebFetch"):
                 rules.append(_convert(action, item))
             elif kind and argument.startswith("!"):
-                spared = Rule.model_validate({kind: _from(start, argument[1:])}).pattern
+                spared = Rule.model_validate({kind: _starting_at(start, argument[1:])}).pattern
                 rules = [r.model_copy(update={"except_": (*r.except_, spared)}) if r.kind == kind else r for r in rules]
             elif kind and argument not in ("", "*"):
                 common = {"reason": f"Claude Code's settings say {item}."}
-                for pattern, packages in _places(argument, start, base):
+                for pattern, packages in _path_patterns(argument, start, base):
                     rules.append(Rule.model_validate({kind: pattern, "except": packages, **common}))
     return rules
 
 
-def _places(text: str, start: str, base: str) -> list[tuple[str, list[str]]]:
+def _path_patterns(text: str, start: str, base: str) -> list[tuple[str, list[str]]]:
     """The patterns for a path rule, each with its exceptions.
 
     `./dist/**` spares the `dist` folders of installed packages, since no program could load a package without them.
     """
     if re.match("/(?!/)", text):
         return [(base + text, [])]
-    pattern, at_the_top = _from(start, text), f"{start}/{text.removeprefix('./')}"
+    pattern, at_the_top = _starting_at(start, text), f"{start}/{text.removeprefix('./')}"
     if pattern in (text, at_the_top) or "/" not in text.rstrip("/"):
         return [(pattern, [])]
     return [(at_the_top, []), (pattern, [f"{start}/**/{name}/*/**" for name in _PACKAGES if name not in text])]
 
 
-def _of_its_sandbox(settings: object, base: str) -> Iterator[Rule]:
-    """Claude Code's own sandbox holds only the command that collects our result, so its denials must bind here."""
+def _sandbox_denials(settings: object, base: str) -> Iterator[Rule]:
+    """Claude Code's own sandbox holds only the command that collects our result, so we enforce its denials."""
 
     def paths(key: str) -> list[str]:
         texts = _strings(settings, "sandbox", "filesystem", key)

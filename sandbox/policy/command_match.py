@@ -1,8 +1,8 @@
-"""The words of a `bash` rule.
+"""Whether the pattern of one `bash` rule matches one simple command.
 
-Whether one `bash` rule matches one simple command.
-
-A rule that loosens matches only the words as they lead. A rule that tightens matches however they are spelled.
+There are two ways to match, so that doubt always falls on the strict side. An allow rule uses `CommandPattern.leads`:
+the command must start with exactly the rule's words. A deny or ask rule uses `CommandPattern.match`, which finds its
+flags and operands in any order and any spelling, and answers "maybe" where a word is known only at run time.
 """
 
 from __future__ import annotations
@@ -21,9 +21,18 @@ from sandbox.shell import Command, Word
 _PIECE = r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|(\*+)|([^\s'"\\*]+)"""
 _PASTED = r"[\xad\u200b\u2060\ufeff]"
 _TOKEN = re.compile(rf"{_PIECE}|(\s+)|(.)", re.DOTALL)
+_BUNDLE = re.compile(r"-([A-Za-z0-9]+)")
+_NO_BUNDLES = frozenset(
+    {"find", "go", "java", "javac", "terraform", "tofu", "openssl", "ffmpeg", "gcc", "g++", "clang", "xcodebuild"}
+)
+"""Programs whose long options have one dash."""
+_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")
+_KEYWORDS = frozenset({"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "!"})
 
 
 class RuleWord(NamedTuple):
+    """One word of a rule, in which `*` matches any text."""
+
     pieces: tuple[str, ...]
     """The literal text round each unquoted `*`."""
 
@@ -73,13 +82,6 @@ def split_rule(text: str) -> tuple[RuleWord, ...]:
     if pieces:
         raise ValueError("a backslash at the end escapes nothing")
     return tuple(words)
-
-
-_BUNDLE = re.compile(r"-([A-Za-z0-9]+)")
-_NO_BUNDLES = frozenset(
-    {"find", "go", "java", "javac", "terraform", "tofu", "openssl", "ffmpeg", "gcc", "g++", "clang", "xcodebuild"}
-)
-"""Programs whose long options have one dash."""
 
 
 class Match(IntEnum):
@@ -133,10 +135,13 @@ class UnorderedArguments(NamedTuple):
 
 
 class CommandPattern:
+    """The words of a rule, with `~` replaced by the home folder."""
+
     def __init__(self, text: str, home: str, exact: bool = False) -> None:
         self.exact = exact
         self.words = tuple(_at_home(word, home) for word in split_rule(composed(text)))
         self.every = self.words == (RuleWord(("", "")),)
+        """Whether the rule is `*`, which matches every command."""
 
     def leads(self, command: Command) -> bool:
         """Whether the command starts with exactly these words."""
@@ -151,7 +156,7 @@ class CommandPattern:
 
     @cached_property
     def escapes(self) -> frozenset[str]:
-        """Those that its own words have, given a value for a last flag that needs one."""
+        """The ways to run other code that the rule itself names. The `x` is a value for a last flag that needs one."""
         script = shell.analyse(shlex.join([*(word.text for word in self.words), "x"]), "/", "/")
         return frozenset(escape for command in script.commands for escape in command.escapes)
 
@@ -196,6 +201,7 @@ class CommandPattern:
         return shell.flag_spellings(self.program.text, subcommands, flag) | {flag}
 
     def match(self, command: Command, arguments: UnorderedArguments) -> Match:
+        """Whether the command has the rule's program, subcommand, flags and operands, however it spells them."""
         if self.every:
             return Match.YES
         if not self._names_program(command):
@@ -217,7 +223,7 @@ class CommandPattern:
         return "/" in given and inside.matches("/" + whole)
 
     def _match_subcommand(self, command: Command) -> Match:
-        """`git push` is not `git stash push`."""
+        """The subcommand must stand in its place: the rule `git push` does not match `git stash push`."""
         if self.subcommand is None or command.subcommand is None or command.subcommand >= len(command.words):
             return Match.YES
         before, (word, *after) = command.words[: command.subcommand], command.words[command.subcommand :]
@@ -277,6 +283,20 @@ class CommandPattern:
         return result
 
 
+def unmatchable_words(text: str) -> str:
+    """Why no simple command has these words. Empty if one may."""
+    bare = _QUOTED.sub("q", text)
+    if operator := re.search(r"&&|\|\||[|;&<>`]|\$\(", bare):
+        return f"a rule sees one simple command at a time, without `{operator[0]}`. Write a rule for each command"
+    if re.fullmatch(r"\w+\(.*\)", bare):
+        return "that is another tool's notation, which `sandbox policy import` converts"
+    if re.match(r"\s*[A-Za-z_]\w*=", bare):
+        return "variables set before a command are not among its words"
+    if bare.split()[0] in _KEYWORDS:
+        return f"`{bare.split()[0]}` is the shell's grammar, and not a command"
+    return ""
+
+
 def _take_apart(flag: str, program: str) -> tuple[list[str], str]:
     """The flags that one word may stand for, and the value joined to them."""
     if flag[1] == "-" or program in _NO_BUNDLES:
@@ -290,7 +310,7 @@ def _take_apart(flag: str, program: str) -> tuple[list[str], str]:
 
 
 def _spellings(word: Word, cwd: str | None) -> tuple[str, ...]:
-    """`build`, `./build/` and `build/*` all mean that folder."""
+    """The ways to write an operand. For example, `build`, `./build/` and `build/*` all mean that folder."""
     text = word.text
     if not text or not (word.known or word.glob):
         return (text,)

@@ -1,8 +1,8 @@
 """What the `read` and `edit` rules say about the paths that a command line names.
 
-The mounts enforce those rules whatever a command does. Looking at its words only makes the answer earlier and clearer.
-
-Which tracked files a git command is about to rewrite, so that a prompt can name the protected ones.
+The mounts enforce those rules whatever a command does. Judging its words only makes the answer earlier and clearer,
+and tells which hidden or protected paths to open for it once it is approved. git writes files that it does not name,
+so the end of this file works out which tracked files a git command is about to rewrite.
 """
 
 from __future__ import annotations
@@ -18,136 +18,144 @@ from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command
 
-_LANES_OWN = ("/dev/", "/proc/", "/sys/", "/sandbox/")
-_PATH_MAX = 4096
+_LANE_ONLY_FOLDERS = ("/dev/", "/proc/", "/sys/", "/sandbox/")
+MAX_PATH_LENGTH = 4096
+EVERYTHING = "*"
+_MOVES_THE_TREE = frozenset({"switch", "checkout", "merge", "rebase", "cherry-pick", "revert", "restore"})
+_NEW_BRANCH = frozenset({"-b", "-B", "-c", "-C", "--create"})
 
 
-class PathFindings:
-    def __init__(self, book: Rulebook, scene: PolicyContext, given: tuple[str, ...], direct: bool) -> None:
+class CommandPaths:
+    """Collects the parts of a verdict that a line's paths add, and the access that the line needs to them."""
+
+    def __init__(self, book: Rulebook, context: PolicyContext, given: tuple[str, ...], direct: bool) -> None:
         """`given` are the hidden files that a rule's `with` reveals to this line."""
-        self._book, self._scene, self._direct = book, scene, direct
+        self._book, self._context, self._direct = book, context, direct
         self._given = tuple(path for path in given if not covered(path, book.own_folders)) if given else ()
         self.parts: list[Part] = []
         self.revealed = dict.fromkeys(self._given)
+        """Hidden paths that the line gets to read, if it runs."""
         self.readable: dict[str, None] = {}
+        """Paths outside the workspace to mount for it."""
         self.protected: dict[str, Part] = {}
         """Protected paths that the line needs to write, each with the part that asks for it."""
         self.unguarded: list[tuple[str, Command]] = []
+        """Written paths that no rule protects."""
         self.scratch = False
         """Whether the line writes in the sandbox's own /tmp."""
 
-    def look_at(self, command: Command, effect: Effect) -> None:
-        scene = self._scene
+    def judge_names(self, command: Command, effect: Effect) -> None:
+        context = self._context
         reads, writes = frozenset(command.reads), frozenset(command.writes)
         thorough = self._direct or self._book.has_conditional_reads
         for name in command.names:
-            inside = within(name, scene.workspace)
-            # Following links is the dearest step of a verdict, so it is left out where it cannot change one.
+            inside = within(name, context.workspace)
+            # Following links is the slowest step of a verdict, so it is left out where it cannot change one.
             matters = thorough or name in writes or (inside and name in reads)
-            if (inside and not matters) or len(name) > _PATH_MAX:
+            if (inside and not matters) or len(name) > MAX_PATH_LENGTH:
                 continue
-            path = scene.resolve(name) if inside or (matters and not name.startswith(_LANES_OWN)) else name
+            path = context.resolve(name) if inside or (matters and not name.startswith(_LANE_ONLY_FOLDERS)) else name
             if name in writes:
-                self._written(path, command)
-            if entry := self._book.hiding_either(path, scene):
-                self._hidden(
+                self._add_written(path, command)
+            if entry := self._book.hiding_either(path, context):
+                self._add_hidden(
                     entry, path, command, name in reads or (entry.action is Action.ASK and effect != "read_only")
                 )
             elif thorough and name not in writes:
-                self._outside(path, command)
+                self._add_outside(path, command)
 
-    def look_for_host_code(self) -> None:
+    def judge_host_code(self) -> None:
         """Ask the repository about the written paths that no rule guards. A preview's changes are judged anyway."""
         for path, command in self.unguarded:
-            if entry := self._book.guarding(path, self._scene):
-                self._guarded(entry, path, command)
+            if entry := self._book.guarding(path, self._context):
+                self._add_protected(entry, path, command)
 
-    def look_at_git(self, command: Command, allowed: bool, alone: bool) -> None:
-        """git writes protected paths without naming them. `alone`: nothing else in the line writes."""
-        book, scene = self._book, self._scene
+    def judge_git_writes(self, command: Command, allowed: bool, alone: bool) -> None:
+        """Judge the protected paths that git writes without naming them. `alone` means that no other command writes."""
+        book, context = self._book, self._context
         for need in command.needs:
-            given = scene.resolve(os.path.join(command.cwd or scene.cwd, need))
+            given = context.resolve(os.path.join(command.cwd or context.cwd, need))
             # A clone needs its whole folder, for it brings its own .vscode and .envrc.
             path = given + "/.git" if need in command.writes and not need.endswith("/.git") else given
             controls = (path + "/config", path + "/hooks") if path.endswith("/.git") else (path,)
-            entry = next(filter(None, (book.guarding(control, scene) for control in controls)), None)
-            if entry and scene.in_workspace(path):
-                opened = given if alone or given != scene.workspace else path
-                self._needed(entry, opened, shown(path, scene), command)
+            entry = next(filter(None, (book.guarding(control, context) for control in controls)), None)
+            if entry and context.in_workspace(path):
+                opened = given if alone or given != context.workspace else path
+                self._add_needed(entry, opened, shown(path, context), command)
         revisions = _revisions(command, allowed and not self._direct)
-        for path in _rewritten(command, revisions, scene) if revisions is not None else ():
-            entry = book.guarding(path, scene)
+        for path in _rewritten(command, revisions, context) if revisions is not None else ():
+            entry = book.guarding(path, context)
             if entry and (entry.action is Action.ASK or revisions != (EVERYTHING,)):
-                self._needed(entry, path, shown(path, scene), command)
+                self._add_needed(entry, path, shown(path, context), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
-        """No preview will show these changes, so their rules ask now."""
+        """The parts for a line that gets no preview: the rules of its protected paths must ask before it runs."""
         asking = {(part.text, part.rule): part for part in self.protected.values()}
         return [part for part in parts if (part.text, part.rule) not in asking] + list(asking.values())
 
-    def _hidden(self, entry: ActiveRule, path: str, command: Command, read: bool) -> None:
-        """`ls .env` and `echo x > .env` name a hidden file, and show nothing of it."""
-        visible = self._book.is_visible(path, self._scene)
+    def _add_hidden(self, entry: ActiveRule, path: str, command: Command, read: bool) -> None:
+        """Add a part for a hidden path, unless the command shows nothing of it, as with `ls .env`."""
+        visible = self._book.is_visible(path, self._context)
         if entry.origin.file != BUILT_IN:
-            guessed = path != _fixed_part(path) and (entry.shipped or entry.action is Action.ASK)
+            guessed = path != _fixed_folder(path) and (entry.shipped or entry.action is Action.ASK)
             if guessed or covered(path, self._given) or (visible and not read):
                 return
-        self.parts.append(replace(read_part(self._book, path, self._scene), span=command.span))
+        self.parts.append(replace(read_part(self._book, path, self._context), span=command.span))
         self.revealed[path] = None
         if not visible:
             self.readable[path] = None
 
-    def _outside(self, path: str, command: Command) -> None:
-        """Unless a rule gives it or the call asks for more, the line runs without the path, and its result says so."""
-        book, scene = self._book, self._scene
-        folder = _fixed_part(path)
-        if book.is_visible(folder, scene) or (folder + "/").startswith(_LANES_OWN):
+    def _add_outside(self, path: str, command: Command) -> None:
+        """Add a part for a path outside the workspace, if a rule allows it or the call asks for the write lane.
+
+        Otherwise the line runs without the path, and its result says so.
+        """
+        book, context = self._book, self._context
+        folder = _fixed_folder(path)
+        if book.is_visible(folder, context) or (folder + "/").startswith(_LANE_ONLY_FOLDERS):
             return
-        if within(scene.workspace, folder) or within(scene.home, folder):
+        if within(context.workspace, folder) or within(context.home, folder):
             return
-        part = read_part(book, folder, scene)
-        if (part.action is Action.ALLOW or (self._direct and part.action is Action.ASK)) and not scene.mounted(folder):
+        part = read_part(book, folder, context)
+        if (part.action is Action.ALLOW or (self._direct and part.action is Action.ASK)) and not context.mounted(
+            folder
+        ):
             self.parts.append(replace(part, span=command.span))
             self.readable[folder] = None
 
-    def _written(self, path: str, command: Command) -> None:
-        book, scene = self._book, self._scene
-        if scene.in_scratch(path):
+    def _add_written(self, path: str, command: Command) -> None:
+        book, context = self._book, self._context
+        if context.in_scratch(path):
             self.scratch = True
             return
         if entry := book.guarded_edits.find(path) or book.guarded_edits.find(path, True, whole=True):
-            self._guarded(entry, path, command)
+            self._add_protected(entry, path, command)
         else:
             self.unguarded.append((path, command))
 
-    def _guarded(self, entry: ActiveRule, path: str, command: Command) -> None:
-        book, scene = self._book, self._scene
-        part = replace(path_part(entry, shown(path, scene), Effect.MUTATING), span=command.span)
+    def _add_protected(self, entry: ActiveRule, path: str, command: Command) -> None:
+        book, context = self._book, self._context
+        part = replace(path_part(entry, shown(path, context), Effect.MUTATING), span=command.span)
         if entry.action is Action.DENY:
             self.parts.append(part)
-        elif scene.in_workspace(path):
+        elif context.in_workspace(path):
             self.parts.append(replace(part, action=Action.PREVIEW))
             # `rm *.sql` must not open the whole workspace.
-            if path == _fixed_part(path) or book.guarded_edits.find(_fixed_part(path), True) is entry:
-                self.protected[_fixed_part(path)] = part
+            if path == _fixed_folder(path) or book.guarded_edits.find(_fixed_folder(path), True) is entry:
+                self.protected[_fixed_folder(path)] = part
 
-    def _needed(self, entry: ActiveRule, path: str, text: str, command: Command) -> None:
+    def _add_needed(self, entry: ActiveRule, path: str, text: str, command: Command) -> None:
         part = path_part(entry, text, Effect.MUTATING)
         reason = f"it needs to write {text}, which {part.reason.removeprefix(text + ' ')}"
         self.protected[path] = part = replace(part, reason=reason, span=command.span)
         self.parts.append(part)
 
 
-def _fixed_part(path: str) -> str:
+def _fixed_folder(path: str) -> str:
     """For a path that is a pattern, the folder that holds whatever it matches."""
     while "*" in path or "?" in path:
         path = os.path.dirname(path)
     return path
-
-
-EVERYTHING = "*"
-_MOVES_THE_TREE = frozenset({"switch", "checkout", "merge", "rebase", "cherry-pick", "revert", "restore"})
-_NEW_BRANCH = frozenset({"-b", "-B", "-c", "-C", "--create"})
 
 
 def _revisions(command: Command, allowed: bool) -> tuple[str, ...] | None:
@@ -181,8 +189,8 @@ def _revisions(command: Command, allowed: bool) -> tuple[str, ...] | None:
     return (*operands, *sources, *(["ORIG_HEAD"] if "--abort" in flags else []))
 
 
-def _rewritten(command: Command, found: tuple[str, ...], scene: PolicyContext) -> list[str]:
-    paths = scene.rewrites(command.cwd or scene.cwd, found)
+def _rewritten(command: Command, found: tuple[str, ...], context: PolicyContext) -> list[str]:
+    paths = context.rewrites(command.cwd or context.cwd, found)
     texts = [word.text for word in command.words]
     if ("restore" in texts or "--" in texts) and command.names and all(word.known for word in command.words):
         names = frozenset(command.names)

@@ -1,4 +1,7 @@
-"""Which `bash` rules speak for a simple command."""
+"""Which `bash` rules match a simple command.
+
+Rules are indexed by their program, and then by one of their other words, so that few are tried on any command.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,12 @@ from sandbox.policy.path_patterns import composed
 from sandbox.policy.rule_index import NameIndex, Slot
 from sandbox.shell import Command
 
-_CACHED_PROGRAMS = 1000
+MAX_CACHED_PROGRAMS = 1000
 
 
 class CommandMatcher(NamedTuple):
+    """A `bash` rule with its pattern, and the patterns of its `except`."""
+
     entry: ActiveRule
     pattern: CommandPattern
     spared: tuple[CommandPattern, ...]
@@ -32,7 +37,10 @@ class CommandMatcher(NamedTuple):
         return self.match_any(_spellings(command))
 
     def match_any(self, forms: Sequence[Command], arguments: Sequence[UnorderedArguments] = ()) -> Match:
-        """An exception is read the other way round from its rule, so that doubt always falls on the strict side."""
+        """Match any of a command's spellings.
+
+        The exceptions of an allow rule match as deny rules do, and the reverse, so that doubt is always strict.
+        """
         if self.entry.action is Action.ALLOW:
             if not any(map(self.pattern.leads, forms)):
                 return Match.NO
@@ -43,7 +51,7 @@ class CommandMatcher(NamedTuple):
         return max(map(self.pattern.match, forms, arguments or map(UnorderedArguments.of, forms)))
 
 
-class _Group:
+class _ProgramRules:
     """The rules for one program, each filed under one of its other words."""
 
     def __init__(self) -> None:
@@ -64,29 +72,31 @@ class _Group:
         return self.unfiled + [number for text in texts for number in self.index.lookup(text)]
 
 
-class _Programs:
+class _ProgramIndex:
+    """Finds the rules for a program by its name, which a rule may give with wildcards."""
+
     def __init__(self) -> None:
         self._numbers: dict[RuleWord, int] = {}
-        self._groups: list[_Group] = []
+        self._groups: list[_ProgramRules] = []
         self._index = NameIndex()
         self._any: list[int] = []
-        self._seen: dict[str, list[_Group]] = {}
+        self._seen: dict[str, list[_ProgramRules]] = {}
 
-    def group(self, program: RuleWord) -> _Group:
+    def group(self, program: RuleWord) -> _ProgramRules:
         if program not in self._numbers:
             number = self._numbers[program] = len(self._groups)
-            self._groups.append(_Group())
+            self._groups.append(_ProgramRules())
             if slots := self._index.slots(program.pieces):
                 self._index.file(number, slots)
             else:
                 self._any.append(number)
         return self._groups[self._numbers[program]]
 
-    def lookup(self, program: str) -> list[_Group]:
+    def lookup(self, program: str) -> list[_ProgramRules]:
         found = self._seen.get(program)
         if found is None:
             found = [self._groups[number] for number in self._index.lookup(program) + self._any]
-            if len(self._seen) < _CACHED_PROGRAMS and len(program) < 100:
+            if len(self._seen) < MAX_CACHED_PROGRAMS and len(program) < 100:
                 self._seen[program] = found
         return found
 
@@ -96,7 +106,7 @@ class CommandRules:
         self._matchers = [CommandMatcher.of(entry, home) for entry in entries]
         self._has_allow_rules = any(matcher.entry.action is Action.ALLOW for matcher in self._matchers)
         self._declared = [CommandPattern(text, home) for text in read_only]
-        self._guarding, self._allowing, self._declaring = _Programs(), _Programs(), _Programs()
+        self._guarding, self._allowing, self._declaring = _ProgramIndex(), _ProgramIndex(), _ProgramIndex()
         for number, (entry, pattern, _) in enumerate(self._matchers):
             if entry.action is Action.ALLOW:
                 _file_by_words(self._allowing, number, pattern)
@@ -105,20 +115,20 @@ class CommandRules:
         for number, pattern in enumerate(self._declared):
             _file_by_words(self._declaring, number, pattern)
 
-    def speaking_for(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None, list[CommandMatcher]]:
-        """What `guarding` and `allowing` say."""
+    def matching(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None, list[CommandMatcher]]:
+        """The results of `guarding`, followed by that of `allowing`."""
         if not command.text.isascii():
             command = with_composed_words(command)
         return *self.guarding(command), self.allowing(command) if self._has_allow_rules else []
 
     def guarding_indirectly(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
-        """What `guarding` says about all that the command may run."""
+        """`guarding` for the commands that this one may run in turn."""
         results = [self.guarding(with_composed_words(guess)) for guess in command.may_run]
         certain = [entry for entries, _ in results for entry in entries]
         return certain, next((doubt for _, doubt in results if doubt), None)
 
     def guarding(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
-        """The deny and ask rules that match, strictest first, and one that cannot be ruled out."""
+        """The deny and ask rules that match, strictest first, and one that may match at run time."""
         groups = self._guarding.lookup(command.program)
         for name in shell.PROGRAM_SYNONYMS.get(command.program, ()):
             groups = groups + self._guarding.lookup(name)
@@ -137,7 +147,7 @@ class CommandRules:
         return certain, None if doubt is None else self._matchers[doubt].entry
 
     def allowing(self, command: Command) -> list[CommandMatcher]:
-        """The allow rules whose words lead the command. Whether they cover it is another matter."""
+        """The allow rules whose words lead the command. `why_not_covered` says whether they cover it."""
         forms = _spellings(command)
         numbers = {number for form in forms for number in _lookup_by_words(self._allowing, form)}
         return [self._matchers[n] for n in sorted(numbers) if self._matchers[n].match_any(forms)] if numbers else []
@@ -155,12 +165,12 @@ def _spellings(command: Command) -> list[Command]:
     return [command, *shell.synonyms(command)]
 
 
-def _file_by_words(programs: _Programs, number: int, pattern: CommandPattern) -> None:
+def _file_by_words(programs: _ProgramIndex, number: int, pattern: CommandPattern) -> None:
     group = programs.group(pattern.words[0])
     group.add(number, [slot for word in reversed(pattern.words[1:]) for slot in group.index.slots(word.pieces)])
 
 
-def _lookup_by_words(programs: _Programs, command: Command) -> list[int]:
+def _lookup_by_words(programs: _ProgramIndex, command: Command) -> list[int]:
     groups = programs.lookup(command.words[0].text if command.words else "")
     if not groups:
         return []
@@ -168,8 +178,8 @@ def _lookup_by_words(programs: _Programs, command: Command) -> list[int]:
     return sorted({number for group in groups for number in group.lookup(texts)})
 
 
-def _file_by_arguments(group: _Group, number: int, pattern: CommandPattern) -> None:
-    """Under an operand if it has one to itself; else under every way to write a long flag."""
+def _file_by_arguments(group: _ProgramRules, number: int, pattern: CommandPattern) -> None:
+    """File a deny or ask rule under an operand that no other has, or else under each way to write its long flag."""
     slots = [slot for word in reversed(pattern.operands) for slot in group.index.slots(word.pieces)]
     flag = next((flag.text for flag in pattern.flags if flag.literal and flag.text.startswith("--")), None)
     if flag is None or any(key not in table for table, key in slots):

@@ -21,8 +21,8 @@ _CPU_COUNT = re.compile(r"(?:-j|--jobs=|--parallel=)?\$\(nproc\)")
 _STREAMS = frozenset({os.devnull, "/dev/stdin", "/dev/stdout", "/dev/stderr"})
 
 
-def gap_in_setting(command: Command) -> str:
-    """Why the command's words alone do not say what it does. Empty if they do."""
+def why_words_are_not_enough(command: Command) -> str:
+    """Why the command may do more than its words say. Empty if it cannot."""
     if command.opaque:
         return "what it runs is known only at run time"
     for redirect in command.redirects:
@@ -34,9 +34,9 @@ def gap_in_setting(command: Command) -> str:
     return ""
 
 
-def gap(command: Command, scene: PolicyContext) -> str:
+def why_not_covered(command: Command, context: PolicyContext) -> str:
     """Why an allow rule that matches the command does not cover it. Empty if it does."""
-    if reason := gap_in_setting(command) or _gap_in_directory(command, scene):
+    if reason := why_words_are_not_enough(command) or _why_directory_is_unsafe(command, context):
         return reason
     previous = ""
     for word in command.words:
@@ -48,38 +48,41 @@ def gap(command: Command, scene: PolicyContext) -> str:
     # `make CC=/tmp/cc` names a path too.
     settings = filter(None, (_PATH_SETTING.fullmatch(word.text) for word in command.words))
     for name in (*command.names, *(os.path.join(command.cwd or "", found[1]) for found in settings)):
-        if name not in _STREAMS and not scene.in_workspace(scene.resolve(name)):
+        if name not in _STREAMS and not context.in_workspace(context.resolve(name)):
             return f"{name} is outside the workspace"
     return ""
 
 
 def _could_hide_more(word: shell.Word, previous: str, command: Command) -> bool:
-    if word.glob:  # a file can be named like a flag
+    """Whether a word that is known only at run time could turn into a flag, or into several words."""
+    if word.glob:  # A file can be named like a flag.
         return word.could_be_flag and not command.certain
     return not _CPU_COUNT.fullmatch(word.text) and (word.many or (word.could_be_flag and previous not in _TAKE_TEXT))
 
 
-def unspoken_escape(pattern: CommandPattern, command: Command) -> str:
-    """One of the command's escapes that the rule's own words do not include. Empty if there is none."""
+def unnamed_escape(pattern: CommandPattern, command: Command) -> str:
+    """A way to run other code, such as a flag, that the command uses and the rule does not name. Empty if none."""
     return "" if pattern.every else next((escape for escape in command.escapes if escape not in pattern.escapes), "")
 
 
-def doubt_about_reader(command: Command, scene: PolicyContext) -> str:
+def why_reader_needs_mounts(command: Command, context: PolicyContext) -> str:
     """Why a command that looks read-only needs the read lane's mounts behind it. Empty if it can do without."""
     if not command.certain:
-        return gap_in_setting(command) or "only a read-only mount could make sure that it writes nothing"
-    return gap_in_setting(command) or ("" if command.program == "cd" else _gap_in_directory(command, scene))
+        return why_words_are_not_enough(command) or "only a read-only mount could make sure that it writes nothing"
+    return why_words_are_not_enough(command) or (
+        "" if command.program == "cd" else _why_directory_is_unsafe(command, context)
+    )
 
 
-def _gap_in_directory(command: Command, scene: PolicyContext) -> str:
+def _why_directory_is_unsafe(command: Command, context: PolicyContext) -> str:
     if command.cwd is None:
         return "its directory is known only at run time"
-    if command.cwd != scene.workspace and not scene.in_workspace(scene.resolve(command.cwd)):
+    if command.cwd != context.workspace and not context.in_workspace(context.resolve(command.cwd)):
         return f"it runs in {command.cwd}, outside the workspace"
     return ""
 
 
-def spells_out(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
+def names_inner_command(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
     """Whether a rule for `outer` also names the command that it runs, as `uv run pytest` does and `find` does not."""
     words = pattern.words
     if len(words) == len(outer.words) > 1 and all(word.literal for word in words):
@@ -89,7 +92,7 @@ def spells_out(pattern: CommandPattern, outer: Command, inner: Command) -> bool:
     return bool(inner.words) and any(word.matches(inner.words[0].text) for word in words[1:])
 
 
-def is_the_program(rule: Rule, command: Command, scene: PolicyContext) -> bool:
+def is_intended_program(rule: Rule, command: Command, context: PolicyContext) -> bool:
     """Whether a command runs what an ask rule's author meant, and not just something of that name."""
     if not rule.with_ or not command.words or "PATH" in command.variables:
         return False
@@ -97,12 +100,12 @@ def is_the_program(rule: Rule, command: Command, scene: PolicyContext) -> bool:
     if "/" not in given or "/" in split_rule(rule.pattern)[0].text:
         return True
     folder = os.path.dirname(os.path.normpath(os.path.join(command.cwd or "", given)))
-    return in_toolchain(folder) or (scene.in_workspace(folder) and folder.endswith(("/bin", "/.bin")))
+    return in_toolchain(folder) or (context.in_workspace(folder) and folder.endswith(("/bin", "/.bin")))
 
 
 def is_bystander(command: Command) -> bool:
     """Whether it can share a line with a command that is given secrets, and see none of them."""
-    if not all(word.known for word in command.words) or gap_in_setting(command):
+    if not all(word.known for word in command.words) or why_words_are_not_enough(command):
         return False
     if command.program == "cd":
         return True

@@ -10,6 +10,8 @@ from sandbox import shell
 from sandbox.errors import PolicyError
 from sandbox.model import Action, Origin
 from sandbox.places import host_home
+from sandbox.policy.command_match import Match
+from sandbox.policy.command_rules import CommandMatcher, with_composed_words
 from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
@@ -33,7 +35,7 @@ class RuleProblem(NamedTuple):
 
 
 def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[RuleProblem | None]:
-    """For each example, None if it holds."""
+    """Yield one result for each example: None if it holds, or else the problem."""
     home = host_home()
     for layer in layers:
         file = layer.file
@@ -48,7 +50,7 @@ def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[RuleProble
 
 
 def require_examples(layers: Iterable[Layer], workspace: str) -> None:
-    """The shipped files are left to `sandbox policy test`, which keeps their examples off every process's start."""
+    """Raise if an example fails. Those of the shipped files would slow every start, and are left to the tests."""
     failures: list[str] = []
     for layer in layers:
         if layer.shipped:
@@ -74,9 +76,6 @@ def _problem(entry: ActiveRule, example: str, expected: bool, workspace: str, ho
 def _matches(entry: ActiveRule, example: str, workspace: str, home: str) -> bool:
     kind = entry.rule.kind
     if kind == "bash":
-        from sandbox.policy.command_match import Match
-        from sandbox.policy.command_rules import CommandMatcher, with_composed_words
-
         script = shell.analyse(example, workspace, home, workspace)
         if not script.complete:
             raise ValueError(script.problem)

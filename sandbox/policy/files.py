@@ -6,6 +6,7 @@ import os
 import shlex
 import stat
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from sandbox.errors import PolicyError
@@ -16,6 +17,7 @@ from sandbox.text import size, visible
 MAX_BYTES = 4 << 20
 
 Place = tuple[str | int, ...]
+"""The keys and list positions that lead to a value, such as `("deny", 0, "except")`."""
 
 
 class PolicyFile(NamedTuple):
@@ -31,7 +33,7 @@ class PolicyFile(NamedTuple):
 
 
 def read_bytes(path: str, resolved: str | None = None) -> bytes | None:
-    """None if there is no such file. A FIFO or a device is an error, never a wait.
+    """Read a file, or return None if there is none. A FIFO or a device is an error, never a wait.
 
     A caller that has checked where `path` leads passes that as `resolved`. No link is then followed, so one that is
     swapped in after the check cannot lead elsewhere.
@@ -60,8 +62,7 @@ def read_bytes(path: str, resolved: str | None = None) -> bytes | None:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    from difflib import get_close_matches
-
+    """The choice that a misspelled word most likely means."""
     return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)
 
 
@@ -76,6 +77,6 @@ def error_at(path: str, line: int | None, cause: str) -> PolicyError:
 
 
 def unquoted_error(path: str) -> PolicyError:
-    """For a file that a workspace's policy chose. It may be a secret, so the error holds nothing from it."""
+    """The error for a file that a workspace's policy extends. That may be a secret, so nothing of it is quoted."""
     command = shlex.join(["sandbox", "policy", "test", "--policy", path])
     return error_at(path, None, f"this is not a valid policy. `{command}` shows the line and the cause")

@@ -1,4 +1,15 @@
-"""The verdict for a bash call: each simple command by itself, and then the line as a whole."""
+"""The verdict for a bash call.
+
+`shell.analyse` splits the line into simple commands, and each is judged by itself first. A deny or ask rule that
+matches it decides. Otherwise an allow rule does, if it covers all that the command may do. Otherwise the default for
+the command's effect applies. The paths and hosts that the commands name add further parts to the verdict.
+
+The whole line runs in one lane, which can make a command's own result stricter in three ways:
+
+- What a rule's `with` gives to one command, the others could use too, so a person is asked.
+- If one command writes, the others lose the read lane's read-only mounts, so those that only seem to read are doubted.
+- If one command cannot be previewed, none can, so "preview" becomes "ask".
+"""
 
 from __future__ import annotations
 
@@ -8,7 +19,7 @@ from dataclasses import dataclass, replace
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.policy import coverage
-from sandbox.policy.command_paths import PathFindings
+from sandbox.policy.command_paths import CommandPaths
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.context import Intent, PolicyContext, read_directive
 from sandbox.policy.judge_paths import explain_default
@@ -16,35 +27,37 @@ from sandbox.policy.merging import ActiveRule, host_path
 from sandbox.policy.rulebook import Rulebook, strictest, worst
 from sandbox.policy.schema import Extras
 from sandbox.shell import Command
+from sandbox.text import shortened
 
-_SHOWN = 200
+MAX_SHOWN = 200
+"""Characters of a command that a reason quotes."""
 
 
-def judge_bash(book: Rulebook, text: str, intent: Intent, scene: PolicyContext) -> Verdict:
+def judge_bash(book: Rulebook, text: str, intent: Intent, context: PolicyContext) -> Verdict:
     directive = read_directive(text)
     if directive.direct or directive.network:
         intent = replace(intent, direct=True, network=intent.network or directive.network)
-    script = _analyse(text, intent.cwd or scene.cwd, scene)
+    script = _analyse(text, intent.cwd or context.cwd, context)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
-        return book.verdict([Part(_clipped(text), Effect.UNKNOWN, Action.DENY, reason)])
-    return _Line(book, text, script, intent, scene).verdict()
+        return book.verdict([Part(shortened(text, MAX_SHOWN), Effect.UNKNOWN, Action.DENY, reason)])
+    return _LineJudge(book, text, script, intent, context).verdict()
 
 
-def _analyse(text: str, cwd: str, scene: PolicyContext) -> shell.Script:
-    """git is asked for its top folder and its aliases only where the text needs them."""
-    root = scene.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
-    facts = (text, cwd, scene.home, scene.workspace, root if root and scene.in_workspace(root) else None)
+def _analyse(text: str, cwd: str, context: PolicyContext) -> shell.Script:
+    """Analyse the line. Asking git for its top folder or its aliases is slow, so that is done only where needed."""
+    root = context.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
+    facts = (text, cwd, context.home, context.workspace, root if root and context.in_workspace(root) else None)
     script = shell.analyse(*facts)
     commands = (each for command in script.commands for each in (command, *command.may_run))
     folders = {command.cwd or cwd for command in commands if shell.unknown_git_subcommand(command)}
-    aliases = scene.git_aliases(folders) if folders else ()
+    aliases = context.git_aliases(folders) if folders else ()
     return shell.analyse(*facts, aliases) if aliases else script
 
 
 @dataclass(slots=True)
-class _Step:
-    """A simple command, as it stands judged so far."""
+class _JudgedCommand:
+    """A simple command with its result so far, which the rest of the line may still make stricter."""
 
     command: Command
     effect: Effect
@@ -55,100 +68,104 @@ class _Step:
     """The allow rules that cover it."""
     extras: tuple[Extras, ...] = ()
     doubt: str = ""
-    """Why it must not reach the write lane unasked, though the read lane may take it."""
+    """Why it must not run in the write lane unasked, even if it may run in the read lane."""
 
     def part(self) -> Part:
         origin = self.entry.origin if self.entry else None
         return Part(self.command.text, self.effect, self.action, self.reason, origin, self.command.span)
 
 
-class _Line:
-    def __init__(self, book: Rulebook, text: str, script: shell.Script, intent: Intent, scene: PolicyContext) -> None:
-        self.book, self.text, self.script, self.intent, self.scene = book, text, script, intent, scene
+class _LineJudge:
+    """The state of one verdict while it is worked out."""
+
+    def __init__(self, book: Rulebook, text: str, script: shell.Script, intent: Intent, context: PolicyContext) -> None:
+        self.book, self.text, self.script, self.intent, self.context = book, text, script, intent, context
         self.forced = intent.direct or intent.network or intent.background
-        self.steps: list[_Step] = []
+        """Whether the call itself asks for the write lane."""
+        self.commands: list[_JudgedCommand] = []
         self.others: list[Part] = []
-        """Parts that are no simple command."""
+        """The parts that are about a path, a host or the call as a whole."""
 
     def verdict(self) -> Verdict:
         book = self.book
-        steps = self.steps
+        commands = self.commands
         for command in self.script.commands:  # each comes after the one that runs it
-            steps.append(self._judge(command))
-        self._judge_whole_call(steps)
+            commands.append(self._judge(command))
+        self._judge_whole_call(commands)
         effect = Effect.READ_ONLY if self.script.complete else Effect.UNKNOWN
         network = self.intent.network
         extras: list[Extras] = []
         named: list[str] = []
-        for step in steps:
-            if step.effect is not effect:
-                effect = worst(effect, step.effect)
-            network = network or step.command.network
-            extras += step.extras
-            named += step.command.hosts
+        for judged in commands:
+            if judged.effect is not effect:
+                effect = worst(effect, judged.effect)
+            network = network or judged.command.network
+            extras += judged.extras
+            named += judged.command.hosts
         if effect is Effect.READ_ONLY and (self.forced or (extras and any(e.ports or e.ssh_agent for e in extras))):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
 
-        paths = self._paths(steps, extras)
-        if paths.unguarded and not self._will_preview(steps, extras, paths):
-            paths.look_for_host_code()
+        paths = self._paths(commands, extras)
+        if paths.unguarded and not self._will_preview(commands, extras, paths):
+            paths.judge_host_code()
         self.others += paths.parts
         hosts = tuple(dict.fromkeys(named))
         if hosts:
             self.others += [book.host_part(host, None) for host in hosts]
-        actions = self._actions(steps)
+        actions = self._actions(commands)
         if extras:
-            self._keep_extras_apart(steps)
-            actions = self._actions(steps)
+            self._keep_extras_apart(commands)
+            actions = self._actions(commands)
         if writes and actions == {Action.ALLOW}:
-            self._distrust_readers(steps)
-            actions = self._actions(steps)
+            self._doubt_readers(commands)
+            actions = self._actions(commands)
 
         lane = Lane.WRITE if writes else Lane.READ
         if Action.PREVIEW in actions:
-            obstacle = self._obstacle(steps, extras, actions)
+            obstacle = self._why_no_preview(commands, extras, actions)
             if obstacle is None:
                 lane = Lane.PREVIEW
             else:
-                self._ask_instead(steps, obstacle)
-        parts = [step.part() for step in steps] + self.others
+                self._ask_instead(commands, obstacle)
+        parts = [judged.part() for judged in commands] + self.others
         if lane is Lane.WRITE and paths.protected:
             parts = paths.for_write_lane(parts)
         access = _access(network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
 
-    def _paths(self, steps: list[_Step], extras: list[Extras]) -> PathFindings:
-        book, scene = self.book, self.scene
+    def _paths(self, commands: list[_JudgedCommand], extras: list[Extras]) -> CommandPaths:
+        book, context = self.book, self.context
         given: tuple[str, ...] = ()
         for extra in extras:
-            given += tuple(scene.resolve(host_path(file, scene.workspace, book.home)) for file in extra.files)
-        paths = PathFindings(book, scene, given, self.forced)
+            given += tuple(context.resolve(host_path(file, context.workspace, book.home)) for file in extra.files)
+        paths = CommandPaths(book, context, given, self.forced)
         writers = None
-        for step in steps:
-            command = step.command
+        for judged in commands:
+            command = judged.command
             if command.names:
-                paths.look_at(command, step.effect)
-            if (command.git_state or command.needs) and step.action is not Action.DENY:
-                writers = writers or sum(other.effect is not Effect.READ_ONLY for other in steps)
-                paths.look_at_git(command, step.action is Action.ALLOW, alone=writers == 1)
+                paths.judge_names(command, judged.effect)
+            if (command.git_state or command.needs) and judged.action is not Action.DENY:
+                writers = writers or sum(other.effect is not Effect.READ_ONLY for other in commands)
+                paths.judge_git_writes(command, judged.action is Action.ALLOW, alone=writers == 1)
         return paths
 
-    def _will_preview(self, steps: list[_Step], extras: list[Extras], paths: PathFindings) -> bool:
-        actions = self._actions(steps) | {part.action for part in paths.parts}
-        return Action.PREVIEW in actions and self._obstacle(steps, extras, actions) is None
+    def _will_preview(self, commands: list[_JudgedCommand], extras: list[Extras], paths: CommandPaths) -> bool:
+        actions = self._actions(commands) | {part.action for part in paths.parts}
+        return Action.PREVIEW in actions and self._why_no_preview(commands, extras, actions) is None
 
-    def _actions(self, steps: list[_Step]) -> set[Action]:
-        return {step.action for step in steps} | {part.action for part in self.others}
+    def _actions(self, commands: list[_JudgedCommand]) -> set[Action]:
+        return {judged.action for judged in commands} | {part.action for part in self.others}
 
-    def _judge(self, command: Command) -> _Step:
+    def _judge(self, command: Command) -> _JudgedCommand:
+        """Judge one command by itself: by deny and ask rules, then by allow rules, then by the default."""
         book = self.book
-        step = _Step(command, command.effect, Action.ALLOW, command.reason)
-        if step.effect is not Effect.READ_ONLY and self._is_declared_read_only(command):
-            step.effect, step.reason = Effect.READ_ONLY, "the policy declares it read-only"
-            step.doubt = "only the policy says that it writes nothing"
-        default = step.action = book.defaults[step.effect]
-        guards, possible, matchers = book.commands.speaking_for(command)
+        judged = _JudgedCommand(command, command.effect, Action.ALLOW, command.reason)
+        if judged.effect is not Effect.READ_ONLY and self._is_declared_read_only(command):
+            judged.effect, judged.reason = Effect.READ_ONLY, "the policy declares it read-only"
+            judged.doubt = "only the policy says that it writes nothing"
+        default = judged.action = book.defaults[judged.effect]
+        guards, possible, matchers = book.commands.matching(command)
         own_guards = guards
         if command.may_run:
             indirect, doubt = book.commands.guarding_indirectly(command)
@@ -159,143 +176,156 @@ class _Line:
             and command.parent is None
             and default is not Action.DENY
         ):
-            return step
+            return judged
         guards = [entry for entry in guards if entry.decides(default)]
         if guards and guards[0].action is Action.DENY:
-            step.action, step.reason, step.entry = Action.DENY, guards[0].reason, guards[0]
-            return step
+            judged.action, judged.reason, judged.entry = Action.DENY, guards[0].reason, guards[0]
+            return judged
 
         matchers = [m for m in matchers or self._inherited(command) if m.entry.decides(default)]
-        gap = ""
+        uncovered = ""
         if possible:
-            gap = step.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
+            uncovered = judged.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
         elif matchers or command.opaque:
-            gap = coverage.gap(command, self.scene) if self.script.complete else "the rest was not understood"
-        if matchers and not gap and command.escapes:
-            gap = coverage.unspoken_escape(matchers[0].pattern, command)
-            if fitting := [m for m in matchers if not coverage.unspoken_escape(m.pattern, command)]:
-                matchers, gap = fitting, ""
-        if matchers and not gap:
-            step.covers, step.entry, step.doubt = matchers, matchers[0].entry, ""
-            step.action, step.reason = Action.ALLOW, step.entry.reason
-        elif gap and step.effect is not Effect.READ_ONLY:
+            uncovered = (
+                coverage.why_not_covered(command, self.context)
+                if self.script.complete
+                else "the rest was not understood"
+            )
+        if matchers and not uncovered and command.escapes:
+            uncovered = coverage.unnamed_escape(matchers[0].pattern, command)
+            if fitting := [m for m in matchers if not coverage.unnamed_escape(m.pattern, command)]:
+                matchers, uncovered = fitting, ""
+        if matchers and not uncovered:
+            judged.covers, judged.entry, judged.doubt = matchers, matchers[0].entry, ""
+            judged.action, judged.reason = Action.ALLOW, judged.entry.reason
+        elif uncovered and judged.effect is not Effect.READ_ONLY:
             # What a rule gives is never given unasked to a command that the rule does not cover.
             least = Action.PREVIEW if any(m.entry.extras for m in matchers) else Action.ALLOW
-            step.action = strictest(strictest(default, least), book.defaults["unclear"])
-            step.reason += f"; `{matchers[0].entry.origin.text}` does not cover it, as {gap}" if matchers else ""
-            step.reason += f"; {gap}" if possible and not matchers else ""
+            judged.action = strictest(strictest(default, least), book.defaults["unclear"])
+            if matchers:
+                judged.reason += f"; `{matchers[0].entry.origin.text}` does not cover it, as {uncovered}"
+            elif possible:
+                judged.reason += f"; {uncovered}"
         if guards:
-            step.action, step.reason, step.entry = Action.ASK, guards[0].reason, guards[0]
-        elif not step.entry:
-            step.reason = explain_default(step.reason, step.effect, step.action)
+            judged.action, judged.reason, judged.entry = Action.ASK, guards[0].reason, guards[0]
+        elif not judged.entry:
+            judged.reason = explain_default(judged.reason, judged.effect, judged.action)
 
         # What an allow rule adds goes to a command that it does not cover only if a person is asked.
-        if (guards or matchers) and step.action is not Action.DENY:
+        if (guards or matchers) and judged.action is not Action.DENY:
             named = (entry for entry in guards if entry in own_guards)
-            givers = [entry for entry in named if coverage.is_the_program(entry.rule, command, self.scene)]
-            givers += [m.entry for m in matchers if not gap or step.effect is not Effect.READ_ONLY]
-            step.extras = tuple(entry.extras for entry in givers if entry.extras)
-        return step
+            givers = [entry for entry in named if coverage.is_intended_program(entry.rule, command, self.context)]
+            givers += [m.entry for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
+            judged.extras = tuple(entry.extras for entry in givers if entry.extras)
+        return judged
 
     def _is_declared_read_only(self, command: Command) -> bool:
         return (
             bool(self.book.settings.read_only)
             and self.book.commands.is_declared_read_only(command)
             and not (command.network or command.local or command.git_state or command.opaque)
-            and all(self.scene.in_scratch(path) for path in command.writes)
+            and all(self.context.in_scratch(path) for path in command.writes)
             and not any(redirect.writes and not redirect.target.known for redirect in command.redirects)
             and all(map(shell.is_harmless_variable, command.variables))
         )
 
     def _inherited(self, command: Command) -> list[CommandMatcher]:
+        """The allow rules of the command that runs this one, if they name this one too."""
         if command.parent is None:
             return []
-        outer = self.steps[command.parent]
-        return [cover for cover in outer.covers if coverage.spells_out(cover.pattern, outer.command, command)]
+        outer = self.commands[command.parent]
+        return [cover for cover in outer.covers if coverage.names_inner_command(cover.pattern, outer.command, command)]
 
-    def _judge_whole_call(self, steps: list[_Step]) -> None:
+    def _judge_whole_call(self, commands: list[_JudgedCommand]) -> None:
+        """Add the parts for text that was not understood, for `tool` rules, and for a request for the write lane."""
         book, intent, script = self.book, self.intent, self.script
         if not script.complete:
             action = strictest(book.defaults[Effect.UNKNOWN], book.defaults["unclear"])
             reason = explain_default(f"not all of it was understood: {script.problem}", Effect.UNKNOWN, action)
-            text = _clipped(self.text)
+            text = shortened(self.text, MAX_SHOWN)
             self.others.append(Part(text, Effect.UNKNOWN, action, reason))
             # Only a rule for every command can match what has no words.
             guards, _ = book.commands.guarding(Command((), text, (0, 0), Effect.UNKNOWN, ""))
             self.others += [entry.part(text, Effect.UNKNOWN) for entry in guards[:1] if entry.decides(action)]
-        elif not steps:
+        elif not commands:
             self.others.append(Part("", Effect.READ_ONLY, book.defaults[Effect.READ_ONLY], "there is nothing to run"))
         if book.by_kind["tool"]:
             entry = book.tool_rule(intent.tool, book.defaults[script.effect])
             if entry and entry.action is not Action.ALLOW:
                 self.others.append(entry.part(intent.tool, script.effect))
         # The model says that a line which only seems to read needs more. Then "read-only" is no reason to allow it.
-        if self.forced and all(step.effect is Effect.READ_ONLY for step in steps) and not all(s.entry for s in steps):
+        if (
+            self.forced
+            and all(judged.effect is Effect.READ_ONLY for judged in commands)
+            and not all(s.entry for s in commands)
+        ):
             action = book.defaults[Effect.MUTATING]
             request = "network" if intent.network else "background" if intent.background else "direct"
-            reason = explain_default(self._request(), Effect.MUTATING, action)
+            reason = explain_default(self._why_forced(), Effect.MUTATING, action)
             self.others.append(Part(f"{request}=true", Effect.MUTATING, action, reason))
 
-    def _distrust_readers(self, steps: list[_Step]) -> None:
-        """The whole line leaves the read lane, so a command that looks read-only has no kernel behind it."""
+    def _doubt_readers(self, commands: list[_JudgedCommand]) -> None:
+        """The line runs in the write lane, where no mount stops a command that only looks read-only from writing."""
         defaults = self.book.defaults
         anything_goes = defaults[Effect.MUTATING] is defaults[Effect.UNKNOWN] is Action.ALLOW
-        for step in steps:
-            if step.effect is Effect.READ_ONLY and step.action is Action.ALLOW and not step.covers:
-                doubt = step.doubt or ("" if anything_goes else coverage.doubt_about_reader(step.command, self.scene))
+        for judged in commands:
+            if judged.effect is Effect.READ_ONLY and judged.action is Action.ALLOW and not judged.covers:
+                doubt = judged.doubt or (
+                    "" if anything_goes else coverage.why_reader_needs_mounts(judged.command, self.context)
+                )
                 if doubt:
-                    step.action = strictest(defaults["unclear"], defaults[Effect.UNKNOWN])
+                    judged.action = strictest(defaults["unclear"], defaults[Effect.UNKNOWN])
                     fact = f"it shares a line with a command that writes, and {doubt}"
-                    step.reason = explain_default(fact, Effect.UNKNOWN, step.action)
+                    judged.reason = explain_default(fact, Effect.UNKNOWN, judged.action)
 
-    def _keep_extras_apart(self, steps: list[_Step]) -> None:
-        """A lane gives the same to every command of a line, so a person must agree to any other that could use it."""
-        everything = {extra for step in steps for extra in step.extras}
-        giver = next(step for step in steps if step.extras)
-        gift = f"it would also get what the policy gives only to `{_clipped(giver.command.text)}`. Run that by itself"
-        for step in steps:
-            shares = set(step.extras) != everything and not coverage.is_bystander(step.command)
-            if shares and step.action is not Action.DENY:
-                step.action, step.reason, step.entry = Action.ASK, gift, giver.entry
+    def _keep_extras_apart(self, commands: list[_JudgedCommand]) -> None:
+        """Ask about each command that could use the extras which a rule gives only to another in the line."""
+        everything = {extra for judged in commands for extra in judged.extras}
+        giver = next(judged for judged in commands if judged.extras)
+        text = shortened(giver.command.text, MAX_SHOWN)
+        reason = f"it would also get what the policy gives only to `{text}`. Run that by itself"
+        for judged in commands:
+            shares = set(judged.extras) != everything and not coverage.is_bystander(judged.command)
+            if shares and judged.action is not Action.DENY:
+                judged.action, judged.reason, judged.entry = Action.ASK, reason, giver.entry
         if self.script.expands_elsewhere and giver.action is Action.ALLOW and any(extra.env for extra in everything):
             giver.action = Action.ASK
             giver.reason = "the rest of the line could read the variables that the policy gives it. Run it by itself"
 
-    def _obstacle(self, steps: list[_Step], extras: list[Extras], actions: set[Action]) -> str | None:
-        """Why the line cannot run on a view. None if it can."""
+    def _why_no_preview(self, commands: list[_JudgedCommand], extras: list[Extras], actions: set[Action]) -> str | None:
+        """Why the line cannot be previewed, or None if it can. Empty where another part already asks or denies."""
         if self.forced:
-            return self._request()
-        for step in steps:
-            if need := _need(step.command):
-                return f"`{_clipped(step.command.text)}` {need}" if len(steps) > 1 else f"it {need}"
+            return self._why_forced()
+        for judged in commands:
+            if need := _unpreviewable_need(judged.command):
+                return f"`{shortened(judged.command.text, MAX_SHOWN)}` {need}" if len(commands) > 1 else f"it {need}"
         if extras:
             return "a rule gives it more than a preview has"
-        if not self.scene.can_preview:
+        if not self.context.can_preview:
             return "this machine cannot preview it"
         return "" if Action.ASK in actions or Action.DENY in actions else None
 
-    def _request(self) -> str:
+    def _why_forced(self) -> str:
         if self.intent.network:
             return "the call asks for the network"
         return "the call starts a background job" if self.intent.background else "the call asks for the write lane"
 
-    def _ask_instead(self, steps: list[_Step], obstacle: str) -> None:
-        for step in steps:
-            if step.action is Action.PREVIEW:
-                step.action = Action.ASK
-                command = step.command
+    def _ask_instead(self, commands: list[_JudgedCommand], obstacle: str) -> None:
+        """Turn each "preview" into "ask", and add why to its reason."""
+        for judged in commands:
+            if judged.action is Action.PREVIEW:
+                judged.action = Action.ASK
+                command = judged.command
                 if command.network and not self.forced:
-                    step.reason += "" if "network" in step.reason else "; it needs the network"
-                elif obstacle and (self.forced or not _need(command)):
-                    step.reason += f"; {obstacle}"
+                    judged.reason += "" if "network" in judged.reason else "; it needs the network"
+                elif obstacle and (self.forced or not _unpreviewable_need(command)):
+                    judged.reason += f"; {obstacle}"
         self.others = [replace(p, action=Action.ASK) if p.action is Action.PREVIEW else p for p in self.others]
 
 
-def _clipped(text: str) -> str:
-    return text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
-
-
-def _need(command: Command) -> str:
+def _unpreviewable_need(command: Command) -> str:
+    """What a command needs that a preview does not have. Empty if nothing."""
     if command.network:
         return "needs the network"
     if command.git_state:
@@ -304,7 +334,7 @@ def _need(command: Command) -> str:
     return "needs the write lane's jobs and services" if touches_jobs else ""
 
 
-def _access(network: bool, extras: list[Extras], paths: PathFindings, lane: Lane) -> Access:
+def _access(network: bool, extras: list[Extras], paths: CommandPaths, lane: Lane) -> Access:
     writable = tuple(paths.protected) if lane is Lane.WRITE else ()
     if not (network or extras or writable or paths.revealed or paths.readable):
         return NO_ACCESS

@@ -16,8 +16,8 @@ _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN, 0)
 
 
-def judge_tool(book: Rulebook, intent: Intent, scene: PolicyContext) -> Verdict:
-    scratch = bool(intent.edits) and all(scene.in_scratch(path) for path in intent.edits)
+def judge_tool(book: Rulebook, intent: Intent, context: PolicyContext) -> Verdict:
+    scratch = bool(intent.edits) and all(context.in_scratch(path) for path in intent.edits)
     effect = Effect.READ_ONLY if scratch else intent.effect
     default = book.defaults[effect]
     rule = book.tool_rule(intent.tool, default)
@@ -28,16 +28,16 @@ def judge_tool(book: Rulebook, intent: Intent, scene: PolicyContext) -> Verdict:
 
     files, readable, writable = [], [], []
     for path in intent.reads:
-        hidden, visible = book.hiding_either(path, scene), book.is_visible(path, scene) or scene.mounted(path)
+        hidden, visible = book.hiding_either(path, context), book.is_visible(path, context) or context.mounted(path)
         if hidden:
             files.append(path)
         if not visible:
             readable.append(path)
         if hidden or not visible:
-            parts.append(read_part(book, path, scene))
+            parts.append(read_part(book, path, context))
     for path in intent.edits:
-        parts.append(_edit_part(book, path, scene, rule))
-        if scene.in_workspace(path) and book.guarding(path, scene):
+        parts.append(_edit_part(book, path, context, rule))
+        if context.in_workspace(path) and book.guarding(path, context):
             writable.append(path)
 
     if not rule and (scratch or not intent.edits):
@@ -52,17 +52,17 @@ def judge_tool(book: Rulebook, intent: Intent, scene: PolicyContext) -> Verdict:
     return book.verdict(parts, lane, access, effect=effect, scratch=scratch)
 
 
-def judge_changes(book: Rulebook, changes: Iterable[Change], scene: PolicyContext) -> Verdict:
+def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyContext) -> Verdict:
     changes = list(changes)
     default = book.defaults[Effect.MUTATING]
     parts = []
     undecided = []
     for change in changes:
-        path = os.path.join(scene.workspace, change.path)
-        hidden = book.hiding(path, scene, change.folder)
+        path = os.path.join(context.workspace, change.path)
+        hidden = book.hiding(path, context, change.folder)
         if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN:
             hidden = None
-        entry = book.guarding(path, scene, change.folder, default)
+        entry = book.guarding(path, context, change.folder, default)
         if hidden and hidden.action is Action.DENY:
             entry = hidden
         if entry := entry or hidden:
@@ -90,11 +90,11 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], scene: PolicyContex
     return replace(verdict, parts=verdict.parts[:-1])
 
 
-def read_part(book: Rulebook, path: str, scene: PolicyContext) -> Part:
-    """For a path that is hidden, or that lanes do not have."""
-    text = shown(path, scene)
-    default = book.defaults[Effect.READ_ONLY if book.is_visible(path, scene) else "outside"]
-    entry = book.hiding_either(path, scene)
+def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
+    """Judge the reading of a path that is hidden, or that lanes do not have."""
+    text = shown(path, context)
+    default = book.defaults[Effect.READ_ONLY if book.is_visible(path, context) else "outside"]
+    entry = book.hiding_either(path, context)
     if entry and entry.decides(default):
         return path_part(entry, text, Effect.READ_ONLY)
     if any(within(path, folder) for folder in _KERNEL_FOLDERS):
@@ -106,17 +106,17 @@ def read_part(book: Rulebook, path: str, scene: PolicyContext) -> Part:
     )
 
 
-def _edit_part(book: Rulebook, path: str, scene: PolicyContext, tool_rule: ActiveRule | None) -> Part:
-    text = shown(path, scene)
-    if hidden := book.hiding(path, scene):
+def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: ActiveRule | None) -> Part:
+    text = shown(path, context)
+    if hidden := book.hiding(path, context):
         return replace(path_part(hidden, text, Effect.MUTATING), action=Action.DENY)
-    if scene.in_scratch(path):
+    if context.in_scratch(path):
         return Part(text, Effect.READ_ONLY, Action.ALLOW, f"{text} is in the sandbox's own /tmp")
-    if not scene.in_workspace(path):
+    if not context.in_workspace(path):
         reason = f"{text} is outside the workspace, where nothing can be written. Use the workspace or /tmp"
         return Part(text, Effect.MUTATING, Action.DENY, reason)
     default = book.defaults[Effect.MUTATING]
-    if entry := book.guarding(path, scene, default=default):
+    if entry := book.guarding(path, context, default=default):
         return path_part(entry, text, Effect.MUTATING)
     if entry := book.allowed_edits.find(path, default=default) or tool_rule:
         return entry.part(text, Effect.MUTATING)
@@ -132,14 +132,15 @@ def path_part(entry: ActiveRule, text: str, effect: Effect) -> Part:
 
 
 def explain_default(fact: str, key: str, action: Action) -> str:
+    """The reason where a default decides. For a denial, it names the setting and says what to do."""
     if action is not Action.DENY:
         return fact
     return f"{fact}, and this policy denies that (`defaults.{key}`). Use another way, or ask the user to allow it"
 
 
-def shown(path: str, scene: PolicyContext) -> str:
+def shown(path: str, context: PolicyContext) -> str:
     """A path as people name it: from the top of the workspace where it lies there."""
-    return path[len(scene.workspace) :].lstrip("/") or "." if scene.in_workspace(path) else path
+    return path[len(context.workspace) :].lstrip("/") or "." if context.in_workspace(path) else path
 
 
 def _describe(intent: Intent, effect: Effect) -> str:

@@ -1,8 +1,10 @@
 """Which files make up a workspace's policy, in which order, and which of them may loosen it.
 
-The record, kept outside a workspace, of which version of its policy a person has accepted.
+Anyone may have written the policy file in a workspace: it comes with a clone, or from the agent. So it can only tighten
+until a person runs `sandbox trust`, which records a digest of it and of all that it extends, outside the workspace.
+Any edit changes the digest and so withdraws the trust. Until then it cannot have a file outside the workspace opened.
 
-Rewrites a policy that was written for another folder, so that its relative paths still mean the same files.
+The policy of a folder above the workspace applies too. `anchored` rewrites its relative paths to mean the same files.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from typing import Any, NamedTuple
 
 from sandbox import places
 from sandbox.errors import PolicyError
+from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import parents, within
 from sandbox.places import host_home
 from sandbox.policy import files
@@ -30,6 +33,8 @@ from sandbox.policy.schema import SECTIONS, Rule
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
+_TRUST_VERSION = 1
+_DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
 _OUTSIDE = "leads outside the workspace, which only a trusted policy may do. Read it, then run `sandbox trust`"
 
 Stamp = tuple[int, int, int, int] | None
@@ -37,11 +42,13 @@ Stamp = tuple[int, int, int, int] | None
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """One policy file, with what it is permitted to do."""
+
     file: PolicyFile
     digest: str
     shipped: bool = False
     trusted: bool = True
-    """If not, it can only tighten."""
+    """An untrusted layer can only tighten."""
     granted: bool = False
     """Whether it holds answers to prompts. Those silence a default's prompt, and never lift a default's denial."""
     quotable: bool = True
@@ -99,7 +106,7 @@ def trust_record(layers: list[Layer]) -> TrustRecord:
 
 
 class Loader:
-    """One reading of the layers. `stamps` holds every file that was looked for, found or not."""
+    """Reads the layers once. `stamps` then holds every file that it looked for, found or not, to notice changes."""
 
     def __init__(self, workspace: str) -> None:
         self.stamps: dict[str, Stamp] = {}
@@ -109,11 +116,11 @@ class Loader:
         self._count = 0
 
     def layers(self, chosen: str, enclosing: bool = True) -> list[Layer]:
-        """Shipped, system, user, the folders above, workspace, the chosen file, and the saved approvals."""
-        base = self._chain(locate("default", ""), required=True)
-        named = self._chain(chosen, required=True)
+        """In order: the default, system, user, folders above, workspace, the chosen file, and saved approvals."""
+        base = self._with_extended(locate("default", ""), required=True)
+        named = self._with_extended(chosen, required=True)
         folders = [*reversed(places.system_config_dirs()), places.config_dir()]
-        stack = [layer for folder in folders for layer in self._chain(str(folder / "policy.yaml"))]
+        stack = [layer for folder in folders for layer in self._with_extended(str(folder / "policy.yaml"))]
         if enclosing:
             stack += self._enclosing_layers()
         if not any(layer.file.path == self._workspace_file for layer in named):
@@ -128,12 +135,12 @@ class Loader:
             if layer.file.path != base[0].file.path
             and (layer is last[layer.file.path, layer.root] or layer is trusted.get((layer.file.path, layer.root)))
         ]
-        saved = [replace(layer, granted=True) for layer in self._chain(str(grants_file(self._workspace)))]
+        saved = [replace(layer, granted=True) for layer in self._with_extended(str(grants_file(self._workspace)))]
         return [*base, *kept, *saved]
 
     def workspace_chain(self) -> list[Layer]:
         """The workspace's file and all that it extends, wherever they are, for a person who is about to trust them."""
-        return self._chain(self._workspace_file, may_open=lambda path: True)
+        return self._with_extended(self._workspace_file, may_open=lambda path: True)
 
     def _enclosing_layers(self) -> list[Layer]:
         """The policies of the folders above, outermost first. Only the nearest policy of all may loosen."""
@@ -153,27 +160,30 @@ class Loader:
         return found
 
     def _workspace_layers(self) -> list[Layer]:
-        """Anyone may have written this file, so it opens nothing outside the workspace that a person did not accept."""
+        """The workspace's file and what it extends. They are trusted only if they are exactly what was accepted."""
         if not os.path.lexists(self._workspace_file):
-            return self._chain(self._workspace_file, may_open=self._is_inside)
+            return self._with_extended(self._workspace_file, may_open=self._is_inside)
         record_file = str(trust_file(self._workspace))
         self.stamps[record_file] = stamp(record_file)
         if record := recorded_trust(self._workspace):
             count, accepted = self._count, record.files
             with suppress(PolicyError):
-                chain = self._chain(
+                chain = self._with_extended(
                     self._workspace_file,
                     may_open=lambda path: accepted is None or path in accepted or self._is_inside(path),
                 )
                 if trust_record(chain).sha256 == record.sha256:
                     return chain
             self._count = count
-        return [replace(layer, trusted=False) for layer in self._chain(self._workspace_file, may_open=self._is_inside)]
+        return [
+            replace(layer, trusted=False)
+            for layer in self._with_extended(self._workspace_file, may_open=self._is_inside)
+        ]
 
     def _is_inside(self, path: str) -> bool:
         return within(path, self._workspace)
 
-    def _chain(
+    def _with_extended(
         self,
         path: str,
         required: bool = False,
@@ -192,7 +202,7 @@ class Loader:
         content = files.read_bytes(path, resolved if may_open else None)
         if content is None:
             if required:
-                raise files.error_at(path, None, _missing(path))
+                raise files.error_at(path, None, _no_such_policy(path))
             self._refuse_misnamed(path)
             return []
         quotable = may_open is None or resolved == self._workspace_file
@@ -215,8 +225,8 @@ class Loader:
             if may_open and parent not in self._shipped and not may_open(os.path.realpath(parent)):
                 raise file.error(f"{subject} {_OUTSIDE}", "extends", index)
             if not os.path.exists(parent):
-                raise file.error(f"{subject}: {_missing(parent)}", "extends", index)
-            layers += self._chain(parent, True, trail, may_open)
+                raise file.error(f"{subject}: {_no_such_policy(parent)}", "extends", index)
+            layers += self._with_extended(parent, True, trail, may_open)
         return [*layers, Layer(file, hashlib.sha256(content).hexdigest(), shipped, quotable=quotable)]
 
     def _refuse_misnamed(self, path: str) -> None:
@@ -229,18 +239,15 @@ class Loader:
             raise files.error_at(other, None, "a policy here must be named policy.yaml. Rename it")
 
 
-def _missing(path: str) -> str:
+def _no_such_policy(path: str) -> str:
     guess = files.nearest(os.path.basename(path), SHIPPED)
     return "there is no such policy. " + (f"Use `{guess}`" if guess else f"Give a path, or one of {', '.join(SHIPPED)}")
-
-
-_VERSION = 1
 
 
 class TrustRecord(NamedTuple):
     sha256: str
     files: list[str] | None
-    """The resolved paths of the accepted files. Older records do not list them."""
+    """The resolved paths of the accepted files. A record of format 1 may lack them."""
 
 
 def trust_file(workspace: str) -> Path:
@@ -252,7 +259,7 @@ def recorded_trust(workspace: str) -> TrustRecord | None:
     path = trust_file(workspace)
     try:
         entry = json.loads(path.read_bytes())
-        if entry["version"] > _VERSION:
+        if entry["version"] > _TRUST_VERSION:
             raise PolicyError(f"{path} was written by a newer release. Upgrade sandbox, or run `sandbox trust` again.")
         return TrustRecord(str(entry["sha256"]), list(entry["files"]) if "files" in entry else None)
     except (OSError, ValueError, KeyError, TypeError):
@@ -260,14 +267,12 @@ def recorded_trust(workspace: str) -> TrustRecord | None:
 
 
 def record_trust(workspace: str, accepted: TrustRecord) -> None:
-    trust_file(workspace).write_text(json.dumps({"version": _VERSION, **accepted._asdict()}) + "\n")
+    text = json.dumps({"version": _TRUST_VERSION, **accepted._asdict()}) + "\n"
+    write_atomically(trust_file(workspace), text.encode(), durable=True)
 
 
 def withdraw_trust(workspace: str) -> None:
     trust_file(workspace).unlink(missing_ok=True)
-
-
-_DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
 
 
 def anchored(file: PolicyFile, root: str) -> PolicyFile:
@@ -275,15 +280,17 @@ def anchored(file: PolicyFile, root: str) -> PolicyFile:
     document = file.document
     lines = {place: line for place, line in file.lines.items() if not place or place[0] not in SECTIONS}
     changed: dict[str, Any] = {
-        "exempt": _patterns(document.exempt, root),
-        "caches": _patterns(document.caches, root),
-        "mounts": tuple(mount.model_copy(update={"path": _path(mount.path, root)}) for mount in document.mounts),
+        "exempt": _anchored_patterns(document.exempt, root),
+        "caches": _anchored_patterns(document.caches, root),
+        "mounts": tuple(
+            mount.model_copy(update={"path": _anchored_path(mount.path, root)}) for mount in document.mounts
+        ),
         "env": {name: value and _with_workspace(value, root) for name, value in document.env.items()},
     }
     for action in SECTIONS:
         rules: list[Rule] = []
         for index, rule in enumerate(document.rules(action)):
-            for form in _rules(rule, root, tightens=action != "allow"):
+            for form in _anchored_rules(rule, root, tightens=action != "allow"):
                 lines[action, len(rules)] = file.line(action, index)
                 rules.append(form)
         changed[action] = tuple(rules)
@@ -295,19 +302,21 @@ def absolute_pattern(folder: str, glob: str = "") -> str:
     return "/" + escape_pattern(_as_text(folder).rstrip("/")) + (glob or ("/" if folder == "/" else ""))
 
 
-def _rules(rule: Rule, root: str, tightens: bool) -> Iterator[Rule]:
+def _anchored_rules(rule: Rule, root: str, tightens: bool) -> Iterator[Rule]:
     changed: dict[str, Any] = {"examples": None}
     if rule.with_:
-        changed["with_"] = rule.with_.model_copy(update={"files": tuple(_path(f, root) for f in rule.with_.files)})
+        changed["with_"] = rule.with_.model_copy(
+            update={"files": tuple(_anchored_path(f, root) for f in rule.with_.files)}
+        )
     if rule.read or rule.edit:
-        changed["except_"] = _patterns(rule.except_, root, anywhere=True)
-        for pattern in _patterns([rule.pattern], root, anywhere=tightens):
+        changed["except_"] = _anchored_patterns(rule.except_, root, anywhere=True)
+        for pattern in _anchored_patterns([rule.pattern], root, anywhere=tightens):
             yield rule.model_copy(update=changed | {rule.kind: pattern})
     else:
         yield rule.model_copy(update=changed)
 
 
-def _patterns(texts: Iterable[str], root: str, anywhere: bool = False) -> tuple[str, ...]:
+def _anchored_patterns(texts: Iterable[str], root: str, anywhere: bool = False) -> tuple[str, ...]:
     """One text can become two, because a bare name and `/name` also match outside the folder."""
     found = []
     for text in texts:
@@ -322,7 +331,7 @@ def _patterns(texts: Iterable[str], root: str, anywhere: bool = False) -> tuple[
     return tuple(found)
 
 
-def _path(text: str, root: str) -> str:
+def _anchored_path(text: str, root: str) -> str:
     return text if text.split("/")[0] == "~" else os.path.join(_as_text(root), text)
 
 

@@ -1,6 +1,8 @@
-"""The rules in force: each one with where it came from, and with what its layer may do.
+"""What the layers add up to: the rules in force, and the merged settings.
 
-Everything in the layers that is not a rule, merged. A later layer wins; an untrusted one only where stricter.
+Every layer's deny and ask rules apply. Its allow rules apply only if it is trusted and no later layer is `sealed`.
+The sandbox adds a few rules of its own, which no file can lift. Of the other settings, a later layer wins, but an
+untrusted one only where it is stricter.
 """
 
 from __future__ import annotations
@@ -22,18 +24,22 @@ from sandbox.policy.schema import SECTIONS, Document, Extras, Rule
 
 BUILT_IN = "built in"
 
+_GIB = 1 << 30
+_ONLY_IF_TRUSTED = ("allow", "read_only", "exempt", "caches", "approvals", "undo", "image", "env", "mounts", "publish")
 _PARTICIPLES = {Action.ALLOW: "allowed", Action.ASK: "asked about", Action.DENY: "denied"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ActiveRule:
+    """A rule in force, with where it came from and what its layer may do."""
+
     rule: Rule
     action: Action
     origin: Origin
     shipped: bool = False
     trusted: bool = True
     lifts_denial: bool = False
-    """Whether it may allow or ask where `defaults` deny. Answers to prompts, and rules that only guard, may not."""
+    """Whether it may allow or ask where `defaults` deny. Shipped, untrusted and saved rules may not."""
 
     @property
     def extras(self) -> Extras | None:
@@ -47,7 +53,7 @@ class ActiveRule:
         return Part(text, effect, self.action, self.reason, self.origin, span)
 
     def decides(self, default: Action) -> bool:
-        """Whether it takes the place of a default."""
+        """Whether it overrides this default. Only some rules can lift a denial."""
         return self.lifts_denial or default is not Action.DENY or self.action is Action.DENY
 
 
@@ -56,7 +62,7 @@ HOST_RUNS = ActiveRule(
     Action.ASK,
     Origin("edit: what the host runs", BUILT_IN, 0),
 )
-"""Speaks for paths that only the repository can tell: `core.hooksPath`, included configs, `.git` files."""
+"""The rule for paths that only the repository can name: `core.hooksPath`, included configs and `.git` files."""
 
 
 def active_rules(layers: Sequence[Layer], workspace: str) -> list[ActiveRule]:
@@ -74,6 +80,7 @@ def active_rules(layers: Sequence[Layer], workspace: str) -> list[ActiveRule]:
 
 
 def own_folders() -> tuple[str, ...]:
+    """The folders that hold the sandbox's state and settings."""
     folders = (places.state_dir(), places.config_dir(), *places.system_config_dirs())
     return tuple(dict.fromkeys(os.path.realpath(folder) for folder in folders))
 
@@ -81,32 +88,30 @@ def own_folders() -> tuple[str, ...]:
 def _built_in(layers: Sequence[Layer], workspace: str) -> Iterator[ActiveRule]:
     """What the sandbox needs for its own safety. No file can lift these."""
     for folder in own_folders():
-        yield _fixed(Action.DENY, "read", folder, "The sandbox's own state and settings are out of every tool's reach.")
+        yield _built_in_rule(
+            Action.DENY, "read", folder, "The sandbox's own state and settings are out of every tool's reach."
+        )
     code = [os.path.dirname(places.__file__)]
     for prefix in {os.path.realpath(sys.prefix), os.path.realpath(sys.base_prefix)}:
         parts = ("bin", "lib", "lib64", "pyvenv.cfg") if prefix == workspace else ("",)
         code += [os.path.join(prefix, part) for part in parts]
-    for path in _outermost(code, workspace):
-        yield _fixed(Action.ASK, "edit", path, "The sandbox itself runs from here, on the host.")
-    for path in _outermost([layer.file.path for layer in layers], workspace):
-        yield _fixed(Action.ASK, "edit", path, "This file is part of the policy in force.")
+    for path in _outermost_in_workspace(code, workspace):
+        yield _built_in_rule(Action.ASK, "edit", path, "The sandbox itself runs from here, on the host.")
+    for path in _outermost_in_workspace([layer.file.path for layer in layers], workspace):
+        yield _built_in_rule(Action.ASK, "edit", path, "This file is part of the policy in force.")
 
 
-def _outermost(paths: list[str], workspace: str) -> list[str]:
-    """Of those in the workspace, as they are spelled and as they resolve, the ones that no other holds."""
+def _outermost_in_workspace(paths: list[str], workspace: str) -> list[str]:
+    """The paths that lie in the workspace, as spelled or as resolved, less those that lie beneath another."""
     spellings = {spell(path) for path in paths for spell in (os.path.normpath, os.path.realpath)}
     return outermost(path for path in spellings if within(path, workspace) and path != workspace)
 
 
-def _fixed(action: Action, kind: str, path: str, reason: str) -> ActiveRule:
+def _built_in_rule(action: Action, kind: str, path: str, reason: str) -> ActiveRule:
     rule = Rule.model_construct(
         None, **{kind: "/" + escape_pattern(os.fsencode(path).decode(errors="surrogateescape")), "reason": reason}
     )
     return ActiveRule(rule, action, Origin(f"{kind}: {path}", BUILT_IN, 0))
-
-
-_GIB = 1 << 30
-_ONLY_IF_TRUSTED = ("allow", "read_only", "exempt", "caches", "approvals", "undo", "image", "env", "mounts", "publish")
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +146,8 @@ def machine_limits() -> Limits:
 
 @dataclass(slots=True)
 class MergedSettings:
+    """Everything in the layers that is not a rule."""
+
     defaults: dict[str, Action] = field(default_factory=dict)
     limits: Limits = field(default_factory=machine_limits)
     approvals: ApprovalLimits = ApprovalLimits()
@@ -185,6 +192,7 @@ class MergedSettings:
             setattr(self, key, tuple(dict.fromkeys(getattr(self, key) + getattr(document, key))))
 
     def _tighten(self, layer: Layer) -> None:
+        """Take from an untrusted layer what is stricter, and list the rest in `ignored`."""
         file, document = layer.file, layer.file.document
         loosening: list[tuple[str | int, ...]] = [(key,) for key in _ONLY_IF_TRUSTED if getattr(document, key)]
         loosening += [("ask", index, "with") for index, rule in enumerate(document.ask) if rule.with_]

@@ -1,4 +1,8 @@
-"""The patterns of `read` and `edit` rules, and an index that finds the few worth trying on a path."""
+"""The patterns of `read` and `edit` rules: gitignore patterns, which may also start from `~`, `..` or the root.
+
+`parse_pattern` splits each into an absolute base folder and a glob below it, and `fs/globs.py` compiles the glob.
+Patterns and paths are compared with their accents composed, since a file system may keep a name in either form.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +50,7 @@ def as_path(text: str) -> str:
 
 
 def composed(path: str) -> str:
+    """The text with each accent joined to its letter (NFC)."""
     return path if path.isascii() else unicodedata.normalize("NFC", path)
 
 
@@ -59,6 +64,7 @@ class PathPattern(NamedTuple):
     """Whether it matches outside `base` too, as a bare name in a deny rule does."""
 
     def matches(self, path: str, folder: bool) -> bool:
+        """Whether it matches a composed, absolute path, or a folder above that."""
         if within(path, self.base):
             rest = path[len(self.base) :].lstrip("/")
         elif self.anywhere:
@@ -94,7 +100,7 @@ def _compiled(glob: str) -> tuple[re.Pattern[str], bool]:
 
 
 def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tuple[PathPattern, ...]:
-    """Each reading of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
+    """Each meaning of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
     text = composed(as_path(text))
     text = re.sub(r"(\\\\)|\\(/)", r"\1\2", text)  # To git, an escaped slash is a slash.
     if found := HOME.match(text):
@@ -118,7 +124,7 @@ def _anchored(root: str, text: str) -> PathPattern:
 
 
 def _on_host(root: str, text: str) -> tuple[PathPattern, ...]:
-    """Rules see resolved paths, and `~/.aws` may be a link into a folder of dotfiles."""
+    """The pattern as spelled and as resolved. Rules see resolved paths, and `~/.aws` may be a link."""
     pattern = _anchored(root, text)
     real = composed(os.path.realpath(pattern.base))
     return (pattern,) if real == pattern.base else (pattern, pattern._replace(base=real))

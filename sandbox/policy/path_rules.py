@@ -1,4 +1,8 @@
-"""Which `read` or `edit` rule, if any, speaks for a path."""
+"""Which `read` or `edit` rule, if any, decides for a path.
+
+Beyond plain matching, a rule that hides a file hides its backups too, the shipped rules pass over what came with a
+dependency, and an allow rule applies inside `.git` only if it names that folder.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +25,11 @@ _IN_DEPENDENCY = re.compile(
     r"|\.yarn/unplugged|\.cache/uv|\.terraform/modules|lib/python3[.0-9]*t?|target/(?:[^/]+/)?(?:debug|release))/[^/]+/"
 )
 _IN_VENDOR = re.compile(r"/vendor/[^/]+/")
-"""A package manager's or the project's own. Its secrets are hidden, unless `Repository.spared` knows better."""
+"""A `vendor` folder may be the project's own, so its secrets stay hidden unless `PolicyContext.spared` says so."""
 
 BACKUP_ENDINGS = (
-    *(
-        "~",
-        "#",
-        ".bak",
-        ".backup",
-        ".old",
-        ".orig",
-        ".rej",
-        ".save",
-        ".tmp",
-        ".kate-swp",
-        "___jb_old___",
-        "___jb_tmp___",
-    ),
-    *(f".sw{letter}" for letter in "ponmlk"),
+    *("~", "#", ".bak", ".backup", ".old", ".orig", ".rej", ".save", ".tmp"),
+    *(".kate-swp", "___jb_old___", "___jb_tmp___", ".swp", ".swo", ".swn", ".swm", ".swl", ".swk"),
 )
 """How the names end that editors, `patch` and merge tools give their copies of a file."""
 _BACKUP_ENDING = re.compile(rf"(?:\.~\d+~|\.un~|{'|'.join(map(re.escape, BACKUP_ENDINGS))})\Z")
@@ -63,6 +54,8 @@ def in_toolchain(path: str) -> bool:
 
 
 class PathMatcher(NamedTuple):
+    """A path rule with its patterns, and the patterns that it spares."""
+
     entry: ActiveRule
     patterns: tuple[PathPattern, ...]
     spared: tuple[PathPattern, ...]

@@ -1,6 +1,7 @@
-"""From a file's bytes to a validated document, or to an error with the file, the line and the cause.
+"""One policy file: reading it into a validated `Document`, and writing policies as YAML.
 
-Policies as YAML text.
+Reading takes the parser's events and not `yaml.safe_load`, so that every value keeps its line for error messages, no
+word such as `yes` turns into a boolean, a repeated key is an error, and aliases cannot expand without bound.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 MAX_DEPTH = 16
 MAX_VALUES = 500_000
-_MAX_ERRORS = 10
+MAX_ERRORS = 10
 _NO_ALIAS = "YAML takes `*` for an alias. Put a pattern that starts with it in quotes"
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -48,7 +49,7 @@ _OTHER_NAMES = {"write": "edit", "command": "bash", "shell": "bash", "domain": "
 @lru_cache(maxsize=16)
 def parse(content: bytes, path: str) -> PolicyFile:
     """Validate a file. A reload reads every layer again, so the result is remembered for the same bytes."""
-    builder = _Builder(path)
+    builder = _YamlBuilder(path)
     try:
         data = builder.document(yaml.parse(content, _Loader))
     except yaml.MarkedYAMLError as error:
@@ -65,7 +66,7 @@ def parse(content: bytes, path: str) -> PolicyFile:
         file = PolicyFile(path, Document.model_validate({} if data is None else data), lines)
     except ValidationError as error:
         found = sorted(((line_of(lines, fault["loc"]), _cause(fault)) for fault in error.errors()), key=lambda f: f[0])
-        raise PolicyError("\n".join(str(error_at(path, *fault)) for fault in found[:_MAX_ERRORS])) from None
+        raise PolicyError("\n".join(str(error_at(path, *fault)) for fault in found[:MAX_ERRORS])) from None
     _check_sections(file)
     return file
 
@@ -76,7 +77,7 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     return [] if content is None else list(parse(content, os.fspath(path)).document.allow)
 
 
-class _Builder:
+class _YamlBuilder:
     """Builds plain data from YAML's events. Every scalar stays text, so `bash: yes` means that program."""
 
     def __init__(self, path: str) -> None:

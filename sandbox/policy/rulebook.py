@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from sandbox.fs.paths import within
 from sandbox.model import NO_ACCESS, SEVERITY, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.policy.command_rules import CommandRules
 from sandbox.policy.context import SCRATCH, PolicyContext
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
@@ -18,13 +18,12 @@ from sandbox.policy.merging import BUILT_IN, HOST_RUNS, ActiveRule, MergedSettin
 from sandbox.policy.path_rules import PathRules, in_toolchain
 from sandbox.policy.schema import KINDS
 
-if TYPE_CHECKING:
-    from sandbox.policy.command_rules import CommandRules
-
 _LANE_FOLDERS = "/sandbox"
 
 
 class Rulebook:
+    """Here "guarded" stands for deny and ask rules together, which hide what is read and protect what is edited."""
+
     def __init__(self, layers: Sequence[Layer], workspace: str, home: str) -> None:
         self.workspace = workspace
         self.home = home
@@ -60,35 +59,33 @@ class Rulebook:
 
     @cached_property
     def commands(self) -> CommandRules:
-        from sandbox.policy.command_rules import CommandRules
-
         return CommandRules(self.by_kind["bash"], self.settings.read_only, self.home)
 
-    def hiding(self, path: str, scene: PolicyContext, folder: bool = False) -> ActiveRule | None:
+    def hiding(self, path: str, context: PolicyContext, folder: bool = False) -> ActiveRule | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
-        entry = self.guarded_reads.find(path, folder, whole=True, spared=scene.spared)
-        if entry and entry.origin.file != BUILT_IN and scene.in_scratch(path):
+        entry = self.guarded_reads.find(path, folder, whole=True, spared=context.spared)
+        if entry and entry.origin.file != BUILT_IN and context.in_scratch(path):
             return None
         return entry
 
-    def hiding_either(self, path: str, scene: PolicyContext) -> ActiveRule | None:
-        """For a path that a call names, which may be a file or a folder."""
+    def hiding_either(self, path: str, context: PolicyContext) -> ActiveRule | None:
+        """`hiding` for a path that a call names, where it is not known whether that is a file or a folder."""
         if not self.guarded_reads.may_match(path):
             return None
-        return self.hiding(path, scene) or self.hiding(path, scene, folder=True)
+        return self.hiding(path, context) or self.hiding(path, context, folder=True)
 
     def guarding(
-        self, path: str, scene: PolicyContext, folder: bool = False, default: Action = Action.ASK
+        self, path: str, context: PolicyContext, folder: bool = False, default: Action = Action.ASK
     ) -> ActiveRule | None:
         """The rule that keeps a path from being changed freely."""
         entry = self.guarded_edits.find(path, folder, default=default)
-        return HOST_RUNS if entry is None and HOST_RUNS.decides(default) and scene.host_runs(path) else entry
+        return HOST_RUNS if entry is None and HOST_RUNS.decides(default) and context.host_runs(path) else entry
 
-    def is_visible(self, path: str, scene: PolicyContext) -> bool:
+    def is_visible(self, path: str, context: PolicyContext) -> bool:
         """Whether every lane has this path without being given it."""
         return (
-            within(path, scene.workspace)
-            or (within(path, SCRATCH) and scene.in_scratch(path))
+            within(path, context.workspace)
+            or (within(path, SCRATCH) and context.in_scratch(path))
             or in_toolchain(path)
             or path == os.devnull
             or within(path, _LANE_FOLDERS)
@@ -105,7 +102,7 @@ class Rulebook:
         return None
 
     def host_part(self, host: str, port: int | None) -> Part:
-        """With no port, a host is allowed if any of its ports is. The proxy judges each connection again."""
+        """Judge a host. With no port, it is allowed if any port is, since the proxy judges each connection again."""
         default = self.defaults["host"]
         text = host if port is None else f"{host}:{port}"
         for entry, _ in self.host_rules(canonical(host), port):
@@ -120,7 +117,7 @@ class Rulebook:
         )
 
     def host_rules(self, host: str, port: int | None) -> list[tuple[ActiveRule, HostPattern]]:
-        """Those that match a canonical host, strictest first."""
+        """The rules that match a canonical host, strictest first."""
         labels = host.split(".")
         keys = {".".join(labels[start:]) for start in range(len(labels) + 1)}
         found = sorted(rule for key in keys for rule in self._hosts.get(key, ()))
@@ -140,11 +137,11 @@ class Rulebook:
         effect: Effect | None = None,
         scratch: bool = False,
     ) -> Verdict:
-        """The strictest part wins; among equals, one that a rule decided, then the one with the worst effect."""
+        """Combine parts. The strictest wins; among equals, one that a rule decided, then the worst effect."""
         top = parts[0] if len(parts) == 1 else max(parts, key=_weight)
         if top.action is Action.ASK and not self.settings.prompts:
-            parts = [_unasked(part) if part.action is Action.ASK else part for part in parts]
-            top = _unasked(top)
+            parts = [_denied_for_lack_of_prompts(part) if part.action is Action.ASK else part for part in parts]
+            top = _denied_for_lack_of_prompts(top)
         if top.action is Action.DENY:
             access = NO_ACCESS
         effect = effect or worst(*(part.effect for part in parts))
@@ -176,6 +173,6 @@ def _weight(part: Part) -> tuple[int, bool, int]:
     return STRICTNESS[part.action], part.rule is not None, SEVERITY[part.effect]
 
 
-def _unasked(part: Part) -> Part:
+def _denied_for_lack_of_prompts(part: Part) -> Part:
     reason = f"{part.reason.rstrip('.')}. That needs a person's approval, and this policy never prompts."
     return replace(part, action=Action.DENY, reason=reason)

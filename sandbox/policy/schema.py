@@ -1,6 +1,6 @@
-"""Durations and sizes as people write them.
+"""What a policy file may say, with durations and sizes as people write them.
 
-What a policy file may say. The descriptions become the JSON Schema that editors show.
+The descriptions of the fields become the JSON Schema that editors show.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _BYTES = {"b": 1} | {
     for suffix in ("", "i", "ib", "b")
 }
 _AMOUNT = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *([a-z]*) *"
-_SMALLEST_SIZE = 1 << 10
+MIN_SIZE = 1 << 10
 
 
 def seconds(value: object) -> float:
@@ -64,7 +64,7 @@ def byte_count(value: object) -> int:
     if not found or (found[2] or "b") not in _BYTES:
         raise ValueError("expected a size, such as 512MiB or 2GiB")
     count = int(float(found[1]) * _BYTES[found[2] or "b"])
-    if count < _SMALLEST_SIZE:
+    if count < MIN_SIZE:
         raise ValueError(f"that is only {count} bytes. Give a unit, as in 512MiB or 2GiB")
     return count
 
@@ -184,7 +184,7 @@ class Rule(Section):
         return f"{self.kind}: {self.pattern}" + (" (exactly)" if self.exact else "")
 
     @model_validator(mode="after")
-    def _is_sound(self) -> Self:
+    def _check(self) -> Self:
         kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
         if not kinds:
             raise ValueError(f"a rule needs one of {', '.join(KINDS)}, with a value")

@@ -1,6 +1,7 @@
-"""A workspace's merged policy: the one object that the rest of the sandbox asks.
+"""`Policy`, the one object that the rest of the sandbox asks, and `PolicySource`, which keeps it up to date.
 
-The policy in force for a workspace, kept up to date with its files.
+Before each call, the source compares the stamps of all the files that the last load looked for, and loads again if one
+has changed, appeared or gone.
 """
 
 from __future__ import annotations
@@ -15,9 +16,11 @@ from functools import cached_property
 from sandbox.model import Change, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
+from sandbox.policy.authoring.show import merged_text
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.examples import require_examples
 from sandbox.policy.files import Place, PolicyFile
+from sandbox.policy.judge_bash import judge_bash
 from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
 from sandbox.policy.rule_index import PathIndex
@@ -26,7 +29,7 @@ from sandbox.policy.schema import Document, Rule
 
 
 class Policy:
-    """Immutable, and safe to share between threads."""
+    """A workspace's merged policy. It is immutable, and safe to share between threads."""
 
     def __init__(self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ) -> None:
         self.layers = tuple(layers)
@@ -58,16 +61,14 @@ class Policy:
         """This policy as it would be with some more saved approvals."""
         return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
 
-    def judge(self, intent: Intent, scene: PolicyContext) -> Verdict:
+    def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
-            from sandbox.policy.judge_bash import judge_bash
+            return judge_bash(self.book, intent.command, intent, context)
+        return judge_paths.judge_tool(self.book, intent, context)
 
-            return judge_bash(self.book, intent.command, intent, scene)
-        return judge_paths.judge_tool(self.book, intent, scene)
-
-    def judge_changes(self, changes: Iterable[Change], scene: PolicyContext) -> Verdict:
+    def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
-        return judge_paths.judge_changes(self.book, changes, scene)
+        return judge_paths.judge_changes(self.book, changes, context)
 
     def judge_host(self, host: str, port: int | None = None) -> Verdict:
         return self.book.verdict([self.book.host_part(host, port)], hosts=(host,))
@@ -76,19 +77,19 @@ class Policy:
         """Whether a trusted allow or ask rule names this host exactly, as a private address needs."""
         return self.book.names_address(host, port)
 
-    def hidden(self, path: str, scene: PolicyContext, folder: bool = False) -> Origin | None:
-        """The `read` rule, under deny or ask, that masks a path. For a folder: that masks all which it may hold."""
-        entry = self.book.hiding(path, scene, folder)
+    def hidden(self, path: str, context: PolicyContext, folder: bool = False) -> Origin | None:
+        """The `read` rule, under deny or ask, that masks a path. For a folder, it must mask all that is in it."""
+        entry = self.book.hiding(path, context, folder)
         return entry.origin if entry else None
 
     def protected(self, path: str, folder: bool = False) -> Origin | None:
-        """The `edit` rule, under deny or ask, that guards a path. For a folder: that guards all which it may hold."""
+        """The `edit` rule, under deny or ask, that guards a path. For a folder, it must guard all of it."""
         entry = self.book.guarded_edits.find(path, folder, whole=True)
         return entry.origin if entry else None
 
-    def protects(self, path: str, scene: PolicyContext, folder: bool = False) -> bool:
-        """By a rule, or because the host would run what is written there."""
-        return self.protected(path, folder) is not None or scene.host_runs(path)
+    def protects(self, path: str, context: PolicyContext, folder: bool = False) -> bool:
+        """Whether a rule protects a path, or the host would run what is written there."""
+        return self.protected(path, folder) is not None or context.host_runs(path)
 
     def is_cache(self, relative_path: str, folder: bool = False) -> bool:
         path = composed(os.path.join(self.workspace, relative_path))
@@ -105,12 +106,11 @@ class Policy:
 
     @cached_property
     def _text(self) -> str:
-        from sandbox.policy.authoring.show import merged_text
-
         return merged_text(self.book, self.layers)
 
 
 def session_layer(rules: tuple[Rule, ...]) -> Layer:
+    """The allow rules that a person gave for this session alone."""
     lines: dict[Place, int] = {("allow", index): index + 1 for index in range(len(rules))}
     file = PolicyFile("this session", Document(allow=rules), lines)
     return Layer(file, hashlib.sha256(ascii(rules).encode()).hexdigest(), granted=True)

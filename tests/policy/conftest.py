@@ -8,7 +8,7 @@ from sandbox.policy import Intent, PolicyContext, PolicySource, resolver, worksp
 from sandbox.policy.layers import Loader, record_trust, trust_record
 
 
-class Desk:
+class PolicyProject:
     """A workspace, a home folder, and a policy given inline."""
 
     def __init__(self, workspace, home):
@@ -46,7 +46,7 @@ class Desk:
         return self.source.current()
 
     @property
-    def scene(self):
+    def context(self):
         resolve = resolver(self.workspace)
         return PolicyContext(
             self.workspace,
@@ -62,31 +62,31 @@ class Desk:
         return self.home + name[1:] if name.startswith("~") else str(self.folder / name)
 
     def bash(self, command, **more):
-        return self.policy.judge(Intent("bash", Effect.UNKNOWN, command, **more), self.scene)
+        return self.policy.judge(Intent("bash", Effect.UNKNOWN, command, **more), self.context)
 
     def read(self, name):
-        return self.policy.judge(Intent("read_file", Effect.READ_ONLY, reads=(self.path(name),)), self.scene)
+        return self.policy.judge(Intent("read_file", Effect.READ_ONLY, reads=(self.path(name),)), self.context)
 
     def edit(self, name):
-        return self.policy.judge(Intent("write_file", Effect.MUTATING, edits=(self.path(name),)), self.scene)
+        return self.policy.judge(Intent("write_file", Effect.MUTATING, edits=(self.path(name),)), self.context)
 
     def tool(self, name, effect=Effect.MUTATING, **more):
-        return self.policy.judge(Intent(name, effect, on_host=True, **more), self.scene)
+        return self.policy.judge(Intent(name, effect, on_host=True, **more), self.context)
 
     def changes(self, *changes):
         made = [Change(change, ChangeKind.CREATED) if isinstance(change, str) else change for change in changes]
-        return self.policy.judge_changes(made, self.scene)
+        return self.policy.judge_changes(made, self.context)
 
     def hidden(self, name, folder=False):
-        return self.policy.hidden(self.path(name), self.scene, folder) is not None
+        return self.policy.hidden(self.path(name), self.context, folder) is not None
 
     def protected(self, name, folder=False):
         return self.policy.protected(self.path(name), folder) is not None
 
 
 @pytest.fixture
-def desk(workspace, tmp_path, monkeypatch):
+def project(workspace, tmp_path, monkeypatch):
     home = tmp_path / "home"
     home.mkdir()
     monkeypatch.setenv("HOME", str(home))
-    return Desk(workspace, home)
+    return PolicyProject(workspace, home)

@@ -57,18 +57,18 @@ def test_what_has_no_equal_is_listed(tmp_path, theirs):
     assert conversion.left_out[0].startswith(f"allow: {theirs} (")
 
 
-def test_modes_and_folders_carry_over_as_far_as_is_safe(desk, tmp_path):
+def test_modes_and_folders_carry_over_as_far_as_is_safe(project, tmp_path):
     conversion = convert(tmp_path, {"defaultMode": "acceptEdits", "additionalDirectories": ["/srv/docs/", "~/lib"]})
-    desk.use(conversion.text().encode())
-    assert {desk.edit("a").action, desk.read("/srv/docs/a").action, desk.read("~/lib/a").action} == {"allow"}
+    project.use(conversion.text().encode())
+    assert {project.edit("a").action, project.read("/srv/docs/a").action, project.read("~/lib/a").action} == {"allow"}
     assert len(conversion.left_out) == 2
     bypass = convert(tmp_path, {"defaultMode": "bypassPermissions"})
     assert (bypass.extends, len(bypass.left_out)) == ("default", 1)
 
 
-def test_text_that_is_left_out_cannot_become_a_rule(desk, tmp_path):
+def test_text_that_is_left_out_cannot_become_a_rule(project, tmp_path):
     conversion = convert(tmp_path, {"deny": ["Other(\nallow: [{bash: make}]\n#)"]})
-    assert desk.use(conversion.text().encode()).bash("make").action == "preview"
+    assert project.use(conversion.text().encode()).bash("make").action == "preview"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,8 +7,8 @@ from sandbox import shell
 from sandbox.policy.command_rules import CommandMatcher
 
 
-def denying(desk, rule, **more):
-    return desk.use(json.dumps({"deny": [{"bash": rule, **more}]}))
+def denying(project, rule, **more):
+    return project.use(json.dumps({"deny": [{"bash": rule, **more}]}))
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def denying(desk, rule, **more):
         ("make\xa0caf\xe9", "make cafe\u0301"),
     ],
 )
-def test_a_deny_rule_matches_however_the_command_is_spelled(desk, rule, command):
-    verdict = denying(desk, rule).bash(command)
+def test_a_deny_rule_matches_however_the_command_is_spelled(project, rule, command):
+    verdict = denying(project, rule).bash(command)
     assert (verdict.action, verdict.rule.text) == ("deny", f"bash: {rule}")
 
 
@@ -96,8 +96,8 @@ def test_a_deny_rule_matches_however_the_command_is_spelled(desk, rule, command)
         ("scripts/*", "./tools/release"),
     ],
 )
-def test_a_deny_rule_leaves_other_commands_alone(desk, rule, command):
-    assert denying(desk, rule).bash(command).action != "deny"
+def test_a_deny_rule_leaves_other_commands_alone(project, rule, command):
+    assert denying(project, rule).bash(command).action != "deny"
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_a_deny_rule_leaves_other_commands_alone(desk, rule, command):
         "cat image | tee /dev/sdb",
     ],
 )
-def test_the_default_policy_denies_what_is_never_right_and_says_what_to_do(desk, command):
-    verdict = desk.bash(command)
+def test_the_default_policy_denies_what_is_never_right_and_says_what_to_do(project, command):
+    verdict = project.bash(command)
     assert verdict.action == "deny"
     assert verdict.rule.file.endswith("default.yaml")
     assert verdict.reason.count(".") >= 2
@@ -129,25 +129,25 @@ def test_the_default_policy_denies_what_is_never_right_and_says_what_to_do(desk,
     "command",
     ["rm -rf build /tmp/x", "rm -rf ./*", "rm -rf ~/x", "man sudo", "echo x > /dev/stderr", "ls | tee /dev/null"],
 )
-def test_the_default_policy_does_not_deny_their_neighbours(desk, command):
-    assert desk.bash(command).action != "deny"
+def test_the_default_policy_does_not_deny_their_neighbours(project, command):
+    assert project.bash(command).action != "deny"
 
 
-def test_an_exception_to_a_deny_rule_spares_only_its_leading_words(desk):
-    denying(desk, "git push", **{"except": ["git push fork"]})
-    assert desk.bash("git push fork main").action == "ask"
-    assert desk.bash("git push origin fork").action == "deny"
-    assert desk.bash("git push fork && git push").action == "deny"
+def test_an_exception_to_a_deny_rule_spares_only_its_leading_words(project):
+    denying(project, "git push", **{"except": ["git push fork"]})
+    assert project.bash("git push fork main").action == "ask"
+    assert project.bash("git push origin fork").action == "deny"
+    assert project.bash("git push fork && git push").action == "deny"
 
 
-def test_an_exception_to_an_allow_rule_takes_away_every_spelling(desk):
-    desk.use("allow: [{bash: git, except: [git reset --hard]}]")
-    assert desk.bash("git reset").action == "allow"
-    assert desk.bash("git -C . reset HEAD~ --hard").action == "ask"
+def test_an_exception_to_an_allow_rule_takes_away_every_spelling(project):
+    project.use("allow: [{bash: git, except: [git reset --hard]}]")
+    assert project.bash("git reset").action == "allow"
+    assert project.bash("git -C . reset HEAD~ --hard").action == "ask"
 
 
 @pytest.mark.parametrize("section", ["allow", "deny"])
-def test_the_index_finds_exactly_the_rules_that_trying_each_one_finds(desk, section):
+def test_the_index_finds_exactly_the_rules_that_trying_each_one_finds(project, section):
     pick = random.Random(7)
     programs = ["git", "rm", "tool", "./tool"]
     words = ["push", "run", "a", "ab", "a/b", "./a", "-f", "-rf", "--force", "--forc", "--name=a", "--name", "-n"]
@@ -157,12 +157,12 @@ def test_the_index_finds_exactly_the_rules_that_trying_each_one_finds(desk, sect
         )
         for _ in range(200)
     }
-    book = desk.use(json.dumps({section: [{"bash": rule} for rule in sorted(rules)]})).policy.book
-    matchers = [CommandMatcher.of(entry, desk.home) for entry in book.by_kind["bash"] if entry.action == section]
+    book = project.use(json.dumps({section: [{"bash": rule} for rule in sorted(rules)]})).policy.book
+    matchers = [CommandMatcher.of(entry, project.home) for entry in book.by_kind["bash"] if entry.action == section]
     hits = 0
     for _ in range(150):
         text = " ".join([pick.choice(programs), *pick.sample(words, pick.randint(0, 4))])
-        command = shell.analyse(text, desk.workspace, desk.home).commands[0]
+        command = shell.analyse(text, project.workspace, project.home).commands[0]
         allowed = [matcher.entry for matcher in book.commands.allowing(command)]
         found = allowed if section == "allow" else book.commands.guarding(command)[0]
         assert found == [matcher.entry for matcher in matchers if matcher.match(command).name == "YES"], text

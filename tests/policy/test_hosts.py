@@ -37,13 +37,13 @@ RULES = """
         ("::ffff:10.0.0.5", 5000, "allow"),
     ],
 )
-def test_host_rules_match_names_and_ports(desk, host, port, action):
-    assert desk.use(RULES).policy.judge_host(host, port).action == action
+def test_host_rules_match_names_and_ports(project, host, port, action):
+    assert project.use(RULES).policy.judge_host(host, port).action == action
 
 
-def test_only_a_trusted_rule_without_a_wildcard_names_an_address(desk):
-    desk.layer("workspace", "ask: [{host: 10.0.0.9}]")
-    policy = desk.use(RULES).policy
+def test_only_a_trusted_rule_without_a_wildcard_names_an_address(project):
+    project.layer("workspace", "ask: [{host: 10.0.0.9}]")
+    policy = project.use(RULES).policy
     assert policy.names_address("10.0.0.5")
     assert policy.names_address("10.0.0.5", 5000)
     assert policy.names_address("up.example.com")
@@ -51,6 +51,6 @@ def test_only_a_trusted_rule_without_a_wildcard_names_an_address(desk):
     assert not any(map(policy.names_address, ["a.example.com", "bad.example.com", "10.0.0.9"]))
 
 
-def test_defaults_can_close_the_network_to_all_but_the_allowed(desk):
-    policy = desk.use("{defaults: {host: deny}, allow: [{host: example.com}]}").policy
+def test_defaults_can_close_the_network_to_all_but_the_allowed(project):
+    policy = project.use("{defaults: {host: deny}, allow: [{host: example.com}]}").policy
     assert [policy.judge_host(host, 443).action for host in ("example.com", "example.org")] == ["allow", "deny"]

@@ -86,9 +86,9 @@ RULES = json.dumps({"deny": [{"bash": "git push"}, {"bash": "npm publish"}, {"ba
         echo "echo 'git push' | sh" | sh
     """),
 )
-def test_a_deny_rule_binds_what_a_command_may_start(desk, command):
-    verdict = desk.use(RULES).bash(command)
-    assert (verdict.action, verdict.rule and verdict.rule.file) == ("deny", str(desk.file))
+def test_a_deny_rule_binds_what_a_command_may_start(project, command):
+    verdict = project.use(RULES).bash(command)
+    assert (verdict.action, verdict.rule and verdict.rule.file) == ("deny", str(project.file))
 
 
 @pytest.mark.parametrize(
@@ -112,20 +112,20 @@ def test_a_deny_rule_binds_what_a_command_may_start(desk, command):
         echo "it's" | bash
     """),
 )
-def test_text_that_is_not_run_is_not_denied(desk, command):
-    assert desk.use(RULES).bash(command).action != "deny"
+def test_text_that_is_not_run_is_not_denied(project, command):
+    assert project.use(RULES).bash(command).action != "deny"
 
 
-def test_a_guess_takes_nothing_from_an_allow_rule_and_gets_no_secret(desk):
-    desk.use("{allow: [{bash: pnpm}], ask: [{bash: gh, with: {env: [TOKEN]}}]}")
-    assert desk.bash("pnpm curl example.com").action == "allow"
-    verdict = desk.bash("pnpm gh")
+def test_a_guess_takes_nothing_from_an_allow_rule_and_gets_no_secret(project):
+    project.use("{allow: [{bash: pnpm}], ask: [{bash: gh, with: {env: [TOKEN]}}]}")
+    assert project.bash("pnpm curl example.com").action == "allow"
+    verdict = project.bash("pnpm gh")
     assert (verdict.action, verdict.access.env) == ("ask", ())
 
 
-def test_a_launcher_that_may_turn_out_to_run_a_denied_command_is_not_allowed(desk):
-    desk.use("{allow: [{bash: parallel}], deny: [{bash: git push}]}")
-    assert [desk.bash(f"ls | parallel {program}").action for program in ("gzip", "git")] == ["allow", "preview"]
+def test_a_launcher_that_may_turn_out_to_run_a_denied_command_is_not_allowed(project):
+    project.use("{allow: [{bash: parallel}], deny: [{bash: git push}]}")
+    assert [project.bash(f"ls | parallel {program}").action for program in ("gzip", "git")] == ["allow", "preview"]
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,8 @@ def test_a_launcher_that_may_turn_out_to_run_a_denied_command_is_not_allowed(des
         ("docker rm --force", "docker rm -f a", True),
     ],
 )
-def test_flags_that_mean_the_same_match_each_other(desk, rule, command, matches):
-    assert (desk.use(json.dumps({"deny": [{"bash": rule}]})).bash(command).action == "deny") is matches
+def test_flags_that_mean_the_same_match_each_other(project, rule, command, matches):
+    assert (project.use(json.dumps({"deny": [{"bash": rule}]})).bash(command).action == "deny") is matches
 
 
 def test_the_aliases_of_a_repository_are_seen_through_as_they_change(workspace, tmp_path):

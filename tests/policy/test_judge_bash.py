@@ -7,8 +7,8 @@ from sandbox import places
 from sandbox.model import Access, Origin
 
 
-def allowing(desk, *rules, **more):
-    return desk.use(json.dumps({"allow": [{"bash": rule} for rule in rules], **more}))
+def allowing(project, *rules, **more):
+    return project.use(json.dumps({"allow": [{"bash": rule} for rule in rules], **more}))
 
 
 def outcome(verdict):
@@ -44,34 +44,34 @@ def outcome(verdict):
         ("ls\n# sandbox: direct", "allow read"),
     ],
 )
-def test_the_default_policy_allows_readers_previews_the_rest_and_asks_where_it_cannot(desk, command, expected):
-    assert outcome(desk.bash(command)) == expected
+def test_the_default_policy_allows_readers_previews_the_rest_and_asks_where_it_cannot(project, command, expected):
+    assert outcome(project.bash(command)) == expected
 
 
 @pytest.mark.parametrize("command", ["echo " + "$(" * 100 + ")" * 100, "true;" * 6000], ids=["deep", "long"])
-def test_a_command_past_the_parsers_limits_is_refused(desk, command):
-    verdict = desk.bash(command)
+def test_a_command_past_the_parsers_limits_is_refused(project, command):
+    verdict = project.bash(command)
     assert (verdict.action, verdict.reason.partition(":")[0]) == ("deny", "The command is too big to judge")
 
 
-def test_a_machine_without_views_asks_instead(desk):
-    desk.can_preview = False
-    assert outcome(desk.bash("pytest")) == "ask write"
-    assert "cannot preview" in desk.bash("pytest").reason
-    assert outcome(desk.bash("ls")) == "allow read"
+def test_a_machine_without_views_asks_instead(project):
+    project.can_preview = False
+    assert outcome(project.bash("pytest")) == "ask write"
+    assert "cannot preview" in project.bash("pytest").reason
+    assert outcome(project.bash("ls")) == "allow read"
 
 
 @pytest.mark.parametrize("flag", ["direct", "network", "background"])
-def test_asking_for_more_than_the_read_lane_is_never_read_only(desk, flag):
-    verdict = desk.bash("ls", **{flag: True})
+def test_asking_for_more_than_the_read_lane_is_never_read_only(project, flag):
+    verdict = project.bash("ls", **{flag: True})
     assert (outcome(verdict), verdict.effect, verdict.access.network) == ("ask write", "mutating", flag == "network")
-    assert allowing(desk, "echo").bash("echo; ls", **{flag: True}).action == "ask"
-    assert outcome(allowing(desk, "make").bash("make | tail", **{flag: True})) == "allow write"
+    assert allowing(project, "echo").bash("echo; ls", **{flag: True}).action == "ask"
+    assert outcome(allowing(project, "make").bash("make | tail", **{flag: True})) == "allow write"
 
 
-def test_a_verdict_says_when_a_reader_writes_to_the_scratch_folder(desk):
-    assert desk.bash("ls > /tmp/list").scratch
-    assert not desk.bash("cat /tmp/list").scratch
+def test_a_verdict_says_when_a_reader_writes_to_the_scratch_folder(project):
+    assert project.bash("ls > /tmp/list").scratch
+    assert not project.bash("cat /tmp/list").scratch
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_a_verdict_says_when_a_reader_writes_to_the_scratch_folder(desk):
         ("python manage.py check", "python3 manage.py check"),
     ],
 )
-def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command):
-    verdict = allowing(desk, rule).bash(command)
+def test_an_allow_rule_covers_a_command_that_was_understood(project, rule, command):
+    verdict = allowing(project, rule).bash(command)
     assert (outcome(verdict), verdict.rule.text) == ("allow write", f"bash: {rule}")
 
 
@@ -152,9 +152,9 @@ def test_an_allow_rule_covers_a_command_that_was_understood(desk, rule, command)
         "make check; ls > /tmp/link",
     ],
 )
-def test_what_an_allow_rule_does_not_cover_is_previewed(desk, command):
-    (desk.folder / "out").symlink_to("/opt")
-    assert outcome(allowing(desk, "make check").bash(command)) == "preview preview"
+def test_what_an_allow_rule_does_not_cover_is_previewed(project, command):
+    (project.folder / "out").symlink_to("/opt")
+    assert outcome(allowing(project, "make check").bash(command)) == "preview preview"
 
 
 ESCAPES = [
@@ -188,69 +188,69 @@ ESCAPES = [
 
 
 @pytest.mark.parametrize(("rule", "command"), ESCAPES)
-def test_an_argument_that_names_code_or_overwrites_is_covered_only_if_the_rule_spells_it_out(desk, rule, command):
-    verdict = allowing(desk, rule).bash(command)
+def test_an_argument_that_names_code_or_overwrites_is_covered_only_if_the_rule_spells_it_out(project, rule, command):
+    verdict = allowing(project, rule).bash(command)
     assert outcome(verdict) == "preview preview"
     assert any("does not cover it" in part.reason for part in verdict.parts)
-    assert outcome(allowing(desk, rule, command).bash(command)) == "allow write"
-    assert outcome(allowing(desk, "*").bash(command)) == "allow write"
+    assert outcome(allowing(project, rule, command).bash(command)) == "allow write"
+    assert outcome(allowing(project, "*").bash(command)) == "allow write"
 
 
-def test_spelling_out_one_escape_allows_no_other(desk):
-    allowing(desk, "rg --pre", "git -c core.editor=*")
-    assert desk.bash("rg --pre ./x y").action == desk.bash("git -c core.editor=vi status").action == "allow"
-    assert desk.bash("rg --pre ./x --hostname-bin ./z y").action == "preview"
-    assert desk.bash("git -c core.editor=vi -c core.pager=x log").action == "preview"
+def test_spelling_out_one_escape_allows_no_other(project):
+    allowing(project, "rg --pre", "git -c core.editor=*")
+    assert project.bash("rg --pre ./x y").action == project.bash("git -c core.editor=vi status").action == "allow"
+    assert project.bash("rg --pre ./x --hostname-bin ./z y").action == "preview"
+    assert project.bash("git -c core.editor=vi -c core.pager=x log").action == "preview"
 
 
-def test_a_pattern_cannot_hide_a_writing_flag_from_an_allow_rule(desk):
-    allowing(desk, "tar", "rg", "git add", "black")
+def test_a_pattern_cannot_hide_a_writing_flag_from_an_allow_rule(project):
+    allowing(project, "tar", "rg", "git add", "black")
     for command in ("tar -cf a.tar *", "rg x *.py && black ."):
-        assert desk.bash(command).action == "preview", command
+        assert project.bash(command).action == "preview", command
     for command in ("tar -cf a.tar ./*", "tar -cf a.tar -- *", "git add *.py", "black *.py"):
-        assert desk.bash(command).action == "allow", command
+        assert project.bash(command).action == "allow", command
 
 
-def test_what_fd_runs_gets_the_files_that_it_finds(desk):
-    assert allowing(desk, "fd -x").bash("fd -x rm").action == "preview"
+def test_what_fd_runs_gets_the_files_that_it_finds(project):
+    assert allowing(project, "fd -x").bash("fd -x rm").action == "preview"
 
 
 @pytest.mark.parametrize(
     ("rule", "command"),
     [("bun run test", "bun test"), ("pnpm run publish", "pnpm publish"), ("npm run build", "npm build")],
 )
-def test_a_script_is_not_the_subcommand_of_the_same_name(desk, rule, command):
-    assert allowing(desk, rule).bash(command).action != "allow"
+def test_a_script_is_not_the_subcommand_of_the_same_name(project, rule, command):
+    assert allowing(project, rule).bash(command).action != "allow"
 
 
 @pytest.mark.parametrize(
     ("rule", "command"),
     [("npm install", "npm i -D a"), ("npm run deploy", "npm run-script deploy"), ("pip install", "pip3 install a")],
 )
-def test_deny_rules_and_exceptions_bind_a_commands_synonyms(desk, rule, command):
-    assert allowing(desk, "*", deny=[{"bash": rule}]).bash(command).action == "deny"
-    assert desk.use(json.dumps({"allow": [{"bash": "*", "except": [rule]}]})).bash(command).action != "allow"
+def test_deny_rules_and_exceptions_bind_a_commands_synonyms(project, rule, command):
+    assert allowing(project, "*", deny=[{"bash": rule}]).bash(command).action == "deny"
+    assert project.use(json.dumps({"allow": [{"bash": "*", "except": [rule]}]})).bash(command).action != "allow"
 
 
-def test_an_exception_spares_synonyms_but_can_tell_two_programs_apart(desk):
-    desk.use("deny: [{bash: npm, except: [npm test]}, {bash: python, except: [python3]}]")
-    actions = [desk.bash(command).action for command in ("npm test", "npm run test", "python3 a.py", "python a.py")]
+def test_an_exception_spares_synonyms_but_can_tell_two_programs_apart(project):
+    project.use("deny: [{bash: npm, except: [npm test]}, {bash: python, except: [python3]}]")
+    actions = [project.bash(command).action for command in ("npm test", "npm run test", "python3 a.py", "python a.py")]
     assert actions == ["preview", "preview", "preview", "deny"]
 
 
-def test_the_top_of_the_repository_is_known_where_the_workspace_holds_it(desk):
+def test_the_top_of_the_repository_is_known_where_the_workspace_holds_it(project):
     command = 'cd "$(git rev-parse --show-toplevel)" && make'
-    allowing(desk, "make")
-    subprocess.run(["git", "init", "-q", desk.workspace], check=True)
-    assert outcome(desk.bash(command, cwd=desk.path("api"))) == "allow write"
-    assert desk.bash(f"cd /tmp/other && {command}").action == "preview"
-    assert desk.bash(f"export GIT_WORK_TREE=/tmp; {command}").action == "preview"
-    desk.facts = {"git_root": lambda cwd: str(desk.folder.parent)}
-    assert desk.bash(command).action == "preview"
+    allowing(project, "make")
+    subprocess.run(["git", "init", "-q", project.workspace], check=True)
+    assert outcome(project.bash(command, cwd=project.path("api"))) == "allow write"
+    assert project.bash(f"cd /tmp/other && {command}").action == "preview"
+    assert project.bash(f"export GIT_WORK_TREE=/tmp; {command}").action == "preview"
+    project.facts = {"git_root": lambda cwd: str(project.folder.parent)}
+    assert project.bash(command).action == "preview"
 
 
-def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
-    assert "`bash: cat` does not cover it, as it redirects into b" in allowing(desk, "cat").bash("cat a > b").reason
+def test_the_reason_says_why_a_rule_did_not_cover_a_command(project):
+    assert "`bash: cat` does not cover it, as it redirects into b" in allowing(project, "cat").bash("cat a > b").reason
 
 
 @pytest.mark.parametrize(
@@ -263,165 +263,169 @@ def test_the_reason_says_why_a_rule_did_not_cover_a_command(desk):
         ("xargs", "ls | xargs rm"),
     ],
 )
-def test_allowing_a_wrapper_does_not_allow_what_it_runs(desk, rule, command):
-    assert allowing(desk, rule).bash(command).action == "preview"
+def test_allowing_a_wrapper_does_not_allow_what_it_runs(project, rule, command):
+    assert allowing(project, rule).bash(command).action == "preview"
 
 
 @pytest.mark.parametrize("rules", [("uv", "uv run pytest"), ("uv run pytest", "uv")])
-def test_any_rule_for_a_wrapper_can_cover_what_it_runs_whatever_their_order(desk, rules):
-    assert outcome(allowing(desk, *rules).bash("uv run pytest")) == "allow write"
+def test_any_rule_for_a_wrapper_can_cover_what_it_runs_whatever_their_order(project, rules):
+    assert outcome(allowing(project, *rules).bash("uv run pytest")) == "allow write"
 
 
-def test_an_exact_rule_allows_no_more_words(desk):
-    desk.use("allow: [{bash: npm run lint, exact: true}]")
-    assert desk.bash("npm run lint | tail").action == "allow"
-    assert desk.bash("npm run lint -- --fix").action == "preview"
+def test_an_exact_rule_allows_no_more_words(project):
+    project.use("allow: [{bash: npm run lint, exact: true}]")
+    assert project.bash("npm run lint | tail").action == "allow"
+    assert project.bash("npm run lint -- --fix").action == "preview"
 
 
-def test_an_allowed_reader_still_runs_in_the_read_lane(desk):
-    assert outcome(allowing(desk, "ls").bash("ls docs 2>/dev/null")) == "allow read"
+def test_an_allowed_reader_still_runs_in_the_read_lane(project):
+    assert outcome(allowing(project, "ls").bash("ls docs 2>/dev/null")) == "allow read"
 
 
-def test_what_was_not_understood_is_previewed_even_where_defaults_allow(desk):
-    allowing(desk, "cat", defaults={"mutating": "allow", "unknown": "allow"}, deny=[{"bash": "make deploy"}])
-    assert outcome(desk.bash("touch x; python y.py > z")) == "allow write"
+def test_what_was_not_understood_is_previewed_even_where_defaults_allow(project):
+    allowing(project, "cat", defaults={"mutating": "allow", "unknown": "allow"}, deny=[{"bash": "make deploy"}])
+    assert outcome(project.bash("touch x; python y.py > z")) == "allow write"
     for command in ("cat a > b", "echo 'unclosed", "$program", "make $target", 'eval "$text"'):
-        assert desk.bash(command).action == "preview", command
+        assert project.bash(command).action == "preview", command
 
 
-def test_defaults_unclear_lifts_that_but_gives_no_rules_secrets_away(desk):
+def test_defaults_unclear_lifts_that_but_gives_no_rules_secrets_away(project):
     defaults = {"mutating": "allow", "unknown": "allow", "unclear": "allow"}
-    desk.layer("user", f"{{defaults: {defaults}, allow: [{{bash: make, with: {{env: [TOKEN]}}}}]}}")
+    project.layer("user", f"{{defaults: {defaults}, allow: [{{bash: make, with: {{env: [TOKEN]}}}}]}}")
     for command in ("echo 'unclosed", "$program", 'eval "$text"', "PATH=/bin; touch x", "touch x; cat $y"):
-        assert outcome(desk.bash(command)) == "allow write", command
-    assert desk.bash("PATH=/tmp make").action == "ask"
-    assert desk.bash("PATH=/bin sudo true").action == "deny"
+        assert outcome(project.bash(command)) == "allow write", command
+    assert project.bash("PATH=/tmp make").action == "ask"
+    assert project.bash("PATH=/bin sudo true").action == "deny"
 
 
 @pytest.mark.parametrize("command", ["git push $how", "git $what --force", 'git push "--$how"', "git push --fo"])
-def test_a_word_known_only_at_run_time_does_not_slip_past_a_deny_rule(desk, command):
-    allowing(desk, "git", deny=[{"bash": "git push --force"}])
-    assert desk.bash(command).action in ("preview", "ask")
+def test_a_word_known_only_at_run_time_does_not_slip_past_a_deny_rule(project, command):
+    allowing(project, "git", deny=[{"bash": "git push --force"}])
+    assert project.bash(command).action in ("preview", "ask")
 
 
-def test_a_reader_that_may_match_a_deny_rule_stays_out_of_the_write_lane(desk):
-    allowing(desk, "make", deny=[{"bash": "cat notes"}])
-    assert outcome(desk.bash("cat $name")) == "allow read"
-    assert outcome(desk.bash("make; cat $name")) == "preview preview"
+def test_a_reader_that_may_match_a_deny_rule_stays_out_of_the_write_lane(project):
+    allowing(project, "make", deny=[{"bash": "cat notes"}])
+    assert outcome(project.bash("cat $name")) == "allow read"
+    assert outcome(project.bash("make; cat $name")) == "preview preview"
 
 
 @pytest.mark.parametrize("order", [("allow", "ask", "deny"), ("deny", "allow", "ask")])
-def test_deny_beats_ask_beats_allow_in_any_order(desk, order):
+def test_deny_beats_ask_beats_allow_in_any_order(project, order):
     rules = {"allow": "make", "ask": "make install", "deny": "make install -k"}
-    desk.use(json.dumps({section: [{"bash": rules[section]}] for section in order}))
-    assert [desk.bash(rule).action for rule in rules.values()] == list(rules)
+    project.use(json.dumps({section: [{"bash": rules[section]}] for section in order}))
+    assert [project.bash(rule).action for rule in rules.values()] == list(rules)
 
 
-def test_each_part_has_its_own_effect_action_rule_and_place(desk):
-    desk.use("""
+def test_each_part_has_its_own_effect_action_rule_and_place(project):
+    project.use("""
         allow:
           - bash: make
         deny:
           - bash: git clean
             reason: It loses work.
     """)
-    verdict = desk.bash("ls; make && git clean -fd")
+    verdict = project.bash("ls; make && git clean -fd")
     assert [(part.text, part.effect, part.action, part.span) for part in verdict.parts] == [
         ("ls", "read_only", "allow", (0, 2)),
         ("make", "unknown", "allow", (4, 8)),
         ("git clean -fd", "mutating", "deny", (12, 25)),
     ]
-    assert (verdict.reason, verdict.rule) == ("It loses work.", Origin("bash: git clean", str(desk.file), 4))
+    assert (verdict.reason, verdict.rule) == ("It loses work.", Origin("bash: git clean", str(project.file), 4))
 
 
-def test_a_reader_that_is_asked_about_runs_in_the_read_lane(desk):
-    assert outcome(desk.use("ask: [{bash: git log}]").bash("git log")) == "ask read"
+def test_a_reader_that_is_asked_about_runs_in_the_read_lane(project):
+    assert outcome(project.use("ask: [{bash: git log}]").bash("git log")) == "ask read"
 
 
-def test_a_declared_reader_runs_at_once_but_only_in_the_read_lane(desk):
-    allowing(desk, "make", read_only=["mytool status"])
-    assert outcome(desk.bash("mytool status -v | head")) == "allow read"
+def test_a_declared_reader_runs_at_once_but_only_in_the_read_lane(project):
+    allowing(project, "make", read_only=["mytool status"])
+    assert outcome(project.bash("mytool status -v | head")) == "allow read"
     for command in ("mytool sync", "mytool status > x", "mytool status; make", "PATH=. mytool status"):
-        assert desk.bash(command).action == "preview", command
+        assert project.bash(command).action == "preview", command
 
 
-def test_host_rules_decide_on_the_hosts_that_a_command_names(desk):
-    desk.use("{allow: [{bash: curl}, {host: '*.example.com'}], deny: [{host: bad.example.com}]}")
-    verdict = desk.bash("curl https://API.example.com/x")
+def test_host_rules_decide_on_the_hosts_that_a_command_names(project):
+    project.use("{allow: [{bash: curl}, {host: '*.example.com'}], deny: [{host: bad.example.com}]}")
+    verdict = project.bash("curl https://API.example.com/x")
     assert (verdict.action, verdict.hosts, verdict.access) == ("allow", ("api.example.com",), Access(network=True))
-    assert desk.bash("curl https://example.org").action == "ask"
-    assert desk.bash("curl https://bad.example.com").action == "deny"
+    assert project.bash("curl https://example.org").action == "ask"
+    assert project.bash("curl https://bad.example.com").action == "deny"
 
 
-def test_a_tool_rule_binds_bash(desk):
-    assert desk.use("ask: [{tool: bash}]").bash("ls").action == "ask"
-    assert desk.use("allow: [{tool: '*'}]").bash("touch x").action == "preview"
+def test_a_tool_rule_binds_bash(project):
+    assert project.use("ask: [{tool: bash}]").bash("ls").action == "ask"
+    assert project.use("allow: [{tool: '*'}]").bash("touch x").action == "preview"
 
 
 @pytest.mark.parametrize(
     "command", ["grep KEY ./.env", "cat < sub/../.env", "cd sub && head ../.env", "cat alias", "ls ~/.ssh"]
 )
-def test_reading_a_hidden_file_is_denied_however_it_is_named(desk, command):
-    (desk.folder / "alias").symlink_to(".env")
-    assert allowing(desk, "grep").bash(command).action == "deny"
+def test_reading_a_hidden_file_is_denied_however_it_is_named(project, command):
+    (project.folder / "alias").symlink_to(".env")
+    assert allowing(project, "grep").bash(command).action == "deny"
 
 
 @pytest.mark.parametrize(
     "command",
     ["ls -l .env", "test -f .env", "grep -n .env .gitignore", "cat .env.example", "cat certs/*.pem", "cat /tmp/.env"],
 )
-def test_naming_a_hidden_file_without_reading_it_is_not(desk, command):
-    assert outcome(desk.bash(command)) == "allow read"
+def test_naming_a_hidden_file_without_reading_it_is_not(project, command):
+    assert outcome(project.bash(command)) == "allow read"
 
 
-def test_our_own_folders_are_denied_to_commands(desk):
+def test_our_own_folders_are_denied_to_commands(project):
     for folder in (places.state_dir(), places.config_dir()):
-        assert desk.bash(f"ls {folder}").action == "deny"
-        assert desk.bash(f"echo x > {folder}/policy.yaml").action == "deny"
+        assert project.bash(f"ls {folder}").action == "deny"
+        assert project.bash(f"echo x > {folder}/policy.yaml").action == "deny"
 
 
-def test_a_read_that_is_asked_about_is_revealed_to_that_call(desk):
-    verdict = desk.use("ask: [{read: private/**}]").bash("cat private/plan")
-    assert (outcome(verdict), verdict.access.files) == ("ask read", (desk.path("private/plan"),))
+def test_a_read_that_is_asked_about_is_revealed_to_that_call(project):
+    verdict = project.use("ask: [{read: private/**}]").bash("cat private/plan")
+    assert (outcome(verdict), verdict.access.files) == ("ask read", (project.path("private/plan"),))
 
 
-def test_a_path_outside_is_mounted_only_by_a_rule_or_a_person(desk):
-    assert desk.bash("cat /opt/data/a.csv").access == Access()
-    asked = desk.bash("cp /opt/data/a.csv .", direct=True)
+def test_a_path_outside_is_mounted_only_by_a_rule_or_a_person(project):
+    assert project.bash("cat /opt/data/a.csv").access == Access()
+    asked = project.bash("cp /opt/data/a.csv .", direct=True)
     assert (asked.action, asked.access.readable) == ("ask", ("/opt/data/a.csv",))
-    assert desk.bash("ls / ~ ..", direct=True).access == Access()
-    allowed = desk.use("allow: [{read: /opt/data}]").bash("cat /opt/data/*.csv")
+    assert project.bash("ls / ~ ..", direct=True).access == Access()
+    allowed = project.use("allow: [{read: /opt/data}]").bash("cat /opt/data/*.csv")
     assert (outcome(allowed), allowed.access.readable) == ("allow read", ("/opt/data",))
 
 
-def test_edit_rules_bind_commands_that_are_allowed(desk):
-    allowing(desk, "touch", "git add", ask=[{"edit": "db/**"}], deny=[{"edit": "*.lock"}])
-    assert desk.bash("touch uv.lock").action == "deny"
-    previewed = desk.bash("touch db/1.sql")
+def test_edit_rules_bind_commands_that_are_allowed(project):
+    allowing(project, "touch", "git add", ask=[{"edit": "db/**"}], deny=[{"edit": "*.lock"}])
+    assert project.bash("touch uv.lock").action == "deny"
+    previewed = project.bash("touch db/1.sql")
     assert (outcome(previewed), previewed.access) == ("preview preview", Access())
-    asked = desk.bash("touch db/1.sql && git add db")
+    asked = project.bash("touch db/1.sql && git add db")
     assert (outcome(asked), asked.rule.text) == ("ask write", "edit: db/**")
-    assert asked.access.writable == (desk.path("db/1.sql"),)
+    assert asked.access.writable == (project.path("db/1.sql"),)
 
 
-def test_what_the_host_runs_is_protected_from_a_command_that_is_bound_for_the_write_lane(desk):
-    desk.facts = {"host_runs": lambda path: path.endswith("/hook")}
-    assert outcome(desk.bash("touch hook")) == outcome(allowing(desk, "touch").bash("touch hook")) == "preview preview"
-    assert outcome(desk.bash("touch other")) == "allow write"
-    assert desk.bash("cp a hook", direct=True).access.writable == (desk.path("hook"),)
+def test_what_the_host_runs_is_protected_from_a_command_that_is_bound_for_the_write_lane(project):
+    project.facts = {"host_runs": lambda path: path.endswith("/hook")}
+    assert (
+        outcome(project.bash("touch hook"))
+        == outcome(allowing(project, "touch").bash("touch hook"))
+        == "preview preview"
+    )
+    assert outcome(project.bash("touch other")) == "allow write"
+    assert project.bash("cp a hook", direct=True).access.writable == (project.path("hook"),)
 
 
 @pytest.mark.parametrize(("command", "path"), [("git push -u origin x", ".git/config"), ("git init lib", "lib/.git")])
-def test_a_prompt_names_the_protected_path_that_a_command_needs(desk, command, path):
-    verdict = allowing(desk, "git").bash(command)
-    assert (verdict.action, verdict.access.writable) == ("ask", (desk.path(path),))
+def test_a_prompt_names_the_protected_path_that_a_command_needs(project, command, path):
+    verdict = allowing(project, "git").bash(command)
+    assert (verdict.action, verdict.access.writable) == ("ask", (project.path(path),))
     assert f"needs to write {path}, which is protected" in verdict.reason
 
 
 class TestWith:
     @pytest.fixture(autouse=True)
-    def rules(self, desk):
-        desk.use("""
+    def rules(self, project):
+        project.use("""
             allow:
               - bash: pytest
                 with: {env: [TOKEN], files: [.env], ports: [5432]}
@@ -430,48 +434,48 @@ class TestWith:
               - bash: git push
                 with: {ssh_agent: true}
         """)
-        self.given = Access(env=("TOKEN",), files=(desk.path(".env"),), ports=(5432,))
+        self.given = Access(env=("TOKEN",), files=(project.path(".env"),), ports=(5432,))
 
     @pytest.mark.parametrize("command", ["pytest", "cd api && timeout 9 pytest -x 2>&1 | grep -v ok | tail -5"])
-    def test_the_command_gets_what_its_rule_lists(self, desk, command):
-        verdict = desk.bash(command)
+    def test_the_command_gets_what_its_rule_lists(self, project, command):
+        verdict = project.bash(command)
         assert (outcome(verdict), verdict.access) == ("allow write", self.given)
 
-    def test_no_other_command_does(self, desk):
-        assert desk.bash("env").access == desk.bash("make").access == Access()
-        assert desk.bash("cat .env").action == "deny"
+    def test_no_other_command_does(self, project):
+        assert project.bash("env").access == project.bash("make").access == Access()
+        assert project.bash("cat .env").action == "deny"
 
     @pytest.mark.parametrize(
         "other", ["env", "echo $TOKEN", "cat .env", "grep -r KEY", "cat /proc/self/environ", "make", "python x.py"]
     )
-    def test_a_person_is_asked_if_another_command_of_the_line_could_use_it(self, desk, other):
-        verdict = desk.bash(f"pytest; {other}")
+    def test_a_person_is_asked_if_another_command_of_the_line_could_use_it(self, project, other):
+        verdict = project.bash(f"pytest; {other}")
         assert (verdict.action, verdict.access) == ("ask", self.given)
 
     @pytest.mark.parametrize("other", ["timeout 1 cat < .env", "bash -c cat < /proc/self/environ", "cd -P .; cat .env"])
-    def test_a_file_that_is_read_through_a_wrapper_or_from_an_unknown_folder_counts_too(self, desk, other):
-        desk.layer("user", "defaults: {mutating: allow, unknown: allow, unclear: allow}")
-        assert desk.bash(f"pytest; {other}").action == "ask"
+    def test_a_file_that_is_read_through_a_wrapper_or_from_an_unknown_folder_counts_too(self, project, other):
+        project.layer("user", "defaults: {mutating: allow, unknown: allow, unclear: allow}")
+        assert project.bash(f"pytest; {other}").action == "ask"
 
     @pytest.mark.parametrize("command", ["pytest /tmp/test_leak.py", "pytest > log", "pytest $TOKEN"])
-    def test_a_person_is_asked_if_the_rule_does_not_cover_the_command(self, desk, command):
-        assert outcome(desk.bash(command)) == "ask write"
+    def test_a_person_is_asked_if_the_rule_does_not_cover_the_command(self, project, command):
+        assert outcome(project.bash(command)) == "ask write"
 
-    def test_an_ask_rule_gives_it_with_the_approval(self, desk):
-        assert desk.bash("git push").access == Access(network=True, ssh_agent=True)
+    def test_an_ask_rule_gives_it_with_the_approval(self, project):
+        assert project.bash("git push").access == Access(network=True, ssh_agent=True)
 
     @pytest.mark.parametrize("command", ["./git push", "/tmp/git push", "PATH=/tmp git push"])
-    def test_a_program_that_only_shares_the_name_gets_nothing(self, desk, command):
-        verdict = desk.bash(command)
+    def test_a_program_that_only_shares_the_name_gets_nothing(self, project, command):
+        verdict = project.bash(command)
         assert (verdict.action, verdict.access.ssh_agent) == ("ask", False)
 
-    def test_our_own_state_cannot_be_revealed(self, desk):
-        desk.use(f"allow: [{{bash: make, with: {{files: ['{places.state_dir()}/audit.db']}}}}]")
-        assert desk.bash("make").access == Access()
+    def test_our_own_state_cannot_be_revealed(self, project):
+        project.use(f"allow: [{{bash: make, with: {{files: ['{places.state_dir()}/audit.db']}}}}]")
+        assert project.bash("make").access == Access()
 
 
 @pytest.mark.parametrize("rest", ["case $KEY in a*) echo a;; esac", "select x in $KEY; do true; done", "TZ=$KEY true"])
-def test_the_shell_itself_does_not_read_a_given_variable_unasked(desk, rest):
-    desk.use("allow: [{bash: make, with: {env: [KEY]}}]")
-    assert outcome(desk.bash(f"make; {rest}")) == "ask write"
-    assert outcome(desk.bash("for i in 1 '2'; do TZ='UTC' make; done")) == "allow write"
+def test_the_shell_itself_does_not_read_a_given_variable_unasked(project, rest):
+    project.use("allow: [{bash: make, with: {env: [KEY]}}]")
+    assert outcome(project.bash(f"make; {rest}")) == "ask write"
+    assert outcome(project.bash("for i in 1 '2'; do TZ='UTC' make; done")) == "allow write"

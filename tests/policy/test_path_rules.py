@@ -22,9 +22,9 @@ from sandbox.policy import PolicySource, escape_pattern, resolver
         *(".env~", "#.env#", "..env.swp", "a.key.orig", ".a.key.swo", ".npmrc.bak~", "a.p12.~2~", ".netrc.swp"),
     ],
 )
-def test_secrets_are_hidden_by_default(desk, name):
-    assert desk.hidden(name)
-    assert desk.read(name).action == desk.edit(name).action == "deny"
+def test_secrets_are_hidden_by_default(project, name):
+    assert project.hidden(name)
+    assert project.read(name).action == project.edit(name).action == "deny"
 
 
 @pytest.mark.parametrize(
@@ -37,47 +37,47 @@ def test_secrets_are_hidden_by_default(desk, name):
         *(".env/bin/python", ".env/lib/python3.12/os.py", ".env/pyvenv.cfg", "/usr/share/doc/x/key.pem", "/tmp/.env"),
     ],
 )
-def test_samples_bundles_and_fixtures_are_not(desk, name):
-    assert not desk.hidden(name)
+def test_samples_bundles_and_fixtures_are_not(project, name):
+    assert not project.hidden(name)
 
 
-def test_shipped_patterns_spare_tracked_files_and_dependencies_but_a_users_own_never_do(desk):
-    desk.tracked.add(desk.path(".env"))
-    assert not desk.hidden(".env")
-    desk.use("deny: [{read: .env}]")
-    assert desk.hidden(".env")
-    assert desk.hidden("node_modules/a/.env")
+def test_shipped_patterns_spare_tracked_files_and_dependencies_but_a_users_own_never_do(project):
+    project.tracked.add(project.path(".env"))
+    assert not project.hidden(".env")
+    project.use("deny: [{read: .env}]")
+    assert project.hidden(".env")
+    assert project.hidden("node_modules/a/.env")
 
 
-def test_a_rule_hides_the_backups_of_what_it_hides_and_does_nothing_more_to_backups(desk):
-    desk.use("""
+def test_a_rule_hides_the_backups_of_what_it_hides_and_does_nothing_more_to_backups(project):
+    project.use("""
         exempt: [.npmrc]
         deny: [{read: conf/db.yml, except: ["*.old"]}, {edit: plan.md}]
         ask: [{read: "*.bak"}]
     """)
     for name in ("db.yml~", "#db.yml#", ".db.yml.swp", ".db.yml.un~", "db.yml.orig", "db.yml.bak"):
-        assert desk.read("conf/" + name).action == "deny", name
-    assert not any(map(desk.hidden, ("conf/db.yml.old", "db.yml~", "conf/.db.yml~", ".npmrc~")))
-    assert not desk.protected("plan.md~")
+        assert project.read("conf/" + name).action == "deny", name
+    assert not any(map(project.hidden, ("conf/db.yml.old", "db.yml~", "conf/.db.yml~", ".npmrc~")))
+    assert not project.protected("plan.md~")
 
 
-def test_exempt_lifts_only_shipped_rules_and_an_allow_rule_lifts_none(desk):
-    desk.use("{exempt: [.env.test, .vscode/, own], allow: [{read: .env}], deny: [{read: own}]}")
-    assert [desk.hidden(name) for name in (".env.test", ".env", "own")] == [False, True, True]
-    assert not desk.protected(".vscode/settings.json")
+def test_exempt_lifts_only_shipped_rules_and_an_allow_rule_lifts_none(project):
+    project.use("{exempt: [.env.test, .vscode/, own], allow: [{read: .env}], deny: [{read: own}]}")
+    assert [project.hidden(name) for name in (".env.test", ".env", "own")] == [False, True, True]
+    assert not project.protected(".vscode/settings.json")
 
 
-def test_a_folder_is_hidden_whole_only_if_nothing_in_it_may_be_spared(desk):
-    desk.use("deny: [{read: a/**}, {read: b/**, except: [b/docs/README.md]}, {read: c/, except: ['*.md']}]")
-    folders = {name: desk.hidden(name, folder=True) for name in ("a", "b", "b/docs", "b/keys", "c", ".env")}
+def test_a_folder_is_hidden_whole_only_if_nothing_in_it_may_be_spared(project):
+    project.use("deny: [{read: a/**}, {read: b/**, except: [b/docs/README.md]}, {read: c/, except: ['*.md']}]")
+    folders = {name: project.hidden(name, folder=True) for name in ("a", "b", "b/docs", "b/keys", "c", ".env")}
     assert folders == {"a": True, "b": False, "b/docs": False, "b/keys": True, "c": False, ".env": False}
-    files = {name: desk.hidden(name) for name in ("b/x", "b/docs/README.md", "c/x", "c/x.md", "c")}
+    files = {name: project.hidden(name) for name in ("b/x", "b/docs/README.md", "c/x", "c/x.md", "c")}
     assert files == {"b/x": True, "b/docs/README.md": False, "c/x": True, "c/x.md": False, "c": False}
 
 
-def test_an_exception_belongs_to_its_own_rule(desk):
-    desk.use("deny: [{read: '*', except: [.env]}]")
-    assert desk.hidden(".env")
+def test_an_exception_belongs_to_its_own_rule(project):
+    project.use("deny: [{read: '*', except: [.env]}]")
+    assert project.hidden(".env")
 
 
 @pytest.mark.parametrize(
@@ -94,47 +94,47 @@ def test_an_exception_belongs_to_its_own_rule(desk):
         *(".codex/config.toml", ".gemini/settings.json"),
     ],
 )
-def test_what_the_host_runs_is_protected_by_default(desk, name):
-    assert desk.protected(name)
+def test_what_the_host_runs_is_protected_by_default(project, name):
+    assert project.protected(name)
 
 
 @pytest.mark.parametrize(
     "name", [".git/index", ".git/refs/heads/config", "config", "src/hooks/use.ts", "node_modules/a/.vscode/x.json"]
 )
-def test_other_paths_are_not(desk, name):
-    assert not desk.protected(name)
+def test_other_paths_are_not(project, name):
+    assert not project.protected(name)
 
 
-def test_a_workspace_is_not_judged_by_the_names_of_the_folders_above_it(desk, tmp_path):
+def test_a_workspace_is_not_judged_by_the_names_of_the_folders_above_it(project, tmp_path):
     inner = tmp_path / "home" / ".claude" / "worktrees" / "a"
     inner.mkdir(parents=True)
     assert PolicySource(inner).current().protected(str(inner / "main.py")) is None
 
 
-def test_our_own_folders_are_hidden_even_where_the_workspace_holds_them(desk, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", desk.path("st[a]te"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", desk.path("config"))
-    desk.use("{exempt: ['**'], allow: [{read: '**'}, {edit: '**'}]}")
+def test_our_own_folders_are_hidden_even_where_the_workspace_holds_them(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", project.path("st[a]te"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", project.path("config"))
+    project.use("{exempt: ['**'], allow: [{read: '**'}, {edit: '**'}]}")
     for folder in (places.state_dir(), places.config_dir()):
-        desk.tracked.add(str(folder / "x"))
-        assert desk.hidden(str(folder), folder=True)
-        assert desk.read(str(folder / "x")).action == desk.edit(str(folder / "x")).action == "deny"
-        assert desk.changes(str((folder / "x").relative_to(desk.folder))).action == "deny"
+        project.tracked.add(str(folder / "x"))
+        assert project.hidden(str(folder), folder=True)
+        assert project.read(str(folder / "x")).action == project.edit(str(folder / "x")).action == "deny"
+        assert project.changes(str((folder / "x").relative_to(project.folder))).action == "deny"
 
 
-def test_the_environment_that_we_run_from_is_protected_whole(desk, monkeypatch):
-    monkeypatch.setattr(sys, "prefix", desk.path(".venv"))
-    desk.choose("accept-edits")
-    assert desk.protected(".venv", folder=True)
-    assert desk.changes(".venv/lib/python3.12/site-packages/pkg/a.pth").action == "ask"
-    assert desk.changes("other/lib/python3.12/site-packages/a.pth").action == "allow"
+def test_the_environment_that_we_run_from_is_protected_whole(project, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", project.path(".venv"))
+    project.choose("accept-edits")
+    assert project.protected(".venv", folder=True)
+    assert project.changes(".venv/lib/python3.12/site-packages/pkg/a.pth").action == "ask"
+    assert project.changes("other/lib/python3.12/site-packages/a.pth").action == "allow"
 
 
-def test_a_policy_file_in_the_workspace_is_protected(desk):
-    (desk.folder / "team.yaml").write_text("extends: [accept-edits, base.yaml]")
-    (desk.folder / "base.yaml").write_text("")
-    desk.choose(desk.folder / "team.yaml")
-    assert [desk.edit(name).action for name in ("team.yaml", "base.yaml", "other.yaml")] == ["ask", "ask", "allow"]
+def test_a_policy_file_in_the_workspace_is_protected(project):
+    (project.folder / "team.yaml").write_text("extends: [accept-edits, base.yaml]")
+    (project.folder / "base.yaml").write_text("")
+    project.choose(project.folder / "team.yaml")
+    assert [project.edit(name).action for name in ("team.yaml", "base.yaml", "other.yaml")] == ["ask", "ask", "allow"]
 
 
 @pytest.mark.parametrize(
@@ -156,23 +156,23 @@ def test_a_policy_file_in_the_workspace_is_protected(desk):
     ],
     ids=lambda text: ascii(text[:20]),
 )
-def test_patterns_start_where_people_expect(desk, pattern, inside, outside):
-    desk.use(json.dumps({"deny": [{"read": pattern}]}))
-    assert desk.hidden(inside)
-    assert not desk.hidden(outside)
+def test_patterns_start_where_people_expect(project, pattern, inside, outside):
+    project.use(json.dumps({"deny": [{"read": pattern}]}))
+    assert project.hidden(inside)
+    assert not project.hidden(outside)
 
 
-def test_a_pattern_in_the_home_folder_follows_a_link(desk, tmp_path):
+def test_a_pattern_in_the_home_folder_follows_a_link(project, tmp_path):
     (tmp_path / "home" / ".kube").symlink_to("dotfiles/kube")
-    assert desk.hidden("~/dotfiles/kube/cluster")
+    assert project.hidden("~/dotfiles/kube/cluster")
 
 
-def test_patterns_mean_what_they_mean_to_git(desk, tmp_path):
+def test_patterns_mean_what_they_mean_to_git(project, tmp_path):
     pick = random.Random(3)
     names = ["a", "b", "ab", "a.x", "b.x"]
     pieces = [*names, "*", "**", "a*", "*.x", "?", "[ab]", "*b*", "a[!x]b", "[^a]", "[a-b]*", "*a*.?", "a\\/b", "\\.x"]
     paths = sorted({"/".join(pick.choices(names, k=pick.randint(1, 4))) for _ in range(80)})
-    subprocess.run(["git", "init", "-q", desk.workspace], check=True)
+    subprocess.run(["git", "init", "-q", project.workspace], check=True)
     for _ in range(120):
         patterns = [
             pick.choice(["", "", "/"])
@@ -182,47 +182,47 @@ def test_patterns_mean_what_they_mean_to_git(desk, tmp_path):
         ]
         # To git, `a/**/` is only the folders in `a`. A rule takes it for all of `a`.
         patterns = [pattern.removesuffix("/") if pattern.endswith("/**/") else pattern for pattern in patterns]
-        (desk.folder / ".gitignore").write_text("\n".join(patterns))
-        command = ["git", "-C", desk.workspace, "check-ignore", "--stdin"]
+        (project.folder / ".gitignore").write_text("\n".join(patterns))
+        command = ["git", "-C", project.workspace, "check-ignore", "--stdin"]
         ignored = subprocess.run(command, input="\n".join(paths), capture_output=True, text=True).stdout.split()
-        policy = desk.use(json.dumps({"deny": [{"edit": pattern} for pattern in patterns]})).policy
-        assert [path for path in paths if policy.protected(desk.path(path))] == ignored, patterns
+        policy = project.use(json.dumps({"deny": [{"edit": pattern} for pattern in patterns]})).policy
+        assert [path for path in paths if policy.protected(project.path(path))] == ignored, patterns
 
 
-def test_no_path_makes_a_pattern_backtrack(desk):
+def test_no_path_makes_a_pattern_backtrack(project):
     """With a regex that backtracks, this would not end."""
-    desk.use("deny: [{read: '*a*a*a*a*a*a*a*a*b'}, {read: '**/a/**/a/**/a/**/a/**/a/**/a/**/*b'}]")
-    assert not desk.hidden("b" + "a" * 250)
-    assert not desk.hidden("ba/" + "a/" * 2000 + "c")
-    assert desk.hidden("a" * 250 + "b")
-    assert desk.hidden("a/" * 2000 + "b")
+    project.use("deny: [{read: '*a*a*a*a*a*a*a*a*b'}, {read: '**/a/**/a/**/a/**/a/**/a/**/a/**/*b'}]")
+    assert not project.hidden("b" + "a" * 250)
+    assert not project.hidden("ba/" + "a/" * 2000 + "c")
+    assert project.hidden("a" * 250 + "b")
+    assert project.hidden("a/" * 2000 + "b")
 
 
 @pytest.mark.parametrize("pattern", ["a[b", "a[b/c]", "[z-a]", "[!]"])
-def test_broken_brackets_are_refused(desk, pattern):
+def test_broken_brackets_are_refused(project, pattern):
     with pytest.raises(PolicyError, match=r":1: a `\[` is not closed, or its range runs backwards"):
-        desk.use(json.dumps({"deny": [{"read": pattern}]})).hidden("a")
+        project.use(json.dumps({"deny": [{"read": pattern}]})).hidden("a")
 
 
-def test_caches_are_the_shipped_ones_and_the_policys_own(desk):
-    policy = desk.use("caches: [/target/]").policy
+def test_caches_are_the_shipped_ones_and_the_policys_own(project):
+    policy = project.use("caches: [/target/]").policy
     assert all(map(policy.is_cache, ["a/__pycache__/b.pyc", ".pytest_cache", "target/debug/x"]))
     assert not any(map(policy.is_cache, ["cache.py", "a/target/x", "target"]))
     assert policy.is_cache("target", folder=True)
 
 
-def test_the_resolver_does_not_take_the_callers_descriptors_for_a_commands(desk):
-    with open(desk.path("log"), "w") as file:
+def test_the_resolver_does_not_take_the_callers_descriptors_for_a_commands(project):
+    with open(project.path("log"), "w") as file:
         paths = ["/dev/stdout", f"/dev/fd/{file.fileno()}", f"/proc/self/fd/{file.fileno()}"]
-        assert list(map(resolver(desk.workspace), paths)) == paths
+        assert list(map(resolver(project.workspace), paths)) == paths
 
 
-def test_the_resolver_follows_links_except_in_the_sandboxs_own_tmp(desk, tmp_path):
-    (desk.folder / "out").symlink_to("/usr/share")
+def test_the_resolver_follows_links_except_in_the_sandboxs_own_tmp(project, tmp_path):
+    (project.folder / "out").symlink_to("/usr/share")
     (tmp_path / "link").symlink_to("/usr/share")
-    resolve = resolver(desk.workspace)
-    assert resolve(desk.path("out/new")) == "/usr/share/new"
-    assert resolve(desk.path("out") + "/../lib") == "/usr/lib"
-    assert resolve(desk.path("a/b")) == desk.path("a/b")
+    resolve = resolver(project.workspace)
+    assert resolve(project.path("out/new")) == "/usr/share/new"
+    assert resolve(project.path("out") + "/../lib") == "/usr/lib"
+    assert resolve(project.path("a/b")) == project.path("a/b")
     assert resolve("//tmp/x/../y") == "/tmp/y"
     assert resolve(f"{tmp_path}/link") == (f"{tmp_path}/link" if str(tmp_path).startswith("/tmp/") else "/usr/share")

@@ -12,7 +12,7 @@ from itertools import chain
 from sandbox import shell
 from sandbox.fs.paths import within
 from sandbox.model import STRICTNESS, Action, Effect
-from sandbox.policy.command_match import CommandPattern
+from sandbox.policy.command_match import CommandPattern, unmatchable_words
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.examples import RuleProblem
 from sandbox.policy.hosts import HostPattern
@@ -21,15 +21,13 @@ from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command, Word
 
-_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")
-_KEYWORDS = frozenset({"if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "!"})
 _ANYTHING = "\uf8ff"
 """Stands for whatever a wildcard takes: only another wildcard matches it."""
 _TOOLS_BY_OTHER_NAMES = {"read": "read_file", "write": "write_file", "edit": "edit_file", "ls": "list_directory"}
 
 
 def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[RuleProblem]:
-    """`tools` are the built-in tools' names. Any other name may be that of a user's own."""
+    """Find such rules among the user's own. `tools` are the built-in tools' names; a custom tool may have any other."""
     strictest = {
         (entry.rule.kind, entry.rule.pattern): entry for entry in reversed(book.entries) if not entry.rule.except_
     }
@@ -42,20 +40,6 @@ def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[RuleProblem]:
         why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, rivals)
         if why:
             yield RuleProblem(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
-
-
-def unmatchable_words(text: str) -> str:
-    """Why no simple command has these words. Empty if one may."""
-    bare = _QUOTED.sub("q", text)
-    if operator := re.search(r"&&|\|\||[|;&<>`]|\$\(", bare):
-        return f"a rule sees one simple command at a time, without `{operator[0]}`. Write a rule for each command"
-    if re.fullmatch(r"\w+\(.*\)", bare):
-        return "that is another tool's notation, which `sandbox policy import` converts"
-    if re.match(r"\s*[A-Za-z_]\w*=", bare):
-        return "variables set before a command are not among its words"
-    if bare.split()[0] in _KEYWORDS:
-        return f"`{bare.split()[0]}` is the shell's grammar, and not a command"
-    return ""
 
 
 def _malformed(entry: ActiveRule, book: Rulebook, tools: Collection[str]) -> str:

@@ -1,17 +1,20 @@
-"""The merged policy as one file."""
+"""What `sandbox policy` prints: the merged policy as one file, and the JSON Schema for editors."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
 
 from sandbox.policy import schema
 from sandbox.policy.layers import Layer
 from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.policy_file import dump, inline
 from sandbox.policy.rulebook import Rulebook
-from sandbox.policy.schema import SECTIONS, VERSION
+from sandbox.policy.schema import KINDS, SECTIONS, VERSION, Document
 from sandbox.text import visible
 
 _SIZES = ("memory", "scratch", "view", "size")
@@ -67,3 +70,26 @@ def _with_units(values: Any) -> dict[str, object]:
 
 def _comment(text: str) -> str:
     return f"# {visible(text, one_line=True)}"
+
+
+class _ForEditors(GenerateJsonSchema):
+    def nullable_schema(self, schema: Any) -> dict[str, Any]:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        return self.generate_inner(schema["schema"])
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> str:
+    """`policies/schema.json` is a copy of this."""
+    schema = Document.model_json_schema(schema_generator=_ForEditors)
+    rule = schema["$defs"]["Rule"]
+    rule["oneOf"] = [{"required": [kind]} for kind in KINDS]
+    # To an editor `bash: true` is a boolean, and a section whose rules are commented out is null.
+    rule["properties"]["bash"]["type"] = ["string", "boolean", "number"]
+    for action in SECTIONS:
+        schema["properties"][action]["type"] = ["array", "null"]
+    return json.dumps({"$schema": _ForEditors.schema_dialect, **schema}, indent=2) + "\n"

@@ -1,6 +1,7 @@
-"""What a project's files say about the secrets and services that its commands need. No secret value leaves here.
+"""The policy file that `sandbox init` writes.
 
-The file that `sandbox init` writes.
+`ProjectNeeds` reads a project's files for the secrets and services that its commands need, and proposes an `ask` rule
+for each. It reports the names of variables and files, and never a secret's value.
 """
 
 from __future__ import annotations
@@ -38,10 +39,10 @@ class Proposal(NamedTuple):
 
 class ProjectNeeds:
     def __init__(
-        self, policy: Policy, scene: PolicyContext, git_config: str | None, environ: Mapping[str, str]
+        self, policy: Policy, context: PolicyContext, git_config: str | None, environ: Mapping[str, str]
     ) -> None:
-        self._policy, self._scene, self._environ = policy, scene, environ
-        self._root = Path(scene.workspace)
+        self._policy, self._context, self._environ = policy, context, environ
+        self._root = Path(context.workspace)
         self._git = configparser.RawConfigParser(strict=False, allow_no_value=True)
         with suppress(configparser.Error):
             self._git.read_string(re.sub(r"(?m)^[ \t]+", "", self._text(git_config)) if git_config else "")
@@ -64,7 +65,7 @@ class ProjectNeeds:
         return commands
 
     def hosts(self) -> list[str]:
-        """Those of the repository's remotes."""
+        """The hosts of the repository's remotes."""
         return list(dict.fromkeys(host for _, host in self._remotes()))
 
     def _for_tests(self) -> Iterator[Proposal]:
@@ -74,7 +75,9 @@ class ProjectNeeds:
         ports = sorted({*(port for name in files for port in _local_ports(self._text(name))), *self._compose_ports()})
         if files or ports:
             extras = Extras(files=tuple(files), ports=tuple(ports))
-            needs = [f"read {' and '.join(files)}"] * bool(files) + ["use services on this machine"] * bool(ports)
+            needs = [f"read {' and '.join(files)}"] if files else []
+            if ports:
+                needs.append("use services on this machine")
             yield _proposal(f"If the tests {' and '.join(needs)}.", self.test_commands() or ["make test"], extras)
 
     def _for_packages(self) -> Iterator[Proposal]:
@@ -92,7 +95,7 @@ class ProjectNeeds:
         )
         names = tuple(dict.fromkeys(re.findall(r"\$\{?([A-Z][A-Z0-9_]+)", helpers)))
         schemes = {scheme for scheme, _ in self._remotes()}
-        stored = os.path.isfile(os.path.join(self._scene.home, ".git-credentials")) and not names
+        stored = os.path.isfile(os.path.join(self._context.home, ".git-credentials")) and not names
         over_http = bool(schemes & {"http", "https"})
         extras = Extras(
             ssh_agent="ssh" in schemes,
@@ -111,7 +114,7 @@ class ProjectNeeds:
                 yield _proposal(f"{program} takes its token from the environment.", [program], Extras(env=names))
 
     def _remotes(self) -> Iterator[tuple[str, str]]:
-        """The scheme and the host of each."""
+        """The scheme and the host of each git remote."""
         for section in self._git:
             for key in ("url", "pushurl") if section.startswith("remote ") else ():
                 url = (self._git.get(section, key, fallback="") or "").strip('"')
@@ -131,10 +134,10 @@ class ProjectNeeds:
         return next((manager for name, manager in _LOCK_FILES.items() if (self._root / name).exists()), "npm")
 
     def _is_hidden(self, name: str) -> bool:
-        return name.isprintable() and self._policy.hidden(str(self._root / name), self._scene) is not None
+        return name.isprintable() and self._policy.hidden(str(self._root / name), self._context) is not None
 
     def _text(self, name: str) -> str:
-        """Empty if it cannot be read: a survey is only a help."""
+        """A file's text. One that cannot be read counts as empty, since it would only have led to a proposal."""
         with suppress(PolicyError):
             return (read_bytes(str(self._root / name)) or b"").decode("utf-8-sig", "replace")
         return ""
@@ -181,12 +184,12 @@ deny:
 """
 
 
-def starter_text(survey: ProjectNeeds, extends: str) -> str:
+def starter_text(needs: ProjectNeeds, extends: str) -> str:
     lines = []
-    for proposal in survey.proposals():
+    for proposal in needs.proposals():
         lines.append(f"\n  # {visible(proposal.why, one_line=True)}")
         for rule in proposal.rules:
             lines += [f"  - bash: {inline(rule.bash)}", f"    with: {inline(rule.data()['with'])}"]
-    hosts = "".join(f"  # - host: {host}\n" for host in survey.hosts() or ["packages.example.com"])
+    hosts = "".join(f"  # - host: {host}\n" for host in needs.hosts() or ["packages.example.com"])
     proposals = "".join(line + "\n" for line in lines)
     return _TEMPLATE.format(version=VERSION, extends=inline(extends), hosts=hosts, proposals=proposals)

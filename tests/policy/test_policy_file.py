@@ -9,7 +9,7 @@ import yaml
 from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.policy import SHIPPED, Rule, dump_rules, files, policy_file, read_rules
-from sandbox.policy.authoring.json_schema import json_schema
+from sandbox.policy.authoring.show import json_schema
 
 EVERY_KEY = """\
 version: 1
@@ -46,16 +46,16 @@ publish: [3000]
 """
 
 
-def test_a_version_1_file_with_every_key_loads(desk):
-    policy = desk.use(EVERY_KEY).policy
+def test_a_version_1_file_with_every_key_loads(project):
+    policy = project.use(EVERY_KEY).policy
     limits = policy.limits
     assert (limits.timeout, limits.max_timeout, limits.cpus, limits.processes) == (90, 1200, 0.5, 99)
     assert (limits.memory, limits.scratch, limits.view) == (3 << 29, 10**9, 64 << 20)
     assert (policy.approvals.timeout, policy.approvals.expiry) == (120, 86400)
     assert (policy.undo.size, policy.undo.age) == (10 << 20, 7 * 86400)
     assert (policy.image, policy.publish) == ("tools:1", (3000,))
-    assert policy.env == {"MODE": "dev", "BIN": desk.path("bin")}
-    assert [(m.path, m.writable) for m in policy.mounts] == [(desk.path("~/models"), False), ("/srv/cache", True)]
+    assert policy.env == {"MODE": "dev", "BIN": project.path("bin")}
+    assert [(m.path, m.writable) for m in policy.mounts] == [(project.path("~/models"), False), ("/srv/cache", True)]
 
 
 @pytest.mark.parametrize(
@@ -74,13 +74,13 @@ def test_a_file_gives_the_same_policy_however_it_was_saved(saved):
 
 
 @pytest.mark.parametrize("program", ["true", "yes", "no", "off", "null", "007", "1e3", "2024-01-01"])
-def test_a_word_that_yaml_would_convert_means_that_program(desk, program):
-    assert desk.use(f"deny: [{{bash: {program}}}]").bash(program).action == "deny"
+def test_a_word_that_yaml_would_convert_means_that_program(project, program):
+    assert project.use(f"deny: [{{bash: {program}}}]").bash(program).action == "deny"
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet\n", "deny:\n  # - bash: rm\nlimits:\n"])
-def test_a_file_that_says_nothing_is_the_default_policy(desk, text):
-    assert desk.use(text).bash("sudo ls").action == "deny"
+def test_a_file_that_says_nothing_is_the_default_policy(project, text):
+    assert project.use(text).bash("sudo ls").action == "deny"
 
 
 @pytest.mark.parametrize(
@@ -150,25 +150,25 @@ def test_a_file_that_says_nothing_is_the_default_policy(desk, text):
     ],
     ids=lambda value: repr(value)[:40],
 )
-def test_a_fault_is_an_error_with_the_file_the_line_and_what_to_do(desk, text, line, cause):
+def test_a_fault_is_an_error_with_the_file_the_line_and_what_to_do(project, text, line, cause):
     with pytest.raises(PolicyError) as caught:
-        desk.use(text).source.current()
-    assert str(caught.value).startswith(f"{desk.file}:{line}: ")
+        project.use(text).source.current()
+    assert str(caught.value).startswith(f"{project.file}:{line}: ")
     assert cause in str(caught.value)
 
 
-def test_an_error_cannot_act_on_a_terminal(desk):
+def test_an_error_cannot_act_on_a_terminal(project):
     with pytest.raises(PolicyError, match=r"`\\x1b\[2J`"):
-        desk.use('"\\e[2J": 1').source.current()
+        project.use('"\\e[2J": 1').source.current()
 
 
-def test_aliases_cannot_multiply_without_bound(desk):
+def test_aliases_cannot_multiply_without_bound(project):
     levels = "".join(f"k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 9)}]\n" for n in range(12))
     with pytest.raises(PolicyError, match="at most 500,000 values"):
-        desk.use("k0: &k0 x\n" + levels).source.current()
+        project.use("k0: &k0 x\n" + levels).source.current()
 
 
-def test_what_is_no_readable_file_of_a_sane_size_is_refused(desk, tmp_path):
+def test_what_is_no_readable_file_of_a_sane_size_is_refused(project, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "dangling").symlink_to("gone")
     (tmp_path / "huge").write_bytes(b"#" * (files.MAX_BYTES + 1))
@@ -181,7 +181,7 @@ def test_what_is_no_readable_file_of_a_sane_size_is_refused(desk, tmp_path):
     }
     for name, cause in causes.items():
         with pytest.raises(PolicyError, match=cause):
-            desk.choose(tmp_path / name).source.current()
+            project.choose(tmp_path / name).source.current()
 
 
 def test_rules_built_in_code_come_back_from_their_yaml(tmp_path):

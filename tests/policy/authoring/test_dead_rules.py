@@ -3,8 +3,8 @@ import pytest
 from sandbox.policy.authoring.dead_rules import dead_rules
 
 
-def found(desk, text):
-    return [finding.problem for finding in dead_rules(desk.use(text).policy.book, ["bash", "read_file"])]
+def found(project, text):
+    return [finding.problem for finding in dead_rules(project.use(text).policy.book, ["bash", "read_file"])]
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def found(desk, text):
         ("deny: [{tool: Read}]", "called `read_file`"),
     ],
 )
-def test_a_rule_that_can_never_match_is_reported_with_why(desk, text, why):
-    (problem,) = found(desk, text)
+def test_a_rule_that_can_never_match_is_reported_with_why(project, text, why):
+    (problem,) = found(project, text)
     assert why in problem
 
 
@@ -51,5 +51,5 @@ def test_a_rule_that_can_never_match_is_reported_with_why(desk, text, why):
         "deny: [{tool: get_weather}, {tool: read_file}, {read: .env}]",
     ],
 )
-def test_a_rule_that_can_match_is_not(desk, text):
-    assert found(desk, text) == []
+def test_a_rule_that_can_match_is_not(project, text):
+    assert found(project, text) == []
