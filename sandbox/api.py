@@ -5,23 +5,31 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from functools import cache
 from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from sandbox.cancel import Cancel
-from sandbox.errors import as_sandbox_errors
-from sandbox.pipeline import Asked, Caller, Pipeline
-from sandbox.pipeline.warming import warm
+from sandbox.errors import SandboxError, as_sandbox_errors
+from sandbox.model import Action, Effect, Remedy, Verdict
+from sandbox.pipeline.batch import Batch, ToolCall
+from sandbox.pipeline.call import CallExecution, resume
+from sandbox.pipeline.services import Caller, Services
+from sandbox.pipeline.special_tools import ExternalTool, UndoTool
+from sandbox.places import find_workspace
+from sandbox.policy import PolicySource
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from concurrent.futures import Executor
 
-    from sandbox.approval import AnyApprover
-    from sandbox.model import Job, OnOutput, Result, Verdict
+    from sandbox.approval import Answer, AnyApprover
+    from sandbox.model import Job, OnOutput, Result
     from sandbox.policy import Policy
+    from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
     from sandbox.tools.registry import Registry
 
@@ -30,6 +38,10 @@ ToolT = TypeVar("ToolT", bound="BaseTool[Any]")
 
 Arguments = Mapping[str, Any] | str | None
 """A call's arguments: a mapping, or the JSON text that a model wrote."""
+
+
+_CANCEL_GRACE = 5.0
+_FOLLOW_EVERY, _FOLLOW_BYTES = 0.25, 1 << 20
 
 
 class Options(TypedDict, total=False):
@@ -44,16 +56,27 @@ class Options(TypedDict, total=False):
     run: str
     agent: str
     via: str
+    phrases: Mapping[Remedy, str]
 
 
-def _close(pipeline: Pipeline, warming: list[Thread]) -> None:
+def _close(services: Services, warming: list[Thread]) -> None:
     for thread in warming:
         if thread is not current_thread():
             thread.join()
-    pipeline.close()
+    services.close()
+
+
+def _warm(services: Services) -> None:
+    """Load the parser and start the read lane. A fault is left for the first call to report."""
+    with suppress(SandboxError, OSError):
+        services.workspace.recover()
+        CallExecution(services, Caller(), "bash", {"command": "true"}).decide()
+        services.workspace.start_read_lane()
 
 
 class _Box:
+    """All that the two share. The private methods block, and `AsyncSandbox` runs them in worker threads."""
+
     @as_sandbox_errors()
     def __init__(
         self,
@@ -66,55 +89,95 @@ class _Box:
         run: str = "",
         agent: str = "",
         environ: Mapping[str, str] = os.environ,
+        rules: LayerSource | None = None,
     ) -> None:
-        """Load the policy. No container starts before a call needs it.
+        """Load the policy. No container starts before a call needs it. `rules` are an agent's own, and join it.
 
         Raises `SandboxError` for a missing workspace, a broken policy or an unknown backend.
         """
-        self._pipeline = Pipeline(workspace, policy, backend, tools, environ)
+        source = PolicySource(find_workspace(workspace), policy, environ)
+        if rules:
+            source.include(rules)
+        self._services = Services(source, backend, tools)
         self._warming: list[Thread] = []
-        self._close = weakref.finalize(self, _close, self._pipeline, self._warming)
+        self._close = weakref.finalize(self, _close, self._services, self._warming)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
         self.approver = approver
 
     @property
     def workspace(self) -> str:
-        return self._pipeline.workspace
+        return self._services.workspace.path
 
     @property
     def cwd(self) -> str:
         """Where the next call starts."""
-        return self._pipeline.cwd
+        return self._services.cwd
 
     @property
     def policy(self) -> Policy:
-        return self._pipeline.policy()
+        return self._services.policy()
 
     @property
     def backend(self) -> str:
-        return self._pipeline.lanes.backend
+        return self._services.workspace.lanes.backend
 
     @property
     def tools(self) -> Registry:
-        return self._pipeline.registry
+        return self._services.registry
 
     @property
     def jobs(self) -> tuple[Job, ...]:
-        return self._pipeline.lanes.jobs.all()
+        return self._services.workspace.lanes.jobs.all()
 
     def register(self, tool: ToolT) -> ToolT:
         """Add a tool that `@tool` made."""
-        self._pipeline.registry.add(tool)
+        self._services.registry.add(tool)
         return tool
 
     def warm(self) -> None:
         """Get ready for the first call in the background, and return at once."""
-        self._warming.append(warm(self._pipeline))
+        self._warming.append(Thread(target=_warm, args=[self._services], name="sandbox-warm", daemon=True))
+        self._warming[-1].start()
+
+    def _check(self, tool: str, args: Arguments, caller: Caller) -> Verdict:
+        execution = CallExecution(self._services, caller, str(tool), args)
+        if verdict := execution.decide():
+            return verdict
+        assert execution.result
+        if execution.result.fault:
+            raise SandboxError(execution.result.output)
+        return Verdict(Effect.UNKNOWN, Action.DENY, execution.result.output)
+
+    def _execution(self, tool: str | ExternalTool | UndoTool, args: Arguments, caller: Caller) -> CallExecution:
+        self._services.workspace.recover()
+        named = tool if isinstance(tool, ExternalTool | UndoTool) else str(tool)
+        return CallExecution(self._services, caller, named, args)
+
+    def _prepare(self, tool: str | ExternalTool, args: Arguments, caller: Caller) -> CallExecution:
+        execution = self._execution(tool, args, caller)
+        try:
+            execution.prepare()
+        except BaseException:
+            execution.abandon()
+            raise
+        return execution
+
+    def _call_many(self, calls: Iterable[ToolCall], caller: Caller) -> list[Result]:
+        self._services.workspace.recover()
+        caller = replace(caller, cwd=caller.cwd or self._services.working_directory())
+        return Batch(self._services, caller, list(calls)).run()
+
+    def _resume(self, id: str, wait: float, caller: Caller) -> Result:
+        self._services.workspace.recover()
+        return resume(self._services, caller, id, wait)
+
+    def _undo(self, id: str | None, caller: Caller) -> Result:
+        return self._execution(UndoTool(), {"id": id}, replace(caller, cwd=self.workspace)).execute()
 
     def _caller(self, options: Options, loop: AbstractEventLoop | None = None) -> Caller:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}
         if given.get("cwd") is not None:
-            given["cwd"] = self._pipeline.resolve(os.path.join(self.workspace, given["cwd"]))
+            given["cwd"] = self._services.workspace.resolve(os.path.join(self.workspace, given["cwd"]))
         return Caller(**given)
 
 
@@ -124,27 +187,51 @@ class Sandbox(_Box):
     @as_sandbox_errors()
     def check(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Verdict:
         """The policy's answer to a call. Nothing runs, and nothing is recorded. An invalid call is `deny`."""
-        return self._pipeline.check(tool, args, self._caller(options))
+        return self._check(tool, args, self._caller(options))
 
     @as_sandbox_errors()
     def call(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Result:
         """Make one call. It never raises for something that the model did."""
-        return self._pipeline.call(tool, args, self._caller(options))
+        return self._execution(tool, args, self._caller(options)).execute()
 
     @as_sandbox_errors()
-    def call_many(self, calls: Iterable[Asked], **options: Unpack[Options]) -> list[Result]:
+    def prepare(self, tool: str | ExternalTool, args: Arguments = None, **options: Unpack[Options]) -> CallExecution:
+        """The first half of `call`: do all that needs no answer. If the value has a `request`, ask a person."""
+        return self._prepare(tool, args, self._caller(options))
+
+    @as_sandbox_errors()
+    def finish(self, prepared: CallExecution, answer: Answer | None = None) -> Result:
+        """The second half of `call`. A request that has no answer is denied."""
+        try:
+            return prepared.finish(answer)
+        finally:
+            prepared.abandon()
+
+    @as_sandbox_errors()
+    def call_many(self, calls: Iterable[ToolCall], **options: Unpack[Options]) -> list[Result]:
         """Make several calls, with the results in their order. Reads run side by side, and see earlier writes."""
-        return self._pipeline.call_many(calls, self._caller(options))
+        return self._call_many(calls, self._caller(options))
 
     @as_sandbox_errors()
     def resume(self, id: str, wait: float = 0, **options: Unpack[Options]) -> Result:
         """Finish a `pending` call, waiting up to `wait` seconds for its answer. With none, it stays pending."""
-        return self._pipeline.resume(id, self._caller(options), wait)
+        return self._resume(id, wait, self._caller(options))
 
     @as_sandbox_errors()
     def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         """Take back the changes of a call, by default the last. Rather than overwrite later work, it is an `error`."""
-        return self._pipeline.undo(id, self._caller(options))
+        return self._undo(id, self._caller(options))
+
+    def follow(self, job: str, write: Callable[[bytes], None], cancel: Cancel) -> int | None:
+        """Pass on a job's output until it ends, and return its exit code. Cancelling stops the job."""
+        jobs = self._services.workspace.secrets.jobs
+        while not cancel.cancelled:
+            state, output = jobs.output(job, _FOLLOW_EVERY, _FOLLOW_BYTES)
+            cut = b"\n[sandbox: output was cut here.]\n" if output.size > len(output.head) + len(output.tail) else b""
+            write(output.head + cut + output.tail)
+            if not state.running:
+                return state.exit_code
+        return jobs.stop(job).exit_code
 
     def close(self) -> None:
         """End the lanes and their jobs, and remove the sandbox's /tmp."""
@@ -161,19 +248,25 @@ class AsyncSandbox(_Box):
     """`Sandbox` for asyncio. Cancelling a call stops its command. Async approvers and tools run on your loop."""
 
     async def check(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Verdict:
-        return await self._in_thread(lambda caller: self._pipeline.check(tool, args, caller), options)
+        return await self._in_thread(lambda caller: self._check(tool, args, caller), options)
 
     async def call(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> Result:
-        return await self._in_thread(lambda caller: self._pipeline.call(tool, args, caller), options)
+        return await self._in_thread(lambda caller: self._execution(tool, args, caller).execute(), options)
 
-    async def call_many(self, calls: Iterable[Asked], **options: Unpack[Options]) -> list[Result]:
-        return await self._in_thread(lambda caller: self._pipeline.call_many(calls, caller), options)
+    async def prepare(self, tool: str, args: Arguments = None, **options: Unpack[Options]) -> CallExecution:
+        return await self._in_thread(lambda caller: self._prepare(tool, args, caller), options)
+
+    async def finish(self, prepared: CallExecution, answer: Answer | None = None) -> Result:
+        return await self._in_thread(lambda _: prepared.finish(answer), {"cancel": prepared.cancel})
+
+    async def call_many(self, calls: Iterable[ToolCall], **options: Unpack[Options]) -> list[Result]:
+        return await self._in_thread(lambda caller: self._call_many(calls, caller), options)
 
     async def resume(self, id: str, wait: float = 0, **options: Unpack[Options]) -> Result:
-        return await self._in_thread(lambda caller: self._pipeline.resume(id, caller, wait), options)
+        return await self._in_thread(lambda caller: self._resume(id, wait, caller), options)
 
     async def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
-        return await self._in_thread(lambda caller: self._pipeline.undo(id, caller), options)
+        return await self._in_thread(lambda caller: self._undo(id, caller), options)
 
     async def close(self) -> None:
         await self._in_thread(lambda _: self._close(), {})
@@ -197,9 +290,6 @@ class AsyncSandbox(_Box):
             caller.cancel.cancel()
             await asyncio.wait([future], timeout=_CANCEL_GRACE)
             raise
-
-
-_CANCEL_GRACE = 5.0
 
 
 @cache

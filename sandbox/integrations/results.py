@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sandbox.model import Result, Status
-from sandbox.pipeline.wording import with_notes
+from sandbox.pipeline.messages import with_notes
 from sandbox.tools.output import KEEP
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")

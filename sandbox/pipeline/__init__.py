@@ -1,7 +1,1 @@
-"""The one pipeline."""
-
-from sandbox.pipeline.batch import Asked
-from sandbox.pipeline.caller import Caller
-from sandbox.pipeline.entry import Pipeline
-
-__all__ = ["Asked", "Caller", "Pipeline"]
+"""The one pipeline, and the only place that joins the packages below it. Start reading at `call.py`."""

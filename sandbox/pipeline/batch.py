@@ -1,132 +1,114 @@
-"""The order of calls. Reads run side by side, anything else runs alone, and each sees all that came before it."""
+"""A batch of calls. Reads run side by side, anything else runs alone, and each sees all that came before it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
 from sandbox.model import Action, Effect, Lane, Result
-from sandbox.pipeline.caller import Caller
-from sandbox.pipeline.flight import Flight
-from sandbox.pipeline.parts import Parts
+from sandbox.pipeline.call import CallExecution
+from sandbox.pipeline.services import Caller, Services
 from sandbox.tools.base import EditingTool
 from sandbox.workspace.tmp import named_in
 
-Asked = tuple[str, object]
+ToolCall = tuple[str, object]
 """A tool's name and its arguments, as a mapping or as JSON text."""
 
-MOST_AT_ONCE = 32
-
-
-def fly(parts: Parts, caller: Caller, flight: Flight, others: Callable[[], list[Flight]] = list) -> Result:
-    """Take one call to its result. If it has a question, those of `others` are put with it."""
-    flight.can_ask = True
-    try:
-        with file_turn(parts, caller, flight):
-            flight.start()
-            if flight.question:
-                Flight.ask([flight, *others()])
-            return flight.land()
-    finally:
-        flight.abandon()
-
-
-def file_turn(parts: Parts, caller: Caller, flight: Flight) -> AbstractContextManager[None]:
-    """Edits of one file go one after another from draft to write, so that each builds on the last."""
-    if flight.judged and flight.judged.intent.edits and not parts.turns.held:
-        return parts.turns_at(flight.judged.intent.edits[0]).queue(caller.cancel)
-    return nullcontext()
+MAX_AT_ONCE = 32
 
 
 class Batch:
-    def __init__(self, parts: Parts, caller: Caller, calls: Sequence[Asked]) -> None:
-        self._parts, self._caller, self._calls = parts, caller, calls
-        self._early: dict[int, Flight] = {}
-        """Calls that were started before their turn, so that their questions could be put with an earlier one."""
-        self._foreseen: dict[int, Flight] = {}
-        """Later calls as they were judged at the first question. These only tell which are worth judging again."""
+    def __init__(self, services: Services, caller: Caller, calls: Sequence[ToolCall]) -> None:
+        self._services, self._caller, self._calls = services, caller, calls
+        self._early: dict[int, CallExecution] = {}
+        """Calls that were prepared out of order, so that their questions could be put with an earlier one."""
+        self._foreseen: dict[int, CallExecution] = {}
+        """Later calls as they were decided at the first question. These only tell which are worth deciding again."""
 
     def run(self) -> list[Result]:
         results: list[Result] = []
-        reads: list[Flight] = []
+        reads: list[CallExecution] = []
         try:
             for index in range(len(self._calls)):
-                flight = self._early.pop(index, None) or self._judge(index)
-                if _runs_beside_others(flight):
-                    reads.append(flight)
+                execution = self._early.pop(index, None) or self._decided(index)
+                if _runs_beside_others(execution):
+                    reads.append(execution)
                     continue
                 results += self._side_by_side(reads)
                 reads = []
-                results.append(self._alone(index, flight))
+                results.append(self._alone(index, execution))
             return results + self._side_by_side(reads)
         finally:
-            for flight in self._early.values():
-                flight.abandon()
+            for execution in self._early.values():
+                execution.abandon()
 
-    def _judge(self, index: int) -> Flight:
-        return Flight(self._parts, self._caller, *self._calls[index])
+    def _decided(self, index: int) -> CallExecution:
+        tool, arguments = self._calls[index]
+        execution = CallExecution(self._services, self._caller, str(tool), arguments)
+        execution.decide()
+        return execution
 
-    def _alone(self, index: int, flight: Flight) -> Result:
-        return fly(self._parts, self._caller, flight, lambda: self._later_questions(index, flight))
+    def _alone(self, index: int, execution: CallExecution) -> Result:
+        return execution.execute(lambda: self._later_questions(index, execution))
 
-    def _side_by_side(self, flights: list[Flight]) -> list[Result]:
-        if len(flights) < 2:
-            return [fly(self._parts, self._caller, flight) for flight in flights]
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(MOST_AT_ONCE, "sandbox-batch") as threads:
+    def _side_by_side(self, executions: list[CallExecution]) -> list[Result]:
+        if len(executions) < 2:
+            return [execution.execute() for execution in executions]
+        with ThreadPoolExecutor(MAX_AT_ONCE, "sandbox-batch") as threads:
             try:
-                futures = [threads.submit(copy_context().run, fly, self._parts, self._caller, f) for f in flights]
+                futures = [threads.submit(copy_context().run, execution.execute) for execution in executions]
                 return [future.result() for future in futures]
             except BaseException:
                 self._caller.cancel.cancel()
                 raise
 
-    def _later_questions(self, first: int, asking: Flight) -> list[Flight]:
-        """Start the later calls whose question does not depend on what the calls before them will do."""
+    def _later_questions(self, first: int, asking: CallExecution) -> list[CallExecution]:
+        """Prepare the later calls whose question does not depend on what the calls before them will do."""
         assert asking.step is not None
-        written = {f"{self._parts.workspace}/{change.path}" for change in asking.step.changes}
-        foreseeable = bool(asking.step.changes) or _writes_nothing(asking)
-        asked = []
+        written = {f"{self._services.workspace.path}/{change.path}" for change in asking.step.changes}
+        writes_are_known = bool(asking.step.changes) or _writes_nothing(asking)
+        questions = []
         for index in range(first + 1, len(self._calls)):
-            looked_before = index in self._foreseen
-            if not looked_before:
-                self._foreseen[index] = self._judge(index)
-            judged = self._foreseen[index].judged
-            if judged is None:
+            decided_before = index in self._foreseen
+            if not decided_before:
+                self._foreseen[index] = self._decided(index)
+            decision = self._foreseen[index].decision
+            if decision is None:
                 continue
-            if isinstance(judged.tool, EditingTool):
-                known = foreseeable and written.isdisjoint(judged.intent.edits)
-                written.update(judged.intent.edits)
+            action = decision.verdict.action
+            if isinstance(decision.tool, EditingTool):
+                independent = writes_are_known and written.isdisjoint(decision.intent.edits)
+                written.update(decision.intent.edits)
             else:
-                known = judged.verdict.action is Action.ASK and not named_in(judged.intent, judged.scene).paths
-                foreseeable = foreseeable and _writes_nothing(self._foreseen[index])
-            if known and judged.verdict.action in (Action.ASK, Action.PREVIEW) and index not in self._early:
-                if looked_before:
-                    self._foreseen[index] = self._judge(index)
-                flight = self._foreseen[index]
-                if flight.verdict and flight.verdict.action is judged.verdict.action:
-                    self._early[index] = flight
-                    flight.start()
-                    if flight.question:
-                        asked.append(flight)
-        return asked
+                independent = action is Action.ASK and not named_in(decision.intent, decision.context).paths
+                writes_are_known = writes_are_known and _writes_nothing(self._foreseen[index])
+            if independent and action in (Action.ASK, Action.PREVIEW) and index not in self._early:
+                if decided_before:
+                    self._foreseen[index] = self._decided(index)
+                execution = self._foreseen[index]
+                if execution.decision and execution.decision.verdict.action is action:
+                    self._early[index] = execution
+                    execution.prepare()
+                    if execution.needs_answer:
+                        questions.append(execution)
+        return questions
 
 
-def _writes_nothing(flight: Flight) -> bool:
-    verdict = flight.verdict
+def _writes_nothing(execution: CallExecution) -> bool:
+    verdict = execution.decide()
     return verdict is None or verdict.action is Action.DENY or verdict.effect is Effect.READ_ONLY
 
 
-def _runs_beside_others(flight: Flight) -> bool:
-    if flight.judged is None or flight.judged.verdict.action is Action.DENY:
+def _runs_beside_others(execution: CallExecution) -> bool:
+    decision = execution.decision
+    if decision is None or decision.verdict.action is Action.DENY:
         return True
-    verdict = flight.judged.verdict
+    verdict = decision.verdict
     return (
         verdict.action is Action.ALLOW
         and verdict.effect is Effect.READ_ONLY
         and verdict.lane in (Lane.READ, Lane.HOST)
-        and flight.judged.tool.concurrent
+        and decision.tool.concurrent
         and not verdict.scratch
     )

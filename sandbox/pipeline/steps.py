@@ -1,29 +1,54 @@
-"""The last step of a call, in its three forms: run it, write a drafted edit, or apply a preview's changes.
+"""The last step of a call, in its five forms.
 
-Making a step changes nothing in the workspace. Only `take` does, and only after the record is on disk.
+    Run       run a tool in its lane
+    Write     write the change that a file tool has drafted
+    Apply     apply the changes that a preview has made
+    Undo      take an earlier call back
+    External  let an agent's own tool run
+
+`first_step` does all that needs no approval to arrive at one, and changes nothing in the workspace. Only `take` does,
+and only after the record is on disk. Whether a step may be taken is for call.py to say.
 """
 
 from __future__ import annotations
 
+import os
 import re
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Any
 
-from sandbox import approval
-from sandbox.errors import ChangeError, ConflictError, ToolError
-from sandbox.fs import open_files
-from sandbox.model import NO_ACCESS, Action, Change, Effect, Ending, Lane, Result, Status, Verdict
-from sandbox.pipeline import wiring, wording
-from sandbox.pipeline.judged import Judged
-from sandbox.pipeline.writers import WritersLock
-from sandbox.tools.base import EditingTool, Outcome
+from sandbox.approval import Request
+from sandbox.errors import ChangeError, ToolError
+from sandbox.lanes.pool import Lease
+from sandbox.model import (
+    NO_ACCESS,
+    Action,
+    AnyNote,
+    Change,
+    Effect,
+    Ending,
+    Lane,
+    Note,
+    Result,
+    Runner,
+    Status,
+    Verdict,
+)
+from sandbox.pipeline import messages
+from sandbox.pipeline.access import RunnerWithAccess
+from sandbox.pipeline.decide import Decision, decide_again, judge_changes, without_reads
+from sandbox.pipeline.services import Caller, Services
+from sandbox.pipeline.special_tools import ExternalTool, UndoArguments, UndoTool
+from sandbox.tools.base import Draft, EditingTool, Outcome, Tool, ToolContext
+from sandbox.workspace.changes.store import Held
+from sandbox.workspace.door import OwnConflict, Preview
+from sandbox.workspace.mounts.quarantine import permit
+from sandbox.workspace.secrets.masking import Masking
 from sandbox.workspace.tmp import is_trusted, named_in
-
-if TYPE_CHECKING:
-    from sandbox.workspace.changes.store import Held
-
+from sandbox.workspace.view_pool import NoView
 
 _NEEDED_A_WRITE = re.compile(r"(?i)read-only file system|unable to open database file|write a readonly database")
 
@@ -35,304 +60,463 @@ class Outdated(Exception):
         self.result = result
 
 
-class Step(ABC):
-    judged: Judged
-    verdict: Verdict
-    """Whether the step is allowed, asked or denied."""
-    changes: tuple[Change, ...] = ()
-    touched: tuple[str, ...] | None = ()
-    """After `take`: the paths that a write-lane command changed, or None if they could not be observed."""
+def first_step(services: Services, caller: Caller, decision: Decision) -> Step | Result:
+    """Do all that needs no approval. A preview that changed nothing is already the result."""
+    tool, verdict, secrets = decision.tool, decision.verdict, services.workspace.secrets
+    if isinstance(tool, UndoTool):
+        return Undo(services, caller, decision)
+    if isinstance(tool, ExternalTool):
+        return External(services, caller, decision).propose(tool)
+    if verdict.action is Action.DENY:
+        return Run(services, caller, decision)
+    if verdict.effect is not Effect.READ_ONLY or verdict.scratch:
+        secrets.refuse_masks(decision.call.args)
+    if isinstance(tool, EditingTool):
+        secrets.refuse_edits(decision.intent.edits)
+        return Write(services, caller, decision).draft(tool)
+    if verdict.lane is Lane.PREVIEW:
+        return Apply(services, caller, decision).preview()
+    return Run(services, caller, decision)
 
-    @abstractmethod
-    def binding(self) -> str: ...
+
+def resumed_step(services: Services, caller: Caller, decision: Decision, request: Request) -> Step:
+    """The step that a deferred request was made from, as it would be now. No preview is run again."""
+    if request.previewed:
+        return Apply(services, caller, decision).restore(request)
+    if isinstance(decision.tool, EditingTool) and decision.verdict.action is not Action.DENY:
+        return Write(services, caller, decision).draft(decision.tool)
+    if decision.verdict.lane is Lane.PREVIEW:  # It was asked about because no view could be made.
+        return Apply(services, caller, decision).directly()
+    return Run(services, caller, decision)
+
+
+class Step(ABC):
+    changes: tuple[Change, ...] = ()
+    """What the step would change, where that is known beforehand."""
+    touched: tuple[str, ...] | None = ()
+    """After `take`: the paths that changed beyond `changes`, or None if they could not be observed."""
+    already_taken = False
+    """Whether it is out of our hands, so that it is too late to refuse, and no model reads our result."""
+
+    def __init__(self, services: Services, caller: Caller, decision: Decision) -> None:
+        self._services, self._workspace, self._caller = services, services.workspace, caller
+        self.decision = decision
+        self.verdict = decision.verdict
+        """Whether the step is allowed, asked or denied. After a preview, it is the verdict on the changes."""
 
     @abstractmethod
     def take(self) -> Result: ...
 
-    def request(self) -> approval.Request:
-        call = self.judged.call
-        workspace, changes = self.judged.parts.workspace, self.judged.parts.secrets.masked(self.changes)
-        return approval.Request(
-            call.id, workspace, call.tool, call.args, call.cwd, self.verdict, changes, binding=self.binding()
-        )
+    def binding(self) -> str:
+        """A digest of exactly what `take` would do."""
+        return self.decision.binding()
+
+    def request(self) -> Request:
+        call, changes = self.decision.call, self._workspace.secrets.masked(self.changes)
+        path = self._workspace.path
+        return Request(call.id, path, call.tool, call.args, call.cwd, self.verdict, changes, binding=self.binding())
+
+    def hand_over(self) -> None:  # noqa: B027
+        """An agent is about to be told to go on. Most steps are still ours to take, when it comes back."""
+
+    def deny(self, verdict: Verdict) -> Result:
+        return self.refuse(messages.denied(verdict))
 
     def refuse(self, why: str) -> Result:
-        return Result(Status.DENIED, why, changes=self.changes)
+        return self.stopped(Status.DENIED, why)
 
     def postpone(self, why: str) -> Result:
-        return Result(Status.PENDING, why, changes=self.changes)
+        return self.stopped(Status.PENDING, why)
+
+    def stopped(self, status: Status, why: str) -> Result:
+        """The result of not taking the step."""
+        return Result(status, why, changes=self.changes)
+
+    def clean_up(self, result: Result) -> None:  # noqa: B027
+        """Free what the step holds, however the call has ended."""
+
+    def _tool_context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> ToolContext:
+        """`own` is masked in this call's output, beside the secrets that are masked in every call's."""
+        decision, caller, secrets = self.decision, self._caller, self._workspace.secrets
+        if (command := decision.intent.command) is not None:
+            may_run_git = "git" in command or decision.verdict.effect is not Effect.READ_ONLY
+            runner = secrets.runner(runner, may_run_git, own)
+        return ToolContext(
+            decision.context,
+            decision.policy,
+            decision.intent,
+            lane,
+            runner,
+            secrets.jobs,
+            self._services.seen,
+            caller.on_output,
+            caller.cancel,
+            caller.loop,
+            caller.exact_output,
+        )
+
+    def _run_tool(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
+        tool = self.decision.tool
+        assert isinstance(tool, Tool)
+        try:
+            outcome = tool.run(self.decision.args, self._tool_context(runner, lane, own))
+            self._workspace.secrets.refuse_bytes(outcome.data)
+        except ToolError as error:
+            return messages.outcome_of(error, self._caller.phrases)
+        return outcome
+
+    def _run_on_a_view(self) -> Preview[Outcome]:
+        """Raises `NoView` if nothing could run."""
+        call, cancel = self.decision.call, self._caller.cancel
+        preview = self._workspace.preview(call.id, lambda runner: self._run_tool(runner, Lane.PREVIEW), cancel)
+        return replace(preview, outcome=self._with_hints(preview.outcome, Lane.PREVIEW, preview.notes))
+
+    def _with_hints(self, outcome: Outcome, lane: Lane, notes: tuple[AnyNote, ...]) -> Outcome:
+        """Add the lane's notes, and say where the sandbox may have shaped what a command printed."""
+        intent, verdict = self.decision.intent, self.decision.verdict
+        if intent.command is not None and outcome.ending:
+            if verdict.lane is not lane or outcome.host_ports:
+                access = replace(verdict.access, ports=outcome.host_ports or verdict.access.ports)
+                verdict = replace(verdict, lane=lane, access=access)
+            cwd = intent.cwd or self.decision.call.cwd
+            notes += self._workspace.hints(verdict, intent.command, cwd, outcome.stdout + outcome.stderr)
+        return replace(outcome, notes=outcome.notes + notes) if notes else outcome
+
+    def _result(
+        self, outcome: Outcome, lane: Lane, *notes: AnyNote, status: Status | None = None, applied: bool = False
+    ) -> Result:
+        """The outcome as a result. The working directory moves unless the call was refused."""
+        status = status or outcome.status
+        if outcome.cwd and self._caller.cwd is None and status not in (Status.DENIED, Status.PENDING):
+            unmoved = outcome.cwd == self.decision.call.cwd
+            self._services.cwd = outcome.cwd if unmoved else self._workspace.resolve(outcome.cwd)
+        worded = messages.worded(outcome.notes + notes, self._caller.phrases)
+        return Result(
+            status,
+            messages.with_notes(messages.without_middle(outcome.output, self.decision.tool.max_result), worded),
+            outcome.exit_code,
+            self.changes,
+            applied,
+            stdout=outcome.stdout,
+            stderr=outcome.stderr,
+            notes=worded,
+            data=outcome.data,
+            images=outcome.images,
+            lane=lane,
+            ending=outcome.ending,
+            job=outcome.job,
+            cwd=outcome.cwd,
+        )
 
 
 class Run(Step):
     """Run the tool in the lane of its verdict."""
 
-    def __init__(self, judged: Judged, tmp_digest: str | None = None) -> None:
+    def __init__(self, services: Services, caller: Caller, decision: Decision, tmp_digest: str | None = None) -> None:
         """`tmp_digest` is that of the files in /tmp which a person's answer is for. None until one is asked."""
-        self.judged, self.verdict, self._tmp_digest = judged, judged.verdict, tmp_digest
-        self._trusted = is_trusted(self.verdict.lane, self.verdict.access)
-        self._named = named_in(judged.intent, judged.scene)
+        super().__init__(services, caller, decision)
+        self._tmp_digest = tmp_digest
+        self._own_tmp = is_trusted(self.verdict.lane, self.verdict.access)
+        self._in_tmp = named_in(decision.intent, decision.context)
 
     def binding(self) -> str:
-        if self._tmp_digest is None and self._trusted and self._named.paths:
-            self._tmp_digest = self.judged.parts.lanes.guard.tmp.digest(self._named)
-        return self.judged.binding(self._tmp_digest.encode()) if self._tmp_digest else self.judged.binding()
+        if self._tmp_digest is None and self._own_tmp and self._in_tmp.paths:
+            self._tmp_digest = self._workspace.tmp.digest(self._in_tmp)
+        return self.decision.binding(self._tmp_digest.encode()) if self._tmp_digest else self.decision.binding()
 
-    def request(self) -> approval.Request:
-        request = super().request()
+    def request(self) -> Request:
+        request, workspace = super().request(), self._workspace
         if not self._tmp_digest:
             return request
-        parts = self.judged.parts
-        return replace(request, tmp_files=parts.secrets.masked(parts.lanes.guard.tmp.describe(self._named)))
+        return replace(request, tmp_files=workspace.secrets.masked(workspace.tmp.describe(self._in_tmp)))
 
     def take(self) -> Result:
-        judged, parts, lane = self.judged, self.judged.parts, self.verdict.lane
+        workspace, lane = self._workspace, self.verdict.lane
         writes = lane is Lane.WRITE or (lane is Lane.HOST and self.verdict.effect is not Effect.READ_ONLY)
-        cancel = judged.caller.cancel
-        writers = WritersLock(parts.workspace).hold(cancel) if lane is Lane.WRITE else nullcontext()
-        with parts.turns.take(cancel, alone=writes or not judged.tool.concurrent), writers:
-            if self._trusted:
-                parts.lanes.guard.tmp.admit(self._named, self._tmp_digest)
+        with self._lock(writes):
+            if self._own_tmp:
+                workspace.tmp.admit(self._in_tmp, self._tmp_digest)
             if writes:
-                parts.audit.sync()
+                self._services.audit.sync()
                 self.touched = None
-            visit = parts.lanes.visit(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
-            visit.names_tmp = bool(self._named.paths)
+            lease = workspace.lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
+            lease.names_tmp = bool(self._in_tmp.paths)
             try:
-                with visit:
-                    outcome = wiring.run(judged, visit, lane)
+                with lease:
+                    outcome = self._run_in(lease, lane)
             finally:
-                if lane is Lane.WRITE:
-                    self.touched = visit.touched  # also of a call that was refused, which must not stand in undo's way
-                    parts.store.remember_direct(judged.call.id, changed=self.touched != ())
-        if self._trusted and outcome.exit_code is not None:
-            visit.notes += parts.lanes.guard.tmp.explain(self._named, outcome.output, outcome.exit_code != 0)
-        if lane is Lane.READ and _needed_a_write(judged, outcome) and (again := _read_on_a_view(judged, visit.notes)):
+                if lane is Lane.WRITE:  # A call that touched nothing must not stand in undo's way.
+                    self.touched = lease.touched
+                    workspace.store.remember_direct(self.decision.call.id, changed=self.touched != ())
+        notes: tuple[AnyNote, ...] = lease.notes
+        if self._own_tmp and outcome.exit_code is not None:
+            notes += workspace.tmp.explain(self._in_tmp, outcome.output, outcome.exit_code != 0)
+        if lane is Lane.READ and self._needed_a_write(outcome) and (again := self._read_on_a_view(notes)):
             return again
-        return judged.result(judged.explained(outcome, lane, tuple(visit.notes)), lane)
+        return self._result(self._with_hints(outcome, lane, notes), lane)
 
     def refuse(self, why: str) -> Result:
-        """What needed no approval is still read."""
-        rest = None if self.judged.caller.cancel.cancelled else self.judged.without(Action.ASK, Action.DENY)
-        return wording.noted(Run(rest).take(), (why,)) if rest else super().refuse(why)
+        """Of several files to read, those that needed no approval are still read."""
+        rest = without_reads(self._workspace, self.decision, Action.ASK, Action.DENY)
+        if rest is None or self._caller.cancel.cancelled:
+            return super().refuse(why)
+        return messages.noted(Run(self._services, self._caller, rest).take(), (Note(why),))
+
+    def _lock(self, writes: bool) -> AbstractContextManager[object]:
+        """A user's own tool is a program on the host like any other, so it does not hold up other sandboxes."""
+        workspace, cancel = self._workspace, self._caller.cancel
+        if self.verdict.lane is Lane.WRITE:
+            return workspace.writing(cancel)
+        if writes or not self.decision.tool.concurrent:
+            return workspace.lock.write(cancel)
+        return workspace.lock.read(cancel)
+
+    def _run_in(self, lease: Lease, lane: Lane) -> Outcome:
+        """Only a command that has been given more, or that meets jobs, pays for the connections to its lane."""
+        access, ports = self.verdict.access, self._workspace.ports
+        if self.decision.intent.command is None:
+            outcome = self._run_tool(lease, lane)
+            if outcome.job and ports.busy:
+                ports.update()  # If the job is over, its ports are free by the time that the model hears of it.
+            return outcome
+        if access.network or access.env or access.files or access.ports or access.ssh_agent:
+            runner = RunnerWithAccess(self._services, self._caller, self.decision, lease)
+            try:
+                outcome = self._run_tool(runner, lane, runner.give_secrets())
+            finally:
+                notes = runner.end()
+            return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)
+        if lane is Lane.WRITE and ports.busy:
+            with ports.joined(lease.lane):
+                return self._run_tool(lease, lane)
+        outcome = self._run_tool(lease, lane)
+        if outcome.job:
+            ports.add(lease.lane)
+        return outcome
+
+    def _needed_a_write(self, outcome: Outcome) -> bool:
+        """Whether a reader may have failed only because the workspace is read-only, and can be run a second time."""
+        command, verdict = self.decision.intent.command, self.verdict
+        if command is None or verdict.access != NO_ACCESS or (verdict.scratch and ">>" in command):
+            return False
+        silenced = "2>" in command and "sqlite3" in command and (outcome.exit_code or not outcome.stdout)
+        errors = outcome.stderr + outcome.stdout if "2>&1" in command or "|&" in command else outcome.stderr
+        return bool(silenced or _NEEDED_A_WRITE.search(errors)) and self.decision.context.can_preview
+
+    def _read_on_a_view(self, notes: tuple[AnyNote, ...]) -> Result | None:
+        """Run a reader again where it can write, and drop what it writes. None unless all of that was incidental.
+
+        SQLite's side files and caches are no changes in the first place. What git keeps for itself is incidental too.
+        """
+        try:
+            preview = Run(self._services, replace(self._caller, on_output=None), self.decision)._run_on_a_view()
+        except NoView:
+            return None
+        outcome, held = preview.outcome, preview.held
+        if preview.error:
+            return None
+        if held and not all("/.git/" in f"/{change.path}" for change in held.changes):
+            self._workspace.drop(held)
+            return None
+        if held:
+            held.drop()
+            self._workspace.keep_tmp(held.id)
+        if show := self._caller.on_output:
+            notes += (messages.READ_AGAIN,)
+            show("stdout", outcome.stdout)
+            show("stderr", outcome.stderr)
+        return self._result(outcome, Lane.READ, *notes)
 
 
-class Edit(Step):
-    """Write what a file tool has drafted. Drafting raises `ToolError`."""
+class Write(Step):
+    """Write what a file tool has drafted, so that the diff is what gets approved."""
 
-    def __init__(self, judged: Judged) -> None:
-        assert isinstance(judged.tool, EditingTool)
-        self.judged, self.verdict, self._tool = judged, judged.verdict, judged.tool
-        parts = judged.parts
-        with parts.turns.take(judged.caller.cancel, alone=False), parts.lanes.visit(Lane.READ) as visit:
-            self._draft = self._tool.draft(judged.args, judged.context(visit, Lane.READ))
-        self._notes = tuple(visit.notes)
-        self._needless = self._draft.before == self._draft.after
-        if self._needless:
+    def draft(self, tool: EditingTool[Any]) -> Write:
+        """Work the change out in the read lane. Raises `ToolError`."""
+        decision, workspace = self.decision, self._workspace
+        with workspace.lock.read(self._caller.cancel), workspace.lease(Lane.READ) as lease:
+            draft = tool.draft(decision.args, self._tool_context(lease, Lane.READ))
+        self._tool, self._notes = tool, tuple(lease.notes)
+        self._draft: Draft = draft
+        if draft.before == draft.after:
             self.verdict = replace(self.verdict, action=Action.ALLOW)
-        elif judged.scene.in_workspace(self._draft.path):
-            protected = judged.policy.protects(self._draft.path, judged.scene)
-            self.changes = (replace(self._draft.change, protected=protected),)
+        elif decision.context.in_workspace(draft.path):
+            self.changes = (replace(draft.change, protected=decision.policy.protects(draft.path, decision.context)),)
+        return self
 
     def binding(self) -> str:
-        return self.judged.binding(self._draft.before, self._draft.after)
+        return self.decision.binding(self._draft.before, self._draft.after)
 
     def take(self) -> Result:
-        judged, parts, draft = self.judged, self.judged.parts, self._draft
-        if self._needless:
-            return judged.result(draft.outcome, Lane.READ, *self._notes)
-        lane = self.verdict.lane
-        cancel = judged.caller.cancel
-        writers = WritersLock(parts.workspace).hold(cancel) if self.changes else nullcontext()
-        with parts.turns.take(cancel, alone=True), writers:
+        workspace, draft, call_id, lane = self._workspace, self._draft, self.decision.call.id, self.verdict.lane
+        if draft.before == draft.after:
+            return self._result(draft.outcome, Lane.READ, *self._notes)
+        cancel = self._caller.cancel
+        with workspace.writing(cancel) if self.changes else workspace.lock.write(cancel):  # The other is in /tmp.
             if self.changes:
-                if held := open_files.holders(parts.workspace, [change.path for change in self.changes]):
-                    raise ToolError(wording.in_use(open_files.describe(held)))
-                parts.audit.sync()
-                parts.store.remember(judged.call.id, draft)
+                workspace.refuse_open_files([change.path for change in self.changes])
+                self._services.audit.sync()
+                workspace.store.remember(call_id, draft)
             try:
-                with parts.lanes.visit(lane, self.verdict.access) as visit:
-                    self._tool.commit(draft, judged.context(visit, lane))
+                with workspace.lease(lane, self.verdict.access) as lease:
+                    self._tool.commit(draft, self._tool_context(lease, lane))
             except ToolError:
-                parts.store.forget(judged.call.id)
+                workspace.store.forget(call_id)
                 raise
-        notes = (*self._notes, *visit.notes)
-        return judged.result(draft.outcome, lane, *notes, changes=self.changes, applied=bool(self.changes))
+        return self._result(draft.outcome, lane, *self._notes, *lease.notes, applied=bool(self.changes))
 
 
 class Apply(Step):
     """Apply exactly the changes that a preview made, without running the command again."""
 
-    def __init__(self, judged: Judged, outcome: Outcome, held: Held, token: bytes, tmp_digest: str | None) -> None:
-        """`token` is that of the writers' lock when the preview began, and `tmp_digest` that of its files in /tmp."""
-        self.tmp_digest = tmp_digest
-        self.judged, self._outcome, self._held, self._token = judged, outcome, held, token
-        self.changes = held.changes
-        self.verdict = judged.policy.judge_changes(self.changes, judged.scene)
-        if outcome.cut_short and self.verdict.action is Action.ALLOW:
-            why = "The command was stopped before it ended, so its changes may be half made."
-            action = Action.ASK if judged.policy.prompts else Action.DENY
-            self.verdict = replace(self.verdict, action=action, reason=why, rule=None)
+    _tmp_digest: str | None = None
+    """That of the files in /tmp which the command names, as the preview found them."""
 
-    @classmethod
-    def again(cls, judged: Judged, request: approval.Request) -> Apply:
-        """The step that a deferred request was made from."""
-        held = judged.parts.store.held(request.id)
+    def preview(self) -> Step | Result:
+        """Run the command on a view. Where none can be made, a person is asked about running it for real."""
+        tmp_digest = self._workspace.tmp.digest(named_in(self.decision.intent, self.decision.context))
+        try:
+            preview = self._run_on_a_view()
+        except NoView:
+            return self.directly()
+        outcome = preview.outcome
+        if preview.held:
+            return self._holding(outcome, preview.held, preview.token, tmp_digest)
+        if preview.error is None:
+            return self._result(outcome, Lane.PREVIEW)
+        status = Status.TIMEOUT if outcome.status is Status.TIMEOUT else Status.ERROR
+        return self._failed(outcome, preview.error, status)
+
+    def restore(self, request: Request) -> Apply:
+        """Take up the preview that a deferred request showed."""
+        held = self._workspace.store.held(request.id)
         if held is None:
             raise ToolError("The command's changes are no longer held. Make the call again.")
-        stored: dict[str, Any] = dict(request.context["outcome"])
-        stored.pop("cut_short", None)
-        stored.update(ending=Ending(stored["data"]["ending"]))
-        stored.update(status=Status(stored["status"]), notes=tuple(stored["notes"]), images=())
-        token = bytes.fromhex(request.context.get("token", ""))
-        return cls(judged, Outcome(**stored), held, token, request.context.get("tmp"))
+        stored = request.context
+        return self._holding(_load(stored["outcome"]), held, bytes.fromhex(stored.get("token", "")), stored.get("tmp"))
+
+    def directly(self) -> Run:
+        """The same call, for real, in the write lane."""
+        decision = decide_again(self._workspace, self.decision, replace(self.decision.intent, direct=True))
+        return Run(self._services, self._caller, decision, self._tmp_digest)
+
+    def run_directly(self) -> Run:
+        """Drop the preview in favour of `directly`."""
+        self._workspace.drop(self._held)
+        return self.directly()
 
     def binding(self) -> str:
         return self._held.digest
 
-    def request(self) -> approval.Request:
-        outcome = self.judged.parts.secrets.masked(self._outcome)
-        return replace(
-            super().request(),
-            exit_code=outcome.exit_code,
-            output=outcome.output,
-            timed_out=outcome.cut_short,
-            context={
-                "outcome": asdict(
-                    replace(outcome, notes=tuple(n if isinstance(n, str) else n.worded() for n in outcome.notes))
-                ),
-                "token": self._token.hex(),
-                "tmp": self.tmp_digest,
-            },
-        )
+    def request(self) -> Request:
+        outcome = self._workspace.secrets.masked(self._outcome)
+        context = {"outcome": _save(outcome, self._caller), "token": self._token.hex(), "tmp": self._tmp_digest}
+        shown = {"exit_code": outcome.exit_code, "output": outcome.output, "timed_out": outcome.cut_short}
+        return replace(super().request(), context=context, **shown)  # type: ignore[arg-type]
 
     def take(self) -> Result:
-        parts, cancel = self.judged.parts, self.judged.caller.cancel
-        with parts.turns.take(cancel, alone=True), WritersLock(parts.workspace).hold(cancel) as token:
-            parts.audit.sync()
-            try:
-                notes = self._held.apply()
-            except ChangeError as error:
-                refusal = self._result(str(error), status=Status.ERROR)
-                if isinstance(error, ConflictError) and token != self._token:
-                    raise Outdated(refusal) from None
-                return refusal
-            _keep_tmp(self.judged)
-        return self._result(wording.applied(self.changes), *notes, applied=True)
-
-    def drop(self) -> bool:
-        """Returns whether the command had written in /tmp too."""
-        self._held.drop()
-        return self.judged.parts.lanes.guard.tmp.drop(self.judged.call.id)
+        self._services.audit.sync()
+        try:
+            notes = self._workspace.apply(self._held, self._token, self._caller.cancel)
+        except ChangeError as error:
+            return self._failed(self._outcome, error, Status.ERROR)
+        return self._result(self._outcome, Lane.PREVIEW, messages.applied(self.changes), *notes, applied=True)
 
     def refuse(self, why: str) -> Result:
-        notes = ("What it wrote in /tmp was dropped too.",) if self.drop() else ()
-        status = Status.TIMEOUT if self._outcome.status is Status.TIMEOUT else Status.DENIED
-        return self._result(wording.dropped(self.changes, why), *notes, status=status)
+        return self.stopped(Status.TIMEOUT if self._outcome.status is Status.TIMEOUT else Status.DENIED, why)
 
-    def postpone(self, why: str) -> Result:
-        return self._result(f"{why} It would apply: {wording.listing(self.changes)}.", status=Status.PENDING)
+    def stopped(self, status: Status, why: str) -> Result:
+        if status is Status.PENDING:
+            notes: tuple[AnyNote, ...] = (Note(f"{why} It would apply: {messages.listing(self.changes)}."),)
+        else:
+            notes = (messages.dropped(self.changes, why), *self._workspace.drop(self._held))
+        return self._result(self._outcome, Lane.PREVIEW, *notes, status=status)
 
-    def _result(self, *notes: str, **fields: Any) -> Result:
-        return self.judged.result(self._outcome, Lane.PREVIEW, *notes, changes=self.changes, **fields)
+    def clean_up(self, result: Result) -> None:
+        if not result.applied and result.status is not Status.PENDING:
+            self._workspace.drop(self._held)
 
+    def _holding(self, outcome: Outcome, held: Held, token: bytes, tmp_digest: str | None) -> Apply:
+        self._outcome, self._held, self._token, self._tmp_digest = outcome, held, token, tmp_digest
+        self.changes = held.changes
+        self.verdict = judge_changes(self.decision, held.changes, outcome.cut_short)
+        return self
 
-def first_step(judged: Judged) -> Step | Result:
-    """Do all that needs no approval. A preview that changed nothing is already the result."""
-    if judged.verdict.action is Action.DENY:
-        return Run(judged)
-    if judged.verdict.effect is not Effect.READ_ONLY or judged.verdict.scratch:
-        judged.parts.secrets.refuse_masks(judged.call.args)
-    if isinstance(judged.tool, EditingTool):
-        judged.parts.secrets.refuse_edits(judged.intent.edits)
-        return Edit(judged)
-    return _preview(judged) if judged.verdict.lane is Lane.PREVIEW else Run(judged)
-
-
-def direct(judged: Judged, tmp_digest: str | None = None) -> Run:
-    """The same call, for real, in the write lane."""
-    intent = replace(judged.intent, direct=True)
-    return Run(replace(judged, intent=intent, verdict=judged.policy.judge(intent, judged.scene)), tmp_digest)
-
-
-def _preview(judged: Judged) -> Step | Result:
-    writers = WritersLock(judged.parts.workspace)
-    token, tmp = writers.token(), judged.parts.lanes.guard.tmp
-    tmp_digest = tmp.digest(named_in(judged.intent, judged.scene))
-    viewed = _on_a_view(judged)
-    if viewed is None:
-        return direct(judged)
-    outcome, held = viewed
-    if not isinstance(held, ChangeError):
-        return Apply(judged, outcome, held, token, tmp_digest) if held else judged.result(outcome, Lane.PREVIEW)
-    status = Status.TIMEOUT if outcome.status is Status.TIMEOUT else Status.ERROR
-    refusal = judged.result(outcome, Lane.PREVIEW, str(held), status=status)
-    if isinstance(held, ConflictError):
-        with writers.hold(judged.caller.cancel) as latest:
-            if latest != token:
-                raise Outdated(refusal)
-    return refusal
+    def _failed(self, outcome: Outcome, error: ChangeError, status: Status) -> Result:
+        """Raises `Outdated` if running the preview again may help. The working directory then stays where it is."""
+        note = Note(str(error), error.remedy)
+        if isinstance(error, OwnConflict):
+            self._workspace.tmp.drop(self.decision.call.id)
+            raise Outdated(self._result(replace(outcome, cwd=None), Lane.PREVIEW, note, status=status))
+        return self._result(outcome, Lane.PREVIEW, note, status=status)
 
 
-def _on_a_view(judged: Judged) -> tuple[Outcome, Held | ChangeError | None] | None:
-    """Run the command, and hold its changes or say why that failed. None if no view can be made."""
-    from sandbox.workspace.view_pool import NoView
-
-    parts, cancel = judged.parts, judged.caller.cancel
-    held: Held | ChangeError | None
-    # The view's lower layer must hold still, so a preview counts as a reader.
-    with parts.preview_turns.take(cancel, alone=True), parts.turns.take(cancel, alone=False):
-        try:
-            with parts.views.visit() as visit:
-                outcome = judged.run(visit, Lane.PREVIEW)
-                visit.hold_tmp(judged.call.id)
-        except NoView:
-            return None
-        try:
-            held = parts.store.hold(judged.call.id, visit)
-        except ChangeError as error:
-            held = error
-        if isinstance(held, ChangeError) or visit.overflowed:
-            parts.lanes.guard.tmp.drop(judged.call.id)
-        elif held is None:
-            _keep_tmp(judged)
-    return judged.explained(outcome, Lane.PREVIEW, tuple(visit.notes)), held
+def _save(outcome: Outcome, caller: Caller) -> dict[str, Any]:
+    """A preview's outcome as a pending request stores it, in format 1."""
+    plain = {name: getattr(outcome, name) for name in ("output", "status", "exit_code", "stdout", "stderr", "cwd")}
+    return plain | {"data": dict(outcome.data), "notes": messages.worded(outcome.notes, caller.phrases)}
 
 
-def _keep_tmp(judged: Judged) -> None:
-    lanes = judged.parts.lanes
-    lanes.guard.tmp.keep(judged.call.id, lanes.view_marks)
+def _load(stored: Mapping[str, Any]) -> Outcome:
+    plain = {name: stored[name] for name in ("output", "data", "exit_code", "stdout", "stderr", "cwd")}
+    notes, ending = tuple(map(Note, stored["notes"])), Ending(stored["data"]["ending"])
+    return Outcome(status=Status(stored["status"]), notes=notes, ending=ending, **plain)
 
 
-def _needed_a_write(judged: Judged, outcome: Outcome) -> bool:
-    """Whether a reader may have failed only because the workspace is read-only, and can be run a second time."""
-    command, verdict = judged.intent.command, judged.verdict
-    if command is None or verdict.access != NO_ACCESS or (verdict.scratch and ">>" in command):
-        return False
-    if "2>" in command and "sqlite3" in command and (outcome.exit_code or not outcome.stdout):
-        return judged.scene.can_preview
-    complaints = outcome.stderr + outcome.stdout if "2>&1" in command or "|&" in command else outcome.stderr
-    return bool(_NEEDED_A_WRITE.search(complaints)) and judged.scene.can_preview
+class Undo(Step):
+    """Take back an applied preview or a file tool's write."""
+
+    def take(self) -> Result:
+        args, workspace = self.decision.args, self._workspace
+        assert isinstance(args, UndoArguments)
+        self._services.audit.sync()
+        with workspace.writing(self._caller.cancel):
+            self.touched = None
+            try:
+                undone = workspace.store.undo(args.id)
+            except ChangeError as error:
+                self.touched = ()
+                return Result(Status.ERROR, Note(str(error), error.remedy).worded(self._caller.phrases), lane=Lane.HOST)
+        self.touched, self.changes = (), undone.changes
+        text = f"Took back call {undone.id}: {messages.listing(undone.changes)}."
+        return self._result(Outcome(text, data={"undone": undone.id}), Lane.HOST, *undone.notes, applied=True)
 
 
-def _read_on_a_view(judged: Judged, notes: tuple[str, ...]) -> Result | None:
-    """Run a reader again where it can write, and drop what it writes. None unless all of that was incidental.
+class External(Step):
+    """Let an agent's own tool run on the host. What it then changes is not observed."""
 
-    SQLite's side files and caches are no changes in the first place. What git keeps for itself is incidental too.
-    """
-    viewed = _on_a_view(replace(judged, caller=replace(judged.caller, on_output=None)))
-    if viewed is None or isinstance(viewed[1], ChangeError):
-        return None
-    outcome, held = viewed[0], viewed[1]
-    if held:
-        held.drop()
-        if not all("/.git/" in f"/{change.path}" for change in held.changes):
-            judged.parts.lanes.guard.tmp.drop(judged.call.id)
-            return None
-        _keep_tmp(judged)
-    if show := judged.caller.on_output:
-        notes += (
-            "The first try needed a temporary write. The command ran again on a copy, with the last output above.",
-        )
-        show("stdout", outcome.stdout)
-        show("stderr", outcome.stderr)
-    return judged.result(outcome, Lane.READ, *notes)
+    def propose(self, tool: ExternalTool) -> External:
+        """Work out what the tool means to change, which can be done only before it runs."""
+        self._tool, self._permits = tool, ExitStack()
+        policy, context = self.decision.policy, self.decision.context
+        if self.verdict.action is not Action.DENY:
+            self.changes = tuple(
+                replace(change, protected=policy.protects(os.path.join(context.workspace, change.path), context))
+                for change in tool.access.changes()
+            )
+        return self
+
+    def hand_over(self) -> None:
+        if self.verdict.effect is not Effect.READ_ONLY:
+            self._services.audit.sync()
+        if protected := self.verdict.access.writable:  # Otherwise the quarantine might take what appears there.
+            self._permits.enter_context(permit(self._workspace.path, protected))
+        self.already_taken = True
+
+    def take(self) -> Result:
+        report = self._tool.report
+        if report.status is Status.OK and self.verdict.effect is Effect.MUTATING:
+            self._workspace.store.remember_direct(self.decision.call.id)
+        return self.stopped(report.status, report.output)
+
+    def deny(self, verdict: Verdict) -> Result:
+        """Where no rule is to blame, the reason says all."""
+        obstacle = verdict.rule is None and any(part.text == self._tool.name for part in verdict.parts)
+        return self.refuse(verdict.reason) if obstacle else super().deny(verdict)
+
+    def stopped(self, status: Status, why: str) -> Result:
+        self.touched = () if status is Status.DENIED else None
+        return super().stopped(status, why)
+
+    def clean_up(self, result: Result) -> None:
+        self._permits.close()

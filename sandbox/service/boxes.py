@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from threading import Lock
 
 from sandbox.api import Sandbox
-from sandbox.pipeline import Pipeline
 from sandbox.policy.source import LayerSource
 
 _SPARE = 4
@@ -23,17 +22,9 @@ class Elsewhere(Exception):
         self.workspace = workspace
 
 
-class Resident(Sandbox):
-    """A sandbox that also takes the calls of hooks, which begin in one process and end in another."""
-
-    @property
-    def pipeline(self) -> Pipeline:
-        return self._pipeline
-
-
 @dataclass(slots=True, eq=False)
 class _Open:
-    box: Resident
+    box: Sandbox
     options: tuple[str, str, LayerSource | None]
     users: int = 0
     used: float = 0.0
@@ -48,7 +39,7 @@ class Boxes:
     @contextmanager
     def using(
         self, workspace: str, policy: str, backend: str, environ: Mapping[str, str], rules: LayerSource | None = None
-    ) -> Iterator[Resident]:
+    ) -> Iterator[Sandbox]:
         """Enter before doing anything that must not be repeated.
 
         `policy` is a shipped name or an absolute path. `rules` are an agent's own, and shape the lanes' mounts too.
@@ -59,9 +50,7 @@ class Boxes:
         with self._lock:
             entry = next((e for e in self._open if e.options == options and _suits(e.box, environ)), None)
             if entry is None:
-                entry = _Open(Resident(workspace, policy=policy, backend=backend, environ=environ), options)
-                if rules:
-                    entry.box.pipeline.source.include(rules)
+                entry = _Open(Sandbox(workspace, policy=policy, backend=backend, environ=environ, rules=rules), options)
                 self._open.append(entry)
             entry.users += 1
         try:

@@ -24,8 +24,8 @@ def test_each_public_name_loads():
 
 
 def test_an_import_that_fails_names_its_cause():
-    failed = run_python("import os; del os.O_NOFOLLOW; from sandbox import Sandbox")
-    assert "O_NOFOLLOW" in failed.stderr.splitlines()[-1]
+    failed = run_python("import re; del re.IGNORECASE; from sandbox import Sandbox")
+    assert "IGNORECASE" in failed.stderr.splitlines()[-1]
 
 
 def test_making_a_sandbox_and_checking_a_call_start_no_lane(open_box, monkeypatch):

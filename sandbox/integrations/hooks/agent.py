@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from sandbox.integrations.hooks import client
 from sandbox.integrations.hooks.events import Fields, Json, Meaning, Moment, Other
+from sandbox.model import Remedy
 
 if TYPE_CHECKING:
     from sandbox.policy.source import LayerSource
@@ -36,9 +37,14 @@ class Agent(ABC):
     """By the name of the event."""
     prompts: ClassVar[bool] = False
     """Whether a hook can make it ask its user, and wait."""
-    background: ClassVar[str] = "`# sandbox: background` as the first line"
-    """How its model asks for a job."""
-    longer: ClassVar[str] = "Make `# sandbox: timeout=SECONDS` the first line"
+    phrases: ClassVar[Mapping[Remedy, str]] = {
+        Remedy.DIRECT: "use `# sandbox: direct` as the first line",
+        Remedy.NETWORK: "use `# sandbox: network` as the first line",
+        Remedy.BACKGROUND: "use `# sandbox: background` as the first line",
+        Remedy.LONGER_TIMEOUT: "make `# sandbox: timeout=SECONDS` the first line, or `# sandbox: background`",
+        Remedy.FOLLOW_JOB: "to read its output, send that to a file in /tmp. End it with kill",
+    }
+    """How its model follows each remedy, with the shell tool that it has."""
     folder: ClassVar[str]
     """Where its settings are, in a project and by default in the home folder."""
     file: ClassVar[str] = "settings.json"

@@ -13,6 +13,7 @@ from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
 from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Search, Shell
 from sandbox.integrations.hooks.own_rules import as_layers, files_in
+from sandbox.model import Remedy
 from sandbox.policy.claude_code import restrictions
 from sandbox.policy.layers import Layer, Stamp, stamp
 from sandbox.workspace.git import checkout_around
@@ -41,8 +42,11 @@ class ClaudeCode(Agent):
         "SessionEnd": Moment.OVER,
     }
     prompts = True
-    background = "run_in_background=true"
-    longer = "Set a longer timeout"
+    phrases: ClassVar = {
+        **Agent.phrases,
+        Remedy.BACKGROUND: "use run_in_background=true",
+        Remedy.LONGER_TIMEOUT: "set a longer timeout, or run_in_background=true",
+    }
     folder = ".claude"
     denial = "Workflow(*)"
     """That tool quotes any file that it is given as a script. The usual spelling is `Workflow`, so this one is ours."""

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from sandbox.api import Options, Sandbox
 from sandbox.approval import Answer, Approver, Choice, Pending, Request, render
 from sandbox.cancel import Cancel
 from sandbox.errors import FAILED, SandboxError, ToolError
@@ -21,14 +21,10 @@ from sandbox.integrations.hooks.mirror import Mirror
 from sandbox.integrations.hooks.tickets import Ticket, published
 from sandbox.integrations.hooks.uses import Reach
 from sandbox.model import Status
-from sandbox.pipeline import Caller
-from sandbox.pipeline.delegated import Command, Delegated
+from sandbox.pipeline.call import CallExecution
 from sandbox.places import user_name
 from sandbox.text import visible
-
-if TYPE_CHECKING:
-    from sandbox.pipeline.parts import Parts
-    from sandbox.service.boxes import Resident
+from sandbox.tools.base import Outcome
 
 _NOT_RUN = "The agent did not go on with this call: its user or its own rules said no."
 _NO_REPORT = "The agent's turn ended without a report on this call. It failed, or was refused."
@@ -72,16 +68,16 @@ class _Queue(Approver):
 class Desk:
     def __init__(self) -> None:
         self._ledger = Ledger()
-        self._mirrors: WeakKeyDictionary[Parts, Mirror] = WeakKeyDictionary()
+        self._mirrors: WeakKeyDictionary[Sandbox, Mirror] = WeakKeyDictionary()
 
-    def answer(self, hook: Hook, sandbox: Callable[[], AbstractContextManager[Resident]]) -> Json | None:
+    def answer(self, hook: Hook, sandbox: Callable[[], AbstractContextManager[Sandbox]]) -> Json | None:
         """What to print, if anything. Raises `SandboxError` if the call cannot be judged."""
         agent, event = hook.agent, hook.event
         name = event.text("hook_event_name")
         match agent.moments.get(name):
             case Moment.BEFORE:
                 with ExitStack() as held:
-                    return self._before(hook, held.enter_context(sandbox()).pipeline, held)
+                    return self._before(hook, held.enter_context(sandbox()), held)
             case Moment.AFTER | Moment.FAILED as moment:
                 report = event.values.get("tool_response", event.values.get("error", ""))
                 failed = moment is Moment.FAILED or (isinstance(report, dict) and bool(report.get("error")))
@@ -98,29 +94,29 @@ class Desk:
                 raise EventError(f"{name[:80]!r} is none of the events {', '.join(agent.moments)}.")
         return None
 
-    def _before(self, hook: Hook, parts: Parts, held: ExitStack) -> Json | None:
+    def _before(self, hook: Hook, box: Sandbox, held: ExitStack) -> Json | None:
         agent, event = hook.agent, hook.event
         tool, arguments = event.text("tool_name"), event.inner("tool_input")
-        _ = parts.lanes.backend  # With none, that is the answer to everything.
-        cwd = os.path.realpath(os.path.join(parts.workspace, event.path("cwd", default=".")))
+        _ = box.backend  # With none, that is the answer to everything.
+        cwd = os.path.realpath(os.path.join(box.workspace, event.path("cwd", default=".")))
         meaning = agent.meaning(tool, replace(arguments, name=tool), cwd, hook.environ)
         run = hook.environ.get("SANDBOX_RUN") or hook.session
         who = hook.environ.get("SANDBOX_AGENT") or event.text("agent_id", default="") or agent.name
-        caller = Caller(_Queue(), cwd, environ=hook.environ, run=run, agent=who, via=agent.name)
-        with hook.cancel.calling(caller.cancel.cancel):
+        options: Options = {"approver": _Queue(), "cwd": cwd, "cancel": Cancel(), "environ": hook.environ}
+        options |= {"run": run, "agent": who, "via": agent.name, "phrases": agent.phrases}
+        with hook.cancel.calling(options["cancel"].cancel):
             if isinstance(meaning, Shell):
-                reply = self._shell(hook, parts, caller, held, meaning)
+                reply = self._shell(hook, box, cwd, options, held, meaning)
             else:
-                reply = self._own_tool(hook, parts, caller, held, meaning)
-        return agent.refusal(shell.reworded(reply, agent)) if isinstance(reply, str) else agent.spell(reply)
+                reply = self._own_tool(hook, box, cwd, options, held, meaning)
+        return agent.refusal(reply) if isinstance(reply, str) else agent.spell(reply)
 
-    def _shell(self, hook: Hook, parts: Parts, caller: Caller, held: ExitStack, meaning: Shell) -> Reply | str:
-        assert caller.cwd
-        agent, ticket, arguments = hook.agent, Ticket(caller.cancel), shell.arguments(meaning)
-        caller = replace(
-            caller, cwd=os.path.realpath(os.path.join(caller.cwd, meaning.cwd)), on_output=ticket, exact_output=True
-        )
-        command = Command(parts, caller, arguments)
+    def _shell(
+        self, hook: Hook, box: Sandbox, cwd: str, options: Options, held: ExitStack, meaning: Shell
+    ) -> Reply | str:
+        agent, ticket, arguments = hook.agent, Ticket(options["cancel"]), shell.arguments(meaning)
+        options |= {"cwd": os.path.join(cwd, meaning.cwd), "on_output": ticket, "exact_output": True}
+        command = box.prepare("bash", arguments, **options)
         if refusal := _refusal(command, agent):
             return refusal
         request = command.request
@@ -130,21 +126,21 @@ class Desk:
                 return FAILED
             with call.held:
                 try:
-                    result = command.carry_on(hook.yes)
-                    return shell.deliver(command, result, ticket, agent, meaning.moves, parts.workspace)
+                    result = box.finish(command, hook.yes)
+                    return shell.deliver(box, result, ticket, command.cancel, meaning.moves)
                 except (SandboxError, ToolError) as error:
                     ticket("stderr", f"sandbox: {visible(str(error))}\n")
                     return FAILED
 
         def dropped(status: Status, why: str) -> None:
             ticket.revoke()
-            command.drop(status, why)
+            command.abandon(status, why)
 
         def ran(status: Status, output: str) -> None:
             dropped(Status.ERROR, _BYPASSED if status is Status.OK else output)
 
         rewritten = {"command": ticket.command(hook.program, meaning.command, meaning.moves), **meaning.settings}
-        call = self._open(hook, parts, held, rewritten, ran, dropped, request is not None, "background" in arguments)
+        call = self._open(hook, box, held, rewritten, ran, dropped, request is not None, "background" in arguments)
         try:
             ticket.issue(opened)
         except OSError as error:
@@ -157,19 +153,25 @@ class Desk:
         return Reply("allow", arguments=rewritten)
 
     def _own_tool(
-        self, hook: Hook, parts: Parts, caller: Caller, held: ExitStack, meaning: Read | Edit | Search | Other
+        self,
+        hook: Hook,
+        box: Sandbox,
+        cwd: str,
+        options: Options,
+        held: ExitStack,
+        meaning: Read | Edit | Search | Other,
     ) -> Reply | str:
-        assert caller.cwd
         agent, event, given = hook.agent, hook.event, hook.event.values["tool_input"]
-        parts.policy()
+        _ = box.policy
         reach = Reach(
-            parts,
-            caller.cwd,
-            self._mirrors.setdefault(parts, Mirror()),
+            box._services.workspace,
+            cwd,
+            self._mirrors.setdefault(box, Mirror()),
             lambda path, writing: agent.owns(path, writing, event, hook.environ),
             agent.scratch_folders(event, hook.environ),
         )
-        call = Delegated(parts, caller, reach.use(event.text("tool_name"), given, meaning))
+        tool, judged_arguments = reach.use(event.text("tool_name"), given, meaning)
+        call = box.prepare(tool, judged_arguments, **options)
         if refusal := _refusal(call, agent):
             return refusal
 
@@ -177,18 +179,18 @@ class Desk:
             try:
                 reach.conclude()
             finally:
-                call.complete(status, output, hook.yes)
+                tool.report = Outcome(output, status)
+                box.finish(call, hook.yes)
 
         try:
             reach.prepare()
-            call.release()
         except Exception as error:
-            call.drop(Status.ERROR, str(error))
+            call.abandon(Status.ERROR, str(error))
             raise
-        self._open(hook, parts, held, reach.arguments, ran, call.drop, call.question)
+        self._open(hook, box, held, reach.arguments, ran, call.abandon, call.needs_answer)
         arguments = given | reach.arguments if reach.arguments else None
-        if call.question:
-            return Reply("ask", f"sandbox: {visible(call.verdict.reason)}", arguments, reach.note)
+        if call.needs_answer and call.step:
+            return Reply("ask", f"sandbox: {visible(call.step.verdict.reason)}", arguments, reach.note)
         # Where we have not judged all that is at stake, the agent's own permissions still get their say.
         theirs = isinstance(meaning, Other) or reach.agents_own or event.values.get("permission_mode") == "plan"
         return Reply("pass" if theirs else "allow", arguments=arguments, note=reach.note)
@@ -196,7 +198,7 @@ class Desk:
     def _open(
         self,
         hook: Hook,
-        parts: Parts,
+        box: Sandbox,
         held: ExitStack,
         changed: Json,
         ran: Callable[[Status, str], None],
@@ -209,14 +211,16 @@ class Desk:
         later = replace(event, values=event.values | {"tool_input": event.values["tool_input"] | changed})
         keys, asked = {hook.agent.key(event), hook.agent.key(later)}, asked and not event.values.get("agent_id")
         call = Open(hook.session, keys, held.pop_all(), ran, dropped, lingers, asked)
-        self._ledger.add(call, parts.last_policy.approvals.expiry)
+        self._ledger.add(call, box.policy.approvals.expiry)
         return call
 
 
-def _refusal(call: Command | Delegated, agent: Agent) -> str:
-    """Why the call ends here. For an agent that cannot ask, a person has answered by now."""
-    if agent.prompts or not call.question:
-        return call.refusal()
-    call.consult()
-    refusal = call.refusal()
-    return refusal + _WHERE_TO_ANSWER if "Nobody answered" in refusal else refusal
+def _refusal(call: CallExecution, agent: Agent) -> str:
+    """Why the call ends here, or nothing if the agent may go on. For one that cannot ask, a person answers first."""
+    if call.needs_answer and not agent.prompts:
+        call.ask()
+    result = call.hand_over()
+    if result is None:
+        return ""
+    unanswered = call.answer is not None and call.answer.channel == "none" and not call.cancel.cancelled
+    return result.output + _WHERE_TO_ANSWER if unanswered else result.output

@@ -30,6 +30,7 @@ from sandbox.integrations.hooks.events import (
     Shell,
 )
 from sandbox.integrations.hooks.own_rules import RuleFolders, prefix_rule
+from sandbox.model import Remedy
 from sandbox.policy.schema import Document, Rule
 
 SYSTEM_FOLDER = "/etc/gemini-cli"
@@ -46,7 +47,7 @@ class Gemini(Agent):
     name = GEMINI
     title = "Gemini CLI"
     moments: ClassVar = {"BeforeTool": Moment.BEFORE, "AfterTool": Moment.AFTER, "AfterAgent": Moment.OVER}
-    background = "is_background=true"
+    phrases: ClassVar = {**Agent.phrases, Remedy.BACKGROUND: "use is_background=true"}
     folder = ".gemini"
     takes_comments = True
     advice = (

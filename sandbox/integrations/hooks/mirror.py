@@ -18,7 +18,7 @@ from sandbox.policy.context import SCRATCH
 from sandbox.policy.layers import Stamp, stamp
 
 if TYPE_CHECKING:
-    from sandbox.pipeline.parts import Parts
+    from sandbox.workspace.door import Workspace
 
 
 class Mirror:
@@ -28,18 +28,18 @@ class Mirror:
         self._copies: dict[str, Stamp] = {}
         self._folders: set[str] = set()
 
-    def is_free(self, parts: Parts, path: str, agents_own: tuple[str, ...]) -> bool:
+    def is_free(self, workspace: Workspace, path: str, agents_own: tuple[str, ...]) -> bool:
         """Whether writing this path on the host disturbs nothing that the host had."""
         if covered(path, agents_own) or self._is_copy(path):
             return True
-        if os.path.lexists(path) or parts.last_policy.protected(path):
+        if os.path.lexists(path) or workspace.policy.protected(path):
             return False
         return next(filter(os.path.lexists, parents(path))) in (SCRATCH, *self._folders)
 
-    def inside(self, parts: Parts, path: str) -> bytes | None:
+    def inside(self, workspace: Workspace, path: str) -> bytes | None:
         """What the sandbox has there. Raises `ToolError` for anything but a file or nothing."""
         try:
-            with parts.lanes.visit(Lane.READ) as visit:
+            with workspace.lease(Lane.READ) as visit:
                 return Files(visit).load(path)[0]
         except FileNotFoundError:
             return None
@@ -64,17 +64,17 @@ class Mirror:
                     file.write(content)
             self._copies[path] = stamp(path)
 
-    def copy_in(self, parts: Parts, path: str, was: Stamp) -> None:
+    def copy_in(self, workspace: Workspace, path: str, was: Stamp) -> None:
         """If the tool has changed the file since it `was` so."""
         if stamp(path) == was or os.path.realpath(path) != path:
             return
         self._copies[path] = stamp(path)
-        content, before = read_regular(path, MAX_FILE), self.inside(parts, path)
-        with parts.lanes.visit(Lane.READ) as visit:
+        content, before = read_regular(path, MAX_FILE), self.inside(workspace, path)
+        with workspace.lease(Lane.READ) as visit:
             if content is not None:
                 Files(visit).replace(path, before, content)
             elif before is not None:
-                visit.run(Process(("rm", "-f", "--", path), SCRATCH, parts.last_policy.limits.timeout))
+                visit.run(Process(("rm", "-f", "--", path), SCRATCH, workspace.policy.limits.timeout))
 
     def _is_copy(self, path: str) -> bool:
         return self._copies.get(path) is not None and self._copies[path] == stamp(path)

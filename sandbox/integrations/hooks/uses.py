@@ -15,23 +15,28 @@ from sandbox.fs.paths import read_regular
 from sandbox.integrations.hooks import searches
 from sandbox.integrations.hooks.events import Edit, EventError, FileEdit, Json, Other, Read, Search, is_unicode
 from sandbox.model import Change
-from sandbox.pipeline.delegated import Use
+from sandbox.pipeline.special_tools import ExternalAccess, ExternalTool
 from sandbox.policy.judge_paths import shown
 from sandbox.policy.layers import Stamp, stamp
 
 if TYPE_CHECKING:
     from sandbox.integrations.hooks.mirror import Mirror
-    from sandbox.pipeline.parts import Parts
+    from sandbox.workspace.door import Workspace
 
 
 class Reach:
     """Works out one call. Nothing is changed before `prepare`."""
 
     def __init__(
-        self, parts: Parts, cwd: str, mirror: Mirror, owns: Callable[[str, bool], bool], own_scratch: tuple[str, ...]
+        self,
+        workspace: Workspace,
+        cwd: str,
+        mirror: Mirror,
+        owns: Callable[[str, bool], bool],
+        own_scratch: tuple[str, ...],
     ) -> None:
-        self._parts, self._mirror, self._owns, self._own_scratch = parts, mirror, owns, own_scratch
-        self._scene = parts.scene(cwd)
+        self._workspace, self._mirror, self._owns, self._own_scratch = workspace, mirror, owns, own_scratch
+        self._scene = workspace.policy_context(cwd)
         self._reads: dict[str, None] = {}
         self._edits: dict[str, None] = {}
         self._strangers: set[str] = set()
@@ -43,9 +48,11 @@ class Reach:
         self.agents_own = False
         """Whether it reaches something that is the agent's to guard."""
 
-    def use(self, tool: str, arguments: Json, meaning: Read | Edit | Search | Other) -> Use:
+    def use(self, tool: str, arguments: Json, meaning: Read | Edit | Search | Other) -> tuple[ExternalTool, Json]:
         if isinstance(meaning, Other):
-            return Use(tool, arguments, hosts=_hosts(meaning.urls), understood=False, obstacle=meaning.obstacle)
+            return ExternalTool(
+                tool, ExternalAccess(hosts=_hosts(meaning.urls), understood=False, obstacle=meaning.obstacle)
+            ), arguments
         obstacle, files = "", meaning.files if isinstance(meaning, Edit) else ()
         if isinstance(meaning, Edit):
             first = files[0].path
@@ -64,15 +71,14 @@ class Reach:
             self.arguments[meaning.pin] = pinned = self._resolved(first)
             if not is_unicode(pinned):
                 obstacle = f"{first} leads to a name that is not UTF-8. Use a shell command."
-        return Use(
-            meaning.tool,
-            {"path": first, **arguments},
+        access = ExternalAccess(
             tuple(self._reads),
             tuple(self._edits),
             lambda: tuple(map(self._change, files)),
-            strangers=frozenset(self._strangers),
+            host_tmp_paths=frozenset(self._strangers),
             obstacle=obstacle,
         )
+        return ExternalTool(meaning.tool, access), {"path": first, **arguments}
 
     def prepare(self) -> None:
         """Just before the tool may run."""
@@ -83,7 +89,7 @@ class Reach:
     def conclude(self) -> None:
         """After the tool has run."""
         for path, was in self._incoming.items():
-            self._mirror.copy_in(self._parts, path, was)
+            self._mirror.copy_in(self._workspace, path, was)
 
     def _absolute(self, text: str) -> str:
         return os.path.join(self._scene.cwd, text)
@@ -102,7 +108,7 @@ class Reach:
             paths += [link] * self._scene.in_workspace(link)
         for path in dict.fromkeys(paths):
             outside = not self._scene.in_workspace(path)
-            if outside and self._owns(path, writing) and not self._parts.last_policy.hidden(path, self._scene):
+            if outside and self._owns(path, writing) and not self._workspace.policy.hidden(path, self._scene):
                 self.agents_own = True
                 continue
             (self._edits if writing else self._reads)[path] = None
@@ -110,8 +116,8 @@ class Reach:
                 self._bridge(path, writing)
 
     def _bridge(self, path: str, writing: bool) -> None:
-        content = self._mirror.inside(self._parts, path)
-        if self._mirror.is_free(self._parts, path, self._own_scratch):
+        content = self._mirror.inside(self._workspace, path)
+        if self._mirror.is_free(self._workspace, path, self._own_scratch):
             self._outgoing[path] = content
         elif content is None or writing:
             if writing or os.path.lexists(path):
@@ -128,7 +134,7 @@ class Reach:
                 root = self._resolved(start)
                 if not os.path.isdir(root):
                     continue
-                hidden = self._parts.lanes.guard.hidden_under(root)
+                hidden = self._workspace.lanes.guard.hidden_under(root)
                 if not search.exclude:
                     searches.refuse_if_reached(hidden, names, search.contents, self._scene.workspace)
                 elif hidden:

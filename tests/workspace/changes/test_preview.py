@@ -102,7 +102,7 @@ def test_an_undo_that_cannot_be_recorded_is_an_error_and_changes_nothing(workspa
 
     with Sandbox(workspace, approver=Approver(), backend="bubblewrap") as box:
         bash(box, "touch f")
-        monkeypatch.setattr(type(box._pipeline.audit), "begin", full)
+        monkeypatch.setattr(type(box._services.audit), "begin", full)
         result = box.undo()
     assert (result.status, result.output, os.listdir(workspace)) == ("error", "The disk is full.", ["f"])
 

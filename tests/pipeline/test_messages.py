@@ -1,5 +1,5 @@
 from sandbox.model import Change, ChangeKind
-from sandbox.pipeline.wording import listing
+from sandbox.pipeline.messages import listing
 
 
 def created(*paths):

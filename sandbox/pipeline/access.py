@@ -9,24 +9,22 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sandbox.errors import LaneError, SandboxError
 from sandbox.fs.paths import covered
-from sandbox.lanes.network import clients, ssh_agent
+from sandbox.lanes.network import clients, proxy, ssh_agent
 from sandbox.lanes.network.relay import Acceptor, End, SocketEnd, dial
-from sandbox.model import Action, Lane
+from sandbox.lanes.pool import Lease
+from sandbox.model import Action, Finished, Job, Lane, Note, Process
+from sandbox.pipeline.decide import Decision
+from sandbox.pipeline.egress import EgressAuthorizer
+from sandbox.pipeline.services import Caller, Services
 from sandbox.policy.judge_paths import read_part
 from sandbox.text import visible
 from sandbox.workspace.secrets.masking import Masking
 
-if TYPE_CHECKING:
-    from sandbox.lanes.pool import Lease
-    from sandbox.model import Finished, Job, Process
-    from sandbox.pipeline.gate import Gate
-    from sandbox.pipeline.judged import Judged
-
-_MOST_NOTES = 10
+MAX_NOTES = 10
 _AGENT = f"{clients.FOLDER}/agent"
 _NO_GIT_CREDENTIAL = (
     "git's configuration has a credential, which only a line with a git command for that remote gets. "
@@ -37,58 +35,64 @@ _NO_SSH_KEYS = (
 )
 
 
-class Supplied:
+class RunnerWithAccess:
     """A `Runner` for one command. What it opens lasts as long as the lane, which is the call's own."""
 
-    def __init__(self, judged: Judged, visit: Lease) -> None:
-        self._judged, self._parts, self._visit, self._access = judged, judged.parts, visit, judged.verdict.access
+    def __init__(self, services: Services, caller: Caller, decision: Decision, lease: Lease) -> None:
+        self._services, self._caller, self._decision, self._lease = services, caller, decision, lease
+        self._workspace, self._access = services.workspace, decision.verdict.access
         self._lock = threading.Lock()
         self._notes: dict[str, None] = {}
         self._over = False
-        self._gate: Gate | None = None
+        self._egress: EgressAuthorizer | None = None
         self._ports: list[int] = []
-        environ = judged.caller.environ
-        self._env = {name: environ[name] for name in self._access.env if name in environ}
+        self._env = {name: caller.environ[name] for name in self._access.env if name in caller.environ}
+        self._has_secrets = False
+        self._masking = Masking()
+
+    def give_secrets(self) -> Masking:
+        """Call it before the command. Returns what is masked in this command's output alone."""
         files = list(filter(self._is_given, self._access.files))
-        self._has_secrets = bool(self._env or files)
-        self.masking = self._parts.secrets.give(self._env, files) if self._has_secrets else Masking()
-        if unset := [name for name in self._access.env if name not in environ]:
+        if self._env or files:
+            self._has_secrets, self._masking = True, self._workspace.secrets.give(self._env, files)
+        if unset := [name for name in self._access.env if name not in self._env]:
             self._note(f"A rule gives this command the user's {', '.join(unset)}, but the user has not set that.")
+        return self._masking
 
     def run(self, process: Process) -> Finished:
         process = self._prepared(process)
-        run = partial(self._gate.clock.run, self._visit.run) if self._gate else self._visit.run
+        run = partial(self._egress.timeout.run, self._lease.run) if self._egress else self._lease.run
         with self._joined():
             finished = run(process)
         said = finished.stdout.head + finished.stderr.head
-        if self._gate and not self._has_keys and (b"Host key verification" in said or b"(publickey" in said):
+        if self._egress and not self._has_keys and (b"Host key verification" in said or b"(publickey" in said):
             self._note(_NO_SSH_KEYS)
-        refused = self._gate and re.search(rb"could not read (Username|Password)|Authentication failed", said)
-        if refused and not all(covered(path, self._access.files) for path in self._parts.secrets.git_credentials()):
+        refused = self._egress and re.search(rb"could not read (Username|Password)|Authentication failed", said)
+        if refused and not all(covered(path, self._access.files) for path in self._workspace.secrets.git_credentials()):
             self._note(_NO_GIT_CREDENTIAL)
         return finished
 
     def start(self, process: Process) -> Job:
         process = self._prepared(process)
-        if self._gate:
-            self._gate.stop_asking()
+        if self._egress:
+            self._egress.stop_asking()
         with self._joined():
-            return self._visit.start(process)
+            return self._lease.start(process)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        return self._visit.request(op, fields, payload)
+        return self._lease.request(op, fields, payload)
 
-    def end(self) -> tuple[str, ...]:
+    def end(self) -> tuple[Note, ...]:
         """The call's notes. Any that its jobs cause from now on go to the next result."""
-        if self._gate:
-            self._gate.stop_asking()
+        if self._egress:
+            self._egress.stop_asking()
         with self._lock:
             self._over = True
-            return tuple(self._notes)
+            return tuple(map(Note, self._notes))
 
     @property
     def host_ports(self) -> tuple[int, ...]:
-        return tuple(self._gate.host_ports.copy()) if self._gate else ()
+        return tuple(self._egress.host_ports.copy()) if self._egress else ()
 
     @property
     def _has_keys(self) -> bool:
@@ -96,15 +100,15 @@ class Supplied:
 
     def _is_given(self, path: str) -> bool:
         """A hidden file that a person was asked to show to the model is not masked."""
-        judged = self._judged
-        part = read_part(judged.policy.book, path, judged.scene)
-        shown = (replace(other, span=None) for other in judged.verdict.parts)
+        decision = self._decision
+        part = read_part(decision.policy.book, path, decision.context)
+        shown = (replace(other, span=None) for other in decision.verdict.parts)
         return part.action is not Action.ASK or part not in shown
 
     def _joined(self) -> AbstractContextManager[None]:
-        if self._judged.verdict.lane is not Lane.WRITE:
+        if self._decision.verdict.lane is not Lane.WRITE:
             return nullcontext()
-        return self._parts.switchboard.joined(self._visit.lane, self._ports)
+        return self._workspace.ports.joined(self._lease.lane, self._ports)
 
     def _prepared(self, process: Process) -> Process:
         env = {**process.env, **self._env}
@@ -122,50 +126,47 @@ class Supplied:
     def _open_port(self, port: int) -> None:
         def connect() -> End:
             try:
-                self._parts.audit.connection(self._judged.call.id, "localhost", port, "forwarded", None)
+                self._services.audit.connection(self._decision.call.id, "localhost", port, "forwarded", None)
                 return SocketEnd(dial(("127.0.0.1", "::1"), port))
             except (OSError, SandboxError) as error:
                 self._note(f"Port {port} leads to the user's machine, and the connection failed there: {error}.")
                 raise ConnectionRefusedError(port) from error
 
         try:
-            Acceptor.to(self._visit.lane.listen(port), connect)
+            Acceptor.to(self._lease.lane.listen(port), connect)
             self._ports.append(port)
         except OSError as error:
             self._note(f"The user's port {port} could not be opened in the sandbox: {error.strerror}.")
 
     def _open_agent(self) -> dict[str, str]:
-        path = self._judged.caller.environ.get("SSH_AUTH_SOCK", "")
+        path = self._caller.environ.get("SSH_AUTH_SOCK", "")
         if not os.path.exists(path):
             self._note("A rule gives this command the user's SSH agent, but SSH_AUTH_SOCK names none that is running.")
             return {}
-        clients.place(self._visit.lane, {})
-        Acceptor(self._visit.lane.listen(_AGENT), partial(ssh_agent.serve, path=path))
+        clients.place(self._lease.lane, {})
+        Acceptor(self._lease.lane.listen(_AGENT), partial(ssh_agent.serve, path=path))
         return {"SSH_AUTH_SOCK": _AGENT}
 
     def _open_proxy(self) -> dict[str, str]:
-        from sandbox.lanes.network import proxy
-        from sandbox.pipeline.gate import Gate
-
-        lane, policy = self._visit.lane, self._judged.policy
-        self._gate = Gate(self._judged, lane, self._note, self._hide)
-        port = int(Acceptor(lane.listen(0), partial(proxy.serve, route=self._gate.route)).address)
+        lane, policy = self._lease.lane, self._decision.policy
+        self._egress = EgressAuthorizer(self._services, self._caller, self._decision, lane, self._note, self._hide)
+        port = int(Acceptor(lane.listen(0), partial(proxy.serve, route=self._egress.route)).address)
         self._ports.append(port)
-        clients.set_up_ssh(lane, port, self._judged.scene.home if self._has_keys else None)
+        clients.set_up_ssh(lane, port, self._decision.context.home if self._has_keys else None)
         # A rule may open the user's own localhost. The proxy then tries the lane's first.
         opened = any(map(policy.names_address, clients.LOCALHOST))
         return clients.variables(port, () if opened else clients.LOCALHOST, policy.approvals.timeout, policy.env)
 
     def _hide(self, text: str) -> str:
-        return self.masking.text(self._parts.secrets.text(text))
+        return self._masking.text(self._workspace.secrets.text(text))
 
     def _note(self, text: str) -> None:
         text = visible(self._hide(text), one_line=True)
         with self._lock:
-            if text in self._notes or len(self._notes) > _MOST_NOTES:
+            if text in self._notes or len(self._notes) > MAX_NOTES:
                 return
-            if len(self._notes) == _MOST_NOTES:
+            if len(self._notes) == MAX_NOTES:
                 text = "More connections were refused or failed. The audit log has them all."
             self._notes[text] = None
             if self._over:
-                self._parts.tell(f"From a background job: {text}")
+                self._workspace.add_note(Note(f"From a background job: {text}"))

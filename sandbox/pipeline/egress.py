@@ -1,14 +1,21 @@
-"""Where one call's connections are judged, asked about, put on record and made."""
+"""Where one call's connections are decision, asked about, put on record and made.
+
+The lane's proxy asks the `EgressAuthorizer` about each target. A host that no rule names is a question for a person, in
+mid-command, and the command's timeout stands still meanwhile. A name is looked up only once it is allowed, since a
+look-up carries data too, and each address that it gives is checked again.
+"""
 
 from __future__ import annotations
 
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from http import HTTPStatus
 from ipaddress import ip_address
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from sandbox.approval import Answer, Choice, Request
@@ -18,33 +25,43 @@ from sandbox.lanes.network.addresses import Address, Reach, Target, name_may_rea
 from sandbox.lanes.network.proxy import Refused, Route
 from sandbox.lanes.network.relay import SocketEnd, dial
 from sandbox.lanes.network.upstream import Upstream
-from sandbox.model import Action, Origin, Verdict
-from sandbox.pipeline import wording
-from sandbox.pipeline.clock import Clock
+from sandbox.model import Action, Ending, Finished, Origin, Process, Verdict
+from sandbox.pipeline import messages
 from sandbox.policy.hosts import canonical
 
 if TYPE_CHECKING:
     from sandbox.lanes.lane import LiveLane
-    from sandbox.pipeline.judged import Judged
+    from sandbox.pipeline.decide import Decision
+    from sandbox.pipeline.services import Caller, Services
     from sandbox.policy import Policy
 
-_MOST_DECLINED = 10
+
+MAX_DECLINED = 10
 _NOT_LISTENING = "Nothing in the sandbox listens there. The user can open a port of theirs with `with: {ports: [...]}`."
 _CALL_IS_OVER = "Its call had ended, so nobody could be asked."
 
 
-class Gate:
-    """It serves the call's jobs too, by the policy in force at each connection."""
+class EgressAuthorizer:
+    """One call's. It serves the call's jobs too, by the policy in force at each connection."""
 
-    def __init__(self, judged: Judged, lane: LiveLane, note: Callable[[str], None], hide: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        caller: Caller,
+        decision: Decision,
+        lane: LiveLane,
+        note: Callable[[str], None],
+        hide: Callable[[str], str],
+    ) -> None:
         """`hide` masks the call's secrets."""
-        self.clock = Clock()
+        self.timeout = PausableTimeout()
         self.host_ports: set[int] = set()
         """Those that were reached on the host's loopback."""
-        self._judged, self._parts, self._lane, self._note, self._hide = judged, judged.parts, lane, note, hide
-        self._environ = dict(judged.caller.environ)
+        self._services, self._caller, self._decision = services, caller, decision
+        self._lane, self._note, self._hide = lane, note, hide
+        self._environ = dict(caller.environ)
         # An allowed call names only hosts that rules allow, and perhaps only on some ports.
-        approved = judged.verdict.hosts if judged.verdict.action is Action.ASK else ()
+        approved = decision.verdict.hosts if decision.verdict.action is Action.ASK else ()
         self._approved = frozenset(map(canonical, approved))
         self._answers: dict[tuple[str, Origin | None], Answer] = {}
         self._asking = threading.RLock()
@@ -70,10 +87,10 @@ class Gate:
             pass
 
     def _route(self, target: Target, tunnel: bool) -> Route:
-        policy = self._parts.source.current()
+        policy = self._services.source.current()
         verdict = policy.judge_host(*target)
         if verdict.action is Action.DENY:
-            raise self._refusal(target, "denied", verdict.rule, wording.denied(verdict))
+            raise self._refusal(target, "denied", verdict.rule, messages.denied(verdict))
         local = [ip_address("127.0.0.1"), ip_address("::1")] if target.is_localhost else []
         known = local if target.address is None else [target.address]
         addresses = self._guarded(policy, target, known)  # nobody is asked about what would be refused anyway
@@ -86,7 +103,7 @@ class Gate:
             # Only now is the name looked up, for a look-up carries data too.
             addresses = addresses or self._guarded(policy, target, _resolve(target, needed=upstream is None))
             self._record(target, outcome, verdict.rule)
-            self._parts.audit.sync()
+            self._services.audit.sync()
             if upstream is None:
                 plug = SocketEnd(dial(addresses, target.port))
                 self.host_ports.update([target.port] if here else ())
@@ -106,7 +123,7 @@ class Gate:
     def _against(self, policy: Policy, target: Target, address: Address) -> tuple[Origin | None, str] | None:
         verdict, reach = policy.judge_host(str(address), target.port), reach_of(address)
         if verdict.action is Action.DENY and verdict.rule and "*" not in verdict.rule.text:
-            return verdict.rule, wording.denied(verdict)
+            return verdict.rule, messages.denied(verdict)
         if reach is Reach.PUBLIC or policy.names_address(str(address), target.port):
             return None
         if name_may_reach(target, reach) and policy.names_address(*target):
@@ -125,37 +142,44 @@ class Gate:
             return verdict, "approved"
         with self._asking:
             if key not in self._answers:
-                now = self._parts.source.current().judge_host(*target)
+                now = self._services.source.current().judge_host(*target)
                 if now.action is Action.ALLOW:
                     return now, "allowed"
                 self._answers[key] = self._answer(target, verdict)
             answer = self._answers[key]
             if answer.approved:
                 return verdict, "approved"
-            why = wording.host_declined(target.host, answer)
+            why = messages.host_declined(target.host, answer)
             self._tell(target, HTTPStatus.FORBIDDEN, why)
             raise self._refusal(target, "declined", verdict.rule, why)
 
     def _rules_shown(self) -> set[Origin | None]:
-        return {part.rule for part in self._judged.verdict.parts}
+        return {part.rule for part in self._decision.verdict.parts}
 
     def _answer(self, target: Target, verdict: Verdict) -> Answer:
-        parts, caller, call = self._parts, self._judged.caller, self._judged.call
+        services, caller, call = self._services, self._caller, self._decision.call
         if self._over.cancelled:
             return Answer(Choice.NO, _CALL_IS_OVER)
-        if sum(not answer.approved for answer in self._answers.values()) >= _MOST_DECLINED:
-            return Answer(Choice.NO, f"Nobody was asked, since {_MOST_DECLINED} hosts of this call were declined.")
+        if sum(not answer.approved for answer in self._answers.values()) >= MAX_DECLINED:
+            return Answer(Choice.NO, f"Nobody was asked, since {MAX_DECLINED} hosts of this call were declined.")
         request = Request(
-            call.id, parts.workspace, call.tool, call.args, call.cwd, verdict, host=target.host, port=target.port
+            call.id,
+            services.workspace.path,
+            call.tool,
+            call.args,
+            call.cwd,
+            verdict,
+            host=target.host,
+            port=target.port,
         )
         asked = time.monotonic()
-        with self.clock.paused():
-            (answer,) = parts.approvals.ask([request], caller.approver, self._over, caller.loop)
+        with self.timeout.paused():
+            (answer,) = services.approvals.ask([request], caller.approver, self._over, caller.loop)
         if self._over.cancelled and not answer.approved:
             answer = Answer(Choice.NO, "The command ended before anybody had answered.", channel="none")
         if (hidden := self._hide(target.host)) != target.host:
-            verdict = self._judged.policy.judge_host(hidden, target.port)
-        parts.audit.approval(call.id, answer, time.monotonic() - asked, verdict)
+            verdict = self._decision.policy.judge_host(hidden, target.port)
+        services.audit.approval(call.id, answer, time.monotonic() - asked, verdict)
         return answer
 
     def _refusal(self, target: Target, outcome: str, rule: Origin | None, why: str) -> Refused:
@@ -163,7 +187,7 @@ class Gate:
         return Refused(why)
 
     def _record(self, target: Target, outcome: str, rule: Origin | None) -> None:
-        self._parts.audit.connection(self._judged.call.id, self._hide(target.host), target.port, outcome, rule)
+        self._services.audit.connection(self._decision.call.id, self._hide(target.host), target.port, outcome, rule)
 
     def _tell(self, target: Target, status: HTTPStatus, why: str) -> str:
         what = "refused a connection to" if status is HTTPStatus.FORBIDDEN else "could not connect to"
@@ -180,3 +204,52 @@ def _resolve(target: Target, needed: bool) -> list[Address]:
             raise
         return []
     return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
+
+
+MAX_PAUSE = 24 * 3600.0
+"""Seconds beyond its timeout after which the lane ends the command by itself."""
+
+
+class PausableTimeout:
+    """For one command, with one pause at a time."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._deadline = 0.0
+        self._paused = self._over = self._ran_out = False
+
+    def run(self, run: Callable[[Process], Finished], process: Process) -> Finished:
+        stop = Cancel()
+        self._deadline = monotonic() + process.timeout
+        threading.Thread(target=self._count, args=[stop], name="sandbox-timeout", daemon=True).start()
+        with ExitStack() as stack:
+            stack.callback(self._stop)
+            if process.cancel:
+                stack.enter_context(process.cancel.calling(stop.cancel))
+            finished = run(replace(process, timeout=process.timeout + MAX_PAUSE, cancel=stop))
+        timed_out = self._ran_out and finished.ending is Ending.CANCELLED
+        return replace(finished, ending=Ending.TIMEOUT) if timed_out else finished
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began, self._paused = monotonic(), True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._deadline += monotonic() - began
+                self._paused = False
+                self._changed.notify()
+
+    def _stop(self) -> None:
+        with self._changed:
+            self._over = True
+            self._changed.notify()
+
+    def _count(self, stop: Cancel) -> None:
+        with self._changed:
+            while not self._over and (self._paused or monotonic() < self._deadline):
+                self._changed.wait(None if self._paused else min(self._deadline - monotonic(), MAX_PAUSE))
+            self._ran_out = not self._over
+        if self._ran_out:
+            stop.cancel()

@@ -220,4 +220,4 @@ def test_warming_starts_the_read_lane_and_a_call_may_overtake_it(open_box, backe
     box = open_box(backend=backend)
     box.warm()
     assert bash(box, "echo hi").output == "hi\n"
-    assert len(box._pipeline.lanes._open) == 1
+    assert len(box._services.workspace.lanes._open) == 1

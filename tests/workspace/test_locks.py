@@ -5,42 +5,42 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.cancel import Cancel, Cancelled
-from sandbox.pipeline.turns import Turns
+from sandbox.workspace.locks import ReadWriteLock
 
 
-def until_waiting(turns, count):
-    while len(turns._queue) < count:
+def until_waiting(lock, count):
+    while len(lock._queue) < count:
         time.sleep(0.001)
 
 
 def test_a_waiting_writer_goes_before_later_readers():
-    turns, order = Turns(), []
+    lock, order = ReadWriteLock(), []
 
-    def work(name, alone):
-        with turns.take(Cancel(), alone=alone):
+    def work(name, writing):
+        with lock.write(Cancel()) if writing else lock.read(Cancel()):
             order.append(name)
 
-    with ThreadPoolExecutor(2) as threads, turns.take(Cancel(), alone=False):
+    with ThreadPoolExecutor(2) as threads, lock.read(Cancel()):
         threads.submit(work, "writer", True)
-        until_waiting(turns, 1)
+        until_waiting(lock, 1)
         threads.submit(work, "reader", False)
-        until_waiting(turns, 2)
+        until_waiting(lock, 2)
         assert order == []
     assert order == ["writer", "reader"]
 
 
 def test_a_cancelled_writer_lets_the_readers_behind_it_in():
-    turns, cancel = Turns(), Cancel()
+    lock, cancel = ReadWriteLock(), Cancel()
 
-    def work(cancel, alone):
-        with turns.take(cancel, alone=alone):
+    def work(cancel, writing):
+        with lock.write(cancel) if writing else lock.read(cancel):
             return "ran"
 
-    with ThreadPoolExecutor(2) as threads, turns.take(Cancel(), alone=False):
+    with ThreadPoolExecutor(2) as threads, lock.read(Cancel()):
         writer = threads.submit(work, cancel, True)
-        until_waiting(turns, 1)
+        until_waiting(lock, 1)
         reader = threads.submit(work, Cancel(), False)
-        until_waiting(turns, 2)
+        until_waiting(lock, 2)
         cancel.cancel()
         assert reader.result(30) == "ran"
         with pytest.raises(Cancelled):
@@ -48,17 +48,17 @@ def test_a_cancelled_writer_lets_the_readers_behind_it_in():
 
 
 def test_a_writer_is_never_beside_anyone():
-    turns, inside, lock, seen = Turns(), [], threading.Lock(), set()
+    lock, inside, mutex, seen = ReadWriteLock(), [], threading.Lock(), set()
 
     def work(n):
-        alone = n % 5 == 0
-        with turns.take(Cancel(), alone=alone):
-            with lock:
-                inside.append(alone)
+        writing = n % 5 == 0
+        with lock.write(Cancel()) if writing else lock.read(Cancel()):
+            with mutex:
+                inside.append(writing)
                 seen.add((any(inside), len(inside) > 1))
             time.sleep(0.001)
-            with lock:
-                inside.remove(alone)
+            with mutex:
+                inside.remove(writing)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(400)))

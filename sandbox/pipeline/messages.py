@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sandbox.model import Change, Result, Verdict
+from sandbox.approval import Answer
+from sandbox.errors import ToolDenied, ToolError
+from sandbox.model import PHRASES, AnyNote, Change, Note, Remedy, Result, Status, Verdict
 from sandbox.text import plural, visible
+from sandbox.tools.base import Outcome
 
-if TYPE_CHECKING:
-    from sandbox.approval import Answer
+MAX_PATHS = 8
 
-_MOST_PATHS = 8
+CANCELLED = "The call was cancelled."
+NEVER_ASKS = "It needs approval, and this policy never asks."
+NOT_ANSWERED = "It needs approval, and got no answer."
+NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
+MASKED = Note("[masked: NAME] stands for a secret. Files and commands have the real value, so never write the mask.")
+RAN_AGAIN = Note("Another call changed the same files first, so the command was run again on top of that.")
+RAN_DIRECTLY = Note("The user dropped the preview, and had the command run again on the real workspace.")
+READ_AGAIN = Note(
+    "The first try needed a temporary write. The command ran again on a copy, with the last output above."
+)
 _DECLINED = "The user declined. Do not try the same thing another way."
 
-NEVER_ASKS = "It needs approval, and this policy never asks."
-RAN_AGAIN = "Another call changed the same files first, so the command was run again on top of that."
-NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
+
+def worded(notes: Iterable[AnyNote], phrases: Mapping[Remedy, str]) -> tuple[str, ...]:
+    return tuple(note if isinstance(note, str) else note.worded(phrases) for note in notes)
+
+
+def outcome_of(error: ToolError, phrases: Mapping[Remedy, str]) -> Outcome:
+    status = Status.DENIED if isinstance(error, ToolDenied) else Status.ERROR
+    return Outcome(Note(str(error), error.remedy).worded(phrases), status, dict(error.data))
 
 
 def with_notes(text: str, notes: Sequence[str]) -> str:
@@ -27,12 +43,13 @@ def with_notes(text: str, notes: Sequence[str]) -> str:
     return "\n".join([*lines, *(f"[sandbox: {note}]" for note in notes)])
 
 
-def noted(result: Result, notes: tuple[str, ...], **fields: Any) -> Result:
+def noted(result: Result, notes: Iterable[AnyNote], phrases: Mapping[Remedy, str] = PHRASES, **fields: Any) -> Result:
     """The result with further notes, for the model and for programs alike."""
-    return replace(result, output=with_notes(result.output, notes), notes=result.notes + notes, **fields)
+    more = worded(notes, phrases)
+    return replace(result, output=with_notes(result.output, more), notes=result.notes + more, **fields)
 
 
-def clipped(text: str, most: int) -> str:
+def without_middle(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     head, tail = most - most // 2, most // 2
@@ -63,24 +80,24 @@ def waiting(call_id: str, verdict: Verdict) -> str:
     )
 
 
-def in_use(held: str) -> str:
-    return f"Nothing was written: {held}. Have that program stopped, or change the file in place with direct=true."
+def not_recorded(error: Exception) -> Note:
+    return Note(f"The outcome of this call could not be recorded. {error}")
 
 
-def applied(changes: Sequence[Change]) -> str:
-    return f"Applied to the workspace: {listing(changes)}."
+def applied(changes: Sequence[Change]) -> Note:
+    return Note(f"Applied to the workspace: {listing(changes)}.")
 
 
-def dropped(changes: Sequence[Change], why: str) -> str:
-    return f"The command's changes were dropped, and the workspace is as it was: {listing(changes)}. {why}"
+def dropped(changes: Sequence[Change], why: str) -> Note:
+    return Note(f"The command's changes were dropped, and the workspace is as it was: {listing(changes)}. {why}")
 
 
 def listing(changes: Sequence[Change]) -> str:
     """Too many to name are summed up by their top folder, so that a build's output hides no edit beside it."""
     groups: dict[object, list[Change]] = {}
     for number, change in enumerate(changes):
-        groups.setdefault(change.path.partition("/")[0] if len(changes) > _MOST_PATHS else number, []).append(change)
-    shown = list(groups.values())[:_MOST_PATHS]
+        groups.setdefault(change.path.partition("/")[0] if len(changes) > MAX_PATHS else number, []).append(change)
+    shown = list(groups.values())[:MAX_PATHS]
     left = len(changes) - sum(map(len, shown))
     return ", ".join(map(_summed_up, shown)) + (f" and {left:,} more" if left else "")
 
@@ -88,7 +105,7 @@ def listing(changes: Sequence[Change]) -> str:
 def _summed_up(group: list[Change]) -> str:
     first = group[0]
     if len(group) == 1:
-        return f"{first.kind} {visible(first.path, one_line=True)}{'/' * first.folder}"
+        return f"{first.kind} {visible(first.path, one_line=True)}{'/' if first.folder else ''}"
     return f"{len(group):,} changes in {visible(first.path.partition('/')[0], one_line=True)}/"
 
 

@@ -1,0 +1,210 @@
+"""From a call to the policy's answer. `_judge` is the one function that asks the policy about a call.
+
+Nothing here runs, records or changes anything.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from sandbox.errors import ToolError
+from sandbox.fs.paths import covered
+from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
+from sandbox.pipeline.special_tools import ExternalAccess, ExternalTool, UndoTool
+from sandbox.policy import Intent, Policy, PolicyContext
+from sandbox.policy.coverage import is_bystander
+from sandbox.policy.judge_paths import shown
+from sandbox.shell import Command, analyse, host_in
+from sandbox.tools.base import BaseTool
+from sandbox.tools.registry import validate
+from sandbox.workspace.door import Workspace
+from sandbox.workspace.git import checkout_around
+
+_UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
+_TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
+_HOST_AND_PATH = re.compile(r"([A-Za-z0-9][\w.-]*):(?![/:]{2}|:)", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A valid call, what it would do, and what the policy says of that."""
+
+    call: Call
+    tool: BaseTool[Any]
+    args: BaseModel
+    policy: Policy
+    context: PolicyContext
+    intent: Intent
+    verdict: Verdict
+
+    def binding(self, *details: bytes | None) -> str:
+        """A digest of the call and of what it would be given, so that an approval fits nothing else.
+
+        Pending requests store it, so what goes into it is part of their format.
+        """
+        verdict = self.verdict
+        what = (self.call.tool, self.args.model_dump(), self.intent, verdict.lane, verdict.access, verdict.hosts)
+        digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
+        return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
+
+
+def decide(workspace: Workspace, policy: Policy, call: Call, tool: BaseTool[Any]) -> Decision:
+    """Validate the arguments, classify the call, and judge it. Raises `ToolError` for one that is not valid."""
+    args = validate(tool, call.args)
+    context = workspace.policy_context(call.cwd)
+    intent = tool.intent(args, context)
+    decision = Decision(
+        call, tool, args, policy, context, intent, _judge(workspace, policy, call, tool, intent, context)
+    )
+    if decision.verdict.action is Action.DENY:
+        return without_reads(workspace, decision, Action.DENY) or decision
+    return decision
+
+
+def decide_again(workspace: Workspace, decision: Decision, intent: Intent, policy: Policy | None = None) -> Decision:
+    """The same call with another intent, or under a later policy."""
+    policy = policy or decision.policy
+    verdict = _judge(workspace, policy, decision.call, decision.tool, intent, decision.context)
+    return replace(decision, policy=policy, intent=intent, verdict=verdict)
+
+
+def without_reads(workspace: Workspace, decision: Decision, *actions: Action) -> Decision | None:
+    """The call less the reads that get one of these actions, if it can be split and the rest gets none of them."""
+    if not decision.tool.separable(decision.args):
+        return None
+
+    def reading(*paths: str) -> Decision:
+        return decide_again(workspace, decision, replace(decision.intent, reads=paths))
+
+    rest = reading(*(path for path in decision.intent.reads if reading(path).verdict.action not in actions))
+    return None if rest.verdict.action in actions else rest
+
+
+def judge_changes(decision: Decision, changes: Sequence[Change], cut_short: bool = False) -> Verdict:
+    """The verdict on what a preview changed. If its command was `cut_short`, no rule is enough to apply that."""
+    verdict = decision.policy.judge_changes(changes, decision.context)
+    if cut_short and verdict.action is Action.ALLOW:
+        why = "The command was stopped before it ended, so its changes may be half made."
+        return replace(verdict, action=Action.ASK if decision.policy.prompts else Action.DENY, reason=why, rule=None)
+    return verdict
+
+
+def _judge(
+    workspace: Workspace, policy: Policy, call: Call, tool: BaseTool[Any], intent: Intent, context: PolicyContext
+) -> Verdict:
+    if isinstance(tool, UndoTool):
+        return _UNDO
+    if isinstance(tool, ExternalTool):
+        return _judge_external(workspace, policy, call.args, tool.access, intent, context)
+    verdict = policy.judge(intent, context)
+    if verdict.access.network and verdict.action is not Action.DENY:
+        commands = analyse(intent.command or "", intent.cwd or context.cwd, context.home, context.workspace).commands
+        verdict = _with_git_credentials(verdict, commands, workspace)
+        if verdict.action is Action.ASK:
+            verdict = _with_remote_hosts(verdict, commands, workspace, policy)
+    return verdict
+
+
+# Commands that reach a git remote
+
+
+def _with_git_credentials(verdict: Verdict, commands: Sequence[Command], workspace: Workspace) -> Verdict:
+    """Give git's real configuration to a line in which git uses the network, as a rule's `with` would."""
+    online = (c.network and (c.program == "git" or (c.program == "gh" and c.git_state)) for c in commands)
+    if not any(online) or not (files := workspace.secrets.git_credentials()):
+        return verdict
+    verdict = replace(verdict, access=replace(verdict.access, files=(*verdict.access.files, *files)))
+    other = next((c for c in commands if c.program not in ("git", "gh") and not is_bystander(c)), None)
+    if other is None or verdict.action is not Action.ALLOW:
+        return verdict
+    why = "it would also get the credential in git's configuration. Run the git command by itself"
+    parts = (Part(other.text, other.effect, Action.ASK, why), *verdict.parts)
+    return replace(verdict, action=Action.ASK, reason=f"`{other.program}`: {why}", rule=None, parts=parts)
+
+
+def _with_remote_hosts(verdict: Verdict, commands: Sequence[Command], workspace: Workspace, policy: Policy) -> Verdict:
+    """`git push` and `gh` name no host, yet it is known beforehand. Showing it in the call's prompt saves a second one.
+
+    A wrong guess costs only the prompt that it meant to save.
+    """
+    found = (host for command in commands for host in (*_git_hosts(command, workspace), *_gh_hosts(command)))
+    for host in dict.fromkeys(found):
+        judged = policy.judge_host(host)
+        if host not in verdict.hosts and judged.action is not Action.DENY:
+            verdict = replace(verdict, hosts=(*verdict.hosts, host), parts=verdict.parts + judged.parts)
+    return verdict
+
+
+def _gh_hosts(command: Command) -> tuple[str, ...]:
+    elsewhere = "GH_HOST" in command.variables or any(word.text.startswith("--hostname") for word in command.words)
+    if command.program != "gh" or not command.network or elsewhere:
+        return ()
+    return ("api.github.com", "github.com") if command.git_state else ("api.github.com",)
+
+
+def _git_hosts(command: Command, workspace: Workspace) -> Iterator[str]:
+    words = [word.text for word in command.words[command.subcommand or 0 :]]
+    if command.program != "git" or words[0] not in _TO_A_REMOTE or command.hosts:
+        return
+    checkout = checkout_around(command.cwd) if command.cwd and covered(command.cwd, [workspace.path]) else None
+    if checkout is None:
+        return
+    settings = {key: value for _, key, value in workspace.repository.settings(checkout)}
+    remote = f"remote.{next((word for word in words[1:] if f'remote.{word}.url' in settings), 'origin')}"
+    url = (words[0] == "push" and settings.get(f"{remote}.pushurl")) or settings.get(f"{remote}.url", "")
+    if host := host_in(url, bare=False):
+        yield host
+    elif short := _HOST_AND_PATH.match(url):
+        yield short[1].lower()
+
+
+# An agent's own tools
+
+
+def _judge_external(
+    workspace: Workspace,
+    policy: Policy,
+    args: Mapping[str, Any],
+    access: ExternalAccess,
+    intent: Intent,
+    context: PolicyContext,
+) -> Verdict:
+    """No mount stands behind this verdict, so it takes in what the mounts would add: other names of guarded files."""
+    book, name, effect, obstacle = policy.book, intent.tool, intent.effect, access.obstacle
+    if not access.understood:
+        parts = [rule.part(name, effect)] if (rule := book.tool_rule(name, Action.ASK)) else []
+        parts += (part for host in access.hosts if (part := book.host_part(host, None)).rule)
+        parts.append(Part(name, effect, Action.ALLOW, "it is left to the agent's own permissions"))
+        if obstacle:
+            parts.append(Part(name, effect, Action.DENY, obstacle))
+        return book.verdict(parts, Lane.HOST, hosts=access.hosts, effect=effect)
+
+    if access.edits:
+        try:
+            workspace.secrets.refuse_masks(args)
+        except ToolError as error:
+            obstacle = str(error)
+    guarded, host_runs = workspace.guarded_paths(), context.host_runs
+    context = replace(context, host_runs=lambda path: host_runs(path) or covered(path, guarded.protected))
+    verdict = policy.judge(intent, context)
+    if obstacle and verdict.action is not Action.DENY:
+        return book.verdict([Part(name, effect, Action.DENY, obstacle)], verdict.lane)
+    parts = []
+    for path in (*access.reads, *access.edits):
+        if covered(path, guarded.hidden) and not book.hiding_either(path, context):
+            why = next(why for hidden, why in guarded.hidden.items() if covered(path, (hidden,)))
+            parts.append(Part(shown(path, context), effect, Action.DENY, f"{shown(path, context)} is hidden: {why}"))
+    if access.host_tmp_paths:
+        on_host = replace(context, host_tmp=True)
+        parts += policy.judge(Intent(name, Effect.READ_ONLY, reads=tuple(access.host_tmp_paths)), on_host).parts
+    for path in sorted(access.host_tmp_paths.intersection(access.edits)):
+        action = Action.DENY if book.defaults[Effect.MUTATING] is Action.DENY else Action.ASK
+        why = "lies among the host's own files in /tmp. A new name at the top of /tmp needs no approval"
+        parts.append(Part(path, Effect.MUTATING, action, f"{path} {why}"))
+    return book.verdict([*parts, *verdict.parts], verdict.lane, verdict.access) if parts else verdict

@@ -1,0 +1,96 @@
+"""What every call draws on: the long-lived `Services` of its sandbox, and the options of its `Caller`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from sandbox.approval import AnyApprover, Approvals
+from sandbox.audit import AuditLog
+from sandbox.cancel import Cancel
+from sandbox.errors import SetupError
+from sandbox.model import PHRASES, Note, OnOutput, Remedy
+from sandbox.places import workspace_state_dir
+from sandbox.policy import Policy, PolicySource
+from sandbox.tools.base import BaseTool
+from sandbox.tools.registry import Registry
+from sandbox.workspace.door import Workspace
+from sandbox.workspace.locks import ReadWriteLock
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What belongs to whoever makes a call, and not to the sandbox."""
+
+    approver: AnyApprover | None = None
+    cwd: str | None = None
+    """Where the call starts. None uses, and moves, the sandbox's own working directory."""
+    on_output: OnOutput | None = None
+    exact_output: bool = False
+    cancel: Cancel = field(default_factory=Cancel)
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    """Where a rule's `with` finds its variables and the SSH agent."""
+    run: str = ""
+    agent: str = ""
+    via: str = "api"
+    phrases: Mapping[Remedy, str] = field(default_factory=lambda: PHRASES)
+    """How this caller's model can follow each remedy."""
+    loop: AbstractEventLoop | None = None
+    """Where async approvers and tools run."""
+
+
+class Services:
+    """The parts of one sandbox that outlive a call. Thread-safe."""
+
+    def __init__(self, source: PolicySource, backend: str, tools: Iterable[BaseTool[Any]]) -> None:
+        try:
+            workspace_state_dir(source.workspace)
+        except OSError as error:
+            remedy = "Set XDG_STATE_HOME to a folder that you can write."
+            raise SetupError(f"Cannot make the state folder {error.filename}: {error.strerror}. {remedy}") from error
+        self.source = source
+        self.registry = Registry(tools)
+        self.workspace = Workspace(source.workspace, source.current(), backend)
+        self.audit = AuditLog(source.workspace, self.workspace.secrets.text)
+        self.approvals = Approvals(source)
+        self.cwd = source.workspace
+        """Where the next call starts."""
+        self.seen: dict[str, str] = {}
+        """By resolved path, the version of each file that the model last read or wrote."""
+        self.reruns = ReadWriteLock()
+        """Previews that are run again go one after another, or each would outdate the next once more."""
+        self._file_locks: WeakValueDictionary[str, ReadWriteLock] = WeakValueDictionary()
+        self._mutex = Lock()
+
+    def policy(self) -> Policy:
+        """The policy in force now, which the workspace then follows too."""
+        if self.source.current() is not self.workspace.policy:
+            with self._mutex:
+                self.workspace.use(self.source.current())
+        return self.workspace.policy
+
+    def working_directory(self) -> str:
+        """`cwd`, which goes back to the top of the workspace if its folder has been deleted."""
+        cwd, top = self.cwd, self.workspace.path
+        if cwd.startswith(top + "/") and not self.workspace.is_folder(cwd):
+            self.workspace.add_note(Note(f"The working directory {cwd} is gone. It is now {top}."))
+            self.cwd = cwd = top
+        return cwd
+
+    def file_lock(self, path: str) -> ReadWriteLock:
+        """Edits of one file hold it from draft to write, so that each builds on the last."""
+        with self._mutex:
+            return self._file_locks.setdefault(path, ReadWriteLock())
+
+    def close(self) -> None:
+        try:
+            self.workspace.close()
+        finally:
+            self.audit.close()

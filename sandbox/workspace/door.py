@@ -1,0 +1,207 @@
+"""`Workspace`: the one door to a project's files.
+
+It owns all that one sandbox keeps about them: the facts about git, the mounts and lanes, the views, the stored changes,
+the known secrets, and the locks. It decides nothing. The pipeline says what may happen, and the door makes it happen.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from threading import RLock
+from typing import Generic, TypeVar
+
+from sandbox.cancel import Cancel
+from sandbox.errors import ChangeError, ConflictError, SandboxError, ToolError
+from sandbox.fs import open_files
+from sandbox.lanes.network.forwarder import PortForwarder
+from sandbox.lanes.pool import LanePool, Lease
+from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner, Verdict
+from sandbox.policy import Policy, PolicyContext
+from sandbox.workspace.changes.location import journal
+from sandbox.workspace.changes.store import Held, Store
+from sandbox.workspace.locks import ReadWriteLock, WritersLock
+from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.policy_context import policy_context
+from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets.known import Secrets
+from sandbox.workspace.tmp import Tmp
+from sandbox.workspace.view_pool import Views
+
+T = TypeVar("T")
+
+
+class OwnConflict(ConflictError):
+    """A conflict that arose while another call of ours was writing, so the preview is worth running again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Preview(Generic[T]):
+    """What came of running something on a view. With neither `held` nor `error`, it changed nothing."""
+
+    outcome: T
+    notes: tuple[AnyNote, ...]
+    held: Held | None
+    error: ChangeError | None
+    """Why its changes had to be dropped."""
+    token: bytes
+    """That of the writers' lock when it began. `apply` takes it."""
+
+
+class Workspace:
+    """Thread-safe. Making one scans nothing and starts nothing."""
+
+    def __init__(self, path: str, policy: Policy, backend: str) -> None:
+        """`path` is resolved. Raises `SetupError` for an unknown backend."""
+        self._journal, self._writers = str(journal(path)), WritersLock(path)
+        self.path, self.policy = path, policy
+        self.repository = Repository(path)
+        self._context = policy_context(self.repository, mounted=lambda path: self.lanes.guard.shows(path))
+        self.resolve = self._context.resolve
+        self.lanes = LanePool(path, policy, backend)
+        self.secrets = Secrets(self.lanes, self.repository, lambda: self.policy_context(path))
+        self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
+        self.lock = ReadWriteLock()
+        """Every call holds it while it runs. Whatever writes takes it through `writing`."""
+        self._one_preview = ReadWriteLock()
+        self._mutex = RLock()
+        self._store: Store | None = None
+        self._views: Views | None = None
+        self._notes: tuple[AnyNote, ...] = ()
+        self._closed = False
+
+    def use(self, policy: Policy) -> None:
+        with self._mutex:
+            self.lanes.use(policy)
+            if self._store:
+                self._store.use(policy)
+            self.policy = policy
+
+    def recover(self) -> None:
+        """Finish or roll back what a killed process was applying. Raises `SandboxError` once this is closed."""
+        if self._closed:
+            raise SandboxError("This sandbox is closed. Make a new one.")
+        if self._store or os.access(self._journal, os.F_OK):
+            for note in self.store.recover():
+                self.add_note(note)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._views:
+            self._views.close()
+        self.ports.close()
+        self.lanes.close()
+
+    # Facts
+
+    def policy_context(self, cwd: str) -> PolicyContext:
+        can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
+        return replace(self._context, cwd=cwd, can_preview=can_preview)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def guarded_paths(self) -> GuardedPaths:
+        """What is hidden and protected now, for a tool that runs with no mounts before it."""
+        return self.lanes.guard.survey()
+
+    def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[AnyNote, ...]:
+        """How the sandbox may have shaped what a command that has just run printed."""
+        return self.lanes.guard.explain(verdict, command, cwd, output)
+
+    def add_note(self, note: AnyNote) -> None:
+        """Keep something that happened between calls, for the next result to tell."""
+        with self._mutex:
+            self._notes += (note,)
+
+    def take_notes(self) -> tuple[AnyNote, ...]:
+        if not self._notes:
+            return ()
+        with self._mutex:
+            notes, self._notes = self._notes, ()
+        return notes
+
+    # Running and writing
+
+    @property
+    def tmp(self) -> Tmp:
+        return self.lanes.guard.tmp
+
+    @property
+    def store(self) -> Store:
+        """The held changes and the copies for undo."""
+        with self._mutex:
+            self._store = self._store or Store(self.path, self.policy)
+            return self._store
+
+    def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
+        """One call's use of the read or the write lane, as a context manager."""
+        return self.lanes.visit(lane, access)
+
+    def start_read_lane(self) -> None:
+        with self.lease(Lane.READ) as lease:
+            _ = lease.lane
+        for note in lease.notes:
+            self.add_note(note)
+
+    @contextmanager
+    def writing(self, cancel: Cancel) -> Iterator[bytes]:
+        """Be the only writer in any process, and the only call in this sandbox. Yields the last writer's token."""
+        with self.lock.write(cancel), self._writers.hold(cancel) as token:
+            yield token
+
+    def refuse_open_files(self, paths: Sequence[str]) -> None:
+        """Raise `ToolError` if a program has one of these files open for writing, or locked."""
+        if held := open_files.holders(self.path, paths):
+            why = f"Nothing was written: {open_files.describe(held)}. Have that program stopped."
+            raise ToolError(f"{why} Or, to change the file in place,", remedy=Remedy.DIRECT)
+
+    # Previews
+
+    def preview(self, call_id: str, run: Callable[[Runner], T], cancel: Cancel) -> Preview[T]:
+        """Run something on a view, and hold its changes for `apply` or `drop`. Raises `NoView` if nothing could run."""
+        token = self._writers.token()
+        held = error = None
+        with self._mutex:
+            views = self._views = self._views or Views(self.lanes)
+        # The view's lower layer must hold still, so a preview counts as a reader.
+        with self._one_preview.write(cancel), self.lock.read(cancel):
+            with views.visit() as view:
+                outcome = run(view)
+                view.hold_tmp(call_id)
+            try:
+                held = self.store.hold(call_id, view)
+            except ChangeError as failure:
+                error = failure
+            if error or view.overflowed:
+                self.tmp.drop(call_id)
+            elif held is None:
+                self.keep_tmp(call_id)
+        if isinstance(error, ConflictError):
+            with self._writers.hold(cancel) as latest:
+                if latest != token:
+                    error = OwnConflict(str(error), error.paths)
+        return Preview(outcome, tuple(view.notes), held, error, token)
+
+    def apply(self, held: Held, token: bytes, cancel: Cancel) -> tuple[AnyNote, ...]:
+        """Apply a preview's changes. After a `ChangeError` the workspace is as it was."""
+        with self.writing(cancel) as latest:
+            try:
+                notes = held.apply()
+            except ConflictError as error:
+                if latest != token:
+                    raise OwnConflict(str(error), error.paths) from None
+                raise
+            self.keep_tmp(held.id)
+        return notes
+
+    def drop(self, held: Held) -> tuple[AnyNote, ...]:
+        """Throw a preview's changes away, and with them what it wrote in /tmp."""
+        held.drop()
+        return (Note("What it wrote in /tmp was dropped too."),) if self.tmp.drop(held.id) else ()
+
+    def keep_tmp(self, call_id: str) -> None:
+        """Let what a preview wrote in /tmp stand."""
+        self.tmp.keep(call_id, self.lanes.view_marks)
