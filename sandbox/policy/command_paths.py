@@ -57,9 +57,9 @@ class CommandPaths:
             path = context.resolve(name) if inside or (matters and not name.startswith(_LANE_ONLY_FOLDERS)) else name
             if name in writes:
                 self._add_written(path, command)
-            if entry := self._book.hiding_either(path, context):
+            if active := self._book.hiding_either(path, context):
                 self._add_hidden(
-                    entry, path, command, name in reads or (entry.action is Action.ASK and effect != "read_only")
+                    active, path, command, name in reads or (active.action is Action.ASK and effect != "read_only")
                 )
             elif thorough and name not in writes:
                 self._add_outside(path, command)
@@ -67,8 +67,8 @@ class CommandPaths:
     def judge_host_code(self) -> None:
         """Ask the repository about the written paths that no rule guards. A preview's changes are judged anyway."""
         for path, command in self.unguarded:
-            if entry := self._book.guarding(path, self._context):
-                self._add_protected(entry, path, command)
+            if active := self._book.guarding(path, self._context):
+                self._add_protected(active, path, command)
 
     def judge_git_writes(self, command: Command, allowed: bool, alone: bool) -> None:
         """Judge the protected paths that git writes without naming them. `alone` means that no other command writes."""
@@ -78,26 +78,26 @@ class CommandPaths:
             # A clone needs its whole folder, for it brings its own .vscode and .envrc.
             path = given + "/.git" if need in command.writes and not need.endswith("/.git") else given
             controls = (path + "/config", path + "/hooks") if path.endswith("/.git") else (path,)
-            entry = next(filter(None, (book.guarding(control, context) for control in controls)), None)
-            if entry and context.in_workspace(path):
+            active = next(filter(None, (book.guarding(control, context) for control in controls)), None)
+            if active and context.in_workspace(path):
                 opened = given if alone or given != context.workspace else path
-                self._add_needed(entry, opened, shown(path, context), command)
+                self._add_needed(active, opened, shown(path, context), command)
         revisions = _revisions(command, allowed and not self._direct)
         for path in _rewritten(command, revisions, context) if revisions is not None else ():
-            entry = book.guarding(path, context)
-            if entry and (entry.action is Action.ASK or revisions != (EVERYTHING,)):
-                self._add_needed(entry, path, shown(path, context), command)
+            active = book.guarding(path, context)
+            if active and (active.action is Action.ASK or revisions != (EVERYTHING,)):
+                self._add_needed(active, path, shown(path, context), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
         """The parts for a line that gets no preview: the rules of its protected paths must ask before it runs."""
         asking = {(part.text, part.rule): part for part in self.protected.values()}
         return [part for part in parts if (part.text, part.rule) not in asking] + list(asking.values())
 
-    def _add_hidden(self, entry: ActiveRule, path: str, command: Command, read: bool) -> None:
+    def _add_hidden(self, active: ActiveRule, path: str, command: Command, read: bool) -> None:
         """Add a part for a hidden path, unless the command shows nothing of it, as with `ls .env`."""
         visible = self._book.is_visible(path, self._context)
-        if entry.origin.file != BUILT_IN:
-            guessed = path != _fixed_folder(path) and (entry.shipped or entry.action is Action.ASK)
+        if active.origin.file != BUILT_IN:
+            guessed = path != _fixed_folder(path) and (active.shipped or active.action is Action.ASK)
             if guessed or covered(path, self._given) or (visible and not read):
                 return
         self.parts.append(replace(read_part(self._book, path, self._context), span=command.span))
@@ -128,24 +128,24 @@ class CommandPaths:
         if context.in_scratch(path):
             self.scratch = True
             return
-        if entry := book.guarded_edits.find(path) or book.guarded_edits.find(path, True, whole=True):
-            self._add_protected(entry, path, command)
+        if active := book.guarded_edits.find(path) or book.guarded_edits.find(path, True, whole=True):
+            self._add_protected(active, path, command)
         else:
             self.unguarded.append((path, command))
 
-    def _add_protected(self, entry: ActiveRule, path: str, command: Command) -> None:
+    def _add_protected(self, active: ActiveRule, path: str, command: Command) -> None:
         book, context = self._book, self._context
-        part = replace(path_part(entry, shown(path, context), Effect.MUTATING), span=command.span)
-        if entry.action is Action.DENY:
+        part = replace(path_part(active, shown(path, context), Effect.MUTATING), span=command.span)
+        if active.action is Action.DENY:
             self.parts.append(part)
         elif context.in_workspace(path):
             self.parts.append(replace(part, action=Action.PREVIEW))
             # `rm *.sql` must not open the whole workspace.
-            if path == _fixed_folder(path) or book.guarded_edits.find(_fixed_folder(path), True) is entry:
+            if path == _fixed_folder(path) or book.guarded_edits.find(_fixed_folder(path), True) is active:
                 self.protected[_fixed_folder(path)] = part
 
-    def _add_needed(self, entry: ActiveRule, path: str, text: str, command: Command) -> None:
-        part = path_part(entry, text, Effect.MUTATING)
+    def _add_needed(self, active: ActiveRule, path: str, text: str, command: Command) -> None:
+        part = path_part(active, text, Effect.MUTATING)
         reason = f"it needs to write {text}, which {part.reason.removeprefix(text + ' ')}"
         self.protected[path] = part = replace(part, reason=reason, span=command.span)
         self.parts.append(part)

@@ -22,15 +22,15 @@ MAX_CACHED_PROGRAMS = 1000
 class CommandMatcher(NamedTuple):
     """A `bash` rule with its pattern, and the patterns of its `except`."""
 
-    entry: ActiveRule
+    active: ActiveRule
     pattern: CommandPattern
     spared: tuple[CommandPattern, ...]
 
     @classmethod
-    def of(cls, entry: ActiveRule, home: str) -> CommandMatcher:
-        rule = entry.rule
+    def of(cls, active: ActiveRule, home: str) -> CommandMatcher:
+        rule = active.rule
         return cls(
-            entry, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_)
+            active, CommandPattern(rule.pattern, home, rule.exact), tuple(CommandPattern(t, home) for t in rule.except_)
         )
 
     def match(self, command: Command) -> Match:
@@ -41,7 +41,7 @@ class CommandMatcher(NamedTuple):
 
         The exceptions of an allow rule match as deny rules do, and the reverse, so that doubt is always strict.
         """
-        if self.entry.action is Action.ALLOW:
+        if self.active.action is Action.ALLOW:
             if not any(map(self.pattern.leads, forms)):
                 return Match.NO
             spared = any(pattern.match(form, UnorderedArguments.of(form)) for pattern in self.spared for form in forms)
@@ -102,13 +102,13 @@ class _ProgramIndex:
 
 
 class CommandRules:
-    def __init__(self, entries: Iterable[ActiveRule], read_only: Iterable[str], home: str) -> None:
-        self._matchers = [CommandMatcher.of(entry, home) for entry in entries]
-        self._has_allow_rules = any(matcher.entry.action is Action.ALLOW for matcher in self._matchers)
+    def __init__(self, rules: Iterable[ActiveRule], read_only: Iterable[str], home: str) -> None:
+        self._matchers = [CommandMatcher.of(active, home) for active in rules]
+        self._has_allow_rules = any(matcher.active.action is Action.ALLOW for matcher in self._matchers)
         self._declared = [CommandPattern(text, home) for text in read_only]
         self._guarding, self._allowing, self._declaring = _ProgramIndex(), _ProgramIndex(), _ProgramIndex()
-        for number, (entry, pattern, _) in enumerate(self._matchers):
-            if entry.action is Action.ALLOW:
+        for number, (active, pattern, _) in enumerate(self._matchers):
+            if active.action is Action.ALLOW:
                 _file_by_words(self._allowing, number, pattern)
             else:
                 _file_by_arguments(self._guarding.group(pattern.program), number, pattern)
@@ -124,7 +124,7 @@ class CommandRules:
     def guarding_indirectly(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
         """`guarding` for the commands that this one may run in turn."""
         results = [self.guarding(with_composed_words(guess)) for guess in command.may_run]
-        certain = [entry for entries, _ in results for entry in entries]
+        certain = [active for rules, _ in results for active in rules]
         return certain, next((doubt for _, doubt in results if doubt), None)
 
     def guarding(self, command: Command) -> tuple[list[ActiveRule], ActiveRule | None]:
@@ -143,8 +143,8 @@ class CommandRules:
         if doubt is None and arguments[0].unknown:
             others = (number for group in groups for number in group.all)
             doubt = next((n for n in others if self._matchers[n].match_any(forms, arguments) is Match.MAYBE), None)
-        certain = [self._matchers[number].entry for result, number in results if result is Match.YES]
-        return certain, None if doubt is None else self._matchers[doubt].entry
+        certain = [self._matchers[number].active for result, number in results if result is Match.YES]
+        return certain, None if doubt is None else self._matchers[doubt].active
 
     def allowing(self, command: Command) -> list[CommandMatcher]:
         """The allow rules whose words lead the command. `why_not_covered` says whether they cover it."""

@@ -44,8 +44,8 @@ def run_examples(layers: Iterable[Layer], workspace: str) -> Iterator[RuleProble
                 for key, examples in rule.examples or ():
                     for number, example in enumerate(examples):
                         line = file.line(action, index, "examples", key, number)
-                        entry = ActiveRule(rule, action, Origin(rule.text, file.path, line))
-                        problem = _problem(entry, example, key == "match", workspace, home)
+                        active = ActiveRule(rule, action, Origin(rule.text, file.path, line))
+                        problem = _problem(active, example, key == "match", workspace, home)
                         yield RuleProblem(file.path, line, problem) if problem else None
 
 
@@ -63,30 +63,30 @@ def require_examples(layers: Iterable[Layer], workspace: str) -> None:
         raise PolicyError("\n".join(failures))
 
 
-def _problem(entry: ActiveRule, example: str, expected: bool, workspace: str, home: str) -> str:
+def _problem(active: ActiveRule, example: str, expected: bool, workspace: str, home: str) -> str:
     try:
-        if _matches(entry, example, workspace, home) == expected:
+        if _matches(active, example, workspace, home) == expected:
             return ""
     except ValueError as error:
         return f"the example `{example}` is not valid: {error}"
     verb = "does not match its example" if expected else "matches its `no_match` example"
-    return f"`{entry.rule.text}` {verb} `{example}`. Change the rule or the example"
+    return f"`{active.rule.text}` {verb} `{example}`. Change the rule or the example"
 
 
-def _matches(entry: ActiveRule, example: str, workspace: str, home: str) -> bool:
-    kind = entry.rule.kind
+def _matches(active: ActiveRule, example: str, workspace: str, home: str) -> bool:
+    kind = active.rule.kind
     if kind == "bash":
         script = shell.analyse(example, workspace, home, workspace)
         if not script.complete:
             raise ValueError(script.problem)
-        matcher = CommandMatcher.of(entry, home)
+        matcher = CommandMatcher.of(active, home)
         commands = list(script.commands)
-        if entry.action is not Action.ALLOW:
+        if active.action is not Action.ALLOW:
             commands += (guess for command in script.commands for guess in command.may_run)
         return any(matcher.match(with_composed_words(command)) is Match.YES for command in commands)
     if kind == "host":
-        return names_host(entry, *HostPattern.parse(example))
+        return names_host(active, *HostPattern.parse(example))
     if kind == "tool":
-        return names_tool(entry, example)
+        return names_tool(active, example)
     path = "/" + host_path(example, workspace, home).lstrip("/")
-    return PathMatcher.of(entry, workspace, home).matches(composed(path), example.endswith(os.sep))
+    return PathMatcher.of(active, workspace, home).matches(composed(path), example.endswith(os.sep))

@@ -63,7 +63,7 @@ class _JudgedCommand:
     effect: Effect
     action: Action
     reason: str
-    entry: ActiveRule | None = None
+    active: ActiveRule | None = None
     covers: Sequence[CommandMatcher] = ()
     """The allow rules that cover it."""
     extras: tuple[Extras, ...] = ()
@@ -71,7 +71,7 @@ class _JudgedCommand:
     """Why it must not run in the write lane unasked, even if it may run in the read lane."""
 
     def part(self) -> Part:
-        origin = self.entry.origin if self.entry else None
+        origin = self.active.origin if self.active else None
         return Part(self.command.text, self.effect, self.action, self.reason, origin, self.command.span)
 
 
@@ -169,7 +169,7 @@ class _LineJudge:
         own_guards = guards
         if command.may_run:
             indirect, doubt = book.commands.guarding_indirectly(command)
-            guards = sorted(guards + indirect, key=lambda entry: entry.action is not Action.DENY)
+            guards = sorted(guards + indirect, key=lambda active: active.action is not Action.DENY)
             possible = possible or doubt
         if (
             not (guards or possible or matchers or command.opaque)
@@ -177,12 +177,12 @@ class _LineJudge:
             and default is not Action.DENY
         ):
             return judged
-        guards = [entry for entry in guards if entry.decides(default)]
+        guards = [active for active in guards if active.decides(default)]
         if guards and guards[0].action is Action.DENY:
-            judged.action, judged.reason, judged.entry = Action.DENY, guards[0].reason, guards[0]
+            judged.action, judged.reason, judged.active = Action.DENY, guards[0].reason, guards[0]
             return judged
 
-        matchers = [m for m in matchers or self._inherited(command) if m.entry.decides(default)]
+        matchers = [m for m in matchers or self._inherited(command) if m.active.decides(default)]
         uncovered = ""
         if possible:
             uncovered = judged.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
@@ -197,27 +197,27 @@ class _LineJudge:
             if fitting := [m for m in matchers if not coverage.unnamed_escape(m.pattern, command)]:
                 matchers, uncovered = fitting, ""
         if matchers and not uncovered:
-            judged.covers, judged.entry, judged.doubt = matchers, matchers[0].entry, ""
-            judged.action, judged.reason = Action.ALLOW, judged.entry.reason
+            judged.covers, judged.active, judged.doubt = matchers, matchers[0].active, ""
+            judged.action, judged.reason = Action.ALLOW, judged.active.reason
         elif uncovered and judged.effect is not Effect.READ_ONLY:
             # What a rule gives is never given unasked to a command that the rule does not cover.
-            least = Action.PREVIEW if any(m.entry.extras for m in matchers) else Action.ALLOW
+            least = Action.PREVIEW if any(m.active.extras for m in matchers) else Action.ALLOW
             judged.action = strictest(strictest(default, least), book.defaults["unclear"])
             if matchers:
-                judged.reason += f"; `{matchers[0].entry.origin.text}` does not cover it, as {uncovered}"
+                judged.reason += f"; `{matchers[0].active.origin.text}` does not cover it, as {uncovered}"
             elif possible:
                 judged.reason += f"; {uncovered}"
         if guards:
-            judged.action, judged.reason, judged.entry = Action.ASK, guards[0].reason, guards[0]
-        elif not judged.entry:
+            judged.action, judged.reason, judged.active = Action.ASK, guards[0].reason, guards[0]
+        elif not judged.active:
             judged.reason = explain_default(judged.reason, judged.effect, judged.action)
 
         # What an allow rule adds goes to a command that it does not cover only if a person is asked.
         if (guards or matchers) and judged.action is not Action.DENY:
-            named = (entry for entry in guards if entry in own_guards)
-            givers = [entry for entry in named if coverage.is_intended_program(entry.rule, command, self.context)]
-            givers += [m.entry for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
-            judged.extras = tuple(entry.extras for entry in givers if entry.extras)
+            named = (active for active in guards if active in own_guards)
+            givers = [active for active in named if coverage.is_intended_program(active.rule, command, self.context)]
+            givers += [m.active for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
+            judged.extras = tuple(active.extras for active in givers if active.extras)
         return judged
 
     def _is_declared_read_only(self, command: Command) -> bool:
@@ -247,18 +247,18 @@ class _LineJudge:
             self.others.append(Part(text, Effect.UNKNOWN, action, reason))
             # Only a rule for every command can match what has no words.
             guards, _ = book.commands.guarding(Command((), text, (0, 0), Effect.UNKNOWN, ""))
-            self.others += [entry.part(text, Effect.UNKNOWN) for entry in guards[:1] if entry.decides(action)]
+            self.others += [active.part(text, Effect.UNKNOWN) for active in guards[:1] if active.decides(action)]
         elif not commands:
             self.others.append(Part("", Effect.READ_ONLY, book.defaults[Effect.READ_ONLY], "there is nothing to run"))
         if book.by_kind["tool"]:
-            entry = book.tool_rule(intent.tool, book.defaults[script.effect])
-            if entry and entry.action is not Action.ALLOW:
-                self.others.append(entry.part(intent.tool, script.effect))
+            active = book.tool_rule(intent.tool, book.defaults[script.effect])
+            if active and active.action is not Action.ALLOW:
+                self.others.append(active.part(intent.tool, script.effect))
         # The model says that a line which only seems to read needs more. Then "read-only" is no reason to allow it.
         if (
             self.forced
             and all(judged.effect is Effect.READ_ONLY for judged in commands)
-            and not all(s.entry for s in commands)
+            and not all(s.active for s in commands)
         ):
             action = book.defaults[Effect.MUTATING]
             request = "network" if intent.network else "background" if intent.background else "direct"
@@ -288,7 +288,7 @@ class _LineJudge:
         for judged in commands:
             shares = set(judged.extras) != everything and not coverage.is_bystander(judged.command)
             if shares and judged.action is not Action.DENY:
-                judged.action, judged.reason, judged.entry = Action.ASK, reason, giver.entry
+                judged.action, judged.reason, judged.active = Action.ASK, reason, giver.active
         if self.script.expands_elsewhere and giver.action is Action.ALLOW and any(extra.env for extra in everything):
             giver.action = Action.ASK
             giver.reason = "the rest of the line could read the variables that the policy gives it. Run it by itself"

@@ -62,16 +62,16 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
         hidden = book.hiding(path, context, change.folder)
         if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN:
             hidden = None
-        entry = book.guarding(path, context, change.folder, default)
+        active = book.guarding(path, context, change.folder, default)
         if hidden and hidden.action is Action.DENY:
-            entry = hidden
-        if entry := entry or hidden:
-            parts.append(path_part(entry, change.path, Effect.MUTATING))
+            active = hidden
+        if active := active or hidden:
+            parts.append(path_part(active, change.path, Effect.MUTATING))
         elif change.points_outside and default is not Action.DENY:
             reason = f"{change.path} is a link that leads out of the workspace"
             parts.append(Part(change.path, Effect.MUTATING, Action.ASK, reason))
-        elif entry := book.allowed_edits.find(path, change.folder, default=default):
-            parts.append(entry.part(change.path, Effect.MUTATING))
+        elif active := book.allowed_edits.find(path, change.folder, default=default):
+            parts.append(active.part(change.path, Effect.MUTATING))
         else:
             undecided.append(change)
 
@@ -94,12 +94,12 @@ def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
     """Judge the reading of a path that is hidden, or that lanes do not have."""
     text = shown(path, context)
     default = book.defaults[Effect.READ_ONLY if book.is_visible(path, context) else "outside"]
-    entry = book.hiding_either(path, context)
-    if entry and entry.decides(default):
-        return path_part(entry, text, Effect.READ_ONLY)
+    active = book.hiding_either(path, context)
+    if active and active.decides(default):
+        return path_part(active, text, Effect.READ_ONLY)
     if any(within(path, folder) for folder in _KERNEL_FOLDERS):
         return Part(text, Effect.READ_ONLY, Action.DENY, f"{text} shows the host's processes or devices")
-    if not entry and (allowed := book.allowed_reads.find(path, True, default=default)):
+    if not active and (allowed := book.allowed_reads.find(path, True, default=default)):
         return allowed.part(text, Effect.READ_ONLY)
     return Part(
         text, Effect.READ_ONLY, default, explain_default(f"{text} is outside the workspace", "outside", default)
@@ -116,19 +116,19 @@ def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: Act
         reason = f"{text} is outside the workspace, where nothing can be written. Use the workspace or /tmp"
         return Part(text, Effect.MUTATING, Action.DENY, reason)
     default = book.defaults[Effect.MUTATING]
-    if entry := book.guarding(path, context, default=default):
-        return path_part(entry, text, Effect.MUTATING)
-    if entry := book.allowed_edits.find(path, default=default) or tool_rule:
-        return entry.part(text, Effect.MUTATING)
+    if active := book.guarding(path, context, default=default):
+        return path_part(active, text, Effect.MUTATING)
+    if active := book.allowed_edits.find(path, default=default) or tool_rule:
+        return active.part(text, Effect.MUTATING)
     action = Action.ASK if default is Action.PREVIEW and not book.settings.prompts else default
     return Part(text, Effect.MUTATING, action, explain_default(f"it changes {text}", Effect.MUTATING, action))
 
 
-def path_part(entry: ActiveRule, text: str, effect: Effect) -> Part:
+def path_part(active: ActiveRule, text: str, effect: Effect) -> Part:
     """The part for a hidden or protected path. Its reason names the path, which a rule's own reason cannot."""
-    state = "hidden" if entry.rule.read else "protected"
-    why = f". {entry.rule.reason}" if entry.rule.reason else f" by the rule `{entry.origin.text}`"
-    return Part(text, effect, entry.action, f"{text} is {state}{why}", entry.origin)
+    state = "hidden" if active.rule.read else "protected"
+    why = f". {active.rule.reason}" if active.rule.reason else f" by the rule `{active.origin.text}`"
+    return Part(text, effect, active.action, f"{text} is {state}{why}", active.origin)
 
 
 def explain_default(fact: str, key: str, action: Action) -> str:

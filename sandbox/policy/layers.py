@@ -258,10 +258,10 @@ def recorded_trust(workspace: str) -> TrustRecord | None:
     """What was last accepted. A damaged record trusts nothing."""
     path = trust_file(workspace)
     try:
-        entry = json.loads(path.read_bytes())
-        if entry["version"] > _TRUST_VERSION:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > _TRUST_VERSION:
             raise PolicyError(f"{path} was written by a newer release. Upgrade sandbox, or run `sandbox trust` again.")
-        return TrustRecord(str(entry["sha256"]), list(entry["files"]) if "files" in entry else None)
+        return TrustRecord(str(stored["sha256"]), list(stored["files"]) if "files" in stored else None)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

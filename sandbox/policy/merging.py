@@ -76,7 +76,7 @@ def active_rules(layers: Sequence[Layer], workspace: str) -> list[ActiveRule]:
             for index, rule in enumerate(layer.file.document.rules(action)):
                 origin = Origin(rule.text, layer.file.path, layer.file.line(action, index))
                 found.append(ActiveRule(rule, action, origin, layer.shipped, layer.trusted, lifts))
-    return sorted(found, key=lambda entry: SECTIONS.index(entry.action))
+    return sorted(found, key=lambda active: SECTIONS.index(active.action))
 
 
 def own_folders() -> tuple[str, ...]:

@@ -56,20 +56,20 @@ def in_toolchain(path: str) -> bool:
 class PathMatcher(NamedTuple):
     """A path rule with its patterns, and the patterns that it spares."""
 
-    entry: ActiveRule
+    active: ActiveRule
     patterns: tuple[PathPattern, ...]
     spared: tuple[PathPattern, ...]
 
     @classmethod
-    def of(cls, entry: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:
-        tightens = entry.action is not Action.ALLOW
-        patterns = parse_pattern(entry.rule.pattern, workspace, home, anywhere=tightens)
-        spared = entry.rule.except_
-        if entry.shipped and tightens:
+    def of(cls, active: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:
+        tightens = active.action is not Action.ALLOW
+        patterns = parse_pattern(active.rule.pattern, workspace, home, anywhere=tightens)
+        spared = active.rule.except_
+        if active.shipped and tightens:
             spared += exempt
             # A workspace inside a folder such as ~/.claude is not thereby hidden or protected whole.
             patterns = tuple(p for p in patterns if p.glob.strip("/") or not within(workspace, p.base))
-        return cls(entry, patterns, tuple(p for t in spared for p in parse_pattern(t, workspace, home, anywhere=True)))
+        return cls(active, patterns, tuple(p for t in spared for p in parse_pattern(t, workspace, home, anywhere=True)))
 
     def matches(self, path: str, folder: bool, whole: bool = False) -> bool:
         """With `whole`, a folder matches only if nothing below it may be spared."""
@@ -86,9 +86,9 @@ class PathMatcher(NamedTuple):
 class PathRules:
     """The rules of one kind, strictest first."""
 
-    def __init__(self, entries: Iterable[ActiveRule], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
+    def __init__(self, rules: Iterable[ActiveRule], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
         self._workspace = composed(workspace)
-        self.matchers = tuple(PathMatcher.of(entry, workspace, home, exempt) for entry in entries)
+        self.matchers = tuple(PathMatcher.of(active, workspace, home, exempt) for active in rules)
         self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
 
     def may_match(self, path: str) -> bool:
@@ -112,15 +112,15 @@ class PathRules:
         for matcher in (
             self._with_backups(matching, subject) if not folder and path.endswith(BACKUP_ENDINGS) else matching
         ):
-            entry = matcher.entry
-            if not entry.decides(default):
+            active = matcher.active
+            if not active.decides(default):
                 continue
-            if entry.action is Action.ALLOW:
-                if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in entry.rule.pattern.split("/"):
+            if active.action is Action.ALLOW:
+                if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in active.rule.pattern.split("/"):
                     continue
-            elif entry.shipped and (self.is_foreign(subject, entry.rule.kind == "edit") or (spared and spared(path))):
+            elif active.shipped and (self.is_foreign(subject, active.rule.kind == "edit") or (spared and spared(path))):
                 continue
-            return entry
+            return active
         return None
 
     def is_foreign(self, path: str, or_vendored: bool = False) -> bool:
@@ -135,7 +135,7 @@ class PathRules:
             matcher
             for original in _originals(path)
             for matcher in self._index.candidates(original)
-            if matcher.entry.rule.kind == "read" and matcher.entry.action is not Action.ALLOW
+            if matcher.active.rule.kind == "read" and matcher.active.action is not Action.ALLOW
             if matcher.matches(original, False) and not any(p.matches(path, False) for p in matcher.spared)
         )
-        return sorted((*matching, *inherited), key=lambda matcher: -STRICTNESS[matcher.entry.action])
+        return sorted((*matching, *inherited), key=lambda matcher: -STRICTNESS[matcher.active.action])

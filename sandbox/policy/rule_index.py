@@ -81,7 +81,7 @@ class PathIndex(Generic[T]):
     def __init__(self, values: Iterable[tuple[Iterable[PathPattern], T]], *, spread: bool = True) -> None:
         """With `spread`, each pattern takes its emptiest slot, so that `candidates` returns few values for a path.
 
-        Without, it takes the last name that it spells, so that `suspects` returns few names for a tree.
+        Without, it takes the last name that it spells, so that `candidate_names` returns few names for a tree.
         """
         self._values: list[T] = []
         self._bases: dict[str, list[int]] = {}
@@ -116,11 +116,11 @@ class PathIndex(Generic[T]):
             numbers += self._bases[path]
         return [self._values[number] for number in sorted(set(numbers))] if numbers else []
 
-    def suspects(self, folder: str, names: Iterable[str]) -> list[str]:
-        """The names in a folder that may match. Unless `suspects_all_in` holds for the folder, no other name can."""
+    def candidate_names(self, folder: str, names: Iterable[str]) -> list[str]:
+        """The names in a folder that may match. Unless `all_are_candidates` holds for the folder, no other name can."""
         return self._names.select(names, self._bases_in.get(composed(folder), ()))
 
-    def suspects_all_in(self, folder: str, top: str) -> bool:
+    def all_are_candidates(self, folder: str, top: str) -> bool:
         """Whether a folder's own path lets a pattern match any name beneath it.
 
         The names in `top`, which is that folder or one above it, are left out. The caller knows that no glob sees them.

@@ -29,26 +29,26 @@ class Rulebook:
         self.home = home
         self.settings = MergedSettings.merged(layers, workspace, home)
         self.defaults = self.settings.defaults
-        self.entries = active_rules(layers, workspace)
+        self.rules = active_rules(layers, workspace)
         self.own_folders = own_folders()
         self.by_kind: dict[str, list[ActiveRule]] = {kind: [] for kind in KINDS}
-        for entry in self.entries:
-            self.by_kind[entry.rule.kind].append(entry)
+        for active in self.rules:
+            self.by_kind[active.rule.kind].append(active)
         self.guarded_reads, self.allowed_reads = self._path_rules("read")
         self.guarded_edits, self.allowed_edits = self._path_rules("edit")
         self._mounted = tuple(os.path.realpath(path) for path in self.settings.mounts)
         self.has_conditional_reads = (
-            any(entry.action is not Action.DENY for entry in self.by_kind["read"])
+            any(active.action is not Action.DENY for active in self.by_kind["read"])
             or self.defaults["outside"] is Action.ALLOW
             or any(within(folder, workspace) for folder in self.own_folders)
         )
         """Whether a path that a command merely names can change its verdict or its mounts."""
         self._tools: dict[str, list[ActiveRule]] = {}
         self._hosts: dict[str, list[tuple[int, ActiveRule, HostPattern]]] = {}
-        for number, entry in enumerate(self.by_kind["host"]):
-            pattern = HostPattern.parse(entry.rule.pattern)
+        for number, active in enumerate(self.by_kind["host"]):
+            pattern = HostPattern.parse(active.rule.pattern)
             key = pattern.name.rpartition("*")[2].partition(".")[2] if "*" in pattern.name else pattern.name
-            self._hosts.setdefault(key, []).append((number, entry, pattern))
+            self._hosts.setdefault(key, []).append((number, active, pattern))
 
     def _path_rules(self, kind: str) -> tuple[PathRules, PathRules]:
         found, places = self.by_kind[kind], (self.workspace, self.home)
@@ -63,10 +63,10 @@ class Rulebook:
 
     def hiding(self, path: str, context: PolicyContext, folder: bool = False) -> ActiveRule | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
-        entry = self.guarded_reads.find(path, folder, whole=True, spared=context.spared)
-        if entry and entry.origin.file != BUILT_IN and context.in_scratch(path):
+        active = self.guarded_reads.find(path, folder, whole=True, spared=context.spared)
+        if active and active.origin.file != BUILT_IN and context.in_scratch(path):
             return None
-        return entry
+        return active
 
     def hiding_either(self, path: str, context: PolicyContext) -> ActiveRule | None:
         """`hiding` for a path that a call names, where it is not known whether that is a file or a folder."""
@@ -78,8 +78,8 @@ class Rulebook:
         self, path: str, context: PolicyContext, folder: bool = False, default: Action = Action.ASK
     ) -> ActiveRule | None:
         """The rule that keeps a path from being changed freely."""
-        entry = self.guarded_edits.find(path, folder, default=default)
-        return HOST_RUNS if entry is None and HOST_RUNS.decides(default) and context.host_runs(path) else entry
+        active = self.guarded_edits.find(path, folder, default=default)
+        return HOST_RUNS if active is None and HOST_RUNS.decides(default) and context.host_runs(path) else active
 
     def is_visible(self, path: str, context: PolicyContext) -> bool:
         """Whether every lane has this path without being given it."""
@@ -95,25 +95,25 @@ class Rulebook:
     def tool_rule(self, name: str, default: Action) -> ActiveRule | None:
         found = self._tools.get(name)
         if found is None:
-            found = self._tools[name] = [entry for entry in self.by_kind["tool"] if names_tool(entry, name)]
-        for entry in found:
-            if entry.decides(default):
-                return entry
+            found = self._tools[name] = [active for active in self.by_kind["tool"] if names_tool(active, name)]
+        for active in found:
+            if active.decides(default):
+                return active
         return None
 
     def host_part(self, host: str, port: int | None) -> Part:
         """Judge a host. With no port, it is allowed if any port is, since the proxy judges each connection again."""
         default = self.defaults["host"]
         text = host if port is None else f"{host}:{port}"
-        for entry, _ in self.host_rules(canonical(host), port):
-            if entry.decides(default):
-                return entry.part(text, Effect.MUTATING)
+        for active, _ in self.host_rules(canonical(host), port):
+            if active.decides(default):
+                return active.part(text, Effect.MUTATING)
         return Part(text, Effect.MUTATING, default, f"no rule names the host {host}")
 
     def names_address(self, host: str, port: int | None) -> bool:
         return any(
-            entry.trusted and entry.action is not Action.DENY and "*" not in pattern.name
-            for entry, pattern in self.host_rules(canonical(host), port)
+            active.trusted and active.action is not Action.DENY and "*" not in pattern.name
+            for active, pattern in self.host_rules(canonical(host), port)
         )
 
     def host_rules(self, host: str, port: int | None) -> list[tuple[ActiveRule, HostPattern]]:
@@ -122,9 +122,9 @@ class Rulebook:
         keys = {".".join(labels[start:]) for start in range(len(labels) + 1)}
         found = sorted(rule for key in keys for rule in self._hosts.get(key, ()))
         return [
-            (entry, pattern)
-            for _, entry, pattern in found
-            if names_host(entry, host, pattern.port if port is None and entry.action is Action.ALLOW else port)
+            (active, pattern)
+            for _, active, pattern in found
+            if names_host(active, host, pattern.port if port is None and active.action is Action.ALLOW else port)
         ]
 
     def verdict(
@@ -148,16 +148,16 @@ class Rulebook:
         return Verdict(effect, top.action, top.reason, top.rule, tuple(parts), lane, access, hosts, scratch)
 
 
-def names_tool(entry: ActiveRule, name: str) -> bool:
-    rule = entry.rule
+def names_tool(active: ActiveRule, name: str) -> bool:
+    rule = active.rule
     return fnmatchcase(name, rule.pattern) and not any(fnmatchcase(name, spared) for spared in rule.except_)
 
 
-def names_host(entry: ActiveRule, host: str, port: int | None) -> bool:
-    if not HostPattern.parse(entry.rule.pattern).matches(host, port):
+def names_host(active: ActiveRule, host: str, port: int | None) -> bool:
+    if not HostPattern.parse(active.rule.pattern).matches(host, port):
         return False
-    spared = map(HostPattern.parse, entry.rule.except_)
-    tightens = entry.action is not Action.ALLOW
+    spared = map(HostPattern.parse, active.rule.except_)
+    tightens = active.action is not Action.ALLOW
     return not any(p.matches(host, p.port if port is None and tightens else port) for p in spared)
 
 

@@ -79,13 +79,13 @@ class Policy:
 
     def hidden(self, path: str, context: PolicyContext, folder: bool = False) -> Origin | None:
         """The `read` rule, under deny or ask, that masks a path. For a folder, it must mask all that is in it."""
-        entry = self.book.hiding(path, context, folder)
-        return entry.origin if entry else None
+        active = self.book.hiding(path, context, folder)
+        return active.origin if active else None
 
     def protected(self, path: str, folder: bool = False) -> Origin | None:
         """The `edit` rule, under deny or ask, that guards a path. For a folder, it must guard all of it."""
-        entry = self.book.guarded_edits.find(path, folder, whole=True)
-        return entry.origin if entry else None
+        active = self.book.guarded_edits.find(path, folder, whole=True)
+        return active.origin if active else None
 
     def protects(self, path: str, context: PolicyContext, folder: bool = False) -> bool:
         """Whether a rule protects a path, or the host would run what is written there."""

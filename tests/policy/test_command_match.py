@@ -158,13 +158,13 @@ def test_the_index_finds_exactly_the_rules_that_trying_each_one_finds(project, s
         for _ in range(200)
     }
     book = project.use(json.dumps({section: [{"bash": rule} for rule in sorted(rules)]})).policy.book
-    matchers = [CommandMatcher.of(entry, project.home) for entry in book.by_kind["bash"] if entry.action == section]
+    matchers = [CommandMatcher.of(active, project.home) for active in book.by_kind["bash"] if active.action == section]
     hits = 0
     for _ in range(150):
         text = " ".join([pick.choice(programs), *pick.sample(words, pick.randint(0, 4))])
         command = shell.analyse(text, project.workspace, project.home).commands[0]
-        allowed = [matcher.entry for matcher in book.commands.allowing(command)]
+        allowed = [matcher.active for matcher in book.commands.allowing(command)]
         found = allowed if section == "allow" else book.commands.guarding(command)[0]
-        assert found == [matcher.entry for matcher in matchers if matcher.match(command).name == "YES"], text
+        assert found == [matcher.active for matcher in matchers if matcher.match(command).name == "YES"], text
         hits += bool(found)
     assert hits > 50

@@ -58,10 +58,10 @@ def test_a_scan_judges_every_path_that_a_rule_hides_or_forbids(above, tmp_path, 
         file.write_text(json.dumps({"deny": rules}))
         policy = PolicySource(workspace, file).current()
         prefilter = RulePrefilter(policy, repository, ())
-        matchers = [matcher for matcher in guarding(policy) if not matcher.entry.shipped]
+        matchers = [matcher for matcher in guarding(policy) if not matcher.active.shipped]
         for path, is_folder in some_paths(pick, [str(workspace), str(workspace), str(home), "/"]):
             folder, name = os.path.split(path)
-            judged = prefilter.suspects_all_in(folder) or prefilter.suspects(folder, [name]) == [name]
+            judged = prefilter.all_are_candidates(folder) or prefilter.candidate_names(folder, [name]) == [name]
             matches = any(matcher.matches(composed(path), is_folder) for matcher in matchers)
             assert judged or not matches, (rules, path)
             matched += matches

@@ -29,21 +29,21 @@ _TOOLS_BY_OTHER_NAMES = {"read": "read_file", "write": "write_file", "edit": "ed
 def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[RuleProblem]:
     """Find such rules among the user's own. `tools` are the built-in tools' names; a custom tool may have any other."""
     strictest = {
-        (entry.rule.kind, entry.rule.pattern): entry for entry in reversed(book.entries) if not entry.rule.except_
+        (active.rule.kind, active.rule.pattern): active for active in reversed(book.rules) if not active.rule.except_
     }
-    tool_globs = [entry for entry in book.by_kind["tool"] if re.search(r"[*?\[]", entry.rule.pattern)]
-    for entry in book.entries:
-        if entry.shipped or entry.origin.file == BUILT_IN:
+    tool_globs = [active for active in book.by_kind["tool"] if re.search(r"[*?\[]", active.rule.pattern)]
+    for active in book.rules:
+        if active.shipped or active.origin.file == BUILT_IN:
             continue
-        twin = strictest.get((entry.rule.kind, entry.rule.pattern), entry)
-        rivals = chain(_rivals(entry, book, tool_globs), [twin])
-        why = _malformed(entry, book, tools) or _spared_whole(entry, book) or _beaten(entry, rivals)
+        twin = strictest.get((active.rule.kind, active.rule.pattern), active)
+        rivals = chain(_rivals(active, book, tool_globs), [twin])
+        why = _malformed(active, book, tools) or _spared_whole(active, book) or _beaten(active, rivals)
         if why:
-            yield RuleProblem(entry.origin.file, entry.origin.line, f"`{entry.rule.text}` can never match: {why}")
+            yield RuleProblem(active.origin.file, active.origin.line, f"`{active.rule.text}` can never match: {why}")
 
 
-def _malformed(entry: ActiveRule, book: Rulebook, tools: Collection[str]) -> str:
-    rule = entry.rule
+def _malformed(active: ActiveRule, book: Rulebook, tools: Collection[str]) -> str:
+    rule = active.rule
     if rule.bash:
         if re.fullmatch(r"(?:\S+|(?:git|gh|npm|pip|cargo|go|docker) \S+|.* -[\w-]+):\*", rule.bash):
             return f"leading words need no `:*`. Write `{rule.bash[:-2]}`"
@@ -52,37 +52,37 @@ def _malformed(entry: ActiveRule, book: Rulebook, tools: Collection[str]) -> str
         plain = re.sub(r"[-_ ]", "", rule.tool.lower())
         meant = _TOOLS_BY_OTHER_NAMES.get(plain) or next((n for n in tools if n.replace("_", "") == plain), None)
         return f"the built-in tool is called `{meant}`" if meant else ""
-    if rule.read and entry.action is Action.ALLOW:
+    if rule.read and active.action is Action.ALLOW:
         hiding = book.guarded_reads.find(os.path.join(book.workspace, rule.read))
         if hiding and hiding.shipped and not rule.read.startswith("~"):
             return f"`{hiding.origin.text}` hides it, and deny beats allow. List it under `exempt`"
-    if rule.edit and entry.action is not Action.DENY:
-        bases = [pattern.base for pattern in PathMatcher.of(entry, book.workspace, book.home).patterns]
+    if rule.edit and active.action is not Action.DENY:
+        bases = [pattern.base for pattern in PathMatcher.of(active, book.workspace, book.home).patterns]
         if not any(within(base, book.workspace) or within(book.workspace, base) for base in bases):
             return "it lies outside the workspace, where nothing can be changed"
     return ""
 
 
-def _spared_whole(entry: ActiveRule, book: Rulebook) -> str:
-    rule = entry.rule
+def _spared_whole(active: ActiveRule, book: Rulebook) -> str:
+    rule = active.rule
     spared = rule.pattern in rule.except_ or any(text in ("*", "**") for text in rule.except_)
-    if rule.bash and entry.action is Action.ALLOW and not spared:
-        spared = not CommandMatcher.of(entry, book.home).match(_sample(rule.bash, book))
+    if rule.bash and active.action is Action.ALLOW and not spared:
+        spared = not CommandMatcher.of(active, book.home).match(_sample(rule.bash, book))
     return "its `except` spares all that it names" if spared else ""
 
 
-def _beaten(entry: ActiveRule, rivals: Iterable[ActiveRule]) -> str:
+def _beaten(active: ActiveRule, rivals: Iterable[ActiveRule]) -> str:
     for other in rivals:
-        if STRICTNESS[other.action] > STRICTNESS[entry.action] and not other.rule.except_:
+        if STRICTNESS[other.action] > STRICTNESS[active.action] and not other.rule.except_:
             return (
                 f"the {other.action} rule `{other.origin.text}` ({other.origin.file}:{other.origin.line}) always wins"
             )
     return ""
 
 
-def _rivals(entry: ActiveRule, book: Rulebook, tool_globs: list[ActiveRule]) -> Iterator[ActiveRule]:
+def _rivals(active: ActiveRule, book: Rulebook, tool_globs: list[ActiveRule]) -> Iterator[ActiveRule]:
     """Rules that, but for their exceptions, match whatever this one does."""
-    rule = entry.rule
+    rule = active.rule
     if rule.bash:
         yield from book.commands.guarding(_sample(rule.bash, book))[0]
     elif rule.host:
@@ -92,7 +92,7 @@ def _rivals(entry: ActiveRule, book: Rulebook, tool_globs: list[ActiveRule]) -> 
         yield from (other for other in tool_globs if fnmatchcase(rule.tool.replace("*", _ANYTHING), other.rule.pattern))
     else:
         guards = book.guarded_reads if rule.read else book.guarded_edits
-        pattern = PathMatcher.of(entry, book.workspace, book.home).patterns[0]
+        pattern = PathMatcher.of(active, book.workspace, book.home).patterns[0]
         if found := guards.find(pattern.base, bool(pattern.glob), whole=True):
             yield found
 

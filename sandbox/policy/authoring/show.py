@@ -29,14 +29,14 @@ def merged_text(book: Rulebook, layers: Sequence[Layer]) -> str:
         lines += ["# Ignored until `sandbox trust`:", *(_comment(f"  {item}") for item in settings.ignored)]
     lines.append(f"version: {VERSION}")
     for action in SECTIONS:
-        found = [entry for entry in book.entries if entry.action is action]
+        found = [active for active in book.rules if active.action is action]
         lines.append(f"{action}:" if found else f"{action}: []")
         source = None
-        for entry in found:
-            if source != entry.origin.file:
-                source = entry.origin.file
+        for active in found:
+            if source != active.origin.file:
+                source = active.origin.file
                 lines.append("  " + _comment(source))
-            lines += _rule_lines(entry)
+            lines += _rule_lines(active)
     rest = {
         "defaults": {key: str(action) for key, action in settings.defaults.items()},
         "prompts": settings.prompts,
@@ -51,13 +51,13 @@ def merged_text(book: Rulebook, layers: Sequence[Layer]) -> str:
     return "\n".join(lines) + "\n" + dump({key: value for key, value in rest.items() if value or value is False})
 
 
-def _rule_lines(entry: ActiveRule) -> list[str]:
-    data = entry.rule.data()
+def _rule_lines(active: ActiveRule) -> list[str]:
+    data = active.rule.data()
     data.pop("examples", None)
-    if not entry.extras:
+    if not active.extras:
         data.pop("with", None)
     lines = [f"{key}: {inline(value)}" for key, value in data.items()]
-    place = "" if entry.origin.file == BUILT_IN else f"  # line {entry.origin.line}"
+    place = "" if active.origin.file == BUILT_IN else f"  # line {active.origin.line}"
     return [f"  - {lines[0]}{place}", *(f"    {line}" for line in lines[1:])]
 
 

@@ -141,7 +141,7 @@ class GuardedPathFinder:
 
     def _hide_by_rule(self, found: GuardedPaths, path: str, kind: EntryType) -> None:
         target = os.path.realpath(path) if kind is EntryType.LINK else path
-        rule = self._prefilter.policy.hidden(path, self._prefilter.scene, is_folder(target))
+        rule = self._prefilter.policy.hidden(path, self._prefilter.context, is_folder(target))
         found.triggers.update(self._repository.signs_of_a_package_manager(path))
         if not rule or target != path:  # Whether a file is spared goes by its content.
             found.triggers.add(target)

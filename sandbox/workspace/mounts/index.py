@@ -223,7 +223,7 @@ class WatchedIndex:
         above, name = os.path.split(path)
         folder = self._folders.get(above)
         if folder and (kind := kind_of(path)):
-            candidate = folder.candidate or bool(self._prefilter.suspects(above, (name,)))
+            candidate = folder.candidate or bool(self._prefilter.candidate_names(above, (name,)))
             self._remember_hard_links((path,))
             if self._add(folder, path, kind, candidate):
                 self._scan(path, candidate, events)
@@ -255,7 +255,7 @@ class WatchedIndex:
             hidden = bool(above and above.hidden) or (path in self.marked and self._prefilter.hides_whole(path))
             if hidden and self.entries_left != math.inf:  # A bounded scan saves its entries for what is shown.
                 continue
-            candidate = hidden or (candidate and self._prefilter.suspects_all_in(path))
+            candidate = hidden or (candidate and self._prefilter.all_are_candidates(path))
             folder = self._folders[path] = _IndexedFolder(candidate, hidden, self._watch(path))
             if folder.watch is None:
                 self._unwatched[path] = folder
@@ -277,7 +277,7 @@ class WatchedIndex:
             events.written.update(entry.path for entry in entries)
             self._remember_hard_links(entry.path for entry in entries)
         names = [entry.name for entry in entries]
-        candidates = set(names if folder.candidate else self._prefilter.suspects(path, names))
+        candidates = set(names if folder.candidate else self._prefilter.candidate_names(path, names))
         found = []
         for entry in [
             e for e in entries if not e.is_file(follow_symlinks=False) or (candidates and e.name in candidates)

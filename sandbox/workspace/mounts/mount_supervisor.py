@@ -419,7 +419,7 @@ def _keep_syncing(method: Callable[[], Callable[[bool], int | None] | None]) -> 
 def _plan_inputs(policy: Policy) -> object:
     """What a plan depends on. Most changes of policy are saved approvals, which leave it alone."""
     return (
-        [(m.entry.origin.text, m.entry.shipped, m.patterns, m.spared) for m in guarding(policy)],
+        [(m.active.origin.text, m.active.shipped, m.patterns, m.spared) for m in guarding(policy)],
         policy.image,
         policy.env,
         policy.mounts,

@@ -8,50 +8,44 @@ from dataclasses import replace
 from sandbox.fs import linux
 from sandbox.fs.paths import parents, within
 from sandbox.model import Action
-from sandbox.policy import Policy, PolicyContext
+from sandbox.policy import Policy
 from sandbox.policy.context import SCRATCH
 from sandbox.policy.path_patterns import PathPattern, composed
 from sandbox.policy.path_rules import BACKUP_ENDINGS, PathMatcher
 from sandbox.policy.rule_index import PathIndex
+from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 
-_ALWAYS_SUSPECT = (".git", "HEAD", *("*" + ending for ending in BACKUP_ENDINGS))
+_ALWAYS_CANDIDATES = (".git", "HEAD", *("*" + ending for ending in BACKUP_ENDINGS))
 """Names that matter whatever the rules spell: those that mark a repository, and backups, which may copy a secret."""
 _GIT_DATA = frozenset({"objects", "refs", "logs", "lfs", "rr-cache", "reftable"})
-
-
-class _OnTheHost(PolicyContext):
-    """What we scan is the host's, even under /tmp."""
-
-    def in_scratch(self, path: str) -> bool:
-        return False
 
 
 class RulePrefilter:
     """Tells a scan which folders to enter and which names to judge.
 
-    Trying the rules on each of 100,000 paths would take too long. So the scan first calls `suspects` on each folder's
-    names, unless `suspects_all_in` says that the folder's path already fits a rule. Only what passes goes to `matters`.
+    Trying the rules on each of 100,000 paths would take too long. So the scan first calls `candidate_names` on each
+    folder's names, unless `all_are_candidates` says that its path already fits a rule. What passes goes to `matters`.
     """
 
     def __init__(self, policy: Policy, repository: Repository, skipped: Iterable[str]) -> None:
-        workspace, home = repository.workspace, policy.book.home
+        workspace = repository.workspace
         self.policy = policy
-        self.scene: PolicyContext = _OnTheHost(workspace, workspace, home, False, os.path.realpath, repository.spared)
-        self._unless_spared = replace(self.scene, spared=lambda path: False)
-        self._even_if_spared = replace(self.scene, spared=lambda path: True)
+        self.context = replace(policy_context(repository, can_preview=False), resolve=os.path.realpath, host_tmp=True)
+        self._unless_spared = replace(self.context, spared=lambda path: False)
+        self._even_if_spared = replace(self.context, spared=lambda path: True)
         self._skipped = frozenset(skipped)
         matchers = guarding(policy)
-        self._own_rules = [matcher for matcher in matchers if not matcher.entry.shipped]
+        self._own_rules = [matcher for matcher in matchers if not matcher.active.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
         self._index = _index_of(matchers, workspace)
-        strictest = (m for m in matchers if m.entry.rule.kind == "read" or m.entry.action is Action.DENY)
+        strictest = (m for m in matchers if m.active.rule.kind == "read" or m.active.action is Action.DENY)
         self._strictest = _index_of(strictest, workspace)
         top = composed(workspace)
         starts_above = any(p.glob.strip("/") and p.base != top and within(top, p.base) for p in patterns)
         self._top = "/" if starts_above else workspace
         """The names in the workspace's own path count only if a glob starts above it."""
-        self.suspects = self._index.suspects
+        self.candidate_names = self._index.candidate_names
         self.bases = frozenset(pattern.base for pattern in patterns)
         """The paths that rules spell out. What a rule with a pattern matches lies beneath one."""
         self.approaches = frozenset(
@@ -59,15 +53,15 @@ class RulePrefilter:
         )
         """Folders on the way to those. A link in the place of one would lead round the rule."""
 
-    def suspects_all_in(self, folder: str) -> bool:
+    def all_are_candidates(self, folder: str) -> bool:
         """In a folder that is protected whole, only what is hidden or forbidden needs a mount of its own."""
         index = self._strictest if self.policy.protected(folder, True) else self._index
-        return index.suspects_all_in(folder, self._top if within(folder, self._top) else "/")
+        return index.all_are_candidates(folder, self._top if within(folder, self._top) else "/")
 
     def forbids(self, path: str) -> bool:
         """Whether a deny rule protects the path, so that no approval opens it."""
-        entry = self.policy.book.guarded_edits.find(path, os.path.isdir(path), whole=True)
-        return entry is not None and entry.action is Action.DENY
+        active = self.policy.book.guarded_edits.find(path, os.path.isdir(path), whole=True)
+        return active is not None and active.action is Action.DENY
 
     def matters(self, path: str, folder: bool, link: bool = False) -> bool:
         """Whether the path marks a git repository, or a rule matches it unless it is spared.
@@ -108,7 +102,7 @@ def guarding(policy: Policy) -> list[PathMatcher]:
 
 
 def _index_of(matchers: Iterable[PathMatcher], workspace: str) -> PathIndex[None]:
-    patterns = [PathPattern(workspace, name, anywhere=True) for name in _ALWAYS_SUSPECT]
+    patterns = [PathPattern(workspace, name, anywhere=True) for name in _ALWAYS_CANDIDATES]
     patterns += (pattern for matcher in matchers for pattern in matcher.patterns)
     return PathIndex([(patterns, None)], spread=False)
 

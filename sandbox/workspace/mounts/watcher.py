@@ -132,7 +132,9 @@ class WorkspaceWatcher:
 
     def _in_toolchain(self, toolchain: Toolchain) -> list[str]:
         """Installations are too large to search. Rules apply at their tops, and to the paths that they spell out."""
-        tops = (f"{top}/{name}" for top in toolchain.tops() for name in self._prefilter.suspects(top, names_in(top)))
+        tops = (
+            f"{top}/{name}" for top in toolchain.tops() for name in self._prefilter.candidate_names(top, names_in(top))
+        )
         spelled = filter(toolchain.shows, self._prefilter.bases)
         return [path for path in (*tops, *spelled) if self._prefilter.matters(path, os.path.isdir(path))]
 

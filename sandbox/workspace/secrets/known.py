@@ -212,7 +212,7 @@ class Secrets:
             self._guarded, self._listed = guarded, 0.0
             self._configs = config_files(self._repository, guarded)
             self._hidden = sorted(guarded.secret, key=_reading_order)
-            if any(matcher.entry.action is Action.ASK for matcher in self._lanes.policy.book.guarded_reads.matchers):
+            if any(matcher.active.action is Action.ASK for matcher in self._lanes.policy.book.guarded_reads.matchers):
                 book, context = self._lanes.policy.book, self._context()
                 entries = ((path, book.hiding_either(path, context)) for path in self._hidden)
                 self._hidden = [path for path, entry in entries if not entry or entry.action is Action.DENY]
@@ -237,7 +237,7 @@ class Secrets:
 
         assert self._guarded
         book = self._lanes.policy.book
-        matchers = [(m.entry.origin.text, m.entry.action, m.entry.shipped) for m in book.guarded_reads.matchers]
+        matchers = [(m.active.origin.text, m.active.action, m.active.shipped) for m in book.guarded_reads.matchers]
         rules = hashlib.sha256(ascii(matchers).encode()).hexdigest()
 
         def is_denied(path: str, tracked: bool = False) -> bool:

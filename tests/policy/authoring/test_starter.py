@@ -17,8 +17,8 @@ def proposed(*arguments):
 
 def test_a_project_with_no_secrets_or_services_gets_a_file_that_changes_nothing(project):
     text = starter_text(needs(project, {"go.mod": "", ".env.example": "A=localhost:1"}), "default")
-    before = [entry.origin for entry in project.policy.book.entries]
-    assert [entry.origin for entry in project.use(text).policy.book.entries] == before
+    before = [active.origin for active in project.policy.book.rules]
+    assert [active.origin for active in project.use(text).policy.book.rules] == before
 
 
 def test_the_starter_files_suggestions_work_when_uncommented(project):
