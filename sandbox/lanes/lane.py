@@ -46,7 +46,7 @@ from sandbox.lanes.stream import (
     required_field,
 )
 from sandbox.model import Captured, Ending, Finished, Job, Limits, OnOutput, Process, Remedy
-from sandbox.runner.wire import WINDOW
+from sandbox.runner.protocol import WINDOW
 from sandbox.text import size, visible
 
 GRACE = 10.0

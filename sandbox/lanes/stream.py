@@ -1,6 +1,6 @@
 """The host's end of a lane's byte stream, which any number of threads share.
 
-Each request is an `Exchange` of frames (`runner.wire`). No thread is set aside for reading: whichever waiter comes
+Each request is an `Exchange` of frames (`runner.protocol`). No thread is set aside for reading: whichever waiter comes
 first reads for all, and sorts the frames into their exchanges' inboxes. So a lone call never waits for another thread.
 
 The runner is not trusted. The functions that turn its replies into typed values raise `ValueError` at any surprise.
@@ -27,16 +27,16 @@ from weakref import WeakSet
 from sandbox.errors import LaneError
 from sandbox.lanes.backends.backend import Connection
 from sandbox.model import Captured, Ending, Finished
-from sandbox.runner import wire
+from sandbox.runner import protocol
 from sandbox.runner.capture import FOLDER
-from sandbox.runner.wire import WINDOW
+from sandbox.runner.protocol import WINDOW
 from sandbox.text import visible
 
 Reply = tuple[dict[str, Any], bytes]
 
 FORKED = "it belongs to the process that this one was forked from"
 
-MAX_UNREAD = 2 * wire.MAX_FRAME
+MAX_UNREAD = 2 * protocol.MAX_FRAME
 """Bytes of frames that may wait in inboxes. Each frame counts `_FRAME_COST` more, so that empty ones add up too."""
 
 _FRAME_COST = 256
@@ -57,7 +57,7 @@ class Exchange:
         self._stream = stream
 
     def send(self, fields: dict[str, Any], payload: bytes = b"") -> None:
-        self._stream.write(wire.encode(self.number, fields, payload))
+        self._stream.write(protocol.encode(self.number, fields, payload))
 
     def send_if_alive(self, fields: dict[str, Any]) -> None:
         """Send, unless the lane is gone. Whoever receives will learn of that."""
@@ -87,7 +87,7 @@ class LaneStream:
         self._socket.setblocking(False)
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
-        self._decoder = wire.Decoder()
+        self._decoder = protocol.Decoder()
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._numbers = itertools.count()
         self._exchanges: dict[int, Exchange] = {}
@@ -113,7 +113,7 @@ class LaneStream:
             reading_for_it = self._reading is exchange
         if reading_for_it:
             with suppress(LaneError):
-                self.write(wire.encode(exchange.number, {"op": "ping"}))  # the answer wakes its reader
+                self.write(protocol.encode(exchange.number, {"op": "ping"}))  # the answer wakes its reader
 
     def alive(self) -> bool:
         """Also notices a lane that died while nobody was waiting on it."""

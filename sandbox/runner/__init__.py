@@ -4,5 +4,5 @@ Its code arrives over the lane's stream (`boot`), so nothing of ours is mounted.
 import only the standard library and its own modules. Each import slows every start of a lane, so it does without
 `typing`, and uses `_signal`, `_socket` and `_thread` rather than their wrappers.
 
-Start reading at `main`, which dispatches the requests that `wire` describes.
+Start reading at `main`, which dispatches the requests that `protocol` describes.
 """

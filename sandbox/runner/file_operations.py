@@ -27,7 +27,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
-    from sandbox.runner.wire import Fields
+    from sandbox.runner.protocol import Fields
 
     Listing = tuple[list[str], list[str], bool, int]
     """A folder's folders and links, whether it has a `.gitignore`, and the number of its entries."""

@@ -11,7 +11,7 @@ import _thread
 import errno
 import os
 
-from sandbox.runner import wire
+from sandbox.runner import protocol
 from sandbox.runner.hardening import confine, harden
 from sandbox.runner.loop import Loop, Outbox
 from sandbox.runner.sockets import Channels
@@ -19,7 +19,7 @@ from sandbox.runner.supervisor import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.runner.wire import Fields
+    from sandbox.runner.protocol import Fields
 
 _CHANNEL_OPS = ("listen", "accept", "connect")
 
@@ -57,7 +57,7 @@ class _LaneServer:
         self._direct = _connect(settings["direct_socket"]) if settings["direct_socket"] else None
         # The loop has one watcher for each descriptor, so reading and writing need one each.
         self._outbox = Outbox(self._loop, os.dup(self._direct) if self._direct else 1)
-        self._decoder = wire.Decoder()
+        self._decoder = protocol.Decoder()
         self._supervisor = Supervisor(self._loop, self._send, settings)
         self._channels: Channels | None = None
         self._answers: list[bytes] = []
@@ -73,12 +73,14 @@ class _LaneServer:
             os.set_blocking(fd, False)
             self._loop.watch(fd, lambda fd=fd: self._read(fd))  # type: ignore[misc]
         self._loop.watch(self._woken, self._wake)
-        os.write(1, wire.encode(0, {"ready": self._supervisor.limits.enforcers, "direct_socket": bool(self._direct)}))
+        os.write(
+            1, protocol.encode(0, {"ready": self._supervisor.limits.enforcers, "direct_socket": bool(self._direct)})
+        )
         self._supervisor.start_spare()
         self._loop.run()
 
     def _send(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
-        self._outbox.write(wire.encode(exchange, fields, payload))
+        self._outbox.write(protocol.encode(exchange, fields, payload))
 
     def _send_unless_exposed(self, exchange: int, fields: Fields, payload: bytes = b"") -> None:
         """What a command sent on a channel may hold a hidden file that has lost its mask."""
@@ -154,13 +156,13 @@ def _answer(exchange: int, fields: Fields, payload: bytes) -> bytes:
         from sandbox.runner.file_operations import OPERATIONS  # Most lanes need none, and start sooner without.
 
         answer, data = OPERATIONS[fields["name"]](fields["fields"], payload)
-        return wire.encode(exchange, {"answer": answer}, data)
+        return protocol.encode(exchange, {"answer": answer}, data)
     except OSError as error:
-        return wire.encode(exchange, _describe(error))
+        return protocol.encode(exchange, _describe(error))
     except MemoryError:
-        return wire.encode(exchange, _describe(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))))
+        return protocol.encode(exchange, _describe(OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))))
     except Exception as error:
-        return wire.encode(exchange, {"bug": f"{fields['name']}: {error!r}"})
+        return protocol.encode(exchange, {"bug": f"{fields['name']}: {error!r}"})
 
 
 def _describe(error: OSError) -> Fields:

@@ -24,7 +24,7 @@ import time
 
 from sandbox.runner import hardening, processes
 from sandbox.runner.hardening import ALLOW, AND, ARCHITECTURE, ARGUMENTS, JUMP_IF_EQUAL, LOAD, NUMBER, RETURN
-from sandbox.runner.wire import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+from sandbox.runner.protocol import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
 
 TYPE_CHECKING = False
 

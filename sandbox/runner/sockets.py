@@ -12,13 +12,13 @@ import errno
 import os
 
 from sandbox.runner.loop import Loop, Outbox
-from sandbox.runner.wire import WINDOW
+from sandbox.runner.protocol import WINDOW
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from sandbox.runner.wire import Fields
+    from sandbox.runner.protocol import Fields
 
 _BACKLOG = 128
 MAX_CHANNELS = 256  # each takes two descriptors, and commands need the rest

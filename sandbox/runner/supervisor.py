@@ -21,7 +21,7 @@ from sandbox.runner.hardening import LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
 from sandbox.runner.monitor import GuardMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
-from sandbox.runner.wire import WINDOW
+from sandbox.runner.protocol import WINDOW
 
 TYPE_CHECKING = False
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from sandbox.runner.loop import Loop
-    from sandbox.runner.wire import Fields
+    from sandbox.runner.protocol import Fields
 
 
 MAX_JOB_OUTPUT = 256 << 10

@@ -14,9 +14,9 @@ from sandbox.lanes.lane import open_lane
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import Scratch
 from sandbox.model import Limits, Process
-from sandbox.runner import wire
+from sandbox.runner import protocol
 
-READY = wire.encode(0, {"ready": {}})
+READY = protocol.encode(0, {"ready": {}})
 STREAM = {"head": 2, "tail": 0, "size": 2, "saved": 0, "file": None}
 RESULT = {"result": "exit", "exit_code": 0, "streams": [STREAM], "cwd": "/", "killed": 0, "job": False}
 
@@ -67,7 +67,7 @@ def ask():
 
 
 def result(payload=b"hi", stream=(), **fields):
-    return wire.encode(1, {**RESULT, "streams": [{**STREAM, **dict(stream)}], **fields}, payload)
+    return protocol.encode(1, {**RESULT, "streams": [{**STREAM, **dict(stream)}], **fields}, payload)
 
 
 def raw(text):
@@ -75,7 +75,7 @@ def raw(text):
 
 
 def test_an_honest_answer_is_believed_and_frames_for_nobody_are_dropped(ask):
-    assert ask(Liar(READY, wire.encode(99, RESULT) + result())).stdout.head == b"hi"
+    assert ask(Liar(READY, protocol.encode(99, RESULT) + result())).stdout.head == b"hi"
 
 
 LIES = {
@@ -83,7 +83,7 @@ LIES = {
     "not JSON": raw(b"{oops"),
     "not an object": raw(b"[1]"),
     "nested without end": raw(b"[" * 100_000),
-    "no fields": wire.encode(1, {}),
+    "no fields": protocol.encode(1, {}),
     "unknown ending": result(result="fine"),
     "exit code as text": result(exit_code="0"),
     "exit code out of range": result(exit_code=-1),
@@ -91,7 +91,7 @@ LIES = {
     "more than was sent": result(stream={"head": 3, "size": 3}),
     "more than was asked for": result(b"x" * 101, stream={"head": 101, "size": 101}),
     "a file elsewhere": result(stream={"file": "/tmp/sandbox-output/../../etc/passwd"}),
-    "errno as a list": wire.encode(1, {"errno": [], "message": ""}),
+    "errno as a list": protocol.encode(1, {"errno": [], "message": ""}),
 }
 
 
@@ -131,9 +131,9 @@ def test_frames_survive_any_splitting_and_dockers_wrapping(seed):
     chance = random.Random(seed)
     frames = [(n, {"name": "é\udcff\0" * n}, chance.randbytes(chance.choice((0, 5, 3000)))) for n in range(8)]
     wrapped = b""
-    for piece in pieces(b"".join(wire.encode(*frame) for frame in frames), chance):
+    for piece in pieces(b"".join(protocol.encode(*frame) for frame in frames), chance):
         wrapped += struct.pack(">BxxxI", 1, len(piece)) + piece + struct.pack(">BxxxI", 2, 1) + b"!"
-    container, decoder = _Container(None, "", None, None), wire.Decoder()
+    container, decoder = _Container(None, "", None, None), protocol.Decoder()
     found = [frame[:3] for piece in pieces(wrapped, chance) for frame in decoder.feed(container.unwrap(piece))]
     assert found == frames
     assert set(container.stderr_tail()) == {"!"}

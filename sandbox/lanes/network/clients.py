@@ -23,17 +23,17 @@ _URLS = (
 )
 _TIMEOUTS = ("PIP_TIMEOUT", "UV_HTTP_TIMEOUT", "CARGO_HTTP_TIMEOUT")
 """These clients would give up after half a minute or less, while a person is still reading the prompt."""
-_LONGEST_FILE = 16 << 20
+MAX_SSH_FILE = 16 << 20
 _SSH_SETTING = re.compile(r"\s*(host|match|hostname|hostkeyalias|user|port)[\s=]+(\S.*)", re.IGNORECASE)
 
 
-def variables(port: int, direct: Iterable[str], patience: float, env: Mapping[str, str]) -> dict[str, str]:
+def variables(port: int, direct: Iterable[str], timeout: float, env: Mapping[str, str]) -> dict[str, str]:
     """`direct` are the hosts that bypass the proxy, and `env` is what the policy sets."""
     java = [f"-D{kind}.proxy{key}" for kind in ("http", "https") for key in ("Host=127.0.0.1", f"Port={port}")]
     return {
         **dict.fromkeys(_URLS, f"http://127.0.0.1:{port}"),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(direct)),
-        **{name: env.get(name, str(max(round(patience), 30))) for name in _TIMEOUTS},
+        **{name: env.get(name, str(max(round(timeout), 30))) for name in _TIMEOUTS},
         **{name: " ".join([*java, env.get(name, "")]).strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")},
         "NODE_USE_ENV_PROXY": "1",
         "NPM_CONFIG_FETCH_RETRIES": env.get("NPM_CONFIG_FETCH_RETRIES", "2"),  # npm's own default
@@ -72,9 +72,9 @@ def place(lane: LiveLane, contents: Mapping[str, bytes]) -> None:
         Process("PATH=/usr/bin:/bin:$PATH; " + " && ".join(steps), "/", 60, stdin=b"".join(contents.values()))
     )
     if finished.exit_code != 0:
-        said = finished.stderr.head.decode(errors="replace").strip() or finished.ending
-        raise LaneError(f"The lane could not be prepared for the network ({said}). The command did not run.")
+        cause = finished.stderr.head.decode(errors="replace").strip() or finished.ending
+        raise LaneError(f"The lane could not be prepared for the network ({cause}). The command did not run.")
 
 
 def _read(path: str) -> bytes:
-    return read_regular(path, _LONGEST_FILE) or b""
+    return read_regular(path, MAX_SSH_FILE) or b""

@@ -11,24 +11,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sandbox.errors import LaneError
+from sandbox.lanes.jobs import JobTable
+from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.relay import Acceptor, End, HostListener, spawn
 
-if TYPE_CHECKING:
-    from sandbox.lanes.jobs import JobTable
-    from sandbox.lanes.lane import LiveLane
-
 _DURING_A_CALL, _BETWEEN_CALLS = 0.05, 0.5
 """Seconds between looks at which ports the jobs listen on."""
-_MOST_PORTS = 64
+MAX_PORTS = 64
 _LISTENING = b"0A"
 
 
 @dataclass(slots=True)
-class _Member:
+class _JoinedLane:
     private: frozenset[int]
     """The ports that lead out of this lane, which no other may have."""
     calls: int = 0
@@ -41,7 +38,7 @@ class PortForwarder:
     def __init__(self, jobs: JobTable, published: Callable[[], Iterable[int]], tell: Callable[[str], object]) -> None:
         self._jobs, self._wanted, self._tell = jobs, published, tell
         self._lock = threading.RLock()
-        self._members: dict[LiveLane, _Member] = {}
+        self._members: dict[LiveLane, _JoinedLane] = {}
         self._served: dict[int, LiveLane] = {}
         self._published: dict[int, Acceptor | None] = {}
         self._wake = threading.Event()
@@ -53,9 +50,9 @@ class PortForwarder:
 
     @contextmanager
     def joined(self, lane: LiveLane, private: Iterable[int] = ()) -> Iterator[None]:
-        """Goes round a command in a write lane. The lane stays joined while a job runs in it."""
+        """Wraps a command in a write lane. The lane stays joined while a job runs in it."""
         with self._lock:
-            member = self._members.setdefault(lane, _Member(frozenset(private)))
+            member = self._members.setdefault(lane, _JoinedLane(frozenset(private)))
             member.calls += 1
             self.update()
         try:
@@ -68,10 +65,11 @@ class PortForwarder:
     def add(self, lane: LiveLane) -> None:
         """Take in a lane in which a job has started."""
         with self._lock:
-            self._members.setdefault(lane, _Member(frozenset()))
+            self._members.setdefault(lane, _JoinedLane(frozenset()))
             self.update()
 
     def update(self) -> None:
+        """Drop the lanes with no call or job, and make the relays match the ports that the jobs listen on now."""
         with self._lock:
             serving = [lane for lane in self._members if self._jobs.running_in(lane) and not self._closed]
             for lane, member in list(self._members.items()):
@@ -115,7 +113,7 @@ class PortForwarder:
             with suppress(OSError, LaneError, ValueError):
                 ports |= listening_ports(Files(lane).window(table, 1 << 16).data)  # listeners come first
         member = self._members[lane]
-        return sorted(ports - member.private - member.relays.keys())[:_MOST_PORTS]
+        return sorted(ports - member.private - member.relays.keys())[:MAX_PORTS]
 
     def _relay(self, lane: LiveLane, ports: set[int]) -> None:
         relays = self._members[lane].relays
@@ -127,8 +125,8 @@ class PortForwarder:
 
     def _publish(self, ports: set[int]) -> None:
         for port in self._published.keys() - ports:
-            if door := self._published.pop(port):
-                door.close()
+            if acceptor := self._published.pop(port):
+                acceptor.close()
         for port in sorted(ports - self._published.keys()):
             try:
                 self._published[port] = Acceptor.to(HostListener(port), partial(self._connect_from_host, port))

@@ -16,7 +16,7 @@ from sandbox.lanes.network.upstream import Upstream
 
 Headers = list[tuple[bytes, bytes]]
 
-_LONGEST_HEAD = 256 << 10
+MAX_HEAD = 256 << 10
 _URL = re.compile(rb"http://(?:[^/?#]*@)?(?P<authority>[^/?#]*)(?P<path>[^#]*)", re.IGNORECASE)
 _FOR_ONE_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te upgrade expect host".split()
@@ -42,11 +42,11 @@ Router = Callable[[Target, bool], Route]
 """Connects to a target, for a tunnel or for one plain request, or raises `Refused`."""
 
 
-class _Peer:
+class _HttpPeer:
     """One side of an HTTP conversation."""
 
     def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], end: End) -> None:
-        self.state, self.end = h11.Connection(role, _LONGEST_HEAD), end
+        self.state, self.end = h11.Connection(role, MAX_HEAD), end
 
     def receive(self) -> object:
         while (event := self.state.next_event()) is h11.NEED_DATA:
@@ -57,15 +57,15 @@ class _Peer:
         self.end.sendall(b"".join(self.state.send(event) or b"" for event in events))
 
 
-def serve(near: End, door: Acceptor, route: Router) -> None:
+def serve(near: End, acceptor: Acceptor, route: Router) -> None:
     """Each plain request gets a route and a connection of its own, so keeping this one alive leads nowhere new."""
-    client = _Peer(h11.SERVER, near)
+    client = _HttpPeer(h11.SERVER, near)
     try:
         while isinstance(request := client.receive(), h11.Request):
             if request.method == b"CONNECT":
-                _tunnel(client, request, door, route)
+                _tunnel(client, request, acceptor, route)
             else:
-                _forward(client, request, door, route)
+                _forward(client, request, acceptor, route)
             if client.state.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                 return
             client.state.start_next_cycle()
@@ -75,30 +75,30 @@ def serve(near: End, door: Acceptor, route: Router) -> None:
         _refuse(client, Refused(f"The proxy cannot take this request: {error}.", HTTPStatus.BAD_REQUEST))
 
 
-def _tunnel(client: _Peer, request: h11.Request, door: Acceptor, route: Router) -> None:
+def _tunnel(client: _HttpPeer, request: h11.Request, acceptor: Acceptor, route: Router) -> None:
     target = Target.parse(request.target.decode("ascii"))
     if not isinstance(client.receive(), h11.EndOfMessage):
         raise ValueError("CONNECT has no body")
-    with door.holding(route(target, True).end) as far:
+    with acceptor.holding(route(target, True).end) as far:
         client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
         if early := client.state.trailing_data[0]:
             far.sendall(early)
         splice(client.end, far)
 
 
-def _forward(client: _Peer, request: h11.Request, door: Acceptor, route: Router) -> None:
+def _forward(client: _HttpPeer, request: h11.Request, acceptor: Acceptor, route: Router) -> None:
     url = _URL.match(request.target)
     if not url:
         raise ValueError("it takes http:// URLs, and CONNECT for anything else")
     target = Target.parse(url["authority"].decode("ascii"), 80)
-    way = route(target, False)
+    chosen = route(target, False)
     # The server is told the host that was judged, whatever the client's own header says.
     host, path = str(target).removesuffix(":80").encode(), b"/" + url["path"].removeprefix(b"/")
     headers = [(b"Host", host), *_passed_on(request.headers.raw_items()), (b"Connection", b"close")]
-    if way.upstream:
-        path, headers = b"http://" + host + path, [*headers, *way.upstream.headers]
-    with door.holding(way.end):
-        server = _Peer(h11.CLIENT, way.end)
+    if chosen.upstream:
+        path, headers = b"http://" + host + path, [*headers, *chosen.upstream.headers]
+    with acceptor.holding(chosen.end):
+        server = _HttpPeer(h11.CLIENT, chosen.end)
         if client.state.they_are_waiting_for_100_continue:
             client.send(h11.InformationalResponse(status_code=100, headers=[]))
         _send_request(client, server, h11.Request(method=request.method, target=path, headers=headers))
@@ -114,7 +114,7 @@ def _forward(client: _Peer, request: h11.Request, door: Acceptor, route: Router)
         client.send(h11.EndOfMessage())
 
 
-def _send_request(client: _Peer, server: _Peer, event: h11.Event) -> None:
+def _send_request(client: _HttpPeer, server: _HttpPeer, event: h11.Event) -> None:
     """A server may answer and hang up before it has the whole body. Its answer still counts."""
     listening = True
     while True:
@@ -135,7 +135,7 @@ def _passed_on(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in kept if not (chunked and name.lower() == b"content-length")]
 
 
-def _refuse(client: _Peer, refusal: Refused) -> None:
+def _refuse(client: _HttpPeer, refusal: Refused) -> None:
     """Once a response has begun, only the cut connection can say that it failed."""
     body = f"sandbox: {refusal}\n".encode(errors="replace")
     headers = [

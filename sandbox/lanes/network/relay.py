@@ -1,4 +1,7 @@
-"""The two ends of a connection, one in a lane and one on the host, and the copying between them."""
+"""The two ends of a connection, one in a lane and one on the host, and the copying between them.
+
+`near` is the end that connected, and `far` is the one that we opened for it. Each direction has a thread.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from selectors import EVENT_READ, DefaultSelector
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from sandbox.lanes.stream import Listener
+from sandbox.lanes.stream import Listener
 
-PATIENCE = 30.0
+CONNECT_TIMEOUT = 30.0
 """Seconds for a server to take a connection."""
-_PATIENCE_WITH_MORE_TO_TRY = 4.0
+_TIMEOUT_WITH_MORE_TO_TRY = 4.0
 
 
 class End(Protocol):
@@ -65,7 +67,7 @@ def dial(addresses: Iterable[object], port: int) -> socket.socket:
         address = left.pop(0)
         try:
             with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as sock:
-                sock.settimeout(_PATIENCE_WITH_MORE_TO_TRY if left else PATIENCE)
+                sock.settimeout(_TIMEOUT_WITH_MORE_TO_TRY if left else CONNECT_TIMEOUT)
                 sock.connect((address, port))
                 return socket.socket(fileno=sock.detach())
         except OSError as error:
@@ -111,16 +113,17 @@ class Acceptor:
 
     @classmethod
     def to(cls, listener: Listener | HostListener, connect: Callable[[], End]) -> Acceptor:
-        """A door that leads to one place."""
+        """An acceptor that relays each connection to a new one from `connect`."""
 
-        def serve(near: End, door: Acceptor) -> None:
-            with door.holding(connect()) as far:
+        def serve(near: End, acceptor: Acceptor) -> None:
+            with acceptor.holding(connect()) as far:
                 splice(near, far)
 
         return cls(listener, serve)
 
     @contextmanager
     def holding(self, end: End) -> Iterator[End]:
+        """Close `end` after the block, or as soon as the acceptor is closed."""
         self._ends.add(end)
         try:
             with closing(end):
@@ -135,12 +138,12 @@ class Acceptor:
 
     def _accept(self) -> None:
         while near := self._listener.accept():
-            spawn(self._take, near)
+            spawn(self._serve_one, near)
         self._closed = True
         for end in self._ends.copy():
             end.close()
 
-    def _take(self, near: End) -> None:
+    def _serve_one(self, near: End) -> None:
         with suppress(OSError), self.holding(near):
             self._serve(near, self)
 
@@ -170,4 +173,4 @@ class HostListener:
     def close(self) -> None:
         """The port is free again when this returns."""
         self._waker.close()
-        self._gone.wait(PATIENCE)
+        self._gone.wait(CONNECT_TIMEOUT)

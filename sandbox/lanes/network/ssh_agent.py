@@ -10,12 +10,12 @@ from sandbox.lanes.network.relay import Acceptor, End, SocketEnd
 _LIST, _SIGN = b"\x0b", b"\x0d"
 _BIND_SESSION = b"\x1b\0\0\0\x18session-bind@openssh.com"
 _FAILURE = b"\0\0\0\x01\x05"
-_LONGEST = 256 << 10
+MAX_AGENT_MESSAGE = 256 << 10
 
 
-def serve(near: End, door: Acceptor, path: str) -> None:
+def serve(near: End, acceptor: Acceptor, path: str) -> None:
     sock = socket.socket(socket.AF_UNIX)
-    with door.holding(SocketEnd(sock)) as agent:
+    with acceptor.holding(SocketEnd(sock)) as agent:
         sock.connect(path)
         replies = _messages(agent)
         for request in _messages(near):
@@ -34,5 +34,5 @@ def _messages(end: End) -> Iterator[bytes]:
         while len(buffer) >= (length := 4 + int.from_bytes(buffer[:4])):
             yield buffer[:length]
             buffer = buffer[length:]
-        if len(buffer) > _LONGEST:
+        if len(buffer) > MAX_AGENT_MESSAGE:
             return

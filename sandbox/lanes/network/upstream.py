@@ -1,19 +1,26 @@
-"""The user's own proxy, as their environment names it."""
+"""The user's own proxy, as their environment names it, over plain TCP or TLS."""
 
 from __future__ import annotations
 
+import select
 import socket
+import ssl
+import threading
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from ipaddress import ip_network
+from typing import TypeVar
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
 
 from sandbox.lanes.network.addresses import Target
-from sandbox.lanes.network.relay import PATIENCE, SocketEnd
+from sandbox.lanes.network.relay import CONNECT_TIMEOUT, SocketEnd
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +41,16 @@ class Upstream:
             return None
         url = environ[name].strip()
         with suppress(ValueError):
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme in ("http", "https") and parts.hostname:
-                login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-                headers = ((b"Proxy-Authorization", b"Basic " + b64encode(login)),) if parts.username else ()
-                tls = parts.scheme == "https"
-                return cls(parts.hostname, parts.port or (443 if tls else 80), tls, headers)
+            split = urlsplit(url if "://" in url else f"http://{url}")
+            if split.scheme in ("http", "https") and split.hostname:
+                login = unquote_to_bytes(f"{split.username}:{split.password or ''}")
+                headers = ((b"Proxy-Authorization", b"Basic " + b64encode(login)),) if split.username else ()
+                tls = split.scheme == "https"
+                return cls(split.hostname, split.port or (443 if tls else 80), tls, headers)
         raise OSError(f"the user's ${name} is not the URL of an HTTP or HTTPS proxy, and no other kind is supported")
 
     def connect(self) -> SocketEnd:
-        return self._plug(self._dial())
+        return self._end_of(self._dial())
 
     def tunnel(self, target: Target) -> SocketEnd:
         peer = h11.Connection(h11.CLIENT)
@@ -62,23 +69,15 @@ class Upstream:
             if response.status_code // 100 != 2:
                 raise OSError(f"the user's proxy answered {response.status_code}")
             stack.pop_all()
-        return self._plug(sock, peer.trailing_data[0])
+        return self._end_of(sock, peer.trailing_data[0])
 
-    def _plug(self, sock: socket.socket, early: bytes = b"") -> SocketEnd:
-        if not self.tls:
-            return SocketEnd(sock, early)
-        from sandbox.lanes.network.tls import TlsPlug
-
-        return TlsPlug(sock, early)
+    def _end_of(self, sock: socket.socket, early: bytes = b"") -> SocketEnd:
+        return _TlsEnd(sock, early) if self.tls else SocketEnd(sock, early)
 
     def _dial(self) -> socket.socket:
         try:
-            sock = socket.create_connection((self.host, self.port), PATIENCE)
-            if not self.tls:
-                return sock
-            from sandbox.lanes.network.tls import secure
-
-            return secure(sock, self.host)
+            sock = socket.create_connection((self.host, self.port), CONNECT_TIMEOUT)
+            return ssl.create_default_context().wrap_socket(sock, server_hostname=self.host) if self.tls else sock
         except (OSError, UnicodeError) as error:
             raise OSError(f"the user's proxy at {self.host}:{self.port} does not answer ({error})") from None
 
@@ -94,3 +93,31 @@ def is_exempt(target: Target, no_proxy: str) -> bool:
             if port == target.port and f".{target.host}".endswith(f".{host}"):
                 return True
     return False
+
+
+class _TlsEnd(SocketEnd):
+    """OpenSSL cannot read and write one connection in two threads at once, so they take turns and wait outside it."""
+
+    def __init__(self, sock: socket.socket, early: bytes = b"") -> None:
+        super().__init__(sock, early)
+        sock.setblocking(False)
+        self._lock = threading.Lock()
+
+    def recv(self) -> bytes:
+        return self._when_ready(super().recv)
+
+    def sendall(self, data: bytes) -> None:
+        while data:
+            data = data[self._when_ready(partial(self._socket.send, data)) :]
+
+    def _when_ready(self, step: Callable[[], _T]) -> _T:
+        while True:
+            waiting = select.poll()
+            try:
+                with self._lock:
+                    return step()
+            except ssl.SSLWantReadError:
+                waiting.register(self._socket, select.POLLIN)
+            except ssl.SSLWantWriteError:
+                waiting.register(self._socket, select.POLLOUT)
+            waiting.poll(1000)  # the other thread may take in what this one waits for

@@ -29,7 +29,7 @@ from sandbox.fs.files import locked, try_lock, write_atomically
 from sandbox.fs.linux import identity
 from sandbox.fs.paths import covered, is_folder, names_in, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
-from sandbox.runner.wire import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+from sandbox.runner.protocol import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
 
 MAX_FOLDER_ENTRIES = 1000
 """How much of a new folder is examined. A larger one counts as changed just now."""

@@ -12,7 +12,7 @@ import pytest
 from sandbox import Sandbox
 from sandbox.cli.commands import run as command_line
 from sandbox.model import Ending, Lane, Process
-from sandbox.runner.wire import INTERVAL, MAX_INTERVALS
+from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS
 from sandbox.workspace.mounts.activity import Activity
 from sandbox.workspace.mounts.quarantine import permit
 from tests.backends import on_each_backend

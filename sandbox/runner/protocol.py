@@ -2,6 +2,16 @@
 
 The host opens an exchange with a frame that has an `op`, under a number that it never uses again. Later frames of that
 number belong to the same exchange, so any number of calls, jobs and byte channels share the stream.
+
+    op        the host sends                                 the runner answers
+    run       a command; then `ack`, `end`, `end_if_writing` `stream` frames, then a `result` (`supervisor`)
+    output    a job's exchange, and how long to wait         the job's new output, or `over`
+    file      the `name` of an operation, and its `fields`   an `answer` (`file_operations`)
+    mounts    paths to guard besides the plan's              which mounts have fallen off (`monitor`)
+    listen, accept, connect                                  see `sockets`
+    ping      nothing                                        nothing, which wakes the host's reader
+
+A request that fails is answered with `errno`, `message` and `filename`. Exchange 0 carries the runner's `ready`.
 """
 
 from __future__ import annotations
