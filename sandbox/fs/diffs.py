@@ -14,13 +14,14 @@ from sandbox.model import Change, ChangeKind
 from sandbox.text import plural, size
 
 MAX_FILE = 4 << 20
-"""Bytes of a file whose lines are compared."""
+"""Bytes whose lines are compared: of a file, or of the stretch of a larger one in which the changes lie."""
 MAX_DIFF = 200_000
 """Characters of one diff."""
 MAX_LINE = 10_000
 """Bytes shown of one line."""
 
 _CONTEXT = 3
+_BLOCK = 1 << 14
 _MAX_EFFORT = 2_000_000
 """Pairs of lines that difflib, which is quadratic at best, may look at for one file."""
 
@@ -36,6 +37,30 @@ class _Replacement(NamedTuple):
 
 def describe(path: str, before: bytes | None, after: bytes | None, *, limit: int = MAX_DIFF) -> Change:
     """The change from `before` to `after`, where None is no file. `limit` is in characters of diff."""
+    if before is not None and after is not None and max(len(before), len(after)) > MAX_FILE:
+        # The files are too large to compare whole, but most edits are small.
+        start, tail = _common_ends(before, after)
+        old, new = before[start : len(before) - tail], after[start : len(after) - tail]
+        if (change := _describe(path, old, new, limit, before.count(b"\n", 0, start))).diff:
+            return change
+    return _describe(path, before, after, limit, 0)
+
+
+def _common_ends(before: bytes, after: bytes) -> tuple[int, int]:
+    """The bytes that both start with and end with, in whole lines, less a margin for the diff's context."""
+    start = _common_start(before, after)
+    tail = _common_start(before[start:][::-1], after[start:][::-1])
+    start = before.rfind(b"\n", 0, max(0, start - _BLOCK)) + 1
+    return start, len(before) - (before.find(b"\n", len(before) - tail + _BLOCK) + 1 or len(before))
+
+
+def _common_start(one: bytes, other: bytes) -> int:
+    """How many bytes both start with, rounded down to a whole block."""
+    blocks = range(0, min(len(one), len(other)) + 1, _BLOCK)
+    return next((at for at in blocks if one[at : at + _BLOCK] != other[at : at + _BLOCK]), blocks[-1])
+
+
+def _describe(path: str, before: bytes | None, after: bytes | None, limit: int, skipped_lines: int) -> Change:
     kind = ChangeKind.CREATED if before is None else ChangeKind.DELETED if after is None else ChangeKind.MODIFIED
     sides = [side for side in (before, after) if side is not None]
     lengths = " -> ".join(size(len(side)) for side in sides)
@@ -49,7 +74,7 @@ def describe(path: str, before: bytes | None, after: bytes | None, *, limit: int
     edits = list(_edits(old, new))
     shown: list[str] = []
     detail = ""
-    for line in _unified(old, new, edits):
+    for line in _unified(old, new, edits, skipped_lines):
         limit -= len(line)
         if limit < 0:
             detail = f"diff cut after {plural(len(shown), 'line')}" if shown else "diff left out"
@@ -122,7 +147,10 @@ def _line_by_line(old: Sequence[bytes], new: Sequence[bytes], gap: _Replacement)
             start = None
 
 
-def _unified(old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replacement]) -> Iterator[str]:
+def _unified(
+    old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replacement], skipped_lines: int
+) -> Iterator[str]:
+    """The hunks, numbered as if `skipped_lines` lines stood before both sides."""
     hunks: list[list[_Replacement]] = []
     for edit in edits:
         if not hunks or edit.old_start - hunks[-1][-1].old_end > 2 * _CONTEXT:
@@ -131,8 +159,9 @@ def _unified(old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replac
     for hunk in hunks:
         first, last = hunk[0], hunk[-1]
         lead, trail = min(_CONTEXT, first.old_start), min(_CONTEXT, len(old) - last.old_end)
-        old_range = _range(first.old_start - lead, last.old_end + trail)
-        yield f"@@ -{old_range} +{_range(first.new_start - lead, last.new_end + trail)} @@\n"
+        old_range = _range(skipped_lines + first.old_start - lead, skipped_lines + last.old_end + trail)
+        new_range = _range(skipped_lines + first.new_start - lead, skipped_lines + last.new_end + trail)
+        yield f"@@ -{old_range} +{new_range} @@\n"
         at = first.old_start - lead
         for edit in hunk:
             yield from (_line(" ", line) for line in old[at : edit.old_start])

@@ -209,7 +209,7 @@ class SandboxBackend(SandboxBackendProtocol):
     def _execute(self, command: str, timeout: int | None, cancel: Cancel) -> ExecuteResponse:
         seconds = self.box.policy.limits.max_timeout if timeout == 0 else timeout
         result = self._call("bash", cancel, command=command, timeout=seconds)
-        if "ending" not in result.data:
+        if result.ending is None:
             return ExecuteResponse(result.output, exit_code(result))
         streams = output_streams(result)
         for index, stream in enumerate(streams):

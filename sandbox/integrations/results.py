@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sandbox.model import Result, Status
 from sandbox.pipeline.messages import with_notes
-from sandbox.tools.output import KEEP
+from sandbox.tools.bash import MAX_STREAM
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 """An image of any other type makes an API refuse the whole conversation."""
@@ -63,11 +63,11 @@ class OutputStream(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        return self.size <= KEEP
+        return self.size <= MAX_STREAM
 
     def read_arguments(self, max_size: int) -> dict[str, str] | None:
         """The arguments of the `read_file` call that fetches all of it. None if it is whole, unsaved or too large."""
-        return {"path": self.file, "encoding": "base64"} if self.file and KEEP < self.size <= max_size else None
+        return {"path": self.file, "encoding": "base64"} if self.file and MAX_STREAM < self.size <= max_size else None
 
     def completed(self, read: Result) -> OutputStream:
         """The whole stream, if that call fetched all of it. Otherwise the stream as it was."""

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict
 
 from sandbox.model import Change, Effect, Status
 from sandbox.policy import Intent, PolicyContext
-from sandbox.tools.base import Arguments, BaseTool, Outcome
+from sandbox.tools.base import BaseTool, Outcome, ToolArguments
 
 
-class UndoArguments(Arguments):
+class UndoArguments(ToolArguments):
     id: str | None = None
 
 

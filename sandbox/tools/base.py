@@ -1,4 +1,8 @@
-"""What a tool is."""
+"""The interface between the pipeline and a tool.
+
+The pipeline validates a call's arguments, and asks the tool for its `intent`. Once the policy allows that, a `Tool`
+is `run`. An `EditingTool` works in two steps, `draft` and `commit`, so that its diff can be approved in between.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +13,16 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from sandbox.model import AnyNote, Change, Effect, Ending, Image, Lane, Status
+from sandbox.cancel import Cancel
+from sandbox.lanes.lane_files import Files
+from sandbox.model import Change, Effect, Ending, Image, Jobs, Lane, Note, OnOutput, Runner, Status
+from sandbox.policy import Intent, Policy, PolicyContext
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from sandbox.cancel import Cancel
-    from sandbox.model import Jobs, OnOutput, Runner
-    from sandbox.policy import Intent, Policy, PolicyContext
 
-
-class Arguments(BaseModel):
+class ToolArguments(BaseModel):
     """The base of every tool's argument model. Field descriptions are written for the model."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
@@ -32,7 +35,7 @@ A = TypeVar("A", bound=BaseModel)
 class ToolContext:
     """What one call of a tool may use."""
 
-    scene: PolicyContext
+    policy_context: PolicyContext
     policy: Policy
     intent: Intent
     """What was judged. Use its paths, so that a link swapped since the verdict leads nowhere new."""
@@ -47,11 +50,28 @@ class ToolContext:
     loop: AbstractEventLoop | None = None
     """The caller's event loop, where a user's async tool runs."""
     exact_output: bool = False
+    """As in `Process`."""
+
+    @property
+    def workspace(self) -> str:
+        return self.policy_context.workspace
+
+    @property
+    def cwd(self) -> str:
+        return self.policy_context.cwd
+
+    @property
+    def files(self) -> Files:
+        """The lane's file operations."""
+        return Files(self.runner)
+
+    def is_hidden(self, path: str, *, folder: bool = False) -> bool:
+        return bool(self.policy.hidden(path, self.policy_context, folder=folder))
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What a tool has to say. The pipeline adds the rest of the result."""
+    """What a tool returns. The pipeline makes a `Result` of it, whose fields of the same names these become."""
 
     output: str
     status: Status = Status.OK
@@ -60,7 +80,7 @@ class Outcome:
     exit_code: int | None = None
     stdout: str = ""
     stderr: str = ""
-    notes: tuple[AnyNote, ...] = ()
+    notes: tuple[Note, ...] = ()
     cwd: str | None = None
     """The working directory for the next call."""
     ending: Ending | None = None
@@ -81,14 +101,14 @@ class BaseTool(ABC, Generic[A]):
     description: str
     arguments: type[A]
     effect: Effect
-    """The most that any call of it may do."""
+    """The strongest effect that a call of it can have."""
     concurrent: bool = True
     """Whether its read-only calls may run side by side."""
     max_result: int = 100_000
     """Characters of output. The pipeline cuts the middle out of anything longer."""
 
     @abstractmethod
-    def intent(self, args: A, scene: PolicyContext) -> Intent:
+    def intent(self, args: A, policy_context: PolicyContext) -> Intent:
         """What this call would do, for the policy to judge. It uses no lane."""
 
     def separable(self, args: A) -> bool:
@@ -97,6 +117,8 @@ class BaseTool(ABC, Generic[A]):
 
 
 class Tool(BaseTool[A]):
+    """A tool that does its work in one step."""
+
     @abstractmethod
     def run(self, args: A, context: ToolContext) -> Outcome: ...
 
@@ -114,6 +136,8 @@ class Draft:
     change: Change
     outcome: Outcome
     """What to tell the model once the change is made."""
+    known_to_model: bool = True
+    """Whether the model knows the new content. It does not know what a program uploads."""
 
 
 class EditingTool(BaseTool[A]):

@@ -1,4 +1,4 @@
-"""The bash tool: one command line, in the lane that its verdict chose."""
+"""bash: one command line, run in the lane that its verdict chose."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import os
 from pydantic import Field, field_validator
 
 from sandbox.errors import ToolError
-from sandbox.model import Effect, Ending, Finished, Lane, Limits, Note, Process, Remedy, Status
+from sandbox.model import Captured, Effect, Ending, Finished, Lane, Limits, Note, Process, Remedy, Status
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural, size
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
-from sandbox.tools.output import KEEP, stream_text
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
+
+MAX_STREAM = 30_000
+"""Bytes of each stream that a result holds."""
 
 
-class BashArguments(Arguments):
+class BashArguments(ToolArguments):
     command: str = Field(description="The bash command line.")
     timeout: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="Seconds before the command is stopped. Usually 60."
@@ -28,7 +30,7 @@ class BashArguments(Arguments):
 
     @field_validator("command", "cwd")
     @classmethod
-    def _bash_can_take_it(cls, text: str | None) -> str | None:
+    def _refuse_nul(cls, text: str | None) -> str | None:
         if text is not None and b"\0" in os.fsencode(text):
             raise ValueError("bash cannot take a NUL character; write it as an escape, as in printf '\\0'")
         return text
@@ -45,14 +47,16 @@ class Bash(Tool[BashArguments]):
     arguments = BashArguments
     effect = Effect.UNKNOWN
 
-    def intent(self, args: BashArguments, scene: PolicyContext) -> Intent:
+    def intent(self, args: BashArguments, policy_context: PolicyContext) -> Intent:
         if not args.command.strip():
             raise ToolError("command is empty. Send the bash command line to run.")
         return Intent(
             self.name,
             self.effect,
             command=args.command,
-            cwd=scene.cwd if args.cwd is None else scene.resolve(os.path.join(scene.cwd, args.cwd)),
+            cwd=policy_context.cwd
+            if args.cwd is None
+            else policy_context.resolve(os.path.join(policy_context.cwd, args.cwd)),
             direct=args.direct,
             network=args.network,
             background=args.background,
@@ -62,9 +66,9 @@ class Bash(Tool[BashArguments]):
         limits = context.policy.limits
         process = Process(
             args.command,
-            context.intent.cwd or context.scene.cwd,
+            context.intent.cwd or context.cwd,
             min(args.timeout or limits.timeout, limits.max_timeout),
-            keep=KEEP,
+            keep=MAX_STREAM,
             keep_children=context.lane is Lane.WRITE,
             on_output=context.on_output,
             exact_output=context.exact_output,
@@ -73,10 +77,10 @@ class Bash(Tool[BashArguments]):
         if args.background:
             job = context.runner.start(process)
             return Outcome(_job_started(job.id).worded(), data={"job": job.id}, job=job.id)
-        return outcome_of(context.runner.run(process), process, limits, carry_cwd=args.cwd is None)
+        return _outcome(context.runner.run(process), process, limits, carry_cwd=args.cwd is None)
 
 
-def outcome_of(finished: Finished, process: Process, limits: Limits, *, carry_cwd: bool) -> Outcome:
+def _outcome(finished: Finished, process: Process, limits: Limits, *, carry_cwd: bool) -> Outcome:
     stdout, stderr = stream_text(finished.stdout), stream_text(finished.stderr)
     notes = []
     if finished.ending is not Ending.EXIT:
@@ -144,4 +148,13 @@ def _why_ended(ending: Ending, timeout: float, limits: Limits) -> Note:
     return Note(f"The command hit the sandbox's limit of {limit}. The user can raise limits.{ending} in the policy.")
 
 
-TOOL = Bash()
+def stream_text(stream: Captured) -> str:
+    """A captured stream as text for the model: all of it, or its head and tail around a note on what was cut."""
+    cut = stream.size - len(stream.head) - len(stream.tail)
+    if cut <= 0:
+        return (stream.head + stream.tail).decode(errors="replace")
+    head = stream.head.decode(errors="replace")
+    tail = stream.tail.decode(errors="replace")
+    what = f"The first {size(stream.saved)} are" if 0 < stream.saved < stream.size else "The whole is"
+    where = f" {what} in {stream.file}: use read_file or grep on it." if stream.file else ""
+    return f"{head}\n[sandbox: {size(cut)} of {size(stream.size)} cut here.{where}]\n{tail}"

@@ -14,7 +14,7 @@ from sandbox.cancel import await_value
 from sandbox.errors import SetupError, ToolError
 from sandbox.model import Effect, Image
 from sandbox.policy import Intent, PolicyContext
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,12 +51,12 @@ class FunctionTool(Tool[BaseModel], Generic[P, R]):
             f"p{index}": _field(self.name, parameter, described.get(parameter.name))
             for index, parameter in enumerate(self._parameters)
         }
-        self.arguments = create_model(self.name, __base__=Arguments, **fields)
+        self.arguments = create_model(self.name, __base__=ToolArguments, **fields)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
 
-    def intent(self, args: BaseModel, scene: PolicyContext) -> Intent:
+    def intent(self, args: BaseModel, policy_context: PolicyContext) -> Intent:
         needs = self._needs_approval
         return Intent(
             self.name,

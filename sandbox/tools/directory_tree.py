@@ -12,26 +12,36 @@ from pydantic import Field
 from sandbox.lanes.lane_files import FileKind, FolderEntry
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
-from sandbox.tools.paths import Word, entries_at, resolved
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
+from sandbox.tools.file_messages import (
+    INCLUDE_IGNORED_HELP,
+    KIND_MARKS,
+    MAX_ENTRIES,
+    OFFSET_HELP,
+    call_text,
+    display_path,
+    lines_that_fit,
+    next_arguments,
+    printable,
+)
+from sandbox.tools.path_lookup import PathOrPattern, entries_at, resolve_path
 from sandbox.tools.search.globs import Glob, expand
-from sandbox.tools.search.scope import SKIPPED, Scope
+from sandbox.tools.search.scope import SKIPPED_HINT, Scope
 from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import INCLUDE_IGNORED, MARKS, OFFSET, call_text, fitting, following, printable, shown
 
 
-class DirectoryTreeArguments(Arguments):
-    path: Word = Field(".", description="The folder, absolute or from the working directory.")
+class DirectoryTreeArguments(ToolArguments):
+    path: PathOrPattern = Field(".", description="The folder, absolute or from the working directory.")
     depth: int = Field(3, ge=1, le=100, description="Levels to show.")
-    exclude: list[Word] | None = Field(
+    exclude: list[PathOrPattern] | None = Field(
         None, max_length=50, description="Globs for what to leave out. One with no slash matches names at any depth."
     )
     limit: int = Field(500, ge=1, description="The most entries to return.")
-    offset: int = Field(0, ge=0, description=OFFSET)
-    include_ignored: bool = Field(False, description=INCLUDE_IGNORED)
+    offset: int = Field(0, ge=0, description=OFFSET_HELP)
+    include_ignored: bool = Field(False, description=INCLUDE_IGNORED_HELP)
 
 
-class _Row(NamedTuple):
+class _TreeRow(NamedTuple):
     path: str
     kind: FileKind
     level: int
@@ -44,43 +54,42 @@ class DirectoryTree(Tool[DirectoryTreeArguments]):
     arguments = DirectoryTreeArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: DirectoryTreeArguments, scene: PolicyContext) -> Intent:
-        return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
+    def intent(self, args: DirectoryTreeArguments, policy_context: PolicyContext) -> Intent:
+        return Intent(self.name, self.effect, reads=(resolve_path(args.path, policy_context),))
 
     def run(self, args: DirectoryTreeArguments, context: ToolContext) -> Outcome:
-        scene = context.scene
         root, entries, remark = entries_at(context.intent.reads[0], context)
         scope = Searcher(context).scope(root, args.include_ignored)
-        walk = _Walk(scope, context, args)
-        limit = min(args.limit, 10_000)
+        walk = _TreeWalk(scope, context, args)
+        limit = min(args.limit, MAX_ENTRIES)
         offset = min(args.offset, 1 << 60)
         rows = list(islice(walk.rows(root, entries, 1), offset, offset + limit + 1))
-        lines = fitting(
-            "  " * row.level + printable(os.path.basename(row.path)) + MARKS[row.kind] + row.remark
+        lines = lines_that_fit(
+            "  " * row.level + printable(os.path.basename(row.path)) + KIND_MARKS[row.kind] + row.remark
             for row in rows[:limit]
         )
-        name = shown(root, scene)
+        name = display_path(root, context.cwd)
         heading = name.rstrip("/") + "/"
         if rows and rows[0].level > 1:
-            heading += f"  (continuing in {shown(os.path.dirname(rows[0].path), scene)}/)"
-        more = following(args, offset=offset + len(lines)) if len(rows) > len(lines) else None
+            heading += f"  (continuing in {display_path(os.path.dirname(rows[0].path), context.cwd)}/)"
+        more = next_arguments(args, offset=offset + len(lines)) if len(rows) > len(lines) else None
         closing = [remark] if remark else []
         if more:
             closing.append(f"[Showing entries {offset + 1}-{more['offset']}. Next: {call_text(self.name, more)}]")
         if not rows:
             closing.append("[offset is past the end.]" if offset else "[Nothing to show.]")
         if walk.skipped:
-            closing.append(f"[{SKIPPED}]")
+            closing.append(f"[{SKIPPED_HINT}]")
         listed = [
-            {"path": shown(row.path, scene), "kind": row.kind.name.lower(), "depth": row.level}
+            {"path": display_path(row.path, context.cwd), "kind": row.kind.name.lower(), "depth": row.level}
             for row in rows[: len(lines)]
         ]
         data = {"path": name, "entries": listed, "truncated": more is not None, "next": more}
         return Outcome("\n".join([heading, *lines, *closing]), data=data)
 
 
-class _Walk:
-    """Depth first and by name. It goes only as far as its rows are asked for, and follows no link."""
+class _TreeWalk:
+    """Walks depth first and by name. It reads only the folders whose rows are asked for, and follows no link."""
 
     def __init__(self, scope: Scope, context: ToolContext, args: DirectoryTreeArguments) -> None:
         self._scope, self._context, self._depth = scope, context, args.depth
@@ -92,7 +101,7 @@ class _Walk:
         scope.gitignored = self._gitignored
         self.skipped = False
 
-    def rows(self, folder: str, entries: list[FolderEntry], level: int) -> Iterator[_Row]:
+    def rows(self, folder: str, entries: list[FolderEntry], level: int) -> Iterator[_TreeRow]:
         if (".gitignore", FileKind.FILE) in entries:
             self._gitignored.add(folder)
         for name, kind in entries:
@@ -103,7 +112,7 @@ class _Walk:
                 self.skipped = True
                 continue
             inside, remark = [], ""
-            if self._context.policy.hidden(path, self._context.scene, folder=kind is FileKind.FOLDER):
+            if self._context.is_hidden(path, folder=kind is FileKind.FOLDER):
                 remark = "  (hidden by the policy)"
             elif kind is FileKind.FOLDER and level >= self._depth:
                 remark = "  ..."
@@ -112,8 +121,5 @@ class _Walk:
                     inside = self._scope.files.entries(path)
                 except OSError:
                     remark = "  (unreadable)"
-            yield _Row(path, kind, level, remark)
+            yield _TreeRow(path, kind, level, remark)
             yield from self.rows(path, inside, level + 1)
-
-
-TOOL = DirectoryTree()

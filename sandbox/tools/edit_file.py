@@ -8,14 +8,13 @@ from pydantic import Field, model_validator
 
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import encoding_of
-from sandbox.lanes.lane_files import Files
 from sandbox.model import Change
 from sandbox.text import plural
-from sandbox.tools.base import Arguments, Draft, Outcome, ToolContext
+from sandbox.tools.base import Draft, Outcome, ToolArguments, ToolContext
 from sandbox.tools.content.replacement import insert, replace
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
-from sandbox.tools.paths import Word, reach
-from sandbox.tools.wording import shown
+from sandbox.tools.file_messages import display_path
+from sandbox.tools.path_lookup import PathOrPattern, use_existing
 
 MAX_DIFF_LINES = 80
 MAX_DIFF_WIDTH = 400
@@ -26,14 +25,14 @@ _NEW = "The text to put in its place."
 _ALL = "Replace every exact match."
 
 
-class StringEdit(Arguments):
+class StringEdit(ToolArguments):
     old_string: str = Field(description=_OLD)
     new_string: str = Field(description=_NEW)
     replace_all: bool = Field(False, description=_ALL)
 
 
 class EditFileArguments(FileArguments):
-    path: Word = Field(description="The file, absolute or from the working directory.")
+    path: PathOrPattern = Field(description="The file, absolute or from the working directory.")
     old_string: str | None = Field(None, description=_OLD)
     new_string: str | None = Field(None, description=_NEW)
     replace_all: bool = Field(False, description=_ALL)
@@ -69,11 +68,11 @@ class EditFile(FileEditor[EditFileArguments]):
     arguments = EditFileArguments
 
     def draft(self, args: EditFileArguments, context: ToolContext) -> Draft:
-        files = Files(context.runner)
-        path, (before, version), remark = reach(
+        files = context.files
+        path, (before, version), remark = use_existing(
             self.target(args.path, context), context, "edit", lambda name: files.load(name, to_replace=True)
         )
-        name = shown(path, context.scene)
+        name = display_path(path, context.cwd)
         encoding = encoding_of(before)
         text = encoding.decode(before)
         edits = args.edits or [
@@ -101,7 +100,7 @@ class EditFile(FileEditor[EditFileArguments]):
             raise ToolError(f"{name} was not changed: the edit gives the text that it already has.")
         if context.seen.get(path, version) != version:
             remarks.append("[The file had changed since you last read it. Those changes are kept.]")
-        change = change_of(path, before, after, context.scene)
+        change = change_of(path, before, after, context.policy_context)
         summary = f"Edited {name}: {plural(count, 'replacement' if args.insert_line is None else 'insertion')}."
         data = {"path": name, "replacements": count, "inexact": inexact, "size": len(after)}
         data |= {"added": change.added, "removed": change.removed}
@@ -128,6 +127,3 @@ def _clipped_diff_line(line: str, around: list[str]) -> str:
     start = max(1, next((at for at in range(1, shorter) if line[at] != other[at]), shorter) - MAX_DIFF_WIDTH // 4)
     end = start + MAX_DIFF_WIDTH
     return line[0] + ("[...] " if start > 1 else "") + line[start:end] + (" [...]" if end < len(line) else "")
-
-
-TOOL = EditFile()

@@ -1,4 +1,4 @@
-"""grep: lines by content."""
+"""grep: the lines that match a regex, a page at a time."""
 
 from __future__ import annotations
 
@@ -15,50 +15,103 @@ from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
-from sandbox.tools.paths import Word, folder_at, resolved
-from sandbox.tools.search.engine import Findings, Query
-from sandbox.tools.search.file_types import names_for
-from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
-from sandbox.tools.search.hits import clipped, hits_between
-from sandbox.tools.search.scope import SKIPPED, Scope
-from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import (
-    INCLUDE_IGNORED,
-    OFFSET,
-    PAGE,
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
+from sandbox.tools.file_messages import (
+    INCLUDE_IGNORED_HELP,
+    MAX_PAGE,
+    OFFSET_HELP,
     call_text,
-    fitting,
-    following,
-    paged,
-    shown,
-    shown_below,
+    display_path,
+    display_paths,
+    lines_that_fit,
+    next_arguments,
+    page_footer,
 )
+from sandbox.tools.path_lookup import PathOrPattern, kind_at, resolve_path
+from sandbox.tools.search.engines import Findings, Query
+from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
+from sandbox.tools.search.scope import SKIPPED_HINT, Scope
+from sandbox.tools.search.searcher import Searcher, clipped_lines, hits_between
 
-_FAIR_SHARE = 5
-_MAX_CONTEXT = 100
+MAX_MATCHES_PER_FILE = 5
+"""Matches that are listed of each file when they do not all fit, so that one file cannot found out the rest."""
+MAX_CONTEXT = 100
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]]|(?!))*+\]?|\n", re.DOTALL)
 _WORD = re.compile(r"[A-Z]{3,}(?![a-z])|[A-Z][a-z]{2,}|[^\W_A-Z]{3,}")
 
 
-class GrepArguments(Arguments):
-    pattern: Word = Field(description="A regex in ripgrep's syntax, which has no look-around or backreferences.")
-    path: Word = Field(".", description="The folder or file to search.")
-    glob: Word | None = Field(None, description="Only files that match, such as `*.{ts,tsx}`. A leading `!` excludes.")
-    file_type: Word | None = Field(None, description="Only files of a language, such as py, js, ts, go or rust.")
+# The names that `file_type` takes. We keep our own, so that a lane without ripgrep knows them too.
+_TYPES = {
+    "c": "*.c *.h",
+    "clojure": "*.clj *.cljc *.cljs",
+    "cmake": "*.cmake CMakeLists.txt",
+    "config": "*.cfg *.conf *.config *.ini",
+    "cpp c++": "*.cpp *.cc *.cxx *.h *.hh *.hpp *.hxx *.inl",
+    "cs csharp c#": "*.cs",
+    "css": "*.css *.scss",
+    "docker dockerfile": "*Dockerfile*",
+    "elixir": "*.ex *.exs *.eex *.heex",
+    "erlang": "*.erl *.hrl",
+    "fortran": "*.f *.F *.f90 *.F90 *.f95",
+    "go golang": "*.go",
+    "groovy": "*.groovy *.gradle",
+    "haskell": "*.hs *.lhs",
+    "html": "*.html *.htm *.ejs",
+    "java": "*.java *.jsp",
+    "js javascript": "*.js *.jsx *.mjs *.cjs *.vue",
+    "julia": "*.jl",
+    "jupyter": "*.ipynb",
+    "kotlin": "*.kt *.kts",
+    "make makefile": "Makefile makefile GNUmakefile *.mk *.mak",
+    "md markdown": "*.md *.markdown *.mdx",
+    "objc": "*.m *.h",
+    "ocaml": "*.ml *.mli",
+    "perl": "*.pl *.pm *.t",
+    "php": "*.php *.phtml",
+    "protobuf": "*.proto",
+    "ps powershell": "*.ps1 *.psm1 *.psd1",
+    "py python": "*.py *.pyi",
+    "r": "*.r *.R *.Rmd",
+    "readme": "README*",
+    "ruby": "*.rb *.gemspec *.rake Gemfile Rakefile",
+    "rust": "*.rs",
+    "sass": "*.sass *.scss",
+    "scala": "*.scala *.sbt",
+    "sh shell bash": "*.sh *.bash *.zsh .bashrc .zshrc .profile",
+    "tex latex": "*.tex *.bib *.sty *.cls",
+    "tf terraform": "*.tf *.tfvars",
+    "ts typescript": "*.ts *.tsx *.mts *.cts",
+    "txt text": "*.txt",
+    "xml": "*.xml *.xsd *.xsl *.xslt",
+    "yaml yml": "*.yaml *.yml",
+}
+_BY_NAME = {name: tuple(patterns.split()) for names, patterns in _TYPES.items() for name in names.split()}
+
+
+class GrepArguments(ToolArguments):
+    pattern: PathOrPattern = Field(
+        description="A regex in ripgrep's syntax, which has no look-around or backreferences."
+    )
+    path: PathOrPattern = Field(".", description="The folder or file to search.")
+    glob: PathOrPattern | None = Field(
+        None, description="Only files that match, such as `*.{ts,tsx}`. A leading `!` excludes."
+    )
+    file_type: PathOrPattern | None = Field(
+        None, description="Only files of a language, such as py, js, ts, go or rust."
+    )
     case_insensitive: bool = Field(False, description="Ignore case.")
     literal: bool = Field(False, description="The pattern is plain text.")
     multiline: bool = Field(False, description="A match may span lines, and `.` matches a line break.")
-    context: int = Field(0, ge=0, le=_MAX_CONTEXT, description="Lines to show on both sides of each match.")
-    context_before: int | None = Field(None, ge=0, le=_MAX_CONTEXT, description="Lines to show before each match.")
-    context_after: int | None = Field(None, ge=0, le=_MAX_CONTEXT, description="Lines to show after each match.")
+    context: int = Field(0, ge=0, le=MAX_CONTEXT, description="Lines to show on both sides of each match.")
+    context_before: int | None = Field(None, ge=0, le=MAX_CONTEXT, description="Lines to show before each match.")
+    context_after: int | None = Field(None, ge=0, le=MAX_CONTEXT, description="Lines to show after each match.")
     output_mode: Literal["content", "files_with_matches", "count"] = Field(
         "content", description="Matching lines, the names of the files that have any, or their number in each file."
     )
     limit: int = Field(100, ge=1, description="The most matching lines, or files, to return.")
-    offset: int = Field(0, ge=0, description=OFFSET)
-    include_ignored: bool = Field(False, description=INCLUDE_IGNORED)
+    offset: int = Field(0, ge=0, description=OFFSET_HELP)
+    include_ignored: bool = Field(False, description=INCLUDE_IGNORED_HELP)
 
 
 class Grep(Tool[GrepArguments]):
@@ -70,12 +123,12 @@ class Grep(Tool[GrepArguments]):
     arguments = GrepArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: GrepArguments, scene: PolicyContext) -> Intent:
-        return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
+    def intent(self, args: GrepArguments, policy_context: PolicyContext) -> Intent:
+        return Intent(self.name, self.effect, reads=(resolve_path(args.path, policy_context),))
 
     def run(self, args: GrepArguments, context: ToolContext) -> Outcome:
         searcher, query = Searcher(context), _query(args)
-        root, kind, remark = folder_at(context.intent.reads[0], context, "search")
+        root, kind, remark = kind_at(context.intent.reads[0], context, "search")
         scope = None
         if kind is FileKind.FOLDER:
             scope, names, wanted = _selection(searcher, root, args)
@@ -91,11 +144,11 @@ class Grep(Tool[GrepArguments]):
                 findings = Findings(binary=list(findings.counts))
 
         if args.output_mode == "content":
-            lines, data = _content(searcher, root, findings, query, args, share=scope is not None)
+            lines, data = _content_page(searcher, root, findings, query, args, per_file_cap=scope is not None)
         else:
-            lines, data = _files(root, findings, args, context.scene)
+            lines, data = _files_page(root, findings, args, context.cwd)
         if not findings.counts:
-            lines = _nothing(searcher, scope, args)
+            lines = _no_match_lines(searcher, scope, args)
         left_out = ([os.path.join(root, path) for path in paths] for paths in (findings.binary, findings.unreadable))
         lines += [*filter(None, [remark]), *searcher.not_searched(*left_out)]
         data["skipped"] = {"binary": len(findings.binary), "unreadable": len(findings.unreadable)}
@@ -109,7 +162,7 @@ def _query(args: GrepArguments) -> Query:
         regex = _ATOM.sub(lambda atom: r"(?:\r?\n)" if atom[0] in ("\n", r"\n") else atom[0], regex)
         query = query._replace(pattern=regex, literal=False)
     if args.output_mode != "content":
-        return query._replace(most=1 if args.output_mode == "files_with_matches" else None)
+        return query._replace(max_count=1 if args.output_mode == "files_with_matches" else None)
     before, after = (args.context if lines is None else lines for lines in (args.context_before, args.context_after))
     return query._replace(before=before, after=after)
 
@@ -119,7 +172,7 @@ def _selection(
 ) -> tuple[Scope, tuple[str, ...], Callable[[str], bool] | None]:
     """Where to search, the file names that the engine can pick out itself, and a test for what it cannot."""
     texts = [text.strip() for text in expand("{" + (args.glob or "") + ",}") if text.strip()]  # `*.c,*.h` is a list
-    starts = (root.rstrip("/") + "/", os.path.relpath(root, searcher.context.scene.cwd) + "/")
+    starts = (root.rstrip("/") + "/", os.path.relpath(root, searcher.context.cwd) + "/")
     including = [_anchored(text, starts) for text in texts if not text.startswith("!")]
     excluding = [Glob(_anchored(text[1:], starts) + end) for text in texts if text[:1] == "!" for end in ("", "/**")]
     fixed, lead = {split_fixed(text)[0] for text in including}, ""
@@ -128,7 +181,7 @@ def _selection(
         if searcher.files.probe([inner])[0].kind is FileKind.FOLDER:
             root, lead = inner, folder
     globs = [Glob(text.removeprefix(lead)) for text in including]
-    types = [Glob("**/" + name) for name in names_for(args.file_type)] if args.file_type else []
+    types = [Glob("**/" + name) for name in _names_of_type(args.file_type)] if args.file_type else []
     named = list(dict.fromkeys(folder for glob in globs for folder in glob.folders))
     scope = searcher.scope(root, args.include_ignored, named)
 
@@ -143,18 +196,19 @@ def _selection(
 def _anchored(text: str, starts: tuple[str, ...]) -> str:
     """A glob from the folder that is searched. One with no slash is for names at any depth."""
     if "/" not in text.rstrip("/"):
-        return "**/" + text + "**" * text.endswith("/")
+        return "**/" + text + ("**" if text.endswith("/") else "")
     text = text.removeprefix("./")
     text = next((text.removeprefix(start) for start in starts if text.startswith(start)), text)
-    return text.lstrip("/") + "**" * text.endswith("/")
+    return text.lstrip("/") + ("**" if text.endswith("/") else "")
 
 
-def _content(
-    searcher: Searcher, root: str, findings: Findings, query: Query, args: GrepArguments, *, share: bool
+def _content_page(
+    searcher: Searcher, root: str, findings: Findings, query: Query, args: GrepArguments, *, per_file_cap: bool
 ) -> tuple[list[str], dict[str, Any]]:
-    counts, scene = findings.counts, searcher.context.scene
+    """One page of matching lines with their context, and its data."""
+    counts = findings.counts
     total = sum(counts.values())
-    cap = _FAIR_SHARE if share and total > args.limit else total
+    cap = MAX_MATCHES_PER_FILE if per_file_cap and total > args.limit else total
     page: list[tuple[str, int, int]] = []
     at, end = 0, args.offset + args.limit
     for path in sorted(counts):
@@ -165,19 +219,21 @@ def _content(
         if at >= end:
             break
     if unlisted := [(path, stop) for path, _, stop in page if path not in findings.listings]:
-        most = max(stop for _, stop in unlisted)
-        findings.listings |= searcher.search_files(query._replace(most=most), root, [p for p, _ in unlisted]).listings
+        max_count = max(stop for _, stop in unlisted)
+        findings.listings |= searcher.search_files(
+            query._replace(max_count=max_count), root, [p for p, _ in unlisted]
+        ).listings
 
     lines: list[str] = []
     matches: list[dict[str, Any]] = []
-    room, count, cut = PAGE, 0, None
+    room, count, cut = MAX_PAGE, 0, None
     for path, start, stop in page:
         if path not in findings.listings:
             raise ToolError("The matching lines are too many to hold, or have just changed. Narrow the search.")
         full = os.path.join(root, path)
-        name, previous = shown(full, scene), None
+        name, previous = display_path(full, searcher.context.cwd), None
         hits = hits_between(findings.listings[path], start, stop, query)
-        for hit, text in zip(hits, clipped(hits, full, searcher.files), strict=True):
+        for hit, text in zip(hits, clipped_lines(hits, full, searcher.files), strict=True):
             if room < 0 and matches:
                 break
             if (query.before or query.after) and lines and previous != hit.number - 1:
@@ -197,44 +253,47 @@ def _content(
             cut = cut or name
 
     listed = total if cap == total else sum(min(number, cap) for number in counts.values())
-    closing, data = paged(Grep.name, args, args.offset, count, listed, "lines" if listed < total else "matches")
+    closing, data = page_footer(Grep.name, args, args.offset, count, listed, "lines" if listed < total else "matches")
     if listed < total:
-        rest = f" For the rest of a file: {call_text(Grep.name, following(args, path=cut, offset=cap))}" if cut else ""
-        crowd = f"{total} matches in {plural(len(counts), 'file')}"
-        closing.insert(0, f"[{crowd}, so at most {cap} lines a file are listed.{rest}]")
+        rest = (
+            f" For the rest of a file: {call_text(Grep.name, next_arguments(args, path=cut, offset=cap))}"
+            if cut
+            else ""
+        )
+        found = f"{total} matches in {plural(len(counts), 'file')}"
+        closing.insert(0, f"[{found}, so at most {cap} lines a file are listed.{rest}]")
     data |= {"matches": matches, "total": total, "file_count": len(counts)}
     data["truncated"] |= listed < total
     return lines + closing, data
 
 
-def _files(
-    root: str, findings: Findings, args: GrepArguments, scene: PolicyContext
-) -> tuple[list[str], dict[str, Any]]:
+def _files_page(root: str, findings: Findings, args: GrepArguments, cwd: str) -> tuple[list[str], dict[str, Any]]:
+    """One page of the names of the files that match, with their counts in `count` mode, and its data."""
     paths = sorted(findings.counts)[args.offset : args.offset + args.limit]
-    names = fitting(shown_below(root, paths, scene))
-    closing, data = paged(Grep.name, args, args.offset, len(names), len(findings.counts), "files")
+    names = lines_that_fit(display_paths(root, paths, cwd))
+    closing, data = page_footer(Grep.name, args, args.offset, len(names), len(findings.counts), "files")
     if args.output_mode != "count":
         return names + closing, {"files": names, **data}
     counts = [{"path": name, "count": findings.counts[path]} for name, path in zip(names, paths, strict=False)]
     total = sum(findings.counts.values())
     lines = [f"{row['path']}: {row['count']}" for row in counts]
-    return [*lines, f"[{total} matching line{'s' * (total != 1)} in all.]", *closing], {
+    return [*lines, f"[{total} matching {'line' if total == 1 else 'lines'} in all.]", *closing], {
         "counts": counts,
         "match_count": total,
         **data,
     }
 
 
-def _nothing(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> list[str]:
+def _no_match_lines(searcher: Searcher, scope: Scope | None, args: GrepArguments) -> list[str]:
     lines = ["No matches."]
     if scope is None:
         return lines
     if args.file_type:
-        lines.append(f"[file_type covered {', '.join(names_for(args.file_type))}.]")
+        lines.append(f"[file_type covered {', '.join(_names_of_type(args.file_type))}.]")
     with searcher.for_a_hint():
         if fit := _named_like(args.pattern, searcher, scope):
-            lines.append(f"Files whose names fit: {', '.join(shown_below(scope.root, fit, searcher.context.scene))}")
-    return lines if args.include_ignored else [*lines, f"[{SKIPPED}]"]
+            lines.append(f"Files whose names fit: {', '.join(display_paths(scope.root, fit, searcher.context.cwd))}")
+    return lines if args.include_ignored else [*lines, f"[{SKIPPED_HINT}]"]
 
 
 def _named_like(pattern: str, searcher: Searcher, scope: Scope) -> list[str]:
@@ -247,4 +306,7 @@ def _named_like(pattern: str, searcher: Searcher, scope: Scope) -> list[str]:
     return heapq.nsmallest(5, paths, key=lambda path: (-sum(word in path.lower() for word in words), path))
 
 
-TOOL = Grep()
+def _names_of_type(file_type: str) -> tuple[str, ...]:
+    """Patterns for file names. A type that is not listed is taken for an extension."""
+    extension = file_type.lstrip("*.")
+    return _BY_NAME.get(extension.lower(), (f"*.{extension}",))

@@ -7,19 +7,27 @@ from typing import Any
 
 from pydantic import Field
 
-from sandbox.lanes.lane_files import FileKind, Files
+from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import size
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
-from sandbox.tools.paths import Word, entries_at, resolved
-from sandbox.tools.wording import MARKS, OFFSET, fitting, paged, printable, shown
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
+from sandbox.tools.file_messages import (
+    KIND_MARKS,
+    MAX_ENTRIES,
+    OFFSET_HELP,
+    display_path,
+    lines_that_fit,
+    page_footer,
+    printable,
+)
+from sandbox.tools.path_lookup import PathOrPattern, entries_at, resolve_path
 
 
-class ListDirectoryArguments(Arguments):
-    path: Word = Field(".", description="The folder, absolute or from the working directory.")
+class ListDirectoryArguments(ToolArguments):
+    path: PathOrPattern = Field(".", description="The folder, absolute or from the working directory.")
     limit: int = Field(200, ge=1, description="The most entries to return.")
-    offset: int = Field(0, ge=0, description=OFFSET)
+    offset: int = Field(0, ge=0, description=OFFSET_HELP)
 
 
 class ListDirectory(Tool[ListDirectoryArguments]):
@@ -28,18 +36,18 @@ class ListDirectory(Tool[ListDirectoryArguments]):
     arguments = ListDirectoryArguments
     effect = Effect.READ_ONLY
 
-    def intent(self, args: ListDirectoryArguments, scene: PolicyContext) -> Intent:
-        return Intent(self.name, self.effect, reads=(resolved(args.path, scene),))
+    def intent(self, args: ListDirectoryArguments, policy_context: PolicyContext) -> Intent:
+        return Intent(self.name, self.effect, reads=(resolve_path(args.path, policy_context),))
 
     def run(self, args: ListDirectoryArguments, context: ToolContext) -> Outcome:
         folder, entries, remark = entries_at(context.intent.reads[0], context)
-        page = entries[args.offset : args.offset + min(args.limit, 10_000)]
+        page = entries[args.offset : args.offset + min(args.limit, MAX_ENTRIES)]
         paths = [os.path.join(folder, entry.name) for entry in page]
         lines, rows = [], []
-        for entry, path, facts in zip(page, paths, Files(context.runner).probe(paths), strict=True):
+        for entry, path, facts in zip(page, paths, context.files.probe(paths), strict=True):
             row: dict[str, Any] = {"name": printable(entry.name), "kind": entry.kind.name.lower()}
-            line = row["name"] + MARKS[entry.kind]
-            if context.policy.hidden(path, context.scene, folder=entry.kind is FileKind.FOLDER):
+            line = row["name"] + KIND_MARKS[entry.kind]
+            if context.is_hidden(path, folder=entry.kind is FileKind.FOLDER):
                 row["hidden"] = True
                 line += "  (hidden by the policy)"
             elif entry.kind is FileKind.LINK:
@@ -50,11 +58,8 @@ class ListDirectory(Tool[ListDirectoryArguments]):
                 line += f"  ({size(facts.size)})"
             lines.append(line)
             rows.append(row)
-        lines = fitting(lines)
-        name = shown(folder, context.scene)
-        closing, data = paged(self.name, args, args.offset, len(lines), len(entries), "entries")
+        lines = lines_that_fit(lines)
+        name = display_path(folder, context.cwd)
+        closing, data = page_footer(self.name, args, args.offset, len(lines), len(entries), "entries")
         output = "\n".join([*lines, *(closing if entries else [f"{name} is empty."]), *filter(None, [remark])])
         return Outcome(output, data={"path": name, "entries": rows[: len(lines)], **data})
-
-
-TOOL = ListDirectory()

@@ -17,18 +17,17 @@ from pydantic import Field, model_validator
 
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.fs.encoding import Encoding
-from sandbox.lanes.lane_files import Files, Window
+from sandbox.lanes.lane_files import Window
 from sandbox.model import Effect, Image, Status
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural, size
-from sandbox.tools.base import Arguments, Outcome, Tool, ToolContext
+from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 from sandbox.tools.content.outline import MAX_SOURCE, outline
 from sandbox.tools.content.paging import MAX_PIECE, numbered, page_of
-from sandbox.tools.paths import Word, located, reach
-from sandbox.tools.search.engine import Query
-from sandbox.tools.search.hits import clipped, hits_in
-from sandbox.tools.search.searcher import Searcher
-from sandbox.tools.wording import call_text, failure, following, shown
+from sandbox.tools.file_messages import call_text, display_path, file_error, next_arguments
+from sandbox.tools.path_lookup import PathOrPattern, locate, use_existing
+from sandbox.tools.search.engines import Query
+from sandbox.tools.search.searcher import Searcher, clipped_lines, hits_in
 
 MAX_TEXT = 150_000
 """Characters of file text in one result."""
@@ -56,16 +55,18 @@ _TYPES = tuple(_SIGNATURES)
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _SIGNATURES.values()), re.DOTALL)
 
 
-class ReadFileArguments(Arguments):
-    path: Word | None = Field(None, description="The file, absolute or from the working directory.")
-    paths: list[Word] | None = Field(None, max_length=100, description="Several files to read in one call.")
+class ReadFileArguments(ToolArguments):
+    path: PathOrPattern | None = Field(None, description="The file, absolute or from the working directory.")
+    paths: list[PathOrPattern] | None = Field(None, max_length=100, description="Several files to read in one call.")
     offset: int = Field(1, ge=0, le=1 << 48, description="The first line to show, counted from 1.")
     limit: int = Field(2000, ge=1, description="The most lines to show.")
     byte_offset: int = Field(
         0, ge=0, le=1 << 48, description="For the rest of a clipped line: the byte within line `offset` to go on from."
     )
     outline: bool = Field(False, description="List the classes and functions, with line numbers, in place of the text.")
-    search: Word | None = Field(None, description="A regex. Show only the lines that match it, and those around them.")
+    search: PathOrPattern | None = Field(
+        None, description="A regex. Show only the lines that match it, and those around them."
+    )
     context_lines: int = Field(5, ge=0, le=100, description="Lines to show on both sides of each match of `search`.")
     encoding: Literal["text", "base64"] = Field(
         "text", description="`base64` is for programs: it puts the file's bytes in the result's data, and shows none."
@@ -96,11 +97,11 @@ class ReadFile(Tool[ReadFileArguments]):
     effect = Effect.READ_ONLY
     max_result = 2 * MAX_TEXT
 
-    def intent(self, args: ReadFileArguments, scene: PolicyContext) -> Intent:
-        paths = tuple(located(name, scene).path for name in args.named)
+    def intent(self, args: ReadFileArguments, policy_context: PolicyContext) -> Intent:
+        paths = tuple(locate(name, policy_context).path for name in args.named)
         if len(paths) > 1:
             # Files in the workspace need no mount. Each is judged as it is read, so that one denial spares the rest.
-            paths = tuple(path for path in paths if not scene.in_workspace(path))
+            paths = tuple(path for path in paths if not policy_context.in_workspace(path))
         return Intent(self.name, self.effect, reads=paths)
 
     def separable(self, args: ReadFileArguments) -> bool:
@@ -110,7 +111,9 @@ class ReadFile(Tool[ReadFileArguments]):
         names = args.named
         if len(names) == 1 and not args.paths:
             path = context.intent.reads[0]
-            remark = "" if context.scene.in_workspace(path) else located(names[0], context.scene).remark
+            remark = (
+                "" if context.policy_context.in_workspace(path) else locate(names[0], context.policy_context).remark
+            )
             return _FileReader(args, context, MAX_TEXT).read(path, remark)
         texts: list[str] = []
         files: list[dict[str, Any]] = []
@@ -118,16 +121,16 @@ class ReadFile(Tool[ReadFileArguments]):
         room, denied, more = MAX_TEXT, 0, None
         for index, name in enumerate(names):
             if room < MIN_ROOM or sum(len(outcome.images) for outcome in outcomes) >= MAX_IMAGES:
-                more = following(args, path=None, paths=names[index:])
+                more = next_arguments(args, path=None, paths=names[index:])
                 texts.append(f"[No room for the other files. Next: {call_text(self.name, more)}]")
                 break
-            path, _, remark = located(name, context.scene)
+            path, _, remark = locate(name, context.policy_context)
             try:
                 outcomes.append(_FileReader(args, context, room).read(path, remark))
                 text, data = outcomes[-1].output, dict(outcomes[-1].data)
             except ToolError as error:
                 denied += isinstance(error, ToolDenied)
-                text, data = str(error), {"path": shown(path, context.scene), "error": str(error), **error.data}
+                text, data = str(error), {"path": display_path(path, context.cwd), "error": str(error), **error.data}
             texts.append(f"==> {data['path']} <==\n{text}")
             files.append(data)
             room -= len(texts[-1])
@@ -141,7 +144,7 @@ class _FileReader:
 
     def __init__(self, args: ReadFileArguments, context: ToolContext, budget: int) -> None:
         self._args, self._context, self._budget = args, context, budget
-        self._files = Files(context.runner)
+        self._files = context.files
         self._first = max(1, args.offset)
         self._path = self._name = ""
 
@@ -149,16 +152,18 @@ class _FileReader:
         """`remark` is set if `path` is already a look-alike of the name that was asked for."""
         args, context = self._args, self._context
         if args.encoding == "base64":
-            path, (data, _), found = reach(path, context, "read", self._files.load)
-            name = shown(path, context.scene)
+            path, (data, _), found = use_existing(path, context, "read", self._files.load)
+            name = display_path(path, context.cwd)
             facts = {"path": name, "size": len(data), "content": base64.b64encode(data).decode(), "encoding": "base64"}
             facts["look_alike"] = bool(remark or found)
             return Outcome(f"{name} ({size(len(data))}) is in the result's data. {remark or found}".strip(), data=facts)
         paging = not (args.outline or args.search)
         length = min(MAX_WINDOW, 2 * MAX_PIECE + 300 * args.limit)
         where = (self._first, args.byte_offset) if paging else (1, 0)
-        path, (window, encoding), found = reach(path, context, "read", lambda p: self._files.text(p, length, *where))
-        self._path, self._name = path, shown(path, context.scene)
+        path, (window, encoding), found = use_existing(
+            path, context, "read", lambda p: self._files.text(p, length, *where)
+        )
+        self._path, self._name = path, display_path(path, context.cwd)
         try:
             if window.binary or _type_by_signature(window.head):
                 outcome = self._binary(window)
@@ -167,7 +172,7 @@ class _FileReader:
             else:
                 outcome = self._outline(window) if args.outline else self._search(args.search or "")
         except OSError as error:
-            raise failure("read", self._name, error) from None
+            raise file_error("read", self._name, error) from None
         unchanged = context.seen.get(path) == window.version
         context.seen[path] = window.version
         lines = [remark or found, outcome.output]
@@ -197,14 +202,14 @@ class _FileReader:
             raise ToolError(f"byte_offset is past the end: line {first} has {plural(window.skipped, 'byte')}.")
         page = page_of(window.data, window.last, self._args.limit, self._budget, window.skipped)
         lines, last = numbered(page.lines, first), first + len(page.lines) - 1
-        clipped = []
+        clipped_lines = []
         for row, resume, end in page.clips:
             rest = {"path": self._name, "offset": first + row, "byte_offset": resume}
-            clipped.append(rest)
+            clipped_lines.append(rest)
             lines[row] += f" [Line clipped. The rest: {call_text('read_file', rest)}]" + (end and f" ...{end}")
         more = self._next_call(last + 1) if page.more and (total is None or last < total) else None
-        if window.skipped and clipped:
-            more = clipped[0]
+        if window.skipped and clipped_lines:
+            more = clipped_lines[0]
         whole = f"of {total}" if total is not None else f"of a file of {size(window.size)}"
         traits = [encoding.label] if encoding.bom else []
         if b"\r" in window.data and b"\r\n" in window.data:  # One byte is found twenty times faster than two.
@@ -218,8 +223,8 @@ class _FileReader:
             closing += f" Next: {call_text('read_file', more)}"
         elif total is None:
             closing += " That is its end."
-        data = {"type": "text", "content": content, "start_line": first, "end_line": last, "clipped": clipped}
-        data |= {"truncated": bool(more or clipped), "next": more}
+        data = {"type": "text", "content": content, "start_line": first, "end_line": last, "clipped": clipped_lines}
+        data |= {"truncated": bool(more or clipped_lines), "next": more}
         return Outcome("\n".join([*lines, f"[{closing}]"]), data=data)
 
     def _outline(self, window: Window) -> Outcome:
@@ -243,7 +248,7 @@ class _FileReader:
         onward = (hit for hit in hits_in(findings.listings.get(name, "")) if hit.number >= self._first)
         hits = list(islice(onward, min(self._args.limit, self._budget // 7) + 1))
         rows = []
-        for index, (hit, text) in enumerate(zip(hits, clipped(hits, self._path, self._files), strict=True)):
+        for index, (hit, text) in enumerate(zip(hits, clipped_lines(hits, self._path, self._files), strict=True)):
             gap = "--\n" if index and hit.number > hits[index - 1].number + 1 else ""
             rows.append((hit.number, gap + numbered([text], hit.number)[0]))
         lines, more = self._fit(rows)
@@ -265,7 +270,7 @@ class _FileReader:
         return Outcome("\n".join([*lines, f"[{closing}]"]), data=data | {"truncated": bool(more), "next": more})
 
     def _next_call(self, line: int) -> dict[str, Any]:
-        return {"path": self._name} | following(self._args, path=None, paths=None, byte_offset=None, offset=line)
+        return {"path": self._name} | next_arguments(self._args, path=None, paths=None, byte_offset=None, offset=line)
 
 
 def _type_by_signature(head: bytes) -> str | None:
@@ -280,6 +285,3 @@ def _binary_type(name: str, head: bytes) -> str:
     if named and not named.startswith("text/") and signed in (None, "application/zip"):
         return named
     return signed or "application/octet-stream"
-
-
-TOOL = ReadFile()

@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from sandbox.errors import SetupError, ToolError
 from sandbox.tools.base import BaseTool
 
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
+BUILT_IN = {
+    "bash": "bash:Bash",
+    "read_file": "read_file:ReadFile",
+    "write_file": "write_file:WriteFile",
+    "edit_file": "edit_file:EditFile",
+    "glob": "glob:GlobTool",
+    "grep": "grep:Grep",
+    "list_directory": "list_directory:ListDirectory",
+    "directory_tree": "directory_tree:DirectoryTree",
+    "list_jobs": "job_tools:ListJobs",
+    "job_output": "job_tools:JobOutput",
+    "stop_job": "job_tools:StopJob",
+}
+"""The module and the class of each built-in tool. The module is imported when the tool is first used."""
 
-BUILT_IN = (
-    "bash",
-    "read_file",
-    "write_file",
-    "edit_file",
-    "glob",
-    "grep",
-    "list_directory",
-    "directory_tree",
-    "list_jobs",
-    "job_output",
-    "stop_job",
-)
-"""Each is the `TOOL` of the module of that name, which loads when first used."""
-
-_MOST_PROBLEMS = 5
+MAX_PROBLEMS = 5
+"""Wrong arguments that one error names."""
 
 
 class Registry:
+    """One sandbox's tools by name: those that are built in, and then the user's own."""
+
     def __init__(self, tools: Iterable[BaseTool[Any]] = ()) -> None:
         self._tools: dict[str, BaseTool[Any] | None] = dict.fromkeys(BUILT_IN)
         for tool in tools:
@@ -58,12 +60,12 @@ class Registry:
             raise ToolError(f"There is no tool named {name[:80]!r}.{_suggest(name, names)} Tools: {', '.join(names)}.")
         tool = self._tools[name]
         if tool is None:
-            tool = self._tools[name] = import_module(f"sandbox.tools.{name}").TOOL
+            tool = self._tools[name] = resolve_name(f"sandbox.tools.{BUILT_IN[name]}")()
         return tool
 
 
 def decode(arguments: object) -> Mapping[str, Any]:
-    """Arguments as a model sent them, a mapping or JSON text, as a mapping."""
+    """The arguments that a model sent, which may be JSON text, as a mapping."""
     if isinstance(arguments, str | bytes):
         try:
             arguments = json.loads(arguments) if arguments.strip() else None
@@ -86,7 +88,7 @@ def validate(tool: BaseTool[Any], arguments: Mapping[str, Any]) -> BaseModel:
         return model.model_validate(arguments)
     except ValidationError as error:
         names = [field.alias or name for name, field in model.model_fields.items()]
-        problems = [_problem(detail, names) for detail in error.errors()[:_MOST_PROBLEMS]]
+        problems = [_problem(detail, names) for detail in error.errors()[:MAX_PROBLEMS]]
         takes = ", ".join(names) or "no arguments"
         raise ToolError(f"Wrong arguments for {tool.name}. {' '.join(problems)} It takes: {takes}.") from None
 
@@ -102,7 +104,5 @@ def _problem(detail: ErrorDetails, names: list[str]) -> str:
 
 
 def _suggest(name: str, names: list[str]) -> str:
-    from difflib import get_close_matches
-
     nearest = get_close_matches(name[:80].lower(), names, n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -13,18 +13,20 @@ from pydantic import Field
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import UTF8, encoding_of, is_legacy, refuse_mixing, unspelled
 from sandbox.fs.paths import parents
-from sandbox.lanes.lane_files import FileKind, Files
+from sandbox.lanes.lane_files import FileKind
 from sandbox.text import plural, size
 from sandbox.tools.base import Draft, Outcome, ToolContext
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
-from sandbox.tools.paths import Word, follow, look_alike, permit
-from sandbox.tools.wording import FileError, failure, printable, shown
+from sandbox.tools.file_messages import FileError, display_path, file_error, printable
+from sandbox.tools.path_lookup import PathOrPattern, look_alike, require_permitted, use_permitted
 
-_MAY_DECEIVE = re.compile(r"""[^!-~]|['"\\]""")
+_MAY_HAVE_LOOK_ALIKE = re.compile(r"""[^!-~]|['"\\]""")
 
 
 class WriteFileArguments(FileArguments):
-    path: Word = Field(description="The file, absolute or from the working directory. Missing folders are made.")
+    path: PathOrPattern = Field(
+        description="The file, absolute or from the working directory. Missing folders are made."
+    )
     content: str = Field(description="All that the file is to hold.")
     encoding: Literal["text", "utf-8", "base64"] = Field(
         "text",
@@ -44,8 +46,8 @@ class WriteFile(FileEditor[WriteFileArguments]):
     def draft(self, args: WriteFileArguments, context: ToolContext) -> Draft:
         if args.path.endswith(("/", "/.", "/..")):
             raise FileError(f"{printable(args.path)} names a directory. Give the path of a file.", errno.EISDIR)
-        path, before, version, remarks = _present(self.target(args.path, context), context)
-        name = shown(path, context.scene)
+        path, before, version, remarks = _existing_file(self.target(args.path, context), context)
+        name = display_path(path, context.cwd)
         if before is not None and context.seen.get(path, version) != version:
             raise FileError(
                 f"{name} has changed since you last read it, so it was not overwritten. "
@@ -58,7 +60,7 @@ class WriteFile(FileEditor[WriteFileArguments]):
             after = _in_the_style_of(before, args.content, remarks)
         else:
             after = UTF8.encode(args.content)
-        change = change_of(path, before, after, context.scene)
+        change = change_of(path, before, after, context.policy_context)
         if before is None and (folder := _new_folder(path, context)):
             change = replace(change, detail="; ".join(filter(None, (change.detail, f"makes the folder {folder}/"))))
             remarks.append(f"[Made the folder {folder}/]")
@@ -70,17 +72,13 @@ class WriteFile(FileEditor[WriteFileArguments]):
             summary = f"{name} was overwritten ({size(len(after))}{', unchanged' if before == after else lines})."
         data = {"path": name, "created": before is None, "size": len(after), "encoding": args.encoding}
         data |= {"added": change.added, "removed": change.removed}
-        return Draft(path, before, after, change, Outcome("\n".join([summary, *remarks]), data=data))
-
-    def commit(self, draft: Draft, context: ToolContext) -> None:
-        super().commit(draft, context)
-        if draft.outcome.data["encoding"] == "base64":
-            context.seen.pop(draft.path, None)  # a program's upload is nothing that the model has seen
+        outcome = Outcome("\n".join([summary, *remarks]), data=data)
+        return Draft(path, before, after, change, outcome, known_to_model=args.encoding != "base64")
 
 
-def _present(path: str, context: ToolContext) -> tuple[str, bytes | None, str, list[str]]:
+def _existing_file(path: str, context: ToolContext) -> tuple[str, bytes | None, str, list[str]]:
     """The file that the write means, what it holds, its version, and what to say about its name."""
-    files = Files(context.runner)
+    files = context.files
 
     def load(name: str) -> tuple[bytes | None, str]:
         try:
@@ -89,25 +87,25 @@ def _present(path: str, context: ToolContext) -> tuple[str, bytes | None, str, l
             return None, ""
 
     try:
-        (before, version), path = follow(path, context, load)
-        twin = look_alike(path, files.names)[0] if before is None and _MAY_DECEIVE.search(path) else None
+        (before, version), path = use_permitted(path, context, load)
+        twin = look_alike(path, files.names)[0] if before is None and _MAY_HAVE_LOOK_ALIKE.search(path) else None
         if twin is None:
             return path, before, version, []
-        name = shown(twin, context.scene)
+        name = display_path(twin, context.cwd)
         if twin not in context.seen:
             return path, None, "", [f"[A separate file with a look-alike name also exists: {name}]"]
-        permit(twin, context)
+        require_permitted(twin, context)
         return twin, *load(twin), ["[No file has exactly that name, so this is the look-alike that you read.]"]
     except OSError as error:
-        raise failure("write", shown(path, context.scene), error) from None
+        raise file_error("write", display_path(path, context.cwd), error) from None
 
 
 def _new_folder(path: str, context: ToolContext) -> str | None:
     """The outermost folder in the workspace that has to be made for a new file."""
-    above = [folder for folder in parents(path) if folder.startswith(context.scene.workspace + "/")]
-    found = zip(above, Files(context.runner).probe(above), strict=True)
+    above = [folder for folder in parents(path) if folder.startswith(context.workspace + "/")]
+    found = zip(above, context.files.probe(above), strict=True)
     missing = [folder for folder, facts in found if facts.kind is FileKind.MISSING]
-    return shown(missing[-1], context.scene) if missing else None
+    return display_path(missing[-1], context.cwd) if missing else None
 
 
 def _decoded(content: str) -> bytes:
@@ -118,7 +116,7 @@ def _decoded(content: str) -> bytes:
 
 
 def _in_the_style_of(before: bytes, content: str, remarks: list[str]) -> bytes:
-    """Put back what read_file does not show: the BOM, the encoding and CRLF."""
+    """Encode the content with what read_file does not show of the old file: its BOM, its encoding and CRLF."""
     encoding = encoding_of(before)
     try:
         text = encoding.decode(before)
@@ -142,6 +140,3 @@ def _in_the_style_of(before: bytes, content: str, remarks: list[str]) -> bytes:
     if kept:
         remarks.append(f'[Kept the file\'s {" and ".join(kept)}. To write content exactly, set encoding="utf-8".]')
     return encoding.encode(content)
-
-
-TOOL = WriteFile()

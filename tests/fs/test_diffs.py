@@ -37,6 +37,15 @@ def test_each_kind_of_content_is_described(before, after, kind, diff, detail):
     assert (change.kind, change.diff, change.detail) == (kind, diff, detail)
 
 
+def test_a_small_edit_of_a_large_file_is_shown_at_its_line():
+    before = b"".join(b"line %d\n" % number for number in range(1, 500_000))
+    assert len(before) > diffs.MAX_FILE
+    change = diffs.describe("f", before, before.replace(b"line 250000\n", b"one\ntwo\n"))
+    assert change.diff.startswith("@@ -249997,7 +249997,8 @@\n line 249997\n")
+    assert (change.added, change.removed) == (2, 1)
+    assert diffs.describe("f", before, b"first\n" + before + b"last\n").detail.startswith("too large to show")
+
+
 def test_what_is_cut_is_said_and_still_counted():
     change = diffs.describe("f", None, b"some text\n" * 100_000)
     assert len(change.diff) <= diffs.MAX_DIFF

@@ -15,14 +15,14 @@ from sandbox.model import Effect, Result, Status
 from sandbox.places import user_name
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import visible
-from sandbox.tools.base import Arguments, BaseTool
+from sandbox.tools.base import BaseTool, ToolArguments
 from sandbox.tools.registry import BUILT_IN, Registry
 
 _IDEMPOTENT = ("write_file", "stop_job")
 _LATER = "decide in a terminal, with `sandbox pending`"
 
 
-class ResumeArguments(Arguments):
+class ResumeArguments(ToolArguments):
     id: str = Field(description="The id that the pending result gave.")
     wait: float = Field(30, ge=0, le=600, description="Seconds to wait for the user's answer.")
 

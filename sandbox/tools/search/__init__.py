@@ -1,1 +1,1 @@
-"""Finding files and lines: patterns, what is skipped, and the programs that search in the lane."""
+"""Finding files and lines: patterns, what is skipped, and the programs that search. Start with `searcher`."""

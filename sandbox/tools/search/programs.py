@@ -6,21 +6,21 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sandbox.errors import ToolError
 from sandbox.model import Ending, Process
+from sandbox.tools.base import ToolContext
 
-if TYPE_CHECKING:
-    from sandbox.tools.base import ToolContext
-
-PATIENCE = 30.0
-KEEP = 64 << 20
-_ARGUMENT_CHARACTERS = 60_000
+MAX_SECONDS = 30.0
+"""For all the searches of one call."""
+MAX_OUTPUT = 64 << 20
+"""Bytes that are kept of what one program prints."""
+MAX_ARGUMENT_CHARACTERS = 60_000
 _NARROW = "Narrow it with path, glob or a simpler pattern."
 
 
-class Ran(NamedTuple):
+class ProgramOutput(NamedTuple):
     code: int
     text: str
     errors: str
@@ -34,17 +34,19 @@ class Ran(NamedTuple):
 
 
 class Programs:
+    """Runs programs for one call. Its deadline counts from when the first one starts."""
+
     def __init__(self, context: ToolContext) -> None:
         self._context = context
-        self._allowed = min(PATIENCE, context.policy.limits.timeout)
+        self._allowed = min(MAX_SECONDS, context.policy.limits.timeout)
 
-    def run(self, command: Sequence[str], cwd: str, stdin: str | None = None, locale: str = "C.UTF-8") -> Ran:
-        """A program that the lane lacks ends with 127."""
+    def run(self, command: Sequence[str], cwd: str, stdin: str | None = None, locale: str = "C.UTF-8") -> ProgramOutput:
+        """Run a program to its end. If the lane lacks it, the code is 127."""
         process = Process(
             tuple(command),
             cwd,
             timeout=max(0.01, self._deadline - time.monotonic()),
-            keep=KEEP,
+            keep=MAX_OUTPUT,
             spill=False,
             stdin=None if stdin is None else stdin.encode(errors="surrogateescape"),
             env={"LC_ALL": locale},
@@ -59,11 +61,13 @@ class Programs:
         out, errors = finished.stdout, finished.stderr
         whole = out.size == len(out.head) + len(out.tail)
         text = (out.head + out.tail if whole else out.head).decode(errors="surrogateescape")
-        return Ran(finished.exit_code, text, (errors.head + errors.tail).decode(errors="surrogateescape"), whole)
+        return ProgramOutput(
+            finished.exit_code, text, (errors.head + errors.tail).decode(errors="surrogateescape"), whole
+        )
 
     @contextmanager
     def in_time(self) -> Iterator[None]:
-        """Round each piece of work in the lane."""
+        """Wrap a piece of work in the lane. It raises `ToolError` if that fails, is cancelled or ends too late."""
         deadline = self._deadline
         try:
             yield
@@ -74,7 +78,7 @@ class Programs:
         if time.monotonic() > deadline:
             raise self._too_slow()
 
-    def hurry(self, seconds: float) -> None:
+    def shorten_deadline(self, seconds: float) -> None:
         """Allow at most this much more time."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
@@ -87,14 +91,14 @@ class Programs:
 
 
 def batches(names: Sequence[str]) -> Iterator[list[str]]:
-    """Relative paths as arguments that no program takes for a flag, in lots that fit on a command line."""
-    lot: list[str] = []
-    room = _ARGUMENT_CHARACTERS
+    """Relative paths as arguments that no program takes for a flag, in batches that fit on a command line."""
+    batch: list[str] = []
+    room = MAX_ARGUMENT_CHARACTERS
     for name in names:
-        lot.append("./" + name)
+        batch.append("./" + name)
         room -= len(name) + 10
         if room < 0:
-            yield lot
-            lot, room = [], _ARGUMENT_CHARACTERS
-    if lot:
-        yield lot
+            yield batch
+            batch, room = [], MAX_ARGUMENT_CHARACTERS
+    if batch:
+        yield batch

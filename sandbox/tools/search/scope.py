@@ -1,41 +1,57 @@
-"""Which files under a folder a search or a tree covers."""
+"""Which files under a folder a search or a tree covers.
+
+It skips `.git`, what `.gitignore` files name, and folders with the usual names of generated files. There are two
+exceptions: a folder that the call names, and whatever git tracks.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sandbox.fs.paths import within
-from sandbox.lanes.lane_files import Files
+from sandbox.tools.base import ToolContext
 from sandbox.tools.search.gitignore import Gitignore
+from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.tracked import Tracked, tracked_in
 
-if TYPE_CHECKING:
-    from sandbox.tools.base import ToolContext
-
-BULKY = ("node_modules", "__pycache__", ".venv", ".next", ".nuxt", ".cache", "dist", "build", "out", "coverage")
-SKIPPED = (
+GENERATED_FOLDERS = (
+    "node_modules",
+    "__pycache__",
+    ".venv",
+    ".next",
+    ".nuxt",
+    ".cache",
+    "dist",
+    "build",
+    "out",
+    "coverage",
+)
+SKIPPED_HINT = (
     "Skipped: .git, what .gitignore names, and dependency, cache and build folders such as node_modules and dist. "
     "Set include_ignored=true to include them."
 )
 _ANY_NAME = "\x01"
-_MAX_GITIGNORE = 1 << 20
+MAX_GITIGNORE = 1 << 20
+
+
+MAX_FOLDERS_PER_STEP = 400
+"""Folders that the runner walks in one request."""
 
 
 class Scope:
     """The files under `root`, less what is skipped. `named` are folders below it that the call names."""
 
     def __init__(
-        self, root: str, context: ToolContext, programs: Programs, everything: bool, named: Sequence[str] = ()
+        self, root: str, context: ToolContext, programs: Programs, include_ignored: bool, named: Sequence[str] = ()
     ) -> None:
-        self.twin = partial(Scope, root, context, programs, everything, named)
-        """Makes another like it, for another thread."""
+        self.copy = partial(Scope, root, context, programs, include_ignored, named)
+        """Makes a scope like this one, for another thread: its caches are not thread-safe."""
         self.root, self.prefix = root, root.rstrip("/") + "/"
-        self.files = Files(context.runner)
-        workspace = context.scene.workspace
+        self.files = context.files
+        workspace = context.workspace
         self.top = workspace if within(root, workspace) else root
         """The highest folder whose `.gitignore` counts."""
         self.gitignored: Collection[str] | None = None
@@ -47,18 +63,18 @@ class Scope:
         self._entered = {"": True}
         self.skipped_names: tuple[str, ...] = ()
         self.obeys_gitignore = False
-        if everything:
+        if include_ignored:
             return
         if self.top == workspace:
-            self._tracked = tracked_in(workspace, root, BULKY, programs)
+            self._tracked = tracked_in(workspace, root, GENERATED_FOLDERS, programs)
         self.skipped_names = () if ".git" in named else (".git",)
-        if root != self.top and self._shuts_out(root):
+        if root != self.top and self._is_skipped_whole(root):
             return
-        self.skipped_names += tuple(name for name in BULKY if name not in named)
-        self.obeys_gitignore = not named or not self._shuts_out(self.prefix + "/".join(named))
+        self.skipped_names += tuple(name for name in GENERATED_FOLDERS if name not in named)
+        self.obeys_gitignore = not named or not self._is_skipped_whole(self.prefix + "/".join(named))
 
     def skips(self, path: str, folder: bool) -> bool:
-        """For a path whose parent is not skipped."""
+        """Whether an absolute path is skipped, given that its parent is not."""
         if path in (self._tracked.folders if folder else self._tracked.ignored_files):
             return False
         name = path.rpartition("/")[2]
@@ -80,7 +96,7 @@ class Scope:
             entered = self._entered[folder] = entered and not self.skips(self.prefix + folder, True)
         return entered
 
-    def spared(self) -> list[str]:
+    def tracked_generated_folders(self) -> list[str]:
         """Relative paths of the folders that have a skipped name, but in which git tracks files."""
         return [
             path[len(self.prefix) :]
@@ -90,8 +106,8 @@ class Scope:
 
     def always_skipped(self) -> list[str]:
         """The skipped names that have no exception."""
-        spared = set(map(os.path.basename, self.spared()))
-        return [name for name in self.skipped_names if name not in spared]
+        excepted = set(map(os.path.basename, self.tracked_generated_folders()))
+        return [name for name in self.skipped_names if name not in excepted]
 
     def tracked_but_ignored(self) -> list[str]:
         """Relative paths that a program which obeys `.gitignore` will miss. They may no longer exist."""
@@ -99,19 +115,19 @@ class Scope:
             return []
         return sorted(path[len(self.prefix) :] for path in self._tracked.ignored_files if path.startswith(self.prefix))
 
-    def overlooked(self, paths: Iterable[str]) -> set[str]:
-        """Those that ripgrep lets through, as it misreads a `.gitignore` with a BOM or a byte that is not UTF-8."""
+    def missed_by_ripgrep(self, paths: Iterable[str]) -> set[str]:
+        """The paths that ripgrep should have ignored. It misreads a `.gitignore` with a BOM or that is not UTF-8."""
         rules = self._gitignore_in(self.top) if self.obeys_gitignore else b""
         if rules.decode("utf-8-sig", "ignore").encode() == rules:
             return set()
         return {path for path in paths if self._gitignore.ignores(self.prefix + path, False)}
 
-    def _shuts_out(self, folder: str) -> bool:
+    def _is_skipped_whole(self, folder: str) -> bool:
         """Whether a search that did not name this folder would find nothing in it."""
         above = self.top.rstrip("/")
         for name in folder[len(above) + 1 :].split("/"):
             above += "/" + name
-            if name == ".git" or (name in BULKY and above not in self._tracked.folders):
+            if name == ".git" or (name in GENERATED_FOLDERS and above not in self._tracked.folders):
                 return True
         inside = f"{folder}/{_ANY_NAME}"
         return self._gitignore.ignores(inside, False) and self._gitignore.ignores(inside, True)
@@ -120,6 +136,43 @@ class Scope:
         if self.gitignored is not None and folder.startswith(self.prefix) and folder not in self.gitignored:
             return b""
         try:
-            return self.files.load(os.path.join(folder, ".gitignore"), _MAX_GITIGNORE)[0]
+            return self.files.load(os.path.join(folder, ".gitignore"), MAX_GITIGNORE)[0]
         except OSError:
             return b""
+
+
+class LinkWalk:
+    """Finds the symlinks in a scope. ripgrep lists them only if it also follows those to folders, so the runner looks.
+
+    The runner reads no `.gitignore`. So it walks in steps, and the skipped folders are dropped between two steps.
+    """
+
+    def __init__(self, scope: Scope, programs: Programs, depth: int | None) -> None:
+        self._scope, self._programs, self._depth = scope, programs, depth
+        self._gitignored: set[str] = set()
+        scope.gitignored = self._gitignored
+        self._links: list[str] = []
+        self.rest = ["."]
+        self.size = 0
+        """Entries seen."""
+
+    def step(self) -> None:
+        scope = self._scope
+        folders = [folder for folder in self.rest[-MAX_FOLDERS_PER_STEP:] if scope.enters(folder[2:])]
+        del self.rest[-MAX_FOLDERS_PER_STEP:]
+        if not folders:
+            return
+        with self._programs.in_time():
+            walked = scope.files.links(scope.root, folders, scope.always_skipped(), self._depth, MAX_FOLDERS_PER_STEP)
+        self._links += (link[2:] for link in walked.links)
+        self._gitignored.update(scope.prefix + folder[2:] for folder in walked.gitignored)
+        self.rest += walked.rest
+        self.size += walked.size
+
+    def finish(self) -> None:
+        while self.rest:
+            self.step()
+
+    def links(self, names: Sequence[str]) -> list[str]:
+        """Those found that lead to no folder, and whose own name fits one of `names`, if any are given."""
+        return list(filter(self._scope.covers, with_names(self._links, names)))

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from sandbox import Sandbox
-from sandbox.tools.search import ripgrep
+from sandbox.tools.search import engines
 
 
 class Project:
@@ -71,5 +71,5 @@ def project(workspace, backend):
 def engine(request, monkeypatch):
     """`gnu` is a lane in which the program that we take for ripgrep does not exist."""
     if request.param == "gnu":
-        monkeypatch.setattr(ripgrep, "PROGRAM", "rg-is-not-installed")
+        monkeypatch.setattr(engines, "RIPGREP", "rg-is-not-installed")
     return request.param

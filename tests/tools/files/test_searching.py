@@ -3,7 +3,7 @@
 import pytest
 
 from sandbox.lanes.lane_files import Files
-from sandbox.tools.search import links, programs, searcher
+from sandbox.tools.search import programs, scope, searcher
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -40,9 +40,9 @@ def test_glob_patterns(project):
     assert "Did you mean src?" in project.error("glob", pattern="*", path="srcs")
 
 
-@pytest.mark.parametrize("stretch", [1, links.STRETCH])
+@pytest.mark.parametrize("stretch", [1, scope.MAX_FOLDERS_PER_STEP])
 def test_glob_lists_links_to_files_by_the_same_rules_and_follows_no_link_to_a_folder(project, monkeypatch, stretch):
-    monkeypatch.setattr(links, "STRETCH", stretch)
+    monkeypatch.setattr(scope, "MAX_FOLDERS_PER_STEP", stretch)
     project.put({"a.md": "", ".gitignore": "gen\n", "sub/.gitignore": "no.md\n"})
     listed = ["b.md", "gen/tracked.md", "only/links/c.md", "sub/d.md"]
     for name in [*listed, "e.txt", "gen/deep/f.md", "node_modules/g.md", "sub/no.md"]:
@@ -59,7 +59,7 @@ def test_glob_lists_links_to_files_by_the_same_rules_and_follows_no_link_to_a_fo
 
 
 def test_a_hint_that_takes_too_long_does_not_fail_the_call(project, monkeypatch):
-    monkeypatch.setattr(searcher, "_FOR_A_HINT", 1e-6)
+    monkeypatch.setattr(searcher, "MAX_HINT_SECONDS", 1e-6)
     project.put({"a.py": "", "src/thing.py": ""})
     assert project.ok("glob", pattern="*.py").output == "a.py"
     assert project.ok("glob", pattern="thing.py").output.startswith("No files match. ")
@@ -159,9 +159,9 @@ def test_no_pattern_reaches_a_shell(project):
         assert project.ok("grep", pattern=pattern, literal=True).data["total"] == 1
 
 
-@pytest.mark.parametrize("keep", [programs.KEEP, 4000])
+@pytest.mark.parametrize("keep", [programs.MAX_OUTPUT, 4000])
 def test_one_file_cannot_crowd_out_the_rest(project, monkeypatch, keep):
-    monkeypatch.setattr(programs, "KEEP", keep)
+    monkeypatch.setattr(programs, "MAX_OUTPUT", keep)
     project.put({"a.txt": "hit\n" * 500, "b.txt": "hit\n" * 2})
     result = project.ok("grep", pattern="hit")
     assert result.output.split("\n")[4:8] == ["a.txt:5: hit", "a.txt: +495 more", "b.txt:1: hit", "b.txt:2: hit"]
@@ -235,7 +235,7 @@ def test_no_pattern_hangs_the_call(project, monkeypatch):
     assert project.ok("glob", pattern="*a" * 30 + "*b").data["total"] == 0
     assert project.ok("directory_tree").data["entries"]
     assert "alternatives" in project.error("glob", pattern="{a,b}" * 40)
-    monkeypatch.setattr(programs, "PATIENCE", 1e-6)
+    monkeypatch.setattr(programs, "MAX_SECONDS", 1e-6)
     assert "was stopped" in project.error("grep", pattern="a")
 
 
