@@ -1,7 +1,13 @@
+import asyncio
+
 import pytest
 
-from sandbox import Answer, defer
+from sandbox import Answer, AsyncSandbox, defer
 from sandbox.approval import Pending
+from sandbox.model import Access, Action, Call, Effect, Verdict
+from sandbox.pipeline.decide import Decision
+from sandbox.policy import Intent
+from sandbox.tools.registry import Registry, validate
 
 CALLS = {
     "preview": ("bash", {"command": "echo new > a.txt"}),
@@ -71,3 +77,49 @@ def test_a_resumed_call_moves_the_working_directory_as_it_would_have_at_once(ope
     answer(workspace, pending, "once")
     assert box.resume(pending.id).status == "ok"
     assert (box.cwd, (workspace / "a/new").exists()) == (str(workspace / ends_in), True)
+
+
+@pytest.mark.parametrize(
+    ("args", "intent", "details", "stored"),
+    [
+        ({"command": "git push"}, Intent("bash", Effect.UNKNOWN, "git push", "/w"), (), "64aa9af51e6c5f98"),
+        (
+            {"path": "a", "content": "x"},
+            Intent("write_file", Effect.MUTATING, edits=("/w/a",)),
+            (None, b"x"),
+            "0da65ed0deac684c",
+        ),
+    ],
+)
+def test_a_request_that_was_stored_in_format_1_still_fits_its_call(args, intent, details, stored):
+    tool = Registry()[intent.tool]
+    verdict = Verdict(Effect.MUTATING, Action.ASK, "", access=Access(network=True), hosts=("example.com",))
+    decision = Decision(Call("1", tool.name, args, "/w"), tool, validate(tool, args), None, None, intent, verdict)
+    assert decision.binding(*details).startswith(stored)
+
+
+@pytest.mark.parametrize(("given", "status"), [(Answer("once"), "ok"), (Answer("no"), "denied"), (None, "denied")])
+def test_a_prepared_call_changes_nothing_until_it_is_finished_with_a_yes(open_box, workspace, call, given, status):
+    box = open_box()
+    prepared = box.prepare(*call)
+    assert (prepared.request.tool, list(workspace.iterdir())) == (call[0], [])
+    result = box.finish(prepared, given)
+    assert (result.status, (workspace / "a.txt").exists()) == (status, status == "ok")
+    assert box.finish(prepared, Answer("once")) is result
+    assert (workspace / "a.txt").exists() == (status == "ok")
+
+
+def test_a_call_that_needs_no_answer_has_no_request_and_yields_to_a_later_deny_rule(open_box, tmp_path):
+    box = open_box(rules="deny: []\n")
+    first, second = (box.prepare("bash", {"command": "date"}) for _ in range(2))
+    assert (first.request, box.finish(first).status) == (None, "ok")
+    (tmp_path / "policy-0.yaml").write_text("deny: [{bash: date}]\n")
+    assert box.finish(second).status == "denied"
+
+
+def test_an_async_sandbox_prepares_and_finishes_too(workspace, call):
+    async def main():
+        async with AsyncSandbox(workspace, backend="bubblewrap") as box:
+            return await box.finish(await box.prepare(*call), Answer("once"))
+
+    assert (asyncio.run(main()).status, (workspace / "a.txt").read_text()) == ("ok", "new\n")
