@@ -1,9 +1,14 @@
-"""The command line. A warm `sandbox run` passes through here, so this module imports next to nothing."""
+"""The command line.
+
+`main` sends the subcommands in `SERVED` to the workspace's resident service unparsed, and prints what comes back. All
+others, and those that the service hands back, go to `commands.run`. A warm `sandbox run` must cost little more than
+Python's own start, so this module imports only what the path that is taken needs.
+"""
 
 import sys
 
 _IF_RUNNING = ("check", "undo")
-"""These need no lane, so they start no service. One that is there already spares them their imports."""
+"""These need no lane, so they start no service. They use one that is running, which has its modules loaded."""
 SERVED = ("run", "call", "resume", "hook", *_IF_RUNNING)
 """The subcommands that the resident service carries out. See `served`."""
 
@@ -20,12 +25,12 @@ def main() -> int:
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:
-            from sandbox.cli.commands import complaint
+            from sandbox.cli.commands import error_message
             from sandbox.errors import FAILED, SandboxError
 
             if not isinstance(error, SandboxError | OSError):
                 raise
-            sys.stderr.write(complaint(error))
+            sys.stderr.write(error_message(error))
             return FAILED
         if code is not None:
             return code

@@ -1,4 +1,9 @@
-"""The table of subcommands. Each is a module with `configure(parser)` and `run(args)`, loaded only when named."""
+"""The table of subcommands, and parsing and running a command line in this process.
+
+To add a subcommand NAME, add a row to `COMMANDS`, and a function `configure_NAME(parser)` to the module that the row
+names. That function declares the arguments, and with `parser.set_defaults(run=...)` the function that takes them and
+returns the exit code. A module is loaded only when one of its subcommands is named.
+"""
 
 import os
 import sys
@@ -13,31 +18,32 @@ from sandbox.errors import FAILED, SandboxError
 from sandbox.text import visible
 
 COMMANDS = {
-    "run": "Run one bash command in the sandbox.",
-    "call": "Call any tool, with its arguments as JSON.",
-    "check": "Explain the verdict on a command, part by part, and run nothing.",
-    "undo": "Take back the last change, or that of one call.",
-    "restore": "Put back a protected path that the quarantine moved away.",
-    "diff": "Show what a call changed.",
-    "pending": "List the requests that wait for an answer.",
-    "approve": "Say yes to a pending request.",
-    "reject": "Say no to a pending request.",
-    "resume": "Finish a pending call that has been answered.",
-    "watch": "Show calls as they happen, and answer requests.",
-    "grants": "List or revoke saved approvals.",
-    "audit": "Query, verify and export the audit log.",
-    "init": "Write a starter policy for this workspace.",
-    "policy": "Show, test or import a policy.",
-    "trust": "Let the workspace's policy file loosen the policy.",
-    "mcp": "Serve the tools to an MCP client, on stdin and stdout.",
-    "image": "Build a Docker image to use in place of the host's toolchain.",
-    "install": "Put Claude Code, Codex or Gemini CLI behind the sandbox.",
-    "uninstall": "Take the sandbox's hooks out of an agent's settings.",
-    "hook": "Answer one event of an agent's hooks, given as JSON on stdin.",
-    "doctor": "Check this machine, and say how to mend what is missing.",
-    "stop": "End this workspace's resident service, with its background jobs.",
-    "completion": "Print a completion script for bash, zsh or fish.",
+    "run": ("call_commands", "Run one bash command in the sandbox."),
+    "call": ("call_commands", "Call any tool, with its arguments as JSON."),
+    "check": ("check", "Explain the verdict on a command, part by part, and run nothing."),
+    "undo": ("change_commands", "Take back the last change, or that of one call."),
+    "restore": ("change_commands", "Put back a protected path that the quarantine moved away."),
+    "diff": ("change_commands", "Show what a call changed."),
+    "pending": ("approval_commands", "List the requests that wait for an answer."),
+    "approve": ("approval_commands", "Say yes to a pending request."),
+    "reject": ("approval_commands", "Say no to a pending request."),
+    "resume": ("call_commands", "Finish a pending call that has been answered."),
+    "watch": ("watch", "Show calls as they happen, and answer requests."),
+    "grants": ("policy_commands", "List or revoke saved approvals."),
+    "audit": ("audit_commands", "Query, verify and export the audit log."),
+    "init": ("policy_commands", "Write a starter policy for this workspace."),
+    "policy": ("policy_commands", "Show, test or import a policy."),
+    "trust": ("policy_commands", "Let the workspace's policy file loosen the policy."),
+    "mcp": ("agent_commands", "Serve the tools to an MCP client, on stdin and stdout."),
+    "image": ("machine_commands", "Build a Docker image to use in place of the host's toolchain."),
+    "install": ("agent_commands", "Put Claude Code, Codex or Gemini CLI behind the sandbox."),
+    "uninstall": ("agent_commands", "Take the sandbox's hooks out of an agent's settings."),
+    "hook": ("agent_commands", "Answer one event of an agent's hooks, given as JSON on stdin."),
+    "doctor": ("machine_commands", "Check this machine, and say how to mend what is missing."),
+    "stop": ("call_commands", "End this workspace's resident service, with its background jobs."),
+    "completion": ("completion", "Print a completion script for bash, zsh or fish."),
 }
+"""The module of each subcommand, and its summary, in the order of `sandbox --help`."""
 
 _FIRST_STEPS = """\
 The workspace is the current directory. Options follow the subcommand. Try:
@@ -61,6 +67,11 @@ class Parser(ArgumentParser):
         return counts
 
 
+def configure(name: str, parser: ArgumentParser) -> None:
+    """Load a subcommand's module, and have it declare the subcommand on its parser."""
+    getattr(import_module(f"sandbox.cli.{COMMANDS[name][0]}"), f"configure_{name}")(parser)
+
+
 def parser_for(names: Sequence[str]) -> Parser:
     """The parser, complete only for the subcommands named."""
     parser = Parser(
@@ -70,11 +81,11 @@ def parser_for(names: Sequence[str]) -> Parser:
         formatter_class=RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"sandbox {__version__}")
-    commands = parser.add_subparsers(title="commands", dest="subcommand", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (_, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in names:
-            import_module(f"sandbox.cli.{name}").configure(command)
+            configure(name, command)
     return parser
 
 
@@ -88,7 +99,7 @@ def run(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         args = _parse(argv)
-        code: int = import_module(f"sandbox.cli.{args.subcommand}").run(args)
+        code: int = args.run(args)
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:
@@ -97,11 +108,11 @@ def run(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (SandboxError, OSError) as error:
-        sys.stderr.write(complaint(error))
+        sys.stderr.write(error_message(error))
         return FAILED
 
 
-def complaint(error: SandboxError | OSError) -> str:
+def error_message(error: SandboxError | OSError) -> str:
     text = str(error)
     if isinstance(error, OSError) and error.filename:
         text = f"Cannot use {error.filename}: {error.strerror}."

@@ -1,4 +1,4 @@
-"""Print a completion script for a shell."""
+"""`sandbox completion`: print a completion script for a shell."""
 
 from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
 from collections.abc import Iterator
@@ -21,14 +21,15 @@ _WORDS = {"tool": (*BUILT_IN,), "status": STATUSES, "action": (*map(str, model.A
 """The same by its name, where the parser leaves the choice open."""
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_completion(parser: ArgumentParser) -> None:
     parser.add_argument("shell", choices=tuple(_PLACES), help="the shell to print it for")
     parser.formatter_class = RawDescriptionHelpFormatter
     saving = (f"  sandbox completion {shell} > {place}" for shell, place in _PLACES.items())
     parser.epilog = "\n".join(("Save it where your shell looks:", *saving))
+    parser.set_defaults(run=_completion)
 
 
-def run(args: Namespace) -> int:
+def _completion(args: Namespace) -> int:
     parser = parser_for(tuple(COMMANDS))
     for argument in _arguments(parser):
         if argument.dest in _WORDS:

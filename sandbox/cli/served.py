@@ -1,32 +1,34 @@
-"""What the subcommands that run in the resident service share.
+"""The resident service's main program, and what the subcommands that run in it share.
 
-Beside `configure`, such a module has `serve(args, client, boxes)`, which runs in the service. It must take the
-directory, the environment and the streams from `client`, never from its own process. It returns None to leave the call
-to the client. Its `run` is the one below, unless it can do without a service.
+Such a subcommand sets the default `serve` on its parser, a function of `(args, client, pool)` that runs in the service.
+It must take the directory, the environment and the streams from `client`, never from its own process. It returns the
+exit code, or None to leave the call to the client. Its `run` is `send_to_service`, unless it can do without a service.
 """
 
 from __future__ import annotations
 
 import gc
+import json
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 from sandbox.approval import Answer, Approver, Pending, Request, Terminal, defer, yes
 from sandbox.cancel import Cancel
 from sandbox.cli import SERVED, options
-from sandbox.cli.commands import Parser, complaint
+from sandbox.cli.commands import Parser, configure, error_message
 from sandbox.errors import FAILED, SandboxError
 from sandbox.fs.paths import within
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
 from sandbox.service.client import forward
-from sandbox.service.exits import exit_code as exit_code
+from sandbox.service.exits import exit_code
 from sandbox.text import visible
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from sandbox.service.peer import Client
 
 
-def run(args: Namespace) -> int:
+def send_to_service(args: Namespace) -> int:
     """For a command line that the thin client could not place: say what is wrong with it, or else send it on."""
     code = forward(sys.argv[1:], options.workspace(args))
     return FAILED if code is None else code
@@ -57,12 +59,12 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 @contextmanager
-def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
+def pooled_sandbox(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
     """The sandbox that the options name, and the client's own options for a call."""
     workspace = _workspace(args, client)
     with boxes.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
         own: Options = {
-            "approver": yes if args.yes else defer if args.defer else _Nearest(client),
+            "approver": yes if args.yes else defer if args.defer else _TerminalOrWatch(client),
             "cwd": client.cwd if within(client.cwd, workspace) else workspace,
             "exact_output": True,
             "cancel": client.cancel,
@@ -74,7 +76,7 @@ def opened(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sand
         yield box, own
 
 
-def afresh(args: Namespace, client: Client) -> Sandbox:
+def new_sandbox(args: Namespace, client: Client) -> Sandbox:
     """The sandbox that the client would open by itself, without the answers given for the service's session."""
     from sandbox.api import Sandbox
 
@@ -93,11 +95,11 @@ def policy_named(args: Namespace, cwd: str) -> str:
     return args.policy if args.policy in SHIPPED else locate(args.policy, cwd)
 
 
-def report(result: Result, args: Namespace, client: Client, *, streamed: bool = False) -> int:
+def print_result(result: Result, args: Namespace, client: Client, *, streamed: bool = False) -> int:
     """Print a result as a shell user expects it, and return the exit code."""
     if args.json:
         client.write("stdout", as_json(result))
-    elif "ending" in result.data and not result.fault:  # A command ran.
+    elif result.ending is not None and not result.fault:  # A command ran.
         if not streamed:
             client.write("stdout", result.stdout)
             client.write("stderr", result.stderr)
@@ -110,14 +112,10 @@ def report(result: Result, args: Namespace, client: Client, *, streamed: bool = 
 
 
 def as_json(result: Result) -> str:
-    import json
-    from base64 import b64encode
-    from dataclasses import asdict
-
     return json.dumps(asdict(result), default=lambda image: b64encode(image).decode()) + "\n"
 
 
-class _Nearest(Approver):
+class _TerminalOrWatch(Approver):
     """The client's terminal, or failing that, `sandbox watch` for as long as it runs."""
 
     channel = Terminal.channel
@@ -134,19 +132,19 @@ class _Nearest(Approver):
         return pending.ask(requests, cancel, while_watched=True)
 
 
-class _Misused(Exception):
+class _UsageError(Exception):
     pass
 
 
-class _Silent(Parser):
+class _RaisingParser(Parser):
     def error(self, message: str) -> NoReturn:
-        raise _Misused
+        raise _UsageError
 
 
 @cache
 def _parser(name: str) -> ArgumentParser:
-    parser = _Silent(add_help=False)
-    import_module(f"sandbox.cli.{name}").configure(parser)
+    parser = _RaisingParser(add_help=False)
+    configure(name, parser)
     return parser
 
 
@@ -154,10 +152,11 @@ def _carry_out(client: Client, boxes: Boxes) -> int | None:
     name, *words = client.argv
     assert name in SERVED
     try:
-        code: int | None = import_module(f"sandbox.cli.{name}").serve(_parser(name).parse_args(words), client, boxes)
-    except _Misused:
+        args = _parser(name).parse_args(words)
+        code: int | None = args.serve(args, client, boxes)
+    except _UsageError:
         return None  # The client parses it again itself, and explains.
     except SandboxError as error:
-        client.write("stderr", complaint(error))
+        client.write("stderr", error_message(error))
         return FAILED
     return code

@@ -1,4 +1,4 @@
-"""Show calls as they happen, and ask about requests as they arrive."""
+"""`sandbox watch`: show calls and quarantined paths as they happen, and ask about requests as they arrive."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from sandbox.audit.query.display import line
 from sandbox.audit.query.logs import Follower
 from sandbox.cancel import Cancel
 from sandbox.cli import options
-from sandbox.cli.approve import say_how_to_resume
+from sandbox.cli.approval_commands import say_how_to_resume
 from sandbox.text import visible
 from sandbox.workspace.mounts.quarantine import quarantined, restore_command
 
@@ -21,11 +21,12 @@ _PAUSE = 1.5
 """Seconds after a question is withdrawn, so that a key meant for it cannot answer the next."""
 
 
-def configure(parser: ArgumentParser) -> None:
+def configure_watch(parser: ArgumentParser) -> None:
     options.add(parser, "workspace")
+    parser.set_defaults(run=_watch)
 
 
-def run(args: Namespace) -> int:
+def _watch(args: Namespace) -> int:
     workspace = options.workspace(args)
     pending = Pending(workspace)
     colour = options.colour()

@@ -1,0 +1,75 @@
+"""`doctor` and `image`: trying the backends on this machine, and building a Docker image for the lanes."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from sandbox.cli import options
+from sandbox.errors import FAILED
+from sandbox.lanes import backends
+from sandbox.lanes.backends.images import build
+from sandbox.policy import PolicySource
+from sandbox.text import visible
+from sandbox.workspace.checkup import BackendFinding, examine
+
+_MARKS = {"ok": "ok", "limited": "note", "broken": "FAIL"}
+
+
+def configure_doctor(parser: ArgumentParser) -> None:
+    options.add(parser, "workspace", "policy", "backend", "json")
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(args: Namespace) -> int:
+    """Exits with 125 unless the backend that a call would use works."""
+    workspace = options.workspace(args)
+    policy = PolicySource(workspace, args.policy).current()
+    names = backends.NAMES if args.backend == "auto" else (args.backend,)
+    with ThreadPoolExecutor() as pool:
+        reports = list(pool.map(lambda name: examine(name, workspace, policy), names))
+    chosen = next((report for report in reports if report.version), None)
+    works = chosen is not None and chosen.works
+    if args.json:
+        found = {report.backend: {"works": report.works, **asdict(report)} for report in reports}
+        print(json.dumps({"works": works, "backend": chosen and chosen.backend, "backends": found}))
+        return 0 if works else FAILED
+    for report in reports:
+        print(visible(f"{report.backend} {report.version}".strip()), *map(_finding_line, report.findings), "", sep="\n")
+    spare = next((report for report in reports if report.works), None)
+    if chosen and works:
+        print(f"Calls will use {chosen.backend}.")
+    elif chosen and spare:
+        print(f"Calls would use {chosen.backend}, and fail. Mend it, or pass --backend {spare.backend}.")
+    else:
+        print("Nothing can run until a backend is mended.")
+    return 0 if works else FAILED
+
+
+def _finding_line(finding: BackendFinding) -> str:
+    return f"  {_MARKS[finding.state]:<4}  {finding.subject:<9}  {visible(finding.text, one_line=True)}"
+
+
+def configure_image(parser: ArgumentParser) -> None:
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    text = "Add what the lanes need to a Debian-like base."
+    command = commands.add_parser("build", help=text, description=text)
+    command.add_argument("--base", metavar="IMAGE", help="the image to start from (default: debian:stable-slim)")
+    command.add_argument("-t", "--tag", default="sandbox-tools", help="the new image's name (default: %(default)s)")
+    command.add_argument(
+        "--package", action="extend", nargs="+", default=[], metavar="NAME", help="more Debian packages"
+    )
+    command.add_argument("--network", metavar="NAME", help="the Docker network to build in, such as host")
+    command.add_argument("--no-cache", action="store_true", help="install afresh, even if nothing has changed")
+    parser.set_defaults(run=_build_image)
+
+
+def _build_image(args: Namespace) -> int:
+    packages = " ".join(args.package).replace(",", " ").split()
+    for line in build(args.tag, args.base, packages, os.environ, args.network, args.no_cache):
+        print(visible(line), file=sys.stderr, flush=True)
+    print(f"Built {visible(args.tag)}. To use it, add this to your policy:\n\nimage: {json.dumps(args.tag)}\n")
+    print("A service that already uses this name keeps the old image until `sandbox stop`.")
+    return 0
