@@ -17,7 +17,7 @@ from sandbox.policy import SHIPPED, Policy, PolicySource, Rule, workspace_file
 from sandbox.policy.authoring.dead_rules import dead_rules
 from sandbox.policy.authoring.show import json_schema
 from sandbox.policy.authoring.starter import ProjectNeeds, starter_text
-from sandbox.policy.claude_code import Conversion
+from sandbox.policy.claude_settings import Conversion
 from sandbox.policy.examples import require_examples, run_examples
 from sandbox.policy.layers import Layer, Loader, enclosing_folders, locate, record_trust, trust_record, withdraw_trust
 from sandbox.policy.policy_file import inline

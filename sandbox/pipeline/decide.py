@@ -18,8 +18,8 @@ from sandbox.fs.paths import covered
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
 from sandbox.pipeline.special_tools import ExternalAccess, ExternalTool, UndoTool
 from sandbox.policy import Intent, Policy, PolicyContext
-from sandbox.policy.coverage import is_bystander
-from sandbox.policy.judge_paths import shown
+from sandbox.policy.command_rules import cannot_use_extras
+from sandbox.policy.judge_paths import display_path
 from sandbox.shell import Command, analyse, host_in
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import validate
@@ -120,7 +120,7 @@ def _with_git_credentials(verdict: Verdict, commands: Sequence[Command], workspa
     if not any(online) or not (files := workspace.secrets.git_credentials()):
         return verdict
     verdict = replace(verdict, access=replace(verdict.access, files=(*verdict.access.files, *files)))
-    other = next((c for c in commands if c.program not in ("git", "gh") and not is_bystander(c)), None)
+    other = next((c for c in commands if c.program not in ("git", "gh") and not cannot_use_extras(c)), None)
     if other is None or verdict.action is not Action.ALLOW:
         return verdict
     why = "it would also get the credential in git's configuration. Run the git command by itself"
@@ -199,7 +199,8 @@ def _judge_external(
     for path in (*access.reads, *access.edits):
         if covered(path, guarded.hidden) and not book.hiding_either(path, context):
             why = next(why for hidden, why in guarded.hidden.items() if covered(path, (hidden,)))
-            parts.append(Part(shown(path, context), effect, Action.DENY, f"{shown(path, context)} is hidden: {why}"))
+            text = display_path(path, context)
+            parts.append(Part(text, effect, Action.DENY, f"{text} is hidden: {why}"))
     if access.host_tmp_paths:
         on_host = replace(context, host_tmp=True)
         parts += policy.judge(Intent(name, Effect.READ_ONLY, reads=tuple(access.host_tmp_paths)), on_host).parts

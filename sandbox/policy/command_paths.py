@@ -13,7 +13,7 @@ from dataclasses import replace
 from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Effect, Part
 from sandbox.policy.context import PolicyContext
-from sandbox.policy.judge_paths import path_part, read_part, shown
+from sandbox.policy.judge_paths import display_path, path_part, read_part
 from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command
@@ -81,12 +81,12 @@ class CommandPaths:
             active = next(filter(None, (book.guarding(control, context) for control in controls)), None)
             if active and context.in_workspace(path):
                 opened = given if alone or given != context.workspace else path
-                self._add_needed(active, opened, shown(path, context), command)
+                self._add_needed(active, opened, display_path(path, context), command)
         revisions = _revisions(command, allowed and not self._direct)
         for path in _rewritten(command, revisions, context) if revisions is not None else ():
             active = book.guarding(path, context)
             if active and (active.action is Action.ASK or revisions != (EVERYTHING,)):
-                self._add_needed(active, path, shown(path, context), command)
+                self._add_needed(active, path, display_path(path, context), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
         """The parts for a line that gets no preview: the rules of its protected paths must ask before it runs."""
@@ -135,7 +135,7 @@ class CommandPaths:
 
     def _add_protected(self, active: ActiveRule, path: str, command: Command) -> None:
         book, context = self._book, self._context
-        part = replace(path_part(active, shown(path, context), Effect.MUTATING), span=command.span)
+        part = replace(path_part(active, display_path(path, context), Effect.MUTATING), span=command.span)
         if active.action is Action.DENY:
             self.parts.append(part)
         elif context.in_workspace(path):

@@ -12,12 +12,12 @@ from sandbox.model import Action, Origin
 from sandbox.places import host_home
 from sandbox.policy.command_match import Match
 from sandbox.policy.command_rules import CommandMatcher, with_composed_words
-from sandbox.policy.files import unquoted_error
 from sandbox.policy.hosts import HostPattern
 from sandbox.policy.layers import Layer
 from sandbox.policy.merging import ActiveRule, host_path
 from sandbox.policy.path_patterns import composed
 from sandbox.policy.path_rules import PathMatcher
+from sandbox.policy.policy_file import unquoted_error
 from sandbox.policy.rulebook import names_host, names_tool
 from sandbox.policy.schema import SECTIONS
 from sandbox.text import visible

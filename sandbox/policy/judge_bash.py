@@ -18,9 +18,16 @@ from dataclasses import dataclass, replace
 
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
-from sandbox.policy import coverage
 from sandbox.policy.command_paths import CommandPaths
-from sandbox.policy.command_rules import CommandMatcher
+from sandbox.policy.command_rules import (
+    CommandMatcher,
+    cannot_use_extras,
+    is_intended_program,
+    names_inner_command,
+    unnamed_escape,
+    why_not_covered,
+    why_reader_needs_mounts,
+)
 from sandbox.policy.context import Intent, PolicyContext, read_directive
 from sandbox.policy.judge_paths import explain_default
 from sandbox.policy.merging import ActiveRule, host_path
@@ -188,13 +195,11 @@ class _LineJudge:
             uncovered = judged.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
         elif matchers or command.opaque:
             uncovered = (
-                coverage.why_not_covered(command, self.context)
-                if self.script.complete
-                else "the rest was not understood"
+                why_not_covered(command, self.context) if self.script.complete else "the rest was not understood"
             )
         if matchers and not uncovered and command.escapes:
-            uncovered = coverage.unnamed_escape(matchers[0].pattern, command)
-            if fitting := [m for m in matchers if not coverage.unnamed_escape(m.pattern, command)]:
+            uncovered = unnamed_escape(matchers[0].pattern, command)
+            if fitting := [m for m in matchers if not unnamed_escape(m.pattern, command)]:
                 matchers, uncovered = fitting, ""
         if matchers and not uncovered:
             judged.covers, judged.active, judged.doubt = matchers, matchers[0].active, ""
@@ -215,7 +220,7 @@ class _LineJudge:
         # What an allow rule adds goes to a command that it does not cover only if a person is asked.
         if (guards or matchers) and judged.action is not Action.DENY:
             named = (active for active in guards if active in own_guards)
-            givers = [active for active in named if coverage.is_intended_program(active.rule, command, self.context)]
+            givers = [active for active in named if is_intended_program(active.rule, command, self.context)]
             givers += [m.active for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
             judged.extras = tuple(active.extras for active in givers if active.extras)
         return judged
@@ -235,7 +240,7 @@ class _LineJudge:
         if command.parent is None:
             return []
         outer = self.commands[command.parent]
-        return [cover for cover in outer.covers if coverage.names_inner_command(cover.pattern, outer.command, command)]
+        return [cover for cover in outer.covers if names_inner_command(cover.pattern, outer.command, command)]
 
     def _judge_whole_call(self, commands: list[_JudgedCommand]) -> None:
         """Add the parts for text that was not understood, for `tool` rules, and for a request for the write lane."""
@@ -271,9 +276,7 @@ class _LineJudge:
         anything_goes = defaults[Effect.MUTATING] is defaults[Effect.UNKNOWN] is Action.ALLOW
         for judged in commands:
             if judged.effect is Effect.READ_ONLY and judged.action is Action.ALLOW and not judged.covers:
-                doubt = judged.doubt or (
-                    "" if anything_goes else coverage.why_reader_needs_mounts(judged.command, self.context)
-                )
+                doubt = judged.doubt or ("" if anything_goes else why_reader_needs_mounts(judged.command, self.context))
                 if doubt:
                     judged.action = strictest(defaults["unclear"], defaults[Effect.UNKNOWN])
                     fact = f"it shares a line with a command that writes, and {doubt}"
@@ -286,7 +289,7 @@ class _LineJudge:
         text = shortened(giver.command.text, MAX_SHOWN)
         reason = f"it would also get what the policy gives only to `{text}`. Run that by itself"
         for judged in commands:
-            shares = set(judged.extras) != everything and not coverage.is_bystander(judged.command)
+            shares = set(judged.extras) != everything and not cannot_use_extras(judged.command)
             if shares and judged.action is not Action.DENY:
                 judged.action, judged.reason, judged.active = Action.ASK, reason, giver.active
         if self.script.expands_elsewhere and giver.action is Action.ALLOW and any(extra.env for extra in everything):

@@ -92,7 +92,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
 
 def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
     """Judge the reading of a path that is hidden, or that lanes do not have."""
-    text = shown(path, context)
+    text = display_path(path, context)
     default = book.defaults[Effect.READ_ONLY if book.is_visible(path, context) else "outside"]
     active = book.hiding_either(path, context)
     if active and active.decides(default):
@@ -107,7 +107,7 @@ def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
 
 
 def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: ActiveRule | None) -> Part:
-    text = shown(path, context)
+    text = display_path(path, context)
     if hidden := book.hiding(path, context):
         return replace(path_part(hidden, text, Effect.MUTATING), action=Action.DENY)
     if context.in_scratch(path):
@@ -138,7 +138,7 @@ def explain_default(fact: str, key: str, action: Action) -> str:
     return f"{fact}, and this policy denies that (`defaults.{key}`). Use another way, or ask the user to allow it"
 
 
-def shown(path: str, context: PolicyContext) -> str:
+def display_path(path: str, context: PolicyContext) -> str:
     """A path as people name it: from the top of the workspace where it lies there."""
     return path[len(context.workspace) :].lstrip("/") or "." if context.in_workspace(path) else path
 

@@ -22,13 +22,11 @@ from typing import Any, NamedTuple
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.fs.files import write_atomically
+from sandbox.fs.files import Stamp, stamp, write_atomically
 from sandbox.fs.paths import parents, within
 from sandbox.places import host_home
-from sandbox.policy import files
-from sandbox.policy.files import PolicyFile
 from sandbox.policy.path_patterns import HOME, escape_pattern, parse_pattern
-from sandbox.policy.policy_file import parse
+from sandbox.policy.policy_file import PolicyFile, error_at, nearest, parse, read_bytes, unquoted_error
 from sandbox.policy.schema import SECTIONS, Rule
 
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
@@ -36,8 +34,6 @@ MAX_FILES = 64
 _TRUST_VERSION = 1
 _DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
 _OUTSIDE = "leads outside the workspace, which only a trusted policy may do. Read it, then run `sandbox trust`"
-
-Stamp = tuple[int, int, int, int] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +79,6 @@ def grants_file(workspace: str) -> Path:
     return places.workspace_state_dir(workspace) / "grants.yaml"
 
 
-def stamp(path: str) -> Stamp:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-
-
 def locate(name: str, folder: str) -> str:
     """The file that `extends` or `--policy` means."""
     if name in SHIPPED:
@@ -109,7 +97,7 @@ class Loader:
     """Reads the layers once. `stamps` then holds every file that it looked for, found or not, to notice changes."""
 
     def __init__(self, workspace: str) -> None:
-        self.stamps: dict[str, Stamp] = {}
+        self.stamps: dict[str, Stamp | None] = {}
         self._workspace = workspace
         self._workspace_file = str(workspace_file(workspace))
         self._shipped = {locate(name, "") for name in SHIPPED}
@@ -198,11 +186,11 @@ class Loader:
             self.stamps[path] = stamp(path)
         resolved = os.path.realpath(path)
         if may_open and not may_open(resolved) and os.path.lexists(path):
-            raise files.error_at(path, None, f"this link {_OUTSIDE}")
-        content = files.read_bytes(path, resolved if may_open else None)
+            raise error_at(path, None, f"this link {_OUTSIDE}")
+        content = read_bytes(path, resolved if may_open else None)
         if content is None:
             if required:
-                raise files.error_at(path, None, _no_such_policy(path))
+                raise error_at(path, None, _no_such_policy(path))
             self._refuse_misnamed(path)
             return []
         quotable = may_open is None or resolved == self._workspace_file
@@ -211,7 +199,7 @@ class Loader:
         except PolicyError:
             if quotable:
                 raise
-            raise files.unquoted_error(path) from None
+            raise unquoted_error(path) from None
         trail = (*trail, resolved)
         layers = []
         for index, name in enumerate(file.document.extends):
@@ -236,11 +224,11 @@ class Loader:
         other = path.removesuffix(".yaml") + ".yml"
         self.stamps[other] = stamp(other)
         if self.stamps[other]:
-            raise files.error_at(other, None, "a policy here must be named policy.yaml. Rename it")
+            raise error_at(other, None, "a policy here must be named policy.yaml. Rename it")
 
 
 def _no_such_policy(path: str) -> str:
-    guess = files.nearest(os.path.basename(path), SHIPPED)
+    guess = nearest(os.path.basename(path), SHIPPED)
     return "there is no such policy. " + (f"Use `{guess}`" if guess else f"Give a path, or one of {', '.join(SHIPPED)}")
 
 

@@ -8,23 +8,28 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+import stat
 from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 from pydantic import ValidationError
 
 from sandbox.errors import PolicyError
+from sandbox.fs.nofollow import NoFollowDir
 from sandbox.model import Action
 from sandbox.policy import schema
-from sandbox.policy.files import Place, PolicyFile, error_at, line_of, nearest, read_bytes
 from sandbox.policy.schema import VERSION, Document, Rule
+from sandbox.text import size, visible
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 
+MAX_BYTES = 4 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 500_000
 MAX_ERRORS = 10
@@ -44,6 +49,72 @@ _MODELS: dict[str, type[schema.Section]] = {
     "mounts": schema.MountSetting,
 }
 _OTHER_NAMES = {"write": "edit", "command": "bash", "shell": "bash", "domain": "host", "block": "deny", "path": "read"}
+_PLAIN = re.compile(r"(?!(?i:true|false|yes|no|on|off|null)$)(?:[A-Za-z]|\.[a-hj-mo-z]|~/)[\w ./*-]*(?<! )", re.ASCII)
+
+Place = tuple[str | int, ...]
+"""The keys and list positions that lead to a value, such as `("deny", 0, "except")`."""
+
+
+class PolicyFile(NamedTuple):
+    path: str
+    document: Document
+    lines: dict[Place, int]
+
+    def line(self, *place: str | int) -> int:
+        return line_of(self.lines, place)
+
+    def error(self, cause: str, *place: str | int) -> PolicyError:
+        return error_at(self.path, self.line(*place), cause)
+
+
+def read_bytes(path: str, resolved: str | None = None) -> bytes | None:
+    """Read a file, or return None if there is none. A FIFO or a device is an error, never a wait.
+
+    A caller that has checked where `path` leads passes that as `resolved`. No link is then followed, so one that is
+    swapped in after the check cannot lead elsewhere.
+    """
+
+    def opener(name: str, flags: int) -> int:
+        if resolved is None:
+            return os.open(name, flags | os.O_NONBLOCK)
+        with NoFollowDir("/") as tree:
+            return os.open(tree.at(resolved[1:]), flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+    try:
+        with open(path, "rb", opener=opener) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise error_at(path, None, "a policy must be a regular file")
+            content = file.read(MAX_BYTES + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            raise error_at(path, None, "this link leads nowhere") from None
+        return None
+    except OSError as error:
+        raise error_at(path, None, f"cannot read the policy: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise error_at(path, None, f"a policy can be at most {size(MAX_BYTES)}")
+    return content
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that a misspelled word most likely means."""
+    return next(iter(get_close_matches(word.lower(), list(choices), n=1)), None)
+
+
+def line_of(lines: dict[Place, int], place: Place) -> int:
+    while place and place not in lines:
+        place = place[:-1]
+    return lines.get(place, 1)
+
+
+def error_at(path: str, line: int | None, cause: str) -> PolicyError:
+    return PolicyError(visible(f"{path}:{line}: {cause}." if line else f"{path}: {cause}.", one_line=True))
+
+
+def unquoted_error(path: str) -> PolicyError:
+    """The error for a file that a workspace's policy extends. That may be a secret, so nothing of it is quoted."""
+    command = shlex.join(["sandbox", "policy", "test", "--policy", path])
+    return error_at(path, None, f"this is not a valid policy. `{command}` shows the line and the cause")
 
 
 @lru_cache(maxsize=16)
@@ -223,9 +294,6 @@ def _unknown_key(key: str, place: Place) -> str:
         return f"unknown key `{key}` here. It belongs {homes[0] if homes else 'at the top, with no indentation'}"
     near = guess if guess in keys else nearest(key, keys)
     return f"unknown key `{key}`. " + (f"Use `{near}`" if near else f"The keys here are {', '.join(keys)}")
-
-
-_PLAIN = re.compile(r"(?!(?i:true|false|yes|no|on|off|null)$)(?:[A-Za-z]|\.[a-hj-mo-z]|~/)[\w ./*-]*(?<! )", re.ASCII)
 
 
 class _Dumper(yaml.SafeDumper):

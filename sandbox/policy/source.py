@@ -13,16 +13,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
+from sandbox.fs.files import Stamp, stamp
 from sandbox.model import Change, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
 from sandbox.policy.authoring.show import merged_text
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.examples import require_examples
-from sandbox.policy.files import Place, PolicyFile
 from sandbox.policy.judge_bash import judge_bash
-from sandbox.policy.layers import Layer, Loader, Stamp, locate, stamp
+from sandbox.policy.layers import Layer, Loader, locate
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
+from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rule_index import PathIndex
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import Document, Rule
@@ -118,7 +119,7 @@ def session_layer(rules: tuple[Rule, ...]) -> Layer:
 
 _CLOCK_TICK_NS = 20_000_000
 
-LayerSource = Callable[[dict[str, Stamp]], list[Layer]]
+LayerSource = Callable[[dict[str, Stamp | None]], list[Layer]]
 """Reads further layers. Before it opens a file or a folder, it adds that one's stamp to the dictionary."""
 
 
@@ -139,7 +140,7 @@ class PolicySource:
         self._session: tuple[Rule, ...] = ()
         self._more: LayerSource | None = None
         self._policy: Policy | None = None
-        self._stamps: tuple[tuple[str, Stamp], ...] | None = None
+        self._stamps: tuple[tuple[str, Stamp | None], ...] | None = None
 
     def current(self) -> Policy:
         """The same object until a layer changes. While a file is broken, every call raises `PolicyError`."""
@@ -179,6 +180,6 @@ class PolicySource:
             require_examples(layers, self.workspace)
             self._policy = Policy(layers, self.workspace, self._environ)
         # A file written within this tick of the file system's clock could change again and keep its stamp.
-        if not any(seen and abs(started - seen[0]) < _CLOCK_TICK_NS for seen in loader.stamps.values()):
+        if not any(seen and abs(started - seen.ctime_ns) < _CLOCK_TICK_NS for seen in loader.stamps.values()):
             self._stamps = tuple(loader.stamps.items())
         return self._policy

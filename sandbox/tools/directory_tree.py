@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
+from sandbox.fs.globs import Glob, expand
 from sandbox.lanes.lane_files import FileKind, FolderEntry
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
@@ -25,7 +26,6 @@ from sandbox.tools.file_messages import (
     printable,
 )
 from sandbox.tools.path_lookup import PathOrPattern, entries_at, resolve_path
-from sandbox.tools.search.globs import Glob, expand
 from sandbox.tools.search.scope import SKIPPED_HINT, Scope
 from sandbox.tools.search.searcher import Searcher
 

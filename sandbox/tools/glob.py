@@ -11,6 +11,7 @@ from unicodedata import normalize
 from pydantic import Field, model_validator
 
 from sandbox.errors import ToolError
+from sandbox.fs.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed, names_of, split_fixed
 from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
@@ -25,7 +26,6 @@ from sandbox.tools.file_messages import (
     printable,
 )
 from sandbox.tools.path_lookup import PathOrPattern, kind_at, not_a_folder, resolve_path
-from sandbox.tools.search.globs import MAX_ALTERNATIVES, Glob, expand, is_fixed, names_of, split_fixed
 from sandbox.tools.search.scope import SKIPPED_HINT
 from sandbox.tools.search.searcher import Searcher
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from sandbox.errors import ToolError
+from sandbox.fs.globs import Glob, expand, names_of, split_fixed
 from sandbox.lanes.lane_files import FileKind
 from sandbox.model import Effect
 from sandbox.policy import Intent, PolicyContext
@@ -29,7 +30,6 @@ from sandbox.tools.file_messages import (
 )
 from sandbox.tools.path_lookup import PathOrPattern, kind_at, resolve_path
 from sandbox.tools.search.engines import Findings, Query
-from sandbox.tools.search.globs import Glob, expand, names_of, split_fixed
 from sandbox.tools.search.scope import SKIPPED_HINT, Scope
 from sandbox.tools.search.searcher import Searcher, clipped_lines, hits_between
 

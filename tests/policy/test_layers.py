@@ -6,7 +6,7 @@ import pytest
 from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.model import Access
-from sandbox.policy import PolicySource, Rule, dump_rules, files, grants_file, layers
+from sandbox.policy import PolicySource, Rule, dump_rules, grants_file, layers, policy_file
 from sandbox.policy.schema import Document
 
 LOOSENING = {
@@ -108,9 +108,9 @@ def test_any_edit_withdraws_the_trust(project, edited):
 @pytest.fixture
 def opened(monkeypatch):
     """The resolved path of each policy file that the loader tries to read."""
-    paths, read = [], files.read_bytes
+    paths, read = [], policy_file.read_bytes
     monkeypatch.setattr(
-        files, "read_bytes", lambda path, *more: paths.append(os.path.realpath(path)) or read(path, *more)
+        policy_file, "read_bytes", lambda path, *more: paths.append(os.path.realpath(path)) or read(path, *more)
     )
     return paths
 
@@ -186,9 +186,9 @@ def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path):
     (tmp_path / "real" / "a").write_text("marker")
     (tmp_path / "folder").symlink_to("real")
     (tmp_path / "file").symlink_to("real/a")
-    assert files.read_bytes(f"{tmp_path}/folder/a", f"{tmp_path}/folder/a") is None
+    assert policy_file.read_bytes(f"{tmp_path}/folder/a", f"{tmp_path}/folder/a") is None
     with pytest.raises(PolicyError, match="cannot read"):
-        files.read_bytes(f"{tmp_path}/file", f"{tmp_path}/file")
+        policy_file.read_bytes(f"{tmp_path}/file", f"{tmp_path}/file")
 
 
 def test_a_record_that_lists_no_files_still_trusts_what_is_outside(project, tmp_path):

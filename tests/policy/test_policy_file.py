@@ -8,7 +8,7 @@ import yaml
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.policy import SHIPPED, Rule, dump_rules, files, policy_file, read_rules
+from sandbox.policy import SHIPPED, Rule, dump_rules, policy_file, read_rules
 from sandbox.policy.authoring.show import json_schema
 
 EVERY_KEY = """\
@@ -171,7 +171,7 @@ def test_aliases_cannot_multiply_without_bound(project):
 def test_what_is_no_readable_file_of_a_sane_size_is_refused(project, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "dangling").symlink_to("gone")
-    (tmp_path / "huge").write_bytes(b"#" * (files.MAX_BYTES + 1))
+    (tmp_path / "huge").write_bytes(b"#" * (policy_file.MAX_BYTES + 1))
     causes = {
         "pipe": "regular file",
         "dangling": "nowhere",

@@ -52,8 +52,9 @@ def test_a_scan_judges_every_path_that_a_rule_hides_or_forbids(above, tmp_path, 
     monkeypatch.setenv("HOME", str(home))
     repository = Repository(str(workspace))
     pick, matched, passed_over = random.Random(2), 0, 0
-    for number in range(60):
-        rules = [{pick.choice(["read", "edit"]): text} for text in some_patterns(pick, 2)]
+    above_the_workspace = [["../../a*/*/?"], ["../../a*"], ["../../é*"]]
+    for number, texts in enumerate([*above_the_workspace, *(some_patterns(pick, 2) for _ in range(60))]):
+        rules = [{pick.choice(["read", "edit"]): text} for text in texts]
         file = tmp_path / f"{number}.yaml"
         file.write_text(json.dumps({"deny": rules}))
         policy = PolicySource(workspace, file).current()

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import within
 from sandbox.integrations.hooks import edits
 from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
 from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Search, Shell
 from sandbox.integrations.hooks.own_rules import as_layers, files_in
 from sandbox.model import Remedy
-from sandbox.policy.claude_code import restrictions
-from sandbox.policy.layers import Layer, Stamp, stamp
+from sandbox.policy.claude_settings import restrictions
+from sandbox.policy.layers import Layer
 from sandbox.workspace.git import checkout_around
 
 LOCAL_FILE = "settings.local.json"
@@ -139,14 +140,14 @@ class SettingsRules:
     user_folder: str
     managed_folders: tuple[str, ...]
 
-    def __call__(self, stamps: dict[str, Stamp]) -> list[Layer]:
+    def __call__(self, stamps: dict[str, Stamp | None]) -> list[Layer]:
         layers: list[Layer] = []
         for path, start, base in dict.fromkeys(self._files(stamps)):
             stamps[path] = stamp(path)
             layers += as_layers(path, restrictions(path, start, base))
         return layers
 
-    def _files(self, stamps: dict[str, Stamp]) -> Iterator[tuple[str, str, str]]:
+    def _files(self, stamps: dict[str, Stamp | None]) -> Iterator[tuple[str, str, str]]:
         """Each file, with where its relative paths begin, and where those with one leading slash do."""
         start = self.start
         for folder in self.managed_folders:

@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandbox.errors import ToolError
+from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import covered, opened_folder, parents, read_regular
 from sandbox.lanes.lane_files import MAX_FILE, Files
 from sandbox.model import Lane, Process
 from sandbox.policy.context import SCRATCH
-from sandbox.policy.layers import Stamp, stamp
 
 if TYPE_CHECKING:
     from sandbox.workspace.door import Workspace
@@ -25,7 +25,7 @@ class Mirror:
     """Every path is in /tmp, and resolved on the host."""
 
     def __init__(self) -> None:
-        self._copies: dict[str, Stamp] = {}
+        self._copies: dict[str, Stamp | None] = {}
         self._folders: set[str] = set()
 
     def is_free(self, workspace: Workspace, path: str, agents_own: tuple[str, ...]) -> bool:
@@ -64,7 +64,7 @@ class Mirror:
                     file.write(content)
             self._copies[path] = stamp(path)
 
-    def copy_in(self, workspace: Workspace, path: str, was: Stamp) -> None:
+    def copy_in(self, workspace: Workspace, path: str, was: Stamp | None) -> None:
         """If the tool has changed the file since it `was` so."""
         if stamp(path) == was or os.path.realpath(path) != path:
             return

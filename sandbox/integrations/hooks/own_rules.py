@@ -12,8 +12,9 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sandbox.policy.files import PolicyFile, error_at, read_bytes
-from sandbox.policy.layers import Layer, Stamp, stamp
+from sandbox.fs.files import Stamp, stamp
+from sandbox.policy.layers import Layer
+from sandbox.policy.policy_file import PolicyFile, error_at, read_bytes
 from sandbox.policy.schema import Document, Rule
 
 
@@ -26,7 +27,7 @@ class RuleFolders:
     convert: Callable[[str], Document]
     """Takes a file's text. If it raises `ValueError`, every call is refused until the file is mended."""
 
-    def __call__(self, stamps: dict[str, Stamp]) -> list[Layer]:
+    def __call__(self, stamps: dict[str, Stamp | None]) -> list[Layer]:
         layers = []
         for path in (path for folder in self.folders for path in files_in(folder, self.suffix, stamps)):
             stamps[path] = stamp(path)
@@ -37,7 +38,7 @@ class RuleFolders:
         return layers
 
 
-def files_in(folder: str, suffix: str, stamps: dict[str, Stamp]) -> list[str]:
+def files_in(folder: str, suffix: str, stamps: dict[str, Stamp | None]) -> list[str]:
     stamps[folder] = stamp(folder)
     try:
         return sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(suffix))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from sandbox.errors import ToolError
+from sandbox.fs.globs import Glob, expand, is_fixed, split_fixed
 from sandbox.fs.paths import is_folder, within
-from sandbox.tools.search.globs import Glob, expand, is_fixed, split_fixed
 
 MOST_EXCLUDED = 200
 MOST_WALKED = 50_000

@@ -11,13 +11,13 @@ from urllib.parse import unquote, urlsplit
 
 from sandbox.errors import ToolError
 from sandbox.fs.diffs import MAX_FILE
+from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import read_regular
 from sandbox.integrations.hooks import searches
 from sandbox.integrations.hooks.events import Edit, EventError, FileEdit, Json, Other, Read, Search, is_unicode
 from sandbox.model import Change
 from sandbox.pipeline.special_tools import ExternalAccess, ExternalTool
-from sandbox.policy.judge_paths import shown
-from sandbox.policy.layers import Stamp, stamp
+from sandbox.policy.judge_paths import display_path
 
 if TYPE_CHECKING:
     from sandbox.integrations.hooks.mirror import Mirror
@@ -41,7 +41,7 @@ class Reach:
         self._edits: dict[str, None] = {}
         self._strangers: set[str] = set()
         self._outgoing: dict[str, bytes | None] = {}
-        self._incoming: dict[str, Stamp] = {}
+        self._incoming: dict[str, Stamp | None] = {}
         self.arguments: Json = {}
         """Those to set in the agent's call."""
         self.note = ""
@@ -142,7 +142,9 @@ class Reach:
                     self.arguments[search.exclude] = " ".join(
                         [str(arguments.get(search.exclude) or ""), *globs]
                     ).strip()
-                    left_out = ", ".join(shown(path, self._scene) for path in hidden[:5]) + ", ..." * (len(hidden) > 5)
+                    left_out = ", ".join(display_path(path, self._scene) for path in hidden[:5]) + ", ..." * (
+                        len(hidden) > 5
+                    )
                     self.note = (
                         f"The sandbox left hidden paths, and any of the same name, out of this search: {left_out}."
                     )
@@ -154,7 +156,7 @@ class Reach:
         before = read_regular(path, MAX_FILE)
         if before is None and os.path.exists(path):
             before = b"\0"  # Shown as a file with no diff.
-        return file.describe(shown(path, self._scene), before)
+        return file.describe(display_path(path, self._scene), before)
 
 
 def _hosts(urls: tuple[str, ...]) -> tuple[str, ...]:

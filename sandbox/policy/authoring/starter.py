@@ -17,8 +17,7 @@ from urllib.parse import urlsplit
 
 from sandbox.errors import PolicyError
 from sandbox.policy.context import PolicyContext
-from sandbox.policy.files import read_bytes
-from sandbox.policy.policy_file import inline
+from sandbox.policy.policy_file import inline, read_bytes
 from sandbox.policy.schema import VERSION, Extras, Rule
 from sandbox.policy.source import Policy
 from sandbox.text import visible

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from sandbox.errors import ToolError
+from sandbox.fs.globs import with_names
 from sandbox.lanes.lane_files import FileKind, Files
-from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import ProgramOutput, Programs, batches
 from sandbox.tools.search.scope import Scope
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from sandbox.tools.search.globs import Glob
+from sandbox.fs.globs import Glob
 
 
 class _Rule(NamedTuple):

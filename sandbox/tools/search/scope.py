@@ -10,10 +10,10 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
+from sandbox.fs.globs import with_names
 from sandbox.fs.paths import within
 from sandbox.tools.base import ToolContext
 from sandbox.tools.search.gitignore import Gitignore
-from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.tracked import Tracked, tracked_in
 

@@ -14,13 +14,13 @@ from typing import NamedTuple, TypeVar
 
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import readable
+from sandbox.fs.globs import with_names
 from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.text import first_few, plural
 from sandbox.tools.base import ToolContext
 from sandbox.tools.content.paging import boundary
 from sandbox.tools.file_messages import MAX_PAGE, display_path
 from sandbox.tools.search.engines import MIN_WIDTH, Findings, GnuTools, Query, Ripgrep, RipgrepMissing, SearchEngine
-from sandbox.tools.search.globs import with_names
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.scope import LinkWalk, Scope
 

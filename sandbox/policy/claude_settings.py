@@ -18,10 +18,9 @@ from pydantic import ValidationError
 from sandbox.errors import PolicyError
 from sandbox.model import Action
 from sandbox.policy.command_match import unmatchable_words
-from sandbox.policy.files import error_at, read_bytes
 from sandbox.policy.layers import absolute_pattern
 from sandbox.policy.path_patterns import escape_pattern
-from sandbox.policy.policy_file import dump
+from sandbox.policy.policy_file import dump, error_at, read_bytes
 from sandbox.policy.schema import VERSION, Document, Rule
 from sandbox.text import visible
 

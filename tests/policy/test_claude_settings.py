@@ -3,7 +3,7 @@ import json
 import pytest
 
 from sandbox.errors import PolicyError
-from sandbox.policy.claude_code import Conversion
+from sandbox.policy.claude_settings import Conversion
 
 
 def convert(tmp_path, content):

@@ -2,8 +2,8 @@ import fnmatch
 import random
 import subprocess
 
+from sandbox.fs.globs import Glob, expand
 from sandbox.tools.search.gitignore import Gitignore
-from sandbox.tools.search.globs import Glob, expand
 
 
 def naive(segments, names):
