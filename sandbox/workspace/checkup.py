@@ -6,17 +6,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from sandbox.errors import SandboxError, ToolError
 from sandbox.lanes import backends
 from sandbox.lanes.pool import LanePool
 from sandbox.model import Lane, Process
+from sandbox.policy import Policy
 from sandbox.text import size
 from sandbox.workspace.view_pool import Views
-
-if TYPE_CHECKING:
-    from sandbox.policy import Policy
 
 _PROBE = """
 [ -w . ] && echo writable
@@ -57,6 +55,7 @@ class BackendReport:
 
 
 def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
+    """Run a trial command in a read lane and in a view, for `sandbox doctor`."""
     version = ""
     findings: list[BackendFinding] = []
     try:
@@ -71,9 +70,9 @@ def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
 
 
 def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
-    with lanes.visit(Lane.READ) as visit:
-        finished = visit.run(Process(_PROBE, lanes.workspace, 30))
-        enforcers = visit.lane.enforcers
+    with lanes.visit(Lane.READ) as lease:
+        finished = lease.run(Process(_PROBE, lanes.workspace, 30))
+        enforcers = lease.lane.enforcers
     said = finished.stdout.head.decode(errors="replace").split()
     if finished.exit_code != 0 or finished.stderr.size:
         cause = finished.stderr.head.decode(errors="replace").strip() or f"it ended by {finished.ending}"
@@ -105,8 +104,8 @@ def _try_a_view(lanes: LanePool) -> BackendFinding:
     why = lanes.why_no_preview()
     if why is None:
         try:
-            with closing(Views(lanes)) as views, views.visit() as visit:  # A first visit proves its view.
-                finished = visit.run(Process("ls", lanes.workspace, 30, spill=False))
+            with closing(Views(lanes)) as views, views.lease() as lease:  # A first lease proves its view.
+                finished = lease.run(Process("ls", lanes.workspace, 30, spill=False))
             if finished.exit_code != 0:
                 why = f"the workspace cannot be listed in one: {finished.stderr.head.decode(errors='replace').strip()}"
         except (SandboxError, ToolError) as error:

@@ -105,9 +105,9 @@ class Workspace:
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now, for a tool that runs with no mounts before it."""
-        return self.lanes.guard.survey()
+        return self.lanes.guard.guarded_paths()
 
-    def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[AnyNote, ...]:
+    def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
         return self.lanes.guard.explain(verdict, command, cwd, output)
 
@@ -168,7 +168,7 @@ class Workspace:
             views = self._views = self._views or Views(self.lanes)
         # The view's lower layer must hold still, so a preview counts as a reader.
         with self._one_preview.write(cancel), self.lock.read(cancel):
-            with views.visit() as view:
+            with views.lease() as view:
                 outcome = run(view)
                 view.hold_tmp(call_id)
             try:

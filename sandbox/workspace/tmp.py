@@ -9,6 +9,9 @@ Commands see one /tmp, but there are two folders, and a layer for each preview:
   sees those files, and the command is refused if they have changed since.
 - A preview has an overlay on the shared folder. Its **layer** is merged into that folder, or dropped with its changes.
 
+For each entry that has been copied, we keep its version on both sides. A trusted entry with another version is still to
+be **published** to the shared folder. A shared one with another version is **unapproved** until it is **admitted**.
+
 Lanes write these folders while we work in them, so nothing here follows a link. On disk each holds one numbered folder
 for /tmp, and one for each folder in it on the way to a mount. A `name` below is a path from there, such as `0/a.txt`.
 """
@@ -23,26 +26,25 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from threading import Event, RLock, Thread
 from typing import NamedTuple
 
 from sandbox import shell
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.fs import nofollow
-from sandbox.fs.linux import turn_of_the_clock
+from sandbox.fs import diffs, nofollow
+from sandbox.fs.globs import shell_matches
+from sandbox.fs.linux import attribute_names, turn_of_the_clock
 from sandbox.fs.paths import names_in, outermost, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.scratch import TMP_SIDES
-from sandbox.model import Access, Change, ChangeKind, Effect, Lane
+from sandbox.model import Access, Change, ChangeKind, Effect, Lane, Note
 from sandbox.policy import Intent, PolicyContext
 from sandbox.runner import capture
-from sandbox.text import plural, size, visible
+from sandbox.text import first_few, plural, size, visible
 
 MAX_DEPTH = 200
 MAX_SHOWN_FILES, MAX_SHOWN_SIZE = 19, 1 << 20
-MAX_NOTED = 5
 MAX_SCAN_SHARE = 0.1
 """Of the time, for scans of the trusted folder that no call has asked for."""
 
@@ -50,10 +52,12 @@ _TMP = "/tmp"
 _COPY_EVERY = 0.05
 _IN_TEXT = re.compile(r"(/tmp/[^\s'\"`;|&<>(){}$,:=\\]*)([${]?)")
 
-Stamp = tuple[int, ...]
+_Version = tuple[int, ...]
+_TRUSTED, _SHARED = 0, 1
 
 
 def is_trusted(lane: Lane, access: Access) -> bool:
+    """Whether a call gets the trusted folder, because it has the real workspace or a secret."""
     return lane is Lane.WRITE or bool(access.env or access.files or access.ssh_agent)
 
 
@@ -66,22 +70,23 @@ class Named(NamedTuple):
     """Those that seem to be run: a program, or the first operand of one whose effect is unknown."""
 
 
-def named_in(intent: Intent, scene: PolicyContext) -> Named:
-    text, cwd = intent.command, intent.cwd or scene.cwd
+def named_in(intent: Intent, context: PolicyContext) -> Named:
+    """Naming too much costs a copy and a longer prompt. Naming too little costs a missing file, and never safety."""
+    text, cwd = intent.command, intent.cwd or context.cwd
     paths, scripts = list(intent.reads), []
     if text is not None and (_TMP in text or within(cwd, _TMP)):
         paths += [cwd, *(path + "*" if unknown else path for path, unknown in _IN_TEXT.findall(text))]
-        for command in shell.analyse(text, cwd, scene.home, scene.workspace, None).commands:
+        for command in shell.analyse(text, cwd, context.home, context.workspace, None).commands:
             words = [os.path.join(command.cwd or "", word.text) for word in command.words if word.text[:1] != "-"]
             paths += [*command.names, *words]
             if command.effect is Effect.UNKNOWN:
                 scripts += words[:2]
-    in_tmp = frozenset(p for p in map(os.path.normpath, paths) if within(p, _TMP) and not scene.in_workspace(p))
+    in_tmp = frozenset(p for p in map(os.path.normpath, paths) if within(p, _TMP) and not context.in_workspace(p))
     return Named(in_tmp, in_tmp.intersection(map(os.path.normpath, scripts)))
 
 
 class Tmp:
-    """Thread-safe."""
+    """The two folders and the layers of one sandbox. Thread-safe."""
 
     def __init__(self, scratch: Path, jobs_running: Callable[[], bool]) -> None:
         self._jobs_running = jobs_running
@@ -92,12 +97,13 @@ class Tmp:
         self._layers = self._root / "layers"
         self._layers.mkdir(parents=True, exist_ok=True)
         self._lock = RLock()
-        self._ways: dict[str, str] = {}
-        self._points: set[str] = set()
-        self._copied: dict[str, tuple[Stamp, Stamp]] = {}
-        """By name, the stamps of the trusted and of the shared entry when they were last the same."""
+        self._numbers: dict[str, str] = {}
+        """The numbered folder for /tmp, and for each folder in it that is a mount of its own."""
+        self._mount_points: set[str] = set()
+        self._copied: dict[str, tuple[_Version, _Version]] = {}
+        """By name, the versions of the trusted and of the shared entry when they were last the same."""
         self._unpublished, self._next_scan = False, 0.0
-        self._way(_TMP)
+        self._numbered_folder(_TMP)
 
     def mounts(self, lane: Lane, access: Access, others: Iterable[Mount]) -> list[Mount]:
         """/tmp, and the folders in it on the way to the other mounts.
@@ -109,15 +115,15 @@ class Tmp:
         if _TMP in inside:
             return []
         side = self._trusted if self.separate and is_trusted(lane, access) else self._shared
-        ways = {_TMP}
+        folders = {_TMP}
         with self._lock:
             for target in outermost(inside):
-                ways.update(parents(target))
-                self._mount_point(side, target, os.path.isdir(inside[target]))
-            for way in ways - {_TMP}:
-                self._mount_point(side, way, True)
+                folders.update(parents(target))
+                self._make_mount_point(side, target, os.path.isdir(inside[target]))
+            for folder in folders - {_TMP}:
+                self._make_mount_point(side, folder, True)
             mode = Mode.VIEW if lane is Lane.PREVIEW else Mode.WRITE
-            return [Mount(str(side / self._way(way)), way, mode) for way in sorted(ways)]
+            return [Mount(str(side / self._numbered_folder(folder)), folder, mode) for folder in sorted(folders)]
 
     def has(self, path: str) -> bool:
         """Whether the sandbox's own /tmp has something at this path."""
@@ -126,7 +132,7 @@ class Tmp:
 
     @contextmanager
     def used_by(self, lane: Lane, access: Access, at_once: bool = True) -> Iterator[None]:
-        """Goes round each call, so that the shared folder has all that trusted lanes have written.
+        """Wrap each call in this, so that the shared folder has all that trusted lanes have written.
 
         Without `at_once`, which suits a read that names nothing in /tmp, what jobs wrote may wait for the next scan.
         """
@@ -147,7 +153,7 @@ class Tmp:
             self._free_removed()
 
     def digest(self, named: Named) -> str:
-        """Stands for the files that a person's answer is for. Empty if there are none."""
+        """A hash of the versions of the files that a person is asked about, for `admit`. Empty if there are none."""
         if not named.paths:
             return ""
         with self._lock:
@@ -155,9 +161,7 @@ class Tmp:
             return _digest(self._unapproved(self._matching(named.paths)) | self._scripts(named))
 
     def describe(self, named: Named) -> tuple[Change, ...]:
-        """Those files, for the person to read. The ones that are named exactly come first."""
-        from sandbox.fs import diffs
-
+        """The files that `digest` covers, for the person to read. The ones that are named exactly come first."""
         exact, shown = set(map(self._name, named.paths)), []
         with self._lock, nofollow.NoFollowDir(self._shared) as tree:
             entries = self._unapproved(self._matching(named.paths)) | self._scripts(named)
@@ -193,7 +197,7 @@ class Tmp:
                 path = visible(self._path(name), one_line=True)
                 raise ToolError(f"Not run: {path} could not be given to the command ({error.strerror}).")
 
-    def explain(self, named: Named, output: str, failed: bool) -> tuple[str, ...]:
+    def explain(self, named: Named, output: str, failed: bool) -> tuple[Note, ...]:
         """A note for a command in a trusted lane that may have missed something which it did not name."""
         if not named.paths and _TMP not in output:
             return ()
@@ -207,12 +211,9 @@ class Tmp:
             missed = {_top(name) for name, found in self._unapproved(wanted).items() if found}
         if not missed:
             return ()
-        listed = ", ".join(visible(self._path(name), one_line=True) for name in sorted(missed)[:MAX_NOTED])
-        more = " and more" if len(missed) > MAX_NOTED else ""
-        return (
-            f"This command did not see what unapproved calls wrote in {listed}{more}. "
-            "If it needs that, name the path in the command. A comment will do.",
-        )
+        paths = first_few(map(self._path, sorted(missed)))
+        unseen = f"This command did not see what unapproved calls wrote in {paths}."
+        return (Note(f"{unseen} If it needs that, name the path in the command. A comment will do."),)
 
     def layer(self, owner: str) -> Path:
         """The folder for a view's or a call's layer, which has the shared folder's numbered folders."""
@@ -221,7 +222,12 @@ class Tmp:
     def keep(self, owner: str, marks: str) -> None:
         """Merge a layer into the shared folder. `marks` begins the names of the overlay's extended attributes."""
         layer = self.layer(owner)
-        with self._lock, suppress(FileNotFoundError), _opened(layer) as source, _opened(self._shared) as target:
+        with (
+            self._lock,
+            suppress(FileNotFoundError),
+            _writable_tree(layer) as source,
+            _writable_tree(self._shared) as target,
+        ):
             folders = source.names("")
             while folders:
                 folder = folders.pop()
@@ -234,7 +240,11 @@ class Tmp:
     def keep_file(self, owner: str, path: str) -> None:
         """Share one new file of a layer at once, whatever becomes of the rest."""
         if name := self._name(path):
-            with suppress(OSError, ValueError), _opened(self.layer(owner)) as source, _opened(self._shared) as target:
+            with (
+                suppress(OSError, ValueError),
+                _writable_tree(self.layer(owner)) as source,
+                _writable_tree(self._shared) as target,
+            ):
                 _make_folders(target, os.path.dirname(name), replace=False)
                 os.link(source.at(name), target.at(name), follow_symlinks=False)
 
@@ -252,9 +262,9 @@ class Tmp:
             if self._unpublished and (at_once or began >= self._next_scan):
                 # Asked first, so that the scan finds all that a finished job wrote.
                 self._unpublished = self._jobs_running()
-                found = self._scan(self._trusted, list(self._ways.values()))
+                found = self._scan(self._trusted, list(self._numbers.values()))
                 entries: dict[str, os.stat_result | None] = dict.fromkeys(self._copied.keys() - found.keys())
-                entries |= {name: now for name, now in found.items() if self._differs(name, now, 0)}
+                entries |= {name: now for name, now in found.items() if self._differs(name, now, _TRUSTED)}
                 self._copy(entries, self._trusted, self._shared)
                 self._next_scan = began + (time.monotonic() - began) / MAX_SCAN_SHARE
             return self._unpublished
@@ -271,7 +281,11 @@ class Tmp:
         """
         with self._lock, suppress(FileNotFoundError):
             if self._copied and not self._unpublished:
-                tops = (f"{way}/{name}" for way in self._ways.values() for name in names_in(f"{self._trusted}/{way}"))
+                tops = (
+                    f"{number}/{name}"
+                    for number in self._numbers.values()
+                    for name in names_in(f"{self._trusted}/{number}")
+                )
                 if gone := {top for top in tops if top in self._copied and not status(f"{self._shared}/{top}")}:
                     self._copy({name: None for name in self._copied if _top(name) in gone}, self._shared, self._trusted)
 
@@ -281,19 +295,23 @@ class Tmp:
             return {}
         found, wanted = self._scan(self._shared, tops), set(tops)
         gone = (name for name in self._copied.keys() - found.keys() if _top(name) in wanted)
-        entries = dict.fromkeys(gone) | {name: now for name, now in found.items() if self._differs(name, now, 1)}
+        entries = dict.fromkeys(gone) | {name: now for name, now in found.items() if self._differs(name, now, _SHARED)}
         if entries:
-            turn_of_the_clock(self._root)  # Any later write then changes a stamp.
+            turn_of_the_clock(self._root)  # Any later write then changes a version.
         return entries
 
     def _scripts(self, named: Named) -> dict[str, os.stat_result]:
-        """A job may change its other files, such as its log, while a person is asked. It may not change these."""
+        """The trusted files that the command seems to run. They count in the digest, although they need no copy.
+
+        A job may change its other files, such as its log, while a person is asked. It may not change these.
+        """
         names = filter(None, map(self._name, named.scripts if self.separate else ()))
-        with _opened(self._shared) as tree:
+        with _writable_tree(self._shared) as tree:
             return {name: found for name in names if name in self._copied and (found := tree.stat(name))}
 
     def _differs(self, name: str, found: os.stat_result, side: int) -> bool:
-        return name not in self._copied or self._copied[name][side] != _stamp(found)
+        """Whether an entry has changed since it was last copied. `side` is `_TRUSTED` or `_SHARED`."""
+        return name not in self._copied or self._copied[name][side] != _version(found)
 
     def _scan(self, side: Path, names: list[str]) -> dict[str, os.stat_result]:
         """All that is at and below `names` and can be read, but for mount points and the overlay's marks."""
@@ -301,7 +319,7 @@ class Tmp:
         folders = []
 
         def add(name: str, entry: os.stat_result) -> None:
-            if name not in self._points and not stat.S_ISCHR(entry.st_mode):
+            if name not in self._mount_points and not stat.S_ISCHR(entry.st_mode):
                 if "/" in name:
                     found[name] = entry
                 if stat.S_ISDIR(entry.st_mode) and name.count("/") < MAX_DEPTH:
@@ -324,14 +342,14 @@ class Tmp:
         """Make `target` as `source` is at these names. What cannot be copied is left out of it, and returned."""
         if not entries:
             return {}
-        failures, firsts, inward = {}, dict[int, str](), target == self._trusted
+        failures, first_copies, inward = {}, dict[int, str](), target == self._trusted
         turn_of_the_clock(self._root)
-        with nofollow.NoFollowDir(source) as origin, _opened(target) as tree:
+        with nofollow.NoFollowDir(source) as origin, _writable_tree(target) as tree:
             for name, found in sorted(entries.items(), key=lambda entry: entry[0].split("/")):
                 self._copied.pop(name, None)
                 try:
-                    _copy_entry(origin, tree, name, found, firsts)
-                    if inward and found and _stamp(os.lstat(origin.at(name))) != _stamp(found):
+                    _copy_entry(origin, tree, name, found, first_copies)
+                    if inward and found and _version(os.lstat(origin.at(name))) != _version(found):
                         raise OSError(errno.ESTALE, "it changed while it was copied")
                 except OSError as error:
                     failures[name] = error
@@ -339,42 +357,45 @@ class Tmp:
                         nofollow.remove(tree.at(name))
             for name, found in entries.items():
                 if found and name not in failures and (copy := tree.stat(name)):
-                    self._copied[name] = (_stamp(copy), _stamp(found)) if inward else (_stamp(found), _stamp(copy))
+                    self._copied[name] = (
+                        (_version(copy), _version(found)) if inward else (_version(found), _version(copy))
+                    )
         turn_of_the_clock(self._root)
         return failures
 
     def _tops(self) -> list[str]:
         """The names of the entries at the top of the shared /tmp, and of those that were there."""
-        with _opened(self._shared) as tree:
-            there = {f"{way}/{name}" for way in self._ways.values() for name in tree.names(way)}
+        with _writable_tree(self._shared) as tree:
+            there = {f"{number}/{name}" for number in self._numbers.values() for name in tree.names(number)}
         return sorted(there | set(map(_top, self._copied)))
 
     def _matching(self, paths: Iterable[str]) -> list[str]:
-        """To name anything in a folder is to name all of it: a program needs the rest of its virtualenv."""
+        """The entries at the top that these paths lie in. All of each is copied: a program needs its virtualenv."""
         patterns = {_top(name) for name in map(self._name, paths) if name}
         if not patterns:
             return []
-        return [top for top in self._tops() if top in patterns or any(fnmatchcase(top, each) for each in patterns)]
+        return [top for top in self._tops() if top in patterns or any(shell_matches(top, each) for each in patterns)]
 
     def _name(self, path: str) -> str | None:
-        way = next((folder for folder in parents(path) if folder in self._ways), None)
-        return way and self._ways[way] + path[len(way) :]
+        """Where a path in /tmp is on disk, from the top of either folder. None for any other path."""
+        above = next((folder for folder in parents(path) if folder in self._numbers), None)
+        return above and self._numbers[above] + path[len(above) :]
 
     def _path(self, name: str) -> str:
         number, _, rest = name.partition("/")
-        return f"{list(self._ways)[int(number)]}/{rest}"
+        return f"{list(self._numbers)[int(number)]}/{rest}"
 
-    def _way(self, path: str) -> str:
-        if path not in self._ways:
+    def _numbered_folder(self, path: str) -> str:
+        if path not in self._numbers:
             for side in (self._shared, self._trusted):
-                (side / str(len(self._ways))).mkdir(parents=True, exist_ok=True)
-            self._ways[path] = str(len(self._ways))
-        return self._ways[path]
+                (side / str(len(self._numbers))).mkdir(parents=True, exist_ok=True)
+            self._numbers[path] = str(len(self._numbers))
+        return self._numbers[path]
 
-    def _mount_point(self, side: Path, target: str, is_folder: bool) -> None:
+    def _make_mount_point(self, side: Path, target: str, is_folder: bool) -> None:
         """Made here, since an engine would make it as root."""
-        name = f"{self._way(os.path.dirname(target))}/{os.path.basename(target)}"
-        self._points.add(name)
+        name = f"{self._numbered_folder(os.path.dirname(target))}/{os.path.basename(target)}"
+        self._mount_points.add(name)
         self._copied.pop(name, None)
         point = side / name
         with suppress(OSError):
@@ -391,8 +412,11 @@ def _top(name: str) -> str:
     return "/".join(name.split("/", 2)[:2])
 
 
-def _stamp(found: os.stat_result) -> Stamp:
-    """No command can set a ctime. A folder's would change with each of its entries, which have their own stamps."""
+def _version(found: os.stat_result) -> _Version:
+    """What changes whenever an entry does. No command can set a ctime.
+
+    Unlike a `files.Stamp`, it leaves out a folder's times, which change with each of its entries.
+    """
     if stat.S_ISDIR(found.st_mode):
         return (found.st_mode,)
     if stat.S_ISFIFO(found.st_mode) or stat.S_ISSOCK(found.st_mode):  # Using one does not change it.
@@ -401,11 +425,11 @@ def _stamp(found: os.stat_result) -> Stamp:
 
 
 def _digest(entries: dict[str, os.stat_result | None]) -> str:
-    stamps = sorted((name, _stamp(found) if found else ()) for name, found in entries.items())
-    return hashlib.sha256(ascii(stamps).encode()).hexdigest() if stamps else ""
+    versions = sorted((name, _version(found) if found else ()) for name, found in entries.items())
+    return hashlib.sha256(ascii(versions).encode()).hexdigest() if versions else ""
 
 
-def _opened(root: Path) -> nofollow.NoFollowDir:
+def _writable_tree(root: Path) -> nofollow.NoFollowDir:
     """A tree to write in, whatever modes a command gave its folders."""
     return nofollow.NoFollowDir(root, unlock=lambda path, mode: None)
 
@@ -427,9 +451,9 @@ def _copy_entry(
     target: nofollow.NoFollowDir,
     name: str,
     found: os.stat_result | None,
-    firsts: dict[int, str],
+    first_copies: dict[int, str],
 ) -> None:
-    """`firsts` has the first copy of each inode, so that hard links take no more room than they did."""
+    """`first_copies` has the first copy of each inode, so that hard links take no more room than they did."""
     if found is None:
         with suppress(*nofollow.ABSENT):
             nofollow.remove(target.at(name))
@@ -445,7 +469,7 @@ def _copy_entry(
     elif not stat.S_ISREG(found.st_mode):  # The copy of a socket or a FIFO is not connected to the original.
         nofollow.remove(target.at(name))
         os.mknod(target.at(name), found.st_mode)
-    elif first := firsts.get(found.st_ino):
+    elif first := first_copies.get(found.st_ino):
         nofollow.remove(target.at(name))
         with _closing(os.dup(target.folder(os.path.dirname(first)))) as folder:
             os.link(os.path.basename(first), target.at(name), src_dir_fd=folder, follow_symlinks=False)
@@ -454,7 +478,7 @@ def _copy_entry(
             _copy_content(reader, writer, found.st_size)
             os.fchmod(writer, found.st_mode & 0o777)
             os.utime(writer, ns=(found.st_atime_ns, found.st_mtime_ns))
-        firsts[found.st_ino] = name
+        first_copies[found.st_ino] = name
 
 
 def _open_to_write(path: str, original: os.stat_result) -> int:
@@ -501,7 +525,7 @@ def _merge(layer: nofollow.NoFollowDir, target: nofollow.NoFollowDir, name: str,
     """Move one entry of an overlay's upper folder down. Returns True for a folder whose entries are still to move."""
     found = os.lstat(layer.at(name))
     if stat.S_ISDIR(found.st_mode):
-        opaque = f"{marks}opaque" in os.listxattr(layer.inside(name))
+        opaque = f"{marks}opaque" in attribute_names(layer.inside(name))
         if not opaque and _is_folder(target, name) and name.count("/") < MAX_DEPTH:
             os.chmod(target.inside(name), stat.S_IMODE(found.st_mode) | 0o700)
             return True

@@ -1,13 +1,15 @@
 """One copy-on-write view of the workspace, and one call's use of it.
 
+A view is a lane in which the workspace is an overlay. Whatever a command writes goes to the overlay's **upper** folder,
+in the state folder, where `changes/` reads it afterwards. The workspace itself is never written.
+
 An overlay remembers every name that it has looked up, found or not, and never asks the workspace about it again. So a
-view that was started ahead is as good as a new one while nothing has come or gone in the folders that starting it may
-have looked into. Those are the ones on the way to a mount, or to a path in the environment.
+view is used for one call only. One that was started ahead is as good as a new one while nothing has come or gone in the
+folders that starting it may have looked into. Those lie on the way to a mount, or to a path in the environment.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import stat
@@ -18,23 +20,22 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from threading import Event, Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError, ToolError
-from sandbox.fs import nofollow
+from sandbox.fs import files, nofollow
+from sandbox.fs.files import Stamp
 from sandbox.fs.linux import turn_of_the_clock
 from sandbox.fs.paths import names_in, read_regular, status
+from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
-from sandbox.model import Ending, Finished, Job, Lane, Process
+from sandbox.lanes.pool import LanePool
+from sandbox.model import AnyNote, Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
 from sandbox.workspace.mounts.rootfs import HOME
 from sandbox.workspace.mounts.toolchain import drop_racy_bytecode
-
-if TYPE_CHECKING:
-    from sandbox.lanes.lane import LiveLane
-    from sandbox.lanes.pool import LanePool
 
 MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
 
@@ -52,39 +53,47 @@ class View:
 
     lane: LiveLane
 
-    def __init__(self, lanes: LanePool, root: Path) -> None:
+    def __init__(self, lanes: LanePool, folder: Path, plan: Plan) -> None:
         self._lanes, self._policy = lanes, lanes.policy
-        self.plan = lanes.guard.plan(Lane.PREVIEW)
+        self.folder, self.plan = folder, plan
         self.workspace, self.tmp = lanes.workspace, lanes.guard.tmp
-        self.folder = root / os.urandom(8).hex()
-        self._touched = _touched_by_start(self.plan, lanes.workspace)
-        self._stamps = self.stamps()
-        self.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
+        self.root_mode = 0
+        """The workspace folder's own mode, which the upper folder must have too."""
+        self._looked_up = _looked_up_at_start(plan, lanes.workspace)
+        self._stamps: list[Stamp | None] = []
+
+    @classmethod
+    def planned(cls, lanes: LanePool, root: Path) -> View:
+        """A view of the workspace as it is now, which has yet to be started. Its layers will lie beneath `root`."""
+        view = cls(lanes, root / os.urandom(8).hex(), lanes.guard.plan(Lane.PREVIEW))
+        view._stamps = view.stamps()
+        view.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
+        return view
 
     def start(self) -> None:
         self.folder.mkdir(parents=True)
-        self._lock = os.open(self.folder, os.O_RDONLY)
+        self._lock = files.locked(self.folder)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-            turn_of_the_clock(self.folder)
+            turn_of_the_clock(self.folder)  # Any later change to the workspace then gives a new stamp.
             self.lane = self._lanes.launch(_with_layers(self._lanes, self.plan, self.folder, self.root_mode))
         except BaseException:
-            os.close(self._lock)
+            self._lock.release()
             nofollow.remove(self.folder)
             self.tmp.drop(self.folder.name)
             raise
 
-    def stamps(self) -> list[tuple[int, int] | None]:
-        return [_stamp(path) for path in self._touched]
+    def stamps(self) -> list[Stamp | None]:
+        return [files.stamp(path, follow=False) for path in self._looked_up]
 
-    def undisturbed(self) -> bool:
+    def is_undisturbed(self) -> bool:
         return self._lanes.policy is self._policy and self.stamps() == self._stamps
 
-    def planned(self) -> bool:
+    def has_current_plan(self) -> bool:
         return self._lanes.guard.plan(Lane.PREVIEW) == self.plan
 
-    def fresh(self) -> bool:
-        return self.planned() and self.undisturbed() and self.lane.alive
+    def is_current(self) -> bool:
+        """Whether a view that nothing has run in is still as good as a new one."""
+        return self.has_current_plan() and self.is_undisturbed() and self.lane.alive
 
     def prove(self) -> bool:
         """See a write come back from the view, and read a real file through it. Raises `SetupError` if either fails.
@@ -129,20 +138,20 @@ class View:
                 continue
             except OSError:
                 pass
-            if _stamp(path) == (real.st_ino, real.st_ctime_ns):
+            if files.stamp(path, follow=False) == Stamp.of(real):
                 raise SetupError("the backend mounts one that does not show the workspace's files.")
         return False
 
     def end(self) -> None:
         try:
             self.lane.close()
-            _erase(self._lanes, self.folder)
+            _remove_layers(self._lanes, self.folder)
         finally:
-            os.close(self._lock)
+            self._lock.release()
 
 
 class ViewLease:
-    """A `Runner`."""
+    """One call's use of a view. It is a `Runner`, and afterwards tells `changes/` where to find what was written."""
 
     def __init__(self, view: View, marks: str, limit: int, release: Callable[[], None]) -> None:
         self.upper = str(view.folder / "upper")
@@ -153,11 +162,12 @@ class ViewLease:
         self.masked = frozenset(mount.target for mount in view.plan.mounts if mount.source != mount.target)
         """The absolute paths at which the command saw something other than what is there."""
         self.started = 0
-        """A file whose ctime is later than this was changed on the host after the visit began."""
+        """A file whose ctime is later than this was changed on the host after the lease began."""
         self.touched: tuple[str, ...] | None = None
-        """What the host changed during the visit, or None if that could not be observed."""
+        """What the host changed during the lease, or None if that could not be observed."""
         self.overflowed = False
-        self.notes: tuple[str, ...] = ()
+        """Whether the command wrote more than `limits.view`."""
+        self.notes: tuple[AnyNote, ...] = ()
         self.release = release
         self._lane, self._limit = view.lane, limit
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
@@ -171,7 +181,12 @@ class ViewLease:
 
     def run(self, process: Process) -> Finished:
         stop, done = Cancel(), Event()
-        Thread(target=self._watch, args=(stop, done, self._free()), name="sandbox-view-size", daemon=True).start()
+        Thread(
+            target=self._stop_when_too_large,
+            args=(stop, done, self._free_bytes()),
+            name="sandbox-view-size",
+            daemon=True,
+        ).start()
         try:
             with (process.cancel or Cancel()).calling(stop.cancel):
                 finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
@@ -183,63 +198,63 @@ class ViewLease:
         if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:
             self.overflowed = True
             self.notes += (
-                f"The command wrote more than the {size(self._limit)} of `limits.view`, and all its changes were "
-                "dropped. Use direct=true to let it write to the workspace itself.",
+                Note(
+                    f"The command wrote more than the {size(self._limit)} of `limits.view`, and all its changes were "
+                    "dropped. To let it write to the workspace itself,",
+                    Remedy.DIRECT,
+                ),
             )
             return replace(finished, ending=Ending.VIEW)
         self.notes += tuple(self._differences(process, finished))
         return finished
 
     def start(self, process: Process) -> Job:
-        raise ToolError("A job cannot outlive a preview. Use direct=true.")
+        raise ToolError("A job cannot outlive a preview.", remedy=Remedy.DIRECT)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
         return self._lane.request(op, fields, payload)
 
-    def _watch(self, stop: Cancel, done: Event, free_at_first: int) -> None:
+    def _stop_when_too_large(self, stop: Cancel, done: Event, free_at_first: int) -> None:
         pause = _MEASURE_EVERY
         with suppress(FileNotFoundError):  # The view has just ended.
             while not done.wait(pause):
                 began = time.monotonic()
                 # No walk finds a file that is open but unlinked. The disk's own count includes other programs'
                 # writes, so it is believed only when room is running out.
-                free = self._free()
+                free = self._free_bytes()
                 if free < self._limit < free_at_first - free or nofollow.usage(self.upper, self._limit) > self._limit:
                     self.overflowed = True
                     stop.cancel()
                     return
                 pause = max(_MEASURE_EVERY, 10 * (time.monotonic() - began))
 
-    def _free(self) -> int:
+    def _free_bytes(self) -> int:
         disk = os.statvfs(self.upper)
         return disk.f_bavail * disk.f_frsize
 
-    def _differences(self, process: Process, finished: Finished) -> Iterator[str]:
+    def _differences(self, process: Process, finished: Finished) -> Iterator[Note]:
         """Notes on what may have failed only because this is a view."""
         streams, command = (finished.stdout, finished.stderr), str(process.command)
         output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
         silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
         if (self.marks == "user.overlay." or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
-            yield "In a preview, rename() fails on a folder that already existed. Use `mv`, or direct=true."
+            yield Note("In a preview, rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
         if _OWNER_UNMAPPED in output:
-            yield "A preview cannot change a file that belongs to another user or group. Use direct=true."
+            yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)
 
 
-def sweep(lanes: LanePool, root: Path) -> None:
+def remove_abandoned_layers(lanes: LanePool, root: Path) -> None:
     """Remove the layers that dead processes left."""
     for folder in root.iterdir():
         with suppress(OSError):
-            fd = os.open(folder, os.O_RDONLY)
-            try:
-                if time.time() - os.fstat(fd).st_mtime > _ABANDONED_AFTER:
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    _erase(lanes, folder)
-            finally:
-                os.close(fd)
+            # A new folder's owner may not have taken the lock yet.
+            if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER and (lock := files.try_lock(folder)):
+                with lock:
+                    _remove_layers(lanes, folder)
 
 
 def _with_layers(lanes: LanePool, plan: Plan, folder: Path, root_mode: int) -> Plan:
-    """The layer on /tmp is in scratch, where `limits.scratch` counts it."""
+    """The plan, with new upper and work folders for each overlay. That of /tmp is where `limits.scratch` counts it."""
     mounts = []
     for mount in plan.mounts:
         if mount.mode is Mode.VIEW:
@@ -255,7 +270,7 @@ def _with_layers(lanes: LanePool, plan: Plan, folder: Path, root_mode: int) -> P
     return replace(plan, mounts=tuple(mounts))
 
 
-def _erase(lanes: LanePool, folder: Path) -> None:
+def _remove_layers(lanes: LanePool, folder: Path) -> None:
     nofollow.remove(folder / "upper")
     lanes.guard.tmp.drop(folder.name)
     try:
@@ -267,7 +282,7 @@ def _erase(lanes: LanePool, folder: Path) -> None:
         nofollow.remove(folder)
 
 
-def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
+def _looked_up_at_start(plan: Plan, workspace: str) -> list[str]:
     named = [mount.target for mount in plan.mounts] + [part for _, value in plan.env for part in value.split(":")]
     found = {workspace}
     for path in named:
@@ -278,7 +293,7 @@ def _touched_by_start(plan: Plan, workspace: str) -> list[str]:
 
 
 def _small_files(workspace: str, skipped: Container[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """The nearest come first, and the search is bounded."""
+    """Files to prove a view with. Those nearest the top come first, and the search is bounded."""
     paths = [workspace]
     for path in islice(paths, MAX_PROOF_SEARCH):
         found = status(path)
@@ -287,7 +302,3 @@ def _small_files(workspace: str, skipped: Container[str]) -> Iterator[tuple[str,
             paths += [path for path in inner if path not in skipped]
         elif found and stat.S_ISREG(found.st_mode) and found.st_size <= MAX_PROOF_FILE:
             yield path, found
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    return (found.st_ino, found.st_ctime_ns) if (found := status(path)) else None

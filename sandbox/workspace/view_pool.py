@@ -1,4 +1,11 @@
-"""A sandbox's views. Each is started ahead if it can be, used once, and ended behind the caller's back."""
+"""A sandbox's views. Each is started ahead if it can be, used once, and ended in the background.
+
+Starting a view takes some hundred milliseconds under Docker, and a used one cannot be used again. So from the first
+preview on, one thread keeps a **spare** view ready, and replaces it when the workspace changes under it. A call takes
+the spare only if it is still as good as a new view, and otherwise starts its own. A second thread ends used views.
+
+One condition guards all state. No view is started or ended with it held.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +15,22 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Condition, Thread
-from typing import TYPE_CHECKING
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs.linux import turn_of_the_clock
+from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane
-from sandbox.workspace.view import View, ViewLease, sweep
+from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers
 
-if TYPE_CHECKING:
-    from sandbox.lanes.pool import LanePool
+MAX_RENEWALS = 8
+"""Spares started between two leases, so that a busy workspace does not keep the engine busy."""
 
-_HEAD_START = 0.05
-"""Seconds before a spare is started, unless calls come back to back. A short call has had the processors to itself by
-then, and a process that makes just one call has closed."""
-_BACK_TO_BACK = 0.6
-_RENEWALS = 8
-"""Spares started between two visits, so that a busy workspace does not keep the engine busy."""
+_SPARE_DELAY = 0.05
+"""Seconds before a spare is started. A short call has had the processors to itself by then, and a process that makes
+just one call has closed."""
 _POLL, _IDLE_POLL, _IDLE_AFTER = 0.05, 1.0, 30.0
+"""Seconds between checks of the spare, the same once the sandbox is idle, and after how many seconds it is."""
 _TRY_AGAIN_AFTER = 60.0
 
 
@@ -34,72 +39,72 @@ class NoView(SetupError):
 
 
 class Views:
+    """Making one starts nothing. Thread-safe."""
+
     def __init__(self, lanes: LanePool) -> None:
         self._lanes = lanes
         self._root = places.workspace_state_dir(lanes.workspace) / "views"
         self._state = Condition()
-        self._starting: set[View] = set()
-        self._spares: list[View] = []
+        self._starting: View | None = None
+        self._spare: View | None = None
         self._in_use: set[View] = set()
-        self._renewals = 0
-        self._last_visit = 0.0
-        self._hurried = False
+        self._renewals_left = 0
+        self._last_lease = 0.0
         self._proved = False
         self._failure: str | None = None
         self._closed = False
-        self._keepers: list[Thread] = []
-        self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._janitor = Thread(target=self._do_chores, name="sandbox-view-janitor", daemon=True)
-        self._janitor.start()
-        self._chores.put(partial(sweep, lanes, self._root))
+        self._keeper = Thread(target=self._keep_a_spare, name="sandbox-view-spare", daemon=True)
+        self._cleanups: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._cleaner = Thread(target=self._clean_up, name="sandbox-view-cleanup", daemon=True)
+        self._cleanups.put(partial(remove_abandoned_layers, lanes, self._root))
 
     @property
     def failure(self) -> str | None:
         """Why the last view could not be started or proved, until it is worth trying again."""
-        return self._failure if time.monotonic() - self._last_visit < _TRY_AGAIN_AFTER else None
+        return self._failure if time.monotonic() - self._last_lease < _TRY_AGAIN_AFTER else None
 
     @contextmanager
-    def visit(self) -> Iterator[ViewLease]:
-        """The caller must `release` the visit after the block. The view then ends in the background."""
+    def lease(self) -> Iterator[ViewLease]:
+        """The caller must `release` the lease after the block. The view then ends in the background."""
         lanes = self._lanes
+        self._start_once(self._cleaner)
         view = self._take()
-        visit = ViewLease(view, lanes.view_marks, lanes.policy.limits.view, partial(self._retire, view))
+        lease = ViewLease(view, lanes.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
             with lanes.guard.recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
-                visit.started = turn_of_the_clock(view.folder)
+                lease.started = turn_of_the_clock(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
                         self._proved = view.prove()
-                yield visit
-            visit.touched = seen.touched
-            visit.notes += lanes.take_notes()
+                yield lease
+            lease.touched = seen.touched
+            lease.notes += lanes.take_notes()
         except BaseException:
-            visit.release()
+            lease.release()
             raise
         # An interpreter in the workspace may look anywhere in it while it starts.
         if not view.plan.python.startswith(lanes.workspace + "/"):
-            self._start_keepers()
+            self._start_once(self._keeper)
 
     def close(self) -> None:
         with self._state:
             self._closed = True
             self._state.notify_all()
-            left = [*self._spares, *self._in_use]
-            self._spares.clear()
-            self._in_use.clear()
+            left = [view for view in (self._spare, *self._in_use) if view]
+            self._spare, self._in_use = None, set()
         for view in left:
             view.lane.hang_up()
         for view in left:
             _quietly(view.end)
-        for keeper in self._keepers:
-            keeper.join()
-        self._chores.put(None)
-        self._janitor.join()
+        if self._keeper.is_alive():
+            self._keeper.join()
+        if self._cleaner.is_alive():
+            self._cleanups.put(None)
+            self._cleaner.join()
 
     def _take(self) -> View:
-        self._hurried = time.monotonic() - self._last_visit < _BACK_TO_BACK
         while view := self._next_spare():
-            if view.fresh():
+            if view.is_current():
                 break
             self._retire(view)
         view = view or self._start_now()
@@ -110,25 +115,26 @@ class Views:
         return view
 
     def _next_spare(self) -> View | None:
+        """Take the spare. One that is starting is waited for, unless the workspace has already changed under it."""
         with self._state:
-            self._state.wait_for(lambda: self._spares or not any(view.undisturbed() for view in self._starting))
+            self._state.wait_for(lambda: not (self._starting and self._starting.is_undisturbed()))
             if self._closed:
                 raise SandboxError("This sandbox is closed. Make a new one.")
-            self._renewals, self._last_visit = _RENEWALS, time.monotonic()
-            if not self._spares:
-                return None
-            self._in_use.add(self._spares[0])
-            return self._spares.pop(0)
+            self._renewals_left, self._last_lease = MAX_RENEWALS, time.monotonic()
+            view, self._spare = self._spare, None
+            if view:
+                self._in_use.add(view)
+            return view
 
     def _start_now(self) -> View:
-        view = View(self._lanes, self._root)
+        view = View.planned(self._lanes, self._root)
         with self._failing_as_no_view():
             try:
                 view.start()
             except SetupError:
-                if view.planned():
+                if view.has_current_plan():
                     raise
-                view = View(self._lanes, self._root)  # The host removed something that the plan mounts.
+                view = View.planned(self._lanes, self._root)  # The host removed something that the plan mounts.
                 view.start()
         return view
 
@@ -144,71 +150,69 @@ class Views:
         with self._state:
             if view in self._in_use:
                 self._in_use.remove(view)
-                self._chores.put(view.end)
+                self._cleanups.put(view.end)
 
-    def _start_keepers(self) -> None:
-        """Each keeps one spare. The second joins once calls come back to back, so that two views start side by side."""
+    def _start_once(self, thread: Thread) -> None:
         with self._state:
-            while not self._closed and len(self._keepers) < (2 if self._hurried else 1):
-                self._keepers.append(Thread(target=self._keep_a_spare, name="sandbox-view-spare", daemon=True))
-                self._keepers[-1].start()
+            if not self._closed and thread.ident is None:
+                thread.start()
 
     def _keep_a_spare(self) -> None:
         while True:
             with self._state:
-                self._state.wait_for(lambda: self._closed or self._renewals > 0)
-                self._state.wait_for(lambda: self._closed or self._hurried, _HEAD_START)
+                self._state.wait_for(lambda: self._closed or self._renewals_left > 0)
+                self._state.wait_for(lambda: self._closed, _SPARE_DELAY)
                 if self._closed:
                     return
-                self._renewals -= 1
+                self._renewals_left -= 1
             try:
-                self._mind(self._start_spare())
+                self._wait_until_taken_or_stale(self._start_spare())
             except (SandboxError, OSError):
-                self._renewals = 0  # The next visit starts its own view, and hears why it cannot.
+                self._renewals_left = 0  # The next lease starts its own view, and hears why it cannot.
 
     def _start_spare(self) -> View:
-        view, started = View(self._lanes, self._root), False
+        view, started = View.planned(self._lanes, self._root), False
         with self._state:
-            self._starting.add(view)
+            self._starting = view
         try:
             view.start()
             started = True
         finally:
             with self._state:
-                self._starting.remove(view)
+                self._starting = None
                 if started and self._closed:
-                    self._chores.put(view.end)
+                    self._cleanups.put(view.end)
                 elif started:
-                    self._spares.append(view)
+                    self._spare = view
                 self._state.notify_all()
         return view
 
-    def _mind(self, view: View) -> None:
+    def _wait_until_taken_or_stale(self, view: View) -> None:
         """Return when the spare has been taken, or has gone stale and the workspace is quiet again."""
         earlier = None
         while True:
             with self._state:
-                pause = _POLL if time.monotonic() - self._last_visit < _IDLE_AFTER else _IDLE_POLL
-                if self._state.wait_for(lambda: view not in self._spares, pause):
+                pause = _POLL if time.monotonic() - self._last_lease < _IDLE_AFTER else _IDLE_POLL
+                if self._state.wait_for(lambda: view is not self._spare, pause):
                     return
             with suppress(SandboxError, OSError):
-                if view.fresh():
+                if view.is_current():
                     continue
             stamps = view.stamps()
             if stamps == earlier:
                 break
             earlier = stamps
         with self._state:
-            if view in self._spares:
-                self._spares.remove(view)
-                self._chores.put(view.end)
+            if view is self._spare:
+                self._spare = None
+                self._cleanups.put(view.end)
 
-    def _do_chores(self) -> None:
-        while chore := self._chores.get():
-            _quietly(chore)
+    def _clean_up(self) -> None:
+        while cleanup := self._cleanups.get():
+            _quietly(cleanup)
 
 
-def _quietly(chore: Callable[[], object]) -> None:
-    """Nobody waits for a chore. What it fails to remove, a later sweep finds."""
+def _quietly(cleanup: Callable[[], object]) -> None:
+    """Nobody waits for a cleanup. What it fails to remove, a later sandbox finds."""
     with suppress(SandboxError, OSError):
-        chore()
+        cleanup()

@@ -9,7 +9,7 @@ import pytest
 from sandbox import Sandbox, places
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.pool import LanePool
-from sandbox.model import Ending, Process
+from sandbox.model import Ending, Process, Remedy
 from sandbox.policy import PolicySource
 from sandbox.workspace.checkup import examine
 from sandbox.workspace.view_pool import NoView, Views
@@ -33,27 +33,27 @@ def layers(workspace):
 
 
 def run(views, workspace, command):
-    with views.visit() as visit:
-        finished = visit.run(Process(command, str(workspace), 60))
-    visit.release()
-    return finished, visit
+    with views.lease() as lease:
+        finished = lease.run(Process(command, str(workspace), 60))
+    lease.release()
+    return finished, lease
 
 
-def spares(views):
-    """The folders of the spare views, once every one is ready."""
+def spare(views):
+    """The folder of the spare view, once it is ready."""
     deadline = time.monotonic() + 60
-    while not (ready := [view.folder for view in list(views._spares) if view.fresh()]) or views._starting:
+    while not ((view := views._spare) and view.is_current()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return ready
+    return view.folder
 
 
 def test_a_view_is_used_once_and_the_next_was_started_ahead(views, workspace):
     run(views, workspace, "touch left")
-    ready = spares(views)
-    finished, visit = run(views, workspace, "ls")
+    ready = spare(views)
+    finished, lease = run(views, workspace, "ls")
     assert finished.stdout.head == b""
-    assert os.path.dirname(visit.upper) in map(str, ready)
+    assert os.path.dirname(lease.upper) == str(ready)
     assert os.listdir(workspace) == []
 
 
@@ -67,7 +67,7 @@ def test_a_host_edit_just_before_a_call_is_always_seen(views, workspace):
         "echo 3 > new; mv new top; chmod 750 .",
         "mv conf old; cp -r old conf; echo 4 > conf/f; rm -r old; chmod 700 conf",
     ):
-        spares(views)
+        spare(views)
         sh(workspace, edit)
         seen = run(views, workspace, look)[0].stdout.head
         sh(workspace, f"({look}) > ../expected")
@@ -77,7 +77,7 @@ def test_a_host_edit_just_before_a_call_is_always_seen(views, workspace):
 def test_a_secret_that_appears_after_the_spare_started_is_hidden(views, workspace):
     sh(workspace, "mkdir -p a/b")
     run(views, workspace, "true")
-    spares(views)
+    spare(views)
     sh(workspace, "echo marker > a/b/.env")
     finished, _ = run(views, workspace, "cat a/b/.env")
     assert (finished.stdout.head, finished.exit_code) == (b"", 1)
@@ -85,18 +85,18 @@ def test_a_secret_that_appears_after_the_spare_started_is_hidden(views, workspac
 
 def test_a_stale_spare_is_replaced_before_the_next_call(views, workspace):
     run(views, workspace, "true")
-    old = spares(views)
+    old = spare(views)
     (workspace / "new").touch()
-    assert set(spares(views)).isdisjoint(old)
+    assert spare(views) != old
 
 
 @pytest.mark.parametrize(
     "command", ["while :; do head -c 1M /dev/urandom >> big; sleep 0.01; done", "head -c 9M /dev/urandom > big"]
 )
 def test_a_view_that_outgrows_its_limit_ends_the_command(views, workspace, command):
-    finished, visit = run(views, workspace, command)
-    assert (finished.ending, visit.overflowed) == (Ending.VIEW, True)
-    assert "8 MiB of `limits.view`" in visit.notes[0]
+    finished, lease = run(views, workspace, command)
+    assert (finished.ending, lease.overflowed) == (Ending.VIEW, True)
+    assert "8 MiB of `limits.view`" in lease.notes[0].text and lease.notes[0].remedy is Remedy.DIRECT
 
 
 def test_no_layer_is_left_after_closing_not_even_an_abandoned_one(workspace, layers, request, backend):
@@ -105,7 +105,7 @@ def test_no_layer_is_left_after_closing_not_even_an_abandoned_one(workspace, lay
     views = request.getfixturevalue("views")
     sh(workspace, "touch a b")
     run(views, workspace, "rm a b; mkdir -p d/e; chmod 0 d/e d; sleep 100 &")
-    spares(views)
+    spare(views)
     views.close()
     assert os.listdir(layers) == []
 
@@ -168,10 +168,10 @@ def test_a_view_of_an_empty_workspace_does_not_vouch_for_later_ones(views, works
 @pytest.mark.parametrize("files", ["echo x > .env; touch locked; chmod 0 locked", "echo x > a; chmod 555 ."])
 def test_the_proof_leaves_no_trace(views, workspace, files):
     sh(workspace, files)
-    with views.visit() as visit:
-        seen = visit.run(Process("stat -c %a .; ls -A", str(workspace), 60)).stdout.head.decode().split()
+    with views.lease() as lease:
+        seen = lease.run(Process("stat -c %a .; ls -A", str(workspace), 60)).stdout.head.decode().split()
     assert seen == [f"{workspace.stat().st_mode & 0o777:o}", *sorted(os.listdir(workspace))]
-    assert os.listdir(visit.upper) == []
+    assert os.listdir(lease.upper) == []
 
 
 def test_a_file_with_no_name_cannot_fill_the_disk(workspace, tmp_path):

@@ -31,11 +31,11 @@ from sandbox.errors import SetupError
 from sandbox.fs.linux import Identity
 from sandbox.fs.paths import covered, status, within
 from sandbox.lanes.plan import Plan
-from sandbox.model import NO_ACCESS, Access, Effect, Lane, Verdict
+from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
 from sandbox.policy import Policy
 from sandbox.text import visible
-from sandbox.workspace.hints import Explainer, shortfalls
+from sandbox.workspace.hints import Explainer, access_not_given
 from sandbox.workspace.mounts.activity import Activity, Record
 from sandbox.workspace.mounts.areas import check_workspace, own_places, usable
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
@@ -110,7 +110,7 @@ class MountSupervisor:
         self._observations: list[Observation] = []
         self._grants: list[frozenset[str]] = []
         """For each write-lane call that is running, the protected paths that it may write."""
-        self._notes: dict[str, None] = {}
+        self._notes: dict[Note, None] = {}
         self._had_jobs = False
         self._closed = False
         self._has_thread = False
@@ -137,12 +137,12 @@ class MountSupervisor:
                 return issued.plan
             asked, access = access, usable(access, self._private)
             outside = watcher.find_outside(access.readable)
-            self._notes |= dict.fromkeys(shortfalls(asked, outside))
+            self._notes |= dict.fromkeys(access_not_given(asked, outside))
             plan = replace(self._make_plan(lane, watcher, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
 
-    def survey(self) -> GuardedPaths:
+    def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now."""
         with self._lock:
             return self._sync().guarded
@@ -218,9 +218,10 @@ class MountSupervisor:
         """What was quarantined since the last call, and what a plan could not give."""
         with self._lock:
             notes, self._notes = self._notes, {}
-            return (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
+            every = (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
+            return tuple(note.worded() for note in every)
 
-    def explain(self, verdict: Verdict, command: str, cwd: str, outcome_text: str) -> tuple[str, ...]:
+    def explain(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
         with self._lock:
             issued, watcher, planner = self._issued.get(verdict.lane), self._watcher, self._planner
@@ -236,7 +237,7 @@ class MountSupervisor:
             if not kept or kept[0] is not plan or kept[1] is not guarded:
                 explainer = Explainer(verdict.lane, plan, guarded, watcher.areas, planner, self._repository, self._home)
                 kept = self._explainers[verdict.lane] = (plan, guarded, explainer)
-        return kept[2].explain(command, cwd, outcome_text, access, self._jobs_running())
+        return kept[2].explain(command, cwd, output, access, self._jobs_running())
 
     def close(self) -> None:
         """Call it after the lanes have ended: it inspects what they left."""

@@ -43,6 +43,7 @@ from sandbox.fs.paths import (
     status,
     within,
 )
+from sandbox.model import Note
 from sandbox.text import visible
 from sandbox.workspace.git import CONTROLS, Git, checkout_around, pointer
 from sandbox.workspace.mounts.activity import Activity, abandoned
@@ -110,7 +111,7 @@ class Quarantine:
         """The permits that this sandbox holds for others to see. Its own calls go by `granted`."""
         self.on_probation = False
         """Whether some new paths are harmless so far, and can still be written."""
-        self._notes: list[str] = []
+        self._notes: list[Note] = []
         self._notes_left_out = 0
 
     def accept(self, guarded: GuardedPaths) -> None:
@@ -142,7 +143,7 @@ class Quarantine:
             theirs._before = GuardedPaths(named=set(dead.state["named"]))
             theirs._commits = KnownCommits(self._workspace, dead.state["tips"])
             theirs.inspect(guarded, frozenset(dead.state["granted"]), dead.rules_out)
-            self._notes += [f"An earlier sandbox was killed. {note}" for note in theirs.take_notes()]
+            self._notes += [Note(f"An earlier sandbox was killed. {note.text}") for note in theirs.take_notes()]
 
     def is_outdated_by(self, events: FileEvents) -> bool:
         """Whether a path that matched a commit may no longer do so."""
@@ -204,10 +205,10 @@ class Quarantine:
                 if os.path.lexists(path) and not self._is_approved(path, granted, None):
                     self._move_and_report(path, "git on the host runs what it names")
 
-    def take_notes(self) -> tuple[str, ...]:
+    def take_notes(self) -> tuple[Note, ...]:
         notes, more = self._notes, self._notes_left_out
         self._notes, self._notes_left_out = [], 0
-        return (*notes, f"{more:,} more protected paths were moved there too.") if more else tuple(notes)
+        return (*notes, Note(f"{more:,} more protected paths were moved there too.")) if more else tuple(notes)
 
     def _is_approved(self, path: str, granted: frozenset[str], link: str | None) -> bool:
         return _is_among(path, granted, link) or self._is_permitted(path, link) or self._activity.rules_out(path)
@@ -274,9 +275,9 @@ class Quarantine:
                 )
                 threading.Thread(target=notifier.wait, daemon=True).start()
 
-    def _note(self, note: str) -> None:
+    def _note(self, text: str) -> None:
         if len(self._notes) < MAX_NOTES:
-            self._notes.append(note)
+            self._notes.append(Note(text))
         else:
             self._notes_left_out += 1
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from sandbox.fs.linux import MAX_INOTIFY_SHARE, Identity, Inotify, identity
 from sandbox.fs.paths import covered, names_in, outermost, within
+from sandbox.model import Note
 from sandbox.policy import Policy
 from sandbox.text import visible
 from sandbox.workspace.mounts.areas import Areas, find_areas, own_places
@@ -97,13 +98,13 @@ class WorkspaceWatcher:
         """Whether inotify covers every folder, so that events name all that changed."""
         return self._index.exact
 
-    def take_notes(self) -> tuple[str, ...]:
+    def take_notes(self) -> tuple[Note, ...]:
         """Says once, of each limit that the workspace has passed, what that means for calls."""
         notes = {_CROWDED_ROOT.format(visible(root, one_line=True)) for root in self.guarded.listings}
         if self.inotify.ran_out if self.inotify else sys.platform == "linux":
             notes.add(_POLLING)
         new, self._reported = notes - self._reported, notes
-        return tuple(sorted(new))
+        return tuple(map(Note, sorted(new)))
 
     def find_outside(self, paths: Iterable[str]) -> GuardedPaths:
         """What must be hidden in the paths beyond the areas that one call may read. They are scanned, not watched."""

@@ -110,7 +110,7 @@ class Secrets:
             known = (len(self._found), len(self._in_git), self._prints)
             first = self._guarded is None
             with suppress(SetupError):  # no lane can start either, and the call reports that
-                self._read_files(self._lanes.guard.survey())
+                self._read_files(self._lanes.guard.guarded_paths())
                 if history or (first and os.access(self._state / "secrets-in-git", os.F_OK)):
                     self._read_history()
             if self._has_changed(self._fingerprint_file):

@@ -55,7 +55,7 @@ def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(
     job = start(lanes, f"{WAITING}; echo job >> .envrc; echo x > .mcp.json; sleep 60")
     until_quiet(lanes.lanes.guard, repo)
     host("mv envrc.sample .envrc; mkdir web/.vscode; echo {} > web/.vscode/a; git init -q n; touch n/.git/hooks/update")
-    lanes.lanes.guard.survey()
+    lanes.lanes.guard.guarded_paths()
     until_quiet(lanes.lanes.guard, repo)
     host("touch go")
     until(lambda: quarantined(repo))
@@ -103,7 +103,7 @@ def test_what_git_held_and_what_we_wrote_stay_even_while_a_job_is_writing(bench,
         host("touch inner/.mcp.json")
     assert command_line(["init", "--workspace", str(repo)]) == 0
     assert command_line(["install", "claude-code", "--workspace", str(repo)]) == 0
-    lanes.lanes.guard.survey()
+    lanes.lanes.guard.guarded_paths()
     assert quarantined(repo) == []
 
 
@@ -144,7 +144,7 @@ def test_a_doubtful_path_is_announced_at_once_and_restored_in_one_step(
     assert command_line(words) != 0 and "exists again" in capsys.readouterr().err
     host("mv .vscode/a .vscode/b")
     assert command_line(words) == 0
-    lanes.lanes.guard.survey()
+    lanes.lanes.guard.guarded_paths()
     assert host("cat .vscode/*") == "mine\nnewer\n" and quarantined(workspace) == []
     assert command_line(words) != 0
 
@@ -215,7 +215,7 @@ def test_so_is_a_call_in_flight(bench, workspace, host, lane):
 def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does(bench, workspace, host):
     lanes = bench()
     job = start(lanes, "echo x > own.pem; sleep 60")
-    until(lambda: lanes.lanes.guard.survey().hidden)
+    until(lambda: lanes.lanes.guard.guarded_paths().hidden)
     until_quiet(lanes.lanes.guard, workspace)
     assert lanes.lanes.jobs.get(job).running
     host("echo MARKER > .env")

@@ -15,7 +15,7 @@ def explain(guard, repo, host, home):
         one = guard(jobs_running=lambda: jobs)
         one.plan(lane, access)
         verdict = Verdict(Effect.UNKNOWN, Action.ALLOW, "", lane=lane, access=access)
-        return "\n".join(one.explain(verdict, command, str(repo), output))
+        return "\n".join(note.worded() for note in one.explain(verdict, command, str(repo), output))
 
     return run
 
@@ -37,7 +37,8 @@ SHAPED = [
     ("tar cf /tmp/a.tar conf 2>/dev/null", "", "conf/server.key is hidden"),
     ("ls conf/.ssh 2>/dev/null", "", "conf/.ssh is hidden"),
     ("git status -s", "", "conf/server.key are hidden"),
-    ("cat pipe", "", "FIFO"),
+    ("cat pipe", "", "FIFO), so this result may be incomplete. To use it, run bash with direct=true"),
+    ("cat .env", "", "incomplete. Only the user can give it to a command"),
     ("cat ~/diary 2>/dev/null", "", "diary is outside the workspace"),
     ("cat link 2>/dev/null", "", "diary is outside the workspace"),
     ("ls /var 2>/dev/null | wc -l", "0", "/var is outside the workspace"),
