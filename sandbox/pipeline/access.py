@@ -13,7 +13,7 @@ from typing import Any
 
 from sandbox.errors import LaneError, SandboxError
 from sandbox.fs.paths import covered
-from sandbox.lanes.network import clients, proxy, ssh_agent
+from sandbox.lanes.network import clients, proxy
 from sandbox.lanes.network.relay import Acceptor, End, SocketEnd, dial
 from sandbox.lanes.pool import Lease
 from sandbox.model import Action, Finished, Job, Lane, Note, Process
@@ -144,7 +144,7 @@ class RunnerWithAccess:
             self._note("A rule gives this command the user's SSH agent, but SSH_AUTH_SOCK names none that is running.")
             return {}
         clients.place(self._lease.lane, {})
-        Acceptor(self._lease.lane.listen(_AGENT), partial(ssh_agent.serve, path=path))
+        Acceptor(self._lease.lane.listen(_AGENT), partial(clients.serve_ssh_agent, path=path))
         return {"SSH_AUTH_SOCK": _AGENT}
 
     def _open_proxy(self) -> dict[str, str]:

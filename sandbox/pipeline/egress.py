@@ -21,10 +21,9 @@ from typing import TYPE_CHECKING
 from sandbox.approval import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
-from sandbox.lanes.network.addresses import Address, Reach, Target, name_may_reach, reach_of
-from sandbox.lanes.network.proxy import Refused, Route
+from sandbox.lanes.network.addresses import Address, AddressScope, Target, name_opens, scope_of
+from sandbox.lanes.network.proxy import Refused, Route, Upstream
 from sandbox.lanes.network.relay import SocketEnd, dial
-from sandbox.lanes.network.upstream import Upstream
 from sandbox.model import Action, Ending, Finished, Origin, Process, Verdict
 from sandbox.pipeline import messages
 from sandbox.policy.hosts import canonical
@@ -98,7 +97,7 @@ class EgressAuthorizer:
         if verdict.action is not Action.ALLOW:
             verdict, outcome = self._ask(target, verdict)
         try:
-            here = any(reach_of(address) is Reach.LOOPBACK for address in addresses)
+            here = any(scope_of(address) is AddressScope.LOOPBACK for address in addresses)
             upstream = None if here else Upstream.choose(self._environ, target, tunnel)
             # Only now is the name looked up, for a look-up carries data too.
             addresses = addresses or self._guarded(policy, target, _resolve(target, needed=upstream is None))
@@ -121,17 +120,17 @@ class EgressAuthorizer:
         return [address for address, refusal in zip(addresses, refusals, strict=True) if not refusal]
 
     def _against(self, policy: Policy, target: Target, address: Address) -> tuple[Origin | None, str] | None:
-        verdict, reach = policy.judge_host(str(address), target.port), reach_of(address)
+        verdict, scope = policy.judge_host(str(address), target.port), scope_of(address)
         if verdict.action is Action.DENY and verdict.rule and "*" not in verdict.rule.text:
             return verdict.rule, messages.denied(verdict)
-        if reach is Reach.PUBLIC or policy.names_address(str(address), target.port):
+        if scope is AddressScope.PUBLIC or policy.names_address(str(address), target.port):
             return None
-        if name_may_reach(target, reach) and policy.names_address(*target):
+        if name_opens(target, scope) and policy.names_address(*target):
             return None
         if target.is_localhost:
             return None, _NOT_LISTENING
-        needed = Target(target.host if name_may_reach(target, reach) else str(address), target.port)
-        return None, f"{address} is a {reach} address, which only a rule can open. The user can allow `host: {needed}`."
+        needed = Target(target.host if name_opens(target, scope) else str(address), target.port)
+        return None, f"{address} is a {scope} address, which only a rule can open. The user can allow `host: {needed}`."
 
     def _ask(self, target: Target, verdict: Verdict) -> tuple[Verdict, str]:
         """Once a host, and one question at a time. Gives the verdict that stands, and the outcome for the record."""

@@ -1,4 +1,4 @@
-"""What a connection's target is, and how far an address reaches. Pure."""
+"""What a connection's target is, and whether an address is public, private or local. It looks no name up."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _METADATA = frozenset(map(ip_address, ("168.63.129.16", "100.100.100.200", "192.
 """Clouds' services for the machine itself that lie outside the link-local ranges."""
 
 
-class Reach(StrEnum):
+class AddressScope(StrEnum):
     PUBLIC = "public"
     PRIVATE = "private"
     LOOPBACK = "loopback"
@@ -59,25 +59,25 @@ class Target(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def reach_of(address: Address) -> Reach:
-    """An IPv6 address that carries an IPv4 address reaches as far as that does."""
+def scope_of(address: Address) -> AddressScope:
+    """An IPv6 address that carries an IPv4 address has the scope of that."""
     if address.is_loopback or address.is_unspecified:
-        return Reach.LOOPBACK
+        return AddressScope.LOOPBACK
     if address.is_link_local or address in _METADATA:
-        return Reach.LINK_LOCAL
+        return AddressScope.LINK_LOCAL
     if isinstance(address, IPv6Address):
         if any(address in network for network in _ENDS_IN_IPV4):
-            return reach_of(IPv4Address(address.packed[-4:]))
+            return scope_of(IPv4Address(address.packed[-4:]))
         if address.sixtofour:
-            return reach_of(address.sixtofour)
+            return scope_of(address.sixtofour)
         if address not in _GLOBAL_IPV6:
-            return Reach.PRIVATE
-    return Reach.PUBLIC if address.is_global and not address.is_multicast else Reach.PRIVATE
+            return AddressScope.PRIVATE
+    return AddressScope.PUBLIC if address.is_global and not address.is_multicast else AddressScope.PRIVATE
 
 
-def name_may_reach(target: Target, reach: Reach) -> bool:
+def name_opens(target: Target, scope: AddressScope) -> bool:
     """Whether a rule that names this host opens such an address too. Whoever owns a name chooses where it points."""
-    return reach is Reach.PRIVATE or (reach is Reach.LOOPBACK and target.is_localhost)
+    return scope is AddressScope.PRIVATE or (scope is AddressScope.LOOPBACK and target.is_localhost)
 
 
 def _name(text: str) -> str:

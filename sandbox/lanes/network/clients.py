@@ -1,21 +1,25 @@
-"""What programs in a lane need in order to find the proxy."""
+"""What programs in a lane need in order to connect out: the proxy's variables, SSH's settings and the SSH agent."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+import socket
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.resources import files
 
 from sandbox.errors import LaneError
 from sandbox.fs.paths import read_regular
 from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.network.relay import Acceptor, End, SocketEnd
 from sandbox.model import Process
 
 FOLDER = "/dev/shm/.sandbox"
 """Each lane has its own, and it goes with the lane. The lanes' /etc/ssh/ssh_config includes `ssh_config` from here."""
 LOCALHOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+MAX_SSH_FILE = 16 << 20
+MAX_AGENT_MESSAGE = 256 << 10
 
 _URLS = (
     *("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"),
@@ -23,8 +27,10 @@ _URLS = (
 )
 _TIMEOUTS = ("PIP_TIMEOUT", "UV_HTTP_TIMEOUT", "CARGO_HTTP_TIMEOUT")
 """These clients would give up after half a minute or less, while a person is still reading the prompt."""
-MAX_SSH_FILE = 16 << 20
 _SSH_SETTING = re.compile(r"\s*(host|match|hostname|hostkeyalias|user|port)[\s=]+(\S.*)", re.IGNORECASE)
+_LIST, _SIGN = b"\x0b", b"\x0d"
+_BIND_SESSION = b"\x1b\0\0\0\x18session-bind@openssh.com"
+_FAILURE = b"\0\0\0\x01\x05"
 
 
 def variables(port: int, direct: Iterable[str], timeout: float, env: Mapping[str, str]) -> dict[str, str]:
@@ -78,3 +84,29 @@ def place(lane: LiveLane, contents: Mapping[str, bytes]) -> None:
 
 def _read(path: str) -> bytes:
     return read_regular(path, MAX_SSH_FILE) or b""
+
+
+def serve_ssh_agent(near: End, acceptor: Acceptor, path: str) -> None:
+    """Let a lane list keys and sign with the user's agent. It cannot lock the agent, or add, load or drop keys."""
+    sock = socket.socket(socket.AF_UNIX)
+    with acceptor.holding(SocketEnd(sock)) as agent:
+        sock.connect(path)
+        replies = _messages(agent)
+        for request in _messages(near):
+            if request[4:].startswith((_LIST, _SIGN, _BIND_SESSION)):
+                agent.sendall(request)
+                near.sendall(next(replies, _FAILURE))
+            else:
+                near.sendall(_FAILURE)
+
+
+def _messages(end: End) -> Iterator[bytes]:
+    """Each with the four bytes that give its length."""
+    buffer = b""
+    while data := end.recv():
+        buffer += data
+        while len(buffer) >= (length := 4 + int.from_bytes(buffer[:4])):
+            yield buffer[:length]
+            buffer = buffer[length:]
+        if len(buffer) > MAX_AGENT_MESSAGE:
+            return

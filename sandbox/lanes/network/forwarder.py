@@ -17,6 +17,7 @@ from sandbox.lanes.jobs import JobTable
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.relay import Acceptor, End, HostListener, spawn
+from sandbox.model import Note
 
 _DURING_A_CALL, _BETWEEN_CALLS = 0.05, 0.5
 """Seconds between looks at which ports the jobs listen on."""
@@ -35,8 +36,8 @@ class _JoinedLane:
 class PortForwarder:
     """Thread-safe. With one lane and nothing to publish, it has no thread and does nothing."""
 
-    def __init__(self, jobs: JobTable, published: Callable[[], Iterable[int]], tell: Callable[[str], object]) -> None:
-        self._jobs, self._wanted, self._tell = jobs, published, tell
+    def __init__(self, jobs: JobTable, published: Callable[[], Iterable[int]], note: Callable[[Note], object]) -> None:
+        self._jobs, self._wanted, self._note = jobs, published, note
         self._lock = threading.RLock()
         self._members: dict[LiveLane, _JoinedLane] = {}
         self._served: dict[int, LiveLane] = {}
@@ -130,10 +131,10 @@ class PortForwarder:
         for port in sorted(ports - self._published.keys()):
             try:
                 self._published[port] = Acceptor.to(HostListener(port), partial(self._connect_from_host, port))
-                self._tell(f"While jobs run, the user's machine reaches their port {port} at 127.0.0.1:{port}.")
+                self._note(Note(f"While jobs run, the user's machine reaches their port {port} at 127.0.0.1:{port}."))
             except OSError as error:
                 self._published[port] = None
-                self._tell(f"Port {port} could not be published on the user's machine: {error.strerror}.")
+                self._note(Note(f"Port {port} could not be published on the user's machine: {error.strerror}."))
 
     def _connect(self, port: int) -> End:
         if lane := self._served.get(port):

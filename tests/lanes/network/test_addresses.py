@@ -4,11 +4,11 @@ from ipaddress import ip_address
 
 import pytest
 
-from sandbox.lanes.network.addresses import Reach, Target, name_may_reach, reach_of
+from sandbox.lanes.network.addresses import AddressScope, Target, name_opens, scope_of
 from sandbox.lanes.network.clients import ssh_names
-from sandbox.lanes.network.upstream import Upstream, is_exempt
+from sandbox.lanes.network.proxy import Upstream, is_exempt
 
-REACHES = {
+SCOPES = {
     "public": "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1 ::ffff:8.8.8.8 64:ff9b::808:808 2002:808:808::1",
     "loopback": "127.0.0.1 127.255.0.9 0.0.0.0 :: ::1 ::ffff:127.0.0.1 ::ffff:0:7f00:1 ::127.0.0.1 64:ff9b::7f00:1 "
     "2002:7f00:1::",
@@ -19,10 +19,10 @@ REACHES = {
 }
 
 
-@pytest.mark.parametrize("reach", REACHES)
-def test_an_address_reaches_as_far_as_the_one_that_it_carries(reach):
-    assert {text: reach_of(ip_address(text)) for text in REACHES[reach].split()} == dict.fromkeys(
-        REACHES[reach].split(), reach
+@pytest.mark.parametrize("scope", SCOPES)
+def test_an_address_has_the_scope_of_the_one_that_it_carries(scope):
+    assert {text: scope_of(ip_address(text)) for text in SCOPES[scope].split()} == dict.fromkeys(
+        SCOPES[scope].split(), scope
     )
 
 
@@ -53,8 +53,8 @@ def test_what_is_no_host_and_port_is_refused(text):
 
 
 def test_a_rule_for_a_name_opens_a_private_network_but_not_this_machine():
-    assert [reach for reach in Reach if name_may_reach(Target("git.example.com", 443), reach)] == ["private"]
-    assert name_may_reach(Target("localhost", 80), Reach.LOOPBACK)
+    assert [scope for scope in AddressScope if name_opens(Target("git.example.com", 443), scope)] == ["private"]
+    assert name_opens(Target("localhost", 80), AddressScope.LOOPBACK)
 
 
 @pytest.mark.parametrize(
