@@ -102,7 +102,7 @@ def read_directive(command: str) -> Directive:
 
 
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
-    """A `Scene.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
+    """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
     users_home = home or host_home()
 
     def resolve(path: str) -> str:

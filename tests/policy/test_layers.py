@@ -110,7 +110,7 @@ def opened(monkeypatch):
     """The resolved path of each policy file that the loader tries to read."""
     paths, read = [], policy_file.read_bytes
     monkeypatch.setattr(
-        policy_file, "read_bytes", lambda path, *more: paths.append(os.path.realpath(path)) or read(path, *more)
+        layers, "read_bytes", lambda path, *more: paths.append(os.path.realpath(path)) or read(path, *more)
     )
     return paths
 
@@ -151,7 +151,7 @@ def test_only_a_trusted_file_reads_outside_the_workspace(project, tmp_path, open
     lead_to(project, outside, route)
     with pytest.raises(PolicyError, match=r"leads outside the workspace.*`sandbox trust`"):
         project.source.current()
-    assert str(outside) not in opened
+    assert opened and str(outside) not in opened
     project.trust()
     assert project.bash("make").action == "allow"
     outside.write_text("marker: 1")
