@@ -1,4 +1,9 @@
-"""Lets a framework's own approval flow answer our questions: a call waits as `pending`, under the framework's id."""
+"""Lets a framework's own approval flow answer the sandbox's questions.
+
+A framework can save a run that waits for approval, and go on with it in another process. A call that was `prepare`d
+lives only in memory, so these calls wait in the `Pending` queue instead, and are finished with `resume`. All that is
+kept here is one small file for each, which links the framework's id for the call to the id of our request.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from typing import Any
 from sandbox.api import AsyncSandbox
 from sandbox.approval import Answer, Choice, Pending, PendingError, Request, defer
 from sandbox.errors import SetupError
+from sandbox.fs.files import write_atomically
 from sandbox.model import Result, Status
 from sandbox.places import workspace_state_dir
 
@@ -19,7 +25,7 @@ VERSION = 1
 
 
 class DeferredCalls:
-    """What waits is on disk, so a run that was saved can be answered and go on in another process."""
+    """The calls of one framework that wait for approval, by the framework's ids."""
 
     def __init__(self, box: AsyncSandbox, via: str) -> None:
         if not isinstance(box, AsyncSandbox):
@@ -29,34 +35,36 @@ class DeferredCalls:
         self._folder = workspace_state_dir(box.workspace) / "deferred" / via
 
     async def start(self, call_id: str, tool: str, args: Mapping[str, Any]) -> Result | Request:
-        """Do all that needs no approval. What is left is the request, with its diff, to put to a person."""
+        """Do all that needs no approval. Returns the result, or else the request to put to a person."""
         await self._decline(call_id, "The call was replaced by another.")
         result = await self._box.call(tool, args, approver=defer, via=self._via)
         request = self._pending.get(result.id) if result.status is Status.PENDING else None
         if request is None:
             return result
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        link = self._link(call_id)
-        draft = link.with_suffix(f".{request.id}")
-        draft.write_text(json.dumps({"version": VERSION, "call": call_id, "request": request.id}))
-        draft.replace(link)
+        link = {"version": VERSION, "call": call_id, "request": request.id}
+        write_atomically(self._link_path(call_id), json.dumps(link).encode(), durable=False)
         return request
 
     def request(self, call_id: str) -> Request | None:
-        link = _read(self._link(call_id))
+        """What a waiting call asks. None if no call waits under that id."""
+        link = _read_link(self._link_path(call_id))
         return self._pending.get(link["request"]) if link else None
 
     async def approve(self, call_id: str, tool: str, args: Mapping[str, Any]) -> Result | None:
-        """Carry out exactly what was shown. None if nothing was shown for this very call."""
+        """Carry out exactly what the request showed. None if no request was made for this tool and these arguments."""
         request = self.request(call_id)
         if request is None or (request.tool, request.args) != (tool, args):
             return None
-        return await self._finish(call_id, request, Answer(Choice.ONCE, channel=self._via))
+        return await self._answer_and_resume(call_id, request, Answer(Choice.ONCE, channel=self._via))
 
-    async def settle(self, refusal: Callable[[str], str | None]) -> None:
-        """A framework never tells a tool of a no. `refusal` gives its message for an id, or None if there is no no."""
+    async def record_refusals(self, refusal: Callable[[str], str | None]) -> None:
+        """Finish the calls that a person refused, of which a framework never tells a tool.
+
+        `refusal` gives the message with which an id was refused, or None if it was not.
+        """
         for path in self._folder.glob("*.json"):
-            link = _read(path)
+            link = _read_link(path)
             if link is None:
                 continue
             if (message := refusal(link["call"])) is not None:
@@ -66,9 +74,9 @@ class DeferredCalls:
 
     async def _decline(self, call_id: str, message: str) -> None:
         if request := self.request(call_id):
-            await self._finish(call_id, request, Answer(Choice.NO, message, channel=self._via))
+            await self._answer_and_resume(call_id, request, Answer(Choice.NO, message, channel=self._via))
 
-    async def _finish(self, call_id: str, request: Request, answer: Answer) -> Result:
+    async def _answer_and_resume(self, call_id: str, request: Request, answer: Answer) -> Result:
         with suppress(PendingError):  # It has expired, or `sandbox approve` or `reject` came first.
             self._pending.answer(request.id, answer)
         entry = self._pending.entry(request.id)
@@ -77,14 +85,14 @@ class DeferredCalls:
             self._pending.withdraw(request.id)
             self._pending.add(request)
             self._pending.answer(request.id, answer)
-        self._link(call_id).unlink(missing_ok=True)
+        self._link_path(call_id).unlink(missing_ok=True)
         return await self._box.resume(request.id, via=self._via)
 
-    def _link(self, call_id: str) -> Path:
+    def _link_path(self, call_id: str) -> Path:
         return self._folder / f"{hashlib.sha256(ascii(call_id).encode()).hexdigest()[:32]}.json"
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read_link(path: Path) -> dict[str, Any] | None:
     try:
         link: dict[str, Any] = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):  # A crash can leave it empty. Its call then counts as never shown.

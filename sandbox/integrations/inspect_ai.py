@@ -214,7 +214,7 @@ class Environment(SandboxEnvironment):
         result = await self._call("bash", command=line.text, cwd=folder, timeout=seconds, **self._lane_arguments)
         if result.status is Status.TIMEOUT:
             raise SandboxTimeoutError(" ".join(result.notes), result.stdout + result.stderr, reason="command")
-        if "ending" not in result.data:
+        if result.ending is None:
             return ExecResult(False, 1, "", result.output)
         if result.exit_code == _CANNOT_EXECUTE and _cannot_start(cmd[0], result.stderr):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])

@@ -24,6 +24,7 @@ with extra("openai-agents"):
 
 _VIA = "openai-agents"
 _NO_CALL = "a call that was never made"
+"""An id that counts as approved only if all calls of the tool are."""
 
 
 class SandboxTools(list[Tool]):
@@ -58,7 +59,7 @@ class SandboxTools(list[Tool]):
         return render(request) if request else visible(f"{interruption.name}({interruption.arguments})")
 
     async def _needs_approval(self, tool: str, _: object, args: dict[str, Any], call_id: str) -> bool:
-        """The SDK asks this before the call, and only making the call tells whether a preview changes anything."""
+        """The SDK asks this before it invokes a tool. Only a preview can tell, so the call is started here."""
         if _key(call_id, tool, args) in self._done:
             return False
         waiting = self._calls.request(call_id)
@@ -97,7 +98,7 @@ class SandboxTools(list[Tool]):
             request = self._calls.request(call_id)
             return (context.get_rejection_message(tool, call_id) or "") if request and request.tool == tool else None
 
-        await self._calls.settle(refusal)
+        await self._calls.record_refusals(refusal)
         return True
 
 

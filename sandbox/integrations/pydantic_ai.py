@@ -54,14 +54,14 @@ class SandboxToolset(AbstractToolset[Any]):
         return copy(self)
 
     async def __aexit__(self, *_: object) -> None:
-        await self._calls.settle(self._refusal)
+        await self._calls.record_refusals(self._refusal)
 
     async def get_instructions(self, ctx: RunContext[Any]) -> str:
         return SYSTEM_PROMPT
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         self._messages = ctx.messages
-        await self._calls.settle(self._refusal)
+        await self._calls.record_refusals(self._refusal)
         return {
             spec.name: ToolsetTool(toolset=self, tool_def=spec, max_retries=ctx.max_retries, args_validator=_ANY_OBJECT)
             for spec in self._definitions

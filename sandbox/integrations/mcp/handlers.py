@@ -6,6 +6,9 @@ Each call runs as a task of its own, a `_CallTask`. How its questions reach a pe
 - From then on, the form is the *result* of `tools/call`, and the client answers by repeating the call with our key.
   The task stays alive in between, as an `_OpenForm`, so the command never runs twice.
 - A client with no forms gets a `pending` result, and its user answers in a terminal.
+
+The task is one `AsyncSandbox.call`, and the form is its approver. A host is asked about while the command runs, so a
+split into `prepare` and `finish` would leave the task just as necessary.
 """
 
 from __future__ import annotations
@@ -44,6 +47,7 @@ from sandbox.integrations.mcp.translation import (
 )
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.model import Result, Status
+from sandbox.policy import resolver
 from sandbox.text import visible
 from sandbox.tools.registry import validate
 
@@ -66,7 +70,7 @@ _FORM_KEY = "approval"
 _HELD_UP = "The question was not answered, and later calls were waiting for this one."
 _STALE = "That form was already answered, has expired, or belongs to another call. Nothing ran. Make the call again."
 _REPLACED = "A later edit of the same file replaced this one before it was answered."
-_NOBODY = "This client cannot ask about a host. The user can allow it in the policy, or keep `sandbox watch` running."
+_NOBODY = "This client cannot ask about a host. The user can allow it in the policy, or keep `sandbox watch` call_task."
 
 
 def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
@@ -169,7 +173,7 @@ class _OpenForm:
     """A question that went back as a result. The client answers by repeating the call."""
 
     call: tuple[str, dict[str, Any]]
-    running: _CallTask
+    call_task: _CallTask
     question: _Question
 
 
@@ -184,10 +188,10 @@ class _Handlers:
         try:
             yield
         finally:
-            for running in self._tasks:
-                running.stop()
+            for call_task in self._tasks:
+                call_task.stop()
             with anyio.CancelScope(shield=True):
-                await asyncio.gather(*(running.task for running in self._tasks), return_exceptions=True)
+                await asyncio.gather(*(call_task.task for call_task in self._tasks), return_exceptions=True)
 
     async def list_tools(self, context: Context, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=tool_list(self._box.tools))
@@ -195,31 +199,31 @@ class _Handlers:
     async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult:
         call = params.name, params.arguments or {}
         if params.request_state is None:
-            running = self._start(context, *call)
+            call_task = self._start(context, *call)
         elif (opened := self._forms.get(params.request_state)) and opened.call == call:
             del self._forms[params.request_state]
-            running, question = opened.running, opened.question
+            call_task, question = opened.call_task, opened.question
             question.reply(form_answer(question.request, (params.input_responses or {}).get(_FORM_KEY)))
         else:
             return tool_result(Result(Status.ERROR, _STALE), self._box.workspace)
-        outcome = await running.wait(lambda seconds, line: context.session.report_progress(seconds, None, line))
+        outcome = await call_task.wait(lambda seconds, line: context.session.report_progress(seconds, None, line))
         if isinstance(outcome, Result):
             return tool_result(outcome, self._box.workspace)
-        return self._open_form(_OpenForm(call, running, outcome))
+        return self._open_form(_OpenForm(call, call_task, outcome))
 
     def _start(self, context: Context, name: str, arguments: dict[str, Any]) -> _CallTask:
         self._decline_blocking_forms(name, arguments)
-        running = _CallTask(partial(self._run, context, name, arguments))
-        self._tasks.add(running)
-        running.task.add_done_callback(lambda _: self._tasks.discard(running))
-        return running
+        call_task = _CallTask(partial(self._run, context, name, arguments))
+        self._tasks.add(call_task)
+        call_task.task.add_done_callback(lambda _: self._tasks.discard(call_task))
+        return call_task
 
-    async def _run(self, context: Context, name: str, arguments: dict[str, Any], running: _CallTask) -> Result:
-        options: Options = {"via": "mcp", "approver": self._approver(context, running)}
+    async def _run(self, context: Context, name: str, arguments: dict[str, Any], call_task: _CallTask) -> Result:
+        options: Options = {"via": "mcp", "approver": self._approver(context, call_task)}
         if client := context.session.client_params:
             options["agent"] = client.client_info.name
         if context.meta and context.meta.get("progress_token") is not None:
-            options["on_output"] = running.on_output
+            options["on_output"] = call_task.on_output
         try:
             if name == RESUME.name:
                 asked = validate(RESUME, arguments)
@@ -232,21 +236,21 @@ class _Handlers:
         except (ToolError, SandboxError) as error:
             return Result(Status.ERROR, str(error))
 
-    def _approver(self, context: Context, running: _CallTask) -> AnyApprover:
+    def _approver(self, context: Context, call_task: _CallTask) -> AnyApprover:
         if self._box.approver:
             return self._box.approver
         capabilities = context.session.client_capabilities
         modes = capabilities.elicitation if capabilities else None
         if not self._elicit or modes is None or (modes.form is None and modes.url is not None):
             return _queue
-        return running.ask if context.protocol_version in MODERN_PROTOCOL_VERSIONS else partial(_elicit, context)
+        return call_task.ask if context.protocol_version in MODERN_PROTOCOL_VERSIONS else partial(_elicit, context)
 
     def _open_form(self, opened: _OpenForm) -> types.InputRequiredResult:
         """Send a question as a result. Its state is a random key, so a client can neither forge nor reuse it."""
         state = secrets.token_urlsafe(24)
         self._forms[state] = opened
         if len(self._forms) > MAX_OPEN_FORMS:
-            self._forms.pop(next(iter(self._forms))).running.stop()
+            self._forms.pop(next(iter(self._forms))).call_task.stop()
         request = types.ElicitRequest(params=approval_form(opened.question.request))
         return types.InputRequiredResult(input_requests={_FORM_KEY: request}, request_state=state)
 
@@ -265,12 +269,11 @@ class _Handlers:
             elif path and self._edited_path(question.request.cwd, *opened.call) == path:
                 question.reply(_automatic_no(_REPLACED))
 
-    @staticmethod
-    def _edited_path(cwd: str, name: str, arguments: dict[str, Any]) -> str | None:
+    def _edited_path(self, cwd: str, name: str, arguments: dict[str, Any]) -> str | None:
         path = arguments.get("path")
-        if name not in ("write_file", "edit_file") or not isinstance(path, str) or "\0" in path:
+        if name not in ("write_file", "edit_file") or not isinstance(path, str):
             return None
-        return os.path.realpath(os.path.join(cwd, os.path.expanduser(path)))
+        return resolver(self._box.workspace)(os.path.join(cwd, os.path.expanduser(path)))
 
 
 def _automatic_no(why: str) -> Answer:

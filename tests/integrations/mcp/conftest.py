@@ -26,11 +26,6 @@ class Person:
         return ElicitResult(action="accept", content={"choice": answer}) if isinstance(answer, str) else answer
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(params=["2025-11-25", "2026-07-28"])
 def protocol(request):
     return request.param

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 WRITE = ToolCall("bash", {"command": "echo $RANDOM$RANDOM > a.txt", "timeout": None})  # Strict mode sends nulls.
 
 
-class Desk:
+class Harness:
     def __init__(self, workspace, model):
         self.model, self.box = model, AsyncSandbox(workspace, backend="bubblewrap")
         self.tools = SandboxTools(self.box)
@@ -29,15 +29,15 @@ class Desk:
         return await Runner.run(self.agent, given, run_config=RunConfig(tracing_disabled=True))
 
 
-async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(desk, workspace, audit):
-    result = await desk.start(
+async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(harness, workspace, audit):
+    result = await harness.start(
         ToolCall("bash", {"command": "echo read"}),
         ToolCall("bash", {"command": "python3 -c 'print(6 * 7)'"}),
         ToolCall("bash", {"command": "sudo true"}),
         ToolCall("bash", {"comand": "true"}),
     )
     assert result.final_output == "Done."
-    read, previewed, denied, wrong = desk.model.results
+    read, previewed, denied, wrong = harness.model.results
     assert (read, previewed) == ("read\n", "42\n")
     assert denied.startswith("[denied]") and "Did you mean command?" in wrong
     assert [(entry.status, entry.via) for entry in audit(workspace)] == [
@@ -45,14 +45,14 @@ async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(d
     ]
 
 
-async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(desk, workspace, audit):
-    paused = await desk.start(WRITE)
-    shown = desk.tools.request(paused.interruptions[0]).changes[0].diff.splitlines()[-1]
-    assert shown in desk.tools.describe(paused.interruptions[0])
+async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(harness, workspace, audit):
+    paused = await harness.start(WRITE)
+    shown = harness.tools.request(paused.interruptions[0]).changes[0].diff.splitlines()[-1]
+    assert shown in harness.tools.describe(paused.interruptions[0])
     assert not (workspace / "a.txt").exists()
-    await desk.box.close()
+    await harness.box.close()
 
-    later = Desk(workspace, desk.model)
+    later = Harness(workspace, harness.model)
     async with later.box:
         state = await RunState.from_string(later.agent, paused.to_state().to_string())
         state.approve(state.get_interruptions()[0])
@@ -63,55 +63,55 @@ async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sa
 
 
 @pytest.mark.parametrize("approved_elsewhere", [False, True])
-async def test_a_rejection_drops_the_changes_and_is_recorded(desk, workspace, audit, approved_elsewhere):
-    paused = await desk.start(WRITE)
+async def test_a_rejection_drops_the_changes_and_is_recorded(harness, workspace, audit, approved_elsewhere):
+    paused = await harness.start(WRITE)
     pending, state = Pending(str(workspace)), paused.to_state()
     if approved_elsewhere:
-        pending.answer(desk.tools.request(paused.interruptions[0]).id, Answer("once"))
+        pending.answer(harness.tools.request(paused.interruptions[0]).id, Answer("once"))
     state.reject(paused.interruptions[0], rejection_message="Not there.")
-    await desk.run(state)
+    await harness.run(state)
     [entry] = audit(workspace)
     assert (entry.status, entry.approvals[0]["message"]) == ("denied", "Not there.")
-    assert desk.model.results == ["Not there."]
+    assert harness.model.results == ["Not there."]
     assert not (workspace / "a.txt").exists() and pending.entry(entry.id) is None
 
 
-async def test_each_call_of_a_turn_gets_its_own_answer(desk, workspace):
-    paused = await desk.start([ToolCall("write_file", {"path": name, "content": name}) for name in "abc"])
+async def test_each_call_of_a_turn_gets_its_own_answer(harness, workspace):
+    paused = await harness.start([ToolCall("write_file", {"path": name, "content": name}) for name in "abc"])
     state = paused.to_state()
     state.approve(paused.interruptions[0])
     state.reject(paused.interruptions[1])
-    paused = await desk.run(state)
+    paused = await harness.run(state)
     [left] = paused.interruptions
-    assert desk.tools.request(left).args["path"] == "c"
+    assert harness.tools.request(left).args["path"] == "c"
     state = paused.to_state()
     state.approve(left)
-    await desk.run(state)
+    await harness.run(state)
     assert sorted(path.name for path in workspace.iterdir()) == ["a", "c"]
 
 
-async def test_always_approve_covers_later_calls_of_that_tool_but_never_a_denial(desk, workspace):
+async def test_always_approve_covers_later_calls_of_that_tool_but_never_a_denial(harness, workspace):
     later = [ToolCall("bash", {"command": command}) for command in ("touch b.txt", "sudo touch c.txt")]
-    paused = await desk.start(WRITE, *later)
+    paused = await harness.start(WRITE, *later)
     state = paused.to_state()
     state.approve(paused.interruptions[0], always_approve=True)
-    assert (await desk.run(state)).final_output == "Done."
+    assert (await harness.run(state)).final_output == "Done."
     assert sorted(path.name for path in workspace.iterdir()) == ["a.txt", "b.txt"]
 
 
-async def test_an_approval_whose_request_is_gone_changes_nothing(desk, workspace):
-    paused = await desk.start(WRITE)
-    Pending(str(workspace)).withdraw(desk.tools.request(paused.interruptions[0]).id)
+async def test_an_approval_whose_request_is_gone_changes_nothing(harness, workspace):
+    paused = await harness.start(WRITE)
+    Pending(str(workspace)).withdraw(harness.tools.request(paused.interruptions[0]).id)
     state = paused.to_state()
     state.approve(paused.interruptions[0])
-    await desk.run(state)
-    assert desk.model.results[0].startswith("[denied]") and not (workspace / "a.txt").exists()
+    await harness.run(state)
+    assert harness.model.results[0].startswith("[denied]") and not (workspace / "a.txt").exists()
 
 
-async def test_an_image_reaches_the_model(desk, workspace, png):
+async def test_an_image_reaches_the_model(harness, workspace, png):
     (workspace / "dot.png").write_bytes(png)
-    await desk.start(ToolCall("read_file", {"path": "dot.png"}))
-    image = desk.model.requests[-1]["input"][-1]["output"][1]
+    await harness.start(ToolCall("read_file", {"path": "dot.png"}))
+    image = harness.model.requests[-1]["input"][-1]["output"][1]
     assert image["image_url"] == f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 

@@ -28,12 +28,12 @@ def shared_state(tmp_path_factory):
 
 
 @pytest.fixture
-async def desk(request, workspace):
-    """The test module's `Desk`: a framework's agent, on a sandbox and a scripted model."""
+async def harness(request, workspace):
+    """The test module's `Harness`: a framework's agent, on a sandbox and a scripted model."""
     with ScriptedModel([]) as model:
-        desk = request.module.Desk(workspace, model)
-        async with desk.box:
-            yield desk
+        harness = request.module.Harness(workspace, model)
+        async with harness.box:
+            yield harness
 
 
 @pytest.fixture
