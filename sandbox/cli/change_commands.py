@@ -17,7 +17,7 @@ from sandbox.errors import ChangeError
 from sandbox.model import Change, ChangeKind, Status
 from sandbox.service.exits import exit_code
 from sandbox.text import visible
-from sandbox.workspace.changes.records import History
+from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.mounts.quarantine import quarantined, restore
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def configure_diff(parser: ArgumentParser) -> None:
 
 def _diff(args: Namespace) -> int:
     try:
-        call_id, changes = History(options.workspace(args)).diff(args.id)
+        call_id, changes = ChangeHistory(options.workspace(args)).diff(args.id)
     except ChangeError as error:
         print(error, file=sys.stderr)
         return 1

@@ -43,7 +43,7 @@ from sandbox.pipeline.decide import Decision, decide_again, judge_changes, witho
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool, UndoArguments, UndoTool
 from sandbox.tools.base import Draft, EditingTool, Outcome, Tool, ToolContext
-from sandbox.workspace.changes.store import Held
+from sandbox.workspace.changes.change_store import HeldChanges
 from sandbox.workspace.door import OwnConflict, Preview
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.secrets.masking import Masking
@@ -356,7 +356,7 @@ class Write(Step):
             if self.changes:
                 workspace.refuse_open_files([change.path for change in self.changes])
                 self._services.audit.sync()
-                workspace.store.remember(call_id, draft)
+                workspace.store.remember(call_id, draft.path, draft.before, draft.after, draft.change)
             try:
                 with workspace.lease(lane, self.verdict.access) as lease:
                     self._tool.commit(draft, self._tool_context(lease, lane))
@@ -436,7 +436,7 @@ class Apply(Step):
         if not result.applied and result.status is not Status.PENDING:
             self._workspace.drop(self._held)
 
-    def _holding(self, outcome: Outcome, held: Held, token: bytes, tmp_digest: str | None) -> Apply:
+    def _holding(self, outcome: Outcome, held: HeldChanges, token: bytes, tmp_digest: str | None) -> Apply:
         self._outcome, self._held, self._token, self._tmp_digest = outcome, held, token, tmp_digest
         self.changes = held.changes
         self.verdict = judge_changes(self.decision, held.changes, outcome.cut_short)

@@ -20,8 +20,8 @@ from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner, Verdict
 from sandbox.policy import Policy, PolicyContext
-from sandbox.workspace.changes.location import journal
-from sandbox.workspace.changes.store import Held, Store
+from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
+from sandbox.workspace.changes.history import journal_path
 from sandbox.workspace.locks import ReadWriteLock, WritersLock
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.policy_context import policy_context
@@ -43,7 +43,7 @@ class Preview(Generic[T]):
 
     outcome: T
     notes: tuple[AnyNote, ...]
-    held: Held | None
+    held: HeldChanges | None
     error: ChangeError | None
     """Why its changes had to be dropped."""
     token: bytes
@@ -55,7 +55,7 @@ class Workspace:
 
     def __init__(self, path: str, policy: Policy, backend: str) -> None:
         """`path` is resolved. Raises `SetupError` for an unknown backend."""
-        self._journal, self._writers = str(journal(path)), WritersLock(path)
+        self._journal, self._writers = str(journal_path(path)), WritersLock(path)
         self.path, self.policy = path, policy
         self.repository = Repository(path)
         self._context = policy_context(self.repository, mounted=lambda path: self.lanes.guard.shows(path))
@@ -67,7 +67,7 @@ class Workspace:
         """Every call holds it while it runs. Whatever writes takes it through `writing`."""
         self._one_preview = ReadWriteLock()
         self._mutex = RLock()
-        self._store: Store | None = None
+        self._store: ChangeStore | None = None
         self._views: Views | None = None
         self._notes: tuple[AnyNote, ...] = ()
         self._closed = False
@@ -130,10 +130,10 @@ class Workspace:
         return self.lanes.guard.tmp
 
     @property
-    def store(self) -> Store:
+    def store(self) -> ChangeStore:
         """The held changes and the copies for undo."""
         with self._mutex:
-            self._store = self._store or Store(self.path, self.policy)
+            self._store = self._store or ChangeStore(self.repository, self.policy)
             return self._store
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
@@ -185,7 +185,7 @@ class Workspace:
                     error = OwnConflict(str(error), error.paths)
         return Preview(outcome, tuple(view.notes), held, error, token)
 
-    def apply(self, held: Held, token: bytes, cancel: Cancel) -> tuple[AnyNote, ...]:
+    def apply(self, held: HeldChanges, token: bytes, cancel: Cancel) -> tuple[AnyNote, ...]:
         """Apply a preview's changes. After a `ChangeError` the workspace is as it was."""
         with self.writing(cancel) as latest:
             try:
@@ -197,7 +197,7 @@ class Workspace:
             self.keep_tmp(held.id)
         return notes
 
-    def drop(self, held: Held) -> tuple[AnyNote, ...]:
+    def drop(self, held: HeldChanges) -> tuple[AnyNote, ...]:
         """Throw a preview's changes away, and with them what it wrote in /tmp."""
         held.drop()
         return (Note("What it wrote in /tmp was dropped too."),) if self.tmp.drop(held.id) else ()

@@ -9,7 +9,7 @@ from sandbox import Answer, Choice, Sandbox, SandboxError
 from sandbox.approval import Approvals
 from sandbox.audit import AuditLog
 from sandbox.errors import AuditError
-from sandbox.workspace.changes.store import Store
+from sandbox.workspace.changes.change_store import ChangeStore
 
 
 def bash(box, command, **args):
@@ -193,7 +193,7 @@ def test_an_undo_that_breaks_off_closes_its_record(open_box, workspace, monkeypa
     def broken(*_):
         raise error
 
-    monkeypatch.setattr(Store, "undo", broken)
+    monkeypatch.setattr(ChangeStore, "undo", broken)
     with suppress(KeyboardInterrupt):
         assert open_box().undo().fault
     listing = [sys.executable, "-c", "from sandbox.cli import main; main()", "audit", "log", "--json"]

@@ -1,4 +1,7 @@
-"""The bytes of files. Holes cost nothing, and a function that is given a descriptor closes it."""
+"""Hashes, copies and flushes the content of files, and names the copies that a record keeps.
+
+Holes in sparse files cost neither time nor room. A function that is given a descriptor closes it.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,8 @@ def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
 
 def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) -> None:
     """Return once some files and folders of one file system are on disk. Those that we may not read are passed over."""
-    for step in (linux.sync_file_system,) if len(paths) > MAX_SINGLE_FLUSHES else (linux.start_writeback, _flush_file):
+    whole = len(paths) > MAX_SINGLE_FLUSHES
+    for step in (linux.sync_file_system,) if whole else (linux.start_writeback, _flush_file):
         for path in paths:
             with suppress(PermissionError):
                 fd = (opener or open_saved)(path)
@@ -70,7 +74,7 @@ def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) ->
                     step(fd)
                 finally:
                     os.close(fd)
-                if step is linux.sync_file_system:
+                if whole:
                     return
 
 
@@ -88,12 +92,12 @@ def read(source: int, limit: int) -> bytes:
 
 
 def saved(folder: str, path: str) -> str:
-    """Where the copy of a workspace path lies. Copies lie flat, whatever their names and depth."""
+    """Where the copy of a workspace path lies. All lie in one folder, named by a hash of the path."""
     return f"{folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
 
 
 def open_saved(copy: str) -> int:
-    """Old files are moved here from the workspace, where a running job may have swapped in a link or a FIFO."""
+    """Open a copy. It may have been moved from the workspace, where a job could swap in a link or a FIFO."""
     return os.open(copy, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 

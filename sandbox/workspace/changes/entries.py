@@ -1,15 +1,23 @@
-"""A change as the file system sees it: what stood at a path before, and what stands there after."""
+"""An entry is a change as the file system sees it: what stood at a path before, and what stands there after.
+
+`ChangeRules` is what the policy says of the paths in entries.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sandbox.fs.nofollow import NoFollowDir
+from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.policy import Policy
+from sandbox.text import first_few
 from sandbox.workspace.changes import content
+from sandbox.workspace.git import in_git_folder
+from sandbox.workspace.policy_context import policy_context
+from sandbox.workspace.repository import Repository
 
 
 class NodeType(StrEnum):
@@ -21,10 +29,11 @@ class NodeType(StrEnum):
 
 _KINDS = {stat.S_IFREG: NodeType.FILE, stat.S_IFDIR: NodeType.FOLDER, stat.S_IFLNK: NodeType.LINK}
 ANY_MODE = -1
+"""The mode of what a file tool is about to create, which is not known yet."""
 
 
 class Node(NamedTuple):
-    """The order of the fields is part of the stored format. Times are in nanoseconds."""
+    """What stands at a path. The order of the fields is part of the stored format. Times are in nanoseconds."""
 
     kind: NodeType
     mode: int
@@ -56,7 +65,7 @@ class Node(NamedTuple):
 
 
 class PathChange(NamedTuple):
-    """Entries come in the order of a walk, and cover everything in a folder that comes or goes."""
+    """One entry. A list of them is in the order of a walk, and covers everything in a folder that comes or goes."""
 
     path: str
     """Relative to the workspace, which is "" itself."""
@@ -70,7 +79,7 @@ class PathChange(NamedTuple):
 
 
 class Retime(NamedTuple):
-    """A file that is the same but for its time. It is no change, but it follows the changes that it came with."""
+    """A file whose mtime alone changed. It counts as no change, but is applied and undone with the others."""
 
     path: str
     size: int
@@ -78,7 +87,7 @@ class Retime(NamedTuple):
     after: int
 
 
-def look(tree: NoFollowDir, path: str) -> Node | None:
+def node_at(tree: NoFollowDir, path: str) -> Node | None:
     status = tree.stat(path)
     return None if status is None else Node.of(tree, path, status)
 
@@ -106,7 +115,7 @@ def same_content(tree: NoFollowDir, path: str, found: Node | None, wanted: Node 
 
 
 def replacements(entries: Iterable[PathChange]) -> list[list[PathChange]]:
-    """Entries grouped by the outermost path that comes, goes or is replaced. That one leads its group."""
+    """Group entries by the outermost path that comes, goes or is replaced. That path is the first of its group."""
     groups: list[list[PathChange]] = []
     for entry in entries:
         if groups and entry.path.startswith(groups[-1][0].path + "/"):
@@ -117,7 +126,7 @@ def replacements(entries: Iterable[PathChange]) -> list[list[PathChange]]:
 
 
 def relocated(path: str, group: Sequence[PathChange], place: str) -> str:
-    """Where a path of a group is while the path that leads the group has the name `place`."""
+    """Where a path of a group lies while the group's first path has been renamed to `place`."""
     return place + path[len(group[0].path) :]
 
 
@@ -127,3 +136,49 @@ def load_entries(rows: Iterable[Sequence[Any]]) -> tuple[PathChange, ...]:
 
 def _load_node(row: Sequence[Any] | None) -> Node | None:
     return None if row is None else Node(NodeType(row[0]), *row[1:])
+
+
+class ChangeRules:
+    """What the policy says of the paths in a change, which are relative to the workspace."""
+
+    def __init__(self, repository: Repository, policy: Policy) -> None:
+        self.workspace, self.policy, self._repository = repository.workspace, policy, repository
+        self._context = policy_context(repository)
+
+    def hidden(self, path: str, folder: bool = False) -> bool:
+        return self.policy.hidden(f"{self.workspace}/{path}", self._context, folder) is not None
+
+    def protected(self, path: str, folder: bool = False) -> bool:
+        return bool(path) and self.policy.protects(f"{self.workspace}/{path}", self._context, folder)
+
+    def is_cache(self, path: str, folder: bool) -> bool:
+        """Whether a path is named like a cache. Nothing of git's own is."""
+        return self.policy.is_cache(path, folder) and not in_git_folder(path)
+
+    def tracked(self, path: str) -> bool:
+        return self._repository.tracked(f"{self.workspace}/{path}")
+
+    def note_written(self, path: str, read: Callable[[], bytes | None]) -> None:
+        """Keep a file that is named like a secret, and was spared, from being hidden for what a lane wrote in it."""
+        whole = f"{self.workspace}/{path}"
+        if self.policy.book.guarded_reads.find(whole):
+            self._repository.note_written(whole, read() or b"")
+
+    def in_dependency(self, folder: str) -> bool:
+        return self.policy.book.guarded_reads.is_foreign(f"{self.workspace}/{folder}/")
+
+    def disposable(self, tree: NoFollowDir, path: str, place: str | None = None) -> bool:
+        """Whether what stands at a path is nothing but cache, so that it may go with its folder unlisted.
+
+        `place` is where it lies now, if it has been set aside.
+        """
+        place = place or path
+        folder = is_folder(node_at(tree, place))
+        if not self.is_cache(path, folder) or self.hidden(path, folder) or self.tracked(path):
+            return False
+        return not folder or all(self.disposable(tree, join(path, n), join(place, n)) for n in tree.names(place))
+
+
+def named(paths: Iterable[str]) -> str:
+    """A few paths for a message."""
+    return first_few(path or "." for path in sorted(paths))

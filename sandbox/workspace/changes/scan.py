@@ -1,6 +1,11 @@
 """Reads a view's upper layer as a list of entries, and copies the new content out of the command's reach.
 
-The layer is untrusted. Only the names in it are visited, and the folders of the workspace that it removes or moves.
+The layer is untrusted. Only the names in it are walked, and the folders of the workspace that it removes or moves. In
+it, a deletion is a 0/0 character device, a folder made anew is marked opaque, and a renamed one has a redirect.
+
+Much that a command writes is no change that anyone should be asked about, and is left out: caches, a mere refresh of
+git's index, and the side files of a database that was only read. Caches are judged last, since a file that the command
+moved into a folder with the name of a cache, or staged in git, is content and must not be lost.
 """
 
 from __future__ import annotations
@@ -11,44 +16,55 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sandbox.errors import ChangeError
 from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
+from sandbox.model import Note, Remedy
 from sandbox.text import size
 from sandbox.workspace import git
 from sandbox.workspace.changes import content, sqlite
-from sandbox.workspace.changes.entries import Node, NodeType, PathChange, Retime, is_file, is_folder, look
-from sandbox.workspace.changes.rules import Rules, named
-
-if TYPE_CHECKING:
-    from sandbox.workspace.view import ViewLease
+from sandbox.workspace.changes.entries import (
+    ChangeRules,
+    Node,
+    NodeType,
+    PathChange,
+    Retime,
+    is_file,
+    is_folder,
+    named,
+    node_at,
+)
+from sandbox.workspace.view import ViewLease
 
 MAX_DEPTH = 200
 MAX_ENTRIES = 500_000
-USE_DIRECT = "Run the command with direct=true to make its changes in the workspace itself."
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
-_LITTER = (".benchmarks",)
+_EMPTY_CACHES = (".benchmarks",)
 """Folders that test plugins make on every run. They count as caches while they are empty."""
 
 
-class Left(Enum):
-    """What a command did that is never applied, and the note that says so."""
+class Omitted(Enum):
+    """What a command did that is never applied, and the text of the note that says so."""
 
     CACHE = "Caches that the command wrote were thrown away: {}."
-    CACHE_REMOVAL = "Removing caches counts as no change, so these are still there: {}. Use direct=true to remove them."
-    SPECIAL = "Sockets, FIFOs and devices are not kept from a preview: {}. Use direct=true if they are needed."
+    CACHE_REMOVAL = "Removing caches counts as no change, so these are still there: {}. To remove them,"
+    SPECIAL = "Sockets, FIFOs and devices are not kept from a preview: {}. If they are needed,"
     SET_ID = "Setuid and setgid bits are not kept from a preview: {}."
-    OWNER = "Only the group of {} changed, which was not kept. Use direct=true if it matters."
-    ATTRIBUTES = "Extended attributes and access lists are not kept from a preview: {}. Use direct=true if they matter."
-    TIME = "Only the times of {} changed, which was not kept. Use direct=true if they matter."
-    CHECKPOINT = "The data in {} is the same, so its files were left as they are. Use direct=true to checkpoint it."
+    OWNER = "Only the group of {} changed, which was not kept. If it matters,"
+    ATTRIBUTES = "Extended attributes and access lists are not kept from a preview: {}. If they matter,"
+    TIME = "Only the times of {} changed, which was not kept. If they matter,"
+    CHECKPOINT = "The data in {} is the same, so its files were left as they are. To checkpoint it,"
+
+    def note(self, paths: list[str]) -> Note:
+        remedy = None if self in (Omitted.CACHE, Omitted.SET_ID) else Remedy.DIRECT
+        return Note(self.value.format(named(paths)), remedy)
 
 
-class _Name(NamedTuple):
+class _ScannedPath(NamedTuple):
     """One path, on the host and in the view."""
 
     path: str
@@ -62,88 +78,90 @@ class _Name(NamedTuple):
     """Whether the folder that holds it is the host's own, neither made anew nor gone."""
 
 
-class Scan:
-    def __init__(self, visit: ViewLease, upper: NoFollowDir, host: NoFollowDir, rules: Rules, copies: str) -> None:
+class OverlayScan:
+    """`run` fills in `entries`, `retimes` and the `details` to show for some paths. New files go to `copies`."""
+
+    def __init__(self, view: ViewLease, upper: NoFollowDir, host: NoFollowDir, rules: ChangeRules, copies: str) -> None:
         self.entries: list[PathChange] = []
         self.retimes: list[Retime] = []
         self.details: dict[str, str] = {}
-        self.left: dict[Left, list[str]] = defaultdict(list)
-        self._visit, self._marks = visit, visit.marks
+        self._omitted: dict[Omitted, list[str]] = defaultdict(list)
+        self._view, self._marks = view, view.marks
         self._upper, self._host, self._rules, self._copies_path = upper, host, rules, copies
-        self._room = rules.policy.limits.view
+        self._bytes_left = rules.policy.limits.view
         self._copied: dict[tuple[NoFollowDir, int], PathChange] = {}
         self._refreshed: set[str] = set()
         """The git folders whose index was only refreshed."""
         self._staged: set[str] = set()
         """What is staged differently, relative to its repository."""
-        self._written_caches: list[_Name] | None = []
-        """They are judged last, when it is known what has left its place. By then this is None."""
+        self._written_caches: list[_ScannedPath] | None = []
+        """Paths named like caches, put off until `_lost` is known. None once they are being judged."""
         self._lost: dict[str, Node] = {}
-        """The files and links whose content has left its place."""
+        """The files and links that were deleted or overwritten, and so may have been moved into a cache."""
         self._kept = 0
         """How many paths with the name of a cache have turned out to be none."""
 
     def run(self) -> None:
-        before, after = look(self._host, ""), Node.of(self._upper, "", self._upper.root)
-        if before and after and after.mode not in (self._visit.root_mode, before.mode):
+        before, after = node_at(self._host, ""), Node.of(self._upper, "", self._upper.root)
+        if before and after and after.mode not in (self._view.root_mode, before.mode):
             self.entries.append(PathChange("", before, after))
-        self._folder("", in_upper=True, lower="", on_host=True)
+        self._scan_folder("", in_upper=True, lower="", on_host=True)
         self._judge_caches()
         self._drop_database_reads()
         if all(not entry.after and self._is_cache(*entry) for entry in self.entries):
-            self.left[Left.CACHE_REMOVAL] += [entry.path for entry in self.entries[:1]]
+            self._omitted[Omitted.CACHE_REMOVAL] += [entry.path for entry in self.entries[:1]]
             self.entries.clear()
-            self.left[Left.TIME] += [retime.path for retime in self.retimes]
+            self._omitted[Omitted.TIME] += [retime.path for retime in self.retimes]
 
-    def notes(self) -> tuple[str, ...]:
-        return tuple(left.value.format(named(paths)) for left, paths in self.left.items() if paths)
+    def notes(self) -> tuple[Note, ...]:
+        return tuple(kind.note(paths) for kind, paths in self._omitted.items() if paths)
 
-    def _folder(self, path: str, *, in_upper: bool, lower: str | None, on_host: bool) -> None:
+    def _scan_folder(self, path: str, *, in_upper: bool, lower: str | None, on_host: bool) -> None:
         """`lower` is the workspace folder that shows through in the view: the same, a renamed one, or none."""
         if path.count("/") >= MAX_DEPTH:
-            raise ChangeError(f"Folders are nested more than {MAX_DEPTH} deep in {named([path[:60]])}. {USE_DIRECT}")
+            raise ChangeError(f"Folders are nested more than {MAX_DEPTH} deep in {named([path[:60]])}.", Remedy.DIRECT)
         upper_names = set(self._upper.names(path) if in_upper else ())
         names = set(upper_names)
         if lower != path:
             names.update(self._host.names(path) if on_host else (), self._host.names(lower) if lower else ())
         for name in sorted(names):
             child = join(path, name)
-            before = look(self._host, child) if on_host else None
+            before = node_at(self._host, child) if on_host else None
             below = None if lower is None else join(lower, name)
             if name in upper_names:
-                after = self._look_above(child)
+                after = self._node_in_upper(child)
                 source = self._upper, child
-                below = self._beneath(child, lower, below) if is_folder(after) else None
+                below = self._lower_folder(child, lower, below) if is_folder(after) else None
             else:
-                after = look(self._host, below) if below else None
+                after = node_at(self._host, below) if below else None
                 source = self._host, below or ""
                 if below and after:
                     self._refuse_hidden(below, after, "move")
-            found = _Name(child, before, after, source, below, lower == path)
+            found = _ScannedPath(child, before, after, source, below, lower == path)
             changed_itself = after or (before and found.merged)
-            if name in _LITTER and not before and is_folder(after) and not below and not self._upper.names(child):
-                self.left[Left.CACHE].append(child)
+            if name in _EMPTY_CACHES and not before and is_folder(after) and not below and not self._upper.names(child):
+                self._omitted[Omitted.CACHE].append(child)
             elif self._is_git_bookkeeping(found):
                 continue
             elif not (changed_itself and self._is_cache(child, before, after)):
-                self._enter(found)
+                self._scan_path(found)
             elif after and self._written_caches is not None:
                 self._written_caches.append(found)
             else:
-                self._cache(found)
+                self._omit_cache(found)
 
-    def _enter(self, found: _Name) -> None:
+    def _scan_path(self, found: _ScannedPath) -> None:
         path, before, after, source, below, _ = found
         if after and self._has_new_attributes(path, before, source):
-            self.left[Left.ATTRIBUTES].append(path)
+            self._omitted[Omitted.ATTRIBUTES].append(path)
         self._compare(path, before, after, source)
         if is_folder(before) or is_folder(after):
             stays = is_folder(after)
             in_upper = stays and source[0] is self._upper
-            self._folder(path, in_upper=in_upper, lower=below if stays else None, on_host=is_folder(before))
+            self._scan_folder(path, in_upper=in_upper, lower=below if stays else None, on_host=is_folder(before))
 
-    def _is_git_bookkeeping(self, found: _Name) -> bool:
-        """Names come in order, so the index has been seen before its base."""
+    def _is_git_bookkeeping(self, found: _ScannedPath) -> bool:
+        """Whether a path is git's own housekeeping. Names are sorted, so `index` is seen before `sharedindex.*`."""
         if git.is_shared_index(found.path):
             return found.path.rpartition("/")[0] in self._refreshed and not (found.before and found.after)
         return found.merged and git.is_monitor_state(found.path)
@@ -157,63 +175,65 @@ class Scan:
             if not cache.merged:
                 self._note_lost(cache.path)
         for cache in caches:
-            self._cache(cache)
+            self._omit_cache(cache)
         self.entries.sort(key=lambda entry: entry.path.split("/"))
 
     def _note_lost(self, path: str) -> None:
-        node = look(self._host, path)
+        node = node_at(self._host, path)
         if is_folder(node) and path.count("/") < MAX_DEPTH:
             for name in self._host.names(path):
                 self._note_lost(join(path, name))
         elif node:
             self._lost[path] = node
 
-    def _cache(self, found: _Name) -> None:
-        """Leave out what has the name of a cache, but for the files in it that are none."""
+    def _omit_cache(self, found: _ScannedPath) -> None:
+        """Leave out a path that is named like a cache, except for the files in it that `_is_content` finds."""
         if is_folder(found.after) and (self._lost or self._staged):
-            lists: tuple[list[Any], ...] = (self.entries, self.retimes, *(self.left[left] for left in Left))
+            lists: tuple[list[Any], ...] = (self.entries, self.retimes, *(self._omitted[kind] for kind in Omitted))
             kept, lengths = self._kept, [len(items) for items in lists]
-            self._enter(found)
+            self._scan_path(found)
             if self._kept > kept:
                 return
             for items, length in zip(lists, lengths, strict=True):
                 del items[length:]
         elif found.after and not is_folder(found.after) and self._is_content(found, found.after):
             self._kept += 1
-            self._enter(found)
+            self._scan_path(found)
             return
-        self.left[Left.CACHE if found.after else Left.CACHE_REMOVAL].append(found.path)
+        self._omitted[Omitted.CACHE if found.after else Omitted.CACHE_REMOVAL].append(found.path)
         if not found.merged:  # Its folder is gone or made anew, and it is lost with that.
-            self._enter(found._replace(after=None))
+            self._scan_path(found._replace(after=None))
 
-    def _is_content(self, found: _Name, node: Node) -> bool:
+    def _is_content(self, found: _ScannedPath, node: Node) -> bool:
         """Whether the command staged a file, or moved it here: unchanged, or with the tracked cache that it lay in."""
         names = found.path.split("/")
         if any("/".join(names[start:]) in self._staged for start in range(len(names))):
             return True
         if self._name_in_cache(found.path) in self._lost_from_tracked_caches:
             return True
-        origins = {path for clue in _clues(found.path, node) for path in self._lost_by_clue.get(clue, ())}
+        origins = {path for key in _move_keys(found.path, node) for path in self._lost_by_key.get(key, ())}
         if origins and node.kind is NodeType.FILE:
             return content.digest(self._open(found.source)) in map(self._digest_on_host, origins)
         return any(self._lost[path].content == node.content for path in origins)
 
     @cached_property
-    def _lost_by_clue(self) -> dict[tuple[object, ...], list[str]]:
+    def _lost_by_key(self) -> dict[tuple[object, ...], list[str]]:
         found = defaultdict(list)
         for path, node in self._lost.items():
-            for clue in _clues(path, node):
-                found[clue].append(path)
+            for key in _move_keys(path, node):
+                found[key].append(path)
         return found
 
     @cached_property
     def _lost_from_tracked_caches(self) -> set[str]:
         rules = self._rules
-        return {self._name_in_cache(path) for path in self._lost if rules.cache(path, False) and rules.tracked(path)}
+        return {self._name_in_cache(path) for path in self._lost if rules.is_cache(path, False) and rules.tracked(path)}
 
     def _name_in_cache(self, path: str) -> str:
         """A path from its outermost cache folder on, which moving the folders above does not change."""
-        outermost = min((folder for folder in parents(path) if self._rules.cache(folder, True)), key=len, default=path)
+        outermost = min(
+            (folder for folder in parents(path) if self._rules.is_cache(folder, True)), key=len, default=path
+        )
         return path[outermost.rfind("/") + 1 :]
 
     def _drop_database_reads(self) -> None:
@@ -225,7 +245,7 @@ class Scan:
                     del entries[entry.path]
                 checkpointed = any(entry.before and not entry.path.endswith(sqlite.SHM) for entry in unit)
                 if checkpointed and not open_files.holders(self._host, [database]):
-                    self.left[Left.CHECKPOINT].append(database)
+                    self._omitted[Omitted.CHECKPOINT].append(database)
                 self.retimes = [retime for retime in self.retimes if sqlite.database_of(retime.path) != database]
         self.entries = list(entries.values())
 
@@ -243,24 +263,24 @@ class Scan:
                 stack.callback(os.close, fd)
                 return fd
 
-            old_log = look(self._host, log)
+            old_log = node_at(self._host, log)
             new_log = unit[log].after if log in unit else old_log
             return sqlite.same_pages(
                 opened(database, in_view=False),
                 opened(log, in_view=False) if old_log else None,
                 opened(database, in_view=True),
                 opened(log, in_view=True) if new_log else None,
-                at_any_commit=old_log is not None and old_log.ctime > self._visit.started,
+                at_any_commit=old_log is not None and old_log.ctime > self._view.started,
             )
         return False
 
-    def _look_above(self, path: str) -> Node | None:
+    def _node_in_upper(self, path: str) -> Node | None:
         status = self._upper.stat(path)
         if status is None or (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0):
             return None
         return Node.of(self._upper, path, status)
 
-    def _beneath(self, path: str, parent: str | None, same_name: str | None) -> str | None:
+    def _lower_folder(self, path: str, parent: str | None, same_name: str | None) -> str | None:
         """The workspace folder that a folder of the upper layer is merged with."""
         folder = self._upper.inside(path)
         if linux.attribute(folder, self._marks + "opaque") == b"y":
@@ -270,24 +290,24 @@ class Scan:
         if redirect is not None:
             origin = os.fsdecode(redirect)
             lower = origin[1:] if origin.startswith("/") else None if parent is None else join(parent, origin)
-        return lower if lower and is_folder(look(self._host, lower)) else None
+        return lower if lower and is_folder(node_at(self._host, lower)) else None
 
     def _is_cache(self, path: str, before: Node | None, after: Node | None) -> bool:
-        named_so = all(self._rules.cache(path, is_folder(node)) for node in (before, after) if node)
+        named_so = all(self._rules.is_cache(path, is_folder(node)) for node in (before, after) if node)
         return named_so and not self._rules.tracked(path)
 
     def _has_new_attributes(self, path: str, before: Node | None, source: tuple[NoFollowDir, str]) -> bool:
         found = linux.user_attributes(source[0].at(source[1]))
         found = {name: value for name, value in found.items() if not name.startswith("user.overlay.")}
         if found and not before:  # What is new inherits its access lists when it is applied, too.
-            above = next(folder for folder in (*parents(path), "") if is_folder(look(self._host, folder)))
+            above = next(folder for folder in (*parents(path), "") if is_folder(node_at(self._host, folder)))
             if "system.posix_acl_default" in linux.attribute_names(self._host.inside(above)):
                 return any(name.startswith("user.") for name in found)
         return bool(found) and not (before and found.items() <= linux.user_attributes(self._host.at(path)).items())
 
     def _compare(self, path: str, before: Node | None, after: Node | None, source: tuple[NoFollowDir, str]) -> None:
         if after and after.kind is NodeType.SPECIAL:
-            self.left[Left.SPECIAL].append(path)
+            self._omitted[Omitted.SPECIAL].append(path)
             after = None
         if after and after.kind is NodeType.FILE:
             if before and before.kind is NodeType.FILE and before.size == after.size:
@@ -295,7 +315,7 @@ class Scan:
                 after = after._replace(content=content.digest(self._open(source)))
             same = before is not None and before.kind is NodeType.FILE and before.content == after.content != ""
             if after.mode & _SET_ID and not (before and same and before.mode == after.mode):
-                self.left[Left.SET_ID].append(path)
+                self._omitted[Omitted.SET_ID].append(path)
                 after = after._replace(mode=after.mode & ~_SET_ID)
             if before and same and before.mode == after.mode:
                 return self._unchanged(path, before, after)
@@ -308,14 +328,14 @@ class Scan:
         if before:
             self._refuse_hidden(path, before, "change" if after else "delete")
         if len(self.entries) >= MAX_ENTRIES:
-            raise ChangeError(f"A preview can hold {MAX_ENTRIES:,} changes, and this has more. {USE_DIRECT}")
+            raise ChangeError(f"A preview can hold {MAX_ENTRIES:,} changes, and this has more.", Remedy.DIRECT)
         if after and after.kind is NodeType.FILE:
             after = self._copy(path, after, source)
         return self.entries.append(PathChange(path, before, after))
 
     def _unchanged(self, path: str, before: Node, after: Node) -> None:
         if before.gid != after.gid:
-            self.left[Left.OWNER].append(path)
+            self._omitted[Omitted.OWNER].append(path)
         if (
             before.mtime != after.mtime
             and before.links == 1
@@ -347,7 +367,7 @@ class Scan:
         return folder in self._refreshed
 
     def _refuse_hidden(self, path: str, node: Node, verb: str) -> None:
-        masked = f"{self._rules.workspace}/{path}" in self._visit.masked
+        masked = f"{self._rules.workspace}/{path}" in self._view.masked
         if masked or (node.kind is not NodeType.LINK and self._rules.hidden(path, is_folder(node))):
             raise ChangeError(f"The command would {verb} {named([path])}, which is hidden and must stay as it is.")
 
@@ -368,11 +388,11 @@ class Scan:
             os.link(content.saved(self._copies, first.path), target)
             return first.after
         fd = self._open(source)
-        self._room -= os.fstat(fd).st_blocks * 512
-        if self._room < 0:
+        self._bytes_left -= os.fstat(fd).st_blocks * 512
+        if self._bytes_left < 0:
             os.close(fd)
             limit = size(self._rules.policy.limits.view)
-            raise ChangeError(f"The changes are larger than the {limit} of `limits.view`. {USE_DIRECT}")
+            raise ChangeError(f"The changes are larger than the {limit} of `limits.view`.", Remedy.DIRECT)
         length, digest = content.copy(fd, target)
         node = node._replace(size=length, content=digest)
         if node.links > 1:
@@ -385,7 +405,7 @@ class Scan:
         return self._copies_path
 
 
-def _clues(path: str, node: Node) -> list[tuple[object, ...]]:
-    """A file that was moved keeps its name or its time. An empty one could be any other, so it must keep its name."""
+def _move_keys(path: str, node: Node) -> list[tuple[object, ...]]:
+    """Keys that a file shares with its moved self: it keeps its name or its time. An empty one must keep its name."""
     by_name = node.kind, node.size, path.rpartition("/")[2]
     return [by_name, (node.kind, node.size, node.mtime)] if node.size else [by_name]

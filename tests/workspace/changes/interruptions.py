@@ -13,9 +13,10 @@ import traceback
 from itertools import count
 from pathlib import Path
 
+from sandbox import places
 from sandbox.errors import ChangeError
 from sandbox.fs import nofollow
-from sandbox.workspace.changes.records import History
+from sandbox.workspace.changes.history import ChangeHistory
 from tests.workspace.changes.support import ORDINARY_USER, Bench, snapshot
 
 SETUP = "mkdir -p d/e ro; seq 3000 > a; echo b > d/e/b; echo f > f; ln -s a l; chmod 555 ro; touch -d @1 a f d/e/b"
@@ -76,12 +77,12 @@ def main(folder, how, what, layout):
     workspace = Path(disks[0], "project")
     workspace.mkdir()
     bench = Bench(workspace)
-    history = History(str(workspace))
+    history = ChangeHistory(str(workspace))
 
     def reset():
         for place in (
             workspace,
-            history.root.parent / "permits",
+            places.state_dir() / "permits",
             *history.root.glob("*/*"),
             *(f"{disk}/ballast" for disk in disks),
         ):

@@ -11,8 +11,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from sandbox.policy import PolicySource
-from sandbox.workspace.changes.records import History
-from sandbox.workspace.changes.store import Store
+from sandbox.workspace.changes.change_store import ChangeStore
+from sandbox.workspace.changes.history import ChangeHistory
+from sandbox.workspace.repository import Repository
 from tests.machine import same_machine
 
 ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
@@ -35,7 +36,7 @@ class Bench:
     def __init__(self, workspace, policy=""):
         self.workspace = Path(workspace)
         self.policy = PolicySource(str(workspace), policy_file(workspace, policy)).current()
-        self.store = Store(str(workspace), self.policy)
+        self.store = ChangeStore(Repository(str(workspace)), self.policy)
         self.notes = ()
         self._ids = (f"call{number}" for number in count())
 
@@ -43,7 +44,7 @@ class Bench:
         sh(self.workspace, script)
 
     def view(self, script):
-        """Run a script on an overlay, and return what `Store.hold` needs of a visit."""
+        """Run a script on an overlay, and return what `ChangeStore.hold` needs of it."""
         layers = Path(tempfile.mkdtemp(dir=os.environ.get("LAYERS", self.workspace.parent)))
         mode = stat.S_IMODE(self.workspace.stat().st_mode)
         (layers / "work").mkdir()
@@ -65,14 +66,14 @@ class Bench:
             release=lambda: None,
         )
 
-    def hold(self, visit):
-        visit = self.view(visit) if isinstance(visit, str) else visit
-        held = self.store.hold(next(self._ids), visit)
-        self.notes = visit.notes
+    def hold(self, view):
+        view = self.view(view) if isinstance(view, str) else view
+        held = self.store.hold(next(self._ids), view)
+        self.notes = tuple(note.worded() for note in view.notes)
         return held
 
     def diff(self, call_id):
-        return History(str(self.workspace)).diff(call_id)[1]
+        return ChangeHistory(str(self.workspace)).diff(call_id)[1]
 
     def apply(self, script):
         held = self.hold(script)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from sandbox.errors import ChangeError
-from sandbox.workspace.changes import report, scan
+from sandbox.workspace.changes import describe, scan
 from tests.workspace.changes.support import Bench, snapshot, summary
 
 TREE = "mkdir -p d/e; echo one > a; echo two > d/b; echo three > d/e/c; ln -s a l"
@@ -263,7 +263,7 @@ def test_past_a_limit_nothing_is_held(workspace, monkeypatch):
 
 
 def test_bulk_cannot_crowd_out_the_diffs_that_matter(bench, monkeypatch):
-    monkeypatch.setattr(report, "MAX_DIFFS", 2000)
+    monkeypatch.setattr(describe, "MAX_DIFFS", 2000)
     bench.sh("echo old > z")
     held = bench.hold("for n in $(seq 50); do seq 100 > a$n; done; echo new > z; mkdir .vscode; seq 200 > .vscode/t")
     by_path = {change.path: change for change in held.changes}

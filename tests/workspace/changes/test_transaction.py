@@ -9,11 +9,11 @@ import pytest
 
 from sandbox.errors import ChangeError, ConflictError
 from sandbox.fs import linux
-from sandbox.workspace.changes.conflicts import Conflicts
-from sandbox.workspace.changes.records import History
+from sandbox.workspace.changes.history import ChangeHistory
+from sandbox.workspace.changes.transaction import ConflictChecker
 from tests.fs.test_open_files import running
 from tests.workspace.changes.support import snapshot
-from tests.workspace.changes.test_store import write
+from tests.workspace.changes.test_change_store import write
 
 KILLED_BEFORE_COMMIT = """if True:
     import os, sys
@@ -44,7 +44,7 @@ def test_rolling_back_keeps_work_that_was_done_after_the_kill(bench):
     held = bench.hold("echo new | tee a b; mkdir d; touch d/f")
     assert subprocess.run([sys.executable, "-c", KILLED_BEFORE_COMMIT, bench.workspace, held.id]).returncode == -9
     bench.sh("echo later >> a; echo later > d/mine")
-    rolled_back, kept_a, kept_d = bench.store.recover()
+    rolled_back, kept_a, kept_d = (note.text for note in bench.store.recover())
     assert "rolled back" in rolled_back
     (original,) = bench.workspace.glob(".sandbox-*")
     assert original.name in kept_a
@@ -73,14 +73,14 @@ def renames(request, monkeypatch):
 
 def after_the_last_check(monkeypatch, path, action):
     """Run `action` between the check of a path and its rename."""
-    check = Conflicts.check_group
+    check = ConflictChecker.check_group
 
     def check_and_act(self, group):
         check(self, group)
         if group[0].path == path:
             action()
 
-    monkeypatch.setattr(Conflicts, "check_group", check_and_act)
+    monkeypatch.setattr(ConflictChecker, "check_group", check_and_act)
 
 
 def changing(bench, how):
@@ -143,13 +143,13 @@ def test_a_file_in_use_stops_everything_until_its_program_has_ended(bench, how, 
 
 
 def test_when_the_host_wrote_to_both_versions_both_stay_and_the_error_says_where(bench, monkeypatch):
-    work, check = changing(bench, "apply"), Conflicts.check_set_aside
+    work, check = changing(bench, "apply"), ConflictChecker.check_set_aside
 
     def write_and_check(self, group, aside):
         bench.sh(f"echo first >> {aside}; echo second >> a")
         check(self, group, aside)
 
-    monkeypatch.setattr(Conflicts, "check_set_aside", write_and_check)
+    monkeypatch.setattr(ConflictChecker, "check_set_aside", write_and_check)
     with pytest.raises(ConflictError) as caught:
         work()
     (kept,) = bench.workspace.glob(".sandbox-*")
@@ -171,7 +171,7 @@ def test_a_copy_is_on_disk_before_its_original_is_given_up(bench, monkeypatch):
         return [place for place in places if place.stat().st_ino not in among] if places else "nothing to check"
 
     monkeypatch.setattr(os, "rename", commit)
-    done, at_commit = History(str(bench.workspace)).root / "done", set()
+    done, at_commit = ChangeHistory(str(bench.workspace)).root / "done", set()
     bench.sh("echo 1 | tee a b g; ln b ../twin")
     bench.apply("rm a b")
     assert unflushed(done.rglob("*"), at_commit) == []
@@ -187,7 +187,7 @@ def test_a_copy_is_on_disk_before_its_original_is_given_up(bench, monkeypatch):
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_journal_of_release_0_2_is_rolled_back_or_finished_with_its_copies(bench, committed):
     bench.sh("echo old > a")
-    held, root = bench.hold("echo new > a"), History(str(bench.workspace)).root
+    held, root = bench.hold("echo new > a"), ChangeHistory(str(bench.workspace)).root
     places = {"record": f"held/{held.id}", "committed": f"done/{time.time_ns()}-5000-applied-{held.id}"}
     steps = (places | {"version": 1, "token": "t", "keep": True}, {"entries": held.record.entries}, {"staged": True})
     (root / "journal").write_text("\n".join(map(json.dumps, steps)))

@@ -1,4 +1,4 @@
-"""Entries, as the changes that rules judge and people see."""
+"""Turns entries into the `Change`s that rules judge and people see, with bounded diffs."""
 
 from __future__ import annotations
 
@@ -8,56 +8,60 @@ from dataclasses import replace
 
 from sandbox.fs import diffs
 from sandbox.fs.nofollow import NoFollowDir
-from sandbox.fs.paths import link_text, within
+from sandbox.fs.paths import link_text, route, within
 from sandbox.model import Change, ChangeKind
 from sandbox.text import size
 from sandbox.workspace.changes import content
-from sandbox.workspace.changes.entries import Node, NodeType, PathChange, is_file, is_folder
-from sandbox.workspace.changes.rules import Rules
+from sandbox.workspace.changes.entries import ChangeRules, Node, NodeType, PathChange, is_file, is_folder
 
 MAX_DIFFS = 8_000_000
 """Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
 _MAX_READ = 64 << 20
 _USUAL_FILE = (0o644, 0o664)
 _USUAL_FOLDER = (0o755, 0o775, 0o2755, 0o2775)
-_MAX_LINKS = 40
 
 
-def report(
+def describe_entries(
     entries: Sequence[PathChange],
     host: NoFollowDir,
     copies: str,
-    rules: Rules,
+    rules: ChangeRules,
     details: Mapping[str, str],
     protected: Set[str],
 ) -> tuple[Change, ...]:
-    """What stood before is read from `host`, and what stands after from `copies`."""
-    reporter = _Reporter(entries, host, copies, rules, details)
+    """The changes, in the order of the entries. Old content is read from `host`, and new from the folder `copies`."""
+    describer = _Describer(entries, host, copies, rules, details)
 
-    def urgency(entry: PathChange) -> tuple[bool, bool, bool, int]:
+    def diff_priority(entry: PathChange) -> tuple[bool, bool, bool, int]:
         weight = sum(node.size for node in (entry.before, entry.after) if node)
         return entry.path not in protected, entry.after is None, entry.before is None, weight
 
     found = {
-        entry.path: list(reporter.changes(entry, entry.path in protected)) for entry in sorted(entries, key=urgency)
+        entry.path: list(describer.changes(entry, entry.path in protected))
+        for entry in sorted(entries, key=diff_priority)
     }
     return tuple(change for entry in entries for change in found[entry.path])
 
 
-def is_protected(entry: PathChange, rules: Rules) -> bool:
+def is_protected(entry: PathChange, rules: ChangeRules) -> bool:
     return any(rules.protected(entry.path, folder) for folder in {is_folder(node) for node in entry[1:] if node})
 
 
-class _Reporter:
+class _Describer:
     def __init__(
-        self, entries: Sequence[PathChange], host: NoFollowDir, copies: str, rules: Rules, details: Mapping[str, str]
+        self,
+        entries: Sequence[PathChange],
+        host: NoFollowDir,
+        copies: str,
+        rules: ChangeRules,
+        details: Mapping[str, str],
     ):
         self._host, self._copies, self._rules, self._details = host, copies, rules, details
         self._after = {entry.path: entry.after for entry in entries}
-        self._holders = {entry.path.rpartition("/")[0] for entry in entries}
+        self._parents = {entry.path.rpartition("/")[0] for entry in entries}
         self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
-        self._twins = Counter(node.identity for node in self._after.values() if node and node.links > 1)
-        self._room, self._unread = MAX_DIFFS, _MAX_READ
+        self._names_per_file = Counter(node.identity for node in self._after.values() if node and node.links > 1)
+        self._diff_left, self._read_left = MAX_DIFFS, _MAX_READ
 
     def changes(self, entry: PathChange, protected: bool) -> Iterator[Change]:
         """One change, or two where one kind of thing gave way to another.
@@ -67,7 +71,7 @@ class _Reporter:
         path, before, after = entry
         steps = [(before, None), (None, after)] if before and after and before.kind != after.kind else [(before, after)]
         for old, new in steps:
-            implied = not before and new and is_folder(new) and new.mode in _USUAL_FOLDER and path in self._holders
+            implied = not before and new and is_folder(new) and new.mode in _USUAL_FOLDER and path in self._parents
             if protected or not (implied and path.rpartition("/")[0] in self._made):
                 change = self._file(path, old, new) if is_file(old or new) else self._other(path, old, new)
                 yield replace(change, protected=True) if protected else change
@@ -92,7 +96,7 @@ class _Reporter:
             change = self._text(path, old, new)
         remarks = [self._details.get(path, change.detail), _modes(old, new, _USUAL_FILE)]
         if new and new.links > 1:
-            shared = self._twins[new.identity] > 1
+            shared = self._names_per_file[new.identity] > 1
             remarks.append("hard-linked with another change" if shared else "a copy in place of a hard link")
         if old and new and old.links > 1:
             remarks.append("its other hard links stay as they are")
@@ -105,10 +109,10 @@ class _Reporter:
             why = "hidden"
         elif max(sizes) > diffs.MAX_FILE:
             why = "too large to show"
-        elif self._room <= 0 or sum(sizes) > self._unread:
+        elif self._diff_left <= 0 or sum(sizes) > self._read_left:
             why = "diff left out"
         else:
-            self._unread -= sum(sizes)
+            self._read_left -= sum(sizes)
             try:
                 before = content.read(self._host.open(path), old.size) if old else None
                 after = content.read(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
@@ -116,31 +120,17 @@ class _Reporter:
                 why = "unreadable"
             else:
                 change = diffs.describe(path, before, after)
-                self._room -= len(change.diff)
+                self._diff_left -= len(change.diff)
                 return change
         kind = ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED
         return Change(path, kind, detail=f"{why}, {' -> '.join(map(size, sizes))}")
 
     def _leads_outside(self, path: str) -> bool:
-        """Follows a link as the kernel will once every entry is applied."""
+        """Whether a link will lead out of the workspace once every entry is applied."""
         workspace = self._rules.workspace
-        parent, _, name = f"{workspace}/{path}".rpartition("/")
-        pending, followed = [name], 0
-        while pending and followed <= _MAX_LINKS:
-            name = pending.pop()
-            if name == "..":
-                parent = parent.rpartition("/")[0]
-            elif name not in ("", "."):
-                target = self._target(f"{parent}/{name}")
-                if target is None:
-                    parent = f"{parent}/{name}"
-                else:
-                    parent = "" if target.startswith("/") else parent
-                    pending += reversed(target.split("/"))
-                    followed += 1
-        return not within(parent, workspace)
+        return not within(route(f"{workspace}/{path}", self._future_link_text)[1], workspace)
 
-    def _target(self, absolute: str) -> str | None:
+    def _future_link_text(self, absolute: str) -> str | None:
         if within(absolute, self._rules.workspace):
             path = absolute[len(self._rules.workspace) + 1 :]
             if path in self._after:

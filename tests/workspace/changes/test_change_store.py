@@ -11,9 +11,9 @@ import pytest
 
 from sandbox.errors import ChangeError, ConflictError
 from sandbox.fs.diffs import describe
-from sandbox.tools.base import Draft, Outcome
-from sandbox.workspace.changes.records import History
-from sandbox.workspace.changes.store import Store
+from sandbox.workspace.changes.change_store import ChangeStore
+from sandbox.workspace.changes.history import ChangeHistory
+from sandbox.workspace.repository import Repository
 from tests.workspace.changes.support import ORDINARY_USER, Bench, snapshot, summary
 
 TREE = "mkdir d keep; echo one > a; echo two > d/b; echo three > keep/c"
@@ -35,7 +35,7 @@ def write(bench, call_id, path, after):
     """What the pipeline does round a file tool."""
     file = bench.workspace / path
     before = file.read_bytes() if file.exists() else None
-    bench.store.remember(call_id, Draft(str(file), before, after, describe(path, before, after), Outcome("")))
+    bench.store.remember(call_id, str(file), before, after, describe(path, before, after))
     file.parent.mkdir(parents=True, exist_ok=True)
     file.unlink() if after is None else file.write_bytes(after)
 
@@ -101,7 +101,7 @@ def test_held_changes_are_frozen(bench):
 
 def test_a_damaged_copy_is_not_applied(bench):
     held = bench.hold("echo shown > f")
-    (copy,) = (History(str(bench.workspace)).held(held.id) / "after").iterdir()
+    (copy,) = (ChangeHistory(str(bench.workspace)).held(held.id) / "after").iterdir()
     copy.write_text("other\n")
     with pytest.raises(ChangeError, match="saved copy of f is damaged"):
         held.apply()
@@ -110,7 +110,7 @@ def test_a_damaged_copy_is_not_applied(bench):
 
 def test_another_store_finds_held_changes_and_they_apply_once(bench):
     held = bench.hold("echo x > $'odd\\xff'")
-    again = Store(str(bench.workspace), bench.policy).held(held.id)
+    again = ChangeStore(Repository(str(bench.workspace)), bench.policy).held(held.id)
     assert (again.changes, again.digest) == (held.changes, held.digest)
     assert bench.hold("echo y > $'odd\\xff'").digest != held.digest
     again.apply()
@@ -120,7 +120,7 @@ def test_another_store_finds_held_changes_and_they_apply_once(bench):
 
 def test_the_start_of_an_id_shows_changes_that_still_wait(bench):
     held = bench.store.hold("abc123", bench.view("touch f"))
-    assert History(str(bench.workspace)).diff("abc") == ("abc123", held.changes)
+    assert ChangeHistory(str(bench.workspace)).diff("abc") == ("abc123", held.changes)
     write(bench, "abd456", "g", b"1\n")
     with pytest.raises(ChangeError, match="More than one"):
         bench.diff("ab")
@@ -140,7 +140,7 @@ def test_a_new_file_inherits_its_folders_access_list(bench):
 def test_held_changes_expire(workspace):
     bench = Bench(workspace, "approvals: {timeout: 1m, expiry: 1m}")
     old, young = bench.hold("touch a"), bench.hold("touch b")
-    folder = History(str(workspace)).held(old.id)
+    folder = ChangeHistory(str(workspace)).held(old.id)
     for place in (*folder.iterdir(), folder):
         os.utime(place, (time.time() - 200,) * 2)
     assert bench.store.held(old.id) is None
@@ -226,7 +226,7 @@ def test_undo_warns_that_a_build_may_miss_a_file_whose_old_time_is_back(bench):
     assert bench.store.undo().notes == ()
     bench.sh("touch Makefile")
     bench.apply("echo new | tee main.c > other.c")
-    assert "may take main.c for unchanged" in bench.store.undo().notes[0]
+    assert "may take main.c for unchanged" in bench.store.undo().notes[0].text
 
 
 def test_undo_by_id_leaves_later_calls_and_happens_once(bench):
@@ -258,7 +258,7 @@ def test_undo_says_that_a_write_lane_call_cannot_be_undone(bench):
 def test_undo_follows_no_link_that_took_the_place_of_a_saved_copy(bench, tmp_path):
     bench.sh("echo old > f; echo marker > ../outside")
     bench.apply("rm f")
-    (copy,) = History(str(bench.workspace)).root.glob("done/*/before/*")
+    (copy,) = ChangeHistory(str(bench.workspace)).root.glob("done/*/before/*")
     bench.sh(f"ln -sf {tmp_path}/outside {copy}")
     with pytest.raises(ChangeError, match="Nothing was changed"):
         bench.store.undo()
@@ -297,7 +297,7 @@ def test_nothing_of_an_old_project_goes_into_a_new_one_at_its_path(bench, replac
     bench.sh("git init -q; mkdir ../older; echo old > f")
     bench.apply("rm f")
     held = bench.hold("touch g")
-    for record in History(str(bench.workspace)).root.glob("*/*/record.json") if format_of_0_2 else ():
+    for record in ChangeHistory(str(bench.workspace)).root.glob("*/*/record.json") if format_of_0_2 else ():
         stored = json.loads(record.read_text())
         record.write_text(json.dumps({key: stored[key] for key in ("version", "entries", "retimes", "changes")}))
     time.sleep(0.02)  # File times lag the clock.
@@ -321,7 +321,7 @@ def test_a_project_whose_repository_a_call_replaced_is_still_the_same(bench):
 def test_a_saved_copy_that_was_cut_short_is_not_restored(bench):
     bench.sh("echo old > f")
     bench.apply("echo longer > f")
-    (copy,) = History(str(bench.workspace)).root.glob("done/*/before/*")
+    (copy,) = ChangeHistory(str(bench.workspace)).root.glob("done/*/before/*")
     copy.write_text("")
     with pytest.raises(ChangeError, match="saved copy of f is damaged"):
         bench.store.undo()
@@ -342,25 +342,25 @@ def test_saved_copies_are_capped_by_size(workspace):
         bench.store.undo(first.id)
     held = bench.hold("rm big")
     assert "cannot be undone" in held.changes[0].detail
-    assert "cannot be undone" in held.apply()[0]
+    assert "cannot be undone" in held.apply()[0].text
     with pytest.raises(ChangeError, match="No copy of big was kept"):
         bench.store.undo()
-    assert sum(file.stat().st_size for file in History(str(workspace)).root.rglob("*")) < 1 << 20
+    assert sum(file.stat().st_size for file in ChangeHistory(str(workspace)).root.rglob("*")) < 1 << 20
     bench.store.undo(third.id)
     assert os.listdir(workspace) == ["c"]
 
 
 def test_saved_copies_are_capped_by_age(bench):
     write(bench, "edit", "f", b"1\n")
-    history = History(str(bench.workspace))
+    history = ChangeHistory(str(bench.workspace))
     (past,) = history.done()
     history.folder(past).rename(history.folder(past._replace(time=past.time - 15 * 86400 * 10**9)))
-    Store(str(bench.workspace), bench.policy).recover()
+    ChangeStore(Repository(str(bench.workspace)), bench.policy).recover()
     assert history.done() == []
 
 
 def test_format_1_can_be_shown_and_undone_and_a_newer_one_is_refused(bench):
-    history = History(str(bench.workspace))
+    history = ChangeHistory(str(bench.workspace))
     folder = history.root / f"done/{time.time_ns()}-5000-applied-stored"
     shutil.copytree(Path(__file__).parent / "format_1", folder)
     bench.sh("echo new > a; mkdir x; ln -s ../a x/l")
@@ -418,8 +418,9 @@ def test_an_ordinary_user_cannot_lose_a_folder_whose_content_nobody_could_be_sho
         bench = Bench(sys.argv[1])
         bench.sh("mkdir shut; echo 1 > shut/f; chmod 0 shut")
         before = snapshot(bench.workspace)
-        with pytest.raises(ChangeError, match=r"Permission denied: shut.*direct=true"):
+        with pytest.raises(ChangeError, match=r"Permission denied: shut") as refused:
             bench.apply("chmod 700 shut; rm -r shut")
+        assert refused.value.remedy == "direct"
         assert snapshot(bench.workspace) == before
     """
     run = subprocess.run([*ORDINARY_USER, sys.executable, "-c", code, workspace], capture_output=True, text=True)
