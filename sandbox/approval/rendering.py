@@ -1,22 +1,49 @@
-"""A request as text for a person. Pure, and the same in a terminal, an MCP client and an agent's own prompt."""
+"""A request as text for a person, the same in a terminal, an MCP client and an agent's own prompt. It does no I/O.
+
+The text is a list of `Row`s. Every character goes through `rows`, which escapes it and wraps it behind a margin. So
+text from an agent can neither act on a terminal nor start a row, and the number of rows is the height on the screen.
+Whatever is left out is announced in its place, and no amount of padding can push out what matters.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
+from itertools import islice
+from unicodedata import east_asian_width
 
-from sandbox.approval import listing
-from sandbox.approval.layout import BLANK, NARROWEST, Row, Span, Style, cells, clipped, omitted, paint, quoted, rows
 from sandbox.approval.request import Choice, Request
-from sandbox.model import Action, Lane, Part
+from sandbox.model import Action, Change, ChangeKind, Lane, Part
 from sandbox.places import shipped_dir
 from sandbox.text import plural, visible
 
-COMMAND_ROWS = 120
-_RECAP_SHARE = 8
-_REASONS = 8
-_REASON_ROWS = 4
-_OUTPUT_LINES = 5
+
+class Style(StrEnum):
+    """Values are SGR parameters."""
+
+    PLAIN = ""
+    BOLD = "1"
+    DIM = "2"
+    ADDED = "32"
+    REMOVED = "31"
+    HUNK = "36"
+    NOTICE = "33"
+    ALERT = "1;31"
+    MARKED = "1;4;33"
+
+
+Span = tuple[str, Style]
+Row = tuple[Span, ...]
+BLANK: Row = ()
+MIN_WIDTH = 20
+_DIFF_STYLES = {"+": Style.ADDED, "-": Style.REMOVED, "@": Style.HUNK}
+MAX_COMMAND_ROWS = 120
+MAX_RECAP_ROWS_A_PART = 8
+MAX_REASONS = 8
+MAX_REASON_ROWS = 4
+MAX_OUTPUT_LINES = 5
 _SHIPPED = f"{shipped_dir('policies')}/"
 _LABELS = {
     Choice.ONCE: "yes, once",
@@ -27,6 +54,10 @@ _LABELS = {
     Choice.NO: "no",
     Choice.LATER: "later",
 }
+MAX_LISTED = 20
+"""Up to this many ordinary changes get a row each. More are summed by folder, in about as many rows."""
+MAX_DIFF_ROWS = 160
+_MIN_DIFF_ROWS_A_FILE = 20
 
 
 def render(request: Request, *, colour: bool = False, width: int = 100, everything: bool = False) -> str:
@@ -54,30 +85,32 @@ def headline(request: Request, width: int = 100) -> str:
 
 
 def body(request: Request, width: int, everything: bool = False) -> list[Row]:
-    width = max(width, NARROWEST)
-    lines = [*_title(request, width), *_call_rows(request, width, None if everything else COMMAND_ROWS)]
+    width = max(width, MIN_WIDTH)
+    lines = [*_title(request, width), *_call_rows(request, width, None if everything else MAX_COMMAND_ROWS)]
     lines += [*_facts(request, width, everything), *_output(request, width, everything)]
     if changes := request.changes:
-        lines += [BLANK, *_field(width, "Changes", *listing.totals(changes))]
-        lines += listing.standing_out(width, changes, everything)
-        lines += listing.ordinary(width, changes, everything)
-        lines += listing.diffs(width, changes, everything)
+        lines += [BLANK, *_field(width, "Changes", *change_totals(changes))]
+        lines += _notable_rows(width, changes, everything)
+        lines += _ordinary_rows(width, changes, everything)
+        lines += diff_rows(width, changes, everything)
     if files := request.tmp_files:
         lines += [BLANK, *_field(width, "In /tmp", "from earlier calls")]
-        lines += [*listing.ordinary(width, files, everything), *listing.diffs(width, files, everything)]
+        lines += [*_ordinary_rows(width, files, everything), *diff_rows(width, files, everything)]
     return lines
 
 
 def recap(request: Request, width: int, height: int) -> list[Row]:
     """What matters most, in `height` rows if it can be, for the foot of a request that is taller than the screen."""
-    width = max(width, NARROWEST)
-    totals = list(_field(width, "Changes", *listing.totals(request.changes))) if request.changes else []
+    width = max(width, MIN_WIDTH)
+    totals = list(_field(width, "Changes", *change_totals(request.changes))) if request.changes else []
     title = list(_title(request, width))[:2]
     command, facts = _call_rows(request, width), list(_facts(request, width, False))
-    alerts = list(listing.standing_out(width, request.changes, False))
-    for share in range(min(max(height, 1), _RECAP_SHARE), 0, -1):
-        call = _cut(command, width, share) if request.command is not None else clipped(width, command, share)
-        lines = [*title, *call, *clipped(width, facts, share), *totals, *clipped(width, alerts, 2 * share)]
+    alerts = list(_notable_rows(width, request.changes, False))
+    for share in range(min(max(height, 1), MAX_RECAP_ROWS_A_PART), 0, -1):
+        call = (
+            _cut_command(command, width, share) if request.command is not None else _first_rows(width, command, share)
+        )
+        lines = [*title, *call, *_first_rows(width, facts, share), *totals, *_first_rows(width, alerts, 2 * share)]
         if len(lines) <= height:
             break
     return lines
@@ -103,11 +136,11 @@ def _call_rows(request: Request, width: int, limit: int | None = None) -> list[R
     if request.command is None:
         # The diff says all that a file tool's arguments do.
         return [] if request.changes else list(_arguments(request, width, limit))
-    lines = list(_command(request.command, [part.span for part in _deciding(request) if part.span], width))
-    return _cut(lines, width, limit) if limit else lines
+    lines = list(_command(request.command, [part.span for part in _parts_in_question(request) if part.span], width))
+    return _cut_command(lines, width, limit) if limit else lines
 
 
-def _cut(lines: list[Row], width: int, limit: int) -> list[Row]:
+def _cut_command(lines: list[Row], width: int, limit: int) -> list[Row]:
     if len(lines) <= limit:
         return lines
     # Padding cannot push a marked part out: rows where a mark begins are kept first, then the head and the tail.
@@ -120,7 +153,7 @@ def _cut(lines: list[Row], width: int, limit: int) -> list[Row]:
     previous = -1
     for index in [*sorted(ranked[: max(limit * 2 // 3, 1)]), len(lines)]:
         if index - previous > 1:
-            kept += omitted(width, f"{plural(index - previous - 1, 'line')} of the command")
+            kept += _omitted(width, f"{plural(index - previous - 1, 'line')} of the command")
         kept += lines[index : index + 1]
         previous = index
     return kept
@@ -141,7 +174,7 @@ def _command(text: str, spans: list[tuple[int, int]], width: int) -> Iterator[Ro
             pieces.append((text[start:stop], (Style.BOLD if whole else Style.MARKED) if marks[start] else Style.PLAIN))
             start = stop
         start += 1
-        for row in quoted(width, *pieces):
+        for row in _quoted(width, *pieces):
             yield row
             # Carets carry the mark where there is no colour. They stand outside the quoting bar.
             carets = "".join(("^" if style == Style.MARKED else " ") * cells(piece) for piece, style in row).rstrip()
@@ -152,18 +185,18 @@ def _command(text: str, spans: list[tuple[int, int]], width: int) -> Iterator[Ro
 def _arguments(request: Request, width: int, limit: int | None) -> Iterator[Row]:
     """Each argument has its own share of rows, so that a long one cannot hide the next."""
     for name, value in request.args.items():
-        line = quoted(width, (f"{name}: ", Style.BOLD), json.dumps(value, ensure_ascii=False))
-        yield from clipped(width, line, limit and max(limit // len(request.args), 1))
+        line = _quoted(width, (f"{name}: ", Style.BOLD), json.dumps(value, ensure_ascii=False))
+        yield from _first_rows(width, line, limit and max(limit // len(request.args), 1))
 
 
-def _deciding(request: Request) -> list[Part]:
+def _parts_in_question(request: Request) -> list[Part]:
     """The parts that need approval, those that a rule names first."""
     parts = [part for part in request.verdict.parts if part.action != Action.ALLOW]
     return sorted(parts, key=lambda part: (part.rule is None, part.action == Action.PREVIEW))
 
 
 def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
-    """Most weighty first, since a recap keeps only the start."""
+    """The most important come first, since a recap keeps only the start."""
     verdict, access = request.verdict, request.verdict.access
     hosts = ", ".join(verdict.hosts).encode("ascii", "backslashreplace").decode()
     extras = {
@@ -196,26 +229,30 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
 
 def _reasons(request: Request, width: int, everything: bool) -> Iterator[Row]:
     verdict = request.verdict
-    reasons = dict.fromkeys([(verdict.reason, verdict.rule), *((p.reason, p.rule) for p in _deciding(request))])
-    shown = list(reasons)[: None if everything else _REASONS]
+    reasons = dict.fromkeys(
+        [(verdict.reason, verdict.rule), *((p.reason, p.rule) for p in _parts_in_question(request))]
+    )
+    shown = list(reasons)[: None if everything else MAX_REASONS]
     for index, (reason, rule) in enumerate(shown):
-        yield from clipped(width, _field(width, "" if index else "Why", reason), None if everything else _REASON_ROWS)
+        yield from _first_rows(
+            width, _field(width, "" if index else "Why", reason), None if everything else MAX_REASON_ROWS
+        )
         if rule:
             where = f"{_paths(request, (rule.file,)).removeprefix(_SHIPPED)}:{rule.line}"
             yield from _field(width, "", (f"rule {rule.text} ({where})", Style.DIM))
     if len(reasons) > len(shown):
-        yield from omitted(width, plural(len(reasons) - len(shown), "more reason"))
+        yield from _omitted(width, plural(len(reasons) - len(shown), "more reason"))
 
 
 def _output(request: Request, width: int, everything: bool) -> Iterator[Row]:
     """The end of what a preview printed, where it failed."""
     if not request.output.strip() or not (everything or request.exit_code or request.timed_out):
         return
-    lines = [row for line in request.output.rstrip("\n").split("\n") for row in quoted(width, (line, Style.DIM))]
+    lines = [row for line in request.output.rstrip("\n").split("\n") for row in _quoted(width, (line, Style.DIM))]
     yield from _field(width, "Output")
-    if not everything and len(lines) > _OUTPUT_LINES:
-        yield from omitted(width, plural(len(lines) - _OUTPUT_LINES, "earlier line"))
-        lines = lines[-_OUTPUT_LINES:]
+    if not everything and len(lines) > MAX_OUTPUT_LINES:
+        yield from _omitted(width, plural(len(lines) - MAX_OUTPUT_LINES, "earlier line"))
+        lines = lines[-MAX_OUTPUT_LINES:]
     yield from lines
 
 
@@ -225,3 +262,205 @@ def _field(width: int, name: str, *spans: str | Span) -> Iterator[Row]:
 
 def _paths(request: Request, paths: tuple[str, ...]) -> str:
     return ", ".join(path.removeprefix(f"{request.workspace}/") for path in paths)
+
+
+# The list of changes
+
+
+def _is_notable(change: Change) -> bool:
+    """Whether a change is flagged, and listed before the ordinary ones."""
+    return change.protected or change.points_outside or change.kind == ChangeKind.DELETED
+
+
+def change_totals(changes: Sequence[Change]) -> list[Span]:
+    kinds = Counter(change.kind for change in changes)
+    spans = [(f"{kinds[kind]:,} {kind}", Style.ALERT if kind == "deleted" else Style.PLAIN) for kind in kinds]
+    if protected := sum(change.protected for change in changes):
+        spans.append((f"{protected:,} protected", Style.ALERT))
+    if outward := sum(change.points_outside for change in changes):
+        spans.append((plural(outward, "link") + " to outside", Style.ALERT))
+    return [piece for span in spans for piece in ((", ", Style.PLAIN), span)][1:]
+
+
+def _notable_rows(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
+    """Each is named, but a large folder that is deleted whole stands for the plain deletions within it."""
+    special = [change for change in changes if change.protected or change.points_outside]
+    deleted = [change for change in changes if _is_notable(change) and not (change.protected or change.points_outside)]
+    gone = set() if everything or len(deleted) <= MAX_LISTED else {change.path for change in deleted if change.folder}
+    tops = [next((folder for folder in _folders(change.path) if folder in gone), None) for change in deleted]
+    within = Counter(tops)
+    for change in special:
+        yield from _change_row(width, change)
+    for change, top in zip(deleted, tops, strict=True):
+        if top is None:
+            count = within[change.path]
+            yield from _change_row(
+                width, change, f"with all {plural(count, 'entry', 'entries')} in it" if count else ""
+            )
+
+
+def _ordinary_rows(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
+    for folder, group in _groups([change for change in changes if not _is_notable(change)], everything):
+        if len(group) == 1:
+            yield from _change_row(width, group[0])
+        else:
+            where = f"{folder}/" if folder else "elsewhere"
+            yield from rows(width, "  ", (f"{'many':<9}", Style.DIM), where, "  ", *change_totals(group))
+
+
+def diff_rows(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
+    """Protected files come first. Files that were summed by folder, or made in bulk, are left to `everything`."""
+    with_diff = sum(1 for change in changes if change.diff)
+    groups = _groups([change for change in changes if not _is_notable(change)], everything)
+    lone = [group[0] for _, group in groups if len(group) == 1]
+    named = [change for change in changes if _is_notable(change)] + (
+        lone if everything else _not_in_bulk(lone, changes)
+    )
+    chosen = sorted((c for c in named if c.diff), key=lambda c: (not c.protected, c.kind == ChangeKind.DELETED))
+    room = MAX_DIFF_ROWS
+    for index, change in enumerate(chosen):
+        if room <= 0 and not everything:
+            break
+        share = max(room // (len(chosen) - index), _MIN_DIFF_ROWS_A_FILE)
+        source = (row for line in diff_lines(change.diff) for row in _quoted(width, line))
+        shown = _first_rows(width, source, None if everything else share)
+        yield BLANK
+        yield from rows(width, "  diff     ", (change.path, Style.BOLD))
+        yield from shown
+        room -= len(shown) + 2
+        with_diff -= 1
+    if with_diff:
+        yield from _omitted(width, f"the diffs of {plural(with_diff, 'file')}")
+
+
+def _not_in_bulk(some: list[Change], changes: Sequence[Change]) -> list[Change]:
+    """Without the new files of a top folder that gains more than `MAX_LISTED`, as a build's output does."""
+    gains = Counter(change.path.partition("/")[0] for change in changes if change.kind == ChangeKind.CREATED)
+    return [c for c in some if c.kind != ChangeKind.CREATED or gains[c.path.partition("/")[0]] <= MAX_LISTED]
+
+
+def _change_row(width: int, change: Change, note: str = "") -> Iterator[Row]:
+    alert = _is_notable(change)
+    spans: list[Span] = [(f"{change.kind:<9}", Style.ALERT if alert else Style.PLAIN)]
+    # The flags come before the name, which therefore cannot push them away.
+    if change.protected:
+        spans.append(("PROTECTED ", Style.ALERT))
+    if change.points_outside:
+        spans.append(("POINTS OUTSIDE ", Style.ALERT))
+    spans.append((f"{change.path}/" if change.folder else change.path, Style.BOLD if alert else Style.PLAIN))
+    extras = (
+        (f"+{change.added:,}" if change.added else "", Style.ADDED),
+        (f"-{change.removed:,}" if change.removed else "", Style.REMOVED),
+        (change.detail, Style.PLAIN),
+        (note, Style.ALERT),
+    )
+    spans += [(f"  {text}", style) for text, style in extras if text]
+    return rows(width, "! " if alert else "  ", *spans)
+
+
+def _folders(path: str) -> Iterator[str]:
+    """The folders above a path, outermost first."""
+    end = 0
+    while (end := path.find("/", end + 1)) > 0:
+        yield path[:end]
+
+
+def _groups(changes: list[Change], everything: bool) -> list[tuple[str, list[Change]]]:
+    """At most `MAX_LISTED` groups. Small ones are opened first, so that a lone edit is not lost beside a build."""
+    if everything or len(changes) <= MAX_LISTED:
+        return [(change.path, [change]) for change in changes]
+    groups = _split("", changes)
+    if len(groups) > MAX_LISTED:
+        # Modified files and large folders say the most.
+        ranked = sorted(groups, key=lambda name: (all(c.kind == "created" for c in groups[name]), -len(groups[name])))
+        rest = [change for name in ranked[MAX_LISTED - 1 :] for change in groups.pop(name)]
+        return [*sorted(groups.items()), ("", rest)]
+    closed: set[str] = set()
+    while candidates := [name for name, group in groups.items() if len(group) > 1 and name not in closed]:
+        name = min(candidates, key=lambda name: len(groups[name]))
+        inner = _split(f"{name}/", groups[name])
+        closed.add(name)
+        if len(groups) - 1 + len(inner) <= MAX_LISTED:
+            del groups[name]
+            groups |= inner
+    return sorted(groups.items())
+
+
+def _split(prefix: str, changes: list[Change]) -> dict[str, list[Change]]:
+    groups = defaultdict(list)
+    for change in changes:
+        end = change.path.find("/", len(prefix))
+        groups[change.path if end < 0 else change.path[:end]].append(change)
+    return dict(groups)
+
+
+# Rows
+
+
+def diff_lines(diff: str) -> Iterator[Span]:
+    return ((line, _DIFF_STYLES.get(line[:1], Style.PLAIN)) for line in diff.removesuffix("\n").split("\n"))
+
+
+def rows(width: int, margin: str, *spans: str | Span, then: str | None = None) -> Iterator[Row]:
+    """One line, wrapped. Rows after the first have the margin `then`, which is indented further unless given."""
+    then = " " * (len(margin) + 2) if then is None else then
+    row: list[Span] = [(margin, Style.DIM)]
+    room = width - len(margin)
+    for span in spans:
+        text, style = (span, Style.PLAIN) if isinstance(span, str) else span
+        text, start = visible(text, one_line=True), 0
+        while (end := _fitting(text, start, room)) < len(text):
+            space = text.rfind(" ", start, end)
+            if space > start + (end - start) // 2:
+                end = space + 1
+            yield (*row, (text[start:end], style))
+            row, room, start = [(then, Style.DIM)], max(width - len(then), 2), end
+        row.append((text[start:], style))
+        room -= cells(text[start:])
+    yield tuple(row)
+
+
+def _quoted(width: int, *spans: str | Span) -> Iterator[Row]:
+    """One line of a command, a diff or some output."""
+    untabbed = ((s.replace("\t", "    ") if isinstance(s, str) else (s[0].replace("\t", "    "), s[1])) for s in spans)
+    return rows(width, "  │ ", *untabbed, then="  ┆ ")
+
+
+def _omitted(width: int, what: str) -> Iterator[Row]:
+    return rows(width, "  ", (f"… {what} not shown", Style.NOTICE))
+
+
+def _first_rows(width: int, source: Iterable[Row], limit: int | None) -> list[Row]:
+    """The first `limit` rows, and a notice that counts the rest."""
+    source = iter(source)
+    kept = list(islice(source, limit))
+    if rest := sum(1 for _ in source):
+        kept += _omitted(width, plural(rest, "more line"))
+    return kept
+
+
+def paint(lines: Iterable[Row], colour: bool) -> str:
+    return "".join(
+        "".join(f"\x1b[{style}m{text}\x1b[0m" if colour and style and text else text for text, style in row) + "\n"
+        for row in lines
+    )
+
+
+def cells(text: str) -> int:
+    """The columns that a text takes on a screen. It may count too many, but never too few."""
+    return len(text) if text.isascii() else sum(map(_cell, text))
+
+
+def _cell(character: str) -> int:
+    return 2 if east_asian_width(character) in "WF" else 1
+
+
+def _fitting(text: str, start: int, room: int) -> int:
+    """Where the longest piece from `start` that fits in `room` ends."""
+    piece = text[start : start + room]
+    if not piece.isascii():
+        for index, character in enumerate(piece):
+            room -= _cell(character)
+            if room < 0:
+                return start + index
+    return start + len(piece)

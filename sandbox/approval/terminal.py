@@ -16,9 +16,20 @@ from contextlib import closing, contextmanager
 from typing import Protocol
 
 from sandbox.approval.approvers import Approver
-from sandbox.approval.layout import BLANK, NARROWEST, Row, Span, Style, paint, rows
-from sandbox.approval.listing import totals
-from sandbox.approval.rendering import body, headline, label, recap
+from sandbox.approval.rendering import (
+    BLANK,
+    MIN_WIDTH,
+    Row,
+    Span,
+    Style,
+    body,
+    change_totals,
+    headline,
+    label,
+    paint,
+    recap,
+    rows,
+)
 from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.fs.files import FileLock, locked
@@ -174,7 +185,7 @@ class _Dialogue:
 
     @property
     def _width(self) -> int:
-        return max(self._console.size()[0], NARROWEST)
+        return max(self._console.size()[0], MIN_WIDTH)
 
     @property
     def _height(self) -> int:
@@ -203,7 +214,11 @@ class _Dialogue:
                 row
                 for number, request in enumerate(requests, 1)
                 for row in rows(
-                    self._width, f"{number:>3}  ", headline(request, self._width // 2), "  ", *totals(request.changes)
+                    self._width,
+                    f"{number:>3}  ",
+                    headline(request, self._width // 2),
+                    "  ",
+                    *change_totals(request.changes),
                 )
             ]
 

@@ -18,7 +18,7 @@ def main() -> int:
     if argv and argv[0] in SERVED and "--help" not in argv and "-h" not in argv:
         if argv[0] == "hook":
             return _hook(argv[1:])
-        from sandbox.service.client import INTERRUPTED, forward
+        from sandbox.service.thin_client import INTERRUPTED, forward
 
         try:
             code = forward(argv, may_start=argv[0] not in _IF_RUNNING)

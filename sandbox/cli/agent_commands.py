@@ -1,24 +1,37 @@
 """`install`, `uninstall`, `hook` and `mcp`: the ways to put an agent behind the sandbox."""
 
+from __future__ import annotations
+
+import json
 import os
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from contextlib import suppress
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from sandbox.api import AsyncSandbox
 from sandbox.approval import yes
-from sandbox.cli import hook, options
-from sandbox.cli.served import policy_named
+from sandbox.cli import options, served
 from sandbox.errors import SetupError
+from sandbox.integrations.hooks import client as thin
 from sandbox.integrations.hooks import installing
 from sandbox.integrations.hooks.agents import AGENTS
 from sandbox.integrations.hooks.claude_code import LOCAL_FILE, ClaudeCode
+from sandbox.integrations.hooks.desk import Desk, Hook
+from sandbox.integrations.hooks.events import parse
 from sandbox.integrations.hooks.settings import Settings
 from sandbox.policy import PolicySource
 from sandbox.text import visible
 from sandbox.workspace.mounts.quarantine import permit
+
+if TYPE_CHECKING:
+    from sandbox.service.daemon import Client
+    from sandbox.service.sandbox_pool import SandboxPool
+
+
+_DESK = Desk()
 
 
 def configure_install(parser: ArgumentParser) -> None:
@@ -45,7 +58,7 @@ def _settings_of(args: Namespace) -> Settings:
 
 def _install(args: Namespace) -> int:
     agent, settings = AGENTS[args.agent], _settings_of(args)
-    policy = policy_named(args, os.getcwd())
+    policy = served.policy_named(args, os.getcwd())
     PolicySource(options.workspace(args), policy).current()
     chosen = []
     if policy != "default":
@@ -107,5 +120,30 @@ def _mcp(args: Namespace) -> int:
 
 
 def configure_hook(parser: ArgumentParser) -> None:
-    hook.configure(parser)
-    parser.set_defaults(run=hook.run, serve=hook.serve)
+    parser.add_argument("agent", choices=AGENTS, help="which agent sent the event")
+    options.add(parser, "workspace", "policy", "backend")
+    parser.add_argument(
+        "--deadline", type=float, metavar="SECONDS", help="refuse after this long; keep it under the agent's timeout"
+    )
+    parser.add_argument("--program", help=SUPPRESS)
+    parser.allow_abbrev = False  # The thin client reads two of the options itself.
+    parser.epilog = "`sandbox install` sets this up. Whatever fails comes out as the agent's own form of refusal."
+    parser.set_defaults(run=_hook, serve=_serve_hook)
+
+
+def _hook(args: Namespace) -> int:
+    return thin.main(sys.argv[2:])
+
+
+def _serve_hook(args: Namespace, client: Client, pool: SandboxPool) -> int:
+    hook = Hook(AGENTS[args.agent], parse(client.stdin()), client.environ, client.cancel, args.program)
+    policy, rules = served.policy_named(args, client.cwd), hook.agent.rules(pool.workspace, client.environ)
+    answer = _DESK.answer(hook, lambda: pool.using(pool.workspace, policy, args.backend, client.environ, rules))
+    if answer is not None:
+        client.write("stdout", json.dumps(_well_formed(answer)) + "\n")
+    return 0
+
+
+def _well_formed(answer: object) -> object:
+    """Codex cannot parse half of a surrogate pair, and would take the answer for a failure."""
+    return json.loads(json.dumps(answer, ensure_ascii=False).encode(errors="replace"))

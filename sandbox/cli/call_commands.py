@@ -17,8 +17,8 @@ from sandbox.text import plural
 
 if TYPE_CHECKING:
     from sandbox.api import Arguments
-    from sandbox.service.boxes import Boxes
-    from sandbox.service.peer import Client
+    from sandbox.service.daemon import Client
+    from sandbox.service.sandbox_pool import SandboxPool
 
 
 _RUN_FLAGS = {
@@ -41,7 +41,7 @@ def configure_run(parser: ArgumentParser) -> None:
     parser.set_defaults(run=served.send_to_service, serve=_serve_run)
 
 
-def _serve_run(args: Namespace, client: Client, boxes: Boxes) -> int:
+def _serve_run(args: Namespace, client: Client, pool: SandboxPool) -> int:
     if len(args.command) > 1 and client.argv[-len(args.command) :] != args.command:
         # In `sandbox run npm init --yes`, the option is meant for npm, and must not answer our prompt.
         raise SetupError("It is unclear whose options those are. Put the whole command in quotes, or after --.")
@@ -49,7 +49,7 @@ def _serve_run(args: Namespace, client: Client, boxes: Boxes) -> int:
     call |= {flag: True for flag in _RUN_FLAGS if getattr(args, flag)}
     if args.timeout is not None:
         call["timeout"] = args.timeout
-    with served.pooled_sandbox(args, client, boxes) as (box, own):
+    with served.pooled_sandbox(args, client, pool) as (box, own):
         own["on_output"] = None if args.json else client
         return served.print_result(box.call("bash", call, **own), args, client, streamed=True)
 
@@ -65,10 +65,10 @@ def configure_call(parser: ArgumentParser) -> None:
     parser.set_defaults(run=served.send_to_service, serve=_serve_call)
 
 
-def _serve_call(args: Namespace, client: Client, boxes: Boxes) -> int:
+def _serve_call(args: Namespace, client: Client, pool: SandboxPool) -> int:
     from sandbox.tools.registry import decode  # It loads pydantic, which only the service needs.
 
-    with served.pooled_sandbox(args, client, boxes) as (box, own):
+    with served.pooled_sandbox(args, client, pool) as (box, own):
         text = client.stdin().decode("utf-8-sig", "surrogateescape") if args.arguments == "-" else args.arguments
         arguments: Arguments = text
         if args.tool == "bash" and args.timeout is not None:
@@ -88,8 +88,8 @@ def configure_resume(parser: ArgumentParser) -> None:
     parser.set_defaults(run=served.send_to_service, serve=_serve_resume)
 
 
-def _serve_resume(args: Namespace, client: Client, boxes: Boxes) -> int:
-    with served.pooled_sandbox(args, client, boxes) as (box, own):
+def _serve_resume(args: Namespace, client: Client, pool: SandboxPool) -> int:
+    with served.pooled_sandbox(args, client, pool) as (box, own):
         own["on_output"] = None if args.json else client
         request = Pending(box.workspace).find(args.id).request
         result = box.resume(request.id, args.wait, **own)

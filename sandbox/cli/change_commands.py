@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from sandbox.api import Sandbox
-from sandbox.approval.layout import Row, Style, diff_lines, paint
+from sandbox.approval.rendering import Row, Style, diff_lines, paint
 from sandbox.cli import options, served
 from sandbox.errors import ChangeError
 from sandbox.model import Change, ChangeKind, Status
@@ -21,8 +21,8 @@ from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.mounts.quarantine import quarantined, restore
 
 if TYPE_CHECKING:
-    from sandbox.service.boxes import Boxes
-    from sandbox.service.peer import Client
+    from sandbox.service.daemon import Client
+    from sandbox.service.sandbox_pool import SandboxPool
 
 
 def configure_diff(parser: ArgumentParser) -> None:
@@ -71,7 +71,7 @@ def _undo(args: Namespace) -> int:
         return _undo_in(box, args, os.environ, options.write)
 
 
-def _serve_undo(args: Namespace, client: Client, boxes: Boxes) -> int:
+def _serve_undo(args: Namespace, client: Client, pool: SandboxPool) -> int:
     with served.new_sandbox(args, client) as box:
         return _undo_in(box, args, client.environ, client.write)
 

@@ -16,8 +16,8 @@ from sandbox.model import Access, Action, Lane, Origin, Verdict
 from sandbox.text import shortened, visible
 
 if TYPE_CHECKING:
-    from sandbox.service.boxes import Boxes
-    from sandbox.service.peer import Client
+    from sandbox.service.daemon import Client
+    from sandbox.service.sandbox_pool import SandboxPool
 
 _STDIN = (None, "-")
 MAX_PART_SHOWN = 160
@@ -46,7 +46,7 @@ def _check(args: Namespace) -> int:
         return _check_lines(box) if args.command in _STDIN else _check_one(box, args, options.write)
 
 
-def _serve_check(args: Namespace, client: Client, boxes: Boxes) -> int | None:
+def _serve_check(args: Namespace, client: Client, pool: SandboxPool) -> int | None:
     if args.command in _STDIN:
         return None  # The service gets stdin only whole, and each line is to be answered as it comes.
     with served.new_sandbox(args, client) as box:

@@ -27,14 +27,14 @@ from sandbox.errors import FAILED, SandboxError
 from sandbox.fs.paths import within
 from sandbox.model import Result, Status
 from sandbox.places import find_workspace
-from sandbox.service.client import forward
 from sandbox.service.exits import exit_code
+from sandbox.service.thin_client import forward
 from sandbox.text import visible
 
 if TYPE_CHECKING:
     from sandbox.api import Options, Sandbox
-    from sandbox.service.boxes import Boxes
-    from sandbox.service.peer import Client
+    from sandbox.service.daemon import Client
+    from sandbox.service.sandbox_pool import SandboxPool
 
 
 def send_to_service(args: Namespace) -> int:
@@ -45,9 +45,9 @@ def send_to_service(args: Namespace) -> int:
 
 def service(workspace: str, path: str, listener: str) -> None:
     """The service's main program."""
-    from sandbox.service.server import Server
+    from sandbox.service.daemon import Daemon
 
-    Server(workspace, path, int(listener), _carry_out).run()
+    Daemon(workspace, path, int(listener), _carry_out).run()
     gc.freeze()  # `sandbox stop` waits for this process, whose last search for garbage would be wasted.
 
 
@@ -59,10 +59,10 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 @contextmanager
-def pooled_sandbox(args: Namespace, client: Client, boxes: Boxes) -> Iterator[tuple[Sandbox, Options]]:
+def pooled_sandbox(args: Namespace, client: Client, pool: SandboxPool) -> Iterator[tuple[Sandbox, Options]]:
     """The sandbox that the options name, and the client's own options for a call."""
     workspace = _workspace(args, client)
-    with boxes.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
+    with pool.using(workspace, policy_named(args, client.cwd), args.backend, client.environ) as box:
         own: Options = {
             "approver": yes if args.yes else defer if args.defer else _TerminalOrWatch(client),
             "cwd": client.cwd if within(client.cwd, workspace) else workspace,
@@ -148,12 +148,12 @@ def _parser(name: str) -> ArgumentParser:
     return parser
 
 
-def _carry_out(client: Client, boxes: Boxes) -> int | None:
+def _carry_out(client: Client, pool: SandboxPool) -> int | None:
     name, *words = client.argv
     assert name in SERVED
     try:
         args = _parser(name).parse_args(words)
-        code: int | None = args.serve(args, client, boxes)
+        code: int | None = args.serve(args, client, pool)
     except _UsageError:
         return None  # The client parses it again itself, and explains.
     except SandboxError as error:

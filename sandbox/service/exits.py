@@ -1,7 +1,7 @@
 """A result as a process's exit code."""
 
 from sandbox.errors import FAILED
-from sandbox.model import Result, Status
+from sandbox.model import Ending, Result, Status
 
 KILLED = 137
 
@@ -13,4 +13,4 @@ def exit_code(result: Result) -> int:
         return FAILED
     if result.status != Status.ERROR:
         return _CODES[result.status]
-    return result.exit_code or (KILLED if result.data.get("ending", "exit") != "exit" else 1)
+    return result.exit_code or (KILLED if result.ending not in (None, Ending.EXIT) else 1)

@@ -1,21 +1,20 @@
-"""Starting and stopping services."""
+"""Starting and stopping services. Whoever adds, renames or removes a socket holds the lock on the sockets' folder."""
 
 from __future__ import annotations
 
 import _socket
-import fcntl
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from sandbox.errors import SandboxError
+from sandbox.fs.files import locked
 from sandbox.fs.paths import within
-from sandbox.service import address, wire
+from sandbox.service import ipc
 
-PATIENCE = 20.0
+STOP_TIMEOUT = 20.0
 """Seconds that a service has to stop before it is killed."""
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[4:]; from sandbox.cli.served import service; service(*sys.argv[1:4])"
 
@@ -34,23 +33,12 @@ def start(path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
         os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chmod(folder, 0o700)
-        with locked(folder) as descriptor:
-            return address.connect(path) or _spawn(descriptor, path, workspace, environ)
+        with locked(folder) as lock:
+            return ipc.connect(path) or _spawn(lock.descriptor, path, workspace, environ)
     except OSError as error:
         raise ServiceError(
             f"Cannot start the service in {folder}: {error.strerror}. Set XDG_STATE_HOME to a writable folder."
         ) from None
-
-
-@contextmanager
-def locked(folder: str) -> Iterator[int]:
-    """Held by whoever adds, renames or removes a socket."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
@@ -63,7 +51,7 @@ def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _
         listener.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
         os.chmod(path, 0o600)
         listener.listen(_socket.SOMAXCONN)
-        connection = address.connect(path)
+        connection = ipc.connect(path)
         if connection is None:
             raise ServiceError(f"Cannot connect to {path}. Set XDG_STATE_HOME to a folder on a local file system.")
         arguments = [workspace, path, str(listener.fileno()), *_import_path(workspace)]
@@ -85,7 +73,7 @@ def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _
 
 
 def _import_path(workspace: str) -> list[str]:
-    """Ours, without what an agent can write to. Only the installation itself may lie in the workspace."""
+    """`sys.path` for the service: this process's, without what an agent can write to, but for the installation."""
 
     def leads_into(path: str, folder: str) -> bool:
         return within(os.path.realpath(path), os.path.realpath(folder))
@@ -97,14 +85,15 @@ def _import_path(workspace: str) -> list[str]:
         if os.path.isabs(entry)
         and (not leads_into(entry, workspace) or any(leads_into(entry, root) for root in installed))
     ]
-    return list(dict.fromkeys([*kept, os.path.dirname(address.PACKAGE)]))
+    return list(dict.fromkeys([*kept, os.path.dirname(ipc.PACKAGE)]))
 
 
 def log_file(path: str) -> str:
     return f"{path}.log"
 
 
-def failure(path: str) -> ServiceError:
+def died(path: str) -> ServiceError:
+    """The error for a service that ended during a call, with the last line of its log."""
     last = ""
     with suppress(OSError, IndexError), open(log_file(path), errors="replace") as log:
         last = f" Its last words, from {log.name}: {log.read().strip().splitlines()[-1]}"
@@ -113,7 +102,7 @@ def failure(path: str) -> ServiceError:
 
 def stop(workspace: str | None = None) -> int:
     """End a workspace's services, or all. Returns, once they are gone, how many there were."""
-    folder, prefix = address.folder(), address.prefix(workspace) if workspace else ""
+    folder, prefix = ipc.socket_folder(), ipc.socket_prefix(workspace) if workspace else ""
     if not os.path.isdir(folder):
         return 0
     running = []
@@ -122,10 +111,10 @@ def stop(workspace: str | None = None) -> int:
             path = os.path.join(folder, name)
             if not name.startswith(prefix) or name.endswith(".log"):
                 continue
-            if connection := address.connect(path):
+            if connection := ipc.connect(path):
                 running.append(connection)
                 with suppress(ConnectionError):
-                    connection.sendall(wire.STOP)
+                    connection.sendall(ipc.STOP)
             else:
                 os.unlink(path)
     for connection in running:
@@ -136,7 +125,7 @@ def stop(workspace: str | None = None) -> int:
 def _await_end(connection: _socket.socket) -> None:
     """The service leaves the connection open until its process ends."""
     try:
-        connection.settimeout(PATIENCE)
+        connection.settimeout(STOP_TIMEOUT)
         connection.recv(1)
     except TimeoutError:
         pid, _ = credentials(connection)

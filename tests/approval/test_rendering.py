@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sandbox.approval import Request, headline, render
-from sandbox.approval.layout import cells, paint
-from sandbox.approval.rendering import recap
+from sandbox.approval.rendering import cells, paint, recap
 from sandbox.model import Access, Lane, Origin
 from tests.approval.samples import asking, change
 

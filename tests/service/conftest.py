@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox.service import address, launch
+from sandbox.service import ipc, launch
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 
@@ -44,13 +44,13 @@ class Command:
         return self.start("run", "--backend", "bubblewrap", *words, **options)
 
     def sockets(self):
-        return [path for path in Path(address.folder()).glob("*") if path.is_socket()]
+        return [path for path in Path(ipc.socket_folder()).glob("*") if path.is_socket()]
 
     def services(self):
         """Process ids."""
         found = []
         for path in self.sockets():
-            if connection := address.connect(str(path)):
+            if connection := ipc.connect(str(path)):
                 found.append(launch.credentials(connection)[0])
                 connection.close()
         return found

@@ -7,8 +7,8 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-from sandbox.service import wire
-from sandbox.service.client import Streams, forward, option
+from sandbox.service import ipc
+from sandbox.service.thin_client import Streams, forward, option
 
 GEMINI = "gemini"
 DEADLINES = {"claude-code": 570, "codex": 570, GEMINI: 55}
@@ -138,10 +138,10 @@ def collect(ticket: str, report_cwd: bool) -> int:
     if select.select([pipe.descriptor], [], [], _PATIENCE)[0]:
         os.set_blocking(pipe.descriptor, True)
         streams = Streams()
-        while message := wire.receive(pipe):
-            if message[0] == wire.EXIT:
+        while message := ipc.receive(pipe):
+            if message[0] == ipc.EXIT:
                 return int(message[1])
-            if message[0] == wire.WRITE and (message[1] != CWD or report_cwd):
+            if message[0] == ipc.WRITE and (message[1] != CWD or report_cwd):
                 streams.write(*message[1:])
     sys.stderr.write("sandbox: the service ended before this call did. Make the call again.\n")
     return _FAULT

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import accumulate
 
-from sandbox.approval import Request, listing, render
-from sandbox.approval.layout import paint
-from sandbox.approval.rendering import recap
+from sandbox.approval import Request, render, rendering
+from sandbox.approval.rendering import paint, recap
 from sandbox.text import visible
 
 WIDTH = 76
@@ -21,7 +20,7 @@ def description(request: Request, publish: Callable[[str], str]) -> str:
         return whole
     path = visible(publish(render(request, everything=True)))
     head = paint(recap(request, WIDTH, _RECAP_ROWS), False).rstrip("\n")
-    diffs = paint(list(listing.diffs(WIDTH, request.changes, False)), False)
+    diffs = paint(list(rendering.diff_rows(WIDTH, request.changes, False)), False)
     lines = f"Too long to show whole. Read all of it with: less {path}\n{head}\n{diffs}".splitlines(keepends=True)
     kept = sum(used <= ROOM for used in accumulate(map(_length, lines)))
     return "".join(lines[:kept]) + "… cut here" * (kept < len(lines))

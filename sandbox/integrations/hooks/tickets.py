@@ -25,7 +25,7 @@ from threading import Lock, Thread
 from sandbox import places
 from sandbox.cancel import Cancel
 from sandbox.integrations.hooks.client import COLLECT, CWD, Pipe
-from sandbox.service import wire
+from sandbox.service import ipc
 
 _PIPE_SIZE = 1 << 16
 _KEPT = 7 * 86400
@@ -69,12 +69,12 @@ class Ticket:
 
     def write(self, descriptor: int, data: bytes) -> None:
         if data:
-            self._send(wire.WRITE, descriptor, data)
+            self._send(ipc.WRITE, descriptor, data)
 
     def _send(self, *message: object) -> None:
         with self._sending, suppress(OSError):  # `_watch` notices that the reader is gone.
             if self._pipe:
-                wire.send(self._pipe, *message)
+                ipc.send(self._pipe, *message)
 
     def _serve(self, filled: int, on_open: Callable[[], int]) -> None:
         """`filled` is open for reading too, and so would never tell that the agent's reader has gone."""
@@ -93,7 +93,7 @@ class Ticket:
             code = on_open()
             os.write(end, b"x")
             watcher.join()
-            self._send(wire.EXIT, code)
+            self._send(ipc.EXIT, code)
         finally:
             os.close(end)
             watcher.join()
@@ -125,8 +125,8 @@ class _Waiting:
             descriptor = os.open(path, os.O_RDWR)
             undo.callback(os.close, descriptor)
             size = fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)  # The kernel rounds it up to a page.
-            overhead = len(wire.encode(wire.ACCEPTED, b""))
-            os.write(descriptor, wire.encode(wire.ACCEPTED, bytes(size - overhead)))
+            overhead = len(ipc.encode(ipc.ACCEPTED, b""))
+            os.write(descriptor, ipc.encode(ipc.ACCEPTED, bytes(size - overhead)))
             if _has_room(descriptor):
                 raise OSError(f"The file system of {path} does not tell when a FIFO is read.")
             if self._epoll is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.approval import Pending
-from sandbox.service import address, launch
+from sandbox.service import ipc, launch
 from tests.integrations.hooks.conftest import SANDBOX, until
 
 
@@ -79,8 +79,8 @@ def test_a_death_in_mid_call_is_a_refusal(gemini, project, victim):
     if victim == "hook":
         hook.terminate()
     else:
-        (socket,) = (path for path in Path(address.folder()).iterdir() if path.is_socket())
-        connection = address.connect(str(socket))
+        (socket,) = (path for path in Path(ipc.socket_folder()).iterdir() if path.is_socket())
+        connection = ipc.connect(str(socket))
         os.kill(launch.credentials(connection)[0], signal.SIGKILL)
         connection.close()
     assert "refused" in refusal(gemini, hook)
@@ -88,7 +88,7 @@ def test_a_death_in_mid_call_is_a_refusal(gemini, project, victim):
 
 @pytest.mark.parametrize("broken", ["integrations/hooks/client.py", "integrations/hooks/desk.py"])
 def test_a_module_that_cannot_be_imported_is_a_refusal(claude, tmp_path, broken):
-    shutil.copytree(address.PACKAGE, tmp_path / "copy/sandbox")
+    shutil.copytree(ipc.PACKAGE, tmp_path / "copy/sandbox")
     (tmp_path / "copy/sandbox" / broken).write_text("import something_that_is_not_installed")
     hook = claude.start(listing(claude), env={"PYTHONPATH": str(tmp_path / "copy")})
     if broken.endswith("client.py"):

@@ -59,7 +59,7 @@ def test_a_warm_call_imports_next_to_nothing(sandbox, workspace):
     code = "import sys; old = set(sys.modules); from sandbox.cli import main; main(); print(*set(sys.modules) - old)"
     command = [sys.executable, "-c", code, "run", "--backend", "bubblewrap", "true"]
     loaded = set(subprocess.run(command, cwd=workspace, capture_output=True, text=True, check=True).stdout.split())
-    thin = {f"sandbox.service.{name}" for name in ("client", "address", "wire")}
+    thin = {f"sandbox.service.{name}" for name in ("thin_client", "ipc")}
     assert loaded - {"_socket"} == {"sandbox", "sandbox.cli", "sandbox.service", *thin}
 
 

@@ -11,11 +11,11 @@ from threading import Lock
 from sandbox.api import Sandbox
 from sandbox.policy.source import LayerSource
 
-_SPARE = 4
+MAX_UNUSED = 4
 """Unused sandboxes to keep warm."""
 
 
-class Elsewhere(Exception):
+class WrongWorkspace(Exception):
     """The call belongs to another workspace's service."""
 
     def __init__(self, workspace: str) -> None:
@@ -23,34 +23,36 @@ class Elsewhere(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class _Open:
+class _Pooled:
     box: Sandbox
     options: tuple[str, str, LayerSource | None]
     users: int = 0
     used: float = 0.0
 
 
-class Boxes:
+class SandboxPool:
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
         self._lock = Lock()
-        self._open: list[_Open] = []
+        self._open: list[_Pooled] = []
 
     @contextmanager
     def using(
         self, workspace: str, policy: str, backend: str, environ: Mapping[str, str], rules: LayerSource | None = None
     ) -> Iterator[Sandbox]:
-        """Enter before doing anything that must not be repeated.
+        """Borrow a sandbox. Enter this before any side effect: after `WrongWorkspace`, the whole call is repeated.
 
         `policy` is a shipped name or an absolute path. `rules` are an agent's own, and shape the lanes' mounts too.
         """
         if workspace != self.workspace:
-            raise Elsewhere(workspace)
+            raise WrongWorkspace(workspace)
         options = policy, backend, rules
         with self._lock:
-            entry = next((e for e in self._open if e.options == options and _suits(e.box, environ)), None)
+            entry = next((e for e in self._open if e.options == options and _has_same_variables(e.box, environ)), None)
             if entry is None:
-                entry = _Open(Sandbox(workspace, policy=policy, backend=backend, environ=environ, rules=rules), options)
+                entry = _Pooled(
+                    Sandbox(workspace, policy=policy, backend=backend, environ=environ, rules=rules), options
+                )
                 self._open.append(entry)
             entry.users += 1
         try:
@@ -73,7 +75,7 @@ class Boxes:
                 else:
                     unused.append(entry)
             unused.sort(key=lambda entry: -entry.used)
-            closing = [e for rank, e in enumerate(unused) if rank >= _SPARE or time.monotonic() - e.used > idle]
+            closing = [e for rank, e in enumerate(unused) if rank >= MAX_UNUSED or time.monotonic() - e.used > idle]
             self._open = [entry for entry in self._open if entry not in closing]
         for entry in closing:
             entry.box.close()
@@ -85,7 +87,7 @@ class Boxes:
             entry.box.close()
 
 
-def _suits(box: Sandbox, environ: Mapping[str, str]) -> bool:
+def _has_same_variables(box: Sandbox, environ: Mapping[str, str]) -> bool:
     """Whether the variables that the policy passes on to every command are this caller's too."""
     policy = box.policy
     return policy.env_from(environ) == policy.env

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox.service import address, launch
+from sandbox.service import ipc, launch
 from tests.approval.tmux import ROOT, until
 
 
@@ -24,7 +24,7 @@ def test_stop_cancels_calls_and_leaves_nothing(sandbox):
     client.stdout.readline()
     (service,) = sandbox.services()
     assert sandbox("stop").stdout == "Stopped 1 service.\n"
-    assert os.listdir(address.folder()) == []
+    assert os.listdir(ipc.socket_folder()) == []
     assert client.wait() == 125 and "service was stopped" in client.stderr.read()
     until(lambda: gone(service))
 
@@ -42,7 +42,7 @@ def test_a_service_that_hangs_is_killed_by_stop(sandbox, monkeypatch):
     sandbox.run("true")
     (service,) = sandbox.services()
     os.kill(service, signal.SIGSTOP)
-    monkeypatch.setattr(launch, "PATIENCE", 0.2)
+    monkeypatch.setattr(launch, "STOP_TIMEOUT", 0.2)
     assert launch.stop() == 1
     until(lambda: gone(service))
 

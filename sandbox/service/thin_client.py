@@ -1,8 +1,8 @@
-"""The thin client. It knows no command: it sends its arguments, then lends the service its streams and terminal."""
+"""The thin client. It parses no command: it sends its arguments, and then does the service's input and output."""
 
 import os
 
-from sandbox.service import address, wire
+from sandbox.service import ipc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 INTERRUPTED = 130
 _BROKEN_PIPE = 141
-_ATTEMPTS = 5
+MAX_ATTEMPTS = 5
 _SHUT_WR = 1
 
 
@@ -37,32 +37,32 @@ def forward(
     environ = dict(os.environ)
     call = argv, cwd, environ, (os.isatty(1), os.isatty(2))
     streams = streams or Streams()
-    for _ in range(_ATTEMPTS):
+    for _ in range(MAX_ATTEMPTS):
         if not os.path.isdir(workspace):
             return None
-        path = os.path.join(address.folder(), address.name(workspace, environ))
-        connection = address.connect(path)
+        path = os.path.join(ipc.socket_folder(), ipc.socket_name(workspace, environ))
+        connection = ipc.connect(path)
         if connection is None:
             if not may_start:
                 return None
             from sandbox.service.launch import start
 
-            connection = start(path, workspace, address.shaping(environ))
+            connection = start(path, workspace, ipc.service_environ(environ))
         try:
-            if not _offer(connection, *call):
+            if not _is_accepted(connection, *call):
                 continue
-            last = streams.lend(connection)
+            last = streams.attach(connection)
         finally:
             streams.close()
             connection.close()
         if last is None:
             break
-        if last[0] != wire.ELSEWHERE:
-            return int(last[1]) if last[0] == wire.EXIT else None
+        if last[0] != ipc.WRONG_WORKSPACE:
+            return int(last[1]) if last[0] == ipc.EXIT else None
         workspace = str(last[1])
-    from sandbox.service.launch import failure
+    from sandbox.service.launch import died
 
-    raise failure(path)
+    raise died(path)
 
 
 def option(words: list[str], name: str) -> str:
@@ -75,12 +75,12 @@ def option(words: list[str], name: str) -> str:
     return ""
 
 
-def _offer(connection: "socket", *call: object) -> bool:
+def _is_accepted(connection: "socket", *call: object) -> bool:
     try:
-        wire.send(connection, *call)
+        ipc.send(connection, *call)
     except ConnectionError:
         return False
-    return wire.receive(connection) == (wire.ACCEPTED,)
+    return ipc.receive(connection) == (ipc.ACCEPTED,)
 
 
 class Streams:
@@ -99,10 +99,10 @@ class Streams:
     def write(self, descriptor: int, data: bytes) -> None:
         _write(descriptor, memoryview(data))
 
-    def lend(self, connection: "socket") -> "tuple[Any, ...] | None":
-        """The service's last message, or None if it died."""
+    def attach(self, connection: "socket") -> "tuple[Any, ...] | None":
+        """Write, read and prompt as the service asks. Returns its last message, or None if it died."""
         try:
-            return self._serve(connection)
+            return self._handle_messages(connection)
         except KeyboardInterrupt:
             code = INTERRUPTED
         except BrokenPipeError:
@@ -114,32 +114,32 @@ class Streams:
                 pass
         except (KeyboardInterrupt, OSError):
             pass
-        return wire.EXIT, code
+        return ipc.EXIT, code
 
     def close(self) -> None:
         if self._tty:
             self._tty.close()
             self._tty = None
 
-    def _serve(self, connection: "socket") -> "tuple[Any, ...] | None":
-        while message := wire.receive(connection):
+    def _handle_messages(self, connection: "socket") -> "tuple[Any, ...] | None":
+        while message := ipc.receive(connection):
             kind, *values = message
-            if kind == wire.WRITE:
+            if kind == ipc.WRITE:
                 self.write(*values)
-            elif kind in (wire.EXIT, wire.ELSEWHERE, wire.RETURNED):
+            elif kind in (ipc.EXIT, ipc.WRONG_WORKSPACE, ipc.RETURNED):
                 return message
-            elif kind == wire.CLOSE:
+            elif kind == ipc.CLOSE:
                 self.close()
-            elif kind != wire.WITHDRAW:
+            elif kind != ipc.WITHDRAW:
                 reply = self._reply(connection, message)
                 try:
-                    wire.send(connection, reply)
+                    ipc.send(connection, reply)
                 except ConnectionError:
-                    continue  # Its last words may still be there to read.
+                    continue  # Its last messages may still be there to read.
         return None
 
     def _reply(self, connection: "socket", message: tuple[object, ...]) -> object:
-        if message[0] == wire.STDIN:
+        if message[0] == ipc.STDIN:
             return self.stdin()
         if self._tty is None:
             from sandbox.approval.terminal import Tty
@@ -148,9 +148,9 @@ class Streams:
                 self._tty = Tty()
             except OSError:
                 return None
-        if message[0] == wire.ASK:
+        if message[0] == ipc.ASK:
             return self._tty.ask_until_readable(str(message[1]), bool(message[2]), connection.fileno())
-        return self._tty.size() if message[0] == wire.SIZE else self._tty.colour
+        return self._tty.size() if message[0] == ipc.SIZE else self._tty.colour
 
 
 def _write(descriptor: int, data: memoryview) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import Sandbox, places
-from sandbox.service import address
+from sandbox.service import ipc
 
 
 @pytest.mark.parametrize("value", [None, "", "/somewhere/else"])
@@ -14,14 +14,14 @@ def test_the_client_looks_in_the_state_folder(monkeypatch, value, tmp_path):
     monkeypatch.delenv("XDG_STATE_HOME")
     if value is not None:
         monkeypatch.setenv("XDG_STATE_HOME", value and f"{tmp_path}{value}")
-    assert Path(address.folder()).parent == places.state_dir()
+    assert Path(ipc.socket_folder()).parent == places.state_dir()
 
 
 def test_only_what_shapes_lanes_sets_services_apart():
-    name = address.name("/ws", {"PATH": "/bin", "OLDPWD": "/a"})
-    assert name == address.name("/ws", {"GH_TOKEN": "x", "PATH": "/bin"})
-    assert name != address.name("/ws", {"PATH": "/sbin"})
-    assert name != address.name("/ws2", {"PATH": "/bin"})
+    name = ipc.socket_name("/ws", {"PATH": "/bin", "OLDPWD": "/a"})
+    assert name == ipc.socket_name("/ws", {"GH_TOKEN": "x", "PATH": "/bin"})
+    assert name != ipc.socket_name("/ws", {"PATH": "/sbin"})
+    assert name != ipc.socket_name("/ws2", {"PATH": "/bin"})
 
 
 def test_a_service_gets_every_variable_that_a_sandbox_reads_from_its_process(workspace, backend, monkeypatch):
@@ -42,4 +42,4 @@ def test_a_service_gets_every_variable_that_a_sandbox_reads_from_its_process(wor
         for args in ({"command": "ls"}, {"command": "touch a"}, {"command": "true", "network": True}):
             assert box.call("bash", args).status == "ok"
     assert "PATH" in read
-    assert read == set(address.shaping(dict.fromkeys(read, "")))
+    assert read == set(ipc.service_environ(dict.fromkeys(read, "")))
