@@ -3,7 +3,7 @@ import random
 import subprocess
 
 from sandbox.fs.globs import Glob, expand
-from sandbox.tools.search.gitignore import Gitignore
+from sandbox.tools.search.scope import Gitignore
 
 
 def naive(segments, names):
