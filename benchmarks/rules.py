@@ -5,7 +5,8 @@ import os
 
 from benchmarks.harness import at_most, each
 from sandbox.model import Effect
-from sandbox.policy import Intent, PolicyContext, PolicySource, resolver
+from sandbox.policy import Intent, PolicyContext, PolicySource
+from sandbox.workspace.policy_context import resolver
 
 RULES = [
     ("allow", "bash", "tool{n} build"),

@@ -21,8 +21,8 @@ from sandbox.integrations.extras import extra
 from sandbox.integrations.results import file_bytes, followed_by_notes, is_look_alike, output_streams
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
-from sandbox.policy import resolver
 from sandbox.service.exits import exit_code
+from sandbox.workspace.policy_context import resolver
 
 with extra("deepagents"):
     from deepagents.backends.protocol import (

@@ -19,7 +19,7 @@ Deny beats ask, and ask beats allow. Where no rule matches, `defaults` decides.
 """
 
 from sandbox.fs.paths import within
-from sandbox.policy.context import Directive, Intent, PolicyContext, read_directive, resolver
+from sandbox.policy.context import Directive, Intent, PolicyContext, read_directive
 from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
 from sandbox.policy.merging import ExtraMount
 from sandbox.policy.path_patterns import escape_pattern
@@ -41,7 +41,6 @@ __all__ = [
     "grants_file",
     "read_directive",
     "read_rules",
-    "resolver",
     "within",
     "workspace_file",
 ]

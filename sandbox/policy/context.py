@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import os
 import re
-import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sandbox.fs.paths import within
 from sandbox.model import Effect
-from sandbox.places import host_home
-from sandbox.workspace.git import Git, checkout_around
 
 SCRATCH = "/tmp"
-_DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
 _DIRECTIVE = re.compile(r"\s*#[ \t]*sandbox:[ \t]*((?:direct|network|background|timeout)\b[^\n]*)", re.IGNORECASE)
 _TIMEOUT = re.compile(r"\btimeout[= ]+(\d+)")
 
 
 @dataclass(frozen=True, slots=True)
 class PolicyContext:
+    """The facts about the host that a verdict depends on. `workspace.policy_context` gathers them."""
+
     workspace: str
     cwd: str
     home: str
     """The user's home folder on the host."""
     can_preview: bool
     resolve: Callable[[str], str]
-    """From an absolute path to the one that it leads to. See `resolver`."""
+    """From an absolute path to the one that it leads to."""
     spared: Callable[[str], bool]
     """Whether the shipped rules leave a path alone, as they do what git checked out. See `Repository.spared`."""
     host_runs: Callable[[str], bool] = lambda path: False
@@ -36,23 +33,19 @@ class PolicyContext:
     """The tracked files that differ between the work tree and HEAD or any of the revisions; for `*`, all of them."""
     mounted: Callable[[str], bool] = lambda path: False
     """Whether lanes have a path because it is part of a toolchain on the user's PATH."""
-    git_root: Callable[[str], str | None] = lambda cwd: found.root if (found := checkout_around(cwd)) else None
+    git_root: Callable[[str], str | None] = lambda cwd: None
     """The top of the git work tree that holds a folder."""
+    git_aliases: Callable[[Iterable[str]], tuple[tuple[str, str], ...]] = lambda folders: ()
+    """The aliases that git has in any of some folders, each with what it stands for."""
     host_tmp: bool = False
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
-
-    def git_aliases(self, folders: Iterable[str]) -> tuple[tuple[str, str], ...]:
-        """The aliases that git has in any of these folders, each with what it stands for."""
-        checkouts = {checkout_around(folder if self.in_workspace(folder) else self.workspace) for folder in folders}
-        settings = (setting for checkout in checkouts for setting in Git(self.workspace).settings(checkout))
-        return tuple((key.removeprefix("alias."), value) for _, key, value in settings if key.startswith("alias."))
 
     def in_workspace(self, path: str) -> bool:
         return within(path, self.workspace)
 
     def in_scratch(self, path: str) -> bool:
         """Whether a path lies in the sandbox's own /tmp."""
-        return not self.host_tmp and _in_scratch(path, self.workspace, self.home)
+        return not self.host_tmp and in_sandbox_tmp(path, self.workspace, self.home)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,35 +94,8 @@ def read_directive(command: str) -> Directive:
     )
 
 
-def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
-    """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
-    users_home = home or host_home()
-
-    def resolve(path: str) -> str:
-        plain = "/" + os.path.normpath(path).lstrip("/")
-        if "\0" in path or _in_scratch(plain, workspace, users_home) or _DESCRIPTOR.fullmatch(plain):
-            return plain
-        if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
-            return path
-        return os.path.realpath(path)
-
-    return resolve
-
-
-def _has_link(path: str, start: int) -> bool:
-    """Whether a component after `start` is a link. It is asked on every call, and costs a third of `realpath`."""
-    end = start
-    while end < len(path):
-        end = (path + "/").find("/", end + 1)
-        try:
-            if stat.S_ISLNK(os.lstat(path[:end]).st_mode):
-                return True
-        except OSError:
-            break
-    return False
-
-
-def _in_scratch(path: str, workspace: str, home: str) -> bool:
+def in_sandbox_tmp(path: str, workspace: str, home: str) -> bool:
+    """Whether a path names the sandbox's own /tmp, and not a workspace or home folder that lies in the host's."""
     return (
         within(path, SCRATCH)
         and not within(path, workspace)

@@ -15,7 +15,6 @@ from sandbox import shell
 from sandbox.fs.paths import beneath, covered, outermost, parents, within
 from sandbox.lanes.plan import Plan
 from sandbox.model import Access, Effect, Lane, Note, Remedy
-from sandbox.policy import resolver
 from sandbox.text import first_few, visible
 from sandbox.workspace.git import checkout_around
 from sandbox.workspace.mounts.areas import RESERVED, Areas
@@ -23,6 +22,7 @@ from sandbox.workspace.mounts.guarded_paths import OURS, GuardedPaths
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.watcher import TOO_LARGE
 from sandbox.workspace.named_paths import possibly_opened
+from sandbox.workspace.policy_context import resolver
 from sandbox.workspace.repository import Repository
 
 MAX_CHECKED_NAMES = 50

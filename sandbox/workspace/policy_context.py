@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import re
+import stat
 from collections.abc import Callable
+from functools import cache
 
+from sandbox.fs.paths import within
 from sandbox.places import host_home
-from sandbox.policy import PolicyContext, resolver
+from sandbox.policy import Policy, PolicyContext
+from sandbox.policy.context import in_sandbox_tmp
+from sandbox.policy.merging import own_folders
+from sandbox.workspace.mounts.toolchain import Toolchain, virtualenvs
 from sandbox.workspace.repository import Repository
+
+_DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
 
 
 def policy_context(
@@ -28,4 +38,47 @@ def policy_context(
         host_runs=repository.host_runs,
         rewrites=repository.rewrites,
         mounted=mounted,
+        git_root=repository.root_of,
+        git_aliases=repository.aliases,
     )
+
+
+def mounted_under(policy: Policy) -> Callable[[str], bool]:
+    """`PolicyContext.mounted` for judging with no sandbox at hand. The toolchain is found when first needed."""
+
+    @cache
+    def toolchain() -> Toolchain:
+        found = Toolchain(policy.workspace, host_home(), own_folders())
+        found.discover(policy.env.get("PATH") or os.environ.get("PATH", ""), os.environ)
+        found.add_virtualenvs(virtualenvs(policy.workspace, found.path))
+        return found
+
+    return lambda path: not policy.image and toolchain().shows(path)
+
+
+def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
+    """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
+    users_home = home or host_home()
+
+    def resolve(path: str) -> str:
+        plain = "/" + os.path.normpath(path).lstrip("/")
+        if "\0" in path or in_sandbox_tmp(plain, workspace, users_home) or _DESCRIPTOR.fullmatch(plain):
+            return plain
+        if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
+            return path
+        return os.path.realpath(path)
+
+    return resolve
+
+
+def _has_link(path: str, start: int) -> bool:
+    """Whether a component after `start` is a link. It is asked on every call, and costs a third of `realpath`."""
+    end = start
+    while end < len(path):
+        end = (path + "/").find("/", end + 1)
+        try:
+            if stat.S_ISLNK(os.lstat(path[:end]).st_mode):
+                return True
+        except OSError:
+            break
+    return False

@@ -6,7 +6,8 @@ import pytest
 
 from sandbox.approval import Approvals, Request
 from sandbox.model import Effect
-from sandbox.policy import Intent, PolicyContext, PolicySource, resolver
+from sandbox.policy import Intent, PolicyContext, PolicySource
+from sandbox.workspace.policy_context import resolver
 from tests.approval.samples import change
 
 POLICY = """

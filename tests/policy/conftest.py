@@ -4,8 +4,10 @@ import pytest
 
 from sandbox import places
 from sandbox.model import Change, ChangeKind, Effect
-from sandbox.policy import Intent, PolicyContext, PolicySource, resolver, workspace_file
+from sandbox.policy import Intent, PolicyContext, PolicySource, workspace_file
 from sandbox.policy.layers import Loader, record_trust, trust_record
+from sandbox.workspace.policy_context import resolver
+from sandbox.workspace.repository import Repository
 
 
 class PolicyProject:
@@ -47,7 +49,7 @@ class PolicyProject:
 
     @property
     def context(self):
-        resolve = resolver(self.workspace)
+        resolve, repository = resolver(self.workspace), Repository(self.workspace)
         return PolicyContext(
             self.workspace,
             self.workspace,
@@ -55,7 +57,7 @@ class PolicyProject:
             self.can_preview,
             resolve,
             self.tracked.__contains__,
-            **self.facts,
+            **{"git_root": repository.root_of, "git_aliases": repository.aliases} | self.facts,
         )
 
     def path(self, name):

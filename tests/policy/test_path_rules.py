@@ -8,7 +8,8 @@ import pytest
 
 from sandbox import places
 from sandbox.errors import PolicyError
-from sandbox.policy import PolicySource, escape_pattern, resolver
+from sandbox.policy import PolicySource, escape_pattern
+from sandbox.workspace.policy_context import resolver
 
 
 @pytest.mark.parametrize(

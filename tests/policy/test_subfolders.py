@@ -12,7 +12,8 @@ import pytest
 from sandbox import Sandbox
 from sandbox.errors import PolicyError
 from sandbox.places import host_home
-from sandbox.policy import PolicyContext, PolicySource, resolver
+from sandbox.policy import PolicyContext, PolicySource
+from sandbox.workspace.policy_context import resolver
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 

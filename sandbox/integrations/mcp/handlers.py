@@ -47,9 +47,9 @@ from sandbox.integrations.mcp.translation import (
 )
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.model import Result, Status
-from sandbox.policy import resolver
 from sandbox.text import visible
 from sandbox.tools.registry import validate
+from sandbox.workspace.policy_context import resolver
 
 Context = ServerRequestContext[Any]
 
