@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, as_sandbox_errors
+from sandbox.external import ExternalCall, ExternalReport
 from sandbox.model import Action, Effect, Remedy, Verdict
 from sandbox.pipeline.batch import Batch, ToolCall
 from sandbox.pipeline.call import CallExecution, resume
 from sandbox.pipeline.services import Caller, Services
-from sandbox.pipeline.special_tools import ExternalTool, UndoTool
+from sandbox.pipeline.special_tools import UndoTool
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
+from sandbox.workspace.git import checkout_around
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -57,6 +59,12 @@ class Options(TypedDict, total=False):
     agent: str
     via: str
     phrases: Mapping[Remedy, str]
+
+
+def work_trees(folder: str) -> tuple[str, ...]:
+    """The top of the git work tree around a folder, then that of its main work tree. Agents keep settings there."""
+    checkout = checkout_around(folder)
+    return (checkout.root, checkout.common_dir.removesuffix("/.git")) if checkout else ()
 
 
 def _close(services: Services, warming: list[Thread]) -> None:
@@ -148,12 +156,12 @@ class _Box:
             raise SandboxError(execution.result.output)
         return Verdict(Effect.UNKNOWN, Action.DENY, execution.result.output)
 
-    def _execution(self, tool: str | ExternalTool | UndoTool, args: Arguments, caller: Caller) -> CallExecution:
+    def _execution(self, tool: str | ExternalCall | UndoTool, args: Arguments, caller: Caller) -> CallExecution:
         self._services.workspace.recover()
-        named = tool if isinstance(tool, ExternalTool | UndoTool) else str(tool)
+        named = tool if isinstance(tool, ExternalCall | UndoTool) else str(tool)
         return CallExecution(self._services, caller, named, args)
 
-    def _prepare(self, tool: str | ExternalTool, args: Arguments, caller: Caller) -> CallExecution:
+    def _prepare(self, tool: str | ExternalCall, args: Arguments, caller: Caller) -> CallExecution:
         execution = self._execution(tool, args, caller)
         try:
             execution.prepare()
@@ -195,15 +203,17 @@ class Sandbox(_Box):
         return self._execution(tool, args, self._caller(options)).execute()
 
     @as_sandbox_errors()
-    def prepare(self, tool: str | ExternalTool, args: Arguments = None, **options: Unpack[Options]) -> CallExecution:
+    def prepare(self, tool: str | ExternalCall, args: Arguments = None, **options: Unpack[Options]) -> CallExecution:
         """The first half of `call`: do all that needs no answer. If the value has a `request`, ask a person."""
         return self._prepare(tool, args, self._caller(options))
 
     @as_sandbox_errors()
-    def finish(self, prepared: CallExecution, answer: Answer | None = None) -> Result:
-        """The second half of `call`. A request that has no answer is denied."""
+    def finish(
+        self, prepared: CallExecution, answer: Answer | None = None, report: ExternalReport | None = None
+    ) -> Result:
+        """The second half of `call`. A request that has no answer is denied. `report` is for an `ExternalCall`."""
         try:
-            return prepared.finish(answer)
+            return prepared.finish(answer, report)
         finally:
             prepared.abandon()
 

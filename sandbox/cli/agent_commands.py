@@ -17,11 +17,10 @@ from sandbox.cli import options, served
 from sandbox.errors import SetupError
 from sandbox.integrations.hooks import client as thin
 from sandbox.integrations.hooks import installing
-from sandbox.integrations.hooks.agents import AGENTS
+from sandbox.integrations.hooks.agent import parse_event
 from sandbox.integrations.hooks.claude_code import LOCAL_FILE, ClaudeCode
-from sandbox.integrations.hooks.desk import Desk, Hook
-from sandbox.integrations.hooks.events import parse
-from sandbox.integrations.hooks.settings import Settings
+from sandbox.integrations.hooks.handler import AGENTS, Hook, HookHandler
+from sandbox.integrations.hooks.installing import Settings
 from sandbox.policy import PolicySource
 from sandbox.text import visible
 from sandbox.workspace.mounts.quarantine import permit
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
     from sandbox.service.sandbox_pool import SandboxPool
 
 
-_DESK = Desk()
+_HANDLER = HookHandler()
 
 
 def configure_install(parser: ArgumentParser) -> None:
@@ -65,7 +64,7 @@ def _install(args: Namespace) -> int:
         chosen += ["--policy", policy]
     if args.backend != "auto":
         chosen += ["--backend", args.backend]
-    installing.install(settings, agent, installing.handlers(agent, os.path.abspath(sys.argv[0]), chosen))
+    installing.install(settings, agent, installing.hook_entries(agent, os.path.abspath(sys.argv[0]), chosen))
     with permit(options.workspace(args), [os.path.realpath(settings.path)]):
         changed = settings.save()
     print(f"{'Added the hooks to' if changed else 'The hooks are already in'} {visible(settings.path)}.")
@@ -136,9 +135,9 @@ def _hook(args: Namespace) -> int:
 
 
 def _serve_hook(args: Namespace, client: Client, pool: SandboxPool) -> int:
-    hook = Hook(AGENTS[args.agent], parse(client.stdin()), client.environ, client.cancel, args.program)
+    hook = Hook(AGENTS[args.agent], parse_event(client.stdin()), client.environ, client.cancel, args.program)
     policy, rules = served.policy_named(args, client.cwd), hook.agent.rules(pool.workspace, client.environ)
-    answer = _DESK.answer(hook, lambda: pool.using(pool.workspace, policy, args.backend, client.environ, rules))
+    answer = _HANDLER.answer(hook, lambda: pool.using(pool.workspace, policy, args.backend, client.environ, rules))
     if answer is not None:
         client.write("stdout", json.dumps(_well_formed(answer)) + "\n")
     return 0

@@ -24,19 +24,21 @@ from typing import Any
 from sandbox.approval import Answer, Choice, Pending, Request
 from sandbox.cancel import Cancelled
 from sandbox.errors import AuditError, SandboxError, ToolError, explained
+from sandbox.external import ExternalCall, ExternalInstructions, ExternalReport
 from sandbox.model import Action, AnyNote, Call, Lane, Result, Status, Verdict
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import Decision, decide, decide_again, judge_changes
 from sandbox.pipeline.services import Caller, Services
-from sandbox.pipeline.steps import Apply, Outdated, Step, first_step, resumed_step
+from sandbox.pipeline.special_tools import ExternalTool
+from sandbox.pipeline.steps import Apply, External, Outdated, Step, first_step, resumed_step
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import decode
 
 MAX_RERUNS = 20
 """How often a preview is run again because other calls of ours kept changing the same files first."""
 
-AnyTool = str | BaseTool[Any]
-"""A name from the registry, or one of the tools in special_tools.py."""
+AnyTool = str | BaseTool[Any] | ExternalCall
+"""A name from the registry, the undo tool, or a call of an agent's own tool."""
 
 
 class CallExecution:
@@ -66,7 +68,7 @@ class CallExecution:
             args, self.result = {"raw": str(arguments)}, self._failure(error)
         call_id = resumes.id if resumes else os.urandom(6).hex()
         cwd = resumes.cwd if resumes else caller.cwd or services.working_directory()
-        name = tool.name if isinstance(tool, BaseTool) else tool
+        name = tool if isinstance(tool, str) else tool.name
         self.call = Call(call_id, name, args, cwd, caller.run, caller.agent, caller.via)
 
     # The path of the diagram
@@ -108,10 +110,15 @@ class CallExecution:
         for each, request, answer in zip(asking, requests, answers, strict=True):
             each._attempt(each._record_answer, request, answer, waited)
 
-    def finish(self, answer: Answer | None = None) -> Result:
-        """Take the last step if it may be taken, and record the result. `answer` counts if the question is open."""
+    def finish(self, answer: Answer | None = None, report: ExternalReport | None = None) -> Result:
+        """Take the last step if it may be taken, and record the result. `answer` counts if the question is open.
+
+        For an agent's own tool, `report` is the result.
+        """
         if self._final:
             return self._final
+        if report and isinstance(self.step, External):
+            self.step.report = report
         if answer and self.needs_answer:
             self._attempt(self._take_answer, answer)
         if self.result is None:
@@ -140,6 +147,12 @@ class CallExecution:
         previewed = self.result and self.result.ending and self.step is None and not self.result.fault
         return None if self.result is None or previewed else self.finish()
 
+    @property
+    def instructions(self) -> ExternalInstructions:
+        """What to tell the agent whose own tool has been handed over."""
+        assert isinstance(self.step, External)
+        return self.step.instructions
+
     def abandon(self, status: Status = Status.ERROR, why: str = "") -> None:
         """Close the record of a call that will not be finished. A finished call is left as it is.
 
@@ -163,10 +176,13 @@ class CallExecution:
     # The parts of `prepare`
 
     def _decide(self) -> None:
-        services = self._services
+        services, call, tool = self._services, self.call, self._tool
         policy = services.policy()
-        tool = self._tool if isinstance(self._tool, BaseTool) else services.registry[self._tool]
-        self.decision = decide(services.workspace, policy, self.call, tool)
+        if isinstance(tool, str):
+            tool = services.registry[tool]
+        elif isinstance(tool, ExternalCall):
+            tool = ExternalTool(tool.name, services.workspace.external_access(tool, call.args, call.cwd))
+        self.decision = decide(services.workspace, policy, call, tool)
 
     def _prepare(self) -> None:
         services, decision = self._services, self.decision

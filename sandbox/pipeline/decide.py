@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel
 
-from sandbox.errors import ToolError
 from sandbox.fs.paths import covered
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
-from sandbox.pipeline.special_tools import ExternalAccess, ExternalTool, UndoTool
+from sandbox.pipeline.special_tools import ExternalTool, UndoTool
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.policy.command_rules import cannot_use_extras
 from sandbox.policy.judge_paths import display_path
@@ -101,7 +100,7 @@ def _judge(
     if isinstance(tool, UndoTool):
         return _UNDO
     if isinstance(tool, ExternalTool):
-        return _judge_external(workspace, policy, call.args, tool.access, intent, context)
+        return _judge_external(workspace, policy, tool, intent, context)
     verdict = policy.judge(intent, context)
     if verdict.access.network and verdict.action is not Action.DENY:
         commands = analyse(intent.command or "", intent.cwd or context.cwd, context.home, context.workspace).commands
@@ -168,33 +167,23 @@ def _git_hosts(command: Command, workspace: Workspace) -> Iterator[str]:
 
 
 def _judge_external(
-    workspace: Workspace,
-    policy: Policy,
-    args: Mapping[str, Any],
-    access: ExternalAccess,
-    intent: Intent,
-    context: PolicyContext,
+    workspace: Workspace, policy: Policy, tool: ExternalTool, intent: Intent, context: PolicyContext
 ) -> Verdict:
     """No mount stands behind this verdict, so it takes in what the mounts would add: other names of guarded files."""
-    book, name, effect, obstacle = policy.book, intent.tool, intent.effect, access.obstacle
+    book, name, effect, access, obstacle = policy.book, intent.tool, intent.effect, tool.access, tool.obstacle
     if not access.understood:
         parts = [rule.part(name, effect)] if (rule := book.tool_rule(name, Action.ASK)) else []
         parts += (part for host in access.hosts if (part := book.host_part(host, None)).rule)
         parts.append(Part(name, effect, Action.ALLOW, "it is left to the agent's own permissions"))
         if obstacle:
-            parts.append(Part(name, effect, Action.DENY, obstacle))
+            parts.append(obstacle)
         return book.verdict(parts, Lane.HOST, hosts=access.hosts, effect=effect)
 
-    if access.edits:
-        try:
-            workspace.secrets.refuse_masks(args)
-        except ToolError as error:
-            obstacle = str(error)
     guarded, host_runs = workspace.guarded_paths(), context.host_runs
     context = replace(context, host_runs=lambda path: host_runs(path) or covered(path, guarded.protected))
     verdict = policy.judge(intent, context)
     if obstacle and verdict.action is not Action.DENY:
-        return book.verdict([Part(name, effect, Action.DENY, obstacle)], verdict.lane)
+        return book.verdict([obstacle], verdict.lane)
     parts = []
     for path in (*access.reads, *access.edits):
         if covered(path, guarded.hidden) and not book.hiding_either(path, context):

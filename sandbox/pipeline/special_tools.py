@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from pydantic import BaseModel, ConfigDict
 
-from sandbox.model import Change, Effect, Status
+from sandbox.model import Action, Effect, Part
 from sandbox.policy import Intent, PolicyContext
-from sandbox.tools.base import BaseTool, Outcome, ToolArguments
+from sandbox.tools.base import BaseTool, ToolArguments
+from sandbox.workspace.external_access import ExternalAccess
 
 
 class UndoArguments(ToolArguments):
@@ -27,23 +25,6 @@ class UndoTool(BaseTool[UndoArguments]):
         return Intent(self.name, self.effect, on_host=True)
 
 
-@dataclass(frozen=True, slots=True)
-class ExternalAccess:
-    """What an agent's own tool would do on the host. Paths are absolute, and resolved as the host does."""
-
-    reads: tuple[str, ...] = ()
-    edits: tuple[str, ...] = ()
-    changes: Callable[[], tuple[Change, ...]] = tuple
-    """What to record, and to show if a person is asked. It reads the files, so it is never called for a denied call."""
-    hosts: tuple[str, ...] = ()
-    understood: bool = True
-    """If not, only a rule that denies the tool or asks about it applies."""
-    host_tmp_paths: frozenset[str] = frozenset()
-    """Those of its paths in /tmp that are the host's own, and no copy of the sandbox's."""
-    obstacle: str = ""
-    """Why the tool cannot be held to the rules, if it cannot."""
-
-
 class ExternalArguments(BaseModel):
     """Whatever the agent sent. It checks them itself."""
 
@@ -57,13 +38,18 @@ class ExternalTool(BaseTool[ExternalArguments]):
     effect = Effect.UNKNOWN
 
     def __init__(self, name: str, access: ExternalAccess) -> None:
-        """`name` is ours for the tool where we have one, so that `tool` rules bind it."""
         self.name, self.access = name, access
-        self.report = Outcome("The agent did not report on this call.", Status.ERROR)
-        """What the agent says came of it. Set it before the call is finished."""
+
+    @property
+    def obstacle(self) -> Part | None:
+        """The part of a verdict that denies the call because the tool cannot be held to the rules."""
+        return Part(self.name, self._effect, Action.DENY, self.access.obstacle) if self.access.obstacle else None
+
+    @property
+    def _effect(self) -> Effect:
+        if not self.access.understood:
+            return Effect.UNKNOWN
+        return Effect.MUTATING if self.access.edits else Effect.READ_ONLY
 
     def intent(self, args: ExternalArguments, context: PolicyContext) -> Intent:
-        if not self.access.understood:
-            return Intent(self.name, Effect.UNKNOWN)
-        effect = Effect.MUTATING if self.access.edits else Effect.READ_ONLY
-        return Intent(self.name, effect, reads=self.access.reads, edits=self.access.edits)
+        return Intent(self.name, self._effect, reads=self.access.reads, edits=self.access.edits)

@@ -7,14 +7,15 @@ the known secrets, and the locks. It decides nothing. The pipeline says what may
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from threading import RLock
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sandbox.cancel import Cancel
 from sandbox.errors import ChangeError, ConflictError, SandboxError, ToolError
+from sandbox.external import ExternalCall
 from sandbox.fs import open_files
 from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.pool import LanePool, Lease
@@ -22,12 +23,14 @@ from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
+from sandbox.workspace.external_access import AccessResolver, ExternalAccess
 from sandbox.workspace.locks import ReadWriteLock, WritersLock
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 from sandbox.workspace.secrets.known import Secrets
 from sandbox.workspace.tmp import Tmp
+from sandbox.workspace.tmp_sync import TmpSync
 from sandbox.workspace.view_pool import Views
 
 T = TypeVar("T")
@@ -63,6 +66,7 @@ class Workspace:
         self.lanes = LanePool(path, policy, backend)
         self.secrets = Secrets(self.lanes, self.repository, lambda: self.policy_context(path))
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
+        self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
         self.lock = ReadWriteLock()
         """Every call holds it while it runs. Whatever writes takes it through `writing`."""
         self._one_preview = ReadWriteLock()
@@ -106,6 +110,17 @@ class Workspace:
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now, for a tool that runs with no mounts before it."""
         return self.lanes.guard.guarded_paths()
+
+    def external_access(self, call: ExternalCall, arguments: Mapping[str, Any], cwd: str) -> ExternalAccess:
+        """What an agent's own tool would touch on the host. Writing a secret's mask into a file is an obstacle too."""
+        context, hidden_under = self.policy_context(cwd), self.lanes.guard.hidden_under
+        access = AccessResolver(call, arguments, self.policy, context, self.tmp_sync, hidden_under).access()
+        if access.edits:
+            try:
+                self.secrets.refuse_masks(arguments)
+            except ToolError as error:
+                return replace(access, obstacle=str(error))
+        return access
 
     def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""

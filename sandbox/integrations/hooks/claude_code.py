@@ -1,32 +1,53 @@
-"""Claude Code."""
+"""Claude Code. It alone can ask its user for a hook, so our questions appear in its own prompt."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import ClassVar
 
+from sandbox.api import work_trees
+from sandbox.approval import Request, render
+from sandbox.approval.rendering import diff_rows, paint, recap
+from sandbox.external import ExternalEdit, ExternalOther, ExternalRead, ExternalSearch, FileEdit
 from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import within
-from sandbox.integrations.hooks import edits
-from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home, pre_tool_use
-from sandbox.integrations.hooks.events import Edit, Fields, Json, Meaning, Moment, Other, Read, Search, Shell
-from sandbox.integrations.hooks.own_rules import as_layers, files_in
+from sandbox.integrations.hooks.agent import (
+    Agent,
+    Environ,
+    EventKind,
+    Fields,
+    Json,
+    Reply,
+    ShellCall,
+    Translation,
+    as_layers,
+    files_in,
+    home,
+    hosts_of,
+    pre_tool_use,
+)
 from sandbox.model import Remedy
 from sandbox.policy.claude_settings import restrictions
 from sandbox.policy.layers import Layer
-from sandbox.workspace.git import checkout_around
+from sandbox.text import visible
 
 LOCAL_FILE = "settings.local.json"
 MANAGED_FOLDER = "/etc/claude-code"
 
+MAX_DESCRIPTION = 1950
+"""Its prompt shows 2,000 characters of a command's description, and ten lines of a hook's reason."""
+_PROMPT_WIDTH = 76
+_RECAP_ROWS = 14
+
 _SPACE = " \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
 """What JavaScript trims. Claude Code does that to a path, and for a search it does so after the hook."""
-_TIMEOUT = 120_000
-_MOST_TIMEOUT = 600_000
-_MARGIN = 10_000
+_TIMEOUT_MS = 120_000
+MAX_TIMEOUT_MS = 600_000
+_MARGIN_MS = 10_000
 """Milliseconds more for the agent's own timer, so that ours ends the command and says so."""
 _MAY_MOVE = re.compile(r"\b(?:cd|pushd|source|eval)\b|(?:^|[\s;&|({])\.\s")
 
@@ -34,13 +55,13 @@ _MAY_MOVE = re.compile(r"\b(?:cd|pushd|source|eval)\b|(?:^|[\s;&|({])\.\s")
 class ClaudeCode(Agent):
     name = "claude-code"
     title = "Claude Code"
-    moments: ClassVar = {
-        "PreToolUse": Moment.BEFORE,
-        "PostToolUse": Moment.AFTER,
-        "PostToolUseFailure": Moment.FAILED,
-        "PostToolBatch": Moment.SETTLED,
-        "UserPromptSubmit": Moment.PROMPTED,
-        "SessionEnd": Moment.OVER,
+    events: ClassVar = {
+        "PreToolUse": EventKind.BEFORE,
+        "PostToolUse": EventKind.AFTER,
+        "PostToolUseFailure": EventKind.FAILED,
+        "PostToolBatch": EventKind.BATCH_ENDED,
+        "UserPromptSubmit": EventKind.PROMPTED,
+        "SessionEnd": EventKind.TURN_ENDED,
     }
     prompts = True
     phrases: ClassVar = {
@@ -56,7 +77,7 @@ class ClaudeCode(Agent):
         "Start Claude Code again. It will ask you in its own prompt."
     )
 
-    def meaning(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Meaning:
+    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
         def path(key: str, default: str | None = None) -> str:
             return arguments.path(key, default=default).strip(_SPACE) or "."
 
@@ -66,35 +87,35 @@ class ClaudeCode(Agent):
                 return _bash(arguments, environ)
             case "Monitor" if arguments.values.get("ws") is not None:
                 obstacle = "Give Monitor either command or ws." if arguments.values.get("command") else ""
-                return Other(urls=(arguments.inner("ws").text("url"),), obstacle=obstacle)
+                return tool, ExternalOther(hosts_of(arguments.inner("ws").text("url")), obstacle)
             case "Monitor":
-                return Shell(text("command"), _TIMEOUT / 1000, background=True)
+                return ShellCall(text("command"), _TIMEOUT_MS / 1000, background=True)
             case "Read":
-                return Read("read_file", path("file_path"))
+                return "read_file", ExternalRead(path("file_path"))
             case "NotebookRead":
-                return Read("read_file", path("notebook_path"))
+                return "read_file", ExternalRead(path("notebook_path"))
             case "LSP":
-                return Read("read_file", path("filePath"))
+                return "read_file", ExternalRead(path("filePath"))
             case "LS":
-                return Read("list_directory", path("path", default="."))
+                return "list_directory", ExternalRead(path("path", default="."))
             case "Write":
-                return Edit("write_file", (edits.writing(path("file_path"), text("content")),))
+                return "write_file", ExternalEdit((FileEdit.writing(path("file_path"), text("content")),))
             case "Edit":
                 old, new, everywhere = text("old_string"), text("new_string"), arguments.flag("replace_all")
-                return Edit("edit_file", (edits.replacing(path("file_path"), old, new, everywhere),))
+                return "edit_file", ExternalEdit((FileEdit.replacing(path("file_path"), old, new, everywhere),))
             case "MultiEdit" | "NotebookEdit":
-                return Edit(
-                    "edit_file", (edits.somehow(path("file_path" if tool == "MultiEdit" else "notebook_path")),)
-                )
+                file = path("file_path" if tool == "MultiEdit" else "notebook_path")
+                return "edit_file", ExternalEdit((FileEdit.unknown(file),))
             case "Glob":
-                return Search("glob", ((path("path", default="."), path("pattern")),), contents=False)
+                return "glob", ExternalSearch(((path("path", default="."), path("pattern")),), contents=False)
             case "Grep":
-                return Search("grep", ((path("path", default="."), "*"),), contents=True, pin="path", exclude="glob")
+                places = ((path("path", default="."), "*"),)
+                return "grep", ExternalSearch(places, contents=True, pin="path", exclude="glob")
             case "WebFetch":
-                return Other(urls=(text("url"),))
-        return self.unknown(tool, arguments)
+                return tool, ExternalOther(hosts_of(text("url")))
+        return self.unknown_tool(tool, arguments)
 
-    def spell(self, reply: Reply) -> Json | None:
+    def format_reply(self, reply: Reply) -> Json | None:
         if reply == Reply("pass"):
             return None
         return pre_tool_use(
@@ -104,7 +125,7 @@ class ClaudeCode(Agent):
             additionalContext=reply.note,
         )
 
-    def handler(self, command: str, seconds: int, gate: bool) -> Json:
+    def hook_entry(self, command: str, seconds: int, gate: bool) -> Json:
         return {"type": "command", "command": command, "timeout": seconds} | ({"onFailure": "block"} if gate else {})
 
     def user_folder(self, environ: Environ) -> str:
@@ -158,9 +179,8 @@ class SettingsRules:
         yield f"{self.user_folder}/{ClaudeCode.file}", start, self.user_folder
         yield from ((f"{start}/{ClaudeCode.folder}/{name}", start, start) for name in (ClaudeCode.file, LOCAL_FILE))
         # Local settings are kept at the top of the repository, and for a worktree at the top of the main one.
-        if checkout := checkout_around(start):
-            for top in (checkout.root, checkout.common_dir.removesuffix("/.git")):
-                yield f"{top}/{ClaudeCode.folder}/{LOCAL_FILE}", start, start
+        for top in work_trees(start):
+            yield f"{top}/{ClaudeCode.folder}/{LOCAL_FILE}", start, start
 
 
 def _session(event: Fields) -> str:
@@ -174,14 +194,38 @@ def _temporary(session: str, environ: Environ) -> str:
     return os.path.realpath(f"{base}/claude-{os.getuid()}/{os.path.basename(os.path.dirname(session))}")
 
 
-def _bash(arguments: Fields, environ: Environ) -> Shell:
+def _bash(arguments: Fields, environ: Environ) -> ShellCall:
     command, background = arguments.text("command"), arguments.flag("run_in_background")
     usual = environ.get("BASH_DEFAULT_TIMEOUT_MS", "")
-    timeout = arguments.number("timeout", 0) or (int(usual) if usual.isdecimal() else _TIMEOUT)
+    timeout = arguments.number("timeout", 0) or (int(usual) if usual.isdecimal() else _TIMEOUT_MS)
     settings: dict[str, object] = {}
-    if not background and 0 < timeout < _MOST_TIMEOUT:
-        settings["timeout"] = min(int(timeout) + _MARGIN, _MOST_TIMEOUT)
+    if not background and 0 < timeout < MAX_TIMEOUT_MS:
+        settings["timeout"] = min(int(timeout) + _MARGIN_MS, MAX_TIMEOUT_MS)
     if "dangerouslyDisableSandbox" in arguments.values:
         settings["dangerouslyDisableSandbox"] = False
     moves = not background and _MAY_MOVE.search(command) is not None
-    return Shell(command, timeout / 1000, background, moves=moves, settings=settings)
+    return ShellCall(command, timeout / 1000, background, moves=moves, settings=settings)
+
+
+# A request in its prompt
+
+
+def prompt_reason(request: Request) -> str:
+    return render(request, width=_PROMPT_WIDTH)
+
+
+def prompt_description(request: Request, publish: Callable[[str], str]) -> str:
+    """The whole request if it fits. Otherwise what matters most, and the file in which `publish` has put the whole."""
+    if _length(whole := prompt_reason(request)) <= MAX_DESCRIPTION:
+        return whole
+    path = visible(publish(render(request, everything=True)))
+    head = paint(recap(request, _PROMPT_WIDTH, _RECAP_ROWS), False).rstrip("\n")
+    diffs = paint(list(diff_rows(_PROMPT_WIDTH, request.changes, False)), False)
+    lines = f"Too long to show whole. Read all of it with: less {path}\n{head}\n{diffs}".splitlines(keepends=True)
+    kept = sum(used <= MAX_DESCRIPTION for used in accumulate(map(_length, lines)))
+    return "".join(lines[:kept]) + ("… cut here" if kept < len(lines) else "")
+
+
+def _length(text: str) -> int:
+    """The length as JavaScript counts it."""
+    return len(text.encode("utf-16-le")) // 2

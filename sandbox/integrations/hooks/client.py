@@ -18,17 +18,19 @@ CWD = 3
 """The descriptor on which a collected command says where it ended."""
 
 _PROJECT = {"claude-code": "CLAUDE_PROJECT_DIR", GEMINI: "GEMINI_PROJECT_DIR"}
-_AFTERWARDS = ("Post", "After", "Stop", "UserPromptSubmit", "SessionEnd")
-_BLOCK = 2
-_FAULT = 125
-_PATIENCE = 20.0
+_EVENTS_AFTER = ("Post", "After", "Stop", "UserPromptSubmit", "SessionEnd")
+_EXIT_BLOCK = 2
+"""The exit code that every agent takes for a refusal."""
+_EXIT_FAULT = 125
+_COLLECT_TIMEOUT = 20.0
+"""Seconds to wait for the first bytes of a ticket."""
 
 
-class _Overdue(BaseException):
+class _DeadlinePassed(BaseException):
     pass
 
 
-class _Held(Streams):
+class _BufferedStreams(Streams):
     """Keeps the answer back until it is whole."""
 
     def __init__(self) -> None:
@@ -45,16 +47,16 @@ def main(words: list[str]) -> int:
     agent = next((word for word in words if word in DEADLINES), None)
     if agent is None:
         sys.stderr.write(f"sandbox hook: name the agent: {', '.join(DEADLINES)}.\n")
-        return _BLOCK
-    streams, event = _Held(), b""
+        return _EXIT_BLOCK
+    streams, event = _BufferedStreams(), b""
     try:
         try:
-            _arm(float(option(words, "--deadline") or DEADLINES[agent]))
+            _set_deadline(float(option(words, "--deadline") or DEADLINES[agent]))
             event = streams.stdin()
             problem = _ask(agent, words, streams)
         finally:
             _signal.setitimer(_signal.ITIMER_REAL, 0)
-    except _Overdue:
+    except _DeadlinePassed:
         problem = "The hook ran out of time, or was stopped. A call that needs approval is answered in `sandbox watch`."
     except Exception as error:
         problem = str(error) or repr(error)
@@ -71,19 +73,22 @@ def refusal(agent: str, reason: str) -> dict[str, object]:
     return {"hookSpecificOutput": decision}
 
 
-def _arm(seconds: float) -> None:
-    def overdue(*_: object) -> None:
-        raise _Overdue
+def _set_deadline(seconds: float) -> None:
+    def expire(*_: object) -> None:
+        raise _DeadlinePassed
 
     if not seconds > 0:
         raise ValueError("--deadline must be a number of seconds above 0.")
     for number in (_signal.SIGALRM, _signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
-        _signal.signal(number, overdue)
+        _signal.signal(number, expire)
     _signal.setitimer(_signal.ITIMER_REAL, seconds)
 
 
-def _ask(agent: str, words: list[str], streams: _Held) -> str:
-    """What went wrong, if anything. The event's own `cwd` is the model's to choose, so it never names the workspace."""
+def _ask(agent: str, words: list[str], streams: _BufferedStreams) -> str:
+    """Forward the event to the service, and return what went wrong, if anything.
+
+    The event's own `cwd` is the model's to choose, so it never names the workspace.
+    """
     workspace = option(words, "--workspace") or os.environ.get(_PROJECT.get(agent, "")) or "."
     workspace = os.path.abspath(os.path.expanduser(workspace))
     code = forward(["hook", *words, "--program", os.path.abspath(sys.argv[0])], workspace, streams)
@@ -99,7 +104,7 @@ def _refuse(agent: str, event: bytes, problem: str) -> int:
     import json
 
     try:
-        afterwards = json.loads(event)["hook_event_name"].startswith(_AFTERWARDS)
+        afterwards = json.loads(event)["hook_event_name"].startswith(_EVENTS_AFTER)
     except Exception:
         afterwards = False
     if afterwards:  # There is nothing left to refuse, and a refusal would make the agent take another turn.
@@ -111,7 +116,7 @@ def _refuse(agent: str, event: bytes, problem: str) -> int:
 
 
 class Pipe:
-    """A FIFO, as `wire` takes a connection."""
+    """A FIFO, as `ipc` takes a connection."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -134,8 +139,8 @@ def collect(ticket: str, report_cwd: bool) -> int:
     except OSError as error:
         why = "has been used, or has expired" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
         sys.stderr.write(f"sandbox: nothing ran, because this call's ticket {why}. Make the call again.\n")
-        return _FAULT
-    if select.select([pipe.descriptor], [], [], _PATIENCE)[0]:
+        return _EXIT_FAULT
+    if select.select([pipe.descriptor], [], [], _COLLECT_TIMEOUT)[0]:
         os.set_blocking(pipe.descriptor, True)
         streams = Streams()
         while message := ipc.receive(pipe):
@@ -144,4 +149,4 @@ def collect(ticket: str, report_cwd: bool) -> int:
             if message[0] == ipc.WRITE and (message[1] != CWD or report_cwd):
                 streams.write(*message[1:])
     sys.stderr.write("sandbox: the service ended before this call did. Make the call again.\n")
-    return _FAULT
+    return _EXIT_FAULT

@@ -13,23 +13,24 @@ from contextlib import suppress
 from typing import ClassVar
 from urllib.parse import unquote
 
+from sandbox.external import ExternalEdit, ExternalOther, ExternalRead, ExternalSearch, FileEdit
 from sandbox.fs.paths import within
-from sandbox.integrations.hooks import edits
-from sandbox.integrations.hooks.agent import Agent, Environ, Reply, home
-from sandbox.integrations.hooks.client import GEMINI
-from sandbox.integrations.hooks.events import (
-    Edit,
+from sandbox.integrations.hooks.agent import (
+    Agent,
+    Environ,
     EventError,
+    EventKind,
     Fields,
     Json,
-    Meaning,
-    Moment,
-    Other,
-    Read,
-    Search,
-    Shell,
+    Reply,
+    RuleFolders,
+    ShellCall,
+    Translation,
+    home,
+    hosts_of,
+    prefix_rule,
 )
-from sandbox.integrations.hooks.own_rules import RuleFolders, prefix_rule
+from sandbox.integrations.hooks.client import GEMINI
 from sandbox.model import Remedy
 from sandbox.policy.schema import Document, Rule
 
@@ -46,7 +47,11 @@ _PLAN_NAME = re.compile(r"(?:\./)?(?:plans/)?[\w-]+\.md")
 class Gemini(Agent):
     name = GEMINI
     title = "Gemini CLI"
-    moments: ClassVar = {"BeforeTool": Moment.BEFORE, "AfterTool": Moment.AFTER, "AfterAgent": Moment.OVER}
+    events: ClassVar = {
+        "BeforeTool": EventKind.BEFORE,
+        "AfterTool": EventKind.AFTER,
+        "AfterAgent": EventKind.TURN_ENDED,
+    }
     phrases: ClassVar = {**Agent.phrases, Remedy.BACKGROUND: "use is_background=true"}
     folder = ".gemini"
     takes_comments = True
@@ -56,7 +61,7 @@ class Gemini(Agent):
         "Keep `sandbox watch` open in the folder where you start it. That is where you will be asked."
     )
 
-    def meaning(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Meaning:
+    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
         def file() -> str:
             return _resolved(_without_mention(path("file_path"), cwd), cwd)
 
@@ -64,43 +69,45 @@ class Gemini(Agent):
         folder = path("dir_path", "path", default=".")
         match tool:
             case "run_shell_command":
-                return Shell(text("command"), _TIMEOUT, arguments.flag("is_background"), folder)
+                return ShellCall(text("command"), _TIMEOUT, arguments.flag("is_background"), folder)
             case "read_file":
-                return Read("read_file", file(), pin="file_path")
+                return "read_file", ExternalRead(file(), pin="file_path")
             case "list_directory":
-                return Read("list_directory", folder, pin="dir_path")
+                return "list_directory", ExternalRead(folder, pin="dir_path")
             case "write_file":
                 # What may name a plan is not pinned to the workspace, where Plan Mode would refuse to write it.
                 name = path("file_path")
                 has_link = os.path.realpath(whole := os.path.join(cwd, name)) != os.path.normpath(whole)
                 may_be_plan = _PLAN_NAME.fullmatch(name) and not has_link
                 pin = "" if may_be_plan else "file_path"
-                return Edit("write_file", (edits.writing(file(), text("content")),), pin)
+                return "write_file", ExternalEdit((FileEdit.writing(file(), text("content")),), pin)
             case "replace":
                 old, new, everywhere = text("old_string"), text("new_string"), arguments.flag("allow_multiple")
                 target = _saved_plan(path("file_path"), cwd, environ) or file()
-                return Edit("edit_file", (edits.replacing(target, old, new, everywhere),), pin="file_path")
+                return "edit_file", ExternalEdit((FileEdit.replacing(target, old, new, everywhere),), pin="file_path")
             case "glob":
                 pin = "dir_path" if arguments.values.get("dir_path") else ""
-                return Search("glob", ((_resolved(folder, cwd), path("pattern")),), contents=False, pin=pin)
+                return "glob", ExternalSearch(((_resolved(folder, cwd), path("pattern")),), contents=False, pin=pin)
             case "grep_search" | "search_file_content":
                 # Whichever program it searches with, the last name of the glob holds.
                 names = path("include_pattern", "include", default="*")
                 names = "*" if names.startswith("!") or "{" in names.rpartition("/")[0] else names.rpartition("/")[2]
-                return Search("grep", ((_resolved(folder, cwd), f"**/{names or '*'}"),), contents=True, pin="dir_path")
+                place = _resolved(folder, cwd), f"**/{names or '*'}"
+                return "grep", ExternalSearch((place,), contents=True, pin="dir_path")
             case "read_many_files":
                 places = tuple((".", pattern.replace("\\", "/")) for pattern in arguments.texts("include"))
-                return Search("read_file", places, contents=True, follows_links=True)
+                return "read_file", ExternalSearch(places, contents=True, follows_links=True)
             case "web_fetch":
-                return Other(urls=tuple(_URL.findall(f"{text('url', default='')} {text('prompt', default='')}")))
-        return self.unknown(tool, arguments)
+                urls = _URL.findall(f"{text('url', default='')} {text('prompt', default='')}")
+                return tool, ExternalOther(hosts_of(*urls))
+        return self.unknown_tool(tool, arguments)
 
-    def spell(self, reply: Reply) -> Json | None:
+    def format_reply(self, reply: Reply) -> Json | None:
         assert reply.decision != "ask"
         changed = {"hookEventName": "BeforeTool", "tool_input": reply.arguments}
         return {"hookSpecificOutput": changed} if reply.arguments else {}
 
-    def handler(self, command: str, seconds: int, gate: bool) -> Json:
+    def hook_entry(self, command: str, seconds: int, gate: bool) -> Json:
         return {"type": "command", "name": "sandbox", "command": command, "timeout": seconds * 1000}
 
     def user_folder(self, environ: Environ) -> str:

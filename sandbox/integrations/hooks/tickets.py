@@ -26,15 +26,17 @@ from sandbox import places
 from sandbox.cancel import Cancel
 from sandbox.integrations.hooks.client import COLLECT, CWD, Pipe
 from sandbox.service import ipc
+from sandbox.text import shortened
 
 _PIPE_SIZE = 1 << 16
-_KEPT = 7 * 86400
-_LABEL = 100
+MAX_AGE = 7 * 86400
+"""Seconds after which a file in the tickets' folder must be one that a dead service left."""
+MAX_LABEL = 100
 _UNSAFE_IN_LABEL = re.compile(r"[^A-Za-z0-9 _./:=,+@%|&;<>*#-]")
 
 
 class Ticket:
-    """It is also its command's `on_output`, which drops what is written before it is opened."""
+    """One call's FIFO. It also serves as the call's `on_output`, and drops what is written before it is opened."""
 
     def __init__(self, cancel: Cancel) -> None:
         self._cancel = cancel
@@ -49,20 +51,21 @@ class Ticket:
 
         The last word only reminds a person of the text. No shell gives any of its characters a meaning inside quotes.
         """
-        label = _UNSAFE_IN_LABEL.sub("_", " ".join(text[: 4 * _LABEL].split()))
-        label = label if len(label) <= _LABEL else f"{label[:_LABEL]}..."
+        label = _UNSAFE_IN_LABEL.sub("_", " ".join(text[: 4 * MAX_LABEL].split()))
         options = ["--cwd"] if moves else []
-        line = shlex.join([program, "hook", COLLECT, self._folder, self._name, *options, f"for: {label}"])
+        line = shlex.join(
+            [program, "hook", COLLECT, self._folder, self._name, *options, f"for: {shortened(label, MAX_LABEL)}"]
+        )
         return f'{{ __cwd=$({line} {CWD}>&1 >&4); }} 4>&1 && cd -- "${{__cwd:-.}}"' if moves else line
 
     def issue(self, on_open: Callable[[], int]) -> None:
         """Once the ticket is opened, `on_open` runs in a thread and gives the exit code."""
         os.mkfifo(self._path, 0o600)
-        _WAITING.add(self._path, lambda filled: self._serve(filled, on_open))
+        _UNREAD.add(self._path, lambda filled: self._serve(filled, on_open))
 
     def revoke(self) -> None:
-        """The caller has seen to it that `on_open` will do nothing, should it be starting just now."""
-        _WAITING.remove(self._path)
+        """Remove the FIFO. `on_open` may be starting just now, so the caller first makes sure that it does nothing."""
+        _UNREAD.remove(self._path)
 
     def __call__(self, stream: str, text: str) -> None:
         self.write(1 if stream == "stdout" else 2, text.encode(errors="surrogateescape"))
@@ -77,7 +80,10 @@ class Ticket:
                 ipc.send(self._pipe, *message)
 
     def _serve(self, filled: int, on_open: Callable[[], int]) -> None:
-        """`filled` is open for reading too, and so would never tell that the agent's reader has gone."""
+        """Run the call for the process that has read from the ticket.
+
+        The FIFO is opened again, since `filled` is open for reading too, and would never tell that the reader has gone.
+        """
         try:
             descriptor = os.open(self._path, os.O_WRONLY)
         finally:
@@ -103,6 +109,7 @@ class Ticket:
                 os.close(over)
 
     def _watch(self, descriptor: int, over: int) -> None:
+        """Cancel the call if the reader goes away before `over` says that it has ended."""
         poll = select.poll()
         poll.register(descriptor, select.POLLERR)
         poll.register(over, select.POLLIN)
@@ -110,7 +117,7 @@ class Ticket:
             self._cancel.cancel()
 
 
-class _Waiting:
+class _UnreadTickets:
     """The tickets that nobody has read yet."""
 
     def __init__(self) -> None:
@@ -167,7 +174,7 @@ def _has_room(descriptor: int) -> bool:
     return bool(poll.poll(0))
 
 
-_WAITING = _Waiting()
+_UNREAD = _UnreadTickets()
 
 
 @contextmanager
@@ -183,11 +190,11 @@ def published(name: str, text: str) -> Iterator[str]:
 
 @cache
 def _folder(state: str) -> str:
-    """Made, and rid of what dead services left."""
+    """Make the tickets' folder, and remove from it what dead services left."""
     folder = f"{state}/tickets"
     os.makedirs(folder, 0o700, exist_ok=True)
     for entry in os.scandir(folder):
         with suppress(OSError):
-            if entry.stat().st_mtime < time.time() - _KEPT:
+            if entry.stat().st_mtime < time.time() - MAX_AGE:
                 os.unlink(entry)
     return folder

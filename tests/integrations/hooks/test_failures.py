@@ -86,7 +86,7 @@ def test_a_death_in_mid_call_is_a_refusal(gemini, project, victim):
     assert "refused" in refusal(gemini, hook)
 
 
-@pytest.mark.parametrize("broken", ["integrations/hooks/client.py", "integrations/hooks/desk.py"])
+@pytest.mark.parametrize("broken", ["integrations/hooks/client.py", "integrations/hooks/handler.py"])
 def test_a_module_that_cannot_be_imported_is_a_refusal(claude, tmp_path, broken):
     shutil.copytree(ipc.PACKAGE, tmp_path / "copy/sandbox")
     (tmp_path / "copy/sandbox" / broken).write_text("import something_that_is_not_installed")

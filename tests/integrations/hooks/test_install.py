@@ -6,8 +6,8 @@ import pytest
 
 from sandbox.errors import SetupError
 from sandbox.integrations.hooks import installing
-from sandbox.integrations.hooks.agents import AGENTS
-from sandbox.integrations.hooks.settings import Settings
+from sandbox.integrations.hooks.handler import AGENTS
+from sandbox.integrations.hooks.installing import Settings
 from tests.integrations.hooks.conftest import SANDBOX
 
 GEMINI = AGENTS["gemini"]
@@ -27,7 +27,7 @@ SAVED = {
 
 def install(path, program="/opt/bin/sandbox", agent=GEMINI):
     settings = Settings(str(path))
-    installing.install(settings, agent, installing.handlers(agent, program, []))
+    installing.install(settings, agent, installing.hook_entries(agent, program, []))
     return settings.save()
 
 
@@ -48,7 +48,7 @@ def test_installing_loses_nothing_and_uninstalling_gives_back_the_same_bytes(tmp
     after = Settings(str(path))
     assert after.is_plain == before.is_plain
     assert after.value | {"hooks": None} == before.value | {"hooks": None}
-    for event in GEMINI.moments:
+    for event in GEMINI.events:
         *theirs, ours = after.value["hooks"][event]
         assert theirs == before.value.get("hooks", {}).get(event, [])
         assert ours["hooks"][0]["command"].startswith("'/moved to/sandbox' hook gemini")

@@ -5,13 +5,13 @@ import threading
 from contextlib import ExitStack
 
 from sandbox.cancel import Cancel
-from sandbox.integrations.hooks.ledger import MAX_OPEN, Ledger, Open
+from sandbox.integrations.hooks.open_calls import MAX_OPEN, OpenCall, OpenCalls
 from sandbox.integrations.hooks.tickets import Ticket
 from tests.integrations.hooks.conftest import until
 
 
 def test_they_hold_no_thread_never_run_and_are_bounded(private_state):
-    ledger, ran, ended = Ledger(), [], []
+    calls, ran, ended = OpenCalls(), [], []
     threads, descriptors = threading.active_count(), len(os.listdir("/proc/self/fd"))
 
     def add(number, expiry):
@@ -21,7 +21,7 @@ def test_they_hold_no_thread_never_run_and_are_bounded(private_state):
             ticket.revoke()
             ended.append(number)
 
-        ledger.add(Open("session", {str(number)}, ExitStack(), dropped, dropped), expiry)
+        calls.add(OpenCall("session", {str(number)}, ExitStack(), dropped, dropped), expiry)
         ticket.issue(lambda: ran.append(number))
 
     for number in range(MAX_OPEN + 2):
@@ -30,7 +30,7 @@ def test_they_hold_no_thread_never_run_and_are_bounded(private_state):
     assert ended == [0, 1]
     add("brief", 0.2)
     until(lambda: "brief" in ended)
-    ledger.settle("session", None, "error", "")
+    calls.abandon(calls.find("session"), "error", "")
     assert (len(ended), ran) == (MAX_OPEN + 3, [])
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 1
     assert os.listdir(private_state / "state/sandbox/tickets") == []

@@ -1,4 +1,8 @@
-"""The calls that an agent was told to go on with, and has not yet come back about."""
+"""The calls that an agent was told to go on with, and has not yet come back about.
+
+An agent does not always say what became of a call: its user may refuse it, or it may crash. So a call also ends when a
+later event shows that it is over, when it expires, or when too many newer ones are open.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,24 @@ from threading import TIMEOUT_MAX, Condition, Thread
 
 from sandbox.model import Status
 
-Ending = Callable[[Status, str], None]
+OnEnd = Callable[[Status, str], None]
 
 MAX_OPEN = 256
 """Each open call can hold a descriptor and a preview's files. Beyond this many, the oldest is ended."""
 
 
 @dataclass(slots=True, eq=False)
-class Open:
+class OpenCall:
     session: str
     keys: set[str]
+    """By which the agent may name it in a later event. See `Agent.key`."""
     held: ExitStack
-    """Keeps its sandbox open."""
-    ran: Ending
-    """The agent says that its tool ran."""
-    dropped: Ending
-    """The call ends without that."""
-    lingers: bool = False
+    """Keeps its sandbox open, and is closed when the call ends."""
+    on_report: OnEnd
+    """Ends it when the agent reports that its tool ran."""
+    on_abandon: OnEnd
+    """Ends it without a report."""
+    background: bool = False
     """Whether it may start after the agent has reported on it, as a background command does."""
     asked: bool = False
     """Whether the main conversation stands still until its user has answered."""
@@ -35,15 +40,15 @@ class Open:
     deadline: float = 0.0
 
 
-class Ledger:
+class OpenCalls:
     """A call is ended once, by whichever thread takes it out first. One thread ends all the calls that expire."""
 
     def __init__(self) -> None:
         self._lock = Condition()
-        self._open: list[Open] = []
+        self._open: list[OpenCall] = []
         self._expiring: Thread | None = None
 
-    def add(self, call: Open, expiry: float) -> None:
+    def add(self, call: OpenCall, expiry: float) -> None:
         call.expiry, call.deadline = expiry, time.monotonic() + expiry
         with self._lock:
             self._open.append(call)
@@ -53,38 +58,34 @@ class Ledger:
                 thread = Thread(target=self._expire, name="sandbox-hook-expiry", daemon=True)
                 thread.start()
                 self._expiring = thread
-        self.end(surplus, Status.ERROR, f"The agent did not report on this call before it made {MAX_OPEN} more.")
+        self.abandon(surplus, Status.ERROR, f"The agent did not report on this call before it made {MAX_OPEN} more.")
 
-    def take(self, call: Open) -> bool:
+    def find(self, session: str, keys: set[str] | None = None) -> list[OpenCall]:
+        """A session's calls that have one of these keys, or else all that the agent has not reported on."""
+        with self._lock:
+            return [call for call in self._open if call.session == session and call.keys & (keys or call.keys)]
+
+    def take(self, call: OpenCall) -> bool:
+        """Take a call out, if it is still open. Whoever gets True must end it, and close what it holds."""
         with self._lock:
             if call not in self._open:
                 return False
             self._open.remove(call)
             return True
 
-    def ran(self, session: str, key: str, status: Status, output: str) -> None:
-        for call in self._find(session, {key})[:1]:
-            if call.lingers and status is Status.OK:
+    def report(self, session: str, key: str, status: Status, output: str) -> None:
+        """End the oldest call with this key. A background command stays open until it is collected, or expires."""
+        for call in self.find(session, {key})[:1]:
+            if call.background and status is Status.OK:
                 call.keys = set()
             elif self.take(call):
                 with call.held:
-                    call.ran(status, output)
+                    call.on_report(status, output)
 
-    def settle(self, session: str, keys: set[str] | None, status: Status, why: str) -> None:
-        """End those of a session's calls that have these keys, or all that the agent has not reported on."""
-        self.end(self._find(session, keys), status, why)
-
-    def dismiss(self, session: str, why: str) -> None:
-        self.end([call for call in self._find(session, None) if call.asked], Status.DENIED, why)
-
-    def _find(self, session: str, keys: set[str] | None) -> list[Open]:
-        with self._lock:
-            return [call for call in self._open if call.session == session and call.keys & (keys or call.keys)]
-
-    def end(self, calls: Iterable[Open], status: Status, why: str) -> None:
+    def abandon(self, calls: Iterable[OpenCall], status: Status, why: str) -> None:
         for call in filter(self.take, calls):
             with call.held:
-                call.dropped(status, why)
+                call.on_abandon(status, why)
 
     def _expire(self) -> None:
         while True:
@@ -95,6 +96,6 @@ class Ledger:
                     self._lock.wait(min(left, TIMEOUT_MAX))
                     continue
             try:
-                self.end([call], Status.ERROR, f"The agent did not report on this call within {call.expiry:g} s.")
+                self.abandon([call], Status.ERROR, f"The agent did not report on this call within {call.expiry:g} s.")
             except Exception:  # The other calls must still expire.
                 traceback.print_exc()
