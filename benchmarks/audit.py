@@ -8,6 +8,7 @@ from benchmarks.harness import at_most, each, figure, heading, milliseconds, pro
 from sandbox.audit import AuditLog, database
 from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
 from sandbox.policy import PolicySource
+from sandbox.workspace.repository import Repository
 
 SOURCE = Path(subprocess.__file__).read_text()
 LOADS = {
@@ -35,7 +36,7 @@ QUERIES = (
 class Writer:
     def __init__(self, workspace):
         self.workspace, self.count = workspace, 0
-        self.log, self.policy = AuditLog(workspace), PolicySource(workspace).current()
+        self.log, self.policy = AuditLog(Repository(workspace)), PolicySource(workspace).current()
 
     def call(self, args, output, durable=False, status=Status.OK, touched=()):
         self.count += 1

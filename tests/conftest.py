@@ -1,8 +1,15 @@
 """Every test gets its own state and settings, and a test that takes `backend` runs on each real backend."""
 
+import io
+import json
+import sys
+from typing import NamedTuple
+
 import pytest
 
+from sandbox.cli import commands
 from sandbox.service.launch import stop as stop_services
+from tests.installed import InstalledCommand
 
 BACKENDS = ("docker", "bubblewrap")
 
@@ -27,3 +34,46 @@ def workspace(tmp_path):
     folder = tmp_path / "project"
     folder.mkdir()
     return folder
+
+
+class Printed(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def objects(self):
+        """The JSON lines of a command that succeeded."""
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def command_line(workspace, monkeypatch, capsys):
+    """Runs `sandbox ...` in the workspace, inside this process."""
+    monkeypatch.chdir(workspace)
+
+    def run(*words, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        try:
+            code = commands.run(list(map(str, words)))
+        except SystemExit as exit:
+            code = exit.code
+        return Printed(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def audit(command_line):
+    return lambda *words: command_line("audit", *words)
+
+
+@pytest.fixture
+def sandbox(workspace):
+    """Runs the installed `sandbox ...` in the workspace, as a process of its own."""
+    command = InstalledCommand(workspace)
+    yield command
+    for process in command.started:
+        with process:
+            process.kill()

@@ -1,6 +1,8 @@
-"""Asking a person: prompts, pending requests and saved answers."""
+"""Asking a person: prompts, pending requests and saved answers.
 
-from sandbox.approval.approvals import Approvals
+The thin client loads this package to show a prompt, so `approvals` and `grants`, which need the policy, are left out.
+"""
+
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, Queued, defer, yes
 from sandbox.approval.pending import Pending, PendingError, PendingRequest
 from sandbox.approval.rendering import headline, label, render
@@ -11,7 +13,6 @@ __all__ = [
     "NO_CHANNEL",
     "Answer",
     "AnyApprover",
-    "Approvals",
     "Approver",
     "Callback",
     "Choice",

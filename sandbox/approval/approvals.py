@@ -8,37 +8,39 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, approver_failed
+from sandbox.approval.grants import Grants, as_rules, propose
 from sandbox.approval.pending import Pending
-from sandbox.approval.request import Answer, Choice, Grant, Request
+from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import PolicyError
-from sandbox.model import Action, Effect
+from sandbox.places import host_home
+from sandbox.policy import Policy, PolicySource
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from sandbox.policy import PolicyContext, PolicySource
 
 NO_APPROVER = "It needs a person's approval, and this sandbox has no approver."
 
 
 class Approvals:
-    def __init__(self, source: PolicySource) -> None:
+    def __init__(self, source: PolicySource, would_allow: Callable[[Request, Policy], bool]) -> None:
+        """`would_allow` judges a request again under another policy, as the pipeline would judge its call."""
         self._source = source
+        self._would_allow = would_allow
 
     def with_grants(self, request: Request) -> Request:
         """Attach the rules that `session` and `always` would add, if the policy would then allow the request."""
-        from sandbox.approval.grants import propose
-        from sandbox.workspace.changes.rules import scene_at
-
-        scene = replace(scene_at(request.workspace), cwd=request.cwd)
-        grants = propose(request, scene.home)
-        return replace(request, grants=grants if grants and self._would_allow(grants, request, scene) else ())
+        grants = propose(request, host_home())
+        try:
+            enough = bool(grants) and self._would_allow(request, self._source.current().granting(as_rules(grants)))
+        except ValueError:  # A pattern is too long for a rule.
+            enough = False
+        return replace(request, grants=grants if enough else ())
 
     def defer(self, request: Request) -> None:
         """Queue a request that was answered with `later`."""
@@ -65,9 +67,9 @@ class Approvals:
         else:
             answers = asked.ask(requests, cancel or Cancel())
         answers = [replace(answer, channel=answer.channel or asked.channel) for answer in answers]
-        return [self.settle(request, answer) for request, answer in zip(requests, answers, strict=True)]
+        return [self.apply_answer(request, answer) for request, answer in zip(requests, answers, strict=True)]
 
-    def settle(self, request: Request, answer: Answer) -> Answer:
+    def apply_answer(self, request: Request, answer: Answer) -> Answer:
         """Add the rules that an answer gives, and return the answer as it counts. `ask` does this by itself."""
         if answer.choice == Choice.LATER and request.host:
             return replace(answer, choice=Choice.NO, message="A connection cannot wait for a later answer.")
@@ -76,34 +78,12 @@ class Approvals:
         if answer.choice == Choice.ACCEPT_EDITS:
             self._source.accept_edits_for_session()
         elif answer.choice in (Choice.SESSION, Choice.ALWAYS):
-            from sandbox.approval.grants import Grants, as_rules
-
             keep = self._source.allow_for_session if answer.choice == Choice.SESSION else Grants(request.workspace).add
             try:
                 keep(as_rules(request.grants))
             except (OSError, PolicyError) as error:
                 return replace(answer, choice=Choice.ONCE, message=f"The rule could not be saved: {error}.")
         return answer
-
-    def _would_allow(self, grants: tuple[Grant, ...], request: Request, scene: PolicyContext) -> bool:
-        from sandbox.approval.grants import as_rules
-        from sandbox.policy import Intent
-
-        try:
-            policy = self._source.current().granting(as_rules(grants))
-        except ValueError:  # Too long for a rule.
-            return False
-        if request.host:
-            verdict = policy.judge_host(request.host, request.port or None)
-        elif request.changes:
-            verdict = policy.judge_changes(request.changes, scene)
-        elif request.command is not None:
-            flags = {name: bool(request.args.get(name)) for name in ("direct", "network", "background")}
-            intent = Intent("bash", Effect.UNKNOWN, request.command, request.start, (), (), **flags)
-            verdict = policy.judge(intent, scene)
-        else:
-            return True
-        return verdict.action == Action.ALLOW
 
 
 def _ask_with_timeout(approver: Approver, requests: Sequence[Request], timeout: float, cancel: Cancel) -> list[Answer]:

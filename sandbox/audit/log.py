@@ -16,17 +16,18 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
+from sandbox.approval import Answer
 from sandbox.audit import database
 from sandbox.audit.database import Record
 from sandbox.audit.redact import Redactor, fingerprint
-from sandbox.audit.whereabouts import Whereabouts
 from sandbox.errors import AuditError, descriptor_shortage
 from sandbox.model import NO_ACCESS, STRICTNESS, Call, Change, Origin, Result, Status, Verdict
+from sandbox.places import user_name
+from sandbox.policy import Policy
+from sandbox.workspace.repository import Repository
 
 if TYPE_CHECKING:
-    from sandbox.approval import Answer
     from sandbox.audit.telemetry import Trace
-    from sandbox.policy import Policy
 
 MAX_EXCERPT = 2 << 10
 MAX_DIFF = 16 << 10
@@ -56,11 +57,11 @@ class _CallState:
 class AuditLog:
     """One workspace's log. Any number of threads and processes may write at once. Every failure is an AuditError."""
 
-    def __init__(self, workspace: str, mask: Callable[[str], str] = str) -> None:
-        """`mask` takes the secrets that the sandbox knows of out of a text."""
-        self.workspace, self._mask = workspace, mask
+    def __init__(self, repository: Repository, mask: Callable[[str], str] = str) -> None:
+        """The log is that of the repository's workspace. `mask` takes the known secrets out of a text."""
+        self.workspace, self._repository, self._mask = repository.workspace, repository, mask
         self._writer = os.urandom(6).hex()
-        self._where = Whereabouts(workspace)
+        self._origin = {"workspace": self.workspace, **whoami()}
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._opened = ExitStack()
@@ -73,8 +74,8 @@ class AuditLog:
         """Put a call on record before it runs: on disk, if `durable`. An invalid call has no verdict."""
         redactor = Redactor(self._mask)
         record = _call_record(call, verdict, self.workspace, redactor)
-        record |= self._where.now()
-        record["writer"] = self._writer
+        root, branch = self._repository.head() or (None, None)
+        record |= {**self._origin, "repository": root, "branch": branch, "writer": self._writer}
         self._running[call.id] = state = _CallState(self._append(record, policy=policy), redactor, verdict)
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
@@ -198,6 +199,10 @@ class AuditLog:
             f"Cannot write the audit log {self._path}: {error}. No call runs without a record. "
             + (descriptor_shortage() or remedy)
         )
+
+
+def whoami() -> Record:
+    return {"user": user_name(), "machine": os.uname().nodename}
 
 
 def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:

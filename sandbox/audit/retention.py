@@ -13,8 +13,8 @@ from pathlib import Path
 
 from sandbox.audit import database
 from sandbox.audit.database import OPEN, RUNNING, LogFile
+from sandbox.audit.log import whoami
 from sandbox.audit.verify import Anchor
-from sandbox.audit.whereabouts import whoami
 from sandbox.errors import AuditError
 from sandbox.fs.files import replacing
 from sandbox.model import Status

@@ -419,12 +419,12 @@ def _refuse_to_replace(target: str) -> None:
 
 def _replay(args: Namespace) -> int:
     # These load pydantic, which takes longer than most queries do.
-    from sandbox.audit.query.replay import Tally, replay
     from sandbox.policy import PolicySource
+    from sandbox.replay import ReplayCounts, replay
 
-    policy, tally = PolicySource(options.workspace(args), args.policy).current(), Tally()
+    policy, counts = PolicySource(options.workspace(args), args.policy).current(), ReplayCounts()
     with Logs(_log_paths(args)) as logs:
-        for difference, certain in replay(logs.entries(_filter(args)), policy, tally):
+        for difference, certain in replay(logs.entries(_filter(args)), policy, counts):
             entry, after = difference.entry, difference.after
             if args.json:
                 call = {key: value for key, value in entry.json().items() if key in ("id", "time", "tool", "args")}
@@ -437,23 +437,23 @@ def _replay(args: Namespace) -> int:
             subject = f"{entry.tool}: {display.brief(entry.subject, 120)}"
             _say(f"{entry.id}  {shift_text:<18}  [{after.rule or 'defaults'}]  {subject}")
     if args.json:
-        print(display.json_line({"summary": asdict(tally)}))
+        print(display.json_line({"summary": asdict(counts)}))
         return 0
-    shifts = ", ".join(f"{count:,} {shift}" for shift, count in tally.shifts.items())
+    shifts = ", ".join(f"{count:,} {shift}" for shift, count in counts.shifts.items())
     detail = f" ({shifts})" if shifts else ""
-    _say(f"{plural(tally.changed, 'verdict')} would change{detail}, and {tally.unchanged:,} would not.")
-    if tally.uncertain:
-        _say(f"Uncertain, since text that the policy reads was redacted or cut: {plural(tally.uncertain, 'call')}.")
-    if tally.skipped:
-        _say(f"Not judged by any policy, such as invalid calls and undos: {plural(tally.skipped, 'call')}.")
+    _say(f"{plural(counts.changed, 'verdict')} would change{detail}, and {counts.unchanged:,} would not.")
+    if counts.uncertain:
+        _say(f"Uncertain, since text that the policy reads was redacted or cut: {plural(counts.uncertain, 'call')}.")
+    if counts.skipped:
+        _say(f"Not judged by any policy, such as invalid calls and undos: {plural(counts.skipped, 'call')}.")
     return 0
 
 
 def _suggest(args: Namespace) -> int:
     """As text, the answer is a policy file."""
     from sandbox.approval.grants import as_rules
-    from sandbox.audit.query.replay import suggest
     from sandbox.policy import PolicySource, dump_rules
+    from sandbox.replay import suggest
 
     policy = PolicySource(options.workspace(args), args.policy).current()
     with Logs(_log_paths(args)) as logs:

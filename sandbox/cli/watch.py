@@ -3,6 +3,7 @@
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from threading import Event, Thread
 
@@ -41,12 +42,12 @@ def _watch(args: Namespace) -> int:
         while True:
             for call in follower.poll():
                 print(line(call, colour), flush=True)
-            for batch, path in quarantined(workspace, but=moved):
-                moved[batch] = path
-                print(f"Moved to the quarantine. If it is yours: {restore_command(workspace, path)}", flush=True)
+            _tell_of_quarantine(workspace, moved)
             waiting = pending.unanswered()
             if waiting and can_ask:
-                _ask(pending, waiting)
+                if not _ask(pending, waiting, interrupt=lambda: bool(quarantined(workspace, but=moved))):
+                    _tell_of_quarantine(workspace, moved)
+                    time.sleep(_PAUSE)
                 continue
             for entry in waiting:
                 if entry.digest not in listed:
@@ -54,6 +55,13 @@ def _watch(args: Namespace) -> int:
             listed = {entry.digest for entry in waiting}
             time.sleep(_POLL)
     return 0
+
+
+def _tell_of_quarantine(workspace: str, moved: dict[str, str]) -> None:
+    """Print what the quarantine has moved that is not yet in `moved`, and add it there."""
+    for batch, path in quarantined(workspace, but=moved):
+        moved[batch] = path
+        print(f"Moved to the quarantine. If it is yours: {restore_command(workspace, path)}", flush=True)
 
 
 def _has_terminal() -> bool:
@@ -64,26 +72,29 @@ def _has_terminal() -> bool:
     return True
 
 
-def _ask(pending: Pending, entries: list[PendingRequest]) -> None:
-    """Raises EOFError if the person leaves, and the requests stay pending."""
-    overtaken, done = Cancel(), Event()
+def _ask(pending: Pending, entries: list[PendingRequest], interrupt: Callable[[], bool]) -> bool:
+    """Prompt, and record the answers. False if the prompt was withdrawn, for `interrupt` or because a request closed.
 
-    def notice_others() -> None:
+    Raises EOFError if the person leaves, and the requests stay pending.
+    """
+    withdrawn, done = Cancel(), Event()
+
+    def withdraw_when_due() -> None:
         while not done.wait(_POLL):
-            if not all(map(pending.is_open, entries)):
-                overtaken.cancel()
+            if interrupt() or not all(map(pending.is_open, entries)):
+                withdrawn.cancel()
 
-    Thread(target=notice_others, daemon=True).start()
+    Thread(target=withdraw_when_due, name="sandbox-watch", daemon=True).start()
     try:
-        answers = Terminal().ask([entry.request for entry in entries], overtaken)
+        answers = Terminal().ask([entry.request for entry in entries], withdrawn)
     finally:
         done.set()
-    if not answers[0].by:
-        if not overtaken.cancelled:
+    if not answers[0].by:  # The prompt ended with no answer.
+        if not withdrawn.cancelled:
             raise EOFError
-        print("That request was answered elsewhere, withdrawn or has expired.", flush=True)
-        time.sleep(_PAUSE)
-        return
+        if not all(map(pending.is_open, entries)):
+            print("That request was answered elsewhere, withdrawn or has expired.", flush=True)
+        return False
     for entry, answer in zip(entries, answers, strict=True):
         try:
             pending.answer(entry, answer)
@@ -91,3 +102,4 @@ def _ask(pending: Pending, entries: list[PendingRequest]) -> None:
                 say_how_to_resume(entry)
         except PendingError as error:
             print(error, flush=True)
+    return True

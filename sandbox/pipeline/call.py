@@ -237,7 +237,7 @@ class CallExecution:
         """An answer that did not come through `ask`."""
         assert self.step
         request = self.step.request()
-        answer = self._services.approvals.settle(request, answer)
+        answer = self._services.approvals.apply_answer(request, answer)
         self._record_answer(request, answer, time.monotonic() - self._asked)
 
     def _record_answer(self, request: Request, answer: Answer, waited: float) -> None:
@@ -371,5 +371,5 @@ def resume(services: Services, caller: Caller, call_id: str, wait: float) -> Res
     moves = request.context.get("moves_cwd") and caller.cwd is None and request.cwd == services.cwd
     caller = replace(caller, cwd=None if moves else request.cwd)
     execution = CallExecution(services, caller, request.tool, request.args, resumes=request)
-    answer = services.approvals.settle(request, answer)
+    answer = services.approvals.apply_answer(request, answer)
     return execution.resume(request, answer, time.time() - request.context["asked"])

@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from sandbox.approval import Request
 from sandbox.fs.paths import covered
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
 from sandbox.pipeline.special_tools import ExternalTool, UndoTool
@@ -21,7 +22,7 @@ from sandbox.policy.command_rules import cannot_use_extras
 from sandbox.policy.judge_paths import display_path
 from sandbox.shell import Command, analyse, host_in
 from sandbox.tools.base import BaseTool
-from sandbox.tools.registry import validate
+from sandbox.tools.registry import Registry, validate
 from sandbox.workspace.door import Workspace
 from sandbox.workspace.git import checkout_around
 
@@ -53,10 +54,15 @@ class Decision:
         return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
 
 
-def decide(workspace: Workspace, policy: Policy, call: Call, tool: BaseTool[Any]) -> Decision:
-    """Validate the arguments, classify the call, and judge it. Raises `ToolError` for one that is not valid."""
+def decide(
+    workspace: Workspace, policy: Policy, call: Call, tool: BaseTool[Any], context: PolicyContext | None = None
+) -> Decision:
+    """Validate the arguments, classify the call, and judge it. Raises `ToolError` for one that is not valid.
+
+    Only a replay gives a `context`, since its calls were not made on this machine as it is now.
+    """
     args = validate(tool, call.args)
-    context = workspace.policy_context(call.cwd)
+    context = context or workspace.policy_context(call.cwd)
     intent = tool.intent(args, context)
     decision = Decision(
         call, tool, args, policy, context, intent, _judge(workspace, policy, call, tool, intent, context)
@@ -92,6 +98,20 @@ def judge_changes(decision: Decision, changes: Sequence[Change], cut_short: bool
         why = "The command was stopped before it ended, so its changes may be half made."
         return replace(verdict, action=Action.ASK if decision.policy.prompts else Action.DENY, reason=why, rule=None)
     return verdict
+
+
+def would_allow(workspace: Workspace, tools: Registry, request: Request, policy: Policy) -> bool:
+    """Whether another policy would spare a person this request. The rules offered in a prompt must pass this."""
+    if request.host:
+        verdict = policy.judge_host(request.host, request.port or None)
+    elif request.changes:
+        verdict = policy.judge_changes(request.changes, workspace.policy_context(request.cwd))
+    elif request.command is not None:
+        call = Call(request.id, request.tool, request.args, request.cwd)
+        verdict = decide(workspace, policy, call, tools[request.tool]).verdict
+    else:
+        return True  # The rules name the tool, or the very paths that it reads.
+    return verdict.action is Action.ALLOW
 
 
 def _judge(

@@ -175,7 +175,7 @@ class EgressAuthorizer:
         with self.timeout.paused():
             (answer,) = services.approvals.ask([request], caller.approver, self._over, caller.loop)
         if self._over.cancelled and not answer.approved:
-            answer = Answer(Choice.NO, "The command ended before anybody had answered.", channel="none")
+            answer = Answer.unanswered("The command ended before anybody had answered.")
         if (hidden := self._hide(target.host)) != target.host:
             verdict = self._decision.policy.judge_host(hidden, target.port)
         services.audit.approval(call.id, answer, time.monotonic() - asked, verdict)

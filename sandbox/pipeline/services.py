@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from sandbox.approval import AnyApprover, Approvals
+from sandbox.approval import AnyApprover
+from sandbox.approval.approvals import Approvals
 from sandbox.audit import AuditLog
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.model import PHRASES, Note, OnOutput, Remedy
+from sandbox.pipeline.decide import would_allow
 from sandbox.places import workspace_state_dir
 from sandbox.policy import Policy, PolicySource
 from sandbox.tools.base import BaseTool
@@ -58,8 +61,8 @@ class Services:
         self.source = source
         self.registry = Registry(tools)
         self.workspace = Workspace(source.workspace, source.current(), backend)
-        self.audit = AuditLog(source.workspace, self.workspace.secrets.text)
-        self.approvals = Approvals(source)
+        self.audit = AuditLog(self.workspace.repository, self.workspace.secrets.text)
+        self.approvals = Approvals(source, partial(would_allow, self.workspace, self.registry))
         self.cwd = source.workspace
         """Where the next call starts."""
         self.seen: dict[str, str] = {}

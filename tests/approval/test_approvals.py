@@ -4,12 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox.approval import Answer, Approvals, Choice, Pending, Queued, defer, yes
+from sandbox.approval import Answer, Choice, Pending, Queued, defer, yes
 from sandbox.approval.grants import Grants
 from sandbox.cancel import Cancel
+from sandbox.pipeline.services import Services
 from sandbox.policy import PolicySource, Rule
 from tests.approval.samples import asking, change
 from tests.approval.tmux import until
+
+
+def approvals_under(source):
+    return Services(source, "bubblewrap", ()).approvals
 
 
 @pytest.fixture
@@ -18,9 +23,14 @@ def source(workspace):
 
 
 @pytest.fixture
+def approvals(source):
+    return approvals_under(source)
+
+
+@pytest.fixture
 def hasty(workspace, tmp_path):
     (tmp_path / "p.yaml").write_text("approvals: {timeout: 0.2s, expiry: 2m}")
-    return Approvals(PolicySource(workspace, tmp_path / "p.yaml"))
+    return approvals_under(PolicySource(workspace, tmp_path / "p.yaml"))
 
 
 @pytest.fixture
@@ -59,8 +69,8 @@ def leave(request):
         (defer, "no", "cannot wait"),
     ],
 )
-def test_only_a_clear_yes_approves(source, request_, approver, choice, message):
-    (answer,) = Approvals(source).ask([request_], approver)
+def test_only_a_clear_yes_approves(approvals, request_, approver, choice, message):
+    (answer,) = approvals.ask([request_], approver)
     assert answer.choice == choice and message in answer.message and answer.channel
 
 
@@ -78,7 +88,7 @@ def test_a_timeout_takes_the_request_off_the_queue(hasty, request_, workspace):
     until(lambda: Pending(str(workspace)).all() == [])
 
 
-def test_an_async_approver_runs_on_the_callers_loop_and_is_cancelled_with_the_call(source, request_):
+def test_an_async_approver_runs_on_the_callers_loop_and_is_cancelled_with_the_call(approvals, request_):
     async def main():
         loop, cancel, stopped = asyncio.get_running_loop(), Cancel(), asyncio.Event()
 
@@ -90,24 +100,24 @@ def test_an_async_approver_runs_on_the_callers_loop_and_is_cancelled_with_the_ca
             finally:
                 stopped.set()
 
-        (answer,) = await asyncio.to_thread(Approvals(source).ask, [request_], approver, cancel, loop)
+        (answer,) = await asyncio.to_thread(approvals.ask, [request_], approver, cancel, loop)
         assert answer.message == "The call was cancelled."
         await stopped.wait()
 
     asyncio.run(main())
 
 
-def test_one_failure_in_a_batch_spares_the_other_answers(source, workspace):
+def test_one_failure_in_a_batch_spares_the_other_answers(approvals, workspace):
     requests = [asking(id=id, workspace=workspace, host="example.com") for id in "abc"]
-    answers = Approvals(source).ask(requests, lambda request: fail(request) if request.id == "b" else True)
+    answers = approvals.ask(requests, lambda request: fail(request) if request.id == "b" else True)
     assert [answer.approved for answer in answers] == [True, False, True]
 
 
-def test_a_session_rule_ends_with_the_sandbox_and_a_saved_one_does_not(source, request_, workspace):
-    Approvals(source).ask([request_], lambda request: Choice.SESSION)
+def test_a_session_rule_ends_with_the_sandbox_and_a_saved_one_does_not(approvals, source, request_, workspace):
+    approvals.ask([request_], lambda request: Choice.SESSION)
     assert source.current().judge_host("example.com", 443).action == "allow"
     assert PolicySource(workspace).current().judge_host("example.com", 443).action == "ask"
-    Approvals(source).ask([request_], lambda request: Choice.ALWAYS)
+    approvals.ask([request_], lambda request: Choice.ALWAYS)
     assert PolicySource(workspace).current().judge_host("example.com", 443).action == "allow"
     assert PolicySource(workspace).current().judge_host("www.example.com", 443).action == "ask"
     file = Grants(str(workspace)).file

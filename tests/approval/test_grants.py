@@ -1,11 +1,14 @@
 """Proposals, as a person is offered them: from the real policy's verdict, and tried against it."""
 
 import os
+import subprocess
 
 import pytest
 
-from sandbox.approval import Approvals, Request
+from sandbox import Sandbox
+from sandbox.approval import Request
 from sandbox.model import Effect
+from sandbox.pipeline.services import Services
 from sandbox.policy import Intent, PolicyContext, PolicySource
 from sandbox.workspace.policy_context import resolver
 from tests.approval.samples import change
@@ -21,6 +24,7 @@ def offered(workspace, tmp_path):
     (tmp_path / "p.yaml").write_text(POLICY)
     source, root = PolicySource(workspace, tmp_path / "p.yaml"), str(workspace)
     scene = PolicyContext(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
+    approvals = Services(source, "bubblewrap", ()).approvals
 
     def rules(command="make", changes=(), host="", port=0):
         policy = source.current()
@@ -33,7 +37,7 @@ def offered(workspace, tmp_path):
         assert verdict.action == "ask"
         args = {"command": command, "direct": not changes}
         request = Request("c1", root, "bash", args, root, verdict, tuple(changes), host=host, port=port)
-        return [str(grant) for grant in Approvals(source).with_grants(request).grants]
+        return [str(grant) for grant in approvals.with_grants(request).grants]
 
     return rules
 
@@ -120,3 +124,14 @@ def test_a_connection_gets_a_rule_for_that_one_host(offered):
     assert offered(host="api.example.com", port=22) == ["host: api.example.com:22"]
     assert offered(host="*.com", port=443) == []
     assert offered(host="asked.example.com", port=443) == []
+
+
+def test_no_rule_is_offered_if_the_call_would_be_asked_about_all_the_same(workspace):
+    """A line in which another program would share git's credential asks, whatever the rules allow."""
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    asked = []
+    with Sandbox(workspace, approver=lambda request: bool(asked.append(request)), backend="bubblewrap") as box:
+        for url in ("https://example.com/r", "https://me:marker-0123456789@example.com/r"):
+            subprocess.run(["git", "-C", workspace, "config", "remote.origin.url", url], check=True)
+            assert box.call("bash", {"command": "git fetch; sh other.sh"}).status == "denied"
+    assert [bool(request.grants) for request in asked] == [True, False]

@@ -1,4 +1,3 @@
-import json
 import os
 from dataclasses import replace
 
@@ -8,9 +7,9 @@ from sandbox.audit import AuditLog, database
 from sandbox.audit.query.filters import Filter
 from sandbox.audit.query.logs import Log, Logs
 from sandbox.audit.verify import verify
-from sandbox.cli.commands import run
 from sandbox.model import Action, Call, Effect, Lane, Part, Result, Status, Verdict
 from sandbox.policy import PolicySource
+from sandbox.workspace.repository import Repository
 
 
 class Scribe:
@@ -19,7 +18,7 @@ class Scribe:
     def __init__(self, workspace):
         self.workspace = str(workspace)
         self.policy = PolicySource(workspace).current()
-        self.log = AuditLog(self.workspace)
+        self.log = AuditLog(Repository(self.workspace))
         self.path = database.log_path(self.workspace)
 
     def begin(self, command="echo hi", *, tool="bash", args=None, action="allow", rule=None, durable=False, **call):
@@ -69,28 +68,3 @@ def scribes():
 @pytest.fixture
 def scribe(scribes, workspace):
     return scribes(workspace)
-
-
-class Ran:
-    def __init__(self, code, out, err):
-        self.code, self.out, self.err = code, out, err
-
-    @property
-    def objects(self):
-        assert self.code == 0, self.err
-        return [json.loads(line) for line in self.out.splitlines()]
-
-
-@pytest.fixture
-def audit(capsys, workspace, monkeypatch):
-    """Runs `sandbox audit ...` in the workspace."""
-    monkeypatch.chdir(workspace)
-
-    def command(*words):
-        try:
-            code = run(["audit", *map(str, words)])
-        except SystemExit as exit:
-            code = exit.code
-        return Ran(code, *capsys.readouterr())
-
-    return command

@@ -17,14 +17,16 @@ from sandbox.audit import AuditLog
 from sandbox.audit.query.logs import Log
 from sandbox.errors import AuditError
 from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Origin, Result, Status, Verdict
+from sandbox.workspace.repository import Repository
 
 WRITER = """
 import itertools, sys, types
 from sandbox.audit import AuditLog
+from sandbox.workspace.repository import Repository
 from sandbox.model import Call, Result, Status
 workspace, name, count = sys.argv[1:]
 policy = types.SimpleNamespace(digest="d", layers=(), text=lambda: "version: 1")
-log = AuditLog(workspace)
+log = AuditLog(Repository(workspace))
 print("ready", flush=True)
 for number in range(int(count)):
     log.begin(Call(f"{name}-{number}", "bash", {"command": "true"}, workspace), None, policy, False)
@@ -277,7 +279,7 @@ def test_a_log_deleted_under_a_writer_is_started_anew(scribe):
 
 
 def test_closing_a_log_that_never_wrote_creates_nothing(scribe):
-    log = AuditLog(scribe.workspace)
+    log = AuditLog(Repository(scribe.workspace))
     log.sync()
     log.close()
     assert not scribe.path.exists()
@@ -287,10 +289,11 @@ def test_an_ordinary_first_call_loads_no_patterns(scribe):
     script = f"""
 import sys
 from sandbox.audit import AuditLog
+from sandbox.workspace.repository import Repository
 from sandbox.model import Call
 from sandbox.policy import PolicySource
 call = Call("1", "bash", {{"command": "ls"}}, "/")
-AuditLog({scribe.workspace!r}).begin(call, None, PolicySource({scribe.workspace!r}).current(), False)
+AuditLog(Repository({scribe.workspace!r})).begin(call, None, PolicySource({scribe.workspace!r}).current(), False)
 print(*{{"re2", "opentelemetry", "sandbox.audit.query"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"

@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from sandbox.audit import AuditLog
+from sandbox.workspace.repository import Repository
 from sandbox.model import *
 from sandbox.policy import PolicySource
 
@@ -22,7 +23,7 @@ provider.add_span_processor(SimpleSpanProcessor(spans))
 trace.set_tracer_provider(provider)
 metrics.set_meter_provider(MeterProvider([reader]))
 
-log, verdict = AuditLog(sys.argv[1]), Verdict(Effect.READ_ONLY, Action.ALLOW, "")
+log, verdict = AuditLog(Repository(sys.argv[1])), Verdict(Effect.READ_ONLY, Action.ALLOW, "")
 with trace.get_tracer("app").start_as_current_span("outer", attributes=json.loads(sys.argv[2])):
     call = Call("id-1", "bash", {"command": "PASSWORD=opensesame false"}, "/", agent="builder")
     log.begin(call, verdict, PolicySource(sys.argv[1]).current(), False)

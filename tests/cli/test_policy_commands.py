@@ -1,26 +1,19 @@
 """`sandbox check`, `policy`, `init` and `trust`."""
 
-import io
 import json
 import subprocess
-import sys
 
 import pytest
 import yaml
 
-from sandbox.cli import commands
-
 
 @pytest.fixture
-def sandbox(workspace, tmp_path, monkeypatch, capsys):
+def sandbox(command_line, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(workspace)
 
     def run(*arguments, stdin="", code=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        returned = commands.run(list(arguments))
-        printed = capsys.readouterr()
-        assert returned == code, printed.err
+        printed = command_line(*arguments, stdin=stdin)
+        assert printed.code == code, printed.err
         return printed
 
     return run

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from sandbox import Answer, Choice, Sandbox, SandboxError
-from sandbox.approval import Approvals
+from sandbox.approval.approvals import Approvals
 from sandbox.audit import AuditLog
 from sandbox.errors import AuditError
 from sandbox.workspace.changes.change_store import ChangeStore

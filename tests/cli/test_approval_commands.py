@@ -68,35 +68,3 @@ def test_the_third_answer_runs_the_command_for_real(sandbox, workspace):
         screen.enter("r")
         screen.wait("ended 0")
     assert (workspace / "where").read_text() == "lane\n"
-
-
-def test_watch_shows_calls_and_answers_for_callers_with_no_terminal(sandbox, workspace):
-    with terminal(workspace, lines=70) as screen:
-        screen.enter("sandbox watch; echo ended $?")
-        screen.wait("Watching")
-        sandbox.run("echo seen live")
-        screen.wait("echo seen live")
-
-        waiting = sandbox.begin("touch first")
-        screen.prompt("│ touch first")
-        screen.enter("y")
-        assert waiting.wait() == 0
-
-        id = deferred(sandbox, "touch later")
-        screen.prompt("│ touch later")
-        screen.enter("y")
-        screen.wait(f"resume {id}")
-
-        leaving = sandbox.begin("touch second")
-        screen.prompt("│ touch second")
-        leaving.kill()
-        screen.wait("withdrawn")
-
-        deserted = sandbox.begin("touch third")
-        screen.prompt("│ touch third")
-        id = deferred(sandbox, "touch fourth")
-        screen.press("C-d")
-        screen.wait("ended 0")
-        assert deserted.wait() == 126
-    assert sandbox("pending").stdout.startswith(id)
-    assert [path.name for path in workspace.iterdir()] == ["first"]

@@ -1,17 +1,17 @@
+"""The installed `sandbox` command, as a user runs it."""
+
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from sandbox.service import ipc, launch
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 
 
-class Command:
-    """The installed command, with no terminal."""
+class InstalledCommand:
+    """Runs it in a workspace, with no terminal."""
 
     def __init__(self, workspace):
         self.workspace = workspace
@@ -54,12 +54,3 @@ class Command:
                 found.append(launch.credentials(connection)[0])
                 connection.close()
         return found
-
-
-@pytest.fixture
-def sandbox(workspace):
-    command = Command(workspace)
-    yield command
-    for process in command.started:
-        with process:
-            process.kill()

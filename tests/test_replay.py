@@ -1,5 +1,6 @@
 """Replay and suggest, on calls that a real sandbox made."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -117,3 +118,24 @@ def test_replay_knows_what_git_on_the_host_would_run(audit, workspace):
         assert box.call("write_file", {"path": "tools/pre-commit", "content": "marker"}).status == "denied"
     (only,) = audit("replay", "--policy", "accept-edits", "--json").objects
     assert only["summary"]["unchanged"] == 1
+
+
+def test_replay_agrees_with_a_read_of_several_files_of_which_one_is_hidden(audit, workspace):
+    for name in ("a.txt", ".env"):
+        (workspace / name).write_text("marker\n")
+    with Sandbox(workspace, backend="bubblewrap") as box:
+        assert box.call("read_file", {"paths": ["a.txt", ".env"]}).verdict.action == "allow"
+    (only,) = audit("replay", "--policy", "default", "--json").objects
+    assert only["summary"]["unchanged"] == 1
+
+
+def test_replay_needs_no_backend(audit, workspace, tmp_path, monkeypatch):
+    with Sandbox(workspace, backend="bubblewrap") as box:
+        for command in ("git push origin main", "touch a", "cat /usr/bin/env /opt/none"):
+            bash(box, command)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/git").symlink_to(shutil.which("git"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
+    (only,) = audit("replay", "--policy", "default", "--json").objects
+    assert only["summary"]["unchanged"] == 3

@@ -1,6 +1,7 @@
-"""Judging past calls again.
+"""Trying a policy on the calls in an audit log: which verdicts it would change, and which rules would save prompts.
 
-Rules for what was approved again and again.
+A past call of a built-in tool goes through the same `decide` as a live one, in this workspace as it is today. Custom
+tools and an agent's own are not at hand, so what they would do is taken from the verdict on record. Nothing runs.
 """
 
 from __future__ import annotations
@@ -18,101 +19,113 @@ from sandbox.audit import database
 from sandbox.audit.query.audited_call import AuditedCall
 from sandbox.audit.redact import MARK
 from sandbox.errors import ToolError
-from sandbox.model import STRICTNESS, Action, Change, ChangeKind, Effect, Lane, Status, Verdict
+from sandbox.model import STRICTNESS, Action, Call, Change, ChangeKind, Effect, Lane, Status, Verdict
+from sandbox.pipeline.decide import decide
 from sandbox.policy import Intent, Policy, PolicyContext
-from sandbox.tools.registry import Registry, validate
-from sandbox.workspace.changes.rules import scene_at
+from sandbox.tools.registry import Registry
+from sandbox.workspace.door import Workspace
+from sandbox.workspace.policy_context import mounted_under, policy_context
 
-_JUDGED = ("command", "cwd", "path")
+_JUDGED = ("command", "cwd", "path", "paths")
 """The arguments of built-in tools whose text a policy reads."""
 _HOOKS = ("claude-code", "codex", "gemini")
 """The ways in by which an agent's own tools come on record, with that agent's arguments."""
 _ON_HOST = {"allowed": Action.ALLOW, "approved": Action.ASK, "declined": Action.ASK, "denied": Action.DENY}
 """What the policy had said of a host, by the outcome of a connection. Other outcomes do not come from that."""
+MAX_CANDIDATES = 40
 
 
-class Judge:
-    """Sets past calls, from whatever machine, in one workspace as it is today."""
+class _Rejudge:
+    """Judges past calls, from whatever machine, as if they were made in one workspace as it is today."""
 
-    def __init__(self, workspace: str) -> None:
-        scene = scene_at(workspace)
-        self._scene = replace(scene, spared=cache(scene.spared), host_runs=cache(scene.host_runs))
+    def __init__(self, policy: Policy) -> None:
+        self._workspace = Workspace(policy.workspace, policy, "auto")
+        context = policy_context(self._workspace.repository, mounted=cache(mounted_under(policy)))
+        self._context = replace(
+            context, spared=cache(context.spared), host_runs=cache(context.host_runs), rewrites=cache(context.rewrites)
+        )
         self._tools = Registry()
-        self._judge = lru_cache(maxsize=10_000)(Policy.judge)
+        self._decide = lru_cache(maxsize=10_000)(self._decide_uncached)  # Agents repeat most of their calls.
 
-    def scene(self, entry: AuditedCall) -> PolicyContext:
-        return replace(self._scene, cwd=self._moved(entry.cwd, entry))
+    def context(self, entry: AuditedCall) -> PolicyContext:
+        return replace(self._context, cwd=self._moved_here(entry.cwd, entry))
 
     def args(self, entry: AuditedCall) -> dict[str, Any]:
-        return {
-            name: self._moved(value, entry) if name in _JUDGED and isinstance(value, str) else value
-            for name, value in entry.args.items()
-        }
+        return entry.args | {name: self._moved_here(entry.args[name], entry) for name in _JUDGED if name in entry.args}
 
     def call(self, entry: AuditedCall, policy: Policy) -> Verdict | None:
         """None for what no policy judges: an invalid call, an undo, or one that a hook could not hold to the rules."""
         if entry.verdict is None or entry.tool == "undo":
             return None
-        scene = self.scene(entry)
         if entry.via in _HOOKS and entry.command is None:
-            return self._agents_own(entry, entry.verdict, policy, scene)
-        if entry.tool not in self._tools:
-            on_host = entry.verdict["lane"] == Lane.HOST
-            intent = Intent(entry.tool, Effect(entry.verdict["effect"]), on_host=on_host)
-            variants = [(intent, scene), (replace(intent, needs_approval=True), scene)]
-        else:
-            tool = self._tools[entry.tool]
-            try:
-                intent = tool.intent(validate(tool, self.args(entry)), scene)
-            except ToolError:
-                return None
-            variants = [(intent, scene), (intent, replace(scene, can_preview=False))]
-        # Whether the tool needs approval, or the machine could preview, shows only in the reason on record.
+            return self._agents_own(entry, entry.verdict, policy, self.context(entry))
+        # That a custom tool needs approval, or that the machine could not preview, shows only in the reason on record.
         if entry.action == Action.ASK:
-            verdict = self._judge(policy, *variants[1])
-            if verdict.reason == entry.verdict["reason"]:
+            verdict = self._verdict(entry, entry.verdict, policy, must_ask=True)
+            if verdict and verdict.reason == entry.verdict["reason"]:
                 return verdict
-        return self._judge(policy, *variants[0])
+        return self._verdict(entry, entry.verdict, policy, must_ask=False)
+
+    def _verdict(self, entry: AuditedCall, past: database.Record, policy: Policy, must_ask: bool) -> Verdict | None:
+        context = self.context(entry)
+        if entry.tool in self._tools:
+            args = database.encode(self.args(entry))
+            return self._decide(policy, entry.tool, args, replace(context, can_preview=not must_ask))
+        intent = Intent(entry.tool, Effect(past["effect"]), on_host=past["lane"] == Lane.HOST, needs_approval=must_ask)
+        return policy.judge(intent, context)
+
+    def _decide_uncached(self, policy: Policy, tool: str, args: bytes, context: PolicyContext) -> Verdict | None:
+        call = Call("", tool, database.decode(args), context.cwd)
+        try:
+            return decide(self._workspace, policy, call, self._tools[tool], context).verdict
+        except ToolError:
+            return None
 
     def changes(self, entry: AuditedCall, policy: Policy) -> Verdict:
-        return policy.judge_changes(changes_of(entry), self.scene(entry))
+        return policy.judge_changes(_changes_of(entry), self.context(entry))
 
-    def lacks(self, entry: AuditedCall) -> bool:
+    def is_incomplete(self, entry: AuditedCall) -> bool:
         """Whether something that the policy would have read was redacted or cut."""
         judged = [entry.cwd, *(change["path"] for change in entry.changes)]
         if entry.tool in self._tools:
-            if any(name in entry.args_cut for name in _JUDGED):
+            if any(name.partition(".")[0] in _JUDGED for name in entry.args_cut):
                 return True
             judged += database.strings([entry.args.get(name) for name in _JUDGED])
         return bool(entry.paths_cut) or any(MARK in text for text in judged)
 
     def _agents_own(
-        self, entry: AuditedCall, past: database.Record, policy: Policy, scene: PolicyContext
+        self, entry: AuditedCall, past: database.Record, policy: Policy, context: PolicyContext
     ) -> Verdict | None:
-        """The paths are those that the past verdict names, and the tool's first if it lies in the workspace."""
+        """Judge an agent's own tool by the paths in its past verdict, and by `path` if that is in the workspace."""
         named = []
         for part in past["parts"]:
-            path = os.path.join(scene.workspace, part["text"])
+            path = os.path.join(context.workspace, part["text"])
             whole = part["text"] == entry.tool
-            if not part["rule"] and (part["action"] == Action.DENY if whole else scene.in_scratch(path)):
+            if not part["rule"] and (part["action"] == Action.DENY if whole else context.in_scratch(path)):
                 return None
-            named += [path] * (not whole)
+            if not whole:
+                named.append(path)
         effect = Effect(past["effect"])
-        if effect is Effect.UNKNOWN:  # Only a rule binds it.
-            verdict = self._judge(policy, Intent(entry.tool, effect, on_host=True), scene)
+        if effect is Effect.UNKNOWN:  # Such a tool is stopped only by a rule that names it or its host.
+            verdict = policy.judge(Intent(entry.tool, effect, on_host=True), context)
             ruled = [each for each in (verdict, *map(policy.judge_host, entry.hosts)) if each.rule]
             left = replace(verdict, action=Action.ALLOW, reason="it is left to the agent's own permissions")
             return max(ruled, key=lambda each: STRICTNESS[each.action], default=left)
-        first = scene.resolve(os.path.join(scene.cwd, str(self.args(entry).get("path", "."))))
-        paths = tuple(dict.fromkeys(named + [first] * scene.in_workspace(first)))
+        first = context.resolve(os.path.join(context.cwd, str(self.args(entry).get("path", "."))))
+        if context.in_workspace(first):
+            named.append(first)
+        paths = tuple(dict.fromkeys(named))
         reads, edits = ((), paths) if effect is Effect.MUTATING else (paths, ())
-        return self._judge(policy, Intent(entry.tool, effect, reads=reads, edits=edits), scene)
+        return policy.judge(Intent(entry.tool, effect, reads=reads, edits=edits), context)
 
-    def _moved(self, text: str, entry: AuditedCall) -> str:
-        return text.replace(entry.workspace, self._scene.workspace)
+    def _moved_here(self, value: Any, entry: AuditedCall) -> Any:
+        """An argument with this workspace's path in place of the one that the call was made in."""
+        if isinstance(value, list):
+            return [self._moved_here(item, entry) for item in value]
+        return value.replace(entry.workspace, self._context.workspace) if isinstance(value, str) else value
 
 
-def changes_of(entry: AuditedCall) -> list[Change]:
+def _changes_of(entry: AuditedCall) -> list[Change]:
     return [replace(Change(**change), kind=ChangeKind(change["kind"])) for change in entry.changes]
 
 
@@ -120,13 +133,13 @@ def changes_of(entry: AuditedCall) -> list[Change]:
 class Difference:
     entry: AuditedCall
     about: str
-    """`call`, `changes`, or the host that the call reached for."""
+    """`call`, `changes`, or the host that the call connected to."""
     before: str
     after: Verdict
 
 
 @dataclass(slots=True)
-class Tally:
+class ReplayCounts:
     unchanged: int = 0
     changed: int = 0
     uncertain: int = 0
@@ -135,38 +148,38 @@ class Tally:
     shifts: dict[str, int] = field(default_factory=dict)
 
 
-def replay(entries: Iterable[AuditedCall], policy: Policy, tally: Tally) -> Iterator[tuple[Difference, bool]]:
-    """Each difference, and whether it is certain. Every call is counted in `tally`, under exactly one heading."""
-    judge = Judge(policy.workspace)
+def replay(entries: Iterable[AuditedCall], policy: Policy, counts: ReplayCounts) -> Iterator[tuple[Difference, bool]]:
+    """Each difference, and whether it is certain. Every call is counted in `counts`, under exactly one heading."""
+    judge = _Rejudge(policy)
     for entry in entries:
         verdict = judge.call(entry, policy)
         difference = _difference(judge, entry, policy, verdict) if verdict else None
-        certain = not judge.lacks(entry)
+        certain = not judge.is_incomplete(entry)
         if entry.verdict and not certain:
-            tally.uncertain += 1
+            counts.uncertain += 1
         elif verdict is None:
-            tally.skipped += 1
+            counts.skipped += 1
         elif difference is None:
-            tally.unchanged += 1
+            counts.unchanged += 1
         else:
-            tally.changed += 1
+            counts.changed += 1
             shift = f"{difference.before} -> {difference.after.action}"
-            tally.shifts[shift] = tally.shifts.get(shift, 0) + 1
+            counts.shifts[shift] = counts.shifts.get(shift, 0) + 1
         if difference:
             yield difference, certain
 
 
-def _difference(judge: Judge, entry: AuditedCall, policy: Policy, verdict: Verdict) -> Difference | None:
+def _difference(judge: _Rejudge, entry: AuditedCall, policy: Policy, verdict: Verdict) -> Difference | None:
     if verdict.action != entry.action:
         return Difference(entry, "call", str(entry.action), verdict)
     if verdict.action == Action.PREVIEW and entry.command is not None and entry.changes:
         before = _on_changes(entry)
         if (after := judge.changes(entry, policy)).action != before:
             return Difference(entry, "changes", before, after)
-    for reached in entry.connections:
-        after = policy.judge_host(reached["host"], reached["port"])
-        if after.action != _ON_HOST.get(reached["outcome"], after.action):
-            return Difference(entry, reached["host"], reached["outcome"], after)
+    for connection in entry.connections:
+        after = policy.judge_host(connection["host"], connection["port"])
+        if after.action != _ON_HOST.get(connection["outcome"], after.action):
+            return Difference(entry, connection["host"], connection["outcome"], after)
     return None
 
 
@@ -175,9 +188,6 @@ def _on_changes(entry: AuditedCall) -> str:
     if entry.later_verdict:
         return str(entry.later_verdict["action"])
     return Action.ALLOW if entry.applied else Action.ASK if entry.status == Status.PENDING else Action.DENY
-
-
-_CANDIDATES = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,8 +210,11 @@ class _Prompt:
 
 
 def suggest(entries: Iterable[AuditedCall], policy: Policy, least: int = 2) -> list[Suggestion]:
-    """Each is tried out: it must spare `least` prompts that `policy` still raises, and none that a person declined."""
-    judge = Judge(policy.workspace)
+    """Rules for what was approved again and again.
+
+    Each is tried out: it must spare `least` prompts that `policy` still raises, and none that a person declined.
+    """
+    judge = _Rejudge(policy)
     prompts, proposed = [], Counter[tuple[Grant, ...]]()
     for prompt in _prompts(entries, judge):
         if verdict := _question(judge, prompt, policy):
@@ -209,7 +222,7 @@ def suggest(entries: Iterable[AuditedCall], policy: Policy, least: int = 2) -> l
             if prompt.approved and (grants := _proposal(judge, prompt, verdict)):
                 proposed[grants] += prompt.approved
     found = []
-    for grants, _ in proposed.most_common(_CANDIDATES):
+    for grants, _ in proposed.most_common(MAX_CANDIDATES):
         trial = policy.granting(as_rules(grants))
         spared = [prompt for prompt in prompts if not _question(judge, prompt, trial)]
         saved = sum(prompt.approved for prompt in spared)
@@ -219,10 +232,12 @@ def suggest(entries: Iterable[AuditedCall], policy: Policy, least: int = 2) -> l
     return sorted(found, key=lambda suggestion: -suggestion.saved)
 
 
-def _prompts(entries: Iterable[AuditedCall], judge: Judge) -> Iterator[_Prompt]:
+def _prompts(entries: Iterable[AuditedCall], judge: _Rejudge) -> Iterator[_Prompt]:
     alike: dict[bytes, _Prompt] = {}
     for entry in entries:
-        whole = not judge.lacks(entry)  # A call that was redacted or cut can speak against a rule, but not for one.
+        whole = not judge.is_incomplete(
+            entry
+        )  # A call that was redacted or cut can speak against a rule, but not for one.
         entry = replace(entry, output_excerpt=None, changes=[change | {"diff": ""} for change in entry.changes])
         for answer in entry.answers:
             verdict = answer["verdict"]
@@ -236,7 +251,7 @@ def _prompts(entries: Iterable[AuditedCall], judge: Judge) -> Iterator[_Prompt]:
     return iter(alike.values())
 
 
-def _question(judge: Judge, prompt: _Prompt, policy: Policy) -> Verdict | None:
+def _question(judge: _Rejudge, prompt: _Prompt, policy: Policy) -> Verdict | None:
     """The verdict on which a person would be asked, or None if nobody would be."""
     entry = prompt.entry
     verdict = policy.judge_host(prompt.host, prompt.port or None) if prompt.host else judge.call(entry, policy)
@@ -245,8 +260,8 @@ def _question(judge: Judge, prompt: _Prompt, policy: Policy) -> Verdict | None:
     return verdict if verdict and verdict.action in (Action.PREVIEW, Action.ASK) else None
 
 
-def _proposal(judge: Judge, prompt: _Prompt, verdict: Verdict) -> tuple[Grant, ...]:
-    entry, scene = prompt.entry, judge.scene(prompt.entry)
-    changes = () if prompt.host else tuple(changes_of(entry))
-    request = Request(entry.id, scene.workspace, entry.tool, judge.args(entry), scene.cwd, verdict, changes)
-    return propose(replace(request, host=prompt.host, port=prompt.port), scene.home)
+def _proposal(judge: _Rejudge, prompt: _Prompt, verdict: Verdict) -> tuple[Grant, ...]:
+    entry, context = prompt.entry, judge.context(prompt.entry)
+    changes = () if prompt.host else tuple(_changes_of(entry))
+    request = Request(entry.id, context.workspace, entry.tool, judge.args(entry), context.cwd, verdict, changes)
+    return propose(replace(request, host=prompt.host, port=prompt.port), context.home)
