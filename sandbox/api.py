@@ -127,7 +127,7 @@ class _Box:
 
     @property
     def backend(self) -> str:
-        return self._services.workspace.lanes.backend
+        return self._services.workspace.lanes.backend.name
 
     @property
     def tools(self) -> Registry:

@@ -1,32 +1,62 @@
-"""One sandbox's lanes: started when first needed, kept warm, and replaced when their plan changes or they die."""
+"""One sandbox's lanes: started when first needed, kept warm, and replaced when their plan changes or they die.
+
+A call takes a `Lease`. Before the call enters its lane, the pool asks its `MountSource` for the plan as it is now. The
+warm read or write lane serves the call if it was started from an equal plan, and is replaced otherwise. A call that was
+given more, such as the network or a secret, gets a lane of its own, so that no other call can use what it was given.
+A lane that is not the warm one ends with its last call or job. Jobs that run under an outdated plan are stopped.
+
+Locks are taken in this order: `_starting`, `_stopping`, `_lock`. The mount source is never called with `_lock` held.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.fs import linux
 from sandbox.lanes import backends
+from sandbox.lanes.backends.backend import Backend
 from sandbox.lanes.jobs import JobTable
-from sandbox.lanes.lane import LiveLane, open_lane
+from sandbox.lanes.lane import LiveLane, WriteLog, open_lane
 from sandbox.lanes.plan import Plan
-from sandbox.lanes.scratch import Scratch
+from sandbox.lanes.scratch import CLOSED, Scratch
 from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Note, Process
-from sandbox.workspace.mounts.index import Observation
-from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
+from sandbox.policy import Policy
 
-if TYPE_CHECKING:
-    from sandbox.lanes.backends.backend import Backend
-    from sandbox.policy import Policy
-
-_CLOSED = "This sandbox is closed. Make a new one."
 MAX_STARTS = 5
+"""Tries to start a lane whose plan keeps changing meanwhile."""
+MAX_NOTES = 20
+
+
+class ObservedChanges(Protocol):
+    touched: tuple[str, ...] | None
+
+
+class SharedTmp(Protocol):
+    def used_by(self, lane: Lane, access: Access, at_once: bool, /) -> AbstractContextManager[None]: ...
+
+
+class MountSource(Protocol):
+    """What the pool needs of whoever decides what lanes see. The workspace's `MountSupervisor` documents each."""
+
+    @property
+    def tmp(self) -> SharedTmp: ...
+
+    def plan(self, lane: Lane, access: Access = NO_ACCESS) -> Plan: ...
+
+    def why(self, lane: Lane) -> str: ...
+
+    def new_record(self) -> WriteLog: ...
+
+    def observe(self, access: Access) -> AbstractContextManager[ObservedChanges]: ...
+
+    def take_notes(self) -> tuple[Note, ...]: ...
 
 
 @dataclass(slots=True)
@@ -42,15 +72,20 @@ class _LaneUse:
 class LanePool:
     """Making one starts nothing. Every method is thread-safe."""
 
-    def __init__(self, workspace: str, policy: Policy, backend: str = "auto") -> None:
+    def __init__(
+        self, workspace: str, policy: Policy, backend: str, scratch: Scratch, mounts: Callable[[], MountSource]
+    ) -> None:
+        """`mounts` is called when a lane is first needed. The owner closes it and `scratch`, after the pool."""
         backends.check_name(backend)
         self.workspace, self.policy = workspace, policy
-        self._notes: deque[Note] = deque(maxlen=20)
+        """The owner sets `policy` when it changes. Lanes with other limits are then replaced."""
+        self._notes: deque[Note] = deque(maxlen=MAX_NOTES)
         self.jobs = JobTable(self._close_if_unused, self._notes.append)
         self._wanted = backend
         self._chosen: Backend | None = None
         self._no_preview: tuple[str | None] | None = None
-        self._parts: tuple[Scratch, MountSupervisor] | None = None
+        self._scratch, self._find_mounts = scratch, mounts
+        self._found_mounts: MountSource | None = None
         self._lock = threading.RLock()
         self._starting = {Lane.READ: threading.Lock(), Lane.WRITE: threading.Lock()}
         self._stopping = threading.Lock()
@@ -60,23 +95,12 @@ class LanePool:
         self._closed = False
 
     @property
-    def guard(self) -> MountSupervisor:
-        return (self._parts or self._set_up())[1]
-
-    @property
-    def backend(self) -> str:
-        """The name of the backend in use. Raises `SetupError` if there is none."""
-        return self._backend().name
-
-    @property
-    def view_marks(self) -> str:
-        return self._backend().view_marks
-
-    def use(self, policy: Policy) -> None:
-        with self._lock:
-            self.policy = policy
-            if self._parts:
-                self.guard.use(policy)
+    def backend(self) -> Backend:
+        """The backend in use. Raises `SetupError` if there is none."""
+        if self._chosen is None:
+            with self._lock:
+                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
+        return self._chosen
 
     def can_preview(self) -> bool:
         return self.why_no_preview() is None
@@ -85,19 +109,33 @@ class LanePool:
         """Why this machine cannot make a view of this workspace, if it cannot. Starts no lane."""
         if self._no_preview is None:
             try:
-                backend = self._backend()
+                backend = self.backend
             except SetupError as error:
                 return str(error)
             self._no_preview = (backend.why_no_view() or linux.why_no_view(self.workspace, backend.view_marks),)
         return self._no_preview[0]
 
-    def visit(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
+    def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
         """One call's use of the read or the write lane, as a context manager."""
         return Lease(self, lane, access)
 
     def launch(self, plan: Plan) -> LiveLane:
         """A lane that the caller must close. No process in it outlives its call."""
         return self._start(plan, None, private=False)
+
+    def tell_writers(self, hidden: list[str], protected: list[str]) -> None:
+        """Have the write lanes guard paths that have just appeared. It takes no lock, for its caller holds one."""
+        for lane, use in self._open.copy().items():
+            if use.kind is Lane.WRITE:
+                lane.guard(hidden, protected)
+
+    def take_notes(self) -> tuple[Note, ...]:
+        """What happened between calls, which the next result must say."""
+        notes = self._found_mounts.take_notes() if self._found_mounts else ()
+        with self._lock:
+            while self._notes:
+                notes += (self._notes.popleft(),)
+        return notes
 
     def close(self) -> None:
         with self._lock:
@@ -111,45 +149,24 @@ class LanePool:
             lane.close()
         for thread in self._threads:
             thread.join()
-        if self._parts:
-            self._parts[1].close()
-            self._parts[0].close()
 
-    def _backend(self) -> Backend:
-        if self._chosen is None:
-            with self._lock:
-                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
-        return self._chosen
-
-    def _set_up(self) -> tuple[Scratch, MountSupervisor]:
-        with self._lock:
-            if self._closed:
-                raise SandboxError(_CLOSED)
-            if self._parts is None:
-                scratch = Scratch.create()
-                self._parts = (
-                    scratch,
-                    MountSupervisor(
-                        self.workspace, self.policy, scratch.path, self.jobs.any_running, self._tell_writers
-                    ),
-                )
-            return self._parts
+    @property
+    def _mounts(self) -> MountSource:
+        if self._found_mounts is None:
+            self._found_mounts = self._find_mounts()
+        return self._found_mounts
 
     def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
-        backend, (scratch, guard) = self._backend(), self._set_up()
-        record = guard.new_record() if jobs else None
+        backend, mounts = self.backend, self._mounts
+        if self._closed:
+            raise SandboxError(CLOSED)
+        record = mounts.new_record() if jobs else None
         try:
-            return open_lane(backend, plan, self.policy.limits, scratch, jobs, private, record)
+            return open_lane(backend, plan, self.policy.limits, self._scratch, jobs, private, record)
         except BaseException:
             if record:
                 record.end()
             raise
-
-    def _tell_writers(self, hidden: list[str], protected: list[str]) -> None:
-        """The guard calls this with its lock held, so it must not wait for ours."""
-        for lane, use in self._open.copy().items():
-            if use.kind is Lane.WRITE:
-                lane.guard(hidden, protected)
 
     def _enter(self, kind: Lane, access: Access) -> LiveLane:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
@@ -157,8 +174,8 @@ class LanePool:
             self._stop_jobs_under_old_plans()
         private = bool(access.env or access.files or access.ports or access.ssh_agent)
         with self._starting[kind]:
-            base = self.guard.plan(kind)
-            if access is NO_ACCESS or not (private or access.network or self.guard.plan(kind, access) != base):
+            base = self._mounts.plan(kind)
+            if access is NO_ACCESS or not (private or access.network or self._mounts.plan(kind, access) != base):
                 return self._enter_warm(kind, base)
         return self._open_lane(kind, access, private)
 
@@ -180,27 +197,29 @@ class LanePool:
 
     def _open_lane(self, kind: Lane, access: Access, private: bool) -> LiveLane:
         """A mount's source may be deleted or swapped during the start, so the plan is checked again after it."""
-        plan = self.guard.plan(kind, access)
+        plan = self._mounts.plan(kind, access)
         for _ in range(MAX_STARTS):
             try:
                 lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private)
             except SetupError:
-                if plan == (plan := self.guard.plan(kind, access)):
+                if plan == (plan := self._mounts.plan(kind, access)):
                     raise
                 continue
             kept = False
             try:
-                base = self.guard.plan(kind)
-                if plan == (plan := base if access is NO_ACCESS else self.guard.plan(kind, access)):
+                base = self._mounts.plan(kind)
+                if plan == (plan := base if access is NO_ACCESS else self._mounts.plan(kind, access)):
                     with self._lock:
                         if self._closed:
-                            raise SandboxError(_CLOSED)
+                            raise SandboxError(CLOSED)
                         self._open[lane], kept = _LaneUse(kind, base, leases=1), True
                     return lane
             finally:
                 if not kept:
                     lane.close()
-        raise LaneError(f"No lane could be started, because {self.guard.why(kind)} each time. Nothing ran. Try again.")
+        raise LaneError(
+            f"No lane could be started, because {self._mounts.why(kind)} each time. Nothing ran. Try again."
+        )
 
     def _leave(self, lane: LiveLane) -> None:
         with self._lock:
@@ -219,8 +238,8 @@ class LanePool:
         return lane.limits is limits or _enforced(lane.limits) == _enforced(limits)
 
     def _stop_jobs_under_old_plans(self) -> None:
-        """Before a call in any lane, because a job could copy a newly hidden file to the shared /tmp."""
-        plan = self.guard.plan(Lane.WRITE)
+        """Comes before a call in any lane, because a job could copy a newly hidden file to the shared /tmp."""
+        plan = self._mounts.plan(Lane.WRITE)
         with self._lock:
             writers = [lane for lane, use in self._open.items() if use.kind is Lane.WRITE]
             stale = [lane for lane in writers if not self._is_current(lane, plan)]
@@ -228,17 +247,20 @@ class LanePool:
             self._stop_jobs(lane)
 
     def _stop_jobs(self, lane: LiveLane) -> None:
-        """They go on if only a protected path was replaced, as `git config` does: their runner then refuses it."""
+        """Stop the jobs of an outdated lane, and note why.
+
+        They go on if only a protected path was replaced, as `git config` does: their runner then refuses writes to it.
+        """
         new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
         with self._stopping:
-            jobs, planned, use = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
+            jobs, was_alive, use = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
             if jobs and lane.check_mounts() and not new_limits and use:
-                plan = self.guard.plan(Lane.WRITE)
+                plan = self._mounts.plan(Lane.WRITE)
                 if replace(use.base, generation=plan.generation) == plan:
                     return
             self.jobs.stop_all(jobs)
-        if jobs and planned and not lane.exposed:
-            why = "the policy's limits changed" if new_limits else self.guard.why(Lane.WRITE)
+        if jobs and was_alive and not lane.exposed:
+            why = "the policy's limits changed" if new_limits else self._mounts.why(Lane.WRITE)
             which = f"job {jobs[0]} was" if len(jobs) == 1 else f"jobs {', '.join(jobs)} were"
             self._notes.append(
                 Note(
@@ -248,7 +270,7 @@ class LanePool:
             )
 
     def _close_if_unused(self, lane: LiveLane) -> None:
-        """Nothing runs in it any more, so nobody needs to wait for the backend to finish."""
+        """Close a lane that has no call or job and is not the warm one. Only `close` waits for it to end."""
         with self._lock:
             use = self._open.get(lane)
             if not use or use.leases or lane is self._warm.get(use.kind):
@@ -259,27 +281,19 @@ class LanePool:
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
-    def take_notes(self) -> tuple[str, ...]:
-        """What happened between calls, which the next result must say."""
-        notes = self._parts[1].take_notes() if self._parts else ()
-        with self._lock:
-            while self._notes:
-                notes += (self._notes.popleft().worded(),)
-        return notes
-
 
 class Lease:
     """A `Runner` that enters its lane when first used. `notes` and `touched` are filled in when the block ends."""
 
     def __init__(self, lanes: LanePool, kind: Lane, access: Access) -> None:
-        self.notes: tuple[str, ...] = ()
+        self.notes: tuple[Note, ...] = ()
         self.touched: tuple[str, ...] | None = None
         self._lanes, self._kind, self._access = lanes, kind, access
         self._lane: LiveLane | None = None
         self._using_tmp = ExitStack()
         self.names_tmp = True
         """Set to False, before the first use, for a call whose text names nothing in /tmp."""
-        self._observing: tuple[AbstractContextManager[Observation], Observation] | None = None
+        self._observing: tuple[AbstractContextManager[ObservedChanges], ObservedChanges] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -288,10 +302,10 @@ class Lease:
         with self._lock:
             if self._lane is None:
                 if self._kind is Lane.WRITE and not self._observing:
-                    observer = self._lanes.guard.observe(self._access)
+                    observer = self._lanes._mounts.observe(self._access)
                     self._observing = observer, observer.__enter__()
                 self._lane = self._lanes._enter(self._kind, self._access)
-                self._using_tmp.enter_context(self._lanes.guard.tmp.used_by(self._kind, self._access, self.names_tmp))
+                self._using_tmp.enter_context(self._lanes._mounts.tmp.used_by(self._kind, self._access, self.names_tmp))
             return self._lane
 
     def run(self, process: Process) -> Finished:

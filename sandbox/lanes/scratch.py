@@ -15,10 +15,12 @@ from pathlib import Path
 from time import monotonic
 
 from sandbox import places
-from sandbox.errors import SetupError
+from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.fs.files import FileLock, try_lock
 from sandbox.lanes import backends
+
+CLOSED = "This sandbox is closed. Make a new one."
 
 TMP_SIDES = ("tmp/shared", "tmp/trusted")
 """The two folders that are /tmp. Each holds copies of the other's files, so only the larger counts."""
@@ -28,41 +30,57 @@ _NOISE = 1 << 20
 
 
 class Scratch:
-    """The folder is removed when this is closed or collected."""
+    """The folder is made when its `path` is first asked for, and removed when this is closed or collected."""
 
-    def __init__(self, path: Path, lock: FileLock) -> None:
-        self.path = path
-        self.quota = Quota(str(path))
-        self._release = weakref.finalize(self, _release, path, lock, os.getpid())
-        self._sweeper = threading.Thread(target=_sweep, args=[path.parent], name="sandbox-sweep", daemon=True)
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._quota: Quota | None = None
+        self._closed = False
 
-    @classmethod
-    def create(cls) -> Scratch:
+    @property
+    def path(self) -> Path:
+        return self.quota.path
+
+    @property
+    def quota(self) -> Quota:
+        with self._lock:
+            if self._quota is None:
+                if self._closed:
+                    raise SandboxError(CLOSED)
+                self._quota = Quota(self._create())
+            return self._quota
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._quota:
+            self._release()
+            self._sweeper.join()
+
+    def _create(self) -> Path:
         """Make a new folder, and begin to remove those of dead sandboxes in the background."""
         try:
             root = Path(os.path.realpath(places.state_dir() / "scratch"))
             root.mkdir(mode=0o700, exist_ok=True)
-            scratch = cls(*_new_locked_folder(root))
+            path, lock = _new_locked_folder(root)
         except OSError as error:
             raise SetupError(
                 f"Cannot make a scratch folder ({error}). Set XDG_STATE_HOME to a folder that you can write."
             ) from error
-        scratch._sweeper.start()
-        return scratch
-
-    def close(self) -> None:
-        self._release()
-        self._sweeper.join()
+        self._release = weakref.finalize(self, _release, path, lock, os.getpid())
+        self._sweeper = threading.Thread(target=_sweep, args=[root], name="sandbox-sweep", daemon=True)
+        self._sweeper.start()
+        return path
 
 
 class Quota:
     """The bytes in a folder. It is walked only when the disk's free space has fallen by enough to matter."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: Path) -> None:
         self.used = 0
         self.users: set[object] = set()
         """The commands that are running, in any lane."""
-        self._path = path
+        self.path = path
         self._lock = threading.Lock()
         self._free, self._trusted_until = self._free_space(), monotonic() + 5
 
@@ -77,14 +95,14 @@ class Quota:
         if moved > max(limit - self.used, _NOISE // 2) or (thorough and monotonic() > self._trusted_until):
             with self._lock:
                 began = monotonic()
-                copies = min(nofollow.usage(f"{self._path}/{side}") for side in TMP_SIDES)
-                self.used, self._free = nofollow.usage(self._path) - copies, free
+                copies = min(nofollow.usage(f"{self.path}/{side}") for side in TMP_SIDES)
+                self.used, self._free = nofollow.usage(str(self.path)) - copies, free
                 self._trusted_until = monotonic() + max(1, 50 * (monotonic() - began))
         return self.used > limit and (before <= limit or self.used > before + _NOISE)
 
     def _free_space(self) -> int:
         try:
-            status = os.statvfs(self._path)
+            status = os.statvfs(self.path)
         except FileNotFoundError:
             return 0
         return status.f_bfree * status.f_frsize

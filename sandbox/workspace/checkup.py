@@ -14,6 +14,7 @@ from sandbox.lanes.pool import LanePool
 from sandbox.model import Lane, Process
 from sandbox.policy import Policy
 from sandbox.text import size
+from sandbox.workspace.door import Workspace
 from sandbox.workspace.view_pool import Views
 
 _PROBE = """
@@ -28,10 +29,6 @@ _BROKEN = {
 _MISSING = {
     "no-git": "git is not in the lanes. Install it, on the host or in the image.",
     "no-rg": "ripgrep is not in the lanes. Install it, on the host or in the image, for the search tools.",
-}
-_FOR_A_CGROUP = {
-    "docker": "Give the engine that cgroup controller (a rootless one needs cgroup v2 with delegation).",
-    "bubblewrap": "For the kernel to enforce it, run under `systemd-run --user --scope` on cgroup v2, or use Docker.",
 }
 
 
@@ -60,9 +57,9 @@ def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
     findings: list[BackendFinding] = []
     try:
         version = backends.choose(backend, workspace).version
-        with closing(LanePool(workspace, policy, backend)) as lanes, ThreadPoolExecutor() as pool:
-            view = pool.submit(_try_a_view, lanes)
-            findings += _try_a_lane(lanes)
+        with closing(Workspace(workspace, policy, backend)) as door, ThreadPoolExecutor() as pool:
+            view = pool.submit(_try_a_view, door)
+            findings += _try_a_lane(door.lanes)
             findings.append(view.result())
     except (SandboxError, ToolError) as error:
         findings.append(BackendFinding("lanes", "broken", str(error)))
@@ -70,7 +67,7 @@ def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
 
 
 def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
-    with lanes.visit(Lane.READ) as lease:
+    with lanes.lease(Lane.READ) as lease:
         finished = lease.run(Process(_PROBE, lanes.workspace, 30))
         enforcers = lease.lane.enforcers
     said = finished.stdout.head.decode(errors="replace").split()
@@ -95,16 +92,17 @@ def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
         if enforcers.get(subject) == "cgroup":
             yield BackendFinding(subject, "ok", f"{amount}, enforced by a cgroup.")
         else:
-            yield BackendFinding(subject, "limited", f"{amount}, enforced {otherwise}. {_FOR_A_CGROUP[lanes.backend]}")
+            yield BackendFinding(subject, "limited", f"{amount}, enforced {otherwise}. {lanes.backend.cgroup_advice}")
     yield BackendFinding("scratch", "ok", f"{size(limits.scratch)}, measured from the host.")
     yield from (BackendFinding("programs", "limited", _MISSING[word]) for word in said if word in _MISSING)
 
 
-def _try_a_view(lanes: LanePool) -> BackendFinding:
+def _try_a_view(door: Workspace) -> BackendFinding:
+    lanes = door.lanes
     why = lanes.why_no_preview()
     if why is None:
         try:
-            with closing(Views(lanes)) as views, views.lease() as lease:  # A first lease proves its view.
+            with closing(Views(lanes, door.mounts)) as views, views.lease() as lease:  # A first lease proves its view.
                 finished = lease.run(Process("ls", lanes.workspace, 30, spill=False))
             if finished.exit_code != 0:
                 why = f"the workspace cannot be listed in one: {finished.stderr.head.decode(errors='replace').strip()}"

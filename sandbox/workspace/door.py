@@ -19,6 +19,7 @@ from sandbox.external import ExternalCall
 from sandbox.fs import open_files
 from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.pool import LanePool, Lease
+from sandbox.lanes.scratch import CLOSED, Scratch
 from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner, Verdict
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
@@ -26,6 +27,7 @@ from sandbox.workspace.changes.history import journal_path
 from sandbox.workspace.external_access import AccessResolver, ExternalAccess
 from sandbox.workspace.locks import ReadWriteLock, WritersLock
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 from sandbox.workspace.secrets.known import Secrets
@@ -61,10 +63,12 @@ class Workspace:
         self._journal, self._writers = str(journal_path(path)), WritersLock(path)
         self.path, self.policy = path, policy
         self.repository = Repository(path)
-        self._context = policy_context(self.repository, mounted=lambda path: self.lanes.guard.shows(path))
+        self._context = policy_context(self.repository, mounted=lambda path: self.mounts.shows(path))
         self.resolve = self._context.resolve
-        self.lanes = LanePool(path, policy, backend)
-        self.secrets = Secrets(self.lanes, self.repository, lambda: self.policy_context(path))
+        self._scratch = Scratch()
+        self._mounts: MountSupervisor | None = None
+        self.lanes = LanePool(path, policy, backend, self._scratch, lambda: self.mounts)
+        self.secrets = Secrets(self.lanes, self.repository, self.guarded_paths, lambda: self.policy_context(path))
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
         self.lock = ReadWriteLock()
@@ -78,7 +82,9 @@ class Workspace:
 
     def use(self, policy: Policy) -> None:
         with self._mutex:
-            self.lanes.use(policy)
+            self.lanes.policy = policy
+            if self._mounts:
+                self._mounts.use(policy)
             if self._store:
                 self._store.use(policy)
             self.policy = policy
@@ -86,17 +92,23 @@ class Workspace:
     def recover(self) -> None:
         """Finish or roll back what a killed process was applying. Raises `SandboxError` once this is closed."""
         if self._closed:
-            raise SandboxError("This sandbox is closed. Make a new one.")
+            raise SandboxError(CLOSED)
         if self._store or os.access(self._journal, os.F_OK):
             for note in self.store.recover():
                 self.add_note(note)
 
     def close(self) -> None:
-        self._closed = True
+        with self._mutex:
+            if self._closed:
+                return
+            self._closed = True
         if self._views:
             self._views.close()
         self.ports.close()
         self.lanes.close()
+        if self._mounts:  # Only now, so that its last look sees all that the lanes did.
+            self._mounts.close()
+        self._scratch.close()
 
     # Facts
 
@@ -109,11 +121,11 @@ class Workspace:
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now, for a tool that runs with no mounts before it."""
-        return self.lanes.guard.guarded_paths()
+        return self.mounts.guarded_paths()
 
     def external_access(self, call: ExternalCall, arguments: Mapping[str, Any], cwd: str) -> ExternalAccess:
         """What an agent's own tool would touch on the host. Writing a secret's mask into a file is an obstacle too."""
-        context, hidden_under = self.policy_context(cwd), self.lanes.guard.hidden_under
+        context, hidden_under = self.policy_context(cwd), self.mounts.hidden_under
         access = AccessResolver(call, arguments, self.policy, context, self.tmp_sync, hidden_under).access()
         if access.edits:
             try:
@@ -124,7 +136,7 @@ class Workspace:
 
     def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
-        return self.lanes.guard.explain(verdict, command, cwd, output)
+        return self.mounts.explain(verdict, command, cwd, output)
 
     def add_note(self, note: AnyNote) -> None:
         """Keep something that happened between calls, for the next result to tell."""
@@ -141,8 +153,21 @@ class Workspace:
     # Running and writing
 
     @property
+    def mounts(self) -> MountSupervisor:
+        """Decides what each lane sees. It is made, and the scratch folder with it, when first needed."""
+        if self._mounts is None:
+            with self._mutex:
+                if self._mounts is None:
+                    if self._closed:
+                        raise SandboxError(CLOSED)
+                    self._mounts = MountSupervisor(
+                        self.path, self.policy, self._scratch.path, self.lanes.jobs.any_running, self.lanes.tell_writers
+                    )
+        return self._mounts
+
+    @property
     def tmp(self) -> Tmp:
-        return self.lanes.guard.tmp
+        return self.mounts.tmp
 
     @property
     def store(self) -> ChangeStore:
@@ -153,7 +178,7 @@ class Workspace:
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
         """One call's use of the read or the write lane, as a context manager."""
-        return self.lanes.visit(lane, access)
+        return self.lanes.lease(lane, access)
 
     def start_read_lane(self) -> None:
         with self.lease(Lane.READ) as lease:
@@ -180,7 +205,7 @@ class Workspace:
         token = self._writers.token()
         held = error = None
         with self._mutex:
-            views = self._views = self._views or Views(self.lanes)
+            views = self._views = self._views or Views(self.lanes, self.mounts)
         # The view's lower layer must hold still, so a preview counts as a reader.
         with self._one_preview.write(cancel), self.lock.read(cancel):
             with views.lease() as view:
@@ -219,4 +244,4 @@ class Workspace:
 
     def keep_tmp(self, call_id: str) -> None:
         """Let what a preview wrote in /tmp stand."""
-        self.tmp.keep(call_id, self.lanes.view_marks)
+        self.tmp.keep(call_id, self.lanes.backend.view_marks)

@@ -34,6 +34,7 @@ from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
 from sandbox.model import AnyNote, Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
+from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.mounts.rootfs import HOME
 from sandbox.workspace.mounts.toolchain import drop_racy_bytecode
 
@@ -53,19 +54,19 @@ class View:
 
     lane: LiveLane
 
-    def __init__(self, lanes: LanePool, folder: Path, plan: Plan) -> None:
-        self._lanes, self._policy = lanes, lanes.policy
+    def __init__(self, lanes: LanePool, mounts: MountSupervisor, folder: Path, plan: Plan) -> None:
+        self._lanes, self._mounts, self._policy = lanes, mounts, lanes.policy
         self.folder, self.plan = folder, plan
-        self.workspace, self.tmp = lanes.workspace, lanes.guard.tmp
+        self.workspace, self.tmp = lanes.workspace, mounts.tmp
         self.root_mode = 0
         """The workspace folder's own mode, which the upper folder must have too."""
         self._looked_up = _looked_up_at_start(plan, lanes.workspace)
         self._stamps: list[Stamp | None] = []
 
     @classmethod
-    def planned(cls, lanes: LanePool, root: Path) -> View:
+    def planned(cls, lanes: LanePool, mounts: MountSupervisor, root: Path) -> View:
         """A view of the workspace as it is now, which has yet to be started. Its layers will lie beneath `root`."""
-        view = cls(lanes, root / os.urandom(8).hex(), lanes.guard.plan(Lane.PREVIEW))
+        view = cls(lanes, mounts, root / os.urandom(8).hex(), mounts.plan(Lane.PREVIEW))
         view._stamps = view.stamps()
         view.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
         return view
@@ -75,7 +76,9 @@ class View:
         self._lock = files.locked(self.folder)
         try:
             turn_of_the_clock(self.folder)  # Any later change to the workspace then gives a new stamp.
-            self.lane = self._lanes.launch(_with_layers(self._lanes, self.plan, self.folder, self.root_mode))
+            self.lane = self._lanes.launch(
+                _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
+            )
         except BaseException:
             self._lock.release()
             nofollow.remove(self.folder)
@@ -89,7 +92,7 @@ class View:
         return self._lanes.policy is self._policy and self.stamps() == self._stamps
 
     def has_current_plan(self) -> bool:
-        return self._lanes.guard.plan(Lane.PREVIEW) == self.plan
+        return self._mounts.plan(Lane.PREVIEW) == self.plan
 
     def is_current(self) -> bool:
         """Whether a view that nothing has run in is still as good as a new one."""
@@ -145,7 +148,7 @@ class View:
     def end(self) -> None:
         try:
             self.lane.close()
-            _remove_layers(self._lanes, self.folder)
+            _remove_layers(self._lanes, self._mounts, self.folder)
         finally:
             self._lock.release()
 
@@ -243,42 +246,42 @@ class ViewLease:
             yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)
 
 
-def remove_abandoned_layers(lanes: LanePool, root: Path) -> None:
+def remove_abandoned_layers(lanes: LanePool, mounts: MountSupervisor, root: Path) -> None:
     """Remove the layers that dead processes left."""
     for folder in root.iterdir():
         with suppress(OSError):
             # A new folder's owner may not have taken the lock yet.
             if time.time() - folder.stat().st_mtime > _ABANDONED_AFTER and (lock := files.try_lock(folder)):
                 with lock:
-                    _remove_layers(lanes, folder)
+                    _remove_layers(lanes, mounts, folder)
 
 
-def _with_layers(lanes: LanePool, plan: Plan, folder: Path, root_mode: int) -> Plan:
+def _with_layers(lanes: LanePool, mounts: MountSupervisor, plan: Plan, folder: Path, root_mode: int) -> Plan:
     """The plan, with new upper and work folders for each overlay. That of /tmp is where `limits.scratch` counts it."""
-    mounts = []
+    layered = []
     for mount in plan.mounts:
         if mount.mode is Mode.VIEW:
             upper, work, mode = folder / "upper", folder / "work", root_mode
             if mount.target != lanes.workspace:
                 way = os.path.basename(mount.source)
-                upper, work, mode = lanes.guard.tmp.layer(folder.name) / way, folder / f"work-{way}", 0o755
+                upper, work, mode = mounts.tmp.layer(folder.name) / way, folder / f"work-{way}", 0o755
             upper.mkdir(parents=True)
             upper.chmod(mode)
             work.mkdir(exist_ok=True)
             mount = replace(mount, upper=str(upper), work=str(work))
-        mounts.append(mount)
-    return replace(plan, mounts=tuple(mounts))
+        layered.append(mount)
+    return replace(plan, mounts=tuple(layered))
 
 
-def _remove_layers(lanes: LanePool, folder: Path) -> None:
+def _remove_layers(lanes: LanePool, mounts: MountSupervisor, folder: Path) -> None:
     nofollow.remove(folder / "upper")
-    lanes.guard.tmp.drop(folder.name)
+    mounts.tmp.drop(folder.name)
     try:
         nofollow.remove(folder)
     except PermissionError:
         # Under an engine that runs as root, the kernel leaves a file of root's in the work folder. Mounting clears it.
-        lanes.launch(_with_layers(lanes, lanes.guard.plan(Lane.PREVIEW), folder, 0o700)).close()
-        lanes.guard.tmp.drop(folder.name)
+        lanes.launch(_with_layers(lanes, mounts, mounts.plan(Lane.PREVIEW), folder, 0o700)).close()
+        mounts.tmp.drop(folder.name)
         nofollow.remove(folder)
 
 

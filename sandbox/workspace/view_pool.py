@@ -21,6 +21,7 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.fs.linux import turn_of_the_clock
 from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane
+from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers
 
 MAX_RENEWALS = 8
@@ -41,8 +42,8 @@ class NoView(SetupError):
 class Views:
     """Making one starts nothing. Thread-safe."""
 
-    def __init__(self, lanes: LanePool) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: LanePool, mounts: MountSupervisor) -> None:
+        self._lanes, self._mounts = lanes, mounts
         self._root = places.workspace_state_dir(lanes.workspace) / "views"
         self._state = Condition()
         self._starting: View | None = None
@@ -56,7 +57,7 @@ class Views:
         self._keeper = Thread(target=self._keep_a_spare, name="sandbox-view-spare", daemon=True)
         self._cleanups: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._cleaner = Thread(target=self._clean_up, name="sandbox-view-cleanup", daemon=True)
-        self._cleanups.put(partial(remove_abandoned_layers, lanes, self._root))
+        self._cleanups.put(partial(remove_abandoned_layers, lanes, mounts, self._root))
 
     @property
     def failure(self) -> str | None:
@@ -69,9 +70,9 @@ class Views:
         lanes = self._lanes
         self._start_once(self._cleaner)
         view = self._take()
-        lease = ViewLease(view, lanes.view_marks, lanes.policy.limits.view, partial(self._retire, view))
+        lease = ViewLease(view, lanes.backend.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
-            with lanes.guard.recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
+            with self._mounts.recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
                 lease.started = turn_of_the_clock(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
@@ -127,14 +128,16 @@ class Views:
             return view
 
     def _start_now(self) -> View:
-        view = View.planned(self._lanes, self._root)
+        view = View.planned(self._lanes, self._mounts, self._root)
         with self._failing_as_no_view():
             try:
                 view.start()
             except SetupError:
                 if view.has_current_plan():
                     raise
-                view = View.planned(self._lanes, self._root)  # The host removed something that the plan mounts.
+                view = View.planned(
+                    self._lanes, self._mounts, self._root
+                )  # The host removed something that the plan mounts.
                 view.start()
         return view
 
@@ -171,7 +174,7 @@ class Views:
                 self._renewals_left = 0  # The next lease starts its own view, and hears why it cannot.
 
     def _start_spare(self) -> View:
-        view, started = View.planned(self._lanes, self._root), False
+        view, started = View.planned(self._lanes, self._mounts, self._root), False
         with self._state:
             self._starting = view
         try:

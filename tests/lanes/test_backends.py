@@ -15,9 +15,9 @@ from sandbox.fs import linux
 from sandbox.lanes import backends
 from sandbox.lanes.backends import bubblewrap, docker
 from sandbox.lanes.plan import Mode, Mount, Plan
-from sandbox.lanes.pool import LanePool
 from sandbox.model import Lane, Limits, Process
 from sandbox.policy import PolicySource
+from sandbox.workspace.door import Workspace
 
 INFO = {"ServerVersion": "28.0", "NCPU": 4, "KernelVersion": os.uname().release, "OperatingSystem": "Debian"}
 
@@ -39,8 +39,8 @@ def contexts(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"currentContext": "one"}')
 
 
-def lanes_for(workspace, backend):
-    return closing(LanePool(str(workspace), PolicySource(str(workspace)).current(), backend))
+def door_for(workspace, backend):
+    return closing(Workspace(str(workspace), PolicySource(str(workspace)).current(), backend))
 
 
 def test_auto_takes_docker_when_it_answers(workspace):
@@ -63,7 +63,7 @@ def test_with_no_backend_the_error_says_how_to_get_each(no_engine):
 
 def test_an_unknown_backend_is_refused_at_once(workspace):
     with pytest.raises(SetupError, match="Use auto, docker or bubblewrap"):
-        lanes_for(workspace, "podman")
+        door_for(workspace, "podman")
 
 
 def test_a_bwrap_planted_in_the_workspace_is_never_run(workspace, monkeypatch):
@@ -130,8 +130,8 @@ def test_what_is_mounted_below_a_read_only_folder_is_read_only_too(monkeypatch):
 
 def test_an_engine_that_remaps_users_is_made_to_mount_every_cgroup_read_only_once_more(workspace, monkeypatch):
     def cgroup_mounts():
-        with lanes_for(workspace, "docker") as lanes, lanes.visit(Lane.READ) as visit:
-            mounts = visit.run(Process("cat /proc/self/mounts", "/", 30)).stdout.head.decode().splitlines()
+        with door_for(workspace, "docker") as door, door.lease(Lane.READ) as lease:
+            mounts = lease.run(Process("cat /proc/self/mounts", "/", 30)).stdout.head.decode().splitlines()
         rows = [row.split() for row in mounts]
         return [(row[1], row[3][:2]) for row in rows if row[2].startswith("cgroup")]
 
@@ -162,40 +162,40 @@ def test_root_cannot_change_a_device_node_though_the_state_folder_is_nodev(works
 
 
 def test_a_lane_that_cannot_start_says_why(workspace, backend):
-    with lanes_for(workspace, backend) as lanes:
-        plan = lanes.guard.plan(Lane.READ)
+    with door_for(workspace, backend) as door:
+        plan = door.mounts.plan(Lane.READ)
         with pytest.raises(SetupError, match="/no/such/source"):
-            lanes.launch(replace(plan, mounts=(*plan.mounts, Mount("/no/such/source", "/extra", Mode.READ))))
+            door.lanes.launch(replace(plan, mounts=(*plan.mounts, Mount("/no/such/source", "/extra", Mode.READ))))
         with pytest.raises(SetupError, match="/no/such/python"):
-            lanes.launch(replace(plan, python="/no/such/python"))
+            door.lanes.launch(replace(plan, python="/no/such/python"))
         with pytest.raises(SetupError, match=r"no image called no-such-image|only Docker runs images"):
-            lanes.launch(replace(plan, image="no-such-image"))
+            door.lanes.launch(replace(plan, image="no-such-image"))
 
 
 def test_an_images_path_keeps_its_order_after_the_folders_that_the_plan_adds(workspace):
-    with lanes_for(workspace, "docker") as lanes:
-        plan = lanes.guard.plan(Lane.READ)
-        lanes.launch(plan).close()
+    with door_for(workspace, "docker") as door:
+        plan = door.mounts.plan(Lane.READ)
+        door.lanes.launch(plan).close()
         image = docker.find("").configure(plan, Limits(), "")["Image"]
-        with closing(lanes.launch(replace(plan, image=image, env=(("PATH", "/bin:/tools"),)))) as lane:
+        with closing(door.lanes.launch(replace(plan, image=image, env=(("PATH", "/bin:/tools"),)))) as lane:
             path = lane.run(Process("echo $PATH", "/", 30)).stdout.head
     assert path == b"/tools:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n"
 
 
 def test_a_python_that_cannot_use_our_bytecode_gets_the_source(workspace, monkeypatch):
-    with lanes_for(workspace, "bubblewrap") as lanes:
-        plan = lanes.guard.plan(Lane.READ)
-        lanes.launch(plan).close()
+    with door_for(workspace, "bubblewrap") as door:
+        plan = door.mounts.plan(Lane.READ)
+        door.lanes.launch(plan).close()
         monkeypatch.setattr(sys.implementation, "cache_tag", "another-python")
-        with closing(lanes.launch(plan)) as lane:
+        with closing(door.lanes.launch(plan)) as lane:
             assert lane.alive
 
 
 def test_there_is_no_preview_when_the_state_folder_is_in_the_workspace(workspace, backend, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(workspace / "state"))
-    with lanes_for(workspace, backend) as lanes:
-        assert not lanes.can_preview()
-        assert "is inside the workspace" in lanes.why_no_preview()
+    with door_for(workspace, backend) as door:
+        assert not door.lanes.can_preview()
+        assert "is inside the workspace" in door.lanes.why_no_preview()
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Liar(Backend, Connection):
 
 @pytest.fixture
 def ask():
-    scratch = Scratch.create()
+    scratch = Scratch()
 
     def ask(liar):
         lane = open_lane(liar, Plan((), (), "python3"), Limits(), scratch)

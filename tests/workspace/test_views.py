@@ -12,6 +12,7 @@ from sandbox.lanes.pool import LanePool
 from sandbox.model import Ending, Process, Remedy
 from sandbox.policy import PolicySource
 from sandbox.workspace.checkup import examine
+from sandbox.workspace.door import Workspace
 from sandbox.workspace.view_pool import NoView, Views
 from tests.machine import same_machine
 from tests.workspace.changes.support import ORDINARY_USER, policy_file, sh
@@ -20,11 +21,11 @@ from tests.workspace.changes.support import ORDINARY_USER, policy_file, sh
 @pytest.fixture
 def views(workspace, backend):
     policy = PolicySource(str(workspace), policy_file(workspace, "limits: {view: 8MiB}")).current()
-    lanes = LanePool(str(workspace), policy, backend)
-    views = Views(lanes)
+    door = Workspace(str(workspace), policy, backend)
+    views = Views(door.lanes, door.mounts)
     yield views
     views.close()
-    lanes.close()
+    door.close()
 
 
 @pytest.fixture

@@ -214,12 +214,11 @@ class MountSupervisor:
         if seen.touched:
             seen.touched = tuple(dict.fromkeys(".git" if p.startswith(".git/") else p for p in seen.touched))
 
-    def take_notes(self) -> tuple[str, ...]:
+    def take_notes(self) -> tuple[Note, ...]:
         """What was quarantined since the last call, and what a plan could not give."""
         with self._lock:
             notes, self._notes = self._notes, {}
-            every = (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
-            return tuple(note.worded() for note in every)
+            return (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
 
     def explain(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""

@@ -84,9 +84,16 @@ class Secrets:
     that is shown or recorded through `masked`.
     """
 
-    def __init__(self, lanes: LanePool, repository: Repository, context: Callable[[], PolicyContext]) -> None:
+    def __init__(
+        self,
+        lanes: LanePool,
+        repository: Repository,
+        guarded_paths: Callable[[], GuardedPaths],
+        context: Callable[[], PolicyContext],
+    ) -> None:
         self.jobs = MaskedJobs(lanes.jobs, self.refresh)
         self._lanes, self._repository, self._context = lanes, repository, context
+        self._guarded_paths = guarded_paths
         self._state = places.workspace_state_dir(lanes.workspace)
         self._fingerprint_file = str(self._state / "secret-fingerprints")
         self._lock = threading.RLock()
@@ -110,7 +117,7 @@ class Secrets:
             known = (len(self._found), len(self._in_git), self._prints)
             first = self._guarded is None
             with suppress(SetupError):  # no lane can start either, and the call reports that
-                self._read_files(self._lanes.guard.guarded_paths())
+                self._read_files(self._guarded_paths())
                 if history or (first and os.access(self._state / "secrets-in-git", os.F_OK)):
                     self._read_history()
             if self._has_changed(self._fingerprint_file):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
+from sandbox.workspace.door import Workspace
 
 
 class Rig:
@@ -18,8 +18,8 @@ class Rig:
 
     def __init__(self, workspace, backend, **limits):
         self.workspace, self.backend = Path(workspace), backend
-        self.lanes = LanePool(str(workspace), self.policy(**limits), backend)
-        self.jobs = self.lanes.jobs
+        self.door = Workspace(str(workspace), self.policy(**limits), backend)
+        self.lanes, self.jobs = self.door.lanes, self.door.lanes.jobs
         self.notes = ()
 
     def policy(self, **limits):
@@ -31,9 +31,9 @@ class Rig:
         return Process(command, cwd or str(self.workspace), timeout, **options)
 
     def run(self, command, lane=Lane.READ, access=NO_ACCESS, **options):
-        with self.lanes.visit(lane, access) as visit:
-            finished = visit.run(self.process(command, **options))
-        self.notes = visit.notes
+        with self.lanes.lease(lane, access) as lease:
+            finished = lease.run(self.process(command, **options))
+        self.notes = tuple(note.worded() for note in lease.notes)
         return finished
 
     def write(self, command, **options):
@@ -46,8 +46,8 @@ class Rig:
         return finished.stdout.head.decode().strip()
 
     def start(self, command, access=NO_ACCESS):
-        with self.lanes.visit(Lane.WRITE, access) as visit:
-            return visit.start(self.process(command)).id
+        with self.lanes.lease(Lane.WRITE, access) as lease:
+            return lease.start(self.process(command)).id
 
     def read_until(self, job, wanted):
         """A job's output, up to these bytes."""
@@ -91,8 +91,8 @@ class Rig:
         return found
 
     @staticmethod
-    def until(condition, patience=30):
-        deadline = time.monotonic() + patience
+    def until(condition, timeout=30):
+        deadline = time.monotonic() + timeout
         while not (value := condition()):
             assert time.monotonic() < deadline, "it never happened"
             time.sleep(0.02)
@@ -117,7 +117,7 @@ def shared_rigs(tmp_path_factory):
 
     yield get
     for rig in rigs.values():
-        rig.lanes.close()
+        rig.door.close()
 
 
 @pytest.fixture
@@ -139,4 +139,4 @@ def new_rig(workspace, backend):
 
     yield make
     for rig in rigs:
-        rig.lanes.close()
+        rig.door.close()

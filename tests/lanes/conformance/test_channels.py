@@ -18,9 +18,9 @@ while data := client.recv(65536):
 
 def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
     data = random.Random(1).randbytes(5_000_000)
-    with rig.lanes.visit(Lane.WRITE) as visit, ThreadPoolExecutor() as pool:
-        rig.read_until(visit.start(rig.process((visit.lane.plan.python, "-c", ECHO))).id, b"ready")
-        channel = visit.lane.connect(8800)
+    with rig.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
+        rig.read_until(lease.start(rig.process((lease.lane.plan.python, "-c", ECHO))).id, b"ready")
+        channel = lease.lane.connect(8800)
         pool.submit(lambda: (channel.sendall(data), channel.shutdown()))
         echoed = b"".join(iter(channel.recv, b""))
         channel.close()
@@ -28,8 +28,8 @@ def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
 
 
 def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
-    with rig.lanes.visit(Lane.WRITE) as visit, ThreadPoolExecutor() as pool:
-        listener = visit.lane.listen(0)
+    with rig.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
+        listener = lease.lane.listen(0)
         call = pool.submit(
             rig.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE
         )
@@ -45,8 +45,8 @@ def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
 
 
 def test_a_channel_that_nobody_reads_holds_up_no_call(rig):
-    with rig.lanes.visit(Lane.WRITE) as visit:
-        listener = visit.lane.listen(0)
+    with rig.lanes.lease(Lane.WRITE) as lease:
+        listener = lease.lane.listen(0)
         job = rig.start(f"yes > /dev/tcp/127.0.0.1/{listener.address}")
         channel = listener.accept()
         assert rig.say("sleep 0.2; echo free", Lane.WRITE) == "free"
@@ -57,5 +57,5 @@ def test_a_channel_that_nobody_reads_holds_up_no_call(rig):
 
 
 def test_a_port_that_nothing_listens_on_refuses(rig):
-    with rig.lanes.visit(Lane.WRITE) as visit, pytest.raises(ConnectionRefusedError):
-        visit.lane.connect(8801)
+    with rig.lanes.lease(Lane.WRITE) as lease, pytest.raises(ConnectionRefusedError):
+        lease.lane.connect(8801)

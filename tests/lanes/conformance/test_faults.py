@@ -45,7 +45,7 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
     marker, ours = survivor.marker(), owners()
     with subprocess.Popen([sys.executable, "-c", HOST, workspace, backend, marker]) as host:
         try:
-            survivor.until(lambda: len(survivor.sleepers(marker)) == 2, patience=60)
+            survivor.until(lambda: len(survivor.sleepers(marker)) == 2, timeout=60)
             (dead,) = owners() - ours
             assert len(on_engine(survivor, dead)) >= (4 if backend == "docker" else 0)
         finally:
@@ -53,7 +53,7 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
     survivor.until(lambda: not survivor.sleepers(marker) and not on_engine(survivor, dead))
     successor = new_rig()
     successor.say("true")
-    successor.lanes.close()
+    successor.door.close()
     assert owners() == ours
     assert survivor.say("cat /tmp/note") == "mine"
 
@@ -73,8 +73,8 @@ def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_
     (folder / "tmp/locked").mkdir(mode=0, parents=True)
     (folder / "engine").symlink_to(docker.find_socket())
     sweeper = new_rig()
-    assert sweeper.lanes.guard
-    sweeper.lanes.close()
+    assert sweeper.door.mounts
+    sweeper.door.close()
     left = {owner: on_engine(rig, owner) for owner in (dead, stranger, living)}
     rig.docker("rm", left[stranger][0])
     rig.docker("volume", "rm", left[stranger][1])
@@ -98,8 +98,8 @@ def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(n
 
 def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_rig):
     rig = new_rig()
-    with rig.lanes.visit(Lane.READ) as visit:
-        lane = visit.lane
+    with rig.lanes.lease(Lane.READ) as lease:
+        lane = lease.lane
     os.kill(rig.runner_pid(), signal.SIGKILL)
     rig.until(lambda: not lane.alive)
     assert rig.say("echo back") == "back"
@@ -168,7 +168,7 @@ def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
     relay.mend()
     assert rig.say("cat count", Lane.WRITE) == "ran"
     rig.until(lambda: not rig.sleepers(marker))
-    rig.lanes.close()
+    rig.door.close()
     relay.cut()
 
 
@@ -193,8 +193,8 @@ def test_a_lane_outlives_the_thread_that_started_it(new_rig):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_cannot_end_its_parents_lane(rig):
-    with rig.lanes.visit(Lane.READ) as visit:
-        lane = visit.lane
+    with rig.lanes.lease(Lane.READ) as lease:
+        lane = lease.lane
         if (child := os.fork()) == 0:
             try:
                 alive = lane.alive
@@ -234,7 +234,7 @@ def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_ar
             rig.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok"
         )
         rig.until(lambda: rig.run("test -e /tmp/waiting").exit_code == 0 and rig.sleepers(marker))
-        rig.lanes.use(rig.policy(processes=99))
+        rig.door.use(rig.policy(processes=99))
         assert rig.say("ls /dev/shm") == ""
         (note,) = rig.notes
         rig.say("touch /tmp/go")
@@ -251,7 +251,7 @@ def test_closing_interrupts_a_call_in_flight_and_leaves_nothing(new_rig):
         call = pool.submit(rig.run, f"mkdir -m 0 /tmp/locked; sleep {marker}")
         rig.until(lambda: rig.sleepers(marker))
         (owner,) = owners()
-        rig.lanes.close()
+        rig.door.close()
         with pytest.raises(LaneError, match="it was closed"):
             call.result()
     assert (rig.sleepers(marker), owners(), on_engine(rig, owner)) == ([], set(), [])
@@ -263,7 +263,7 @@ def test_two_sandboxes_share_a_workspace_and_nothing_else(new_rig):
     one, two = new_rig(), new_rig()
     one.say("echo shared > file; touch /tmp/private", Lane.WRITE)
     assert two.say("cat file; test ! -e /tmp/private") == "shared"
-    one.lanes.close()
+    one.door.close()
     assert two.say("cat file") == "shared"
 
 
@@ -273,7 +273,7 @@ def test_fifty_sandboxes_are_open_at_once(new_rig):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: rigs[n].say(f"echo {n} > /tmp/mine"), range(50)))
         assert [rig.say("cat /tmp/mine") for rig in rigs] == [str(n) for n in range(50)]
-        list(pool.map(lambda rig: rig.lanes.close(), rigs))
+        list(pool.map(lambda rig: rig.door.close(), rigs))
     assert owners() == set()
 
 
@@ -293,8 +293,8 @@ def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_call
             elif n % 5 == 0:
                 rig.run(f"echo {n}; exit {n % 2}", lane)
             else:
-                with rig.lanes.visit(lane) as visit, suppress(FileNotFoundError):
-                    visit.request("load", {"path": f"{rig.workspace}/{'file' if n % 7 else 'gone'}", "limit": 99})
+                with rig.lanes.lease(lane) as lease, suppress(FileNotFoundError):
+                    lease.request("load", {"path": f"{rig.workspace}/{'file' if n % 7 else 'gone'}", "limit": 99})
 
     def measure():
         gc.collect()

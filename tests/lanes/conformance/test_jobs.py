@@ -19,7 +19,7 @@ def test_a_job_gives_only_its_new_output_and_at_last_its_exit_code(rig):
 
 def test_a_trailing_ampersand_makes_a_job_that_later_calls_can_reach(rig):
     (rig.workspace / "page.txt").write_text("hello")
-    python = rig.lanes.guard.plan(Lane.WRITE).python
+    python = rig.door.mounts.plan(Lane.WRITE).python
     finished = rig.write(f"echo starting; {python} -u -m http.server 8765 --bind 127.0.0.1 &")
     assert (finished.exit_code, finished.stdout.head[:9]) == (0, b"starting\n")
     fetch = "exec 3<>/dev/tcp/127.0.0.1/8765 && printf 'GET /page.txt HTTP/1.0\\r\\n\\r\\n' >&3 && cat <&3"
@@ -76,18 +76,18 @@ def test_an_unknown_job_is_the_models_mistake_and_starts_no_lane(new_rig):
 
 
 def test_the_read_lane_keeps_no_job(rig):
-    with rig.lanes.visit(Lane.READ) as visit, pytest.raises(ToolError) as refusal:
-        visit.start(rig.process("sleep 600"))
+    with rig.lanes.lease(Lane.READ) as lease, pytest.raises(ToolError) as refusal:
+        lease.start(rig.process("sleep 600"))
     assert refusal.value.remedy is Remedy.DIRECT
 
 
 def test_a_one_off_lane_lives_as_long_as_its_job(rig):
-    with rig.lanes.visit(Lane.WRITE, Access(env=("TOKEN",))) as visit:
-        job = visit.start(rig.process("echo $TOKEN; sleep 600", env={"TOKEN": "marker"})).id
+    with rig.lanes.lease(Lane.WRITE, Access(env=("TOKEN",))) as lease:
+        job = lease.start(rig.process("echo $TOKEN; sleep 600", env={"TOKEN": "marker"})).id
     assert rig.read_until(job, b"\n") == b"marker\n"
     assert "marker" not in rig.say("cat /proc/[0-9]*/environ; true", Lane.WRITE)
     rig.jobs.stop(job)
-    rig.until(lambda: not visit.lane.alive)
+    rig.until(lambda: not lease.lane.alive)
 
 
 def test_a_call_with_the_network_has_a_loopback_of_its_own(rig):
@@ -100,5 +100,5 @@ def test_closing_the_sandbox_ends_its_jobs(new_rig):
     marker = rig.marker()
     rig.start(f"setsid sleep {marker}")
     rig.until(lambda: rig.sleepers(marker))
-    rig.lanes.close()
+    rig.door.close()
     assert not rig.sleepers(marker)

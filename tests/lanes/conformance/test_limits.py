@@ -18,12 +18,12 @@ def small(shared_rigs, backend):
 
 
 def python(rig, code):
-    return (rig.lanes.guard.plan(Lane.READ).python, "-c", code)
+    return (rig.door.mounts.plan(Lane.READ).python, "-c", code)
 
 
 def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
-    with small.lanes.visit(Lane.READ) as visit:
-        enforcers = visit.lane.enforcers
+    with small.lanes.lease(Lane.READ) as lease:
+        enforcers = lease.lane.enforcers
     allowed = {"cgroup"} if small.backend == "docker" else {"cgroup", "runner"}
     assert {enforcers["memory"], enforcers["processes"]} <= allowed
 

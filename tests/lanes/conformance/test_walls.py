@@ -75,7 +75,7 @@ def test_the_runner_cannot_be_read_traced_fed_or_starved(rig):
         "exec 5< /proc/1/mem",
         "cat /proc/1/environ",
         "prlimit --pid 1 --nofile=0:0",
-        f"{rig.lanes.guard.plan(Lane.READ).python} -c 'import ctypes; exit(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0))'",
+        f"{rig.door.mounts.plan(Lane.READ).python} -c 'import ctypes; exit(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0))'",
     ]
     assert [command for command in tries if rig.run(command).exit_code in (0, 127)] == []
 
@@ -94,21 +94,21 @@ def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(rig):
 
 def test_file_operations_are_served_and_their_errors_cross(rig):
     (rig.workspace / "odd\udcff").write_bytes(b"\0\xff" * 5_000_000)
-    with rig.lanes.visit(Lane.READ) as visit:
+    with rig.lanes.lease(Lane.READ) as lease:
         assert (
-            visit.request("load", {"path": f"{rig.workspace}/odd\udcff", "limit": 1 << 30})[1] == b"\0\xff" * 5_000_000
+            lease.request("load", {"path": f"{rig.workspace}/odd\udcff", "limit": 1 << 30})[1] == b"\0\xff" * 5_000_000
         )
         with pytest.raises(FileNotFoundError, match="No such file"):
-            visit.request("load", {"path": f"{rig.workspace}/missing", "limit": 1})
+            lease.request("load", {"path": f"{rig.workspace}/missing", "limit": 1})
         with pytest.raises(OSError, match="Read-only"):
-            visit.request("write", {"path": f"{rig.workspace}/new", "expect": None}, b"x" * 5_000_000)
+            lease.request("write", {"path": f"{rig.workspace}/new", "expect": None}, b"x" * 5_000_000)
 
 
 def test_file_operations_are_served_beside_a_running_command(rig):
     marker = rig.marker()
     rig.start(f"sleep {marker}")
-    with rig.lanes.visit(Lane.WRITE) as visit:
-        visit.request("write", {"path": f"{rig.workspace}/beside", "expect": None}, b"written")
+    with rig.lanes.lease(Lane.WRITE) as lease:
+        lease.request("write", {"path": f"{rig.workspace}/beside", "expect": None}, b"written")
     assert (rig.workspace / "beside").read_bytes() == b"written"
 
 
@@ -119,14 +119,14 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
     (workspace / "old").write_text("old")
     rig = type(shared_rigs(backend))(workspace, backend)
     assert rig.lanes.why_no_preview() is None
-    plan, marker = rig.lanes.guard.plan(Lane.PREVIEW), rig.marker()
+    plan, marker = rig.door.mounts.plan(Lane.PREVIEW), rig.marker()
     layers = {"upper": str(upper), "work": str(work)}
     mounts = tuple(replace(mount, **layers) if mount.mode is Mode.VIEW else mount for mount in plan.mounts)
     lane = rig.lanes.launch(replace(plan, mounts=mounts))
     finished = lane.run(rig.process(f"cat old; echo new > new; setsid sleep {marker} &", keep_children=True))
     assert not rig.sleepers(marker)
     lane.close()
-    rig.lanes.close()
+    rig.door.close()
     assert (finished.stdout.head, finished.job, lane.alive) == (b"old", None, False)
     assert (os.listdir(workspace), os.listdir(upper)) == (["old"], ["new"])
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pytest
 
-from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
+from sandbox.workspace.door import Workspace
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 
 
@@ -21,14 +21,17 @@ class Ran(NamedTuple):
 
 
 class Bench:
-    def __init__(self, lanes):
-        self.lanes = lanes
+    def __init__(self, door):
+        self.door, self.lanes = door, door.lanes
 
     def run(self, lane, command, access=NO_ACCESS, keep=False):
-        with self.lanes.visit(lane, access) as visit:
-            done = visit.run(Process(command, self.lanes.workspace, 60, keep_children=keep))
+        with self.lanes.lease(lane, access) as lease:
+            done = lease.run(Process(command, self.lanes.workspace, 60, keep_children=keep))
         return Ran(
-            done.exit_code, (done.stdout.head + done.stderr.head).decode(), "\n".join(visit.notes), visit.touched
+            done.exit_code,
+            (done.stdout.head + done.stderr.head).decode(),
+            "\n".join(note.worded() for note in lease.notes),
+            lease.touched,
         )
 
     def read(self, command, access=NO_ACCESS):
@@ -90,12 +93,12 @@ def bench(backend, workspace, policy_for):
     opened = []
 
     def make(rules="", folder=workspace):
-        opened.append(LanePool(str(folder), policy_for(folder, rules), backend))
+        opened.append(Workspace(str(folder), policy_for(folder, rules), backend))
         return Bench(opened[-1])
 
     yield make
-    for lanes in opened:
-        lanes.close()
+    for door in opened:
+        door.close()
 
 
 @pytest.fixture

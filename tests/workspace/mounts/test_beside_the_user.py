@@ -24,8 +24,8 @@ WRITING = "mkfifo /tmp/pipe; echo x > /tmp/pipe"
 
 
 def start(lanes, command):
-    with lanes.lanes.visit(Lane.WRITE) as visit:
-        return visit.start(Process(command, lanes.lanes.workspace, 60)).id
+    with lanes.lanes.lease(Lane.WRITE) as lease:
+        return lease.start(Process(command, lanes.lanes.workspace, 60)).id
 
 
 def until_quiet(guard, folder):
@@ -53,10 +53,10 @@ def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(
     host("echo x > envrc.sample; mkdir web")
     lanes = bench()
     job = start(lanes, f"{WAITING}; echo job >> .envrc; echo x > .mcp.json; sleep 60")
-    until_quiet(lanes.lanes.guard, repo)
+    until_quiet(lanes.door.mounts, repo)
     host("mv envrc.sample .envrc; mkdir web/.vscode; echo {} > web/.vscode/a; git init -q n; touch n/.git/hooks/update")
-    lanes.lanes.guard.guarded_paths()
-    until_quiet(lanes.lanes.guard, repo)
+    lanes.door.mounts.guarded_paths()
+    until_quiet(lanes.door.mounts, repo)
     host("touch go")
     until(lambda: quarantined(repo))
     assert quarantined(repo) == [".mcp.json"] and ".envrc: Read-only" in output(lanes, job)
@@ -80,7 +80,7 @@ def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(
 def test_no_way_of_making_a_path_passes_for_the_users(bench, workspace, host, attempt):
     lanes = bench()
     start(lanes, f"{WAITING}; {attempt}; sleep 60")
-    until_quiet(lanes.lanes.guard, workspace)
+    until_quiet(lanes.door.mounts, workspace)
     host("touch mine; ln -s .envrc dangling; mkdir -p node_modules/dep; touch node_modules/dep/.envrc; touch go")
     until(lambda: quarantined(workspace) in ([".envrc"], ["dep/.envrc"]))
 
@@ -103,7 +103,7 @@ def test_what_git_held_and_what_we_wrote_stay_even_while_a_job_is_writing(bench,
         host("touch inner/.mcp.json")
     assert command_line(["init", "--workspace", str(repo)]) == 0
     assert command_line(["install", "claude-code", "--workspace", str(repo)]) == 0
-    lanes.lanes.guard.guarded_paths()
+    lanes.door.mounts.guarded_paths()
     assert quarantined(repo) == []
 
 
@@ -144,7 +144,7 @@ def test_a_doubtful_path_is_announced_at_once_and_restored_in_one_step(
     assert command_line(words) != 0 and "exists again" in capsys.readouterr().err
     host("mv .vscode/a .vscode/b")
     assert command_line(words) == 0
-    lanes.lanes.guard.guarded_paths()
+    lanes.door.mounts.guarded_paths()
     assert host("cat .vscode/*") == "mine\nnewer\n" and quarantined(workspace) == []
     assert command_line(words) != 0
 
@@ -206,8 +206,8 @@ def test_so_is_a_call_in_flight(bench, workspace, host, lane):
     host("echo old > .env")
     lanes = bench()
     save = lambda *_: host("sed -i s/old/MARKER/ .env")  # noqa: E731
-    with lanes.lanes.visit(lane) as visit:
-        done = visit.run(Process("echo go; until cat .env 2>&-; do :; done", str(workspace), 60, on_output=save))
+    with lanes.lanes.lease(lane) as lease:
+        done = lease.run(Process("echo go; until cat .env 2>&-; do :; done", str(workspace), 60, on_output=save))
     assert (done.ending, done.stdout.head) == (Ending.EXPOSED, b"go\n")
     assert "Permission denied" in lanes.run(lane, "cat .env").out
 
@@ -215,8 +215,8 @@ def test_so_is_a_call_in_flight(bench, workspace, host, lane):
 def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does(bench, workspace, host):
     lanes = bench()
     job = start(lanes, "echo x > own.pem; sleep 60")
-    until(lambda: lanes.lanes.guard.guarded_paths().hidden)
-    until_quiet(lanes.lanes.guard, workspace)
+    until(lambda: lanes.door.mounts.guarded_paths().hidden)
+    until_quiet(lanes.door.mounts, workspace)
     assert lanes.lanes.jobs.get(job).running
     host("echo MARKER > .env")
     until(lambda: not lanes.lanes.jobs.get(job).running)
@@ -226,7 +226,7 @@ def test_a_job_is_stopped_when_the_user_fills_in_a_tracked_placeholder(bench, re
     host("echo TOKEN= > .env; git add .env; git commit -qm placeholder; sleep 0.02")
     lanes = bench()
     job = start(lanes, "sleep 60")
-    until_quiet(lanes.lanes.guard, repo)
+    until_quiet(lanes.door.mounts, repo)
     host("echo MORE=MARKER >> .env")
     until(lambda: not lanes.lanes.jobs.get(job).running)
 
@@ -262,7 +262,7 @@ def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(bench, re
         start(lanes, "exec 2>&-; touch started; while :; do echo '# planted' >> .git/config; done")
         until((repo / "started").exists)
         host("git config a.b $$; rm started")
-        lanes.lanes.close()
+        lanes.door.close()
         assert "planted" not in host("cat .git/config")
 
 

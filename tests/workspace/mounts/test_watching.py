@@ -78,7 +78,7 @@ def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace,
     with one.observe():
         (workspace / "a/b").mkdir(parents=True)
         (workspace / "a/b/.envrc").touch()
-    assert not (workspace / "a/b/.envrc").exists() and sum("was moved" in n for n in one.take_notes()) == 1
+    assert not (workspace / "a/b/.envrc").exists() and sum("was moved" in n.text for n in one.take_notes()) == 1
 
 
 def test_what_a_call_touched_is_named_only_if_inotify_covers_every_folder(guard, workspace, host, watching):
@@ -199,7 +199,7 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
         first.plan(Lane.READ), second.plan(Lane.READ)
         other.kill()
     assert (watches(first), watches(second), first.take_notes()) == (100, 64, ())
-    assert "slower" in second.take_notes()[0] and second.take_notes() == ()
+    assert "slower" in second.take_notes()[0].text and second.take_notes() == ()
     host("touch {1..99}/.env")
     assert len(guarded(second.plan(Lane.READ), workspace)) == 99
     second.close()
