@@ -126,6 +126,12 @@ def test_long_lines_are_read_whole_in_the_files_encoding(ours, workspace):
     assert (page.file_data["content"], page.next_offset, page.total_lines) == ("é" * 5000, 2, 3)
 
 
+def test_only_an_edit_that_matches_several_places_is_said_to(ours, workspace):
+    (workspace / "a.txt").write_text("one one")
+    assert ours.edit("/a.txt", "one", "two").error.startswith("The string appears multiple times.")
+    assert "multiple times" not in ours.edit("/a.txt", "three", "two").error
+
+
 def test_a_download_is_never_of_a_look_alike(ours, workspace):
     (workspace / "it’s.txt").write_text("other")
     assert ours.download_files([f"{workspace}/it's.txt"])[0].error == "file_not_found"

@@ -20,7 +20,8 @@ def test_what_cannot_be_replaced_is_refused_with_the_reason_before_anyone_is_ask
     project.put({"a.txt": "v1", "locked.txt": "v1", "dir/x": ""})
     os.link(project.root / "a.txt", project.root / "b.txt")
     (project.root / "locked.txt").chmod(0o444)
-    assert "hard link" in project.error("edit_file", path="a.txt", old_string="v1", new_string="v2")
+    said = project.error("edit_file", path="a.txt", old_string="v1", new_string="v2")
+    assert "hard link" in said and "in place: run bash with direct=true" in said
     assert "read-only" in project.error("write_file", path="locked.txt", content="v2")
     assert "directory" in project.error("write_file", path="dir", content="v2")
     for path in ("new/", "new/.", "new/deep/.."):

@@ -38,7 +38,7 @@ class ResumeCall(BaseTool[ResumeArguments]):
     arguments = ResumeArguments
     effect = Effect.UNKNOWN
 
-    def intent(self, args: ResumeArguments, scene: PolicyContext) -> Intent:
+    def intent(self, args: ResumeArguments, policy_context: PolicyContext) -> Intent:
         return Intent(self.name, self.effect)
 
 

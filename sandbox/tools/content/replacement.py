@@ -30,6 +30,8 @@ MAX_INEXACT = 8 << 20
 """Characters of a file in which inexact matches are tried."""
 MAX_PLACES = 1_000_000
 """Matches that one edit replaces."""
+MAX_GROWTH = 100 << 20
+"""Characters that one edit adds."""
 MAX_LISTED_PLACES = 20
 """Matches whose line numbers an error gives."""
 MAX_COMPARED_PAIRS = 250_000
@@ -120,7 +122,7 @@ def _exact(view: str, old: str, new: str, replace_all: bool) -> list[_Place]:
             raise AmbiguousMatch(f"old_string matches {where}. Include more context, or set replace_all.", count)
         return [_Place(starts[0], starts[0] + len(old), new)]
     count = view.count(old)
-    if count > MAX_PLACES or count * (len(new) - len(old)) > 100 << 20:
+    if count > MAX_PLACES or count * (len(new) - len(old)) > MAX_GROWTH:
         raise ToolError(f"old_string matches {count:,} places, which is too much for one edit. Use sed in bash.")
     return [_Place(start, start + len(old), new) for start in _starts(view, old, len(old))]
 

@@ -151,7 +151,7 @@ def hits_between(listing: str, start: int, stop: int, query: Query) -> list[Hit]
 
 
 def clipped_lines(hits: Sequence[Hit], path: str, files: Files) -> list[str]:
-    """Each line, or the part of it round the match. An engine brings back only the start of a long line."""
+    """Each line, or the part of it around the match. An engine brings back only the start of a long line."""
     raws = [hit.text.removesuffix("\r").removeprefix("\ufeff").encode(errors="surrogateescape") for hit in hits]
     starts = [hit.column - 1 - _LEAD if hit.column > MAX_SHOWN - _LEAD else 0 for hit in hits]
     far = {
