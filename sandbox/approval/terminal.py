@@ -33,6 +33,7 @@ from sandbox.approval.rendering import (
 from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.fs.files import FileLock, locked
+from sandbox.fs.linux import session_folder
 from sandbox.places import user_name, wants_colour
 from sandbox.text import plural
 
@@ -124,9 +125,7 @@ class Tty:
         A session has one terminal, so the lock is on the folder of the session's leader in /proc.
         """
         if self._prompt_lock is None:
-            leader = f"/proc/{os.getsid(0)}"
-            path = leader if os.path.exists(leader) else "/dev/tty"
-            self._prompt_lock = locked(path, give_up=lambda: bool(_ready([wake], 0.05)))
+            self._prompt_lock = locked(session_folder() or "/dev/tty", give_up=lambda: bool(_ready([wake], 0.05)))
 
     def _read_input(self, wake: int, timeout: float | None) -> bytes:
         return os.read(self._fd, 4096) if _ready([self._fd, wake], timeout) == [self._fd] else b""

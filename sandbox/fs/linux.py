@@ -1,10 +1,11 @@
 """Every call on the host that only Linux has, so that a port or an audit has one file to read.
 
 In order: inotify, Landlock, birth times, mounts and views, the clock for file times, descriptors as paths, extended
-attributes, renames that never overwrite, flushing, and who is writing to a file. Names that other systems lack are
-looked up when a function is called, so importing this module works anywhere.
+attributes, renames that never overwrite, flushing, who is writing to a file, and processes.
+Names that other systems lack are looked up when a function is called, so importing this module works anywhere.
 """
 
+import _socket
 import ctypes
 import errno
 import fcntl
@@ -441,3 +442,36 @@ def process_name(pid: str) -> str | None:
         return Path(f"/proc/{pid}/comm").read_text(errors="replace").removesuffix("\n")
     except OSError:
         return None
+
+
+def command_line(pid: int) -> str:
+    """A process's arguments, each ended by NUL. Empty if it is gone."""
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
+        return file.read()
+    return ""
+
+
+def session_folder() -> str | None:
+    """A folder that the processes of this session, and no others, agree on. None if the session's leader is gone."""
+    folder = f"/proc/{os.getsid(0)}"
+    return folder if os.path.exists(folder) else None
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peer_credentials(connection: _socket.socket) -> tuple[int, int]:
+    """The process id and the user id at the other end of a Unix socket."""
+    pid, uid, _ = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
+    return pid, uid
+
+
+def resize_pipe(fd: int, size: int) -> int:
+    """Set how many bytes a pipe holds, and return what the kernel rounded that up to."""
+    return fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, size)
+
+
+def memory_file(name: str) -> int:
+    """A new file that is in no folder and on no disk."""
+    return os.memfd_create(name)

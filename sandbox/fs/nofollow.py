@@ -12,8 +12,8 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Self
 
@@ -137,6 +137,21 @@ class NoFollowDir:
         if self._unlock and (mode := _mode_that_shuts_us_out(fd)) is not None:
             self._unlock("/".join(self._names), mode)
             os.chmod(descriptor_path(fd), mode | 0o700)
+
+
+@contextmanager
+def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
+    """A `dir_fd` for a folder, reached through no link: a lane may swap one in at any time."""
+    descriptor = open_handle("/", folder=True)
+    try:
+        for name in filter(None, path.split("/")):
+            if create and not os.access(name, os.F_OK, dir_fd=descriptor):
+                os.mkdir(name, dir_fd=descriptor)
+            above, descriptor = descriptor, open_handle(name, folder=True, dir_fd=descriptor)
+            os.close(above)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def join(folder: str, name: str) -> str:

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
 
 MAX_LINKS = 40
 """How many symlinks the kernel follows in one path."""
@@ -96,21 +95,5 @@ def read_regular(path: str, limit: int = 1 << 20) -> bytes | None:
     try:
         found = os.fstat(descriptor)
         return os.read(descriptor, found.st_size) if stat.S_ISREG(found.st_mode) and found.st_size <= limit else None
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def opened_folder(path: str, *, create: bool = False) -> Iterator[int]:
-    """A `dir_fd` for a folder, reached through no link: a lane may swap one in at any time."""
-    flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-    descriptor = os.open("/", flags)
-    try:
-        for name in filter(None, path.split("/")):
-            if create and not os.access(name, os.F_OK, dir_fd=descriptor):
-                os.mkdir(name, dir_fd=descriptor)
-            above, descriptor = descriptor, os.open(name, flags, dir_fd=descriptor)
-            os.close(above)
-        yield descriptor
     finally:
         os.close(descriptor)

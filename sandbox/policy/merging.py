@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sandbox import places
+from sandbox.fs.linux import usable_cpus
 from sandbox.fs.paths import outermost, within
 from sandbox.model import STRICTNESS, Action, Effect, Limits, Origin, Part
 from sandbox.policy.layers import Layer
@@ -139,7 +140,7 @@ class UndoLimits:
 def machine_limits() -> Limits:
     """Half the memory, within reason, and every processor."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = usable_cpus()
     gibibytes = min(max(round(memory / 2 / _GIB), 1), 32)
     return Limits(memory=gibibytes * _GIB, cpus=float(cpus), processes=max(1024, 256 * cpus))
 

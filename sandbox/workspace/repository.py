@@ -203,7 +203,7 @@ class Repository:
             return ()
         return tuple(_entries(checkout, _rows_under(self._details(checkout), itemgetter(2), checkout, path)))
 
-    def settle(self, entries: Iterable[IndexEntry]) -> None:
+    def make_index_trusted(self, entries: Iterable[IndexEntry]) -> None:
         """Let git trust the size and time of these entries, so that it need not read their files.
 
         Git rereads files that are as young as the index. As `git status` would, we check those files and then mark the

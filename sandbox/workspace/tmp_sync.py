@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from sandbox.errors import ToolError
 from sandbox.fs.files import Stamp, stamp
-from sandbox.fs.paths import covered, opened_folder, parents, read_regular
+from sandbox.fs.nofollow import opened_folder
+from sandbox.fs.paths import covered, parents, read_regular
 from sandbox.lanes.lane_files import MAX_FILE, Files
 from sandbox.lanes.pool import Lease
 from sandbox.model import Process

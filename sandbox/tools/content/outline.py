@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sandbox.errors import SetupError, ToolError
 from sandbox.fs.encoding import readable
+from sandbox.fs.linux import memory_file
 from sandbox.tools.content import outline_worker as worker
 
 MAX_SOURCE = 4 << 20
@@ -86,7 +87,7 @@ def _parse(grammar: Grammar, source: bytes) -> bytes:
         raise ToolError("outline cannot confine its parser on this kind of processor. Use search.")
     module = f"tree_sitter_{grammar.module}"
     folders = [_installed_in(package) for package in ("tree_sitter", module)]
-    with open(os.memfd_create("outline"), "rb") as answer:  # Unlike a pipe, it is held to the worker's MAX_ANSWER.
+    with open(memory_file("outline"), "rb") as answer:  # Unlike a pipe, it is held to the worker's MAX_ANSWER.
         try:
             ended = subprocess.run(
                 [sys.executable, "-I", "-S", worker.__file__, module, grammar.entry, grammar.nodes, *folders],

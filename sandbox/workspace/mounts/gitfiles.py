@@ -57,7 +57,7 @@ class GitFiles:
     def update(self, repository: Repository, guarded: GuardedPaths) -> None:
         """Call before making a plan that has `mount`."""
         self._folder.mkdir(exist_ok=True)
-        repository.settle(entry for entries in guarded.indexed.values() for entry in entries)
+        repository.make_index_trusted(entry for entries in guarded.indexed.values() for entry in entries)
         chosen = {key: value for _, key, value in repository.settings(repository.checkout) if _GIT_KEYS.fullmatch(key)}
         pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))
         self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))

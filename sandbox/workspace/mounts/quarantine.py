@@ -31,13 +31,13 @@ from typing import Any
 from sandbox import places
 from sandbox.errors import SandboxError
 from sandbox.fs.files import is_held, locked
+from sandbox.fs.nofollow import opened_folder
 from sandbox.fs.paths import (
     beneath,
     covered,
     is_folder,
     link_text,
     names_in,
-    opened_folder,
     parents,
     read_regular,
     status,

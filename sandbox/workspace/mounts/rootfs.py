@@ -11,7 +11,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sandbox.fs.paths import opened_folder, outermost, read_regular, within
+from sandbox.fs.nofollow import opened_folder
+from sandbox.fs.paths import outermost, read_regular, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Lane
 from sandbox.places import user_name

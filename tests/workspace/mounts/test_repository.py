@@ -3,6 +3,7 @@ import shlex
 
 import pytest
 
+import sandbox
 from sandbox.workspace.git import checkout_at
 from sandbox.workspace.repository import Repository
 
@@ -148,3 +149,10 @@ def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(bench, rep
     ran = bench().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
     assert "Read-only file system" in ran.out and "tools/later is protected" in ran.notes
     assert host("cat tools/*") == "true\nok\n"
+
+
+def test_a_workspace_that_holds_the_running_package_cannot_change_any_of_it():
+    package = os.path.dirname(os.path.realpath(sandbox.__file__))
+    repository = Repository(os.path.dirname(package))
+    assert all(repository.host_runs(f"{package}/{name}") for name in ("api.py", "policy/new.py", "workspace/git.py"))
+    assert not repository.host_runs(f"{repository.workspace}/other.py")
