@@ -24,7 +24,6 @@ from sandbox.shell import Command, analyse, host_in
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry, validate
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.git import checkout_around
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
 _TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
@@ -171,12 +170,7 @@ def _git_hosts(command: Command, workspace: Workspace) -> Iterator[str]:
     words = [word.text for word in command.words[command.subcommand or 0 :]]
     if command.program != "git" or words[0] not in _TO_A_REMOTE or command.hosts:
         return
-    checkout = checkout_around(command.cwd) if command.cwd and covered(command.cwd, [workspace.path]) else None
-    if checkout is None:
-        return
-    settings = {key: value for _, key, value in workspace.repository.settings(checkout)}
-    remote = f"remote.{next((word for word in words[1:] if f'remote.{word}.url' in settings), 'origin')}"
-    url = (words[0] == "push" and settings.get(f"{remote}.pushurl")) or settings.get(f"{remote}.url", "")
+    url = workspace.repository.remote_url(command.cwd, words[1:], push=words[0] == "push") if command.cwd else ""
     if host := host_in(url, bare=False):
         yield host
     elif short := _HOST_AND_PATH.match(url):

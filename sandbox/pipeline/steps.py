@@ -46,6 +46,7 @@ from sandbox.pipeline.special_tools import ExternalTool, UndoArguments, UndoTool
 from sandbox.tools.base import Draft, EditingTool, Outcome, Tool, ToolContext
 from sandbox.workspace.changes.change_store import HeldChanges
 from sandbox.workspace.door import OwnConflict, Preview
+from sandbox.workspace.git import in_git_folder
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.secrets.masking import Masking
 from sandbox.workspace.tmp import is_trusted, named_in
@@ -150,6 +151,7 @@ class Step(ABC):
             lane,
             runner,
             secrets.jobs,
+            self._workspace.repository,
             self._services.seen,
             caller.on_output,
             caller.cancel,
@@ -317,7 +319,7 @@ class Run(Step):
         outcome, held = preview.outcome, preview.held
         if preview.error:
             return None
-        if held and not all("/.git/" in f"/{change.path}" for change in held.changes):
+        if held and not all(in_git_folder(change.path) for change in held.changes):
             self._workspace.drop(held)
             return None
         if held:

@@ -17,6 +17,7 @@ from sandbox.cancel import Cancel
 from sandbox.lanes.lane_files import Files
 from sandbox.model import AnyNote, Change, Effect, Ending, Image, Jobs, Lane, OnOutput, Runner, Status
 from sandbox.policy import Intent, Policy, PolicyContext
+from sandbox.workspace.repository import Repository
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -43,6 +44,8 @@ class ToolContext:
     runner: Runner
     """The lane that the verdict chose. It starts when first used."""
     jobs: Jobs
+    repository: Repository
+    """Facts about git. A tool learns all else about the workspace's files through `runner`."""
     seen: dict[str, str]
     """By resolved path, the version of each file that the model last read or wrote."""
     on_output: OnOutput | None = None

@@ -13,7 +13,7 @@ import stat
 import sys
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -23,7 +23,17 @@ from typing import Any, NamedTuple, TypeVar
 from sandbox import places
 from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import covered, is_folder, names_in, parents, read_regular, route, status, within
-from sandbox.workspace.git import CONTROLS, Checkout, Git, Setting, checkout_around, is_git_dir, pointer, programs_in
+from sandbox.workspace.git import (
+    CONTROLS,
+    Checkout,
+    Git,
+    Setting,
+    checkout_around,
+    checkout_at,
+    is_git_dir,
+    pointer,
+    programs_in,
+)
 
 _T = TypeVar("_T")
 _Details = tuple[bytes, bytes, bytes, bytes, bytes]
@@ -32,6 +42,7 @@ _Details = tuple[bytes, bytes, bytes, bytes, bytes]
 _MAX_INDEX_SEARCHED = 1 << 30
 MAX_COMPARED = 16 << 20
 """The largest file whose content is compared with git's."""
+_MAX_CACHED_CHECKOUTS = 512
 _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
@@ -66,6 +77,28 @@ class Head(NamedTuple):
     """None where HEAD is detached."""
 
 
+class TrackedPaths(NamedTuple):
+    """What git tracks among the things that a search would skip. Paths are absolute."""
+
+    ignored_files: frozenset[str] = frozenset()
+    """Tracked, although a `.gitignore` names them."""
+    folders: frozenset[str] = frozenset()
+    """The folders above the tracked files that a search would otherwise skip."""
+    generated: tuple[str, ...] = ()
+    """Those of `folders` whose name would have them skipped."""
+
+
+class _TrackedInCheckout(NamedTuple):
+    tracked: TrackedPaths
+    submodules: tuple[str, ...]
+    stamps: dict[str, Stamp | None]
+    """Of the index and of each `.gitignore` that the answer came from."""
+
+
+RunInLane = Callable[[tuple[str, ...], str], str]
+"""Runs a program with its arguments in a folder, and returns what it printed."""
+
+
 class Repository:
     """A sandbox has one. Each answer is cached until a file that it came from changes."""
 
@@ -74,6 +107,7 @@ class Repository:
         self.git = Git(workspace)
         self._cache: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
         self._settings: dict[Checkout | None, tuple[dict[str, Stamp | None], tuple[Setting, ...]]] = {}
+        self._tracked: dict[tuple[str, bool], _TrackedInCheckout] = {}
         self._head: tuple[str, Stamp | None, Head] | None = None
 
     @property
@@ -252,6 +286,35 @@ class Repository:
             found |= {step for path in listed for step in (path, *parents(path))}.intersection(inside)
         return found
 
+    def has_dot_git(self, folder: str) -> bool:
+        return os.path.lexists(folder + "/.git")
+
+    def tracked_under(self, root: str, generated: Sequence[str], run: RunInLane) -> TrackedPaths:
+        """What a search of `root` must not skip, although it is ignored or in a folder with a `generated` name.
+
+        It asks the repository around `root`, or else those directly in it, and their submodules. git is run in the
+        search's lane, so that it reads only the `.gitignore` files that the search can.
+        """
+        if checkout := checkout_around(root):
+            pending = [(max(checkout.root, self.workspace, key=len), checkout, False)]
+        else:
+            folders = (f"{root}/{name}" for name in names_in(root))
+            pending = [(folder, inner, False) for folder in folders if (inner := _checkout_in(folder))]
+        found = []
+        for folder, checkout, all_ignored in pending:
+            if status(checkout.index_file):
+                tracked, submodules, _ = self._tracked_in(folder, checkout, all_ignored, generated, run)
+                found.append(tracked)
+                inside = (path for path in submodules if within(path, root))
+                pending += [(p, inner, p in tracked.ignored_files) for p in inside if (inner := _checkout_in(p))]
+        if len(found) == 1:
+            return found[0]
+        return TrackedPaths(
+            frozenset(path for one in found for path in one.ignored_files),
+            frozenset(path for one in found for path in one.folders),
+            tuple({path for one in found for path in one.generated}),
+        )
+
     def rewrites(self, cwd: str, revisions: tuple[str, ...]) -> tuple[str, ...]:
         """The tracked files that differ between the work tree and HEAD or any of `revisions`.
 
@@ -342,6 +405,35 @@ class Repository:
         trees = (value for file, key, value in self.settings(checkout) if (file, key) == (config, "core.worktree"))
         named = any(os.path.realpath(os.path.join(checkout.git_dir, tree)) == checkout.root for tree in trees)
         return named and checkout.common_dir == checkout.git_dir
+
+    def _tracked_in(
+        self, folder: str, checkout: Checkout, all_ignored: bool, generated: Sequence[str], run: RunInLane
+    ) -> _TrackedInCheckout:
+        """git is asked again only when its index or a `.gitignore` has changed."""
+        known = self._tracked.get((folder, all_ignored))
+        if known and checkout.index_file in known.stamps and known.stamps == _stamps(known.stamps):
+            return known
+
+        def listed(*rules: str) -> list[str]:
+            git = ("git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", *rules)
+            return [f"{folder}/{name}" for name in run(git, folder).split("\0")[:-1]]
+
+        above = [f"{path}/.gitignore" for path in parents(folder) if within(path, self.workspace)]
+        stamps = _stamps([checkout.index_file, f"{folder}/.gitignore", *above])
+        notable = listed("--exclude=.gitignore", *(f"--exclude={name}/" for name in generated))
+        stamps = _stamps(path for path in notable if path.endswith("/.gitignore")) | stamps
+        # Unlike git, newer ripgreps carry the outer rules into an inner repository.
+        outer = [f"--exclude-from={file}" for file in above if stamps[file]]
+        ignored = listed("--exclude=*") if all_ignored else listed("--exclude-per-directory=.gitignore", *outer)
+        submodules = tuple(path for path in self.gitlinks(checkout) if path.startswith(folder + "/"))
+        holders = {os.path.dirname(path) for path in (*notable, *ignored)}.union(submodules)
+        folders = frozenset(holders.union(*map(parents, holders)))
+        skipped = tuple(path for path in folders if os.path.basename(path) in generated)
+        if len(self._tracked) >= _MAX_CACHED_CHECKOUTS:
+            self._tracked.clear()
+        known = _TrackedInCheckout(TrackedPaths(frozenset(ignored), folders, skipped), submodules, stamps)
+        self._tracked[folder, all_ignored] = known
+        return known
 
     def _with_own_settings(self, checkout: Checkout | None) -> Checkout | None:
         """The checkout, or None if it adds nothing of note to the user's settings, as most nested ones do.
@@ -438,6 +530,15 @@ def _user_configs() -> tuple[str, ...]:
 
 def _stamp(path: str) -> Stamp | None:
     return stamp(path, follow=False)
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, Stamp | None]:
+    return {path: _stamp(path) for path in paths}
+
+
+def _checkout_in(folder: str) -> Checkout | None:
+    """The checkout at a folder, unless a link leads there."""
+    return checkout_at(folder) if os.access(folder + "/.git", os.F_OK) and os.path.realpath(folder) == folder else None
 
 
 def _blob_is(blob: str, content: bytes) -> bool:

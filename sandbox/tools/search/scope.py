@@ -15,7 +15,7 @@ from sandbox.fs.globs import Glob, with_names
 from sandbox.fs.paths import within
 from sandbox.tools.base import ToolContext
 from sandbox.tools.search.programs import Programs
-from sandbox.tools.search.tracked import Tracked, tracked_in
+from sandbox.workspace.repository import TrackedPaths
 
 GENERATED_FOLDERS = (
     "node_modules",
@@ -57,16 +57,20 @@ class Scope:
         self.gitignored: Collection[str] | None = None
         """If a caller knows them: the only folders below the root that have a `.gitignore`."""
         self._gitignore = Gitignore(
-            self.top, self._gitignore_in, lambda folder: self.top == workspace and os.path.lexists(folder + "/.git")
+            self.top,
+            self._gitignore_in,
+            lambda folder: self.top == workspace and context.repository.has_dot_git(folder),
         )
-        self._tracked = Tracked()
+        self._tracked = TrackedPaths()
         self._entered = {"": True}
         self.skipped_names: tuple[str, ...] = ()
         self.obeys_gitignore = False
         if include_ignored:
             return
         if self.top == workspace:
-            self._tracked = tracked_in(workspace, root, GENERATED_FOLDERS, programs)
+            self._tracked = context.repository.tracked_under(
+                root, GENERATED_FOLDERS, lambda git, cwd: programs.run(git, cwd).text
+            )
         self.skipped_names = () if ".git" in named else (".git",)
         if root != self.top and self._is_skipped_whole(root):
             return
@@ -100,7 +104,7 @@ class Scope:
         """Relative paths of the folders that have a skipped name, but in which git tracks files."""
         return [
             path[len(self.prefix) :]
-            for path in self._tracked.bulky
+            for path in self._tracked.generated
             if path.startswith(self.prefix) and path.isprintable()
         ]
 
