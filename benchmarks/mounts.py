@@ -8,12 +8,15 @@ from benchmarks.harness import figure, milliseconds, within
 from sandbox.model import Lane
 from sandbox.policy import PolicySource
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
+from sandbox.workspace.repository import Repository
 
 
 async def measure(bench, count):
     tree = bench.tree(count)
     scratch = Path(tempfile.mkdtemp(dir=bench.root))
-    guard = bench.stack.enter_context(closing(MountSupervisor(str(tree), PolicySource(tree).current(), scratch)))
+    guard = bench.stack.enter_context(
+        closing(MountSupervisor(Repository(str(tree)), PolicySource(tree).current(), scratch))
+    )
 
     def check(_):
         guard.plan(Lane.READ)

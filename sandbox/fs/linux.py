@@ -1,6 +1,6 @@
 """Every call on the host that only Linux has, so that a port or an audit has one file to read.
 
-In order: inotify, Landlock, birth times, mounts and views, the clock for file times, descriptors as paths, extended
+In order: inotify, Landlock, birth times, mounts, the clock for file times, descriptors as paths, extended
 attributes, renames that never overwrite, flushing, who is writing to a file, and processes.
 Names that other systems lack are looked up when a function is called, so importing this module works anywhere.
 """
@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandbox import places
-from sandbox.fs.paths import status, within
+from sandbox.fs.paths import status
 
 MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 UNMOUNT, OVERFLOW, IS_FOLDER = 0x2000, 0x4000, 0x4000_0000
@@ -46,8 +46,6 @@ _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
 _AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
 _RENAME_NO_REPLACE, _RENAME_EXCHANGE = 1, 2
 _COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
-_VIEW_KERNEL = (5, 11)
-_NO_UPPER = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
 _CLONE_NEWNS = 0x20000
 _MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x1, 0x20, 0x1000, 0x4000, 0x80000
@@ -198,24 +196,6 @@ def can_mark(prefix: str) -> bool:
     return True
 
 
-def why_no_view(workspace: str, marks: str) -> str | None:
-    """Why no backend can make a copy-on-write view of the workspace on this machine, or None if one may."""
-    release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _VIEW_KERNEL:
-        return f"Linux {release} is older than 5.11."
-    state = os.path.realpath(places.state_dir())
-    move = "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
-    if within(state, workspace):
-        return f"the state folder {state} is inside the workspace. {move}"
-    types = mount_types()
-    holder = max((point for point in types if within(state, point)), key=len, default="")
-    if types.get(holder, "").startswith(_NO_UPPER) or not can_mark(marks):
-        return f"the file system of the state folder {state} cannot hold one. {move}"
-    if below := next((point for point in types if point.startswith(f"{workspace}/")), None):
-        return f"another file system is mounted at {below}, and a view would show it empty."
-    return None
-
-
 def make_read_only_for_thread(paths: list[str]) -> None:
     """Give this thread, and the children that it starts, a mount namespace in which these paths are read-only."""
 
@@ -229,6 +209,14 @@ def make_read_only_for_thread(paths: list[str]) -> None:
         kept = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NOEXEC)  # `mount` has the same numbers for these.
         check(_libc.mount(path, path, None, ctypes.c_ulong(_MS_BIND), None))
         check(_libc.mount(None, path, None, ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept), None))
+
+
+def boot_id() -> bytes | None:
+    """Differs between kernels, and between two starts of one."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def umask() -> int:

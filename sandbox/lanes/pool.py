@@ -19,7 +19,6 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from sandbox.errors import LaneError, SandboxError, SetupError
-from sandbox.fs import linux
 from sandbox.lanes import backends
 from sandbox.lanes.backends.backend import Backend
 from sandbox.lanes.jobs import JobTable
@@ -83,7 +82,6 @@ class LanePool:
         self.jobs = JobTable(self._close_if_unused, self._notes.append)
         self._wanted = backend
         self._chosen: Backend | None = None
-        self._no_preview: tuple[str | None] | None = None
         self._scratch, self._find_mounts = scratch, mounts
         self._found_mounts: MountSource | None = None
         self._lock = threading.RLock()
@@ -101,19 +99,6 @@ class LanePool:
             with self._lock:
                 self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
         return self._chosen
-
-    def can_preview(self) -> bool:
-        return self.why_no_preview() is None
-
-    def why_no_preview(self) -> str | None:
-        """Why this machine cannot make a view of this workspace, if it cannot. Starts no lane."""
-        if self._no_preview is None:
-            try:
-                backend = self.backend
-            except SetupError as error:
-                return str(error)
-            self._no_preview = (backend.why_no_view() or linux.why_no_view(self.workspace, backend.view_marks),)
-        return self._no_preview[0]
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
         """One call's use of the read or the write lane, as a context manager."""

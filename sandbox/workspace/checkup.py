@@ -15,7 +15,6 @@ from sandbox.model import Lane, Process
 from sandbox.policy import Policy
 from sandbox.text import size
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.view_pool import Views
 
 _PROBE = """
 [ -w . ] && echo writable
@@ -98,12 +97,11 @@ def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
 
 
 def _try_a_view(door: Workspace) -> BackendFinding:
-    lanes = door.lanes
-    why = lanes.why_no_preview()
+    why = door.views.why_unavailable()
     if why is None:
         try:
-            with closing(Views(lanes, door.mounts)) as views, views.lease() as lease:  # A first lease proves its view.
-                finished = lease.run(Process("ls", lanes.workspace, 30, spill=False))
+            with closing(door.views) as views, views.lease() as lease:  # A first lease proves its view.
+                finished = lease.run(Process("ls", door.path, 30, spill=False))
             if finished.exit_code != 0:
                 why = f"the workspace cannot be listed in one: {finished.stderr.head.decode(errors='replace').strip()}"
         except (SandboxError, ToolError) as error:

@@ -68,6 +68,7 @@ class Workspace:
         self._scratch = Scratch()
         self._mounts: MountSupervisor | None = None
         self.lanes = LanePool(path, policy, backend, self._scratch, lambda: self.mounts)
+        self.views = Views(self.lanes, lambda: self.mounts)
         self.secrets = Secrets(self.lanes, self.repository, self.guarded_paths, lambda: self.policy_context(path))
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
@@ -76,7 +77,6 @@ class Workspace:
         self._one_preview = ReadWriteLock()
         self._mutex = RLock()
         self._store: ChangeStore | None = None
-        self._views: Views | None = None
         self._notes: tuple[AnyNote, ...] = ()
         self._closed = False
 
@@ -102,8 +102,7 @@ class Workspace:
             if self._closed:
                 return
             self._closed = True
-        if self._views:
-            self._views.close()
+        self.views.close()
         self.ports.close()
         self.lanes.close()
         if self._mounts:  # Only now, so that its last look sees all that the lanes did.
@@ -113,8 +112,7 @@ class Workspace:
     # Facts
 
     def policy_context(self, cwd: str) -> PolicyContext:
-        can_preview = self.lanes.can_preview() and not (self._views and self._views.failure)
-        return replace(self._context, cwd=cwd, can_preview=can_preview)
+        return replace(self._context, cwd=cwd, can_preview=self.views.why_unavailable() is None)
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
@@ -161,7 +159,11 @@ class Workspace:
                     if self._closed:
                         raise SandboxError(CLOSED)
                     self._mounts = MountSupervisor(
-                        self.path, self.policy, self._scratch.path, self.lanes.jobs.any_running, self.lanes.tell_writers
+                        self.repository,
+                        self.policy,
+                        self._scratch.path,
+                        self.lanes.jobs.any_running,
+                        self.lanes.tell_writers,
                     )
         return self._mounts
 
@@ -204,11 +206,9 @@ class Workspace:
         """Run something on a view, and hold its changes for `apply` or `drop`. Raises `NoView` if nothing could run."""
         token = self._writers.token()
         held = error = None
-        with self._mutex:
-            views = self._views = self._views or Views(self.lanes, self.mounts)
         # The view's lower layer must hold still, so a preview counts as a reader.
         with self._one_preview.write(cancel), self.lock.read(cancel):
-            with views.lease() as view:
+            with self.views.lease() as view:
                 outcome = run(view)
                 view.hold_tmp(call_id)
             try:

@@ -32,7 +32,7 @@ from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
-from sandbox.model import AnyNote, Ending, Finished, Job, Lane, Note, Process, Remedy
+from sandbox.model import Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.mounts.rootfs import HOME
@@ -170,7 +170,7 @@ class ViewLease:
         """What the host changed during the lease, or None if that could not be observed."""
         self.overflowed = False
         """Whether the command wrote more than `limits.view`."""
-        self.notes: tuple[AnyNote, ...] = ()
+        self.notes: tuple[Note, ...] = ()
         self.release = release
         self._lane, self._limit = view.lane, limit
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)

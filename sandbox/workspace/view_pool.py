@@ -9,16 +9,20 @@ One condition guards all state. No view is started or ended with it held.
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Condition, Thread
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs.linux import turn_of_the_clock
+from sandbox.fs.linux import can_mark, mount_types, turn_of_the_clock
+from sandbox.fs.paths import within
 from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
@@ -33,6 +37,8 @@ just one call has closed."""
 _POLL, _IDLE_POLL, _IDLE_AFTER = 0.05, 1.0, 30.0
 """Seconds between checks of the spare, the same once the sandbox is idle, and after how many seconds it is."""
 _TRY_AGAIN_AFTER = 60.0
+_OLDEST_KERNEL = (5, 11)
+_CANNOT_HOLD_LAYERS = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
 
 
 class NoView(SetupError):
@@ -42,9 +48,9 @@ class NoView(SetupError):
 class Views:
     """Making one starts nothing. Thread-safe."""
 
-    def __init__(self, lanes: LanePool, mounts: MountSupervisor) -> None:
+    def __init__(self, lanes: LanePool, mounts: Callable[[], MountSupervisor]) -> None:
+        """`mounts` is first called when a view is needed."""
         self._lanes, self._mounts = lanes, mounts
-        self._root = places.workspace_state_dir(lanes.workspace) / "views"
         self._state = Condition()
         self._starting: View | None = None
         self._spare: View | None = None
@@ -57,12 +63,28 @@ class Views:
         self._keeper = Thread(target=self._keep_a_spare, name="sandbox-view-spare", daemon=True)
         self._cleanups: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._cleaner = Thread(target=self._clean_up, name="sandbox-view-cleanup", daemon=True)
-        self._cleanups.put(partial(remove_abandoned_layers, lanes, mounts, self._root))
+        self._cleanups.put(lambda: remove_abandoned_layers(lanes, mounts(), self._root))
 
-    @property
-    def failure(self) -> str | None:
-        """Why the last view could not be started or proved, until it is worth trying again."""
-        return self._failure if time.monotonic() - self._last_lease < _TRY_AGAIN_AFTER else None
+    def why_unavailable(self) -> str | None:
+        """Why nothing can be previewed now, or None if it can. Starts no lane.
+
+        A view that could not be started or proved counts too, until it is worth trying again.
+        """
+        if self._failure and time.monotonic() - self._last_lease < _TRY_AGAIN_AFTER:
+            return self._failure
+        try:
+            return self._why_not_on_this_machine
+        except SetupError as error:  # There is no backend yet, but there may be one at the next call.
+            return str(error)
+
+    @cached_property
+    def _why_not_on_this_machine(self) -> str | None:
+        backend = self._lanes.backend
+        return backend.why_no_view() or _why_no_overlay(self._lanes.workspace, backend.view_marks)
+
+    @cached_property
+    def _root(self) -> Path:
+        return places.workspace_state_dir(self._lanes.workspace) / "views"
 
     @contextmanager
     def lease(self) -> Iterator[ViewLease]:
@@ -72,7 +94,7 @@ class Views:
         view = self._take()
         lease = ViewLease(view, lanes.backend.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
-            with self._mounts.recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
+            with self._mounts().recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
                 lease.started = turn_of_the_clock(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
@@ -128,7 +150,7 @@ class Views:
             return view
 
     def _start_now(self) -> View:
-        view = View.planned(self._lanes, self._mounts, self._root)
+        view = View.planned(self._lanes, self._mounts(), self._root)
         with self._failing_as_no_view():
             try:
                 view.start()
@@ -136,7 +158,7 @@ class Views:
                 if view.has_current_plan():
                     raise
                 view = View.planned(
-                    self._lanes, self._mounts, self._root
+                    self._lanes, self._mounts(), self._root
                 )  # The host removed something that the plan mounts.
                 view.start()
         return view
@@ -174,7 +196,7 @@ class Views:
                 self._renewals_left = 0  # The next lease starts its own view, and hears why it cannot.
 
     def _start_spare(self) -> View:
-        view, started = View.planned(self._lanes, self._mounts, self._root), False
+        view, started = View.planned(self._lanes, self._mounts(), self._root), False
         with self._state:
             self._starting = view
         try:
@@ -213,6 +235,24 @@ class Views:
     def _clean_up(self) -> None:
         while cleanup := self._cleanups.get():
             _quietly(cleanup)
+
+
+def _why_no_overlay(workspace: str, marks: str) -> str | None:
+    """Why no backend can make a copy-on-write view of the workspace on this machine, or None if one may."""
+    release = os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
+        return f"Linux {release} is older than 5.11."
+    state = os.path.realpath(places.state_dir())
+    move = "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
+    if within(state, workspace):
+        return f"the state folder {state} is inside the workspace. {move}"
+    types = mount_types()
+    holder = max((point for point in types if within(state, point)), key=len, default="")
+    if types.get(holder, "").startswith(_CANNOT_HOLD_LAYERS) or not can_mark(marks):
+        return f"the file system of the state folder {state} cannot hold one. {move}"
+    if below := next((point for point in types if point.startswith(f"{workspace}/")), None):
+        return f"another file system is mounted at {below}, and a view would show it empty."
+    return None
 
 
 def _quietly(cleanup: Callable[[], object]) -> None:

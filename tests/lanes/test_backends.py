@@ -191,13 +191,6 @@ def test_a_python_that_cannot_use_our_bytecode_gets_the_source(workspace, monkey
             assert lane.alive
 
 
-def test_there_is_no_preview_when_the_state_folder_is_in_the_workspace(workspace, backend, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(workspace / "state"))
-    with door_for(workspace, backend) as door:
-        assert not door.lanes.can_preview()
-        assert "is inside the workspace" in door.lanes.why_no_preview()
-
-
 @pytest.mark.parametrize(
     ("own", "controllers", "expected"),
     [

@@ -13,7 +13,7 @@ from sandbox.model import Ending, Process, Remedy
 from sandbox.policy import PolicySource
 from sandbox.workspace.checkup import examine
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.view_pool import NoView, Views
+from sandbox.workspace.view_pool import NoView
 from tests.machine import same_machine
 from tests.workspace.changes.support import ORDINARY_USER, policy_file, sh
 
@@ -22,9 +22,7 @@ from tests.workspace.changes.support import ORDINARY_USER, policy_file, sh
 def views(workspace, backend):
     policy = PolicySource(str(workspace), policy_file(workspace, "limits: {view: 8MiB}")).current()
     door = Workspace(str(workspace), policy, backend)
-    views = Views(door.lanes, door.mounts)
-    yield views
-    views.close()
+    yield door.views
     door.close()
 
 
@@ -115,7 +113,12 @@ def test_a_view_that_cannot_be_made_says_so_before_anything_runs(views, workspac
     layers.write_text("in the way")
     with pytest.raises(NoView, match="No copy-on-write view"):
         run(views, workspace, "true")
-    assert views.failure
+    assert "Not a directory" in views.why_unavailable()
+
+
+def test_there_is_no_preview_when_the_state_folder_is_in_the_workspace(workspace, backend, monkeypatch, request):
+    monkeypatch.setenv("XDG_STATE_HOME", str(workspace / "state"))
+    assert "is inside the workspace" in request.getfixturevalue("views").why_unavailable()
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ from sandbox.fs.files import locked, try_lock, write_atomically
 from sandbox.fs.linux import identity
 from sandbox.fs.paths import covered, is_folder, names_in, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
-from sandbox.runner.protocol import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
 
 MAX_FOLDER_ENTRIES = 1000
 """How much of a new folder is examined. A larger one counts as changed just now."""
@@ -39,7 +39,7 @@ _HEARTBEAT_SLACK = 600_000_000
 """Nanoseconds for which a lane may have gone on after it last touched its record."""
 
 
-class Record:
+class ActivityRecord:
     """The file in which one write lane's runner records when its commands wrote.
 
     The lane gets it through a second name in a mounted folder. That name is removed before any command runs, so only
@@ -78,13 +78,12 @@ class Activity:
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
         self._folder: Path | None = None
-        self._records: dict[Path, Record] = {}
+        self._records: dict[Path, ActivityRecord] = {}
         self.known_since = time.time_ns()
         """What the lanes did before this time is not on record."""
 
-    def new_record(self) -> Record:
-        boot_id = Path(BOOT_ID).read_bytes() if os.path.exists(BOOT_ID) else b"unknown"
-        record = Record(Path(tempfile.mkdtemp(dir=self._made_folder())), boot_id)
+    def new_record(self) -> ActivityRecord:
+        record = ActivityRecord(Path(tempfile.mkdtemp(dir=self._made_folder())), linux.boot_id() or b"unknown")
         record.create()
         self._records = {**self._records, record.path: record}
         return record

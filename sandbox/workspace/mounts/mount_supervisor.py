@@ -36,7 +36,7 @@ from sandbox.places import host_home
 from sandbox.policy import Policy
 from sandbox.text import visible
 from sandbox.workspace.hints import Explainer, access_not_given
-from sandbox.workspace.mounts.activity import Activity, Record
+from sandbox.workspace.mounts.activity import Activity, ActivityRecord
 from sandbox.workspace.mounts.areas import check_workspace, own_places, usable
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents, Observation
@@ -79,25 +79,25 @@ class MountSupervisor:
     """Thread-safe. Nothing is scanned before the first plan.
 
     `tell_lanes` is given the hidden and the protected paths that others make while a write lane runs. No mount can be
-    added to a running lane, so its runner refuses those paths instead.
+    added to a running lane, so its runner refuses writes to a protected one, and ends the lane for a hidden one.
     """
 
     def __init__(
         self,
-        workspace: str,
+        repository: Repository,
         policy: Policy,
         scratch: Path,
         jobs_running: Callable[[], bool] = lambda: False,
         tell_lanes: Callable[[list[str], list[str]], None] = lambda hidden, protected: None,
     ) -> None:
-        self._workspace, self._policy, self._jobs_running = workspace, policy, jobs_running
+        self._repository, self._workspace = repository, repository.workspace
+        self._policy, self._jobs_running = policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
         self.tmp = Tmp(self._scratch, jobs_running)
         self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
-        self._repository = Repository(workspace)
-        self._activity, self._tell_lanes = Activity(workspace), tell_lanes
-        self._quarantine = Quarantine(workspace, self._activity)
+        self._activity, self._tell_lanes = Activity(self._workspace), tell_lanes
+        self._quarantine = Quarantine(self._workspace, self._activity)
         self._last_sync = 0
         self._lock = threading.RLock()
         self._planner: MountPlanner | None = None
@@ -160,7 +160,7 @@ class MountSupervisor:
             toolchain = (self._planner if self._planner and self._watcher else self._update_planner()).toolchain
             return toolchain is not None and toolchain.shows(path)
 
-    def new_record(self) -> Record:
+    def new_record(self) -> ActivityRecord:
         """Where a write lane that is about to start records when it writes."""
         with self._lock:
             try:

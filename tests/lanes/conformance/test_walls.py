@@ -118,7 +118,7 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
         folder.mkdir()
     (workspace / "old").write_text("old")
     rig = type(shared_rigs(backend))(workspace, backend)
-    assert rig.lanes.why_no_preview() is None
+    assert rig.door.views.why_unavailable() is None
     plan, marker = rig.door.mounts.plan(Lane.PREVIEW), rig.marker()
     layers = {"upper": str(upper), "work": str(work)}
     mounts = tuple(replace(mount, **layers) if mount.mode is Mode.VIEW else mount for mount in plan.mounts)

@@ -11,6 +11,7 @@ from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
+from sandbox.workspace.repository import Repository
 
 
 class Ran(NamedTuple):
@@ -109,7 +110,7 @@ def guard(workspace, policy_for, private_state):
     def make(rules="", folder=workspace, **more):
         scratch = private_state / "state" / "sandbox" / f"plans-{len(opened)}"
         scratch.mkdir(parents=True)
-        opened.append(MountSupervisor(str(folder), policy_for(folder, rules), scratch, **more))
+        opened.append(MountSupervisor(Repository(str(folder)), policy_for(folder, rules), scratch, **more))
         return opened[-1]
 
     yield make

@@ -266,9 +266,8 @@ def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(bench, re
         assert "planted" not in host("cat .git/config")
 
 
-def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(bench, repo, host, monkeypatch, tmp_path):
-    (tmp_path / "boot").write_text("another kernel")
-    monkeypatch.setattr("sandbox.workspace.mounts.activity.BOOT_ID", str(tmp_path / "boot"))
+def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(bench, repo, host, monkeypatch):
+    monkeypatch.setattr("sandbox.fs.linux.boot_id", lambda: b"another kernel")
     lanes = bench()
     job = start(lanes, "sleep 60")
     host("sleep 0.1; touch .envrc")
