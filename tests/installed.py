@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox.service import ipc, launch
+from sandbox.fs import linux
+from sandbox.service import ipc
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 
@@ -51,6 +52,6 @@ class InstalledCommand:
         found = []
         for path in self.sockets():
             if connection := ipc.connect(str(path)):
-                found.append(launch.credentials(connection)[0])
+                found.append(linux.peer_credentials(connection)[0])
                 connection.close()
         return found

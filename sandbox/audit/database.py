@@ -210,10 +210,8 @@ def marked_alive(log: Path, writer: str) -> Iterator[None]:
     # The file gets its name only once it is locked, or a reader could delete it as a dead writer's.
     with locked(folder / f".{writer}", create=True):
         os.rename(folder / f".{writer}", folder / writer)
-        try:
-            yield
-        finally:
-            (folder / writer).unlink(missing_ok=True)
+        yield
+        (folder / writer).unlink(missing_ok=True)  # Not in a `finally`, which a forked child would run as it exits.
 
 
 def _writers_folder(log: Path) -> Path:

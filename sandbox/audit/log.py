@@ -16,18 +16,18 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from sandbox.approval import Answer
 from sandbox.audit import database
 from sandbox.audit.database import Record
 from sandbox.audit.redact import Redactor, fingerprint
 from sandbox.errors import AuditError, descriptor_shortage
 from sandbox.model import NO_ACCESS, STRICTNESS, Call, Change, Origin, Result, Status, Verdict
 from sandbox.places import user_name
-from sandbox.policy import Policy
-from sandbox.workspace.repository import Repository
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Queries load this module too, and should not wait for pydantic.
+    from sandbox.approval import Answer
     from sandbox.audit.telemetry import Trace
+    from sandbox.policy import Policy
+    from sandbox.workspace.repository import Repository
 
 MAX_EXCERPT = 2 << 10
 MAX_DIFF = 16 << 10

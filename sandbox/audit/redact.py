@@ -146,7 +146,7 @@ class Redactor:
             self._known.append(secret)
 
     def _mask(self, text: str, spans: tuple[tuple[int, int], ...], start: int, stop: int) -> str:
-        """`text[start:stop]`, with a mark for each stretch of secrets that reaches into it."""
+        """`text[start:stop]`, with a mark for each stretch of secrets that overlaps it."""
         if not spans and not self._known:
             return text[start:stop]
         for begin, end in islice(spans, MAX_REMEMBERED):

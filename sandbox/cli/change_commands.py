@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from sandbox.api import Sandbox
 from sandbox.approval.rendering import Row, Style, diff_lines, paint
 from sandbox.cli import options, served
 from sandbox.errors import ChangeError
@@ -21,6 +20,7 @@ from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.mounts.quarantine import quarantined, restore
 
 if TYPE_CHECKING:
+    from sandbox.api import Sandbox
     from sandbox.service.daemon import Client
     from sandbox.service.sandbox_pool import SandboxPool
 
@@ -67,6 +67,8 @@ def configure_undo(parser: ArgumentParser) -> None:
 
 
 def _undo(args: Namespace) -> int:
+    from sandbox.api import Sandbox  # It takes a tenth of a second to load, and `diff` and `restore` do without.
+
     with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
         return _undo_in(box, args, os.environ, options.write)
 

@@ -9,6 +9,7 @@ import os
 import sys
 from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from difflib import get_close_matches
 from importlib import import_module
 from io import TextIOWrapper
 from typing import NoReturn
@@ -125,8 +126,6 @@ def _parse(argv: Sequence[str]) -> Namespace:
     name = argv[0]
     parser = parser_for((name,))
     if name not in (*COMMANDS, "-h", "--help", "--version"):
-        from difflib import get_close_matches
-
         if name.startswith("-"):
             parser.error(f"Options follow the subcommand, as in `sandbox run {name} ...`.")
         guesses = get_close_matches(name, COMMANDS, 1)

@@ -23,9 +23,10 @@ from typing import Any
 
 from sandbox.cancel import Cancel
 from sandbox.errors import FAILED
+from sandbox.fs import linux
 from sandbox.fs.files import locked, stamp
 from sandbox.service import ipc
-from sandbox.service.launch import credentials, log_file
+from sandbox.service.launch import log_file
 from sandbox.service.sandbox_pool import SandboxPool, WrongWorkspace
 from sandbox.text import visible
 
@@ -145,8 +146,8 @@ class Daemon:
         self._listener.set_inheritable(False)
         self._listener.listen(socket.SOMAXCONN)  # Again, so that clients are told this process's id.
         # While a descriptor is open, no new folder or socket can get the same inode number.
-        self._workspace = workspace, os.open(workspace, os.O_PATH)
-        self._socket = os.open(path, os.O_PATH)
+        self._workspace = workspace, linux.open_handle(workspace, follow=True)
+        self._socket = linux.open_handle(path, follow=True)
         self._sources = {source: _source_stamp(source) for source in _sources()}
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._state = Condition()
@@ -187,7 +188,7 @@ class Daemon:
 
     def _handle_connection(self, connection: socket.socket) -> None:
         with connection:
-            call = ipc.receive(connection) if credentials(connection)[1] == os.getuid() else None
+            call = ipc.receive(connection) if linux.peer_credentials(connection)[1] == os.getuid() else None
             if call == ():
                 connection.detach()  # It closes when this process ends, which is what `stop` waits for.
                 self._stop()

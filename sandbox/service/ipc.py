@@ -89,6 +89,7 @@ def connect(path: str) -> "_socket.socket | None":
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
         # A socket's address holds 107 bytes. Through a descriptor, any path is short enough.
+        # `fs.linux` has these calls too, but is too slow to import here.
         descriptor = os.open(path, os.O_PATH)
         try:
             connection.connect(f"/proc/self/fd/{descriptor}")
@@ -101,7 +102,10 @@ def connect(path: str) -> "_socket.socket | None":
 
 
 def _digest(value: object) -> str:
-    # The remainder by a large prime. Importing hashlib would cost more than all the rest of a warm call.
+    """The remainder by a large prime, which only has to keep one user's services apart.
+
+    Importing hashlib would add 3 ms to every warm call, and bring it from 1.6 to 1.9 times Python's own start.
+    """
     return f"{int.from_bytes(ascii(value).encode()) % 0xB5AD4ECEDA1CE2A9B5AD4F45:024x}"
 
 

@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 
 from sandbox.errors import SandboxError
+from sandbox.fs import linux
 from sandbox.fs.files import locked
 from sandbox.fs.paths import within
 from sandbox.service import ipc
@@ -48,7 +49,7 @@ def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     log = os.open(log_file(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
-        listener.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+        listener.bind(f"{linux.descriptor_path(folder)}/{os.path.basename(path)}")
         os.chmod(path, 0o600)
         listener.listen(_socket.SOMAXCONN)
         connection = ipc.connect(path)
@@ -128,22 +129,10 @@ def _await_end(connection: _socket.socket) -> None:
         connection.settimeout(STOP_TIMEOUT)
         connection.recv(1)
     except TimeoutError:
-        pid, _ = credentials(connection)
-        if pid and f"\0{_BOOTSTRAP}\0" in _command_line(pid):
+        pid, _ = linux.peer_credentials(connection)
+        if pid and f"\0{_BOOTSTRAP}\0" in linux.command_line(pid):
             os.kill(pid, signal.SIGKILL)
     except ConnectionError:
         pass
     finally:
         connection.close()
-
-
-def _command_line(pid: int) -> str:
-    with suppress(OSError), open(f"/proc/{pid}/cmdline", errors="replace") as file:
-        return file.read()
-    return ""
-
-
-def credentials(connection: _socket.socket) -> tuple[int, int]:
-    """The process id and the user id of the other end."""
-    pid, uid, _ = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
-    return pid, uid

@@ -297,3 +297,22 @@ AuditLog(Repository({scribe.workspace!r})).begin(call, None, PolicySource({scrib
 print(*{{"re2", "opentelemetry", "sandbox.audit.query"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_call_running(scribe):
+    script = f"""
+import os, sys
+from sandbox.audit import AuditLog
+from sandbox.model import Call
+from sandbox.policy import PolicySource
+from sandbox.workspace.repository import Repository
+log = AuditLog(Repository({scribe.workspace!r}))
+log.begin(Call("1", "bash", {{"command": "ls"}}, "/"), None, PolicySource({scribe.workspace!r}).current(), False)
+if os.fork():
+    os.wait()
+    print(flush=True)
+    sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        assert [entry.status for entry in scribe.entries()] == ["running"]

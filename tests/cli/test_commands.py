@@ -57,3 +57,9 @@ def test_closed_streams_are_taken_for_empty_ones(workspace):
     line = ["sh", "-c", '"$0" check <&- >&-', Path(sys.executable).with_name("sandbox")]
     done = subprocess.run(line, cwd=workspace, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("line", ["audit log", "pending", "stop"])
+def test_a_subcommand_that_needs_no_policy_does_not_wait_for_one_to_load(line, workspace):
+    code = "import sys; from sandbox.cli import main; sys.exit(main() or 'pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, *line.split()], cwd=workspace).returncode == 0

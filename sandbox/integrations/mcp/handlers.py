@@ -278,7 +278,7 @@ class _Handlers:
 
 def _automatic_no(why: str) -> Answer:
     """A no that no person gave."""
-    return Answer(Choice.NO, why, channel="none")
+    return Answer.unanswered(why)
 
 
 async def _elicit(context: Context, request: Request) -> Answer:
