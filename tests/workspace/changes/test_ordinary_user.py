@@ -15,7 +15,7 @@ from tests.machine import same_machine
 TESTS = (
     "tests/workspace/changes/test_preview.py::test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothing",
     "tests/workspace/changes/test_preview.py::test_renaming_a_folder_works_or_the_result_says_why_not",
-    "tests/workspace/test_views.py::test_no_layer_is_left_after_closing_not_even_an_abandoned_one",
+    "tests/workspace/test_view.py::test_no_layer_is_left_after_closing_not_even_an_abandoned_one",
     "tests/workspace/test_tmp.py::test_what_a_preview_does_in_tmp_stands_or_falls_with_its_changes",
     "tests/workspace/test_tmp.py::test_read_only_files_and_folders_are_copied_too",
 )

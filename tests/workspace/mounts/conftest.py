@@ -1,17 +1,11 @@
 """Real lanes on a workspace that the test makes. Secrets are harmless markers."""
 
-import os
-import subprocess
-from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from sandbox.model import NO_ACCESS, Lane, Process
-from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.repository import Repository
 
 
 class Ran(NamedTuple):
@@ -21,7 +15,7 @@ class Ran(NamedTuple):
     touched: tuple | None
 
 
-class Bench:
+class Lanes:
     def __init__(self, door):
         self.door, self.lanes = door, door.lanes
 
@@ -43,17 +37,8 @@ class Bench:
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    folder = tmp_path / "home"
-    folder.mkdir()
-    (folder / ".gitconfig").write_text(
-        "[user]\nname = Test User\nemail = test@example.com\n[init]\ndefaultBranch = main\n"
-    )
-    monkeypatch.setenv("HOME", str(folder))
-    monkeypatch.setenv("PATH", "/usr/local/bin:/usr/bin:/bin")
-    for variable in ("PYENV_ROOT", "PYENV_VERSION", "RUSTUP_HOME", "CARGO_HOME", "VIRTUAL_ENV", "GIT_CONFIG_GLOBAL"):
-        monkeypatch.delenv(variable, raising=False)
-    return folder
+def _in_a_home_of_its_own(home):
+    pass
 
 
 @pytest.fixture
@@ -63,56 +48,13 @@ def backend():
 
 
 @pytest.fixture
-def host(workspace):
-    """Runs set-up on the host."""
-
-    def run(script, cwd=workspace):
-        return subprocess.run(["bash", "-ec", script], cwd=cwd, check=True, capture_output=True, text=True).stdout
-
-    return run
-
-
-@pytest.fixture
-def repo(workspace, host):
-    host("git init -q && echo one > a.txt && git add . && git commit -qm first")
-    return workspace
-
-
-@pytest.fixture
-def policy_for(tmp_path):
-    @cache
-    def load(folder, rules=""):
-        file = tmp_path / f"policy-{os.urandom(4).hex()}.yaml"
-        file.write_text("extends: default\n" + rules)
-        return PolicySource(str(folder), str(file)).current()
-
-    return load
-
-
-@pytest.fixture
 def bench(backend, workspace, policy_for):
     opened = []
 
     def make(rules="", folder=workspace):
         opened.append(Workspace(str(folder), policy_for(folder, rules), backend))
-        return Bench(opened[-1])
+        return Lanes(opened[-1])
 
     yield make
     for door in opened:
         door.close()
-
-
-@pytest.fixture
-def guard(workspace, policy_for, private_state):
-    """A guard with no lanes, for what plans alone can show."""
-    opened = []
-
-    def make(rules="", folder=workspace, **more):
-        scratch = private_state / "state" / "sandbox" / f"plans-{len(opened)}"
-        scratch.mkdir(parents=True)
-        opened.append(MountSupervisor(Repository(str(folder)), policy_for(folder, rules), scratch, **more))
-        return opened[-1]
-
-    yield make
-    for one in opened:
-        one.close()

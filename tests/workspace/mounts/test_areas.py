@@ -1,3 +1,5 @@
+"""Workspaces that are a worktree, a submodule or a subfolder of a repository."""
+
 from sandbox.model import Access, Lane
 from sandbox.workspace.mounts.guarded_paths import GuardedPathFinder
 from sandbox.workspace.repository import Repository
@@ -56,7 +58,7 @@ def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(benc
     assert lanes.read("git worktree list").out.count("prunable") == 1
 
 
-def test_a_worktree_that_goes_while_the_workspace_is_surveyed_is_noticed(guard, repo, host, tmp_path, monkeypatch):
+def test_a_worktree_that_goes_while_the_workspace_is_searched_is_noticed(guard, repo, host, tmp_path, monkeypatch):
     host("git worktree add -q ../beside")
     find = GuardedPathFinder.find
 

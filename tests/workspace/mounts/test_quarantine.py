@@ -1,10 +1,11 @@
-import time
+"""Protected paths: those that exist are read-only, and new ones are moved away."""
 
 from sandbox import Sandbox, places
 from sandbox.model import Access
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.repository import Repository
 from tests.backends import on_each_backend
+from tests.waiting import until
 
 
 def writable(*paths):
@@ -14,13 +15,6 @@ def writable(*paths):
 def quarantined(workspace):
     folder = places.workspace_state_dir(str(workspace)) / "quarantine"
     return sorted("/".join(path.relative_to(folder).parts[1:]) for path in folder.rglob("*") if not path.is_dir())
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @on_each_backend
@@ -182,3 +176,10 @@ def test_an_agents_git_commands_are_asked_for_what_they_need_and_work(backend, r
             assert result.status == "ok" and named in reasons.pop(), (command, result.output)
     assert quarantined(repo) == [] and (repo / "copy/.vscode/a").exists() and not (repo / ".vscode").exists()
     assert host("git config branch.main.remote") == "o\n"
+
+
+def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(bench, repo, host):
+    host("mkdir tools; echo true > tools/lint; git config hook.a.command 'sh tools/lint; tools/later'")
+    ran = bench().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
+    assert "Read-only file system" in ran.out and "tools/later is protected" in ran.notes
+    assert host("cat tools/*") == "true\nok\n"

@@ -16,7 +16,8 @@ from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS
 from sandbox.workspace.mounts.activity import Activity
 from sandbox.workspace.mounts.quarantine import permit
 from tests.backends import on_each_backend
-from tests.workspace.mounts.test_protected import quarantined, until
+from tests.waiting import until
+from tests.workspace.mounts.test_quarantine import quarantined
 
 WAITING = "until [ -e go ]; do sleep 0.02; done"
 WRITING = "mkfifo /tmp/pipe; echo x > /tmp/pipe"

@@ -1,3 +1,5 @@
+"""Which paths are hidden, and that no lane can read them."""
+
 import os
 import socket
 import subprocess

@@ -144,13 +144,6 @@ def test_the_programs_that_gits_config_names_are_found_and_their_data_is_not(rep
     assert all(repository.host_runs(f"{root}/{name}") for name in programs)
 
 
-def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(bench, repo, host):
-    host("mkdir tools; echo true > tools/lint; git config hook.a.command 'sh tools/lint; tools/later'")
-    ran = bench().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
-    assert "Read-only file system" in ran.out and "tools/later is protected" in ran.notes
-    assert host("cat tools/*") == "true\nok\n"
-
-
 def test_a_workspace_that_holds_the_running_package_cannot_change_any_of_it():
     package = os.path.dirname(os.path.realpath(sandbox.__file__))
     repository = Repository(os.path.dirname(package))
