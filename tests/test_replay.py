@@ -120,11 +120,11 @@ def test_replay_knows_what_git_on_the_host_would_run(audit, workspace):
     assert only["summary"]["unchanged"] == 1
 
 
-def test_replay_agrees_with_a_read_of_several_files_of_which_one_is_hidden(audit, workspace):
-    for name in ("a.txt", ".env"):
-        (workspace / name).write_text("marker\n")
+def test_replay_agrees_with_a_read_of_several_files_of_which_one_is_hidden(audit, workspace, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (workspace / "a.txt").write_text("marker\n")
     with Sandbox(workspace, backend="bubblewrap") as box:
-        assert box.call("read_file", {"paths": ["a.txt", ".env"]}).verdict.action == "allow"
+        assert box.call("read_file", {"paths": ["a.txt", str(tmp_path / "home/.ssh/marker")]}).verdict.action == "allow"
     (only,) = audit("replay", "--policy", "default", "--json").objects
     assert only["summary"]["unchanged"] == 1
 
