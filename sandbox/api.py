@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from sandbox.policy import Policy
     from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
-    from sandbox.tools.registry import Registry
+    from sandbox.workspace.external_access import HostFolder
+from sandbox.tools.registry import Registry
 
 T = TypeVar("T")
 ToolT = TypeVar("ToolT", bound="BaseTool[Any]")
@@ -231,6 +232,10 @@ class Sandbox(_Box):
     def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         """Take back the changes of a call, by default the last. Rather than overwrite later work, it is an `error`."""
         return self._undo(id, self._caller(options))
+
+    def host_folder(self, path: str) -> HostFolder:
+        """For hooks: the folder on the host that a path leads to from the top of the workspace."""
+        return self._services.workspace.host_folder(path)
 
     def follow(self, job: str, write: Callable[[bytes], None], cancel: Cancel) -> int | None:
         """Pass on a job's output until it ends, and return its exit code. Cancelling stops the job."""

@@ -149,7 +149,9 @@ class Daemon:
         self._workspace = workspace, linux.open_handle(workspace, follow=True)
         self._socket = linux.open_handle(path, follow=True)
         self._sources = {source: _source_stamp(source) for source in _sources()}
-        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wake, self._waker = os.pipe()
+        os.set_blocking(self._wake, False)
+        os.set_blocking(self._waker, False)
         self._state = Condition()
         self._clients: set[Client] = set()
         self._last_call = time.monotonic()

@@ -24,7 +24,7 @@ from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
-from sandbox.workspace.external_access import AccessResolver, ExternalAccess
+from sandbox.workspace.external_access import AccessResolver, ExternalAccess, HostFolder
 from sandbox.workspace.locks import ReadWriteLock, WritersLock
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
@@ -116,6 +116,10 @@ class Workspace:
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
+
+    def host_folder(self, path: str) -> HostFolder:
+        """The folder that a path leads to from the top of the workspace. It need not exist."""
+        return HostFolder(HostFolder(self.path).resolve(path))
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now, for a tool that runs with no mounts before it."""

@@ -41,6 +41,29 @@ _BEYOND_OUR_GLOBS = re.compile(r"[(){}]")
 
 
 @dataclass(frozen=True, slots=True)
+class HostFolder:
+    """A folder in which an agent works, for a hook that must work out what a name means to that agent's tools.
+
+    A name may be relative to the folder, or absolute. Links are followed as the host follows them.
+    """
+
+    path: str
+
+    def resolve(self, name: str) -> str:
+        return os.path.realpath(os.path.join(self.path, name))
+
+    def has(self, name: str, *, follow: bool = True) -> bool:
+        """Without `follow`, a link that leads nowhere counts too."""
+        return (os.path.exists if follow else os.path.lexists)(os.path.join(self.path, name))
+
+    def has_file(self, name: str) -> bool:
+        return os.path.isfile(os.path.join(self.path, name))
+
+    def has_folder(self, name: str) -> bool:
+        return os.path.isdir(os.path.join(self.path, name))
+
+
+@dataclass(frozen=True, slots=True)
 class ExternalAccess:
     """What an agent's own tool would do on the host. Paths are absolute, and resolved as the host does."""
 

@@ -28,6 +28,7 @@ from sandbox.policy.layers import Layer
 from sandbox.policy.policy_file import PolicyFile, error_at, read_bytes
 from sandbox.policy.schema import Document, Rule
 from sandbox.policy.source import LayerSource
+from sandbox.workspace.external_access import HostFolder
 
 Json = dict[str, Any]
 Environ = Mapping[str, str]
@@ -162,7 +163,7 @@ class Agent(ABC):
     """What the user has yet to do after installing."""
 
     @abstractmethod
-    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
+    def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:
         """Say what one of its tool calls would do. Raises `EventError` for arguments that cannot be judged."""
 
     @abstractmethod

@@ -34,6 +34,7 @@ from sandbox.model import Remedy
 from sandbox.policy.claude_settings import restrictions
 from sandbox.policy.layers import Layer
 from sandbox.text import visible
+from sandbox.workspace.external_access import HostFolder
 
 LOCAL_FILE = "settings.local.json"
 MANAGED_FOLDER = "/etc/claude-code"
@@ -77,7 +78,7 @@ class ClaudeCode(Agent):
         "Start Claude Code again. It will ask you in its own prompt."
     )
 
-    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
+    def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:
         def path(key: str, default: str | None = None) -> str:
             return arguments.path(key, default=default).strip(_SPACE) or "."
 

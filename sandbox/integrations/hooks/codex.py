@@ -31,6 +31,7 @@ from sandbox.integrations.hooks.agent import (
 )
 from sandbox.model import Change, ChangeKind
 from sandbox.policy.schema import Document, Rule
+from sandbox.workspace.external_access import HostFolder
 
 SYSTEM_FOLDER = "/etc/codex"
 MAX_ALTERNATIVES = 1000
@@ -56,7 +57,7 @@ class Codex(Agent):
         "Keep `sandbox watch` open in the folder where you start it. That is where you will be asked."
     )
 
-    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
+    def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:
         match tool:
             case "Bash" if _PATCH_IN_SHELL.match(arguments.text("command")):
                 return tool, ExternalOther(

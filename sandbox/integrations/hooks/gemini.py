@@ -33,6 +33,7 @@ from sandbox.integrations.hooks.agent import (
 from sandbox.integrations.hooks.client import GEMINI
 from sandbox.model import Remedy
 from sandbox.policy.schema import Document, Rule
+from sandbox.workspace.external_access import HostFolder
 
 SYSTEM_FOLDER = "/etc/gemini-cli"
 
@@ -61,7 +62,7 @@ class Gemini(Agent):
         "Keep `sandbox watch` open in the folder where you start it. That is where you will be asked."
     )
 
-    def translate(self, tool: str, arguments: Fields, cwd: str, environ: Environ) -> Translation:
+    def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:
         def file() -> str:
             return _resolved(_without_mention(path("file_path"), cwd), cwd)
 
@@ -77,7 +78,7 @@ class Gemini(Agent):
             case "write_file":
                 # What may name a plan is not pinned to the workspace, where Plan Mode would refuse to write it.
                 name = path("file_path")
-                has_link = os.path.realpath(whole := os.path.join(cwd, name)) != os.path.normpath(whole)
+                has_link = cwd.resolve(name) != os.path.normpath(os.path.join(cwd.path, name))
                 may_be_plan = _PLAN_NAME.fullmatch(name) and not has_link
                 pin = "" if may_be_plan else "file_path"
                 return "write_file", ExternalEdit((FileEdit.writing(file(), text("content")),), pin)
@@ -145,15 +146,15 @@ def _prefix_rules(text: str) -> Document:
     return Document(deny=tuple(found["deny"]), ask=tuple(found["ask_user"]))
 
 
-def _resolved(text: str, cwd: str) -> str:
+def _resolved(text: str, cwd: HostFolder) -> str:
     """The path with its percent escapes decoded, as its tools do that to the whole absolute path.
 
     Some decode again after following links, so a path is refused if a second round would lead elsewhere.
     """
-    whole = os.path.abspath(os.path.join(cwd, text))
+    whole = os.path.abspath(os.path.join(cwd.path, text))
     decoded = _decoded(whole)
     path = decoded if decoded != whole or text.startswith("~") else text
-    if "\0" in path or _decoded(real := os.path.realpath(os.path.join(cwd, path))) != real:
+    if "\0" in path or _decoded(real := cwd.resolve(path)) != real:
         raise EventError(f"Gemini CLI could take the percent escapes in {text} for another path. Use a shell command.")
     return path
 
@@ -166,17 +167,17 @@ def _decoded(path: str) -> str:
     return path
 
 
-def _without_mention(text: str, cwd: str) -> str:
+def _without_mention(text: str, cwd: HostFolder) -> str:
     """The `@` of `@src/a.py` is dropped, unless a file or a folder has it in its name."""
-    if not text.startswith("@") or os.path.exists(os.path.join(cwd, text.partition("/")[0])):
+    if not text.startswith("@") or cwd.has(text.partition("/")[0]):
         return text
     return text[1:].lstrip("/") or text
 
 
-def _saved_plan(name: str, cwd: str, environ: Environ) -> str:
+def _saved_plan(name: str, cwd: HostFolder, environ: Environ) -> str:
     """The plan of this name, if there is one and the workspace has no such file."""
     plans = environ.get("GEMINI_PLANS_DIR")
-    if plans and _PLAN_NAME.fullmatch(name) and not os.path.lexists(os.path.join(cwd, name)):
+    if plans and _PLAN_NAME.fullmatch(name) and not cwd.has(name, follow=False):
         plan = _resolved(os.path.join(plans, name), cwd)
-        return plan if os.path.isfile(plan) else ""
+        return plan if cwd.has_file(plan) else ""
     return ""

@@ -120,8 +120,8 @@ class HookHandler:
         tool = event.text("tool_name")
         arguments = Fields(tool, hook.arguments)
         _ = box.backend  # This raises if the machine has none, which refuses every call.
-        cwd = os.path.realpath(os.path.join(box.workspace, event.path("cwd", default=".")))
-        translated = agent.translate(tool, arguments, cwd, hook.environ)
+        folder = box.host_folder(event.path("cwd", default="."))
+        cwd, translated = folder.path, agent.translate(tool, arguments, folder, hook.environ)
         options: Options = {
             "approver": _WatchApprover(),
             "cwd": os.path.join(cwd, translated.cwd) if isinstance(translated, ShellCall) else cwd,
@@ -280,7 +280,8 @@ def _deliver(box: Sandbox, result: Result, ticket: Ticket, cancel: Cancel, moves
     else:
         notes = [result.output]
     if moves and not code and (cwd := result.cwd):
-        if within(cwd, box.workspace) and os.path.isdir(cwd) and within(os.path.realpath(cwd), box.workspace):
+        top = box.host_folder(".")
+        if within(cwd, top.path) and top.has_folder(cwd) and within(top.resolve(cwd), top.path):
             ticket.write(CWD, os.fsencode(cwd) + b"/")  # The slash keeps a last line break from being cut.
         else:
             notes.append(f"The next command does not start in {cwd}: only folders of the workspace carry over.")

@@ -10,10 +10,10 @@ and one thread waits for that on all of them.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import select
+import selectors
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +24,7 @@ from threading import Lock, Thread
 
 from sandbox import places
 from sandbox.cancel import Cancel
+from sandbox.fs.linux import resize_pipe
 from sandbox.integrations.hooks.client import COLLECT, CWD, Pipe
 from sandbox.service import ipc
 from sandbox.text import shortened
@@ -90,7 +91,7 @@ class Ticket:
             os.close(filled)
             os.unlink(self._path)
         with suppress(OSError):  # Past the user's share of pipe buffers, output only comes in smaller pieces.
-            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+            resize_pipe(descriptor, _PIPE_SIZE)
         self._pipe = Pipe(descriptor)
         over, end = os.pipe()
         watcher = Thread(target=self._watch, args=(descriptor, over), name="sandbox-ticket-watch", daemon=True)
@@ -123,7 +124,7 @@ class _UnreadTickets:
     def __init__(self) -> None:
         self._lock = Lock()
         self._tickets: dict[str, tuple[int, Callable[[int], None]]] = {}
-        self._epoll: select.epoll | None = None
+        self._selector: selectors.BaseSelector | None = None
 
     def add(self, path: str, on_read: Callable[[int], None]) -> None:
         """`on_read` gets a thread of its own, and must close the descriptor that it is given."""
@@ -131,16 +132,16 @@ class _UnreadTickets:
             undo.callback(os.unlink, path)
             descriptor = os.open(path, os.O_RDWR)
             undo.callback(os.close, descriptor)
-            size = fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)  # The kernel rounds it up to a page.
+            size = resize_pipe(descriptor, 1)  # The kernel rounds it up to a page.
             overhead = len(ipc.encode(ipc.ACCEPTED, b""))
             os.write(descriptor, ipc.encode(ipc.ACCEPTED, bytes(size - overhead)))
             if _has_room(descriptor):
                 raise OSError(f"The file system of {path} does not tell when a FIFO is read.")
-            if self._epoll is None:
-                epoll = select.epoll()
-                Thread(target=self._dispatch, args=(epoll,), name="sandbox-tickets", daemon=True).start()
-                self._epoll = epoll
-            self._epoll.register(descriptor, select.EPOLLOUT)
+            if self._selector is None:
+                selector = selectors.DefaultSelector()
+                Thread(target=self._dispatch, args=(selector,), name="sandbox-tickets", daemon=True).start()
+                self._selector = selector
+            self._selector.register(descriptor, selectors.EVENT_WRITE)
             self._tickets[path] = descriptor, on_read
             undo.pop_all()
 
@@ -151,13 +152,13 @@ class _UnreadTickets:
                 Path(path).unlink(missing_ok=True)
 
     def _take(self, path: str) -> tuple[int, Callable[[int], None]]:
-        assert self._epoll
-        self._epoll.unregister(self._tickets[path][0])
+        assert self._selector
+        self._selector.unregister(self._tickets[path][0])
         return self._tickets.pop(path)
 
-    def _dispatch(self, epoll: select.epoll) -> None:
+    def _dispatch(self, selector: selectors.BaseSelector) -> None:
         while True:
-            ready = dict(epoll.poll())
+            ready = {key.fd for key, _ in selector.select()}
             with self._lock:
                 # A descriptor's number may have passed to another ticket since the event, so each is asked again.
                 paths = [path for path, (fd, _) in self._tickets.items() if fd in ready and _has_room(fd)]

@@ -211,7 +211,7 @@ class ChangeStore:
             copies = folder / BEFORE
             with self._transaction(folder, past._replace(state=UNDONE, size=record.size), False, notes) as transaction:
                 plan = _UndoPlan(transaction.tree, transaction.unlocked, str(copies), rules)
-                plan.plan(record.entries)
+                plan.reverse(record.entries)
                 conflicts = ConflictChecker(transaction.tree, rules, past.time, undo=True)
                 conflicts.refuse(plan.later_work)
                 protected = {change.path for change in record.changes if change.protected}
@@ -378,7 +378,7 @@ class _UndoPlan:
         """Whether git objects that the call wrote are left in place."""
         self._host, self._unlocked, self._copies, self._rules = host, unlocked, copies, rules
 
-    def plan(self, entries: Sequence[PathChange]) -> None:
+    def reverse(self, entries: Sequence[PathChange]) -> None:
         created = {entry.path for entry in entries if entry.before is None}
         for entry in entries:
             path, before, after = entry
