@@ -22,6 +22,7 @@ from sandbox.policy import Policy, PolicySource
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry
 from sandbox.workspace.door import Workspace
+from sandbox.workspace.imports import never_import_from
 from sandbox.workspace.locks import ReadWriteLock
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Services:
         self.source = source
         self.registry = Registry(tools)
         self.workspace = Workspace(source.workspace, source.current(), backend)
+        never_import_from(source.workspace, self.workspace.repository.own_code)
         self.audit = AuditLog(self.workspace.repository, self.workspace.secrets.text)
         self.approvals = Approvals(source, partial(would_allow, self.workspace, self.registry))
         self.cwd = source.workspace

@@ -34,6 +34,7 @@ from sandbox.workspace.git import (
     pointer,
     programs_in,
 )
+from sandbox.workspace.imports import dependencies_dir
 
 _T = TypeVar("_T")
 _Details = tuple[bytes, bytes, bytes, bytes, bytes]
@@ -388,7 +389,7 @@ class Repository:
     @cached_property
     def own_code(self) -> frozenset[str]:
         """Where the workspace holds the program that is running now, or its environment."""
-        paths = {os.path.dirname(places.__file__), str(places.shipped_dir("policies"))}
+        paths = {os.path.dirname(places.__file__), str(places.shipped_dir("policies")), dependencies_dir()}
         for prefix in map(os.path.realpath, {sys.prefix, sys.base_prefix}):
             inside = [f"{prefix}/{part}" for part in ("bin", "lib", "pyvenv.cfg")]
             paths.update(inside if prefix == self.workspace else [prefix])
