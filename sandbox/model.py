@@ -325,6 +325,10 @@ class Job:
     exit_code: int | None
 
 
+MAX_FILE_BYTES = 100 << 20
+"""The largest file that is read from a lane, or written to one, whole."""
+
+
 class Runner(Protocol):
     """A lane's resident runner. Every method is thread-safe, and raises `LaneError` if the lane fails."""
 

@@ -3,11 +3,14 @@
 import io
 import json
 import sys
+import uuid
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from sandbox.cli import commands
+from sandbox.fs import nofollow
 from sandbox.service.launch import stop as stop_services
 from tests.installed import InstalledCommand
 
@@ -77,3 +80,11 @@ def sandbox(workspace):
     for process in command.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def scratch():
+    """A name at the top of the host's /tmp that nothing has."""
+    path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
+    yield path
+    nofollow.remove(path)

@@ -25,8 +25,7 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.integrations.extras import extra
 from sandbox.integrations.results import OutputStream, file_bytes, followed_by_notes, is_look_alike, output_streams
-from sandbox.lanes.lane_files import MAX_FILE
-from sandbox.model import Action, Result, Status
+from sandbox.model import MAX_FILE_BYTES, Action, Result, Status
 from sandbox.places import user_name
 from sandbox.policy.layers import SHIPPED
 from sandbox.service.exits import KILLED
@@ -243,7 +242,7 @@ class Environment(SandboxEnvironment):
             raise
         except OSError as error:
             if error.errno == errno.EFBIG:
-                raise OutputLimitExceededError(size(MAX_FILE), None) from None
+                raise OutputLimitExceededError(size(MAX_FILE_BYTES), None) from None
             raise
         if is_look_alike(result):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)

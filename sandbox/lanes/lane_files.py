@@ -10,10 +10,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sandbox.fs.encoding import Encoding, encoding_of
-from sandbox.model import Runner
-
-MAX_FILE = 100 << 20
-"""Bytes of a file that is read or written whole."""
+from sandbox.model import MAX_FILE_BYTES, Runner
 
 
 class FileKind(StrEnum):
@@ -103,7 +100,7 @@ class Files:
             _, data = self._request("pieces", {**fields, "codec": encoding.codec if encoding.wide else None})
         return data.split(b"\n")[:-1]
 
-    def load(self, path: str, limit: int = MAX_FILE, *, to_replace: bool = False) -> tuple[bytes, str]:
+    def load(self, path: str, limit: int = MAX_FILE_BYTES, *, to_replace: bool = False) -> tuple[bytes, str]:
         """A whole file and its version. With `to_replace`, only if `replace` would not refuse it."""
         reply, data = self._request("load", {"path": path, "limit": limit, "to_replace": to_replace})
         return data, reply["version"]

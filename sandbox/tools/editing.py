@@ -10,8 +10,7 @@ from typing import TypeVar
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.fs import diffs
 from sandbox.fs.encoding import encoding_of
-from sandbox.lanes.lane_files import MAX_FILE
-from sandbox.model import Change
+from sandbox.model import MAX_FILE_BYTES, Change
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import size
 from sandbox.tools.base import Draft, EditingTool, ToolArguments, ToolContext
@@ -64,8 +63,8 @@ class FileEditor(EditingTool[A]):
 
 def change_of(path: str, before: bytes | None, after: bytes, policy_context: PolicyContext) -> Change:
     """The change as people should see it, which for UTF-16 is its text and not its bytes."""
-    if len(after) > MAX_FILE:
-        raise FileError(f"That would be {size(len(after))}, and the limit is {size(MAX_FILE)}.", errno.EFBIG)
+    if len(after) > MAX_FILE_BYTES:
+        raise FileError(f"That would be {size(len(after))}, and the limit is {size(MAX_FILE_BYTES)}.", errno.EFBIG)
     name = os.path.relpath(path, policy_context.workspace) if policy_context.in_workspace(path) else path
     encoding = encoding_of(after)
     if encoding.wide and before is not None and encoding_of(before) == encoding:

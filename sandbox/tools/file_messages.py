@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from sandbox.errors import ToolError
-from sandbox.lanes.lane_files import MAX_FILE, FileKind
-from sandbox.model import Remedy
+from sandbox.lanes.lane_files import FileKind
+from sandbox.model import MAX_FILE_BYTES, Remedy
 from sandbox.text import size
 
 MAX_PAGE = 80_000
@@ -35,7 +35,7 @@ _CAUSES = {
     errno.EISDIR: "it is a directory. Use list_directory to see what it holds.",
     errno.ENOTDIR: "part of that path is a file, not a directory.",
     errno.ELOOP: "a symlink on the way to it loops, or has just changed.",
-    errno.EFBIG: f"it is too large. The limit is {size(MAX_FILE)}; use bash for more.",
+    errno.EFBIG: f"it is too large. The limit is {size(MAX_FILE_BYTES)}; use bash for more.",
     errno.EMLINK: "it is a hard link, and replacing it would part it from its other names. "
     "To change them all, write to it in place:",
     errno.ESTALE: "it changed in the meantime, and nothing was overwritten. Read it again, then repeat the change.",

@@ -15,9 +15,9 @@ from sandbox.errors import ToolError
 from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.nofollow import opened_folder
 from sandbox.fs.paths import covered, parents, read_regular
-from sandbox.lanes.lane_files import MAX_FILE, Files
+from sandbox.lanes.lane_files import Files
 from sandbox.lanes.pool import Lease
-from sandbox.model import Process
+from sandbox.model import MAX_FILE_BYTES, Process
 from sandbox.policy import Policy
 from sandbox.policy.context import SCRATCH
 
@@ -69,7 +69,7 @@ class TmpSync:
 
     def _copy_in(self, path: str) -> None:
         self._copies[path] = stamp(path)
-        content, before = read_regular(path, MAX_FILE), self.read_inside(path)
+        content, before = read_regular(path, MAX_FILE_BYTES), self.read_inside(path)
         with self._read_lane() as lease:
             if content is not None:
                 Files(lease).replace(path, before, content)
@@ -81,7 +81,7 @@ class TmpSync:
         if content is None:
             if self._is_copy(path):
                 os.unlink(path)
-        elif content != read_regular(path, MAX_FILE):
+        elif content != read_regular(path, MAX_FILE_BYTES):
             folder, name = os.path.split(path)
             with opened_folder(folder, create=True) as opened:
                 with suppress(FileNotFoundError):

@@ -1,10 +1,5 @@
 """An agent's own tools, through the API alone."""
 
-import uuid
-from pathlib import Path
-
-import pytest
-
 from sandbox.external import (
     ExternalCall,
     ExternalEdit,
@@ -19,44 +14,36 @@ from sandbox.model import Status
 DONE = ExternalReport(Status.OK, "done")
 
 
-@pytest.fixture
-def in_tmp():
-    """A name at the top of the host's /tmp that nothing has."""
-    path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
-    yield path
-    path.unlink(missing_ok=True)
-
-
 def writing(path):
     return ExternalCall("write_file", ExternalEdit((FileEdit.writing(str(path), "two\n"),)))
 
 
-def test_a_file_in_tmp_goes_out_when_the_call_is_handed_over_and_comes_back_when_it_finishes(open_box, in_tmp):
+def test_a_file_in_tmp_goes_out_when_the_call_is_handed_over_and_comes_back_when_it_finishes(open_box, scratch):
     box = open_box()
-    box.call("bash", {"command": f"echo one > {in_tmp}"})
-    call = box.prepare(writing(in_tmp))
-    assert not in_tmp.exists()
+    box.call("bash", {"command": f"echo one > {scratch}"})
+    call = box.prepare(writing(scratch))
+    assert not scratch.exists()
     assert call.hand_over() is None
-    assert in_tmp.read_text() == "one\n"
-    in_tmp.write_text("two\n")
+    assert scratch.read_text() == "one\n"
+    scratch.write_text("two\n")
     result = box.finish(call, report=DONE)
     assert (result.status, result.output, result.fault) == ("ok", "done", False)
-    assert box.call("bash", {"command": f"cat {in_tmp}"}).stdout == "two\n"
+    assert box.call("bash", {"command": f"cat {scratch}"}).stdout == "two\n"
 
 
-def test_nothing_goes_out_for_a_call_that_is_denied(open_box, in_tmp):
+def test_nothing_goes_out_for_a_call_that_is_denied(open_box, scratch):
     box = open_box(rules="deny: [{tool: write_file}]")
-    box.call("bash", {"command": f"echo one > {in_tmp}"})
-    assert box.prepare(writing(in_tmp)).hand_over().status == "denied"
-    assert not in_tmp.exists()
+    box.call("bash", {"command": f"echo one > {scratch}"})
+    assert box.prepare(writing(scratch)).hand_over().status == "denied"
+    assert not scratch.exists()
 
 
-def test_the_report_stands_if_a_file_cannot_come_back(open_box, in_tmp):
+def test_the_report_stands_if_a_file_cannot_come_back(open_box, scratch):
     box = open_box()
-    call = box.prepare(writing(in_tmp))
+    call = box.prepare(writing(scratch))
     call.hand_over()
-    in_tmp.write_text("two\n")
-    box.call("bash", {"command": f"mkdir {in_tmp}"})
+    scratch.write_text("two\n")
+    box.call("bash", {"command": f"mkdir {scratch}"})
     result = box.finish(call, report=DONE)
     assert (result.status, result.fault, "is a folder" in result.notes[0]) == ("ok", True, True)
 

@@ -249,7 +249,7 @@ class _WatchApprover(Approver):
         pending, connecting = Pending(requests[0].workspace), bool(requests[0].host)
         if connecting and not pending.watched():
             why = "Only `sandbox watch` can ask while a command runs, and it is not open. Name the host in the command."
-            return [Answer(Choice.NO, why, channel=NO_CHANNEL)] * len(requests)
+            return [Answer.unanswered(why)] * len(requests)
         return pending.ask(requests, cancel, while_watched=connecting)
 
 

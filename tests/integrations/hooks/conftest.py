@@ -11,7 +11,6 @@ import pytest
 
 from sandbox.approval import Pending
 from sandbox.audit.query.logs import Logs
-from sandbox.fs import nofollow
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 NAMES = ("claude-code", "codex", "gemini")
@@ -173,11 +172,3 @@ def codex(project):
 @pytest.fixture
 def gemini(project):
     return Agent("gemini", project)
-
-
-@pytest.fixture
-def scratch():
-    """A name at the top of the host's /tmp that nothing has."""
-    path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
-    yield path
-    nofollow.remove(path)
