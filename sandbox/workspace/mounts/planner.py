@@ -93,6 +93,7 @@ class MountPlanner:
         self._hide(mounts, lane, guarded, access, outside)
         for root, entries in guarded.listings.items():
             self._copy_listing(mounts, root, entries)
+        # A protected link can have no mount, but its folder must stay in place too.
         held = [path for path in (*mounts, *guarded.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _can_be_renamed(parent, mounts)}
         everything = [
@@ -142,6 +143,7 @@ class MountPlanner:
             if not covered(path, access.writable) and (lane is Lane.WRITE or beneath(path, masked)):
                 mounts[path] = Mount(path, path)
         every = frozenset(masked)
+        # A read-only mount on a protected path inside a hidden folder would show it through the mask.
         for path in [path for path in mounts if beneath(path, every) and covered(path, guarded.protected)]:
             if path not in access.files:
                 del mounts[path]

@@ -2,7 +2,8 @@
 
 `refresh` runs before every call. It drains the index's events, and finds the guarded paths again only if one of those
 events may affect them. inotify reports a change to the watch on the folder above it, so it is silent about paths whose
-parent has no watch: the roots themselves, and git folders or worktrees outside them. Their identities are polled.
+parent has no watch: the roots themselves, worktrees outside them, and what polled folders hold.
+The identities of those are compared instead.
 """
 
 import os
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Iterable
 
 from sandbox.fs.linux import MAX_INOTIFY_SHARE, Identity, Inotify, identity
-from sandbox.fs.paths import covered, names_in, outermost, within
+from sandbox.fs.paths import covered, is_folder, names_in, outermost, within
 from sandbox.model import Note
 from sandbox.policy import Policy
 from sandbox.text import visible
@@ -117,9 +118,7 @@ class WorkspaceWatcher:
             one = GuardedPathFinder(index, prefilter, self._repository, self.areas).hidden_only([path])
             if index.entries_left < 0:
                 inner = (f"{path}/{name}" for name in names_in(path))
-                folders = (
-                    p for p in inner if os.path.isdir(p) and not os.path.islink(p) and p not in self._index.roots
-                )
+                folders = (entry for entry in inner if is_folder(entry) and entry not in self._index.roots)
                 one.hidden |= dict.fromkeys(folders, TOO_LARGE)
             found.hidden |= {hidden: why for hidden, why in one.hidden.items() if within(hidden, path)}
             found.special |= one.special
@@ -133,9 +132,8 @@ class WorkspaceWatcher:
 
     def _in_toolchain(self, toolchain: Toolchain) -> list[str]:
         """Installations are too large to search. Rules apply at their tops, and to the paths that they spell out."""
-        tops = (
-            f"{top}/{name}" for top in toolchain.tops() for name in self._prefilter.candidate_names(top, names_in(top))
-        )
+        candidates = self._prefilter.candidate_names
+        tops = (f"{top}/{name}" for top in toolchain.tops() for name in candidates(top, names_in(top)))
         spelled = filter(toolchain.shows, self._prefilter.bases)
         return [path for path in (*tops, *spelled) if self._prefilter.matters(path, os.path.isdir(path))]
 
