@@ -11,10 +11,9 @@ import pytest
 
 from sandbox.cli import commands
 from sandbox.fs import nofollow
+from sandbox.lanes import backends
 from sandbox.service.launch import stop as stop_services
 from tests.installed import InstalledCommand
-
-BACKENDS = ("docker", "bubblewrap")
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +26,7 @@ def private_state(tmp_path_factory, monkeypatch):
     stop_services()
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=backends.NAMES)
 def backend(request):
     return request.param
 

@@ -3,10 +3,10 @@
 import time
 
 
-def until(condition, timeout=60):
-    """The first true value that `condition` gives."""
+def until(condition, describe=lambda: "", timeout=60):
+    """The condition's first true value. `describe` gives what to show if it never has one."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"
+        time.sleep(0.02)
     return value

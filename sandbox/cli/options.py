@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from sandbox.lanes import backends
 from sandbox.places import find_workspace, wants_colour
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -15,7 +16,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "backend": {
         "default": "auto",
-        "choices": ("auto", "docker", "bubblewrap"),
+        "choices": backends.CHOICES,
         "help": "auto takes Docker when it answers, and else bubblewrap",
     },
     "timeout": {"type": float, "metavar": "SECONDS", "help": "stop a bash command after this long"},

@@ -1,4 +1,4 @@
-"""The typed face of the runner's file operations. None opens through a symlink. They raise the lane's `OSError`."""
+"""The host's side of the runner's file operations. None opens through a symlink. They raise the lane's `OSError`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ class FolderEntry(NamedTuple):
 
 
 class Facts(NamedTuple):
+    """What `probe` found at a path."""
+
     kind: FileKind
     size: int
     target: str
@@ -68,6 +70,8 @@ _KINDS = {kind.value: kind for kind in FileKind}
 
 
 class Files:
+    """The files as one lane sees them."""
+
     def __init__(self, runner: Runner) -> None:
         self._request = runner.request
 
@@ -96,7 +100,7 @@ class Files:
         fields = {"path": path, "length": length, "places": places}
         reply, data = self._request("pieces", fields)
         if (encoding := encoding_of(bytes.fromhex(reply["head"]))).bom:
-            fields["places"] = [(line, skip + len(codecs.BOM_UTF8) * (line == 1)) for line, skip in places]
+            fields["places"] = [(line, skip + len(codecs.BOM_UTF8) if line == 1 else skip) for line, skip in places]
             _, data = self._request("pieces", {**fields, "codec": encoding.codec if encoding.wide else None})
         return data.split(b"\n")[:-1]
 

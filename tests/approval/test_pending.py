@@ -12,7 +12,8 @@ from sandbox.approval import Answer, Choice, Grant, Pending, PendingError, Queue
 from sandbox.model import Access, Origin
 from sandbox.places import workspace_state_dir
 from tests.approval.samples import asking, change
-from tests.approval.tmux import ROOT, until
+from tests.approval.tmux import ROOT
+from tests.waiting import until
 
 YES = Answer(Choice.ONCE, by="tester", channel="queue")
 FIXTURE = Path(__file__).parent / "pending-v1"

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.approval.tmux import ROOT, terminal, until
+from tests.approval.tmux import ROOT, terminal
+from tests.waiting import until
 
 PROGRAM = """
 import sys, time, pathlib, threading

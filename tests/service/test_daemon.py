@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 from sandbox.service import ipc, launch
-from tests.approval.tmux import ROOT, until
+from tests.approval.tmux import ROOT
+from tests.waiting import until
 
 
 def gone(pid):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.approval.tmux import terminal, until
+from tests.approval.tmux import terminal
+from tests.waiting import until
 
 
 def sleeper():

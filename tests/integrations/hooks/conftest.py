@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +10,10 @@ import pytest
 
 from sandbox.approval import Pending
 from sandbox.audit.query.logs import Logs
+from tests.waiting import until
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 NAMES = ("claude-code", "codex", "gemini")
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
 
 
 @dataclass

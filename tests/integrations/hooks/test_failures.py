@@ -13,7 +13,8 @@ import pytest
 from sandbox.approval import Pending
 from sandbox.fs import linux
 from sandbox.service import ipc
-from tests.integrations.hooks.conftest import SANDBOX, until
+from tests.integrations.hooks.conftest import SANDBOX
+from tests.waiting import until
 
 
 def refusal(agent, process):

@@ -11,6 +11,7 @@ import yaml
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
+from tests.waiting import until
 
 
 class Rig:
@@ -57,7 +58,7 @@ class Rig:
             seen.extend(self.jobs.output(job, 1, 30_000)[1].head)
             return wanted in seen
 
-        self.until(arrived)
+        until(arrived)
         return bytes(seen)
 
     def runner_pid(self, lane=Lane.READ):
@@ -89,14 +90,6 @@ class Rig:
             except OSError:
                 continue
         return found
-
-    @staticmethod
-    def until(condition, timeout=30):
-        deadline = time.monotonic() + timeout
-        while not (value := condition()):
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.02)
-        return value
 
     @staticmethod
     def docker(*arguments):

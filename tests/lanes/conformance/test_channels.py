@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.model import Lane
+from tests.waiting import until
 
 ECHO = """
 import socket
@@ -53,7 +54,7 @@ def test_a_channel_that_nobody_reads_holds_up_no_call(rig):
         assert channel.recv().startswith(b"y\n")
         channel.close()
         listener.close()
-        rig.until(lambda: not rig.jobs.get(job).running)
+        until(lambda: not rig.jobs.get(job).running)
 
 
 def test_a_port_that_nothing_listens_on_refuses(rig):

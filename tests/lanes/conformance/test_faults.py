@@ -17,6 +17,7 @@ from sandbox.lanes import lane as live
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
+from tests.waiting import until
 
 HOST = """
 import sys
@@ -45,12 +46,12 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
     marker, ours = survivor.marker(), owners()
     with subprocess.Popen([sys.executable, "-c", HOST, workspace, backend, marker]) as host:
         try:
-            survivor.until(lambda: len(survivor.sleepers(marker)) == 2, timeout=60)
+            until(lambda: len(survivor.sleepers(marker)) == 2)
             (dead,) = owners() - ours
             assert len(on_engine(survivor, dead)) >= (4 if backend == "docker" else 0)
         finally:
             host.kill()
-    survivor.until(lambda: not survivor.sleepers(marker) and not on_engine(survivor, dead))
+    until(lambda: not survivor.sleepers(marker) and not on_engine(survivor, dead))
     successor = new_rig()
     successor.say("true")
     successor.door.close()
@@ -87,11 +88,11 @@ def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(n
     job = rig.start("sleep 600")
     with ThreadPoolExecutor() as pool:
         call = pool.submit(rig.write, f"echo ran >> count; sleep {marker}")
-        rig.until(lambda: rig.sleepers(marker))
+        until(lambda: rig.sleepers(marker))
         os.kill(runner, signal.SIGKILL)
         with pytest.raises(LaneError, match=r"lane failed: it was killed.* not tried again"):
             call.result()
-    rig.until(lambda: not rig.jobs.get(job).running)
+    until(lambda: not rig.jobs.get(job).running)
     assert rig.say("cat count", Lane.WRITE) == "ran"
     assert rig.notes == (f"Job {job} ended because its lane failed. Start it again if you need it.",)
 
@@ -101,7 +102,7 @@ def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_rig):
     with rig.lanes.lease(Lane.READ) as lease:
         lane = lease.lane
     os.kill(rig.runner_pid(), signal.SIGKILL)
-    rig.until(lambda: not lane.alive)
+    until(lambda: not lane.alive)
     assert rig.say("echo back") == "back"
 
 
@@ -167,7 +168,7 @@ def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
         rig.write("true")
     relay.mend()
     assert rig.say("cat count", Lane.WRITE) == "ran"
-    rig.until(lambda: not rig.sleepers(marker))
+    until(lambda: not rig.sleepers(marker))
     rig.door.close()
     relay.cut()
 
@@ -233,7 +234,7 @@ def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_ar
         call = pool.submit(
             rig.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok"
         )
-        rig.until(lambda: rig.run("test -e /tmp/waiting").exit_code == 0 and rig.sleepers(marker))
+        until(lambda: rig.run("test -e /tmp/waiting").exit_code == 0 and rig.sleepers(marker))
         rig.door.use(rig.policy(processes=99))
         assert rig.say("ls /dev/shm") == ""
         (note,) = rig.notes
@@ -249,7 +250,7 @@ def test_closing_interrupts_a_call_in_flight_and_leaves_nothing(new_rig):
     marker = rig.marker()
     with ThreadPoolExecutor() as pool:
         call = pool.submit(rig.run, f"mkdir -m 0 /tmp/locked; sleep {marker}")
-        rig.until(lambda: rig.sleepers(marker))
+        until(lambda: rig.sleepers(marker))
         (owner,) = owners()
         rig.door.close()
         with pytest.raises(LaneError, match="it was closed"):

@@ -4,6 +4,7 @@ import pytest
 
 from sandbox.cancel import Cancel
 from sandbox.model import Lane
+from tests.waiting import until
 
 HOG = "head -c 1000000000 /dev/zero | tail"
 SWARM = "for n in {1..200}; do sleep 600 & done; wait"
@@ -42,7 +43,7 @@ def test_a_limit_ends_only_the_command_that_hit_it(small, command, ending):
     marker, cancel = small.marker(), Cancel()
     with ThreadPoolExecutor() as pool:
         bystander = pool.submit(small.run, f"sleep {marker}", cancel=cancel)
-        small.until(lambda: small.sleepers(marker))
+        until(lambda: small.sleepers(marker))
         finished = small.run(f"echo before; {command}")
         cancel.cancel()
     assert (finished.ending, finished.exit_code, finished.stdout.head[:7]) == (ending, None, b"before\n")
@@ -77,7 +78,7 @@ def test_the_workspace_is_not_scratch_space(small):
 @pytest.mark.parametrize(("command", "key"), [(HOG, "memory"), (FLOOD.format("/tmp"), "scratch")])
 def test_a_job_that_hits_a_limit_is_ended_and_the_next_result_says_so(small, command, key):
     job = small.start(command)
-    small.until(lambda: not small.jobs.get(job).running)
+    until(lambda: not small.jobs.get(job).running)
     small.say("true")
     assert small.notes == (f"Job {job} was ended because it went over the policy's `limits.{key}`.",)
 

@@ -5,6 +5,7 @@ import pytest
 
 from sandbox.cancel import Cancel
 from sandbox.model import Access, Lane
+from tests.waiting import until
 
 
 def test_output_that_fits_is_whole_and_is_not_saved(rig):
@@ -99,7 +100,7 @@ def test_an_exception_in_the_caller_kills_the_command_and_spares_the_lane(rig, e
     marker, before = rig.marker(), rig.say("readlink /proc/self/ns/pid")
 
     def on_output(*_):
-        rig.until(lambda: rig.sleepers(marker))
+        until(lambda: rig.sleepers(marker))
         raise error("mine")
 
     with pytest.raises(error, match="mine"):

@@ -4,6 +4,7 @@ import pytest
 
 from sandbox.cancel import Cancel
 from sandbox.model import Lane
+from tests.waiting import until
 
 
 def tree(marker):
@@ -31,7 +32,7 @@ def test_a_cancellation_kills_its_own_tree_and_spares_other_calls_and_jobs(rig):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(rig.write, f"{tree(mine)} wait", cancel=cancels[0])
         second = pool.submit(rig.write, f"(setsid sleep {theirs} &); sleep {theirs}", cancel=cancels[1])
-        rig.until(lambda: (len(rig.sleepers(mine)), len(rig.sleepers(theirs))) == (5, 2))
+        until(lambda: (len(rig.sleepers(mine)), len(rig.sleepers(theirs))) == (5, 2))
         cancels[0].cancel()
         assert first.result().ending == "cancelled"
         left = [len(rig.sleepers(marker)) for marker in (mine, theirs, jobs)]

@@ -12,6 +12,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import linux
 from sandbox.lanes.plan import Mode
 from sandbox.model import Lane
+from tests.waiting import until
 
 both_lanes = pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 
@@ -85,7 +86,7 @@ def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(rig):
     marker, cancel = rig.marker(), Cancel()
     with ThreadPoolExecutor() as pool:
         pool.submit(rig.run, f"exec sleep {marker}", cancel=cancel)
-        (sleeper,) = rig.until(lambda: rig.sleepers(marker))
+        (sleeper,) = until(lambda: rig.sleepers(marker))
         rig.say("true")
         alone = os.listdir(f"/proc/{sleeper}/root/proc")
         cancel.cancel()

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from sandbox import Sandbox
-from tests.lanes.network.servers import OUTSIDE, Handler, Web, until
+from tests.lanes.network.servers import OUTSIDE, Handler, Web
+from tests.waiting import until
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,6 @@ import os
 import select
 import socket
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 OUTSIDE = "127.0.0.2"
@@ -82,14 +81,6 @@ def free_port(address="127.0.0.1"):
 def answers(address, port):
     with socket.socket() as sock:
         return sock.connect_ex((address, port)) == 0
-
-
-def until(condition, patience=60):
-    deadline = time.monotonic() + patience
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return value
 
 
 def marker():

@@ -5,8 +5,10 @@ import time
 
 from sandbox.approval import Choice
 from sandbox.cli.commands import run as cli
+from tests.approval.tmux import terminal
 from tests.backends import on_each_backend
-from tests.lanes.network.servers import OUTSIDE, CompanyProxy, free_port, until
+from tests.lanes.network.servers import OUTSIDE, CompanyProxy, free_port
+from tests.waiting import until
 
 SITE = "allow: [{host: site.test}]"
 
@@ -222,3 +224,14 @@ def test_calls_leave_no_threads_behind(open_box, web):
     for _ in range(3):
         assert box.bash(f"curl -sp http://site.test:{web.port}/").output == "hello"
     until(lambda: not {thread.name for thread in threading.enumerate()} & {"sandbox-network", "sandbox-clock"})
+
+
+def test_a_person_answers_for_a_host_in_the_terminal_while_the_command_runs(web, workspace, tmp_path):
+    (tmp_path / "policy.yaml").write_text(f"allow: [{{bash: sh fetch.sh}}]\nask: [{{host: {OUTSIDE}}}]")
+    (workspace / "fetch.sh").write_text(f"echo before; curl -s http://{OUTSIDE}:{web.port}/; echo ' after'")
+    with terminal(workspace) as screen:
+        screen.enter("sandbox run --backend bubblewrap --policy ../policy.yaml --network 'sh fetch.sh'")
+        screen.prompt(f"Let this running command connect to {OUTSIDE}:{web.port}?")
+        assert web.seen == []
+        screen.enter("y")
+        screen.wait("hello after")

@@ -11,7 +11,8 @@ import tempfile
 import pytest
 
 from tests.backends import on_each_backend
-from tests.lanes.network.servers import OUTSIDE, Handler, answers, free_port, marker, until
+from tests.lanes.network.servers import OUTSIDE, Handler, answers, free_port, marker
+from tests.waiting import until
 
 
 def run(*command, **options):

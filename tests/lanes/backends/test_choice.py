@@ -1,0 +1,62 @@
+"""Choosing a backend, and starting a lane on it."""
+
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from sandbox.errors import SetupError
+from sandbox.lanes import backends
+from sandbox.lanes.plan import Mode, Mount
+from sandbox.model import Lane
+from tests.backends import door_for
+
+
+@pytest.fixture
+def no_engine(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
+
+
+def test_auto_takes_docker_when_it_answers(workspace):
+    assert backends.choose("auto", str(workspace)).name == "docker"
+
+
+def test_auto_falls_to_bubblewrap_without_importing_the_sdk(workspace, no_engine):
+    code = (
+        "import sys; from sandbox import Sandbox; box = Sandbox(sys.argv[1]);"
+        "print(box.call('bash', {'command': 'echo hi'}).stdout, box.backend, 'docker' in sys.modules)"
+    )
+    said = subprocess.run([sys.executable, "-c", code, workspace], capture_output=True, text=True)
+    assert said.stdout.split() == ["hi", "bubblewrap", "False"], said.stderr
+
+
+def test_with_no_backend_the_error_says_how_to_get_each(no_engine):
+    with pytest.raises(SetupError, match=r"No backend works.*No Docker engine answers at .*apt install bubblewrap"):
+        backends.choose("auto", "/")  # every bwrap is inside this workspace
+
+
+def test_an_unknown_backend_is_refused_at_once(workspace):
+    with pytest.raises(SetupError, match="Use auto, docker or bubblewrap"):
+        door_for(workspace, "podman")
+
+
+def test_a_lane_that_cannot_start_says_why(workspace, backend):
+    with door_for(workspace, backend) as door:
+        plan = door.mounts.plan(Lane.READ)
+        with pytest.raises(SetupError, match="/no/such/source"):
+            door.lanes.launch(replace(plan, mounts=(*plan.mounts, Mount("/no/such/source", "/extra", Mode.READ))))
+        with pytest.raises(SetupError, match="/no/such/python"):
+            door.lanes.launch(replace(plan, python="/no/such/python"))
+        with pytest.raises(SetupError, match=r"no image called no-such-image|only Docker runs images"):
+            door.lanes.launch(replace(plan, image="no-such-image"))
+
+
+def test_a_python_that_cannot_use_our_bytecode_gets_the_source(workspace, monkeypatch):
+    with door_for(workspace, "bubblewrap") as door:
+        plan = door.mounts.plan(Lane.READ)
+        door.lanes.launch(plan).close()
+        monkeypatch.setattr(sys.implementation, "cache_tag", "another-python")
+        with closing(door.lanes.launch(plan)) as lane:
+            assert lane.alive
