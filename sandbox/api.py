@@ -22,6 +22,7 @@ from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import UndoTool
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
+from sandbox.workspace.external_access import HostFolder as HostFolder
 from sandbox.workspace.git import checkout_around
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from sandbox.policy import Policy
     from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
-    from sandbox.workspace.external_access import HostFolder
 from sandbox.tools.registry import Registry
 
 T = TypeVar("T")
@@ -137,6 +137,10 @@ class _Box:
     @property
     def jobs(self) -> tuple[Job, ...]:
         return self._services.workspace.lanes.jobs.all()
+
+    def resolve(self, path: str) -> str:
+        """Where an absolute path leads for a call, once links are followed."""
+        return self._services.workspace.resolve(path)
 
     def register(self, tool: ToolT) -> ToolT:
         """Add a tool that `@tool` made."""

@@ -22,7 +22,6 @@ from sandbox.integrations.results import file_bytes, followed_by_notes, is_look_
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
 from sandbox.service.exits import exit_code
-from sandbox.workspace.policy_context import resolver
 
 with extra("deepagents"):
     from deepagents.backends.protocol import (
@@ -169,7 +168,7 @@ class SandboxBackend(SandboxBackendProtocol):
         for page in self._pages("glob", pattern=ours, path=root, limit=MAX_FOUND):
             if page.status is not Status.OK:
                 return GlobResult(error=_error_text(root, page))
-            start = resolver(self.box.workspace)(root).rstrip("/") + "/"
+            start = self.box.resolve(root).rstrip("/") + "/"
             found = (self._absolute(name) for name in page.data["files"])
             matches += [{"path": file, "is_dir": False} for file in found if fits(file.removeprefix(start))]
             if len(matches) >= MAX_FOUND and page.data["next"]:

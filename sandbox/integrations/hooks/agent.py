@@ -19,6 +19,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, Literal
 from urllib.parse import unquote, urlsplit
 
+from sandbox.api import HostFolder
 from sandbox.errors import SandboxError
 from sandbox.external import ExternalOther, ExternalUse, is_unicode
 from sandbox.fs.files import Stamp, stamp
@@ -28,7 +29,6 @@ from sandbox.policy.layers import Layer
 from sandbox.policy.policy_file import PolicyFile, error_at, read_bytes
 from sandbox.policy.schema import Document, Rule
 from sandbox.policy.source import LayerSource
-from sandbox.workspace.external_access import HostFolder
 
 Json = dict[str, Any]
 Environ = Mapping[str, str]

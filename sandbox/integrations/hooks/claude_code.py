@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
-from sandbox.api import work_trees
+from sandbox.api import HostFolder, work_trees
 from sandbox.approval import Request, render
 from sandbox.approval.rendering import diff_rows, paint, recap
 from sandbox.external import ExternalEdit, ExternalOther, ExternalRead, ExternalSearch, FileEdit
@@ -34,7 +34,6 @@ from sandbox.model import Remedy
 from sandbox.policy.claude_settings import restrictions
 from sandbox.policy.layers import Layer
 from sandbox.text import visible
-from sandbox.workspace.external_access import HostFolder
 
 LOCAL_FILE = "settings.local.json"
 MANAGED_FOLDER = "/etc/claude-code"

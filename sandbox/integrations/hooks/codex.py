@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from typing import ClassVar
 
-from sandbox.api import work_trees
+from sandbox.api import HostFolder, work_trees
 from sandbox.external import ExternalEdit, ExternalOther, ExternalRead, FileEdit, change_as_given
 from sandbox.fs.paths import parents, within
 from sandbox.integrations.hooks.agent import (
@@ -31,7 +31,6 @@ from sandbox.integrations.hooks.agent import (
 )
 from sandbox.model import Change, ChangeKind
 from sandbox.policy.schema import Document, Rule
-from sandbox.workspace.external_access import HostFolder
 
 SYSTEM_FOLDER = "/etc/codex"
 MAX_ALTERNATIVES = 1000

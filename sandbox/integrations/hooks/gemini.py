@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import ClassVar
 from urllib.parse import unquote
 
+from sandbox.api import HostFolder
 from sandbox.external import ExternalEdit, ExternalOther, ExternalRead, ExternalSearch, FileEdit
 from sandbox.fs.paths import within
 from sandbox.integrations.hooks.agent import (
@@ -33,7 +34,6 @@ from sandbox.integrations.hooks.agent import (
 from sandbox.integrations.hooks.client import GEMINI
 from sandbox.model import Remedy
 from sandbox.policy.schema import Document, Rule
-from sandbox.workspace.external_access import HostFolder
 
 SYSTEM_FOLDER = "/etc/gemini-cli"
 

@@ -49,7 +49,6 @@ from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.model import Result, Status
 from sandbox.text import visible
 from sandbox.tools.registry import validate
-from sandbox.workspace.policy_context import resolver
 
 Context = ServerRequestContext[Any]
 
@@ -273,7 +272,7 @@ class _Handlers:
         path = arguments.get("path")
         if name not in ("write_file", "edit_file") or not isinstance(path, str):
             return None
-        return resolver(self._box.workspace)(os.path.join(cwd, os.path.expanduser(path)))
+        return self._box.resolve(os.path.join(cwd, os.path.expanduser(path)))
 
 
 def _automatic_no(why: str) -> Answer:
