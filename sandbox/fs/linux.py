@@ -228,7 +228,7 @@ def umask() -> int:
         return 0o022
 
 
-def turn_of_the_clock(folder: Path) -> int:
+def file_time_boundary(folder: Path) -> int:
     """Return a time that separates file times: those of earlier changes are not later, and all from now on are.
 
     File times lag the clock by up to a few milliseconds. Newer kernels catch up when one file is stamped twice.

@@ -34,7 +34,7 @@ from sandbox import shell
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.fs import diffs, nofollow
 from sandbox.fs.globs import shell_matches
-from sandbox.fs.linux import attribute_names, turn_of_the_clock
+from sandbox.fs.linux import attribute_names, file_time_boundary
 from sandbox.fs.paths import names_in, outermost, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.scratch import TMP_SIDES
@@ -297,7 +297,7 @@ class Tmp:
         gone = (name for name in self._copied.keys() - found.keys() if _top(name) in wanted)
         entries = dict.fromkeys(gone) | {name: now for name, now in found.items() if self._differs(name, now, _SHARED)}
         if entries:
-            turn_of_the_clock(self._root)  # Any later write then changes a version.
+            file_time_boundary(self._root)  # Any later write then changes a version.
         return entries
 
     def _scripts(self, named: Named) -> dict[str, os.stat_result]:
@@ -343,7 +343,7 @@ class Tmp:
         if not entries:
             return {}
         failures, first_copies, inward = {}, dict[int, str](), target == self._trusted
-        turn_of_the_clock(self._root)
+        file_time_boundary(self._root)
         with nofollow.NoFollowDir(source) as origin, _writable_tree(target) as tree:
             for name, found in sorted(entries.items(), key=lambda entry: entry[0].split("/")):
                 self._copied.pop(name, None)
@@ -360,7 +360,7 @@ class Tmp:
                     self._copied[name] = (
                         (_version(copy), _version(found)) if inward else (_version(found), _version(copy))
                     )
-        turn_of_the_clock(self._root)
+        file_time_boundary(self._root)
         return failures
 
     def _tops(self) -> list[str]:

@@ -26,7 +26,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
-from sandbox.fs.linux import turn_of_the_clock
+from sandbox.fs.linux import file_time_boundary
 from sandbox.fs.paths import names_in, read_regular, status
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
@@ -75,7 +75,7 @@ class View:
         self.folder.mkdir(parents=True)
         self._lock = files.locked(self.folder)
         try:
-            turn_of_the_clock(self.folder)  # Any later change to the workspace then gives a new stamp.
+            file_time_boundary(self.folder)  # Any later change to the workspace then gives a new stamp.
             self.lane = self._lanes.launch(
                 _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
             )

@@ -21,7 +21,7 @@ from threading import Condition, Thread
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs.linux import can_mark, mount_types, turn_of_the_clock
+from sandbox.fs.linux import can_mark, file_time_boundary, mount_types
 from sandbox.fs.paths import within
 from sandbox.lanes.pool import LanePool
 from sandbox.model import NO_ACCESS, Lane
@@ -95,7 +95,7 @@ class Views:
         lease = ViewLease(view, lanes.backend.view_marks, lanes.policy.limits.view, partial(self._retire, view))
         try:
             with self._mounts().recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
-                lease.started = turn_of_the_clock(view.folder)
+                lease.started = file_time_boundary(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
                         self._proved = view.prove()
