@@ -166,9 +166,6 @@ class Note:
         return f"{self.text} {phrase[0].upper() + phrase[1:] if self.text.endswith('.') else phrase}."
 
 
-AnyNote = Note | str
-
-
 class ChangeKind(StrEnum):
     CREATED = "created"
     MODIFIED = "modified"

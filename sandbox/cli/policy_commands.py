@@ -15,12 +15,12 @@ from sandbox.cli import options
 from sandbox.errors import SandboxError, SetupError
 from sandbox.policy import SHIPPED, Policy, PolicySource, Rule, workspace_file
 from sandbox.policy.authoring.dead_rules import dead_rules
-from sandbox.policy.authoring.show import json_schema
 from sandbox.policy.authoring.starter import ProjectNeeds, starter_text
 from sandbox.policy.claude_settings import Conversion
 from sandbox.policy.examples import require_examples, run_examples
 from sandbox.policy.layers import Layer, Loader, enclosing_folders, locate, record_trust, trust_record, withdraw_trust
 from sandbox.policy.policy_file import inline
+from sandbox.policy.show import json_schema
 from sandbox.text import plural, visible
 from sandbox.tools.registry import BUILT_IN
 from sandbox.workspace.mounts.quarantine import permit

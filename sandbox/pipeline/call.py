@@ -25,7 +25,7 @@ from sandbox.approval import Answer, Choice, Pending, Request
 from sandbox.cancel import Cancelled
 from sandbox.errors import AuditError, SandboxError, ToolError, explained
 from sandbox.external import ExternalCall, ExternalInstructions, ExternalReport
-from sandbox.model import Action, AnyNote, Call, Lane, Result, Status, Verdict
+from sandbox.model import Action, Call, Lane, Note, Result, Status, Verdict
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import Decision, decide, decide_again, judge_changes
 from sandbox.pipeline.services import Caller, Services
@@ -56,7 +56,7 @@ class CallExecution:
         self.answer: Answer | None = None
         self.result: Result | None = None
         """Set once the outcome is settled. `finish` adds the notes and the id to it."""
-        self._notes: tuple[AnyNote, ...] = ()
+        self._notes: tuple[Note, ...] = ()
         self._record_open = False
         self._final: Result | None = None
         self._can_ask = False

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox.approval import Answer
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.model import PHRASES, AnyNote, Change, Note, Remedy, Result, Status, Verdict
+from sandbox.model import PHRASES, Change, Note, Remedy, Result, Status, Verdict
 from sandbox.text import plural, visible
 from sandbox.tools.base import Outcome
 
@@ -27,8 +27,8 @@ READ_AGAIN = Note(
 _DECLINED = "The user declined. Do not try the same thing another way."
 
 
-def worded(notes: Iterable[AnyNote], phrases: Mapping[Remedy, str]) -> tuple[str, ...]:
-    return tuple(note if isinstance(note, str) else note.worded(phrases) for note in notes)
+def worded(notes: Iterable[Note], phrases: Mapping[Remedy, str]) -> tuple[str, ...]:
+    return tuple(note.worded(phrases) for note in notes)
 
 
 def outcome_of(error: ToolError, phrases: Mapping[Remedy, str]) -> Outcome:
@@ -43,7 +43,7 @@ def with_notes(text: str, notes: Sequence[str]) -> str:
     return "\n".join([*lines, *(f"[sandbox: {note}]" for note in notes)])
 
 
-def noted(result: Result, notes: Iterable[AnyNote], phrases: Mapping[Remedy, str] = PHRASES, **fields: Any) -> Result:
+def noted(result: Result, notes: Iterable[Note], phrases: Mapping[Remedy, str] = PHRASES, **fields: Any) -> Result:
     """The result with further notes, for the model and for programs alike."""
     more = worded(notes, phrases)
     return replace(result, output=with_notes(result.output, more), notes=result.notes + more, **fields)

@@ -27,7 +27,6 @@ from sandbox.lanes.pool import Lease
 from sandbox.model import (
     NO_ACCESS,
     Action,
-    AnyNote,
     Change,
     Effect,
     Ending,
@@ -175,7 +174,7 @@ class Step(ABC):
         preview = self._workspace.preview(call.id, lambda runner: self._run_tool(runner, Lane.PREVIEW), cancel)
         return replace(preview, outcome=self._with_hints(preview.outcome, Lane.PREVIEW, preview.notes))
 
-    def _with_hints(self, outcome: Outcome, lane: Lane, notes: tuple[AnyNote, ...]) -> Outcome:
+    def _with_hints(self, outcome: Outcome, lane: Lane, notes: tuple[Note, ...]) -> Outcome:
         """Add the lane's notes, and say where the sandbox may have shaped what a command printed."""
         intent, verdict = self.decision.intent, self.decision.verdict
         if intent.command is not None and outcome.ending:
@@ -187,7 +186,7 @@ class Step(ABC):
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
 
     def _result(
-        self, outcome: Outcome, lane: Lane, *notes: AnyNote, status: Status | None = None, applied: bool = False
+        self, outcome: Outcome, lane: Lane, *notes: Note, status: Status | None = None, applied: bool = False
     ) -> Result:
         """The outcome as a result. The working directory moves unless the call was refused."""
         status = status or outcome.status
@@ -252,7 +251,7 @@ class Run(Step):
                 if lane is Lane.WRITE:  # A call that touched nothing must not stand in undo's way.
                     self.touched = lease.touched
                     workspace.store.remember_direct(self.decision.call.id, changed=self.touched != ())
-        notes: tuple[AnyNote, ...] = lease.notes
+        notes: tuple[Note, ...] = lease.notes
         if self._own_tmp and outcome.exit_code is not None:
             notes += workspace.tmp.explain(self._in_tmp, outcome.output, outcome.exit_code != 0)
         if lane is Lane.READ and self._needed_a_write(outcome) and (again := self._read_on_a_view(notes)):
@@ -307,7 +306,7 @@ class Run(Step):
         errors = outcome.stderr + outcome.stdout if "2>&1" in command or "|&" in command else outcome.stderr
         return bool(silenced or _NEEDED_A_WRITE.search(errors)) and self.decision.context.can_preview
 
-    def _read_on_a_view(self, notes: tuple[AnyNote, ...]) -> Result | None:
+    def _read_on_a_view(self, notes: tuple[Note, ...]) -> Result | None:
         """Run a reader again where it can write, and drop what it writes. None unless all of that was incidental.
 
         SQLite's side files and caches are no changes in the first place. What git keeps for itself is incidental too.
@@ -431,7 +430,7 @@ class Apply(Step):
 
     def stopped(self, status: Status, why: str) -> Result:
         if status is Status.PENDING:
-            notes: tuple[AnyNote, ...] = (Note(f"{why} It would apply: {messages.listing(self.changes)}."),)
+            notes: tuple[Note, ...] = (Note(f"{why} It would apply: {messages.listing(self.changes)}."),)
         else:
             notes = (messages.dropped(self.changes, why), *self._workspace.drop(self._held))
         return self._result(self._outcome, Lane.PREVIEW, *notes, status=status)
@@ -482,7 +481,7 @@ class Undo(Step):
                 self.touched = ()
                 return Result(Status.ERROR, Note(str(error), error.remedy).worded(self._caller.phrases), lane=Lane.HOST)
         self.touched, self.changes = (), undone.changes
-        text = f"Took back call {undone.id}: {messages.listing(undone.changes)}."
+        text = f"Took back call {undone.id}. The undo itself: {messages.listing(undone.changes)}."
         return self._result(Outcome(text, data={"undone": undone.id}), Lane.HOST, *undone.notes, applied=True)
 
 

@@ -17,7 +17,6 @@ from sandbox.fs.files import Stamp, stamp
 from sandbox.model import Change, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
-from sandbox.policy.authoring.show import merged_text
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.examples import require_examples
 from sandbox.policy.judge_bash import judge_bash
@@ -27,6 +26,7 @@ from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rule_index import PathIndex
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import Document, Rule
+from sandbox.policy.show import merged_text
 
 
 class Policy:

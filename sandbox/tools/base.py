@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sandbox.cancel import Cancel
 from sandbox.lanes.lane_files import Files
-from sandbox.model import AnyNote, Change, Effect, Ending, Image, Jobs, Lane, OnOutput, Runner, Status
+from sandbox.model import Change, Effect, Ending, Image, Jobs, Lane, Note, OnOutput, Runner, Status
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.workspace.repository import Repository
 
@@ -83,7 +83,7 @@ class Outcome:
     exit_code: int | None = None
     stdout: str = ""
     stderr: str = ""
-    notes: tuple[AnyNote, ...] = ()
+    notes: tuple[Note, ...] = ()
     cwd: str | None = None
     """The working directory for the next call."""
     ending: Ending | None = None

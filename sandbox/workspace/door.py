@@ -20,7 +20,7 @@ from sandbox.fs import open_files
 from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.lanes.scratch import CLOSED, Scratch
-from sandbox.model import NO_ACCESS, Access, AnyNote, Lane, Note, Remedy, Runner, Verdict
+from sandbox.model import NO_ACCESS, Access, Lane, Note, Remedy, Runner, Verdict
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
@@ -47,7 +47,7 @@ class Preview(Generic[T]):
     """What came of running something on a view. With neither `held` nor `error`, it changed nothing."""
 
     outcome: T
-    notes: tuple[AnyNote, ...]
+    notes: tuple[Note, ...]
     held: HeldChanges | None
     error: ChangeError | None
     """Why its changes had to be dropped."""
@@ -77,7 +77,7 @@ class Workspace:
         self._one_preview = ReadWriteLock()
         self._mutex = RLock()
         self._store: ChangeStore | None = None
-        self._notes: tuple[AnyNote, ...] = ()
+        self._notes: tuple[Note, ...] = ()
         self._closed = False
 
     def use(self, policy: Policy) -> None:
@@ -140,12 +140,12 @@ class Workspace:
         """How the sandbox may have shaped what a command that has just run printed."""
         return self.mounts.explain(verdict, command, cwd, output)
 
-    def add_note(self, note: AnyNote) -> None:
+    def add_note(self, note: Note) -> None:
         """Keep something that happened between calls, for the next result to tell."""
         with self._mutex:
             self._notes += (note,)
 
-    def take_notes(self) -> tuple[AnyNote, ...]:
+    def take_notes(self) -> tuple[Note, ...]:
         if not self._notes:
             return ()
         with self._mutex:
@@ -229,7 +229,7 @@ class Workspace:
                     error = OwnConflict(str(error), error.paths)
         return Preview(outcome, tuple(view.notes), held, error, token)
 
-    def apply(self, held: HeldChanges, token: bytes, cancel: Cancel) -> tuple[AnyNote, ...]:
+    def apply(self, held: HeldChanges, token: bytes, cancel: Cancel) -> tuple[Note, ...]:
         """Apply a preview's changes. After a `ChangeError` the workspace is as it was."""
         with self.writing(cancel) as latest:
             try:
@@ -241,7 +241,7 @@ class Workspace:
             self.keep_tmp(held.id)
         return notes
 
-    def drop(self, held: HeldChanges) -> tuple[AnyNote, ...]:
+    def drop(self, held: HeldChanges) -> tuple[Note, ...]:
         """Throw a preview's changes away, and with them what it wrote in /tmp."""
         held.drop()
         return (Note("What it wrote in /tmp was dropped too."),) if self.tmp.drop(held.id) else ()

@@ -9,7 +9,7 @@ import yaml
 from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.policy import SHIPPED, Rule, dump_rules, policy_file, read_rules
-from sandbox.policy.authoring.show import json_schema
+from sandbox.policy.show import json_schema
 
 EVERY_KEY = """\
 version: 1
