@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, as_sandbox_errors
 from sandbox.external import ExternalCall, ExternalReport
+from sandbox.lanes import backends
 from sandbox.model import Action, Effect, Remedy, Verdict
 from sandbox.pipeline.batch import Batch, ToolCall
 from sandbox.pipeline.call import CallExecution, resume
@@ -38,6 +39,9 @@ from sandbox.tools.registry import Registry
 
 T = TypeVar("T")
 ToolT = TypeVar("ToolT", bound="BaseTool[Any]")
+
+BACKENDS = backends.CHOICES
+"""What a sandbox takes as its `backend`."""
 
 Arguments = Mapping[str, Any] | str | None
 """A call's arguments: a mapping, or the JSON text that a model wrote."""

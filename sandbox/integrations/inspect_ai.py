@@ -19,13 +19,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, overload
 
 from pydantic import BaseModel
 
-from sandbox.api import AsyncSandbox
+from sandbox.api import BACKENDS, AsyncSandbox
 from sandbox.audit.database import log_path
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.integrations.extras import extra
 from sandbox.integrations.results import OutputStream, file_bytes, followed_by_notes, is_look_alike, output_streams
-from sandbox.lanes import backends
 from sandbox.model import MAX_FILE_BYTES, Action, Result, Status
 from sandbox.places import user_name
 from sandbox.policy.layers import SHIPPED
@@ -98,7 +97,7 @@ class Config(BaseModel, frozen=True, extra="forbid"):
     """A task's settings. A string in its place is the policy."""
 
     policy: str = "evaluation"
-    backend: Literal[backends.CHOICES] = "auto"  # type: ignore[valid-type]
+    backend: Literal[BACKENDS] = "auto"  # type: ignore[valid-type]
     network: bool = False
     """Whether every command gets the proxy, and not only those whose text shows a need. The policy names the hosts."""
     scratch: bool | None = None
