@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from sandbox import Sandbox
 from sandbox.cli import commands
 from sandbox.fs import nofollow
 from sandbox.lanes import backends
@@ -87,3 +88,21 @@ def scratch():
     path = Path(f"/tmp/sandbox-test-{uuid.uuid4().hex}")
     yield path
     nofollow.remove(path)
+
+
+@pytest.fixture
+def open_box(workspace, tmp_path):
+    """Makes sandboxes, and closes them after the test. The rules of the first are in `tmp_path/policy-0.yaml`."""
+    boxes = []
+
+    def make(approver=None, rules=None, backend="bubblewrap", **options):
+        policy = "default"
+        if rules:
+            policy = tmp_path / f"policy-{len(boxes)}.yaml"
+            policy.write_text(rules)
+        boxes.append(Sandbox(workspace, policy, approver, backend, **options))
+        return boxes[-1]
+
+    yield make
+    for box in boxes:
+        box.close()

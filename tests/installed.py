@@ -1,5 +1,6 @@
 """The installed `sandbox` command, as a user runs it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -55,3 +56,10 @@ class InstalledCommand:
                 found.append(linux.peer_credentials(connection)[0])
                 connection.close()
         return found
+
+
+def deferred(sandbox, command):
+    """The id of a call that now waits for an answer."""
+    done = sandbox.run("--defer", "--json", command)
+    assert json.loads(done.stdout)["status"] == "pending"
+    return json.loads(done.stdout)["id"]

@@ -7,16 +7,36 @@ from pathlib import Path
 
 from sandbox.lanes.backends import docker
 
+ROOT = Path(__file__).parents[1]
+USER = 4321
+"""The id of a user who is not root and has no name."""
+ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+"""Runs a command with no privilege over file modes, whoever runs the tests."""
+
 
 def same_machine():
     """bubblewrap's options for it. Binding all of / would fail whenever a container's mounts vanish meanwhile."""
     shown = [f"/{name}" for name in os.listdir("/") if name not in ("var", "run")]
     options = ["--dir", "/run"]
-    checkout = os.path.dirname(os.path.dirname(__file__))
-    needed = map(os.path.realpath, (checkout, sys.prefix, sys.base_prefix, tempfile.gettempdir(), "/var/tmp"))
+    needed = map(os.path.realpath, (ROOT, sys.prefix, sys.base_prefix, tempfile.gettempdir(), "/var/tmp"))
     shown += sorted({path for path in needed if path.startswith(("/var/", "/run/"))})
     for path in (*shown, docker.find_socket()):
         for parent in reversed(Path(path).parents[:-1]):
             options += ["--dir", str(parent)]
         options += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--dev-bind-try", path, path]
+    return options
+
+
+def reachable(needed):
+    """bubblewrap's options for a private view in which anyone can reach these folders, as they cannot under /root."""
+    needed = sorted({Path(path).resolve() for path in needed})
+    options, opened = [], set()
+    for folder in needed:
+        closed = [parent for parent in reversed(folder.parents) if not parent.stat().st_mode & 0o001]
+        if closed:
+            options += [] if closed[0] in opened else ["--tmpfs", closed[0]]
+            opened.add(closed[0])
+            for parent in reversed(folder.parents):
+                options += ["--dir", parent] if closed[0] in parent.parents else []
+            options += ["--ro-bind", folder, folder]
     return options

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.policy import PolicySource
+from tests.support import git
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +31,7 @@ def snippets(*languages):
 
 @pytest.mark.parametrize(("language", "code"), list(snippets("python", "bash")))
 def test_a_snippet_runs(language, code, workspace, tmp_path):
-    subprocess.run(["git", "init", "--quiet"], cwd=workspace, check=True)
+    git(workspace, "init", "--quiet")
     (tmp_path / "home").mkdir()
     path = f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin"
     kept = {name: value for name, value in os.environ.items() if name.startswith(("XDG_", "DOCKER_"))}

@@ -4,61 +4,41 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from sandbox import Sandbox, places, tool
+from sandbox import places, tool
 from sandbox.audit import AuditLog
 from sandbox.errors import AuditError
 from sandbox.external import ExternalCall, ExternalEdit, FileEdit
 from sandbox.lanes.backends import bubblewrap
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Access, Lane, Process
-from sandbox.policy import PolicySource
 from sandbox.service.launch import _import_path
 from sandbox.workspace import tmp
-from sandbox.workspace.door import Workspace
 from sandbox.workspace.repository import Repository
+from tests.support import bash, door_for, on_host
 
 SECRET = "mk7f3a9c1e5b2d48e6a0c4"
 
 
 @pytest.fixture
-def open_box(workspace, tmp_path):
+def open_box(open_box):
     """Its person approves every call, and no host."""
-    boxes = []
-
-    def make(rules="deny: []", backend="bubblewrap", **options):
-        (tmp_path / "policy.yaml").write_text(rules)
-        boxes.append(Sandbox(workspace, tmp_path / "policy.yaml", lambda request: not request.host, backend, **options))
-        return boxes[-1]
-
-    yield make
-    for box in boxes:
-        box.close()
+    return lambda rules="deny: []", *more, **options: open_box(lambda ask: not ask.host, rules, *more, **options)
 
 
 @pytest.fixture
 def door(workspace, backend):
     """A workspace's lanes, with no policy in front of them."""
-    with closing(Workspace(str(workspace), PolicySource(str(workspace)).current(), backend)) as door:
+    with door_for(workspace, backend) as door:
         yield door
-
-
-def bash(box, command, **args):
-    return box.call("bash", {"command": command, **args})
 
 
 def printed_in(door, lane, command, **access):
     with door.lease(lane, Access(**access)) as lease:
         return lease.run(Process(command, door.path, 60)).stdout.head.decode()
-
-
-def on_host(folder, script):
-    identity = 'git() { command git -c user.name=t -c user.email=t@example.com "$@"; }; '
-    subprocess.run(["bash", "-ec", identity + script], cwd=folder, check=True, capture_output=True)
 
 
 def disk_is_full(*_):
@@ -67,7 +47,7 @@ def disk_is_full(*_):
 
 def test_a_deny_added_during_the_prompt_covers_a_change_that_the_command_does_not_name(open_box, workspace, tmp_path):
     def approve(_):
-        (tmp_path / "policy.yaml").write_text("deny: [{edit: x}]")
+        (tmp_path / "policy-0.yaml").write_text("deny: [{edit: x}]")
         return True
 
     result = open_box().call("bash", {"command": """python3 -c "open('x', 'w')" """}, approver=approve)

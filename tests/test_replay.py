@@ -1,16 +1,16 @@
 """Replay and suggest, on calls that a real sandbox made."""
 
 import shutil
-import subprocess
 
 import pytest
 
 from sandbox import Sandbox, tool
+from tests.support import bash, git
 
 
 @pytest.fixture(autouse=True)
 def repository(workspace):
-    subprocess.run(["git", "init", "-q", workspace], check=True)
+    git(workspace, "init", "-q")
 
 
 @pytest.fixture
@@ -26,10 +26,6 @@ def policy(tmp_path):
 def weather(city: str) -> str:
     """Tell the weather."""
     return "fine"
-
-
-def bash(box, command):
-    return box.call("bash", {"command": command})
 
 
 def test_replay_shows_what_a_policy_would_change_and_counts_redacted_calls_apart(audit, workspace, policy):
@@ -113,7 +109,7 @@ def test_no_rule_is_suggested_that_allows_a_declined_call_which_held_a_secret(au
 
 
 def test_replay_knows_what_git_on_the_host_would_run(audit, workspace):
-    subprocess.run(["git", "-C", workspace, "config", "core.hooksPath", "tools"], check=True)
+    git(workspace, "config", "core.hooksPath", "tools")
     with Sandbox(workspace, "accept-edits", backend="bubblewrap") as box:
         assert box.call("write_file", {"path": "tools/pre-commit", "content": "marker"}).status == "denied"
     (only,) = audit("replay", "--policy", "accept-edits", "--json").objects

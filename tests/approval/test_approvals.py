@@ -10,7 +10,7 @@ from sandbox.cancel import Cancel
 from sandbox.pipeline.services import Services
 from sandbox.policy import PolicySource, Rule
 from tests.approval.samples import asking, change
-from tests.waiting import until
+from tests.support import until
 
 
 def approvals_under(source):

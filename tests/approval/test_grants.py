@@ -1,7 +1,6 @@
 """Proposals, as a person is offered them: from the real policy's verdict, and tried against it."""
 
 import os
-import subprocess
 
 import pytest
 
@@ -12,6 +11,7 @@ from sandbox.pipeline.services import Services
 from sandbox.policy import Intent, PolicyContext, PolicySource
 from sandbox.workspace.policy_context import resolver
 from tests.approval.samples import change
+from tests.support import git
 
 POLICY = """
 allow: [{bash: make check}, {edit: docs/**}]
@@ -23,7 +23,7 @@ ask: [{bash: npm publish}, {edit: migrations/**}, {host: asked.example.com}]
 def offered(workspace, tmp_path):
     (tmp_path / "p.yaml").write_text(POLICY)
     source, root = PolicySource(workspace, tmp_path / "p.yaml"), str(workspace)
-    scene = PolicyContext(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
+    context = PolicyContext(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
     approvals = Services(source, "bubblewrap", ()).approvals
 
     def rules(command="make", changes=(), host="", port=0):
@@ -31,9 +31,9 @@ def offered(workspace, tmp_path):
         if host:
             verdict = policy.judge_host(host, port)
         elif changes:
-            verdict = policy.judge_changes(changes, scene)
+            verdict = policy.judge_changes(changes, context)
         else:
-            verdict = policy.judge(Intent("bash", Effect.UNKNOWN, command, direct=True), scene)
+            verdict = policy.judge(Intent("bash", Effect.UNKNOWN, command, direct=True), context)
         assert verdict.action == "ask"
         args = {"command": command, "direct": not changes}
         request = Request("c1", root, "bash", args, root, verdict, tuple(changes), host=host, port=port)
@@ -128,10 +128,10 @@ def test_a_connection_gets_a_rule_for_that_one_host(offered):
 
 def test_no_rule_is_offered_if_the_call_would_be_asked_about_all_the_same(workspace):
     """A line in which another program would share git's credential asks, whatever the rules allow."""
-    subprocess.run(["git", "init", "-q", workspace], check=True)
+    git(workspace, "init", "-q")
     asked = []
     with Sandbox(workspace, approver=lambda request: bool(asked.append(request)), backend="bubblewrap") as box:
         for url in ("https://example.com/r", "https://me:marker-0123456789@example.com/r"):
-            subprocess.run(["git", "-C", workspace, "config", "remote.origin.url", url], check=True)
+            git(workspace, "config", "remote.origin.url", url)
             assert box.call("bash", {"command": "git fetch; sh other.sh"}).status == "denied"
     assert [bool(request.grants) for request in asked] == [True, False]

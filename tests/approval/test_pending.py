@@ -13,7 +13,7 @@ from sandbox.model import Access, Origin
 from sandbox.places import workspace_state_dir
 from tests.approval.samples import asking, change
 from tests.approval.tmux import ROOT
-from tests.waiting import until
+from tests.support import until
 
 YES = Answer(Choice.ONCE, by="tester", channel="queue")
 FIXTURE = Path(__file__).parent / "pending-v1"

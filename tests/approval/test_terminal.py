@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.approval.tmux import ROOT, terminal
-from tests.waiting import until
+from tests.support import until
 
 PROGRAM = """
 import sys, time, pathlib, threading

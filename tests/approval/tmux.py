@@ -7,7 +7,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.waiting import until
+from tests.support import until
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ from sandbox.policy import PolicySource
 from sandbox.workspace.repository import Repository
 
 
-class Scribe:
+class CallRecorder:
     """Writes calls as the pipeline does, with verdicts and results of the test's choosing."""
 
     def __init__(self, workspace):
@@ -52,12 +52,12 @@ class Scribe:
 
 
 @pytest.fixture
-def scribes():
+def recorders():
     made = []
 
     def make(workspace):
         os.makedirs(workspace, exist_ok=True)
-        made.append(Scribe(workspace))
+        made.append(CallRecorder(workspace))
         return made[-1]
 
     yield make
@@ -66,5 +66,5 @@ def scribes():
 
 
 @pytest.fixture
-def scribe(scribes, workspace):
-    return scribes(workspace)
+def recorder(recorders, workspace):
+    return recorders(workspace)

@@ -166,29 +166,29 @@ def test_arguments_are_also_known_by_their_names():
     assert Redactor().arguments(args) == kept
 
 
-def test_a_secret_reaches_the_disk_through_no_field(scribe):
+def test_a_secret_reaches_the_disk_through_no_field(recorder):
     rule = Origin(f"bash: deploy {GITHUB}", "policy.yaml", 1)
-    call = scribe.begin(f"deploy {GITHUB}", tool=GITHUB, action="ask", rule=rule, cwd=f"/{GITHUB}", run=GITHUB)
-    scribe.log.approval(call, Answer("once", GITHUB), 1, None)
-    scribe.log.connection(call, f"{GITHUB}.example.com", 443, f"denied {GITHUB}", rule)
+    call = recorder.begin(f"deploy {GITHUB}", tool=GITHUB, action="ask", rule=rule, cwd=f"/{GITHUB}", run=GITHUB)
+    recorder.log.approval(call, Answer("once", GITHUB), 1, None)
+    recorder.log.connection(call, f"{GITHUB}.example.com", 443, f"denied {GITHUB}", rule)
     change = Change(GITHUB, ChangeKind.LINK, f"+{GITHUB}", f"-> {GITHUB}")
-    scribe.finish(call, "ok", GITHUB, (GITHUB,), Lane.WRITE, changes=(change,), notes=(GITHUB,))
-    assert GITHUB[8:24].lower().encode() not in scribe.stored().lower()
-    assert scribe.entries()[0].args["command"] == f"deploy {MARK}"
+    recorder.finish(call, "ok", GITHUB, (GITHUB,), Lane.WRITE, changes=(change,), notes=(GITHUB,))
+    assert GITHUB[8:24].lower().encode() not in recorder.stored().lower()
+    assert recorder.entries()[0].args["command"] == f"deploy {MARK}"
 
 
-def test_a_password_from_the_command_is_also_taken_out_of_its_output(scribe):
-    scribe.call("PASSWORD=Tr0ub4dor printenv PASSWORD", {"output": "Tr0ub4dor\n"})
-    assert b"tr0ub4dor" not in scribe.stored().lower()
+def test_a_password_from_the_command_is_also_taken_out_of_its_output(recorder):
+    recorder.call("PASSWORD=Tr0ub4dor printenv PASSWORD", {"output": "Tr0ub4dor\n"})
+    assert b"tr0ub4dor" not in recorder.stored().lower()
 
 
-def test_the_policy_is_redacted_too(scribe, tmp_path):
+def test_the_policy_is_redacted_too(recorder, tmp_path):
     from sandbox.policy import PolicySource
 
     (tmp_path / "policy.yaml").write_text(f"extends: default\nenv: {{DEPLOY: {GITHUB}}}\n")
-    scribe.policy = PolicySource(scribe.workspace, tmp_path / "policy.yaml").current()
-    scribe.call()
-    assert b"DEPLOY" in scribe.stored() and GITHUB.encode() not in scribe.stored()
+    recorder.policy = PolicySource(recorder.workspace, tmp_path / "policy.yaml").current()
+    recorder.call()
+    assert b"DEPLOY" in recorder.stored() and GITHUB.encode() not in recorder.stored()
 
 
 def test_the_quick_look_never_passes_over_what_a_pattern_would_find():

@@ -16,25 +16,25 @@ from sandbox.model import Lane
 
 
 @pytest.fixture
-def filled(scribe):
+def filled(recorder):
     """Five calls: call n is records 2n-1 and 2n."""
     for number in range(1, 6):
-        scribe.call(f"echo {number}", {"touched": (f"file{number}",), "lane": Lane.WRITE}, run="r", agent="a")
-    return scribe
+        recorder.call(f"echo {number}", {"touched": (f"file{number}",), "lane": Lane.WRITE}, run="r", agent="a")
+    return recorder
 
 
-def tamper(scribe, script):
-    with closing(sqlite3.connect(scribe.path)) as db:
+def tamper(recorder, script):
+    with closing(sqlite3.connect(recorder.path)) as db:
         db.executescript(script)
 
 
-def head(scribe):
-    with Log(scribe.path) as log:
+def head(recorder):
+    with Log(recorder.path) as log:
         return Anchor(*log.head())
 
 
-def prune(scribe, before=None, **options):
-    with Log(scribe.path) as log:
+def prune(recorder, before=None, **options):
+    with Log(recorder.path) as log:
         return retention.prune(log, before or datetime.now(UTC), **options)
 
 
@@ -120,13 +120,13 @@ def test_only_an_anchor_finds_a_rebuilt_chain(filled):
     assert filled.problems(anchor) == ["record 10 is not the anchor's: the chain was rebuilt, or this is another log"]
 
 
-def test_verify_reports_progress_in_flat_memory(scribe):
+def test_verify_reports_progress_in_flat_memory(recorder):
     peaks = []
     for count in (200, 2000):
         for _ in range(count):
-            scribe.call()
+            recorder.call()
         steps = []
-        with Log(scribe.path) as log:
+        with Log(recorder.path) as log:
             tracemalloc.start()
             verify(log, progress=lambda done, total: steps.append(done / total))  # noqa: B023
             peaks.append(tracemalloc.get_traced_memory()[1])
@@ -167,33 +167,33 @@ def test_pruning_everything_again_and_again_in_batches_leaves_a_sound_log(filled
     assert filled.problems() == []
 
 
-def test_prune_never_splits_a_call_or_drops_a_running_one(scribe):
-    scribe.call("echo old")
-    slow = scribe.begin("sleep 9")
-    scribe.call("echo beside")
-    assert prune(scribe) == retention.Pruned(calls=1, kept_back=2)
+def test_prune_never_splits_a_call_or_drops_a_running_one(recorder):
+    recorder.call("echo old")
+    slow = recorder.begin("sleep 9")
+    recorder.call("echo beside")
+    assert prune(recorder) == retention.Pruned(calls=1, kept_back=2)
     middle = datetime.now(UTC)
-    scribe.finish(slow)
-    assert prune(scribe, middle) == retention.Pruned(calls=0, kept_back=2)
-    assert ([entry.status for entry in scribe.entries()], scribe.problems()) == (["ok", "ok"], [])
+    recorder.finish(slow)
+    assert prune(recorder, middle) == retention.Pruned(calls=0, kept_back=2)
+    assert ([entry.status for entry in recorder.entries()], recorder.problems()) == (["ok", "ok"], [])
 
 
-def test_prune_keeps_a_pending_call_so_that_it_never_runs_off_the_record(scribe):
-    call = scribe.call("make", {"status": "pending"}, action="ask")
-    assert prune(scribe).calls == 0
-    scribe.log.approval(call, Answer("once"), 1, None)
-    scribe.finish(call)
-    assert [entry.status for entry in scribe.entries()] == ["ok"]
+def test_prune_keeps_a_pending_call_so_that_it_never_runs_off_the_record(recorder):
+    call = recorder.call("make", {"status": "pending"}, action="ask")
+    assert prune(recorder).calls == 0
+    recorder.log.approval(call, Answer("once"), 1, None)
+    recorder.finish(call)
+    assert [entry.status for entry in recorder.entries()] == ["ok"]
 
 
-def test_a_bundle_of_format_1_still_opens_and_takes_more_calls(scribe):
-    shutil.copy(Path(__file__).with_name("format-1.audit"), scribe.path)
-    scribe.call("echo new")
-    found = [(entry.command, entry.status, entry.approved_by, entry.changed_paths) for entry in scribe.entries()]
+def test_a_bundle_of_format_1_still_opens_and_takes_more_calls(recorder):
+    shutil.copy(Path(__file__).with_name("format-1.audit"), recorder.path)
+    recorder.call("echo new")
+    found = [(entry.command, entry.status, entry.approved_by, entry.changed_paths) for entry in recorder.entries()]
     assert found == [
         ("sudo ls", "denied", None, []),
         ("touch notes.txt", "ok", "user", ["notes.txt"]),
         ("sleep 30", "interrupted", None, None),
         ("echo new", "ok", None, []),
     ]
-    assert scribe.problems() == []
+    assert recorder.problems() == []

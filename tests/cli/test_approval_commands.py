@@ -3,12 +3,7 @@
 import json
 
 from tests.approval.tmux import terminal
-
-
-def deferred(sandbox, command):
-    done = sandbox.run("--defer", "--json", command)
-    assert json.loads(done.stdout)["status"] == "pending"
-    return json.loads(done.stdout)["id"]
+from tests.installed import deferred
 
 
 def resume(sandbox, id):

@@ -3,7 +3,7 @@
 import shlex
 
 from tests.approval.tmux import terminal
-from tests.cli.test_approval_commands import deferred
+from tests.installed import deferred
 
 
 def test_watch_shows_calls_and_answers_for_callers_with_no_terminal(sandbox, workspace):

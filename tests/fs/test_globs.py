@@ -4,6 +4,7 @@ import subprocess
 
 from sandbox.fs.globs import Glob, expand
 from sandbox.tools.search.scope import Gitignore
+from tests.support import git
 
 
 def naive(segments, names):
@@ -42,7 +43,7 @@ def test_gitignore_rules_agree_with_git(tmp_path):
     for path in paths:
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).touch()
-    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    git(tmp_path, "init", "-q")
     chance = random.Random(2)
     for _ in range(150):
         for folder in (tmp_path, tmp_path / "a"):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from sandbox.fs import nofollow
-from tests.workspace.changes.support import ORDINARY_USER
+from tests.machine import ORDINARY_USER
 
 
 def test_a_tree_follows_no_link_and_takes_only_plain_paths(tmp_path, workspace):

@@ -2,12 +2,12 @@ import fcntl
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import NoFollowDir
+from tests.support import running
 
 HOLDS = {
     "appending": "f = open('f', 'a')",
@@ -15,15 +15,6 @@ HOLDS = {
     "record lock": "f = open('f'); fcntl.lockf(f, fcntl.LOCK_SH, 1, 1 << 30)",
     "mapping alone": "f = open('f', 'r+'); m = mmap.mmap(f.fileno(), 0); os.closerange(3, 20)",
 }
-
-
-@contextmanager
-def running(folder, code):
-    """A program that has run `code`, and lives to the end of the block."""
-    code = f"import fcntl, mmap, os, sqlite3, sys; {code}; print(flush=True); sys.stdin.read()"
-    with subprocess.Popen([sys.executable, "-c", code], cwd=folder, stdin=-1, stdout=-1) as program:
-        assert program.stdout.readline()
-        yield program
 
 
 @pytest.mark.parametrize("leases", [True, False])

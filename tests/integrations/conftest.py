@@ -37,7 +37,7 @@ async def harness(request, workspace):
 
 
 @pytest.fixture
-def audit():
+def audit_entries():
     def entries(workspace):
         with Logs.of(str(workspace)) as logs:
             return list(logs.entries())

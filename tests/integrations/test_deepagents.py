@@ -33,7 +33,7 @@ def run_agent(backend, *script):
         return model.results
 
 
-def test_an_agents_tools_are_judged_and_recorded_by_their_paths(ours, workspace, asked, audit):
+def test_an_agents_tools_are_judged_and_recorded_by_their_paths(ours, workspace, asked, audit_entries):
     (workspace / ".env").write_text("MARKER=hidden\n")
     results = run_agent(
         ours,
@@ -50,7 +50,7 @@ def test_an_agents_tools_are_judged_and_recorded_by_their_paths(ours, workspace,
     assert "MARKER = 2" in results[3] and f"{workspace}/src/app.py" in results[4] and f"{workspace}/src" in results[5]
     assert results[6].startswith("MARKER = 2\n")
     tools = ["write_file", "edit_file", "read_file", "grep", "glob", "list_directory", "bash"]
-    assert [(entry.tool, entry.via) for entry in audit(workspace)] == [(tool, "deepagents") for tool in tools]
+    assert [(entry.tool, entry.via) for entry in audit_entries(workspace)] == [(tool, "deepagents") for tool in tools]
 
 
 def test_a_large_result_is_set_aside_in_scratch_with_no_prompt(ours, workspace, asked):
@@ -138,14 +138,14 @@ def test_a_download_is_never_of_a_look_alike(ours, workspace):
 
 
 @pytest.mark.anyio
-async def test_cancelling_stops_the_command(ours, workspace, audit):
+async def test_cancelling_stops_the_command(ours, workspace, audit_entries):
     running = asyncio.ensure_future(ours.aexecute("sleep 600", timeout=600))
-    while not audit(workspace):
+    while not audit_entries(workspace):
         await asyncio.sleep(0.02)
     running.cancel()
-    while audit(workspace)[0].duration is None:
+    while audit_entries(workspace)[0].duration is None:
         await asyncio.sleep(0.02)
-    assert "cancelled" in audit(workspace)[0].output_excerpt
+    assert "cancelled" in audit_entries(workspace)[0].output_excerpt
 
 
 def test_an_async_sandbox_is_refused_by_name(workspace):

@@ -47,7 +47,7 @@ async def test_a_sample_is_one_machine_with_a_home_jobs_git_and_dotfiles():
 
 
 @pytest.mark.parametrize("scratch", [True, False])
-async def test_samples_share_a_log_and_nothing_else(scratch, audit):
+async def test_samples_share_a_log_and_nothing_else(scratch, audit_entries):
     async with sample(scratch=scratch) as first:
         await first.write_file("left", "x")
         assert (await sh(first, "mkdir shut && touch shut/a ~/left /tmp/left /var/tmp/left && chmod 0 shut")).success
@@ -56,16 +56,16 @@ async def test_samples_share_a_log_and_nothing_else(scratch, audit):
         assert (await sh(second, "find . ~ /tmp /var/tmp -name left -o -name shut")).stdout == ""
         assert (await second.box.undo()).status == "error"
     assert len(every_log()) == 1
-    assert {entry.agent for entry in audit(first.box.workspace)} == {"task"}
+    assert {entry.agent for entry in audit_entries(first.box.workspace)} == {"task"}
 
 
-async def test_the_log_has_a_commands_variables_and_input(audit):
+async def test_the_log_has_a_commands_variables_and_input(audit_entries):
     async with sample(scratch=False) as env:
         result = await env.exec(["sh", "-c", 'echo "$GREETING"; cat'], input="it's $x", env={"GREETING": "a b"})
         assert result.stdout == "a b\nit's $x"
         assert (await env.exec(["od", "-An", "-tx1"], input=b"\0\xff")).stdout.split() == ["00", "ff"]
         assert ".stdin" not in (await env.exec(["ls", "-A", "/tmp"])).stdout
-        first, upload, *_ = audit(env.box.workspace)
+        first, upload, *_ = audit_entries(env.box.workspace)
     assert "GREETING=a b" in first.command and "s $x" in first.command and first.via == "inspect"
     assert (upload.tool, upload.args["content"]) == ("write_file", "AP8=")
 

@@ -29,7 +29,7 @@ class Harness:
         return await Runner.run(self.agent, given, run_config=RunConfig(tracing_disabled=True))
 
 
-async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(harness, workspace, audit):
+async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(harness, workspace, audit_entries):
     result = await harness.start(
         ToolCall("bash", {"command": "echo read"}),
         ToolCall("bash", {"command": "python3 -c 'print(6 * 7)'"}),
@@ -40,12 +40,14 @@ async def test_reads_denials_and_previews_that_change_nothing_interrupt_nobody(h
     read, previewed, denied, wrong = harness.model.results
     assert (read, previewed) == ("read\n", "42\n")
     assert denied.startswith("[denied]") and "Did you mean command?" in wrong
-    assert [(entry.status, entry.via) for entry in audit(workspace)] == [
+    assert [(entry.status, entry.via) for entry in audit_entries(workspace)] == [
         (status, "openai-agents") for status in ("ok", "ok", "denied", "error")
     ]
 
 
-async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(harness, workspace, audit):
+async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(
+    harness, workspace, audit_entries
+):
     paused = await harness.start(WRITE)
     shown = harness.tools.request(paused.interruptions[0]).changes[0].diff.splitlines()[-1]
     assert shown in harness.tools.describe(paused.interruptions[0])
@@ -58,19 +60,19 @@ async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sa
         state.approve(state.get_interruptions()[0])
         assert (await later.run(state)).final_output == "Done."
     assert f"+{(workspace / 'a.txt').read_text()}" == f"{shown}\n"
-    [entry] = audit(workspace)
+    [entry] = audit_entries(workspace)
     assert (entry.status, entry.applied, entry.approval_channel) == ("ok", True, "openai-agents")
 
 
 @pytest.mark.parametrize("approved_elsewhere", [False, True])
-async def test_a_rejection_drops_the_changes_and_is_recorded(harness, workspace, audit, approved_elsewhere):
+async def test_a_rejection_drops_the_changes_and_is_recorded(harness, workspace, audit_entries, approved_elsewhere):
     paused = await harness.start(WRITE)
     pending, state = Pending(str(workspace)), paused.to_state()
     if approved_elsewhere:
         pending.answer(harness.tools.request(paused.interruptions[0]).id, Answer("once"))
     state.reject(paused.interruptions[0], rejection_message="Not there.")
     await harness.run(state)
-    [entry] = audit(workspace)
+    [entry] = audit_entries(workspace)
     assert (entry.status, entry.approvals[0]["message"]) == ("denied", "Not there.")
     assert harness.model.results == ["Not there."]
     assert not (workspace / "a.txt").exists() and pending.entry(entry.id) is None

@@ -35,16 +35,18 @@ class Harness:
         return await self.agent.run(message_history=history, deferred_tool_results=results)
 
 
-async def test_reads_failures_and_previews_that_change_nothing_never_stop_the_run(harness, workspace, audit):
+async def test_reads_failures_and_previews_that_change_nothing_never_stop_the_run(harness, workspace, audit_entries):
     commands = ["python3 -c 'print(6 * 7)'", "sudo true", "exit 3", "exit 4", "exit 5"]
     result = await harness.start(*(ToolCall("bash", {"command": command}) for command in commands))
     assert result.output == "Done."
     previewed, denied, *failed = harness.model.results
     assert previewed == "42\n" and "Denied by the policy" in denied and "exit code 5" in failed[-1]
-    assert [entry.via for entry in audit(workspace)] == ["pydantic-ai"] * 5
+    assert [entry.via for entry in audit_entries(workspace)] == ["pydantic-ai"] * 5
 
 
-async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(harness, workspace, audit):
+async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sandbox(
+    harness, workspace, audit_entries
+):
     paused = await harness.start(WRITE)
     shown = harness.toolset.request("one").changes[0].diff.splitlines()[-1]
     assert shown in paused.output.metadata["one"]["prompt"]
@@ -55,27 +57,27 @@ async def test_a_saved_run_applies_exactly_the_diff_that_was_shown_in_another_sa
     async with later.box:
         assert (await later.answer(paused, True)).output == "Done."
     assert f"+{(workspace / 'a.txt').read_text()}" == f"{shown}\n"
-    [entry] = audit(workspace)
+    [entry] = audit_entries(workspace)
     assert (entry.status, entry.applied, entry.approval_channel) == ("ok", True, "pydantic-ai")
 
 
 @pytest.mark.parametrize("inline", [False, True])
-async def test_a_denial_drops_the_changes_and_is_recorded(harness, workspace, audit, inline):
+async def test_a_denial_drops_the_changes_and_is_recorded(harness, workspace, audit_entries, inline):
     no = ToolDenied("Not there.")
     if inline:
         handler = HandleDeferredToolCalls(lambda _, asked: asked.build_results(approvals={"one": no}))
         await harness.start(WRITE, capabilities=[handler])
     else:
         await harness.answer(await harness.start(WRITE), no)
-    [entry] = audit(workspace)
+    [entry] = audit_entries(workspace)
     assert (entry.status, entry.approvals[0]["message"]) == ("denied", "Not there.")
     assert not (workspace / "a.txt").exists() and Pending(str(workspace)).all() == []
 
 
-async def test_changed_arguments_are_judged_again(harness, workspace, audit):
+async def test_changed_arguments_are_judged_again(harness, workspace, audit_entries):
     await harness.answer(await harness.start(WRITE), ToolApproved(override_args={"command": "sudo touch b.txt"}))
     assert "Denied by the policy" in harness.model.results[0]
-    assert [entry.status for entry in audit(workspace)] == ["denied", "denied"]
+    assert [entry.status for entry in audit_entries(workspace)] == ["denied", "denied"]
     assert list(workspace.iterdir()) == []
 
 

@@ -5,35 +5,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 
 from sandbox.lanes.backends import docker
-from tests.machine import same_machine
+from tests.machine import ROOT, USER, reachable, same_machine
 
-ROOT = Path(__file__).parents[2]
-USER = 4321
 CHOSEN = {
     "bubblewrap": "not fifty and not ten_thousand and not behaves_as_under_bash",
     # The engine starts, limits and ends a lane in the same way for any user. Who owns its files and sockets differs.
     "docker": "test_walls or test_output or test_channels or killed_host or sweep or runners_socket or overfills",
 }
-
-
-def reachable(needed):
-    """bubblewrap's options for a private view in which anyone can reach these folders, as they cannot under /root."""
-    needed = sorted({Path(path).resolve() for path in needed})
-    options, opened = [], set()
-    for folder in needed:
-        closed = [parent for parent in reversed(folder.parents) if not parent.stat().st_mode & 0o001]
-        if closed:
-            options += [] if closed[0] in opened else ["--tmpfs", closed[0]]
-            opened.add(closed[0])
-            for parent in reversed(folder.parents):
-                options += ["--dir", parent] if closed[0] in parent.parents else []
-            options += ["--ro-bind", folder, folder]
-    return options
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="the suite is already running as an ordinary user")

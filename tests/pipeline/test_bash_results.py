@@ -1,8 +1,6 @@
 import pytest
 
-
-def bash(box, command, **args):
-    return box.call("bash", {"command": command, **args})
+from tests.support import Person, bash
 
 
 @pytest.mark.parametrize(
@@ -51,8 +49,8 @@ def test_no_character_is_split_where_output_is_cut(open_box, lead):
     assert "\ufffd" not in result.output
 
 
-def test_a_job_is_listed_read_and_stopped(open_box, person, backend):
-    you = person(True)
+def test_a_job_is_listed_read_and_stopped(open_box, backend):
+    you = Person(True)
     box = open_box(you, backend=backend)
     job = bash(box, "echo ready; sleep 100", background=True).data["job"]
     assert box.call("job_output", {"job": job, "wait": 30}).stdout == "ready\n"

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from sandbox import Answer, tool
 from sandbox.approval import Approver
 from sandbox.policy import Policy
+from tests.support import Person
 
 
 def bash(command, **args):
@@ -34,7 +35,7 @@ def test_reads_run_side_by_side(open_box):
     assert [result.output for result in results] == [str(n) for n in range(16)]
 
 
-def test_a_read_sees_the_writes_before_it_and_one_failure_sinks_nothing(open_box, person, backend):
+def test_a_read_sees_the_writes_before_it_and_one_failure_sinks_nothing(open_box, backend):
     calls = [
         bash("cat a.txt"),
         ("write_file", {"path": "a.txt", "content": "one\n"}),
@@ -44,7 +45,7 @@ def test_a_read_sees_the_writes_before_it_and_one_failure_sinks_nothing(open_box
         bash("echo two >> a.txt"),
         bash("cat a.txt"),
     ]
-    results = open_box(person(True), backend=backend).call_many(calls)
+    results = open_box(Person(True), backend=backend).call_many(calls)
     assert [result.status for result in results] == ["error", "ok", "ok", "error", "denied", "ok", "ok"]
     assert (results[2].output, results[6].output) == ("one\n", "one\ntwo\n")
 
@@ -95,9 +96,9 @@ def test_many_separate_questions_do_not_judge_the_later_calls_over_and_over(open
     assert len(judged) <= 3 * len(edits)
 
 
-def test_edits_of_one_file_from_many_threads_all_land(open_box, person, workspace):
+def test_edits_of_one_file_from_many_threads_all_land(open_box, workspace):
     (workspace / "a").write_text("".join(f"<{n}>\n" for n in range(12)))
-    box = open_box(person(True))
+    box = open_box(Person(True))
 
     def edit(n):
         return box.call("edit_file", {"path": "a", "old_string": f"<{n}>", "new_string": f"[{n}]"}).status
@@ -107,11 +108,11 @@ def test_edits_of_one_file_from_many_threads_all_land(open_box, person, workspac
     assert (workspace / "a").read_text() == "".join(f"[{n}]\n" for n in range(12))
 
 
-def test_an_open_prompt_holds_up_no_other_call(open_box, person):
+def test_an_open_prompt_holds_up_no_other_call(open_box):
     def look_around(request):
         with ThreadPoolExecutor(1) as thread:
             others = thread.submit(box.call_many, [bash("ls"), bash("python3 -c 'print(1)'")]).result(60)
         return [result.stdout for result in others] == ["", "1\n"]
 
-    box = open_box(person(look_around))
+    box = open_box(Person(look_around))
     assert box.call(*bash("touch x")).applied

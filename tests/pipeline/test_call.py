@@ -10,15 +10,12 @@ from sandbox.approval.approvals import Approvals
 from sandbox.audit import AuditLog
 from sandbox.errors import AuditError
 from sandbox.workspace.changes.change_store import ChangeStore
+from tests.support import Person, bash
 
 
-def bash(box, command, **args):
-    return box.call("bash", {"command": command, **args})
-
-
-def test_a_read_runs_at_once_in_the_read_lane(open_box, person, workspace, backend):
+def test_a_read_runs_at_once_in_the_read_lane(open_box, workspace, backend):
     (workspace / "a.txt").write_text("hello\n")
-    you = person(False)
+    you = Person(False)
     result = bash(open_box(you, backend=backend), "cat a.txt | tr a-z A-Z")
     assert (result.status, result.output, result.exit_code, result.lane) == ("ok", "HELLO\n", 0, "read")
     assert you.asked == []
@@ -32,8 +29,8 @@ def test_with_no_approver_a_write_is_denied_and_keeps_its_output(open_box, works
     assert list(workspace.iterdir()) == []
 
 
-def test_an_accepted_preview_is_applied_without_running_again(open_box, person, workspace, backend):
-    you = person(True)
+def test_an_accepted_preview_is_applied_without_running_again(open_box, workspace, backend):
+    you = Person(True)
     box = open_box(you, backend=backend)
     result = bash(box, "date +%N | tee stamp.txt")
     assert (result.status, result.applied) == ("ok", True)
@@ -43,27 +40,27 @@ def test_an_accepted_preview_is_applied_without_running_again(open_box, person, 
     assert list(workspace.iterdir()) == []
 
 
-def test_the_third_answer_runs_the_command_for_real(open_box, person, workspace):
-    result = bash(open_box(person(Choice.DIRECT)), "echo once >> log.txt")
+def test_the_third_answer_runs_the_command_for_real(open_box, workspace):
+    result = bash(open_box(Person(Choice.DIRECT)), "echo once >> log.txt")
     assert (result.status, result.lane) == ("ok", "write")
     assert (workspace / "log.txt").read_text() == "once\n"
 
 
-def test_a_denied_command_never_reaches_the_approver(open_box, person):
-    you = person(True)
+def test_a_denied_command_never_reaches_the_approver(open_box):
+    you = Person(True)
     result = bash(open_box(you), "sudo ls")
     assert (result.status, result.exit_code, you.asked) == ("denied", None, [])
     assert result.verdict.reason.rstrip(".") in result.output
 
 
-def test_the_model_gets_the_message_of_a_no(open_box, person):
-    result = bash(open_box(person(Answer("no", "Use the staging branch"))), "touch x", direct=True)
+def test_the_model_gets_the_message_of_a_no(open_box):
+    result = bash(open_box(Person(Answer("no", "Use the staging branch"))), "touch x", direct=True)
     assert result.status == "denied"
     assert "Use the staging branch." in result.output
 
 
-def test_a_denied_path_drops_all_of_a_previews_changes(open_box, person, workspace):
-    you = person(True)
+def test_a_denied_path_drops_all_of_a_previews_changes(open_box, workspace):
+    you = Person(True)
     box = open_box(you, "deny:\n  - edit: '*.lock'\n    reason: Use the package manager.\n")
     result = bash(box, """python3 -c "open('ok.txt', 'w'); open('a.lock', 'w')" """)
     assert (result.status, you.asked, list(workspace.iterdir())) == ("denied", [], [])
@@ -140,11 +137,11 @@ READS = [("bash", {"command": "cat a"}), ("read_file", {"path": "a"})]
 
 
 @pytest.mark.parametrize(("step", "calls"), [("sync", WRITES), ("approval", WRITES), ("begin", WRITES + READS)])
-def test_a_call_that_cannot_be_recorded_does_not_run(open_box, person, workspace, monkeypatch, step, calls):
+def test_a_call_that_cannot_be_recorded_does_not_run(open_box, workspace, monkeypatch, step, calls):
     def full(*_):
         raise AuditError("The disk is full.")
 
-    box = open_box(person(True))
+    box = open_box(Person(True))
     (workspace / "a").write_text("MARKER")
     monkeypatch.setattr(AuditLog, step, full)
     for tool, args in calls:
@@ -182,9 +179,9 @@ def test_a_deny_added_while_the_prompt_is_open_beats_the_approval(open_box, work
     assert "Not any more." in result.output
 
 
-def test_a_question_that_cannot_be_put_is_a_fault_and_changes_nothing(open_box, person, workspace, monkeypatch):
+def test_a_question_that_cannot_be_put_is_a_fault_and_changes_nothing(open_box, workspace, monkeypatch):
     monkeypatch.setattr(Approvals, "ask", lambda *_: 1 / 0)
-    result = bash(open_box(person(True)), "touch x")
+    result = bash(open_box(Person(True)), "touch x")
     assert (result.status, result.fault, list(workspace.iterdir())) == ("error", True, [])
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 import pytest
 
 from sandbox import SetupError, ToolError, tool
+from tests.support import Person
 
 
 @tool(read_only=True)
@@ -42,7 +43,7 @@ def test_a_read_only_tool_runs_with_no_prompt(open_box, args, status, output):
     assert result.output.startswith(output)
 
 
-def test_the_policy_binds_a_users_tools(open_box, person):
+def test_the_policy_binds_a_users_tools(open_box):
     sent = []
 
     @tool(needs_approval=lambda args: args["amount"] > 10)
@@ -51,7 +52,7 @@ def test_the_policy_binds_a_users_tools(open_box, person):
         sent.append(amount)
 
     assert open_box(tools=[pay]).call("pay", {"amount": 1}).status == "denied"
-    box = open_box(person(False), "allow:\n  - tool: pay\ndeny:\n  - tool: get_weather\n", tools=[pay, get_weather])
+    box = open_box(Person(False), "allow:\n  - tool: pay\ndeny:\n  - tool: get_weather\n", tools=[pay, get_weather])
     results = box.call_many([("pay", {"amount": 2}), ("pay", {"amount": 20}), ("get_weather", {"city": "Oslo"})])
     assert ([result.status for result in results], sent) == (["ok", "denied", "denied"], [2])
 
@@ -62,7 +63,7 @@ def test_a_long_result_is_cut_at_the_tools_cap(open_box):
     assert box.call("chatter").output == "start\n[sandbox: 100 characters cut here. Ask for less at a time.]\n..end"
 
 
-def test_a_tool_may_call_its_own_sandbox(open_box, person):
+def test_a_tool_may_call_its_own_sandbox(open_box):
     @tool
     def scaffold():
         return box.call("write_file", {"path": "a", "content": "a"}).status
@@ -71,7 +72,7 @@ def test_a_tool_may_call_its_own_sandbox(open_box, person):
     def sneak():
         return box.call("write_file", {"path": "b", "content": "b"}).output
 
-    box = open_box(person(True), tools=[scaffold, sneak])
+    box = open_box(Person(True), tools=[scaffold, sneak])
     assert box.call("scaffold").output == "ok"
     assert box.call("sneak").output == "A read-only tool cannot make a call that changes something."
 

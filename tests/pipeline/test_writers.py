@@ -2,39 +2,35 @@
 
 import fcntl
 import sqlite3
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from sandbox import Cancel
+from tests.support import Person, bash, git
 
 
-def bash(box, command, **options):
-    return box.call("bash", {"command": command}, **options)
-
-
-def test_previews_that_conflict_only_with_each_other_are_run_again(open_box, person, workspace):
-    boxes = [open_box(person(True)), open_box(person(True))]
+def test_previews_that_conflict_only_with_each_other_are_run_again(open_box, workspace):
+    boxes = [open_box(Person(True)), open_box(Person(True))]
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda n: bash(boxes[n % 2], f"echo {n} >> log"), range(6)))
     assert [result.applied for result in results] == [True] * 6
     assert sorted((workspace / "log").read_text().split()) == list("012345")
 
 
-def test_a_preview_that_is_run_again_is_asked_about_again_with_its_new_diff(open_box, person, workspace):
+def test_a_preview_that_is_run_again_is_asked_about_again_with_its_new_diff(open_box, workspace):
     (workspace / "a").write_text("one\n")
-    other = open_box(person(True))
-    asked = person(lambda _: bash(other, "echo two >> a").applied, False)
+    other = open_box(Person(True))
+    asked = Person(lambda _: bash(other, "echo two >> a").applied, False)
     result = bash(open_box(asked), "tac a > b && mv b a && echo end >> a")
     assert ["two" in request.changes[0].diff for request in asked.asked] == [False, True]
     assert (result.status, (workspace / "a").read_text()) == ("denied", "one\ntwo\n")
     assert "run again" in result.output
 
 
-def test_a_preview_that_conflicts_with_the_user_is_refused(open_box, person, workspace):
-    asked = person(lambda _: bool((workspace / "a").write_text("mine")))
+def test_a_preview_that_conflicts_with_the_user_is_refused(open_box, workspace):
+    asked = Person(lambda _: bool((workspace / "a").write_text("mine")))
     result = bash(open_box(asked), "echo theirs > a")
     assert (result.status, len(asked.asked), (workspace / "a").read_text()) == ("error", 1, "mine")
 
@@ -49,8 +45,8 @@ def test_a_preview_that_conflicts_with_the_user_is_refused(open_box, person, wor
     ],
     ids=["edit", "apply", "direct", "undo"],
 )
-def test_a_write_waits_for_that_of_another_sandbox(open_box, person, workspace, write):
-    first, second, started, stop = open_box(person(True)), open_box(person(True)), threading.Event(), Cancel()
+def test_a_write_waits_for_that_of_another_sandbox(open_box, workspace, write):
+    first, second, started, stop = open_box(Person(True)), open_box(Person(True)), threading.Event(), Cancel()
     bash(second, "touch a")
     with ThreadPoolExecutor(2) as pool:
         slow = {"command": "echo; sleep 60", "direct": True}
@@ -65,9 +61,9 @@ def test_a_write_waits_for_that_of_another_sandbox(open_box, person, workspace, 
 
 
 @pytest.mark.parametrize("mode", ["a", "r"], ids=["open for writing", "locked"])
-def test_a_file_tool_leaves_a_file_that_a_program_holds(open_box, person, workspace, mode):
+def test_a_file_tool_leaves_a_file_that_a_program_holds(open_box, workspace, mode):
     (workspace / "app.log").write_text("one\n")
-    box = open_box(person(True))
+    box = open_box(Person(True))
     with open(workspace / "app.log", mode) as held:
         if mode == "r":
             fcntl.flock(held, fcntl.LOCK_SH)
@@ -95,7 +91,7 @@ def test_a_reader_is_run_again_only_if_its_writes_are_incidental(open_box, works
     (workspace / "a").write_text("one\n")
     convert = f'f() {{ touch {written} && tr a-z A-Z < "$1"; }}; f'
     for words in (["init", "-q"], ["add", "."], ["config", "diff.up.textconv", convert]):
-        subprocess.run(["git", *words], cwd=workspace, check=True)
+        git(workspace, *words)
     result = bash(open_box(), "git diff --cached a")
     assert (result.status == "ok", "+ONE" in result.output) == (works, works)
     assert not (workspace / written).exists()

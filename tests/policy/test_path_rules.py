@@ -10,6 +10,7 @@ from sandbox import places
 from sandbox.errors import PolicyError
 from sandbox.policy import PolicySource, escape_pattern
 from sandbox.workspace.policy_context import resolver
+from tests.support import git
 
 
 @pytest.mark.parametrize(
@@ -173,7 +174,7 @@ def test_patterns_mean_what_they_mean_to_git(project, tmp_path):
     names = ["a", "b", "ab", "a.x", "b.x"]
     pieces = [*names, "*", "**", "a*", "*.x", "?", "[ab]", "*b*", "a[!x]b", "[^a]", "[a-b]*", "*a*.?", "a\\/b", "\\.x"]
     paths = sorted({"/".join(pick.choices(names, k=pick.randint(1, 4))) for _ in range(80)})
-    subprocess.run(["git", "init", "-q", project.workspace], check=True)
+    git(project.workspace, "init", "-q")
     for _ in range(120):
         patterns = [
             pick.choice(["", "", "/"])

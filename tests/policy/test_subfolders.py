@@ -4,8 +4,6 @@ import itertools
 import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,19 +12,12 @@ from sandbox.errors import PolicyError
 from sandbox.places import host_home
 from sandbox.policy import PolicyContext, PolicySource
 from sandbox.workspace.policy_context import resolver
-
-SANDBOX = str(Path(sys.executable).with_name("sandbox"))
-
-
-def write(folder, name, text):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
+from tests.installed import SANDBOX
+from tests.support import write
 
 
 def policy_at(folder, **document):
-    return write(folder, ".sandbox/policy.yaml", json.dumps(document))
+    return write(folder / ".sandbox/policy.yaml", json.dumps(document))
 
 
 def command_line(folder, *words):
@@ -57,9 +48,9 @@ def test_a_path_rule_means_the_same_files_as_at_the_top(top):
 def test_its_rules_bind_the_lanes_of_a_workspace_that_stays_the_subfolder(top, backend):
     policy_at(top, deny=[{"bash": "uname"}, {"read": "src/private"}, {"read": "/notes"}, {"edit": "src/fixed"}])
     for name in ("src/private", "notes"):
-        write(top, name, "hidden-marker\n")
+        write(top / name, "hidden-marker\n")
     for name in ("src/notes", "src/fixed"):
-        write(top, name, "plain\n")
+        write(top / name, "plain\n")
     subprocess.run("git init -q && git add .", shell=True, cwd=top, check=True)
     with Sandbox(top / "src", backend=backend, approver=lambda request: not request.host) as box:
         assert box.workspace == str(top / "src")
@@ -79,7 +70,7 @@ def test_it_loosens_once_trusted_with_paths_from_the_top(top):
         mounts=["../data"],
         env={"LIBRARY": "$WORKSPACE/lib:$$WORKSPACE"},
     )
-    write(top, "src/.env", "A=1\n")
+    write(top / "src/.env", "A=1\n")
     (top.parent / "data").mkdir()
     source = PolicySource(top / "src")
     assert action(top / "src", "touch a") != "allow"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sandbox.service import ipc, launch
 from tests.approval.tmux import ROOT
-from tests.waiting import until
+from tests.support import until
 
 
 def gone(pid):

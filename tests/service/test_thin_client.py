@@ -4,28 +4,12 @@ import json
 import signal
 import subprocess
 import sys
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.approval.tmux import terminal
-from tests.waiting import until
-
-
-def sleeper():
-    """A command, and a way to tell from the host whether it runs."""
-    seconds = f"600.{uuid.uuid4().int % 10**9}"
-
-    def running():
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
-            with suppress(OSError):
-                if path.read_bytes() == f"sleep\0{seconds}\0".encode():
-                    return True
-        return False
-
-    return f"sleep {seconds}", running
+from tests.support import sleep_marker, sleepers, until
 
 
 def test_calls_share_one_service_whose_socket_no_lane_sees(sandbox, backend):
@@ -122,13 +106,13 @@ def test_each_caller_gets_its_own_path(sandbox, workspace):
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_output_streams_and_an_interrupted_or_dead_client_cancels(sandbox, number, code):
-    command, running = sleeper()
-    client = sandbox.begin(f"echo started; {command}")
+    marker = sleep_marker()
+    client = sandbox.begin(f"echo started; sleep {marker}")
     assert client.stdout.readline() == "started\n"
-    until(running)
+    until(lambda: sleepers(marker))
     client.send_signal(number)
     assert client.wait() == code
-    until(lambda: not running(), timeout=20)
+    until(lambda: not sleepers(marker), timeout=20)
     assert "Traceback" not in client.stderr.read()
     assert sandbox.run("echo fine").stdout == "fine\n"
 

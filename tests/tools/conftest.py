@@ -1,12 +1,12 @@
 """The file tools are tested through a real sandbox. Only what rests on mounts is run on each backend."""
 
 import os
-import subprocess
 
 import pytest
 
 from sandbox import Sandbox
 from sandbox.tools.search import engines
+from tests.support import Person, git
 
 
 class Project:
@@ -14,12 +14,11 @@ class Project:
 
     def __init__(self, root, backend):
         self.root = root
-        self.requests = []
+        self.person = Person(self._approve)
         self.while_asking = lambda: None
-        self.box = Sandbox(root, approver=self._approve, backend=backend)
+        self.box = Sandbox(root, approver=self.person, backend=backend)
 
     def _approve(self, request):
-        self.requests.append(request)
         self.while_asking()
         return True
 
@@ -33,7 +32,7 @@ class Project:
         return (self.root / name).read_bytes()
 
     def git(self, *words):
-        subprocess.run(["git", *words], cwd=self.root, check=True, capture_output=True)
+        git(self.root, *words)
 
     def call(self, tool, **args):
         return self.box.call(tool, args)

@@ -24,7 +24,7 @@ def test_the_changed_lines_are_shown_in_a_large_file_and_on_a_long_line(project)
     project.put({"big.txt": b"".join(b"%015d\n" % n for n in range(1, 300_001)), "wide.txt": "x" * 5000 + "old\n"})
     output = project.ok("edit_file", path="big.txt", old_string="000000000200000\n", new_string="new\n").output
     assert "@@ -199997,7 +199997,7 @@" in output
-    assert "-000000000200000\n+new\n" in project.requests[0].changes[0].diff
+    assert "-000000000200000\n+new\n" in project.person.asked[0].changes[0].diff
     assert project.ok("edit_file", path="wide.txt", old_string="old", new_string="new").output.endswith("xxnew")
 
 
@@ -46,7 +46,7 @@ def test_several_edits_are_made_all_or_none(project):
     project.put({"a.txt": "a b b\n"})
     edits = [{"old_string": "a", "new_string": "c"}, {"old_string": "b", "new_string": "d"}]
     assert "Edit 2 of 2: old_string matches 2 places" in project.error("edit_file", path="a.txt", edits=edits)
-    assert (project.bytes("a.txt"), project.requests) == (b"a b b\n", [])
+    assert (project.bytes("a.txt"), project.person.asked) == (b"a b b\n", [])
     edits[1]["replace_all"] = True
     assert project.ok("edit_file", path="a.txt", edits=edits).data["replacements"] == 3
     assert project.bytes("a.txt") == b"c d d\n"

@@ -27,7 +27,7 @@ def test_what_cannot_be_replaced_is_refused_with_the_reason_before_anyone_is_ask
     for path in ("new/", "new/.", "new/deep/.."):
         assert "directory" in project.error("write_file", path=path, content="v2")
     assert "not a directory" in project.error("write_file", path="a.txt/x", content="v2")
-    assert (project.bytes("b.txt"), project.bytes("locked.txt"), project.requests) == (b"v1", b"v1", [])
+    assert (project.bytes("b.txt"), project.bytes("locked.txt"), project.person.asked) == (b"v1", b"v1", [])
 
 
 @pytest.mark.parametrize("existed", [True, False])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends import on_each_backend
+from tests.support import on_each_backend
 
 MARKER = "marker-4711"
 
@@ -49,11 +49,11 @@ def test_a_path_outside_asks_first_and_is_readable_but_not_writable(project, out
     (outside / ".env").write_text("hidden-" + MARKER)
     (project.root / "out-link").symlink_to(outside)
     assert "No matches" in project.ok("grep", pattern=MARKER).output
-    assert not project.requests
+    assert not project.person.asked
     assert MARKER in project.ok("read_file", path="out-link/note.txt").output
     assert [m["text"] for m in project.ok("grep", pattern=MARKER, path=str(outside)).data["matches"]] == [MARKER]
     assert project.ok("glob", pattern=f"{outside}/*.txt").data["files"] == [f"{outside}/note.txt"]
-    assert len(project.requests) == 3
+    assert len(project.person.asked) == 3
     assert project.call("read_file", path=f"{outside}/.env").status == "denied"
     for path in ("out-link/note.txt", f"{outside}/new.txt", os.path.relpath(outside / "note.txt", project.root)):
         assert project.call("write_file", path=path, content="x").status == "denied"
@@ -72,7 +72,7 @@ def test_outside_too_a_look_alike_is_found_and_judged_by_its_real_name(project, 
     output = project.ok("read_file", path=f"{outside}/Shot 9 AM.txt").output
     assert MARKER in output
     assert "look-alike" in output
-    assert project.requests[0].verdict.access.readable == (f"{outside}/Shot 9\u202fAM.txt",)
+    assert project.person.asked[0].verdict.access.readable == (f"{outside}/Shot 9\u202fAM.txt",)
 
 
 @pytest.mark.parametrize("swapped", ["dir/a.txt", "dir"])
@@ -106,7 +106,7 @@ def test_tmp_is_the_sandboxs_own_and_needs_no_approval(project):
     project.ok("edit_file", path=f"{name}/a.txt", old_string="one", new_string="two")
     assert project.ok("bash", command=f"cat {name}/a.txt").stdout == "two\n"
     assert project.ok("grep", pattern="two", path=name).output == f"{name}/a.txt:1: two"
-    assert not project.requests
+    assert not project.person.asked
     assert not os.path.exists(name)
     project.put({"real.txt": "real\n"})
     project.ok("bash", command=f"cd {name}; ln -s a.txt near; ln -s {project.root}/real.txt far", direct=True)
@@ -126,7 +126,7 @@ def test_a_protected_file_is_replaced_or_made_once_approved(project):
         project.ok("write_file", path=path, content="c\n")
     project.ok("list_directory")
     assert [project.bytes(p) for p in (".vscode/tasks.json", ".mcp.json", "sub/.vscode/deep/x.json")] == [b"c\n"] * 3
-    assert [request.changes[0].protected for request in project.requests] == [True] * 5
+    assert [request.changes[0].protected for request in project.person.asked] == [True] * 5
 
 
 @on_each_backend

@@ -9,7 +9,7 @@ def test_write_file_makes_folders_and_reports_what_it_did(project):
         "a/b/c.txt was overwritten (8 bytes, 2 lines added, 1 removed)."
     )
     assert project.bytes("a/b/c.txt") == b"one\n2\n3\n"
-    assert [change.diff for change in project.requests[1].changes] == ["@@ -1,2 +1,3 @@\n one\n-two\n+2\n+3\n"]
+    assert [change.diff for change in project.person.asked[1].changes] == ["@@ -1,2 +1,3 @@\n one\n-two\n+2\n+3\n"]
     assert os.listdir(project.root / "a/b") == ["c.txt"]
 
 
@@ -46,4 +46,4 @@ def test_a_new_folder_is_shown_with_the_file_that_needs_it(project):
     project.put({"src/a": ""})
     assert "Made the folder src/new/" in project.ok("write_file", path="src/new/deep/b", content="x").output
     assert "folder" not in project.ok("write_file", path="src/new/c", content="x").output
-    assert [request.changes[0].detail for request in project.requests] == ["makes the folder src/new/", ""]
+    assert [request.changes[0].detail for request in project.person.asked] == ["makes the folder src/new/", ""]

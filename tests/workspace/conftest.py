@@ -54,7 +54,7 @@ def policy_for(tmp_path):
 
 
 @pytest.fixture
-def guard(workspace, policy_for, private_state, home):
+def open_supervisor(workspace, policy_for, private_state, home):
     """A mount supervisor with no lanes, for what plans alone can show."""
     opened = []
 

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox.tools.registry import Registry
 from tests.integrations.hooks import conftest as hooks
-from tests.workspace.changes.support import sh
+from tests.workspace.changes.overlays import sh
 
 ROOT = str(Path(__file__).parents[2])
 SETTINGS = (".sandbox", ".claude", ".codex", ".gemini")

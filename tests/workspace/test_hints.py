@@ -5,14 +5,14 @@ from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Verdict
 
 
 @pytest.fixture
-def explain(guard, repo, host, home):
+def explain(open_supervisor, repo, host, home):
     host("""
         mkdir -p src conf/.ssh; touch src/a.py conf/server.key conf/.ssh/k ~/diary; mkfifo pipe; mkdir .vscode
         echo PORT=1 > .env; echo .env > .gitignore; ln -s ~/diary link
     """)
 
     def run(command, output="", lane=Lane.READ, access=NO_ACCESS, jobs=False):
-        one = guard(jobs_running=lambda: jobs)
+        one = open_supervisor(jobs_running=lambda: jobs)
         one.plan(lane, access)
         verdict = Verdict(Effect.UNKNOWN, Action.ALLOW, "", lane=lane, access=access)
         return "\n".join(note.worded() for note in one.explain(verdict, command, str(repo), output))
@@ -99,9 +99,9 @@ def test_a_find_that_leaves_out_a_folder_still_goes_by_its_names(explain):
     ("script", "noted"),
     [("true", True), ("git init -q; git add .", True), ("git init -q; echo '*.csv' > .gitignore", False)],
 )
-def test_a_search_passes_a_hidden_file_by_only_if_git_ignores_it(guard, workspace, host, script, noted):
+def test_a_search_passes_a_hidden_file_by_only_if_git_ignores_it(open_supervisor, workspace, host, script, noted):
     host(f"touch pay.csv; {script}")
-    one = guard("deny: [{read: '*.csv'}]")
+    one = open_supervisor("deny: [{read: '*.csv'}]")
     one.plan(Lane.READ)
     verdict = Verdict(Effect.READ_ONLY, Action.ALLOW, "", lane=Lane.READ)
     assert bool(one.explain(verdict, "rg name 2>/dev/null", str(workspace), "")) == noted

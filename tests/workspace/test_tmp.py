@@ -8,8 +8,8 @@ import pytest
 from sandbox import Sandbox
 from sandbox.approval import Answer, Pending, render
 from sandbox.workspace import tmp
-from tests.backends import on_each_backend
-from tests.workspace.changes.support import policy_file
+from tests.support import on_each_backend
+from tests.workspace.changes.overlays import policy_file
 
 GOOD, SWAP = "echo GOOD > out", "echo 'echo SWAPPED > out' > /tmp/fix.sh"
 UNASKED = {

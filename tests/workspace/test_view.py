@@ -14,8 +14,8 @@ from sandbox.policy import PolicySource
 from sandbox.workspace.checkup import examine
 from sandbox.workspace.door import Workspace
 from sandbox.workspace.view_pool import NoView
-from tests.machine import same_machine
-from tests.workspace.changes.support import ORDINARY_USER, policy_file, sh
+from tests.machine import ORDINARY_USER, same_machine
+from tests.workspace.changes.overlays import policy_file, sh
 
 
 @pytest.fixture

@@ -19,18 +19,18 @@ HOSTILE = "=cmd|' /C calc'!A0 \x1b[2J\x1b]0;x\x07\u202e\x9b\r\nstatus      ok\x7
 
 
 @pytest.fixture
-def ids(scribe):
+def ids(recorder):
     edit = Change("src/[id]/app.py", ChangeKind.MODIFIED, "@@ -1 +1 @@\n-old\n+new\n", added=1, removed=1)
     found = {
-        "read": scribe.call("cat docs/Café.md", run="r1", agent="a1"),
-        "sudo": scribe.call("sudo ls", {"status": "denied", "lane": None}, action="deny", rule=SUDO),
-        "edit": scribe.begin(tool="edit_file", args={"path": edit.path}, action="preview"),
+        "read": recorder.call("cat docs/Café.md", run="r1", agent="a1"),
+        "sudo": recorder.call("sudo ls", {"status": "denied", "lane": None}, action="deny", rule=SUDO),
+        "edit": recorder.begin(tool="edit_file", args={"path": edit.path}, action="preview"),
     }
-    scribe.log.approval(found["edit"], Answer("once", by="user", channel="terminal"), 4, None)
-    scribe.finish(found["edit"], changes=(edit,), applied=True, lane=Lane.WRITE)
-    found["make"] = scribe.call("make 100%", {"status": "error", "exit_code": 2, "lane": Lane.WRITE}, action="ask")
-    found["bad"] = scribe.call(tool="nope", args={"raw": "{"}, action=None, result={"status": "error", "lane": None})
-    found["slow"] = scribe.begin("sleep 9")
+    recorder.log.approval(found["edit"], Answer("once", by="user", channel="terminal"), 4, None)
+    recorder.finish(found["edit"], changes=(edit,), applied=True, lane=Lane.WRITE)
+    found["make"] = recorder.call("make 100%", {"status": "error", "exit_code": 2, "lane": Lane.WRITE}, action="ask")
+    found["bad"] = recorder.call(tool="nope", args={"raw": "{"}, action=None, result={"status": "error", "lane": None})
+    found["slow"] = recorder.begin("sleep 9")
     return found
 
 
@@ -79,40 +79,40 @@ def test_log_shows_verdict_rule_approver_and_outcome_on_one_line(audit, ids):
     ]
 
 
-def test_text_shows_the_last_screenful_and_says_so_while_json_has_every_call(audit, scribe, monkeypatch):
+def test_text_shows_the_last_screenful_and_says_so_while_json_has_every_call(audit, recorder, monkeypatch):
     monkeypatch.setattr(logs, "_PAGE", 7)
-    made = [scribe.call() for _ in range(60)]
+    made = [recorder.call() for _ in range(60)]
     shown = audit("log")
     assert [line.split()[2] for line in shown.out.splitlines()] == made[10:] and "--limit 0" in shown.err
     assert [call["id"] for call in audit("log", "--json").objects] == made
 
 
-def test_log_shows_this_workspace_unless_asked_for_all(audit, scribe, scribes, tmp_path):
-    other = scribes(tmp_path / "other")
-    made = [scribe.call(), other.call(), scribe.call()]
+def test_log_shows_this_workspace_unless_asked_for_all(audit, recorder, recorders, tmp_path):
+    other = recorders(tmp_path / "other")
+    made = [recorder.call(), other.call(), recorder.call()]
     assert [call["id"] for call in audit("log", "--json").objects] == made[::2]
     assert [call["id"] for call in audit("log", "--json", "--workspace", other.workspace).objects] == made[1:2]
     assert [call["id"] for call in audit("log", "--json", "--all").objects] == made
 
 
-def test_show_gives_one_call_whole(audit, ids, scribe):
+def test_show_gives_one_call_whole(audit, ids, recorder):
     shown = audit("show", ids["edit"][:8]).out
     for expected in ("approved by user via terminal (once) after 4.0 s", "changed     src/[id]/app.py", "  │ +new"):
         assert expected in shown
     assert "changed     not observed" in audit("show", ids["make"]).out
     assert "changed     none" in audit("show", ids["read"]).out
     assert audit("show", ids["sudo"], "--json").objects[0]["rule_line"] == 12
-    assert audit("show", ids["sudo"], "--policy-text").out == scribe.policy.text()
+    assert audit("show", ids["sudo"], "--policy-text").out == recorder.policy.text()
 
 
-def test_stats_ranks_what_was_asked_and_denied(audit, scribe):
+def test_stats_ranks_what_was_asked_and_denied(audit, recorder):
     for command, choice in [("npm run lint -- a", "once"), ("npm run lint -- b", "once"), ("git push -f", "no")]:
-        call = scribe.begin(command, action="ask")
-        scribe.log.approval(call, Answer(choice), 3, None)
-        scribe.finish(call, "ok" if choice == "once" else "denied")
+        call = recorder.begin(command, action="ask")
+        recorder.log.approval(call, Answer(choice), 3, None)
+        recorder.finish(call, "ok" if choice == "once" else "denied")
     for _ in range(2):
-        scribe.call("sudo -i", {"status": "denied"}, action="deny", rule=SUDO)
-    scribe.begin()
+        recorder.call("sudo -i", {"status": "denied"}, action="deny", rule=SUDO)
+    recorder.begin()
     assert audit("stats", "--json").objects == [
         {
             "calls": 6,
@@ -135,11 +135,11 @@ def test_stats_ranks_what_was_asked_and_denied(audit, scribe):
     assert "npm run lint" in audit("stats").out and "npm" not in audit("stats", "--action", "deny").out
 
 
-def test_an_agents_text_stays_text_in_the_terminal_and_the_spreadsheet(audit, scribe):
+def test_an_agents_text_stays_text_in_the_terminal_and_the_spreadsheet(audit, recorder):
     change = Change(HOSTILE, ChangeKind.CREATED, HOSTILE, HOSTILE)
     result = {"status": "denied", "output": HOSTILE, "changes": (change,), "applied": True, "notes": (HOSTILE,)}
-    call = scribe.call(HOSTILE, result, action="deny", run="@" + HOSTILE, agent=" -1+1")
-    scribe.call(tool=HOSTILE, args={HOSTILE: [HOSTILE]}, result=result)
+    call = recorder.call(HOSTILE, result, action="deny", run="@" + HOSTILE, agent=" -1+1")
+    recorder.call(tool=HOSTILE, args={HOSTILE: [HOSTILE]}, result=result)
     for words in (["log"], ["log", "--json"], ["log", "--csv"], ["show", call], ["stats"]):
         out = audit(*words).out
         assert "calc" in out and out.replace("\r\n", "").replace("\n", "").isprintable()
@@ -150,47 +150,47 @@ def test_an_agents_text_stays_text_in_the_terminal_and_the_spreadsheet(audit, sc
     assert not [cell for row in rows for cell in row if cell.lstrip().startswith(tuple("=+-@"))]
 
 
-def test_follow_prints_each_call_once_as_it_ends_until_interrupted(scribe):
+def test_follow_prints_each_call_once_as_it_ends_until_interrupted(recorder):
     script = "import signal, sys; signal.signal(2, signal.default_int_handler)\n"
     script += "from sandbox.cli.commands import run; sys.exit(run())"
-    words = ["audit", "log", "--follow", "--json", "--text", "wanted", "--workspace", scribe.workspace]
-    first = scribe.call("echo wanted")
+    words = ["audit", "log", "--follow", "--json", "--text", "wanted", "--workspace", recorder.workspace]
+    first = recorder.call("echo wanted")
     with subprocess.Popen([sys.executable, "-c", script, *words], stdout=subprocess.PIPE) as process:
         try:
             assert json.loads(process.stdout.readline())["id"] == first
-            scribe.call("echo other")
-            second = scribe.call("echo wanted too")
+            recorder.call("echo other")
+            second = recorder.call("echo wanted too")
             assert json.loads(process.stdout.readline())["id"] == second
         finally:
             process.send_signal(signal.SIGINT)
         assert (process.stdout.read(), process.wait()) == (b"", 0)
 
 
-def test_verify_and_head_work_together(audit, ids, scribe, tmp_path):
+def test_verify_and_head_work_together(audit, ids, recorder, tmp_path):
     anchor = audit("head").out
     (tmp_path / "anchor").write_text(anchor.strip() + "\r\n", encoding="utf-8-sig")
-    scribe.call()
+    recorder.call()
     assert audit("verify", "--head", anchor).code == audit("verify", "--head", tmp_path / "anchor").code == 0
-    with closing(sqlite3.connect(scribe.path)) as db, db:
+    with closing(sqlite3.connect(recorder.path)) as db, db:
         db.execute("UPDATE calls SET status = 'ok' WHERE status = 'denied'")
     broken = audit("verify")
     assert broken.code == 1 and "record 3 was edited in the list of calls: status" in broken.out
     assert "evidence" in audit("prune", "--before", "0s").err
-    scribe.log.close()
-    scribe.path.unlink()
+    recorder.log.close()
+    recorder.path.unlink()
     assert (audit("verify").code, audit("verify", "--head", anchor).code) == (0, 1)
 
 
 @pytest.mark.parametrize("damage", ["emptied", "cut", "garbled", "index"])
-def test_a_damaged_file_fails_verify_and_gives_queries_a_message(audit, ids, scribe, damage):
-    scribe.log.close()
-    data = scribe.path.read_bytes()
+def test_a_damaged_file_fails_verify_and_gives_queries_a_message(audit, ids, recorder, damage):
+    recorder.log.close()
+    data = recorder.path.read_bytes()
     if damage == "index":
-        with closing(sqlite3.connect(scribe.path)) as db:
+        with closing(sqlite3.connect(recorder.path)) as db:
             db.execute("CREATE INDEX extra ON calls (status)")
     else:
         garbled = data[:2048] + b"\xff" * (len(data) - 2048)
-        scribe.path.write_bytes({"emptied": b"", "cut": data[:5000], "garbled": garbled}[damage])
+        recorder.path.write_bytes({"emptied": b"", "cut": data[:5000], "garbled": garbled}[damage])
     assert audit("verify").code == 1
     assert audit("log").code == 125
 
@@ -208,11 +208,11 @@ def test_prune_says_what_it_dropped(audit, ids):
     assert audit("verify").code == 0
 
 
-def test_bundles_verify_elsewhere_and_are_read_together(audit, scribe, scribes, tmp_path, monkeypatch):
-    other, team = scribes(tmp_path / "ci"), tmp_path / "team ?#%"
-    made = [scribe.call(), other.call(), scribe.begin("sleep 1"), other.begin("sleep 2")]
+def test_bundles_verify_elsewhere_and_are_read_together(audit, recorder, recorders, tmp_path, monkeypatch):
+    other, team = recorders(tmp_path / "ci"), tmp_path / "team ?#%"
+    made = [recorder.call(), other.call(), recorder.begin("sleep 1"), other.begin("sleep 2")]
     assert audit("export", "--all", team).code == 0
-    scribe.finish(made[2])
+    recorder.finish(made[2])
     anchor = audit("export", team / "later.audit", "--json").objects[0]["head"]
     assert anchor == audit("head").out.strip()
     other.log.close()
@@ -226,11 +226,11 @@ def test_bundles_verify_elsewhere_and_are_read_together(audit, scribe, scribes, 
     assert {(path.suffix, path.stat().st_mode & 0o777) for path in team.iterdir()} == {(".audit", 0o600)}
 
 
-def test_bundles_from_before_and_after_a_prune_make_the_whole_history(audit, scribe, tmp_path):
-    made = [scribe.call(), scribe.begin()]
+def test_bundles_from_before_and_after_a_prune_make_the_whole_history(audit, recorder, tmp_path):
+    made = [recorder.call(), recorder.begin()]
     audit("export", tmp_path / "a.audit")
     audit("prune", "--before", "0s")
-    scribe.finish(made[1])
+    recorder.finish(made[1])
     assert "would lose" in audit("export", tmp_path / "a.audit").err
     assert audit("export", tmp_path / "b.audit").code == audit("export", tmp_path / "b.audit").code == 0
     found = audit("log", "--json", "--from", tmp_path / "a.audit", tmp_path / "b.audit").objects

@@ -40,15 +40,15 @@ def opened(browser, audit, tmp_path):
     assert troubles == []
 
 
-def test_the_page_counts_filters_and_shows_diffs(opened, scribe, scribes, tmp_path):
+def test_the_page_counts_filters_and_shows_diffs(opened, recorder, recorders, tmp_path):
     for _ in range(210):
-        scribe.call("ls")
-    scribe.call("sudo ls", {"status": "denied", "lane": None}, action="deny")
-    call = scribe.begin("sed -i s/old/new/ a.txt", action="preview")
-    scribe.log.approval(call, Answer("once", by="user", channel="terminal"), 2, None)
+        recorder.call("ls")
+    recorder.call("sudo ls", {"status": "denied", "lane": None}, action="deny")
+    call = recorder.begin("sed -i s/old/new/ a.txt", action="preview")
+    recorder.log.approval(call, Answer("once", by="user", channel="terminal"), 2, None)
     change = Change("a.txt", ChangeKind.MODIFIED, "@@ -1 +1 @@\n same\n-old\n+needle\n")
-    scribe.finish(call, changes=(change,), applied=True, lane=Lane.PREVIEW)
-    scribes(tmp_path / "ci").call("make")
+    recorder.finish(call, changes=(change,), applied=True, lane=Lane.PREVIEW)
+    recorders(tmp_path / "ci").call("make")
     page = opened("--all")
     rows = page.locator("details")
 
@@ -78,9 +78,11 @@ def test_the_page_counts_filters_and_shows_diffs(opened, scribe, scribes, tmp_pa
     expect(page.locator("dl")).to_contain_text("approved by user via terminal")
 
 
-def test_an_agents_markup_stays_text(opened, scribe):
+def test_an_agents_markup_stays_text(opened, recorder):
     change = Change(MARKUP, ChangeKind.CREATED, MARKUP, MARKUP)
-    scribe.call(tool=MARKUP, args={MARKUP: MARKUP}, result={"output": MARKUP, "changes": (change,), "notes": (MARKUP,)})
+    recorder.call(
+        tool=MARKUP, args={MARKUP: MARKUP}, result={"output": MARKUP, "changes": (change,), "notes": (MARKUP,)}
+    )
     page = opened()
     page.click("summary")
     shown = MARKUP.replace("\u202e", "\\u202e").replace("\udcff", "\\udcff")
@@ -88,10 +90,10 @@ def test_an_agents_markup_stays_text(opened, scribe):
     assert (page.title(), page.locator("img").count()) == ("Sandbox audit report", 0)
 
 
-def test_the_page_owns_up_to_a_broken_chain_and_to_calls_left_out(opened, scribe):
+def test_the_page_owns_up_to_a_broken_chain_and_to_calls_left_out(opened, recorder):
     for number in range(3):
-        scribe.call(f"echo {number}")
-    with closing(sqlite3.connect(scribe.path)) as db, db:
+        recorder.call(f"echo {number}")
+    with closing(sqlite3.connect(recorder.path)) as db, db:
         db.execute("UPDATE records SET body = replace(body, 'echo 1', 'echo 7')")
     page = opened("--limit", 2)
     expect(page.locator("#chains")).to_contain_text("record 3 was edited")

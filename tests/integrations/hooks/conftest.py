@@ -1,18 +1,16 @@
 import json
 import os
 import subprocess
-import sys
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from sandbox.approval import Pending
 from sandbox.audit.query.logs import Logs
-from tests.waiting import until
+from tests.installed import SANDBOX
+from tests.support import until
 
-SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 NAMES = ("claude-code", "codex", "gemini")
 
 

@@ -1,17 +1,12 @@
 """What an agent refused or asked about before our hook was installed, it still does."""
 
-import json
 import subprocess
 
 import pytest
 
 from sandbox.integrations.hooks.claude_code import SettingsRules
 from sandbox.policy import PolicySource
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else json.dumps(content))
+from tests.support import git, write
 
 
 def permissions(path, **lists):
@@ -89,7 +84,7 @@ def test_a_path_rule_means_what_it_does_to_claude_code(workspace, rules, bound, 
 
 
 def test_each_file_has_its_own_base_and_nothing_in_one_loosens(workspace):
-    subprocess.run(["git", "init", "-q", workspace], check=True)
+    git(workspace, "init", "-q")
     start = workspace / "src"
     permissions(workspace / "user/settings.json", deny=["Edit(/a)"], allow=["Edit(b)"])
     write(workspace / ".claude/settings.local.json", '{"permissions": 1, "permissions": {"deny": ["Edit(/b)"]}}')

@@ -9,7 +9,7 @@ import pytest
 from sandbox.approval import Answer, Pending, render
 from sandbox.service.launch import stop
 from tests.integrations.hooks.conftest import SANDBOX
-from tests.waiting import until
+from tests.support import until
 
 
 def test_a_read_runs_in_a_lane_with_its_streams_and_exit_code(agent):

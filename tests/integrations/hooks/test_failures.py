@@ -14,7 +14,7 @@ from sandbox.approval import Pending
 from sandbox.fs import linux
 from sandbox.service import ipc
 from tests.integrations.hooks.conftest import SANDBOX
-from tests.waiting import until
+from tests.support import until
 
 
 def refusal(agent, process):

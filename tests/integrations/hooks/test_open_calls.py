@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from sandbox.cancel import Cancel
 from sandbox.integrations.hooks.open_calls import MAX_OPEN, OpenCall, OpenCalls
 from sandbox.integrations.hooks.tickets import Ticket
-from tests.waiting import until
+from tests.support import until
 
 
 def test_they_hold_no_thread_never_run_and_are_bounded(private_state):

@@ -3,17 +3,18 @@
 import asyncio
 import os
 import subprocess
-import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mcp import Client, StdioServerParameters
 from mcp_types import ElicitResult
 
-SANDBOX = str(Path(sys.executable).with_name("sandbox"))
+from tests.installed import SANDBOX
+from tests.support import sleep_marker, sleepers
 
 
-class Person:
+class FormFiller:
     """Fills each form with the next answer: a choice, a whole result, or an async function that gives one."""
 
     def __init__(self):
@@ -33,7 +34,7 @@ def protocol(request):
 
 @pytest.fixture
 def person():
-    return Person()
+    return FormFiller()
 
 
 @pytest.fixture
@@ -72,13 +73,5 @@ def eventually():
 @pytest.fixture
 def sleeper():
     """A command that only this test runs, and whether a process of it exists."""
-
-    class Sleeper:
-        seconds = f"50.{int.from_bytes(os.urandom(4))}"
-        command = f"sleep {seconds}"
-
-        def running(self):
-            found = subprocess.run(["pgrep", "-fx", self.command], capture_output=True)
-            return found.returncode == 0
-
-    return Sleeper()
+    marker = sleep_marker()
+    return SimpleNamespace(command=f"sleep {marker}", running=lambda: bool(sleepers(marker)))

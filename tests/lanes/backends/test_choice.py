@@ -11,7 +11,7 @@ from sandbox.errors import SetupError
 from sandbox.lanes import backends
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Lane
-from tests.backends import door_for
+from tests.support import door_for
 
 
 @pytest.fixture

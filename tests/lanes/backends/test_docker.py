@@ -15,7 +15,7 @@ from sandbox.fs import linux
 from sandbox.lanes.backends import docker
 from sandbox.lanes.plan import Mount, Plan
 from sandbox.model import Lane, Limits, Process
-from tests.backends import door_for
+from tests.support import door_for
 
 INFO = {"ServerVersion": "28.0", "NCPU": 4, "KernelVersion": os.uname().release, "OperatingSystem": "Debian"}
 

@@ -12,6 +12,7 @@ from sandbox import Sandbox
 from sandbox.cli.commands import run as cli
 from sandbox.lanes.backends.images import progress
 from tests.lanes.network.servers import OUTSIDE, Handler, Web, marker
+from tests.support import git
 
 INCLUDED = "ca-certificates,curl,git,openssh-client,procps,python3"
 """All but ripgrep, which is left for the build to install."""
@@ -53,7 +54,7 @@ def test_an_image_is_built_and_every_kind_of_call_works_in_it(workspace, tmp_pat
         advice = next(line for line in said.out.splitlines() if line.startswith("image:"))
         policy.write_text(f"{advice}\nallow: [{{host: {OUTSIDE}}}]")
         (workspace / ".env").write_text("KEY=hidden-value")
-        subprocess.run(["git", "init", "-q", workspace], check=True)
+        git(workspace, "init", "-q")
 
         with Sandbox(workspace, policy, lambda request: True, "docker") as box:
 

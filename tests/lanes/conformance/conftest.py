@@ -11,10 +11,10 @@ import yaml
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
-from tests.waiting import until
+from tests.support import until
 
 
-class Rig:
+class LaneDriver:
     """A sandbox's lanes, without the pipeline in front of them."""
 
     def __init__(self, workspace, backend, **limits):
@@ -76,60 +76,44 @@ class Rig:
         return self.runner_pid(lane)
 
     @staticmethod
-    def marker():
-        """A number of seconds to sleep, by which a test finds its own processes."""
-        return f"600.{int.from_bytes(os.urandom(4))}"
-
-    @staticmethod
-    def sleepers(marker):
-        found = []
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            try:
-                if Path(f"/proc/{pid}/cmdline").read_bytes() == f"sleep\0{marker}\0".encode():
-                    found.append(int(pid))
-            except OSError:
-                continue
-        return found
-
-    @staticmethod
     def docker(*arguments):
         return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=True).stdout.split()
 
 
 @pytest.fixture(scope="session")
-def shared_rigs(tmp_path_factory):
-    rigs = {}
+def shared_drivers(tmp_path_factory):
+    drivers = {}
 
     def get(backend, **limits):
         key = (backend, *limits.items())
-        if key not in rigs:
+        if key not in drivers:
             workspace = tmp_path_factory.mktemp("shared") / "project"
             workspace.mkdir()
-            rigs[key] = Rig(workspace, backend, **limits)
-        return rigs[key]
+            drivers[key] = LaneDriver(workspace, backend, **limits)
+        return drivers[key]
 
     yield get
-    for rig in rigs.values():
-        rig.door.close()
+    for driver in drivers.values():
+        driver.door.close()
 
 
 @pytest.fixture
-def rig(shared_rigs, backend):
+def driver(shared_drivers, backend):
     """Warm lanes that tests share."""
-    rig = shared_rigs(backend)
-    yield rig
-    rig.jobs.stop_all([job.id for job in rig.jobs.all()])
+    driver = shared_drivers(backend)
+    yield driver
+    driver.jobs.stop_all([job.id for job in driver.jobs.all()])
 
 
 @pytest.fixture
-def new_rig(workspace, backend):
+def new_driver(workspace, backend):
     """Makes lanes of the test's own."""
-    rigs = []
+    drivers = []
 
     def make(**limits):
-        rigs.append(Rig(workspace, backend, **limits))
-        return rigs[-1]
+        drivers.append(LaneDriver(workspace, backend, **limits))
+        return drivers[-1]
 
     yield make
-    for rig in rigs:
-        rig.door.close()
+    for driver in drivers:
+        driver.door.close()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.model import Lane
-from tests.waiting import until
+from tests.support import until
 
 ECHO = """
 import socket
@@ -17,10 +17,10 @@ while data := client.recv(65536):
 """
 
 
-def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
+def test_bytes_cross_both_ways_to_a_server_in_the_lane(driver):
     data = random.Random(1).randbytes(5_000_000)
-    with rig.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
-        rig.read_until(lease.start(rig.process((lease.lane.plan.python, "-c", ECHO))).id, b"ready")
+    with driver.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
+        driver.read_until(lease.start(driver.process((lease.lane.plan.python, "-c", ECHO))).id, b"ready")
         channel = lease.lane.connect(8800)
         pool.submit(lambda: (channel.sendall(data), channel.shutdown()))
         echoed = b"".join(iter(channel.recv, b""))
@@ -28,11 +28,11 @@ def test_bytes_cross_both_ways_to_a_server_in_the_lane(rig):
     assert hashlib.sha256(echoed).digest() == hashlib.sha256(data).digest()
 
 
-def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
-    with rig.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
+def test_a_connection_made_in_the_lane_arrives_on_the_host(driver):
+    with driver.lanes.lease(Lane.WRITE) as lease, ThreadPoolExecutor() as pool:
         listener = lease.lane.listen(0)
         call = pool.submit(
-            rig.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE
+            driver.say, f"exec 3<>/dev/tcp/127.0.0.1/{listener.address}; echo ping >&3; cat <&3", Lane.WRITE
         )
         channel = listener.accept()
         assert channel.recv() == b"ping\n"
@@ -40,23 +40,23 @@ def test_a_connection_made_in_the_lane_arrives_on_the_host(rig):
         channel.close()
         assert call.result() == "pong"
         waiting = pool.submit(listener.accept)
-        rig.say("true", Lane.WRITE)
+        driver.say("true", Lane.WRITE)
         listener.close()
         assert waiting.result(30) is None
 
 
-def test_a_channel_that_nobody_reads_holds_up_no_call(rig):
-    with rig.lanes.lease(Lane.WRITE) as lease:
+def test_a_channel_that_nobody_reads_holds_up_no_call(driver):
+    with driver.lanes.lease(Lane.WRITE) as lease:
         listener = lease.lane.listen(0)
-        job = rig.start(f"yes > /dev/tcp/127.0.0.1/{listener.address}")
+        job = driver.start(f"yes > /dev/tcp/127.0.0.1/{listener.address}")
         channel = listener.accept()
-        assert rig.say("sleep 0.2; echo free", Lane.WRITE) == "free"
+        assert driver.say("sleep 0.2; echo free", Lane.WRITE) == "free"
         assert channel.recv().startswith(b"y\n")
         channel.close()
         listener.close()
-        until(lambda: not rig.jobs.get(job).running)
+        until(lambda: not driver.jobs.get(job).running)
 
 
-def test_a_port_that_nothing_listens_on_refuses(rig):
-    with rig.lanes.lease(Lane.WRITE) as lease, pytest.raises(ConnectionRefusedError):
+def test_a_port_that_nothing_listens_on_refuses(driver):
+    with driver.lanes.lease(Lane.WRITE) as lease, pytest.raises(ConnectionRefusedError):
         lease.lane.connect(8801)

@@ -17,7 +17,7 @@ from sandbox.lanes import lane as live
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
-from tests.waiting import until
+from tests.support import sleep_marker, sleepers, until
 
 HOST = """
 import sys
@@ -33,26 +33,26 @@ def owners():
     return set(os.listdir(places.state_dir() / "scratch"))
 
 
-def on_engine(rig, owner):
-    if rig.backend != "docker":
+def on_engine(driver, owner):
+    if driver.backend != "docker":
         return []
     theirs = ("-q", "--filter", f"label={OWNER_LABEL}={owner}")
-    return rig.docker("ps", "-a", *theirs) + rig.docker("volume", "ls", *theirs)
+    return driver.docker("ps", "-a", *theirs) + driver.docker("volume", "ls", *theirs)
 
 
-def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scratch(new_rig, workspace, backend):
-    survivor = new_rig()
+def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scratch(new_driver, workspace, backend):
+    survivor = new_driver()
     survivor.say("echo mine > /tmp/note")
-    marker, ours = survivor.marker(), owners()
+    marker, ours = sleep_marker(), owners()
     with subprocess.Popen([sys.executable, "-c", HOST, workspace, backend, marker]) as host:
         try:
-            until(lambda: len(survivor.sleepers(marker)) == 2)
+            until(lambda: len(sleepers(marker)) == 2)
             (dead,) = owners() - ours
             assert len(on_engine(survivor, dead)) >= (4 if backend == "docker" else 0)
         finally:
             host.kill()
-    until(lambda: not survivor.sleepers(marker) and not on_engine(survivor, dead))
-    successor = new_rig()
+    until(lambda: not sleepers(marker) and not on_engine(survivor, dead))
+    successor = new_driver()
     successor.say("true")
     successor.door.close()
     assert owners() == ours
@@ -60,64 +60,64 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
 
 
 @pytest.mark.parametrize("backend", ["docker"])
-def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_rig):
-    rig = new_rig()
-    rig.say("true")
+def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_driver):
+    driver = new_driver()
+    driver.say("true")
     (living,) = owners()
-    image = rig.docker("inspect", "--format", "{{.Image}}", on_engine(rig, living)[0])[0]
+    image = driver.docker("inspect", "--format", "{{.Image}}", on_engine(driver, living)[0])[0]
     dead, stranger = os.urandom(6).hex(), os.urandom(6).hex()
     for owner in (dead, stranger):
         labels = ("--label", LABEL, "--label", f"{OWNER_LABEL}={owner}")
-        rig.docker("create", *labels, image, "true")
-        rig.docker("volume", "create", *labels)
+        driver.docker("create", *labels, image, "true")
+        driver.docker("volume", "create", *labels)
     folder = places.state_dir() / "scratch" / dead
     (folder / "tmp/locked").mkdir(mode=0, parents=True)
     (folder / "engine").symlink_to(docker.find_socket())
-    sweeper = new_rig()
+    sweeper = new_driver()
     assert sweeper.door.mounts
     sweeper.door.close()
-    left = {owner: on_engine(rig, owner) for owner in (dead, stranger, living)}
-    rig.docker("rm", left[stranger][0])
-    rig.docker("volume", "rm", left[stranger][1])
+    left = {owner: on_engine(driver, owner) for owner in (dead, stranger, living)}
+    driver.docker("rm", left[stranger][0])
+    driver.docker("volume", "rm", left[stranger][1])
     assert ([len(each) for each in left.values()], owners()) == ([0, 2, 1], {living})
 
 
-def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(new_rig):
-    rig = new_rig()
-    runner, marker = rig.runner_pid(Lane.WRITE), rig.marker()
-    job = rig.start("sleep 600")
+def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(new_driver):
+    driver = new_driver()
+    runner, marker = driver.runner_pid(Lane.WRITE), sleep_marker()
+    job = driver.start("sleep 600")
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(rig.write, f"echo ran >> count; sleep {marker}")
-        until(lambda: rig.sleepers(marker))
+        call = pool.submit(driver.write, f"echo ran >> count; sleep {marker}")
+        until(lambda: sleepers(marker))
         os.kill(runner, signal.SIGKILL)
         with pytest.raises(LaneError, match=r"lane failed: it was killed.* not tried again"):
             call.result()
-    until(lambda: not rig.jobs.get(job).running)
-    assert rig.say("cat count", Lane.WRITE) == "ran"
-    assert rig.notes == (f"Job {job} ended because its lane failed. Start it again if you need it.",)
+    until(lambda: not driver.jobs.get(job).running)
+    assert driver.say("cat count", Lane.WRITE) == "ran"
+    assert driver.notes == (f"Job {job} ended because its lane failed. Start it again if you need it.",)
 
 
-def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_rig):
-    rig = new_rig()
-    with rig.lanes.lease(Lane.READ) as lease:
+def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_driver):
+    driver = new_driver()
+    with driver.lanes.lease(Lane.READ) as lease:
         lane = lease.lane
-    os.kill(rig.runner_pid(), signal.SIGKILL)
+    os.kill(driver.runner_pid(), signal.SIGKILL)
     until(lambda: not lane.alive)
-    assert rig.say("echo back") == "back"
+    assert driver.say("echo back") == "back"
 
 
-def test_the_host_keeps_its_own_deadline_when_the_runner_hangs(new_rig, monkeypatch):
+def test_the_host_keeps_its_own_deadline_when_the_runner_hangs(new_driver, monkeypatch):
     monkeypatch.setattr(live, "GRACE", 0.3)
-    rig = new_rig()
-    runner, marker = rig.runner_pid(), rig.marker()
+    driver = new_driver()
+    runner, marker = driver.runner_pid(), sleep_marker()
 
     def freeze(*_):
         os.kill(runner, signal.SIGSTOP)
 
     with pytest.raises(LaneError, match="stopped answering"):
-        rig.run(f"echo go; sleep {marker}", timeout=1, on_output=freeze)
-    assert not rig.sleepers(marker)
-    assert rig.say("echo back") == "back"
+        driver.run(f"echo go; sleep {marker}", timeout=1, on_output=freeze)
+    assert not sleepers(marker)
+    assert driver.say("echo back") == "back"
 
 
 class Relay:
@@ -157,44 +157,46 @@ class Relay:
 
 
 @pytest.mark.parametrize("backend", ["docker"])
-def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(new_rig, tmp_path_factory, monkeypatch):
+def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
+    new_driver, tmp_path_factory, monkeypatch
+):
     relay = Relay(str(tmp_path_factory.mktemp("e") / "s"), docker.find_socket())
     monkeypatch.setenv("DOCKER_HOST", f"unix://{relay.path}")
-    rig = new_rig()
-    marker = rig.marker()
+    driver = new_driver()
+    marker = sleep_marker()
     with pytest.raises(LaneError, match="engine went away"):
-        rig.write(f"echo ran >> count; echo go; sleep {marker}", on_output=lambda *_: relay.cut())
+        driver.write(f"echo ran >> count; echo go; sleep {marker}", on_output=lambda *_: relay.cut())
     with pytest.raises(SetupError, match="does not answer"):
-        rig.write("true")
+        driver.write("true")
     relay.mend()
-    assert rig.say("cat count", Lane.WRITE) == "ran"
-    until(lambda: not rig.sleepers(marker))
-    rig.door.close()
+    assert driver.say("cat count", Lane.WRITE) == "ran"
+    until(lambda: not sleepers(marker))
+    driver.door.close()
     relay.cut()
 
 
 @pytest.mark.parametrize("backend", ["docker"])
-def test_a_command_finds_no_trace_of_the_runners_socket(rig):
-    assert rig.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""
-    assert rig.say("grep -c shortcut- /proc/self/mountinfo; wc -l < /proc/net/unix").split() == ["1", "3"]
+def test_a_command_finds_no_trace_of_the_runners_socket(driver):
+    assert driver.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""
+    assert driver.say("grep -c shortcut- /proc/self/mountinfo; wc -l < /proc/net/unix").split() == ["1", "3"]
 
 
 @pytest.mark.parametrize("backend", ["docker"])
-def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine(new_rig, monkeypatch):
+def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine(new_driver, monkeypatch):
     monkeypatch.setattr(docker._SocketOffer, "added_to", lambda _, plan: plan)
-    assert new_rig().say("wc -l < /proc/net/unix") == "1"
+    assert new_driver().say("wc -l < /proc/net/unix") == "1"
 
 
-def test_a_lane_outlives_the_thread_that_started_it(new_rig):
-    rig = new_rig()
+def test_a_lane_outlives_the_thread_that_started_it(new_driver):
+    driver = new_driver()
     with ThreadPoolExecutor() as pool:
-        pool.submit(rig.say, "touch /dev/shm/first").result()
-    assert rig.say("sleep 0.1; ls /dev/shm") == "first"
+        pool.submit(driver.say, "touch /dev/shm/first").result()
+    assert driver.say("sleep 0.1; ls /dev/shm") == "first"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_cannot_end_its_parents_lane(rig):
-    with rig.lanes.lease(Lane.READ) as lease:
+def test_a_forked_child_cannot_end_its_parents_lane(driver):
+    with driver.lanes.lease(Lane.READ) as lease:
         lane = lease.lane
         if (child := os.fork()) == 0:
             try:
@@ -204,64 +206,64 @@ def test_a_forked_child_cannot_end_its_parents_lane(rig):
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
-        assert lane.run(rig.process("true")).exit_code == 0
+        assert lane.run(driver.process("true")).exit_code == 0
 
 
-def test_a_newly_hidden_file_stops_jobs_before_the_next_call_which_says_why(new_rig):
-    rig = new_rig()
-    job = rig.start("sleep 600")
-    (rig.workspace / ".env").write_text("MARKER=1")
-    assert rig.run("cat .env").stdout.size == 0
-    (note,) = rig.notes
+def test_a_newly_hidden_file_stops_jobs_before_the_next_call_which_says_why(new_driver):
+    driver = new_driver()
+    job = driver.start("sleep 600")
+    (driver.workspace / ".env").write_text("MARKER=1")
+    assert driver.run("cat .env").stdout.size == 0
+    (note,) = driver.notes
     assert note.startswith(f"Background job {job} was stopped, because") and ".env" in note
-    assert not rig.jobs.get(job).running
+    assert not driver.jobs.get(job).running
 
 
-def test_what_a_call_that_broke_off_left_in_quarantine_is_told_by_the_next(new_rig):
-    rig = new_rig()
+def test_what_a_call_that_broke_off_left_in_quarantine_is_told_by_the_next(new_driver):
+    driver = new_driver()
     with pytest.raises(ZeroDivisionError):
-        rig.write("touch .envrc; echo go; sleep 600", on_output=lambda *_: 1 / 0)
-    assert rig.say("ls -A") == ""
-    (note,) = rig.notes
+        driver.write("touch .envrc; echo go; sleep 600", on_output=lambda *_: 1 / 0)
+    assert driver.say("ls -A") == ""
+    (note,) = driver.notes
     assert ".envrc is protected" in note
 
 
-def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_are_told_why(new_rig):
-    rig = new_rig()
-    marker = rig.marker()
-    job = rig.start(f"echo last words; sleep {marker}")
+def test_new_limits_replace_a_lane_without_breaking_a_call_in_flight_and_jobs_are_told_why(new_driver):
+    driver = new_driver()
+    marker = sleep_marker()
+    job = driver.start(f"echo last words; sleep {marker}")
     with ThreadPoolExecutor() as pool:
         call = pool.submit(
-            rig.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok"
+            driver.say, "touch /dev/shm/old /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.02; done; echo ok"
         )
-        until(lambda: rig.run("test -e /tmp/waiting").exit_code == 0 and rig.sleepers(marker))
-        rig.door.use(rig.policy(processes=99))
-        assert rig.say("ls /dev/shm") == ""
-        (note,) = rig.notes
-        rig.say("touch /tmp/go")
+        until(lambda: driver.run("test -e /tmp/waiting").exit_code == 0 and sleepers(marker))
+        driver.door.use(driver.policy(processes=99))
+        assert driver.say("ls /dev/shm") == ""
+        (note,) = driver.notes
+        driver.say("touch /tmp/go")
         assert call.result() == "ok"
     assert note.startswith(f"Background job {job} was stopped, because the policy's limits changed")
-    assert not rig.sleepers(marker)
-    assert rig.jobs.output(job, 0, 100)[1].head == b"last words\n"
+    assert not sleepers(marker)
+    assert driver.jobs.output(job, 0, 100)[1].head == b"last words\n"
 
 
-def test_closing_interrupts_a_call_in_flight_and_leaves_nothing(new_rig):
-    rig = new_rig()
-    marker = rig.marker()
+def test_closing_interrupts_a_call_in_flight_and_leaves_nothing(new_driver):
+    driver = new_driver()
+    marker = sleep_marker()
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(rig.run, f"mkdir -m 0 /tmp/locked; sleep {marker}")
-        until(lambda: rig.sleepers(marker))
+        call = pool.submit(driver.run, f"mkdir -m 0 /tmp/locked; sleep {marker}")
+        until(lambda: sleepers(marker))
         (owner,) = owners()
-        rig.door.close()
+        driver.door.close()
         with pytest.raises(LaneError, match="it was closed"):
             call.result()
-    assert (rig.sleepers(marker), owners(), on_engine(rig, owner)) == ([], set(), [])
+    assert (sleepers(marker), owners(), on_engine(driver, owner)) == ([], set(), [])
     with pytest.raises(SandboxError, match="closed"):
-        rig.run("true")
+        driver.run("true")
 
 
-def test_two_sandboxes_share_a_workspace_and_nothing_else(new_rig):
-    one, two = new_rig(), new_rig()
+def test_two_sandboxes_share_a_workspace_and_nothing_else(new_driver):
+    one, two = new_driver(), new_driver()
     one.say("echo shared > file; touch /tmp/private", Lane.WRITE)
     assert two.say("cat file; test ! -e /tmp/private") == "shared"
     one.door.close()
@@ -269,37 +271,37 @@ def test_two_sandboxes_share_a_workspace_and_nothing_else(new_rig):
 
 
 @pytest.mark.timeout(600)
-def test_fifty_sandboxes_are_open_at_once(new_rig):
-    rigs = [new_rig() for _ in range(50)]
+def test_fifty_sandboxes_are_open_at_once(new_driver):
+    drivers = [new_driver() for _ in range(50)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda n: rigs[n].say(f"echo {n} > /tmp/mine"), range(50)))
-        assert [rig.say("cat /tmp/mine") for rig in rigs] == [str(n) for n in range(50)]
-        list(pool.map(lambda rig: rig.door.close(), rigs))
+        list(pool.map(lambda n: drivers[n].say(f"echo {n} > /tmp/mine"), range(50)))
+        assert [driver.say("cat /tmp/mine") for driver in drivers] == [str(n) for n in range(50)]
+        list(pool.map(lambda driver: driver.door.close(), drivers))
     assert owners() == set()
 
 
 @pytest.mark.timeout(600)
-def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_calls(new_rig):
-    rig = new_rig()
-    (rig.workspace / "file").write_text("text")
-    runners = [rig.runner_pid(lane) for lane in (Lane.READ, Lane.WRITE)]
+def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_calls(new_driver):
+    driver = new_driver()
+    (driver.workspace / "file").write_text("text")
+    runners = [driver.runner_pid(lane) for lane in (Lane.READ, Lane.WRITE)]
 
     def calls(count):
         for n in range(count):
             lane = Lane.READ if n % 3 else Lane.WRITE
             if n % 1000 == 0:
-                rig.jobs.stop(rig.start("sleep 600"))
-                rig.run("sleep 600", timeout=0.01)
-                rig.run("seq 20000", on_output=lambda *_: None, stdin=b"")
+                driver.jobs.stop(driver.start("sleep 600"))
+                driver.run("sleep 600", timeout=0.01)
+                driver.run("seq 20000", on_output=lambda *_: None, stdin=b"")
             elif n % 5 == 0:
-                rig.run(f"echo {n}; exit {n % 2}", lane)
+                driver.run(f"echo {n}; exit {n % 2}", lane)
             else:
-                with rig.lanes.lease(lane) as lease, suppress(FileNotFoundError):
-                    lease.request("load", {"path": f"{rig.workspace}/{'file' if n % 7 else 'gone'}", "limit": 99})
+                with driver.lanes.lease(lane) as lease, suppress(FileNotFoundError):
+                    lease.request("load", {"path": f"{driver.workspace}/{'file' if n % 7 else 'gone'}", "limit": 99})
 
     def measure():
         gc.collect()
-        inside = [rig.say("set -- /proc/[0-9]* /dev/shm/.[a-z]*; echo $#", lane) for lane in (Lane.READ, Lane.WRITE)]
+        inside = [driver.say("set -- /proc/[0-9]* /dev/shm/.[a-z]*; echo $#", lane) for lane in (Lane.READ, Lane.WRITE)]
         tables = [Path(f"/proc/{pid}/status").read_text().split("FDSize:")[1].split()[0] for pid in runners]
         resident = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in runners) * 4096
         return (inside, tables), len(os.listdir("/proc/self/fd")), resident, sys.getallocatedblocks()

@@ -4,7 +4,7 @@ import pytest
 
 from sandbox.cancel import Cancel
 from sandbox.model import Lane
-from tests.waiting import until
+from tests.support import sleep_marker, sleepers, until
 
 HOG = "head -c 1000000000 /dev/zero | tail"
 SWARM = "for n in {1..200}; do sleep 600 & done; wait"
@@ -12,14 +12,14 @@ FLOOD = "while :; do head -c 1000000 /dev/zero >> {}/flood; sleep 0.002; done"
 
 
 @pytest.fixture
-def small(shared_rigs, backend):
-    rig = shared_rigs(backend, memory="128MiB", processes=48, scratch="16MiB")
-    yield rig
-    rig.say("rm -f /tmp/flood ~/flood")
+def small(shared_drivers, backend):
+    driver = shared_drivers(backend, memory="128MiB", processes=48, scratch="16MiB")
+    yield driver
+    driver.say("rm -f /tmp/flood ~/flood")
 
 
-def python(rig, code):
-    return (rig.door.mounts.plan(Lane.READ).python, "-c", code)
+def python(driver, code):
+    return (driver.door.mounts.plan(Lane.READ).python, "-c", code)
 
 
 def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
@@ -40,10 +40,10 @@ def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(sm
     ],
 )
 def test_a_limit_ends_only_the_command_that_hit_it(small, command, ending):
-    marker, cancel = small.marker(), Cancel()
+    marker, cancel = sleep_marker(), Cancel()
     with ThreadPoolExecutor() as pool:
         bystander = pool.submit(small.run, f"sleep {marker}", cancel=cancel)
-        until(lambda: small.sleepers(marker))
+        until(lambda: sleepers(marker))
         finished = small.run(f"echo before; {command}")
         cancel.cancel()
     assert (finished.ending, finished.exit_code, finished.stdout.head[:7]) == (ending, None, b"before\n")
@@ -83,7 +83,7 @@ def test_a_job_that_hits_a_limit_is_ended_and_the_next_result_says_so(small, com
     assert small.notes == (f"Job {job} was ended because it went over the policy's `limits.{key}`.",)
 
 
-def test_cpus_are_limited(new_rig):
-    rig = new_rig(cpus=1)
+def test_cpus_are_limited(new_driver):
+    driver = new_driver(cpus=1)
     quota = "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us 2>/dev/null || true"
-    assert rig.say("nproc") == "1" or rig.say(quota).split()[0] == "100000"
+    assert driver.say("nproc") == "1" or driver.say(quota).split()[0] == "100000"

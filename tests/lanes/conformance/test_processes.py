@@ -4,7 +4,7 @@ import pytest
 
 from sandbox.cancel import Cancel
 from sandbox.model import Lane
-from tests.waiting import until
+from tests.support import sleep_marker, sleepers, until
 
 
 def tree(marker):
@@ -17,72 +17,72 @@ def tree(marker):
 
 
 @pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
-def test_a_timeout_kills_the_whole_tree_and_keeps_the_output_so_far(rig, lane):
-    marker = rig.marker()
-    finished = rig.run(f"echo started; {tree(marker)} sleep {marker}", lane, timeout=1, keep_children=True)
+def test_a_timeout_kills_the_whole_tree_and_keeps_the_output_so_far(driver, lane):
+    marker = sleep_marker()
+    finished = driver.run(f"echo started; {tree(marker)} sleep {marker}", lane, timeout=1, keep_children=True)
     assert (finished.ending, finished.exit_code, finished.job) == ("timeout", None, None)
     assert finished.stdout.head == b"started\n"
-    assert not rig.sleepers(marker)
+    assert not sleepers(marker)
 
 
-def test_a_cancellation_kills_its_own_tree_and_spares_other_calls_and_jobs(rig):
-    mine, theirs, jobs = rig.marker(), rig.marker(), rig.marker()
+def test_a_cancellation_kills_its_own_tree_and_spares_other_calls_and_jobs(driver):
+    mine, theirs, jobs = sleep_marker(), sleep_marker(), sleep_marker()
     cancels = Cancel(), Cancel()
-    rig.write(f"(setsid sleep {jobs} &)")
+    driver.write(f"(setsid sleep {jobs} &)")
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(rig.write, f"{tree(mine)} wait", cancel=cancels[0])
-        second = pool.submit(rig.write, f"(setsid sleep {theirs} &); sleep {theirs}", cancel=cancels[1])
-        until(lambda: (len(rig.sleepers(mine)), len(rig.sleepers(theirs))) == (5, 2))
+        first = pool.submit(driver.write, f"{tree(mine)} wait", cancel=cancels[0])
+        second = pool.submit(driver.write, f"(setsid sleep {theirs} &); sleep {theirs}", cancel=cancels[1])
+        until(lambda: (len(sleepers(mine)), len(sleepers(theirs))) == (5, 2))
         cancels[0].cancel()
         assert first.result().ending == "cancelled"
-        left = [len(rig.sleepers(marker)) for marker in (mine, theirs, jobs)]
+        left = [len(sleepers(marker)) for marker in (mine, theirs, jobs)]
         cancels[1].cancel()
     assert left == [0, 2, 1]
     assert second.result().ending == "cancelled"
 
 
-def test_a_call_that_is_already_cancelled_never_starts(rig):
+def test_a_call_that_is_already_cancelled_never_starts(driver):
     cancel = Cancel()
     cancel.cancel()
-    assert rig.write("touch never", cancel=cancel).ending == "cancelled"
-    assert not (rig.workspace / "never").exists()
+    assert driver.write("touch never", cancel=cancel).ending == "cancelled"
+    assert not (driver.workspace / "never").exists()
 
 
-def test_a_command_gets_a_moment_to_tidy_up_when_it_is_ended(rig):
+def test_a_command_gets_a_moment_to_tidy_up_when_it_is_ended(driver):
     cancel = Cancel()
     command = "trap 'echo tidied; exit' TERM; echo ready; while :; do :; done"
-    assert rig.run(command, cancel=cancel, on_output=lambda *_: cancel.cancel()).stdout.head == b"ready\ntidied\n"
+    assert driver.run(command, cancel=cancel, on_output=lambda *_: cancel.cancel()).stdout.head == b"ready\ntidied\n"
 
 
-def test_nothing_outlives_a_call_in_the_read_lane(rig):
-    marker = rig.marker()
-    finished = rig.run(f"{tree(marker)} echo done", keep_children=True)
+def test_nothing_outlives_a_call_in_the_read_lane(driver):
+    marker = sleep_marker()
+    finished = driver.run(f"{tree(marker)} echo done", keep_children=True)
     assert (finished.ending, finished.exit_code, finished.job) == ("exit", 0, None)
     assert finished.killed_children >= 5
-    assert not rig.sleepers(marker)
+    assert not sleepers(marker)
 
 
-def test_a_process_that_keeps_forking_away_does_not_outlive_its_call(rig):
-    rig.run("hop() { ((left--)) && setsid true && hop & }; left=100000; hop")
-    assert rig.say("set -- /proc/[0-9]*; echo $#") == "2"  # the runner and this shell
+def test_a_process_that_keeps_forking_away_does_not_outlive_its_call(driver):
+    driver.run("hop() { ((left--)) && setsid true && hop & }; left=100000; hop")
+    assert driver.say("set -- /proc/[0-9]*; echo $#") == "2"  # the runner and this shell
 
 
-def test_a_stopped_command_still_times_out(rig):
-    assert rig.run("kill -STOP $$", timeout=0.1).ending == "timeout"
+def test_a_stopped_command_still_times_out(driver):
+    assert driver.run("kill -STOP $$", timeout=0.1).ending == "timeout"
 
 
-def test_calls_run_side_by_side_and_each_gets_its_own_result(rig):
-    folder = rig.say("mktemp -d")
+def test_calls_run_side_by_side_and_each_gets_its_own_result(driver):
+    folder = driver.say("mktemp -d")
     meet = f"touch {folder}/%d; until set -- {folder}/*; [ $# = 16 ]; do sleep 0.05; done; echo %d; exit %d"
     with ThreadPoolExecutor(16) as pool:
-        results = list(pool.map(lambda n: rig.run(meet % (n, n, n)), range(16)))
+        results = list(pool.map(lambda n: driver.run(meet % (n, n, n)), range(16)))
     assert [(each.exit_code, int(each.stdout.head)) for each in results] == [(n, n) for n in range(16)]
 
 
-def test_many_threads_share_a_lane_without_mixing_anything_up(rig):
+def test_many_threads_share_a_lane_without_mixing_anything_up(driver):
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda n: rig.say(f"echo {n}"), range(300))) == [str(n) for n in range(300)]
+        assert list(pool.map(lambda n: driver.say(f"echo {n}"), range(300))) == [str(n) for n in range(300)]
 
 
-def test_the_locale_is_the_lanes_own_in_every_category(rig):
-    assert rig.say("echo ${!LC_*}; locale | grep -v C.UTF-8") == "LANGUAGE=\nLC_ALL="
+def test_the_locale_is_the_lanes_own_in_every_category(driver):
+    assert driver.say("echo ${!LC_*}; locale | grep -v C.UTF-8") == "LANGUAGE=\nLC_ALL="

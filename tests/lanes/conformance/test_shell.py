@@ -56,41 +56,41 @@ SAME_AS_BASH = [
 
 
 @pytest.mark.parametrize("command", SAME_AS_BASH)
-def test_a_command_behaves_as_under_bash_c(rig, command):
+def test_a_command_behaves_as_under_bash_c(driver, command):
     bare = subprocess.run(
         ["bash", "-c", command],
         capture_output=True,
         stdin=subprocess.DEVNULL,
         env={"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"},
-        cwd=rig.workspace,
+        cwd=driver.workspace,
     )
-    ours = rig.run(command)
+    ours = driver.run(command)
     assert (ours.ending, ours.exit_code) == ("exit", bare.returncode)
     assert (ours.stdout.head, ours.stderr.head) == (bare.stdout, bare.stderr)
 
 
-def test_a_syntax_error_names_its_line_after_the_lines_before_it_ran(rig):
-    finished = rig.run("echo first\nif then\necho never")
+def test_a_syntax_error_names_its_line_after_the_lines_before_it_ran(driver):
+    finished = driver.run("echo first\nif then\necho never")
     assert (finished.exit_code, finished.stdout.head) == (2, b"first\n")
     assert b"line 2: syntax error near unexpected token `then'" in finished.stderr.head
-    assert rig.run("echo 'unclosed").exit_code == 2
+    assert driver.run("echo 'unclosed").exit_code == 2
 
 
-def test_tracing_shows_only_the_command(rig):
-    assert rig.run("set -x; true").stderr.head.lstrip(b"+") == b" true\n"
+def test_tracing_shows_only_the_command(driver):
+    assert driver.run("set -x; true").stderr.head.lstrip(b"+") == b" true\n"
 
 
-def test_a_lone_program_takes_the_shells_place(rig):
-    assert rig.say("grep PPid /proc/self/status") == "PPid:\t1"
+def test_a_lone_program_takes_the_shells_place(driver):
+    assert driver.say("grep PPid /proc/self/status") == "PPid:\t1"
 
 
-def test_a_signal_gives_128_plus_its_number(rig):
-    finished = rig.run("kill -KILL $$")
+def test_a_signal_gives_128_plus_its_number(driver):
+    finished = driver.run("kill -KILL $$")
     assert (finished.ending, finished.exit_code) == ("exit", 137)
 
 
-def test_a_command_of_a_mebibyte_runs(rig):
-    assert rig.say("wc -c <<'END'\n" + "it's €\n" * 120_000 + "END") == "1080000"
+def test_a_command_of_a_mebibyte_runs(driver):
+    assert driver.say("wc -c <<'END'\n" + "it's €\n" * 120_000 + "END") == "1080000"
 
 
 @pytest.mark.parametrize(
@@ -105,34 +105,34 @@ def test_a_command_of_a_mebibyte_runs(rig):
         "trap true EXIT; cd /usr/lib",
     ],
 )
-def test_the_final_directory_comes_back(rig, command):
-    assert rig.run(command).cwd == "/usr/lib"
+def test_the_final_directory_comes_back(driver, command):
+    assert driver.run(command).cwd == "/usr/lib"
 
 
-def test_a_directory_may_have_any_name(rig):
-    odd = rig.workspace / "it's $(x)\n\udcff"
+def test_a_directory_may_have_any_name(driver):
+    odd = driver.workspace / "it's $(x)\n\udcff"
     odd.mkdir()
-    assert rig.run("true", cwd=str(odd)).cwd == str(odd)
+    assert driver.run("true", cwd=str(odd)).cwd == str(odd)
     odd.rmdir()
 
 
-def test_variables_and_options_do_not_carry_over(rig):
-    rig.run("export KEEP=1; set -e; umask 777; ulimit -n 20")
-    assert rig.say('false; echo "alive $KEEP"; [ $(ulimit -n) -gt 20 ]') == "alive"
+def test_variables_and_options_do_not_carry_over(driver):
+    driver.run("export KEEP=1; set -e; umask 777; ulimit -n 20")
+    assert driver.say('false; echo "alive $KEEP"; [ $(ulimit -n) -gt 20 ]') == "alive"
 
 
-def test_extra_variables_reach_only_their_own_call(rig):
-    assert rig.say("echo $EXTRA", env={"EXTRA": "a 'b'"}) == "a 'b'"
-    assert rig.say("echo ${EXTRA-unset}") == "unset"
+def test_extra_variables_reach_only_their_own_call(driver):
+    assert driver.say("echo $EXTRA", env={"EXTRA": "a 'b'"}) == "a 'b'"
+    assert driver.say("echo ${EXTRA-unset}") == "unset"
 
 
-def test_a_program_gets_its_arguments_and_stdin_untouched(rig):
-    assert rig.say(("printf", "%s|", "$HOME", "a b", "'", "")) == "$HOME|a b|'||"
-    assert rig.say(("wc", "-c"), stdin=b"\0" * 1_000_000) == "1000000"
-    assert rig.say(("true",), stdin=b"\0" * 1_000_000) == ""
-    assert rig.say(("pwd",), cwd="/usr/lib") == "/usr/lib"
-    assert rig.run(("/usr/lib",)).exit_code == 126
-    assert rig.run(("no-such-program",)).exit_code == 127
+def test_a_program_gets_its_arguments_and_stdin_untouched(driver):
+    assert driver.say(("printf", "%s|", "$HOME", "a b", "'", "")) == "$HOME|a b|'||"
+    assert driver.say(("wc", "-c"), stdin=b"\0" * 1_000_000) == "1000000"
+    assert driver.say(("true",), stdin=b"\0" * 1_000_000) == ""
+    assert driver.say(("pwd",), cwd="/usr/lib") == "/usr/lib"
+    assert driver.run(("/usr/lib",)).exit_code == 126
+    assert driver.run(("no-such-program",)).exit_code == 127
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_program_gets_its_arguments_and_stdin_untouched(rig):
         ("true", "/no/such/folder", "Cannot work in /no/such/folder: No such file"),
     ],
 )
-def test_what_cannot_run_is_refused_and_the_lane_lives(rig, command, cwd, message):
+def test_what_cannot_run_is_refused_and_the_lane_lives(driver, command, cwd, message):
     with pytest.raises(ToolError, match=message):
-        rig.run(command, cwd=cwd)
-    assert rig.say("echo next") == "next"
+        driver.run(command, cwd=cwd)
+    assert driver.say("echo next") == "next"

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox import Sandbox
 from tests.lanes.network.servers import OUTSIDE, Handler, Web
-from tests.waiting import until
+from tests.support import until
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def secure_web(serve, tls):
     return serve(tls=tls)
 
 
-class Box(Sandbox):
+class ProxiedSandbox(Sandbox):
     """Its person says yes to every call. `on_host` answers for hosts that come up while one runs."""
 
     def __init__(self, workspace, policy, backend, on_host, environ):
@@ -121,7 +121,7 @@ class Box(Sandbox):
 
 
 @pytest.fixture
-def open_box(workspace, tmp_path, backend):
+def proxied_box(workspace, tmp_path, backend):
     """The policy opens `OUTSIDE` as an address, which leaves each name that points there to the test's own rules."""
     boxes = []
 
@@ -131,7 +131,7 @@ def open_box(workspace, tmp_path, backend):
         policy.write_text(f"extends: {base if opened else 'default'}\n{rules}")
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         inherited.pop("SSH_AUTH_SOCK", None)
-        boxes.append(Box(workspace, policy, backend, on_host, inherited | environ))
+        boxes.append(ProxiedSandbox(workspace, policy, backend, on_host, inherited | environ))
         return boxes[-1]
 
     yield make

@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -85,3 +86,18 @@ def answers(address, port):
 
 def marker():
     return "mk" + os.urandom(9).hex()
+
+
+class GitOverHttp(Handler):
+    def do_GET(self):
+        body, (path, _, query) = self.body(), self.path.partition("?")
+        if self.headers["Authorization"] != f"Basic {self.server.login}":
+            return self.answer(401, b"", [("WWW-Authenticate", "Basic")])
+        env = {"GIT_PROJECT_ROOT": self.server.root, "GIT_HTTP_EXPORT_ALL": "1", "REMOTE_USER": "me"}
+        env |= {"REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query, "PATH": os.environ["PATH"]}
+        env["CONTENT_TYPE"] = self.headers["Content-Type"] or ""
+        reply = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True, check=True).stdout
+        head, _, content = reply.partition(b"\r\n\r\n")
+        return self.answer(200, content, [line.split(": ", 1) for line in head.decode().splitlines()])
+
+    do_POST = do_GET

@@ -10,9 +10,8 @@ import tempfile
 
 import pytest
 
-from tests.backends import on_each_backend
-from tests.lanes.network.servers import OUTSIDE, Handler, answers, free_port, marker
-from tests.waiting import until
+from tests.lanes.network.servers import OUTSIDE, GitOverHttp, answers, free_port, marker
+from tests.support import git, on_each_backend, until
 
 
 def run(*command, **options):
@@ -22,17 +21,17 @@ def run(*command, **options):
 @pytest.fixture
 def remote(workspace, tmp_path):
     """A bare repository, and a commit in the workspace to push to it."""
-    run("git", "init", "-q", "--bare", tmp_path / "remote.git")
-    run("git", "init", "-q", "-b", "main", workspace)
+    git(tmp_path, "init", "-q", "--bare", "remote.git")
+    git(workspace, "init", "-q", "-b", "main")
     (workspace / "data").write_bytes(os.urandom(2_000_000))  # more than git sends with a length
-    run("git", "add", ".", cwd=workspace)
-    run("git", "-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "first", cwd=workspace)
+    git(workspace, "add", ".")
+    git(workspace, "commit", "-qm", "first")
     return tmp_path / "remote.git"
 
 
 def assert_pushed(result, workspace, remote):
     assert result.status == "ok", result.output
-    assert run("git", "rev-parse", "main", cwd=remote) == run("git", "rev-parse", "main", cwd=workspace)
+    assert git(remote, "rev-parse", "main") == git(workspace, "rev-parse", "main")
 
 
 def assert_next_calls_see_none_of(box, *secrets):
@@ -40,28 +39,13 @@ def assert_next_calls_see_none_of(box, *secrets):
     assert not [secret for secret in (*secrets, "[masked") if secret in seen]
 
 
-class GitOverHttp(Handler):
-    def do_GET(self):
-        body, (path, _, query) = self.body(), self.path.partition("?")
-        if self.headers["Authorization"] != f"Basic {self.server.login}":
-            return self.answer(401, b"", [("WWW-Authenticate", "Basic")])
-        env = {"GIT_PROJECT_ROOT": self.server.root, "GIT_HTTP_EXPORT_ALL": "1", "REMOTE_USER": "me"}
-        env |= {"REQUEST_METHOD": self.command, "PATH_INFO": path, "QUERY_STRING": query, "PATH": os.environ["PATH"]}
-        env["CONTENT_TYPE"] = self.headers["Content-Type"] or ""
-        reply = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True, check=True).stdout
-        head, _, content = reply.partition(b"\r\n\r\n")
-        return self.answer(200, content, [line.split(": ", 1) for line in head.decode().splitlines()])
-
-    do_POST = do_GET
-
-
-def test_one_prompt_covers_git_and_the_host_of_its_remote(open_box, web, workspace):
-    run("git", "init", "-q", workspace)
-    run("git", "remote", "add", "origin", f"http://one.test:{web.port}/", cwd=workspace)
-    run("git", "remote", "add", "fork", "me@two.test:fork.git", cwd=workspace)
-    run("git", "remote", "set-url", "--push", "fork", "three.test:fork.git", cwd=workspace)
-    run("git", "remote", "add", "near", "../near.git", cwd=workspace)
-    box = open_box()
+def test_one_prompt_covers_git_and_the_host_of_its_remote(proxied_box, web, workspace):
+    git(workspace, "init", "-q")
+    git(workspace, "remote", "add", "origin", f"http://one.test:{web.port}/")
+    git(workspace, "remote", "add", "fork", "me@two.test:fork.git")
+    git(workspace, "remote", "set-url", "--push", "fork", "three.test:fork.git")
+    git(workspace, "remote", "add", "near", "../near.git")
+    box = proxied_box()
     commands = ("git pull --rebase", "git fetch -p fork", "git push fork main", "git push near", "npm install")
     hosts = [box.check("bash", {"command": command}).hosts for command in commands]
     assert hosts == [("one.test",), ("two.test",), ("three.test",), (), ()]
@@ -69,8 +53,8 @@ def test_one_prompt_covers_git_and_the_host_of_its_remote(open_box, web, workspa
     assert (len(box.asked), len(web.seen)) == (1, 1)
 
 
-def test_the_prompt_for_gh_shows_its_usual_hosts(open_box):
-    box = open_box()
+def test_the_prompt_for_gh_shows_its_usual_hosts(proxied_box):
+    box = proxied_box()
     commands = (
         "gh pr view 3",
         "gh pr checkout 3",
@@ -81,14 +65,14 @@ def test_the_prompt_for_gh_shows_its_usual_hosts(open_box):
     assert hosts == [("api.github.com",), ("api.github.com", "github.com"), (), ()]
 
 
-def test_git_pushes_over_http_with_a_token(open_box, serve, workspace, remote):
+def test_git_pushes_over_http_with_a_token(proxied_box, serve, workspace, remote):
     token, server = marker(), serve(GitOverHttp)
     server.root, server.login = remote.parent, base64.b64encode(f"me:{token}".encode()).decode()
-    run("git", "remote", "add", "origin", f"http://me@git.test:{server.port}/remote.git", cwd=workspace)
-    run("git", "config", "credential.helper", '!f() { echo "password=$GIT_TOKEN"; }; f', cwd=workspace)
+    git(workspace, "remote", "add", "origin", f"http://me@git.test:{server.port}/remote.git")
+    git(workspace, "config", "credential.helper", '!f() { echo "password=$GIT_TOKEN"; }; f')
     traced = "env: {GIT_TRACE_CURL: 1, GIT_TRACE_CURL_NO_DATA: 1, GIT_TRACE_REDACT: 0}"
     rules = f"allow: [{{host: git.test}}]\nask: [{{bash: git push, with: {{env: [GIT_TOKEN]}}}}]\n{traced}"
-    box = open_box(rules, GIT_TOKEN=token)
+    box = proxied_box(rules, GIT_TOKEN=token)
     assert box.bash("git ls-remote origin").status == "error"
     result = box.bash("git push -u origin main")
     assert_pushed(result, workspace, remote)
@@ -126,10 +110,10 @@ def ssh(tmp_path, daemon, monkeypatch):
 
 
 @on_each_backend
-def test_git_pushes_over_ssh_with_the_users_agent(open_box, ssh, workspace, remote, tmp_path):
-    run("git", "remote", "add", "origin", f"work:{remote}", cwd=workspace)
+def test_git_pushes_over_ssh_with_the_users_agent(proxied_box, ssh, workspace, remote, tmp_path):
+    git(workspace, "remote", "add", "origin", f"work:{remote}")
     gives = ", ".join(f"{{bash: {command}, with: {{ssh_agent: true}}}}" for command in ("git push", "ssh-add"))
-    box = open_box(f"allow: [{gives}]", lambda request: True, **ssh)
+    box = proxied_box(f"allow: [{gives}]", lambda request: True, **ssh)
     assert_pushed(box.bash("git push origin main"), workspace, remote)
     assert box.hosts_asked == ["git.test"]
 
@@ -146,9 +130,9 @@ def test_git_pushes_over_ssh_with_the_users_agent(open_box, ssh, workspace, remo
     assert "sandbox: The sandbox's proxy refused" in box.bash("git push origin main").stderr
 
 
-def test_ssh_logs_in_with_a_key_file_that_a_rule_reveals(open_box, ssh, tmp_path):
+def test_ssh_logs_in_with_a_key_file_that_a_rule_reveals(proxied_box, ssh, tmp_path):
     key = shutil.copy(tmp_path / "user", tmp_path / "home/.ssh/id_ed25519")
-    box = open_box("allow: [{host: git.test}]\nask: [{bash: ssh, with: {files: [~/.ssh/id_ed25519]}}]")
+    box = proxied_box("allow: [{host: git.test}]\nask: [{bash: ssh, with: {files: [~/.ssh/id_ed25519]}}]")
     result = box.bash(f"ssh work 'echo in; cat {tmp_path}/user'")
     assert result.stdout.startswith("in\n"), result.output
     with open(key) as file:
@@ -183,11 +167,11 @@ class Database(unittest.TestCase):
 """
 
 
-def test_a_suite_reads_dotenv_and_talks_to_postgresql_on_the_host(open_box, postgres, workspace):
+def test_a_suite_reads_dotenv_and_talks_to_postgresql_on_the_host(proxied_box, postgres, workspace):
     port, password = postgres
     (workspace / ".env").write_text(f"DATABASE_URL=postgresql://app:{password}@localhost:{port}/postgres\n")
     (workspace / "test_database.py").write_text(SUITE)
-    box = open_box(f"allow: [{{bash: python3 -m unittest, with: {{files: [.env], ports: [{port}]}}}}]")
+    box = proxied_box(f"allow: [{{bash: python3 -m unittest, with: {{files: [.env], ports: [{port}]}}}}]")
     result = box.bash("python3 -m unittest")
     assert (result.status, box.asked) == ("ok", []), result.output
     mask = "[masked: DATABASE_URL]"

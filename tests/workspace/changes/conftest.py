@@ -1,8 +1,8 @@
 import pytest
 
-from tests.workspace.changes.support import Bench
+from tests.workspace.changes.overlays import OverlayProject
 
 
 @pytest.fixture
-def bench(workspace):
-    return Bench(workspace)
+def project(workspace):
+    return OverlayProject(workspace)

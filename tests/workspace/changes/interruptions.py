@@ -17,7 +17,8 @@ from sandbox import places
 from sandbox.errors import ChangeError
 from sandbox.fs import nofollow
 from sandbox.workspace.changes.history import ChangeHistory
-from tests.workspace.changes.support import ORDINARY_USER, Bench, snapshot
+from tests.machine import ORDINARY_USER
+from tests.workspace.changes.overlays import OverlayProject, snapshot
 
 SETUP = "mkdir -p d/e ro; seq 3000 > a; echo b > d/e/b; echo f > f; ln -s a l; chmod 555 ro; touch -d @1 a f d/e/b"
 SCRIPT = "seq 9 >> a; rm -r d f; mkdir f; echo g > f/g; ln -sfn f l; chmod 755 ro; touch ro/n; chmod 500 ro"
@@ -76,7 +77,7 @@ def main(folder, how, what, layout):
     os.environ.update(XDG_STATE_HOME=f"{disks[-1]}/state", LAYERS=folder)
     workspace = Path(disks[0], "project")
     workspace.mkdir()
-    bench = Bench(workspace)
+    project = OverlayProject(workspace)
     history = ChangeHistory(str(workspace))
 
     def reset():
@@ -89,23 +90,23 @@ def main(folder, how, what, layout):
             nofollow.remove(place)
         for place in (workspace, *(f"{disk}/ballast" for disk in disks)):
             os.mkdir(place)
-        bench.sh(SETUP)
+        project.sh(SETUP)
 
     reset()
-    visit, old = bench.view(SCRIPT), snapshot(workspace, times=True)
-    bench.hold(visit).apply()
+    view, old = project.view(SCRIPT), snapshot(workspace, times=True)
+    project.hold(view).apply()
     new = snapshot(workspace, times=True)
     start, goal = (old, new) if what == "apply" else (new, old)
     outcomes = set()
     for interrupt in [kill] if how == "kill" else [lambda disk=disk: fill(disk) for disk in disks]:
         for step in count():
             reset()
-            visit.started = time.time_ns()
-            os.chmod(f"{visit.upper}/ro", 0o500)  # Reading the layer opens it up.
-            held = bench.hold(visit)
+            view.started = time.time_ns()
+            os.chmod(f"{view.upper}/ro", 0o500)  # Reading the layer opens it up.
+            held = project.hold(view)
             if what == "undo":
                 held.apply()
-            reached, code = interrupted(held.apply if what == "apply" else bench.store.undo, step, interrupt)
+            reached, code = interrupted(held.apply if what == "apply" else project.store.undo, step, interrupt)
             if not reached:
                 break
             if how == "kill":
@@ -113,7 +114,7 @@ def main(folder, how, what, layout):
                 live = (path for path in workspace.rglob("*") if ".sandbox-" not in str(path))
                 assert saved.isdisjoint(path.lstat().st_ino for path in live), step
                 # Recovery is killed too, later each time, until it comes through.
-                any(not interrupted(bench.store.recover, later, kill)[0] for later in count(1 + step % 7, 7))
+                any(not interrupted(project.store.recover, later, kill)[0] for later in count(1 + step % 7, 7))
             found = snapshot(workspace, times=True)
             assert found in (start, goal), (step, found.items() ^ start.items(), found.items() ^ goal.items())
             assert how == "kill" or (code == 0) == (found == goal), (step, code)
@@ -121,7 +122,7 @@ def main(folder, how, what, layout):
             if found == new:
                 for disk in disks:
                     nofollow.remove(f"{disk}/ballast")
-                bench.store.undo()
+                project.store.undo()
                 assert snapshot(workspace, times=True) == old, step
         assert step > 20
     assert outcomes == {False, True}

@@ -9,8 +9,7 @@ import tempfile
 import pytest
 
 from sandbox.lanes.backends import docker
-from tests.lanes.test_ordinary_user import ROOT, USER, reachable
-from tests.machine import same_machine
+from tests.machine import ROOT, USER, reachable, same_machine
 
 TESTS = (
     "tests/workspace/changes/test_preview.py::test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothing",

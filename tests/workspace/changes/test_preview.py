@@ -10,23 +10,11 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.errors import AuditError
-from tests.workspace.changes.support import policy_file, sh, snapshot, summary
+from tests.support import Person, bash
+from tests.workspace.changes.overlays import policy_file, sh, snapshot, summary
 
 NAMES = ["a", "b", "c", "d", "sp ace", "-dash", "new\nline", "é", "\udcff", ".wh.a", "q'\"$x", "back\\slash", "*"]
 COMMIT = "git init -q; git add -A; git -c user.name=t -c user.email=t@example.com commit -qm first"
-
-
-class Approver:
-    def __init__(self, answer=True):
-        self.answer, self.requests = answer, []
-
-    def __call__(self, request):
-        self.requests.append(request)
-        return self.answer(request) if callable(self.answer) else self.answer
-
-
-def bash(box, command, **more):
-    return box.call("bash", {"command": command, **more})
 
 
 def quoted(path):
@@ -68,7 +56,7 @@ def test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothi
     twin = tmp_path / "twin"
     twin.mkdir()
     sh(workspace, random_script(rng, twin, 40))
-    approver = Approver()
+    approver = Person(True)
     with Sandbox(workspace, approver=approver, backend=backend) as box:
         for _ in range(int(os.environ.get("ROUNDS", 3))):
             before = snapshot(workspace, times=True)
@@ -87,10 +75,10 @@ def test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothi
 
 
 def test_what_was_shown_is_applied_without_running_again(workspace, backend):
-    approver = Approver()
+    approver = Person(True)
     with Sandbox(workspace, approver=approver, backend=backend) as box:
         result = bash(box, "echo run >> /tmp/runs; head -c 20 /dev/urandom | base64 > f; exit 3")
-        (request,) = approver.requests
+        (request,) = approver.asked
         assert request.exit_code == result.exit_code == 3
         assert request.changes[0].diff == "@@ -0,0 +1 @@\n+" + (workspace / "f").read_text()
         assert bash(box, "cat /tmp/runs").stdout == "run\n"
@@ -100,7 +88,7 @@ def test_an_undo_that_cannot_be_recorded_is_an_error_and_changes_nothing(workspa
     def full(*_):
         raise AuditError("The disk is full.")
 
-    with Sandbox(workspace, approver=Approver(), backend="bubblewrap") as box:
+    with Sandbox(workspace, approver=Person(True), backend="bubblewrap") as box:
         bash(box, "touch f")
         monkeypatch.setattr(type(box._services.audit), "begin", full)
         result = box.undo()
@@ -109,14 +97,14 @@ def test_an_undo_that_cannot_be_recorded_is_an_error_and_changes_nothing(workspa
 
 def test_edit_rules_decide_without_a_prompt_but_never_after_a_timeout(workspace):
     rules = "allow: [{edit: docs/**}]\ndeny: [{edit: '*.lock', reason: Use the package manager.}]"
-    approver = Approver(False)
+    approver = Person(False)
     with Sandbox(workspace, policy_file(workspace, rules), approver=approver, backend="bubblewrap") as box:
         assert bash(box, "mkdir docs; echo a > docs/a").applied
         denied = bash(box, "python3 -c \"open('docs/b', 'w'); open('x.' + 'lock', 'w')\"")
         assert (denied.status, "Use the package manager." in denied.output) == ("denied", True)
-        assert approver.requests == []
+        assert approver.asked == []
         assert bash(box, "echo c > docs/c; sleep 30", timeout=1).status == "timeout"
-        assert summary(approver.requests[0].changes) == ["created docs/c"]
+        assert summary(approver.asked[0].changes) == ["created docs/c"]
     assert snapshot(workspace).keys() == {"", "docs", "docs/a"}
 
 
@@ -137,19 +125,19 @@ def test_the_lane_is_free_while_changes_wait_and_a_host_edit_then_is_a_conflict(
 @pytest.mark.parametrize("host", ["echo host >> d/f", "rm d/f"])
 def test_a_host_edit_while_the_command_runs_is_a_conflict_and_asks_nobody(workspace, host):
     sh(workspace, "mkdir d; echo old > d/f; touch d/go")
-    approver = Approver()
+    approver = Person(True)
     command = "sed -i s/old/new/ d/f; echo edited; until test -s d/go; do sleep 0.02; done"
     with Sandbox(workspace, approver=approver, backend="bubblewrap") as box:
         result = box.call(
             "bash", {"command": command}, on_output=lambda *_: sh(workspace, f"test -s d/go || {host}; echo > d/go")
         )
     assert "Nothing was applied: d/f changed" in result.output
-    assert approver.requests == []
+    assert approver.asked == []
 
 
 def test_a_hidden_file_is_neither_read_nor_moved_nor_lost(workspace, backend):
     sh(workspace, "mkdir conf; echo marker > conf/.env; echo plain > conf/plain")
-    approver = Approver()
+    approver = Person(True)
     with Sandbox(workspace, approver=approver, backend=backend) as box:
         for action in ("os.system('cat conf/.e* > copy')", "os.rename('conf', 'moved')", "shutil.rmtree('conf', True)"):
             result = bash(box, f'python3 -c "import os, shutil; {action}"')
@@ -159,7 +147,7 @@ def test_a_hidden_file_is_neither_read_nor_moved_nor_lost(workspace, backend):
 
 def test_moving_a_folder_shows_nothing_that_a_mask_in_it_covers(workspace, backend):
     sh(workspace, "mkdir conf; echo marker > conf/plain-name; ln -s conf/plain-name .env")
-    with Sandbox(workspace, approver=Approver(), backend=backend) as box:
+    with Sandbox(workspace, approver=Person(True), backend=backend) as box:
         assert "marker" not in bash(box, "cat conf/*").output
         assert "marker" not in repr(bash(box, "mv conf moved"))
     assert (workspace / ".env").read_text() == "marker\n"
@@ -168,7 +156,7 @@ def test_moving_a_folder_shows_nothing_that_a_mask_in_it_covers(workspace, backe
 def test_renaming_a_folder_works_or_the_result_says_why_not(workspace, backend):
     sh(workspace, "mkdir -p a/sub b; echo 1 > a/sub/f; echo 2 > a/g")
     script = "import os; os.rename('a', 'z'); os.rename('z/sub', 'b/sub'); os.remove('z/g'); open('b/sub/h', 'w')"
-    with Sandbox(workspace, approver=Approver(), backend=backend) as box:
+    with Sandbox(workspace, approver=Person(True), backend=backend) as box:
         result = bash(box, f'python3 -c "{script}" 2>/dev/null')
     if backend == "docker" and os.geteuid() == 0:
         assert snapshot(workspace).keys() == {"", "z", "b", "b/sub", "b/sub/f", "b/sub/h"}
@@ -192,18 +180,18 @@ def test_fixing_a_real_project_takes_one_prompt_that_shows_the_diff(sdist, tmp_p
     sh(project, f"""sed -i "s/replace('_', '-')/replace('_', '+')/" {module}; {COMMIT}; touch setup.py""")
     variables = f"PATH: '{sys.prefix}/bin:/usr/bin:/bin', PYTEST_DISABLE_PLUGIN_AUTOLOAD: '1'"
     tools = f"mounts: [{sys.prefix}]\nenv: {{{variables}}}"
-    approver = Approver()
+    approver = Person(True)
     with Sandbox(project, policy_file(project, tools), approver=approver, backend=backend) as box:
         assert "inflection" in bash(box, "ls; git log --oneline; grep -rn 'def dasherize' . | head").output
         failing = bash(box, "pytest -q 2>&1 | tail -5; git status --short; git diff")
         assert " failed" in failing.output
         scratch = "cat > /tmp/try.py <<'EOF'\nimport inflection\nprint(inflection.dasherize('a_b'))\nEOF\n"
         assert bash(box, scratch + "PYTHONPATH=. python /tmp/try.py").stdout == "a+b\n"
-        assert approver.requests == []
+        assert approver.asked == []
         assert bash(box, f"""sed -i "s/replace('_', '+')/replace('_', '-')/" {module}""").applied
         passing = bash(box, "pytest -q; git status")
         assert " passed" in passing.output
         assert " failed" not in passing.output
-    ((change,),) = (request.changes for request in approver.requests)
+    ((change,),) = (request.changes for request in approver.asked)
     assert change.path == module
     assert "-    return word.replace('_', '+')\n+    return word.replace('_', '-')\n" in change.diff

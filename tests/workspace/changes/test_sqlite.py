@@ -9,9 +9,8 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.errors import ChangeError, ConflictError
-from tests.fs.test_open_files import running
-from tests.workspace.changes.support import snapshot, summary
-from tests.workspace.changes.test_preview import Approver, bash
+from tests.support import Person, bash, running
+from tests.workspace.changes.overlays import snapshot, summary
 
 SCHEMA = "pragma journal_mode=wal; create table t(x); insert into t values('first')"
 INSERT = "insert into t values(randomblob(9000))"
@@ -30,13 +29,13 @@ def rows(workspace):
 
 
 def test_a_running_app_loses_nothing_to_a_read_or_a_write_and_nobody_is_asked(workspace, backend):
-    approver = Approver()
+    approver = Person(True)
     with closing(sqlite3.connect(workspace / "app.db", isolation_level=None)) as app:
         app.executescript(SCHEMA)
         with Sandbox(workspace, approver=approver, backend=backend) as box:
             read, wrote = bash(box, sql("select * from t")), bash(box, sql(INSERT))
         assert (read.status, read.lane, read.changes, read.notes) == ("ok", "preview", (), ())
-        assert (wrote.status, wrote.applied, approver.requests) == ("error", False, [])
+        assert (wrote.status, wrote.applied, approver.asked) == ("error", False, [])
         assert "are open for writing or locked by" in wrote.output
         assert "direct=true" in wrote.output
         # Had the app lost its locks to our reading, this would take itself for the last connection and delete the log.
@@ -48,32 +47,32 @@ def test_a_running_app_loses_nothing_to_a_read_or_a_write_and_nobody_is_asked(wo
 
 @pytest.mark.parametrize("reader", ENDINGS)
 @pytest.mark.parametrize("writer", ENDINGS)
-def test_a_read_is_no_change_and_a_write_is(bench, writer, reader):
-    bench.sh(sql(f"{SCHEMA}; {INSERT}; pragma wal_checkpoint; update t set x = 'log was restarted'", writer))
-    assert bench.hold(sql("select * from t", reader)) is None
-    assert ("checkpoint" in "".join(bench.notes)) == ((writer, reader) == ("dies", "closes"))
-    assert summary(bench.hold(sql("select * from t", reader) + "; touch out").changes) == ["created out"]
-    before = snapshot(bench.workspace)
-    assert bench.hold(sql("update t set x = 'log was RESTARTED'", reader))
-    bench.apply(sql(INSERT, reader))
-    bench.sh("cp -a . ../twin")
-    assert rows(bench.workspace.parent / "twin") == 3
-    bench.store.undo()
-    assert snapshot(bench.workspace) == before
+def test_a_read_is_no_change_and_a_write_is(project, writer, reader):
+    project.sh(sql(f"{SCHEMA}; {INSERT}; pragma wal_checkpoint; update t set x = 'log was restarted'", writer))
+    assert project.hold(sql("select * from t", reader)) is None
+    assert ("checkpoint" in "".join(project.notes)) == ((writer, reader) == ("dies", "closes"))
+    assert summary(project.hold(sql("select * from t", reader) + "; touch out").changes) == ["created out"]
+    before = snapshot(project.workspace)
+    assert project.hold(sql("update t set x = 'log was RESTARTED'", reader))
+    project.apply(sql(INSERT, reader))
+    project.sh("cp -a . ../twin")
+    assert rows(project.workspace.parent / "twin") == 3
+    project.store.undo()
+    assert snapshot(project.workspace) == before
 
 
-def test_a_read_is_no_change_although_the_app_commits_meanwhile(bench):
-    with closing(sqlite3.connect(bench.workspace / "app.db", isolation_level=None)) as app:
+def test_a_read_is_no_change_although_the_app_commits_meanwhile(project):
+    with closing(sqlite3.connect(project.workspace / "app.db", isolation_level=None)) as app:
         app.executescript(SCHEMA)
-        visit = bench.view(sql("select * from t"))
+        view = project.view(sql("select * from t"))
         app.execute(INSERT)
-        assert bench.hold(visit) is None
+        assert project.hold(view) is None
 
 
 @pytest.mark.parametrize("script", ["rm app.db-wal", "echo junk > app.db-wal", "rm app.db*", "touch notes notes-wal"])
-def test_what_is_no_mere_read_is_shown(bench, script):
-    bench.sh(sql(SCHEMA, "dies"))
-    assert bench.hold(script)
+def test_what_is_no_mere_read_is_shown(project, script):
+    project.sh(sql(SCHEMA, "dies"))
+    assert project.hold(script)
 
 
 @pytest.mark.parametrize(
@@ -83,24 +82,24 @@ def test_what_is_no_mere_read_is_shown(bench, script):
         *((stage, "dies", "closes", "app.db") for stage in ("run", "wait")),
     ],
 )
-def test_a_commit_to_another_file_of_the_database_is_a_conflict(bench, stage, ours, theirs, path):
-    bench.sh(sql(SCHEMA))
-    visit = bench.view(sql(INSERT, ours))
-    held = None if stage == "run" else bench.hold(visit)
+def test_a_commit_to_another_file_of_the_database_is_a_conflict(project, stage, ours, theirs, path):
+    project.sh(sql(SCHEMA))
+    view = project.view(sql(INSERT, ours))
+    held = None if stage == "run" else project.hold(view)
     if stage == "undo":
         held.apply()
     time.sleep(0.02)  # File times lag the clock.
-    bench.sh(sql(f"{INSERT}; {INSERT}", theirs))
+    project.sh(sql(f"{INSERT}; {INSERT}", theirs))
     with pytest.raises(ConflictError) as caught:
-        {"run": lambda: bench.hold(visit), "wait": lambda: held.apply(), "undo": bench.store.undo}[stage]()
+        {"run": lambda: project.hold(view), "wait": lambda: held.apply(), "undo": project.store.undo}[stage]()
     assert path in caught.value.paths
-    assert rows(bench.workspace) == 3 + (stage == "undo")
+    assert rows(project.workspace) == 3 + (stage == "undo")
 
 
-def test_no_log_is_put_beside_a_database_that_is_open(bench):
-    bench.sh(sql(SCHEMA))
-    held = bench.hold(sql(INSERT, "dies"))
+def test_no_log_is_put_beside_a_database_that_is_open(project):
+    project.sh(sql(SCHEMA))
+    held = project.hold(sql(INSERT, "dies"))
     assert summary(held.changes) == ["created app.db-shm", "created app.db-wal"]
-    app = running(bench.workspace, "c = sqlite3.connect('app.db')")
+    app = running(project.workspace, "c = sqlite3.connect('app.db')")
     with app, pytest.raises(ChangeError, match=r"app\.db is open"):
         held.apply()

@@ -8,7 +8,7 @@ from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.workspace.door import Workspace
 
 
-class Ran(NamedTuple):
+class LaneOutput(NamedTuple):
     code: int
     out: str
     notes: str
@@ -22,7 +22,7 @@ class Lanes:
     def run(self, lane, command, access=NO_ACCESS, keep=False):
         with self.lanes.lease(lane, access) as lease:
             done = lease.run(Process(command, self.lanes.workspace, 60, keep_children=keep))
-        return Ran(
+        return LaneOutput(
             done.exit_code,
             (done.stdout.head + done.stderr.head).decode(),
             "\n".join(note.worded() for note in lease.notes),
@@ -48,7 +48,7 @@ def backend():
 
 
 @pytest.fixture
-def bench(backend, workspace, policy_for):
+def open_lanes(backend, workspace, policy_for):
     opened = []
 
     def make(rules="", folder=workspace):

@@ -15,9 +15,7 @@ from sandbox.model import Ending, Lane, Process
 from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS
 from sandbox.workspace.mounts.activity import Activity
 from sandbox.workspace.mounts.quarantine import permit
-from tests.backends import on_each_backend
-from tests.waiting import until
-from tests.workspace.mounts.test_quarantine import quarantined
+from tests.support import on_each_backend, quarantined, until
 
 WAITING = "until [ -e go ]; do sleep 0.02; done"
 WRITING = "mkfifo /tmp/pipe; echo x > /tmp/pipe"
@@ -29,13 +27,13 @@ def start(lanes, command):
         return lease.start(Process(command, lanes.lanes.workspace, 60)).id
 
 
-def until_quiet(guard, folder):
+def until_quiet(supervisor, folder):
     """Until the runner has seen its commands leave the calls with which they started."""
 
     def is_quiet():
         probe = folder / f"probe-{os.urandom(4).hex()}"
         probe.touch()
-        return guard._activity.rules_out(str(probe))
+        return supervisor._activity.rules_out(str(probe))
 
     until(lambda: all([is_quiet(), time.sleep(0.05) is None, is_quiet()]))
 
@@ -50,9 +48,9 @@ def output(lanes, job):
 
 
 @on_each_backend
-def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(bench, repo, host):
+def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(open_lanes, repo, host):
     host("echo x > envrc.sample; mkdir web")
-    lanes = bench()
+    lanes = open_lanes()
     job = start(lanes, f"{WAITING}; echo job >> .envrc; echo x > .mcp.json; sleep 60")
     until_quiet(lanes.door.mounts, repo)
     host("mv envrc.sample .envrc; mkdir web/.vscode; echo {} > web/.vscode/a; git init -q n; touch n/.git/hooks/update")
@@ -78,26 +76,28 @@ def test_what_the_user_makes_beside_a_job_stays_and_what_the_job_makes_does_not(
         "python3 -c \"import ctypes, os; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); os.mknod('.envrc')\"",
     ],
 )
-def test_no_way_of_making_a_path_passes_for_the_users(bench, workspace, host, attempt):
-    lanes = bench()
+def test_no_way_of_making_a_path_passes_for_the_users(open_lanes, workspace, host, attempt):
+    lanes = open_lanes()
     start(lanes, f"{WAITING}; {attempt}; sleep 60")
     until_quiet(lanes.door.mounts, workspace)
     host("touch mine; ln -s .envrc dangling; mkdir -p node_modules/dep; touch node_modules/dep/.envrc; touch go")
     until(lambda: quarantined(workspace) in ([".envrc"], ["dep/.envrc"]))
 
 
-def test_a_write_lane_has_no_io_uring_and_cannot_reach_its_record(bench):
+def test_a_write_lane_has_no_io_uring_and_cannot_reach_its_record(open_lanes):
     ring = "import ctypes; print(ctypes.CDLL(None).syscall(425, 1, ctypes.create_string_buffer(120)))"
-    ran = bench().write(f"python3 -c '{ring}'; ls -A /sandbox/activity; touch /sandbox/activity/record 2> /dev/null")
+    ran = open_lanes().write(
+        f"python3 -c '{ring}'; ls -A /sandbox/activity; touch /sandbox/activity/record 2> /dev/null"
+    )
     assert ran[:2] == (1, "-1\n")
 
 
-def test_what_git_held_and_what_we_wrote_stay_even_while_a_job_is_writing(bench, repo, host):
+def test_what_git_held_and_what_we_wrote_stay_even_while_a_job_is_writing(open_lanes, repo, host):
     host("""
         git switch -qc side; mkdir -p web/.vscode/deep; echo 1 | tee .envrc web/.vscode/deep/a > web/.vscode/deep.b
         git add .; git commit -qm side; git switch -q main; mkdir -p inner
     """)
-    lanes = bench()
+    lanes = open_lanes()
     start_writing(lanes)
     host("git switch -q side")
     with permit(str(repo / "inner"), [".mcp.json"]):
@@ -119,21 +119,21 @@ def test_what_git_held_and_what_we_wrote_stay_even_while_a_job_is_writing(bench,
         " cp -f $(place $tree) $(place $(git rev-parse side:)); echo new > .envrc",
     ],
 )
-def test_a_lane_cannot_pass_its_own_content_off_as_gits(bench, repo, host, attempt):
+def test_a_lane_cannot_pass_its_own_content_off_as_gits(open_lanes, repo, host, attempt):
     host("git switch -qc side; echo old > .envrc; git add .; git commit -qm side; git switch -q main")
-    assert ".envrc is protected" in bench().write(attempt).notes
+    assert ".envrc is protected" in open_lanes().write(attempt).notes
     assert not (repo / ".envrc").exists()
 
 
 def test_a_doubtful_path_is_announced_at_once_and_restored_in_one_step(
-    bench, workspace, host, tmp_path, monkeypatch, caplog, capsys
+    open_lanes, workspace, host, tmp_path, monkeypatch, caplog, capsys
 ):
     notifier, said = tmp_path / "notifier", tmp_path / "said"
     notifier.write_text(f'#!/bin/sh\necho "$3" > {said}.new; mv {said}.new {said}\n')
     notifier.chmod(0o755)
     monkeypatch.setattr("sandbox.workspace.mounts.quarantine._NOTIFIER", str(notifier))
     monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", "disabled:")
-    lanes = bench()
+    lanes = open_lanes()
     start_writing(lanes)
     host("mkdir new; echo mine > new/a; mv new .vscode")
     until(said.exists)
@@ -190,9 +190,9 @@ def test_the_next_start_takes_what_a_killed_sandbox_left_and_nothing_of_the_user
 
 @on_each_backend
 @pytest.mark.parametrize("save", ["sed -i s/old/MARKER/ .env", "mv .env .kept; echo MARKER > .env"])
-def test_a_job_is_stopped_and_shows_nothing_of_a_hidden_file_that_is_saved(bench, workspace, host, save):
+def test_a_job_is_stopped_and_shows_nothing_of_a_hidden_file_that_is_saved(open_lanes, workspace, host, save):
     host("echo old > .env")
-    lanes = bench()
+    lanes = open_lanes()
     job = start(lanes, "echo early; touch started; exec 2>&-; while :; do read -r line < .env && echo $line; done")
     until((workspace / "started").exists)
     assert lanes.lanes.jobs.output(job, 30, 100)[1].head == b"early\n"
@@ -203,9 +203,9 @@ def test_a_job_is_stopped_and_shows_nothing_of_a_hidden_file_that_is_saved(bench
 
 
 @pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
-def test_so_is_a_call_in_flight(bench, workspace, host, lane):
+def test_so_is_a_call_in_flight(open_lanes, workspace, host, lane):
     host("echo old > .env")
-    lanes = bench()
+    lanes = open_lanes()
     save = lambda *_: host("sed -i s/old/MARKER/ .env")  # noqa: E731
     with lanes.lanes.lease(lane) as lease:
         done = lease.run(Process("echo go; until cat .env 2>&-; do :; done", str(workspace), 60, on_output=save))
@@ -213,8 +213,8 @@ def test_so_is_a_call_in_flight(bench, workspace, host, lane):
     assert "Permission denied" in lanes.run(lane, "cat .env").out
 
 
-def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does(bench, workspace, host):
-    lanes = bench()
+def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does(open_lanes, workspace, host):
+    lanes = open_lanes()
     job = start(lanes, "echo x > own.pem; sleep 60")
     until(lambda: lanes.door.mounts.guarded_paths().hidden)
     until_quiet(lanes.door.mounts, workspace)
@@ -223,9 +223,9 @@ def test_a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does
     until(lambda: not lanes.lanes.jobs.get(job).running)
 
 
-def test_a_job_is_stopped_when_the_user_fills_in_a_tracked_placeholder(bench, repo, host):
+def test_a_job_is_stopped_when_the_user_fills_in_a_tracked_placeholder(open_lanes, repo, host):
     host("echo TOKEN= > .env; git add .env; git commit -qm placeholder; sleep 0.02")
-    lanes = bench()
+    lanes = open_lanes()
     job = start(lanes, "sleep 60")
     until_quiet(lanes.door.mounts, repo)
     host("echo MORE=MARKER >> .env")
@@ -233,7 +233,7 @@ def test_a_job_is_stopped_when_the_user_fills_in_a_tracked_placeholder(bench, re
 
 
 @on_each_backend
-def test_git_config_on_the_host_stops_nothing_and_opens_nothing(bench, repo, host):
+def test_git_config_on_the_host_stops_nothing_and_opens_nothing(open_lanes, repo, host):
     attempts = (
         "echo x >> .git/config",
         "git config a.planted yes",
@@ -244,7 +244,7 @@ def test_git_config_on_the_host_stops_nothing_and_opens_nothing(bench, repo, hos
         "exec 7< .git/config; echo x >> /dev/fd/7",
     )
     script = f"{WAITING}; " + "".join(f"({attempt}) 2> /dev/null && echo '{attempt}'; " for attempt in attempts)
-    lanes = bench()
+    lanes = open_lanes()
     job = start(lanes, script + "touch tried; sleep 60")
     with ThreadPoolExecutor() as pool:
         call = pool.submit(lanes.write, f"touch started; {script} git commit -qm more --allow-empty")
@@ -257,9 +257,9 @@ def test_git_config_on_the_host_stops_nothing_and_opens_nothing(bench, repo, hos
     assert host("cat .git/config") == config
 
 
-def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(bench, repo, host):
+def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(open_lanes, repo, host):
     for _ in range(8):
-        lanes = bench()
+        lanes = open_lanes()
         start(lanes, "exec 2>&-; touch started; while :; do echo '# planted' >> .git/config; done")
         until((repo / "started").exists)
         host("git config a.b $$; rm started")
@@ -267,9 +267,9 @@ def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(bench, re
         assert "planted" not in host("cat .git/config")
 
 
-def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(bench, repo, host, monkeypatch):
+def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(open_lanes, repo, host, monkeypatch):
     monkeypatch.setattr("sandbox.fs.linux.boot_id", lambda: b"another kernel")
-    lanes = bench()
+    lanes = open_lanes()
     job = start(lanes, "sleep 60")
     host("sleep 0.1; touch .envrc")
     until(lambda: quarantined(repo))

@@ -3,15 +3,15 @@
 from sandbox.model import Access, Lane
 from sandbox.workspace.mounts.guarded_paths import GuardedPathFinder
 from sandbox.workspace.repository import Repository
-from tests.backends import on_each_backend
+from tests.support import on_each_backend
 
 COMMIT = "echo two >> a.txt && git add -A && git commit -qm second"
 
 
 @on_each_backend
-def test_git_works_in_a_worktree_whose_hooks_and_config_stay_read_only(bench, repo, host, tmp_path):
+def test_git_works_in_a_worktree_whose_hooks_and_config_stay_read_only(open_lanes, repo, host, tmp_path):
     host("git worktree add -q ../tree -b side")
-    lanes = bench(folder=tmp_path / "tree")
+    lanes = open_lanes(folder=tmp_path / "tree")
     assert lanes.read("git status --short")[:2] == (0, "")
     assert lanes.write(COMMIT)[:2] == (0, "")
     assert host("git log -1 --format='%s %an %ae' side") == "second Test User test@example.com\n"
@@ -21,29 +21,29 @@ def test_git_works_in_a_worktree_whose_hooks_and_config_stay_read_only(bench, re
     assert lanes.write("git config a.b c", Access(writable=(f"{tmp_path}/tree/.git/config",))).code == 0
 
 
-def test_git_works_in_a_submodule_and_in_its_parent(bench, repo, host, tmp_path):
+def test_git_works_in_a_submodule_and_in_its_parent(open_lanes, repo, host, tmp_path):
     host(f"git init -q top && cd top && git -c protocol.file.allow=always submodule -q add {repo} vendor/lib", tmp_path)
-    inner = bench(folder=tmp_path / "top/vendor/lib")
+    inner = open_lanes(folder=tmp_path / "top/vendor/lib")
     assert inner.write(COMMIT)[:2] == (0, "")
     assert inner.write("git config core.pager x").code != 0
-    outer = bench(folder=tmp_path / "top")
+    outer = open_lanes(folder=tmp_path / "top")
     assert outer.write("git commit -qam first && git status --short")[:2] == (0, "")
     for attempt in ("git -C vendor/lib config core.pager x", "echo x > vendor/lib/.git", "mv vendor v"):
         assert outer.write(attempt).code != 0, attempt
 
 
-def test_a_call_that_may_write_gits_config_can_update_submodules(bench, repo, host, tmp_path):
+def test_a_call_that_may_write_gits_config_can_update_submodules(open_lanes, repo, host, tmp_path):
     host(f"git init -q top && cd top && git -c protocol.file.allow=always submodule -q add {repo} vendor/lib", tmp_path)
     config = Access(writable=(f"{tmp_path}/top/.git/config",))
-    lanes = bench(folder=tmp_path / "top")
+    lanes = open_lanes(folder=tmp_path / "top")
     assert lanes.write("git submodule -q update --init", config)[:3] == (0, "", "")
     assert lanes.write("touch .git/modules/vendor/lib/hooks/x", config).code != 0
 
 
 @on_each_backend
-def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(bench, repo, host, tmp_path):
+def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(open_lanes, repo, host, tmp_path):
     host("mkdir app && touch app/a && git add . && git commit -qm more")
-    lanes = bench(folder=repo / "app")
+    lanes = open_lanes(folder=repo / "app")
     assert lanes.write("true").code == 0
     host("""
         for tree in ../beside untracked/below; do git worktree add -q $tree; echo marker > $tree/new; done
@@ -58,7 +58,9 @@ def test_git_does_not_take_the_worktrees_that_a_lane_cannot_see_for_deleted(benc
     assert lanes.read("git worktree list").out.count("prunable") == 1
 
 
-def test_a_worktree_that_goes_while_the_workspace_is_searched_is_noticed(guard, repo, host, tmp_path, monkeypatch):
+def test_a_worktree_that_goes_while_the_workspace_is_searched_is_noticed(
+    open_supervisor, repo, host, tmp_path, monkeypatch
+):
     host("git worktree add -q ../beside")
     find = GuardedPathFinder.find
 
@@ -68,7 +70,7 @@ def test_a_worktree_that_goes_while_the_workspace_is_searched_is_noticed(guard, 
         return found
 
     monkeypatch.setattr(GuardedPathFinder, "find", slow)
-    assert f"{tmp_path}/beside/.git" not in [mount.target for mount in guard().plan(Lane.READ).mounts]
+    assert f"{tmp_path}/beside/.git" not in [mount.target for mount in open_supervisor().plan(Lane.READ).mounts]
 
 
 def test_an_empty_git_folder_is_no_repository(repo, host):
@@ -76,28 +78,28 @@ def test_an_empty_git_folder_is_no_repository(repo, host):
     assert Repository(str(repo)).tracked(f"{repo}/sub/a")
 
 
-def test_a_subfolder_sees_its_repositorys_tracked_neighbours_read_only(bench, repo, host):
+def test_a_subfolder_sees_its_repositorys_tracked_neighbours_read_only(open_lanes, repo, host):
     host("""
         mkdir app lib && echo x | tee app/a.txt > lib/code && git add . && git commit -qm more
         mkdir private && echo marker | tee private/f lib/.env > notes.txt
     """)
-    lanes = bench(folder=repo / "app")
+    lanes = open_lanes(folder=repo / "app")
     assert lanes.read("git status --short; grep -rs --exclude-dir=.git marker ..").out == ""
     assert lanes.write(COMMIT)[:2] == (0, "")
     assert host("git show --name-status --format= HEAD").split() == ["M", "app/a.txt"]
     assert "Read-only" in lanes.write("echo y >> ../lib/code").out
 
 
-def test_a_repository_that_does_not_own_the_workspace_is_not_shown(bench, repo, host, tmp_path):
+def test_a_repository_that_does_not_own_the_workspace_is_not_shown(open_lanes, repo, host, tmp_path):
     host(f"mkdir untracked ../stray && echo 'gitdir: {repo}/.git' > ../stray/.git")
     for folder in (tmp_path / "stray", repo / "untracked"):
-        assert bench(folder=folder).read(f"ls {repo}/.git || ls {repo}/a.txt").code != 0
+        assert open_lanes(folder=folder).read(f"ls {repo}/.git || ls {repo}/a.txt").code != 0
 
 
 @on_each_backend
-def test_no_lane_can_move_the_workspaces_parents_in_the_shared_tmp(bench, workspace):
+def test_no_lane_can_move_the_workspaces_parents_in_the_shared_tmp(open_lanes, workspace):
     assert workspace.is_relative_to("/tmp")
-    lanes = bench()
+    lanes = open_lanes()
     assert "busy" in lanes.read(f"mv {workspace.parent} {workspace.parent}-moved").out
     assert lanes.read(f"echo shared | tee /tmp/note > {workspace.parent}/note").code == 0
     assert lanes.read("cat /tmp/note ../note").out == "shared\nshared\n"

@@ -12,13 +12,13 @@ import pytest
 from sandbox import Sandbox
 from sandbox.fs import linux
 from sandbox.model import Access
-from tests.backends import on_each_backend
+from tests.support import on_each_backend
 
 SECRET = "marker-secret"
 
 
 @on_each_backend
-def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_are_not(bench, repo, host):
+def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_are_not(open_lanes, repo, host):
     host(f"""
         echo shown-tracked > test.key && git add test.key
         mkdir -p a/b/.ssh node_modules/pkg target/classes
@@ -27,7 +27,7 @@ def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_
         done
         for f in .env.example ca-bundle.pem node_modules/pkg/test.key; do echo shown-$f > $f; done
     """)
-    lanes = bench()
+    lanes = open_lanes()
     for run in (lanes.read, lanes.write):
         found = run("grep -rh --exclude-dir=.git -e marker -e shown . 2>/dev/null").out
         assert sorted(found.split()) == [
@@ -38,8 +38,8 @@ def test_secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_
 
 
 @on_each_backend
-def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(bench, host):
-    lanes = bench()
+def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(open_lanes, host):
+    lanes = open_lanes()
     assert lanes.read("true").code == 0
     for change in (
         f"mkdir -p new/deep && echo {SECRET} > new/deep/.env",
@@ -53,9 +53,9 @@ def test_a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call(bench
 
 
 @on_each_backend
-def test_no_rename_link_or_move_of_a_parent_reveals_a_file(bench, workspace, host):
+def test_no_rename_link_or_move_of_a_parent_reveals_a_file(open_lanes, workspace, host):
     host(f"mkdir -p conf/prod src && echo {SECRET} > conf/prod/db.yml && touch src/a")
-    lanes = bench("deny: [{read: conf/prod/db.yml}]")
+    lanes = open_lanes("deny: [{read: conf/prod/db.yml}]")
     for attempt in ("mv conf c", "mv conf/prod p", "mv conf/prod/db.yml x", "ln conf/prod/db.yml x", "rm -r conf"):
         assert lanes.write(attempt).code != 0, attempt
     assert SECRET not in lanes.write("ln -s conf/prod/db.yml s; cat s; grep -R marker . /sandbox/pins").out
@@ -64,22 +64,22 @@ def test_no_rename_link_or_move_of_a_parent_reveals_a_file(bench, workspace, hos
     assert lanes.write(rename).code == 0, "holding a folder in place must not make it another device"
 
 
-def test_other_names_that_the_host_gave_a_hidden_file_are_hidden(bench, host):
+def test_other_names_that_the_host_gave_a_hidden_file_are_hidden(open_lanes, host):
     host(f"mkdir d && echo {SECRET} | tee .env > d/settings && ln .env d/before && ln -s d/settings .env.local")
-    lanes = bench()
+    lanes = open_lanes()
     assert lanes.read("cat d/before d/settings .env.local").out.count("Permission denied") == 3
     host("ln .env d/after")
     assert "Permission denied" in lanes.read("cat d/after").out
 
 
 @pytest.mark.parametrize(("folder", "rules"), [(".ssh", ""), ("vault", "deny: [{read: vault}]")])
-def test_other_names_of_what_a_hidden_folder_holds_are_hidden(bench, host, folder, rules):
+def test_other_names_of_what_a_hidden_folder_holds_are_hidden(open_lanes, host, folder, rules):
     host(f"""
         mkdir -p {folder}/deep d; echo shown > plain; ln plain d/twin
         echo {SECRET} | tee {folder}/deep/{{a,b,c}} d/{{target,later}}
         ln {folder}/deep/a d/hard; ln -s ../{folder}/deep/a d/soft; ln -s ../d/target {folder}/link
     """)
-    lanes = bench(rules)
+    lanes = open_lanes(rules)
     for change in (
         f"ln d/later {folder}/d",
         f"ln {folder}/deep/b d/b",
@@ -90,18 +90,18 @@ def test_other_names_of_what_a_hidden_folder_holds_are_hidden(bench, host, folde
         assert lanes.read("grep -Rhs . [de]").out == "shown\n", change
 
 
-def test_backups_and_swap_files_of_hidden_files_are_hidden(bench, host):
+def test_backups_and_swap_files_of_hidden_files_are_hidden(open_lanes, host):
     host(f"mkdir conf; cd conf; echo {SECRET} | tee .env~ '#.env#' db.yml.orig; echo shown > other.yml~")
-    lanes = bench("deny: [{read: conf/db.yml}]")
+    lanes = open_lanes("deny: [{read: conf/db.yml}]")
     assert lanes.read("grep -rhs . .").out == "shown\n"
     host(f"echo {SECRET} > conf/.db.yml.swp")
     assert lanes.read("grep -rhs . .").out == "shown\n"
 
 
 @on_each_backend
-def test_a_tracked_file_is_hidden_while_it_is_filled_in_and_git_records_nothing_of_it(bench, repo, host):
+def test_a_tracked_file_is_hidden_while_it_is_filled_in_and_git_records_nothing_of_it(open_lanes, repo, host):
     host("echo placeholder | tee .env > test.key; git add .; git commit -qm placeholders")
-    lanes = bench()
+    lanes = open_lanes()
     assert lanes.read("cat .env").out == "placeholder\n"
     host(f"echo {SECRET} >> .env")
     assert lanes.read("cat .env test.key").out == "placeholder\ncat: .env: Permission denied\n"
@@ -113,7 +113,7 @@ def test_a_tracked_file_is_hidden_while_it_is_filled_in_and_git_records_nothing_
     assert lanes.read("cat .env").out == "placeholder\n"
 
 
-def test_a_tracked_file_is_shown_in_every_form_that_git_checks_out(bench, repo, host):
+def test_a_tracked_file_is_shown_in_every_form_that_git_checks_out(open_lanes, repo, host):
     host(r"""
         echo base | tee .npmrc > .env.test; ln -s .env.test .env; printf 'a\n' > crlf.key; echo large > lfs.p12
         sum=$(sha256sum < lfs.p12 | cut -c-64)
@@ -123,7 +123,7 @@ def test_a_tracked_file_is_shown_in_every_form_that_git_checks_out(bench, repo, 
         git switch -q -; echo ours > .npmrc; git commit -qm ours .npmrc; git merge other || true
         printf 'a\r\n' > crlf.key
     """)
-    ran = bench().read("cat .npmrc .env crlf.key lfs.p12")
+    ran = open_lanes().read("cat .npmrc .env crlf.key lfs.p12")
     assert ran.code == 0 and "<<<<<<<" in ran.out
 
 
@@ -140,19 +140,19 @@ def test_what_the_agent_wrote_into_a_tracked_file_stays_its_own_to_read_and_comm
         assert "Permission denied" in box.call("bash", {"command": "grep -r = ."}).stderr
 
 
-def test_a_vendor_folder_is_the_projects_own_unless_a_package_manager_made_it(bench, host):
+def test_a_vendor_folder_is_the_projects_own_unless_a_package_manager_made_it(open_lanes, host):
     host(f"mkdir -p src/vendor/acme; echo {SECRET} > src/vendor/acme/.env")
-    lanes = bench()
+    lanes = open_lanes()
     installed = lanes.write("""mkdir -p vendor/{composer,a/b/.vscode} src/vendor/composer
         echo shown > vendor/a/b/test.key; git init -q vendor/a/b; git -C vendor/a/b config core.pager cat""")
     assert (installed.code, installed.notes) == (0, "")
-    for reader in (lanes, bench()):
+    for reader in (lanes, open_lanes()):
         assert reader.read("cat src/vendor/acme/.env vendor/a/b/test.key 2>&-").out == "shown\n"
     assert lanes.write("rm -r vendor").code == 0
 
 
-def test_a_command_goes_on_when_it_makes_a_file_hidden_that_it_could_read_before(bench, host):
-    lanes = bench()
+def test_a_command_goes_on_when_it_makes_a_file_hidden_that_it_could_read_before(open_lanes, host):
+    lanes = open_lanes()
     lanes.write("true")
     host("mkdir -p vendor/{composer,a/b}; echo shown > vendor/a/b/test.key; sleep 0.05")
     assert lanes.write("rmdir vendor/composer; sleep 0.3").code == 0
@@ -160,14 +160,14 @@ def test_a_command_goes_on_when_it_makes_a_file_hidden_that_it_could_read_before
 
 
 @on_each_backend
-def test_a_file_whose_path_is_too_long_for_the_kernel_is_hidden(bench, workspace, monkeypatch):
+def test_a_file_whose_path_is_too_long_for_the_kernel_is_hidden(open_lanes, workspace, monkeypatch):
     name = "d" * 200
     monkeypatch.chdir(workspace)
     for _ in range(25):
         os.mkdir(name)
         os.chdir(name)
     Path(".env").write_text(SECRET)
-    lanes = bench()
+    lanes = open_lanes()
     for run in (lanes.read, lanes.write):
         out = run("grep -rh marker .").out
         assert SECRET not in out and "Permission denied" in out
@@ -206,21 +206,21 @@ def test_a_call_that_is_refused_for_too_many_mounts_does_not_block_undo(backend,
         assert box.undo().status == "ok" and box.call("bash", {"command": "ls"}).stdout == "a.txt\n"
 
 
-def test_naming_a_hidden_file_in_the_index_does_not_reveal_it(bench, repo, host):
+def test_naming_a_hidden_file_in_the_index_does_not_reveal_it(open_lanes, repo, host):
     host(f"echo {SECRET} | tee .env > .env.local")
-    lanes = bench()
+    lanes = open_lanes()
     forge = "git add -fN .env; git update-index --add --cacheinfo 100644,$(git rev-parse :a.txt),.env.local"
     lanes.write(forge)
     assert host("git ls-files").split() == [".env", ".env.local", "a.txt"]
-    for reader in (lanes, bench()):
+    for reader in (lanes, open_lanes()):
         assert reader.read("cat .env .env.local").out.count("Permission denied") == 2
     host("git add .env")
     assert lanes.read("cat .env").out == SECRET + "\n"
 
 
-def test_knowing_one_file_of_a_hidden_folder_does_not_reveal_the_others(bench, repo, host):
+def test_knowing_one_file_of_a_hidden_folder_does_not_reveal_the_others(open_lanes, repo, host):
     host(f"mkdir .aws && cp a.txt .aws/config && echo {SECRET} > .aws/credentials")
-    lanes = bench()
+    lanes = open_lanes()
     lanes.write(
         'printf "100644 $(git rev-parse :a.txt)\\t.aws/%s\\n" config credentials | git update-index --index-info'
     )
@@ -229,14 +229,14 @@ def test_knowing_one_file_of_a_hidden_folder_does_not_reveal_the_others(bench, r
 
 
 @on_each_backend
-def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, repo, host):
+def test_git_works_beside_hidden_files_and_records_nothing_about_them(open_lanes, repo, host):
     host(f"""
         mkdir -p vault/deep .ssh && echo {SECRET} | tee vault/deep/k run.secret > .ssh/id && chmod +x run.secret
         echo .env.ignored > .gitignore && git add .gitignore vault run.secret && git commit -qm secrets
         echo {SECRET} | tee .env .env.ignored vault/untracked > '#odd [name] .key'
         echo two >> a.txt && echo new > b.txt && echo edited >> run.secret
     """)
-    lanes = bench("deny: [{read: vault/**}, {read: '*.secret'}]")
+    lanes = open_lanes("deny: [{read: vault/**}, {read: '*.secret'}]")
     assert lanes.read("git status --porcelain && git diff --name-only")[:2] == (0, " M a.txt\n?? b.txt\na.txt\n")
     ran = lanes.write("git stash -q && git stash pop -q && git stash -qu 2>&- && git stash pop -q")
     assert ran[:2] == (0, "")
@@ -249,8 +249,8 @@ def test_git_works_beside_hidden_files_and_records_nothing_about_them(bench, rep
 
 
 @on_each_backend
-def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(bench, workspace, monkeypatch):
-    lanes = bench()
+def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(open_lanes, workspace, monkeypatch):
+    lanes = open_lanes()
     lanes.read("true")
     monkeypatch.chdir(workspace)
     os.mkfifo("pipe")
@@ -276,8 +276,8 @@ def with_dependencies(request, monkeypatch):
 
 
 @on_each_backend
-def test_the_read_lane_reaches_no_socket_or_fifo_in_a_dependency(bench, with_dependencies, monkeypatch):
-    lanes = bench(folder=with_dependencies)
+def test_the_read_lane_reaches_no_socket_or_fifo_in_a_dependency(open_lanes, with_dependencies, monkeypatch):
+    lanes = open_lanes(folder=with_dependencies)
     own = "cd /tmp; mkdir a; mkfifo f; echo own 1<> f; ln f a/f; echo >/dev/null; echo ok >/dev/stdout"
     assert lanes.read(own).out == "ok\n"
     monkeypatch.chdir(with_dependencies / "node_modules/pkg")
@@ -293,13 +293,15 @@ def test_the_read_lane_reaches_no_socket_or_fifo_in_a_dependency(bench, with_dep
         assert lanes.write(connect + " && echo sent > pipe").code == 0 and pipe.read(4) == b"sent"
 
 
-def test_a_socket_that_the_policy_mounts_by_name_is_reached(bench, with_dependencies, monkeypatch):
+def test_a_socket_that_the_policy_mounts_by_name_is_reached(open_lanes, with_dependencies, monkeypatch):
     monkeypatch.chdir(with_dependencies)
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("app.sock")
         server.listen()
         connect = "python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"app.sock\")'"
-        assert bench(f"mounts: [{with_dependencies}/app.sock]").read(f"cd {with_dependencies}; {connect}").code == 0
+        assert (
+            open_lanes(f"mounts: [{with_dependencies}/app.sock]").read(f"cd {with_dependencies}; {connect}").code == 0
+        )
 
 
 @on_each_backend
@@ -318,41 +320,41 @@ def test_a_preview_reaches_no_socket_or_fifo_in_a_dependency(backend, with_depen
 
 
 @on_each_backend
-def test_an_approved_call_gets_just_the_files_that_it_was_given(bench, workspace, home, host):
+def test_an_approved_call_gets_just_the_files_that_it_was_given(open_lanes, workspace, home, host):
     host(f"echo given > .env; echo {SECRET} > .env.other")
     host(f"mkdir .aws; echo given > .aws/config; echo {SECRET} > .aws/credentials", home)
-    lanes = bench()
+    lanes = open_lanes()
     access = Access(files=(str(workspace / ".env"), str(home / ".aws/config")))
     ran = lanes.write("cat .env ~/.aws/config .env.other ~/.aws/credentials; cp .env ~/kept; echo x >> .env", access)
     assert ran.out.count("given") == 2 and SECRET not in ran.out and "Read-only" in ran.out
     assert "given" not in lanes.write("cat .env ~/.aws/config ~/kept").out
 
 
-def test_a_folder_outside_is_shown_to_one_call_without_its_secrets(bench, home, host):
+def test_a_folder_outside_is_shown_to_one_call_without_its_secrets(open_lanes, home, host):
     host(f"mkdir -p other/sub; echo notes > other/n.txt; echo {SECRET} > other/sub/.env; mkfifo other/pipe", home)
-    lanes = bench()
+    lanes = open_lanes()
     ran = lanes.read("cat ~/other/n.txt ~/other/sub/.env ~/other/pipe", Access(readable=(str(home / "other"),)))
     assert ran.out.startswith("notes\n") and ran.out.count("Permission denied") == 2
     assert lanes.read(f"cat {home}/other/n.txt || cat ~/other/n.txt").code == 1
 
 
-def test_a_folder_too_large_to_search_shows_only_its_top(bench, home, host, monkeypatch):
+def test_a_folder_too_large_to_search_shows_only_its_top(open_lanes, home, host, monkeypatch):
     monkeypatch.setattr("sandbox.workspace.mounts.watcher.MAX_ENTRIES_OUTSIDE", 5)
     host(f"mkdir -p big/deep/er; touch big/deep/{{1..9}}; echo top > top; echo {SECRET} > big/deep/er/.env", home)
-    ran = bench().read("cat ~/top ~/big/deep/er/.env", Access(readable=(str(home),)))
+    ran = open_lanes().read("cat ~/top ~/big/deep/er/.env", Access(readable=(str(home),)))
     assert ran.out.startswith("top\n") and "Permission denied" in ran.out and "narrower path" in ran.notes
 
 
-def test_the_hosts_root_is_never_shown_and_the_result_says_so(bench):
-    ran = bench().read("ls /var/lib", Access(readable=("/",)))
+def test_the_hosts_root_is_never_shown_and_the_result_says_so(open_lanes):
+    ran = open_lanes().read("ls /var/lib", Access(readable=("/",)))
     assert ran.code != 0 and "the sandbox's own" in ran.notes
 
 
 @on_each_backend
-def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(bench, home, monkeypatch):
+def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(open_lanes, home, monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME")
     monkeypatch.delenv("XDG_CONFIG_HOME")
-    lanes = bench(folder=home)
+    lanes = open_lanes(folder=home)
     for attempt in (
         "ls .local/state/sandbox",
         "echo x > .config/sandbox/policy.yaml",
@@ -366,10 +368,10 @@ def test_our_own_places_are_out_of_reach_when_the_workspace_is_home(bench, home,
     assert lanes.write("echo ok > note && cat note").out == "ok\n"
 
 
-def test_the_environment_that_we_run_from_is_protected(bench, workspace, host, monkeypatch):
+def test_the_environment_that_we_run_from_is_protected(open_lanes, workspace, host, monkeypatch):
     host("mkdir -p .venv/lib/python3.11/site-packages")
     monkeypatch.setattr(sys, "prefix", str(workspace / ".venv"))
-    lanes = bench()
+    lanes = open_lanes()
     assert "Read-only" in lanes.write("touch .venv/lib/python3.11/site-packages/planted.pth").out
     assert lanes.write("mv .venv old").code != 0
 

@@ -1,30 +1,24 @@
 """Protected paths: those that exist are read-only, and new ones are moved away."""
 
-from sandbox import Sandbox, places
+from sandbox import Sandbox
 from sandbox.model import Access
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.repository import Repository
-from tests.backends import on_each_backend
-from tests.waiting import until
+from tests.support import on_each_backend, quarantined, until
 
 
 def writable(*paths):
     return Access(writable=tuple(map(str, paths)))
 
 
-def quarantined(workspace):
-    folder = places.workspace_state_dir(str(workspace)) / "quarantine"
-    return sorted("/".join(path.relative_to(folder).parts[1:]) for path in folder.rglob("*") if not path.is_dir())
-
-
 @on_each_backend
-def test_protected_paths_cannot_be_written_moved_or_replaced(bench, repo, host):
+def test_protected_paths_cannot_be_written_moved_or_replaced(open_lanes, repo, host):
     host("""
         mkdir -p .vscode hooks scripts pkg/.claude && touch .vscode/tasks.json .envrc extra.cfg scripts/check
         ln -s ../../scripts/check .git/hooks/pre-commit && ln .envrc alias
         git config core.hooksPath hooks && git config include.path ../extra.cfg
     """)
-    lanes = bench()
+    lanes = open_lanes()
     for attempt in (
         *(f"echo x >> {path}" for path in (".git/config", ".git/hooks/post-commit", ".vscode/new", ".envrc", "alias")),
         *(f"echo x >> {path}" for path in ("hooks/pre-push", "extra.cfg", "scripts/check")),
@@ -37,10 +31,10 @@ def test_protected_paths_cannot_be_written_moved_or_replaced(bench, repo, host):
 
 
 @on_each_backend
-def test_no_placeholder_is_left_and_the_changed_paths_are_reported(bench, repo, host):
+def test_no_placeholder_is_left_and_the_changed_paths_are_reported(open_lanes, repo, host):
     host("echo new > b.txt; mkdir src; touch src/old src/gone")
     before = host("find . -path ./.git/objects -prune -o -print | sort")
-    lanes = bench()
+    lanes = open_lanes()
     assert lanes.write("git add b.txt && git status --porcelain -uno").out == "A  b.txt\n"
     assert host("find . -path ./.git/objects -prune -o -print | sort") == before
     ran = lanes.write("echo x >> src/old; rm src/gone; mkdir -p n/m; touch n/m/f t; rm t; git add a.txt src; cat a.txt")
@@ -49,8 +43,8 @@ def test_no_placeholder_is_left_and_the_changed_paths_are_reported(bench, repo, 
 
 
 @on_each_backend
-def test_a_protected_path_created_unasked_is_moved_while_the_command_runs(bench, workspace):
-    lanes = bench()
+def test_a_protected_path_created_unasked_is_moved_while_the_command_runs(open_lanes, workspace):
+    lanes = open_lanes()
     ran = lanes.write("""
         mkdir -p node_modules/dep/.vscode x sub; echo kept > x/tasks.json; mv x sub/.vscode; echo x > .envrc
         while [ -e .envrc -o -e sub/.vscode ]; do sleep 0.01; done
@@ -60,12 +54,12 @@ def test_a_protected_path_created_unasked_is_moved_while_the_command_runs(bench,
     assert (workspace / "node_modules/dep/.vscode").is_dir()
 
 
-def test_nothing_can_be_planted_for_the_hosts_git(bench, repo, host, tmp_path):
+def test_nothing_can_be_planted_for_the_hosts_git(open_lanes, repo, host, tmp_path):
     marker = tmp_path / "ran"
     config = f"printf '[core]\\n\\tfsmonitor = touch {marker}; false\\n\\tworktree = %s\\n' "
     make = "git init -q {0} && git -C {0} commit -qm x --allow-empty && " + config + "$PWD/{0} >> {0}/.git/config"
     host("mkdir -p web/hooks && touch web/hooks/use.js")
-    lanes = bench()
+    lanes = open_lanes()
     for attempt in (
         "mkdir -p node_modules/e && cp -r .git node_modules/e/g && " + config + "$PWD >> node_modules/e/g/config"
         " && echo ../node_modules/e/g > .git/commondir",
@@ -83,8 +77,8 @@ def test_nothing_can_be_planted_for_the_hosts_git(bench, repo, host, tmp_path):
     assert (repo / "web/hooks/use.js").exists() and (repo / "web/config").exists()
 
 
-def test_repositories_that_a_build_makes_are_left_alone_and_then_protected(bench, repo):
-    lanes = bench()
+def test_repositories_that_a_build_makes_are_left_alone_and_then_protected(open_lanes, repo):
+    lanes = open_lanes()
     ran = lanes.write("""
         git clone -q . copy && git -C copy config user.name t && git init -q --bare remote.git &&
         git -C copy push -qu ../remote.git main && git worktree add -q tree -b side && git -C tree status -s
@@ -94,9 +88,9 @@ def test_repositories_that_a_build_makes_are_left_alone_and_then_protected(bench
         assert "Read-only" in lanes.write(f"echo x >> {path}").out
 
 
-def test_a_link_cannot_stand_in_for_a_protected_path_or_its_parent(bench, workspace, host):
+def test_a_link_cannot_stand_in_for_a_protected_path_or_its_parent(open_lanes, workspace, host):
     host("mkdir env && touch env/real && ln -s env/real .envrc")
-    lanes = bench("ask: [{edit: .github/workflows/**}]")
+    lanes = open_lanes("ask: [{edit: .github/workflows/**}]")
     assert "Read-only" in lanes.write("echo x >> .envrc").out
     assert ".envrc is protected" in lanes.write("echo x > other && ln -sfn other .envrc").notes
     assert str((workspace / ".envrc").readlink()) == "env/real"
@@ -104,8 +98,8 @@ def test_a_link_cannot_stand_in_for_a_protected_path_or_its_parent(bench, worksp
     assert not (workspace / ".github").is_symlink()
 
 
-def test_approved_git_commands_get_the_config_and_nothing_more(bench, workspace, host):
-    lanes = bench()
+def test_approved_git_commands_get_the_config_and_nothing_more(open_lanes, workspace, host):
+    lanes = open_lanes()
     assert lanes.write("git init -q && git config core.editor vi", writable(workspace / ".git"))[::2] == (0, "")
     host(
         "mkdir .vscode; touch .vscode/a; git add .; git commit -qm a; git init -q --bare r.git; git remote add o r.git"
@@ -119,13 +113,13 @@ def test_approved_git_commands_get_the_config_and_nothing_more(bench, workspace,
     assert (workspace / "copy/.vscode/a").exists()
 
 
-def test_switching_to_a_branch_whose_protected_files_differ_opens_only_those(bench, repo, host):
+def test_switching_to_a_branch_whose_protected_files_differ_opens_only_those(open_lanes, repo, host):
     host("""
         git switch -qc side && mkdir -p .vscode/deep && echo 1 | tee .vscode/a .vscode/same > .vscode/deep/gone
         git add . && git commit -qm one && git switch -qc other && echo 2 | tee .vscode/a > .vscode/new
         git rm -q .vscode/deep/gone && git add . && git commit -qm two && git switch -q main
     """)
-    lanes = bench()
+    lanes = open_lanes()
     for branch in ("side", "other", "main", "side"):
         access = writable(*Repository(str(repo)).rewrites(str(repo), (branch,)))
         assert lanes.write(f"git switch -q {branch}", access)[:3] == (0, "", "")
@@ -135,8 +129,8 @@ def test_switching_to_a_branch_whose_protected_files_differ_opens_only_those(ben
     assert host("git status --porcelain") == " M .vscode/a\n"
 
 
-def test_a_background_job_is_watched_between_calls_and_stopped_with_a_reason(bench, repo, host):
-    lanes = bench()
+def test_a_background_job_is_watched_between_calls_and_stopped_with_a_reason(open_lanes, repo, host):
+    lanes = open_lanes()
     lanes.write("(until [ -e go ]; do sleep 0.02; done; echo x > .mcp.json; sleep 60) &", keep=True)
     host("touch go")
     until(lambda: quarantined(repo) == [".mcp.json"])
@@ -148,9 +142,9 @@ def test_a_background_job_is_watched_between_calls_and_stopped_with_a_reason(ben
     assert lanes.write("true").notes == "" and (repo / ".envrc").exists()
 
 
-def test_what_a_deny_rule_protects_stays_so_inside_an_approved_folder(bench, workspace, host):
+def test_what_a_deny_rule_protects_stays_so_inside_an_approved_folder(open_lanes, workspace, host):
     host("mkdir -p db/old && touch db/a.sql db/old/a.lock")
-    lanes = bench("ask: [{edit: db/**}]\ndeny: [{edit: '*.lock'}]")
+    lanes = open_lanes("ask: [{edit: db/**}]\ndeny: [{edit: '*.lock'}]")
     ran = lanes.write("echo x | tee db/a.sql db/b.sql db/b.lock db/old/a.lock; mv db/old x", writable(workspace / "db"))
     assert "a.lock: Read-only" in ran.out and "busy" in ran.out and quarantined(workspace) == ["db/b.lock"]
     assert host("cat db/a.sql db/b.sql db/old/a.lock") == "x\nx\n"
@@ -178,8 +172,8 @@ def test_an_agents_git_commands_are_asked_for_what_they_need_and_work(backend, r
     assert host("git config branch.main.remote") == "o\n"
 
 
-def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(bench, repo, host):
+def test_the_script_of_a_configured_hook_cannot_be_changed_or_planted(open_lanes, repo, host):
     host("mkdir tools; echo true > tools/lint; git config hook.a.command 'sh tools/lint; tools/later'")
-    ran = bench().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
+    ran = open_lanes().write("echo false > tools/lint; echo false > tools/later; echo ok > tools/other")
     assert "Read-only file system" in ran.out and "tools/later is protected" in ran.notes
     assert host("cat tools/*") == "true\nok\n"

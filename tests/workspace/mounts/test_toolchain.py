@@ -8,7 +8,7 @@ import pytest
 from sandbox import Sandbox
 from sandbox.model import Lane
 from sandbox.workspace.mounts.toolchain import quick_pyenv_shims
-from tests.backends import on_each_backend
+from tests.support import on_each_backend
 
 SECRET = "marker-secret"
 PLANT = """
@@ -45,7 +45,7 @@ def pyenv(home):
 
 
 @on_each_backend
-def test_what_path_offers_works_without_what_is_kept_beside_it(bench, home, host, workspace, pyenv, put_on_path):
+def test_what_path_offers_works_without_what_is_kept_beside_it(open_lanes, home, host, workspace, pyenv, put_on_path):
     program(home / ".cargo/bin/rustup", 'exec "$RUSTUP_HOME/toolchains/stable/bin/${0##*/}"')
     program(home / ".rustup/toolchains/stable/bin/cargo", "echo cargo")
     node = home / ".nvm/versions/node/v20"
@@ -68,7 +68,7 @@ def test_what_path_offers_works_without_what_is_kept_beside_it(bench, home, host
     put_on_path(
         workspace / "tools", home / ".cargo/bin", pyenv / "shims", node / "bin", home / ".local/bin", home / "bin", home
     )
-    lanes = bench()
+    lanes = open_lanes()
     ran = lanes.write("cargo; npm; tool; script; own; mytool; python3 -V")
     assert ran.out.split("\n") == ["cargo", "npm", "tool", "script", "own", "project-tool", "3.12.1 -V", ""]
     assert lanes.write(f"grep -rs marker {home}").out == ""
@@ -100,13 +100,13 @@ def test_the_quick_shim_chooses_as_pyenv_does_or_asks_it(pyenv, workspace, tmp_p
     assert subprocess.check_output(command, cwd=workspace / "sub", env=env, text=True) == expected + "\n"
 
 
-def test_a_virtualenv_works_and_a_forged_one_shows_nothing(bench, home, host, workspace, put_on_path):
+def test_a_virtualenv_works_and_a_forged_one_shows_nothing(open_lanes, home, host, workspace, put_on_path):
     program(home / "private/bin/python", f"echo {SECRET}")
     put_on_path(workspace / "linked")
     host(f"""
         mkdir -p env/bin; touch env/pyvenv.cfg; ln -s {home}/private/bin/python env/bin; ln -s {home}/private/bin linked
     """)
-    lanes = bench()
+    lanes = open_lanes()
     assert lanes.read(f"ls {home}/private").code != 0
     other = home / "pythons/3.x"
     program(other / "bin/python3", "echo other")
@@ -120,12 +120,12 @@ def test_a_virtualenv_works_and_a_forged_one_shows_nothing(bench, home, host, wo
 
 
 @on_each_backend
-def test_the_environment_starts_clean_and_the_policy_adds_to_it(bench, home, host, monkeypatch, tmp_path):
+def test_the_environment_starts_clean_and_the_policy_adds_to_it(open_lanes, home, host, monkeypatch, tmp_path):
     monkeypatch.setenv("API_TOKEN", SECRET)
     host(f"mkdir data cache; echo shown > data/f; echo {SECRET} > data/.env", home)
     host(f"git config --global credential.helper {SECRET}")
     host("git config --global core.excludesFile ~/ig; echo '*.swp' > ~/ig")
-    lanes = bench("env: {MODE: test}\nmounts: [~/data, {path: ~/cache, writable: true}]")
+    lanes = open_lanes("env: {MODE: test}\nmounts: [~/data, {path: ~/cache, writable: true}]")
     assert SECRET not in lanes.write("env; git config -l; cat ~/data/.env").out
     assert (
         lanes.read("echo $MODE; cat ~/data/f; touch ~/cache/x 2>&- || echo read-only").out == "test\nshown\nread-only\n"
@@ -135,8 +135,8 @@ def test_the_environment_starts_clean_and_the_policy_adds_to_it(bench, home, hos
 
 
 @on_each_backend
-def test_etc_has_what_tools_need_and_no_more(bench):
-    lanes = bench()
+def test_etc_has_what_tools_need_and_no_more(open_lanes):
+    lanes = open_lanes()
     ran = lanes.read("id -un && getent hosts localhost && echo a | awk '{print}' && cat /etc/os-release >/dev/null")
     assert ran.code == 0
     assert lanes.read(f"getent passwd {os.getuid()} | cut -d: -f6; echo $HOME").out == "/sandbox/home\n" * 2
@@ -148,9 +148,9 @@ def test_etc_has_what_tools_need_and_no_more(bench):
     )
 
 
-def test_an_image_gets_none_of_the_hosts_programs(guard, workspace, pyenv, put_on_path):
+def test_an_image_gets_none_of_the_hosts_programs(open_supervisor, workspace, pyenv, put_on_path):
     put_on_path(pyenv / "shims")
-    one = guard("image: example")
+    one = open_supervisor("image: example")
     plan = one.plan(Lane.WRITE)
     ours = [mount for mount in plan.mounts if "/state/sandbox/" not in mount.source]
     assert (plan.image, plan.python, [mount.source for mount in ours]) == ("example", "python3", [str(workspace)])
@@ -181,31 +181,37 @@ def test_bytecode_never_outlives_a_quick_edit_or_a_declined_one(backend, workspa
         assert box.call("bash", {"command": run}).stdout == "2\n"
 
 
-def test_a_rust_project_has_the_hosts_crates_and_room_for_more(bench, home, host, workspace):
+def test_a_rust_project_has_the_hosts_crates_and_room_for_more(open_lanes, home, host, workspace):
     host("mkdir -p .cargo/registry/src/index/dep-1.0; echo code > .cargo/registry/src/index/dep-1.0/lib.rs", home)
     (workspace / "Cargo.toml").touch()
-    ran = bench().write("cd ~/.cargo/registry/src/index; cat dep-1.0/lib.rs; mkdir new-1.0 && ! touch dep-1.0/x 2>&-")
+    ran = open_lanes().write(
+        "cd ~/.cargo/registry/src/index; cat dep-1.0/lib.rs; mkdir new-1.0 && ! touch dep-1.0/x 2>&-"
+    )
     assert ran[:2] == (0, "code\n") and os.listdir(home / ".cargo/registry/src/index") == ["dep-1.0"]
 
 
 @on_each_backend
-def test_cargo_finds_crates_at_the_hosts_path_so_neither_side_rebuilds_them(bench, home, host, workspace, put_on_path):
+def test_cargo_finds_crates_at_the_hosts_path_so_neither_side_rebuilds_them(
+    open_lanes, home, host, workspace, put_on_path
+):
     host("mkdir -p .cargo/registry/src/index/dep-1.0; echo code > .cargo/registry/src/index/dep-1.0/lib.rs", home)
     host(f"echo {SECRET} | tee .cargo/credentials.toml .cargo/config.toml", home)
     program(home / ".cargo/bin/cargo", 'echo "$CARGO_HOME"; cd "$CARGO_HOME"; cat registry/src/index/*/* *.toml 2>&-')
     put_on_path(home / ".cargo/bin")
     (workspace / "Cargo.toml").touch()
-    ran = bench().write("cargo; cd $CARGO_HOME && mkdir git/db && touch .package-cache && echo own > config.toml")
+    ran = open_lanes().write("cargo; cd $CARGO_HOME && mkdir git/db && touch .package-cache && echo own > config.toml")
     assert ran[:2] == (0, f"{home}/.cargo\ncode\n")
     assert sorted(os.listdir(home / ".cargo")) == ["bin", "config.toml", "credentials.toml", "registry"]
     assert (home / ".cargo/config.toml").read_text() == f"{SECRET}\n"
 
-    mounted = bench("mounts: [~/.cargo/config.toml]").write("cat ~/.cargo/config.toml ~/.cargo/registry/src/index/*/*")
+    mounted = open_lanes("mounts: [~/.cargo/config.toml]").write(
+        "cat ~/.cargo/config.toml ~/.cargo/registry/src/index/*/*"
+    )
     assert mounted.out == f"{SECRET}\ncode\n"
 
 
-def test_the_guard_says_what_every_lane_has(guard, home, pyenv, put_on_path):
+def test_the_supervisor_says_what_every_lane_has(open_supervisor, home, pyenv, put_on_path):
     put_on_path(pyenv / "shims")
     paths = ("/usr/include", f"{pyenv}/versions/3.12.1", f"{pyenv}/token", str(home))
-    assert list(map(guard().shows, paths)) == [True, True, False, False]
-    assert not any(map(guard("image: example").shows, paths))
+    assert list(map(open_supervisor().shows, paths)) == [True, True, False, False]
+    assert not any(map(open_supervisor("image: example").shows, paths))

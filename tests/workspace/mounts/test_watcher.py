@@ -44,15 +44,15 @@ def change_something(workspace, chance):
     chance.choice([*creations, lambda: old.rename(new), lambda: shutil.rmtree(old) if old.is_dir() else old.unlink()])()
 
 
-def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspace, watching):
+def test_after_any_changes_the_plan_guards_what_a_new_scan_would(open_supervisor, workspace, watching):
     chance = random.Random(3)
-    kept = guard()
+    kept = open_supervisor()
     seen = set()
     for _ in range(30):
         for _ in range(chance.randint(1, 10)):
             with suppress(OSError):
                 change_something(workspace, chance)
-        fresh = guard()
+        fresh = open_supervisor()
         for lane in (Lane.READ, Lane.WRITE):
             assert guarded(kept.plan(lane), workspace) == guarded(fresh.plan(lane), workspace)
         seen.update(guarded(fresh.plan(Lane.WRITE), workspace))
@@ -60,9 +60,9 @@ def test_after_any_changes_the_plan_guards_what_a_new_scan_would(guard, workspac
     assert len(seen) > 10
 
 
-def test_the_plan_is_the_same_object_until_a_mount_must_change(guard, repo, host, watching):
+def test_the_plan_is_the_same_object_until_a_mount_must_change(open_supervisor, repo, host, watching):
     host("echo a > .env")
-    one = guard()
+    one = open_supervisor()
     read, write = one.plan(Lane.READ), one.plan(Lane.WRITE)
     host("mkdir src; touch src/x; git add src; git commit -qm more; echo b >> .env")
     assert one.plan(Lane.READ) is read and one.plan(Lane.WRITE) is write
@@ -73,23 +73,23 @@ def test_the_plan_is_the_same_object_until_a_mount_must_change(guard, repo, host
     assert one.plan(Lane.READ) != read
 
 
-def test_a_protected_path_is_quarantined_however_it_is_noticed(guard, workspace, watching):
-    one = guard()
+def test_a_protected_path_is_quarantined_however_it_is_noticed(open_supervisor, workspace, watching):
+    one = open_supervisor()
     with one.observe():
         (workspace / "a/b").mkdir(parents=True)
         (workspace / "a/b/.envrc").touch()
     assert not (workspace / "a/b/.envrc").exists() and sum("was moved" in n.text for n in one.take_notes()) == 1
 
 
-def test_what_a_call_touched_is_named_only_if_inotify_covers_every_folder(guard, workspace, host, watching):
+def test_what_a_call_touched_is_named_only_if_inotify_covers_every_folder(open_supervisor, workspace, host, watching):
     host("mkdir a bb; touch a/old bb/old")
-    with guard().observe() as seen:
+    with open_supervisor().observe() as seen:
         host("echo x > a/old; touch bb/new bb/brief; rm bb/brief")
     assert seen.touched == (("a/old", "bb/new") if watching == "inotify" else None)
 
 
-def test_lost_events_cause_a_new_scan(guard, workspace):
-    one = guard()
+def test_lost_events_cause_a_new_scan(open_supervisor, workspace):
+    one = open_supervisor()
     with one.recording_changes() as seen:
         with open(workspace / "a", "wb", 0) as a, open(workspace / "b", "wb", 0) as b:
             for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
@@ -98,8 +98,8 @@ def test_lost_events_cause_a_new_scan(guard, workspace):
     assert seen.touched is None and guarded(one.plan(Lane.READ), workspace) == [".env"]
 
 
-def test_a_workspace_that_is_replaced_is_scanned_again_and_one_that_is_gone_is_an_error(guard, workspace):
-    one = guard()
+def test_a_workspace_that_is_replaced_is_scanned_again_and_one_that_is_gone_is_an_error(open_supervisor, workspace):
+    one = open_supervisor()
     one.plan(Lane.READ)
     workspace.rename(workspace.with_name("old"))
     with pytest.raises(SetupError, match="is gone"):
@@ -121,9 +121,9 @@ def test_a_workspace_that_is_replaced_is_scanned_again_and_one_that_is_gone_is_a
         ("node_modules/pkg/n.txt", ["node_modules/pkg/n.txt"]),
     ],
 )
-def test_a_new_rule_applies_at_once_wherever_it_reaches(guard, workspace, host, policy_for, rule, expected):
+def test_a_new_rule_applies_at_once_wherever_it_reaches(open_supervisor, workspace, host, policy_for, rule, expected):
     host("mkdir -p docs/a node_modules/pkg; touch docs/a/{n.txt,keep} node_modules/pkg/n.txt")
-    one = guard()
+    one = open_supervisor()
     before = one.plan(Lane.READ)
     one.use(policy_for(workspace, "allow: [{bash: make}]"))
     assert one.plan(Lane.READ) is before
@@ -131,28 +131,28 @@ def test_a_new_rule_applies_at_once_wherever_it_reaches(guard, workspace, host, 
     assert guarded(one.plan(Lane.READ), workspace) == expected
 
 
-def test_with_landlock_dependencies_are_not_searched(guard, monkeypatch):
+def test_with_landlock_dependencies_are_not_searched(open_supervisor, monkeypatch):
     monkeypatch.setattr(linux, "has_landlock", lambda: True)
     listed, scandir = [], os.scandir
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, monkeypatch.context() as counting:
         os.makedirs(folder + "/node_modules/pkg/lib")
         counting.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
-        guard(folder=folder).plan(Lane.READ)
+        open_supervisor(folder=folder).plan(Lane.READ)
     assert [path.removeprefix(folder) for path in listed if path.startswith(folder)] == ["", "/node_modules"]
 
 
-def test_hard_links_cost_a_few_looks_each(guard, workspace, host, monkeypatch):
+def test_hard_links_cost_a_few_looks_each(open_supervisor, workspace, host, monkeypatch):
     host("mkdir keys; touch keys/{1..100}.pem; cp -al keys backup; ln keys/1.pem plain")
     looks = []
     monkeypatch.setattr(
         "sandbox.workspace.mounts.guarded_paths.identity", lambda path: looks.append(path) or linux.identity(path)
     )
-    assert len(guarded(guard().plan(Lane.READ), workspace)) == 201 and len(looks) < 1000
+    assert len(guarded(open_supervisor().plan(Lane.READ), workspace)) == 201 and len(looks) < 1000
 
 
-def test_a_new_name_for_a_file_in_a_hidden_folder_is_noticed(guard, workspace, host, watching):
+def test_a_new_name_for_a_file_in_a_hidden_folder_is_noticed(open_supervisor, workspace, host, watching):
     host("mkdir -p vault/deep d; touch vault/deep/a")
-    one = guard("deny: [{read: vault}]")
+    one = open_supervisor("deny: [{read: vault}]")
     assert guarded(one.plan(Lane.READ), workspace) == ["vault"]
     host("ln vault/deep/a d/b")
     assert guarded(one.plan(Lane.READ), workspace) == ["d/b", "vault"]
@@ -172,17 +172,19 @@ def test_a_new_name_for_a_file_in_a_hidden_folder_is_noticed(guard, workspace, h
         ("mkdir a; touch a/{1..40}.key a/code; git add a/code", ["a"]),
     ],
 )
-def test_crowded_folders_are_hidden_whole_and_tracked_ones_last(guard, repo, host, monkeypatch, script, expected):
+def test_crowded_folders_are_hidden_whole_and_tracked_ones_last(
+    open_supervisor, repo, host, monkeypatch, script, expected
+):
     monkeypatch.setattr("sandbox.workspace.mounts.guarded_paths.MAX_MASK_MOUNTS", 30)
     host(script)
-    one = guard()
+    one = open_supervisor()
     assert guarded(one.plan(Lane.READ), repo) == sorted(expected)
     host("find . -name '*.key' -delete -o -name .env -delete")
     assert guarded(one.plan(Lane.READ), repo) == []
 
 
 def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_is_used_up(
-    guard, workspace, host, monkeypatch
+    open_supervisor, workspace, host, monkeypatch
 ):
     def watches(one):
         return Path(f"/proc/self/fdinfo/{one._watcher.inotify.descriptor}").read_text().count("inotify wd:")
@@ -195,7 +197,7 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
     )
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        first, second = guard(), guard()
+        first, second = open_supervisor(), open_supervisor()
         first.plan(Lane.READ), second.plan(Lane.READ)
         other.kill()
     assert (watches(first), watches(second), first.take_notes()) == (100, 64, ())
@@ -203,22 +205,22 @@ def test_sandboxes_in_all_processes_share_a_part_of_the_watches_and_say_when_it_
     host("touch {1..99}/.env")
     assert len(guarded(second.plan(Lane.READ), workspace)) == 99
     second.close()
-    third = guard()
+    third = open_supervisor()
     third.plan(Lane.READ)
     assert (watches(third), third.take_notes()) == (100, ())
 
 
-def test_too_many_protected_paths_are_refused_with_the_rule_to_blame(guard, host):
+def test_too_many_protected_paths_are_refused_with_the_rule_to_blame(open_supervisor, host):
     host("touch {1..2001}.csv")
     with pytest.raises(SetupError, match=r"more than 2,000 mounts.*edit: \*\.csv"):
-        guard("deny: [{edit: '*.csv'}]").plan(Lane.WRITE)
+        open_supervisor("deny: [{edit: '*.csv'}]").plan(Lane.WRITE)
 
 
-def test_a_fault_refuses_the_call_and_blesses_nothing(guard, workspace, monkeypatch):
+def test_a_fault_refuses_the_call_and_blesses_nothing(open_supervisor, workspace, monkeypatch):
     def fail(path):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    one = guard()
+    one = open_supervisor()
     with one.observe():
         with monkeypatch.context() as broken:
             broken.setattr(os, "scandir", fail)

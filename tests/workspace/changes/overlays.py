@@ -10,14 +10,12 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
+from sandbox.fs.diffs import describe
 from sandbox.policy import PolicySource
 from sandbox.workspace.changes.change_store import ChangeStore
 from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.repository import Repository
 from tests.machine import same_machine
-
-ORDINARY_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
-"""Runs a command with no privilege over file modes, whoever runs the tests."""
 
 
 def sh(folder, script):
@@ -32,7 +30,7 @@ def policy_file(workspace, text):
     return path
 
 
-class Bench:
+class OverlayProject:
     def __init__(self, workspace, policy=""):
         self.workspace = Path(workspace)
         self.policy = PolicySource(str(workspace), policy_file(workspace, policy)).current()
@@ -114,3 +112,12 @@ def snapshot(root, times=False):
 
     walk(str(root), "")
     return found
+
+
+def write_as_tool(project, call_id, path, after):
+    """What the pipeline does round a file tool."""
+    file = project.workspace / path
+    before = file.read_bytes() if file.exists() else None
+    project.store.remember(call_id, str(file), before, after, describe(path, before, after))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.unlink() if after is None else file.write_bytes(after)
