@@ -9,21 +9,22 @@ from sandbox.model import Lane
 from sandbox.policy import PolicySource
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.repository import Repository
+from sandbox.workspace.tmp import Tmp
 
 
 async def measure(bench, count):
     tree = bench.tree(count)
     scratch = Path(tempfile.mkdtemp(dir=bench.root))
-    guard = bench.stack.enter_context(
-        closing(MountSupervisor(Repository(str(tree)), PolicySource(tree).current(), scratch))
-    )
+    tmp = Tmp.create(scratch, lambda: False)
+    supervisor = MountSupervisor(Repository(str(tree)), PolicySource(tree).current(), scratch, tmp)
+    bench.stack.enter_context(closing(supervisor))
 
     def check(_):
-        guard.plan(Lane.READ)
+        supervisor.plan(Lane.READ)
 
     def observed(_):
-        with guard.observe():
-            guard.plan(Lane.WRITE)
+        with supervisor.observe():
+            supervisor.plan(Lane.WRITE)
 
     def edit():
         (tree / "next").write_text("text")

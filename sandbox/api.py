@@ -28,13 +28,14 @@ from sandbox.workspace.git import checkout_around
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-    from concurrent.futures import Executor
 
     from sandbox.approval import Answer, AnyApprover
     from sandbox.model import Job, OnOutput, Result
     from sandbox.policy import Policy
     from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
+from concurrent.futures import Executor, ThreadPoolExecutor
+
 from sandbox.tools.registry import Registry
 
 T = TypeVar("T")
@@ -318,8 +319,6 @@ class AsyncSandbox(_Box):
 @cache
 def _threads() -> Executor:
     """Not the loop's own few threads, which a handful of open prompts would use up."""
-    from concurrent.futures import ThreadPoolExecutor
-
     return ThreadPoolExecutor(1024, "sandbox-call")
 
 

@@ -1,7 +1,4 @@
-"""Cancellation of a call from another thread.
-
-Waiting, in a plain thread, for what a user's function returned.
-"""
+"""Cancelling a call from another thread, also while it awaits what a user's async function returned."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The words that every package shares, and the frozen values that travel between them.
 
-What a tool may ask of the lane that it runs in.
+It also has the interface through which a tool uses the lane that it runs in.
 """
 
 from __future__ import annotations

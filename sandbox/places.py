@@ -1,7 +1,4 @@
-"""Where our own files live. No lane may see the state or the settings.
-
-The person who runs the sandbox.
-"""
+"""Where our state and settings live, which no lane may see, and facts about the user who runs the sandbox."""
 
 import hashlib
 import os

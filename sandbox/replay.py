@@ -24,7 +24,8 @@ from sandbox.pipeline.decide import decide
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.tools.registry import Registry
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.policy_context import mounted_under, policy_context
+from sandbox.workspace.mounts.toolchain import mounted_under
+from sandbox.workspace.policy_context import policy_context
 
 _JUDGED = ("command", "cwd", "path", "paths")
 """The arguments of built-in tools whose text a policy reads."""

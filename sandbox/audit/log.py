@@ -80,7 +80,7 @@ class AuditLog:
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
 
-            state.trace = telemetry.start(record)
+            state.trace = telemetry.start_trace(record)
         if durable:
             self.sync()
 

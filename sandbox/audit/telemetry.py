@@ -57,7 +57,7 @@ class Trace:
             _duration.record(time.monotonic() - self.started, self.labels | error)
 
 
-def start(call: Record) -> Trace | None:
+def start_trace(call: Record) -> Trace | None:
     """None if nobody collects spans, or `SANDBOX_OTEL` is `off`."""
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return None

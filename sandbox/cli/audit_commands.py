@@ -244,7 +244,7 @@ def _stats(args: Namespace) -> int:
         if counts:
             _say(f"  by {label:<7} " + ", ".join(f"{name} {count:,}" for name, count in counts.items()))
     if found.median_wait is not None:
-        wait = display.seconds(found.median_wait)
+        wait = display.elapsed_text(found.median_wait)
         print(f"\n{plural(found.prompts, 'prompt')}, {found.approved:,} approved, median wait {wait}\n\nAsked most")
     for each in found.most_asked:
         _say(f"  {each['count']:>6,}  {display.brief(each['what'], 60):<40}  {each['approved']:,} approved")

@@ -66,14 +66,14 @@ def configure_call(parser: ArgumentParser) -> None:
 
 
 def _serve_call(args: Namespace, client: Client, pool: SandboxPool) -> int:
-    from sandbox.tools.registry import decode  # It loads pydantic, which only the service needs.
+    from sandbox.tools.registry import decode_arguments  # It loads pydantic, which only the service needs.
 
     with served.pooled_sandbox(args, client, pool) as (box, own):
         text = client.stdin().decode("utf-8-sig", "surrogateescape") if args.arguments == "-" else args.arguments
         arguments: Arguments = text
         if args.tool == "bash" and args.timeout is not None:
             with suppress(ToolError):  # The pipeline reports and records broken JSON.
-                arguments = {**decode(text), "timeout": args.timeout}
+                arguments = {**decode_arguments(text), "timeout": args.timeout}
         result = box.call(args.tool, arguments, **own)
     if args.json or result.fault:
         return served.print_result(result, args, client)

@@ -70,7 +70,7 @@ def _undo(args: Namespace) -> int:
     from sandbox.api import Sandbox  # It takes a tenth of a second to load, and `diff` and `restore` do without.
 
     with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
-        return _undo_in(box, args, os.environ, options.write)
+        return _undo_in(box, args, os.environ, options.write_to_stream)
 
 
 def _serve_undo(args: Namespace, client: Client, pool: SandboxPool) -> int:

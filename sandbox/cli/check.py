@@ -43,7 +43,7 @@ def _check(args: Namespace) -> int:
     if args.command is None and sys.stdin.isatty():
         raise SetupError("Give a command, as in `sandbox check 'git status'`, or pipe JSON lines in.")
     with Sandbox(options.workspace(args), policy=args.policy, backend=args.backend) as box:
-        return _check_lines(box) if args.command in _STDIN else _check_one(box, args, options.write)
+        return _check_lines(box) if args.command in _STDIN else _check_one(box, args, options.write_to_stream)
 
 
 def _serve_check(args: Namespace, client: Client, pool: SandboxPool) -> int | None:

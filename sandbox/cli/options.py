@@ -34,7 +34,7 @@ def workspace(args: Namespace) -> str:
     return find_workspace(args.workspace)
 
 
-def write(stream: str, text: str) -> None:
+def write_to_stream(stream: str, text: str) -> None:
     """To this process's own `stdout` or `stderr`."""
     getattr(sys, stream).write(text)
 

@@ -18,7 +18,15 @@ from sandbox.policy.authoring.dead_rules import dead_rules
 from sandbox.policy.authoring.starter import ProjectNeeds, starter_text
 from sandbox.policy.claude_settings import Conversion
 from sandbox.policy.examples import require_examples, run_examples
-from sandbox.policy.layers import Layer, Loader, enclosing_folders, locate, record_trust, trust_record, withdraw_trust
+from sandbox.policy.layers import (
+    Layer,
+    Loader,
+    enclosing_folders,
+    find_policy_file,
+    record_trust,
+    trust_record,
+    withdraw_trust,
+)
 from sandbox.policy.policy_file import inline
 from sandbox.policy.show import json_schema
 from sandbox.text import plural, visible
@@ -100,7 +108,7 @@ def _show_policy(args: Namespace) -> int:
 def _test_policy(args: Namespace) -> int:
     workspace = options.workspace(args)
     # A file is tested as it will be once it is trusted, which is when its author wants to know.
-    loaded = Loader(workspace).layers(locate(args.policy, ""), enclosing=False)
+    loaded = Loader(workspace).layers(find_policy_file(args.policy, ""), enclosing=False)
     layers = list({layer.file.path: replace(layer, trusted=True) for layer in loaded}.values())
     results = list(run_examples(layers, workspace))
     failed = [finding for finding in results if finding]

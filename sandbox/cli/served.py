@@ -90,9 +90,9 @@ def _workspace(args: Namespace, client: Client) -> str:
 
 def policy_named(args: Namespace, cwd: str) -> str:
     """A shipped name, or an absolute path."""
-    from sandbox.policy.layers import SHIPPED, locate
+    from sandbox.policy.layers import SHIPPED, find_policy_file
 
-    return args.policy if args.policy in SHIPPED else locate(args.policy, cwd)
+    return args.policy if args.policy in SHIPPED else find_policy_file(args.policy, cwd)
 
 
 def print_result(result: Result, args: Namespace, client: Client, *, streamed: bool = False) -> int:

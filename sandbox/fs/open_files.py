@@ -44,7 +44,7 @@ def holders(folder: str | NoFollowDir, paths: Iterable[str], *, identify: bool =
     return found | {path: _program(pids[file]) for path, file in suspects.items() if file in pids}
 
 
-def describe(held: Mapping[str, str]) -> str:
+def describe_holders(held: Mapping[str, str]) -> str:
     """A clause for a message, from what `holders` returned."""
     paths, programs = first_few(sorted(held)), first_few(sorted(set(held.values())))
     return f"{paths} {'is' if len(held) == 1 else 'are'} open for writing or locked by {programs}"

@@ -27,7 +27,7 @@ from sandbox.integrations.model_api import (
 from sandbox.integrations.results import for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Result, Status
-from sandbox.tools.registry import decode
+from sandbox.tools.registry import decode_arguments
 
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded", "refusal")
 _REPLACED = ("bash", "write_file", "edit_file")
@@ -137,7 +137,7 @@ def _tool_result(call: ModelCall, result: Result) -> Json:
 def _editor_call(arguments: object) -> SandboxCall | Result:
     """The file tool's call for a call of the text editor, or an error in the editor's own terms."""
     try:
-        return _editor_command(decode(arguments))
+        return _editor_command(decode_arguments(arguments))
     except ToolError as error:
         return Result(Status.ERROR, str(error))
 

@@ -16,7 +16,7 @@ from sandbox.integrations.results import with_status
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result
 from sandbox.text import visible
-from sandbox.tools.registry import decode
+from sandbox.tools.registry import decode_arguments
 
 with extra("openai-agents"):
     from agents import FunctionTool, RunContextWrapper, Tool, ToolApprovalItem, ToolOutputImage, ToolOutputText
@@ -75,7 +75,7 @@ class SandboxTools(list[Tool]):
     async def _invoke(self, tool: str, context: ToolContext[Any], arguments: str) -> object:
         call_id, result = context.tool_call_id, None
         try:
-            args = decode(arguments)
+            args = decode_arguments(arguments)
         except ToolError:
             pass  # The call below reports and records that.
         else:

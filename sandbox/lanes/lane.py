@@ -149,7 +149,7 @@ class LiveLane:
         self.exposed: str | None = None
         """The guarded path that lost its mount, once the runner has ended a command for it."""
         self.told_of_paths = False
-        """Whether `guard` has been called. The lane then guards more than its plan says, and takes no new calls."""
+        """Whether `tell_of_paths` was called. The lane then guards more than its plan says, and takes no calls."""
         self._connection, self._stream = connection, LaneStream(connection)
         self._jobs, self._quota, self._write_log = jobs, quota, write_log
         self._requests: set[Exchange] = set()
@@ -198,7 +198,7 @@ class LiveLane:
                 raise ValueError(visible(str(reply["bug"])[:500]))
             return required_field(reply, "answer", dict), data
 
-    def guard(self, hidden: list[str], protected: list[str]) -> None:
+    def tell_of_paths(self, hidden: list[str], protected: list[str]) -> None:
         """Tell the runner of paths that have appeared on the host. It does not wait for an answer."""
         self.told_of_paths = True
         with self._stream.open() as exchange:

@@ -112,7 +112,7 @@ class LanePool:
         """Have the write lanes guard paths that have just appeared. It takes no lock, for its caller holds one."""
         for lane, use in self._open.copy().items():
             if use.kind is Lane.WRITE:
-                lane.guard(hidden, protected)
+                lane.tell_of_paths(hidden, protected)
 
     def take_notes(self) -> tuple[Note, ...]:
         """What happened between calls, which the next result must say."""

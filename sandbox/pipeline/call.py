@@ -27,12 +27,12 @@ from sandbox.errors import AuditError, SandboxError, ToolError, explained
 from sandbox.external import ExternalCall, ExternalInstructions, ExternalReport
 from sandbox.model import Action, Call, Lane, Note, Result, Status, Verdict
 from sandbox.pipeline import messages
-from sandbox.pipeline.decide import Decision, decide, decide_again, judge_changes
+from sandbox.pipeline.decide import Decision, decide, decide_again, judge_preview
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool
 from sandbox.pipeline.steps import Apply, External, Outdated, Step, first_step, resumed_step
 from sandbox.tools.base import BaseTool
-from sandbox.tools.registry import decode
+from sandbox.tools.registry import decode_arguments
 
 MAX_RERUNS = 20
 """How often a preview is run again because other calls of ours kept changing the same files first."""
@@ -63,7 +63,7 @@ class CallExecution:
         self._reruns = 0
         args: Mapping[str, Any]
         try:
-            args = decode(arguments)
+            args = decode_arguments(arguments)
         except ToolError as error:
             args, self.result = {"raw": str(arguments)}, self._failure(error)
         call_id = resumes.id if resumes else os.urandom(6).hex()
@@ -286,7 +286,7 @@ class CallExecution:
         # A call can wait for long. A rule that forbids it by now has the last word.
         if (policy := self._services.policy()) is not step.decision.policy:
             now = decide_again(self._services.workspace, step.decision, step.decision.intent, policy)
-            for verdict in (now.verdict, judge_changes(now, step.changes)):
+            for verdict in (now.verdict, judge_preview(now, step.changes)):
                 if verdict.action is Action.DENY:
                     return step.deny(verdict)
         return None

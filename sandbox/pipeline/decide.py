@@ -19,7 +19,7 @@ from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
 from sandbox.pipeline.special_tools import ExternalTool, UndoTool
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.policy.command_rules import cannot_use_extras
-from sandbox.policy.judge_paths import display_path
+from sandbox.policy.judge_paths import name_in_workspace
 from sandbox.shell import Command, analyse, host_in
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry, validate
@@ -90,7 +90,7 @@ def without_reads(workspace: Workspace, decision: Decision, *actions: Action) ->
     return None if rest.verdict.action in actions else rest
 
 
-def judge_changes(decision: Decision, changes: Sequence[Change], cut_short: bool = False) -> Verdict:
+def judge_preview(decision: Decision, changes: Sequence[Change], cut_short: bool = False) -> Verdict:
     """The verdict on what a preview changed. If its command was `cut_short`, no rule is enough to apply that."""
     verdict = decision.policy.judge_changes(changes, decision.context)
     if cut_short and verdict.action is Action.ALLOW:
@@ -202,7 +202,7 @@ def _judge_external(
     for path in (*access.reads, *access.edits):
         if covered(path, guarded.hidden) and not book.hiding_either(path, context):
             why = next(why for hidden, why in guarded.hidden.items() if covered(path, (hidden,)))
-            text = display_path(path, context)
+            text = name_in_workspace(path, context)
             parts.append(Part(text, effect, Action.DENY, f"{text} is hidden: {why}"))
     if access.host_tmp_paths:
         on_host = replace(context, host_tmp=True)

@@ -39,7 +39,7 @@ from sandbox.model import (
 )
 from sandbox.pipeline import messages
 from sandbox.pipeline.access import RunnerWithAccess
-from sandbox.pipeline.decide import Decision, decide_again, judge_changes, without_reads
+from sandbox.pipeline.decide import Decision, decide_again, judge_preview, without_reads
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool, UndoArguments, UndoTool
 from sandbox.tools.base import Draft, EditingTool, Outcome, Tool, ToolContext
@@ -442,7 +442,7 @@ class Apply(Step):
     def _holding(self, outcome: Outcome, held: HeldChanges, token: bytes, tmp_digest: str | None) -> Apply:
         self._outcome, self._held, self._token, self._tmp_digest = outcome, held, token, tmp_digest
         self.changes = held.changes
-        self.verdict = judge_changes(self.decision, held.changes, outcome.cut_short)
+        self.verdict = judge_preview(self.decision, held.changes, outcome.cut_short)
         return self
 
     def _failed(self, outcome: Outcome, error: ChangeError, status: Status) -> Result:

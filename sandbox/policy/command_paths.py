@@ -13,7 +13,7 @@ from dataclasses import replace
 from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Effect, Part
 from sandbox.policy.context import PolicyContext
-from sandbox.policy.judge_paths import display_path, path_part, read_part
+from sandbox.policy.judge_paths import guarded_by, name_in_workspace, path_part, read_part
 from sandbox.policy.merging import BUILT_IN, ActiveRule
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command
@@ -25,7 +25,7 @@ _MOVES_THE_TREE = frozenset({"switch", "checkout", "merge", "rebase", "cherry-pi
 _NEW_BRANCH = frozenset({"-b", "-B", "-c", "-C", "--create"})
 
 
-class CommandPaths:
+class CommandPathJudge:
     """Collects the parts of a verdict that a line's paths add, and the access that the line needs to them."""
 
     def __init__(self, book: Rulebook, context: PolicyContext, given: tuple[str, ...], direct: bool) -> None:
@@ -81,12 +81,12 @@ class CommandPaths:
             active = next(filter(None, (book.guarding(control, context) for control in controls)), None)
             if active and context.in_workspace(path):
                 opened = given if alone or given != context.workspace else path
-                self._add_needed(active, opened, display_path(path, context), command)
+                self._add_needed(active, opened, name_in_workspace(path, context), command)
         revisions = _revisions(command, allowed and not self._direct)
         for path in _rewritten(command, revisions, context) if revisions is not None else ():
             active = book.guarding(path, context)
             if active and (active.action is Action.ASK or revisions != (EVERYTHING,)):
-                self._add_needed(active, path, display_path(path, context), command)
+                self._add_needed(active, path, name_in_workspace(path, context), command)
 
     def for_write_lane(self, parts: list[Part]) -> list[Part]:
         """The parts for a line that gets no preview: the rules of its protected paths must ask before it runs."""
@@ -135,7 +135,7 @@ class CommandPaths:
 
     def _add_protected(self, active: ActiveRule, path: str, command: Command) -> None:
         book, context = self._book, self._context
-        part = replace(path_part(active, display_path(path, context), Effect.MUTATING), span=command.span)
+        part = replace(path_part(active, name_in_workspace(path, context), Effect.MUTATING), span=command.span)
         if active.action is Action.DENY:
             self.parts.append(part)
         elif context.in_workspace(path):
@@ -146,7 +146,7 @@ class CommandPaths:
 
     def _add_needed(self, active: ActiveRule, path: str, text: str, command: Command) -> None:
         part = path_part(active, text, Effect.MUTATING)
-        reason = f"it needs to write {text}, which {part.reason.removeprefix(text + ' ')}"
+        reason = f"it needs to write {text}, which {guarded_by(active)}"
         self.protected[path] = part = replace(part, reason=reason, span=command.span)
         self.parts.append(part)
 

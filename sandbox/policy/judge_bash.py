@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
-from sandbox.policy.command_paths import CommandPaths
+from sandbox.policy.command_paths import CommandPathJudge
 from sandbox.policy.command_rules import (
     CommandMatcher,
     cannot_use_extras,
@@ -141,12 +141,12 @@ class _LineJudge:
         access = _access(network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
 
-    def _paths(self, commands: list[_JudgedCommand], extras: list[Extras]) -> CommandPaths:
+    def _paths(self, commands: list[_JudgedCommand], extras: list[Extras]) -> CommandPathJudge:
         book, context = self.book, self.context
         given: tuple[str, ...] = ()
         for extra in extras:
             given += tuple(context.resolve(host_path(file, context.workspace, book.home)) for file in extra.files)
-        paths = CommandPaths(book, context, given, self.forced)
+        paths = CommandPathJudge(book, context, given, self.forced)
         writers = None
         for judged in commands:
             command = judged.command
@@ -157,7 +157,7 @@ class _LineJudge:
                 paths.judge_git_writes(command, judged.action is Action.ALLOW, alone=writers == 1)
         return paths
 
-    def _will_preview(self, commands: list[_JudgedCommand], extras: list[Extras], paths: CommandPaths) -> bool:
+    def _will_preview(self, commands: list[_JudgedCommand], extras: list[Extras], paths: CommandPathJudge) -> bool:
         actions = self._actions(commands) | {part.action for part in paths.parts}
         return Action.PREVIEW in actions and self._why_no_preview(commands, extras, actions) is None
 
@@ -337,7 +337,7 @@ def _unpreviewable_need(command: Command) -> str:
     return "needs the write lane's jobs and services" if touches_jobs else ""
 
 
-def _access(network: bool, extras: list[Extras], paths: CommandPaths, lane: Lane) -> Access:
+def _access(network: bool, extras: list[Extras], paths: CommandPathJudge, lane: Lane) -> Access:
     writable = tuple(paths.protected) if lane is Lane.WRITE else ()
     if not (network or extras or writable or paths.revealed or paths.readable):
         return NO_ACCESS

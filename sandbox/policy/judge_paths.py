@@ -92,7 +92,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
 
 def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
     """Judge the reading of a path that is hidden, or that lanes do not have."""
-    text = display_path(path, context)
+    text = name_in_workspace(path, context)
     default = book.defaults[Effect.READ_ONLY if book.is_visible(path, context) else "outside"]
     active = book.hiding_either(path, context)
     if active and active.decides(default):
@@ -107,7 +107,7 @@ def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
 
 
 def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: ActiveRule | None) -> Part:
-    text = display_path(path, context)
+    text = name_in_workspace(path, context)
     if hidden := book.hiding(path, context):
         return replace(path_part(hidden, text, Effect.MUTATING), action=Action.DENY)
     if context.in_scratch(path):
@@ -126,9 +126,14 @@ def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: Act
 
 def path_part(active: ActiveRule, text: str, effect: Effect) -> Part:
     """The part for a hidden or protected path. Its reason names the path, which a rule's own reason cannot."""
+    return Part(text, effect, active.action, f"{text} {guarded_by(active)}", active.origin)
+
+
+def guarded_by(active: ActiveRule) -> str:
+    """The end of a sentence about a path that this rule hides or protects."""
     state = "hidden" if active.rule.read else "protected"
     why = f". {active.rule.reason}" if active.rule.reason else f" by the rule `{active.origin.text}`"
-    return Part(text, effect, active.action, f"{text} is {state}{why}", active.origin)
+    return f"is {state}{why}"
 
 
 def explain_default(fact: str, key: str, action: Action) -> str:
@@ -138,7 +143,7 @@ def explain_default(fact: str, key: str, action: Action) -> str:
     return f"{fact}, and this policy denies that (`defaults.{key}`). Use another way, or ask the user to allow it"
 
 
-def display_path(path: str, context: PolicyContext) -> str:
+def name_in_workspace(path: str, context: PolicyContext) -> str:
     """A path as people name it: from the top of the workspace where it lies there."""
     return path[len(context.workspace) :].lstrip("/") or "." if context.in_workspace(path) else path
 

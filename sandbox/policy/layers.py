@@ -79,7 +79,7 @@ def grants_file(workspace: str) -> Path:
     return places.workspace_state_dir(workspace) / "grants.yaml"
 
 
-def locate(name: str, folder: str) -> str:
+def find_policy_file(name: str, folder: str) -> str:
     """The file that `extends` or `--policy` means."""
     if name in SHIPPED:
         return str(places.shipped_dir("policies") / f"{name}.yaml")
@@ -100,12 +100,12 @@ class Loader:
         self.stamps: dict[str, Stamp | None] = {}
         self._workspace = workspace
         self._workspace_file = str(workspace_file(workspace))
-        self._shipped = {locate(name, "") for name in SHIPPED}
+        self._shipped = {find_policy_file(name, "") for name in SHIPPED}
         self._count = 0
 
     def layers(self, chosen: str, enclosing: bool = True) -> list[Layer]:
         """In order: the default, system, user, folders above, workspace, the chosen file, and saved approvals."""
-        base = self._with_extended(locate("default", ""), required=True)
+        base = self._with_extended(find_policy_file("default", ""), required=True)
         named = self._with_extended(chosen, required=True)
         folders = [*reversed(places.system_config_dirs()), places.config_dir()]
         stack = [layer for folder in folders for layer in self._with_extended(str(folder / "policy.yaml"))]
@@ -203,7 +203,7 @@ class Loader:
         trail = (*trail, resolved)
         layers = []
         for index, name in enumerate(file.document.extends):
-            parent = locate(name, os.path.dirname(resolved))
+            parent = find_policy_file(name, os.path.dirname(resolved))
             self._count += 1
             subject = f"`extends: {name}`" if quotable else "`extends`"
             if self._count > MAX_FILES:

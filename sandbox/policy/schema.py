@@ -44,7 +44,7 @@ _AMOUNT = r"([0-9]{1,15}(?:\.[0-9]{1,15})?) *([a-z]*) *"
 MIN_SIZE = 1 << 10
 
 
-def seconds(value: object) -> float:
+def parse_duration(value: object) -> float:
     """`90`, `90s`, `10m` or `1h30m`."""
     text = str(value).strip().lower()
     if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", text):
@@ -125,7 +125,7 @@ Text = Annotated[str, StringConstraints(min_length=1, max_length=4096), AfterVal
 PathText = Annotated[Text, AfterValidator(_path_pattern)]
 Variable = Annotated[str, AfterValidator(_variable)]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Duration = Annotated[float, BeforeValidator(seconds), _either(_STRING, _NUMBER)]
+Duration = Annotated[float, BeforeValidator(parse_duration), _either(_STRING, _NUMBER)]
 Size = Annotated[int, BeforeValidator(byte_count), _either(_STRING, _NUMBER)]
 Answer = Literal["allow", "ask", "deny"]
 Default = Literal["allow", "preview", "ask", "deny"]

@@ -20,7 +20,7 @@ from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.examples import require_examples
 from sandbox.policy.judge_bash import judge_bash
-from sandbox.policy.layers import Layer, Loader, locate
+from sandbox.policy.layers import Layer, Loader, find_policy_file
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
 from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rule_index import PathIndex
@@ -134,7 +134,7 @@ class PolicySource:
     ) -> None:
         self.workspace = os.path.realpath(workspace)
         self.name = os.fspath(policy)
-        self._chosen = locate(self.name, "")
+        self._chosen = find_policy_file(self.name, "")
         self._environ = environ
         self._lock = threading.Lock()
         self._session: tuple[Rule, ...] = ()

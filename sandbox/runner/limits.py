@@ -44,7 +44,7 @@ class LimitEnforcer:
         self._peaks: dict[int, tuple[int, int]] = {}
         for limit, versions in _CGROUP_FILES.items():
             for limit_file, hits_file, name in versions:
-                value = processes.read(f"{_ROOT}/{limit_file}").strip()
+                value = processes.read_kernel_file(f"{_ROOT}/{limit_file}").strip()
                 if value.isdigit() and int(value) <= self._limits[limit]:
                     self._hits[limit] = _HitCounter(f"{_ROOT}/{hits_file}", name)
         self.enforcers = {limit: "cgroup" if limit in self._hits else "runner" for limit in _LIMITS}
@@ -89,7 +89,9 @@ class LimitEnforcer:
 
 
 def _limit_cpus(cpus: float) -> str:
-    quota = processes.read(f"{_ROOT}/cpu.max") or processes.read(f"{_ROOT}/cpu/cpu.cfs_quota_us")
+    quota = processes.read_kernel_file(f"{_ROOT}/cpu.max") or processes.read_kernel_file(
+        f"{_ROOT}/cpu/cpu.cfs_quota_us"
+    )
     if quota[:1].isdigit():
         return "cgroup"
     cores = sorted(os.sched_getaffinity(0))
@@ -102,7 +104,7 @@ def _limit_cpus(cpus: float) -> str:
 
 def _limit_forks(count: int) -> None:
     """Stop a fork bomb between two measurements. Before Linux 5.14 this would count the user's other processes too."""
-    if kernel_version() >= (5, 14) and processes.read("/proc/self/uid_map").split()[2:3] == [b"1"]:
+    if kernel_version() >= (5, 14) and processes.read_kernel_file("/proc/self/uid_map").split()[2:3] == [b"1"]:
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         most = 2 * count + 16 if hard < 0 else min(2 * count + 16, hard)
         resource.setrlimit(resource.RLIMIT_NPROC, (most, most))

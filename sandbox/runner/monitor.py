@@ -1,7 +1,7 @@
 """Watches over the mounts that guard hidden and protected paths, and over the writes of a write lane.
 
 The kernel takes a mount off a file that the host deletes or replaces, and moves it along with a file that the host
-renames. Whatever has the name afterwards is uncovered. `GuardMounts` notices that.
+renames. Whatever has the name afterwards is uncovered. `FallenMounts` notices that.
 
 `WriteMonitor` records when commands make names or open files for writing, so that the host can tell the user's changes
 from theirs. Seccomp holds each such system call until the monitor's thread lets it go on. Only times are recorded. A
@@ -69,7 +69,7 @@ _FIRST_WAIT, MAX_WAIT = 2, 256
 MAX_CALLERS = 4096
 
 
-class GuardMounts:
+class FallenMounts:
     """Which guarded paths have lost their mounts, for good. The main thread and the monitor's thread both use it."""
 
     def __init__(self, hidden: list[str], protected: list[str]) -> None:
@@ -123,14 +123,14 @@ def _is_read_only(path: str) -> bool:
 class WriteMonitor:
     """Where the kernel offers no listener, or the host has another clock, the record stays one unfinished interval."""
 
-    def __init__(self, mounts: GuardMounts, hosts_boot_id: bytes) -> None:
+    def __init__(self, mounts: FallenMounts, hosts_boot_id: bytes) -> None:
         self._mounts = mounts
         self._record = os.open(RECORD, os.O_WRONLY)
         self._callers: dict[int, int] = {}
         """The number of the call that each thread may still be in."""
         self._file_names = {os.path.basename(path) for path in mounts.files}
         self._count = self._start = 0
-        self._listener = _listen() if processes.read(BOOT_ID) == hosts_boot_id else -1
+        self._listener = _listen() if processes.read_kernel_file(BOOT_ID) == hosts_boot_id else -1
         self.listening = self._listener >= 0
         if self.listening:
             self._write(0)
@@ -221,10 +221,10 @@ def _may_be_in(thread: int, number: int) -> bool:
 
     The kernel names the call only of a thread that is asleep, and only if we may trace it.
     """
-    state = processes.read(f"/proc/{thread}/syscall").split()[:1]
+    state = processes.read_kernel_file(f"/proc/{thread}/syscall").split()[:1]
     if state and state != [b"running"]:
         return state == [b"%d" % number]
-    is_zombie = processes.read(f"/proc/{thread}/stat").rpartition(b")")[2].startswith(b" Z")
+    is_zombie = processes.read_kernel_file(f"/proc/{thread}/stat").rpartition(b")")[2].startswith(b" Z")
     return not is_zombie and os.path.exists(f"/proc/{thread}") and not _is_runner_thread(thread)
 
 

@@ -57,7 +57,7 @@ def none_left() -> bool:
     return False
 
 
-def send(signal: int, pids: list[int]) -> None:
+def signal_each(signal: int, pids: list[int]) -> None:
     for pid in pids:
         try:
             os.kill(pid, signal)
@@ -69,7 +69,7 @@ def memory_and_threads(pids: list[int]) -> tuple[int, int]:
     """Resident bytes, with shared pages counted each time, and threads."""
     memory = threads = 0
     for pid in pids:
-        if fields := read(f"/proc/{pid}/stat").rpartition(b")")[2].split():
+        if fields := read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split():
             threads += int(fields[17])
             memory += int(fields[21]) * _PAGE
     return memory, threads
@@ -79,7 +79,7 @@ def exact_memory(pids: list[int]) -> int:
     """Bytes that the kernel cannot take back, with shared pages counted once. Slow for large processes."""
     total = 0
     for pid in pids:
-        rollup = read(f"/proc/{pid}/smaps_rollup")
+        rollup = read_kernel_file(f"/proc/{pid}/smaps_rollup")
         own = counter(rollup, b"Pss_Anon:") + counter(rollup, b"Pss_Shmem:")
         total += own << 10 or memory_and_threads([pid])[0]
     return total
@@ -87,10 +87,10 @@ def exact_memory(pids: list[int]) -> int:
 
 def written(pids: list[int]) -> int:
     """Bytes that these processes, and the children that they waited for, wrote to storage."""
-    return sum(counter(read(f"/proc/{pid}/io"), b"write_bytes:") for pid in pids)
+    return sum(counter(read_kernel_file(f"/proc/{pid}/io"), b"write_bytes:") for pid in pids)
 
 
-def read(path: str) -> bytes:
+def read_kernel_file(path: str) -> bytes:
     """A small file of the kernel's, or nothing if it is gone."""
     try:
         with open(path, "rb", buffering=0) as file:

@@ -19,7 +19,7 @@ from sandbox.runner import processes
 from sandbox.runner.capture import Capture
 from sandbox.runner.hardening import LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
-from sandbox.runner.monitor import GuardMounts, WriteMonitor, open_mount_table
+from sandbox.runner.monitor import FallenMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
 from sandbox.runner.protocol import WINDOW
 
@@ -64,7 +64,7 @@ class Supervisor:
         self._tag = processes.FIRST_TAG
         self._spare: WaitingShell | None = None
         self._domains = LandlockDomains(settings["separate"])
-        self.mounts = GuardMounts(settings["hidden"], settings["protected"])
+        self.mounts = FallenMounts(settings["hidden"], settings["protected"])
         self._monitor: WriteMonitor | None = None
         if settings["boot_id"] is not None:
             self._monitor = WriteMonitor(self.mounts, settings["boot_id"])
@@ -94,7 +94,7 @@ class Supervisor:
         if not (self._monitor and self._monitor.listening):
             self.mounts.exposed = self.mounts.exposed or min(self.mounts.writable, default=None)
         if self.mounts.check_hidden() and self.commands:
-            processes.send(_SIGKILL, [-1])
+            processes.signal_each(_SIGKILL, [-1])
             for command in list(self.commands.values()):
                 command.end("exposed", gently=False)
 
@@ -139,7 +139,7 @@ class Supervisor:
 
     def kill(self, command: RunningCommand, signal: int) -> None:
         """With no other command to spare, one `kill(-1)` leaves no moment to fork in."""
-        processes.send(signal, [-1] if len(self.commands) == 1 else [-command.pid, *self.processes_of(command)])
+        processes.signal_each(signal, [-1] if len(self.commands) == 1 else [-command.pid, *self.processes_of(command)])
 
     def writes_most(self, command: RunningCommand, least: int) -> bool:
         """Whether it has written at least `least` bytes, and no other command has written more."""
@@ -254,7 +254,7 @@ class RunningCommand:
         if self._ending == "exit":
             self._ending = ending
         if gently and not self._killing:
-            processes.send(_SIGTERM, self._supervisor.processes_of(self))
+            processes.signal_each(_SIGTERM, self._supervisor.processes_of(self))
             self._loop.call_later(_TERM_GRACE, self._kill)
         else:
             self._kill()

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Protocol
 
-    class Connection(Protocol):
+    class SocketLike(Protocol):
         def recv(self, count: int, /) -> bytes: ...
 
         def sendall(self, data: bytes, /) -> None: ...
@@ -114,11 +114,11 @@ def encode(*message: "Any") -> bytes:
     return len(data).to_bytes(4, "big") + data
 
 
-def send(connection: "Connection", *message: "Any") -> None:
+def send(connection: "SocketLike", *message: "Any") -> None:
     connection.sendall(encode(*message))
 
 
-def receive(connection: "Connection") -> "tuple[Any, ...] | None":
+def receive(connection: "SocketLike") -> "tuple[Any, ...] | None":
     """The next message; `()` for STOP; None once the other end has gone. It never reads ahead."""
     try:
         length = int.from_bytes(_read(connection, 4), "big")
@@ -128,7 +128,7 @@ def receive(connection: "Connection") -> "tuple[Any, ...] | None":
     return message
 
 
-def _read(connection: "Connection", count: int) -> bytearray:
+def _read(connection: "SocketLike", count: int) -> bytearray:
     data = bytearray()
     while len(data) < count:
         piece = connection.recv(min(count - len(data), 1 << 20))

@@ -168,10 +168,10 @@ def assign(name: str, value: str | None, state: ShellState, facts: CommandFacts,
         if name.startswith("BASH_") or not (value or "").isdigit():
             facts.worsen(Effect.UNKNOWN, facts.reason)
             return state._replace(unclear_after=name)
-    return export(name, state) if state.exports_all or is_steering_variable(name) else state
+    return export_variable(name, state) if state.exports_all or is_steering_variable(name) else state
 
 
-def export(name: str, state: ShellState) -> ShellState:
+def export_variable(name: str, state: ShellState) -> ShellState:
     return state.exporting(name) if len(state.variables) < MAX_VARIABLES else state._replace(unclear_after="export")
 
 
@@ -190,7 +190,7 @@ def assign_word(
         if "$(" in match[2] or "`" in match[2]:
             note_arithmetic(word.text, facts, expander)
     state = assign(match[1], word.likely.partition("=")[2] if match[3] else None, state, facts, expander)
-    return export(match[1], state) if exported else state
+    return export_variable(match[1], state) if exported else state
 
 
 def declare(words: Sequence[Word], state: ShellState, facts: CommandFacts, expander: Expander) -> ShellState:

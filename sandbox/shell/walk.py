@@ -52,7 +52,7 @@ from sandbox.shell.state import (
     assign,
     assign_word,
     cd_destination,
-    export,
+    export_variable,
     note_arithmetic,
 )
 from sandbox.text import size
@@ -323,7 +323,7 @@ class Walker:
         name, state = words[0].text, self.state
         for variable, raw in assignments:
             if not (isinstance(raw, str) and _INERT_SETTINGS.fullmatch(raw)) and (variable, name) != ("IFS", "read"):
-                state = export(variable, state)
+                state = export_variable(variable, state)
                 state = assign(variable, "", state, facts, Expander("", self.budget))
         if in_project and not facts.wrapper:
             facts.worsen(Effect.UNKNOWN, f"the project's environment decides what {name} runs")

@@ -64,7 +64,7 @@ class Registry:
         return tool
 
 
-def decode(arguments: object) -> Mapping[str, Any]:
+def decode_arguments(arguments: object) -> Mapping[str, Any]:
     """The arguments that a model sent, which may be JSON text, as a mapping."""
     if isinstance(arguments, str | bytes):
         try:

@@ -166,6 +166,7 @@ class Workspace:
                         self.repository,
                         self.policy,
                         self._scratch.path,
+                        Tmp.create(self._scratch.path, self.lanes.jobs.any_running),
                         self.lanes.jobs.any_running,
                         self.lanes.tell_writers,
                     )
@@ -201,7 +202,7 @@ class Workspace:
     def refuse_open_files(self, paths: Sequence[str]) -> None:
         """Raise `ToolError` if a program has one of these files open for writing, or locked."""
         if held := open_files.holders(self.path, paths):
-            why = f"Nothing was written: {open_files.describe(held)}. Have that program stopped."
+            why = f"Nothing was written: {open_files.describe_holders(held)}. Have that program stopped."
             raise ToolError(f"{why} Or, to change the file in place,", remedy=Remedy.DIRECT)
 
     # Previews

@@ -29,7 +29,7 @@ from sandbox.fs.globs import Glob, expand, is_fixed, split_fixed
 from sandbox.fs.paths import is_folder, read_regular, within
 from sandbox.model import Change, Note
 from sandbox.policy import Policy, PolicyContext
-from sandbox.policy.judge_paths import display_path
+from sandbox.policy.judge_paths import name_in_workspace
 from sandbox.text import first_few
 from sandbox.workspace.tmp_sync import TmpSync
 
@@ -191,7 +191,7 @@ class AccessResolver:
         names = (os.path.relpath(path, base) for path in hidden for base in bases if within(path, base))
         globs = dict.fromkeys(f"!**/{_literal(name)}" for name in names)
         self._new_arguments[argument] = " ".join([str(self._arguments.get(argument) or ""), *globs]).strip()
-        left_out = first_few(display_path(path, self._context) for path in hidden)
+        left_out = first_few(name_in_workspace(path, self._context) for path in hidden)
         self._note = Note(f"The sandbox left hidden paths, and any of the same name, out of this search: {left_out}.")
 
     def _change(self, file: FileEdit) -> Change:
@@ -199,7 +199,7 @@ class AccessResolver:
         before = read_regular(path, MAX_FILE)
         if before is None and os.path.exists(path):
             before = b"\0"  # It is shown as a file with no diff.
-        return file.describe(display_path(path, self._context), before)
+        return file.describe(name_in_workspace(path, self._context), before)
 
     def _absolute(self, text: str) -> str:
         return os.path.join(self._context.cwd, text)

@@ -6,14 +6,11 @@ import os
 import re
 import stat
 from collections.abc import Callable
-from functools import cache
 
 from sandbox.fs.paths import within
 from sandbox.places import host_home
-from sandbox.policy import Policy, PolicyContext
+from sandbox.policy import PolicyContext
 from sandbox.policy.context import in_sandbox_tmp
-from sandbox.policy.merging import own_folders
-from sandbox.workspace.mounts.toolchain import Toolchain, virtualenvs
 from sandbox.workspace.repository import Repository
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
@@ -41,19 +38,6 @@ def policy_context(
         git_root=repository.root_of,
         git_aliases=repository.aliases,
     )
-
-
-def mounted_under(policy: Policy) -> Callable[[str], bool]:
-    """`PolicyContext.mounted` for judging with no sandbox at hand. The toolchain is found when first needed."""
-
-    @cache
-    def toolchain() -> Toolchain:
-        found = Toolchain(policy.workspace, host_home(), own_folders())
-        found.discover(policy.env.get("PATH") or os.environ.get("PATH", ""), os.environ)
-        found.add_virtualenvs(virtualenvs(policy.workspace, found.path))
-        return found
-
-    return lambda path: not policy.image and toolchain().shows(path)
 
 
 def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:

@@ -86,7 +86,7 @@ def named_in(intent: Intent, context: PolicyContext) -> Named:
 
 
 class Tmp:
-    """The two folders and the layers of one sandbox. Thread-safe."""
+    """The two folders and the layers of one sandbox, made by `create`. Thread-safe."""
 
     def __init__(self, scratch: Path, jobs_running: Callable[[], bool]) -> None:
         self._jobs_running = jobs_running
@@ -95,7 +95,6 @@ class Tmp:
         self._root = scratch / "tmp"
         self._shared, self._trusted = (scratch / side for side in TMP_SIDES)
         self._layers = self._root / "layers"
-        self._layers.mkdir(parents=True, exist_ok=True)
         self._lock = RLock()
         self._numbers: dict[str, str] = {}
         """The numbered folder for /tmp, and for each folder in it that is a mount of its own."""
@@ -103,7 +102,14 @@ class Tmp:
         self._copied: dict[str, tuple[_Version, _Version]] = {}
         """By name, the versions of the trusted and of the shared entry when they were last the same."""
         self._unpublished, self._next_scan = False, 0.0
-        self._numbered_folder(_TMP)
+
+    @classmethod
+    def create(cls, scratch: Path, jobs_running: Callable[[], bool]) -> Tmp:
+        """Make the empty folders in a sandbox's scratch folder."""
+        tmp = cls(Path(os.path.realpath(scratch)), jobs_running)
+        tmp._layers.mkdir(parents=True, exist_ok=True)
+        tmp._numbered_folder(_TMP)
+        return tmp
 
     def mounts(self, lane: Lane, access: Access, others: Iterable[Mount]) -> list[Mount]:
         """/tmp, and the folders in it on the way to the other mounts.

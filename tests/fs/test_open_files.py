@@ -27,7 +27,7 @@ def test_a_writer_or_a_lock_is_found_and_named_and_a_reader_is_not(tmp_path, mon
     with running(tmp_path, f"{HOLDS[hold]}; g = open('g')") as program:
         held = open_files.holders(str(tmp_path), ["f", "g", "missing", "f/below", ""])
     assert list(held) == ["f"]
-    assert open_files.describe(held).endswith(f"(pid {program.pid})")
+    assert open_files.describe_holders(held).endswith(f"(pid {program.pid})")
     assert open_files.holders(str(tmp_path), ["f"]) == {}
 
 

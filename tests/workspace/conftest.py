@@ -9,6 +9,7 @@ import pytest
 from sandbox.policy import PolicySource
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.repository import Repository
+from sandbox.workspace.tmp import Tmp
 
 
 @pytest.fixture
@@ -58,10 +59,11 @@ def open_supervisor(workspace, policy_for, private_state, home):
     """A mount supervisor with no lanes, for what plans alone can show."""
     opened = []
 
-    def make(rules="", folder=workspace, **more):
+    def make(rules="", folder=workspace, jobs_running=lambda: False):
         scratch = private_state / "state" / "sandbox" / f"plans-{len(opened)}"
         scratch.mkdir(parents=True)
-        opened.append(MountSupervisor(Repository(str(folder)), policy_for(folder, rules), scratch, **more))
+        tmp = Tmp.create(scratch, jobs_running)
+        opened.append(MountSupervisor(Repository(str(folder)), policy_for(folder, rules), scratch, tmp, jobs_running))
         return opened[-1]
 
     yield make

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from sandbox.workspace.door import Workspace
-from sandbox.workspace.policy_context import mounted_under, policy_context
+from sandbox.workspace.mounts.toolchain import mounted_under
+from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 
 

@@ -85,7 +85,7 @@ def facts(entry: AuditedCall) -> list[tuple[str, str]]:
         "the sandbox's own fault" if entry.fault else "",
         "" if entry.exit_code is None else f"exit code {entry.exit_code}",
         f"{entry.lane} lane" if entry.lane else "",
-        seconds(entry.duration) if entry.duration else "",
+        elapsed_text(entry.duration) if entry.duration else "",
     ]
     found = [
         ("id", entry.id),
@@ -128,7 +128,7 @@ def change_title(change: Record, entry: AuditedCall) -> str:
     return "  ".join([change["kind"] + fate, change["path"], *filter(None, (added, removed, change["detail"]))])
 
 
-def seconds(count: float) -> str:
+def elapsed_text(count: float) -> str:
     return f"{count * 1000:.3g} ms" if count < 0.999 else f"{count:,.1f} s"
 
 
@@ -154,7 +154,7 @@ def _by_rule(record: Record) -> str:
 
 def _answer_in_full(answer: Record) -> str:
     said = f": {answer['message']}" if answer["message"] else ""
-    return f"{_answer(answer)} ({answer['choice']}) after {seconds(answer['waited'])}{said}"
+    return f"{_answer(answer)} ({answer['choice']}) after {elapsed_text(answer['waited'])}{said}"
 
 
 def arguments(entry: AuditedCall) -> list[tuple[str, str]]:

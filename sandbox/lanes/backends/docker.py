@@ -18,6 +18,7 @@ import os
 import re
 import socket
 import sys
+import tarfile
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -429,8 +430,6 @@ def _links(plan: Plan) -> list[tuple[str, str]]:
 
 def _archive(links: list[tuple[str, str]]) -> bytes:
     """An image that is empty but for these symlinks. The host's toolchain is mounted into it."""
-    import tarfile
-
     data = io.BytesIO()
     with tarfile.open(fileobj=data, mode="w") as archive:
         for path, text in links:

@@ -355,7 +355,7 @@ def _cause(error: OSError) -> str:
 
 
 def _read_saved(copies: str, path: str) -> bytes | None:
-    return content.read(content.open_saved(content.saved(copies, path)), MAX_COMPARED)
+    return content.read_up_to(content.open_saved(content.saved(copies, path)), MAX_COMPARED)
 
 
 def _older_than_builds(workspace: str, entries: Iterable[PathChange]) -> list[str]:

@@ -49,7 +49,7 @@ def copy(source: int, target: str) -> tuple[int, str]:
         os.close(source)
 
 
-def link(copy: str, target: str, owner: tuple[int, int]) -> bool:
+def link_copy(copy: str, target: str, owner: tuple[int, int]) -> bool:
     """Give a copy a second name, which costs no room, if that is as good as a new file there.
 
     A new file would inherit its folder's access lists and security label.
@@ -86,7 +86,7 @@ def _flush_file(fd: int) -> None:
             raise
 
 
-def read(source: int, limit: int) -> bytes:
+def read_up_to(source: int, limit: int) -> bytes:
     with open(source, "rb") as file:
         return file.read(min(limit, os.fstat(source).st_size))
 

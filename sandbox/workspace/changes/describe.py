@@ -114,8 +114,10 @@ class _Describer:
         else:
             self._read_left -= sum(sizes)
             try:
-                before = content.read(self._host.open(path), old.size) if old else None
-                after = content.read(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
+                before = content.read_up_to(self._host.open(path), old.size) if old else None
+                after = (
+                    content.read_up_to(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
+                )
             except PermissionError:
                 why = "unreadable"
             else:

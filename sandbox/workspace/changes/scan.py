@@ -349,12 +349,12 @@ class OverlayScan:
         folder = path.rpartition("/")[0]
 
         def on_host(name: str) -> bytes:
-            return content.read(self._host.open(join(folder, name)), git.MAX_INDEX)
+            return content.read_up_to(self._host.open(join(folder, name)), git.MAX_INDEX)
 
         def in_view(name: str) -> bytes:
             tree, index = source
             place = join(index.rpartition("/")[0], name)
-            return content.read(self._open((tree, place)), git.MAX_INDEX) if tree.stat(place) else on_host(name)
+            return content.read_up_to(self._open((tree, place)), git.MAX_INDEX) if tree.stat(place) else on_host(name)
 
         staged = git.staged_difference(on_host if before else None, in_view)
         if staged and b"" not in staged:

@@ -192,7 +192,9 @@ class Transaction:
         else:
             # A linked copy shares the file's mode, and must still be readable after a roll-back. An original that
             # was saved for undo is never linked, since a write to the live file would destroy it.
-            linked = source == AFTER and node.mode & stat.S_IRUSR and content.link(copy, place, (node.uid, node.gid))
+            linked = (
+                source == AFTER and node.mode & stat.S_IRUSR and content.link_copy(copy, place, (node.uid, node.gid))
+            )
             fd = content.open_saved(copy)
             if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
@@ -427,9 +429,9 @@ class ConflictChecker:
 
     def _refuse_held(self, held: Mapping[str, str]) -> None:
         if held and self._undo:
-            raise ChangeError(_UNDO_IN_USE.format(open_files.describe(held)))
+            raise ChangeError(_UNDO_IN_USE.format(open_files.describe_holders(held)))
         if held:
-            raise ChangeError(_APPLY_IN_USE.format(open_files.describe(held)), Remedy.DIRECT)
+            raise ChangeError(_APPLY_IN_USE.format(open_files.describe_holders(held)), Remedy.DIRECT)
 
     def _written_since(self, companions: Iterable[str]) -> Iterator[str]:
         """Those files of a database that were written meanwhile. An empty log and the log's index hold no data.

@@ -16,5 +16,6 @@ Read in this order. Each module feeds the next:
     watcher           runs those three again when a change may affect the answer
     planner           turns guarded paths into a lane's mounts, with `masks`, `rootfs`, `toolchain` and `gitfiles`
     quarantine        moves away new protected paths, unless `activity` shows that no lane made them
+    hints             tells the model how the mounts may have shaped a result, with `named_paths`
     mount_supervisor  the way in: one lock round all of the above, and the plan that each lane was last given
 """

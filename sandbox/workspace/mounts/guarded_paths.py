@@ -26,11 +26,10 @@ from sandbox.workspace.mounts.index import EntryType, FileEvents, WatchedIndex, 
 from sandbox.workspace.mounts.prefilter import RulePrefilter
 from sandbox.workspace.repository import IndexEntry, Repository
 
-OURS = "it is the sandbox's own"
-
 MAX_MASK_MOUNTS = 1500
 """What hidden paths may take of a lane's mounts: one each, and two for each folder that is held in place above them."""
 
+_OURS = "it is the sandbox's own"
 _TOO_DEEP = "its path is too long to search for hidden files"
 _CROWDED = "it holds too many hidden files to hide them one by one, until the user or an undo removes them"
 _UNLISTED = "its folder cannot be listed on the host"
@@ -47,6 +46,10 @@ class GuardedPaths:
     hidden: dict[str, str] = field(default_factory=dict)
     secret: set[str] = field(default_factory=set)
     """The paths that a rule hides, also where a folder above them is hidden in their stead."""
+    ours: set[str] = field(default_factory=set)
+    """The sandbox's own paths, which stay hidden whatever a call is given."""
+    too_large: set[str] = field(default_factory=set)
+    """The folders that are hidden because the one above them is too large to search."""
     protected: dict[str, str] = field(default_factory=dict)
     forbidden: set[str] = field(default_factory=set)
     """The protected paths that stay so beneath a folder which a call may write."""
@@ -99,9 +102,10 @@ class GuardedPathFinder:
             self._protect_by_rule(found, path, kind)
         for path in ours:
             links, end = route(path)
-            self._protect_named(found, links, OURS)
+            self._protect_named(found, links, _OURS)
             if covered(end, self._index.roots) and os.path.exists(end):
-                found.hidden[end] = OURS
+                found.hidden[end] = _OURS
+                found.ours.add(end)
         self._protect_named(found, self._repository.own_code, _OWN_CODE)
         for path in self._prefilter.approaches:
             if beneath(path, self._changeable):

@@ -35,10 +35,10 @@ from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
 from sandbox.policy import Policy
 from sandbox.text import visible
-from sandbox.workspace.hints import Explainer, access_not_given
 from sandbox.workspace.mounts.activity import Activity, ActivityRecord
 from sandbox.workspace.mounts.areas import check_workspace, own_places, usable
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.mounts.hints import Explainer, access_not_given
 from sandbox.workspace.mounts.index import FileEvents, Observation
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.prefilter import guarding
@@ -87,17 +87,18 @@ class MountSupervisor:
         repository: Repository,
         policy: Policy,
         scratch: Path,
+        tmp: Tmp,
         jobs_running: Callable[[], bool] = lambda: False,
         tell_lanes: Callable[[list[str], list[str]], None] = lambda hidden, protected: None,
     ) -> None:
         self._repository, self._workspace = repository, repository.workspace
         self._policy, self._jobs_running = policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
-        self.tmp = Tmp(self._scratch, jobs_running)
+        self.tmp = tmp
         self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._activity, self._tell_lanes = Activity(self._workspace), tell_lanes
-        self._quarantine = Quarantine(self._workspace, self._activity)
+        self._quarantine = Quarantine(repository, self._activity)
         self._last_sync = 0
         self._lock = threading.RLock()
         self._planner: MountPlanner | None = None

@@ -29,7 +29,7 @@ from sandbox.policy import Policy
 from sandbox.workspace.mounts import rootfs, toolchain
 from sandbox.workspace.mounts.areas import RESERVED, Areas
 from sandbox.workspace.mounts.gitfiles import GitFiles
-from sandbox.workspace.mounts.guarded_paths import OURS, GuardedPaths
+from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.masks import Masks, make_mount_point
 from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
 from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
@@ -134,7 +134,7 @@ class MountPlanner:
     ) -> None:
         """Add the masks. A file that the call was given shows through its mask, unless it is the sandbox's own."""
         ours = [path for path in self._private if beneath(path, mounts) and os.path.exists(path)]
-        always = {*ours, *outside.special, *(path for path, why in guarded.hidden.items() if why == OURS)}
+        always = {*ours, *outside.special, *guarded.ours.intersection(guarded.hidden)}
         if lane is not Lane.WRITE:
             always |= guarded.special
         by_default = (path for path in (*guarded.hidden, *outside.hidden) if not covered(path, access.files))

@@ -45,11 +45,12 @@ from sandbox.fs.paths import (
 )
 from sandbox.model import Note
 from sandbox.text import visible
-from sandbox.workspace.git import CONTROLS, Git, checkout_around, pointer
+from sandbox.workspace.git import CONTROLS, checkout_around, pointer
 from sandbox.workspace.mounts.activity import Activity, abandoned
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents
 from sandbox.workspace.mounts.prefilter import is_watched_git_dir
+from sandbox.workspace.repository import Repository
 
 MAX_NOTES = 10
 MAX_BRANCHES = 500
@@ -96,8 +97,8 @@ def permit(workspace: str, paths: Iterable[str] = ("",)) -> Iterator[str]:
 class Quarantine:
     """Compares the protected paths with what was accepted before. Not thread-safe."""
 
-    def __init__(self, workspace: str, activity: Activity) -> None:
-        self._workspace, self._activity = workspace, activity
+    def __init__(self, repository: Repository, activity: Activity) -> None:
+        self._repository, self._workspace, self._activity = repository, repository.workspace, activity
         self._commits: KnownCommits | None = None
         self._saved: object = None
         self._as_committed: set[str] = set()
@@ -122,7 +123,7 @@ class Quarantine:
 
     def arm(self, granted: frozenset[str]) -> None:
         """Call before a write lane runs anything."""
-        self._commits = self._commits or KnownCommits.latest(self._workspace)
+        self._commits = self._commits or KnownCommits.latest(self._repository)
         self.save(granted)
 
     def save(self, granted: frozenset[str]) -> None:
@@ -138,10 +139,10 @@ class Quarantine:
     def recover(self, guarded: GuardedPaths) -> None:
         """Inspect what the lanes of dead sandboxes made while nobody was looking."""
         for dead in abandoned(self._workspace):
-            theirs = Quarantine(self._workspace, dead)
+            theirs = Quarantine(self._repository, dead)
             theirs._accepted, theirs._git_dirs = dead.state["accepted"], set(dead.state["git_dirs"])
             theirs._before = GuardedPaths(named=set(dead.state["named"]))
-            theirs._commits = KnownCommits(self._workspace, dead.state["tips"])
+            theirs._commits = KnownCommits(self._repository, dead.state["tips"])
             theirs.inspect(guarded, frozenset(dead.state["granted"]), dead.rules_out)
             self._notes += [Note(f"An earlier sandbox was killed. {note.text}") for note in theirs.take_notes()]
 
@@ -391,15 +392,15 @@ def _permits_folder() -> Path:
 class KnownCommits:
     """The latest commits of the workspace's branches. A checkout of one may bring back protected files."""
 
-    def __init__(self, workspace: str, tips: list[str]) -> None:
-        self._git, self._checkout = Git(workspace), checkout_around(workspace)
+    def __init__(self, repository: Repository, tips: list[str]) -> None:
+        self._git, self._checkout = repository.git, checkout_around(repository.workspace)
         self._matched: set[tuple[str, bytes]] = set()
         self.tips = tips
 
     @classmethod
-    def latest(cls, workspace: str) -> "KnownCommits":
+    def latest(cls, repository: Repository) -> "KnownCommits":
         """Call it before any lane can write, since a lane can commit."""
-        commits = cls(workspace, [])
+        commits = cls(repository, [])
         newest = ("--format=%(objectname)", "--sort=-committerdate", f"--count={MAX_BRANCHES}")
         tips = commits._run("for-each-ref", *newest, "refs/heads", "refs/remotes").decode().split()
         commits.tips = list(dict.fromkeys(tips))

@@ -12,14 +12,18 @@ import glob
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import beneath, covered, link_text, names_in, outermost, read_regular, route, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Lane
+from sandbox.places import host_home
+from sandbox.policy import Policy
+from sandbox.policy.merging import own_folders
 from sandbox.workspace.mounts.rootfs import HOME
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
@@ -261,6 +265,19 @@ class Toolchain:
             if too_wide or covered(spelling, _NEVER_SHOWN) or covered(spelling, self._private):
                 return
         self._shown.update((path, os.path.realpath(path)))
+
+
+def mounted_under(policy: Policy) -> Callable[[str], bool]:
+    """`PolicyContext.mounted` for judging with no sandbox at hand. The toolchain is found when first needed."""
+
+    @cache
+    def toolchain() -> Toolchain:
+        found = Toolchain(policy.workspace, host_home(), own_folders())
+        found.discover(policy.env.get("PATH") or os.environ.get("PATH", ""), os.environ)
+        found.add_virtualenvs(virtualenvs(policy.workspace, found.path))
+        return found
+
+    return lambda path: not policy.image and toolchain().shows(path)
 
 
 def virtualenvs(workspace: str, path: Iterable[str]) -> list[str]:

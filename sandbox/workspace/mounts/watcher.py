@@ -25,7 +25,7 @@ from sandbox.workspace.repository import Repository
 MAX_ENTRIES_OUTSIDE = 200_000
 """How much of a folder outside the workspace is searched for hidden files. Beyond that, only its top is shown."""
 
-TOO_LARGE = "its folder is too large to search for hidden files"
+_TOO_LARGE = "its folder is too large to search for hidden files"
 _POLLING = (
     "No inotify watch is left for some of this workspace's folders: a user's sandboxes share at most "
     f"{MAX_INOTIFY_SHARE:.0%} of the limit. Each call checks those folders instead, which is as safe but slower. "
@@ -118,8 +118,9 @@ class WorkspaceWatcher:
             one = GuardedPathFinder(index, prefilter, self._repository, self.areas).hidden_only([path])
             if index.entries_left < 0:
                 inner = (f"{path}/{name}" for name in names_in(path))
-                folders = (entry for entry in inner if is_folder(entry) and entry not in self._index.roots)
-                one.hidden |= dict.fromkeys(folders, TOO_LARGE)
+                folders = [entry for entry in inner if is_folder(entry) and entry not in self._index.roots]
+                one.hidden |= dict.fromkeys(folders, _TOO_LARGE)
+                found.too_large.update(folders)
             found.hidden |= {hidden: why for hidden, why in one.hidden.items() if within(hidden, path)}
             found.special |= one.special
             found.secret |= one.secret

@@ -18,10 +18,9 @@ from sandbox.model import Access, Effect, Lane, Note, Remedy
 from sandbox.text import first_few, visible
 from sandbox.workspace.git import checkout_around
 from sandbox.workspace.mounts.areas import RESERVED, Areas
-from sandbox.workspace.mounts.guarded_paths import OURS, GuardedPaths
+from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.mounts.named_paths import possibly_opened
 from sandbox.workspace.mounts.planner import MountPlanner
-from sandbox.workspace.mounts.watcher import TOO_LARGE
-from sandbox.workspace.named_paths import possibly_opened
 from sandbox.workspace.policy_context import resolver
 from sandbox.workspace.repository import Repository
 
@@ -146,9 +145,9 @@ class Explainer:
         for why in sorted({self._masked[path] for path in met}):
             paths = [path for path in met if self._masked[path] == why]
             said = f"{self._subject(paths)} hidden by the sandbox ({why}), so this result may be incomplete."
-            if why == _SPECIAL:
+            if self._lane is not Lane.WRITE and paths[0] in self._guarded.special:
                 yield Note(f"{said} To use it,", Remedy.DIRECT)
-            elif paths[0] in self._guarded.secret and why != OURS:
+            elif paths[0] in self._guarded.secret and paths[0] not in self._guarded.ours:
                 yield Note(f"{said} {_ASK_FOR_FILE}")
             else:
                 yield Note(said)
@@ -299,7 +298,7 @@ def access_not_given(asked: Access, outside: GuardedPaths) -> Iterator[Note]:
         name = visible(path, one_line=True)
         if path == "/" or covered(path, RESERVED):
             yield Note(f"{name} is the sandbox's own here, not that of the user's machine.")
-        elif any(why == TOO_LARGE and within(hidden, path) for hidden, why in outside.hidden.items()):
+        elif any(within(folder, path) for folder in outside.too_large):
             yield Note(
                 f"{name} is too large to search for hidden files, so its subfolders are closed. Name a narrower path."
             )

@@ -2,6 +2,7 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Verdict
+from tests.support import on_each_backend
 
 
 @pytest.fixture
@@ -118,6 +119,7 @@ def test_notes_follow_the_lane_and_what_the_call_was_given(explain, repo, home):
     assert "conf is held in place" in explain("make", "mv: cannot move 'conf': Device or resource busy", Lane.WRITE)
 
 
+@on_each_backend
 def test_the_model_gets_the_note_although_the_command_succeeded(backend, repo, host):
     host("echo PORT=marker > .env")
     with Sandbox(repo, backend=backend) as box:
