@@ -102,7 +102,7 @@ def test_init_proposes_rules_that_work_once_trusted_and_never_overwrites(sandbox
     subprocess.run(["git", "init", "-q", workspace], check=True)
     subprocess.run(["git", "-C", workspace, "remote", "add", "origin", "git@git.example.com:a/b.git"], check=True)
     write(workspace / ".env", "DATABASE_URL=postgres://app:marker-value@localhost:5433/app\n")
-    write(workspace / "tests/test_a.py", "")
+    write(workspace / "tests/test_a.py", "def test_a(): pass")
     said = sandbox("init").out
     text = (workspace / ".sandbox/policy.yaml").read_text()
     assert "marker-value" not in said + text

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -26,7 +27,10 @@ _LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"
 _SERVICE_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "redis": 6379, "mongodb": 27017, "amqp": 5672}
 _COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _LOCK_FILES = {"pnpm-lock.yaml": "pnpm", "yarn.lock": "yarn", "bun.lock": "bun", "bun.lockb": "bun"}
-_PYTEST_SIGNS = ("pytest.ini", "conftest.py", "tests/conftest.py", "tests/test_*.py", "test_*.py")
+_PYTEST_SIGNS = ("pytest.ini", "conftest.py", "*/conftest.py", ".venv/bin/pytest", "venv/bin/pytest")
+_PYTHON_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini", "noxfile.py", "Pipfile", "*requirements*.txt")
+_PYTHON_TESTS = ("tests/test_*.py", "test/test_*.py", "test_*.py")
+MAX_FILES_PER_PATTERN = 20
 _TEST_COMMANDS = {"go.mod": "go test", "Cargo.toml": "cargo test", "mix.exs": "mix test", ".rspec": "bundle exec rspec"}
 _FORGE_TOKENS = {"gh": ("GH_TOKEN", "GITHUB_TOKEN"), "glab": ("GITLAB_TOKEN",)}
 
@@ -53,15 +57,29 @@ class ProjectNeeds:
         commands = []
         if re.search(r'"test"\s*:', self._text("package.json")):
             commands += [f"{self._node_manager()} test", f"{self._node_manager()} run test"]
-        settings = "".join(map(self._text, ("pyproject.toml", "setup.cfg", "tox.ini", "requirements.txt")))
-        if "pytest" in settings or any(next(self._root.glob(sign), None) for sign in _PYTEST_SIGNS):
-            commands += ["pytest", "python* -m pytest"]
+        commands += self._python_test_commands()
         if (self._root / "manage.py").exists():
             commands.append("python* manage.py test")
         commands += [command for name, command in _TEST_COMMANDS.items() if (self._root / name).exists()]
         if re.search(r"(?m)^test\s*:", self._text("Makefile")):
             commands.append("make test")
         return commands
+
+    def _python_test_commands(self) -> list[str]:
+        """The name test_*.py does not tell the runner, but imports do. Only pytest runs bare functions."""
+        settings, tests = (
+            "\n".join(map(self._text, self._matching(kind))) for kind in (_PYTHON_SETTINGS, _PYTHON_TESTS)
+        )
+        if (
+            self._matching(_PYTEST_SIGNS)
+            or re.search(r"(?m)^[^#\n]*\bpytest\b", settings)
+            or re.search(r"(?m)^((import|from) pytest\b|(async )?def test_)", tests)
+        ):
+            return ["pytest", "python* -m pytest"]
+        return ["python* -m unittest"] if re.search(r"(?m)^(import|from) unittest\b", tests) else []
+
+    def _matching(self, patterns: tuple[str, ...]) -> list[str]:
+        return [str(path) for pattern in patterns for path in islice(self._root.glob(pattern), MAX_FILES_PER_PATTERN)]
 
     def hosts(self) -> list[str]:
         """The hosts of the repository's remotes."""
@@ -72,12 +90,12 @@ class ProjectNeeds:
         # Tests have no business with what is kept for a deployment.
         files = [name for name in found if self._is_hidden(name) and not re.search("prod|stag|live|envrc", name)]
         ports = sorted({*(port for name in files for port in _local_ports(self._text(name))), *self._compose_ports()})
-        if files or ports:
+        if (files or ports) and (commands := self.test_commands()):
             extras = Extras(files=tuple(files), ports=tuple(ports))
             needs = [f"read {' and '.join(files)}"] if files else []
             if ports:
                 needs.append("use services on this machine")
-            yield _proposal(f"If the tests {' and '.join(needs)}.", self.test_commands() or ["make test"], extras)
+            yield _proposal(f"If the tests {' and '.join(needs)}.", commands, extras)
 
     def _for_packages(self) -> Iterator[Proposal]:
         names = tuple(dict.fromkeys(re.findall(r"\$\{([A-Za-z_]\w*)\}", self._text(".npmrc"), re.ASCII)))

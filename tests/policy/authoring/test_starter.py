@@ -39,6 +39,23 @@ def test_tests_are_offered_the_development_secrets_and_the_services_that_they_na
 
 
 @pytest.mark.parametrize(
+    ("files", "commands"),
+    [
+        ({}, []),
+        ({"Makefile": "all:"}, []),
+        ({"Makefile": "test:", "test_device.py": "import serial"}, ["make test"]),
+        ({"test_a.py": "import unittest", "tox.ini": "# no pytest here"}, ["python* -m unittest"]),
+        ({"manage.py": "", "test_a.py": "from django.test import TestCase"}, ["python* manage.py test"]),
+        ({"test_a.py": "def test_a(): pass"}, ["pytest", "python* -m pytest"]),
+        ({"test_a.py": "import unittest", "requirements-dev.txt": "pytest>=8"}, ["pytest", "python* -m pytest"]),
+        ({"pyproject.toml": "[tool.pytest.ini_options]"}, ["pytest", "python* -m pytest"]),
+    ],
+)
+def test_secrets_are_offered_only_to_test_runners_that_the_project_uses(project, files, commands):
+    assert list(proposed(project, {".env": "A=1", **files})) == commands
+
+
+@pytest.mark.parametrize(
     ("config", "extras"),
     [
         ("\turl = git@example.com:a/b.git", {"ssh_agent": True}),
