@@ -28,16 +28,18 @@ _TRIVIA = re.compile(
     re.IGNORECASE,
 )
 _SECRET_NAME = re.compile(
-    r"pass(?!port|enger)|pwd|secret|token(?!iz)|key(?!word|board|space)|auth(?!or(?!iz))|cred|salt|private|cookie"
+    r"pass(?!port|enger)|pwd|secret|token(?!iz)|key(?!word|board|space|cloak)|auth(?!or(?!iz))|cred|salt|private|cookie"
     r"|signing|signature|(?<![a-z])(pin|pw)(?![a-z])",
     re.IGNORECASE,
 )
+_PASSWORD_NAME = re.compile(r"pass|pwd|secret", re.IGNORECASE)
 _SETTING_NAME = re.compile(
     r"(host|port|user|login|name|env|environment|level|mode|region|zone|lang|locale|tz|db|database|schema|type|dir"
     r"|directory|folder|path|file|root|module|class|driver|provider|backend|engine|method|algorithm|header|prefix|model"
     r"|version|image|tag|branch|bucket|queue|topic|table|index|project|profile|domain|title|format|theme|scope|origin"
     r"|url|uri|endpoint|registry|email|timeout|ttl|expiry|expires|expires_in|length|size|limit"
-    r"|count|enabled|second|minute|hour|day|max_token)s?$",
+    r"|count|enabled|second|minute|hour|day|max_token|lifetime|max_age|charset|encoding|target|platform|(?<![a-z])log"
+    r"|flag|runner|realm|scheme|grant|policy|strategy|samesite|redirect|callback|server|issuer|audience)s?$",
     re.IGNORECASE,
 )
 _WEAK = re.compile(r"[A-Za-z][a-z]{0,8}|[A-Z]{1,9}|[\d.]{1,7}[a-z]{0,2}|.{1,5}")
@@ -46,6 +48,13 @@ _ORDINARY = re.compile(
     r"|[a-z\d_-]{1,10}(?<![a-z]\d\d)|[<\[{(@#*].*|.*[\s/.,:(].*"
 )
 """Words, names from code, numbers, short identifiers, markup, and phrases, paths, hosts and URLs."""
+_LOCATION = re.compile(
+    r"https?://[a-z\d.-]+(:\d+)?/?|(\.{1,2}|~|/[a-z]+)(/[a-z._-]+\d?)+/?"
+    r"|([\w.-]+/)*[\w.-]+\.(json|ya?ml|pem|key|crt|p8|p12|pfx|jks)"
+)
+"""A site or a path, which says where a secret is or is used, as in `SSL_KEY=certs/server.key`."""
+_IDENTIFIER = re.compile(r"([A-Z]+|[A-Z]?[a-z]+)([_=-]([A-Z]+|[A-Z]?[a-z]+))+")
+"""Words joined as in code and headers: `static_folder`, `X-API-Key`."""
 _SETTING = re.compile(r"[A-Za-z_./-]{1,24}\d{0,2}|[\d.]+[a-z]{0,2}")
 _RUN = re.compile(r"[A-Za-z0-9]{8,}")
 _KIND_CHANGE = re.compile(r"(?=[a-z][A-Z]|[A-Za-z]\d|\d[A-Za-z])")
@@ -121,16 +130,22 @@ class Values:
     def _judge(self, name: str, text: str, label: str, suspected: bool) -> None:
         if len(text) < _MIN_LENGTH or _TRIVIA.fullmatch(text) or "\n" in text:
             return
+        # A person can choose a password that looks like a path or like a name from code.
+        free_form = suspected or len(text) > _MAX_SEARCHED or _PASSWORD_NAME.search(name)
         if _looks_random(text):
             self.strong.setdefault(text, label)
+        elif not free_form and _LOCATION.fullmatch(text):
+            return
         elif _SETTING_NAME.search(name):
-            doubtful = not _ORDINARY.fullmatch(text) and _SECRET_NAME.search(name)
+            plain = _ORDINARY.fullmatch(text) or (not free_form and _IDENTIFIER.fullmatch(text))
+            doubtful = not plain and _SECRET_NAME.search(name)
             if doubtful or (suspected and not _SETTING.fullmatch(text)):
                 self.strong.setdefault(text, label)
         elif suspected or _SECRET_NAME.search(name):
             (self.weak if _WEAK.fullmatch(text) else self.strong).setdefault(text, label)
         elif not _ORDINARY.fullmatch(text):
-            self.strong.setdefault(text, label)
+            two_words = name == label and _IDENTIFIER.fullmatch(text) and len(re.split("[_=-]", text)) == 2
+            (self.weak if two_words else self.strong).setdefault(text, label)
 
 
 def _looks_random(text: str) -> bool:

@@ -162,6 +162,32 @@ def test_a_password_that_is_an_ordinary_word_is_masked_only_as_a_password():
     assert masking.text("from shop import store") == "from shop import store"
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("AUTH_REDIRECT=/auth/login", "AUTH_SERVER=https://example.com", "NEXTAUTH=https://example.com/"),
+        *("SSL_KEY=tests/certs/server.key", "PRIVATE_KEY=./certs/server", "APP_CREDENTIALS=credentials.json"),
+        *("API_KEY_HEADER=X-API-Key", "OAUTH_GRANT=client_credentials", "KEYCLOAK_CLIENT_ID=web-client"),
+        *("BUILD_TARGET=x86_64-unknown-linux-gnu", "DEFAULT_CHARSET=ISO-8859-1", "RUST_LOG=shop_api=debug"),
+        *("EXPOSE=Content-Length", "FEATURES=static_folder"),
+    ],
+)
+def test_a_setting_is_not_masked_in_the_code_that_uses_it(line):
+    code = f'use("{line.partition("=")[2]}")'
+    assert masking_of(line).text(code) == code
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("PASSWORD=./open/sesame", "PASSWORD_SERVER=correct-horse", "API_KEY=correct-horse", "TOKEN_TARGET=hunter22"),
+        *("API_KEY=/k3j4h5g6f7/x.key", "AUTH=https://example.com/hooks/opensesame"),
+    ],
+)
+def test_a_secret_that_resembles_a_setting_is_masked(line):
+    assert masking_of(line).text(line.partition("=")[2]).startswith("[masked: ")
+
+
 def test_a_password_may_look_like_code():
     assert values_of("PASSWORD=my.pass(word)").strong == {"my.pass(word)": "PASSWORD"}
 
