@@ -262,6 +262,22 @@ class Repository:
         """The ids of all the blobs that the index holds, under any name."""
         return set(map(_blob_in, self._listing(checkout)))
 
+    def tracked_with(self, content: bytes) -> list[str]:
+        """The files that hold exactly this content, both in the workspace's index and on disk."""
+        if not content or not (checkout := self.checkout):
+            return []
+
+        def by_blob() -> dict[str, list[bytes]]:
+            names: dict[str, list[bytes]] = {}
+            for row in self._listing(checkout):
+                names.setdefault(_blob_in(row), []).append(_name_in(row))
+            return names
+
+        names = self._cached("by blob", checkout, _stamp(checkout.index_file), by_blob)
+        blobs = (_blob_id(algorithm, content) for algorithm in ("sha1", "sha256"))
+        paths = (f"{checkout.root}/{os.fsdecode(name)}" for blob in blobs for name in names.get(blob, ()))
+        return [path for path in paths if read_regular(path, MAX_COMPARED) == content]
+
     def gitlinks(self, checkout: Checkout) -> tuple[str, ...]:
         """The folders that git enters as submodules."""
 
@@ -548,7 +564,11 @@ def _blob_is(blob: str, content: bytes) -> bool:
     forms = [content, content.replace(b"\r\n", b"\n")]
     if content:
         forms.append(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
-    return any(hashlib.new(algorithm, b"blob %d\0%s" % (len(form), form)).hexdigest() == blob for form in forms)
+    return any(_blob_id(algorithm, form) == blob for form in forms)
+
+
+def _blob_id(algorithm: str, content: bytes) -> str:
+    return hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content)).hexdigest()
 
 
 def _changed_with_same_size_and_time(entry: IndexEntry) -> bool:

@@ -234,30 +234,36 @@ class Secrets:
         texts = (read_regular(path) or b"" for path in filter(self._has_changed, configs))
         credentials = [found for text in texts for found in split_credentials(text)[1]]
         if (changed := list(filter(self._has_changed, files))) or credentials:
-            values = _values_of((path, _start_of(path, MAX_FILE)) for path in changed)
+            contents = ((path, _start_of(path, MAX_FILE)) for path in changed)
+            values = _values_of(file for file in contents if not self._is_copy_of_a_fixture(file[1], guarded))
             values.remove(_templates_beside(changed, guarded.hidden))
             for credential in credentials:
                 values.add("token", credential, "git credential")
             self._found = _needles(values) | self._found
 
-    def _read_history(self) -> None:
+    def _is_copy_of_a_fixture(self, content: bytes, guarded: GuardedPaths) -> bool:
+        """Whether a hidden file equals a tracked one that the default rules spare, as after `cp .env.test .env`."""
+        return any(
+            self._is_denied(path) and not self._is_denied(path, tracked=True) and not covered(path, guarded.hidden)
+            for path in self._repository.tracked_with(content)
+        )
 
+    def _is_denied(self, path: str, tracked: bool = False) -> bool:
+        entry = self._lanes.policy.book.guarded_reads.find(path, False, whole=True, spared=lambda _: tracked)
+        return entry is not None and entry.action is Action.DENY
+
+    def _read_history(self) -> None:
         assert self._guarded
         book = self._lanes.policy.book
         matchers = [(m.active.origin.text, m.active.action, m.active.shipped) for m in book.guarded_reads.matchers]
         rules = hashlib.sha256(ascii(matchers).encode()).hexdigest()
-
-        def is_denied(path: str, tracked: bool = False) -> bool:
-            entry = book.guarded_reads.find(path, False, whole=True, spared=lambda _: tracked)
-            return entry is not None and entry.action is Action.DENY
-
         for checkout in self._checkouts():
             if checkout not in self._histories:
                 cache_file = self._state / f"git-history-{places.workspace_key(checkout.root)}"
                 self._histories[checkout] = _HistorySearch(self._repository, checkout, cache_file)
-            blobs = self._histories[checkout].new_blobs(rules, is_denied, MAX_FILE, MAX_TEXT)
+            blobs = self._histories[checkout].new_blobs(rules, self._is_denied, MAX_FILE, MAX_TEXT)
             # The default rules spare a tracked file, so its values are no secret in its older versions either.
-            spared = {blob for blob in blobs if blob.tracked and not is_denied(blob.path, tracked=True)}
+            spared = {blob for blob in blobs if blob.tracked and not self._is_denied(blob.path, tracked=True)}
             if len(spared) < len(blobs):
                 values = _values_of((blob.path, blob.content) for blob in blobs if blob not in spared)
                 values.remove(_values_of((blob.path, blob.content) for blob in spared))
@@ -410,12 +416,19 @@ class _HistorySearch:
         return blobs
 
     def _search(self, rules: str, is_guarded: Callable[[str], bool]) -> dict[str, str]:
-        """By id, the path of each guarded blob. Only the commits that the cache does not cover are searched."""
-        tips, blobs = self._load(rules)
-        listing = ("rev-list", "--all", "--reflog", "--parents", "--ignore-missing", f"-{MAX_COMMITS}", "--stdin")
-        rows = [row.split() for row in self._run(*listing, lines=[f"^{tip}" for tip in tips]).decode().splitlines()]
-        commits, whole = [row[0] for row in rows], True
+        """By id, the path of each guarded blob. Only the commits that the cache does not cover are searched.
+
+        A tip is a commit that a ref or a reflog names. git is given only the new tips to start from: with `--all`, it
+        would walk the whole history each time, just to learn that the oldest tag has been searched.
+        """
+        searched, blobs = self._load(rules)
+        tips = set(self._run("rev-list", "--no-walk", "--all", "--reflog", "--ignore-missing").decode().split())
+        if not (new := tips.difference(searched)):
+            return blobs
+        bounds = [*new, *(f"^{tip}" for tip in searched)]
+        commits = self._run("rev-list", "--ignore-missing", f"-{MAX_COMMITS}", "--stdin", lines=bounds).decode().split()
         judged: dict[bytes, bool] = {}
+        whole = True
         for start in range(0, len(commits), _COMMITS_PER_RUN):
             compare = ("diff-tree", "--stdin", "--always", "--root", "-r", "-c", "-z", "--raw", "--no-renames")
             changes = self._run(*compare, lines=commits[start : start + _COMMITS_PER_RUN])
@@ -426,7 +439,7 @@ class _HistorySearch:
                 if judged[name] and blob.strip(b"0") and len(blobs) < MAX_BLOBS:
                     blobs.setdefault(blob.decode(), self._path(name))
         if commits and whole:
-            self._save(rules, sorted({*tips, *commits} - {parent for row in rows for parent in row[1:]}), blobs)
+            self._save(rules, sorted(tips), blobs)
         return blobs
 
     def _path(self, name: bytes) -> str:

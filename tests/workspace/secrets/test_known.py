@@ -4,6 +4,7 @@ import os
 import pytest
 
 from sandbox.approval import Answer
+from sandbox.workspace.git import Git
 from sandbox.workspace.secrets import known
 from tests.lanes.network.servers import GitOverHttp, marker
 from tests.support import on_each_backend, on_host
@@ -142,6 +143,31 @@ def test_the_values_of_an_example_file_are_no_secret(proxied_box, workspace):
     assert proxied_box().bash(f"cat .env.example; echo {TOKEN}").stdout == (
         "SECRET_KEY=only-for-development\n[masked: TOKEN]\n"
     )
+
+
+def test_a_hidden_copy_of_a_tracked_fixture_does_not_mask_the_fixture(proxied_box, workspace):
+    on_host(workspace, f"git init -q; echo KEY=fixture-value-1 > .env.test; echo KEY={TOKEN} > notes; git add .")
+    on_host(workspace, "git commit -qm 1; cp .env.test .env; cp notes .env.local")
+    assert proxied_box().bash("cat .env.test notes").stdout == "KEY=fixture-value-1\nKEY=[masked: KEY]\n"
+
+
+def test_the_search_for_new_commits_does_not_walk_the_old_ones(proxied_box, workspace, monkeypatch):
+    """A commit in the middle is taken away, so that a walk through the whole history takes the first for new."""
+    commit = "GIT_COMMITTER_DATE=@$((1700000000 + i)) git commit -q --allow-empty -m $i"
+    on_host(workspace, f"git init -q; for i in $(seq 30); do {commit}; done; git tag first HEAD~29; rm -r .git/logs")
+    box, gone = proxied_box(), on_host(workspace, "git rev-parse HEAD~15").strip()
+    box.bash("git status")
+    on_host(workspace, f"echo A={TOKEN} > .env; git add .env; git commit -qm new; git rm -q .env")
+    (workspace / ".git/objects" / gone[:2] / gone[2:]).unlink()
+    inputs, run = {}, Git.run
+
+    def recording(git, checkout, *words, **options):
+        inputs[words[0]] = options.get("stdin")
+        return run(git, checkout, *words, **options)
+
+    monkeypatch.setattr(Git, "run", recording)
+    assert box.bash("git show HEAD:.env").stdout == "A=[masked: A]\n"
+    assert inputs["diff-tree"].decode() == on_host(workspace, "git rev-parse HEAD")
 
 
 @on_each_backend
