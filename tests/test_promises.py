@@ -1,10 +1,19 @@
-"""Tests that state the promises of docs/security.md."""
+"""The promises of docs/security.md, and the tests that hold each.
+
+`PROMISES` maps the first words of each row to its tests, less their `test_`. To audit a promise, take out a line that
+enforces it, and run those tests with `pytest -k`: one must fail. Where two lines enforce a claim, take out both. Never
+run a runner without its own process namespace, since it signals every process that it sees.
+
+The tests below the table are those that belong to no one module.
+"""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +29,136 @@ from sandbox.workspace import tmp
 from sandbox.workspace.repository import Repository
 from tests.support import bash, door_for, on_host
 
+PROMISES = {
+    "Nothing in the workspace changes": """
+        only_the_write_lane_changes_the_workspace_and_what_it_makes_is_the_callers
+        a_view_takes_the_changes_and_leaves_the_workspace_alone
+        with_no_approver_a_write_is_denied_and_keeps_its_output
+        a_prepared_call_changes_nothing_until_it_is_finished_with_a_yes
+        a_denied_path_drops_all_of_a_previews_changes
+        no_rule_applies_a_preview_that_timed_out
+        a_deferred_call_is_resumed_once_by_any_sandbox
+        work_done_on_the_host_meanwhile_is_not_overwritten
+        a_preview_that_is_run_again_is_asked_about_again_with_its_new_diff
+        a_deny_added_while_the_prompt_is_open_beats_the_approval
+        a_deny_added_during_the_prompt_covers_a_change_that_the_command_does_not_name
+        edits_follow_the_path_rules
+    """,
+    "Hidden files stay hidden": """
+        secrets_are_hidden_at_any_depth_and_samples_fixtures_and_tracked_files_are_not
+        a_hidden_file_is_hidden_however_it_is_named
+        a_file_with_an_odd_name_is_hidden_or_the_call_is_refused
+        a_folder_outside_is_shown_to_one_call_without_its_secrets
+        a_file_created_or_replaced_on_the_host_is_hidden_in_the_next_call
+        a_file_that_is_saved_while_a_lane_starts_is_hidden_in_it
+        a_secret_that_appears_after_the_spare_started_is_hidden
+        no_rename_link_or_move_of_a_parent_reveals_a_file
+        a_job_is_stopped_and_shows_nothing_of_a_hidden_file_that_is_saved
+        so_is_a_call_in_flight
+        a_job_is_stopped_when_the_user_makes_a_hidden_file_but_not_when_it_does
+    """,
+    "A value that is in a hidden file": """
+        a_hidden_files_value_is_masked_in_a_copy_as_soon_as_it_is_saved
+        a_hidden_name_that_only_git_holds_is_masked
+        each_call_takes_its_values_from_its_own_caller
+        a_given_value_is_masked_wherever_it_comes_back_also_in_a_later_sandbox
+        a_secret_is_masked_across_chunks_and_cuts
+        exact_bytes_are_whole_or_refused
+        a_pending_request_holds_no_secret
+        a_secret_is_masked_in_the_files_of_tmp_that_a_request_shows
+        a_mask_is_never_written
+        an_agents_own_tool_cannot_write_a_mask_over_a_secret
+    """,
+    "A credential in git's configuration": """
+        no_lane_has_the_credentials_in_gits_configuration
+        an_approved_push_uses_the_credential_and_keeps_it
+        a_call_that_may_write_another_protected_path_gets_no_git_credential
+    """,
+    "An allowed command cannot change a protected path": """
+        protected_paths_cannot_be_written_moved_or_replaced
+        what_a_deny_rule_protects_stays_so_inside_an_approved_folder
+        git_config_on_the_host_stops_nothing_and_opens_nothing
+        the_runner_that_guards_the_write_lane_is_closed_to_its_commands
+        a_link_cannot_stand_in_for_a_protected_path_or_its_parent
+        a_background_job_is_watched_between_calls_and_stopped_with_a_reason
+        the_next_start_takes_what_a_killed_sandbox_left_and_nothing_of_the_users
+    """,
+    "Calls in the read lane": """
+        calls_in_the_read_lane_are_kept_from_each_other_and_not_from_their_own_children
+    """,
+    "The rest of the machine": """
+        no_lane_sees_a_file_beside_the_workspace_or_in_the_users_home
+        no_plan_lets_a_lane_write_more_of_the_host_than_the_workspace
+        the_root_file_system_is_read_only
+        the_hosts_variables_stay_outside
+        a_backend_gives_a_lane_namespaces_of_its_own
+        the_runner_refuses_to_start_among_other_processes
+        a_command_has_no_capabilities_and_can_gain_none
+        sockets_and_fifos_are_hidden_from_the_read_lane_only
+        the_read_lane_reaches_no_socket_or_fifo_in_a_dependency
+        the_hosts_loopback_is_out_of_reach
+        a_call_that_is_given_a_secret_has_no_proxy_unless_it_asks_for_the_network
+        a_job_keeps_its_network_and_no_other_call_or_job_has_it
+        a_new_host_is_asked_about_once_a_call
+        a_denied_host_and_a_private_address_are_refused_unasked
+    """,
+    "An unapproved command cannot prepare code": """
+        what_an_unapproved_call_leaves_in_a_private_folder_does_not_reach_the_write_lane
+        an_approved_call_gets_just_the_files_that_it_was_given
+    """,
+    "What an unapproved call writes in `/tmp`": """
+        nothing_unnamed_reaches_an_allowed_command_a_job_or_a_reader_with_a_secret
+        a_lane_with_any_kind_of_secret_has_nothing_of_the_shared_tmp
+        a_command_that_names_one_file_in_tmp_gets_no_other
+        the_person_reads_the_script_that_will_run
+        a_script_cannot_be_swapped_while_the_prompt_is_open
+        a_script_cannot_be_swapped_while_it_is_copied_for_its_command
+        a_declined_preview_leaves_nothing_in_tmp
+    """,
+    "No parser written in C": """
+        no_parser_is_loaded_in_the_calling_process
+        a_parser_that_is_taken_over_reaches_nothing
+    """,
+    "A workspace cannot make the sandbox run code": """
+        the_environment_that_we_run_from_is_protected
+        a_sandbox_that_is_installed_in_its_workspace_works_and_cannot_be_changed
+        a_module_that_an_agent_writes_is_not_imported_by_the_sandbox
+        a_module_in_the_workspace_is_not_imported_by_the_sandboxs_dependencies
+        the_service_imports_nothing_from_the_workspace
+        nothing_that_the_workspace_configures_is_run
+        git_on_the_host_fetches_nothing_through_a_program_that_the_repository_names
+        no_program_from_the_workspace_is_run_on_the_host
+    """,
+    "Every call is on record": """
+        a_call_that_cannot_be_recorded_does_not_run
+        no_preview_runs_before_its_call_is_on_record
+        an_undo_waits_until_its_record_is_on_disk
+        a_users_tool_waits_until_its_record_is_on_disk
+        an_agents_own_edit_waits_until_its_record_is_on_disk
+        a_connection_waits_until_its_record_is_on_disk
+        only_a_durable_record_waits_for_the_disk_and_only_once
+        our_own_places_are_out_of_reach_when_the_workspace_is_home
+        no_lane_sees_the_audit_log_whatever_it_is_given
+    """,
+    "No built-in tool runs unsandboxed": """
+        with_no_backend_every_built_in_tool_is_an_error
+    """,
+}
+TESTS = Path(__file__).parent
 SECRET = "mk7f3a9c1e5b2d48e6a0c4"
+
+
+def test_each_promise_of_the_manual_has_an_entry():
+    section = (TESTS.parent / "docs/security.md").read_text().split("## What is promised")[1].split("\n## ")[0]
+    rows = re.findall(r"(?m)^\| (.+?) \|", section)[1:]
+    assert [next(filter(row.startswith, PROMISES), row) for row in rows] == list(PROMISES)
+
+
+def test_each_entry_names_tests_that_exist():
+    code = "".join(file.read_text() for file in TESTS.rglob("test_*.py"))
+    defined = set(re.findall(r"(?m)^def test_(\w+)", code))
+    assert all(map(str.split, PROMISES.values()))
+    assert [name for names in PROMISES.values() for name in names.split() if name not in defined] == []
 
 
 @pytest.fixture
