@@ -13,7 +13,6 @@ Finding is too slow to do before every call. So the result also lists what it de
 """
 
 import os
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -74,8 +73,6 @@ class GuardedPaths:
     """Any change to one of these paths may change the result."""
     trigger_folders: set[str] = field(default_factory=set)
     """An entry that comes or goes in one of these folders may change the result."""
-    found_at: int = field(default_factory=time.time_ns)
-    """When the search began."""
 
     def is_outdated_by(self, events: FileEvents) -> bool:
         if events.marks_changed or not events.exact or not events.moved.isdisjoint(self.identities):

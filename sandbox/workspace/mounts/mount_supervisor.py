@@ -294,7 +294,7 @@ class MountSupervisor:
             if events is None or events.may_include(path):
                 return self._activity.rules_out(path, since)
             changed = found.st_ctime_ns if (found := status(path)) else 0  # its event may still be on the way
-            return changed > before.found_at - _CLOCK_TICK and self._activity.rules_out(path, changed - _CLOCK_TICK)
+            return changed > since - _CLOCK_TICK and self._activity.rules_out(path, changed - _CLOCK_TICK)
 
         granted = frozenset().union(*self._grants)
         hidden = list(filter(has_foreign_content, guarded.hidden.keys() - before.hidden.keys()))

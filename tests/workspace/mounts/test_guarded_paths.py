@@ -154,7 +154,7 @@ def test_a_vendor_folder_is_the_projects_own_unless_a_package_manager_made_it(op
 def test_a_command_goes_on_when_it_makes_a_file_hidden_that_it_could_read_before(open_lanes, host):
     lanes = open_lanes()
     lanes.write("true")
-    host("mkdir -p vendor/{composer,a/b}; echo shown > vendor/a/b/test.key; sleep 0.05")
+    host("mkdir -p vendor/{composer,a/b}; sleep 0.05; echo shown > vendor/a/b/test.key; sleep 0.05")
     assert lanes.write("rmdir vendor/composer; sleep 0.3").code == 0
     assert lanes.write("cat vendor/a/b/test.key").code == 1
 
