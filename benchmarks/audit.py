@@ -44,7 +44,9 @@ class Writer:
         verdict = Verdict(part.effect, part.action, part.reason, parts=(part,), lane=Lane.READ)
         call = Call(f"{self.count:012}", "bash", args, self.workspace)
         result = Result(status, output, 0, id=call.id, verdict=verdict, lane=Lane.READ)
-        self.log.begin(call, verdict, self.policy, durable)
+        self.log.begin(call, verdict, self.policy)
+        if durable:
+            self.log.sync()
         self.log.finish(result, touched)
 
     def fill(self, records):

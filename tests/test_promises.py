@@ -25,6 +25,7 @@ from sandbox.lanes.backends import bubblewrap
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Access, Lane, Process
 from sandbox.service.launch import _import_path
+from sandbox.tools.registry import BUILT_IN
 from sandbox.workspace import tmp
 from sandbox.workspace.repository import Repository
 from tests.support import bash, door_for, on_host
@@ -421,6 +422,7 @@ def test_with_no_backend_every_built_in_tool_is_an_error(open_box, workspace, tm
         "list_directory": {"path": "."},
         "directory_tree": {"path": "."},
     }
+    assert BUILT_IN.keys() - calls.keys() == {"list_jobs", "job_output", "stop_job"}  # which never start a lane
     (workspace / "a").write_text("marker")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     monkeypatch.setattr(bubblewrap.shutil, "which", lambda *_, **__: None)

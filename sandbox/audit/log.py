@@ -70,8 +70,8 @@ class AuditLog:
         self._running: dict[str, _CallState] = {}
         self._recent: dict[str, _CallState] = {}
 
-    def begin(self, call: Call, verdict: Verdict | None, policy: Policy, durable: bool) -> None:
-        """Put a call on record before it runs: on disk, if `durable`. An invalid call has no verdict."""
+    def begin(self, call: Call, verdict: Verdict | None, policy: Policy) -> None:
+        """Put a call on record before it runs. `sync` puts that on disk. An invalid call has no verdict."""
         redactor = Redactor(self._mask)
         record = _call_record(call, verdict, self.workspace, redactor)
         root, branch = self._repository.head() or (None, None)
@@ -81,8 +81,6 @@ class AuditLog:
             from sandbox.audit import telemetry
 
             state.trace = telemetry.start_trace(record)
-        if durable:
-            self.sync()
 
     def approval(self, call_id: str, answer: Answer, waited: float, verdict: Verdict | None) -> None:
         """Record an answer, and what it was an answer to. A pending call counts as running again."""

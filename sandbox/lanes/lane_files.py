@@ -1,4 +1,7 @@
-"""The host's side of the runner's file operations. None opens through a symlink. They raise the lane's `OSError`."""
+"""The host's side of the runner's file operations. None opens through a symlink.
+
+Each raises the lane's `OSError`, but for `probe`, which reports a path that it cannot use as a `FileKind`.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class Window(NamedTuple):
     """Bytes of its first line that lie before `data`."""
     size: int
     lines: int | None
-    """None for a huge file."""
+    """None for a file of more than 8 MiB, which is not read whole just to count them."""
     version: str
     head: bytes
     binary: bool

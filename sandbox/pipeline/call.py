@@ -30,7 +30,7 @@ from sandbox.pipeline import messages
 from sandbox.pipeline.decide import Decision, decide, decide_again, judge_preview
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool
-from sandbox.pipeline.steps import Apply, External, Outdated, Step, first_step, resumed_step
+from sandbox.pipeline.steps import Apply, External, Outdated, Step, prepare_step, resumed_step
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import decode_arguments
 
@@ -188,7 +188,7 @@ class CallExecution:
         services, decision = self._services, self.decision
         services.workspace.secrets.refresh()
         policy = decision.policy if decision else services.workspace.policy
-        services.audit.begin(self.call, decision.verdict if decision else None, policy, False)
+        services.audit.begin(self.call, decision.verdict if decision else None, policy)
         self._record_open = True
         if decision:
             self._find_step(decision)
@@ -197,7 +197,7 @@ class CallExecution:
         self.step = self.answer = None
         while True:
             try:
-                found = first_step(self._services, self._caller, decision)
+                found = prepare_step(self._services, self._caller, decision)
                 break
             except Outdated as outdated:
                 if not self._may_rerun():
@@ -271,7 +271,10 @@ class CallExecution:
                 self._rerun(step.decision, outdated.result)
 
     def _refusal(self, step: Step) -> Result | None:
-        """The result of a call whose step may not be taken. No step is taken without passing here."""
+        """The result of a call whose step may not be taken, or None if it may.
+
+        `finish` asks just before the step. For an agent's own tool, which is `already_taken` by then, `hand_over` did.
+        """
         answer = self.answer
         if step.verdict.action is Action.DENY:
             return step.deny(step.verdict)

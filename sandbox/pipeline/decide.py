@@ -1,6 +1,7 @@
-"""From a call to the policy's answer. `_judge` is the one function that asks the policy about a call.
+"""From a call to the policy's answer. `_judge` is the one function that gives a call its verdict.
 
-Nothing here runs, records or changes anything.
+Nothing here runs, records or changes anything. What shows only while a call runs is judged then: a host in egress.py,
+and a path behind a link in /tmp or a look-alike name in tools/path_lookup.py.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@
     Undo      take an earlier call back
     External  let an agent's own tool run
 
-`first_step` does all that needs no approval to arrive at one, and changes nothing in the workspace. Only `take` does,
+`prepare_step` does all that needs no approval to arrive at one, and changes nothing in the workspace. Only `take` does,
 and only after the record is on disk. Whether a step may be taken is for call.py to say.
 """
 
@@ -62,7 +62,7 @@ class Outdated(Exception):
         self.result = result
 
 
-def first_step(services: Services, caller: Caller, decision: Decision) -> Step | Result:
+def prepare_step(services: Services, caller: Caller, decision: Decision) -> Step | Result:
     """Do all that needs no approval. A preview that changed nothing is already the result."""
     tool, verdict, secrets = decision.tool, decision.verdict, services.workspace.secrets
     if isinstance(tool, UndoTool):
@@ -77,7 +77,7 @@ def first_step(services: Services, caller: Caller, decision: Decision) -> Step |
         secrets.refuse_edits(decision.intent.edits)
         return Write(services, caller, decision).draft(tool)
     if verdict.lane is Lane.PREVIEW:
-        return Apply(services, caller, decision).preview()
+        return Apply(services, caller, decision).run_preview()
     return Run(services, caller, decision)
 
 
@@ -216,7 +216,7 @@ class Run(Step):
     """Run the tool in the lane of its verdict."""
 
     def __init__(self, services: Services, caller: Caller, decision: Decision, tmp_digest: str | None = None) -> None:
-        """`tmp_digest` is that of the files in /tmp which a person's answer is for. None until one is asked."""
+        """`tmp_digest` is the digest of the files in /tmp which a person's answer is for. None until one is asked."""
         super().__init__(services, caller, decision)
         self._tmp_digest = tmp_digest
         self._own_tmp = is_trusted(self.verdict.lane, self.verdict.access)
@@ -259,7 +259,7 @@ class Run(Step):
         return self._result(self._with_hints(outcome, lane, notes), lane)
 
     def refuse(self, why: str) -> Result:
-        """Of several files to read, those that needed no approval are still read."""
+        """Of several files to read, those that the policy allows by themselves are still read."""
         rest = without_reads(self._workspace, self.decision, Action.ASK, Action.DENY)
         if rest is None or self._caller.cancel.cancelled:
             return super().refuse(why)
@@ -355,7 +355,8 @@ class Write(Step):
         if draft.before == draft.after:
             return self._result(draft.outcome, Lane.READ, *self._notes)
         cancel = self._caller.cancel
-        with workspace.writing(cancel) if self.changes else workspace.lock.write(cancel):  # The other is in /tmp.
+        # A draft with no `changes` is of a file in the sandbox's own /tmp, which no other sandbox writes.
+        with workspace.writing(cancel) if self.changes else workspace.lock.write(cancel):
             if self.changes:
                 workspace.refuse_open_files([change.path for change in self.changes])
                 self._services.audit.sync()
@@ -373,9 +374,9 @@ class Apply(Step):
     """Apply exactly the changes that a preview made, without running the command again."""
 
     _tmp_digest: str | None = None
-    """That of the files in /tmp which the command names, as the preview found them."""
+    """The digest of the files in /tmp which the command names, as the preview found them."""
 
-    def preview(self) -> Step | Result:
+    def run_preview(self) -> Step | Result:
         """Run the command on a view. Where none can be made, a person is asked about running it for real."""
         tmp_digest = self._workspace.tmp.digest(named_in(self.decision.intent, self.decision.context))
         try:

@@ -52,7 +52,7 @@ class Preview(Generic[T]):
     error: ChangeError | None
     """Why its changes had to be dropped."""
     token: bytes
-    """That of the writers' lock when it began. `apply` takes it."""
+    """The writers' lock's token when the preview began. It tells `apply` whether another call has written since."""
 
 
 class Workspace:

@@ -28,7 +28,9 @@ class CallRecorder:
         verdict = Verdict(effect, Action(action), reason, rule, parts, lane) if action else None
         made = Call(os.urandom(6).hex(), tool, {"command": command} if args is None else args, self.workspace)
         made = replace(made, **call)
-        self.log.begin(made, verdict, self.policy, durable)
+        self.log.begin(made, verdict, self.policy)
+        if durable:
+            self.log.sync()
         return made.id
 
     def finish(self, call_id, status="ok", output="hi\n", touched=None, lane=Lane.READ, **result):

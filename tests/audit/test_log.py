@@ -29,7 +29,7 @@ policy = types.SimpleNamespace(digest="d", layers=(), text=lambda: "version: 1")
 log = AuditLog(Repository(workspace))
 print("ready", flush=True)
 for number in range(int(count)):
-    log.begin(Call(f"{name}-{number}", "bash", {"command": "true"}, workspace), None, policy, False)
+    log.begin(Call(f"{name}-{number}", "bash", {"command": "true"}, workspace), None, policy)
     print(f"{name}-{number}", flush=True)
     if name == "stuck":
         sys.stdin.read()
@@ -293,7 +293,7 @@ from sandbox.workspace.repository import Repository
 from sandbox.model import Call
 from sandbox.policy import PolicySource
 call = Call("1", "bash", {{"command": "ls"}}, "/")
-AuditLog(Repository({recorder.workspace!r})).begin(call, None, PolicySource({recorder.workspace!r}).current(), False)
+AuditLog(Repository({recorder.workspace!r})).begin(call, None, PolicySource({recorder.workspace!r}).current())
 print(*{{"re2", "opentelemetry", "sandbox.audit.query"}} & sys.modules.keys())
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
@@ -307,7 +307,7 @@ from sandbox.model import Call
 from sandbox.policy import PolicySource
 from sandbox.workspace.repository import Repository
 log = AuditLog(Repository({recorder.workspace!r}))
-log.begin(Call("1", "bash", {{"command": "ls"}}, "/"), None, PolicySource({recorder.workspace!r}).current(), False)
+log.begin(Call("1", "bash", {{"command": "ls"}}, "/"), None, PolicySource({recorder.workspace!r}).current())
 if os.fork():
     os.wait()
     print(flush=True)

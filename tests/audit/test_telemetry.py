@@ -26,7 +26,7 @@ metrics.set_meter_provider(MeterProvider([reader]))
 log, verdict = AuditLog(Repository(sys.argv[1])), Verdict(Effect.READ_ONLY, Action.ALLOW, "")
 with trace.get_tracer("app").start_as_current_span("outer", attributes=json.loads(sys.argv[2])):
     call = Call("id-1", "bash", {"command": "PASSWORD=opensesame false"}, "/", agent="builder")
-    log.begin(call, verdict, PolicySource(sys.argv[1]).current(), False)
+    log.begin(call, verdict, PolicySource(sys.argv[1]).current())
     log.finish(Result(Status.ERROR, "opensesame!", 1, id="id-1", lane=Lane.READ), None)
 data = reader.get_metrics_data()
 print(json.dumps([

@@ -217,7 +217,7 @@ def test_while_a_job_runs_only_a_read_that_names_tmp_waits_for_a_scan(box, monke
 def test_removing_a_folder_in_the_read_lane_frees_both_copies(box, private_state):
     box.bash("mkdir /tmp/d; touch /tmp/d/big", direct=True)
     box.bash("rm -r /tmp/d")
-    assert list(private_state.rglob("big")) == []
+    assert [folder for folder, _, names in os.walk(private_state) if "big" in names] == []
     box.write("/tmp/d/big", "again")
     box.bash("true", direct=True)
     assert box.bash("cat /tmp/d/big").stdout == "again"
