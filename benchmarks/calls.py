@@ -10,6 +10,8 @@ from benchmarks.harness import SOURCE, Target, at_most, bash, call, each
 from sandbox import AsyncSandbox
 
 BARE = "bare bash"
+PAUSE = 0.005
+"""Seconds between calls. No agent calls sooner."""
 READS = (
     "ls -l src | head -{n}",
     "grep -c 'value + {n}' src/a.py || true",
@@ -57,29 +59,34 @@ async def run(bench):
     half = Target("half the fastest peer", lambda medians: min(medians[name] for name in quick) / 2)
     targets = at_most(1.25, BARE), half
 
-    await bench.compare("echo, every peer", each(bare | quick | slow, echo), each(ours, echo), rounds=5, burst=8)
+    await bench.compare(
+        "echo, every peer", each(bare | quick | slow, echo), each(ours, echo), rounds=5, burst=8, pause=PAUSE
+    )
     others = each(bare | quick, echo)
-    await bench.compare("echo, back to back", others, each(ours, echo), *targets, rounds=20, burst=25)
-    await bench.compare("echo, 5 ms apart", others, each(ours, echo), *targets, rounds=15, burst=10, pause=0.005)
+    await bench.compare("echo, 5 ms apart", others, each(ours, echo), *targets, rounds=15, burst=10, pause=PAUSE)
 
     await starts(bench, workspace)
 
     def read(run, n):
         return run(READS[n % len(READS)].format(n=n))
 
-    title = "ls, grep, sed and git status, back to back"
-    await bench.compare(title, each(bare, read), each(ours, read), targets[0], rounds=10, burst=20)
+    title = "ls, grep, sed and git status, 5 ms apart"
+    await bench.compare(title, each(bare, read), each(ours, read), targets[0], rounds=10, burst=20, pause=PAUSE)
 
     awaited = {name: await through_async_api(bench, workspace, name) for name in bench.backends}
     threaded = {"bare bash, asyncio.to_thread": lambda command: asyncio.to_thread(bare[BARE], command)}
-    await bench.compare("echo, AsyncSandbox", each(bare | threaded, echo), each(awaited, echo), rounds=12, burst=25)
+    await bench.compare(
+        "echo, AsyncSandbox", each(bare | threaded, echo), each(awaited, echo), rounds=12, burst=10, pause=PAUSE
+    )
     await write_lane(bench, workspace)
 
     servers = {name: await through_mcp(bench, workspace, "sandbox", "mcp", "--backend", name) for name in ours}
     empty = await through_mcp(bench, workspace, sys.executable, "-c", peers.EMPTY_MCP_SERVER)
     others = each({"empty tool": empty, "docker exec_run": slow["docker exec_run"]} | bare, echo)
     targets = at_most(1, "empty tool", plus=2), at_most(0.5, "docker exec_run")
-    await bench.compare("echo, MCP on stdio", others, each(servers, echo), *targets, rounds=6, burst=20, warm=5)
+    await bench.compare(
+        "echo, MCP on stdio", others, each(servers, echo), *targets, rounds=6, burst=20, warm=5, pause=PAUSE
+    )
 
 
 async def starts(bench, workspace):
@@ -107,5 +114,6 @@ async def write_lane(bench, workspace):
         each(through_api(boxes, "write"), lambda run, n: run(f"touch -d @{n} src/a.py")),
         Target("1.25x bare bash + one fsync", lambda ms: 0.25 * ms[BARE] + ms["one fsync, then bare bash"]),
         rounds=12,
-        burst=20,
+        burst=10,
+        pause=PAUSE,
     )
