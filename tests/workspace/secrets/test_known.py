@@ -1,5 +1,8 @@
 import base64
+import fnmatch
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +16,21 @@ TOKEN = marker()
 GIVES = "allow: [{bash: sh job.sh, with: {env: [TOKEN], files: [.env]}}]"
 
 
+def stored_in(state, pattern="*"):
+    """The content of the matching files. Views are removed in the background, so a file may vanish meanwhile."""
+    contents = []
+    for folder, _, names in os.walk(state):
+        for path in fnmatch.filter((f"{folder}/{name}" for name in names), pattern):
+            with suppress(FileNotFoundError, PermissionError):
+                if os.path.isfile(path):
+                    contents.append(Path(path).read_bytes())
+    return b"".join(contents)
+
+
 def assert_not_stored(state, *secrets):
-    files = [path for path in state.rglob("*") if path.is_file() and os.access(path, os.R_OK)]
-    assert any(b"job.sh" in path.read_bytes() for path in files)
-    assert not [path for path in files for secret in secrets if secret.encode() in path.read_bytes()]
+    stored = stored_in(state)
+    assert b"job.sh" in stored
+    assert not [secret for secret in secrets if secret.encode() in stored]
 
 
 @on_each_backend
@@ -115,7 +129,7 @@ def test_a_given_value_is_masked_wherever_it_comes_back_also_in_a_later_sandbox(
     assert TOKEN not in everything_said_about(later, "debug.log")
     later.bash(f"echo {TOKEN}")
     later.close()
-    log = b"".join(path.read_bytes() for path in private_state.rglob("audit.db*") if path.is_file())
+    log = stored_in(private_state, "*/audit.db*")
     assert b"echo [masked: TOKEN]" in log and TOKEN.encode() not in log
 
 
@@ -134,7 +148,7 @@ def test_a_pending_request_holds_no_secret(proxied_box, workspace, private_state
     on_host(workspace, f"echo TOKEN={TOKEN} | tee .env > copy.txt")
     box = proxied_box()
     result = box.call("bash", {"command": "cat copy.txt; echo more >> copy.txt"}, approver=lambda _: Answer("later"))
-    stored = b"".join(path.read_bytes() for path in private_state.rglob("pending/**/*") if path.is_file())
+    stored = stored_in(private_state, "*/pending/*")
     assert result.status == "pending" and b"[masked: TOKEN]" in stored and TOKEN.encode() not in stored
 
 
