@@ -124,6 +124,7 @@ class Explainer:
             *self._hidden(script, text, cwd, output, errors, access),
             *self._unmounted(script, text, errors),
             *self._read_only(errors, access),
+            *self._interrupted(errors),
             *self._network(script, text, errors, access, jobs),
             *self._variables(script, text, errors, access),
         )
@@ -234,6 +235,11 @@ class Explainer:
                 "In the sandbox, only the workspace, /tmp and $HOME can be written, and protected paths such as git's "
                 "config only with approval. Install packages into the workspace, such as in a virtualenv."
             )
+
+    def _interrupted(self, errors: str) -> Iterator[Note]:
+        """A signal can end a system call while the write monitor holds it, unless its handler asks for a restart."""
+        if self._lane is Lane.WRITE and ("Interrupted system call" in errors or "EINTR" in errors):
+            yield Note("The sandbox traces file creation, so a signal can interrupt that now and then. Run it again.")
 
     def _network(self, script: shell.Script, text: str, errors: str, access: Access, jobs: bool) -> Iterator[Note]:
         """The network, ports, processes and services, of which the lane has its own or none."""

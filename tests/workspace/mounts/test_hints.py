@@ -127,3 +127,9 @@ def test_the_model_gets_the_note_although_the_command_succeeded(backend, repo, h
             result = box.call("bash", {"command": command})
             assert result.exit_code == 0 and "marker" not in result.output and ".env is hidden" in result.output
         assert box.call("bash", {"command": "cat a.txt"}).notes == ()
+
+
+@pytest.mark.parametrize("lane", [Lane.WRITE, Lane.PREVIEW])
+def test_an_interrupted_system_call_is_put_down_to_tracing_only_where_there_is_some(explain, lane):
+    said = explain("perl build.pl", "mkdir out: Interrupted system call", lane)
+    assert ("traces file creation" in said) == (lane is Lane.WRITE)
