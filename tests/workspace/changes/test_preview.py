@@ -62,10 +62,10 @@ def test_accepting_equals_running_directly_and_declining_or_undoing_equals_nothi
             before = snapshot(workspace, times=True)
             script = random_script(rng, twin, 15)
             command = f"echo {shlex.quote(script)} | bash"
-            approver.answer = False
+            approver.answers = [False]
             assert bash(box, command).status == "denied", script
             assert snapshot(workspace, times=True) == before, script
-            approver.answer = True
+            approver.answers = [True]
             result = bash(box, command)
             assert (result.status, result.applied, result.lane) == ("ok", True, "preview"), result.output
             assert snapshot(workspace) == snapshot(twin), script
