@@ -38,11 +38,7 @@ if TYPE_CHECKING:
 _X86_64, _X86, _ARM64, _ARM, _RISCV64 = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028, 0xC00000F3
 _COLUMNS = {_X86_64: 0, _X86: 1, _ARM: 2, _ARM64: 3, _RISCV64: 3}
 # A call's number in each of those columns, the argument with its open flags, and those with each folder and path.
-_CALLS = (
-    ((2, 5, 5, None), 1, [(None, 0)]),  # open
-    ((257, 295, 322, 56), 2, [(0, 1)]),  # openat
-    ((437, 437, 437, 437), None, [(0, 1)]),  # openat2, whose flags a filter cannot read
-    ((85, 8, 8, None), None, [(None, 0)]),  # creat
+_CREATING = (
     ((83, 39, 39, None), None, [(None, 0)]),  # mkdir
     ((258, 296, 323, 34), None, [(0, 1)]),  # mkdirat
     ((133, 14, 14, None), None, [(None, 0)]),  # mknod
@@ -51,11 +47,20 @@ _CALLS = (
     ((266, 304, 331, 36), None, [(1, 2)]),  # symlinkat
     ((86, 9, 9, None), None, [(None, 0), (None, 1)]),  # link
     ((265, 303, 330, 37), None, [(0, 1), (2, 3)]),  # linkat
+)
+_CALLS = (
+    *_CREATING,
+    ((2, 5, 5, None), 1, [(None, 0)]),  # open
+    ((257, 295, 322, 56), 2, [(0, 1)]),  # openat
+    ((437, 437, 437, 437), None, [(0, 1)]),  # openat2, whose flags a filter cannot read
+    ((85, 8, 8, None), None, [(None, 0)]),  # creat
     ((82, 38, 38, None), None, [(None, 0), (None, 1)]),  # rename
     ((264, 302, 329, 38), None, [(0, 1), (2, 3)]),  # renameat
     ((316, 353, 382, 276), None, [(0, 1), (2, 3)]),  # renameat2
 )
 _SIGNATURES = {(arch, call[0][column]): call[1:] for arch, column in _COLUMNS.items() for call in _CALLS}
+_NEVER_REPLACING = {(arch, call[0][column]) for arch, column in _COLUMNS.items() for call in _CREATING}
+"""Like an open with O_EXCL, these fail if the name exists, so they cannot change a mounted file."""
 _IO_URING_SETUP = 425
 _SECCOMP = {"x86_64": 317, "aarch64": 277, "riscv64": 277}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -168,24 +173,22 @@ class WriteMonitor:
             self._start = time.clock_gettime_ns(_COARSE_CLOCK)
             self._write(UNFINISHED)
         self._callers[thread] = number
-        refused = self._refuses(
-            thread, _SIGNATURES.get((architecture, number & hardening.WITHOUT_X32), (None, [])), arguments
-        )
+        refused = self._refuses(thread, (architecture, number & hardening.WITHOUT_X32), arguments)
         response = _RESPONSE.pack(cookie, 0, -errno.EROFS, 0) if refused else _RESPONSE.pack(cookie, 0, 0, _CONTINUE)
         try:
             fcntl.ioctl(self._listener, _SEND, response)
         except FileNotFoundError:
             return  # the caller has died, or is handling a signal
 
-    def _refuses(self, thread: int, signature: Signature, arguments: list[int]) -> bool:
+    def _refuses(self, thread: int, call: tuple[int, int], arguments: list[int]) -> bool:
         """Whether the call names a protected path that has no mount, or moves a folder above one.
 
         A protected file is refused even while it has its mount, which could fall off before the call runs.
         """
-        (flags, places), unmounted = signature, self._mounts.writable
+        (flags, places), unmounted = _SIGNATURES.get(call, (None, [])), self._mounts.writable
         if self._mounts.exposed:
             return not _is_runner_thread(thread)
-        if not unmounted and flags is not None and arguments[flags] & os.O_EXCL:
+        if not unmounted and (call in _NEVER_REPLACING or (flags is not None and arguments[flags] & os.O_EXCL)):
             return False
         for index, (folder, address) in enumerate(places):
             try:
