@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from benchmarks.harness import call, each, figure, heading
-from sandbox.workspace.secrets.masking import MaskedStream, Masking
+from sandbox.workspace.secrets.masking import Literals, MaskedStream, Masking, needles
 
 ADDRESS = "127.0.0.2"
 BLOCK, BLOCKS, REQUESTS = bytes(1 << 20), 200, 200
@@ -46,5 +46,5 @@ async def run(bench):
 
     chunk = (b"collected 120 items; tests/test_shop.py passed\n" * 2000)[: 1 << 16]
     secrets = {f"{count} secrets": {os.urandom(16).hex(): "NAME" for _ in range(count)} for count in (1, 30)}
-    streams = {name: MaskedStream(Masking(values)) for name, values in secrets.items()}
+    streams = {name: MaskedStream(Masking(Literals(needles(values)))) for name, values in secrets.items()}
     await bench.compare("Masking 64 KiB", {}, each(streams, lambda stream, _: stream.feed(chunk)), rounds=160)

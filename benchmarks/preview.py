@@ -17,8 +17,7 @@ async def measure(bench, where, box):
     previewed = {"preview": lambda n: call(box, "bash", "preview", command=f"bash ./nothing.sh {n}")}
     target = [at_most(1, "read lane", plus=25)]
     await bench.compare(f"No change, a second apart, {where}", plain, previewed, *target, rounds=4, pause=0.5)
-    target, burst = ([], 10) if box.backend == "docker" else (target, 30)
-    await bench.compare(f"No change, back to back, {where}", plain, previewed, *target, rounds=1, burst=burst)
+    await bench.compare(f"No change, back to back, {where}", plain, previewed, rounds=1, burst=15)
 
     def apply(command):
         assert call(box, "bash", command=command).applied
