@@ -283,7 +283,7 @@ class CallExecution:
                 return step.refuse(messages.CANCELLED)
             return step.refuse(messages.NOT_ANSWERED if step.decision.policy.prompts else messages.NEVER_ASKS)
         if answer and answer.choice is Choice.LATER:
-            return step.postpone(messages.waiting(self.call.id, step.verdict))
+            return step.stopped(Status.PENDING, messages.waiting(self.call.id, step.verdict))
         if answer and not answer.approved:
             return step.refuse(messages.declined(step.verdict, answer))
         # A call can wait for long. A rule that forbids it by now has the last word.

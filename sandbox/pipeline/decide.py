@@ -64,9 +64,7 @@ def decide(
     args = validate(tool, call.args)
     context = context or workspace.policy_context(call.cwd)
     intent = tool.intent(args, context)
-    decision = Decision(
-        call, tool, args, policy, context, intent, _judge(workspace, policy, call, tool, intent, context)
-    )
+    decision = Decision(call, tool, args, policy, context, intent, _judge(workspace, policy, tool, intent, context))
     if decision.verdict.action is Action.DENY:
         return without_reads(workspace, decision, Action.DENY) or decision
     return decision
@@ -75,7 +73,7 @@ def decide(
 def decide_again(workspace: Workspace, decision: Decision, intent: Intent, policy: Policy | None = None) -> Decision:
     """The same call with another intent, or under a later policy."""
     policy = policy or decision.policy
-    verdict = _judge(workspace, policy, decision.call, decision.tool, intent, decision.context)
+    verdict = _judge(workspace, policy, decision.tool, intent, decision.context)
     return replace(decision, policy=policy, intent=intent, verdict=verdict)
 
 
@@ -115,7 +113,7 @@ def would_allow(workspace: Workspace, tools: Registry, request: Request, policy:
 
 
 def _judge(
-    workspace: Workspace, policy: Policy, call: Call, tool: BaseTool[Any], intent: Intent, context: PolicyContext
+    workspace: Workspace, policy: Policy, tool: BaseTool[Any], intent: Intent, context: PolicyContext
 ) -> Verdict:
     if isinstance(tool, UndoTool):
         return _UNDO

@@ -127,9 +127,6 @@ class Step(ABC):
     def refuse(self, why: str) -> Result:
         return self.stopped(Status.DENIED, why)
 
-    def postpone(self, why: str) -> Result:
-        return self.stopped(Status.PENDING, why)
-
     def stopped(self, status: Status, why: str) -> Result:
         """The result of not taking the step."""
         return Result(status, why, changes=self.changes)
@@ -415,8 +412,13 @@ class Apply(Step):
     def request(self) -> Request:
         outcome = self._workspace.secrets.masked(self._outcome)
         context = {"outcome": _save(outcome, self._caller), "token": self._token.hex(), "tmp": self._tmp_digest}
-        shown = {"exit_code": outcome.exit_code, "output": outcome.output, "timed_out": outcome.cut_short}
-        return replace(super().request(), context=context, **shown)  # type: ignore[arg-type]
+        return replace(
+            super().request(),
+            context=context,
+            exit_code=outcome.exit_code,
+            output=outcome.output,
+            timed_out=outcome.cut_short,
+        )
 
     def take(self) -> Result:
         self._services.audit.sync()
