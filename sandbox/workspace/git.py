@@ -7,6 +7,7 @@ Nothing is cached here. `repository.Repository` asks the questions about one wor
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shlex
@@ -70,11 +71,21 @@ class Checkout(NamedTuple):
     def index_file(self) -> str:
         return self.git_dir + "/index"
 
+    @property
+    def config_files(self) -> tuple[str, str]:
+        """Its own configuration. Neither file need exist."""
+        return self.common_dir + "/config", self.git_dir + "/config.worktree"
+
 
 class Setting(NamedTuple):
     file: str
     key: str
     value: str
+
+
+def object_id(kind: bytes, content: bytes, digits: int) -> str:
+    """git's name for an object, in a repository whose ids have that many digits: 40 with SHA-1, 64 with SHA-256."""
+    return hashlib.new("sha1" if digits == 40 else "sha256", b"%s %d\0%s" % (kind, len(content), content)).hexdigest()
 
 
 def checkout_at(folder: str) -> Checkout | None:

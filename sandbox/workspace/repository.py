@@ -31,6 +31,7 @@ from sandbox.workspace.git import (
     checkout_around,
     checkout_at,
     is_git_dir,
+    object_id,
     pointer,
     programs_in,
 )
@@ -274,7 +275,7 @@ class Repository:
             return names
 
         names = self._cached("by blob", checkout, _stamp(checkout.index_file), by_blob)
-        blobs = (_blob_id(algorithm, content) for algorithm in ("sha1", "sha256"))
+        blobs = (object_id(b"blob", content, digits) for digits in (40, 64))
         paths = (f"{checkout.root}/{os.fsdecode(name)}" for blob in blobs for name in names.get(blob, ()))
         return [path for path in paths if read_regular(path, MAX_COMPARED) == content]
 
@@ -356,7 +357,7 @@ class Repository:
         """The settings in force in a checkout. For None, the user's and the system's alone."""
         if checkout is None and (around := self.checkout):  # saves running git again
             return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
-        own = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree") if checkout else ()
+        own = checkout.config_files if checkout else ()
         cached = self._settings.get(checkout)
         if cached is None or any(_stamp(file) != was for file, was in cached[0].items()):
             stamps = {file: _stamp(file) for file in own}
@@ -459,8 +460,7 @@ class Repository:
         """
         if checkout is None or checkout == self.checkout:
             return checkout
-        files = (checkout.common_dir + "/config", checkout.git_dir + "/config.worktree")
-        text = b"".join(read_regular(file) or b"" for file in files)
+        text = b"".join(read_regular(file) or b"" for file in checkout.config_files)
         return None if all(map(_PLAIN_SETTING.fullmatch, text.splitlines())) else checkout
 
     def _resolved(self, checkout: Checkout | None) -> frozenset[str]:
@@ -560,15 +560,10 @@ def _checkout_in(folder: str) -> Checkout | None:
 
 def _blob_is(blob: str, content: bytes) -> bool:
     """Whether the blob is this content, as it stands, with git's line endings, or as git-lfs points to it."""
-    algorithm = "sha1" if len(blob) == 40 else "sha256"
     forms = [content, content.replace(b"\r\n", b"\n")]
     if content:
         forms.append(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
-    return any(_blob_id(algorithm, form) == blob for form in forms)
-
-
-def _blob_id(algorithm: str, content: bytes) -> str:
-    return hashlib.new(algorithm, b"blob %d\0%s" % (len(content), content)).hexdigest()
+    return any(object_id(b"blob", form, len(blob)) == blob for form in forms)
 
 
 def _changed_with_same_size_and_time(entry: IndexEntry) -> bool:

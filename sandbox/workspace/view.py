@@ -28,6 +28,7 @@ from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
 from sandbox.fs.linux import file_time_boundary
 from sandbox.fs.paths import names_in, read_regular, status
+from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
@@ -240,7 +241,7 @@ class ViewLease:
         streams, command = (finished.stdout, finished.stderr), str(process.command)
         output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
         silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
-        if (self.marks == "user.overlay." or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
+        if (self.marks == USER_MARKS or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
             yield Note("In a preview, rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
         if _OWNER_UNMAPPED in output:
             yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)

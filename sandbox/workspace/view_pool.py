@@ -24,6 +24,7 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.fs.linux import can_mark, file_time_boundary, mount_types
 from sandbox.fs.paths import within
 from sandbox.lanes.pool import LanePool
+from sandbox.lanes.scratch import CLOSED
 from sandbox.model import NO_ACCESS, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers
@@ -142,7 +143,7 @@ class Views:
         with self._state:
             self._state.wait_for(lambda: not (self._starting and self._starting.is_undisturbed()))
             if self._closed:
-                raise SandboxError("This sandbox is closed. Make a new one.")
+                raise SandboxError(CLOSED)
             self._renewals_left, self._last_lease = MAX_RENEWALS, time.monotonic()
             view, self._spare = self._spare, None
             if view:
@@ -157,9 +158,8 @@ class Views:
             except SetupError:
                 if view.has_current_plan():
                     raise
-                view = View.planned(
-                    self._lanes, self._mounts(), self._root
-                )  # The host removed something that the plan mounts.
+                # The host removed something that the plan mounts.
+                view = View.planned(self._lanes, self._mounts(), self._root)
                 view.start()
         return view
 

@@ -22,6 +22,7 @@ from sandbox.errors import ChangeError
 from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
+from sandbox.lanes.backends.backend import TRUSTED_MARKS, USER_MARKS
 from sandbox.model import Note, Remedy
 from sandbox.text import size
 from sandbox.workspace import git
@@ -286,7 +287,7 @@ class OverlayScan:
         if linux.attribute(folder, self._marks + "opaque") == b"y":
             return None
         lower = same_name
-        redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == "trusted.overlay." else None
+        redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == TRUSTED_MARKS else None
         if redirect is not None:
             origin = os.fsdecode(redirect)
             lower = origin[1:] if origin.startswith("/") else None if parent is None else join(parent, origin)
@@ -298,7 +299,7 @@ class OverlayScan:
 
     def _has_new_attributes(self, path: str, before: Node | None, source: tuple[NoFollowDir, str]) -> bool:
         found = linux.user_attributes(source[0].at(source[1]))
-        found = {name: value for name, value in found.items() if not name.startswith("user.overlay.")}
+        found = {name: value for name, value in found.items() if not name.startswith(USER_MARKS)}
         if found and not before:  # What is new inherits its access lists when it is applied, too.
             above = next(folder for folder in (*parents(path), "") if is_folder(node_at(self._host, folder)))
             if "system.posix_acl_default" in linux.attribute_names(self._host.inside(above)):

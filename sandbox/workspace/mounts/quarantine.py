@@ -12,7 +12,6 @@ Anything else is moved to the state folder, never deleted. The model and the per
 back. The path does exist for a moment before that: docs/security.md lists this among the limits.
 """
 
-import hashlib
 import logging
 import os
 import re
@@ -45,7 +44,7 @@ from sandbox.fs.paths import (
 )
 from sandbox.model import Note
 from sandbox.text import visible
-from sandbox.workspace.git import CONTROLS, checkout_around, pointer
+from sandbox.workspace.git import CONTROLS, checkout_around, object_id, pointer
 from sandbox.workspace.mounts.activity import Activity, abandoned
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents
@@ -451,8 +450,7 @@ class KnownCommits:
         return commit.startswith(f"tree {root}\n".encode()) and self._hash(b"commit", commit).hex() == tip
 
     def _hash(self, kind: bytes, content: bytes) -> bytes:
-        algorithm = "sha1" if len(self.tips[0]) == 40 else "sha256"
-        return hashlib.new(algorithm, b"%s %d\0%s" % (kind, len(content), content)).digest()
+        return bytes.fromhex(object_id(kind, content, len(self.tips[0])))
 
     def _run(self, *words: str, asked: list[str] | None = None) -> bytes:
         stdin = os.fsencode("".join(f"{line}\n" for line in asked or ()))
