@@ -29,7 +29,7 @@ from sandbox.fs import linux
 from sandbox.fs.paths import beneath, status
 from sandbox.lanes.backends.backend import Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
-from sandbox.lanes.scratch import Quota, Scratch
+from sandbox.lanes.scratch import Quota, QuotaWatch, Scratch
 from sandbox.lanes.stream import (
     FORKED,
     Channel,
@@ -238,8 +238,8 @@ class LiveLane:
 
     def follow_job(self, exchange: Exchange) -> Finished:
         """Wait for a job's end, holding it to the scratch limit. Its last output is in `stdout`."""
-        with self._ending_on_failure(), exchange:
-            return parse_finished(self._await_result(exchange, None), MAX_KEEP)
+        with self._ending_on_failure(), exchange, self._quota.watch(self.limits.scratch) as scratch:
+            return parse_finished(self._await_result(exchange, None, scratch), MAX_KEEP)
 
     def read_job(self, job: Exchange, wait: float, keep: int) -> Captured | None:
         """A job's new output, or None if the job is over."""
@@ -253,19 +253,19 @@ class LiveLane:
         if cancel and cancel.cancelled:
             return Finished(Ending.CANCELLED, None, Captured(), Captured())
         fields, payload = _run_request(process, background, keep_children=self._jobs is not None)
-        exchange, job, before = self._stream.open(), None, self._quota.used
+        exchange, job = self._stream.open(), None
         try:
-            with self._ending_on_failure():
+            with self._ending_on_failure(), self._quota.watch(self.limits.scratch) as scratch:
                 exchange.send(fields, payload)
                 with cancel.calling(lambda: exchange.send_if_alive({"end": "cancelled"})) if cancel else nullcontext():
-                    reply = self._await_result(exchange, process)
+                    reply = self._await_result(exchange, process, scratch)
                 raise_error(reply[0])
                 finished = parse_finished(reply, fields["keep"])
+                overfilled = scratch.overfilled()
             if reply[0].get("job") and self._jobs:
                 job = self._jobs.adopt(self, exchange, process.command)
                 return replace(finished, job=job)
-            full = self._quota.exceeded(self.limits.scratch, before, thorough=False)
-            if full and finished.ending is Ending.EXIT and not self._quota.users:
+            if overfilled and finished.ending is Ending.EXIT:
                 return replace(finished, ending=Ending.SCRATCH)
             return finished
         except OSError as error:
@@ -283,14 +283,13 @@ class LiveLane:
             if job is None:
                 exchange.close()
 
-    def _await_result(self, exchange: Exchange, process: Process | None) -> Reply:
+    def _await_result(self, exchange: Exchange, process: Process | None, scratch: QuotaWatch) -> Reply:
         """Relay a command's output, and hold it to the scratch limit and to the host's own deadline."""
         deadline = monotonic() + process.timeout + GRACE if process else float("inf")
         relay = None
         if process and process.on_output:
             relay = _OutputRelay(exchange, process.on_output, process.exact_output)
-        before, warnings, next_check = self._quota.used, 0, monotonic() + _TICK
-        self._quota.users.add(exchange)
+        warnings, next_check = 0, monotonic() + _TICK
         try:
             while True:
                 reply = exchange.receive(_TICK)
@@ -301,11 +300,11 @@ class LiveLane:
                 if (now := monotonic()) < next_check:
                     continue
                 next_check = now + _TICK
-                if self._quota.exceeded(self.limits.scratch, before, thorough=True):
+                if scratch.has_grown_too_far():
                     # First only a command that has written much. If the growth goes on, whichever has written most.
-                    alone = len(self._quota.users) == 1
+                    alone = self._quota.commands == 1
                     exchange.send({"end_if_writing": "scratch", "least": 0 if alone or warnings > 1 else 1 << 20})
-                    before, warnings = self._quota.used, warnings + 1
+                    warnings += 1
                 if process and process.cancel and process.cancel.cancelled:
                     deadline = min(deadline, now + GRACE)
                 if self._requests:  # a file operation may be holding the runner up, and has a deadline of its own
@@ -315,8 +314,6 @@ class LiveLane:
         except BaseException:
             self._abandon(exchange)
             raise
-        finally:
-            self._quota.users.discard(exchange)
         if relay:
             relay.finish()
         self.exposed = optional_field(reply[0], "exposed", str) or self.exposed

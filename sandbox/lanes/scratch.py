@@ -10,7 +10,9 @@ import os
 import stat
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 from time import monotonic
 
@@ -74,31 +76,55 @@ class Scratch:
 
 
 class Quota:
-    """The bytes in a folder. It is walked only when the disk's free space has fallen by enough to matter."""
+    """The bytes in a folder. It is walked only when the disk's free space has moved by enough to matter."""
 
     def __init__(self, path: Path) -> None:
-        self.used = 0
-        self.users: set[object] = set()
-        """The commands that are running, in any lane."""
         self.path = path
-        self._lock = threading.Lock()
+        self._used = 0
+        self._watches: set[QuotaWatch] = set()
+        self._lock, self._walking = threading.Lock(), threading.Lock()
         self._free, self._trusted_until = self._free_space(), monotonic() + 5
+        self._moved = 0.0
+        """Since the last walk. A rise counts like a fall, as what other programs free can hide what a command takes."""
 
-    def exceeded(self, limit: int, before: int, thorough: bool) -> bool:
-        """Whether the folder is over the limit and has grown since it held `before`.
-
-        `thorough` also walks it now and then, in case others free as much as it takes.
-        """
-        free = self._free_space()
-        moved = abs(self._free - free) if self.used > limit else self._free - free
-        self._free = max(self._free, free) if self.used <= limit else self._free
-        if moved > max(limit - self.used, _NOISE // 2) or (thorough and monotonic() > self._trusted_until):
+    @contextmanager
+    def watch(self, limit: int) -> Iterator[QuotaWatch]:
+        """Enter before a command starts, so that it is not blamed for what was there already."""
+        watch = QuotaWatch(self, limit)
+        with self._lock:
+            self._watches.add(watch)
+            if len(self._watches) > 1:
+                for each in self._watches:
+                    each.always_alone = False
+        try:
+            yield watch
+        finally:
             with self._lock:
-                began = monotonic()
+                self._watches.remove(watch)
+                if self._used > limit:  # A command writes on between the walk that ends it and its death.
+                    self._moved = inf
+
+    @property
+    def commands(self) -> int:
+        """How many are running, in any lane."""
+        return len(self._watches)
+
+    def used(self, limit: int, thorough: bool = False) -> int:
+        """May be out of date, but not by enough to pass the limit.
+
+        `thorough` also walks the folder now and then, in case others free just as much as it takes.
+        """
+        with self._lock:
+            free = self._free_space()
+            self._moved, self._free = self._moved + abs(self._free - free), free
+            due = self._moved > max(limit - self._used, _NOISE // 2) or (thorough and monotonic() > self._trusted_until)
+        if due:
+            with self._walking:
+                began, self._moved = monotonic(), 0
                 copies = min(nofollow.usage(f"{self.path}/{side}") for side in TMP_SIDES)
-                self.used, self._free = nofollow.usage(str(self.path)) - copies, free
+                self._used = nofollow.usage(str(self.path)) - copies
                 self._trusted_until = monotonic() + max(1, 50 * (monotonic() - began))
-        return self.used > limit and (before <= limit or self.used > before + _NOISE)
+        return self._used
 
     def _free_space(self) -> int:
         try:
@@ -106,6 +132,30 @@ class Quota:
         except FileNotFoundError:
             return 0
         return status.f_bfree * status.f_frsize
+
+
+class QuotaWatch:
+    """How the folder has grown while one command runs."""
+
+    def __init__(self, quota: Quota, limit: int) -> None:
+        self._quota, self._limit = quota, limit
+        self._at_start = self._at_last_warning = quota.used(limit)
+        self.always_alone = True
+        """Whether no other command has run beside it, so that all of the growth is its own."""
+
+    def has_grown_too_far(self) -> bool:
+        """For a running command: whether the folder is over the limit, and has grown since this was last true."""
+        used = self._quota.used(self._limit, thorough=True)
+        if grown := self._is_excess(self._at_last_warning, used):
+            self._at_last_warning = used
+        return grown
+
+    def overfilled(self) -> bool:
+        """For a command that has ended by itself: whether it is to blame for a folder that is over the limit."""
+        return self._is_excess(self._at_start, self._quota.used(self._limit)) and self.always_alone
+
+    def _is_excess(self, before: int, now: int) -> bool:
+        return now > self._limit and (before <= self._limit or now > before + _NOISE)
 
 
 def _sweep(root: Path) -> None:

@@ -2,7 +2,7 @@ import pytest
 
 from sandbox import places
 from sandbox.errors import SandboxError
-from sandbox.lanes.scratch import Scratch
+from sandbox.lanes.scratch import Quota, Scratch
 
 
 def test_no_folder_is_made_before_it_is_needed_or_after_closing():
@@ -23,3 +23,51 @@ def test_a_sweep_removes_a_dead_sandboxs_folder_and_follows_no_link(workspace):
     assert scratch.path.parent == root
     scratch.close()
     assert [path.name for path in (*root.iterdir(), *workspace.iterdir())] == ["link", "marker"]
+
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """A quota on a disk whose free space only the test moves."""
+
+    class Disk:
+        free = 1 << 40
+
+        def take(self, mebibytes):
+            with open(tmp_path / "flood", "ab") as flood:
+                flood.write(bytes(mebibytes * MIB))
+            self.free -= mebibytes * MIB
+
+    disk = Disk()
+    monkeypatch.setattr(Quota, "_free_space", lambda _: disk.free)
+    disk.quota = Quota(tmp_path)
+    return disk
+
+
+def test_space_that_other_programs_free_does_not_hide_what_a_command_takes(disk):
+    disk.free += 8 * MIB
+    with disk.quota.watch(4 * MIB) as watch:
+        disk.take(8)
+        assert watch.overfilled()
+
+
+def test_what_a_command_writes_as_it_is_killed_is_not_put_down_to_the_next(disk):
+    with disk.quota.watch(4 * MIB) as killed:
+        disk.take(5)
+        assert killed.has_grown_too_far()
+        assert not killed.has_grown_too_far()
+        disk.take(3)
+        disk.free += 3 * MIB
+    with disk.quota.watch(4 * MIB) as innocent:
+        disk.free += 8 * MIB
+        assert not innocent.has_grown_too_far()
+        assert not innocent.overfilled()
+
+
+def test_a_command_is_not_blamed_for_a_job_that_began_and_ended_beside_it(disk):
+    with disk.quota.watch(4 * MIB) as innocent:
+        with disk.quota.watch(4 * MIB):
+            disk.take(8)
+        assert not innocent.overfilled()

@@ -71,6 +71,16 @@ def test_a_command_that_overfills_the_scratch_space_at_once_is_named(small):
     assert small.run("fallocate -l 32M /tmp/flood").ending == "scratch"
 
 
+@pytest.mark.parametrize("earlier", [0, 20], ids=["under the limit", "over the limit"])
+def test_a_command_is_not_blamed_for_what_filled_the_scratch_space_before_it_began(small, earlier):
+    """A job writes on between the measuring that ends it and its death, and file tools write with no command."""
+    small.run(f"head -c {earlier}M /dev/zero > /tmp/flood")
+    with open(small.door._scratch.path / "tmp/shared/flood", "ab") as flood:
+        flood.write(bytes(20 << 20))
+    assert small.say("echo quick") == "quick"
+    assert small.say("sleep 0.3; echo slow") == "slow"
+
+
 def test_the_workspace_is_not_scratch_space(small):
     small.say("head -c 32000000 /dev/zero > big; sleep 0.2; rm big", Lane.WRITE)
 
