@@ -100,32 +100,33 @@ class FileEdit:
     """What a tool means to do to one file, for a person to see and for the record."""
 
     path: str
-    describe: Callable[[str, bytes | None], Change]
+    describe: Callable[[str, bytes | None, diffs.Excerpt], Change]
     """Gives the change, from the name to show and what the file holds now."""
 
     @classmethod
     def writing(cls, path: str, content: str) -> FileEdit:
-        return cls(path, lambda name, before: diffs.describe(name, before, _bytes(content)))
+        return cls(path, lambda name, before, excerpt: diffs.describe(name, before, _bytes(content), excerpt))
 
     @classmethod
     def replacing(cls, path: str, old: str, new: str, everywhere: bool) -> FileEdit:
-        def describe(name: str, before: bytes | None) -> Change:
+        def describe(name: str, before: bytes | None, excerpt: diffs.Excerpt) -> Change:
             if before is None and not old:
-                return diffs.describe(name, None, _bytes(new))
+                return diffs.describe(name, None, _bytes(new), excerpt)
             if before and old and _bytes(old) in before:
-                return diffs.describe(name, before, before.replace(_bytes(old), _bytes(new), -1 if everywhere else 1))
-            change = diffs.describe(name, _bytes(old + "\n"), _bytes(new + "\n"))
+                after = before.replace(_bytes(old), _bytes(new), -1 if everywhere else 1)
+                return diffs.describe(name, before, after, excerpt)
+            change = diffs.describe(name, _bytes(old + "\n"), _bytes(new + "\n"), excerpt)
             return change_as_given(name, change.diff.splitlines(), "the agent will look for the nearest match")
 
         return cls(path, describe)
 
     @classmethod
     def deleting(cls, path: str) -> FileEdit:
-        return cls(path, lambda name, before: diffs.describe(name, before or b"", None))
+        return cls(path, lambda name, before, excerpt: diffs.describe(name, before or b"", None, excerpt))
 
     @classmethod
     def unknown(cls, path: str) -> FileEdit:
-        return cls(path, lambda name, _: Change(name, ChangeKind.MODIFIED, detail="the agent works out the change"))
+        return cls(path, lambda name, *_: Change(name, ChangeKind.MODIFIED, detail="the agent works out the change"))
 
 
 def change_as_given(name: str, lines: Sequence[str], detail: str, kind: ChangeKind = ChangeKind.MODIFIED) -> Change:

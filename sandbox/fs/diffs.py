@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from io import BytesIO
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +19,9 @@ MAX_DIFF = 200_000
 """Characters of one diff."""
 MAX_LINE = 10_000
 """Bytes shown of one line."""
+
+Excerpt = Callable[[bytes, int, int], bytes]
+"""Gives the bytes between two offsets, and masks a secret that either divides. No later masking would recognise it."""
 
 _CONTEXT = 3
 _BLOCK = 1 << 14
@@ -35,15 +38,15 @@ class _Replacement(NamedTuple):
     new_end: int
 
 
-def describe(path: str, before: bytes | None, after: bytes | None, *, limit: int = MAX_DIFF) -> Change:
-    """The change from `before` to `after`, where None is no file. `limit` is in characters of diff."""
+def describe(path: str, before: bytes | None, after: bytes | None, excerpt: Excerpt) -> Change:
+    """The change from `before` to `after`, where None is no file."""
     if before is not None and after is not None and max(len(before), len(after)) > MAX_FILE:
         # The files are too large to compare whole, but most edits are small.
         start, tail = _common_ends(before, after)
         old, new = before[start : len(before) - tail], after[start : len(after) - tail]
-        if (change := _describe(path, old, new, limit, before.count(b"\n", 0, start))).diff:
+        if (change := _describe(path, old, new, excerpt, before.count(b"\n", 0, start))).diff:
             return change
-    return _describe(path, before, after, limit, 0)
+    return _describe(path, before, after, excerpt, 0)
 
 
 def _common_ends(before: bytes, after: bytes) -> tuple[int, int]:
@@ -60,7 +63,7 @@ def _common_start(one: bytes, other: bytes) -> int:
     return next((at for at in blocks if one[at : at + _BLOCK] != other[at : at + _BLOCK]), blocks[-1])
 
 
-def _describe(path: str, before: bytes | None, after: bytes | None, limit: int, skipped_lines: int) -> Change:
+def _describe(path: str, before: bytes | None, after: bytes | None, excerpt: Excerpt, skipped_lines: int) -> Change:
     kind = ChangeKind.CREATED if before is None else ChangeKind.DELETED if after is None else ChangeKind.MODIFIED
     sides = [side for side in (before, after) if side is not None]
     lengths = " -> ".join(size(len(side)) for side in sides)
@@ -73,8 +76,8 @@ def _describe(path: str, before: bytes | None, after: bytes | None, limit: int, 
     old, new = BytesIO(before or b"").readlines(), BytesIO(after or b"").readlines()
     edits = list(_edits(old, new))
     shown: list[str] = []
-    detail = ""
-    for line in _unified(old, new, edits, skipped_lines):
+    detail, limit = "", MAX_DIFF
+    for line in _unified(old, new, edits, excerpt, skipped_lines):
         limit -= len(line)
         if limit < 0:
             detail = f"diff cut after {plural(len(shown), 'line')}" if shown else "diff left out"
@@ -148,7 +151,7 @@ def _line_by_line(old: Sequence[bytes], new: Sequence[bytes], gap: _Replacement)
 
 
 def _unified(
-    old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replacement], skipped_lines: int
+    old: Sequence[bytes], new: Sequence[bytes], edits: Sequence[_Replacement], excerpt: Excerpt, skipped_lines: int
 ) -> Iterator[str]:
     """The hunks, numbered as if `skipped_lines` lines stood before both sides."""
     hunks: list[list[_Replacement]] = []
@@ -164,20 +167,21 @@ def _unified(
         yield f"@@ -{old_range} +{new_range} @@\n"
         at = first.old_start - lead
         for edit in hunk:
-            yield from (_line(" ", line) for line in old[at : edit.old_start])
-            yield from (_line("-", line) for line in old[edit.old_start : edit.old_end])
-            yield from (_line("+", line) for line in new[edit.new_start : edit.new_end])
+            yield from (_line(" ", line, excerpt) for line in old[at : edit.old_start])
+            yield from (_line("-", line, excerpt) for line in old[edit.old_start : edit.old_end])
+            yield from (_line("+", line, excerpt) for line in new[edit.new_start : edit.new_end])
             at = edit.old_end
-        yield from (_line(" ", line) for line in old[at : at + trail])
+        yield from (_line(" ", line, excerpt) for line in old[at : at + trail])
 
 
 def _range(start: int, end: int) -> str:
     return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
 
 
-def _line(sign: str, line: bytes) -> str:
+def _line(sign: str, line: bytes, excerpt: Excerpt) -> str:
     body = line.removesuffix(b"\n")
-    text = sign + body[:MAX_LINE].decode(errors="backslashreplace") + "\n"
+    shown = excerpt(body, 0, MAX_LINE) if len(body) > MAX_LINE else body
+    text = sign + shown.decode(errors="backslashreplace") + "\n"
     if len(body) > MAX_LINE:
         text += f"\\ {size(len(body) - MAX_LINE)} more on this line\n"
     return text if line.endswith(b"\n") else text + "\\ No newline at end of file\n"

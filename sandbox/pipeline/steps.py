@@ -148,6 +148,7 @@ class Step(ABC):
             runner,
             secrets.jobs,
             self._workspace.repository,
+            secrets.masking,
             self._services.seen,
             caller.on_output,
             caller.cancel,
@@ -191,9 +192,12 @@ class Step(ABC):
             unmoved = outcome.cwd == self.decision.call.cwd
             self._services.cwd = outcome.cwd if unmoved else self._workspace.resolve(outcome.cwd)
         worded = messages.worded(outcome.notes + notes, self._caller.phrases)
+        output, most = outcome.output, self.decision.tool.max_result
+        if len(output) > most:
+            output = messages.without_middle(self._workspace.secrets.text(output), most)
         return Result(
             status,
-            messages.with_notes(messages.without_middle(outcome.output, self.decision.tool.max_result), worded),
+            messages.with_notes(output, worded),
             outcome.exit_code,
             self.changes,
             applied,
@@ -225,10 +229,10 @@ class Run(Step):
         return self.decision.binding(self._tmp_digest.encode()) if self._tmp_digest else self.decision.binding()
 
     def request(self) -> Request:
-        request, workspace = super().request(), self._workspace
+        request, secrets = super().request(), self._workspace.secrets
         if not self._tmp_digest:
             return request
-        return replace(request, tmp_files=workspace.secrets.masked(workspace.tmp.describe(self._in_tmp)))
+        return replace(request, tmp_files=secrets.masked(self._workspace.tmp.describe(self._in_tmp, secrets.excerpt)))
 
     def take(self) -> Result:
         workspace, lane = self._workspace, self.verdict.lane

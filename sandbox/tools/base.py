@@ -18,6 +18,7 @@ from sandbox.lanes.lane_files import Files
 from sandbox.model import Change, Effect, Ending, Image, Jobs, Lane, Note, OnOutput, Runner, Status
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets.masking import Masking
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -46,6 +47,8 @@ class ToolContext:
     jobs: Jobs
     repository: Repository
     """Facts about git. A tool learns all else about the workspace's files through `runner`."""
+    masking: Masking
+    """The pipeline masks a whole result, but cannot recognise part of a secret. So mask a text before cutting it."""
     seen: dict[str, str]
     """By resolved path, the version of each file that the model last read or wrote."""
     on_output: OnOutput | None = None

@@ -84,7 +84,9 @@ class EditFile(FileEditor[EditFileArguments]):
             every = edit.replace_all or args.replace_all
             try:
                 text, places, overlooked = (
-                    replace(text, edit.old_string, edit.new_string, replace_all=every, fuzzy=args.fuzzy)
+                    replace(
+                        text, edit.old_string, edit.new_string, context.masking, replace_all=every, fuzzy=args.fuzzy
+                    )
                     if args.insert_line is None
                     else insert(text, args.insert_line, edit.new_string)
                 )
@@ -100,16 +102,16 @@ class EditFile(FileEditor[EditFileArguments]):
             raise ToolError(f"{name} was not changed: the edit gives the text that it already has.")
         if context.seen.get(path, version) != version:
             remarks.append("[The file had changed since you last read it. Those changes are kept.]")
-        change = change_of(path, before, after, context.policy_context)
+        change = change_of(path, before, after, context)
         summary = f"Edited {name}: {plural(count, 'replacement' if args.insert_line is None else 'insertion')}."
         data = {"path": name, "replacements": count, "inexact": inexact, "size": len(after)}
         data |= {"added": change.added, "removed": change.removed}
-        output = "\n".join([summary, *remarks, *_changed_lines(change)])
+        output = "\n".join([summary, *remarks, *_changed_lines(context.masking.text(change.diff), change)])
         return Draft(path, before, after, change, Outcome(output, data=data))
 
 
-def _changed_lines(change: Change) -> list[str]:
-    lines = [line.removesuffix("\r").replace("\ufeff", "") for line in change.diff.split("\n")[:-1]]
+def _changed_lines(diff: str, change: Change) -> list[str]:
+    lines = [line.removesuffix("\r").replace("\ufeff", "") for line in diff.split("\n")[:-1]]
     rows = [_clipped_diff_line(line, lines[max(0, i - 1) : i + 2]) for i, line in enumerate(lines[:MAX_DIFF_LINES])]
     if len(lines) > MAX_DIFF_LINES:
         rows.append(f"[The diff goes on. In all, {change.added:,} lines were added and {change.removed:,} removed.]")

@@ -61,13 +61,13 @@ class FileEditor(EditingTool[A]):
             context.seen[draft.path] = version
 
 
-def change_of(path: str, before: bytes | None, after: bytes, policy_context: PolicyContext) -> Change:
+def change_of(path: str, before: bytes | None, after: bytes, context: ToolContext) -> Change:
     """The change as people should see it, which for UTF-16 is its text and not its bytes."""
     if len(after) > MAX_FILE_BYTES:
         raise FileError(f"That would be {size(len(after))}, and the limit is {size(MAX_FILE_BYTES)}.", errno.EFBIG)
-    name = os.path.relpath(path, policy_context.workspace) if policy_context.in_workspace(path) else path
+    name = os.path.relpath(path, context.workspace) if context.policy_context.in_workspace(path) else path
     encoding = encoding_of(after)
     if encoding.wide and before is not None and encoding_of(before) == encoding:
         with suppress(ToolError):
             before, after = (encoding.decode(side).encode(errors="surrogatepass") for side in (before, after))
-    return diffs.describe(name, before, after)
+    return diffs.describe(name, before, after, context.masking.excerpt)

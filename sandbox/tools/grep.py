@@ -233,7 +233,7 @@ def _content_page(
         full = os.path.join(root, path)
         name, previous = display_path(full, searcher.context.cwd), None
         hits = hits_between(findings.listings[path], start, stop, query)
-        for hit, text in zip(hits, clipped_lines(hits, full, searcher.files), strict=True):
+        for hit, text in zip(hits, clipped_lines(hits, full, searcher.context), strict=True):
             if room < 0 and matches:
                 break
             if (query.before or query.after) and lines and previous != hit.number - 1:

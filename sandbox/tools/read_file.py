@@ -28,6 +28,7 @@ from sandbox.tools.file_messages import call_text, display_path, file_error, nex
 from sandbox.tools.path_lookup import PathOrPattern, locate, use_existing
 from sandbox.tools.search.engines import Query
 from sandbox.tools.search.searcher import Searcher, clipped_lines, hits_in
+from sandbox.workspace.secrets.masking import MAX_NEEDLE
 
 MAX_TEXT = 150_000
 """Characters of file text in one result."""
@@ -200,7 +201,10 @@ class _FileReader:
             raise ToolError(f"offset={first} is past the end: {self._name} has {has}.")
         if window.skipped < self._args.byte_offset:
             raise ToolError(f"byte_offset is past the end: line {first} has {plural(window.skipped, 'byte')}.")
-        page = page_of(window.data, window.last, self._args.limit, self._budget, window.skipped)
+        masking, lead = self._context.masking, b""
+        if masking and (length := min(window.skipped, MAX_NEEDLE)):
+            lead = b"".join(self._files.pieces(self._path, length, [(first, window.skipped - length)]))
+        page = page_of(window, lead, self._args.limit, self._budget, masking)
         lines, last = numbered(page.lines, first), first + len(page.lines) - 1
         clipped_lines = []
         for row, resume, end in page.clips:
@@ -231,6 +235,7 @@ class _FileReader:
         if window.size > MAX_SOURCE:
             raise ToolError(f"{self._name} is over {size(MAX_SOURCE)}, too large to outline. Use search.")
         source = window.data if window.last else self._files.text(self._path, 2 * MAX_SOURCE)[0].data
+        source = self._context.masking.excerpt(source, 0, len(source))
         found = [definition for definition in outline(self._path, source) if definition.line >= self._first]
         rows = [(d.line, f"{d.line:6}\t{'  ' * d.depth}{d.heading}  [to line {d.end}]") for d in found]
         lines, more = self._fit(rows)
@@ -248,7 +253,7 @@ class _FileReader:
         onward = (hit for hit in hits_in(findings.listings.get(name, "")) if hit.number >= self._first)
         hits = list(islice(onward, min(self._args.limit, self._budget // 7) + 1))
         rows = []
-        for index, (hit, text) in enumerate(zip(hits, clipped_lines(hits, self._path, self._files), strict=True)):
+        for index, (hit, text) in enumerate(zip(hits, clipped_lines(hits, self._path, self._context), strict=True)):
             gap = "--\n" if index and hit.number > hits[index - 1].number + 1 else ""
             rows.append((hit.number, gap + numbered([text], hit.number)[0]))
         lines, more = self._fit(rows)

@@ -60,7 +60,7 @@ class WriteFile(FileEditor[WriteFileArguments]):
             after = _in_the_style_of(before, args.content, remarks)
         else:
             after = UTF8.encode(args.content)
-        change = change_of(path, before, after, context.policy_context)
+        change = change_of(path, before, after, context)
         if before is None and (folder := _new_folder(path, context)):
             change = replace(change, detail="; ".join(filter(None, (change.detail, f"makes the folder {folder}/"))))
             remarks.append(f"[Made the folder {folder}/]")

@@ -127,8 +127,8 @@ class Workspace:
 
     def external_access(self, call: ExternalCall, arguments: Mapping[str, Any], cwd: str) -> ExternalAccess:
         """What an agent's own tool would touch on the host. Writing a secret's mask into a file is an obstacle too."""
-        context, hidden_under = self.policy_context(cwd), self.mounts.hidden_under
-        access = AccessResolver(call, arguments, self.policy, context, self.tmp_sync, hidden_under).access()
+        context, hidden_under, excerpt = self.policy_context(cwd), self.mounts.hidden_under, self.secrets.excerpt
+        access = AccessResolver(call, arguments, self.policy, context, self.tmp_sync, hidden_under, excerpt).access()
         if access.edits:
             try:
                 self.secrets.refuse_masks(arguments)
@@ -180,7 +180,7 @@ class Workspace:
     def store(self) -> ChangeStore:
         """The held changes and the copies for undo."""
         with self._mutex:
-            self._store = self._store or ChangeStore(self.repository, self.policy)
+            self._store = self._store or ChangeStore(self.repository, self.policy, self.secrets.excerpt)
             return self._store
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:

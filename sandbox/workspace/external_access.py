@@ -24,7 +24,7 @@ from sandbox.external import (
     FileEdit,
     is_unicode,
 )
-from sandbox.fs.diffs import MAX_FILE
+from sandbox.fs.diffs import MAX_FILE, Excerpt
 from sandbox.fs.globs import Glob, expand, is_fixed, split_fixed
 from sandbox.fs.paths import is_folder, read_regular, within
 from sandbox.model import Change, Note
@@ -94,9 +94,10 @@ class AccessResolver:
         context: PolicyContext,
         tmp: TmpSync,
         hidden_under: Callable[[str], Sequence[str]],
+        excerpt: Excerpt,
     ) -> None:
         self._call, self._arguments, self._policy, self._context = call, arguments, policy, context
-        self._tmp, self._hidden_under = tmp, hidden_under
+        self._tmp, self._hidden_under, self._excerpt = tmp, hidden_under, excerpt
         self._reads: dict[str, None] = {}
         self._edits: dict[str, None] = {}
         self._host_tmp_paths: set[str] = set()
@@ -199,7 +200,7 @@ class AccessResolver:
         before = read_regular(path, MAX_FILE)
         if before is None and os.path.exists(path):
             before = b"\0"  # It is shown as a file with no diff.
-        return file.describe(name_in_workspace(path, self._context), before)
+        return file.describe(name_in_workspace(path, self._context), before, self._excerpt)
 
     def _absolute(self, text: str) -> str:
         return os.path.join(self._context.cwd, text)

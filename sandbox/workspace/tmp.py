@@ -166,7 +166,7 @@ class Tmp:
             self._publish()
             return _digest(self._unapproved(self._matching(named.paths)) | self._scripts(named))
 
-    def describe(self, named: Named) -> tuple[Change, ...]:
+    def describe(self, named: Named, excerpt: diffs.Excerpt) -> tuple[Change, ...]:
         """The files that `digest` covers, for the person to read. The ones that are named exactly come first."""
         exact, shown = set(map(self._name, named.paths)), []
         with self._lock, nofollow.NoFollowDir(self._shared) as tree:
@@ -179,7 +179,7 @@ class Tmp:
                         change = Change(change.path, ChangeKind.LINK, detail=f"-> {os.readlink(tree.at(name))}")
                     elif files[name].st_size <= MAX_SHOWN_SIZE:
                         with open(tree.open(name), "rb") as file:
-                            change = diffs.describe(change.path, None, file.read(MAX_SHOWN_SIZE))
+                            change = diffs.describe(change.path, None, file.read(MAX_SHOWN_SIZE), excerpt)
                 shown.append(change)
         if left := len(files) - len(shown):
             shown.append(Change(_TMP, ChangeKind.CREATED, detail=plural(left, "more file"), folder=True))

@@ -1,16 +1,20 @@
 import random
 import subprocess
+from functools import partial
 
 import pytest
 
 from sandbox.fs import diffs
 from sandbox.model import Change, ChangeKind
+from sandbox.workspace.secrets.masking import Masking
+
+describe = partial(diffs.describe, excerpt=Masking().excerpt)
 
 
 def test_an_edit_shows_as_unified_hunks_with_counts():
     before = b"".join(b"line %d\n" % n for n in range(1, 21))
     after = before.replace(b"line 2\n", b"two\n").replace(b"line 20\n", b"line 20\nend")
-    assert diffs.describe("a.txt", before, after) == Change(
+    assert describe("a.txt", before, after) == Change(
         "a.txt",
         ChangeKind.MODIFIED,
         "@@ -1,5 +1,5 @@\n line 1\n-line 2\n+two\n line 3\n line 4\n line 5\n"
@@ -33,31 +37,31 @@ def test_an_edit_shows_as_unified_hunks_with_counts():
     ],
 )
 def test_each_kind_of_content_is_described(before, after, kind, diff, detail):
-    change = diffs.describe("f", before, after)
+    change = describe("f", before, after)
     assert (change.kind, change.diff, change.detail) == (kind, diff, detail)
 
 
 def test_a_small_edit_of_a_large_file_is_shown_at_its_line():
     before = b"".join(b"line %d\n" % number for number in range(1, 500_000))
     assert len(before) > diffs.MAX_FILE
-    change = diffs.describe("f", before, before.replace(b"line 250000\n", b"one\ntwo\n"))
+    change = describe("f", before, before.replace(b"line 250000\n", b"one\ntwo\n"))
     assert change.diff.startswith("@@ -249997,7 +249997,8 @@\n line 249997\n")
     assert (change.added, change.removed) == (2, 1)
-    assert diffs.describe("f", before, b"first\n" + before + b"last\n").detail.startswith("too large to show")
+    assert describe("f", before, b"first\n" + before + b"last\n").detail.startswith("too large to show")
 
 
 def test_what_is_cut_is_said_and_still_counted():
-    change = diffs.describe("f", None, b"some text\n" * 100_000)
+    change = describe("f", None, b"some text\n" * 100_000)
     assert len(change.diff) <= diffs.MAX_DIFF
     assert change.detail.startswith("diff cut after")
     assert change.added == 100_000
-    assert "more on this line" in diffs.describe("f", None, b"x" * 50_000 + b"\n").diff
+    assert "more on this line" in describe("f", None, b"x" * 50_000 + b"\n").diff
 
 
 def test_scattered_edits_in_a_long_file_stay_small():
     for lines in ([b"%d\n" % n for n in range(100_000)], [b"%d\n" % (n % 2) for n in range(100_000)]):
         edited = [b"edited\n" if n % 10_000 == 5 else line for n, line in enumerate(lines)]
-        change = diffs.describe("f", b"".join(lines), b"".join(edited))
+        change = describe("f", b"".join(lines), b"".join(edited))
         assert (change.added, change.removed) == (10, 10)
 
 
@@ -72,6 +76,6 @@ def test_patch_turns_the_old_file_into_the_new(seed, tmp_path):
         new[at : at + rng.randint(0, 4)] = [b"%d\n" % rng.randrange(words) for _ in range(rng.randint(0, 4))]
     before, after = b"".join(old), b"".join(new) + rng.choice((b"end", b"end\n"))
     (tmp_path / "f").write_bytes(before)
-    patch = "--- a/f\n+++ b/f\n" + diffs.describe("f", before, after).diff
+    patch = "--- a/f\n+++ b/f\n" + describe("f", before, after).diff
     subprocess.run(["git", "apply"], input=patch.encode(), cwd=tmp_path, check=True)
     assert (tmp_path / "f").read_bytes() == after

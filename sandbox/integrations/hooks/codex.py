@@ -148,11 +148,11 @@ def _patch_edits(patch: str) -> tuple[FileEdit, ...]:
     return tuple(edits)
 
 
-def _moved(target: str, name: str, _: bytes | None) -> Change:
+def _moved(target: str, name: str, *_: object) -> Change:
     return Change(name, ChangeKind.DELETED, detail=f"moved to {target}")
 
 
-def _updated(section: _PatchSection, name: str, before: bytes | None) -> Change:
+def _updated(section: _PatchSection, name: str, before: bytes | None, _: object) -> Change:
     if section.verb != "Move to":
         return change_as_given(name, section.lines, "")
     if before is None:

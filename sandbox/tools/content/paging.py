@@ -9,6 +9,8 @@ from operator import add
 from typing import NamedTuple
 
 from sandbox.fs.encoding import readable
+from sandbox.lanes.lane_files import Window
+from sandbox.workspace.secrets.masking import Masking
 
 MAX_LINE = 2000
 """Characters of a line that are shown among other lines."""
@@ -47,12 +49,13 @@ class Page(NamedTuple):
         return "\n".join(self.lines) + ("\n" if self.ended else "")
 
 
-def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0) -> Page:
+def page_of(stretch: Window, lead: bytes, limit: int, budget: int, masking: Masking) -> Page:
     """Up to `limit` lines and about `budget` characters from the start of a window, which is longer than `MAX_PIECE`.
 
-    `last` says that the window ends where the file does. `skipped` bytes of the first line lie before it: then the
-    page is the next piece of that line alone.
+    If the window starts within a line, the page is the next piece of that line alone. `lead` is then what stands just
+    before it, where a secret may have begun.
     """
+    window, last, skipped = stretch.data, stretch.last, stretch.skipped
     if skipped:
         limit = 1
     elif page := _plain_page(window, last, limit, budget):
@@ -69,11 +72,10 @@ def page_of(window: bytes, last: bool, limit: int, budget: int, skipped: int = 0
         if raw[keep:] in (b"", b"\r"):
             keep = len(raw)
         else:
-            ending = (
-                readable(raw[boundary(raw, max(keep, len(raw) - MAX_SHOWN_END)) :]) if whole and not skipped else ""
-            )
+            end_from = boundary(raw, max(keep, len(raw) - MAX_SHOWN_END))
+            ending = readable(masking.excerpt(raw, end_from, len(raw))) if whole and not skipped else ""
             clips.append(Clip(len(lines), skipped + keep, ending.removesuffix("\r")))
-        lines.append(readable(raw[:keep]))
+        lines.append(readable(masking.excerpt(lead + raw, len(lead), len(lead) + keep)))
         budget -= len(lines[-1]) + (7 if keep == len(raw) else 300)
         ended = end >= 0 and keep == len(raw)
         at += len(raw) + 1

@@ -25,6 +25,7 @@ from sandbox.errors import ToolError
 from sandbox.fs.encoding import STRAIGHT_QUOTES, is_legacy, refuse_mixing, spelled, unspelled
 from sandbox.text import plural
 from sandbox.tools.content.paging import numbered
+from sandbox.workspace.secrets.masking import Masking
 
 MAX_INEXACT = 8 << 20
 """Characters of a file in which inexact matches are tried."""
@@ -69,7 +70,9 @@ class _Place(NamedTuple):
     new: str
 
 
-def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: bool = True) -> Replaced:
+def replace(
+    text: str, old: str, new: str, masking: Masking, *, replace_all: bool = False, fuzzy: bool = True
+) -> Replaced:
     """Replace `old` with `new`, or raise `ToolError`. Without `fuzzy`, whitespace must match exactly."""
     if old == new:
         raise ToolError("old_string and new_string are the same, so there is nothing to change.")
@@ -89,7 +92,7 @@ def replace(text: str, old: str, new: str, *, replace_all: bool = False, fuzzy: 
     if old in view:
         places = _exact(view, old, new, replace_all)
     else:
-        inexact, place = _inexact(view, old, new, fuzzy)
+        inexact, place = _inexact(view, old, new, fuzzy, masking)
         places = [place]
     pieces: list[str] = []
     at = 0
@@ -143,7 +146,7 @@ def _candidates(text: str, part: str) -> Iterator[int]:
         yield start
 
 
-def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
+def _inexact(view: str, old: str, new: str, fuzzy: bool, masking: Masking) -> tuple[str, _Place]:
     """The one place that matches once something is ignored, and what that was."""
     if len(view) > MAX_INEXACT:
         raise ToolError("old_string was not found. In a file this large it must match exactly.")
@@ -168,7 +171,7 @@ def _inexact(view: str, old: str, new: str, fuzzy: bool) -> tuple[str, _Place]:
                     f"old_string has no exact match. Ignoring {inexact}, it matches {where}, and an inexact match "
                     "must be unique. Quote the text exactly, with more context."
                 )
-    raise ToolError(f"old_string was not found. {_not_found_hint(view, readings[-1][1], new)}")
+    raise ToolError(f"old_string was not found. {_not_found_hint(masking.text(view), readings[-1][1], new)}")
 
 
 def _without_numbers(old: str, new: str) -> tuple[str, str] | None:

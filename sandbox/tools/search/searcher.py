@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import readable
 from sandbox.fs.globs import with_names
-from sandbox.lanes.lane_files import FileKind, Files
+from sandbox.lanes.lane_files import FileKind
 from sandbox.text import first_few, plural
 from sandbox.tools.base import ToolContext
 from sandbox.tools.content.paging import boundary
@@ -23,6 +23,7 @@ from sandbox.tools.file_messages import MAX_PAGE, display_path
 from sandbox.tools.search.engines import MIN_WIDTH, Findings, GnuTools, Query, Ripgrep, RipgrepMissing, SearchEngine
 from sandbox.tools.search.programs import Programs
 from sandbox.tools.search.scope import LinkWalk, Scope
+from sandbox.workspace.secrets.masking import MAX_NEEDLE, Masking
 
 T = TypeVar("T")
 
@@ -34,8 +35,8 @@ MAX_SHOWN = 300
 _LEAD = 100
 MAX_HITS = MAX_PAGE // 8
 """Lines that are taken from one file, which is more than a page holds."""
-_SLACK = 4
-"""Bytes of the longest character, which no clip may split."""
+_SLACK = MAX_NEEDLE + 4
+"""Bytes beyond each end of a clip that show whether it divides a secret or a character."""
 _LISTING_LINE = re.compile(r"^(\d+)(?::(\d+):|-)(.*)$", re.MULTILINE)
 
 
@@ -150,7 +151,7 @@ def hits_between(listing: str, start: int, stop: int, query: Query) -> list[Hit]
     return chosen
 
 
-def clipped_lines(hits: Sequence[Hit], path: str, files: Files) -> list[str]:
+def clipped_lines(hits: Sequence[Hit], path: str, context: ToolContext) -> list[str]:
     """Each line, or the part of it around the match. An engine brings back only the start of a long line."""
     raws = [hit.text.removesuffix("\r").removeprefix("\ufeff").encode(errors="surrogateescape") for hit in hits]
     starts = [hit.column - 1 - _LEAD if hit.column > MAX_SHOWN - _LEAD else 0 for hit in hits]
@@ -160,16 +161,19 @@ def clipped_lines(hits: Sequence[Hit], path: str, files: Files) -> list[str]:
         if start + MAX_SHOWN + _SLACK > MIN_WIDTH and len(raw) > MIN_WIDTH - _SLACK
     }
     try:
-        pieces = files.pieces(path, MAX_SHOWN + 2 * _SLACK, list(far.items())) if far else []
+        pieces = context.files.pieces(path, MAX_SHOWN + 2 * _SLACK, list(far.items())) if far else []
     except OSError:
         pieces = [b""] * len(far)
-    texts = {line: _clip(piece.removesuffix(b"\r"), _SLACK) for line, piece in zip(far, pieces, strict=True)}
+    texts = {
+        line: _clip(piece.removesuffix(b"\r"), _SLACK, context.masking) for line, piece in zip(far, pieces, strict=True)
+    }
     return [
-        texts.get(hit.number) or _clip(raw, start if len(raw) > MAX_SHOWN else 0)
+        texts.get(hit.number) or _clip(raw, start if len(raw) > MAX_SHOWN else 0, context.masking)
         for hit, raw, start in zip(hits, raws, starts, strict=True)
     ]
 
 
-def _clip(raw: bytes, start: int) -> str:
+def _clip(raw: bytes, start: int, masking: Masking) -> str:
     first, end = boundary(raw, start), boundary(raw, start + MAX_SHOWN)
-    return ("[...] " if start > 0 else "") + readable(raw[first:end]) + (" [...]" if end < len(raw) else "")
+    shown = masking.excerpt(raw, first, end) if masking and end - first < len(raw) else raw[first:end]
+    return ("[...] " if start > 0 else "") + readable(shown) + (" [...]" if end < len(raw) else "")

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.fs import nofollow
+from sandbox.fs.diffs import Excerpt
 from sandbox.fs.files import locked
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.paths import parents
@@ -103,8 +104,8 @@ class HeldChanges:
 class ChangeStore:
     """Any number of threads and processes may share one workspace's changes. A lock on their folder orders them."""
 
-    def __init__(self, repository: Repository, policy: Policy) -> None:
-        self._repository, self._workspace = repository, repository.workspace
+    def __init__(self, repository: Repository, policy: Policy, excerpt: Excerpt) -> None:
+        self._repository, self._workspace, self._excerpt = repository, repository.workspace, excerpt
         self._rules = ChangeRules(repository, policy)
         self._history = ChangeHistory(self._workspace)
         self._journal = journal_path(self._workspace)
@@ -215,7 +216,9 @@ class ChangeStore:
                 conflicts = ConflictChecker(transaction.tree, rules, past.time, undo=True)
                 conflicts.refuse(plan.later_work)
                 protected = {change.path for change in record.changes if change.protected}
-                changes = describe_entries(plan.entries, transaction.tree, str(copies), rules, {}, protected)
+                changes = describe_entries(
+                    plan.entries, transaction.tree, str(copies), rules, {}, protected, self._excerpt
+                )
                 retimes = [retime._replace(before=retime.after, after=retime.before) for retime in record.retimes]
                 transaction.run(plan.entries, retimes, BEFORE, conflicts)
         if plan.objects and not changes:
@@ -249,7 +252,7 @@ class ChangeStore:
                 if is_file(entry.after):
                     rules.note_written(entry.path, partial(_read_saved, copies, entry.path))
             protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
-            changes = describe_entries(scan.entries, host, copies, rules, scan.details, protected)
+            changes = describe_entries(scan.entries, host, copies, rules, scan.details, protected, self._excerpt)
         if _replaced_bytes(scan.entries) > rules.policy.undo.size:
             changes = tuple(map(_marked_irreversible, changes))
         project = ProjectIdentity.at(self._workspace)

@@ -28,9 +28,10 @@ def describe_entries(
     rules: ChangeRules,
     details: Mapping[str, str],
     protected: Set[str],
+    excerpt: diffs.Excerpt,
 ) -> tuple[Change, ...]:
     """The changes, in the order of the entries. Old content is read from `host`, and new from the folder `copies`."""
-    describer = _Describer(entries, host, copies, rules, details)
+    describer = _Describer(entries, host, copies, rules, details, excerpt)
 
     def diff_priority(entry: PathChange) -> tuple[bool, bool, bool, int]:
         weight = sum(node.size for node in (entry.before, entry.after) if node)
@@ -55,8 +56,10 @@ class _Describer:
         copies: str,
         rules: ChangeRules,
         details: Mapping[str, str],
+        excerpt: diffs.Excerpt,
     ):
         self._host, self._copies, self._rules, self._details = host, copies, rules, details
+        self._excerpt = excerpt
         self._after = {entry.path: entry.after for entry in entries}
         self._parents = {entry.path.rpartition("/")[0] for entry in entries}
         self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
@@ -121,7 +124,7 @@ class _Describer:
             except PermissionError:
                 why = "unreadable"
             else:
-                change = diffs.describe(path, before, after)
+                change = diffs.describe(path, before, after, self._excerpt)
                 self._diff_left -= len(change.diff)
                 return change
         kind = ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED

@@ -160,8 +160,16 @@ class Secrets:
         current = (lambda: self.refresh(history=True)) if history else (lambda: self._masking)
         return MaskedRunner(runner, current, self.jobs, own or Masking())
 
+    @property
+    def masking(self) -> Masking:
+        """As of the last `refresh`."""
+        return self._masking
+
     def text(self, text: str) -> str:
         return self._masking.text(text)
+
+    def excerpt(self, data: bytes, start: int, end: int) -> bytes:
+        return self._masking.excerpt(data, start, end)
 
     def masked(self, value: _T) -> _T:
         """A string, or containers and dataclasses of them, with the secrets replaced."""

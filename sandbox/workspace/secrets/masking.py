@@ -34,8 +34,6 @@ _MIN_PARTIAL = 4
 _MIN_BASE64 = 8
 _NEEDS_NO_ESCAPE = re.compile(r"[\w.~-]*", re.ASCII)
 _ASSIGNMENTS = ("=", '="', "='", " = ", ' = "', ": ", ': "', '": "', '":"')
-_CLIP = re.compile(rb"( \[\.\.\.\]|\[\.\.\.\] | \[Line clipped\. |\)\] \.\.\.|\n\[sandbox: .* characters cut .*\n)")
-"""How tools mark the places where they shorten a long line or result."""
 
 Span = tuple[int, int, bytes]
 """Where a needle starts and ends, and what to show in its place."""
@@ -131,21 +129,18 @@ class Masking:
         return Masking(*self._finders, *other._finders)
 
     def text(self, text: str) -> str:
-        """Mask a whole text, and the parts of secrets that a tool left on either side of a place that it cut."""
+        """Mask a whole text. Do so before shortening it: the part of a secret that a cut leaves is not recognised."""
         if not text or not self._finders:
             return text
-        data = encoded(text)
-        spans, at = self.spans(data), 0
-        pieces = _CLIP.split(data) if b"[...]" in data or b" clipped. " in data or b" cut here. " in data else []
-        for index, piece in enumerate(pieces):
-            edges, is_text = [], index % 2 == 0  # The pieces in between are the marks themselves.
-            if is_text and index > 0:
-                edges.append(self.unstarted(piece))
-            if is_text and index < len(pieces) - 1:
-                edges.append(self.unfinished(piece))
-            spans += ((at + start, at + end, label) for start, end, label in filter(_is_worth_masking, edges))
-            at += len(piece)
+        spans = self.spans(data := encoded(text))
         return _replaced(data, spans, 0, len(data))[0].decode(errors="surrogateescape") if spans else text
+
+    def excerpt(self, data: bytes, start: int, end: int) -> bytes:
+        """`data[start:end]`, masked. A secret that a cut divides is found in the `MAX_NEEDLE` bytes beyond the cut."""
+        lead = min(start, MAX_NEEDLE)
+        near = data[start - lead : end + MAX_NEEDLE]
+        spans = [(max(first, lead), last, label) for first, last, label in self.spans(near) if last > lead]
+        return _replaced(near, spans, lead, lead + end - start)[0]
 
     def spans(self, data: bytes) -> list[Span]:
         return [span for finder in self._finders for span in finder.spans(data)]

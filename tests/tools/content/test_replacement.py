@@ -1,11 +1,15 @@
 import random
 import re
+from functools import partial
 
 import pytest
 
 from sandbox.errors import ToolError
 from sandbox.fs.encoding import encoding_of
-from sandbox.tools.content.replacement import replace
+from sandbox.tools.content import replacement
+from sandbox.workspace.secrets.masking import Masking
+
+replace = partial(replacement.replace, masking=Masking())
 
 SPACE, QUOTES, NUMBERS = "whitespace and indentation", "straight against curly quotes", "line-number prefixes"
 

@@ -15,6 +15,7 @@ from sandbox.policy import PolicySource
 from sandbox.workspace.changes.change_store import ChangeStore
 from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets.masking import Masking
 from tests.machine import same_machine
 
 
@@ -34,7 +35,7 @@ class OverlayProject:
     def __init__(self, workspace, policy=""):
         self.workspace = Path(workspace)
         self.policy = PolicySource(str(workspace), policy_file(workspace, policy)).current()
-        self.store = ChangeStore(Repository(str(workspace)), self.policy)
+        self.store = ChangeStore(Repository(str(workspace)), self.policy, Masking().excerpt)
         self.notes = ()
         self._ids = (f"call{number}" for number in count())
 

@@ -13,6 +13,7 @@ from sandbox.errors import ChangeError, ConflictError
 from sandbox.workspace.changes.change_store import ChangeStore
 from sandbox.workspace.changes.history import ChangeHistory
 from sandbox.workspace.repository import Repository
+from sandbox.workspace.secrets.masking import Masking
 from tests.machine import ORDINARY_USER
 from tests.workspace.changes.overlays import OverlayProject, snapshot, summary, write_as_tool
 
@@ -101,7 +102,7 @@ def test_a_damaged_copy_is_not_applied(project):
 
 def test_another_store_finds_held_changes_and_they_apply_once(project):
     held = project.hold("echo x > $'odd\\xff'")
-    again = ChangeStore(Repository(str(project.workspace)), project.policy).held(held.id)
+    again = ChangeStore(Repository(str(project.workspace)), project.policy, Masking().excerpt).held(held.id)
     assert (again.changes, again.digest) == (held.changes, held.digest)
     assert project.hold("echo y > $'odd\\xff'").digest != held.digest
     again.apply()
@@ -346,7 +347,7 @@ def test_saved_copies_are_capped_by_age(project):
     history = ChangeHistory(str(project.workspace))
     (past,) = history.done()
     history.folder(past).rename(history.folder(past._replace(time=past.time - 15 * 86400 * 10**9)))
-    ChangeStore(Repository(str(project.workspace)), project.policy).recover()
+    ChangeStore(Repository(str(project.workspace)), project.policy, Masking().excerpt).recover()
     assert history.done() == []
 
 

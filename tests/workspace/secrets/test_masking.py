@@ -80,8 +80,15 @@ def test_a_cut_through_a_secret_takes_all_of_it(known):
         assert cut == Captured(b"a ", b" b", 1000)
 
 
-def test_a_secret_that_a_tool_clipped_is_masked():
-    assert MASKING.text(f"a{SECRET[:9]} [...]\n[...] {SECRET[5:]}b") == "a[masked: TOKEN] [...]\n[...] [masked: TOKEN]b"
+def test_an_excerpt_masks_a_secret_wherever_it_is_cut(known):
+    masking, secret = known({SECRET: "TOKEN"}), SECRET.encode()
+    data = b"<" * 200 + secret + b">" * 200
+    for cut in range(201, 200 + len(secret)):
+        assert masking.excerpt(data, 198, cut) == b"<<[masked: TOKEN]"
+        assert masking.excerpt(data, cut, 202 + len(secret)) == b"[masked: TOKEN]>>"
+        assert masking.excerpt(data, cut, cut + 1) == b"[masked: TOKEN]"
+    assert masking.excerpt(data, 198, 200) == b"<<"
+    assert masking.excerpt(data, 200 + len(secret), 10_000) == b">" * 200
 
 
 def test_fingerprints_are_bounded_and_outlast_a_damaged_line(tmp_path, monkeypatch):
