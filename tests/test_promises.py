@@ -25,7 +25,7 @@ from sandbox.lanes.backends import bubblewrap
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Access, Lane, Process
 from sandbox.service.launch import _import_path
-from sandbox.tools.registry import BUILT_IN
+from sandbox.tools.registry import BUILT_IN_TOOLS
 from sandbox.workspace import tmp
 from sandbox.workspace.repository import Repository
 from tests.support import bash, door_for, on_host
@@ -64,6 +64,8 @@ PROMISES = {
         each_call_takes_its_values_from_its_own_caller
         a_given_value_is_masked_wherever_it_comes_back_also_in_a_later_sandbox
         a_secret_is_masked_across_chunks_and_cuts
+        no_part_of_a_secret_shows_in_a_long_line_or_its_rest
+        no_part_of_a_secret_shows_in_the_diff_of_an_edit_a_preview_or_a_script_in_tmp
         exact_bytes_are_whole_or_refused
         a_pending_request_holds_no_secret
         a_secret_is_masked_in_the_files_of_tmp_that_a_request_shows
@@ -422,7 +424,7 @@ def test_with_no_backend_every_built_in_tool_is_an_error(open_box, workspace, tm
         "list_directory": {"path": "."},
         "directory_tree": {"path": "."},
     }
-    assert BUILT_IN.keys() - calls.keys() == {"list_jobs", "job_output", "stop_job"}  # which never start a lane
+    assert BUILT_IN_TOOLS.keys() - calls.keys() == {"list_jobs", "job_output", "stop_job"}  # which never start a lane
     (workspace / "a").write_text("marker")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     monkeypatch.setattr(bubblewrap.shutil, "which", lambda *_, **__: None)
