@@ -291,6 +291,11 @@ def attribute(path: str, name: str) -> bytes | None:
     return os.getxattr(path, name) if name in os.listxattr(path) else None
 
 
+def is_opaque(folder: str, marks: str) -> bool:
+    """Whether a folder in an overlay's upper layer hides the one below it. `marks` is the prefix of its attributes."""
+    return attribute(folder, marks + "opaque") == b"y"
+
+
 def user_attributes(path: str) -> dict[str, bytes]:
     """Access lists and users' extended attributes, as far as they can be read. No link is followed."""
     found = {}

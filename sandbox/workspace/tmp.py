@@ -34,7 +34,7 @@ from sandbox import shell
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.fs import diffs, nofollow
 from sandbox.fs.globs import shell_matches
-from sandbox.fs.linux import attribute_names, file_time_boundary
+from sandbox.fs.linux import file_time_boundary, is_opaque
 from sandbox.fs.paths import names_in, outermost, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.scratch import TMP_SIDES
@@ -531,7 +531,7 @@ def _merge(layer: nofollow.NoFollowDir, target: nofollow.NoFollowDir, name: str,
     """Move one entry of an overlay's upper folder down. Returns True for a folder whose entries are still to move."""
     found = os.lstat(layer.at(name))
     if stat.S_ISDIR(found.st_mode):
-        opaque = f"{marks}opaque" in attribute_names(layer.inside(name))
+        opaque = is_opaque(layer.inside(name), marks)
         if not opaque and _is_folder(target, name) and name.count("/") < MAX_DEPTH:
             os.chmod(target.inside(name), stat.S_IMODE(found.st_mode) | 0o700)
             return True

@@ -284,7 +284,7 @@ class OverlayScan:
     def _lower_folder(self, path: str, parent: str | None, same_name: str | None) -> str | None:
         """The workspace folder that a folder of the upper layer is merged with."""
         folder = self._upper.inside(path)
-        if linux.attribute(folder, self._marks + "opaque") == b"y":
+        if linux.is_opaque(folder, self._marks):
             return None
         lower = same_name
         redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == TRUSTED_MARKS else None
