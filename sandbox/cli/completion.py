@@ -8,7 +8,7 @@ import shtab
 from sandbox import model
 from sandbox.audit.query.audited_call import INVALID, STATUSES
 from sandbox.cli.commands import COMMANDS, parser_for
-from sandbox.tools.registry import BUILT_IN
+from sandbox.tools.registry import BUILT_IN_TOOLS
 
 _PLACES = {
     "bash": "~/.local/share/bash-completion/completions/sandbox",
@@ -17,7 +17,7 @@ _PLACES = {
 }
 _PATHS = {"DIR": shtab.DIRECTORY} | dict.fromkeys(("FILE", "BUNDLE", "NAME|FILE", "PATH", "ANCHOR"), shtab.FILE)
 """What to offer for an argument, by its metavar."""
-_WORDS = {"tool": (*BUILT_IN,), "status": STATUSES, "action": (*map(str, model.Action), INVALID)}
+_WORDS = {"tool": (*BUILT_IN_TOOLS,), "status": STATUSES, "action": (*map(str, model.Action), INVALID)}
 """The same by its name, where the parser leaves the choice open."""
 
 

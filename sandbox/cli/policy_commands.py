@@ -30,7 +30,7 @@ from sandbox.policy.layers import (
 from sandbox.policy.policy_file import inline
 from sandbox.policy.show import json_schema
 from sandbox.text import plural, visible
-from sandbox.tools.registry import BUILT_IN
+from sandbox.tools.registry import BUILT_IN_TOOLS
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
@@ -112,7 +112,7 @@ def _test_policy(args: Namespace) -> int:
     layers = list({layer.file.path: replace(layer, trusted=True) for layer in loaded}.values())
     results = list(run_examples(layers, workspace))
     failed = [finding for finding in results if finding]
-    dead = sorted(dead_rules(Policy(layers, workspace).book, BUILT_IN))
+    dead = sorted(dead_rules(Policy(layers, workspace).book, BUILT_IN_TOOLS))
     if args.json:
         lists = {"failed": [f._asdict() for f in failed], "never_match": [f._asdict() for f in dead]}
         print(json.dumps({"examples": len(results), **lists}))

@@ -6,7 +6,8 @@ Loading, in the order of the steps:
     policy_file.py      reads one file, and reports mistakes with their lines
     layers.py           finds the files that make up a policy, and decides which of them are trusted
     merging.py          adds the layers up to one list of rules and one set of settings
-    source.py           `Policy`, which the other packages ask, and `PolicySource`, which reloads it
+    policy.py           `Policy`, the result, which the other packages ask
+    source.py           `PolicySource`, which loads it again when a file changes
 
 Judging:
 
@@ -23,9 +24,10 @@ from sandbox.policy.context import Directive, Intent, PolicyContext, read_direct
 from sandbox.policy.layers import SHIPPED, grants_file, workspace_file
 from sandbox.policy.merging import ExtraMount
 from sandbox.policy.path_patterns import escape_pattern
+from sandbox.policy.policy import Policy
 from sandbox.policy.policy_file import dump_rules, read_rules
 from sandbox.policy.schema import Rule
-from sandbox.policy.source import Policy, PolicySource
+from sandbox.policy.source import PolicySource
 
 __all__ = [
     "SHIPPED",

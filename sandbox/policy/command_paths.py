@@ -14,7 +14,7 @@ from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Effect, Part
 from sandbox.policy.context import PolicyContext
 from sandbox.policy.judge_paths import guarded_by, name_in_workspace, path_part, read_part
-from sandbox.policy.merging import BUILT_IN, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command
 
@@ -96,7 +96,7 @@ class CommandPathJudge:
     def _add_hidden(self, active: ActiveRule, path: str, command: Command, read: bool) -> None:
         """Add a part for a hidden path, unless the command shows nothing of it, as with `ls .env`."""
         visible = self._book.is_visible(path, self._context)
-        if active.origin.file != BUILT_IN:
+        if active.origin.file != BUILT_IN_SOURCE:
             guessed = path != _fixed_folder(path) and (active.shipped or active.action is Action.ASK)
             if guessed or covered(path, self._given) or (visible and not read):
                 return

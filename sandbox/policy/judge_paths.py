@@ -9,11 +9,11 @@ from dataclasses import replace
 from sandbox.fs.paths import parents, within
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
 from sandbox.policy.context import Intent, PolicyContext
-from sandbox.policy.merging import BUILT_IN, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest
 
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
-_NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN, 0)
+_NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN_SOURCE, 0)
 
 
 def judge_tool(book: Rulebook, intent: Intent, context: PolicyContext) -> Verdict:
@@ -60,7 +60,7 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
     for change in changes:
         path = os.path.join(context.workspace, change.path)
         hidden = book.hiding(path, context, change.folder)
-        if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN:
+        if hidden and change.kind is ChangeKind.CREATED and hidden.origin.file != BUILT_IN_SOURCE:
             hidden = None
         active = book.guarding(path, context, change.folder, default)
         if hidden and hidden.action is Action.DENY:

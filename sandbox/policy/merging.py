@@ -23,7 +23,7 @@ from sandbox.policy.layers import Layer
 from sandbox.policy.path_patterns import as_path, escape_pattern
 from sandbox.policy.schema import SECTIONS, Document, Extras, Rule
 
-BUILT_IN = "built in"
+BUILT_IN_SOURCE = "built in"
 
 _GIB = 1 << 30
 _ONLY_IF_TRUSTED = ("allow", "read_only", "exempt", "caches", "approvals", "undo", "image", "env", "mounts", "publish")
@@ -61,7 +61,7 @@ class ActiveRule:
 HOST_RUNS = ActiveRule(
     Rule.model_construct(edit="**", reason="git or the sandbox, on the host, would run or obey it."),
     Action.ASK,
-    Origin("edit: what the host runs", BUILT_IN, 0),
+    Origin("edit: what the host runs", BUILT_IN_SOURCE, 0),
 )
 """The rule for paths that only the repository can name: `core.hooksPath`, included configs and `.git` files."""
 
@@ -112,7 +112,7 @@ def _built_in_rule(action: Action, kind: str, path: str, reason: str) -> ActiveR
     rule = Rule.model_construct(
         None, **{kind: "/" + escape_pattern(os.fsencode(path).decode(errors="surrogateescape")), "reason": reason}
     )
-    return ActiveRule(rule, action, Origin(f"{kind}: {path}", BUILT_IN, 0))
+    return ActiveRule(rule, action, Origin(f"{kind}: {path}", BUILT_IN_SOURCE, 0))
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from sandbox.policy.command_rules import CommandRules
 from sandbox.policy.context import SCRATCH, PolicyContext
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
-from sandbox.policy.merging import BUILT_IN, HOST_RUNS, ActiveRule, MergedSettings, active_rules, own_folders
+from sandbox.policy.merging import BUILT_IN_SOURCE, HOST_RUNS, ActiveRule, MergedSettings, active_rules, own_folders
 from sandbox.policy.path_rules import PathRules, in_toolchain
 from sandbox.policy.schema import KINDS
 
@@ -64,7 +64,7 @@ class Rulebook:
     def hiding(self, path: str, context: PolicyContext, folder: bool = False) -> ActiveRule | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
         active = self.guarded_reads.find(path, folder, whole=True, spared=context.spared)
-        if active and active.origin.file != BUILT_IN and context.in_scratch(path):
+        if active and active.origin.file != BUILT_IN_SOURCE and context.in_scratch(path):
             return None
         return active
 

@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from sandbox.policy import schema
 from sandbox.policy.layers import Layer
-from sandbox.policy.merging import BUILT_IN, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.policy_file import dump, inline
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import KINDS, SECTIONS, VERSION, Document
@@ -57,7 +57,7 @@ def _rule_lines(active: ActiveRule) -> list[str]:
     if not active.extras:
         data.pop("with", None)
     lines = [f"{key}: {inline(value)}" for key, value in data.items()]
-    place = "" if active.origin.file == BUILT_IN else f"  # line {active.origin.line}"
+    place = "" if active.origin.file == BUILT_IN_SOURCE else f"  # line {active.origin.line}"
     return [f"  - {lines[0]}{place}", *(f"    {line}" for line in lines[1:])]
 
 

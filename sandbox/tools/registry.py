@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from sandbox.errors import SetupError, ToolError
 from sandbox.tools.base import BaseTool
 
-BUILT_IN = {
+BUILT_IN_TOOLS = {
     "bash": "bash:Bash",
     "read_file": "read_file:ReadFile",
     "write_file": "write_file:WriteFile",
@@ -37,7 +37,7 @@ class Registry:
     """One sandbox's tools by name: those that are built in, and then the user's own."""
 
     def __init__(self, tools: Iterable[BaseTool[Any]] = ()) -> None:
-        self._tools: dict[str, BaseTool[Any] | None] = dict.fromkeys(BUILT_IN)
+        self._tools: dict[str, BaseTool[Any] | None] = dict.fromkeys(BUILT_IN_TOOLS)
         for tool in tools:
             self.add(tool)
 
@@ -60,7 +60,7 @@ class Registry:
             raise ToolError(f"There is no tool named {name[:80]!r}.{_suggest(name, names)} Tools: {', '.join(names)}.")
         tool = self._tools[name]
         if tool is None:
-            tool = self._tools[name] = resolve_name(f"sandbox.tools.{BUILT_IN[name]}")()
+            tool = self._tools[name] = resolve_name(f"sandbox.tools.{BUILT_IN_TOOLS[name]}")()
         return tool
 
 

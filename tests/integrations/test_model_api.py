@@ -20,7 +20,7 @@ from sandbox.integrations import scripted
 from sandbox.integrations.anthropic import AnthropicMessages
 from sandbox.integrations.openai import OpenAIChat, OpenAIResponses
 from sandbox.integrations.scripted import ScriptedModel, ToolCall
-from sandbox.tools.registry import BUILT_IN
+from sandbox.tools.registry import BUILT_IN_TOOLS
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 APIS = (OpenAIChat, OpenAIResponses, AnthropicMessages)
@@ -85,7 +85,7 @@ def test_the_tools_fit_the_sdks_types(box):
     chat, responses = OpenAIChat(box).tools, OpenAIResponses(box).tools
     assert all(conforms(ChatCompletionFunctionToolParam, each) for each in chat)
     assert all(conforms(FunctionToolParam, each) for each in responses)
-    assert {each["name"]: each["strict"] for each in responses} == dict.fromkeys(BUILT_IN, True) | {"tag": False}
+    assert {each["name"]: each["strict"] for each in responses} == dict.fromkeys(BUILT_IN_TOOLS, True) | {"tag": False}
     assert [{"type": "function", **each["function"]} for each in chat] == responses
     assert {each["strict"] for each in OpenAIResponses(box, strict=False).tools} == {False}
     for built_in in (False, True):

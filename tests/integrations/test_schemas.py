@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from sandbox import SetupError, tool
 from sandbox.integrations.schemas import definition
-from sandbox.tools.registry import BUILT_IN, Registry, validate
+from sandbox.tools.registry import BUILT_IN_TOOLS, Registry, validate
 
 # The keywords that OpenAI documents for strict mode.
 KEYWORDS = {"type", "description", "enum", "anyOf", "$ref", "$defs", "items", "properties", "required"}
@@ -73,14 +73,14 @@ def nested(levels):
     return create_model(f"Level{levels}", inner=(nested(levels - 1), ...)) if levels else int
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", BUILT_IN_TOOLS)
 def test_every_built_in_tool_is_strict(name):
     exported = definition(Registry()[name], strict=True)
     assert exported.strict and exported.description
     assert_strict(exported.parameters)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", BUILT_IN_TOOLS)
 def test_the_plain_form_has_one_type_and_a_description_for_each_argument(name):
     schema = definition(Registry()[name]).parameters
     Draft202012Validator.check_schema(schema)

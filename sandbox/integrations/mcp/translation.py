@@ -16,7 +16,7 @@ from sandbox.places import user_name
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import visible
 from sandbox.tools.base import BaseTool, ToolArguments
-from sandbox.tools.registry import BUILT_IN, Registry
+from sandbox.tools.registry import BUILT_IN_TOOLS, Registry
 
 _IDEMPOTENT = ("write_file", "stop_job")
 _LATER = "decide in a terminal, with `sandbox pending`"
@@ -54,7 +54,7 @@ def tool_list(registry: Registry) -> list[types.Tool]:
             destructive_hint=not read_only,
             idempotent_hint=read_only or tool.name in _IDEMPOTENT,
             # bash can be granted the network, and a user's own tool runs on the host.
-            open_world_hint=tool.name == "bash" or tool.name not in BUILT_IN,
+            open_world_hint=tool.name == "bash" or tool.name not in BUILT_IN_TOOLS,
         )
         listed.append(
             types.Tool(name=spec.name, description=spec.description, input_schema=spec.parameters, annotations=hints)

@@ -16,7 +16,7 @@ from sandbox.policy.command_match import CommandPattern, unmatchable_words
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.examples import RuleProblem
 from sandbox.policy.hosts import HostPattern
-from sandbox.policy.merging import BUILT_IN, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command, Word
@@ -33,7 +33,7 @@ def dead_rules(book: Rulebook, tools: Collection[str]) -> Iterator[RuleProblem]:
     }
     tool_globs = [active for active in book.by_kind["tool"] if re.search(r"[*?\[]", active.rule.pattern)]
     for active in book.rules:
-        if active.shipped or active.origin.file == BUILT_IN:
+        if active.shipped or active.origin.file == BUILT_IN_SOURCE:
             continue
         twin = strictest.get((active.rule.kind, active.rule.pattern), active)
         rivals = chain(_rivals(active, book, tool_globs), [twin])

@@ -18,9 +18,9 @@ from urllib.parse import urlsplit
 
 from sandbox.errors import PolicyError
 from sandbox.policy.context import PolicyContext
+from sandbox.policy.policy import Policy
 from sandbox.policy.policy_file import inline, read_bytes
 from sandbox.policy.schema import VERSION, Extras, Rule
-from sandbox.policy.source import Policy
 from sandbox.text import visible
 
 _LOOPBACK = r"(?:localhost|127\.0\.0\.1|\[::1\])"

@@ -7,7 +7,7 @@ import pytest
 from mcp_types import Implementation
 
 from sandbox.audit.query.logs import Logs
-from sandbox.tools.registry import BUILT_IN
+from sandbox.tools.registry import BUILT_IN_TOOLS
 
 pytestmark = pytest.mark.anyio
 
@@ -41,7 +41,7 @@ async def test_tools_are_listed_honestly_and_give_text_images_and_errors(connect
     async with connect(client_info=Implementation(name="editor", version="1")) as client:
         assert client.protocol_version == protocol and "preview" in client.instructions
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
-        assert list(hints) == [*BUILT_IN, "resume_call"]
+        assert list(hints) == [*BUILT_IN_TOOLS, "resume_call"]
         changing = {"bash", "write_file", "edit_file", "stop_job", "resume_call"}
         assert {name for name, hint in hints.items() if not hint.read_only_hint} == changing
         assert {name for name, hint in hints.items() if hint.destructive_hint} == changing

@@ -1,0 +1,109 @@
+"""`Policy`, the one object that the rest of the sandbox asks for verdicts, guarded paths and settings."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from sandbox.model import Change, Origin, Verdict
+from sandbox.places import host_home
+from sandbox.policy import judge_paths
+from sandbox.policy.context import Intent, PolicyContext
+from sandbox.policy.judge_bash import judge_bash
+from sandbox.policy.layers import Layer
+from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
+from sandbox.policy.policy_file import Place, PolicyFile
+from sandbox.policy.rule_index import PathIndex
+from sandbox.policy.rulebook import Rulebook
+from sandbox.policy.schema import Document, Rule
+from sandbox.policy.show import merged_text
+
+
+class Policy:
+    """A workspace's merged policy. It is immutable, and safe to share between threads."""
+
+    def __init__(self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ) -> None:
+        self.layers = tuple(layers)
+        self.workspace = workspace
+        self.digest = self.digest_of(layers)
+        self.book = Rulebook(layers, workspace, host_home())
+        settings = self.book.settings
+        self.limits = settings.limits
+        self.approvals = settings.approvals
+        self.undo = settings.undo
+        self.prompts = settings.prompts
+        self.image = settings.image
+        self.env = self.env_from(environ)
+        self.mounts = tuple(settings.mounts.values())
+        self.publish = settings.publish
+        self.ignored = tuple(settings.ignored)
+        """What the workspace's file says to no effect until it is trusted, each as `file:line: key`."""
+
+    @staticmethod
+    def digest_of(layers: Sequence[Layer]) -> str:
+        facts = [(layer.file.path, layer.digest, layer.trusted) for layer in layers]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables that every command gets, given the caller's own."""
+        return self.book.settings.variables(self.workspace, environ)
+
+    def granting(self, rules: Iterable[Rule]) -> Policy:
+        """This policy as it would be with some more saved approvals."""
+        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
+
+    def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
+        if intent.command is not None:
+            return judge_bash(self.book, intent.command, intent, context)
+        return judge_paths.judge_tool(self.book, intent, context)
+
+    def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
+        """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
+        return judge_paths.judge_changes(self.book, changes, context)
+
+    def judge_host(self, host: str, port: int | None = None) -> Verdict:
+        return self.book.verdict([self.book.host_part(host, port)], hosts=(host,))
+
+    def names_address(self, host: str, port: int | None = None) -> bool:
+        """Whether a trusted allow or ask rule names this host exactly, as a private address needs."""
+        return self.book.names_address(host, port)
+
+    def hidden(self, path: str, context: PolicyContext, folder: bool = False) -> Origin | None:
+        """The `read` rule, under deny or ask, that masks a path. For a folder, it must mask all that is in it."""
+        active = self.book.hiding(path, context, folder)
+        return active.origin if active else None
+
+    def protected(self, path: str, folder: bool = False) -> Origin | None:
+        """The `edit` rule, under deny or ask, that guards a path. For a folder, it must guard all of it."""
+        active = self.book.guarded_edits.find(path, folder, whole=True)
+        return active.origin if active else None
+
+    def protects(self, path: str, context: PolicyContext, folder: bool = False) -> bool:
+        """Whether a rule protects a path, or the host would run what is written there."""
+        return self.protected(path, folder) is not None or context.host_runs(path)
+
+    def is_cache(self, relative_path: str, folder: bool = False) -> bool:
+        path = composed(os.path.join(self.workspace, relative_path))
+        return any(p.matches(path, folder) for patterns in self._caches.candidates(path) for p in patterns)
+
+    @cached_property
+    def _caches(self) -> PathIndex[tuple[PathPattern, ...]]:
+        found = (parse_pattern(t, self.workspace, self.book.home, anywhere=False) for t in self.book.settings.caches)
+        return PathIndex((patterns, patterns) for patterns in found)
+
+    def text(self) -> str:
+        """The merged result, as a policy file whose comments say where each rule came from."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return merged_text(self.book, self.layers)
+
+
+def session_layer(rules: tuple[Rule, ...]) -> Layer:
+    """The allow rules that a person gave for this session alone."""
+    lines: dict[Place, int] = {("allow", index): index + 1 for index in range(len(rules))}
+    file = PolicyFile("this session", Document(allow=rules), lines)
+    return Layer(file, hashlib.sha256(ascii(rules).encode()).hexdigest(), granted=True)
