@@ -100,9 +100,15 @@ class Quota:
             yield watch
         finally:
             with self._lock:
-                self._watches.remove(watch)
+                others = self._watches - {watch}
                 if self._used > limit:  # A command writes on between the walk that ends it and its death.
                     self._moved = inf
+            try:
+                for other in others:
+                    other.start_again(cleared=watch.blamed)
+            finally:
+                with self._lock:
+                    self._watches.remove(watch)
 
     @property
     def commands(self) -> int:
@@ -142,12 +148,22 @@ class QuotaWatch:
         self._at_start = self._at_last_warning = quota.used(limit)
         self.always_alone = True
         """Whether no other command has run beside it, so that all of the growth is its own."""
+        self.warnings = 0
+        """How often `has_grown_too_far` has been true, with nobody yet blamed."""
+        self.blamed = False
+        """Whether the command was ended for the growth."""
+
+    def start_again(self, cleared: bool) -> None:
+        """Another command has ended, and may have made the growth so far. `cleared` if it was blamed for that."""
+        self._at_last_warning = self._quota.used(self._limit)
+        if cleared:
+            self.warnings = 0
 
     def has_grown_too_far(self) -> bool:
         """For a running command: whether the folder is over the limit, and has grown since this was last true."""
         used = self._quota.used(self._limit, thorough=True)
         if grown := self._is_excess(self._at_last_warning, used):
-            self._at_last_warning = used
+            self._at_last_warning, self.warnings = used, self.warnings + 1
         return grown
 
     def overfilled(self) -> bool:

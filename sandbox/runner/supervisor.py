@@ -141,10 +141,12 @@ class Supervisor:
         """With no other command to spare, one `kill(-1)` leaves no moment to fork in."""
         processes.signal_each(signal, [-1] if len(self.commands) == 1 else [-command.pid, *self.processes_of(command)])
 
-    def writes_most(self, command: RunningCommand, least: int) -> bool:
-        """Whether it has written at least `least` bytes, and no other command has written more."""
-        written = {tag: processes.written(pids) for tag, pids in processes.by_tag().items()}
-        return written.get(command.tag, 0) >= max([least, *written.values()])
+    def writes_most(self, command: RunningCommand, least: int | None) -> bool:
+        """Whether, since this was last asked of it, it has written `least` bytes and no other command wrote more."""
+        before = command.written_when_asked
+        command.written_when_asked = {tag: processes.written(pids) for tag, pids in processes.by_tag().items()}
+        since = {tag: max(0, total - before.get(tag, 0)) for tag, total in command.written_when_asked.items()}
+        return least is not None and since.get(command.tag, 0) >= max([least, *since.values()])
 
     def forget(self, command: RunningCommand) -> None:
         del self.commands[command.exchange]
@@ -219,6 +221,7 @@ class RunningCommand:
     def __init__(self, supervisor: Supervisor, exchange: int, shell: Child, fields: Fields) -> None:
         self.tag, self.pid, self.exchange = shell.tag, shell.pid, exchange
         self.is_job = False
+        self.written_when_asked: dict[int | None, int] = {}
         self._supervisor, self._loop, self._shell = supervisor, supervisor.loop, shell
         self._keep, self._keep_children = fields["keep"], fields["keep_children"]
         self._max_saved = supervisor.max_saved if fields["spill"] else 0

@@ -81,6 +81,24 @@ def test_a_command_is_not_blamed_for_what_filled_the_scratch_space_before_it_beg
     assert small.say("sleep 0.3; echo slow") == "slow"
 
 
+@pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
+@pytest.mark.parametrize("command", ["fallocate -l 32M /tmp/flood", FLOOD.format("/tmp")])
+def test_a_job_is_not_ended_for_the_scratch_space_that_a_command_beside_it_filled(small, command, lane):
+    job = small.start("head -c 64M /dev/zero > built; rm built; echo ready; sleep 600")
+    small.read_until(job, b"ready")
+    small.run(command, lane)
+    small.jobs.output(job, 0.5, 100)
+    assert small.jobs.get(job).running
+    small.jobs.stop(job)
+
+
+def test_space_that_is_taken_without_writing_is_limited_beside_a_job_too(small):
+    job = small.start("sleep 600")
+    grow = "for n in {1..1000}; do fallocate -l ${n}M /tmp/flood; sleep 0.02; done"
+    assert small.run(grow).ending == "scratch"
+    small.jobs.stop(job)
+
+
 def test_the_workspace_is_not_scratch_space(small):
     small.say("head -c 32000000 /dev/zero > big; sleep 0.2; rm big", Lane.WRITE)
 
