@@ -97,7 +97,7 @@ def _limit_cpus(cpus: float) -> str:
     cores = sorted(os.sched_getaffinity(0))
     wanted = -int(-cpus // 1)
     if wanted < len(cores):
-        first = int.from_bytes(os.urandom(2), "big") % len(cores)  # so that lanes do not all last_usage the same cores
+        first = int.from_bytes(os.urandom(2), "big") % len(cores)  # so that lanes do not all use the same cores
         os.sched_setaffinity(0, (cores[first:] + cores[:first])[:wanted])
     return "affinity"
 
