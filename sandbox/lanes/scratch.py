@@ -115,15 +115,17 @@ class Quota:
         """How many are running, in any lane."""
         return len(self._watches)
 
-    def used(self, limit: int, thorough: bool = False) -> int:
-        """May be out of date, but not by enough to pass the limit.
+    def used(self, limit: int, polling: bool = False) -> int:
+        """The bytes as of the last walk, which is made again if the disk has moved by enough to pass the limit.
 
-        `thorough` also walks the folder now and then, in case others free just as much as it takes.
+        Others may free much of what a command takes in the same moment. So `polling` also walks now and then, and a
+        single look, at a command's start or end, walks after a small part of that movement.
         """
         with self._lock:
             free = self._free_space()
             self._moved, self._free = self._moved + abs(self._free - free), free
-            due = self._moved > max(limit - self._used, _NOISE // 2) or (thorough and monotonic() > self._trusted_until)
+            room = limit - self._used if polling else min(limit - self._used, limit // 32)
+            due = self._moved > max(room, _NOISE // 2) or (polling and monotonic() > self._trusted_until)
         if due:
             with self._walking:
                 began, self._moved = monotonic(), 0
@@ -161,7 +163,7 @@ class QuotaWatch:
 
     def has_grown_too_far(self) -> bool:
         """For a running command: whether the folder is over the limit, and has grown since this was last true."""
-        used = self._quota.used(self._limit, thorough=True)
+        used = self._quota.used(self._limit, polling=True)
         if grown := self._is_excess(self._at_last_warning, used):
             self._at_last_warning, self.warnings = used, self.warnings + 1
         return grown

@@ -46,10 +46,12 @@ def disk(tmp_path, monkeypatch):
     return disk
 
 
-def test_space_that_other_programs_free_does_not_hide_what_a_command_takes(disk):
-    disk.free += 8 * MIB
+@pytest.mark.parametrize(("before", "meanwhile"), [(8, 0), (0, 7), (0, 9)])
+def test_space_that_other_programs_free_does_not_hide_what_a_command_takes(disk, before, meanwhile):
+    disk.free += before * MIB
     with disk.quota.watch(4 * MIB) as watch:
         disk.take(8)
+        disk.free += meanwhile * MIB
         assert watch.overfilled()
 
 

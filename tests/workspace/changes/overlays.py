@@ -119,6 +119,6 @@ def write_as_tool(project, call_id, path, after):
     """What the pipeline does round a file tool."""
     file = project.workspace / path
     before = file.read_bytes() if file.exists() else None
-    project.store.remember(call_id, str(file), before, after, describe(path, before, after))
+    project.store.remember(call_id, str(file), before, after, describe(path, before, after, Masking().excerpt))
     file.parent.mkdir(parents=True, exist_ok=True)
     file.unlink() if after is None else file.write_bytes(after)
