@@ -28,6 +28,17 @@ def test_a_sweep_removes_a_dead_sandboxs_folder_and_follows_no_link(workspace):
 MIB = 1 << 20
 
 
+def test_a_quick_command_that_overfills_the_folder_is_noticed_on_a_real_disk(tmp_path):
+    """There are three tries, since another program may free just as much in the same moment."""
+    noticed = []
+    for number in range(3):
+        (folder := tmp_path / str(number)).mkdir()
+        with Quota(folder).watch(4 * MIB) as watch:
+            (folder / "flood").write_bytes(bytes((7 + 2 * number) * MIB))
+            noticed.append(watch.overfilled())
+    assert any(noticed)
+
+
 @pytest.fixture
 def disk(tmp_path, monkeypatch):
     """A quota on a disk whose free space only the test moves."""

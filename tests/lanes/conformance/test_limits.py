@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.cancel import Cancel
+from sandbox.fs import nofollow
+from sandbox.lanes.scratch import Quota
 from sandbox.model import Lane
 from tests.support import sleep_marker, sleepers, until
 
@@ -12,7 +14,9 @@ FLOOD = "while :; do head -c 1000000 /dev/zero >> {}/flood; sleep 0.002; done"
 
 
 @pytest.fixture
-def small(shared_drivers, backend):
+def small(shared_drivers, backend, monkeypatch):
+    # As on a disk of its own. On the shared one, another test can free just as much as a command takes.
+    monkeypatch.setattr(Quota, "_free_space", lambda quota: -nofollow.usage(quota.path))
     driver = shared_drivers(backend, memory="128MiB", processes=48, scratch="16MiB")
     yield driver
     driver.say("rm -f /tmp/flood ~/flood")
