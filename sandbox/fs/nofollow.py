@@ -12,7 +12,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Self
@@ -210,16 +210,17 @@ def _move_to_top(name: str, fd: int, new_name: str, top: int) -> str:
     return new_name
 
 
-def usage(path: str | os.PathLike[str], limit: float = float("inf")) -> int:
+def usage(path: str | os.PathLike[str], limit: float = float("inf"), skip: Container[str] = ()) -> int:
     """Bytes on disk of a tree that may be in use, counted until they pass `limit`. Each name costs at least a block.
 
-    A folder that cannot be read counts as empty.
+    A folder that cannot be read counts as empty, and so do those in `skip`, which are relative to the tree.
     """
     total, seen = 0, set()
     pending = [""]
     with suppress(*ABSENT), NoFollowDir(path) as tree:
         while pending and total <= limit:
-            folder = pending.pop()
+            if (folder := pending.pop()) in skip:
+                continue
             with suppress(OSError), os.scandir(tree.inside(folder)) as entries:
                 for entry in entries:
                     with suppress(FileNotFoundError):

@@ -129,8 +129,8 @@ class Quota:
         if due:
             with self._walking:
                 began, self._moved = monotonic(), 0
-                copies = min(nofollow.usage(f"{self.path}/{side}") for side in TMP_SIDES)
-                self._used = nofollow.usage(str(self.path)) - copies
+                tmp = max(nofollow.usage(self.path / side) for side in TMP_SIDES)
+                self._used = tmp + nofollow.usage(self.path, skip=TMP_SIDES)
                 self._trusted_until = monotonic() + max(1, 50 * (monotonic() - began))
         return self._used
 

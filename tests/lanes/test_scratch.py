@@ -2,7 +2,8 @@ import pytest
 
 from sandbox import places
 from sandbox.errors import SandboxError
-from sandbox.lanes.scratch import Quota, Scratch
+from sandbox.fs import nofollow
+from sandbox.lanes.scratch import TMP_SIDES, Quota, Scratch
 
 
 def test_no_folder_is_made_before_it_is_needed_or_after_closing():
@@ -84,3 +85,21 @@ def test_a_command_is_not_blamed_for_a_job_that_began_and_ended_beside_it(disk):
         with disk.quota.watch(4 * MIB):
             disk.take(8)
         assert not innocent.overfilled()
+
+
+def test_a_file_that_is_copied_to_the_other_tmp_during_the_walk_counts_once(disk, tmp_path, monkeypatch):
+    for side in TMP_SIDES:
+        (tmp_path / side).mkdir(parents=True)
+    usage = nofollow.usage
+
+    def usage_beside_a_copy(path, **options):
+        found = usage(path, **options)
+        (tmp_path / TMP_SIDES[0] / "file").write_bytes(bytes(3 * MIB))
+        return found
+
+    with disk.quota.watch(4 * MIB) as watch:
+        (tmp_path / TMP_SIDES[1] / "file").write_bytes(bytes(3 * MIB))
+        disk.free -= 3 * MIB
+        monkeypatch.setattr(nofollow, "usage", usage_beside_a_copy)
+        assert not watch.overfilled()
+        assert disk.quota.used(4 * MIB) > 3 * MIB
