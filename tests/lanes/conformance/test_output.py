@@ -69,7 +69,7 @@ def test_output_is_streamed_as_whole_characters_before_the_command_ends(driver):
         if stream == "stderr":
             cancel.cancel()
 
-    command = r"printf '\342\202'; sleep 0.1; printf '\254'; sleep 0.1; printf 'a\377b' >&2; sleep 600"
+    command = r"printf '\342\202'; sleep 0.1; printf '\254'; sleep 0.1; printf 'a\377b' >&2; exec sleep 600"
     finished = driver.run(command, on_output=on_output, cancel=cancel)
     assert pieces == [("stdout", "€"), ("stderr", "a\ufffdb")]
     assert (finished.ending, finished.stdout.head) == ("cancelled", "€".encode())
