@@ -22,6 +22,7 @@ from functools import cached_property
 from typing import Any, Protocol
 from urllib.parse import quote, quote_plus
 
+from sandbox.fs.encoding import readable
 from sandbox.model import Captured, Ending, Finished, Job, Jobs, OnOutput, Process, Runner
 
 MAX_NEEDLE = 128
@@ -247,12 +248,15 @@ def _continuing(needles: list[bytes], start: bytes) -> bytes | None:
 
 
 def _escaped(secret: str) -> set[str]:
-    """As programs commonly print it: plain, in a URL, in JSON, and in a Python or shell string."""
+    """As programs commonly print it: plain, in a URL, in JSON, and in a Python or shell string.
+
+    The file tools and diffs also spell out bytes that are not UTF-8.
+    """
     if _NEEDS_NO_ESCAPE.fullmatch(secret):
         return {secret}
     raw = encoded(secret)
     escaped = (json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1])
-    return {secret, *escaped, secret.replace("'", "'\\''"), quote(raw, safe=""), quote_plus(raw)}
+    return {secret, readable(raw), *escaped, secret.replace("'", "'\\''"), quote(raw, safe=""), quote_plus(raw)}
 
 
 def _base64(raw: bytes) -> Iterator[str]:

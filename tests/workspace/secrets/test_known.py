@@ -313,3 +313,20 @@ def test_a_worktree_has_its_main_repositorys_configuration_without_credentials(p
     on_host(tmp_path, f"git init -q main; cd main; git commit -q --allow-empty -m 1; git worktree add -q {workspace}")
     on_host(workspace, f"git remote add origin https://me:{TOKEN}@example.com/r")
     assert proxied_box().bash("git remote get-url origin").stdout == "https://example.com/r\n"
+
+
+def test_a_secret_that_is_not_utf_8_is_masked_where_a_tool_spells_its_bytes(proxied_box, workspace):
+    secret = "Qz7Wk2Xv9äJp4Rm8Tn3".encode("latin-1")
+    (workspace / ".env").write_bytes(b"PASSWORD=" + secret + b"\n")
+    (workspace / "app.log").write_bytes(b"using " + secret + b"\n")
+    box = proxied_box("allow: [{edit: app.log}]")
+    for tool, args in (
+        ("read_file", {"path": "app.log"}),
+        ("grep", {"pattern": "using"}),
+        ("edit_file", {"path": "app.log", "old_string": "using it", "new_string": "with"}),
+        ("edit_file", {"path": "app.log", "old_string": "using", "new_string": "with"}),
+    ):
+        result = box.call(tool, args)
+        assert "Qz7Wk2Xv9" not in repr(result), tool
+    assert "with [masked: PASSWORD]" in result.output
+    assert (workspace / "app.log").read_bytes() == b"with " + secret + b"\n"
