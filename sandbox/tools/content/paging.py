@@ -75,7 +75,8 @@ def page_of(stretch: Window, lead: bytes, limit: int, budget: int, masking: Mask
             end_from = boundary(raw, max(keep, len(raw) - MAX_SHOWN_END))
             ending = readable(masking.excerpt(raw, end_from, len(raw))) if whole and not skipped else ""
             clips.append(Clip(len(lines), skipped + keep, ending.removesuffix("\r")))
-        lines.append(readable(masking.excerpt(lead + raw, len(lead), len(lead) + keep)))
+        is_cut = skipped or keep < len(raw)
+        lines.append(readable(masking.excerpt(lead + raw, len(lead), len(lead) + keep) if is_cut else raw))
         budget -= len(lines[-1]) + (7 if keep == len(raw) else 300)
         ended = end >= 0 and keep == len(raw)
         at += len(raw) + 1
