@@ -301,7 +301,7 @@ class LiveLane:
                     continue
                 next_check = now + _TICK
                 if scratch.has_grown_too_far():
-                    exchange.send({"end_if_writing": Ending.SCRATCH, "least": self._least_to_blame(scratch)})
+                    exchange.send({"end_if_writing": Ending.SCRATCH, "least": scratch.least_to_blame()})
                 if process and process.cancel and process.cancel.cancelled:
                     deadline = min(deadline, now + GRACE)
                 if self._requests:  # a file operation may be holding the runner up, and has a deadline of its own
@@ -316,15 +316,6 @@ class LiveLane:
         self.exposed = optional_field(reply[0], "exposed", str) or self.exposed
         scratch.blamed = reply[0].get("result") == Ending.SCRATCH
         return reply
-
-    def _least_to_blame(self, scratch: QuotaWatch) -> int | None:
-        """The bytes that a command must have written since its last warning to be ended. None only starts the count.
-
-        If the growth goes on, as with `fallocate`, which writes nothing, it is whichever wrote most in each lane.
-        """
-        if self._quota.commands == 1 or scratch.warnings > 10:
-            return 0
-        return None if scratch.warnings == 1 else 1 << 19
 
     def _abandon(self, exchange: Exchange) -> None:
         """Kill a command whose caller was interrupted, and see it die."""

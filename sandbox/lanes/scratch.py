@@ -150,7 +150,7 @@ class QuotaWatch:
         self._at_start = self._at_last_warning = quota.used(limit)
         self.always_alone = True
         """Whether no other command has run beside it, so that all of the growth is its own."""
-        self.warnings = 0
+        self._warnings = 0
         """How often `has_grown_too_far` has been true, with nobody yet blamed."""
         self.blamed = False
         """Whether the command was ended for the growth."""
@@ -159,14 +159,23 @@ class QuotaWatch:
         """Another command has ended, and may have made the growth so far. `cleared` if it was blamed for that."""
         self._at_last_warning = self._quota.used(self._limit)
         if cleared:
-            self.warnings = 0
+            self._warnings = 0
 
     def has_grown_too_far(self) -> bool:
         """For a running command: whether the folder is over the limit, and has grown since this was last true."""
         used = self._quota.used(self._limit, polling=True)
         if grown := self._is_excess(self._at_last_warning, used):
-            self._at_last_warning, self.warnings = used, self.warnings + 1
+            self._at_last_warning, self._warnings = used, self._warnings + 1
         return grown
+
+    def least_to_blame(self) -> int | None:
+        """The bytes that the command must have written since its last warning to be ended. None only starts the count.
+
+        If the growth goes on, as with `fallocate`, which writes nothing, it is whichever wrote most in each lane.
+        """
+        if self._quota.commands == 1 or self._warnings > 10:
+            return 0
+        return None if self._warnings == 1 else _NOISE // 2
 
     def overfilled(self) -> bool:
         """For a command that has ended by itself: whether it is to blame for a folder that is over the limit."""
