@@ -5,7 +5,7 @@
                                        \\________________ audit ________________/
 
 `prepare` does all that needs no answer, and changes nothing in the workspace. It leaves either a result, or the call's
-last `Step` (see steps.py) and perhaps a `request` for a person. `finish` takes that step if it may be taken, and closes
+last `Step` (see steps/) and perhaps a `request` for a person. `finish` takes that step if it may be taken, and closes
 the record. No lock on the workspace is held in between, so a question holds up no other call.
 
 Neither raises for what a call did. Whatever goes wrong becomes the result, and nothing after it is attempted.

@@ -1,0 +1,146 @@
+"""What every step has: its verdict, its request, and how a tool's outcome becomes a result."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from sandbox.approval import Request
+from sandbox.errors import ToolError
+from sandbox.model import (
+    Change,
+    Effect,
+    Lane,
+    Note,
+    Result,
+    Runner,
+    Status,
+    Verdict,
+)
+from sandbox.pipeline import messages
+from sandbox.pipeline.decide import Decision
+from sandbox.pipeline.services import Caller, Services
+from sandbox.tools.base import Outcome, Tool, ToolContext
+from sandbox.workspace.door import Preview
+from sandbox.workspace.secrets.masking import Masking
+
+
+class Step(ABC):
+    changes: tuple[Change, ...] = ()
+    """What the step would change, where that is known beforehand."""
+    touched: tuple[str, ...] | None = ()
+    """After `take`: the paths that changed beyond `changes`, or None if they could not be observed."""
+    already_taken = False
+    """Whether it is out of our hands, so that it is too late to refuse, and no model reads our result."""
+
+    def __init__(self, services: Services, caller: Caller, decision: Decision) -> None:
+        self._services, self._workspace, self._caller = services, services.workspace, caller
+        self.decision = decision
+        self.verdict = decision.verdict
+        """Whether the step is allowed, asked or denied. After a preview, it is the verdict on the changes."""
+
+    @abstractmethod
+    def take(self) -> Result: ...
+
+    def binding(self) -> str:
+        """A digest of exactly what `take` would do."""
+        return self.decision.binding()
+
+    def request(self) -> Request:
+        call, changes = self.decision.call, self._workspace.secrets.masked(self.changes)
+        path = self._workspace.path
+        return Request(call.id, path, call.tool, call.args, call.cwd, self.verdict, changes, binding=self.binding())
+
+    def hand_over(self) -> None:  # noqa: B027
+        """An agent is about to be told to go on. Most steps are still ours to take, when it comes back."""
+
+    def deny(self, verdict: Verdict) -> Result:
+        return self.refuse(messages.denied(verdict))
+
+    def refuse(self, why: str) -> Result:
+        return self.stopped(Status.DENIED, why)
+
+    def stopped(self, status: Status, why: str) -> Result:
+        """The result of not taking the step."""
+        return Result(status, why, changes=self.changes)
+
+    def clean_up(self, result: Result) -> None:  # noqa: B027
+        """Free what the step holds, however the call has ended."""
+
+    def _tool_context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> ToolContext:
+        """`own` is masked in this call's output, beside the secrets that are masked in every call's."""
+        decision, caller, secrets = self.decision, self._caller, self._workspace.secrets
+        if (command := decision.intent.command) is not None:
+            may_run_git = "git" in command or decision.verdict.effect is not Effect.READ_ONLY
+            runner = secrets.runner(runner, may_run_git, own)
+        return ToolContext(
+            decision.context,
+            decision.policy,
+            decision.intent,
+            lane,
+            runner,
+            secrets.jobs,
+            self._workspace.repository,
+            secrets.masking,
+            self._services.seen,
+            caller.on_output,
+            caller.cancel,
+            caller.loop,
+            caller.exact_output,
+        )
+
+    def _run_tool(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
+        tool = self.decision.tool
+        assert isinstance(tool, Tool)
+        try:
+            outcome = tool.run(self.decision.args, self._tool_context(runner, lane, own))
+            self._workspace.secrets.refuse_bytes(outcome.data)
+        except ToolError as error:
+            return messages.outcome_of(error, self._caller.phrases)
+        return outcome
+
+    def _run_on_a_view(self) -> Preview[Outcome]:
+        """Raises `NoView` if nothing could run."""
+        call, cancel = self.decision.call, self._caller.cancel
+        preview = self._workspace.preview(call.id, lambda runner: self._run_tool(runner, Lane.PREVIEW), cancel)
+        return replace(preview, outcome=self._with_hints(preview.outcome, Lane.PREVIEW, preview.notes))
+
+    def _with_hints(self, outcome: Outcome, lane: Lane, notes: tuple[Note, ...]) -> Outcome:
+        """Add the lane's notes, and say where the sandbox may have shaped what a command printed."""
+        intent, verdict = self.decision.intent, self.decision.verdict
+        if intent.command is not None and outcome.ending:
+            if verdict.lane is not lane or outcome.host_ports:
+                access = replace(verdict.access, ports=outcome.host_ports or verdict.access.ports)
+                verdict = replace(verdict, lane=lane, access=access)
+            cwd = intent.cwd or self.decision.call.cwd
+            notes += self._workspace.hints(verdict, intent.command, cwd, outcome.stdout + outcome.stderr)
+        return replace(outcome, notes=outcome.notes + notes) if notes else outcome
+
+    def _result(
+        self, outcome: Outcome, lane: Lane, *notes: Note, status: Status | None = None, applied: bool = False
+    ) -> Result:
+        """The outcome as a result. The working directory moves unless the call was refused."""
+        status = status or outcome.status
+        if outcome.cwd and self._caller.cwd is None and status not in (Status.DENIED, Status.PENDING):
+            unmoved = outcome.cwd == self.decision.call.cwd
+            self._services.cwd = outcome.cwd if unmoved else self._workspace.resolve(outcome.cwd)
+        worded = messages.worded(outcome.notes + notes, self._caller.phrases)
+        output, most = outcome.output, self.decision.tool.max_result
+        if len(output) > most:
+            output = messages.without_middle(self._workspace.secrets.text(output), most)
+        return Result(
+            status,
+            messages.with_notes(output, worded),
+            outcome.exit_code,
+            self.changes,
+            applied,
+            stdout=outcome.stdout,
+            stderr=outcome.stderr,
+            notes=worded,
+            data=outcome.data,
+            images=outcome.images,
+            lane=lane,
+            ending=outcome.ending,
+            job=outcome.job,
+            cwd=outcome.cwd,
+        )
