@@ -73,6 +73,10 @@ class Approvals:
         """Add the rules that an answer gives, and return the answer as it counts. `ask` does this by itself."""
         if answer.choice == Choice.LATER and request.host:
             return replace(answer, choice=Choice.NO, message="A connection cannot wait for a later answer.")
+        try:
+            answer = request.resolve(answer)
+        except ValueError as error:
+            return replace(answer, choice=Choice.NO, message=f"{error} {answer.message}".strip(), paths=None)
         if answer.approved and answer.choice not in request.choices:
             return replace(answer, choice=Choice.ONCE)
         if answer.choice == Choice.ACCEPT_EDITS:

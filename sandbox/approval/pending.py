@@ -121,7 +121,14 @@ class Pending:
         if answer.choice not in now.request.choices:
             raise PendingError(f"Request {name} can be answered with: {', '.join(now.request.choices)}.")
         try:
-            self._create(self._answer_file(now), {"answer": asdict(answer)}).release()
+            stored = asdict(now.request.resolve(answer))
+        except ValueError as error:
+            raise PendingError(f"{error} Request {name} is still open.") from None
+        # A release that knows no `paths` refuses a file that has them, and so cannot apply the whole instead.
+        if stored["paths"] is None:
+            del stored["paths"]
+        try:
+            self._create(self._answer_file(now), {"answer": stored}).release()
         except FileExistsError:
             raise PendingError(f"Request {name} has already been answered.") from None
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -37,9 +37,19 @@ class Answer:
     by: str = ""
     channel: str = ""
     """How the answer came, such as terminal, callback, flag or queue. See also `NO_CHANNEL`."""
+    paths: Sequence[str] | None = None
+    """Approves only the changes at or under these paths, and drops the others. None is the whole request."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "choice", Choice(self.choice))
+        if self.paths is None:
+            return
+        paths = None if isinstance(self.paths, str | bytes) else tuple(map(os.fspath, self.paths))
+        if paths is None or not all(isinstance(path, str) and path for path in paths):
+            raise ValueError("`paths` must be a list of paths.")
+        if self.choice is not Choice.ONCE:
+            raise ValueError(f"`paths` goes only with the answer `once`, not with `{self.choice}`.")
+        object.__setattr__(self, "paths", paths)
 
     @classmethod
     def unanswered(cls, why: str) -> Answer:
@@ -108,6 +118,33 @@ class Request:
         return self.command is not None and bool(self.changes)
 
     @property
+    def selectable(self) -> tuple[Change, ...]:
+        """The changes of which a person can approve some and not others. Only a preview's can be told apart."""
+        return self.changes if self.previewed and len(self.changes) > 1 else ()
+
+    def resolve(self, answer: Answer) -> Answer:
+        """The answer with its `paths` spelled as the exact paths of the changes that they cover, or None for all.
+
+        Raises `ValueError` unless just those can be applied, so that a part is never taken for the whole.
+        """
+        if answer.paths is None:
+            return answer
+        if not self.changes:
+            raise ValueError("This request shows no changes, so it cannot be approved in part.")
+        if not answer.paths:
+            raise ValueError("The answer approves none of the changes.")
+        named = {os.path.relpath(os.path.join(self.workspace, path), self.workspace) for path in answer.paths}
+        covering = {change.path: named.intersection(_with_folders(change.path)) for change in self.changes}
+        if unknown := sorted(named.difference(*covering.values())):
+            raise ValueError(f"The request changes nothing at {unknown[0]!r:.200}.")
+        chosen = tuple(path for path, names in covering.items() if names)
+        if len(chosen) == len(covering):
+            return replace(answer, paths=None)
+        if not self.selectable:
+            raise ValueError("These changes can be approved only as a whole.")
+        return replace(answer, paths=chosen)
+
+    @property
     def choices(self) -> tuple[Choice, ...]:
         """The answers that make sense here, in the order in which to offer them."""
         offered = {
@@ -119,3 +156,9 @@ class Request:
             Choice.NO: True,
         }
         return tuple(choice for choice, fits in offered.items() if fits)
+
+
+def _with_folders(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

@@ -9,10 +9,12 @@ from __future__ import annotations
 import os
 import re
 import select
+import shlex
 import socket
 import termios
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from sandbox.approval.approvers import Approver
@@ -34,6 +36,7 @@ from sandbox.approval.request import Answer, Choice, Request
 from sandbox.cancel import Cancel
 from sandbox.fs.files import FileLock, locked
 from sandbox.fs.linux import session_folder
+from sandbox.model import Change
 from sandbox.places import user_name, wants_colour
 from sandbox.text import plural
 
@@ -48,6 +51,7 @@ _KEYS = {
     Choice.NO: "n",
 }
 _WORDS = {"yes": "y", "once": "y", "session": "s", "always": "a", "no": "n", "none": "n", "view": "v", "?": "v"}
+MAX_TO_PICK = 40
 QUIET = 0.25
 """Seconds without a key before a question appears, so that someone who is typing does not answer it by accident."""
 _RESET = "\x18\x1b\\\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x0f\x1b[?7h"
@@ -193,6 +197,7 @@ class _Dialogue:
     def one(self, request: Request) -> Answer:
         choices = {_KEYS[choice]: choice for choice in request.choices}
         options = {key: label(choice) for key, choice in choices.items()}
+        options |= {"p": "pick files"} if request.selectable else {}
         options |= {"m": "no, with a message", "v": "view everything"}
 
         def screen() -> list[Row]:
@@ -201,7 +206,9 @@ class _Dialogue:
                 menu += rows(self._width, "  [s] and [a] allow  ", (", ".join(map(str, request.grants)), Style.HUNK))
             return self._fit(body(request, self._width), lambda room: recap(request, self._width, room), menu)
 
-        key = self._choose(screen, options, [request])
+        while (key := self._choose(screen, options, [request])) == "p":
+            if picked := self._pick(request):
+                return picked
         return self._refusal() if key == "m" else _answer(choices[key])
 
     def many(self, requests: Sequence[Request]) -> list[Answer]:
@@ -246,6 +253,22 @@ class _Dialogue:
             else:
                 hint = f"Type one of {', '.join(options)}, then Enter."
                 lines, fresh = list(rows(self._width, "", (hint, Style.NOTICE))), False
+
+    def _pick(self, request: Request) -> Answer | None:
+        """A yes to some of the changes. None if the person goes back."""
+        groups = _groups_to_pick(request.selectable)
+        paths, lines = list(groups), [BLANK]
+        for number, (path, changes) in enumerate(groups.items(), 1):
+            name = path if [path] == [change.path for change in changes if not change.folder] else f"{path}/"
+            lines += rows(self._width, f"{number:>3}  ", *change_totals(changes), "  ", (name, Style.BOLD))
+        lines += rows(self._width, "", "Type numbers, as 1 3 or 2-4, or paths. Enter alone goes back.")
+        while typed := self._read(lines, "Apply only: ", False):
+            try:
+                chosen = [paths[number - 1] for number in _numbers(typed, len(paths))] or shlex.split(typed)
+                return request.resolve(replace(_answer(Choice.ONCE), paths=chosen))
+            except ValueError as error:
+                lines = list(rows(self._width, "", (str(error), Style.NOTICE)))
+        return None
 
     def _refusal(self) -> Answer:
         return _answer(Choice.NO, self._read([], "Message for the model: ", False))
@@ -297,8 +320,25 @@ def _answer(choice: Choice, message: str = "") -> Answer:
     return Answer(choice, message, user_name(), Terminal.channel)
 
 
+def _groups_to_pick(changes: Sequence[Change]) -> dict[str, list[Change]]:
+    """One entry for each file. While that makes too many, the largest top folder becomes one entry."""
+    parents = {os.path.dirname(change.path) for change in changes}
+    by_top: dict[str, list[Change]] = {}
+    for change in changes:
+        if change.path not in parents:  # Picking a folder would pick all that is in it.
+            by_top.setdefault(change.path.partition("/")[0], []).append(change)
+    count, groups = sum(map(len, by_top.values())), {}
+    for top, group in sorted(by_top.items(), key=lambda item: -len(item[1])):
+        if count > MAX_TO_PICK and len(group) > 1:
+            groups[top] = group
+            count -= len(group) - 1
+        else:
+            groups |= {change.path: [change] for change in group}
+    return dict(sorted(groups.items()))
+
+
 def _numbers(typed: str, count: int) -> set[int]:
-    """`1 3`, `1,3` or `2-4`. Empty unless all of it names requests."""
+    """`1 3`, `1,3` or `2-4`. Empty unless all of it names entries of the list."""
     chosen: set[int] = set()
     for word in typed.replace(",", " ").split():
         match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", word)

@@ -7,7 +7,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from sandbox.approval import Answer, Choice, Pending, PendingRequest, headline, render
+from sandbox.approval import Answer, Choice, Pending, PendingError, PendingRequest, headline, render
 from sandbox.cli import options
 from sandbox.places import user_name
 from sandbox.text import plural, visible
@@ -82,21 +82,27 @@ def configure_approve(parser: ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     for flag, (choice, text) in _APPROVE_FLAGS.items():
         group.add_argument(flag, dest="choice", action="store_const", const=choice, help=text)
+    only = "apply only the changes at or under this path, named as the request shows it; may be repeated"
+    group.add_argument("--only", action="append", metavar="PATH", help=only)
     options.add(parser, "workspace")
     parser.set_defaults(run=_approve)
 
 
 def _approve(args: Namespace) -> int:
-    return _answer(args, args.choice or Choice.ONCE)
+    if args.only and (len(args.ids) > 1 or not all(args.only)):
+        raise PendingError("--only takes a path, and goes with one request at a time.")
+    return _answer(args, args.choice or Choice.ONCE, paths=args.only)
 
 
-def _answer(args: Namespace, choice: Choice, message: str = "") -> int:
+def _answer(args: Namespace, choice: Choice, message: str = "", paths: list[str] | None = None) -> int:
     pending = Pending(options.workspace(args))
     # A mistyped id is found before any request is answered.
     for entry in {entry.request.id: entry for entry in map(pending.find, args.ids)}.values():
         request = entry.request
-        pending.answer(entry, Answer(choice, message, user_name(), "queue"))
+        pending.answer(entry, Answer(choice, message, user_name(), "queue", paths))
         print(f"{'Rejected' if choice == Choice.NO else 'Approved'} {request.id}: {headline(request)}")
+        if paths:
+            print(visible(f"  only the changes in {', '.join(paths)}", one_line=True))
         if choice in (Choice.SESSION, Choice.ALWAYS):
             print(visible(f"  with the rules {', '.join(map(str, request.grants))}", one_line=True))
         if choice != Choice.NO:

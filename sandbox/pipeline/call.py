@@ -266,9 +266,17 @@ class CallExecution:
             self._conclude()
         else:
             try:
-                self.result = step.take()
+                self.result = self._take(step)
             except Outdated as outdated:
                 self._rerun(step.decision, outdated.result)
+
+    def _take(self, step: Step) -> Result:
+        if self.answer is None or self.answer.paths is None:
+            return step.take()
+        if take_part := getattr(step, "take_part", None):
+            result: Result = take_part(self.answer.paths)
+            return result
+        return step.refuse("Only some of the changes were approved, and they cannot be applied apart.")
 
     def _refusal(self, step: Step) -> Result | None:
         """The result of a call whose step may not be taken, or None if it may.

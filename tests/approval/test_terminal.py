@@ -62,6 +62,20 @@ def test_enter_alone_and_answers_that_were_not_offered_never_approve(ask):
     assert answers(screen) == "no:"
 
 
+@pytest.mark.parametrize(("typed", "paths"), [("1 3", "a.py src/c.py"), ("src", "src/b.py src/c.py"), ("1-3", "None")])
+def test_files_are_picked_by_number_or_path_and_a_slip_picks_none(ask, typed, paths):
+    changes = "tuple(map(change, ['a.py', 'src/b.py', 'src/c.py']))"
+    before = "import atexit; atexit.register(lambda: print('PATHS', *answers[0].paths or [None], 'DONE'))"
+    screen = ask(f"[asking('make', changes={changes})]", before)
+    screen.prompt()
+    screen.enter("p")
+    assert "2  1 modified  src/b.py" in screen.wait("Apply only:")
+    screen.enter("4")
+    screen.wait("changes nothing at '4'")
+    screen.enter(typed)
+    assert f"PATHS {paths} DONE" in screen.wait(" DONE")
+
+
 def test_a_refusal_can_carry_a_message(ask):
     screen = ask()
     screen.prompt()
