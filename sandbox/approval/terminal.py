@@ -42,7 +42,7 @@ from sandbox.text import plural
 
 NO_TERMINAL = "There is no terminal to ask on. A person can run the call in one, or pass --yes or --defer."
 _CLOSED = "The prompt was closed without an answer."
-_KEYS = {
+KEYS = {
     Choice.ONCE: "y",
     Choice.SESSION: "s",
     Choice.ALWAYS: "a",
@@ -195,7 +195,7 @@ class _Dialogue:
         return self._console.size()[1]
 
     def one(self, request: Request) -> Answer:
-        choices = {_KEYS[choice]: choice for choice in request.choices}
+        choices = {KEYS[choice]: choice for choice in request.choices}
         options = {key: label(choice) for key, choice in choices.items()}
         options |= {"p": "pick files"} if request.selectable else {}
         options |= {"m": "no, with a message", "v": "view everything"}
