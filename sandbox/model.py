@@ -174,6 +174,18 @@ class ChangeKind(StrEnum):
     LINK = "link"
 
 
+class Role(StrEnum):
+    """What a changed path is to its project. It decides how `summary.summarise` shows the change."""
+
+    FILE = "file"
+    GIT = "git"
+    """A ref, the index, the stash or another part of git's state. `detail` says what happened, in git's terms."""
+    OUTPUT = "output"
+    """What a build wrote, and git ignores. It has no diff."""
+    DEPENDENCY = "dependency"
+    """Part of a folder of installed packages. It has no diff."""
+
+
 @dataclass(frozen=True, slots=True)
 class Change:
     """One path that a call changes."""
@@ -190,6 +202,13 @@ class Change:
     folder: bool = False
     protected: bool = False
     points_outside: bool = False
+    role: Role = Role.FILE
+    group: str = ""
+    """The git, output or dependency folder that it belongs to. Empty for a file, and for output among the sources."""
+    discards: bool = False
+    """Whether it throws away work that git then no longer has: uncommitted content, commits or a stash."""
+    packages: str = ""
+    """The packages that come or go with it, one a line: `+NAME VERSION` or `-NAME VERSION`."""
 
 
 @dataclass(frozen=True, slots=True)
