@@ -234,7 +234,9 @@ def _call_record(call: Call, verdict: Verdict | None, workspace: str, redactor: 
 
 
 def _approval_record(answer: Answer, waited: float, verdict: Verdict | None, redactor: Redactor) -> Record:
+    paths = [redactor.text(path, MAX_PATH_LENGTH) for path in (answer.paths or ())[:MAX_PATHS]]
     return {
+        **({"paths": paths} if paths else {}),
         "kind": "approval",
         "choice": str(answer.choice),
         "approved": answer.approved,

@@ -154,7 +154,8 @@ def _by_rule(record: Record) -> str:
 
 def _answer_in_full(answer: Record) -> str:
     said = f": {answer['message']}" if answer["message"] else ""
-    return f"{_answer(answer)} ({answer['choice']}) after {elapsed_text(answer['waited'])}{said}"
+    only = f", only {', '.join(answer['paths'])}" if answer.get("paths") else ""
+    return f"{_answer(answer)} ({answer['choice']}{only}) after {elapsed_text(answer['waited'])}{said}"
 
 
 def arguments(entry: AuditedCall) -> list[tuple[str, str]]:
