@@ -230,6 +230,8 @@ class Call:
     agent: str = ""
     via: str = "api"
     """The way in: api, cli, mcp, or the name of a hook or an adapter."""
+    user: str = ""
+    """Who made it, where that is not the user of this process: the name of a token."""
 
 
 @dataclass(frozen=True, slots=True)

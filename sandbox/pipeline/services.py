@@ -44,6 +44,7 @@ class Caller:
     run: str = ""
     agent: str = ""
     via: str = "api"
+    user: str = ""
     phrases: Mapping[Remedy, str] = field(default_factory=lambda: PHRASES)
     """How this caller's model can follow each remedy."""
     loop: AbstractEventLoop | None = None
