@@ -11,6 +11,8 @@ from sandbox.errors import SetupError
 
 _APP = "sandbox"
 SYSTEM_CONFIG_DIR = Path("/etc/xdg", _APP)
+MANAGED_POLICY = Path("/etc", _APP, "managed.yaml")
+"""No variable moves it, and no option leaves it out."""
 
 
 def state_dir() -> Path:

@@ -33,6 +33,7 @@ def private_state(tmp_path_factory, monkeypatch):
     for variable, name in (("XDG_STATE_HOME", "state"), ("XDG_CONFIG_HOME", "config"), ("XDG_CONFIG_DIRS", "system")):
         monkeypatch.setenv(variable, str(root / name))
     monkeypatch.setattr("sandbox.places.SYSTEM_CONFIG_DIR", root / "etc" / "sandbox")
+    monkeypatch.setattr("sandbox.places.MANAGED_POLICY", root / "etc" / "managed" / "managed.yaml")
     yield root
     stop_services()
 

@@ -32,6 +32,7 @@ from sandbox.policy.schema import SECTIONS, Rule
 SHIPPED = ("default", "read-only", "accept-edits", "ci", "evaluation")
 MAX_FILES = 64
 _TRUST_VERSION = 1
+_ADMINISTRATORS = (0,)
 _DOLLAR_OR_WORKSPACE = re.compile(r"\$\$|\$WORKSPACE\b|\$\{WORKSPACE\}")
 _OUTSIDE = "leads outside the workspace, which only a trusted policy may do. Read it, then run `sandbox trust`"
 
@@ -51,9 +52,12 @@ class Layer:
     """Whether an error may show text from it. A file that the workspace's policy chose could be a hidden one."""
     root: str = ""
     """The folder that its relative paths were written for, if that is not the workspace."""
+    managed: bool = False
+    """Whether it is the administrator's managed file, or one that this extends. See managed.py."""
+    denied_kinds: frozenset[str] = frozenset()
+    """The kinds of rule for which a managed default denies, so that no rule of this layer can lift a denial."""
 
     def written_for(self, root: str) -> Layer:
-
         return replace(self, file=anchored(self.file, root), root=root)
 
 
@@ -104,7 +108,7 @@ class Loader:
         self._count = 0
 
     def layers(self, chosen: str, enclosing: bool = True) -> list[Layer]:
-        """In order: the default, system, user, folders above, workspace, the chosen file, and saved approvals."""
+        """In order: the default, managed, system, user, folders above, workspace, chosen file, saved approvals."""
         base = self._with_extended(find_policy_file("default", ""), required=True)
         named = self._with_extended(chosen, required=True)
         folders = [*reversed(places.system_config_dirs()), places.config_dir()]
@@ -124,11 +128,25 @@ class Loader:
             and (layer is last[layer.file.path, layer.root] or layer is trusted.get((layer.file.path, layer.root)))
         ]
         saved = [replace(layer, granted=True) for layer in self._with_extended(str(grants_file(self._workspace)))]
-        return [*base, *kept, *saved]
+        managed = [layer for layer in self._managed_layers() if layer.file.path != base[0].file.path]
+        return [*base, *managed, *kept, *saved]
 
     def workspace_chain(self) -> list[Layer]:
         """The workspace's file and all that it extends, wherever they are, for a person who is about to trust them."""
         return self._with_extended(self._workspace_file, may_open=lambda path: True)
+
+    def _managed_layers(self) -> list[Layer]:
+        """A file that someone else could have written is an error: passing over it would drop its rules."""
+        chain = self._with_extended(str(places.MANAGED_POLICY))
+        for file in (layer.file.path for layer in chain if not layer.shipped):
+            spellings = {file, os.path.realpath(file)}
+            for path in sorted({path for one in spellings for path in (one, *parents(one))}):
+                found = os.lstat(path)
+                shared = found.st_mode & 0o022 and not stat.S_ISLNK(found.st_mode) and not _is_shared(path)
+                if found.st_uid not in _ADMINISTRATORS or shared:
+                    remedy = f"Run `chown root {path}` and `chmod go-w {path}`"
+                    raise error_at(file, None, f"only root may be able to change a managed policy. {remedy}")
+        return [replace(layer, managed=True) for layer in chain]
 
     def _enclosing_layers(self) -> list[Layer]:
         """The policies of the folders above, outermost first. Only the nearest policy of all may loosen."""
@@ -219,12 +237,13 @@ class Loader:
 
     def _refuse_misnamed(self, path: str) -> None:
         """Passing over `policy.yml` in silence would leave its deny rules unenforced."""
-        if not path.endswith("policy.yaml"):
+        name = os.path.basename(path)
+        if name not in ("policy.yaml", places.MANAGED_POLICY.name):
             return
         other = path.removesuffix(".yaml") + ".yml"
         self.stamps[other] = stamp(other)
         if self.stamps[other]:
-            raise error_at(other, None, "a policy here must be named policy.yaml. Rename it")
+            raise error_at(other, None, f"a policy here must be named {name}. Rename it")
 
 
 def _no_such_policy(path: str) -> str:

@@ -41,6 +41,7 @@ class ActiveRule:
     trusted: bool = True
     lifts_denial: bool = False
     """Whether it may allow or ask where `defaults` deny. Shipped, untrusted and saved rules may not."""
+    managed: bool = False
 
     @property
     def extras(self) -> Extras | None:
@@ -76,13 +77,16 @@ def active_rules(layers: Sequence[Layer], workspace: str) -> list[ActiveRule]:
         for action in SECTIONS if in_force else (Action.DENY, Action.ASK):
             for index, rule in enumerate(layer.file.document.rules(action)):
                 origin = Origin(rule.text, layer.file.path, layer.file.line(action, index))
-                found.append(ActiveRule(rule, action, origin, layer.shipped, layer.trusted, lifts))
+                lifts_denial = lifts and rule.kind not in layer.denied_kinds
+                found.append(
+                    ActiveRule(rule, action, origin, layer.shipped, layer.trusted, lifts_denial, layer.managed)
+                )
     return sorted(found, key=lambda active: SECTIONS.index(active.action))
 
 
 def own_folders() -> tuple[str, ...]:
     """The folders that hold the sandbox's state and settings."""
-    folders = (places.state_dir(), places.config_dir(), *places.system_config_dirs())
+    folders = (places.state_dir(), places.config_dir(), *places.system_config_dirs(), places.MANAGED_POLICY.parent)
     return tuple(dict.fromkeys(os.path.realpath(folder) for folder in folders))
 
 

@@ -13,6 +13,7 @@ from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.judge_bash import judge_bash
 from sandbox.policy.layers import Layer
+from sandbox.policy.managed import ManagedPolicy
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
 from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rule_index import PathIndex
@@ -28,7 +29,8 @@ class Policy:
         self.layers = tuple(layers)
         self.workspace = workspace
         self.digest = self.digest_of(layers)
-        self.book = Rulebook(layers, workspace, host_home())
+        self.managed = ManagedPolicy(layers)
+        self.book = Rulebook(self.managed.admit(layers), workspace, host_home())
         settings = self.book.settings
         self.limits = settings.limits
         self.approvals = settings.approvals
@@ -56,8 +58,19 @@ class Policy:
 
     def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
-            return judge_bash(self.book, intent.command, intent, context)
-        return judge_paths.judge_tool(self.book, intent, context)
+            verdict = judge_bash(self.book, intent.command, intent, context)
+        else:
+            verdict = judge_paths.judge_tool(self.book, intent, context)
+        if self.managed and (parts := list(self.managed.objections(verdict.access, self.book, context))):
+            parts += (part for part in verdict.parts if part not in parts)
+            lane, access, hosts = verdict.lane, verdict.access, verdict.hosts
+            return self.book.verdict(parts, lane, access, hosts, effect=verdict.effect, scratch=verdict.scratch)
+        return verdict
+
+    @cached_property
+    def managed_alone(self) -> Policy | None:
+        """The managed policy with nothing else in force, if there is one. What it asks, only a person can answer."""
+        return Policy(self.managed.alone(), self.workspace) if self.managed else None
 
     def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
@@ -99,7 +112,7 @@ class Policy:
 
     @cached_property
     def _text(self) -> str:
-        return merged_text(self.book, self.layers)
+        return merged_text(self.book, self.layers, self.managed.held_back)
 
 
 def session_layer(rules: tuple[Rule, ...]) -> Layer:

@@ -21,10 +21,14 @@ _SIZES = ("memory", "scratch", "view", "size")
 _COUNTS = ("cpus", "processes")
 
 
-def merged_text(book: Rulebook, layers: Sequence[Layer]) -> str:
+def merged_text(book: Rulebook, layers: Sequence[Layer], held_back: Sequence[str]) -> str:
     settings = book.settings
     lines = ["# Merged from these layers, in order:"]
-    lines += [_comment(f"  {layer.file.path}" + ("" if layer.trusted else " (not trusted)")) for layer in layers]
+    for layer in layers:
+        standing = " (managed)" if layer.managed else "" if layer.trusted else " (not trusted)"
+        lines.append(_comment(f"  {layer.file.path}{standing}"))
+    if held_back:
+        lines += ["# Held back by the managed policy:", *(_comment(f"  {item}") for item in held_back)]
     if settings.ignored:
         lines += ["# Ignored until `sandbox trust`:", *(_comment(f"  {item}") for item in settings.ignored)]
     lines.append(f"version: {VERSION}")
