@@ -8,15 +8,18 @@ Whatever is left out is announced in its place, and no amount of padding can pus
 from __future__ import annotations
 
 import json
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
 from unicodedata import east_asian_width
 
 from sandbox.approval.request import Choice, Request
-from sandbox.model import Action, Change, ChangeKind, Lane, Part
+from sandbox.model import Action, Change, ChangeKind, Lane, Part, Role
 from sandbox.places import shipped_dir
+from sandbox.summary import FolderSummary, git_text, summarise
 from sandbox.text import plural, visible
 
 
@@ -89,9 +92,12 @@ def body(request: Request, width: int, everything: bool = False) -> list[Row]:
     lines = [*_title(request, width), *_call_rows(request, width, None if everything else MAX_COMMAND_ROWS)]
     lines += [*_facts(request, width, everything), *_output(request, width, everything)]
     if changes := request.changes:
+        summary = summarise(changes)
         lines += [BLANK, *_field(width, "Changes", *change_totals(changes))]
-        lines += _notable_rows(width, changes, everything)
-        lines += _ordinary_rows(width, changes, everything)
+        lines += _notable_rows(width, summary.files, everything)
+        lines += _ordinary_rows(width, summary.files, everything)
+        lines += _folder_rows(width, summary.folders, everything)
+        lines += _git_rows(width, summary.git, everything)
         lines += diff_rows(width, changes, everything)
     if files := request.tmp_files:
         lines += [BLANK, *_field(width, "In /tmp", "from earlier calls")]
@@ -104,26 +110,39 @@ def recap(request: Request, width: int, height: int) -> list[Row]:
     width = max(width, MIN_WIDTH)
     totals = list(_field(width, "Changes", *change_totals(request.changes))) if request.changes else []
     title = list(_title(request, width))[:2]
-    command, facts = _call_rows(request, width), list(_facts(request, width, False))
-    alerts = list(_notable_rows(width, request.changes, False))
+    command, fields = _call_rows(request, width), list(_facts(request, width, False))
+    summary = summarise(request.changes)
+    alerts = [*_git_rows(width, summary.git, False, commits=False), *_notable_rows(width, summary.files, False)]
+    alerts += _folder_rows(width, [folder for folder in summary.folders if folder.deleted], False)
     for share in range(min(max(height, 1), MAX_RECAP_ROWS_A_PART), 0, -1):
         call = (
             _cut_command(command, width, share) if request.command is not None else _first_rows(width, command, share)
         )
-        lines = [*title, *call, *_first_rows(width, facts, share), *totals, *_first_rows(width, alerts, 2 * share)]
+        lines = [*title, *call, *_first_rows(width, fields, share), *totals, *_first_rows(width, alerts, 2 * share)]
         if len(lines) <= height:
             break
     return lines
 
 
-def _title(request: Request, width: int) -> Iterator[Row]:
+def question(request: Request) -> str:
     if request.host:
-        question = f"Let this running command connect to {_address(request)}?"
-    elif request.changes:
-        question = "Apply this command's changes?" if request.previewed else f"Apply this change by {request.tool}?"
-    else:
-        question = "Run this command?" if request.command is not None else f"Call {request.tool}?"
-    return rows(width, "", ("sandbox: ", Style.NOTICE), (question, Style.BOLD))
+        return f"Let this running command connect to {_address(request)}?"
+    if not request.changes:
+        return "Run this command?" if request.command is not None else f"Call {request.tool}?"
+    if not request.previewed:
+        return f"Apply this change by {request.tool}?"
+    summary = summarise(request.changes)
+    if summary.discarded:
+        return "Apply this command's changes, and lose the work shown?"
+    if not (summary.files or summary.git) and len(summary.folders) == 1:
+        [folder] = summary.folders
+        if folder.path and not folder.deleted:
+            return f"Keep what this command wrote in {folder.name}?"
+    return "Apply this command's changes?"
+
+
+def _title(request: Request, width: int) -> Iterator[Row]:
+    return rows(width, "", ("sandbox: ", Style.NOTICE), (question(request), Style.BOLD))
 
 
 def _address(request: Request) -> str:
@@ -136,7 +155,7 @@ def _call_rows(request: Request, width: int, limit: int | None = None) -> list[R
     if request.command is None:
         # The diff says all that a file tool's arguments do.
         return [] if request.changes else list(_arguments(request, width, limit))
-    lines = list(_command(request.command, [part.span for part in _parts_in_question(request) if part.span], width))
+    lines = list(_command(request, width))
     return _cut_command(lines, width, limit) if limit else lines
 
 
@@ -159,9 +178,11 @@ def _cut_command(lines: list[Row], width: int, limit: int) -> list[Row]:
     return kept
 
 
-def _command(text: str, spans: list[tuple[int, int]], width: int) -> Iterator[Row]:
+def command_lines(request: Request) -> Iterator[list[Span]]:
+    """Each line of the command, with the parts marked that need approval. The text is not escaped."""
+    text = request.command or ""
     marks = bytearray(len(text))
-    for start, end in spans:
+    for start, end in (part.span for part in _parts_in_question(request) if part.span):
         marks[start:end] = b"\1" * len(marks[start:end])
     whole = all(mark or character.isspace() for mark, character in zip(marks, text, strict=True))
     start = 0
@@ -174,6 +195,11 @@ def _command(text: str, spans: list[tuple[int, int]], width: int) -> Iterator[Ro
             pieces.append((text[start:stop], (Style.BOLD if whole else Style.MARKED) if marks[start] else Style.PLAIN))
             start = stop
         start += 1
+        yield pieces
+
+
+def _command(request: Request, width: int) -> Iterator[Row]:
+    for pieces in command_lines(request):
         for row in _quoted(width, *pieces):
             yield row
             # Carets carry the mark where there is no colour. They stand outside the quoting bar.
@@ -193,6 +219,11 @@ def _parts_in_question(request: Request) -> list[Part]:
     """The parts that need approval, those that a rule names first."""
     parts = [part for part in request.verdict.parts if part.action != Action.ALLOW]
     return sorted(parts, key=lambda part: (part.rule is None, part.action == Action.PREVIEW))
+
+
+def facts(request: Request) -> list[tuple[str, list[Span]]]:
+    """What a call gets and why it is asked about, as labels with their text, for a display that wraps it itself."""
+    return [(row[0][0].strip(), list(row[1:])) for row in _facts(request, sys.maxsize, True)]
 
 
 def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
@@ -269,12 +300,16 @@ def _paths(request: Request, paths: tuple[str, ...]) -> str:
 
 def _is_notable(change: Change) -> bool:
     """Whether a change is flagged, and listed before the ordinary ones."""
-    return change.protected or change.points_outside or change.kind == ChangeKind.DELETED
+    return change.protected or change.points_outside or change.discards or change.kind == ChangeKind.DELETED
 
 
 def change_totals(changes: Sequence[Change]) -> list[Span]:
-    kinds = Counter(change.kind for change in changes)
+    kinds = Counter(change.kind for change in changes if change.role != Role.GIT)
     spans = [(f"{kinds[kind]:,} {kind}", Style.ALERT if kind == "deleted" else Style.PLAIN) for kind in kinds]
+    if any(change.role == Role.GIT for change in changes):
+        spans.append(("git's state", Style.PLAIN))
+    if any(change.discards for change in changes):
+        spans.append(("work is lost", Style.ALERT))
     if protected := sum(change.protected for change in changes):
         spans.append((f"{protected:,} protected", Style.ALERT))
     if outward := sum(change.points_outside for change in changes):
@@ -289,14 +324,14 @@ def _notable_rows(width: int, changes: Sequence[Change], everything: bool) -> It
     gone = set() if everything or len(deleted) <= MAX_LISTED else {change.path for change in deleted if change.folder}
     tops = [next((folder for folder in _folders(change.path) if folder in gone), None) for change in deleted]
     within = Counter(tops)
+    losing = {top for change, top in zip(deleted, tops, strict=True) if change.discards}
     for change in special:
         yield from _change_row(width, change)
     for change, top in zip(deleted, tops, strict=True):
         if top is None:
             count = within[change.path]
-            yield from _change_row(
-                width, change, f"with all {plural(count, 'entry', 'entries')} in it" if count else ""
-            )
+            note = f"with all {plural(count, 'entry', 'entries')} in it" if count else ""
+            yield from _change_row(width, replace(change, discards=change.discards or change.path in losing), note)
 
 
 def _ordinary_rows(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
@@ -308,15 +343,43 @@ def _ordinary_rows(width: int, changes: Sequence[Change], everything: bool) -> I
             yield from rows(width, "  ", (f"{'many':<9}", Style.DIM), where, "  ", *change_totals(group))
 
 
+def _folder_rows(width: int, folders: Sequence[FolderSummary], everything: bool) -> Iterator[Row]:
+    for folder in folders[: None if everything else MAX_LISTED]:
+        margin, style = ("! ", Style.ALERT) if folder.deleted else ("  ", Style.PLAIN)
+        kind = "deleted" if folder.deleted else "folder" if folder.path else "files"
+        yield from rows(width, margin, (f"{kind:<9}", style), (folder.name, Style.BOLD), f"  {folder.description}")
+        if everything and folder.path:
+            yield from (row for change in folder.changes for row in _change_row(width, change))
+    if not everything and len(folders) > MAX_LISTED:
+        yield from _omitted(width, plural(len(folders) - MAX_LISTED, "more folder"))
+
+
+def _git_rows(width: int, changes: Sequence[Change], everything: bool, commits: bool = True) -> Iterator[Row]:
+    """Each statement, with the commits or the lost work that it is about. Those that lose work come first."""
+    ranked = sorted(changes, key=lambda change: not (change.discards or change.protected))
+    for change in ranked[: None if everything else MAX_LISTED]:
+        flags = _flags(change)
+        label = f"{'git':<9}", Style.ALERT if flags else Style.PLAIN
+        yield from rows(width, "! " if flags else "  ", label, *flags, git_text(change))
+        if commits and change.diff:
+            source = (row for line in diff_lines(change.diff) for row in _quoted(width, line))
+            yield from _first_rows(width, source, None if everything else _MIN_DIFF_ROWS_A_FILE)
+    if not everything and len(ranked) > MAX_LISTED:
+        yield from _omitted(width, f"{plural(len(ranked) - MAX_LISTED, 'more change')} to git's state")
+
+
 def diff_rows(width: int, changes: Sequence[Change], everything: bool) -> Iterator[Row]:
-    """Protected files come first. Files that were summed by folder, or made in bulk, are left to `everything`."""
+    """Protected files come first, then lost work. Those summed by folder, or made in bulk, are left to `everything`."""
+    changes = summarise(changes).files
     with_diff = sum(1 for change in changes if change.diff)
     groups = _groups([change for change in changes if not _is_notable(change)], everything)
     lone = [group[0] for _, group in groups if len(group) == 1]
     named = [change for change in changes if _is_notable(change)] + (
         lone if everything else _not_in_bulk(lone, changes)
     )
-    chosen = sorted((c for c in named if c.diff), key=lambda c: (not c.protected, c.kind == ChangeKind.DELETED))
+    chosen = sorted(
+        (c for c in named if c.diff), key=lambda c: (not c.protected, not c.discards, c.kind == ChangeKind.DELETED)
+    )
     room = MAX_DIFF_ROWS
     for index, change in enumerate(chosen):
         if room <= 0 and not everything:
@@ -342,11 +405,7 @@ def _not_in_bulk(some: list[Change], changes: Sequence[Change]) -> list[Change]:
 def _change_row(width: int, change: Change, note: str = "") -> Iterator[Row]:
     alert = _is_notable(change)
     spans: list[Span] = [(f"{change.kind:<9}", Style.ALERT if alert else Style.PLAIN)]
-    # The flags come before the name, which therefore cannot push them away.
-    if change.protected:
-        spans.append(("PROTECTED ", Style.ALERT))
-    if change.points_outside:
-        spans.append(("POINTS OUTSIDE ", Style.ALERT))
+    spans += _flags(change)  # They come before the name, which therefore cannot push them away.
     spans.append((f"{change.path}/" if change.folder else change.path, Style.BOLD if alert else Style.PLAIN))
     extras = (
         (f"+{change.added:,}" if change.added else "", Style.ADDED),
@@ -356,6 +415,11 @@ def _change_row(width: int, change: Change, note: str = "") -> Iterator[Row]:
     )
     spans += [(f"  {text}", style) for text, style in extras if text]
     return rows(width, "! " if alert else "  ", *spans)
+
+
+def _flags(change: Change) -> list[Span]:
+    flags = {"PROTECTED ": change.protected, "POINTS OUTSIDE ": change.points_outside, "LOSES WORK ": change.discards}
+    return [(text, Style.ALERT) for text, applies in flags.items() if applies]
 
 
 def _folders(path: str) -> Iterator[str]:

@@ -8,11 +8,10 @@ from typing import Any
 
 from sandbox.approval import Answer
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.model import PHRASES, Change, Note, Remedy, Result, Status, Verdict
-from sandbox.text import plural, visible
+from sandbox.model import PHRASES, Change, Note, Remedy, Result, Role, Status, Verdict
+from sandbox.summary import summarise
+from sandbox.text import plural
 from sandbox.tools.base import Outcome
-
-MAX_PATHS = 8
 
 CANCELLED = "The call was cancelled."
 NEVER_ASKS = "It needs approval, and this policy never asks."
@@ -92,21 +91,25 @@ def dropped(changes: Sequence[Change], why: str) -> Note:
     return Note(f"The command's changes were dropped, and the workspace is as it was: {listing(changes)}. {why}")
 
 
+def changed(changes: Sequence[Change]) -> tuple[Note, ...]:
+    """For a command that ran on the real workspace: what it installed, and what work it threw away.
+
+    The model knows of its ordinary edits, builds and commits, so those alone need no note.
+    """
+    if not any(change.discards or change.packages or change.role == Role.DEPENDENCY for change in changes):
+        return ()
+    return (Note(f"Changed in the workspace: {listing(changes)}."),)
+
+
+def partly_applied(taken: Sequence[Change], left: Sequence[Change]) -> Note:
+    return Note(
+        f"The user approved only part of the changes. Applied to the workspace: {listing(taken)}. "
+        f"Not applied, whatever the output above says: {listing(left)}. Do not make those another way."
+    )
+
+
 def listing(changes: Sequence[Change]) -> str:
-    """Too many to name are summed up by their top folder, so that a build's output hides no edit beside it."""
-    groups: dict[object, list[Change]] = {}
-    for number, change in enumerate(changes):
-        groups.setdefault(change.path.partition("/")[0] if len(changes) > MAX_PATHS else number, []).append(change)
-    shown = list(groups.values())[:MAX_PATHS]
-    left = len(changes) - sum(map(len, shown))
-    return ", ".join(map(_summed_up, shown)) + (f" and {left:,} more" if left else "")
-
-
-def _summed_up(group: list[Change]) -> str:
-    first = group[0]
-    if len(group) == 1:
-        return f"{first.kind} {visible(first.path, one_line=True)}{'/' if first.folder else ''}"
-    return f"{len(group):,} changes in {visible(first.path.partition('/')[0], one_line=True)}/"
+    return "; ".join(summarise(changes).lines())
 
 
 def _sentence(text: str) -> str:
