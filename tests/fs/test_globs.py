@@ -2,8 +2,8 @@ import fnmatch
 import random
 import subprocess
 
+from sandbox.fs.gitignore import Gitignore
 from sandbox.fs.globs import Glob, expand
-from sandbox.tools.search.scope import Gitignore
 from tests.support import git
 
 
