@@ -24,6 +24,7 @@ from sandbox.errors import SandboxError
 from sandbox.lanes.network.addresses import Address, AddressScope, Target, name_opens, scope_of
 from sandbox.lanes.network.proxy import Refused, Route, Upstream
 from sandbox.lanes.network.relay import SocketEnd, dial
+from sandbox.lanes.network.reserved_ports import RESERVED, is_reserved
 from sandbox.model import Action, Ending, Finished, Origin, Process, Verdict
 from sandbox.pipeline import messages
 from sandbox.policy.hosts import canonical
@@ -114,6 +115,8 @@ class EgressAuthorizer:
 
     def _guarded(self, policy: Policy, target: Target, addresses: list[Address]) -> list[Address]:
         """Those of a host's addresses that may be reached. If there are some, but none such, it is refused."""
+        if is_reserved(target, addresses):
+            raise self._refusal(target, "blocked", None, RESERVED)
         refusals = [self._against(policy, target, address) for address in addresses]
         if refusals and (first := refusals[0]) and all(refusals):
             raise self._refusal(target, "blocked", *first)
