@@ -49,6 +49,7 @@ _GIT_FOLDER = r"(?:^|/)\.git/(?:(?:modules|worktrees)/(?:(?!refs/)[^/]+/)+)?"
 _INDEX = re.compile(_GIT_FOLDER + r"index\Z")
 _SHARED_INDEX = re.compile(_GIT_FOLDER + r"sharedindex\.[0-9a-f]+\Z")
 _MONITOR = re.compile(_GIT_FOLDER + r"fsmonitor--daemon(?:\.ipc(?:\.lock)?|/cookies(?:/[^/]+)?)?\Z")
+_LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 _EXTENDED = 0x4000
 _NAME_LENGTH = 0xFFF
 _MAX_NAME = 4096
@@ -86,6 +87,14 @@ class Setting(NamedTuple):
 def object_id(kind: bytes, content: bytes, digits: int) -> str:
     """git's name for an object, in a repository whose ids have that many digits: 40 with SHA-1, 64 with SHA-256."""
     return hashlib.new("sha1" if digits == 40 else "sha256", b"%s %d\0%s" % (kind, len(content), content)).hexdigest()
+
+
+def blob_ids(content: bytes, digits: int) -> set[str]:
+    """The ids that a file may have in git: as it stands, with git's line endings, or as git-lfs points to it."""
+    forms = {content, content.replace(b"\r\n", b"\n")}
+    if content:
+        forms.add(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
+    return {object_id(b"blob", form, digits) for form in forms}
 
 
 def checkout_at(folder: str) -> Checkout | None:
@@ -254,6 +263,16 @@ def staged_difference(before: FileReader | None, after: FileReader) -> set[bytes
         except (ValueError, IndexError, struct.error, FileNotFoundError):
             continue
     return None
+
+
+def staged_blobs(read: FileReader, digits: int) -> dict[str, str | None]:
+    """The id of what an index holds for each path, or None for a conflict. Raises `ValueError` if it is unreadable."""
+    end = 4 + digits // 2
+    try:
+        rows = _staged_rows(read, digits // 2)
+    except (IndexError, struct.error, FileNotFoundError) as error:
+        raise ValueError from error
+    return {os.fsdecode(name): None if facts[end] & 0x30 else facts[4:end].hex() for name, facts in rows if name}
 
 
 def _staged_rows(read: FileReader, hash_size: int) -> set[_IndexRow]:

@@ -28,6 +28,7 @@ from sandbox.workspace.git import (
     Checkout,
     Git,
     Setting,
+    blob_ids,
     checkout_around,
     checkout_at,
     is_git_dir,
@@ -49,7 +50,6 @@ _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
 _VENDORED = re.compile(r"/vendor/[^/]+/")
-_LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 _PLAIN_SETTING = re.compile(
     rb"""\s*(\[(core|user|remote|branch|submodule|extensions)( "[^"]*")?\]|(repositoryformatversion|filemode|bare"""
     rb"|logallrefupdates|ignorecase|precomposeunicode|symlinks|worktree|name|email|url|fetch|remote|merge|active)"
@@ -559,11 +559,7 @@ def _checkout_in(folder: str) -> Checkout | None:
 
 
 def _blob_is(blob: str, content: bytes) -> bool:
-    """Whether the blob is this content, as it stands, with git's line endings, or as git-lfs points to it."""
-    forms = [content, content.replace(b"\r\n", b"\n")]
-    if content:
-        forms.append(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
-    return any(object_id(b"blob", form, len(blob)) == blob for form in forms)
+    return blob in blob_ids(content, len(blob))
 
 
 def _changed_with_same_size_and_time(entry: IndexEntry) -> bool:
