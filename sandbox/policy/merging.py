@@ -26,7 +26,9 @@ from sandbox.policy.schema import SECTIONS, Document, Extras, Rule
 BUILT_IN_SOURCE = "built in"
 
 _GIB = 1 << 30
-_ONLY_IF_TRUSTED = ("allow", "read_only", "exempt", "caches", "approvals", "undo", "image", "env", "mounts", "publish")
+_ONLY_IF_TRUSTED = (
+    *("allow", "read_only", "exempt", "caches", "approvals", "undo", "audit", "image", "env", "mounts", "publish"),
+)
 _PARTICIPLES = {Action.ALLOW: "allowed", Action.ASK: "asked about", Action.DENY: "denied"}
 
 
@@ -141,6 +143,15 @@ class UndoLimits:
     age: float = 14 * 86400.0
 
 
+@dataclass(frozen=True, slots=True)
+class AuditTarget:
+    """A collector to which the audit log is pushed. The paths are absolute."""
+
+    endpoint: str
+    headers_file: str | None = None
+    ca_file: str | None = None
+
+
 def machine_limits() -> Limits:
     """Half the memory, within reason, and every processor."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -157,6 +168,8 @@ class MergedSettings:
     limits: Limits = field(default_factory=machine_limits)
     approvals: ApprovalLimits = ApprovalLimits()
     undo: UndoLimits = UndoLimits()
+    audit: tuple[AuditTarget, ...] = ()
+    """A later layer can add a collector, and can neither move nor drop one."""
     prompts: bool = True
     image: str | None = None
     env: dict[str, str | None] = field(default_factory=dict)
@@ -187,6 +200,9 @@ class MergedSettings:
         self._limit(limits)
         self.approvals = replace(self.approvals, **_given(document, "approvals"))
         self.undo = replace(self.undo, **_given(document, "undo"))
+        if audit := document.audit:
+            files = (path and host_path(path, workspace, home) for path in (audit.headers_file, audit.ca_file))
+            self.audit = tuple(dict.fromkeys([*self.audit, AuditTarget(audit.endpoint, *files)]))
         self.prompts = self.prompts if document.prompts is None else document.prompts
         self.image = document.image or self.image
         self.env |= document.env

@@ -35,6 +35,7 @@ class Policy:
         self.limits = settings.limits
         self.approvals = settings.approvals
         self.undo = settings.undo
+        self.audit = settings.audit
         self.prompts = settings.prompts
         self.image = settings.image
         self.env = self.env_from(environ)

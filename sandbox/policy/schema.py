@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from sandbox.http_post import checked_address
 from sandbox.model import Action
 from sandbox.policy.command_match import split_rule
 from sandbox.policy.hosts import HostPattern
@@ -239,6 +240,16 @@ class UndoSettings(Section):
     age: Duration | None = Field(default=None, description="How long saved copies are kept.")
 
 
+class AuditSettings(Section):
+    """An OpenTelemetry collector that gets every record. Those of several layers add up."""
+
+    endpoint: Annotated[Text, AfterValidator(checked_address)] = Field(
+        description="Its OTLP/HTTP address, such as https://collector.example.com:4318."
+    )
+    headers_file: Text | None = Field(default=None, description="A file of `Name: value` lines to send, such as a key.")
+    ca_file: Text | None = Field(default=None, description="The certificates to trust, in place of the system's.")
+
+
 class MountSetting(Section):
     path: Text
     writable: bool = Field(default=False, description="Whether the write lane may change it.")
@@ -277,6 +288,7 @@ class Document(Section):
     limits: LimitSettings | None = None
     approvals: ApprovalSettings | None = None
     undo: UndoSettings | None = None
+    audit: AuditSettings | None = None
     image: Text | None = Field(default=None, description="A Docker image to use in place of the host's toolchain.")
     env: Annotated[
         dict[Variable, Annotated[str, AfterValidator(_printable)] | None],

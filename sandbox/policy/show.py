@@ -31,6 +31,7 @@ def merged_text(book: Rulebook, layers: Sequence[Layer], held_back: Sequence[str
         lines += ["# Held back by the managed policy:", *(_comment(f"  {item}") for item in held_back)]
     if settings.ignored:
         lines += ["# Ignored until `sandbox trust`:", *(_comment(f"  {item}") for item in settings.ignored)]
+    lines += [_comment(f"The audit log is pushed to {target.endpoint}") for target in settings.audit]
     lines.append(f"version: {VERSION}")
     for action in SECTIONS:
         found = [active for active in book.rules if active.action is action]
