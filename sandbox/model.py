@@ -82,6 +82,8 @@ class Access:
     """Protected paths to make writable, or to let the call create."""
     readable: tuple[str, ...] = ()
     """Paths outside the workspace to mount read-only."""
+    signing: bool = field(default=False, repr=False)
+    """Whether the host signs commits and tags for it. The digests of stored requests take in the `repr` without it."""
 
 
 NO_ACCESS = Access()

@@ -147,6 +147,7 @@ class Extras(Section):
     files: tuple[Text, ...] = Field(default=(), description="Hidden files to reveal, read-only.")
     ports: tuple[Port, ...] = Field(default=(), description="TCP ports on the host's loopback.")
     ssh_agent: bool = Field(default=False, description="The host's SSH agent.")
+    signing: bool = Field(default=False, description="Signing commits and tags with the user's key.")
 
 
 class Examples(Section):
