@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,7 +11,8 @@ from sandbox.fs.encoding import encoding_of
 from sandbox.model import Change
 from sandbox.text import plural
 from sandbox.tools.base import Draft, Outcome, ToolArguments, ToolContext
-from sandbox.tools.content.replacement import insert, replace
+from sandbox.tools.content.notebook import is_notebook, notebook_in, require_valid
+from sandbox.tools.content.replacement import Replaced, insert, replace
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.file_messages import display_path
 from sandbox.tools.path_lookup import PathOrPattern, use_existing
@@ -45,9 +46,28 @@ class EditFileArguments(FileArguments):
         None, ge=0, le=1 << 48, description="In place of old_string: put new_string after this line. 0 is the top."
     )
     fuzzy: bool = Field(True, description="Accept one match that differs only in whitespace and indentation.")
+    cell: int | None = Field(
+        None, ge=0, description="In a notebook: the cell to edit. With no old_string, new_string is all its source."
+    )
+    cell_edit: Literal["insert_code", "insert_markdown", "delete"] | None = Field(
+        None, description="Delete `cell`, or put new_string after it as a new cell. 0 is the top."
+    )
+    raw: bool = Field(False, description="Edit a notebook's JSON, and not the sources of its cells.")
+
+    @property
+    def of_whole_cell(self) -> bool:
+        return self.cell is not None and self.insert_line is None and not (self.old_string or self.edits)
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
+        if self.cell_edit and not self.of_whole_cell:
+            raise ValueError("with cell_edit, give cell, and none of old_string, edits and insert_line")
+        if self.cell is not None and self.raw:
+            raise ValueError("cell and raw exclude each other")
+        if self.of_whole_cell:
+            if self.new_string is None and self.cell_edit != "delete":
+                raise ValueError("give new_string")
+            return self
         if self.insert_line is not None:
             if self.old_string or self.edits or self.new_string is None:
                 raise ValueError("with insert_line, give new_string, and neither old_string nor edits")
@@ -63,7 +83,8 @@ class EditFile(FileEditor[EditFileArguments]):
     name = "edit_file"
     description = (
         "Replace text in a file. old_string must match one place, unless replace_all is set. "
-        "Line endings, encoding and all other text stay as they are."
+        "Line endings, encoding and all other text stay as they are. "
+        "In a notebook, quote a cell's source as it is shown."
     )
     arguments = EditFileArguments
 
@@ -74,22 +95,15 @@ class EditFile(FileEditor[EditFileArguments]):
         )
         name = display_path(path, context.cwd)
         encoding = encoding_of(before)
-        text = encoding.decode(before)
+        original = text = encoding.decode(before)
         edits = args.edits or [
             StringEdit(old_string=args.old_string or "", new_string=args.new_string or "", replace_all=False)
         ]
         remarks, count, inexact = [remark] if remark else [], 0, []
         for number, edit in enumerate(edits, 1):
             which = f"Edit {number} of {len(edits)}: " if len(edits) > 1 else ""
-            every = edit.replace_all or args.replace_all
             try:
-                text, places, overlooked = (
-                    replace(
-                        text, edit.old_string, edit.new_string, context.masking, replace_all=every, fuzzy=args.fuzzy
-                    )
-                    if args.insert_line is None
-                    else insert(text, args.insert_line, edit.new_string)
-                )
+                text, places, overlooked = _edited(text, edit, args, is_notebook(path), context)
             except ToolError as error:
                 error.args = (f"{name} was not changed. {which}{error}",)
                 raise
@@ -97,17 +111,45 @@ class EditFile(FileEditor[EditFileArguments]):
             if overlooked:
                 inexact.append(overlooked)
                 remarks.append(f"[{which}Not an exact match: it matched once, ignoring {overlooked}.]")
+        if is_notebook(path) and notebook_in(original):
+            require_valid(name, text, original)
         after = encoding.encode(text)
         if after == before:
             raise ToolError(f"{name} was not changed: the edit gives the text that it already has.")
         if context.seen.get(path, version) != version:
             remarks.append("[The file had changed since you last read it. Those changes are kept.]")
         change = change_of(path, before, after, context)
-        summary = f"Edited {name}: {plural(count, 'replacement' if args.insert_line is None else 'insertion')}."
+        inserts = args.insert_line is not None or args.cell_edit
+        kind = "deletion" if args.cell_edit == "delete" else "insertion" if inserts else "replacement"
+        summary = f"Edited {name}: {plural(count, kind)}."
+        if args.cell_edit:
+            remarks.append("[The cells after it have new numbers.]")
         data = {"path": name, "replacements": count, "inexact": inexact, "size": len(after)}
         data |= {"added": change.added, "removed": change.removed}
         output = "\n".join([summary, *remarks, *_changed_lines(context.masking.text(change.diff), change)])
         return Draft(path, before, after, change, Outcome(output, data=data))
+
+
+def _edited(text: str, edit: StringEdit, args: EditFileArguments, by_cell: bool, context: ToolContext) -> Replaced:
+    old, new, every = edit.old_string, edit.new_string, edit.replace_all or args.replace_all
+    notebook = notebook_in(text) if by_cell and not args.raw else None
+    if notebook is None:
+        if args.cell is not None:
+            raise ToolError("It is not a valid notebook, so it has no cells. Leave `cell` out.")
+        if args.insert_line is not None:
+            return insert(text, args.insert_line, new)
+        return replace(text, old, new, context.masking, replace_all=every, fuzzy=args.fuzzy)
+    if args.insert_line is None and not args.of_whole_cell:
+        return notebook.replace(old, new, context.masking, cell=args.cell, replace_all=every, fuzzy=args.fuzzy)
+    if args.cell is None:
+        raise ToolError("In a notebook, insert_line counts the lines of one cell. Give `cell`, or set raw=true.")
+    if args.cell_edit == "delete":
+        return Replaced(notebook.without_cell(args.cell), 1)
+    if args.cell_edit:
+        return Replaced(notebook.with_new_cell(args.cell, args.cell_edit.removeprefix("insert_"), new), 1)
+    if args.insert_line is not None:
+        new = insert(notebook.source(args.cell), args.insert_line, new).text
+    return Replaced(notebook.with_sources({args.cell: new}), 1)
 
 
 def _changed_lines(diff: str, change: Change) -> list[str]:

@@ -16,12 +16,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from sandbox.errors import ToolDenied, ToolError
-from sandbox.fs.encoding import Encoding
+from sandbox.fs.encoding import Encoding, spelled
 from sandbox.lanes.lane_files import Window
 from sandbox.model import Effect, Image, Status
 from sandbox.policy import Intent, PolicyContext
 from sandbox.text import plural, size
 from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
+from sandbox.tools.content.notebook import NotANotebook, Notebook, is_notebook
+from sandbox.tools.content.notebook_page import MAX_OUTPUT, CellText
 from sandbox.tools.content.outline import MAX_SOURCE, outline
 from sandbox.tools.content.paging import MAX_PIECE, numbered, page_of
 from sandbox.tools.file_messages import call_text, display_path, file_error, next_arguments
@@ -69,6 +71,7 @@ class ReadFileArguments(ToolArguments):
         None, description="A regex. Show only the lines that match it, and those around them."
     )
     context_lines: int = Field(5, ge=0, le=100, description="Lines to show on both sides of each match of `search`.")
+    raw: bool = Field(False, description="Show a notebook as the JSON that it is, and not by cell.")
     encoding: Literal["text", "base64"] = Field(
         "text", description="`base64` is for programs: it puts the file's bytes in the result's data, and shows none."
     )
@@ -92,6 +95,7 @@ class ReadFile(Tool[ReadFileArguments]):
     name = "read_file"
     description = (
         "Read text files, with line numbers that are not part of the text, or look at an image. "
+        "A notebook is shown by cell, and offset and limit then count cells. "
         "For a large file, start with outline or search."
     )
     arguments = ReadFileArguments
@@ -147,7 +151,7 @@ class _FileReader:
         self._args, self._context, self._budget = args, context, budget
         self._files = context.files
         self._first = max(1, args.offset)
-        self._path = self._name = ""
+        self._path = self._name = self._not_a_notebook = ""
 
     def read(self, path: str, remark: str = "") -> Outcome:
         """`remark` is set if `path` is already a look-alike of the name that was asked for."""
@@ -168,6 +172,8 @@ class _FileReader:
         try:
             if window.binary or _type_by_signature(window.head):
                 outcome = self._binary(window)
+            elif is_notebook(path) and window.size and not args.raw and (cells := self._notebook(encoding)):
+                outcome = cells
             elif paging:
                 outcome = self._page(window, encoding)
             else:
@@ -176,7 +182,7 @@ class _FileReader:
             raise file_error("read", self._name, error) from None
         unchanged = context.seen.get(path) == window.version
         context.seen[path] = window.version
-        lines = [remark or found, outcome.output]
+        lines = [remark or found, self._not_a_notebook, outcome.output]
         if unchanged:
             lines.append("[The file is unchanged since you last read or wrote it.]")
         facts = {"path": self._name, "size": window.size, "total_lines": window.lines, "unchanged": unchanged}
@@ -193,6 +199,40 @@ class _FileReader:
             return Outcome(f"{self._name} is an image ({facts}). {advice}", data=data)
         image = Image(media, self._files.load(self._path, MAX_IMAGE)[0])
         return Outcome(f"{self._name} is an image ({facts}).", data=data | {"type": "image"}, images=(image,))
+
+    def _notebook(self, encoding: Encoding) -> Outcome | None:
+        """The cells that the arguments ask for. None if the file is not a notebook after all."""
+        args = self._args
+        try:
+            notebook = Notebook(encoding.decode(self._files.load(self._path)[0]))
+        except NotANotebook as error:
+            self._not_a_notebook = f"[This is shown as text, and not by cell, as {error}.]"
+            return None
+        total = plural(len(notebook.cells), "cell")
+        if self._first > max(len(notebook.cells), 1):
+            past = f"offset={self._first} is past the end: {self._name} has {total}"
+            raise ToolError(f"{past}. For the lines of its JSON, set raw=true.")
+        cells = [CellText(number, cell, self._context.masking) for number, cell in enumerate(notebook.cells, 1)]
+        cells = cells[self._first - 1 :]
+        if args.search:
+            cells = _matching_cells(cells, args.search)
+        texts: list[str] = []
+        images: list[Image] = []
+        room = self._budget
+        for cell in cells[: args.limit]:
+            if args.outline:
+                text = cell.outline()
+            else:
+                each = self._budget // 2 if args.limit == 1 else MAX_OUTPUT
+                text, pictures = cell.shown(self._budget, each, MAX_IMAGES - len(images), _as_image)
+            if (room := room - len(text)) < 0 and texts:
+                break
+            texts.append(spelled(text) + ("" if args.outline else "\n"))
+            images += () if args.outline else pictures
+        more = self._next_call(cells[len(texts)].number) if len(texts) < len(cells) else None
+        shown = [{"cell": c.number, "type": c.kind, "source": spelled(c.source)} for c in cells[: len(texts)]]
+        closing = f"{len(texts):,} of {total}{' match' if args.search and not more else ''}."
+        return replace(self._listing(texts, closing, more, {"type": "notebook", "cells": shown}), images=tuple(images))
 
     def _page(self, window: Window, encoding: Encoding) -> Outcome:
         first, total = self._first, window.lines
@@ -276,6 +316,23 @@ class _FileReader:
 
     def _next_call(self, line: int) -> dict[str, Any]:
         return {"path": self._name} | next_arguments(self._args, path=None, paths=None, byte_offset=None, offset=line)
+
+
+def _matching_cells(cells: list[CellText], pattern: str) -> list[CellText]:
+    import re2  # It is slow to load. Unlike `re`, it cannot be made to run for ever.
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        regex = re2.compile(f"(?m){pattern}".encode(errors="replace"), options)
+    except re2.error:
+        raise ToolError("search is not a valid regex. Escape what is meant literally.") from None
+    return [cell for cell in cells if regex.search(cell.searched().encode(errors="replace"))]
+
+
+def _as_image(data: bytes) -> Image | None:
+    media = _type_by_signature(data) or ""
+    return Image(media, data) if media.startswith("image/") and len(data) <= MAX_IMAGE else None
 
 
 def _type_by_signature(head: bytes) -> str | None:

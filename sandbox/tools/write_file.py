@@ -16,6 +16,7 @@ from sandbox.fs.paths import parents
 from sandbox.lanes.lane_files import FileKind
 from sandbox.text import plural, size
 from sandbox.tools.base import Draft, Outcome, ToolContext
+from sandbox.tools.content.notebook import is_notebook, require_valid
 from sandbox.tools.editing import FileArguments, FileEditor, change_of
 from sandbox.tools.file_messages import FileError, display_path, file_error, printable
 from sandbox.tools.path_lookup import PathOrPattern, look_alike, require_permitted, use_permitted
@@ -54,6 +55,9 @@ class WriteFile(FileEditor[WriteFileArguments]):
                 "Read it again, then repeat the write.",
                 errno.ESTALE,
             )
+        if args.encoding == "text" and args.content and is_notebook(path):
+            advice = ' To change cells, use edit_file. To write it all the same, set encoding="utf-8".'
+            require_valid(name, args.content.removeprefix("\ufeff"), advice=advice)
         if args.encoding == "base64":
             after = _decoded(args.content)
         elif args.encoding == "text" and before:
