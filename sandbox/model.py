@@ -64,6 +64,8 @@ class Limits:
     """Bytes in the sandbox's own /tmp and the lanes' home folders."""
     view: int = 2 << 30
     """Bytes that one preview may write."""
+    cache: int = 10 << 30
+    """Bytes of downloads and build caches that one workspace keeps."""
 
 
 @dataclass(frozen=True, slots=True)

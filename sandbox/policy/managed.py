@@ -29,7 +29,8 @@ _LIFTED_BY = {"bash": _EFFECTS, "tool": _EFFECTS, "edit": ("mutating",), "read":
 _ALSO_CLOSED_BY = {"read_only": ("mutating", "unknown"), "mounts": ("outside",)}
 """Lists that get round a default, and so are closed by a managed one."""
 _ORDERED = ("defaults", "limits")
-_RULES = ("version", "extends", "allow", "ask", "deny", "sealed")
+_ADD_UP = ("version", "extends", "allow", "ask", "deny", "sealed", "audit")
+"""Keys that set no bound, since no later layer can take away from them."""
 
 
 class ManagedPolicy:
@@ -136,7 +137,7 @@ class ManagedPolicy:
 def _settings_in(document: Document) -> Iterator[tuple[Place, Any]]:
     """Each setting that a file gives, an empty list included. Those of a section, such as `limits`, come one by one."""
     for key, value in document:
-        if key in _RULES or key not in document.model_fields_set or value is None:
+        if key in _ADD_UP or key not in document.model_fields_set or value is None:
             continue
         if isinstance(value, Section):
             yield from (((key, name), inner) for name, inner in value if inner is not None)

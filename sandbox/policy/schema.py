@@ -229,6 +229,7 @@ class LimitSettings(Section):
     processes: Annotated[int, Field(ge=1, le=1 << 22)] | None = Field(default=None, description="For each lane.")
     scratch: Size | None = Field(default=None, description="For the sandbox's /tmp and the lanes' home folders.")
     view: Size | None = Field(default=None, description="What one preview may write.")
+    cache: Size | None = Field(default=None, description="What one workspace keeps of downloads and build caches.")
 
 
 class ApprovalSettings(Section):

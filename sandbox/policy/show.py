@@ -17,7 +17,7 @@ from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import KINDS, SECTIONS, VERSION, Document
 from sandbox.text import visible
 
-_SIZES = ("memory", "scratch", "view", "size")
+_SIZES = ("memory", "scratch", "view", "cache", "size")
 _COUNTS = ("cpus", "processes")
 
 
