@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from sandbox.audit import database
+from sandbox.audit import database, push
 from sandbox.audit.database import Record
 from sandbox.audit.redact import Redactor, fingerprint
 from sandbox.errors import AuditError, descriptor_shortage
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # Queries load this module too, and should not wait for pydan
     from sandbox.approval import Answer
     from sandbox.audit.telemetry import Trace
     from sandbox.policy import Policy
+    from sandbox.policy.merging import AuditTarget
     from sandbox.workspace.repository import Repository
 
 MAX_EXCERPT = 2 << 10
@@ -69,13 +70,21 @@ class AuditLog:
         self._inode = self._written = self._synced = 0
         self._running: dict[str, _CallState] = {}
         self._recent: dict[str, _CallState] = {}
+        self._targets: tuple[AuditTarget, ...] = ()
+
+    def push_to(self, targets: tuple[AuditTarget, ...]) -> None:
+        """Have the log pushed to these collectors, from where each left off. Each call's policy names them anew."""
+        self._targets = targets
+        push.catch_up(self.workspace, targets)
 
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy) -> None:
         """Put a call on record before it runs. `sync` puts that on disk. An invalid call has no verdict."""
-        redactor = Redactor(self._mask)
+        redactor, self._targets = Redactor(self._mask), policy.audit
         record = _call_record(call, verdict, self.workspace, redactor)
         root, branch = self._repository.head() or (None, None)
         record |= {**self._origin, "repository": root, "branch": branch, "writer": self._writer}
+        if call.user:
+            record["user"] = redactor.text(call.user, 256)
         self._running[call.id] = state = _CallState(self._append(record, policy=policy), redactor, verdict)
         if "opentelemetry.trace" in sys.modules:  # an application that traces has loaded it
             from sandbox.audit import telemetry
@@ -127,6 +136,11 @@ class AuditLog:
         self._synced = written
 
     def close(self) -> None:
+        for target in self._targets:
+            push.pusher(target).flush(self.workspace)
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         with self._lock:
             if self._db is not None:
                 self._db = None
@@ -144,6 +158,7 @@ class AuditLog:
                     self._written = database.append(db, record)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
+            push.catch_up(self.workspace, self._targets)
             return self._written
 
     def _connection(self) -> sqlite3.Connection:
@@ -154,7 +169,7 @@ class AuditLog:
                     return self._db
             except FileNotFoundError:
                 pass
-            self.close()
+            self._disconnect()
             for state in (*self._running.values(), *self._recent.values()):
                 state.seq = 0
         path = database.log_path(self.workspace)
@@ -337,6 +352,10 @@ def _changes(changes: tuple[Change, ...], redactor: Redactor) -> list[Record]:
                 "folder": change.folder,
                 "protected": change.protected,
                 "points_outside": change.points_outside,
+                "role": str(change.role),
+                "group": redactor.text(change.group, MAX_PATH_LENGTH),
+                "discards": change.discards,
+                "packages": redactor.text(change.packages),
             }
         )
     return kept

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sandbox.audit import database
+from sandbox.audit import database, push
 from sandbox.audit.database import OPEN, RUNNING, LogFile
 from sandbox.audit.log import whoami
 from sandbox.audit.verify import Anchor
@@ -30,13 +30,17 @@ class Pruned:
     calls: int
     kept_back: int
     """Calls as old as those, kept because they overlap one that is running, is pending or that ended later."""
+    unpushed: tuple[tuple[str, Path], ...] = ()
+    """The collectors that lack some of the old calls, which are kept for them, each with its cursor's file."""
 
 
 def prune(log: LogFile, before: datetime, dry_run: bool = False) -> Pruned:
     """Drop the start of the chain, whole calls only. A `prune` record keeps the hash at which it was cut."""
     with log.reading():
         limit = _last_before(log, before.timestamp())
-        cut = _between_calls(log.db, min([limit, *(seq - 1 for seq in _unfinished(log))]))
+        behind = {file: cursor for file, cursor in push.cursors(log.path).items() if cursor.seq < limit}
+        bounds = [limit, *(seq - 1 for seq in _unfinished(log)), *(cursor.seq for cursor in behind.values())]
+        cut = _between_calls(log.db, min(bounds))
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:
@@ -45,7 +49,7 @@ def prune(log: LogFile, before: datetime, dry_run: bool = False) -> Pruned:
                 _shrink(db)
         except (sqlite3.Error, OSError) as error:
             raise AuditError(f"Cannot prune {log.path}: {error}. What is left of it still verifies.") from error
-    return Pruned(calls, old - calls)
+    return Pruned(calls, old - calls, tuple((cursor.endpoint, file) for file, cursor in behind.items()))
 
 
 def _unfinished(log: LogFile) -> Iterator[int]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -53,6 +53,8 @@ class Verification:
     head: Anchor
     problems: tuple[ChainProblem, ...]
     """The first `MAX_PROBLEMS`. Empty if the log is sound."""
+    anchored: int = 0
+    """The last record that an anchor names."""
 
 
 def verify(
@@ -67,7 +69,15 @@ def verify(
             problems += islice(check.problems(anchors), MAX_PROBLEMS)
         except sqlite3.DatabaseError as error:
             problems.append(ChainProblem(None, f"the file is damaged: {error}"))
-    return Verification(check.records, first - 1, head, tuple(problems))
+    anchored = max((anchor.seq for anchor in anchors), default=0)
+    return Verification(check.records, first - 1, head, tuple(problems), anchored)
+
+
+def telling_anchors(log: LogFile, heads: Iterable[Anchor]) -> list[Anchor]:
+    """Of the many heads that were pushed, the latest, and the first that the log contradicts."""
+    ordered, first = sorted(heads), log.first()
+    differing = (head for head in ordered if head.seq >= first and log.hash_at(head.seq) not in (None, head.hash))
+    return list(dict.fromkeys([*islice(differing, 1), *ordered[-1:]]))
 
 
 class _ChainCheck:

@@ -11,20 +11,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from sandbox.audit import database, retention
+from sandbox.audit import database, otlp, push, retention
 from sandbox.audit.database import RUNNING
 from sandbox.audit.log import workspace_relative
 from sandbox.audit.query import display
 from sandbox.audit.query.audited_call import INVALID, STATUSES, AuditedCall
 from sandbox.audit.query.filters import Filter, parse_time
-from sandbox.audit.query.logs import BUNDLE_SUFFIX, Follower, Log, Logs, bundles, every_log, log_of
+from sandbox.audit.query.logs import BUNDLE_SUFFIX, Follower, Log, Logs, bundles, every_log, log_of, workspace_of
+from sandbox.audit.query.pushed_heads import PushedHeads
 from sandbox.audit.query.summaries import call_stats, html_report
 from sandbox.audit.verify import MAX_PROBLEMS, Anchor, ChainProblem, Verification, verify
 from sandbox.cli import options
-from sandbox.errors import AuditError
+from sandbox.errors import AuditError, SandboxError
 from sandbox.model import Action
 from sandbox.text import plural, visible
+
+if TYPE_CHECKING:
+    from sandbox.policy.merging import AuditTarget
 
 _TIME = "such as 2h, 3d, yesterday or 2026-12-24"
 _SCREENFUL = 50
@@ -41,6 +46,7 @@ def configure_audit(parser: ArgumentParser) -> None:
         ("report", _report, "Write one self-contained HTML page."),
         ("verify", _verify, "Check the hash chain. Exits with 1 if it is broken."),
         ("head", _head, "Print an anchor to keep elsewhere, for verify --head."),
+        ("push", _push, "Send the policy's collectors what they lack. Exits with 1 if one is not up to date."),
         ("export", _export, "Write a bundle that can be read and verified elsewhere."),
         ("prune", _prune, "Drop old records, and leave the rest verifiable."),
         ("replay", _replay, "Show which past verdicts another policy would change."),
@@ -49,7 +55,7 @@ def configure_audit(parser: ArgumentParser) -> None:
         command = commands.add_parser(name, help=text, description=text)
         command.set_defaults(run=run)
         options.add(command, "workspace", "json")
-        _add_sources(command, with_bundles=name not in ("export", "prune"))
+        _add_sources(command, with_bundles=name not in ("push", "export", "prune"))
         if name in ("log", "stats", "report", "replay", "suggest"):
             _add_filters(command)
     each = commands.choices
@@ -73,6 +79,10 @@ def configure_audit(parser: ArgumentParser) -> None:
     add = each["verify"].add_argument
     add("files", nargs="*", metavar="BUNDLE", help="the same as --from")
     add("--head", action="append", default=[], metavar="ANCHOR", help="an anchor from `audit head`, or a file of them")
+    text = "what a collector's file exporter stored, or a folder of that: check against the heads that were pushed"
+    add("--pushed", action="append", default=[], metavar="FILE", help=text)
+
+    options.add(each["push"], "policy")
 
     _add_target(each["export"], "the bundle to write, or a folder for it (default: here)")
 
@@ -263,7 +273,10 @@ def _verify(args: Namespace) -> int:
     anchors, found = _anchors(args.head), _log_paths(args)
     if anchors and len(found) > 1:
         raise AuditError("An anchor belongs to one log. Verify one workspace or bundle at a time with --head.")
-    results = [(str(path), _verified(path, anchors)) for path in found]
+    if args.pushed:
+        results = _verified_against_pushed(args, found, anchors)
+    else:
+        results = [(str(path), _verified(path, anchors)) for path in found]
     if not results:
         lost = [
             ChainProblem(each.seq, f"the anchor names record {each.seq}, and the log is gone")
@@ -275,6 +288,7 @@ def _verify(args: Namespace) -> int:
         if args.json:
             problems = [problem._asdict() for problem in result.problems]
             counts = {"records": result.records, "pruned": result.pruned, "head": str(result.head)}
+            counts["anchored"] = result.anchored
             print(display.json_line({"log": name, "ok": not problems, **counts, "problems": problems}))
         elif result.problems:
             _say(f"BROKEN: {name}")
@@ -284,8 +298,32 @@ def _verify(args: Namespace) -> int:
                 _say("  There may be more.")
         else:
             pruned = f", after {result.pruned:,} pruned" if result.pruned else ""
-            _say(f"ok: {plural(result.records, 'record')}{pruned}{', anchor holds' if anchors else ''} ({name})")
+            held = ", anchor holds" if anchors else ""
+            if args.pushed:
+                held += f", pushed heads hold up to record {result.anchored:,}"
+            _say(f"ok: {plural(result.records, 'record')}{pruned}{held} ({name})")
     return int(any(result.problems for _, result in results))
+
+
+def _verified_against_pushed(
+    args: Namespace, found: list[Path], anchors: list[Anchor]
+) -> list[tuple[str, Verification]]:
+    """A log of which nothing was pushed is a problem, and so is a log that was pushed from here and is gone."""
+    pushed, results = PushedHeads(otlp.stored_heads(args.pushed)), []
+    for path in found:
+        heads = pushed.anchors(path)
+        result = _verified(path, [*anchors, *heads])
+        if not heads:
+            unknown = ChainProblem(None, "none of the pushed heads is from this log, so it may have been replaced")
+            result = replace(result, problems=(*result.problems, unknown))
+        results.append((str(path), result))
+    if args.all or not args.sources:
+        for source, head in pushed.without_log(None if args.all else options.workspace(args)):
+            gone = ChainProblem(head.seq, f"records up to {head.seq:,} were pushed, and the log is gone")
+            results.append((str(source), Verification(0, 0, _EMPTY, (gone,))))
+    if not results:
+        raise AuditError("No calls are on record here, and none of the pushed heads is from here.")
+    return results
 
 
 def _anchors(given: list[str]) -> list[Anchor]:
@@ -325,6 +363,43 @@ def _head(args: Namespace) -> int:
     return 0
 
 
+def _push(args: Namespace) -> int:
+    from sandbox.policy import PolicySource
+
+    workspaces = [*filter(None, map(workspace_of, every_log()))] if args.all else [options.workspace(args)]
+    outcomes = []
+    for workspace in workspaces:
+        try:
+            targets = PolicySource(workspace, args.policy).current().audit
+        except SandboxError as error:
+            _say_aside(f"{workspace}: {error}")
+            outcomes.append(False)
+            continue
+        outcomes += [_pushed(workspace, target, args.json) for target in targets]
+    if workspaces and not outcomes:
+        raise AuditError("The policy names no collector. Set `audit.endpoint` in a policy file that is trusted.")
+    return int(not all(outcomes))
+
+
+def _pushed(workspace: str, target: AuditTarget, as_json: bool) -> bool:
+    """Push one log to one collector, and say how that went."""
+    head = problem = None
+    try:
+        cursor = push.push(workspace, target)
+        head = Anchor(cursor.seq, cursor.hash)
+        problem = f"It has dropped {plural(cursor.rejected, 'event')}." if cursor.rejected else None
+    except (SandboxError, OSError) as error:
+        problem = str(error)
+    if as_json:
+        facts = {"workspace": workspace, "endpoint": target.endpoint, "head": head and str(head), "problem": problem}
+        print(display.json_line(facts))
+    elif problem:
+        _say(f"BEHIND: {target.endpoint} ({workspace}). {problem}")
+    else:
+        _say(f"ok: {target.endpoint} has all up to {head} ({workspace})")
+    return not problem
+
+
 def _export(args: Namespace) -> int:
     given = args.output or args.target or "."
     target = Path(given)
@@ -346,7 +421,7 @@ def _export(args: Namespace) -> int:
 
 def _bundle_name(log: Log) -> str:
     """The hash of the first record keeps apart logs of the same name, such as those of CI runs."""
-    latest = next(log.entries(newest_first=True), None)
+    latest = log.latest_call()
     name = f"{latest.machine}-{os.path.basename(latest.workspace)}" if latest else "log"
     return re.sub(r"[^\w.-]+", "_", f"{name[:60]}-{(log.hash_at(log.first()) or '')[:8]}{BUNDLE_SUFFIX}")
 
@@ -368,7 +443,9 @@ def _prune(args: Namespace) -> int:
             continue
         verb = "Would drop" if args.dry_run else "Dropped"
         _say(f"{verb} {plural(pruned.calls, 'call')} from before {before:%Y-%m-%d %H:%M} ({path})")
-        if pruned.kept_back:
+        for endpoint, cursor in pruned.unpushed:
+            _say(f"Kept what {endpoint} lacks. Run `sandbox audit push`, or if it is no longer used, delete {cursor}.")
+        if pruned.kept_back and not pruned.unpushed:
             _say(f"Kept {pruned.kept_back:,} more, from the start of a call that is unfinished or that ended later.")
     return 0
 
@@ -400,7 +477,7 @@ def _report(args: Namespace) -> int:
 
 def _title(log: Log) -> str:
     """A live log's own path says nothing to a reader."""
-    latest = next(log.entries(newest_first=True), None)
+    latest = log.latest_call()
     bundle = "" if log.path.name == database.FILE_NAME else f" in {log.path.name}"
     return f"{latest.user}@{latest.machine}:{latest.workspace}{bundle}" if latest else str(log.path)
 

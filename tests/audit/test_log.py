@@ -25,7 +25,7 @@ from sandbox.audit import AuditLog
 from sandbox.workspace.repository import Repository
 from sandbox.model import Call, Result, Status
 workspace, name, count = sys.argv[1:]
-policy = types.SimpleNamespace(digest="d", layers=(), text=lambda: "version: 1")
+policy = types.SimpleNamespace(audit=(), digest="d", layers=(), text=lambda: "version: 1")
 log = AuditLog(Repository(workspace))
 print("ready", flush=True)
 for number in range(int(count)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
@@ -19,7 +20,7 @@ from sandbox.audit.database import INTERRUPTED, RUNNING, LogFile, Record
 from sandbox.audit.query.audited_call import INVALID, AuditedCall, fold
 from sandbox.audit.query.filters import EVERYTHING, Filter, has_path, names_path
 from sandbox.errors import AuditError
-from sandbox.places import state_dir
+from sandbox.places import state_dir, workspace_key
 
 BUNDLE_SUFFIX = ".audit"
 _NO_LIMIT = 1 << 62
@@ -62,6 +63,9 @@ class Log(LogFile):
                     return
                 page = _PAGE
                 low, high = (low, rows[-1][0]) if newest_first else (rows[-1][0], high)
+
+    def latest_call(self) -> AuditedCall | None:
+        return next(self.entries(newest_first=True), None)
 
     def counts(self, wanted: Filter) -> Counter[tuple[str, str, str]]:
         """Calls by tool, action and status. Only unfinished calls have to be read for this."""
@@ -134,6 +138,15 @@ def log_of(workspace: str) -> list[Path]:
 
 def every_log() -> list[Path]:
     return sorted(state_dir().glob(f"workspaces/*/{database.FILE_NAME}"))
+
+
+def workspace_of(path: Path) -> str | None:
+    """The workspace whose live log this is. None if the log has no call to tell by, or cannot be read."""
+    with suppress(AuditError), Log(path) as log:
+        latest = log.latest_call()
+        if latest and workspace_key(latest.workspace) == path.parent.name:
+            return latest.workspace
+    return None
 
 
 def bundles(names: Sequence[str]) -> list[Path]:
