@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from ipaddress import ip_address
 from typing import Any
 
 from sandbox.errors import LaneError, SandboxError
 from sandbox.fs.paths import covered
 from sandbox.lanes.network import clients, proxy
+from sandbox.lanes.network.addresses import Target
 from sandbox.lanes.network.relay import Acceptor, End, SocketEnd, dial
+from sandbox.lanes.network.reserved_ports import RESERVED, is_reserved
 from sandbox.lanes.pool import Lease
 from sandbox.model import Action, Finished, Job, Lane, Note, Process
 from sandbox.pipeline.decide import Decision
@@ -126,7 +129,11 @@ class RunnerWithAccess:
     def _open_port(self, port: int) -> None:
         def connect() -> End:
             try:
-                self._services.audit.connection(self._decision.call.id, "localhost", port, "forwarded", None)
+                blocked = is_reserved(Target("localhost", port), [ip_address("127.0.0.1")])
+                outcome = "blocked" if blocked else "forwarded"
+                self._services.audit.connection(self._decision.call.id, "localhost", port, outcome, None)
+                if blocked:
+                    raise PermissionError(RESERVED.removesuffix("."))
                 return SocketEnd(dial(("127.0.0.1", "::1"), port))
             except (OSError, SandboxError) as error:
                 self._note(f"Port {port} leads to the user's machine, and the connection failed there: {error}.")
