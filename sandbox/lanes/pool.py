@@ -122,6 +122,14 @@ class LanePool:
                 notes += (self._notes.popleft(),)
         return notes
 
+    def release_idle(self) -> None:
+        """End the warm lanes that have no call or job. The next call starts its lane anew."""
+        with self._lock:
+            for kind, lane in list(self._warm.items()):
+                if not self._open[lane].leases and not self.jobs.running_in(lane):
+                    del self._warm[kind]
+                    self._close_if_unused(lane)
+
     def close(self) -> None:
         with self._lock:
             if self._closed:
