@@ -65,6 +65,7 @@ class Services:
         self.workspace = Workspace(source.workspace, source.current(), backend)
         never_import_from(source.workspace, self.workspace.repository.own_code)
         self.audit = AuditLog(self.workspace.repository, self.workspace.secrets.text)
+        self.audit.push_to(source.current().audit)
         self.approvals = Approvals(source, partial(would_allow, self.workspace, self.registry))
         self.cwd = source.workspace
         """Where the next call starts."""
