@@ -110,6 +110,15 @@ class Views:
         if not view.plan.python.startswith(lanes.workspace + "/"):
             self._start_once(self._keeper)
 
+    def release_idle(self) -> None:
+        """End the spare, and start no other before the next preview."""
+        with self._state:
+            self._renewals_left = 0
+            if self._spare:
+                self._cleanups.put(self._spare.end)
+                self._spare = None
+                self._state.notify_all()
+
     def close(self) -> None:
         with self._state:
             self._closed = True
