@@ -111,7 +111,7 @@ class SandboxBackend(SandboxBackendProtocol):
         if limit <= 0:
             return ReadResult(file_data={"content": "", "encoding": "utf-8"}, no_lines_requested=True)
         path = self._sandbox_path(file_path)
-        page = self._call("read_file", path=path, offset=max(offset, 0) + 1, limit=limit)
+        page = self._call("read_file", path=path, offset=max(offset, 0) + 1, limit=limit, raw=True)
         if page.status is not Status.OK:
             return ReadResult(error=_error_text(file_path, page))
         data, binary = page.data, page.data["type"] != "text"
@@ -144,7 +144,7 @@ class SandboxBackend(SandboxBackendProtocol):
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
         path = self._sandbox_path(file_path)
         change = {"old_string": old_string, "new_string": new_string, "replace_all": replace_all}
-        result = self._call("edit_file", path=path, fuzzy=False, **change)
+        result = self._call("edit_file", path=path, fuzzy=False, raw=True, **change)
         if result.status is Status.OK:
             return EditResult(path=path, occurrences=result.data["replacements"])
         if result.data.get("matches", 0) > 1:
