@@ -27,7 +27,8 @@ BUILT_IN_SOURCE = "built in"
 
 _GIB = 1 << 30
 _ONLY_IF_TRUSTED = (
-    *("allow", "read_only", "exempt", "caches", "approvals", "undo", "audit", "image", "env", "mounts", "publish"),
+    *("allow", "read_only", "exempt", "caches", "approvals", "undo", "audit"),
+    *("image", "runtime", "env", "mounts", "publish"),
 )
 _PARTICIPLES = {Action.ALLOW: "allowed", Action.ASK: "asked about", Action.DENY: "denied"}
 
@@ -172,6 +173,7 @@ class MergedSettings:
     """A later layer can add a collector, and can neither move nor drop one."""
     prompts: bool = True
     image: str | None = None
+    runtime: str | None = None
     env: dict[str, str | None] = field(default_factory=dict)
     """As written: None passes the host's value on."""
     mounts: dict[str, ExtraMount] = field(default_factory=dict)
@@ -205,6 +207,7 @@ class MergedSettings:
             self.audit = tuple(dict.fromkeys([*self.audit, AuditTarget(audit.endpoint, *files)]))
         self.prompts = self.prompts if document.prompts is None else document.prompts
         self.image = document.image or self.image
+        self.runtime = document.runtime or self.runtime
         self.env |= document.env
         for mount in document.mounts:
             path = host_path(mount.path, workspace, home)

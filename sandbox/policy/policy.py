@@ -38,6 +38,7 @@ class Policy:
         self.audit = settings.audit
         self.prompts = settings.prompts
         self.image = settings.image
+        self.runtime = settings.runtime
         self.env = self.env_from(environ)
         self.mounts = tuple(settings.mounts.values())
         self.publish = settings.publish

@@ -292,6 +292,7 @@ class Document(Section):
     undo: UndoSettings | None = None
     audit: AuditSettings | None = None
     image: Text | None = Field(default=None, description="A Docker image to use in place of the host's toolchain.")
+    runtime: Text | None = Field(default=None, description="A runtime of the Docker engine, such as gVisor's runsc.")
     env: Annotated[
         dict[Variable, Annotated[str, AfterValidator(_printable)] | None],
         BeforeValidator(_variables),

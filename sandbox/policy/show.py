@@ -31,7 +31,7 @@ def merged_text(book: Rulebook, layers: Sequence[Layer], held_back: Sequence[str
         lines += ["# Held back by the managed policy:", *(_comment(f"  {item}") for item in held_back)]
     if settings.ignored:
         lines += ["# Ignored until `sandbox trust`:", *(_comment(f"  {item}") for item in settings.ignored)]
-    lines += [_comment(f"The audit log is pushed to {target.endpoint}") for target in settings.audit]
+    lines += [_comment(f"The audit log is also pushed to {target.endpoint}") for target in settings.audit[1:]]
     lines.append(f"version: {VERSION}")
     for action in SECTIONS:
         found = [active for active in book.rules if active.action is action]
@@ -48,7 +48,9 @@ def merged_text(book: Rulebook, layers: Sequence[Layer], held_back: Sequence[str
         "limits": _with_units(settings.limits),
         "approvals": _with_units(settings.approvals),
         "undo": _with_units(settings.undo),
+        "audit": settings.audit and {key: value for key, value in asdict(settings.audit[0]).items() if value},
         "image": settings.image,
+        "runtime": settings.runtime,
         "env": settings.env,
         "mounts": [asdict(mount) for mount in settings.mounts.values()],
         **{key: list(getattr(settings, key)) for key in ("publish", "read_only", "exempt", "caches")},

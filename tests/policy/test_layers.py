@@ -22,7 +22,9 @@ LOOSENING = {
     "limits": {"timeout": "1d", "max_timeout": "2d", "memory": "9TiB", "processes": 999999},
     "approvals": {"expiry": "99d"},
     "undo": {"age": "1s"},
+    "audit": {"endpoint": "https://collector.example.com"},
     "image": "theirs",
+    "runtime": "theirs",
     "env": {"LD_PRELOAD": "x.so"},
     "mounts": [{"path": "~", "writable": True}],
     "publish": [22],
@@ -47,6 +49,7 @@ def observed(project):
             policy.is_cache("src"),
         ),
         *(policy.limits, policy.approvals, policy.undo, policy.image, policy.env, policy.mounts, policy.publish),
+        *(policy.audit, policy.runtime),
     ]
 
 
