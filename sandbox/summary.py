@@ -50,8 +50,8 @@ class FolderSummary:
 
     @property
     def description(self) -> str:
-        """Such as `ignored build output: 170 created, 3 modified`."""
-        what = "dependencies" if self.role == Role.DEPENDENCY else "ignored build output"
+        """Such as `build output: 170 created, 3 modified`."""
+        what = "dependencies" if self.role == Role.DEPENDENCY else "build output"
         if self.deleted:
             return f"{what}: deleted, with all {plural(len(self.changes) - 1, 'entry', 'entries')} in it"
         kinds = Counter(change.kind for change in self.changes)
@@ -75,10 +75,10 @@ class Summary:
     @property
     def choices(self) -> tuple[str, ...]:
         """The paths that can be approved one by one. A folder stands for all in it, and a git folder for its state."""
-        repositories = {change.group for change in self.git}
+        repositories = dict.fromkeys(map(repository_folder, self.git))
         files = (c.path for c in self.files if not any(c.path.startswith(folder + "/") for folder in repositories))
         folders = (change.group or change.path for folder in self.folders for change in folder.changes)
-        return tuple(dict.fromkeys((*files, *folders, *(change.group for change in self.git))))
+        return tuple(dict.fromkeys((*files, *folders, *repositories)))
 
     def lines(self) -> list[str]:
         """All of it in a few lines, which are safe to print and end in no full stop."""
@@ -116,6 +116,12 @@ def summarise(changes: Iterable[Change]) -> Summary:
             folders[change.group, Role(change.role)].append(change)
     summed = tuple(FolderSummary(path, role, tuple(inside)) for (path, role), inside in folders.items())
     return Summary(tuple(files), tuple(git), summed)
+
+
+def repository_folder(change: Change) -> str:
+    """The outermost git folder of a change to git's state. Its submodules' and worktrees' state goes with its own."""
+    top, found, _ = change.group.partition(".git/")
+    return top + found.removesuffix("/")
 
 
 def git_text(change: Change) -> str:

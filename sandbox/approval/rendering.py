@@ -237,6 +237,7 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
         f"to read {_paths(request, access.readable)}, outside the workspace": access.readable,
         f"your {', '.join(access.env)}": access.env,
         "your SSH agent": access.ssh_agent,
+        "your signing key": access.signing,
         f"this machine's port {', '.join(map(str, access.ports))}": access.ports,
         f"the network: {hosts}" if hosts else "the network, asking for each new host": access.network or hosts,
     }

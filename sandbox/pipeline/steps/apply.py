@@ -13,17 +13,21 @@ from sandbox.model import (
     Lane,
     Note,
     Result,
+    Runner,
     Status,
 )
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import decide_again, judge_preview
+from sandbox.pipeline.git_previews import left_only_objects, make_folders_renamable
 from sandbox.pipeline.services import Caller
 from sandbox.pipeline.steps.run import Run
 from sandbox.pipeline.steps.step import Step
 from sandbox.tools.base import Outcome
 from sandbox.workspace.changes.change_store import HeldChanges
 from sandbox.workspace.door import OwnConflict
+from sandbox.workspace.secrets.masking import Masking
 from sandbox.workspace.tmp import named_in
+from sandbox.workspace.view import ViewLease
 from sandbox.workspace.view_pool import NoView
 
 
@@ -37,6 +41,7 @@ class Outdated(Exception):
 class Apply(Step):
     """Apply exactly the changes that a preview made, without running the command again."""
 
+    _held: HeldChanges
     _tmp_digest: str | None = None
     """The digest of the files in /tmp which the command names, as the preview found them."""
 
@@ -48,7 +53,10 @@ class Apply(Step):
         except NoView:
             return self.directly()
         outcome = preview.outcome
-        if preview.held:
+        if preview.held and left_only_objects(self.decision, preview.held.changes):
+            preview.held.drop()
+            self._workspace.keep_tmp(preview.held.id)
+        elif preview.held:
             return self._holding(outcome, preview.held, preview.token, tmp_digest)
         if preview.error is None:
             return self._result(outcome, Lane.PREVIEW)
@@ -88,12 +96,15 @@ class Apply(Step):
         )
 
     def take(self) -> Result:
+        return self._apply(messages.applied(self.changes))
+
+    def _apply(self, told: Note) -> Result:
         self._services.audit.sync()
         try:
             notes = self._workspace.apply(self._held, self._token, self._caller.cancel)
         except ChangeError as error:
             return self._failed(self._outcome, error, Status.ERROR)
-        return self._result(self._outcome, Lane.PREVIEW, messages.applied(self.changes), *notes, applied=True)
+        return self._result(self._outcome, Lane.PREVIEW, told, *notes, applied=True)
 
     def refuse(self, why: str) -> Result:
         return self.stopped(Status.TIMEOUT if self._outcome.status is Status.TIMEOUT else Status.DENIED, why)
@@ -108,6 +119,11 @@ class Apply(Step):
     def clean_up(self, result: Result) -> None:
         if not result.applied and result.status is not Status.PENDING:
             self._workspace.drop(self._held)
+
+    def _run_tool(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
+        if isinstance(runner, ViewLease):
+            make_folders_renamable(runner, self.decision)
+        return super()._run_tool(runner, lane, own)
 
     def _holding(self, outcome: Outcome, held: HeldChanges, token: bytes, tmp_digest: str | None) -> Apply:
         self._outcome, self._held, self._token, self._tmp_digest = outcome, held, token, tmp_digest

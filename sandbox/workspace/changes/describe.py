@@ -2,23 +2,55 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
 from dataclasses import replace
 
 from sandbox.fs import diffs
 from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import link_text, route, within
-from sandbox.model import Change, ChangeKind
+from sandbox.model import Change, ChangeKind, Role
 from sandbox.text import size
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import ChangeRules, Node, NodeType, PathChange, is_file, is_folder
+from sandbox.workspace.changes.generated import GeneratedFiles
+from sandbox.workspace.changes.git_effects import GitEffects, is_trace
+from sandbox.workspace.changes.versions import TreeVersion, Versions
 
 MAX_DIFFS = 8_000_000
 """Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
 _MAX_READ = 64 << 20
+_SAMPLE_HOOK = re.compile(r"/hooks/[^/]+\.sample\Z")
 _USUAL_FILE = (0o644, 0o664)
 _USUAL_FOLDER = (0o755, 0o775, 0o2755, 0o2775)
+
+
+def describe_changes(
+    entries: Sequence[PathChange], versions: Versions, rules: ChangeRules, excerpt: diffs.Excerpt, protected: Set[str]
+) -> tuple[Change, ...]:
+    """The changes in the order of the entries, and then those to git's state. `protected` has the paths that are."""
+    old, new = versions.trees(entries)
+    with ExitStack() as opened:
+        git = GitEffects(entries, old, new, rules, excerpt, opened)
+        describer = _Describer(entries, old, new, rules, git, excerpt)
+        # A rule must see every protected path, so one that no statement names is listed by itself.
+        stated = {change.path for change in git.changes if change.protected}
+        unstated = {path for path in protected if path not in stated and not _SAMPLE_HOOK.search(path)}
+        listed = [entry for entry in entries if entry.path not in git.explained or entry.path in unstated]
+        if not (listed or git.changes):
+            listed = [entry for entry in entries if not is_trace(entry)]
+
+        def diff_priority(entry: PathChange) -> tuple[bool, bool, bool, int]:
+            weight = sum(node.size for node in (entry.before, entry.after) if node)
+            return entry.path not in protected, entry.after is None, entry.before is None, weight
+
+        found = {
+            entry.path: list(describer.changes(entry, entry.path in protected))
+            for entry in sorted(listed, key=diff_priority)
+        }
+    return (*(change for entry in listed for change in found[entry.path]), *git.changes)
 
 
 def describe_entries(
@@ -30,18 +62,7 @@ def describe_entries(
     protected: Set[str],
     excerpt: diffs.Excerpt,
 ) -> tuple[Change, ...]:
-    """The changes, in the order of the entries. Old content is read from `host`, and new from the folder `copies`."""
-    describer = _Describer(entries, host, copies, rules, details, excerpt)
-
-    def diff_priority(entry: PathChange) -> tuple[bool, bool, bool, int]:
-        weight = sum(node.size for node in (entry.before, entry.after) if node)
-        return entry.path not in protected, entry.after is None, entry.before is None, weight
-
-    found = {
-        entry.path: list(describer.changes(entry, entry.path in protected))
-        for entry in sorted(entries, key=diff_priority)
-    }
-    return tuple(change for entry in entries for change in found[entry.path])
+    return describe_changes(entries, Versions.held(host, copies), rules, excerpt, protected)
 
 
 def is_protected(entry: PathChange, rules: ChangeRules) -> bool:
@@ -52,14 +73,14 @@ class _Describer:
     def __init__(
         self,
         entries: Sequence[PathChange],
-        host: NoFollowDir,
-        copies: str,
+        old: TreeVersion,
+        new: TreeVersion,
         rules: ChangeRules,
-        details: Mapping[str, str],
+        git: GitEffects,
         excerpt: diffs.Excerpt,
     ):
-        self._host, self._copies, self._rules, self._details = host, copies, rules, details
-        self._excerpt = excerpt
+        self._old, self._new, self._rules, self._git, self._excerpt = old, new, rules, git, excerpt
+        self._generated = GeneratedFiles(entries, old, new, rules)
         self._after = {entry.path: entry.after for entry in entries}
         self._parents = {entry.path.rpartition("/")[0] for entry in entries}
         self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
@@ -72,12 +93,25 @@ class _Describer:
         Of plain new folders that hold something, only the outermost is listed.
         """
         path, before, after = entry
+        role, group = (Role.FILE, "") if protected else self._generated.groups.get(path, (Role.FILE, ""))
         steps = [(before, None), (None, after)] if before and after and before.kind != after.kind else [(before, after)]
         for old, new in steps:
             implied = not before and new and is_folder(new) and new.mode in _USUAL_FOLDER and path in self._parents
-            if protected or not (implied and path.rpartition("/")[0] in self._made):
-                change = self._file(path, old, new) if is_file(old or new) else self._other(path, old, new)
-                yield replace(change, protected=True) if protected else change
+            if not protected and implied and path != group and path.rpartition("/")[0] in self._made:
+                continue
+            if not is_file(old or new):
+                yield replace(self._other(path, old, new), protected=protected, role=role, group=group)
+            elif role is not Role.FILE:
+                yield Change(path, _kind(old, new), role=role, group=group, packages=self._generated.packages(path))
+            else:
+                lost = old is not None and self._is_work(path) and self._git.discards(entry)
+                packages = self._generated.packages(path)
+                yield replace(self._file(path, old, new), protected=protected, discards=lost, packages=packages)
+
+    def _is_work(self, path: str) -> bool:
+        """Whether a file is one that its owner would commit."""
+        disposable = self._generated.ignored(path) or self._rules.is_cache(path, False)
+        return not disposable or self._rules.tracked(path)
 
     def _other(self, path: str, old: Node | None, new: Node | None) -> Change:
         if old and not new:
@@ -97,7 +131,7 @@ class _Describer:
             change = Change(path, ChangeKind.MODE)
         else:
             change = self._text(path, old, new)
-        remarks = [self._details.get(path, change.detail), _modes(old, new, _USUAL_FILE)]
+        remarks = [change.detail, _modes(old, new, _USUAL_FILE)]
         if new and new.links > 1:
             shared = self._names_per_file[new.identity] > 1
             remarks.append("hard-linked with another change" if shared else "a copy in place of a hard link")
@@ -117,23 +151,21 @@ class _Describer:
         else:
             self._read_left -= sum(sizes)
             try:
-                before = content.read_up_to(self._host.open(path), old.size) if old else None
-                after = (
-                    content.read_up_to(content.open_saved(content.saved(self._copies, path)), new.size) if new else None
-                )
-            except PermissionError:
+                before = content.read_up_to(self._old.open(path), old.size) if old else None
+                after = content.read_up_to(self._new.open(path), new.size) if new else None
+            except OSError:
                 why = "unreadable"
             else:
                 change = diffs.describe(path, before, after, self._excerpt)
                 self._diff_left -= len(change.diff)
                 return change
-        kind = ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED
-        return Change(path, kind, detail=f"{why}, {' -> '.join(map(size, sizes))}")
+        return Change(path, _kind(old, new), detail=f"{why}, {' -> '.join(map(size, sizes))}")
 
     def _leads_outside(self, path: str) -> bool:
-        """Whether a link will lead out of the workspace once every entry is applied."""
+        """Whether a link will lead out of the workspace once every entry is applied. A virtualenv's Python must."""
         workspace = self._rules.workspace
-        return not within(route(f"{workspace}/{path}", self._future_link_text)[1], workspace)
+        target = route(f"{workspace}/{path}", self._future_link_text)[1]
+        return not within(target, workspace) and not self._generated.is_interpreter_link(path, target)
 
     def _future_link_text(self, absolute: str) -> str | None:
         if within(absolute, self._rules.workspace):
@@ -142,6 +174,10 @@ class _Describer:
                 node = self._after[path]
                 return node.content if node and node.kind is NodeType.LINK else None
         return link_text(absolute)
+
+
+def _kind(old: Node | None, new: Node | None) -> ChangeKind:
+    return ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED
 
 
 def _modes(old: Node | None, new: Node | None, usual: tuple[int, ...]) -> str:

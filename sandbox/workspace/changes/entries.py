@@ -15,7 +15,7 @@ from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.policy import Policy
 from sandbox.text import first_few
 from sandbox.workspace.changes import content
-from sandbox.workspace.git import in_git_folder
+from sandbox.workspace.git import Checkout, in_git_folder
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 
@@ -147,6 +147,15 @@ class ChangeRules:
 
     def hidden(self, path: str, folder: bool = False) -> bool:
         return self.policy.hidden(f"{self.workspace}/{path}", self._context, folder) is not None
+
+    def hidden_on_host(self, absolute: str) -> bool:
+        return self.policy.hidden(absolute, self._context, False) is not None
+
+    @property
+    def checkout(self) -> Checkout | None:
+        """The checkout that the workspace is, or lies in. A `.git` file that names another's git folder is none."""
+        checkout = self._repository.checkout
+        return checkout if checkout and self._repository.owns(checkout) else None
 
     def protected(self, path: str, folder: bool = False) -> bool:
         return bool(path) and self.policy.protects(f"{self.workspace}/{path}", self._context, folder)

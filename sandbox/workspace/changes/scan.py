@@ -4,8 +4,9 @@ The layer is untrusted. Only the names in it are walked, and the folders of the 
 it, a deletion is a 0/0 character device, a folder made anew is marked opaque, and a renamed one has a redirect.
 
 Much that a command writes is no change that anyone should be asked about, and is left out: caches, a mere refresh of
-git's index, and the side files of a database that was only read. Caches are judged last, since a file that the command
-moved into a folder with the name of a cache, or staged in git, is content and must not be lost.
+git's index, the traces of a git command that did nothing, and the side files of a database that was only read. Caches
+are judged last, since a file that the command moved into a folder with the name of a cache, or staged in git, is
+content and must not be lost.
 """
 
 from __future__ import annotations
@@ -38,9 +39,10 @@ from sandbox.workspace.changes.entries import (
     named,
     node_at,
 )
+from sandbox.workspace.changes.git_effects import is_trace
+from sandbox.workspace.changes.versions import MAX_DEPTH
 from sandbox.workspace.view import ViewLease
 
-MAX_DEPTH = 200
 MAX_ENTRIES = 500_000
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -109,6 +111,8 @@ class OverlayScan:
         self._scan_folder("", in_upper=True, lower="", on_host=True)
         self._judge_caches()
         self._drop_database_reads()
+        if all(map(is_trace, self.entries)):
+            self.entries.clear()
         if all(not entry.after and self._is_cache(*entry) for entry in self.entries):
             self._omitted[Omitted.CACHE_REMOVAL] += [entry.path for entry in self.entries[:1]]
             self.entries.clear()
@@ -359,9 +363,7 @@ class OverlayScan:
 
         staged = git.staged_difference(on_host if before else None, in_view)
         if staged and b"" not in staged:
-            names = [os.fsdecode(name) for name in staged]
-            self._staged.update(names)
-            self.details[path] = f"what git has staged for {named(names)}"
+            self._staged.update(map(os.fsdecode, staged))
         # git writes its index anew, so the mode follows the umask. Only the same bytes with a new mode are a chmod.
         if staged == set() and not (before and before.content == after.content != ""):
             self._refreshed.add(folder)

@@ -94,11 +94,11 @@ def test_a_cache_hides_neither_tracked_files_nor_gits_own_nor_what_was_moved_int
         "rm -r .git/logs/refs/heads/__pycache__; mkdir __pycache__; mv a __pycache__"
     )
     assert summary(held.changes) == [
-        "created .git/refs/heads/__pycache__",
         "modified .hypothesis/example",
         "created __pycache__/",
         "created __pycache__/a",
         "deleted a",
+        "created .git/refs/heads/__pycache__",
     ]
 
 
@@ -153,7 +153,8 @@ def test_refreshing_gits_index_is_no_change_but_staging_is(project, setup, objec
     assert project.hold(view) is None
     for script in ("git rm -q --cached a", "git update-index --chmod=+x a", "git update-index --skip-worktree a"):
         (change,) = project.hold(script).changes
-        assert (change.path, change.detail) == (".git/index", "what git has staged for a")
+        assert change.path == ".git/index"
+        assert change.detail == ("staged the removal of a" if "rm" in script else "staged a new mode or flag for a")
     for script in ("echo junk >> .git/index", "rm .git/index", "chmod 600 .git/index"):
         assert [change.path for change in project.hold(script).changes] == [".git/index"]
 
@@ -170,9 +171,9 @@ def test_refreshing_a_split_index_is_no_change_but_staging_is(project, version, 
     view = project.view("git status >/dev/null")
     assert os.path.exists(view.upper + "/.git/index")
     assert project.hold(view) is None
-    assert project.hold("git rm -q --cached 300").changes[0].detail == "what git has staged for 300"
+    assert project.hold("git rm -q --cached 300").changes[0].detail == "staged the removal of 300"
     held = project.apply("git update-index --chmod=+x 399; git status >/dev/null")
-    assert held.changes[0].detail == "what git has staged for 399"
+    assert held.changes[0].detail == "staged a new mode or flag for 399"
     project.sh("git ls-files -s 399 | grep -q ^100755")
 
 
