@@ -207,6 +207,8 @@ def _weigh_environment(program: str, state: ShellState, facts: CommandFacts) -> 
         facts.worsen(Effect.UNKNOWN, f"after {state.unclear_after}, words may not mean what they seem to")
         facts.opaque = True
         return
+    if program in ("export", "unset"):  # bash does these itself, so a variable can always be put right again
+        return
     is_plain_tool = facts.certain and program not in DEVELOPMENT_PROGRAMS
     for name in state.variables:
         if name in HARMLESS_VARIABLES:

@@ -76,23 +76,36 @@ _WHOLLY_EXPANDED = re.compile(r"[$`]|\S*$")
 
 
 def analyse(
-    text: str, cwd: str, home: str, workspace: str | None = None, root: str | None = None, git_aliases: GitAliases = ()
+    text: str,
+    cwd: str,
+    home: str,
+    workspace: str | None = None,
+    root: str | None = None,
+    git_aliases: GitAliases = (),
+    prelude: str = "",
 ) -> Script:
     """What a script does, as far as its text shows. Never raises.
 
     `workspace` defaults to `cwd`. It tells writes in the sandbox's own /tmp from those in a workspace below /tmp.
     `root` is what `TOP_OF_REPOSITORY` gives in `cwd`, and `git_aliases` are those of git's configuration.
+    `prelude` only sets variables. Its own commands are not listed, but the script's have the state that it leaves.
     """
-    return (_cached if len(text) <= MAX_CACHED_TEXT else _analyse)(text, cwd, home, workspace or cwd, root, git_aliases)
+    run = _cached if len(text) <= MAX_CACHED_TEXT else _analyse
+    return run(text, cwd, home, workspace or cwd, root, git_aliases, prelude)
 
 
-def _analyse(text: str, cwd: str, home: str, workspace: str, root: str | None, git_aliases: GitAliases) -> Script:
+def _analyse(
+    text: str, cwd: str, home: str, workspace: str, root: str | None, git_aliases: GitAliases, prelude: str
+) -> Script:
     if len(text) > MAX_TEXT:
         return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}", too_big=True)
     walk = Walker(text, Directories(cwd, home, workspace, root), ShellState(cwd), Budget())
     walk.git_aliases = git_aliases
     problems = walk.budget.problems
     try:
+        if prelude:
+            walk.script(prelude)
+            walk.commands.clear()
         walk.script(text)
         if walk.uncalled:
             walk.uncalled_functions()
