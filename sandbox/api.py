@@ -64,6 +64,7 @@ class Options(TypedDict, total=False):
     run: str
     agent: str
     via: str
+    user: str
     phrases: Mapping[Remedy, str]
 
 
