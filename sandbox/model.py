@@ -295,6 +295,10 @@ class Process:
     exact_output: bool = False
     """Whether `on_output` gets bytes that are not UTF-8 as surrogate escapes, which encode back to the same bytes."""
     cancel: Cancel | None = None
+    prelude: str = ""
+    """Bash text that runs before the command, in the same shell."""
+    tty: bool = False
+    """Whether a job's three streams are a terminal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -337,6 +341,8 @@ class Finished:
     """The job that its surviving children became."""
     killed_children: int = 0
     """Processes that outlived the command and were ended."""
+    variables: Mapping[str, str | None] | None = None
+    """How the exported variables of bash text ended up differing from the lane's, if known. See `shell.exports`."""
 
 
 @dataclass(frozen=True, slots=True)

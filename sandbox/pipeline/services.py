@@ -17,6 +17,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.model import PHRASES, Note, OnOutput, Remedy
 from sandbox.pipeline.decide import would_allow
+from sandbox.pipeline.shell_memory import ShellMemory
 from sandbox.places import workspace_state_dir
 from sandbox.policy import Policy, PolicySource
 from sandbox.tools.base import BaseTool
@@ -36,6 +37,8 @@ class Caller:
     approver: AnyApprover | None = None
     cwd: str | None = None
     """Where the call starts. None uses, and moves, the sandbox's own working directory."""
+    shell: str | None = ""
+    """Names the shell whose exported variables the call starts with, and changes. None has and keeps none."""
     on_output: OnOutput | None = None
     exact_output: bool = False
     cancel: Cancel = field(default_factory=Cancel)
@@ -69,6 +72,7 @@ class Services:
         self.approvals = Approvals(source, partial(would_allow, self.workspace, self.registry))
         self.cwd = source.workspace
         """Where the next call starts."""
+        self.shells = ShellMemory()
         self.seen: dict[str, str] = {}
         """By resolved path, the version of each file that the model last read or wrote."""
         self.reruns = ReadWriteLock()
