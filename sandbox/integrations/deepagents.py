@@ -12,7 +12,6 @@ from base64 import b64encode
 from collections.abc import Iterator
 from typing import Any
 
-from sandbox.api import Sandbox
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.fs.encoding import encoding_of, spelled
@@ -21,6 +20,7 @@ from sandbox.integrations.extras import extra
 from sandbox.integrations.results import file_bytes, followed_by_notes, is_look_alike, output_streams
 from sandbox.model import Result, Status
 from sandbox.places import workspace_key
+from sandbox.remote.boxes import AnySandbox
 from sandbox.service.exits import exit_code
 
 with extra("deepagents"):
@@ -74,8 +74,8 @@ reason given, and never seek the same effect by another route.
 class SandboxBackend(SandboxBackendProtocol):
     """The `backend` for `create_deep_agent`. The sandbox's approver is asked, and its owner closes it."""
 
-    def __init__(self, box: Sandbox) -> None:
-        if not isinstance(box, Sandbox):
+    def __init__(self, box: AnySandbox) -> None:
+        if not isinstance(box, AnySandbox):
             raise SetupError(f"SandboxBackend takes a Sandbox, for async agents too, not {type(box).__name__}.")
         self.box = box
         self.system_prompt = _PROMPT.format(workspace=box.workspace)

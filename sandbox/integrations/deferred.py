@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sandbox.api import AsyncSandbox
 from sandbox.approval import Answer, Choice, Pending, PendingError, Request, defer
 from sandbox.errors import SetupError
 from sandbox.fs.files import write_atomically
 from sandbox.model import Result, Status
 from sandbox.places import workspace_state_dir
+from sandbox.remote.boxes import AnyAsyncSandbox, AsyncRemoteSandbox
 
 VERSION = 1
 
@@ -27,18 +27,18 @@ VERSION = 1
 class DeferredCalls:
     """The calls of one framework that wait for approval, by the framework's ids."""
 
-    def __init__(self, box: AsyncSandbox, via: str) -> None:
-        if not isinstance(box, AsyncSandbox):
+    def __init__(self, box: AnyAsyncSandbox, via: str) -> None:
+        if not isinstance(box, AnyAsyncSandbox):
             raise SetupError(f"The tools for {via} take an AsyncSandbox, not {type(box).__name__}.")
         self._box, self._via = box, via
-        self._pending = Pending(box.workspace)
+        self._request = box.request if isinstance(box, AsyncRemoteSandbox) else Pending(box.workspace).get
         self._folder = workspace_state_dir(box.workspace) / "deferred" / via
 
     async def start(self, call_id: str, tool: str, args: Mapping[str, Any]) -> Result | Request:
         """Do all that needs no approval. Returns the result, or else the request to put to a person."""
         await self._decline(call_id, "The call was replaced by another.")
         result = await self._box.call(tool, args, approver=defer, via=self._via)
-        request = self._pending.get(result.id) if result.status is Status.PENDING else None
+        request = self._request(result.id) if result.status is Status.PENDING else None
         if request is None:
             return result
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ class DeferredCalls:
     def request(self, call_id: str) -> Request | None:
         """What a waiting call asks. None if no call waits under that id."""
         link = _read_link(self._link_path(call_id))
-        return self._pending.get(link["request"]) if link else None
+        return self._request(link["request"]) if link else None
 
     async def approve(self, call_id: str, tool: str, args: Mapping[str, Any]) -> Result | None:
         """Carry out exactly what the request showed. None if no request was made for this tool and these arguments."""
@@ -69,7 +69,7 @@ class DeferredCalls:
                 continue
             if (message := refusal(link["call"])) is not None:
                 await self._decline(link["call"], message)
-            elif self._pending.entry(link["request"]) is None:
+            elif self._request(link["request"]) is None:
                 path.unlink(missing_ok=True)
 
     async def _decline(self, call_id: str, message: str) -> None:
@@ -77,19 +77,26 @@ class DeferredCalls:
             await self._answer_and_resume(call_id, request, Answer(Choice.NO, message, channel=self._via))
 
     async def _answer_and_resume(self, call_id: str, request: Request, answer: Answer) -> Result:
-        with suppress(PendingError):  # It has expired, or `sandbox approve` or `reject` came first.
-            self._pending.answer(request.id, answer)
-        entry = self._pending.entry(request.id)
-        if entry and entry.answer and entry.answer.approved and not answer.approved:
-            # The model has been told no, so an earlier yes from elsewhere must not be carried out.
-            self._pending.withdraw(request.id)
-            self._pending.add(request)
-            self._pending.answer(request.id, answer)
         self._link_path(call_id).unlink(missing_ok=True)
+        if isinstance(self._box, AsyncRemoteSandbox):
+            return await self._box.answer_and_resume(request.id, answer, via=self._via)
+        give_answer(Pending(self._box.workspace), request.id, answer)
         return await self._box.resume(request.id, via=self._via)
 
     def _link_path(self, call_id: str) -> Path:
         return self._folder / f"{hashlib.sha256(ascii(call_id).encode()).hexdigest()[:32]}.json"
+
+
+def give_answer(pending: Pending, id: str, answer: Answer) -> None:
+    """The caller's own answer to its pending call. A no stands even if someone else has said yes."""
+    with suppress(PendingError):  # It has expired, or `sandbox approve` or `reject` came first.
+        pending.answer(id, answer)
+    entry = pending.entry(id)
+    if entry and entry.answer and entry.answer.approved and not answer.approved:
+        # The model has been told no, so an earlier yes from elsewhere must not be carried out.
+        pending.withdraw(id)
+        pending.add(entry.request)
+        pending.answer(id, answer)
 
 
 def _read_link(path: Path) -> dict[str, Any] | None:

@@ -12,11 +12,14 @@ from collections.abc import Coroutine, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack, overload
 
-from sandbox.api import Arguments, AsyncSandbox, Options, Sandbox
+from sandbox.api import Arguments, Options
 from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.model import Result, Status
+from sandbox.remote.boxes import AnyAsyncSandbox, AnySandbox
 
-Box = TypeVar("Box", bound=Sandbox | AsyncSandbox)
+Box = TypeVar("Box", bound=AnySandbox | AnyAsyncSandbox)
+Blocking = TypeVar("Blocking", bound=AnySandbox)
+Awaited = TypeVar("Awaited", bound=AnyAsyncSandbox)
 Json = dict[str, Any]
 SandboxCall = tuple[str, Arguments]
 Plan = Generator[list[SandboxCall], list[Result], list[Result]]
@@ -58,20 +61,18 @@ class ModelApi(ABC, Generic[Box]):
         """The sandbox's tools, for a request's `tools`."""
 
     @overload
-    def run(self: ModelApi[Sandbox], response: object, **options: Unpack[Options]) -> Replies: ...
+    def run(self: ModelApi[Blocking], response: object, **options: Unpack[Options]) -> Replies: ...
     @overload
-    def run(
-        self: ModelApi[AsyncSandbox], response: object, **options: Unpack[Options]
-    ) -> Coroutine[Any, Any, Replies]: ...
+    def run(self: ModelApi[Awaited], response: object, **options: Unpack[Options]) -> Coroutine[Any, Any, Replies]: ...
     def run(self, response: object, **options: Unpack[Options]) -> Replies | Coroutine[Any, Any, Replies]:
         """Run the tool calls of a response as one batch. With an `AsyncSandbox`, await it.
 
         It takes the SDK's objects or dictionaries: a whole response, its message, a list of calls, or one call.
         """
         options.setdefault("via", self._via)
-        box: Sandbox | AsyncSandbox = self.box
+        box: AnySandbox | AnyAsyncSandbox = self.box
         steps = self._steps(self._calls(response))
-        return _run_steps(box, steps, options) if isinstance(box, Sandbox) else _run_steps_async(box, steps, options)
+        return _run_steps(box, steps, options) if isinstance(box, AnySandbox) else _run_steps_async(box, steps, options)
 
     @abstractmethod
     def _calls(self, response: object) -> list[ModelCall]: ...
@@ -114,7 +115,7 @@ def listed(value: object, expected: str) -> Sequence[object]:
 # A call that is alone is not made as a batch, so that its working directory carries over.
 
 
-def _run_steps(box: Sandbox, steps: _Steps, options: Options) -> Replies:
+def _run_steps(box: AnySandbox, steps: _Steps, options: Options) -> Replies:
     try:
         asked = next(steps)
         while True:
@@ -124,7 +125,7 @@ def _run_steps(box: Sandbox, steps: _Steps, options: Options) -> Replies:
         return replies
 
 
-async def _run_steps_async(box: AsyncSandbox, steps: _Steps, options: Options) -> Replies:
+async def _run_steps_async(box: AnyAsyncSandbox, steps: _Steps, options: Options) -> Replies:
     try:
         asked = next(steps)
         while True:

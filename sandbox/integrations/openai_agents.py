@@ -6,7 +6,6 @@ import json
 from functools import partial
 from typing import Any
 
-from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render, yes
 from sandbox.errors import ToolError
 from sandbox.integrations.deferred import DeferredCalls
@@ -15,6 +14,7 @@ from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.integrations.results import with_status
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result
+from sandbox.remote.boxes import AnyAsyncSandbox
 from sandbox.text import visible
 from sandbox.tools.registry import decode_arguments
 
@@ -32,7 +32,7 @@ class SandboxTools(list[Tool]):
 
     instructions = SYSTEM_PROMPT
 
-    def __init__(self, box: AsyncSandbox) -> None:
+    def __init__(self, box: AnyAsyncSandbox) -> None:
         self._box, self._calls = box, DeferredCalls(box, _VIA)
         self._done: dict[tuple[str, str], Result] = {}
         """Calls that turned out to need no approval only once they had been previewed."""

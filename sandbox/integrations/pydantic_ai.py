@@ -6,7 +6,6 @@ from base64 import b64decode
 from copy import copy
 from typing import Any, Self
 
-from sandbox.api import AsyncSandbox
 from sandbox.approval import Request, render
 from sandbox.integrations.deferred import DeferredCalls
 from sandbox.integrations.extras import extra
@@ -14,6 +13,7 @@ from sandbox.integrations.prompt import SYSTEM_PROMPT
 from sandbox.integrations.results import encodable, for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Effect, Status
+from sandbox.remote.boxes import AnyAsyncSandbox
 
 with extra("pydantic-ai"):
     from pydantic_ai import ApprovalRequired, BinaryContent, RunContext, ToolDefinition, ToolReturn
@@ -29,7 +29,7 @@ _ANY_OBJECT = SchemaValidator(core_schema.dict_schema())
 class SandboxToolset(AbstractToolset[Any]):
     """One of an agent's `toolsets`. Each request's metadata has `prompt`, the text to show, and `request`, our id."""
 
-    def __init__(self, box: AsyncSandbox, *, id: str = "sandbox") -> None:
+    def __init__(self, box: AnyAsyncSandbox, *, id: str = "sandbox") -> None:
         self._calls, self._id = DeferredCalls(box, "pydantic-ai"), id
         self._messages: list[ModelMessage] = []
         self._definitions = [

@@ -9,11 +9,29 @@ import json
 from base64 import b64encode
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
-from typing import Self
+from functools import cache
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from sandbox.approval import Answer, Choice, PendingRequest, Request
+from sandbox.errors import SandboxError
+from sandbox.model import Job, Limits, Remedy, Result
+
+T = TypeVar("T")
+
+STREAM = "application/x-ndjson"
+"""A client that accepts this type gets an `Event` a line, and the outcome in the last."""
+IDEMPOTENCY_KEY = "Idempotency-Key"
+CUT_OFF = "urn:sandbox:cut-off"
+"""The type of the problem that the server stopped in the middle of a request."""
+
+MAX_FILES = 100_000
+MAX_BATCH = 1000
+MAX_WAIT = 3600.0
+
+Label = Annotated[str, Field(max_length=256)]
+Lifetime = Annotated[float, Field(gt=0, le=10 * 366 * 86400)]
 
 
 class Message(BaseModel):
@@ -25,7 +43,7 @@ class Message(BaseModel):
 class Body(Message):
     """The base of what a client sends. A field that the server does not know is an error."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=False)
 
 
 class ProblemDetails(Message):
@@ -34,6 +52,129 @@ class ProblemDetails(Message):
     status: int
     title: str
     detail: str
+    type: str = "about:blank"
+
+
+class RemoteError(SandboxError):
+    """The server refused a request, or could not be reached. Then `status` is None."""
+
+    def __init__(self, message: str, status: int | None = None, kind: str = "") -> None:
+        super().__init__(message)
+        self.status, self.kind = status, kind
+
+
+# Sandboxes
+
+
+class Offer(Message):
+    """What the operator lets a new sandbox choose."""
+
+    policies: tuple[str, ...] = Field(description="The first is the default.")
+    images: tuple[str, ...]
+
+
+class NewSandbox(Body):
+    files: dict[str, bytes] = Field(default={}, max_length=MAX_FILES, description="By relative path, in base64.")
+    policy: Label | None = None
+    image: Label | None = None
+    name: Label = Field(default="", description="What approvers see it called.")
+    expires_after: Lifetime | None = Field(default=None, description="Seconds from now until it is removed.")
+    expires_after_idle: Lifetime | None = Field(default=None, description="Seconds without use until it is removed.")
+
+
+class SandboxInfo(Message):
+    id: str
+    name: str
+    owner: str = Field(description="The name of the token that created it.")
+    workspace: str = Field(description="Where its commands see its files.")
+    policy: str
+    image: str | None
+    created: float
+    expires: float | None
+    expires_after_idle: float | None
+
+
+class PolicyInfo(Message):
+    name: str
+    limits: Limits
+    prompts: bool
+
+
+class SandboxState(Message):
+    cwd: str
+    backend: str
+    policy: PolicyInfo
+    jobs: tuple[Job, ...]
+
+
+# Calls
+
+
+class CallOptions(Body):
+    cwd: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")] | None = None
+    run: Label = ""
+    agent: Label = ""
+    via: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,40}$")] = ""
+    phrases: dict[Remedy, Annotated[str, Field(min_length=1, max_length=1000)]] = {}
+    exact_output: bool = False
+    output: bool = Field(default=True, description="Whether a stream has the command's output as it comes.")
+    questions: bool = Field(default=False, description="Whether a stream asks, so that the call is not left pending.")
+
+
+class ToolCallBody(Body):
+    tool: str
+    args: Any = Field(default=None, description="An object, or the JSON text that a model wrote.")
+
+
+class CallBody(ToolCallBody, CallOptions):
+    pass
+
+
+class BatchBody(CallOptions):
+    calls: list[ToolCallBody] = Field(max_length=MAX_BATCH)
+
+
+class ResumeBody(CallOptions):
+    wait: float = Field(default=0, ge=0, le=MAX_WAIT, description="Seconds to wait for an answer.")
+    answer: Answer | None = Field(default=None, description="To answer it first. An agent's token can only say no.")
+
+
+class UndoBody(CallOptions):
+    id: str | None = Field(default=None, description="A call's id. The default is the last that changed anything.")
+
+
+class FinishBody(Body):
+    answer: Answer | None = None
+
+
+class Prepared(Message):
+    """A call that has done all that needs no answer."""
+
+    id: str
+    request: Request | None
+    result: Result | None
+
+
+class Output(Message):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Question(Message):
+    id: str
+    request: Request
+
+
+class Event(Message, Generic[T]):
+    """One line of a stream. It has one field, and the last line has `outcome` or `problem`."""
+
+    output: Output | None = None
+    question: Question | None = None
+    outcome: T | None = None
+    problem: ProblemDetails | None = None
+
+
+# Approvals
 
 
 class WaitingRequest(Message):
@@ -74,13 +215,32 @@ def dumps(value: object) -> bytes:
     return _ENCODER.encode(value).encode()
 
 
+def parsed(kind: type[T], value: object) -> T:
+    """What `dumps` wrote, from its JSON value."""
+    try:
+        found: T = _adapter(kind).validate_python(value)  # type: ignore[arg-type]
+    except ValidationError as error:
+        raise RemoteError(f"The server's answer cannot be read. Is it a newer release? {error}") from None
+    return found
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """A dataclass takes the settings of what holds it, and can be given none itself."""
+    return TypeAdapter(kind | None, config=Message.model_config)
+
+
+def base64_text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
 def _plain(value: object) -> object:
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, BaseModel | Mapping):
         return dict(value)
     if isinstance(value, bytes):
-        return b64encode(value).decode()
+        return base64_text(value)
     raise TypeError(f"{type(value).__name__} is not a JSON value")
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.types import Lifespan
 
 from sandbox import __version__
@@ -25,6 +26,7 @@ _STATUSES: dict[type[Exception], int] = {
     PendingError: 409,
     PolicyError: 409,  # A workspace's own policy file can be broken.
     SandboxError: 503,
+    OSError: 503,
 }
 """The first that fits an error of the API gives its status."""
 
@@ -37,9 +39,8 @@ class _Application(FastAPI):
         for path, operations in described["paths"].items():
             for operation in operations.values():
                 operation["security"] = [] if is_public(path) else [{"token": []}]
-                content = operation["responses"]["4XX"]["content"]
-                if "application/json" in content:
-                    content["application/problem+json"] = content.pop("application/json")
+                refusal = operation["responses"]["4XX"]
+                refusal["content"] = {"application/problem+json": next(iter(refusal["content"].values()))}
         return described
 
 
@@ -49,8 +50,9 @@ def create_app(
     routers: Iterable[APIRouter],
     limits: RequestLimits | None = None,
     lifespan: Lifespan[FastAPI] | None = None,
+    middleware: Sequence[Middleware] = (),
 ) -> FastAPI:
-    """A route needs a token unless `is_public` names its path."""
+    """A route needs a token unless `is_public` names its path. `middleware` sees only the requests that are let in."""
     app = _Application(
         title="sandbox",
         version=__version__,
@@ -63,6 +65,7 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
         separate_input_output_schemas=False,
         lifespan=lifespan,
+        middleware=middleware,
     )
     app.state.workspaces = workspaces
     app.add_middleware(AuthenticationMiddleware, authenticate=authenticate, limits=limits or RequestLimits())

@@ -7,6 +7,7 @@ adds by itself, so another site's page can make no request in a user's name.
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
@@ -32,6 +33,8 @@ class RequestLimits:
     """Bytes in one request."""
     rate: float = 1000
     """Requests a second for each token. Two seconds' worth may come at once."""
+    open: int = 512
+    """Requests of one token that are being served at a time."""
 
 
 def is_public(path: str) -> bool:
@@ -44,6 +47,7 @@ class AuthenticationMiddleware:
         self._app, self._authenticate, self._limits = app, authenticate, limits
         self._full_at: dict[str, float] = {}
         """By a token's name, when its allowance of requests will be whole again."""
+        self._open: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or (scope.get("method") in ("GET", "HEAD") and is_public(scope["path"])):
@@ -54,7 +58,7 @@ class AuthenticationMiddleware:
             principal = self._authenticate(token) if scheme.lower() == "bearer" else None
             if principal is None:
                 raise Problem(401, _NO_TOKEN, {"WWW-Authenticate": "Bearer"})
-            self._count(principal.name)
+            self._count(principal.name, scope["method"])
             if int(headers.get("content-length", 0)) > self._limits.body:
                 raise Problem(413, self._too_large)
         except Problem as problem:
@@ -74,21 +78,27 @@ class AuthenticationMiddleware:
                 raise _Revoked
             await send(message)
 
+        self._open[principal.name] += 1
         try:
             await self._app(scope, receive_within_limit, send_while_valid)
         except* _Revoked:
             await send({"type": "http.response.body"})
+        finally:
+            self._open[principal.name] -= 1
 
     @property
     def _too_large(self) -> str:
         return f"A request can have at most {size(self._limits.body)}. Send it in parts."
 
-    def _count(self, name: str) -> None:
+    def _count(self, name: str, method: str) -> None:
         now = time.monotonic()
         full_at = max(now, self._full_at.get(name, now))
         if full_at - now >= _BURST_SECONDS:
             why = f"A token can make {self._limits.rate:g} requests a second. Wait, and send it again."
             raise Problem(429, why, {"Retry-After": str(int(full_at - now - _BURST_SECONDS) + 1)})
+        if self._open[name] >= self._limits.open and method != "DELETE":  # A cancellation must get through.
+            why = f"A token can have {self._limits.open:,} requests open at once. Wait for one to end."
+            raise Problem(429, why, {"Retry-After": "1"})
         self._full_at[name] = full_at + 1 / self._limits.rate
 
 

@@ -20,9 +20,11 @@ class WireResponse(JSONResponse):
 class Problem(Exception):
     """Raise it to refuse a request. `detail` says what happened and what to do next."""
 
-    def __init__(self, status: int, detail: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, detail: str, headers: Mapping[str, str] | None = None, kind: str = "about:blank"
+    ) -> None:
         super().__init__(detail)
-        self.details = ProblemDetails(status=status, title=HTTPStatus(status).phrase, detail=detail)
+        self.details = ProblemDetails(status=status, title=HTTPStatus(status).phrase, detail=detail, type=kind)
         self._headers = headers
 
     def response(self) -> WireResponse:

@@ -42,6 +42,10 @@ class Workspaces(ABC):
     def visible_to(self, principal: Principal) -> list[ServedWorkspace]:
         return [workspace for workspace in self.all() if principal.sees(workspace.owner)]
 
+    def recorded(self, principal: Principal) -> list[ServedWorkspace]:
+        """Those whose audit logs the principal may read. A log outlives its sandbox."""
+        return self.visible_to(principal)
+
     def find(self, id: str, principal: Principal) -> ServedWorkspace:
         """Another agent's workspace looks exactly like one that does not exist."""
         workspace = self.get(id)

@@ -1,6 +1,6 @@
 """The MCP server's handlers: they start calls, report progress, and put the sandbox's questions to the client's user.
 
-Each call runs as a task of its own, a `_CallTask`. How its questions reach a person depends on the client:
+Each call runs as a task of its own, a `CallTask`. How its questions reach a person depends on the client:
 
 - Before protocol 2026-07-28, the server sends the form as a request, and the call waits for the response.
 - From then on, the form is the *result* of `tools/call`, and the client answers by repeating the call with our key.
@@ -19,10 +19,10 @@ import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 import mcp_types as types
@@ -42,6 +42,7 @@ from sandbox.integrations.mcp.translation import (
     ResumeArguments,
     approval_form,
     form_answer,
+    how_to_answer_in_a_terminal,
     tool_list,
     tool_result,
 )
@@ -69,7 +70,7 @@ _FORM_KEY = "approval"
 _HELD_UP = "The question was not answered, and later calls were waiting for this one."
 _STALE = "That form was already answered, has expired, or belongs to another call. Nothing ran. Make the call again."
 _REPLACED = "A later edit of the same file replaced this one before it was answered."
-_NOBODY = "This client cannot ask about a host. The user can allow it in the policy, or keep `sandbox watch` call_task."
+_NOBODY = "This client cannot ask about a host. The user can allow it in the policy, or keep `sandbox watch` running."
 
 
 def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
@@ -80,7 +81,18 @@ def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
     """
     if RESUME.name in box.tools:
         raise SetupError(f"The MCP server has its own tool named {RESUME.name}. Choose another with @tool(name=...).")
-    handlers = _Handlers(box, elicit)
+    return server_with(_Handlers(box, elicit))
+
+
+class Handlers(Protocol):
+    def lifespan(self, server: Server[Any]) -> AbstractAsyncContextManager[None]: ...
+
+    async def list_tools(self, context: Context, params: object) -> types.ListToolsResult: ...
+
+    async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult: ...
+
+
+def server_with(handlers: Handlers) -> Server[Any]:
     server = Server(
         "sandbox",
         version=__version__,
@@ -116,10 +128,10 @@ class _Question:
             self.answer.set_result(answer)
 
 
-class _CallTask:
+class CallTask:
     """A running call. It can outlive the MCP request that began it, so a question never makes it start again."""
 
-    def __init__(self, work: Callable[[_CallTask], Coroutine[Any, Any, Result]]) -> None:
+    def __init__(self, work: Callable[[CallTask], Coroutine[Any, Any, Result]]) -> None:
         self._started = self._reported = time.monotonic()
         self._tail = self._shown = ""
         self._questions: deque[_Question] = deque()
@@ -172,14 +184,14 @@ class _OpenForm:
     """A question that went back as a result. The client answers by repeating the call."""
 
     call: tuple[str, dict[str, Any]]
-    call_task: _CallTask
+    call_task: CallTask
     question: _Question
 
 
 class _Handlers:
     def __init__(self, box: AsyncSandbox, elicit: bool) -> None:
         self._box, self._elicit = box, elicit
-        self._tasks: set[_CallTask] = set()
+        self._tasks: set[CallTask] = set()
         self._forms: dict[str, _OpenForm] = {}
 
     @asynccontextmanager
@@ -204,20 +216,20 @@ class _Handlers:
             call_task, question = opened.call_task, opened.question
             question.reply(form_answer(question.request, (params.input_responses or {}).get(_FORM_KEY)))
         else:
-            return tool_result(Result(Status.ERROR, _STALE), self._box.workspace)
+            return tool_result(Result(Status.ERROR, _STALE))
         outcome = await call_task.wait(lambda seconds, line: context.session.report_progress(seconds, None, line))
         if isinstance(outcome, Result):
-            return tool_result(outcome, self._box.workspace)
+            return tool_result(outcome, how_to_answer_in_a_terminal(outcome.id, self._box.workspace))
         return self._open_form(_OpenForm(call, call_task, outcome))
 
-    def _start(self, context: Context, name: str, arguments: dict[str, Any]) -> _CallTask:
+    def _start(self, context: Context, name: str, arguments: dict[str, Any]) -> CallTask:
         self._decline_blocking_forms(name, arguments)
-        call_task = _CallTask(partial(self._run, context, name, arguments))
+        call_task = CallTask(partial(self._run, context, name, arguments))
         self._tasks.add(call_task)
         call_task.task.add_done_callback(lambda _: self._tasks.discard(call_task))
         return call_task
 
-    async def _run(self, context: Context, name: str, arguments: dict[str, Any], call_task: _CallTask) -> Result:
+    async def _run(self, context: Context, name: str, arguments: dict[str, Any], call_task: CallTask) -> Result:
         options: Options = {"via": "mcp", "approver": self._approver(context, call_task)}
         if client := context.session.client_params:
             options["agent"] = client.client_info.name
@@ -235,7 +247,7 @@ class _Handlers:
         except (ToolError, SandboxError) as error:
             return Result(Status.ERROR, str(error))
 
-    def _approver(self, context: Context, call_task: _CallTask) -> AnyApprover:
+    def _approver(self, context: Context, call_task: CallTask) -> AnyApprover:
         if self._box.approver:
             return self._box.approver
         capabilities = context.session.client_capabilities

@@ -32,7 +32,7 @@ class ResumeCall(BaseTool[ResumeArguments]):
 
     name = "resume_call"
     description = (
-        "Finish a call that is pending, once the user has answered it in their terminal. "
+        "Finish a call that is pending, once a person has answered it. "
         "This cannot approve anything: with no answer, the call stays pending."
     )
     arguments = ResumeArguments
@@ -62,14 +62,15 @@ def tool_list(registry: Registry) -> list[types.Tool]:
     return listed
 
 
-def tool_result(result: Result, workspace: str) -> dict[str, Any]:
+def tool_result(result: Result, how_to_answer: str = "") -> dict[str, Any]:
     """A `CallToolResult` in its wire form, which is the one that the SDK validates.
 
     It has no `structuredContent`, which some clients give the model in place of the text.
     """
     text, pictures = for_model(result)
     if result.status is Status.PENDING:
-        text += encodable(_next_steps(result.id, workspace))
+        then = f'Then call {RESUME.name}(id="{result.id}") to finish it. Do not repeat the call.'
+        text += encodable(f"\n\n{how_to_answer}\n{then}")
     images = [{"type": "image", "data": picture.base64, "mimeType": picture.mime_type} for picture in pictures]
     facts = {"id": result.id, "status": result.status.value, "exit_code": result.exit_code, "applied": result.applied}
     return {
@@ -80,13 +81,12 @@ def tool_result(result: Result, workspace: str) -> dict[str, Any]:
     }
 
 
-def _next_steps(call_id: str, workspace: str) -> str:
+def how_to_answer_in_a_terminal(call_id: str, workspace: str) -> str:
     where = f"{call_id} --workspace {shlex.quote(workspace)}"
     return (
-        "\n\nOnly the user can answer. Ask them to type in a terminal of their own:\n"
+        "Only the user can answer. Ask them to type in a terminal of their own:\n"
         f"  sandbox pending {where}   # to see it\n"
-        f"  sandbox approve {where}   # or: sandbox reject\n"
-        f'Then call {RESUME.name}(id="{call_id}") to finish it. Do not repeat the call.'
+        f"  sandbox approve {where}   # or: sandbox reject"
     )
 
 

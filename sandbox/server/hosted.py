@@ -1,0 +1,153 @@
+"""One sandbox of the service: what confines it, and its life between uses."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Condition
+
+from sandbox.api import Sandbox
+from sandbox.cancel import Cancel
+from sandbox.fs.paths import within
+from sandbox.model import Action, Note, Status
+from sandbox.pipeline.call import CallExecution
+from sandbox.policy.layers import Layer, absolute_pattern
+from sandbox.policy.policy_file import Place, PolicyFile
+from sandbox.policy.schema import Defaults, Document, Rule
+from sandbox.remote.wire import SandboxInfo
+from sandbox.server.workspaces import ServedWorkspace, no_such_sandbox
+
+MAX_PREPARED = 256
+_CALLS_END_WITHIN = 10.0
+_RESTARTED = Note("The server was restarted since the last call. Jobs, /tmp and the working directory did not last.")
+
+
+def confinement(workspace: str, private: Sequence[str], image: str | None) -> Layer:
+    """The last layer of a served sandbox's policy. `private` are the server's own paths, with all other workspaces.
+
+    Nobody is asked about a path outside the workspace, since an approver cannot know what the server keeps there.
+    """
+    reason, own = "It belongs to the server.", (absolute_pattern(workspace),)
+    deny = tuple(
+        Rule.model_validate({kind: absolute_pattern(path), "except": own, "reason": reason})
+        for path in private
+        for kind in ("read", "edit")
+    )
+    document = Document(deny=deny, defaults=Defaults(outside="deny"), image=image)
+    lines: dict[Place, int] = {(Action.DENY, index): index + 1 for index in range(len(deny))}
+    return Layer(PolicyFile("sandbox serve", document, lines), hashlib.sha256(ascii(document).encode()).hexdigest())
+
+
+class ServedSandbox(Sandbox):
+    """A `Sandbox` that stays open for long, and whose calls come in separate requests."""
+
+    def __init__(self, workspace: str, policy: str, backend: str, confined_by: Layer) -> None:
+        super().__init__(workspace, policy, backend=backend, rules=lambda _: [confined_by])
+        self.prepared: dict[str, CallExecution] = {}
+
+    def hold(self, prepared: CallExecution) -> None:
+        """Keep a prepared call until a later request finishes it."""
+        self.prepared[prepared.call.id] = prepared
+        if len(self.prepared) > MAX_PREPARED:
+            self._abandon(next(iter(self.prepared)), f"{MAX_PREPARED} later calls were prepared, and it was dropped.")
+
+    def start_read_lane(self) -> None:
+        """As `warm`, but it waits, and raises `SandboxError` if the lane does not start."""
+        self.check("bash", {"command": "true"})
+        self._services.workspace.start_read_lane()
+
+    def release_lanes(self) -> None:
+        """End the lanes that nothing uses. /tmp, the working directory and the session's approvals stay."""
+        self._services.workspace.lanes.release_idle()
+        self._services.workspace.views.release_idle()
+
+    def resolve_inside(self, path: str) -> str:
+        """As `resolve`, but it tells nothing of the links that the server has outside the workspace."""
+        path = os.path.join(self.workspace, path)
+        resolved = self.resolve(path)
+        return resolved if within(resolved, self.workspace) else os.path.normpath(path)
+
+    def tell_of_restart(self) -> None:
+        self._services.workspace.add_note(_RESTARTED)
+
+    def close(self) -> None:
+        for id in list(self.prepared):
+            self._abandon(id, "The sandbox was closed before the call was finished.")
+        super().close()
+
+    def _abandon(self, id: str, why: str) -> None:
+        if execution := self.prepared.pop(id, None):
+            execution.abandon(Status.ERROR, why)
+
+
+class Hosted:
+    """A sandbox that exists, open or not. It opens when it is used. Thread-safe."""
+
+    def __init__(self, info: SandboxInfo, open_box: Callable[[], ServedSandbox], box: ServedSandbox | None) -> None:
+        """`box` is None for a sandbox that an earlier run of the server created."""
+        self.info, self._open_box, self._box = info, open_box, box
+        self.served = ServedWorkspace(info.id, info.workspace, info.name or info.id, info.owner)
+        self.awake = box is not None
+        """Whether it may have lanes."""
+        self._restarted = box is None
+        self._changed = Condition()
+        self._uses: list[Cancel] = []
+        self._last_use = time.monotonic()
+        self._removed = False
+
+    @contextmanager
+    def using(self, cancel: Cancel) -> Iterator[ServedSandbox]:
+        """Closing the sandbox sets `cancel`, and waits for the block to end."""
+        with self._changed:
+            if self._removed:
+                raise no_such_sandbox(self.info.id)
+            box = self._box = self._box or self._open_box()
+            if self._restarted:
+                box.tell_of_restart()
+            self._restarted, self.awake = False, True
+            self._uses.append(cancel)
+        try:
+            yield box
+        finally:
+            with self._changed:
+                self._uses.remove(cancel)
+                self._last_use = time.monotonic()
+                self._changed.notify_all()
+
+    def idle_for(self) -> float:
+        """Seconds since it was last used. A running job is a use."""
+        with self._changed:
+            if self._uses or (self._box and any(job.running for job in self._box.jobs)):
+                self._last_use = time.monotonic()
+            return time.monotonic() - self._last_use
+
+    def has_expired(self) -> bool:
+        info = self.info
+        if info.expires is not None and time.time() >= info.expires:
+            return True
+        return info.expires_after_idle is not None and self.idle_for() >= info.expires_after_idle
+
+    def release_lanes(self) -> None:
+        with self._changed:
+            if self._box and not self._uses:
+                self._box.release_lanes()
+                self.awake = False
+
+    def cancel_calls(self) -> None:
+        for cancel in self._uses.copy():
+            cancel.cancel()
+
+    def close(self, for_good: bool = False) -> None:
+        """Cancel the calls in flight, and end the lanes and jobs. Unless it is for good, the next use opens it anew."""
+        with self._changed:
+            box, self._box, uses = self._box, None, self._uses.copy()
+            self._removed, self.awake = self._removed or for_good, False
+        for cancel in uses:
+            cancel.cancel()
+        with self._changed:
+            self._changed.wait_for(lambda: not any(use in self._uses for use in uses), _CALLS_END_WITHIN)
+        if box:
+            box.close()
