@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -254,9 +254,9 @@ class _RepositoryChange:
         )
         left = graph.only_from([was], [now]) if was and now else None
         dropped = graph.only_from([was], _tips(self.new)) if was and left != [] else []
-        # An amended or rebased commit keeps its author's name and time, and takes the place of one commit only.
-        successors = Counter(commit.author for commit in self._made)
-        rewritten = (Counter(commit.author for commit in dropped) & successors).total()
+        # Leaving a rebase drops its copies of the commits that the branch still has.
+        originals = graph.only_from([self.new.resolved(HEAD)], [was]) if dropped and name == HEAD else []
+        rewritten = _count_rewritten(dropped, [*self._made, *originals]) if dropped else 0
         made = sum(not existed(commit.id) for commit in gained)
         counts = {
             "made": made - rewritten,
@@ -275,7 +275,7 @@ class _RepositoryChange:
 
     def _only_uncommits(self, name: str, was: str, now: str) -> bool:
         """Whether what the dropped commits did is still there: squashed into others, or left in the work tree."""
-        old, new = self._graph.commit(was), self._graph.commit(now) if now else None
+        old, new = self._graph.commit(was), self._graph.commit(now)
         if old is None or new is None:
             return False
         if old.tree == new.tree:
@@ -432,7 +432,7 @@ class _RepositoryChange:
         return ChangeKind.MODIFIED if was and now else ChangeKind.CREATED if now else ChangeKind.DELETED
 
     def _find_head_commit(self, state: GitState) -> Commit | None:
-        return self._graph.commit(id) if (id := state.resolved(HEAD)) else None
+        return self._graph.commit(state.resolved(HEAD))
 
     @cached_property
     def _made(self) -> list[Commit]:
@@ -508,6 +508,12 @@ class _RepositoryChange:
 def _tips(state: GitState) -> set[str]:
     """The commits from which all that git keeps can be reached."""
     return {value for value in (*state.refs.values(), *state.stash) if not value.startswith(SYMBOLIC)}
+
+
+def _count_rewritten(commits: Iterable[Commit], others: Sequence[Commit]) -> int:
+    """An amended or rebased commit keeps its author's name and time, and its subject or its content."""
+    known = {(other.author, kept) for other in others for kept in (other.subject, other.tree)}
+    return sum((each.author, each.subject) in known or (each.author, each.tree) in known for each in commits)
 
 
 def _ref_name(name: str) -> str:

@@ -158,7 +158,7 @@ class ObjectGraph:
 
     def _commit(self, id: str) -> Commit | None:
         """The commit, or that which a tag names. None if it is missing, as beyond the edge of a shallow clone."""
-        for _ in range(MAX_DEPTH):
+        for _ in range(MAX_DEPTH if id else 0):
             try:
                 kind, body = self.read(id)
             except KeyError:
