@@ -17,12 +17,15 @@ from sandbox.errors import SandboxError, as_sandbox_errors
 from sandbox.external import ExternalCall, ExternalReport
 from sandbox.lanes import backends
 from sandbox.model import Action, Effect, Remedy, Verdict
+from sandbox.pipeline import timeline
 from sandbox.pipeline.batch import Batch, ToolCall
 from sandbox.pipeline.call import CallExecution, resume
 from sandbox.pipeline.services import Caller, Services
-from sandbox.pipeline.special_tools import UndoTool
+from sandbox.pipeline.special_tools import RewindTool, UndoTool
+from sandbox.pipeline.timeline import HistoryEntry as HistoryEntry
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
+from sandbox.workspace.changes.history import Checkpoint as Checkpoint
 from sandbox.workspace.external_access import HostFolder as HostFolder
 from sandbox.workspace.git import checkout_around
 
@@ -30,10 +33,11 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from sandbox.approval import Answer, AnyApprover
-    from sandbox.model import Job, OnOutput, Result
+    from sandbox.model import Change, Job, OnOutput, Result
     from sandbox.policy import Policy
     from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
+    from sandbox.workspace.door import Workspace
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from sandbox.tools.registry import Registry
@@ -118,6 +122,7 @@ class _Box:
         self._close = weakref.finalize(self, _close, self._services, self._warming)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
         self.approver = approver
+        self._runs: set[str] = set()
 
     @property
     def workspace(self) -> str:
@@ -169,6 +174,8 @@ class _Box:
 
     def _execution(self, tool: str | ExternalCall | UndoTool, args: Arguments, caller: Caller) -> CallExecution:
         self._services.workspace.recover()
+        if not isinstance(tool, UndoTool):
+            self._start_run(caller)
         named = tool if isinstance(tool, ExternalCall | UndoTool) else str(tool)
         return CallExecution(self._services, caller, named, args)
 
@@ -183,6 +190,7 @@ class _Box:
 
     def _call_many(self, calls: Iterable[ToolCall], caller: Caller) -> list[Result]:
         self._services.workspace.recover()
+        self._start_run(caller)
         caller = replace(caller, cwd=caller.cwd or self._services.working_directory())
         return Batch(self._services, caller, list(calls)).run()
 
@@ -190,8 +198,37 @@ class _Box:
         self._services.workspace.recover()
         return resume(self._services, caller, id, wait)
 
-    def _undo(self, id: str | None, caller: Caller) -> Result:
-        return self._execution(UndoTool(), {"id": id}, replace(caller, cwd=self.workspace)).execute()
+    def _take_back(self, tool: UndoTool, id: str | None, caller: Caller) -> Result:
+        return self._execution(tool, {"id": id}, replace(caller, cwd=self.workspace)).execute()
+
+    def _start_run(self, caller: Caller) -> None:
+        """A run starts with a checkpoint. Calls that name no run belong to the sandbox's own."""
+        if caller.run not in self._runs:
+            self._runs.add(caller.run)
+            self._services.workspace.store.start_run(caller.run)
+
+    def _checkpoint(self, name: str | None, caller: Caller) -> Checkpoint:
+        self._services.workspace.recover()
+        if not caller.run:
+            self._runs.add(caller.run)
+        self._start_run(caller)
+        return timeline.checkpoint(self._services.workspace, name, caller.run)
+
+    def _diff(self, since: str) -> list[Change]:
+        workspace = self._open_history()
+        return list(workspace.secrets.masked(workspace.store.changes_since(str(since))))
+
+    def _history(self) -> list[HistoryEntry]:
+        workspace = self._open_history()
+        return workspace.secrets.masked(timeline.entries(workspace.store.history))
+
+    def _open_history(self) -> Workspace:
+        """The workspace, with all that has been written so far on record, and the secrets in it known."""
+        workspace = self._services.workspace
+        self._services.policy()
+        workspace.recover()
+        workspace.secrets.refresh()
+        return workspace
 
     def _caller(self, options: Options, loop: AbstractEventLoop | None = None) -> Caller:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}
@@ -241,7 +278,27 @@ class Sandbox(_Box):
     @as_sandbox_errors()
     def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         """Take back the changes of a call, by default the last. Rather than overwrite later work, it is an `error`."""
-        return self._undo(id, self._caller(options))
+        return self._take_back(UndoTool(), id, self._caller(options))
+
+    @as_sandbox_errors()
+    def checkpoint(self, name: str | None = None, **options: Unpack[Options]) -> Checkpoint:
+        """Mark this moment, for `diff` and `rewind`. It copies nothing, and waits for no call."""
+        return self._checkpoint(name, self._caller(options))
+
+    @as_sandbox_errors()
+    def diff(self, since: str) -> list[Change]:
+        """The net changes of all calls since a checkpoint's id or name. Raises `SandboxError` for an unknown one."""
+        return self._diff(since)
+
+    @as_sandbox_errors()
+    def rewind(self, id: str, **options: Unpack[Options]) -> Result:
+        """Take back all calls since a checkpoint, at once. What others changed stays. `undo` takes the rewind back."""
+        return self._take_back(RewindTool(), id, self._caller(options))
+
+    @as_sandbox_errors()
+    def history(self) -> list[HistoryEntry]:
+        """The workspace's checkpoints and changes, oldest first, whichever sandbox made them."""
+        return self._history()
 
     def host_folder(self, path: str) -> HostFolder:
         """For hooks: the folder on the host that a path leads to from the top of the workspace."""
@@ -291,7 +348,19 @@ class AsyncSandbox(_Box):
         return await self._in_thread(lambda caller: self._resume(id, wait, caller), options)
 
     async def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
-        return await self._in_thread(lambda caller: self._undo(id, caller), options)
+        return await self._in_thread(lambda caller: self._take_back(UndoTool(), id, caller), options)
+
+    async def checkpoint(self, name: str | None = None, **options: Unpack[Options]) -> Checkpoint:
+        return await self._in_thread(lambda caller: self._checkpoint(name, caller), options)
+
+    async def diff(self, since: str) -> list[Change]:
+        return await self._in_thread(lambda _: self._diff(since), {})
+
+    async def rewind(self, id: str, **options: Unpack[Options]) -> Result:
+        return await self._in_thread(lambda caller: self._take_back(RewindTool(), id, caller), options)
+
+    async def history(self) -> list[HistoryEntry]:
+        return await self._in_thread(lambda _: self._history(), {})
 
     async def close(self) -> None:
         await self._in_thread(lambda _: self._close(), {})

@@ -7,7 +7,7 @@ Python's own start, so this module imports only what the path that is taken need
 
 import sys
 
-_IF_RUNNING = ("check", "undo")
+_IF_RUNNING = ("check", "undo", "rewind", "checkpoint")
 """These need no lane, so they start no service. They use one that is running, which has its modules loaded."""
 SERVED = ("run", "call", "resume", "hook", *_IF_RUNNING)
 """The subcommands that the resident service carries out. See `served`."""

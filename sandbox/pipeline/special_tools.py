@@ -1,4 +1,4 @@
-"""The two kinds of call that no model can name, described as tools so that they take the same path as any other."""
+"""The kinds of call that no model can name, described as tools so that they take the same path as any other."""
 
 from __future__ import annotations
 
@@ -23,6 +23,12 @@ class UndoTool(BaseTool[UndoArguments]):
 
     def intent(self, args: UndoArguments, context: PolicyContext) -> Intent:
         return Intent(self.name, self.effect, on_host=True)
+
+
+class RewindTool(UndoTool):
+    """The user's own request to go back to a checkpoint."""
+
+    name = "rewind"
 
 
 class ExternalArguments(BaseModel):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from threading import RLock
 from typing import Any, Generic, TypeVar
@@ -73,8 +73,7 @@ class Workspace:
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
         self.lock = ReadWriteLock()
-        """Every call holds it while it runs. Whatever writes takes it through `writing`."""
-        self._one_preview = ReadWriteLock()
+        """Every call but a preview holds it while it runs. Whatever writes takes it through `writing`."""
         self._mutex = RLock()
         self._store: ChangeStore | None = None
         self._notes: tuple[Note, ...] = ()
@@ -209,15 +208,16 @@ class Workspace:
 
     def preview(self, call_id: str, run: Callable[[Runner], T], cancel: Cancel) -> Preview[T]:
         """Run something on a view, and hold its changes for `apply` or `drop`. Raises `NoView` if nothing could run."""
-        token = self._writers.token()
         held = error = None
-        # The view's lower layer must hold still, so a preview counts as a reader.
-        with self._one_preview.write(cancel), self.lock.read(cancel):
+        with self.lock.read(cancel):  # It starts from what earlier calls wrote, and then holds up nobody.
+            token = self._writers.token()
+        with ExitStack() as scanning:
             with self.views.lease() as view:
                 outcome = run(view)
                 view.hold_tmp(call_id)
+                scanning.enter_context(self.lock.read(Cancel()))
             try:
-                held = self.store.hold(call_id, view)
+                held = self.store.hold(call_id, view, overtaken=self._writers.token() != token)
             except ChangeError as failure:
                 error = failure
             if error or view.overflowed:

@@ -27,6 +27,6 @@ def test_a_file_tools_write_is_undone_and_a_direct_command_is_not(sandbox, works
         direct = box.call("bash", {"command": "touch g", "direct": True})
     for words in (["undo"], ["diff", direct.id]):
         refused = sandbox(*words)
-        assert (refused.returncode, "ran in the write lane" in refused.stderr) == (1, True)
+        assert (refused.returncode, "ran with no copies kept" in refused.stderr) == (1, True)
     assert json.loads(sandbox("undo", write.id, "--json").stdout)["status"] == "ok"
     assert os.listdir(workspace) == ["g"]

@@ -1,4 +1,4 @@
-"""The step that takes changes back."""
+"""The step that takes changes back at the user's own request: those of one call, or all since a checkpoint."""
 
 from __future__ import annotations
 
@@ -10,25 +10,33 @@ from sandbox.model import (
     Status,
 )
 from sandbox.pipeline import messages
-from sandbox.pipeline.special_tools import UndoArguments
+from sandbox.pipeline.special_tools import RewindTool, UndoArguments
 from sandbox.pipeline.steps.step import Step
 from sandbox.tools.base import Outcome
+from sandbox.workspace.changes.change_store import Undone
 
 
 class Undo(Step):
-    """Take back an applied preview or a file tool's write."""
+    """Work out the reverse of what is on record, and apply it."""
 
     def take(self) -> Result:
-        args, workspace = self.decision.args, self._workspace
+        args, store, own_id = self.decision.args, self._workspace.store, self.decision.call.id
         assert isinstance(args, UndoArguments)
+        rewinds = isinstance(self.decision.tool, RewindTool)
         self._services.audit.sync()
-        with workspace.writing(self._caller.cancel):
+        with self._workspace.writing(self._caller.cancel):
             self.touched = None
             try:
-                undone = workspace.store.undo(args.id)
+                undone = store.rewind(args.id or "", own_id) if rewinds else store.undo(args.id, own_id)
             except ChangeError as error:
                 self.touched = ()
                 return Result(Status.ERROR, Note(str(error), error.remedy).worded(self._caller.phrases), lane=Lane.HOST)
         self.touched, self.changes = (), undone.changes
-        text = f"Took back call {undone.id}. The undo itself: {messages.listing(undone.changes)}."
-        return self._result(Outcome(text, data={"undone": undone.id}), Lane.HOST, *undone.notes, applied=True)
+        return self._result(taken_back(undone, rewinds), Lane.HOST, *undone.notes, applied=True)
+
+
+def taken_back(undone: Undone, rewound: bool) -> Outcome:
+    listing = messages.listing(undone.changes) or "nothing"
+    if rewound:
+        return Outcome(f"Went back to {undone.id}. The rewind itself: {listing}.", data={"rewound": undone.id})
+    return Outcome(f"Took back call {undone.id}. The undo itself: {listing}.", data={"undone": undone.id})

@@ -1,15 +1,15 @@
 """Holds, applies and takes back the changes of one workspace.
 
-`hold` scans a view into a record, `apply` runs a record's entries as a transaction, and `undo` runs their reverse. A
-file tool writes for itself, and `remember` makes the same kind of record for it beforehand.
+`hold` scans a view into a record, and `apply` runs a record's entries as a transaction. An undo or a rewind is held and
+applied in the same way, with entries that `reversal` works out. A file tool writes for itself, and `remember` makes the
+same kind of record for it beforehand.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,56 +19,63 @@ from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.fs import nofollow
 from sandbox.fs.diffs import Excerpt
 from sandbox.fs.files import locked
-from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import parents
 from sandbox.model import Change, ChangeKind, Note, Remedy
 from sandbox.policy import Policy
-from sandbox.text import size
+from sandbox.workspace import git
 from sandbox.workspace.changes import content
-from sandbox.workspace.changes.describe import describe_entries, is_protected
+from sandbox.workspace.changes.describe import describe_changes, is_protected
 from sandbox.workspace.changes.entries import (
     ANY_MODE,
     ChangeRules,
     Node,
     NodeType,
     PathChange,
+    Retime,
     is_file,
     is_folder,
     named,
     node_at,
-    same_content,
 )
 from sandbox.workspace.changes.history import (
     AFTER,
     APPLIED,
     BEFORE,
     DIRECT,
+    INDEXES,
     RECORD,
+    REWIND,
+    UNDO,
     UNDONE,
     ChangeHistory,
     ChangeRecord,
+    Checkpoint,
     PastCall,
     ProjectIdentity,
     journal_path,
+    still_standing,
 )
+from sandbox.workspace.changes.reversal import Reversal, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
+from sandbox.workspace.changes.versions import Versions
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.view import ViewLease
+
+IRREVERSIBLE = "cannot be undone"
+"""Stands in the `detail` of a change whose old content does not fit into `undo.size`."""
+
+RUN_START = "start of the run"
 
 _PRUNE_EVERY = 60.0
 _BLOCK = 4096
 _OTHER_PROJECT = "Nothing was changed: call {} was made in another project, which was at this path before."
-_BUILT_BY_TIME = ("Cargo.toml", "Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build", "build.ninja")
-_GIT_OBJECTS = re.compile(
-    r"(?:(.*?)/)??(?:objects/(?:[0-9a-f]{2}|pack)(?:/[^/]+)?|lfs(?:/objects(?:/.+)?)?)", re.DOTALL
-)
-"""Where git and git-lfs keep objects. The group is the git folder."""
 
 
 @dataclass(frozen=True, slots=True)
 class Undone:
-    """The outcome of an undo. `id` is the call that was taken back."""
+    """The outcome of an undo or a rewind. `id` is the call that was taken back, or the checkpoint."""
 
     id: str
     changes: tuple[Change, ...]
@@ -100,6 +107,11 @@ class HeldChanges:
     def drop(self) -> None:
         self.store.drop(self.id)
 
+    def only(self, entries: Sequence[PathChange], retimes: Sequence[Retime], changes: Sequence[Change]) -> HeldChanges:
+        """Hold just this part from now on."""
+        part = replace(self.record, entries=tuple(entries), retimes=tuple(retimes), changes=tuple(changes))
+        return self.store.rewrite(self.id, part)
+
 
 class ChangeStore:
     """Any number of threads and processes may share one workspace's changes. A lock on their folder orders them."""
@@ -107,7 +119,7 @@ class ChangeStore:
     def __init__(self, repository: Repository, policy: Policy, excerpt: Excerpt) -> None:
         self._repository, self._workspace, self._excerpt = repository, repository.workspace, excerpt
         self._rules = ChangeRules(repository, policy)
-        self._history = ChangeHistory(self._workspace)
+        self.history = ChangeHistory(self._workspace)
         self._journal = journal_path(self._workspace)
         self._bytes_left = 0
         self._prune_at = 0.0
@@ -116,11 +128,16 @@ class ChangeStore:
         if policy is not self._rules.policy:
             self._rules, self._prune_at = ChangeRules(self._repository, policy), 0.0
 
-    def hold(self, call_id: str, view: ViewLease) -> HeldChanges | None:
-        """Take the changes out of a view whose command has ended, and release it. Notes go to `view.notes`."""
-        folder = self._history.held(call_id)
+    def hold(self, call_id: str, view: ViewLease, *, overtaken: bool = False) -> HeldChanges | None:
+        """Take the changes out of a view whose command has ended, and release it. Notes go to `view.notes`.
+
+        It was `overtaken` if another call has written to the workspace since it started.
+        """
+        folder = self.history.held(call_id)
         record = None
         try:
+            if overtaken:
+                self._refuse_overlap(view)
             record = None if view.overflowed else self._scan(view, folder)
         except OSError as error:
             dropped = f"The changes cannot be held ({_cause(error)}), and were dropped."
@@ -138,50 +155,59 @@ class ChangeStore:
     def held(self, call_id: str) -> HeldChanges | None:
         """The changes that a call left waiting, or None once they are applied, dropped or expired."""
         self._prune()
-        record = ChangeRecord.load(self._history.held(call_id))
+        record = ChangeRecord.load(self.history.held(call_id))
         return HeldChanges(call_id, record, self) if record else None
 
     def drop(self, call_id: str) -> None:
         with self._locked():
-            nofollow.remove(self._history.held(call_id))
+            nofollow.remove(self.history.held(call_id))
+
+    def rewrite(self, call_id: str, record: ChangeRecord) -> HeldChanges:
+        with self._locked():
+            return HeldChanges(call_id, record.save(self._still_held(call_id)), self)
 
     def apply(self, held: HeldChanges) -> tuple[Note, ...]:
-        folder, record = self._history.held(held.id), held.record
-        old = _replaced_bytes(record.entries)
-        keep = old <= self._rules.policy.undo.size
+        record = held.record
+        too_large = _too_large(record.entries, self._rules.policy.undo.size)
+        unsaved = too_large | {
+            path for path, old, _ in record.entries if is_file(old) and self._is_hidden(path, record)
+        }
+        used = record.size + sum(_room_for(old) for path, old, _ in record.entries if path not in unsaved)
         with self._locked() as notes:
-            if not folder.exists():
-                raise ChangeError("These changes are no longer held: they were applied or dropped, or they expired.")
-            past = PastCall(time.time_ns(), record.size + (old if keep else 0), APPLIED, held.id)
+            folder, undo = self._still_held(held.id), record.state != APPLIED
+            past = PastCall(time.time_ns(), used, record.state, held.id, record.target if record.state == UNDO else "")
             try:
-                if not self._history.is_of_this_project(record, record.started):
+                if not self.history.is_of_this_project(record, record.started):
                     raise ChangeError(_OTHER_PROJECT.format(held.id))
-                with self._transaction(folder, past, keep, notes) as transaction:
-                    conflicts = ConflictChecker(transaction.tree, self._rules, record.started)
-                    transaction.run(record.entries, record.retimes, AFTER, conflicts)
+                with self._transaction(folder, past, notes) as transaction:
+                    _keep_indexes(folder, record.entries)
+                    conflicts = ConflictChecker(transaction.tree, self._rules, record.started, undo=undo)
+                    transaction.run(record.entries, record.retimes, conflicts, unsaved)
             except ChangeError:
                 nofollow.remove(folder)
                 raise
-        if not keep:
-            notes.append(Note(f"This cannot be undone: it replaced {size(old)}, more than the policy's `undo.size`."))
+        if too_large:
+            notes.append(
+                Note(f"The change to {named(too_large)} cannot be undone: it is over the policy's `undo.size`.")
+            )
         self._count_bytes(past.size)
-        return tuple(notes)
+        return (*notes, *record.notes)
 
     def remember(self, call_id: str, file: str, before: bytes | None, after: bytes | None, change: Change) -> None:
         """Save what a file tool is about to replace at an absolute path. The copy is on disk when this returns."""
         if not file.startswith(self._workspace + "/"):
             return
-        path, folder = file[len(self._workspace) + 1 :], self._history.held(call_id)
+        path, folder = file[len(self._workspace) + 1 :], self.history.held(call_id)
         try:
             self._rules.note_written(path, lambda: after)
             entries, now = self._entries_of_edit(path, before, after), time.time_ns()
-            used = ChangeRecord.save(folder, entries, (), (change,), now, ProjectIdentity.at(self._workspace)).size
+            used = ChangeRecord(entries, (), (change,), now, ProjectIdentity.at(self._workspace)).save(folder).size
             copies = []
             if before is not None and len(before) <= self._rules.policy.undo.size:
                 (folder / BEFORE).mkdir()
                 copies = [content.saved(BEFORE, path), BEFORE]
                 used += (folder / copies[0]).write_bytes(before)
-            folder = folder.rename(self._history.folder(PastCall(now, used, APPLIED, call_id)))
+            folder = folder.rename(self.history.folder(PastCall(now, used, APPLIED, call_id)))
             if copies:
                 content.flush([str(folder / name) for name in (*copies, RECORD, ".", "..")])
         except OSError as error:
@@ -191,44 +217,65 @@ class ChangeStore:
 
     def forget(self, call_id: str) -> None:
         """Drop what `remember` saved, since the write did not happen."""
-        for past in self._history.done():
+        for past in self.history.done():
             if past.id == call_id:
-                nofollow.remove(self._history.folder(past))
+                nofollow.remove(self.history.folder(past))
 
     def remember_direct(self, call_id: str, changed: bool = True) -> None:
-        """Note a call in the write lane. `changed` is false only if it is known to have changed nothing."""
+        """Note a call that ran with no copies kept. `changed` is false only if it is known to have changed nothing."""
         with suppress(OSError):
-            self._history.add_direct(call_id, changed)
+            self.history.add_direct(call_id, changed)
 
-    def undo(self, call_id: str | None = None) -> Undone:
-        """Take a call back: by default, the latest whose changes stand."""
-        rules = self._rules
+    def checkpoint(self, name: str | None, run: str) -> Checkpoint:
+        """Mark this moment. It copies nothing, since whatever changes a path later saves it first."""
+        with self._locked():
+            checkpoint = Checkpoint(os.urandom(6).hex(), name, time.time(), run)
+            self.history.add_checkpoint(checkpoint)
+        return checkpoint
+
+    def start_run(self, run: str) -> None:
+        """Mark the start of a run, unless another process has. It takes no lock, so that no read waits for it."""
+        own_id = content.digest_bytes(run.encode(errors="backslashreplace"))[:12] if run else os.urandom(6).hex()
+        with suppress(OSError):  # A call that changes anything meets the same fault, and reports it.
+            if not self.history.has_checkpoint(own_id):
+                self.history.add_checkpoint(Checkpoint(own_id, RUN_START, time.time(), run))
+
+    def changes_since(self, point: str) -> tuple[Change, ...]:
+        """The net effect of all calls since a checkpoint, or from a call on."""
+        with self._locked() as notes:
+            records = self._since(self.history.moment(point)[1])
+            with self._reversal(os.urandom(6).hex(), records, notes) as reversal:
+                return reversal.net_changes(self._excerpt)
+
+    def undo(self, call_id: str | None = None, own_id: str = "") -> Undone:
+        """`own_id` names the record of the undo itself."""
+        held = self.hold_undo(own_id or os.urandom(6).hex(), call_id)
+        return Undone(held.record.target, held.changes, held.apply())
+
+    def rewind(self, point: str, own_id: str = "") -> Undone:
+        held = self.hold_rewind(own_id or os.urandom(6).hex(), point)
+        return Undone(held.record.target, held.changes, held.apply())
+
+    def hold_undo(self, own_id: str, call_id: str | None = None) -> HeldChanges:
+        """Work out how to take a call back: by default, the latest that stands. It refuses to lose later work."""
         with self._locked() as notes:
             self._prune_locked()
-            past = self._undoable(call_id)
-            record, folder = self._history.record(past), self._history.folder(past)
-            if not self._history.is_of_this_project(record, past.time):
-                raise ChangeError(_OTHER_PROJECT.format(past.id))
-            copies = folder / BEFORE
-            with self._transaction(folder, past._replace(state=UNDONE, size=record.size), False, notes) as transaction:
-                plan = _UndoPlan(transaction.tree, transaction.unlocked, str(copies), rules)
-                plan.reverse(record.entries)
-                conflicts = ConflictChecker(transaction.tree, rules, past.time, undo=True)
-                conflicts.refuse(plan.later_work)
-                protected = {change.path for change in record.changes if change.protected}
-                changes = describe_entries(
-                    plan.entries, transaction.tree, str(copies), rules, {}, protected, self._excerpt
-                )
-                retimes = [retime._replace(before=retime.after, after=retime.before) for retime in record.retimes]
-                transaction.run(plan.entries, retimes, BEFORE, conflicts)
-        if plan.objects and not changes:
-            notes.append(Note("The git objects that it wrote stay, since a commit may need them."))
-        if plan.special:
-            notes.append(Note(f"Sockets, FIFOs and devices cannot be brought back: {named(plan.special)}."))
-        if stale := _older_than_builds(self._workspace, plan.entries):
-            risk = f"The old times are back too, so a build may take {named(stale)} for unchanged."
-            notes.append(Note(f"{risk} If you have built since that call, touch them. To do so,", Remedy.DIRECT))
-        return Undone(past.id, changes, tuple(notes))
+            records = self._undoable(call_id)
+            with self._reversal(own_id, records, notes) as reversal:
+                reversal.plan(whole=True)
+                return self._hold_reversal(own_id, reversal, UNDO, records[0].id)
+
+    def hold_rewind(self, own_id: str, point: str) -> HeldChanges:
+        """Work out how to take back all calls since a checkpoint, or from a call on. What others wrote stays."""
+        with self._locked() as notes:
+            self._prune_locked()
+            target, moment = self.history.moment(point)
+            with self._reversal(own_id, self._since(moment), notes) as reversal:
+                reversal.plan(whole=False)
+                reversal.keep_both_versions(target)
+                if unseen := [past.id for past in self.history.ran_directly() if past.changed and past.time > moment]:
+                    reversal.notes.append(Note(f"No copies were kept for call {named(unseen)}, whose changes stay."))
+                return self._hold_reversal(own_id, reversal, REWIND, target)
 
     def recover(self) -> tuple[Note, ...]:
         """End what a dead process left half done, and return notes on it. With nothing to do, it costs one `stat`."""
@@ -238,6 +285,13 @@ class ChangeStore:
                 pass
         self._count_bytes(0)
         return tuple(notes)
+
+    def _refuse_overlap(self, view: ViewLease) -> None:
+        """Two calls that add one to a counter write the same bytes, which the scan alone would take for no change."""
+        with NoFollowDir(view.upper, lambda *_: None) as upper:
+            both = (path for path in view.touched or () if (node := node_at(upper, path)) and not is_folder(node))
+            lost = [path for path in both if not self._rules.is_cache(path, False) and not git.in_git_folder(path)]
+            ConflictChecker(upper, self._rules, view.started).refuse(lost)
 
     def _scan(self, view: ViewLease, folder: Path) -> ChangeRecord | None:
         rules, copies = self._rules, str(folder / AFTER)
@@ -252,11 +306,49 @@ class ChangeStore:
                 if is_file(entry.after):
                     rules.note_written(entry.path, partial(_read_saved, copies, entry.path))
             protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
-            changes = describe_entries(scan.entries, host, copies, rules, scan.details, protected, self._excerpt)
-        if _replaced_bytes(scan.entries) > rules.policy.undo.size:
-            changes = tuple(map(_marked_irreversible, changes))
+            changes = describe_changes(scan.entries, Versions.held(host, copies), rules, self._excerpt, protected)
+        changes = _marked_irreversible(changes, _too_large(scan.entries, rules.policy.undo.size))
         project = ProjectIdentity.at(self._workspace)
-        return ChangeRecord.save(folder, tuple(scan.entries), tuple(scan.retimes), changes, view.started, project)
+        return ChangeRecord(tuple(scan.entries), tuple(scan.retimes), changes, view.started, project).save(folder)
+
+    def _still_held(self, call_id: str) -> Path:
+        if not (folder := self.history.held(call_id)).exists():
+            raise ChangeError("These changes are no longer held: they were applied or dropped, or they expired.")
+        return folder
+
+    def _is_hidden(self, path: str, record: ChangeRecord) -> bool:
+        """A preview that would replace a hidden file is never held, but an undo removes one that the call made."""
+        return record.state != APPLIED and self._rules.hidden(path)
+
+    def _since(self, moment: int) -> list[PastCall]:
+        return [past for past in self.history.done() if past.time > moment and past.state != UNDONE]
+
+    @contextmanager
+    def _reversal(self, own_id: str, records: Sequence[PastCall], notes: list[Note]) -> Iterator[Reversal]:
+        """It looks through a transaction that is never run, which opens up locked folders and shuts them again."""
+        history, folder = self.history, self.history.held(own_id)
+        loaded = [(past, history.record(past)) for past in records]
+        if loaded and not history.is_of_this_project(loaded[0][1], loaded[0][0].time):
+            raise ChangeError(_OTHER_PROJECT.format(records[0].id))
+        with self._transaction(folder, PastCall(0, 0, UNDO, own_id), notes) as transaction:
+            reversal = Reversal(transaction.tree, transaction.unlocked, self._rules)
+            for past, record in loaded:
+                reversal.add(record, history.folder(past), past.time)
+            yield reversal
+
+    def _hold_reversal(self, own_id: str, reversal: Reversal, state: str, target: str) -> HeldChanges:
+        folder, entries = self.history.held(own_id), tuple(reversal.entries)
+        try:
+            changes = reversal.stage(folder / AFTER, self._excerpt)
+            changes = _marked_irreversible(changes, _too_large(entries, self._rules.policy.undo.size))
+            record = ChangeRecord(
+                entries, reversal.retimes, changes, time.time_ns(), ProjectIdentity.at(self._workspace)
+            )
+            record = replace(record, state=state, target=target, notes=tuple(reversal.notes))
+            return HeldChanges(own_id, record.save(folder), self)
+        except BaseException:
+            nofollow.remove(folder)
+            raise
 
     def _entries_of_edit(self, path: str, old: bytes | None, new: bytes | None) -> tuple[PathChange, ...]:
         with NoFollowDir(self._workspace) as host:
@@ -270,24 +362,25 @@ class ChangeStore:
         folders = (PathChange(folder, None, Node(NodeType.FOLDER, ANY_MODE)) for folder in reversed(missing))
         return (*folders, PathChange(path, before, after))
 
-    def _undoable(self, call_id: str | None) -> PastCall:
-        past = self._history.find(call_id)
-        if past.state == UNDONE:
-            raise ChangeError(f"Call {past.id} has been undone already.")
+    def _undoable(self, call_id: str | None) -> list[PastCall]:
+        """The records of a call whose changes stand."""
+        past, standing = self.history.find(call_id), still_standing(self.history.done())
         if past.state == DIRECT:
-            earlier = [other.id for other in self._history.done() if other.state == APPLIED and call_id is None]
+            earlier = [other.id for other in standing if other.state != UNDO and call_id is None]
             raise ChangeError(
-                f"Call {past.id} ran in the write lane, where no copies are kept, so it cannot be undone."
+                f"Call {past.id} ran with no copies kept, so it cannot be undone."
                 + (f" The latest call that can be undone is {earlier[-1]}: give its id." if earlier else "")
             )
-        return past
+        if past not in standing:
+            raise ChangeError(f"Call {past.id} has been undone already.")
+        return [part for part in standing if part.id == past.id]
 
     @contextmanager
-    def _transaction(self, record: Path, outcome: PastCall, keep: bool, notes: list[Note]) -> Iterator[Transaction]:
+    def _transaction(self, record: Path, outcome: PastCall, notes: list[Note]) -> Iterator[Transaction]:
         transaction = None
         try:
-            committed = self._history.folder(outcome)
-            transaction = Transaction.begin(self._workspace, self._journal, record, committed, keep=keep)
+            committed = self.history.folder(outcome)
+            transaction = Transaction.begin(self._workspace, self._journal, record, committed)
             yield transaction
         except OSError as error:
             raise ChangeError(f"Nothing was changed, as the changes cannot be written ({_cause(error)}).") from error
@@ -303,7 +396,7 @@ class ChangeStore:
         """
         notes: list[Note] = []
         try:
-            with locked(self._history.root):
+            with locked(self.history.root):
                 if transaction := Transaction.interrupted(self._workspace, self._journal):
                     committed, notes = self._end(transaction)
                     fate = "finished" if committed else "rolled back"
@@ -337,18 +430,44 @@ class ChangeStore:
         policy = self._rules.policy
         waiting = policy.approvals.timeout + policy.approvals.expiry
         with suppress(OSError):  # It is tried again later, and must not fail the call that it follows.
-            self._bytes_left = self._history.prune(policy.undo.size, policy.undo.age, waiting)
+            self._bytes_left = self.history.prune(policy.undo.size, policy.undo.age, waiting)
         self._prune_at = time.monotonic() + _PRUNE_EVERY
 
 
-def _replaced_bytes(entries: Iterable[PathChange]) -> int:
-    return sum(max(min(old.size, old.used), _BLOCK) for _, old, _ in entries if old and is_file(old))
+def _room_for(old: Node | None) -> int:
+    return max(min(old.size, old.used), _BLOCK) if old and is_file(old) else 0
 
 
-def _marked_irreversible(change: Change) -> Change:
-    if change.kind not in (ChangeKind.DELETED, ChangeKind.MODIFIED):
-        return change
-    return replace(change, detail="; ".join(filter(None, (change.detail, "cannot be undone"))))
+def _too_large(entries: Iterable[PathChange], room: int) -> set[str]:
+    """The paths whose old files do not fit into `room` bytes, when the smallest are saved first."""
+    left_out = set()
+    for needed, path in sorted((_room_for(old), path) for path, old, _ in entries if is_file(old)):
+        room -= needed
+        if room < 0:
+            left_out.add(path)
+    return left_out
+
+
+def _marked_irreversible(changes: Sequence[Change], paths: set[str]) -> tuple[Change, ...]:
+    """Some paths, such as git's objects, have no change of their own. Then every deletion and edit is marked."""
+    unlisted = paths.difference(change.path for change in changes)
+    return tuple(
+        with_remark(change, IRREVERSIBLE) if change.path in paths or (unlisted and _replaces(change)) else change
+        for change in changes
+    )
+
+
+def _replaces(change: Change) -> bool:
+    return change.kind in (ChangeKind.DELETED, ChangeKind.MODIFIED)
+
+
+def _keep_indexes(record: Path, entries: Iterable[PathChange]) -> None:
+    """Keep git's index as the call leaves it, to tell later whether others staged anything or only refreshed it."""
+    for path, _, new in entries:
+        if is_file(new) and git.is_index(path):
+            (record / INDEXES).mkdir(exist_ok=True)
+            nofollow.remove(kept := content.saved(str(record / INDEXES), path))
+            content.copy(content.open_saved(content.saved(str(record / AFTER), path)), kept)
 
 
 def _cause(error: OSError) -> str:
@@ -359,87 +478,3 @@ def _cause(error: OSError) -> str:
 
 def _read_saved(copies: str, path: str) -> bytes | None:
     return content.read_up_to(content.open_saved(content.saved(copies, path)), MAX_COMPARED)
-
-
-def _older_than_builds(workspace: str, entries: Iterable[PathChange]) -> list[str]:
-    """The files that an undo rewrites, in a project whose build rereads only what is newer than its output."""
-    if not any(os.path.exists(f"{workspace}/{name}") for name in _BUILT_BY_TIME):
-        return []
-    return [path for path, found, old in entries if is_file(found) and is_file(old)]
-
-
-class _UndoPlan:
-    """Works out the entries that take a call back, from what is in the workspace now."""
-
-    def __init__(self, host: NoFollowDir, unlocked: Mapping[str, int], copies: str, rules: ChangeRules) -> None:
-        self.entries: list[PathChange] = []
-        self.later_work: list[str] = []
-        """Paths that were changed again after the call. They rule the undo out."""
-        self.special: list[str] = []
-        """Sockets, FIFOs and devices, which cannot be brought back."""
-        self.objects = False
-        """Whether git objects that the call wrote are left in place."""
-        self._host, self._unlocked, self._copies, self._rules = host, unlocked, copies, rules
-
-    def reverse(self, entries: Sequence[PathChange]) -> None:
-        created = {entry.path for entry in entries if entry.before is None}
-        for entry in entries:
-            path, before, after = entry
-            if before is None and self._is_git_object(path, created):
-                self.objects = True
-                continue
-            found = node_at(self._host, path)
-            if found and path in self._unlocked:
-                found = found._replace(mode=self._unlocked[path])
-            if before and before.kind is NodeType.SPECIAL:
-                self.special.append(path)
-                before = None
-            if self._matches(entry, found, after):
-                if before and before.kind is NodeType.FILE:
-                    before = self._saved(path, before)
-                    if found and found.kind is NodeType.FILE and after:
-                        found = found._replace(content=after.content)
-                if found or before:
-                    self.entries.append(PathChange(path, found, before))
-            elif not self._is_back(entry, found, before):
-                self.later_work.append(path)
-
-    def _is_git_object(self, path: str, created: set[str]) -> bool:
-        """Git stores equal content once, so a later commit, stash or index may rely on an object that the call wrote.
-
-        It therefore stays for `git gc` to judge, unless the call made the whole repository.
-        """
-        if not (match := _GIT_OBJECTS.fullmatch(path)):
-            return False
-        landmarks = [join(match[1] or "", name) for name in ("HEAD", "objects", "refs")]
-        return all(landmark not in created and self._host.stat(landmark) for landmark in landmarks)
-
-    def _matches(self, entry: PathChange, found: Node | None, wanted: Node | None) -> bool:
-        if found and wanted and wanted.mode not in (found.mode, ANY_MODE) and (entry.in_place or not is_folder(found)):
-            return False
-        return same_content(self._host, entry.path, found, wanted)
-
-    def _is_back(self, entry: PathChange, found: Node | None, before: Node | None) -> bool:
-        """Whether someone has put the path back already, or a program has made its cache anew."""
-        if found and before and not entry.after and self._rules.disposable(self._host, entry.path):
-            return True
-        if found and before and before.kind is NodeType.FILE:
-            before = self._saved(entry.path, before)
-        return self._matches(entry, found, before)
-
-    def _saved(self, path: str, node: Node) -> Node:
-        """The old file, with its digest."""
-        copy = content.saved(self._copies, path)
-        try:
-            size = os.lstat(copy).st_size
-        except FileNotFoundError:
-            raise ChangeError(
-                f"No copy of {named([path])} was kept, so the call cannot be undone. "
-                "What it replaced was larger than the policy's `undo.size`, or the disk was full."
-            ) from None
-        if node.content and size == node.size:
-            return node
-        if size < node.size and not self._rules.is_cache(path, False):
-            raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
-        # A cache may have changed before it was set aside. Under release 0.2, so may a file that a program had open.
-        return node._replace(size=size, content=content.digest(content.open_saved(copy)))

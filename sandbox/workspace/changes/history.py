@@ -1,10 +1,17 @@
 """What is stored of a workspace's changes, in format 1.
 
 held/ID/                       waits for an answer
-done/TIME-BYTES-STATE-ID/      is `applied` or `undone`; TIME is in nanoseconds
-    record.json, after/, before/    the copies are named by `content.saved`
-direct, direct.old             a line for each call in the write lane: TIME ID CHANGED
+done/TIME-BYTES-STATE-ID/      TIME is in nanoseconds
+    record.json
+    after/, before/, indexes/  copies, named by `content.saved`. The last are of git's index as the call left it.
+checkpoints/ID                 a point in time, as JSON
+logs/                          what is being saved for calls that still run: see `write_log`
+direct, direct.old             a line for each call that may have written with no copies kept: TIME ID CHANGED
 journal                        exists while the workspace is being changed
+
+Records are only ever added. STATE is `applied` for a call's own changes, `rewind`, or `undo`, whose ID is followed by a
+dot and the call that it took back. A job has several records. Releases up to 0.3 kept no record of an undo, but renamed
+the call's to `undone` and dropped its copies.
 """
 
 from __future__ import annotations
@@ -14,9 +21,9 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,21 +34,27 @@ from sandbox.fs import nofollow
 from sandbox.fs.files import write_atomically
 from sandbox.fs.linux import identity
 from sandbox.fs.paths import is_folder
-from sandbox.model import Change, ChangeKind
+from sandbox.model import Change, ChangeKind, Note, Remedy, Role
 from sandbox.text import visible
 from sandbox.workspace.changes.entries import PathChange, Retime, load_entries
 
 VERSION = 1
-BEFORE, AFTER = "before", "after"
+BEFORE, AFTER, INDEXES = "before", "after", "indexes"
 HELD, APPLIED, UNDONE, DIRECT = "held", "applied", "undone", "direct"
+UNDO, REWIND = "undo", "rewind"
 MAX_RECORDS = 2000
+MAX_CHECKPOINTS = 2000
+MAX_NAME = 200
 
 RECORD = "record.json"
+_CHECKPOINTS = "checkpoints"
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
-_DONE = re.compile(r"(\d+)-(\d+)-(applied|undone)-(.+)")
+_DONE = re.compile(r"(\d+)-(\d+)-(applied|undone|undo|rewind)-([^.]+)(?:\.(.+))?")
 _DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
 _MAX_DIRECT_BYTES = 1 << 19
-_CHANGE_FIELDS = ("path", "kind", "diff", "detail", "added", "removed", "folder", "protected", "points_outside")
+_RECORD_FIELDS = ("entries", "retimes", "started", "project", "state", "target", "times")
+_CHANGE_FIELDS = ("path", "kind", "diff", "detail", "added", "removed", "folder", "protected", "points_outside",
+                  "role", "group", "discards", "packages")  # fmt: skip
 
 
 def journal_path(workspace: str) -> Path:
@@ -63,6 +76,17 @@ class ProjectIdentity(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A point in a workspace's history, to compare with or to go back to."""
+
+    id: str
+    name: str | None
+    time: float
+    """Seconds since the epoch."""
+    run: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class ChangeRecord:
     """What one call changed: the content of a `record.json`."""
 
@@ -73,26 +97,26 @@ class ChangeRecord:
     """When the call began."""
     project: ProjectIdentity | None
     """None in a record of release 0.2, which stored neither this nor `started`."""
-    digest: str
-    """The hash of all the above, and so of the new content too."""
-    size: int
+    state: str = APPLIED
+    """What the record becomes once its changes are made."""
+    target: str = ""
+    """The call or the checkpoint that an undo or a rewind is about."""
+    notes: tuple[Note, ...] = ()
+    """What to tell whoever applies it."""
+    times: Mapping[str, int] = field(default_factory=dict)
+    """When each path was first written, for a call that ran beside others. Otherwise the record's own time counts."""
+    digest: str = ""
+    """The hash of all the above, and so of the new content too. It and `size` are known once the record is saved."""
+    size: int = 0
 
-    @classmethod
-    def save(
-        cls,
-        folder: Path,
-        entries: tuple[PathChange, ...],
-        retimes: tuple[Retime, ...],
-        changes: tuple[Change, ...],
-        started: int,
-        project: ProjectIdentity,
-    ) -> ChangeRecord:
-        rows = [[getattr(change, name) for name in _CHANGE_FIELDS] for change in changes]
-        stored = {"entries": entries, "retimes": retimes, "changes": rows, "started": started, "project": project}
+    def save(self, folder: Path) -> ChangeRecord:
+        stored = {name: getattr(self, name) for name in _RECORD_FIELDS}
+        stored["changes"] = [[getattr(change, name) for name in _CHANGE_FIELDS] for change in self.changes]
+        stored["notes"] = [(note.text, note.remedy) for note in self.notes]
         data = json.dumps({"version": VERSION} | stored).encode()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(folder / RECORD, data, durable=False)
-        return cls(entries, retimes, changes, started, project, hashlib.sha256(data).hexdigest(), len(data))
+        return replace(self, digest=hashlib.sha256(data).hexdigest(), size=len(data))
 
     @classmethod
     def load(cls, folder: Path) -> ChangeRecord | None:
@@ -100,15 +124,30 @@ class ChangeRecord:
             data = (folder / RECORD).read_bytes()
             stored = json.loads(data)
             check_version(stored, folder)
-            entries, retimes = load_entries(stored["entries"]), tuple(Retime(*row) for row in stored["retimes"])
-            changes = tuple(Change(path, ChangeKind(kind), *rest) for path, kind, *rest in stored["changes"])
-            started = stored.get("started") or (folder / RECORD).stat().st_ctime_ns
-            project = ProjectIdentity(*stored["project"]) if "project" in stored else None
-            return cls(entries, retimes, changes, started, project, hashlib.sha256(data).hexdigest(), len(data))
+            return cls(
+                load_entries(stored["entries"]),
+                tuple(Retime(*row) for row in stored["retimes"]),
+                tuple(map(_load_change, stored["changes"])),
+                stored.get("started") or (folder / RECORD).stat().st_ctime_ns,
+                ProjectIdentity(*stored["project"]) if stored.get("project") else None,
+                stored.get("state", APPLIED),
+                stored.get("target", ""),
+                tuple(Note(text, remedy and Remedy(remedy)) for text, remedy in stored.get("notes", ())),
+                stored.get("times", {}),
+                hashlib.sha256(data).hexdigest(),
+                len(data),
+            )
         except FileNotFoundError:
             return None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ChangeError(f"The record in {folder} cannot be read: {error}") from error
+
+
+def _load_change(row: Sequence[Any]) -> Change:
+    """A row from an earlier release is shorter."""
+    stored = dict(zip(_CHANGE_FIELDS, row, strict=False))
+    stored |= {"kind": ChangeKind(stored["kind"]), "role": Role(stored.get("role", Role.FILE))}
+    return Change(**stored)
 
 
 def check_version(stored: Mapping[str, Any], place: Path) -> None:
@@ -123,6 +162,8 @@ class PastCall(NamedTuple):
     size: int
     state: str
     id: str
+    target: str = ""
+    """The call that an undo took back."""
     changed: bool = True
 
 
@@ -130,12 +171,12 @@ class ChangeHistory:
     """The records of one workspace. It takes no lock: whoever changes them holds the store's."""
 
     def __init__(self, workspace: str) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
 
     @cached_property
     def root(self) -> Path:
-        root = journal_path(self._workspace).parent
-        for name in (HELD, "done"):
+        root = journal_path(self.workspace).parent
+        for name in (HELD, "done", _CHECKPOINTS):
             (root / name).mkdir(parents=True, exist_ok=True)
         return root
 
@@ -149,22 +190,25 @@ class ChangeHistory:
         return self.root / HELD / call_id
 
     def folder(self, past: PastCall) -> Path:
-        return self.root / "done" / f"{past.time}-{past.size}-{past.state}-{past.id}"
+        name = f"{past.time}-{past.size}-{past.state}-{past.id}"
+        return self.root / "done" / (f"{name}.{past.target}" if past.target else name)
+
+    def load(self, past: PastCall) -> ChangeRecord | None:
+        return ChangeRecord.load(self.held(past.id) if past.state == HELD else self.folder(past))
 
     def record(self, past: PastCall) -> ChangeRecord:
         if past.state == DIRECT:
-            raise ChangeError(f"Call {past.id} ran in the write lane, where no copies are kept, so it has no diff.")
-        record = ChangeRecord.load(self.held(past.id) if past.state == HELD else self.folder(past))
-        if record is None:
+            raise ChangeError(f"Call {past.id} ran with no copies kept, so it has no diff.")
+        if (record := self.load(past)) is None:
             raise ChangeError(f"The record of call {past.id} is gone.")
         return record
 
     def is_of_this_project(self, record: ChangeRecord, made: int) -> bool:
         """False if the workspace's folder, or its `.git`, has been replaced since `made`, other than by a call."""
         if record.project is None:
-            folder = identity(self._workspace)
+            folder = identity(self.workspace)
             return not (folder and isinstance(folder.birth, tuple) and folder.birth > divmod(made, 10**9))
-        now = ProjectIdentity.at(self._workspace)
+        now = ProjectIdentity.at(self.workspace)
         if record.project.folder != now.folder:
             return False
         later = (self.record(past) for past in self.done() if past.time >= made)
@@ -174,13 +218,14 @@ class ChangeHistory:
         """The whole id and the changes of a call that is held or past. By default, the one that undo would take."""
         waiting = [PastCall(0, 0, HELD, name, changed=False) for name in os.listdir(self.root / HELD)]
         past = self.find(call_id, waiting)
-        return past.id, self.record(past).changes
+        parts = [part for part in self.done() if part.id == past.id] or [past]
+        return past.id, tuple(change for part in parts for change in self.record(part).changes)
 
     def find(self, call_id: str | None, others: Iterable[PastCall] = ()) -> PastCall:
-        """The call whose id starts with `call_id`. With none, the latest call whose changes stand."""
-        calls = [*self.done(), *self._ran_directly(), *others]
+        """The last record of the call whose id starts with `call_id`. With none, the last one that stands."""
+        calls = [*self.done(), *self.ran_directly(), *others]
         if call_id is None:
-            if standing := [past for past in calls if past.changed and past.state != UNDONE]:
+            if standing := [past for past in still_standing(calls) if past.changed and past.state != UNDO]:
                 return max(standing)
             raise ChangeError("No call's changes stand in this workspace, so there is nothing to undo or show.")
         found = [past for past in calls if past.id == call_id] or [p for p in calls if p.id.startswith(call_id)]
@@ -195,9 +240,42 @@ class ChangeHistory:
         return max(found, key=lambda past: (past.state != DIRECT, past.time))
 
     def done(self) -> list[PastCall]:
-        """The calls that were applied or undone, oldest first."""
-        matches = map(_DONE.fullmatch, os.listdir(self.root / "done"))
-        return sorted(PastCall(int(match[1]), int(match[2]), match[3], match[4]) for match in matches if match)
+        """The records of changes that were made, oldest first."""
+        rows = (match.groups("") for match in map(_DONE.fullmatch, os.listdir(self.root / "done")) if match)
+        return sorted(PastCall(int(at), int(size), state, name, target) for at, size, state, name, target in rows)
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        data = json.dumps({"version": VERSION} | asdict(checkpoint)).encode()
+        write_atomically(self.root / _CHECKPOINTS / checkpoint.id, data, durable=False)
+
+    def has_checkpoint(self, checkpoint_id: str) -> bool:
+        return os.access(self.root / _CHECKPOINTS / checkpoint_id, os.F_OK)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first. All that has changed since each is still on record."""
+        found = []
+        for path in (self.root / _CHECKPOINTS).glob("[!.]*"):
+            with suppress(FileNotFoundError, ValueError):  # After a power cut it may be empty.
+                stored = json.loads(path.read_bytes())
+                check_version(stored, path)
+                found.append(Checkpoint(stored["id"], stored["name"], stored["time"], stored["run"]))
+        return sorted(found, key=lambda checkpoint: checkpoint.time)
+
+    def moment(self, point: str) -> tuple[str, int]:
+        """The whole id and the time of a checkpoint, by its id or name, or of the moment before a call's changes."""
+        marks = {mark.id: int(mark.time * 1e9) for mark in self.checkpoints()}
+        times = {past.id: past.time - 1 for past in reversed(self.done())} | marks
+        by_name = [mark.id for mark in self.checkpoints() if mark.name == point][-1:]
+        found = [point] if point in times else by_name or [name for name in times if point and name.startswith(point)]
+        shown = visible(point[:MAX_NAME], one_line=True)
+        if len(found) > 1:
+            raise ChangeError(f"More than one id starts with {shown}. Give more of it.")
+        if not found:
+            raise ChangeError(
+                f"There is no checkpoint or call {shown!r} in this workspace's history, "
+                "or it is past the policy's `undo` limits. `sandbox history` lists them."
+            )
+        return found[0], times[found[0]]
 
     def add_direct(self, call_id: str, changed: bool) -> None:
         fd = os.open(self._direct, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -215,15 +293,35 @@ class ChangeHistory:
             with suppress(FileNotFoundError):
                 if now - max(place.stat().st_mtime_ns for place in (folder, *folder.iterdir())) > expiry * 1e9:
                     nofollow.remove(folder)
+        expired = []
         for rank, past in enumerate(reversed(self.done())):
             size -= past.size
             if (size < 0 and rank > 0) or rank >= MAX_RECORDS or now - past.time > age * 1e9:
-                nofollow.remove(self.folder(past))
+                expired.append(past)
+        # A checkpoint goes first, so that none is left to which only part of the way back is known.
+        earliest = max([now - age * 1e9, *(past.time for past in expired)])
+        for rank, checkpoint in enumerate(reversed(self.checkpoints())):
+            if checkpoint.time * 1e9 < earliest or rank >= MAX_CHECKPOINTS:
+                (self.root / _CHECKPOINTS / checkpoint.id).unlink(missing_ok=True)
+        for past in reversed(expired):
+            nofollow.remove(self.folder(past))
         return max(size, 0)
 
-    def _ran_directly(self) -> list[PastCall]:
+    def ran_directly(self) -> list[PastCall]:
+        """The calls that may have written with no copies kept."""
         text = ""
         for name in (self._direct + ".old", self._direct):
             with suppress(FileNotFoundError):
                 text += Path(name).read_text(errors="replace")
-        return [PastCall(int(at), 0, DIRECT, name, changed == "1") for at, name, changed in _DIRECT_LINE.findall(text)]
+        lines = _DIRECT_LINE.findall(text)
+        return [PastCall(int(at), 0, DIRECT, name, changed=changed == "1") for at, name, changed in lines]
+
+
+def still_standing(records: Iterable[PastCall]) -> list[PastCall]:
+    """Those that no undo has taken back, oldest first. An undo that was itself undone does not count."""
+    standing, taken_back = [], set()
+    for past in sorted(records, reverse=True):
+        if past.state != UNDONE and past.id not in taken_back:
+            standing.append(past)
+            taken_back.add(past.target)
+    return standing[::-1]

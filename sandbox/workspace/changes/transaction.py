@@ -19,7 +19,7 @@ import json
 import os
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -51,12 +51,12 @@ from sandbox.workspace.mounts.quarantine import permit
 
 _CLOCK_SLACK = 2_000_000_000
 _NOT_APPLIED = "Nothing was applied: {} changed in the workspace after the command started. Run it again."
-_NOT_UNDONE = "Nothing was undone: {} changed after that call, and the later work would be lost."
+_NOT_UNDONE = "Nothing was undone: {} changed afterwards, and the later work would be lost."
 _APPLY_IN_USE = (
     "Nothing was applied: {}, which would lose its later writes or its lock. "
     "Run the command again once that program has finished, or directly, which changes files in place."
 )
-_UNDO_IN_USE = "Nothing was undone: {}, which would lose its later writes or its lock. Stop it, and undo again."
+_UNDO_IN_USE = "Nothing was undone: {}, which would lose its later writes or its lock. Stop it, and try again."
 
 
 class Transaction:
@@ -66,6 +66,7 @@ class Transaction:
         self._journal, self._token = journal, state["token"]
         self._record, self._committed = (journal.parent / state[name] for name in ("record", "committed"))
         self._keep: bool = state["keep"]
+        """False only in a journal of release 0.3 or earlier, whose undo saved nothing."""
         self._entries = load_entries(state.get("entries", ()))
         self._retimes = [Retime(*row) for row in state.get("retimes", ())]
         self._staged: bool = state.get("staged", False)
@@ -80,11 +81,11 @@ class Transaction:
         self.tree = NoFollowDir(workspace, self._unlock)
 
     @classmethod
-    def begin(cls, workspace: str, journal: Path, record: Path, committed: Path, *, keep: bool) -> Transaction:
-        """Start the journal. The commit renames `record` to `committed`. With `keep`, old files are saved in it."""
+    def begin(cls, workspace: str, journal: Path, record: Path, committed: Path) -> Transaction:
+        """Start the journal. The commit renames `record`, with the old files saved in it, to `committed`."""
         places = {"record": record, "committed": committed}
         state: dict[str, Any] = {name: str(place.relative_to(journal.parent)) for name, place in places.items()}
-        state |= {"version": VERSION, "token": os.urandom(6).hex(), "keep": keep}
+        state |= {"version": VERSION, "token": os.urandom(6).hex(), "keep": True}
         _append(journal, state)
         return cls(workspace, journal, state)
 
@@ -104,23 +105,22 @@ class Transaction:
         return cls(workspace, journal, state)
 
     def run(
-        self, entries: Sequence[PathChange], retimes: Sequence[Retime], source: str, conflicts: ConflictChecker
+        self, entries: Sequence[PathChange], retimes: Sequence[Retime], conflicts: ConflictChecker, unsaved: Set[str]
     ) -> None:
-        """Steps 1 to 4. New content comes from the record's folder `source`: `AFTER`, or `BEFORE` for an undo."""
+        """Steps 1 to 4. No copy is kept of the old files at the paths in `unsaved`."""
         conflicts.check_all(entries, self.unlocked)
         _append(self._journal, {"entries": entries, "retimes": retimes}, durable=True)
         self._entries, self._retimes = tuple(entries), list(retimes)
         groups = replacements(entries)
         self._ensure_permit()
-        self._inodes = self._stage(groups, source)
+        self._inodes = self._stage(groups, conflicts.undo)
         _append(self._journal, {"staged": True, "inodes": self._inodes}, durable=True)
         self._staged = True
         for index, group in enumerate(groups):
             self._put_in_place(index, group, conflicts)
-        if self._keep:
-            self._save_old_files(self._record)
+        self._save_old_files(self._record, unsaved)
         removals = [(index, group) for index, group in enumerate(groups) if group[0].before]
-        if removals or source == BEFORE:
+        if removals or conflicts.undo:
             folders = {group[0].path.rpartition("/")[0] for group in groups}
             content.flush(folders, lambda folder: os.open(self.tree.inside(folder), os.O_RDONLY))
         for index, group in removals:  # Again, for a program that was in the midst of opening a file.
@@ -137,7 +137,7 @@ class Transaction:
             if committed and any(entry.before for entry in self._entries):
                 content.flush([str(self._committed.parent)])
             if committed and self._keep and self._inodes is None:  # Release 0.2 saved them after the commit.
-                self._save_old_files(self._committed)
+                self._save_old_files(self._committed, frozenset())
             # Last first, so that a file which has just been found in conflict is back at once.
             for index, group in reversed(list(enumerate(replacements(self._entries)))):
                 with suppress(*ABSENT):  # The folder above has been removed since.
@@ -161,7 +161,7 @@ class Transaction:
             if paths := [name for index, path in leaders for name in (path, *self._temporary_names(index, path))]:
                 self._permit.enter_context(permit(self._workspace, paths))
 
-    def _stage(self, groups: Sequence[Sequence[PathChange]], source: str) -> list[int | None]:
+    def _stage(self, groups: Sequence[Sequence[PathChange]], restoring: bool) -> list[int | None]:
         """Step 1. Returns the inode of what was built for each group."""
         firsts: dict[tuple[object, ...], str] = {}
         irreplaceable, inodes = [], []
@@ -174,16 +174,16 @@ class Transaction:
                 if after.links > 1 and firsts.setdefault((after.identity, after.content), staged) != staged:
                     self._link_to(firsts[after.identity, after.content], staged)
                     continue
-                self._make(staged, after, path, source, replaces=is_file(before))
-                if is_file(after) and (is_file(before) or not self._keep):
+                self._make(staged, after, path, replaces=is_file(before))
+                if is_file(after) and (is_file(before) or restoring):
                     irreplaceable.append(staged)
             inodes.append(os.lstat(self.tree.at(new)).st_ino if group[0].after else None)
         # After a power cut, a file must hold its old content or its new, and so must one that has no copy left.
         content.flush(irreplaceable, self.tree.open)
         return inodes
 
-    def _make(self, staged: str, node: Node, path: str, source: str, *, replaces: bool) -> None:
-        copy = content.saved(str(self._record / source), path)
+    def _make(self, staged: str, node: Node, path: str, *, replaces: bool) -> None:
+        copy = content.saved(str(self._record / AFTER), path)
         place = self.tree.at(staged)
         if node.kind is NodeType.FOLDER:
             os.mkdir(place, node.mode | 0o700)
@@ -191,10 +191,8 @@ class Transaction:
             os.symlink(node.content, place)
         else:
             # A linked copy shares the file's mode, and must still be readable after a roll-back. An original that
-            # was saved for undo is never linked, since a write to the live file would destroy it.
-            linked = (
-                source == AFTER and node.mode & stat.S_IRUSR and content.link_copy(copy, place, (node.uid, node.gid))
-            )
+            # was saved for undo has a second name in its own record, and so is never linked: a write would destroy it.
+            linked = node.mode & stat.S_IRUSR and content.link_copy(copy, place, (node.uid, node.gid))
             fd = content.open_saved(copy)
             if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
@@ -275,7 +273,7 @@ class Transaction:
                 Note(f"What was {named([group[0].path])} could not be removed. It is now {named([old])}.")
             )
 
-    def _save_old_files(self, record: Path) -> None:
+    def _save_old_files(self, record: Path, unsaved: Set[str]) -> None:
         folder, saved = record / BEFORE, []
         try:
             folder.mkdir(0o700, exist_ok=True)
@@ -283,7 +281,8 @@ class Transaction:
                 _, old = self._temporary_names(index, group[0].path)
                 for path, before, _ in group:
                     source = relocated(path, group, old)
-                    if is_file(before) and (found := self.tree.stat(source)) and stat.S_ISREG(found.st_mode):
+                    found = self.tree.stat(source) if is_file(before) and path not in unsaved else None
+                    if found and stat.S_ISREG(found.st_mode):
                         saved.append(content.saved(str(folder), path))
                         self._save(source, found, saved[-1])
             if saved:
@@ -382,11 +381,11 @@ class ConflictChecker:
     """
 
     def __init__(self, host: NoFollowDir, rules: ChangeRules, since: int, *, undo: bool = False) -> None:
-        self._host, self._rules, self._since, self._undo = host, rules, since, undo
+        self._host, self._rules, self._since, self.undo = host, rules, since, undo
 
     def refuse(self, paths: Iterable[str]) -> None:
         if found := set(paths):
-            raise ConflictError((_NOT_UNDONE if self._undo else _NOT_APPLIED).format(named(found)), found)
+            raise ConflictError((_NOT_UNDONE if self.undo else _NOT_APPLIED).format(named(found)), found)
 
     def check_run(self, entries: Sequence[PathChange], touched: Collection[str] | None) -> None:
         """Check for what the host changed between the command's start and the scan."""
@@ -428,7 +427,7 @@ class ConflictChecker:
         return companions
 
     def _refuse_held(self, held: Mapping[str, str]) -> None:
-        if held and self._undo:
+        if held and self.undo:
             raise ChangeError(_UNDO_IN_USE.format(open_files.describe_holders(held)))
         if held:
             raise ChangeError(_APPLY_IN_USE.format(open_files.describe_holders(held)), Remedy.DIRECT)
@@ -440,7 +439,7 @@ class ConflictChecker:
         """
         for path in companions:
             node = None if path.endswith(sqlite.SHM) else node_at(self._host, path)
-            if node and is_file(node) and node.size and self._is_recent(node.mtime if self._undo else node.ctime):
+            if node and is_file(node) and node.size and self._is_recent(node.mtime if self.undo else node.ctime):
                 yield path
 
     def _is_recent(self, moment: int) -> bool:

@@ -236,13 +236,15 @@ def test_undo_by_id_leaves_later_calls_and_happens_once(project):
         project.store.held("../done")
 
 
-def test_undo_says_that_a_write_lane_call_cannot_be_undone(project):
+def test_undo_says_that_a_call_with_no_copies_cannot_be_undone(project):
     write_as_tool(project, "edit", "f", b"1\n")
     project.store.remember_direct("build")
     project.store.remember_direct("idle", changed=False)
-    with pytest.raises(ChangeError, match=r"Call build ran in the write lane.*cannot be undone.*can be undone is edit"):
+    with pytest.raises(
+        ChangeError, match=r"Call build ran with no copies kept.*cannot be undone.*can be undone is edit"
+    ):
         project.store.undo()
-    with pytest.raises(ChangeError, match="Call idle ran in the write lane"):
+    with pytest.raises(ChangeError, match="Call idle ran with no copies kept"):
         project.store.undo("idle")
     assert project.store.undo("edit").id == "edit"
 
@@ -359,7 +361,7 @@ def test_format_1_can_be_shown_and_undone_and_a_newer_one_is_refused(project):
     assert summary(project.diff("stored")) == ["modified a", "link x/l"]
     project.store.undo()
     assert snapshot(project.workspace) == {"": snapshot(project.workspace)[""], "a": ("file", "0o644", b"old\n")}
-    (record,) = history.root.glob("done/*/record.json")
+    (record,) = history.root.glob("done/*-applied-stored/record.json")
     record.write_text(json.dumps({"version": 2}))
     with pytest.raises(ChangeError, match="format 2, from a newer release"):
         project.diff("stored")

@@ -1,0 +1,94 @@
+"""A workspace's history as people and models read it: the stored changes and checkpoints, with the calls behind them.
+
+The change store knows a call only by its id. What the call was comes from the audit log, where it is already redacted.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandbox.audit import database
+from sandbox.errors import AuditError, SandboxError
+from sandbox.model import Change
+from sandbox.summary import summarise
+from sandbox.text import shortened, visible
+from sandbox.workspace.changes.history import (
+    APPLIED,
+    DIRECT,
+    MAX_NAME,
+    REWIND,
+    UNDO,
+    ChangeHistory,
+    Checkpoint,
+    still_standing,
+)
+from sandbox.workspace.door import Workspace
+
+CHANGE, CHECKPOINT = "change", "checkpoint"
+_CALLS = "SELECT body FROM calls JOIN records USING (seq) WHERE id IN (SELECT value FROM json_each(?))"
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """A checkpoint, or changes that were made. A job has an entry for each stretch between checkpoints."""
+
+    id: str
+    """Of the checkpoint, or of the call in the audit log."""
+    kind: str
+    """`checkpoint`, `change`, `undo` or `rewind`."""
+    time: float
+    """Seconds since the epoch."""
+    tool: str
+    summary: str
+    """The checkpoint's name, the call's command or path, or what was taken back."""
+    run: str
+    changes: tuple[Change, ...] = ()
+    undone: bool = False
+
+    def line(self) -> str:
+        """One line of text, safe for a terminal."""
+        changed = "; ".join(summarise(self.changes).lines()) + (" (undone)" if self.undone else "")
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
+        text = f"{self.id}  {when}  {self.tool or self.kind:<10}  {shortened(self.summary, 60)}"
+        return visible(f"{text}  [{shortened(changed, 120)}]" if changed else text.rstrip(), one_line=True)
+
+
+def entries(history: ChangeHistory) -> list[HistoryEntry]:
+    """Oldest first. A call that ran with no copies kept is listed with no changes."""
+    records = sorted([*history.done(), *(past for past in history.ran_directly() if past.changed)])
+    standing, calls = set(still_standing(records)), _calls(history.workspace, {past.id for past in records})
+    found = [HistoryEntry(c.id, CHECKPOINT, c.time, "", c.name or "", c.run) for c in history.checkpoints()]
+    for past in records:
+        tool, summary, run = calls.get(past.id, ("", "", ""))
+        record = None
+        if past.state != DIRECT and (record := history.load(past)) is None:
+            continue  # It has just been pruned.
+        if record and record.state != APPLIED:
+            summary = f"{'took back' if record.state == UNDO else 'went back to'} {record.target}"
+        kind, changes = past.state if past.state in (UNDO, REWIND) else CHANGE, record.changes if record else ()
+        found.append(HistoryEntry(past.id, kind, past.time / 1e9, tool, summary, run, changes, past not in standing))
+    return sorted(found, key=lambda entry: entry.time)
+
+
+def checkpoint(workspace: Workspace, name: str | None, run: str) -> Checkpoint:
+    """Raises `SandboxError` for a name that is no text. A long one is cut, since it may be a user's whole message."""
+    if name is not None and not isinstance(name, str):
+        raise SandboxError(f"A checkpoint's name must be text, not {type(name).__name__}.")
+    if name:
+        name = shortened(workspace.secrets.refresh().text(name), MAX_NAME)
+    return workspace.store.checkpoint(name or None, run)
+
+
+def _calls(workspace: str, ids: Collection[str]) -> dict[str, tuple[str, str, str]]:
+    """The tool, the command or path, and the run of each call that the audit log still has."""
+    found = {}
+    with suppress(AuditError), database.LogFile(database.log_path(workspace)) as log, log.reading():
+        for (body,) in log.db.execute(_CALLS, [json.dumps(list(ids))]):
+            call = database.decode(body)
+            subject = call["args"].get("command") or call["path"] or next(database.strings(call["args"]), "")
+            found[call["id"]] = call["tool"], shortened(str(subject), MAX_NAME), call["run"]
+    return found
