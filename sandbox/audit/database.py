@@ -214,6 +214,11 @@ def marked_alive(log: Path, writer: str) -> Iterator[None]:
         (folder / writer).unlink(missing_ok=True)  # Not in a `finally`, which a forked child would run as it exits.
 
 
+def has_writers(log: Path) -> bool:
+    """Whether some sandbox has the log open, or died with it open."""
+    return any(_writers_folder(log).glob("[!.]*"))
+
+
 def _writers_folder(log: Path) -> Path:
     return log.with_name(log.name + "-writers")
 

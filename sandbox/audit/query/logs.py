@@ -20,6 +20,7 @@ from sandbox.audit.database import INTERRUPTED, RUNNING, LogFile, Record
 from sandbox.audit.query.audited_call import INVALID, AuditedCall, fold
 from sandbox.audit.query.filters import EVERYTHING, Filter, has_path, names_path
 from sandbox.errors import AuditError
+from sandbox.fs.files import stamp
 from sandbox.places import state_dir, workspace_key
 
 BUNDLE_SUFFIX = ".audit"
@@ -129,6 +130,30 @@ class Logs:
 
     def policy(self, name: str) -> str | None:
         return next(filter(None, (log.policy(name) for log in self.logs)), None)
+
+
+def latest_across(paths: Iterable[Path], wanted: Filter, count: int) -> tuple[list[AuditedCall], list[str]]:
+    """The last `count` calls of any number of live logs, newest first, and why any log could not be read.
+
+    Only one is open at a time. The busiest come first, so that the others have little left that is late enough.
+    """
+    found: list[AuditedCall] = []
+    problems = []
+    for path in sorted(paths, key=last_written, reverse=True):
+        try:
+            with Log(path) as log:
+                found += islice(log.entries(wanted, newest_first=True), count)
+        except AuditError as error:
+            problems.append(str(error))
+        found = heapq.nlargest(count, found, key=attrgetter("time"))
+        if len(found) == count:
+            wanted = replace(wanted, since=found[-1].time)
+    return found, problems
+
+
+def last_written(log: Path) -> float:
+    """Seconds since the epoch, or 0 if there is no log. A reader leaves an empty write-ahead file, which is no sign."""
+    return max((file.mtime_ns / 1e9 for file in (stamp(log), stamp(f"{log}-wal")) if file and file.size), default=0)
 
 
 def log_of(workspace: str) -> list[Path]:

@@ -106,7 +106,7 @@ def html_report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tup
             }
             for name, verification in chains
         ],
-        "calls": [_page_data(entry) for entry in entries],
+        "calls": [page_data(entry) for entry in entries],
     }
     shell, style, script = (
         (files("sandbox.audit.query") / "page" / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -120,8 +120,10 @@ def html_report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tup
     )
 
 
-def _page_data(entry: AuditedCall) -> Record:
+def page_data(entry: AuditedCall) -> Record:
+    """One call as `page/calls.js` shows it, in the report and on the web page."""
     return {
+        "id": _line(entry.id),
         "time": entry.time.timestamp(),
         "source": _line(display.origin(entry)),
         "tool": _line(entry.tool),

@@ -1,0 +1,83 @@
+"""Searching the audit logs of a server's workspaces, with the filters of `sandbox audit log`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+from pydantic import AwareDatetime, BaseModel, Field, StringConstraints
+
+from sandbox.audit.query.audited_call import AuditedCall
+from sandbox.audit.query.filters import Filter
+from sandbox.audit.query.logs import latest_across, log_of
+from sandbox.audit.query.summaries import page_data
+from sandbox.remote.wire import Message
+from sandbox.server.authentication import Anyone, AsApprover
+from sandbox.server.responses import WireResponse
+from sandbox.server.review.views import line
+from sandbox.server.workspaces import Served, ServedWorkspace, no_such_sandbox
+
+MAX_CALLS = 1000
+
+router = APIRouter(prefix="/v1", tags=["audit"])
+
+_Text = Annotated[str, StringConstraints(max_length=1000)]
+_Texts = Annotated[list[_Text], Field(max_length=100)]
+
+
+class AuditQuery(BaseModel):
+    """A call must meet every filter that is given, and any one value of a filter that is repeated."""
+
+    sandbox: str | None = Field(None, description="Only this one's. Its log can be read after it is removed.")
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = Field(None, description="For the next page, give the `time` of the oldest call.")
+    tool: _Texts = []
+    action: _Texts = []
+    status: _Texts = []
+    run: _Texts = []
+    agent: _Texts = []
+    path: _Text = Field("", description="A file, folder or glob that the call changed or named.")
+    text: _Text = Field("", description="Looked for in the arguments and the rule, whatever the case.")
+    id: _Text = Field("", description="The start of a call's id.")
+    asked: bool = False
+    limit: int = Field(100, ge=1, le=MAX_CALLS)
+
+    def among(self, workspaces: list[ServedWorkspace]) -> tuple[list[AuditedCall], list[str]]:
+        chosen = [workspace for workspace in workspaces if self.sandbox in (None, workspace.id)]
+        if self.sandbox is not None and not chosen:
+            raise no_such_sandbox(self.sandbox)
+        tools, actions, statuses, runs, agents = map(tuple, (self.tool, self.action, self.status, self.run, self.agent))
+        wanted = Filter(
+            self.since, self.until, tools, actions, statuses, runs, agents, self.path, self.text, self.id, self.asked
+        )
+        return latest_across([path for each in chosen for path in log_of(each.path)], wanted, self.limit)
+
+
+class FoundCalls(Message):
+    calls: list[AuditedCall] = Field(description="Newest first, with the keys of `sandbox audit log --json`.")
+    problems: list[str] = Field(description="Why a log could not be read.")
+
+
+class FoundCallViews(Message):
+    calls: list[dict[str, Any]] = Field(description="Newest first, as the HTML report has them.")
+    problems: list[str]
+
+
+@router.get("/audit", response_model=FoundCalls)
+def search_audit(principal: Anyone, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
+    """The latest calls on record. An agent sees those of its own sandboxes."""
+    calls, problems = query.among(served.recorded(principal))
+    exact = [call.json() | {"time": call.time.isoformat()} for call in calls]
+    return WireResponse({"calls": exact, "problems": problems})
+
+
+@router.get("/audit/view", response_model=FoundCallViews, tags=["page"])
+def show_audit(principal: AsApprover, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
+    """The same calls, as text for the page."""
+    workspaces = served.recorded(principal)
+    names = {workspace.path: line(workspace.name) for workspace in workspaces}
+    calls, problems = query.among(workspaces)
+    shown = [
+        page_data(call) | {"source": names.get(call.workspace, ""), "exact": call.time.isoformat()} for call in calls
+    ]
+    return WireResponse({"calls": shown, "problems": [*map(line, problems)]})
