@@ -36,6 +36,8 @@ class Plan:
     """None for the host's toolchain, which is then among the mounts."""
     generation: int = 0
     """Grows when a mount has fallen off, so that an otherwise equal plan needs a new lane."""
+    runtime: str | None = None
+    """The engine's name for what runs the container. None is its default."""
 
     @property
     def has_view(self) -> bool:

@@ -110,7 +110,7 @@ class MountPlanner:
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
         env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
         python = self.toolchain.python if self.toolchain else "python3"
-        return Plan(tuple(everything), tuple(env.items()), python, self._policy.image)
+        return Plan(tuple(everything), tuple(env.items()), python, self._policy.image, runtime=self._policy.runtime)
 
     def _system_mounts(self, lane: Lane, shown: Iterable[str]) -> list[Mount]:
         image = bool(self._policy.image)
