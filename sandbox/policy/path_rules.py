@@ -1,7 +1,8 @@
 """Which `read` or `edit` rule, if any, decides for a path.
 
 Beyond plain matching, a rule that hides a file hides its backups too, the shipped rules pass over what came with a
-dependency, and an allow rule applies inside `.git` only if it names that folder.
+dependency and take an agent's worktrees for source, and an allow rule applies inside `.git` only if it names that
+folder.
 """
 
 from __future__ import annotations
@@ -27,6 +28,10 @@ _IN_DEPENDENCY = re.compile(
 _IN_VENDOR = re.compile(r"/vendor/[^/]+/")
 """A `vendor` folder may be the project's own, so its secrets stay hidden unless `PolicyContext.spared` says so."""
 
+SOURCE_IN_PROTECTED = {".claude": "worktrees"}
+"""Folders that the shipped rules protect, each with the folder in it where a program keeps checkouts of the project."""
+_SOURCE = re.compile("|".join(re.escape(f"/{a}/{b}") + r"(?=/|\Z)" for a, b in SOURCE_IN_PROTECTED.items()))
+
 BACKUP_ENDINGS = (
     *("~", "#", ".bak", ".backup", ".old", ".orig", ".rej", ".save", ".tmp"),
     *(".kate-swp", "___jb_old___", "___jb_tmp___", ".swp", ".swo", ".swn", ".swm", ".swl", ".swk"),
@@ -46,6 +51,13 @@ def _originals(path: str) -> Iterator[str]:
         yield f"{folder}/{name}"
         if name.startswith(".") and ending[0].startswith((".sw", ".un~", ".kate")):
             yield f"{folder}/{name[1:]}"  # Editors put a dot before the name, and vim does so only where it has none.
+
+
+def as_plain_source(path: str, workspace: str) -> str:
+    """The path as the shipped `edit` rules take it: a worktree under `.claude` is like one in any other folder."""
+    if not _SOURCE.search(path) or not within(path, workspace):
+        return path
+    return workspace + _SOURCE.sub("/worktrees", path[len(workspace) :])
 
 
 def in_toolchain(path: str) -> bool:
@@ -118,8 +130,12 @@ class PathRules:
             if active.action is Action.ALLOW:
                 if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in active.rule.pattern.split("/"):
                     continue
-            elif active.shipped and (self.is_foreign(subject, active.rule.kind == "edit") or (spared and spared(path))):
-                continue
+            elif active.shipped:
+                edits = active.rule.kind == "edit"
+                if self.is_foreign(subject, edits) or (spared and spared(path)):
+                    continue
+                if edits and not matcher.matches(as_plain_source(subject, self._workspace), folder, whole):
+                    continue
             return active
         return None
 

@@ -13,7 +13,7 @@ import re
 import shlex
 import struct
 import subprocess
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sandbox.fs.linux import real_folder
@@ -21,6 +21,10 @@ from sandbox.fs.paths import is_folder, names_in, parents, read_regular, within
 
 CONTROLS = ("config", "config.worktree", "commondir", "hooks")
 """The entries of a git folder that decide what git runs."""
+HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit", "post-merge",
+         "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc", "post-index-change",
+         "reference-transaction", "applypatch-msg", "pre-applypatch", "post-applypatch")  # fmt: skip
+"""Those that git runs in a work tree."""
 MAX_INDEX = 256 << 20
 """Bytes of an index that are parsed."""
 
@@ -44,7 +48,7 @@ _COMMAND_WORD = re.compile(r"""[;&|(){}`\n]|(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\
 _TOP = re.compile(r"\$\(git rev-parse --show-toplevel\)|`git rev-parse --show-toplevel`|\$\(pwd\)|\$PWD\b|\$\{PWD\}")
 _INTERPRETER = re.compile(r"(ba|da|k|z|fi)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|lua|pwsh|source|\.")
 _LAUNCHERS = ("env", "/usr/bin/env", "exec", "run", "xargs", "nice", "time", "!", "if", "then", "else", "do")
-_SETTING = re.compile(rb"file:([^\0]*)\0([^\0\n]*)\n?([^\0]*)\0")
+_SETTING = re.compile(rb"file:([^\0]*)\0([^\0\n]*)(\n[^\0]*)?\0")
 _GIT_FOLDER = r"(?:^|/)\.git/(?:(?:modules|worktrees)/(?:(?!refs/)[^/]+/)+)?"
 _INDEX = re.compile(_GIT_FOLDER + r"index\Z")
 _SHARED_INDEX = re.compile(_GIT_FOLDER + r"sharedindex\.[0-9a-f]+\Z")
@@ -83,6 +87,11 @@ class Setting(NamedTuple):
     key: str
     value: str
 
+    @property
+    def included(self) -> str:
+        """The file that an `include.path` or an `includeIf` names."""
+        return os.path.join(os.path.dirname(self.file), os.path.expanduser(self.value))
+
 
 def object_id(kind: bytes, content: bytes, digits: int) -> str:
     """git's name for an object, in a repository whose ids have that many digits: 40 with SHA-1, 64 with SHA-256."""
@@ -95,6 +104,14 @@ def blob_ids(content: bytes, digits: int) -> set[str]:
     if content:
         forms.add(_LFS_POINTER.format(hashlib.sha256(content).hexdigest(), len(content)).encode())
     return {object_id(b"blob", form, digits) for form in forms}
+
+
+def config_variables(settings: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """The variables that give git these settings, above those of every file."""
+    variables = {"GIT_CONFIG_COUNT": str(len(settings))}
+    for number, (key, value) in enumerate(settings):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
 
 
 def checkout_at(folder: str) -> Checkout | None:
@@ -215,12 +232,16 @@ class Git:
         except (OSError, ValueError, subprocess.TimeoutExpired):
             return b""
 
-    def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
-        """Every setting in force, weakest first. Sections and names are in lower case."""
-        listing = self.run(checkout, "config", "--list", "--show-origin", "-z")
+    def settings(self, checkout: Checkout | None, file: str | None = None) -> tuple[Setting, ...]:
+        """Every setting in force, or in one file and all that it includes, weakest first.
+
+        Sections and names are in lower case, and a name that stands alone has the value `true`.
+        """
+        source = ("--includes", "--file", file) if file else ()
+        listing = self.run(checkout, "config", *source, "--list", "--show-origin", "-z")
         base = checkout.root if checkout else "/"
         fields = (map(os.fsdecode, found) for found in _SETTING.findall(listing))
-        return tuple(Setting(os.path.join(base, file), key, value) for file, key, value in fields)
+        return tuple(Setting(os.path.join(base, at), key, value[1:] if value else "true") for at, key, value in fields)
 
     def _find(self) -> str:
         """The first git on PATH that no lane can have written."""

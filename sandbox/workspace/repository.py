@@ -25,12 +25,14 @@ from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import covered, is_folder, names_in, parents, read_regular, route, status, within
 from sandbox.workspace.git import (
     CONTROLS,
+    HOOKS,
     Checkout,
     Git,
     Setting,
     blob_ids,
     checkout_around,
     checkout_at,
+    in_git_folder,
     is_git_dir,
     object_id,
     pointer,
@@ -48,6 +50,7 @@ MAX_COMPARED = 16 << 20
 _MAX_CACHED_CHECKOUTS = 512
 _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
+_INODE = re.compile(rb"([^\0]*)\0.*?ino: (\d+).*?flags: \w+\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
 _VENDORED = re.compile(r"/vendor/[^/]+/")
 _PLAIN_SETTING = re.compile(
@@ -56,9 +59,6 @@ _PLAIN_SETTING = re.compile(
     rb" = [^\\]*)?"
 )
 """A line of a config as `git init` and `git clone` write it, which names nothing to run or to include."""
-_COMMON_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-merge-commit", "post-merge",
-                 "pre-rebase", "post-rewrite", "post-checkout", "pre-push", "pre-auto-gc", "post-index-change",
-                 "reference-transaction", "applypatch-msg", "pre-applypatch", "post-applypatch")  # fmt: skip
 
 
 class IndexEntry(NamedTuple):
@@ -106,9 +106,11 @@ class Repository:
 
     def __init__(self, workspace: str) -> None:
         self.workspace = workspace
+        self.entered_by: set[str] = set()
+        """The paths by which callers came to the workspace, with their links unresolved."""
         self.git = Git(workspace)
         self._cache: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
-        self._settings: dict[Checkout | None, tuple[dict[str, Stamp | None], tuple[Setting, ...]]] = {}
+        self._settings: dict[object, tuple[dict[str, Stamp | None], tuple[Setting, ...]]] = {}
         self._tracked: dict[tuple[str, bool], _TrackedInCheckout] = {}
         self._head: tuple[str, Stamp | None, Head] | None = None
 
@@ -357,13 +359,31 @@ class Repository:
         """The settings in force in a checkout. For None, the user's and the system's alone."""
         if checkout is None and (around := self.checkout):  # saves running git again
             return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
-        own = checkout.config_files if checkout else ()
-        cached = self._settings.get(checkout)
-        if cached is None or any(_stamp(file) != was for file, was in cached[0].items()):
-            stamps = {file: _stamp(file) for file in own}
-            settings = self.git.settings(checkout)
-            stamps = {setting.file: _stamp(setting.file) for setting in settings} | stamps
-            cached = self._settings[checkout] = (stamps, settings)
+        return self._read_settings(checkout, None)
+
+    def users_settings(self) -> tuple[Setting, ...]:
+        """The user's and the system's settings, without what an `includeIf` adds for this workspace."""
+        found = self.settings(None)
+        return self._read_settings(None, None) if any(s.key.startswith("includeif.") for s in found) else found
+
+    def settings_in(self, file: str) -> tuple[Setting, ...]:
+        return self._read_settings(None, file)
+
+    def outside_settings(self) -> set[str]:
+        """The files outside the workspace that settings have been read from, or would be."""
+        files = {file for stamps, _ in list(self._settings.values()) for file in stamps}
+        return {file for file in files if not within(file, self.workspace) and not file.endswith("/HEAD")}
+
+    def _read_settings(self, checkout: Checkout | None, file: str | None) -> tuple[Setting, ...]:
+        cached = self._settings.get((checkout, file))
+        if cached is None or any(stamp(path) != was for path, was in cached[0].items()):
+            sources = [file] if file else [*_user_configs(), *(checkout.config_files if checkout else ())]
+            stamps = {path: stamp(path) for path in sources}
+            settings = self.git.settings(checkout, file)
+            more = {s.file for s in settings} | {s.included for s in settings if _INCLUDE.fullmatch(s.key)}
+            if checkout and any(setting.key.startswith("includeif.onbranch:") for setting in settings):
+                more.add(checkout.git_dir + "/HEAD")
+            cached = self._settings[checkout, file] = ({path: stamp(path) for path in more} | stamps, settings)
         return cached[1]
 
     def configured(self, checkout: Checkout | None) -> set[str]:
@@ -374,7 +394,7 @@ class Repository:
             file, key, value = setting
             paths.add(file)
             if _INCLUDE.fullmatch(key):
-                paths.add(os.path.join(os.path.dirname(file), os.path.expanduser(value)))
+                paths.add(setting.included)
             elif checkout and key == "core.hookspath" and value:
                 folder = os.path.normpath(os.path.join(checkout.root, os.path.expanduser(value)))
                 hooks.append(folder.removesuffix("/_"))  # husky's stubs in `_` run the scripts one level up
@@ -382,7 +402,7 @@ class Repository:
                 paths |= programs_in(setting, checkout.root)
         for folder in hooks:
             if within(self.workspace, os.path.realpath(folder)):
-                paths.update(f"{folder}/{name}" for name in _COMMON_HOOKS)
+                paths.update(f"{folder}/{name}" for name in HOOKS)
             else:
                 inside = (f"{folder}/{name}" for name in names_in(folder) if not name.endswith(".sample"))
                 paths.update((folder, *filter(os.path.islink, inside)))
@@ -421,8 +441,26 @@ class Repository:
             return not within(checkout.git_dir, self.workspace)
         config = checkout.git_dir + "/config"
         trees = (value for file, key, value in self.settings(checkout) if (file, key) == (config, "core.worktree"))
-        named = any(os.path.realpath(os.path.join(checkout.git_dir, tree)) == checkout.root for tree in trees)
-        return named and checkout.common_dir == checkout.git_dir
+        named = {os.path.realpath(os.path.join(checkout.git_dir, tree)) for tree in trees}
+        agrees = checkout.root in named if named else self._is_separate_git_dir(checkout)
+        return agrees and checkout.common_dir == checkout.git_dir
+
+    def _is_separate_git_dir(self, checkout: Checkout) -> bool:
+        """For a git folder that was moved away from its work tree, and names none.
+
+        It must be no other folder's `.git`, and its index, if it has entries, must have been made from these very
+        files: it holds their inode numbers, which nobody who only supplied the files can have chosen.
+        """
+        bare = [value for _, key, value in self.settings(checkout) if key == "core.bare"]
+        if in_git_folder(checkout.git_dir) or not is_git_dir(checkout.git_dir) or bare[-1:] != ["false"]:
+            return False
+
+        def is_made_from_these() -> bool:
+            rows = _INODE.findall(self.git.run(checkout, "ls-files", "-z", "--debug"))
+            found = ((status(f"{checkout.root}/{os.fsdecode(name)}"), int(inode)) for name, inode in rows)
+            return not rows or any(file and file.st_ino & 0xFFFF_FFFF == inode for file, inode in found)
+
+        return self._cached("separate", checkout, _stamp(checkout.index_file), is_made_from_these)
 
     def _tracked_in(
         self, folder: str, checkout: Checkout, all_ignored: bool, generated: Sequence[str], run: RunInLane
@@ -542,7 +580,8 @@ def _entries(checkout: Checkout, rows: Iterable[_Details]) -> Iterator[IndexEntr
 
 def _user_configs() -> tuple[str, ...]:
     home = os.path.expanduser("~")
-    return (home + "/.gitconfig", (os.environ.get("XDG_CONFIG_HOME") or home + "/.config") + "/git/config")
+    usual = (home + "/.gitconfig", (os.environ.get("XDG_CONFIG_HOME") or home + "/.config") + "/git/config")
+    return (*usual, chosen) if (chosen := os.environ.get("GIT_CONFIG_GLOBAL")) else usual
 
 
 def _stamp(path: str) -> Stamp | None:

@@ -10,11 +10,13 @@ most of this package exists to close them:
 
 Read in this order. Each module feeds the next:
 
+    git_settings      the user's git settings as lanes get them, and the hooks and filters that those name
     areas             the host's folders that lanes work in
     index             the entries in them that a rule may match, kept current with inotify
     guarded_paths     which paths are hidden and protected, and why
     watcher           runs those three again when a change may affect the answer
-    planner           turns guarded paths into a lane's mounts, with `masks`, `rootfs`, `toolchain` and `gitfiles`
+    planner           turns guarded paths into a lane's mounts, with `masks`, `rootfs`, `toolchain`, `gitfiles`,
+                      `protecting_mounts` and `lane_links`
     quarantine        moves away new protected paths, unless `activity` shows that no lane made them
     hints             tells the model how the mounts may have shaped a result, with `named_paths`
     mount_supervisor  the way in: one lock round all of the above, and the plan that each lane was last given

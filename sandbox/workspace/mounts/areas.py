@@ -1,7 +1,8 @@
 """The host's folders that lanes work in: the workspace, its repository, and what the policy adds.
 
 A workspace may be a worktree or a subfolder of a repository. git then needs folders that lie outside it, so lanes are
-shown those too. The sandbox's own folders, called `private` throughout this package, are never shown.
+shown those too, with the hooks and filters that it runs. So are the project's dependencies in other folders, where a
+`read` rule allows it. The sandbox's own folders, called `private` throughout this package, are never shown.
 """
 
 import os
@@ -12,13 +13,20 @@ from typing import NamedTuple
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs.paths import covered, outermost, parents, within
-from sandbox.model import Access
+from sandbox.model import Access, Action
 from sandbox.policy import Policy
+from sandbox.policy.judge_paths import read_part
+from sandbox.policy.path_rules import in_toolchain
 from sandbox.workspace.git import CONTROLS, checkout_around, checkout_at, pointer, submodule_dirs
+from sandbox.workspace.mounts.git_settings import paths_for_git
+from sandbox.workspace.outside_dependencies import outside_dependencies
+from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 
 RESERVED = frozenset({"/proc", "/sys", "/dev", "/sandbox"})
 """Each lane has its own version of these, so the host's cannot be shown."""
+MAX_SEARCHED_DEPENDENCIES = 20
+"""In how many dependencies we look for further ones."""
 
 
 class Areas(NamedTuple):
@@ -32,6 +40,10 @@ class Areas(NamedTuple):
     """The folders from the workspace's parent up to its repository's root. Their untracked entries are hidden."""
     git_withheld: bool = False
     """Whether there is a repository that lanes are not shown."""
+    only_to_read: tuple[str, ...] = ()
+    """Those of `readable` that the policy does not mount by name. No lane may use a socket in them."""
+    spelled: tuple[str, ...] = ()
+    """The areas as people and settings spell them, with the links on the way."""
 
     @property
     def roots(self) -> tuple[str, ...]:
@@ -39,7 +51,10 @@ class Areas(NamedTuple):
         return tuple(filter(os.path.isdir, outermost((self.workspace, *self.writable, *self.readable))))
 
 
-def find_areas(repository: Repository, policy: Policy, home: str, private: Iterable[str]) -> Areas:
+def find_areas(
+    repository: Repository, policy: Policy, home: str, private: Iterable[str], dependencies: Iterable[str] = ()
+) -> Areas:
+    """`dependencies` are from `allowed_dependencies`, which is too slow to ask each time."""
     workspace, checkout = repository.workspace, repository.checkout
     writable, readable, levels, withheld = [], [], [], False
     if checkout and not all(within(path, workspace) for path in checkout):
@@ -54,11 +69,42 @@ def find_areas(repository: Repository, policy: Policy, home: str, private: Itera
             readable += levels[-1:]
     for mount in policy.mounts:
         (writable if mount.writable else readable).append(os.path.realpath(mount.path))
+    shown = {workspace, *writable, *readable}
+    withheld = withheld and not (checkout and all(covered(path, shown) for path in checkout))
+    context = replace(policy_context(repository), host_tmp=True)
+
+    def may_add(path: str) -> bool:
+        too_wide = within(home, path) or within(workspace, path)
+        is_plain = os.path.isdir(path) or os.path.isfile(path)
+        return is_plain and not (too_wide or in_toolchain(path) or policy.book.hiding_either(path, context))
 
     def beyond(paths: list[str]) -> tuple[str, ...]:
         return tuple(p for p in outermost(paths) if not within(p, workspace) and _may_show(p, frozenset(private)))
 
-    return Areas(workspace, beyond(writable), beyond(readable), tuple(levels), withheld)
+    wanted = [path for path in (*paths_for_git(repository), *dependencies) if may_add(os.path.realpath(path))]
+    added = [path for path in map(os.path.realpath, wanted) if not covered(path, shown)]
+    spelled = {*wanted, *(mount.path for mount in policy.mounts), *([checkout.root + "/.git"] if checkout else ())}
+    # An added folder gives way to what the policy mounts in it, which may be a socket.
+    only_to_read = beyond([path for path in added if not any(within(other, path) for other in shown)])
+    readable += only_to_read
+    return Areas(
+        workspace, beyond(writable), beyond(readable), tuple(levels), withheld, only_to_read, tuple(sorted(spelled))
+    )
+
+
+def allowed_dependencies(repository: Repository, policy: Policy, home: str) -> list[str]:
+    """The project's dependencies outside the workspace, and theirs, that the policy lets every call read."""
+    book, context = policy.book, replace(policy_context(repository), host_tmp=True)
+    if not book.allowed_reads.matchers and book.defaults["outside"] is not Action.ALLOW:
+        return []
+    projects, found = [repository.workspace], []
+    for project in projects:
+        for path, spelled, _ in outside_dependencies(project, home):
+            if not in_toolchain(path) and read_part(book, path, context).action is Action.ALLOW:
+                found.append(spelled)
+                if not covered(path, projects) and len(projects) <= MAX_SEARCHED_DEPENDENCIES:
+                    projects.append(path)
+    return found
 
 
 def usable(access: Access, private: frozenset[str]) -> Access:

@@ -1,4 +1,4 @@
-"""Git's settings in a lane: who the user is, and what keeps git from opening hidden files.
+"""Git's settings in a lane: the user's own, from `git_settings`, and what keeps git from opening hidden files.
 
 git fails on a file that it cannot read, so it must have no reason to open a mask. An untracked hidden file is listed in
 the ignore file. A tracked one gets a mask of the size and time that the index expects, and git is told to compare
@@ -14,17 +14,13 @@ from urllib.parse import unquote
 from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import read_regular, within
 from sandbox.lanes.plan import Mount
-from sandbox.workspace.git import checkout_around
+from sandbox.model import Lane
+from sandbox.workspace.git import checkout_around, config_variables
+from sandbox.workspace.mounts.git_settings import config_text, lane_settings, users_ignores
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.rootfs import GIT
 from sandbox.workspace.repository import Repository
 
-_GIT_KEYS = re.compile(
-    r"(user|author|committer)\.(name|email)|init\.defaultbranch|core\.(autocrlf|eol|safecrlf|whitespace)"
-    r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.prune|merge\.conflictstyle"
-    r"|rebase\.(autostash|autosquash|updaterefs)|filter\.lfs\.(clean|smudge|process|required)"
-)
-"""Who the user is, and how they like their history. Nothing that holds a credential or changes what a command means."""
 _GIT_FIXED = (
     ("safe.directory", "*"),
     ("core.excludesfile", GIT + "/ignore"),
@@ -32,6 +28,15 @@ _GIT_FIXED = (
     ("maintenance.autodetach", "false"),
 )
 _GIT_BY_SIZE_AND_TIME = (("core.checkstat", "minimal"), ("core.trustctime", "false"))
+_LFS_KEY = "filter.lfs.process"
+_LFS_FILTER = b"""\
+repository=$(git rev-parse --git-common-dir) || exit
+[ ! -w "$repository" ] || exec git-lfs "$@"
+storage=$(mktemp -d /sandbox/home/lfs.XXXXXX) || exit
+trap 'rm -rf "$storage"' EXIT
+GIT_ALTERNATE_OBJECT_DIRECTORIES=$(cd "$repository" && pwd)/objects git -c lfs.storage="$storage" lfs "$@"
+"""
+"""git-lfs stores each file that git only compares. Where the repository is read-only, it gets a temporary store."""
 
 _CREDENTIAL = re.compile(
     rb"""(?imx)
@@ -51,6 +56,8 @@ class GitFiles:
         self.mount = Mount(str(folder), GIT)
         self._folder = folder
         self._written: dict[str, bytes] = {}
+        self._lfs: str | None = None
+        """The arguments of git-lfs, if it is the filter."""
         self.without_credentials: dict[str, str] = {}
         """For each configuration file that holds a credential, the copy that lacks it."""
 
@@ -58,17 +65,29 @@ class GitFiles:
         """Call before making a plan that has `mount`."""
         self._folder.mkdir(exist_ok=True)
         repository.make_index_trusted(entry for entries in guarded.indexed.values() for entry in entries)
-        chosen = {key: value for _, key, value in repository.settings(repository.checkout) if _GIT_KEYS.fullmatch(key)}
-        pairs = (*chosen.items(), *_GIT_FIXED, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))
-        self._write("config", os.fsencode("".join(_config_line(key, value) for key, value in pairs)))
+        pairs = (*lane_settings(repository, self._store), *_GIT_FIXED)
+        self._write("config", config_text((*pairs, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))))
+        self._write("lfs", _LFS_FILTER)
+        filters = [value for _, key, value in repository.settings(repository.checkout) if key == _LFS_KEY]
+        self._lfs = filters[-1].removeprefix("git-lfs") if filters and filters[-1].startswith("git-lfs ") else None
         patterns = sorted({_ignore_pattern(path, repository.workspace) for path in guarded.hidden})
-        self._write("ignore", _users_ignores(repository) + os.fsencode("\n".join(("", *patterns, ""))))
+        self._write("ignore", users_ignores(repository) + os.fsencode("\n".join(("", *patterns, ""))))
         self.without_credentials = {}
         for path in config_files(repository, guarded):
             rest, credentials = split_credentials(read_regular(path) or b"")
             if credentials:  # a copy is mounted by itself, so other content needs another file, and a new lane
                 self._write(name := f"config-{hashlib.sha256(rest).hexdigest()[:16]}", rest)
                 self.without_credentials[path] = str(self._folder / name)
+
+    def variables(self, lane: Lane) -> dict[str, str]:
+        """What a lane's environment needs beyond the usual. Unlike `config`, it overrides a repository's settings."""
+        if lane is Lane.WRITE or self._lfs is None:
+            return {}
+        return config_variables([(_LFS_KEY, f"sh {GIT}/lfs{self._lfs}")])
+
+    def _store(self, content: bytes) -> str:
+        self._write(name := hashlib.sha256(content).hexdigest()[:16], content)
+        return f"{GIT}/{name}"
 
     def _write(self, name: str, content: bytes) -> None:
         if self._written.get(name) != content:
@@ -107,23 +126,7 @@ def split_credentials(config: bytes) -> tuple[bytes, list[str]]:
     return _CREDENTIAL.sub(remove, config), credentials
 
 
-def _config_line(key: str, value: str) -> str:
-    section, *subsection, name = key.split(".")
-    quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return "[" + section + "".join(f' "{part}"' for part in subsection) + f']\n\t{name} = "{quoted}"\n'
-
-
 def _ignore_pattern(path: str, workspace: str) -> str:
     checkout = checkout_around(os.path.dirname(path))
     root = checkout.root if checkout else workspace
     return re.sub(r"[\\*?\[ ]", r"\\\g<0>", path[len(root) :]).replace("\n", "?") if within(path, root) else ""
-
-
-def _users_ignores(repository: Repository) -> bytes:
-    """The user's global ignore file. Lanes can read it, so a repository's settings may not choose which file it is."""
-    named = [value for _, key, value in repository.settings(None) if key == "core.excludesfile"]
-    file = os.path.expanduser(
-        named[-1] if named else (os.environ.get("XDG_CONFIG_HOME") or "~/.config") + "/git/ignore"
-    )
-    planted = within(file, repository.workspace) and os.path.realpath(file) != file
-    return b"" if planted else read_regular(file) or b""

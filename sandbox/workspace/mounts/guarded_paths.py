@@ -14,11 +14,12 @@ Finding is too slow to do before every call. So the result also lists what it de
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from sandbox.fs.linux import Identity, identity
 from sandbox.fs.paths import beneath, covered, is_folder, link_text, names_in, outermost, parents, route, within
+from sandbox.policy.path_rules import SOURCE_IN_PROTECTED
 from sandbox.workspace.git import CONTROLS, Checkout, checkout_around, checkout_at, is_git_dir, pointer
 from sandbox.workspace.mounts.areas import Areas
 from sandbox.workspace.mounts.index import EntryType, FileEvents, WatchedIndex, kind_of
@@ -31,6 +32,7 @@ MAX_MASK_MOUNTS = 1500
 _OURS = "it is the sandbox's own"
 _TOO_DEEP = "its path is too long to search for hidden files"
 _CROWDED = "it holds too many hidden files to hide them one by one, until the user or an undo removes them"
+_SPECIAL = "it is a socket or a FIFO outside the workspace"
 _UNLISTED = "its folder cannot be listed on the host"
 _UNTRACKED = "it is outside the workspace, and git does not track it"
 _GIT_RUNS = "git on the host runs what it names"
@@ -52,6 +54,8 @@ class GuardedPaths:
     protected: dict[str, str] = field(default_factory=dict)
     forbidden: set[str] = field(default_factory=set)
     """The protected paths that stay so beneath a folder which a call may write."""
+    around_source: dict[str, str] = field(default_factory=dict)
+    """Protected folders, each with the one folder of ordinary source in it. Their other entries are in `protected`."""
     links: dict[str, str] = field(default_factory=dict)
     """The text of those protected paths that are links. Nothing can be mounted on them."""
     special: set[str] = field(default_factory=set)
@@ -92,11 +96,16 @@ class GuardedPathFinder:
         self._linked: list[str] = []
         self._linked_for: object = None
 
-    def find(self, ours: Iterable[str], elsewhere: Iterable[str]) -> GuardedPaths:
-        """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the index that a rule may hide."""
+    def find(self, ours: Iterable[str], elsewhere: Iterable[str], around_source: Container[str] = ()) -> GuardedPaths:
+        """`ours` are hidden whatever the rules say. `elsewhere` are paths outside the index that a rule may hide.
+
+        `around_source` is from the last result.
+        """
         found = self.hidden_only(elsewhere)
         for path, kind in self._index.marked.items():
             self._protect_by_rule(found, path, kind)
+        self._leave_source_open(found, around_source)
+        found.hidden |= {path: _SPECIAL for path in found.special if beneath(path, self._areas.only_to_read)}
         for path in ours:
             links, end = route(path)
             self._protect_named(found, links, _OURS)
@@ -117,6 +126,7 @@ class GuardedPathFinder:
         self._hide_crowded_folders(found)
         found.indexed = {path: entries for path in found.hidden if (entries := self._repository.entries(path))}
         guarded = {*found.hidden, *found.special, *outermost(found.protected), *outermost(found.forbidden)}
+        guarded.update(found.around_source, found.around_source.values())
         above = {parent for path in guarded for parent in parents(path) if beneath(parent, self._changeable)}
         mounted = guarded | above | self._changeable | set(self._areas.readable) | found.worktrees
         mounted.update(*found.listings.values())
@@ -170,6 +180,25 @@ class GuardedPathFinder:
             if kind is EntryType.LINK:
                 self._protect_named(found, _links_and_end(path)[1:], why)
 
+    def _leave_source_open(self, found: GuardedPaths, before: Container[str]) -> None:
+        """Protect a folder such as `.claude` entry by entry, if it holds worktrees.
+
+        It stays so after they have gone. Otherwise it would count as newly protected, and be quarantined.
+        """
+        for folder in outermost(found.protected):
+            name = SOURCE_IN_PROTECTED.get(os.path.basename(folder))
+            source = f"{folder}/{name}"
+            if not name or not is_folder(folder) or self._prefilter.policy.protected(source, True):
+                continue
+            found.triggers.add(source)
+            if folder in before or is_folder(source):
+                found.around_source[folder] = source
+                found.trigger_folders.add(folder)
+                why = found.protected.pop(folder)
+                for path in (f"{folder}/{entry}" for entry in names_in(folder)):
+                    if path != source or not is_folder(source):
+                        self._protect(found, path, why)
+
     def _protect(self, found: GuardedPaths, path: str, why: str) -> None:
         found.protected.setdefault(path, why)
         found.named.discard(path)
@@ -193,6 +222,7 @@ class GuardedPathFinder:
             for name in names_in(level):
                 path = f"{level}/{name}"
                 needed = name in (".git", "node_modules") or within(self._areas.workspace, path)
+                needed |= path in self._areas.spelled
                 if not needed and not os.path.islink(path) and not self._repository.tracked(path):
                     found.hidden.setdefault(path, _UNTRACKED)
 

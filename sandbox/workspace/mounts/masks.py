@@ -81,6 +81,18 @@ class Masks:
 
         return self._once(("listing", hashlib.sha256(ascii(entries).encode()).digest()), make)
 
+    def links(self, links: Mapping[str, str], holes: Mapping[str, bool]) -> str:
+        """A folder with only these links and mount points, each by its relative path."""
+
+        def make(top: str) -> None:
+            for hole, is_a_folder in holes.items():
+                make_mount_point(f"{top}/{hole}", is_a_folder)
+            for link, text in links.items():
+                os.makedirs(os.path.dirname(f"{top}/{link}"), exist_ok=True)
+                os.symlink(text, f"{top}/{link}")
+
+        return self._once(("links", *sorted(links.items()), None, *sorted(holes.items())), make)
+
     def pins(self, folders: list[str]) -> list[Mount]:
         """Mounts that keep these folders from being renamed or removed.
 

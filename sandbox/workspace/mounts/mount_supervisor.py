@@ -29,8 +29,8 @@ from typing import TypeVar
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs.linux import Identity
-from sandbox.fs.paths import covered, status, within
-from sandbox.lanes.plan import Plan
+from sandbox.fs.paths import beneath, covered, parents, status, within
+from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
 from sandbox.policy import Policy
@@ -142,6 +142,25 @@ class MountSupervisor:
             plan = replace(self._make_plan(lane, watcher, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
+
+    def newly_protected(self, old: Plan) -> list[str] | None:
+        """What the jobs in a write lane with an older plan must be kept from writing, in order to go on.
+
+        None if they must stop, because that lane shows something which a new one would not.
+        """
+        new = self.plan(Lane.WRITE)
+        was, now = ({mount.target: mount for mount in plan.mounts} for plan in (old, new))
+        shown, still = ({path: m.mode for path, m in side.items() if m.source == path} for side in (was, now))
+        for path, mount in now.items():
+            if beneath(path, shown) and mount.source != path and (path not in was or path in shown):
+                return None
+        for path, mode in shown.items():
+            holder = next((still[step] for step in (path, *parents(path)) if step in still), None)
+            if os.path.lexists(path) and (holder is None or (mode is Mode.WRITE and holder is not Mode.WRITE)):
+                return None
+        writable = {path for path, mode in shown.items() if mode is Mode.WRITE}
+        locked = (path for path, mode in still.items() if mode is Mode.READ and beneath(path, writable))
+        return [path for path in locked if path not in shown] if old.image == new.image else None
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now."""
@@ -425,4 +444,6 @@ def _plan_inputs(policy: Policy) -> object:
         policy.env,
         policy.mounts,
         policy.book.defaults[Effect.UNKNOWN],
+        policy.book.defaults["outside"],
+        [(m.patterns, m.spared) for m in policy.book.allowed_reads.matchers],
     )

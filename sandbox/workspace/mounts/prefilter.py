@@ -11,7 +11,7 @@ from sandbox.model import Action
 from sandbox.policy import Policy
 from sandbox.policy.context import SCRATCH
 from sandbox.policy.path_patterns import PathPattern, composed
-from sandbox.policy.path_rules import BACKUP_ENDINGS, PathMatcher
+from sandbox.policy.path_rules import BACKUP_ENDINGS, PathMatcher, as_plain_source
 from sandbox.policy.rule_index import PathIndex
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
@@ -39,6 +39,7 @@ class RulePrefilter:
         self._own_rules = [matcher for matcher in matchers if not matcher.active.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
         self._index = _index_of(matchers, workspace)
+        self._own = _index_of(self._own_rules, workspace)
         strictest = (m for m in matchers if m.active.rule.kind == "read" or m.active.action is Action.DENY)
         self._strictest = _index_of(strictest, workspace)
         top = composed(workspace)
@@ -55,8 +56,13 @@ class RulePrefilter:
 
     def all_are_candidates(self, folder: str) -> bool:
         """In a folder that is protected whole, only what is hidden or forbidden needs a mount of its own."""
-        index = self._strictest if self.policy.protected(folder, True) else self._index
-        return index.all_are_candidates(folder, self._top if within(folder, self._top) else "/")
+        top = self._top if within(folder, self._top) else "/"
+        if self.policy.protected(folder, True):
+            return self._strictest.all_are_candidates(folder, top)
+        plain = as_plain_source(folder, self.context.workspace)
+        return self._index.all_are_candidates(plain, top) or (
+            plain != folder and self._own.all_are_candidates(folder, top)
+        )
 
     def forbids(self, path: str) -> bool:
         """Whether a deny rule protects the path, so that no approval opens it."""

@@ -188,7 +188,8 @@ class Quarantine:
 
     def entries_beside(self, granted: frozenset[str], guarded: GuardedPaths) -> dict[str, set[str]]:
         """What the protected folders above granted paths hold. The call can write there, but may add nothing else."""
-        above = {folder for path in granted for folder in parents(path) if covered(folder, guarded.protected)}
+        above = {folder for path in granted for folder in parents(path)}
+        above = {folder for folder in above if covered(folder, guarded.protected) or folder in guarded.around_source}
         return {f: set(names_in(f)) for f in above if not covered(f, granted) and os.path.realpath(f) == f}
 
     def inspect_after_call(self, guarded: GuardedPaths, granted: frozenset[str], beside: dict[str, set[str]]) -> None:

@@ -10,14 +10,16 @@ import os
 import sys
 from collections.abc import Iterable
 
+from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.linux import MAX_INOTIFY_SHARE, Identity, Inotify, identity
 from sandbox.fs.paths import covered, is_folder, names_in, outermost, within
 from sandbox.model import Note
 from sandbox.policy import Policy
 from sandbox.text import visible
-from sandbox.workspace.mounts.areas import Areas, find_areas, own_places
+from sandbox.workspace.mounts.areas import Areas, allowed_dependencies, find_areas, own_places
 from sandbox.workspace.mounts.guarded_paths import GuardedPathFinder, GuardedPaths
 from sandbox.workspace.mounts.index import FileEvents, WatchedIndex
+from sandbox.workspace.mounts.lane_links import links_near
 from sandbox.workspace.mounts.prefilter import RulePrefilter
 from sandbox.workspace.mounts.toolchain import Toolchain
 from sandbox.workspace.repository import Repository
@@ -50,13 +52,20 @@ class WorkspaceWatcher:
         self._prefilter = RulePrefilter(policy, repository, self._private)
         self._elsewhere: list[str] = []
         self._polled: dict[str, Identity | None] = {}
+        self._settings: dict[str, Stamp | None] = {}
+        """git's configuration files outside the workspace, as they were when last read."""
+        self._dependencies: list[str] = []
+        self._spelled: set[str] = set()
+        self._around_source: set[str] = set()
         self._reported: set[str] = set()
         self.inotify: Inotify | None = None
 
     def start(self, toolchain: Toolchain | None) -> None:
         """Make the first scan."""
         self._elsewhere = self._in_toolchain(toolchain) if toolchain else []
-        self.areas = find_areas(self._repository, self._policy, self._home, self._private)
+        self._dependencies = allowed_dependencies(self._repository, self._policy, self._home)
+        self._spelled = {os.path.expanduser("~"), *links_near(self._repository.workspace, self._home)}
+        self.areas = self._find_areas()
         self.inotify = Inotify.open()
         try:
             self._new_index()
@@ -74,18 +83,22 @@ class WorkspaceWatcher:
             if not set(replaced).isdisjoint(self._index.roots):
                 events.exact = False
                 self._index.rescan()
-        if replaced or (events and self.guarded.is_outdated_by(events)):
+        reconfigured = any(stamp(file) != was for file, was in self._settings.items())
+        if replaced or reconfigured or (events and self.guarded.is_outdated_by(events)):
             self.find_again()
         return events
 
     def find_again(self) -> None:
         """Find the guarded paths whether or not an event calls for it."""
-        areas = find_areas(self._repository, self._policy, self._home, self._private)
-        if areas != self.areas:
-            self.areas = areas
+        self._settings = {file: stamp(file) for file in self._repository.outside_settings()}
+        before, self.areas = self.areas, self._find_areas()
+        if self.areas.roots != before.roots:
             self._index.clear()
             self._new_index()
-        guarded = self.guarded = self._finder.find(self._ours, self._elsewhere)
+        elif self.areas != before:
+            self._finder = GuardedPathFinder(self._index, self._prefilter, self._repository, self.areas)
+        guarded = self.guarded = self._finder.find(self._ours, self._elsewhere, self._around_source)
+        self._around_source = set(guarded.around_source)
         roots, watches = self._index.roots, self._index.watches
         paths = (*guarded.identities, *(path for path in guarded.triggers if covered(path, roots)))
         unwatched = (path for path in paths if not watches(os.path.dirname(path)))
@@ -93,6 +106,15 @@ class WorkspaceWatcher:
         seen = {path: guarded.identities[path] if path in guarded.identities else identity(path) for path in unwatched}
         # A path whose folder is missing needs no polling: that folder will cause an event when it appears.
         self._polled = {path: known for path, known in seen.items() if known or os.path.isdir(os.path.dirname(path))}
+
+    def look_for_more(self, spelled: Iterable[str]) -> bool:
+        """Take in new dependencies that a rule allows, and links on the way to these paths. True if there were any."""
+        before = self.areas
+        self._spelled.update(spelled)
+        self._dependencies = allowed_dependencies(self._repository, self._policy, self._home)
+        if self._find_areas() != before:
+            self.find_again()
+        return self.areas != before
 
     @property
     def exact(self) -> bool:
@@ -130,6 +152,10 @@ class WorkspaceWatcher:
         if self.inotify:
             self.inotify.close()
             self.inotify = None
+
+    def _find_areas(self) -> Areas:
+        areas = find_areas(self._repository, self._policy, self._home, self._private, self._dependencies)
+        return areas._replace(spelled=tuple(sorted({*areas.spelled, *self._spelled, *self._repository.entered_by})))
 
     def _in_toolchain(self, toolchain: Toolchain) -> list[str]:
         """Installations are too large to search. Rules apply at their tops, and to the paths that they spell out."""
