@@ -441,6 +441,7 @@ def _plan_inputs(policy: Policy) -> object:
     return (
         [(m.active.origin.text, m.active.shipped, m.patterns, m.spared) for m in guarding(policy)],
         policy.image,
+        policy.runtime,
         policy.env,
         policy.mounts,
         policy.book.defaults[Effect.UNKNOWN],
