@@ -13,25 +13,26 @@ import _signal  # type: ignore[import-not-found]
 import os
 import resource
 
-from sandbox.runner.hardening import RLIMIT_LOCKS, LandlockDomains
+from sandbox.runner.hardening import TAG_LIMIT, LandlockDomains
 from sandbox.runner.loop import Loop, Outbox
 
 _PAGE = resource.getpagesize()
-_UNTAGGED = resource.getrlimit(RLIMIT_LOCKS)[1]
+_UNTAGGED = resource.getrlimit(TAG_LIMIT)[1]
 
-FIRST_TAG = (_UNTAGGED & (1 << 30) - 1) // 2
+FIRST_TAG = (_UNTAGGED & (1 << 50) - 1) // 2
+"""So large that no program which reads it as a limit on memory holds back."""
 
 
 def set_tag(pid: int, tag: int) -> None:
-    resource.prlimit(pid, RLIMIT_LOCKS, (tag, tag))
+    resource.prlimit(pid, TAG_LIMIT, (tag, tag))
 
 
 def tag_of(pid: int) -> int | None:
     """None if the process is gone."""
     try:
-        tag = resource.prlimit(pid, RLIMIT_LOCKS)[1]
+        tag = resource.prlimit(pid, TAG_LIMIT)[1]
         if tag == _UNTAGGED:  # forked in the moment before its program was given the tag
-            return resource.prlimit(os.getpgid(pid), RLIMIT_LOCKS)[1]
+            return resource.prlimit(os.getpgid(pid), TAG_LIMIT)[1]
         return tag
     except ProcessLookupError:
         return _UNTAGGED if os.path.exists(f"/proc/{pid}") else None
