@@ -3,14 +3,32 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from sandbox.model import Lane
+
 
 class Mode(StrEnum):
     READ = "read"
     WRITE = "write"
     VIEW = "view"
     """A copy-on-write view of the source, whose changes land in `Mount.upper`."""
+    CACHE = "cache"
+    """Copy-on-write too, and what is written may outlast the lane. `Mount.cache` says how."""
     LINK = "link"
     """A symlink whose text is the source. Only at the top of the root file system."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """What a `Mode.CACHE` mount shows of a workspace's `CacheStore`, and adds to it."""
+
+    store: str
+    name: str
+    """Of its folder in the store."""
+    lane: Lane
+    kept: tuple[str, ...] = ("",)
+    """The folders in the mount whose new files are kept, where "" is all of it."""
+    usable_read_only: bool = False
+    """Whether its tool works on a read-only source, which is all that a machine without overlays can give."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +40,9 @@ class Mount:
     mode: Mode = Mode.READ
     upper: str = ""
     work: str = ""
+    lowers: tuple[str, ...] = ()
+    """An overlay's further read-only layers, from the one just beneath the source downwards."""
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.fs.files import FileLock, try_lock
 from sandbox.lanes import backends
+from sandbox.lanes.cache_store import remove_unused_stores
 
 CLOSED = "This sandbox is closed. Make a new one."
 
@@ -193,6 +194,7 @@ def _sweep(root: Path) -> None:
                 if stat.S_ISDIR(folder.lstat().st_mode) and (lock := try_lock(folder)):
                     with lock:
                         _remove_dead(folder)
+        remove_unused_stores()
 
 
 def _remove_dead(folder: Path) -> None:
