@@ -22,7 +22,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sandbox.errors import SetupError
-from sandbox.fs.paths import beneath, covered, is_folder, names_in, outermost, parents, within
+from sandbox.fs.paths import beneath, covered, is_folder, outermost, parents, within
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Access, Action, Effect, Lane
 from sandbox.policy import Policy
@@ -30,7 +30,9 @@ from sandbox.workspace.mounts import rootfs, toolchain
 from sandbox.workspace.mounts.areas import RESERVED, Areas
 from sandbox.workspace.mounts.gitfiles import GitFiles
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
+from sandbox.workspace.mounts.lane_links import links_to_show, with_links
 from sandbox.workspace.mounts.masks import Masks, make_mount_point
+from sandbox.workspace.mounts.protecting_mounts import protecting_mounts
 from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
 from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
 from sandbox.workspace.tmp import Tmp
@@ -85,7 +87,7 @@ class MountPlanner:
         mounts = {mount.target: mount for mount in self._system_mounts(lane, shown) if not covered(mount.target, shown)}
         mounts |= {path: Mount(path, path, mode) for path, mode in shown.items()}
         if lane is Lane.WRITE:
-            mounts |= _protecting_mounts(guarded, frozenset(access.writable))
+            mounts |= protecting_mounts(guarded, frozenset(access.writable))
         mounts |= self._worktree_stand_ins(guarded, mounts)
         for path, copy in self.git.without_credentials.items():
             if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
@@ -93,6 +95,8 @@ class MountPlanner:
         self._hide(mounts, lane, guarded, access, outside)
         for root, entries in guarded.listings.items():
             self._copy_listing(mounts, root, entries)
+        links = links_to_show(areas.spelled, mounts)
+        mounts = with_links(mounts, links, self._masks, bool(self._policy.image))
         # A protected link can have no mount, but its folder must stay in place too.
         held = [path for path in (*mounts, *guarded.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _can_be_renamed(parent, mounts)}
@@ -101,7 +105,7 @@ class MountPlanner:
             *self.tmp.mounts(lane, access, mounts.values()),
             *self._masks.pins(sorted(pinned)),
         ]
-        home, tmp = self._private_folders(lane, access, [*working, *extra])
+        home, tmp = self._private_folders(lane, access, [*working, *extra, *links])
         everything += [home, tmp]
         if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
             everything.append(replace(tmp, target=_VAR_TMP))
@@ -109,6 +113,7 @@ class MountPlanner:
             raise _too_many_mounts(guarded)
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
         env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
+        env |= self.git.variables(lane)
         python = self.toolchain.python if self.toolchain else "python3"
         return Plan(tuple(everything), tuple(env.items()), python, self._policy.image, runtime=self._policy.runtime)
 
@@ -227,22 +232,6 @@ class MountPlanner:
         crates = toolchain.Crates(home, self._scratch / "crates")
         crates.seed()
         return crates
-
-
-def _protecting_mounts(guarded: GuardedPaths, granted: frozenset[str]) -> dict[str, Mount]:
-    """Read-only mounts over all that is protected but `granted`.
-
-    Files are replaced by rename, so a granted path's folder must be writable. Its other entries are then protected one
-    by one.
-    """
-    opened = {next(filter(is_folder, parents(path)), "") for path in granted}
-    opened = {folder for folder in opened if covered(folder, guarded.protected)}
-    locked = [*outermost(guarded.protected), *(f"{folder}/{name}" for folder in opened for name in names_in(folder))]
-    locked = [path for path in locked if path not in opened and not covered(path, granted) and not os.path.islink(path)]
-    mounts = {path: Mount(path, path) for path in locked}
-    mounts |= {folder: Mount(folder, folder, Mode.WRITE) for folder in opened if beneath(folder, mounts)}
-    forbidden = (path for path in outermost(guarded.forbidden) if covered(path, granted) and path not in guarded.links)
-    return mounts | {path: Mount(path, path) for path in forbidden}
 
 
 def _mount_holding(path: str, mounts: dict[str, Mount]) -> Mount | None:
