@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from sandbox.pipeline.steps.run import Run
 from sandbox.pipeline.steps.step import Step
 from sandbox.tools.base import Outcome
 from sandbox.workspace.changes.change_store import HeldChanges
+from sandbox.workspace.changes.partial import approved_part
 from sandbox.workspace.door import OwnConflict
 from sandbox.workspace.secrets.masking import Masking
 from sandbox.workspace.tmp import named_in
@@ -97,6 +98,17 @@ class Apply(Step):
 
     def take(self) -> Result:
         return self._apply(messages.applied(self.changes))
+
+    def take_part(self, paths: Sequence[str]) -> Result:
+        """Apply the changes at these paths, as far as they make sense without the others, and drop the rest."""
+        part = approved_part(self._held.record.entries, self.changes, frozenset(paths))
+        if not part.entries:
+            return self.refuse(messages.NO_PART)
+        self._held, self.changes = self._held.only(part.entries, (), part.taken), part.taken
+        try:
+            return self._apply(messages.partly_applied(part.taken, part.left))
+        except Outdated as outdated:  # Running it again would ask about what was just refused.
+            return outdated.result
 
     def _apply(self, told: Note) -> Result:
         self._services.audit.sync()

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import replace
 
 from sandbox.fs import diffs
-from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import link_text, route, within
 from sandbox.model import Change, ChangeKind, Role
 from sandbox.text import size
@@ -51,18 +50,6 @@ def describe_changes(
             for entry in sorted(listed, key=diff_priority)
         }
     return (*(change for entry in listed for change in found[entry.path]), *git.changes)
-
-
-def describe_entries(
-    entries: Sequence[PathChange],
-    host: NoFollowDir,
-    copies: str,
-    rules: ChangeRules,
-    details: Mapping[str, str],
-    protected: Set[str],
-    excerpt: diffs.Excerpt,
-) -> tuple[Change, ...]:
-    return describe_changes(entries, Versions.held(host, copies), rules, excerpt, protected)
 
 
 def is_protected(entry: PathChange, rules: ChangeRules) -> bool:

@@ -82,12 +82,11 @@ class _ScannedPath(NamedTuple):
 
 
 class OverlayScan:
-    """`run` fills in `entries`, `retimes` and the `details` to show for some paths. New files go to `copies`."""
+    """`run` fills in `entries` and `retimes`. New files go to `copies`."""
 
     def __init__(self, view: ViewLease, upper: NoFollowDir, host: NoFollowDir, rules: ChangeRules, copies: str) -> None:
         self.entries: list[PathChange] = []
         self.retimes: list[Retime] = []
-        self.details: dict[str, str] = {}
         self._omitted: dict[Omitted, list[str]] = defaultdict(list)
         self._view, self._marks = view, view.marks
         self._upper, self._host, self._rules, self._copies_path = upper, host, rules, copies
