@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ipaddress import ip_address
-from ssl import SSLContext
+from ssl import SSLCertVerificationError, SSLContext, create_default_context
 from typing import Any
-from urllib.parse import urlencode
-
-import urllib3
-from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError, SSLError
+from urllib.parse import urlencode, urlsplit
 
 from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
@@ -21,7 +23,9 @@ from sandbox.remote.wire import IDEMPOTENCY_KEY, STREAM, RemoteError, dumps
 
 RETRY_FOR = 15.0
 """Seconds for which a request is sent again, after its connection has failed or it was told to wait."""
-_TIMEOUT = urllib3.Timeout(connect=10, read=None)
+_CONNECT_TIMEOUT = 10.0
+_PROBES = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+"""A call can be silent for an hour, so only the kernel's probes find that its server's machine is gone."""
 _KEPT_CONNECTIONS = 64
 _FROM_A_PROXY = (502, 503, 504)
 _PROBLEM = "application/problem+json"
@@ -39,21 +43,27 @@ class Transport:
 
     def __init__(self, url: str, token: str, tls: SSLContext | None) -> None:
         try:
-            parts = urllib3.util.parse_url(url)
-        except LocationParseError:
-            parts = urllib3.util.Url()
-        if parts.scheme not in ("http", "https") or not parts.host:
+            parts = urlsplit(url)
+            scheme, host, port = parts.scheme, parts.hostname or "", parts.port
+        except ValueError:
+            scheme = host = ""
+        if scheme not in ("http", "https") or not host:
             raise SetupError(f"The server's address must be like https://sandbox.example.com, and {url!r} is not.")
-        if parts.scheme == "http" and not _is_loopback(parts.host):
+        if scheme == "http" and not _is_loopback(host):
             raise SetupError(f"{url} would carry the token in the clear. Beyond loopback, use https://.")
         token = token.strip()
         if not (token and token.isascii() and token.isprintable()):
             raise SetupError("That is not a token. `sandbox token create` on the server prints one.")
-        self.url, self._prefix = url.rstrip("/"), (parts.path or "").rstrip("/") + "/v1"
+        self.url, self._prefix = url.rstrip("/"), parts.path.rstrip("/") + "/v1"
         self._headers = {"Authorization": f"Bearer {token}"}
-        secure = {"ssl_context": tls} if parts.scheme == "https" else {}
-        self._pool = urllib3.connection_from_url(url, maxsize=_KEPT_CONNECTIONS, timeout=_TIMEOUT, **secure)
-        self._has_answered = False
+        self._new_connection: Callable[..., HTTPConnection] = (
+            partial(HTTPSConnection, host, port or 443, context=tls or create_default_context())
+            if scheme == "https"
+            else partial(HTTPConnection, host, port or 80)
+        )
+        self._kept: deque[HTTPConnection] = deque()
+        self._pid, self._was_reached = os.getpid(), False
+        weakref.finalize(self, _close_all, self._kept)
 
     def request(
         self,
@@ -81,17 +91,15 @@ class Transport:
             return self._until_answered(method, target, data, headers, on_event)
 
     def close(self) -> None:
-        self._pool.close()
+        _close_all(self._kept)
 
     @contextmanager
     def _cancelling(self, key: str, cancel: Cancel | None) -> Iterator[None]:
         """Stop the request on the server when `cancel` is set, or when its caller leaves it, as by Ctrl-C."""
 
         def stop() -> None:
-            with suppress(HTTPError):
-                self._pool.urlopen(
-                    "DELETE", f"{self._prefix}/operations/{key}", headers=self._headers, retries=False, timeout=10
-                )
+            with suppress(RemoteError):
+                self._until_answered("DELETE", f"{self._prefix}/operations/{key}", None, self._headers, None)
 
         try:
             with (cancel or Cancel()).calling(stop):
@@ -122,56 +130,93 @@ class Transport:
     def _once(
         self, method: str, target: str, data: bytes | None, headers: dict[str, str], on_event: OnEvent | None
     ) -> Any:
-        try:
-            response = self._pool.urlopen(
-                method, target, data, headers, retries=False, redirect=False, preload_content=on_event is None
-            )
-            self._has_answered = True
-            media_type = response.headers.get("Content-Type", "")
-            if response.status >= 300:
-                raise self._refusal(response, media_type)
+        with self._connection() as connection:
+            with self._losing_the_connection():
+                # A server that refuses a large body may hang up before it has all of it. Its answer still counts.
+                with suppress(BrokenPipeError, ConnectionResetError):
+                    connection.request(method, target, data, headers)
+                response = connection.getresponse()
+                media_type = response.getheader("Content-Type", "")
+                content = b"" if media_type == STREAM else response.read()
             if on_event and media_type == STREAM:
                 return self._outcome(response, on_event)
-            return json.loads(response.data) if media_type == "application/json" and response.data else response.data
-        except HTTPError as error:
-            cause = getattr(error.__cause__, "strerror", None) or error
-            if not self._has_answered and isinstance(error, NewConnectionError | SSLError):
-                raise RemoteError(f"Cannot reach {self.url}: {cause}.") from None
-            lost = f"The connection to {self.url} was lost: {cause}. What was asked of it may or may not have run."
-            raise _TryAgain(RemoteError(lost)) from None
+        if response.status >= 300:
+            raise self._refusal(response, media_type, content)
+        return json.loads(content) if media_type == "application/json" and content else content
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse, media_type: str) -> Exception:
+    @contextmanager
+    def _connection(self) -> Iterator[HTTPConnection]:
+        """A kept connection or a new one, which is kept if the block ends well."""
+        if self._pid != os.getpid():  # A forked child would read its parent's answers.
+            self._pid = os.getpid()
+            self.close()
+        try:
+            connection = self._kept.pop()
+        except IndexError:
+            connection = self._connect()
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        if connection.sock and len(self._kept) < _KEPT_CONNECTIONS:
+            self._kept.append(connection)
+        else:
+            connection.close()
+
+    def _connect(self) -> HTTPConnection:
+        connection = self._new_connection(timeout=_CONNECT_TIMEOUT)
+        try:
+            connection.connect()
+        except OSError as error:
+            connection.close()
+            if self._was_reached and not isinstance(error, SSLCertVerificationError):
+                raise self._lost(error) from None
+            raise RemoteError(f"Cannot reach {self.url}: {error.strerror or error}.") from None
+        connection.sock.settimeout(None)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _PROBES.items():
+            connection.sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        self._was_reached = True
+        return connection
+
+    @contextmanager
+    def _losing_the_connection(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, HTTPException) as error:
+            self.close()  # The other kept connections are as old.
+            raise self._lost(error) from None
+
+    def _lost(self, error: Exception) -> _TryAgain:
+        cause = getattr(error, "strerror", None) or error
+        return _TryAgain(RemoteError(f"The connection to {self.url} was lost ({cause}). The request may have run."))
+
+    def _refusal(self, response: HTTPResponse, media_type: str, content: bytes) -> Exception:
         if media_type != _PROBLEM:
-            response.drain_conn()
             error = RemoteError(f"{self.url} answered {response.status} {response.reason}.", response.status)
             return _TryAgain(error) if response.status in _FROM_A_PROXY else error
-        error, wait = _problem(json.loads(response.data)), response.headers.get("Retry-After", "")
+        error, wait = _problem(json.loads(content)), response.getheader("Retry-After", "")
         return _TryAgain(error, int(wait)) if wait.isdecimal() else error
 
-    def _outcome(self, response: urllib3.BaseHTTPResponse, on_event: OnEvent) -> Any:
-        try:
-            for line in _lines(response.stream(None)):
+    def _outcome(self, response: HTTPResponse, on_event: OnEvent) -> Any:
+        while True:
+            with self._losing_the_connection():
+                if not (line := response.readline()).endswith(b"\n"):
+                    raise HTTPException("the stream ended early")
                 event = json.loads(line)
-                if "outcome" in event or "problem" in event:
-                    response.drain_conn()
-                    if "problem" in event:
-                        raise _problem(event["problem"])
+                if "problem" in event:
+                    raise _problem(event["problem"])
+                if "outcome" in event:
+                    response.read()
                     return event["outcome"]
-                on_event(event)
-            raise HTTPError("the stream ended early")
-        finally:
-            response.close()
-            response.release_conn()
+            on_event(event)
 
 
-def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    started: list[bytes] = []
-    for chunk in chunks:
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield b"".join([*started, end])
-            started = []
-        started.append(rest)
+def _close_all(connections: deque[HTTPConnection]) -> None:
+    with suppress(IndexError):
+        while True:
+            connections.pop().close()
 
 
 def _problem(details: Mapping[str, Any]) -> RemoteError:
@@ -180,6 +225,6 @@ def _problem(details: Mapping[str, Any]) -> RemoteError:
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ip_address(host.strip("[]")).is_loopback
+        return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
