@@ -56,6 +56,7 @@ def _serve(args: Namespace) -> int:
         from sandbox.server.assembly import service_app
         from sandbox.server.authentication import RequestLimits
         from sandbox.server.listener import HttpListener, Tls
+        from sandbox.server.review.webhook import Webhook, announcing
         from sandbox.server.sandboxes import HostedSandboxes, HostingSettings
     except ImportError as error:
         raise SetupError(f"This needs the server extra ({error}). In a checkout: pip install '.[server]'") from None
@@ -71,12 +72,14 @@ def _serve(args: Namespace) -> int:
         args.idle,
         tuple(os.path.realpath(file) for file in (args.tls_cert, args.tls_key) if file),
     )
+    webhook = Webhook.configured(os.environ)
     listener = HttpListener(args.listen, Tls(args.tls_cert, args.tls_key, args.tls_proxy))
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each open sandbox takes about ten descriptors.
     with listener.socket, closing(HostedSandboxes(settings)) as sandboxes:
         app = service_app(sandboxes, RequestLimits(args.max_body, args.max_rate, args.max_open))
-        listener.serve(app, lambda: print(f"Listening on {listener.url}", flush=True), sandboxes.cancel_calls)
+        with announcing(webhook, sandboxes, listener.public_url):
+            listener.serve(app, lambda: print(f"Listening on {listener.url}", flush=True), sandboxes.cancel_calls)
     return 0
 
 

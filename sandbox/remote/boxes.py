@@ -10,12 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, Unpack
 from urllib.parse import quote
 
-from sandbox.api import Arguments, AsyncSandbox, Options, Sandbox
+from sandbox.api import Arguments, AsyncSandbox, Checkpoint, HistoryEntry, Options, Sandbox
 from sandbox.approval import Answer, AnyApprover, Approver, Callback, Request, defer
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError
 from sandbox.lanes.scratch import CLOSED
-from sandbox.model import Job, Result, Status, Verdict
+from sandbox.model import Change, Job, Result, Status, Verdict
 from sandbox.pipeline.batch import ToolCall
 from sandbox.remote.wire import (
     CUT_OFF,
@@ -129,6 +129,18 @@ class _Remote:
     def _undo(self, id: str | None, asking: _Asking) -> Result:
         return self._result("/undo", {"id": id}, asking)
 
+    def _checkpoint(self, name: str | None, asking: _Asking) -> Checkpoint:
+        return parsed(Checkpoint, self._operate("/checkpoints", {"name": name}, asking))
+
+    def _diff(self, since: str) -> list[Change]:
+        return parsed(list[Change], self._send("GET", "/diff", query={"since": since}))
+
+    def _rewind(self, id: str, asking: _Asking) -> Result:
+        return self._result("/rewind", {"id": id}, asking)
+
+    def _history(self) -> list[HistoryEntry]:
+        return parsed(list[HistoryEntry], self._send("GET", "/history"))
+
     def _upload(self, path: str, content: bytes, asking: _Asking) -> Result:
         return self._call("write_file", {"path": path, "content": base64_text(content), "encoding": "base64"}, asking)
 
@@ -222,6 +234,18 @@ class RemoteSandbox(_Remote):
     def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         return self._undo(id, self._asking(options))
 
+    def checkpoint(self, name: str | None = None, **options: Unpack[Options]) -> Checkpoint:
+        return self._checkpoint(name, self._asking(options))
+
+    def diff(self, since: str) -> list[Change]:
+        return self._diff(since)
+
+    def rewind(self, id: str, **options: Unpack[Options]) -> Result:
+        return self._rewind(id, self._asking(options))
+
+    def history(self) -> list[HistoryEntry]:
+        return self._history()
+
     def follow(self, job: str, write: Callable[[bytes], None], cancel: Cancel) -> int | None:
         def on_event(event: Mapping[str, Any]) -> None:
             write(event["output"]["text"].encode(errors="surrogateescape"))
@@ -284,6 +308,18 @@ class AsyncRemoteSandbox(_Remote):
 
     async def undo(self, id: str | None = None, **options: Unpack[Options]) -> Result:
         return await self._in_thread(partial(self._undo, id), options)
+
+    async def checkpoint(self, name: str | None = None, **options: Unpack[Options]) -> Checkpoint:
+        return await self._in_thread(partial(self._checkpoint, name), options)
+
+    async def diff(self, since: str) -> list[Change]:
+        return await self._in_thread(lambda _: self._diff(since), {})
+
+    async def rewind(self, id: str, **options: Unpack[Options]) -> Result:
+        return await self._in_thread(partial(self._rewind, id), options)
+
+    async def history(self) -> list[HistoryEntry]:
+        return await self._in_thread(lambda _: self._history(), {})
 
     async def upload(self, path: str, content: bytes, **options: Unpack[Options]) -> Result:
         return await self._in_thread(partial(self._upload, path, content), {"cwd": self.workspace, **options})

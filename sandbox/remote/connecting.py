@@ -36,8 +36,8 @@ class CreateOptions(OpenOptions, total=False):
     """Seconds without use until it is removed."""
 
 
-class _Client(Generic[Remote]):
-    """All that the two share. The private methods block, and `AsyncClient` runs them in worker threads."""
+class _Connected(Generic[Remote]):
+    """All that the two share. The private methods block, and `AsyncSandboxClient` runs them in worker threads."""
 
     _kind: type[Remote]
 
@@ -75,11 +75,11 @@ class _Client(Generic[Remote]):
         self._transport.request("POST", f"/requests/{segment(id)}/answer", body)
 
     def _audit(self, filters: Mapping[str, object]) -> list[dict[str, Any]]:
-        calls: list[dict[str, Any]] = self._transport.request("GET", "/audit", query=filters)
+        calls: list[dict[str, Any]] = self._transport.request("GET", "/audit", query=filters)["calls"]
         return calls
 
 
-class Client(_Client[RemoteSandbox]):
+class SandboxClient(_Connected[RemoteSandbox]):
     """Thread-safe. What the server refuses raises `RemoteError`."""
 
     _kind = RemoteSandbox
@@ -111,7 +111,7 @@ class Client(_Client[RemoteSandbox]):
         self._answer(id, answer)
 
     def audit(self, **filters: object) -> list[dict[str, Any]]:
-        """Recorded calls. It takes `sandbox`, and the filters of `sandbox audit`."""
+        """The latest calls on record, newest first. It takes `sandbox`, and the filters of `sandbox audit`."""
         return self._audit(filters)
 
     def close(self) -> None:
@@ -125,8 +125,8 @@ class Client(_Client[RemoteSandbox]):
         self.close()
 
 
-class AsyncClient(_Client[AsyncRemoteSandbox]):
-    """`Client` for asyncio."""
+class AsyncSandboxClient(_Connected[AsyncRemoteSandbox]):
+    """`SandboxClient` for asyncio."""
 
     _kind = AsyncRemoteSandbox
 
@@ -168,11 +168,11 @@ class AsyncClient(_Client[AsyncRemoteSandbox]):
         return self.__aenter__().__await__()
 
 
-def connect(url: str, token: str, *, tls: SSLContext | None = None) -> Client:
+def connect(url: str, token: str, *, tls: SSLContext | None = None) -> SandboxClient:
     """A client of `sandbox serve`. Nothing is sent yet. `tls` is for a certificate that the system does not trust."""
-    return Client(Transport(url, token, tls))
+    return SandboxClient(Transport(url, token, tls))
 
 
-def connect_async(url: str, token: str, *, tls: SSLContext | None = None) -> AsyncClient:
+def connect_async(url: str, token: str, *, tls: SSLContext | None = None) -> AsyncSandboxClient:
     """As `connect`, for asyncio."""
-    return AsyncClient(Transport(url, token, tls))
+    return AsyncSandboxClient(Transport(url, token, tls))

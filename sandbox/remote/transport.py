@@ -21,7 +21,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.remote.wire import IDEMPOTENCY_KEY, STREAM, RemoteError, dumps
 
-RETRY_FOR = 15.0
+RETRY_FOR, _CANCEL_FOR = 15.0, 1.5
 """Seconds for which a request is sent again, after its connection has failed or it was told to wait."""
 _CONNECT_TIMEOUT = 10.0
 _PROBES = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
@@ -99,7 +99,9 @@ class Transport:
 
         def stop() -> None:
             with suppress(RemoteError):
-                self._until_answered("DELETE", f"{self._prefix}/operations/{key}", None, self._headers, None)
+                self._until_answered(
+                    "DELETE", f"{self._prefix}/operations/{key}", None, self._headers, None, _CANCEL_FOR
+                )
 
         try:
             with (cancel or Cancel()).calling(stop):
@@ -110,7 +112,13 @@ class Transport:
             raise
 
     def _until_answered(
-        self, method: str, target: str, data: bytes | None, headers: dict[str, str], on_event: OnEvent | None
+        self,
+        method: str,
+        target: str,
+        data: bytes | None,
+        headers: dict[str, str],
+        on_event: OnEvent | None,
+        patience: float = RETRY_FOR,
     ) -> Any:
         failing_since, pause = None, 0.0
         while True:
@@ -122,7 +130,7 @@ class Transport:
                 # An attempt that lasted was being served, as when a proxy gives up on a long call.
                 if failing_since is None or (now - began > RETRY_FOR):
                     failing_since, pause = now, 0.0
-                if now - failing_since > RETRY_FOR:
+                if now - failing_since > patience:
                     raise again.error from None
                 time.sleep(max(pause, again.after))
                 pause = min(1.0, 2 * pause + 0.02)

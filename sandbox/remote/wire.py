@@ -143,6 +143,14 @@ class UndoBody(CallOptions):
     id: str | None = Field(default=None, description="A call's id. The default is the last that changed anything.")
 
 
+class CheckpointBody(CallOptions):
+    name: str | None = None
+
+
+class RewindBody(CallOptions):
+    id: str = Field(description="A checkpoint's id or name, or a call's id for the moment before it.")
+
+
 class FinishBody(Body):
     answer: Answer | None = None
 

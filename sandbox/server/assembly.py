@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 
 from fastapi import FastAPI
 from starlette.middleware import Middleware
 
-from sandbox.server import call_routes, mcp_endpoint, metrics, sandbox_routes
+from sandbox.server import call_routes, mcp_endpoint, metrics, review, sandbox_routes
 from sandbox.server.app import create_app
 from sandbox.server.authentication import RequestLimits
 from sandbox.server.idempotency import IdempotencyMiddleware, RequestLog
@@ -16,23 +16,17 @@ from sandbox.server.operations import OpenQuestions
 from sandbox.server.sandboxes import HostedSandboxes
 from sandbox.server.tokens import TokenStore
 
-Background = Callable[[FastAPI], AbstractAsyncContextManager[object]]
-"""Something that runs for as long as the application does."""
 
-
-def service_app(sandboxes: HostedSandboxes, limits: RequestLimits, background: Iterable[Background] = ()) -> FastAPI:
+def service_app(sandboxes: HostedSandboxes, limits: RequestLimits) -> FastAPI:
     log = RequestLog(sandboxes.root / "requests.sqlite")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            stack.enter_context(closing(log))
-            await stack.enter_async_context(app.state.mcp.run())
-            for each in background:
-                await stack.enter_async_context(each(app))
-            yield
+        with closing(log):
+            async with app.state.mcp.run():
+                yield
 
-    routers = [call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router]
+    routers = [call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router, *review.routers]
     middleware = [Middleware(IdempotencyMiddleware, log=log)]
     app = create_app(sandboxes, TokenStore().authenticate, routers, limits, lifespan, middleware)
     app.state.request_log, app.state.questions = log, OpenQuestions()

@@ -7,22 +7,25 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from sandbox import approval
+from sandbox.api import Checkpoint, HistoryEntry
 from sandbox.approval import Pending
 from sandbox.integrations.deferred import give_answer
-from sandbox.model import Result, Verdict
+from sandbox.model import Change, Result, Verdict
 from sandbox.remote.wire import (
     STREAM,
     AnswerBody,
     BatchBody,
     CallBody,
+    CheckpointBody,
     Event,
     FinishBody,
     Prepared,
     ResumeBody,
+    RewindBody,
     UndoBody,
     shown,
 )
-from sandbox.server.authentication import AsAgent
+from sandbox.server.authentication import Anyone, AsAgent
 from sandbox.server.hosted import ServedSandbox
 from sandbox.server.operations import Operation, OperationResponse, answer_of
 from sandbox.server.responses import Problem, WireResponse
@@ -118,6 +121,34 @@ async def undo(request: Request, principal: AsAgent, id: str, body: UndoBody) ->
     """Take back the changes of a call. Rather than overwrite later work, it is an `error`."""
     return OperationResponse(
         hosted(request, id, principal), lambda box, operation: box.undo(body.id, **operation.options(body))
+    )
+
+
+@router.post("/sandboxes/{id}/checkpoints", **_giving(Checkpoint))
+async def checkpoint(request: Request, principal: AsAgent, id: str, body: CheckpointBody) -> Response:
+    """Mark this moment, for a diff or a rewind."""
+    return OperationResponse(
+        hosted(request, id, principal), lambda box, operation: box.checkpoint(body.name, **operation.options(body))
+    )
+
+
+@router.get("/sandboxes/{id}/history", response_model=list[HistoryEntry])
+async def history(request: Request, principal: Anyone, id: str) -> Response:
+    """The checkpoints and changes, oldest first."""
+    return OperationResponse(hosted(request, id, principal), lambda box, _: box.history(), streams=False)
+
+
+@router.get("/sandboxes/{id}/diff", response_model=list[Change])
+async def diff(request: Request, principal: Anyone, id: str, since: str) -> Response:
+    """The net changes of all calls since a checkpoint."""
+    return OperationResponse(hosted(request, id, principal), lambda box, _: box.diff(since), streams=False)
+
+
+@router.post("/sandboxes/{id}/rewind", **_giving(Result))
+async def rewind(request: Request, principal: Anyone, id: str, body: RewindBody) -> Response:
+    """Take back all calls since a checkpoint. An undo takes the rewind back."""
+    return OperationResponse(
+        hosted(request, id, principal), lambda box, operation: box.rewind(body.id, **operation.options(body))
     )
 
 

@@ -41,6 +41,10 @@ def confinement(workspace: str, private: Sequence[str], image: str | None) -> La
     return Layer(PolicyFile("sandbox serve", document, lines), hashlib.sha256(ascii(document).encode()).hexdigest())
 
 
+def as_served(info: SandboxInfo) -> ServedWorkspace:
+    return ServedWorkspace(info.id, info.workspace, info.name or info.id, info.owner)
+
+
 class ServedSandbox(Sandbox):
     """A `Sandbox` that stays open for long, and whose calls come in separate requests."""
 
@@ -89,7 +93,7 @@ class Hosted:
     def __init__(self, info: SandboxInfo, open_box: Callable[[], ServedSandbox], box: ServedSandbox | None) -> None:
         """`box` is None for a sandbox that an earlier run of the server created."""
         self.info, self._open_box, self._box = info, open_box, box
-        self.served = ServedWorkspace(info.id, info.workspace, info.name or info.id, info.owner)
+        self.served = as_served(info)
         self.awake = box is not None
         """Whether it may have lanes."""
         self._restarted = box is None

@@ -26,12 +26,13 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 
 from sandbox.audit.database import FILE_NAME
+from sandbox.audit.push import catch_up
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError, explained
 from sandbox.fs.files import sync, try_lock, write_atomically
 from sandbox.policy import PolicySource
 from sandbox.remote.wire import NewSandbox, SandboxInfo, dumps
-from sandbox.server.hosted import Hosted, ServedSandbox, confinement
+from sandbox.server.hosted import Hosted, ServedSandbox, as_served, confinement
 from sandbox.server.responses import Problem
 from sandbox.server.tokens import Principal
 from sandbox.server.workspaces import ServedWorkspace, Workspaces, no_such_sandbox
@@ -83,8 +84,7 @@ class HostedSandboxes(Workspaces):
         self._default_policy = next(iter(settings.policies))
         self._closed, self._wake = False, Event()
         self._hosted = {info.id: self._host(info, None) for info in self._recover()}
-        for policy in settings.policies.values():
-            PolicySource(self._folders, policy).current()
+        self._push_what_is_left()
         self._backend = self._working_backend()
         self._sweeper = Thread(target=self._keep_sweeping, name="sandbox-expiry", daemon=True)
         self._sweeper.start()
@@ -102,7 +102,7 @@ class HostedSandboxes(Workspaces):
         return hosted.using(Cancel())
 
     def recorded(self, principal: Principal) -> list[ServedWorkspace]:
-        removed = [self._host(_read(path), None).served for path in self._records.glob("*.removed")]
+        removed = map(as_served, self._removed())
         return [workspace for workspace in (*self.all(), *removed) if principal.sees(workspace.owner)]
 
     def hosted(self) -> list[Hosted]:
@@ -246,6 +246,17 @@ class HostedSandboxes(Workspaces):
             was = Path(moved.workspace).parent.parent
             raise SetupError(f"This root was at {was}. Move it back: history and audit know a workspace by its path.")
         return found
+
+    def _push_what_is_left(self) -> None:
+        """Load each offered policy, and send its collectors the records that the last server did not get out."""
+        offered = self.settings.policies.items()
+        targets = {name: PolicySource(self._folders, policy).current().audit for name, policy in offered}
+        if any(targets.values()):
+            for info in (*(hosted.info for hosted in self.hosted()), *self._removed()):
+                catch_up(info.workspace, targets.get(info.policy, targets[self._default_policy]))
+
+    def _removed(self) -> list[SandboxInfo]:
+        return [_read(path) for path in self._records.glob("*.removed")]
 
     def _working_backend(self) -> str:
         """`auto` prefers bubblewrap here, whose lanes start ten times faster than Docker's."""

@@ -84,7 +84,7 @@ def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
     return server_with(_Handlers(box, elicit))
 
 
-class Handlers(Protocol):
+class ToolHandlers(Protocol):
     def lifespan(self, server: Server[Any]) -> AbstractAsyncContextManager[None]: ...
 
     async def list_tools(self, context: Context, params: object) -> types.ListToolsResult: ...
@@ -92,7 +92,7 @@ class Handlers(Protocol):
     async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult: ...
 
 
-def server_with(handlers: Handlers) -> Server[Any]:
+def server_with(handlers: ToolHandlers) -> Server[Any]:
     server = Server(
         "sandbox",
         version=__version__,
