@@ -18,7 +18,7 @@ from sandbox.errors import SetupError
 from sandbox.lanes import backends
 from sandbox.policy.layers import SHIPPED
 from sandbox.policy.schema import byte_count, parse_duration
-from sandbox.server.tokens import Role, TokenStore
+from sandbox.server.tokens import TokenRole, TokenStore
 
 T = TypeVar("T")
 
@@ -99,7 +99,7 @@ def configure_token(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     create = actions.add_parser("create", help="Print a new token. It cannot be shown again.")
     create.add_argument("name", metavar="NAME", help="what the audit log calls its holder")
-    create.add_argument("--role", required=True, choices=[str(role) for role in Role])
+    create.add_argument("--role", required=True, choices=[str(role) for role in TokenRole])
     create.add_argument("--expires", type=_argument(parse_duration), metavar="TIME", help="such as 12h or 90d")
     create.set_defaults(run=_create)
     listing = actions.add_parser("list", help="List the tokens' names, roles and times.")
@@ -111,7 +111,7 @@ def configure_token(parser: ArgumentParser) -> None:
 
 
 def _create(args: Namespace) -> int:
-    print(TokenStore().create(args.name, Role(args.role), args.expires))
+    print(TokenStore().create(args.name, TokenRole(args.role), args.expires))
     return 0
 
 

@@ -21,10 +21,10 @@ from sandbox.remote.wire import (
     CUT_OFF,
     PolicyInfo,
     Prepared,
-    Question,
     RemoteError,
     SandboxInfo,
     SandboxState,
+    StreamedQuestion,
     base64_text,
     parsed,
 )
@@ -191,12 +191,12 @@ class _Remote:
         if on_output and (output := event.get("output")):
             on_output(output["stream"], output["text"])
         elif approver and event.get("question"):
-            question = parsed(Question, event["question"])
+            question = parsed(StreamedQuestion, event["question"])
             asked = approver if isinstance(approver, Approver) else Callback(approver, asking.loop)
             for answer in asked.ask([question.request], asking.cancel):
                 self._answer(question, answer, asking)
 
-    def _answer(self, question: Question, answer: Answer, asking: _Asking) -> None:
+    def _answer(self, question: StreamedQuestion, answer: Answer, asking: _Asking) -> None:
         try:
             self._transport.request("POST", f"/questions/{question.id}/answer", {"answer": answer})
         except RemoteError as error:

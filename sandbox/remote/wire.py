@@ -168,7 +168,7 @@ class Output(Message):
     text: str
 
 
-class Question(Message):
+class StreamedQuestion(Message):
     id: str
     request: Request
 
@@ -177,7 +177,7 @@ class Event(Message, Generic[T]):
     """One line of a stream. It has one field, and the last line has `outcome` or `problem`."""
 
     output: Output | None = None
-    question: Question | None = None
+    question: StreamedQuestion | None = None
     outcome: T | None = None
     problem: ProblemDetails | None = None
 

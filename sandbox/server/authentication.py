@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandbox.server.responses import Problem
-from sandbox.server.tokens import Principal, Role
+from sandbox.server.tokens import Principal, TokenRole
 from sandbox.text import size
 
 Authenticate = Callable[[str], Principal | None]
@@ -109,7 +109,7 @@ class _Revoked(Exception):
 class RoleCheck:
     """A route's dependency, which gives the principal if it has one of these roles."""
 
-    def __init__(self, *roles: Role) -> None:
+    def __init__(self, *roles: TokenRole) -> None:
         self.roles = roles
 
     async def __call__(self, request: Request) -> Principal:
@@ -120,7 +120,7 @@ class RoleCheck:
         return principal
 
 
-Anyone = Annotated[Principal, Depends(RoleCheck(*Role))]
-AsAgent = Annotated[Principal, Depends(RoleCheck(Role.AGENT, Role.ADMIN))]
-AsApprover = Annotated[Principal, Depends(RoleCheck(Role.APPROVER, Role.ADMIN))]
-AsAdmin = Annotated[Principal, Depends(RoleCheck(Role.ADMIN))]
+Anyone = Annotated[Principal, Depends(RoleCheck(*TokenRole))]
+AsAgent = Annotated[Principal, Depends(RoleCheck(TokenRole.AGENT, TokenRole.ADMIN))]
+AsApprover = Annotated[Principal, Depends(RoleCheck(TokenRole.APPROVER, TokenRole.ADMIN))]
+AsAdmin = Annotated[Principal, Depends(RoleCheck(TokenRole.ADMIN))]

@@ -22,7 +22,7 @@ from sandbox.approval import Answer, Approver, Choice, Pending, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, ToolError
 from sandbox.model import PHRASES
-from sandbox.remote.wire import STREAM, CallOptions, Question, dumps, shown
+from sandbox.remote.wire import STREAM, CallOptions, StreamedQuestion, dumps, shown
 from sandbox.server.app import as_problem
 from sandbox.server.hosted import Hosted, ServedSandbox
 from sandbox.server.responses import Problem, WireResponse
@@ -41,7 +41,7 @@ def answer_of(principal: Principal, answer: Answer) -> Answer:
     return replace(answer, by=principal.name, channel=CHANNEL)
 
 
-class Inbox(Approver):
+class LeavePending(Approver):
     """Leaves a call pending. A connection cannot be left so: it waits in the same queue, while its command runs."""
 
     channel = "queue"
@@ -95,7 +95,7 @@ class Operation(Approver):
     def options(self, asked: CallOptions) -> Options:
         name = self.principal.name
         options: Options = {
-            "approver": self if asked.questions and self._send else Inbox(),
+            "approver": self if asked.questions and self._send else LeavePending(),
             "cwd": asked.cwd,
             "cancel": self.cancel,
             "exact_output": asked.exact_output,
@@ -117,10 +117,10 @@ class Operation(Approver):
 
     def _ask(self, request: Request, cancel: Cancel) -> Answer:
         def put(id: str) -> None:
-            self._emit({"question": Question(id=id, request=shown(request))})
+            self._emit({"question": StreamedQuestion(id=id, request=shown(request))})
 
         answer = self._questions.ask(self.principal.name, put, cancel, self.client_gone)
-        return answer or Inbox().ask([request], cancel)[0]
+        return answer or LeavePending().ask([request], cancel)[0]
 
     def _emit(self, event: object) -> None:
         """It waits for the client to take the line, so that output never piles up here."""

@@ -25,7 +25,7 @@ _PREFIX = "sbx_"
 """It lets a scanner for secrets recognise a token."""
 
 
-class Role(StrEnum):
+class TokenRole(StrEnum):
     AGENT = "agent"
     """Creates sandboxes, and uses its own. It can never approve."""
     APPROVER = "approver"
@@ -39,20 +39,20 @@ class Principal:
     """Who makes a request. Sandboxes belong to the name, so a new token of that name takes them over."""
 
     name: str
-    role: Role
+    role: TokenRole
 
     @property
     def may_approve(self) -> bool:
-        return self.role is not Role.AGENT
+        return self.role is not TokenRole.AGENT
 
     def sees(self, owner: str) -> bool:
-        return self.role is not Role.AGENT or self.name == owner
+        return self.role is not TokenRole.AGENT or self.name == owner
 
 
 @dataclass(frozen=True, slots=True)
 class StoredToken:
     name: str
-    role: Role
+    role: TokenRole
     created: float
     expires: float | None
 
@@ -65,7 +65,7 @@ class TokenStore:
     def __init__(self) -> None:
         self._folder = state_dir() / "tokens"
 
-    def create(self, name: str, role: Role, lifetime: float | None = None) -> str:
+    def create(self, name: str, role: TokenRole, lifetime: float | None = None) -> str:
         """Make a token, which cannot be shown again. `lifetime` is in seconds."""
         if not _NAME.fullmatch(name):
             raise SandboxError("A token's name is up to 64 letters, digits and `_.@+-`, and starts with no sign.")
@@ -111,8 +111,11 @@ def _read(path: str) -> StoredToken | None:
             stored = json.loads(file.read())
         if stored["version"] > VERSION:
             raise SandboxError(f"{path} is from a newer release. Upgrade sandbox to use that token.")
-        return StoredToken(stored["name"], Role(stored["role"]), stored["created"], stored["expires"])
+        return StoredToken(stored["name"], TokenRole(stored["role"]), stored["created"], stored["expires"])
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
         raise SandboxError(f"{path} is damaged. Delete it, and create that token again.") from None
+
+
+Role = TokenRole

@@ -8,7 +8,7 @@ from unittest import mock
 import httpx
 
 from sandbox import connect, connect_async
-from sandbox.server.tokens import Role, TokenStore
+from sandbox.server.tokens import TokenRole, TokenStore
 from tests.installed import SANDBOX
 
 ROLES = {"agent": "agent", "other": "agent", "approver": "approver", "admin": "admin"}
@@ -21,7 +21,7 @@ class Served:
         self.env = {f"XDG_{kind}": str(folder / kind.lower()) for kind in ("STATE_HOME", "CONFIG_HOME", "CONFIG_DIRS")}
         with mock.patch.dict(os.environ, self.env):
             self.store = TokenStore()
-        self.tokens = {name: self.store.create(name, Role(role)) for name, role in ROLES.items()}
+        self.tokens = {name: self.store.create(name, TokenRole(role)) for name, role in ROLES.items()}
         self.port, self.process = 0, None
         self._log = folder / "stderr"
 
@@ -73,7 +73,7 @@ class Served:
         return self._http.stream(method, path, headers=self.headers(name, **dict(headers)), **options)
 
     def new_token(self, name, role="agent", lifetime=None):
-        self.tokens[name] = self.store.create(name, Role(role), lifetime)
+        self.tokens[name] = self.store.create(name, TokenRole(role), lifetime)
         return name
 
 
