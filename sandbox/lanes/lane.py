@@ -28,6 +28,7 @@ from sandbox.errors import LaneError, SetupError, ToolError
 from sandbox.fs import linux
 from sandbox.fs.paths import beneath, status
 from sandbox.lanes.backends.backend import Backend, Connection
+from sandbox.lanes.cache_layers import CacheLayers
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.lanes.scratch import Quota, QuotaWatch, Scratch
 from sandbox.lanes.stream import (
@@ -99,11 +100,14 @@ def open_lane(
     jobs: JobKeeper | None = None,
     private: bool = False,
     write_log: WriteLog | None = None,
+    caches: CacheLayers | None = None,
 ) -> LiveLane:
     """Start a lane, and wait until its runner serves. Raises `SetupError` if it does not.
 
     Without `jobs`, no process outlives its call. A `private` lane saves no output where other lanes could read it.
+    A plan that has caches needs their layers, which the lane ends when it closes.
     """
+    mounted = replace(plan, mounts=caches.mounts(backend)) if caches else plan
     settings = {
         "env": dict(plan.env),
         "image": bool(plan.image),
@@ -112,15 +116,15 @@ def open_lane(
         "processes": limits.processes,
         "cpus": limits.cpus,
         "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),
-        "confined_to": _confinement(plan) if backend.on_this_kernel and linux.has_landlock() else None,
+        "confined_to": _confinement(mounted) if backend.on_this_kernel and linux.has_landlock() else None,
         "spares": not plan.has_view,  # bash's start would touch the view
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,
-        **_guarded_paths(plan),
+        **_guarded_paths(mounted),
     }
-    mounts = (*plan.mounts, write_log.mount) if write_log else plan.mounts
+    mounts = (*mounted.mounts, write_log.mount) if write_log else mounted.mounts
     connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
-    lane = LiveLane(connection, plan, limits, scratch.quota, jobs, write_log)
+    lane = LiveLane(connection, plan, limits, scratch.quota, jobs, write_log, caches)
     try:
         lane._boot(settings)
     except BaseException as error:
@@ -142,8 +146,9 @@ class LiveLane:
         quota: Quota,
         jobs: JobKeeper | None,
         write_log: WriteLog | None,
+        caches: CacheLayers | None,
     ) -> None:
-        self.plan, self.limits = plan, limits
+        self.plan, self.limits, self.caches = plan, limits, caches
         self.enforcers: dict[str, str] = {}
         """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
         self.exposed: str | None = None
@@ -235,6 +240,8 @@ class LiveLane:
                 self._connection.dispose(timeout=3 if self._stream.failure == _CLOSED else 0)
                 if self._write_log:
                     self._write_log.end()
+                if self.caches:
+                    self.caches.end()
 
     def follow_job(self, exchange: Exchange) -> Finished:
         """Wait for a job's end, holding it to the scratch limit. Its last output is in `stdout`."""
@@ -315,6 +322,8 @@ class LiveLane:
             relay.finish()
         self.exposed = optional_field(reply[0], "exposed", str) or self.exposed
         scratch.blamed = reply[0].get("result") == Ending.SCRATCH
+        if self.caches:
+            self.caches.after_command(failed=reply[0].get("exit_code") != 0)
         return reply
 
     def _abandon(self, exchange: Exchange) -> None:
@@ -448,7 +457,7 @@ def _confinement(plan: Plan) -> list[str] | None:
     return [
         mount.target
         for mount in plan.mounts
-        if mount.mode in (Mode.WRITE, Mode.VIEW) or (mount.mode is Mode.READ and _is_special(mount.source))
+        if mount.mode in (Mode.WRITE, Mode.VIEW, Mode.CACHE) or (mount.mode is Mode.READ and _is_special(mount.source))
     ]
 
 

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 from sandbox.errors import LaneError, SandboxError, SetupError
 from sandbox.lanes import backends
 from sandbox.lanes.backends.backend import Backend
+from sandbox.lanes.cache_layers import CacheLayers
 from sandbox.lanes.jobs import JobTable
 from sandbox.lanes.lane import LiveLane, WriteLog, open_lane
 from sandbox.lanes.plan import Plan
@@ -149,17 +150,24 @@ class LanePool:
             self._found_mounts = self._find_mounts()
         return self._found_mounts
 
-    def _start(self, plan: Plan, jobs: JobTable | None, private: bool) -> LiveLane:
+    def _start(
+        self, plan: Plan, jobs: JobTable | None, private: bool, network: bool = False, overlays: bool = True
+    ) -> LiveLane:
+        """An engine or a file system may refuse the overlays for caches, which a lane can do without."""
         backend, mounts = self.backend, self._mounts
         if self._closed:
             raise SandboxError(CLOSED)
+        caches = CacheLayers(plan, self._scratch.path, self.policy.limits.cache, network, overlays)
         record = mounts.new_record() if jobs else None
         try:
-            return open_lane(backend, plan, self.policy.limits, self._scratch, jobs, private, record)
-        except BaseException:
+            return open_lane(backend, plan, self.policy.limits, self._scratch, jobs, private, record, caches)
+        except BaseException as error:
+            caches.end()
             if record:
                 record.end()
-            raise
+            if not (isinstance(error, SetupError) and caches.overlays):
+                raise
+        return self._start(plan, jobs, private, network, overlays=False)
 
     def _enter(self, kind: Lane, access: Access) -> LiveLane:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
@@ -175,12 +183,14 @@ class LanePool:
     def _enter_warm(self, kind: Lane, plan: Plan) -> LiveLane:
         with self._lock:
             lane = self._warm.get(kind)
-            if lane and self._is_current(lane, plan) and lane.alive:
+            current = lane is not None and self._is_current(lane, plan) and lane.alive
+            if lane and current and not (lane.caches and lane.caches.is_outdated()):
                 self._open[lane].leases += 1
                 return lane
             self._warm.pop(kind, None)
         if lane:
-            self._stop_jobs(lane)
+            if not current:  # Jobs can do without the newest downloads.
+                self._stop_jobs(lane)
             self._close_if_unused(lane)
         lane = self._open_lane(kind, NO_ACCESS, private=False)
         with self._lock:
@@ -193,7 +203,7 @@ class LanePool:
         plan = self._mounts.plan(kind, access)
         for _ in range(MAX_STARTS):
             try:
-                lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private)
+                lane = self._start(plan, self.jobs if kind is Lane.WRITE else None, private, access.network)
             except SetupError:
                 if plan == (plan := self._mounts.plan(kind, access)):
                     raise
