@@ -36,7 +36,19 @@ WITHOUT_X32 = 0xBFFFFFFF
 """The x32 ABI makes the calls of x86-64 with one more bit set in their numbers."""
 
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
-RLIMIT_LOCKS = 10
+_RLIMIT_LOCKS = 10
+
+
+def _tag_limit() -> int:
+    """Linux enforces neither limit. Scripts do set the one on resident memory, so that serves only on gVisor."""
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
+    except (OSError, ValueError):
+        return resource.RLIMIT_RSS
+    return _RLIMIT_LOCKS
+
+
+TAG_LIMIT = _tag_limit()
 """The resource limit that holds a command's tag (see `processes`), which the runner must be able to set."""
 
 # By audit architecture: the number of prlimit64, then those of add_key, request_key and keyctl.
@@ -84,7 +96,7 @@ def _prctl(option: int, value: int, pointer: bytes | None = None) -> int:
 def _seccomp_filter(separate: bool) -> Steps:
     prlimit_rule = [(LOAD, 0, 0, ARGUMENTS), (JUMP_IF_EQUAL, 0, 1, 1), (RETURN, 0, 0, REFUSE)]
     if separate:  # no limit of any other process, whose id is never 0
-        prlimit_rule += [(JUMP_IF_EQUAL, 3, 0, 0), (LOAD, 0, 0, ARGUMENTS + 8), (JUMP_IF_EQUAL, 1, 0, RLIMIT_LOCKS)]
+        prlimit_rule += [(JUMP_IF_EQUAL, 3, 0, 0), (LOAD, 0, 0, ARGUMENTS + 8), (JUMP_IF_EQUAL, 1, 0, TAG_LIMIT)]
         prlimit_rule += [(RETURN, 0, 0, REFUSE)]
     steps = [(LOAD, 0, 0, ARCHITECTURE)]
     for architecture, (prlimit, *keyring) in _SYSTEM_CALLS.items():
