@@ -69,7 +69,7 @@ class CallExecution:
         call_id = resumes.id if resumes else os.urandom(6).hex()
         cwd = resumes.cwd if resumes else caller.cwd or services.working_directory()
         name = tool if isinstance(tool, str) else tool.name
-        self.call = Call(call_id, name, args, cwd, caller.run, caller.agent, caller.via)
+        self.call = Call(call_id, name, args, cwd, caller.run, caller.agent, caller.via, caller.user)
 
     # The path of the diagram
 
