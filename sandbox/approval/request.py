@@ -108,6 +108,11 @@ class Request:
         command = self.args.get("command") if self.tool == "bash" else None
         return command if isinstance(command, str) else None
 
+    def is_about(self, tool: str, args: Mapping[str, Any]) -> bool:
+        """Whether it comes from such a call. The pipeline may have added the shell's state to the arguments."""
+        added = {name: self.args[name] for name in ("variables", "terminal") if name in self.args}
+        return (self.tool, self.args) == (tool, {**added, **args})
+
     @property
     def start(self) -> str:
         """The folder in which the command starts."""

@@ -9,6 +9,7 @@ from contextvars import copy_context
 from sandbox.model import Action, Effect, Lane, Result
 from sandbox.pipeline.call import CallExecution
 from sandbox.pipeline.services import Caller, Services
+from sandbox.shell.exports import may_change_variables
 from sandbox.tools.base import EditingTool
 from sandbox.workspace.tmp import named_in
 
@@ -68,7 +69,7 @@ class Batch:
         assert asking.step is not None
         written = {f"{self._services.workspace.path}/{change.path}" for change in asking.step.changes}
         writes_are_known = bool(asking.step.changes) or _writes_nothing(asking)
-        questions = []
+        questions, intents = [], [asking.step.decision.intent]
         for index in range(first + 1, len(self._calls)):
             decided_before = index in self._foreseen
             if not decided_before:
@@ -76,6 +77,9 @@ class Batch:
             decision = self._foreseen[index].decision
             if decision is None:
                 continue
+            if any(may_change_variables(each.command or "") for each in intents):
+                break
+            intents = [decision.intent]
             action = decision.verdict.action
             if isinstance(decision.tool, EditingTool):
                 independent = writes_are_known and written.isdisjoint(decision.intent.edits)
@@ -111,4 +115,5 @@ def _runs_beside_others(execution: CallExecution) -> bool:
         and verdict.lane in (Lane.READ, Lane.HOST)
         and decision.tool.concurrent
         and not verdict.scratch
+        and not may_change_variables(decision.intent.command or "")
     )

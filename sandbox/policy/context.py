@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sandbox.fs.paths import within
 from sandbox.model import Effect
@@ -49,6 +49,21 @@ class PolicyContext:
 
 
 @dataclass(frozen=True, slots=True)
+class JobTerminal:
+    """A job's terminal at one moment: all that the verdict on typing into it depends on."""
+
+    command: str
+    """The job's."""
+    cwd: str
+    shell: bool
+    """Whether a shell may read what is typed."""
+    unsent: str = ""
+    """What earlier calls typed since the last whole command."""
+    access: bool = False
+    """Whether the job was given more than the write lane has, such as a secret or the network."""
+
+
+@dataclass(frozen=True, slots=True)
 class Intent:
     """What one call would do. Paths are absolute and resolved."""
 
@@ -64,6 +79,11 @@ class Intent:
     background: bool = False
     on_host: bool = False
     needs_approval: bool = False
+    # The repr is part of a pending request's binding, which has the following through the call's arguments.
+    prelude: str = field(default="", repr=False)
+    """Bash text that sets the variables of earlier calls. The command is judged as if this stood before it."""
+    typed: tuple[str, JobTerminal] | None = field(default=None, repr=False)
+    """Text to type, and the terminal of the job that gets it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,22 +44,22 @@ def judge_bash(book: Rulebook, text: str, intent: Intent, context: PolicyContext
     directive = read_directive(text)
     if directive.direct or directive.network:
         intent = replace(intent, direct=True, network=intent.network or directive.network)
-    script = _analyse(text, intent.cwd or context.cwd, context)
+    script = _analyse(text, intent.cwd or context.cwd, context, intent.prelude)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
         return book.verdict([Part(shortened(text, MAX_SHOWN), Effect.UNKNOWN, Action.DENY, reason)])
     return _LineJudge(book, text, script, intent, context).verdict()
 
 
-def _analyse(text: str, cwd: str, context: PolicyContext) -> shell.Script:
+def _analyse(text: str, cwd: str, context: PolicyContext, prelude: str) -> shell.Script:
     """Analyse the line. Asking git for its top folder or its aliases is slow, so that is done only where needed."""
     root = context.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
     facts = (text, cwd, context.home, context.workspace, root if root and context.in_workspace(root) else None)
-    script = shell.analyse(*facts)
+    script = shell.analyse(*facts, prelude=prelude)
     commands = (each for command in script.commands for each in (command, *command.may_run))
     folders = {command.cwd or cwd for command in commands if shell.unknown_git_subcommand(command)}
     aliases = context.git_aliases(folders) if folders else ()
-    return shell.analyse(*facts, aliases) if aliases else script
+    return shell.analyse(*facts, aliases, prelude) if aliases else script
 
 
 @dataclass(slots=True)
