@@ -7,7 +7,7 @@ __version__ = "0.3.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox.api import AsyncSandbox, Sandbox
+    from sandbox.api import AsyncSandbox, Checkpoint, HistoryEntry, Sandbox
     from sandbox.approval import Answer, Choice, Request, Terminal, defer
     from sandbox.cancel import Cancel
     from sandbox.errors import PolicyError, SandboxError, SetupError, ToolError
@@ -20,8 +20,10 @@ __all__ = [
     "AsyncSandbox",
     "Cancel",
     "Change",
+    "Checkpoint",
     "Choice",
     "Effect",
+    "HistoryEntry",
     "Image",
     "PolicyError",
     "Request",

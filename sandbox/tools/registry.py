@@ -44,7 +44,7 @@ class Registry:
     def add(self, tool: BaseTool[Any]) -> None:
         if not isinstance(tool, BaseTool):
             raise SetupError(f"{tool!r} is not a tool. Decorate the function with @sandbox.tool.")
-        if tool.name in self._tools or tool.name == "undo":
+        if tool.name in self._tools or tool.name in ("undo", "rewind"):
             raise SetupError(f"There is already a tool named {tool.name}. Choose another with @tool(name=...).")
         self._tools[tool.name] = tool
 
