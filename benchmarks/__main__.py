@@ -29,6 +29,7 @@ PARTS = {
     "mounts": "the check before each call",
     "network": "the proxy, and masking secrets",
     "frameworks": "the Inspect provider",
+    "server": "a remote call beside SWE-ReX, a new sandbox beside docker run, many live sandboxes",
     "audit": "writing, querying and verifying a large log",
 }
 
@@ -42,6 +43,7 @@ def parse():
     parser.add_argument("--backends", nargs="+", default=["bubblewrap", "docker"], metavar="NAME")
     parser.add_argument("--trees", nargs="+", type=int, default=[2000, 100_000], metavar="FILES")
     parser.add_argument("--records", type=int, default=1_000_000, help="in the large audit log")
+    parser.add_argument("--sandboxes", type=int, default=500, help="that the server keeps live")
     parser.add_argument("--corpus", type=Path, metavar="FILE", help="JSON lines with the key `command`; none is run")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

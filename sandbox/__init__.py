@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sandbox.cancel import Cancel
     from sandbox.errors import PolicyError, SandboxError, SetupError, ToolError
     from sandbox.model import Action, Change, Effect, Image, Result, Status, Verdict
+    from sandbox.remote.client import RemoteError, connect, connect_async
     from sandbox.tools.custom import tool
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "HistoryEntry",
     "Image",
     "PolicyError",
+    "RemoteError",
     "Request",
     "Result",
     "Sandbox",
@@ -35,6 +37,8 @@ __all__ = [
     "Terminal",
     "ToolError",
     "Verdict",
+    "connect",
+    "connect_async",
     "defer",
     "tool",
 ]
@@ -47,7 +51,8 @@ if not TYPE_CHECKING:
         from importlib import import_module
 
         try:
-            for module in ("errors", "cancel", "model", "approval", "api", "tools.custom"):  # the cheapest first
+            # The cheapest come first.
+            for module in ("errors", "cancel", "model", "approval", "api", "tools.custom", "remote.client"):
                 if name in vars(found := import_module(f"sandbox.{module}")):
                     break
         except AttributeError as error:  # Python would report only that the name is missing.
