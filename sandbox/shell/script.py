@@ -107,6 +107,10 @@ class Command(NamedTuple):
     network: bool = False
     hosts: tuple[str, ...] = ()
     """Hosts that its words name, in lower case and without a port."""
+    connects: bool = False
+    """Whether it is a client of some server, on the network or on the loopback."""
+    writes_unnamed: bool = False
+    """Whether it is known to change files that `writes` lacks, as `curl -O` and `tar -x` do."""
     git_state: bool = False
     """Whether it changes git's index, refs or configuration. A repository in the sandbox's own /tmp does not count."""
     local: bool = False
@@ -171,6 +175,8 @@ class CommandFacts:
     wrapper = False
     subcommand: int | None = None
     network = False
+    connects = False
+    writes_unnamed = False
     git_state = False
     local = False
     configured = False
@@ -211,7 +217,7 @@ class CommandFacts:
             self.escapes.append(f"{who} writes {file.text}")
 
     def connect(self, who: str) -> None:
-        self.network = True
+        self.network = self.connects = True
         self.worsen(Effect.MUTATING, f"{who} uses the network")
 
     def doubt(self, reason: str) -> None:

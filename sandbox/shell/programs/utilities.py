@@ -268,7 +268,8 @@ _SSH = "-p=text -P=text -i=in -l=text -o=text -F=in -J=url -L=text -R=text -D=te
 
 NETWORK_ROWS = {
     "curl": (
-        "net <url>... --url=url -o,--output=out -O,--remote-name:write --output-dir=out -D,--dump-header=text "
+        "net <url>... --url=url -o,--output=out -O,--remote-name,--remote-name-all:write --output-dir=out "
+        "-D,--dump-header=text --trace=out --trace-ascii=out --etag-save=out "
         "-c,--cookie-jar=out -K,--config=in:run -T,--upload-file=in -X,--request=text -H,--header=text -d,--data=text "
         "--data-raw=text --data-binary=text --data-urlencode=text --json=text -F,--form=text -u,--user=text "
         "-A,--user-agent=text -e,--referer=text -b,--cookie=text -w,--write-out=text -m,--max-time=text "
@@ -282,7 +283,9 @@ NETWORK_ROWS = {
         "-i=in -T,--timeout=text -t,--tries=text -U,--user-agent=text --header=text --post-data=text --post-file=in "
         "-e,--execute=text:run -l,--level=text -A,--accept=text"
     ),
-    "http|https|xh|aria2c|lynx|w3m|grpcurl|websocat|wscat|ab|wrk|hey|yt-dlp": "net",
+    "http|https|xh": "net -d,--download:write -o,--output=out",
+    "aria2c|yt-dlp": "net write",
+    "lynx|w3m|grpcurl|websocat|wscat|ab|wrk|hey": "net",
     "ping|ping6|traceroute|mtr|host|nslookup|whois|telnet|ftp": "net <url> <text>... -c=text -W=text -w=text -i=text",
     "dig|nmap|socat": "net <text>...",
     "nc|ncat|netcat": "net <url> <text>... -w=text -p=text -q=text -e=text:run -c=sh:run -l:job+offline",
