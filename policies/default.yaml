@@ -10,6 +10,7 @@ defaults:
   mutating: preview   # runs on a copy-on-write view; a person is asked only if something changed
   unknown: preview    # the same, for code that cannot be seen into: scripts, tests, builds
   unclear: preview    # the least for a command that the rules cannot be checked against, such as `eval "$x"`
+  irreversible: allow # the least for a call that cannot be taken back; the two `preview`s above already ask about it
   host: ask           # a connection to a host that no rule names
   outside: ask        # reading a path outside the workspace
 

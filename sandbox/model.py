@@ -143,11 +143,15 @@ class Remedy(StrEnum):
     BACKGROUND = "background"
     LONGER_TIMEOUT = "longer_timeout"
     FOLLOW_JOB = "follow_job"
+    FILES = "files"
+    PORTS = "ports"
 
 
 PHRASES: Mapping[Remedy, str] = {
     Remedy.DIRECT: "run bash with direct=true, or make `# sandbox: direct` the first line",
     Remedy.NETWORK: "run bash with network=true, or make `# sandbox: network` the first line",
+    Remedy.FILES: "run bash with files=[PATH], or make `# sandbox: files=PATH` the first line",
+    Remedy.PORTS: "run bash with ports=[PORT], or make `# sandbox: ports=PORT` the first line",
     Remedy.BACKGROUND: "set background=true",
     Remedy.LONGER_TIMEOUT: "set a longer timeout, or background=true",
     Remedy.FOLLOW_JOB: "read it with job_output; end it with stop_job",

@@ -216,6 +216,6 @@ def _find_rule(typed: str, saved: list[Rule]) -> Rule:
         if typed.strip() in (str(number), rule.text):
             return rule
     for rule in saved:
-        if typed.strip() == rule.pattern:
+        if typed.strip() in (rule.pattern, f"{rule.kind}: {rule.pattern}"):
             return rule
     raise SandboxError(f"No saved rule is {typed!r}. `sandbox grants` lists them.")

@@ -24,7 +24,8 @@ from sandbox.policy.rulebook import Rulebook, strictest
 from sandbox.policy.schema import Defaults, Document, Section
 
 _EFFECTS = ("read_only", "mutating", "unknown")
-_LIFTED_BY = {"bash": _EFFECTS, "tool": _EFFECTS, "edit": ("mutating",), "read": ("outside",), "host": ("host",)}
+_CALLS = (*_EFFECTS, "irreversible")
+_LIFTED_BY = {"bash": _CALLS, "tool": _CALLS, "edit": ("mutating",), "read": ("outside",), "host": ("host",)}
 """For each kind of rule, the defaults that it can take the place of."""
 _ALSO_CLOSED_BY = {"read_only": ("mutating", "unknown"), "mounts": ("outside",)}
 """Lists that get round a default, and so are closed by a managed one."""

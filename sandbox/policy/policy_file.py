@@ -227,6 +227,8 @@ def _check_sections(file: PolicyFile) -> None:
         for index, rule in enumerate(file.document.rules(action)):
             if rule.exact:
                 raise file.error("`exact` is for allow rules: one more flag would slip past this one", action, index)
+            if rule.only:
+                raise file.error("`only` is for allow rules", action, index)
     for index, rule in enumerate(file.document.allow):
         if rule.tool == "bash":
             raise file.error('to allow every command, write `bash: "*"`', Action.ALLOW, index)

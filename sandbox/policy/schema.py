@@ -166,6 +166,9 @@ class Rule(Section):
     host: Text | None = Field(default=None, description="A host, with or without a port. `*` globs.")
     tool: Text | None = Field(default=None, description="The name of a tool. `*` globs.")
     exact: bool = Field(default=False, description="For a `bash` rule under `allow`: no more words may follow.")
+    only: tuple[Literal["network", "jobs", "write", "git"], ...] = Field(
+        default=(), description="For a `bash` rule under `allow`: it answers only a call that needs no more than this."
+    )
     reason: Text | None = Field(default=None, description="Shown in prompts, and to the model when it is refused.")
     except_: tuple[Text, ...] = Field(
         default=(), alias="except", description="Patterns of the same kind that it spares."
@@ -183,7 +186,11 @@ class Rule(Section):
 
     @property
     def text(self) -> str:
-        return f"{self.kind}: {self.pattern}" + (" (exactly)" if self.exact else "")
+        limits = ["exactly"] if self.exact else []
+        if self.only:
+            given = [*self.with_.files, *(f"port {port}" for port in self.with_.ports)] if self.with_ else []
+            limits += [f"only {', '.join(self.only)}", *([f"with {', '.join(given)}"] if given else [])]
+        return f"{self.kind}: {self.pattern}" + (f" ({'; '.join(limits)})" if limits else "")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -192,8 +199,9 @@ class Rule(Section):
             raise ValueError(f"a rule needs one of {', '.join(KINDS)}, with a value")
         if len(kinds) > 1:
             raise ValueError(f"this rule has both `{kinds[0]}` and `{kinds[1]}`. Start each rule with its own `- `")
-        if self.bash is None and (self.with_ or self.exact):
-            raise ValueError(f"only a `bash` rule can have `{'exact' if self.exact else 'with'}`")
+        for key, value in (("exact", self.exact), ("only", self.only), ("with", self.with_)):
+            if value and self.bash is None:
+                raise ValueError(f"only a `bash` rule can have `{key}`")
         for pattern in (self.pattern, *self.except_):
             if not pattern.strip():
                 raise ValueError("a pattern cannot be blank")
@@ -214,6 +222,9 @@ class Defaults(Section):
     unknown: Default | None = Field(default=None, description="For a call that runs code which cannot be seen into.")
     unclear: Default | None = Field(
         default=None, description="The least for a command that the rules cannot be checked against, such as `eval $x`."
+    )
+    irreversible: Answer | None = Field(
+        default=None, description="The least for a call that uses the network, or a tool that acts on the host."
     )
     host: Answer | None = Field(default=None, description="For a connection to a host.")
     outside: Answer | None = Field(default=None, description="For reading a path outside the workspace.")
@@ -272,7 +283,7 @@ class Document(Section):
     version: int = Field(default=VERSION, ge=1, description="The version of this format.")
     extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
         default=(),
-        description="default, read-only, accept-edits, ci, evaluation, or a path from this file. One, or a list.",
+        description="default, auto, read-only, accept-edits, ci, evaluation, or a path from this file. One or a list.",
     )
     allow: tuple[Rule, ...] = Field(default=(), description="What runs at once.")
     ask: tuple[Rule, ...] = Field(default=(), description="What a person sees first. Beats `allow`.")
