@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sandbox.cancel import Cancel
     from sandbox.errors import PolicyError, SandboxError, SetupError, ToolError
     from sandbox.model import Action, Change, Effect, Image, Result, Status, Verdict
-    from sandbox.remote.client import RemoteError, connect, connect_async
+    from sandbox.remote.connecting import RemoteError, connect, connect_async
     from sandbox.tools.custom import tool
 
 __all__ = [
@@ -52,7 +52,7 @@ if not TYPE_CHECKING:
 
         try:
             # The cheapest come first.
-            for module in ("errors", "cancel", "model", "approval", "api", "tools.custom", "remote.client"):
+            for module in ("errors", "cancel", "model", "approval", "api", "tools.custom", "remote.connecting"):
                 if name in vars(found := import_module(f"sandbox.{module}")):
                     break
         except AttributeError as error:  # Python would report only that the name is missing.

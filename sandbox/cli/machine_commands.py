@@ -5,10 +5,11 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 
 from sandbox.cli import options
-from sandbox.errors import FAILED
+from sandbox.errors import FAILED, SetupError
 from sandbox.lanes import backends
 from sandbox.lanes.backends.images import build
 from sandbox.policy import PolicySource
@@ -30,7 +31,9 @@ def _doctor(args: Namespace) -> int:
     names = backends.NAMES if args.backend == "auto" else (args.backend,)
     with ThreadPoolExecutor() as pool:
         reports = list(pool.map(lambda name: examine(name, workspace, policy), names))
-    chosen = next((report for report in reports if report.version), None)
+    chosen = None
+    with suppress(SetupError):
+        chosen = reports[names.index(backends.choose(args.backend, workspace, policy.image, policy.runtime).name)]
     works = chosen is not None and chosen.works
     if args.json:
         found = {report.backend: {"works": report.works, **asdict(report)} for report in reports}

@@ -2,6 +2,7 @@
 
 - As PID 1 the runner gets only the signals that it handles, and not being dumpable closes /proc/1 and ptrace.
 - A seccomp filter refuses to lower the runner's resource limits, and closes the kernel keyring of the host's session.
+  It refuses new user namespaces, which Podman and bubblewrap before 0.8 would allow.
   In a read lane it also keeps commands from changing each other's limits.
 - Landlock keeps a lane from the host's sockets and FIFOs, which a read-only mount leaves usable. It does not apply to
   sockets that the lane made itself. In a read lane, each command also gets a Landlock domain of its own.
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
 
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-LOAD, AND, JUMP_IF_EQUAL, RETURN = 0x20, 0x54, 0x15, 0x06
-ALLOW, REFUSE = 0x7FFF0000, 0x00050001
+LOAD, AND, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
+ALLOW, REFUSE, NO_SUCH_CALL = 0x7FFF0000, 0x00050001, 0x00050026
 NUMBER, ARCHITECTURE, ARGUMENTS = 0, 4, 16
 WITHOUT_X32 = 0xBFFFFFFF
 """The x32 ABI makes the calls of x86-64 with one more bit set in their numbers."""
@@ -51,14 +52,15 @@ def _tag_limit() -> int:
 TAG_LIMIT = _tag_limit()
 """The resource limit that holds a command's tag (see `processes`), which the runner must be able to set."""
 
-# By audit architecture: the number of prlimit64, then those of add_key, request_key and keyctl.
+# By audit architecture: the numbers of prlimit64, clone and unshare, then those of add_key, request_key and keyctl.
 _SYSTEM_CALLS = {
-    0xC000003E: (302, 248, 249, 250),  # x86-64
-    0x40000003: (340, 286, 287, 288),  # x86
-    0xC00000B7: (261, 217, 218, 219),  # arm64
-    0x40000028: (369, 309, 310, 311),  # arm
-    0xC00000F3: (261, 217, 218, 219),  # riscv64
+    0xC000003E: (302, 56, 272, 248, 249, 250),  # x86-64
+    0x40000003: (340, 120, 310, 286, 287, 288),  # x86
+    0xC00000B7: (261, 220, 97, 217, 218, 219),  # arm64
+    0x40000028: (369, 120, 337, 309, 310, 311),  # arm
+    0xC00000F3: (261, 220, 97, 217, 218, 219),  # riscv64
 }
+_CLONE3, _CLONE_NEWUSER = 435, 0x10000000
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture that we run on
 _PATH_BENEATH, _SOCKETS_AND_SIGNALS = 1, 3
@@ -99,10 +101,14 @@ def _seccomp_filter(separate: bool) -> Steps:
         prlimit_rule += [(JUMP_IF_EQUAL, 3, 0, 0), (LOAD, 0, 0, ARGUMENTS + 8), (JUMP_IF_EQUAL, 1, 0, TAG_LIMIT)]
         prlimit_rule += [(RETURN, 0, 0, REFUSE)]
     steps = [(LOAD, 0, 0, ARCHITECTURE)]
-    for architecture, (prlimit, *keyring) in _SYSTEM_CALLS.items():
+    for architecture, (prlimit, clone, unshare, *keyring) in _SYSTEM_CALLS.items():
         block = [(LOAD, 0, 0, NUMBER), (AND, 0, 0, WITHOUT_X32)]
         for number in keyring:
             block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, REFUSE)]
+        # A filter cannot read the flags of clone3. Told that there is no such call, the C library uses clone.
+        block += [(JUMP_IF_EQUAL, 0, 1, _CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]
+        block += [(JUMP_IF_EQUAL, 1, 0, clone), (JUMP_IF_EQUAL, 0, 4, unshare), (LOAD, 0, 0, ARGUMENTS)]
+        block += [(JUMP_IF_SET, 0, 1, _CLONE_NEWUSER), (RETURN, 0, 0, REFUSE), (RETURN, 0, 0, ALLOW)]
         block += [(JUMP_IF_EQUAL, 0, len(prlimit_rule), prlimit), *prlimit_rule, (RETURN, 0, 0, ALLOW)]
         steps += [(JUMP_IF_EQUAL, 0, len(block), architecture), *block]
     return [*steps, (RETURN, 0, 0, ALLOW)]

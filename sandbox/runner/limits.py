@@ -103,8 +103,12 @@ def _limit_cpus(cpus: float) -> str:
 
 
 def _limit_forks(count: int) -> None:
-    """Stop a fork bomb between two measurements. Before Linux 5.14 this would count the user's other processes too."""
-    if kernel_version() >= (5, 14) and processes.read_kernel_file("/proc/self/uid_map").split()[2:3] == [b"1"]:
+    """Stop a fork bomb between two measurements.
+
+    That takes a user namespace of the lane's own, which maps one user. Before Linux 5.14, or in the namespace of a
+    rootless engine, the limit would count other processes too.
+    """
+    if kernel_version() >= (5, 14) and processes.read_kernel_file("/proc/self/uid_map").split()[2:] == [b"1"]:
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         most = 2 * count + 16 if hard < 0 else min(2 * count + 16, hard)
         resource.setrlimit(resource.RLIMIT_NPROC, (most, most))

@@ -77,8 +77,9 @@ def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
         yield BackendFinding("lanes", "broken", " ".join(broken))
     else:
         root = f"the image {lanes.policy.image}" if lanes.policy.image else "the host's toolchain"
+        root += f", under {lanes.policy.runtime}" if lanes.policy.runtime else ""
         yield BackendFinding("lanes", "ok", f"Commands run on {root}, with no capabilities.")
-    limits = lanes.policy.limits
+    limits, advice = lanes.policy.limits, f" {lanes.backend.cgroup_advice}"
     for subject, amount, otherwise in (
         ("memory", size(limits.memory), "by the runner, which measures it and may let it overshoot for a moment"),
         (
@@ -91,7 +92,8 @@ def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
         if enforcers.get(subject) == "cgroup":
             yield BackendFinding(subject, "ok", f"{amount}, enforced by a cgroup.")
         else:
-            yield BackendFinding(subject, "limited", f"{amount}, enforced {otherwise}. {lanes.backend.cgroup_advice}")
+            yield BackendFinding(subject, "limited", f"{amount}, enforced {otherwise}.{advice}")
+            advice = ""
     yield BackendFinding("scratch", "ok", f"{size(limits.scratch)}, measured from the host.")
     yield from (BackendFinding("programs", "limited", _MISSING[word]) for word in said if word in _MISSING)
 

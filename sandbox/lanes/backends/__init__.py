@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sandbox.lanes.backends.backend import Backend
 
 NAMES = ("docker", "bubblewrap")
-"""In the order that `auto` tries them."""
+"""Of two that can do as much, `auto` takes the earlier."""
 CHOICES = ("auto", *NAMES)
 
 
@@ -25,18 +25,30 @@ def check_name(name: str) -> None:
         raise SetupError(f"There is no backend called {name!r}. Use auto, {' or '.join(NAMES)}.")
 
 
-def choose(name: str, workspace: str) -> Backend:
-    """The named backend, or for `auto` the first that is there. Raises `SetupError`, which says how to get one."""
+def choose(name: str, workspace: str, image: str | None = None, runtime: str | None = None) -> Backend:
+    """The named backend, or for `auto` the one that can do most. Raises `SetupError`, which says how to get one.
+
+    Being able to start the policy's lanes counts most, then previews, then limits that the kernel enforces.
+    """
     if name != "auto":
         backend: Backend = import_module(f"{__name__}.{name}").find(workspace)
         return backend
     problems = []
+    found: dict[Backend, tuple[bool, ...]] = {}
     for candidate in NAMES:
         try:
-            return choose(candidate, workspace)
+            backend = choose(candidate, workspace)
         except SetupError as error:
             problems.append(str(error))
-    raise SetupError(" ".join(["No backend works here, and nothing runs without one.", *problems]))
+            continue
+        if not found and candidate == NAMES[-1]:
+            return backend  # There is nothing to compare it with, so a trial would only delay the first call.
+        found[backend] = backend.can_run(image, runtime), backend.why_no_view() is None, backend.has_cgroups
+        if all(found[backend]):
+            break
+    if not found:
+        raise SetupError(" ".join(["No backend works here, and nothing runs without one.", *problems]))
+    return max(found, key=found.__getitem__)
 
 
 def remove_leftovers(scratch: Path) -> None:

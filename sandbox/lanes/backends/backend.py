@@ -4,12 +4,13 @@ import socket
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from sandbox.lanes.plan import Plan
+from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import Limits
 
 HOSTNAME = "sandbox"
 PYTHON_ARGUMENTS = ("-I", "-S", "-X", "utf8", "-c", "import sys,marshal;exec(marshal.load(sys.stdin.buffer))")
 """What a backend gives the lane's Python, which then reads the runner's code from its stdin."""
+OVERLAYS = (Mode.VIEW, Mode.CACHE)
 USER_MARKS, TRUSTED_MARKS = "user.overlay.", "trusted.overlay."
 
 
@@ -51,6 +52,15 @@ class Backend(ABC):
     """The prefix of the extended attributes with which a view marks its upper folder."""
     cgroup_advice: str
     """What the user can do if one of a lane's limits is not enforced by a cgroup."""
+
+    @property
+    @abstractmethod
+    def has_cgroups(self) -> bool:
+        """Whether it expects the kernel to enforce a lane's memory and processes. The runner finds out for sure."""
+
+    @abstractmethod
+    def can_run(self, image: str | None, runtime: str | None) -> bool:
+        """Whether it expects to start lanes of this image and runtime. It may make a short trial."""
 
     @abstractmethod
     def why_no_view(self) -> str | None:

@@ -6,6 +6,7 @@ Nothing relies on that having worked: the runner reads its limits back, and itse
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -23,11 +24,11 @@ from queue import SimpleQueue
 from sandbox.errors import SetupError
 from sandbox.fs import linux
 from sandbox.fs.paths import within
-from sandbox.lanes.backends.backend import HOSTNAME, PYTHON_ARGUMENTS, Backend, Connection
+from sandbox.lanes.backends.backend import HOSTNAME, OVERLAYS, PYTHON_ARGUMENTS, Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Limits
 
-_OLDEST, _WITH_SIZES, _WITH_NO_USERNS, _WITH_VIEWS = (0, 4), (0, 7), (0, 8), (0, 11)
+_OLDEST, _WITH_SIZES, _WITH_NO_USERNS = (0, 4), (0, 7), (0, 8)
 _INSTALL = "Install your system's bubblewrap package (on Debian or Ubuntu: sudo apt install bubblewrap)."
 _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
@@ -38,6 +39,8 @@ _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = {"memory", "pids"}
 _CPU_PERIOD = 100_000
+_MOUNT_VIEWS, _APPARMOR_PROFILE = (Path(__file__).with_name(name) for name in ("mount_views.py", "bwrap.apparmor"))
+_APPARMOR_FORBIDS = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
 
 def find(workspace: str) -> Bubblewrap:
@@ -62,25 +65,44 @@ def remove_leftovers(scratch: Path) -> None:
 
 class Bubblewrap(Backend):
     name = "bubblewrap"
-    cgroup_advice = "For the kernel to enforce it, run under `systemd-run --user --scope` on cgroup v2, or use Docker."
+    cgroup_advice = (
+        "For the kernel to enforce it, use Docker, or on cgroup v2 start the agent under "
+        "`systemd-run --user --scope -p Delegate=yes`. If systemd does not give your user the `cpu` controller, root "
+        "can add `Delegate=cpu memory pids` under `[Service]` with `systemctl edit user@.service`."
+    )
 
     def __init__(self, program: str, version: tuple[int, ...]) -> None:
         self._program, self._version = program, version
         self.version = ".".join(map(str, version))
 
     def why_no_view(self) -> str | None:
-        if self._version < _WITH_VIEWS:
-            return f"bubblewrap {self.version} cannot make one. Install 0.11 or later, or use Docker."
         if os.stat(self._program).st_mode & 0o4000:
             return f"{self._program} is setuid, and so refuses to make one. Install an ordinary build, or use Docker."
         return None
 
+    def can_run(self, image: str | None, runtime: str | None) -> bool:
+        """The trial has an empty root, so that not finding its program means that all else has worked."""
+        if image or runtime:
+            return False
+        trial = [self._program, *_ISOLATION, "--proc", "/proc", "--", "/nonexistent"]
+        return b"execvp" in subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={}).stderr
+
+    @property
+    def has_cgroups(self) -> bool:
+        return _parent_cgroup() is not None
+
     def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
-        if plan.image:
-            raise SetupError(
-                f"The policy names the image {plan.image}, and only Docker runs images. "
-                "Start a Docker engine, or remove `image:` from the policy."
-            )
+        for key, value in (("image", plan.image), ("runtime", plan.runtime)):
+            if value:
+                raise SetupError(
+                    f"The policy names the {key} {value}, and only Docker runs {key}s. "
+                    f"Start a Docker engine, or remove `{key}:` from the policy."
+                )
+        launcher, inherited = [self._program], []
+        if views := [mount for mount in plan.mounts if mount.mode in OVERLAYS]:
+            inherited.append(_user_namespace(self._program))
+            layers = (path for view in views for path in (view.upper, view.work, view.source, *view.lowers, ","))
+            launcher = [sys.executable, "-I", "-S", str(_MOUNT_VIEWS), str(inherited[0]), *layers, "--", *launcher]
         options = list(_ISOLATION)
         if self._version >= _WITH_NO_USERNS:
             options.append("--disable-userns")
@@ -102,7 +124,7 @@ class Bubblewrap(Backend):
             options += ["--ro-bind", cgroup, "/sys/fs/cgroup"]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
         process = _BubblewrapProcess(cgroup, devices)
-        process.start(self._program, options, [plan.python, *PYTHON_ARGUMENTS], host_nodes)
+        process.start(launcher, inherited, options, [plan.python, *PYTHON_ARGUMENTS], host_nodes)
         return process
 
 
@@ -112,7 +134,9 @@ class _BubblewrapProcess(Connection):
     def __init__(self, cgroup: str | None, devices: Path) -> None:
         self._cgroup, self._devices = cgroup, devices
 
-    def start(self, program: str, options: list[str], command: list[str], host_nodes: list[str]) -> None:
+    def start(
+        self, launcher: list[str], inherited: list[int], options: list[str], command: list[str], host_nodes: list[str]
+    ) -> None:
         """`host_nodes` are the host's own device nodes that the lane gets, and must not be able to change."""
         self._stderr = tempfile.TemporaryFile(buffering=0, dir=self._devices.parent)  # noqa: SIM115
         self.socket, theirs = socket.socketpair()
@@ -124,11 +148,11 @@ class _BubblewrapProcess(Connection):
                 if host_nodes:
                     _make_read_only(host_nodes)
                 process = subprocess.Popen(
-                    [program, "--args", str(reader), "--", *command],
+                    [*launcher, "--args", str(reader), "--", *command],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=self._stderr,
-                    pass_fds=[reader],
+                    pass_fds=[reader, *inherited],
                     env={},
                     cwd="/",
                     start_new_session=True,
@@ -145,7 +169,7 @@ class _BubblewrapProcess(Connection):
                 self._parent.start()
                 process = started.get()
             if isinstance(process, OSError):
-                raise SetupError(f"Cannot start {program}: {process.strerror}.")
+                raise SetupError(f"Cannot start {launcher[-1]}: {process.strerror}.")
             self._process = process
             if self._cgroup:  # bubblewrap is still waiting for its options, so it has no child yet
                 _enter_cgroup(self._cgroup, process.pid)
@@ -153,12 +177,7 @@ class _BubblewrapProcess(Connection):
 
     def stderr_tail(self) -> str:
         text = os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace").strip()
-        if re.search("namespace|uid map|RTM_NEWADDR", text):
-            text += (
-                " (This machine may not let ordinary programs make user namespaces. Allow them, or on Ubuntu give "
-                "bwrap an AppArmor profile with `userns`, or use Docker.)"
-            )
-        return text
+        return _with_remedy(text) if re.search("namespace|uid map|RTM_NEWADDR", text) else text
 
     def dispose(self, timeout: float) -> None:
         self._parent.join(timeout)
@@ -180,9 +199,45 @@ class _BubblewrapProcess(Connection):
 
 
 def _options_for(mount: Mount) -> list[str]:
-    if mount.mode is Mode.VIEW:
-        return ["--overlay-src", mount.source, "--overlay", mount.upper, mount.work, mount.target]
+    if mount.mode in OVERLAYS:
+        return ["--bind", mount.upper, mount.target]
     return [_OPTIONS[mount.mode], mount.source, mount.target]
+
+
+@cache
+def _user_namespace(program: str) -> int:
+    """A descriptor of a user namespace in which this user may mount. Raises `SetupError` if the machine forbids that.
+
+    bubblewrap makes it, so that where AppArmor allows that only to named programs, the one profile is enough. It is
+    kept waiting for its map of users, and so never gets as far as running anything.
+    """
+    command = [program, "--unshare-user", "--info-fd", "1", "--userns-block-fd", "0", "--", "/nonexistent"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={}, start_new_session=True) as maker:
+        assert maker.stdout and maker.stderr
+        if not (info := maker.stdout.read()):
+            raise SetupError(_with_remedy(maker.stderr.read().decode(errors="replace").strip()))
+        try:
+            child = Path("/proc", str(json.loads(info)["child-pid"]))
+            (child / "setgroups").write_text("deny")
+            (child / "uid_map").write_text(f"{os.getuid()} {os.getuid()} 1")
+            (child / "gid_map").write_text(f"{os.getgid()} {os.getgid()} 1")
+            return os.open(child / "ns/user", os.O_RDONLY)
+        except OSError as error:
+            raise SetupError(_with_remedy(f"Cannot set up a user namespace: {error.strerror}")) from None
+        finally:
+            os.killpg(maker.pid, signal.SIGKILL)
+
+
+def _with_remedy(failure: str) -> str:
+    """What to do about a user namespace that could not be made, or was made with no rights in it."""
+    with suppress(OSError):
+        if _APPARMOR_FORBIDS.read_text().strip() == "1":
+            return (
+                f"{failure} (AppArmor forbids user namespaces here. To allow them for bubblewrap, run `sudo cp "
+                f"{_APPARMOR_PROFILE} /etc/apparmor.d/bwrap && sudo apparmor_parser -r /etc/apparmor.d/bwrap`.)"
+            )
+    return f"{failure} (This machine may not let ordinary programs make user namespaces. Allow them, or use Docker.)"
 
 
 def _copy_of_device(node: str, folder: Path) -> str | None:

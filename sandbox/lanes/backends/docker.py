@@ -1,4 +1,4 @@
-"""Lanes as Docker containers. Each removes itself, and its volumes, when its stdin closes.
+"""Lanes as containers of Docker, or of Podman through the same API. Each removes itself when its stdin closes.
 
 The SDK creates, starts and removes them. Importing it takes over 100 ms, so the engine is found and asked what it is
 without the SDK: judging a call needs that much, and so does falling back to another backend.
@@ -29,7 +29,15 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import SetupError
 from sandbox.fs import linux, nofollow
-from sandbox.lanes.backends.backend import HOSTNAME, PYTHON_ARGUMENTS, TRUSTED_MARKS, USER_MARKS, Backend, Connection
+from sandbox.lanes.backends.backend import (
+    HOSTNAME,
+    OVERLAYS,
+    PYTHON_ARGUMENTS,
+    TRUSTED_MARKS,
+    USER_MARKS,
+    Backend,
+    Connection,
+)
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Limits
 from sandbox.text import visible
@@ -67,6 +75,9 @@ class DockerEngine:
     remaps_users: bool
     limits_cpus: bool
     on_this_kernel: bool
+    has_cgroups: bool = True
+    podman: bool = False
+    runtimes: tuple[str, ...] = ()
 
 
 def find(workspace: str) -> Docker:
@@ -83,16 +94,16 @@ def remove_leftovers(scratch: Path) -> None:
     with client_of(describe_engine(os.readlink(link)), "remove what a dead sandbox left") as client:
         for container in client.containers(all=True, quiet=True, filters=theirs):
             _remove(client, container["Id"])
-        for volume in client.volumes(filters=theirs)["Volumes"] or ():
-            client.remove_volume(volume["Name"], force=True)
+        _remove_volumes(client, [volume["Name"] for volume in client.volumes(filters=theirs)["Volumes"] or ()])
 
 
 def find_socket() -> str:
     """`DOCKER_HOST`, else the chosen context, else the usual places."""
     host = os.environ.get("DOCKER_HOST") or _host_of_context()
     if not host:
-        rootless = os.path.join(os.environ.get("XDG_RUNTIME_DIR", "/nonexistent"), "docker.sock")
-        usable = (path for path in (_DEFAULT_SOCKET, rootless) if os.access(path, os.W_OK))
+        own = os.environ.get("XDG_RUNTIME_DIR", "/nonexistent")
+        usual = (_DEFAULT_SOCKET, f"{own}/docker.sock", f"{own}/podman/podman.sock", "/run/podman/podman.sock")
+        usable = (path for path in usual if os.access(path, os.W_OK))
         return next(usable, _DEFAULT_SOCKET)
     if not host.startswith("unix://"):
         raise SetupError(
@@ -125,16 +136,21 @@ def describe_engine(path: str) -> DockerEngine:
 
 
 def from_info(path: str, api: str, info: dict[str, Any]) -> DockerEngine:
-    security = info.get("SecurityOptions") or ()
+    security, podman = info.get("SecurityOptions") or (), "BuildahVersion" in info
+    rootless = "name=rootless" in security or bool(info.get("Rootless"))
+    has_cgroups = info.get("CgroupDriver") != "none" and not (rootless and info.get("CgroupVersion") == "1")
     return DockerEngine(
         path=path,
         api=".".join(map(str, min(tuple(map(int, api.split("."))), MAX_API_VERSION))),
         version=info["ServerVersion"],
         cpus=info["NCPU"],
-        rootless="name=rootless" in security,
+        rootless=rootless,
         remaps_users="name=userns" in security,
-        limits_cpus=bool(info.get("CpuCfsQuota")),
+        limits_cpus=has_cgroups and bool(info.get("CpuCfsQuota")),
         on_this_kernel=info["KernelVersion"] == os.uname().release and "Desktop" not in info["OperatingSystem"],
+        has_cgroups=has_cgroups,
+        podman=podman,
+        runtimes=() if podman else tuple(info.get("Runtimes") or ()),  # Podman lists some, and ignores the choice.
     )
 
 
@@ -161,12 +177,23 @@ def _lookup(file: Path, *keys: str) -> str | None:
 
 class Docker(Backend):
     name = "docker"
-    cgroup_advice = "Give the engine that cgroup controller (a rootless one needs cgroup v2 with delegation)."
+    cgroup_advice = (
+        "For the kernel to enforce it, the engine needs that cgroup controller. A rootless one needs cgroup v2, and "
+        "`Delegate=cpu memory pids` under `[Service]`, which root can add with `systemctl edit user@.service`."
+    )
 
     def __init__(self, engine: DockerEngine, view_marks: str = USER_MARKS) -> None:
         self._engine, self.view_marks = engine, view_marks
         self.on_this_kernel = engine.on_this_kernel
-        self.version = self._engine.version + (" (rootless)" if self._engine.rootless else "")
+        traits = [name for name, given in (("Podman", engine.podman), ("rootless", engine.rootless)) if given]
+        self.version = engine.version + (f" ({', '.join(traits)})" if traits else "")
+
+    @property
+    def has_cgroups(self) -> bool:
+        return self._engine.has_cgroups
+
+    def can_run(self, image: str | None, runtime: str | None) -> bool:
+        return bool(image or self._engine.on_this_kernel) and runtime in (None, *self._engine.runtimes)
 
     def why_no_view(self) -> str | None:
         if not self._engine.on_this_kernel:
@@ -179,6 +206,12 @@ class Docker(Backend):
                 "This Docker engine runs in a virtual machine, which cannot use the host's toolchain. "
                 "Run `sandbox image build`, and name the image under `image:` in the policy."
             )
+        if plan.runtime not in (None, *self._engine.runtimes):
+            has = f"It has {', '.join(self._engine.runtimes)}" if self._engine.runtimes else "Use Docker's own engine"
+            raise SetupError(
+                f"The policy names the runtime {plan.runtime}, which this engine does not offer, so nothing runs. "
+                f"{has}. docs/installing.md#gvisor says how to add gVisor."
+            )
         with suppress(FileExistsError):
             os.symlink(self._engine.path, scratch / _ENGINE_LINK)
         with client_of(self._engine, "start a container") as client, ExitStack() as on_failure:
@@ -187,12 +220,17 @@ class Docker(Backend):
                 offer = _SocketOffer.open(scratch)
                 on_failure.callback(offer.close)
                 plan = offer.added_to(plan)
-            container = _create(client, self.configure(plan, limits, scratch.name), plan)
+            config = self.configure(plan, limits, scratch.name)
+            volumes: list[str] = []
+            on_failure.callback(_remove_volumes, client, volumes)
+            if self._engine.podman:
+                _adapt_to_podman(client, config["HostConfig"], volumes)
+            container = _create(client, config, plan)
             on_failure.callback(_remove, client, container)
             relayed = on_failure.enter_context(_attach(client, container))
             _start(client, container, plan)
             on_failure.pop_all()
-        return _Container(self._engine, container, relayed, offer)
+        return _Container(self._engine, container, volumes, relayed, offer)
 
     def configure(self, plan: Plan, limits: Limits, owner: str) -> dict[str, Any]:
         """The request that creates a lane's container."""
@@ -210,6 +248,7 @@ class Docker(Backend):
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
             "HostConfig": {
                 "AutoRemove": True,
+                "Runtime": plan.runtime or "",
                 "Init": False,
                 "ReadonlyRootfs": True,
                 "ReadonlyPaths": [*_READ_ONLY, *(_cgroup_mounts() if self._engine.remaps_users else ())],
@@ -231,12 +270,13 @@ class Docker(Backend):
 
     def _mount(self, mount: Mount, labels: dict[str, str]) -> dict[str, Any]:
         _check_names(mount)
-        if mount.mode is not Mode.VIEW:
+        if mount.mode not in OVERLAYS:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
-        lower, upper, work = (re.sub(r"([\\,:])", r"\\\1", path) for path in (mount.source, mount.upper, mount.work))
+        layers = (mount.upper, mount.work, mount.source, *mount.lowers)
+        upper, work, *lowers = (re.sub(r"([\\,:])", r"\\\1", path) for path in layers)
         redirects = "on" if mount.source == mount.target else "off"  # Only the workspace's scan can follow them.
         marks = f"redirect_dir={redirects}" if self.view_marks == TRUSTED_MARKS else "userxattr"
-        options = f"lowerdir={lower},upperdir={upper},workdir={work},{marks},index=off,metacopy=off"
+        options = f"lowerdir={':'.join(lowers)},upperdir={upper},workdir={work},{marks},index=off,metacopy=off"
         driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": options}}
         volume = {"NoCopy": True, "Labels": labels, "DriverConfig": driver}
         return {"Type": "volume", "Target": mount.target, "VolumeOptions": volume}
@@ -271,8 +311,14 @@ class _Container(Connection):
     """`relayed` is the engine's socket. Beside a direct one it still carries stderr, and the lane ends with either."""
 
     def __init__(
-        self, engine: DockerEngine, container: str, relayed: socket.socket, offer: _SocketOffer | None
+        self,
+        engine: DockerEngine,
+        container: str,
+        volumes: list[str],
+        relayed: socket.socket,
+        offer: _SocketOffer | None,
     ) -> None:
+        self._volumes = volumes
         self.socket = self._relayed = relayed
         self.direct_address = _DIRECT_SOCKET if offer else None
         self._engine, self._id, self._offer = engine, container, offer
@@ -326,6 +372,7 @@ class _Container(Connection):
         with suppress(SetupError), client_of(self._engine, "remove a container") as client:
             if not timeout or not _await_removal(client, self._id, timeout):
                 _remove(client, self._id)
+            _remove_volumes(client, self._volumes)
 
 
 @contextmanager
@@ -353,9 +400,40 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
         raise SetupError(f"Docker has no image called {plan.image}. Pull it, or make it with `sandbox image build`.")
     with _importing:
         if not client.images(config["Image"], quiet=True):
-            repository, _, tag = config["Image"].partition(":")
-            client.import_image_from_data(_archive(_links(plan)), repository, tag, changes=[f"LABEL {LABEL}=host"])
+            # Podman 4 drops a tag that is given apart from the name.
+            client.import_image_from_data(_archive(_links(plan)), config["Image"], changes=[f"LABEL {LABEL}=host"])
     return str(client.create_container_from_config(config, name)["Id"])
+
+
+def _adapt_to_podman(client: APIClient, host: dict[str, Any], made: list[str]) -> None:
+    """Say in other ways what Podman would ignore or misread. The names of the volumes that this makes go to `made`.
+
+    It ignores `ReadonlyPaths`, and the options of an anonymous volume, which it mounts empty. It joins the fields of
+    one of `Mounts` with commas, and those of one of `Binds` with colons, and escapes neither.
+    """
+    mounts, host["Mounts"], host["Binds"] = host["Mounts"], [], []
+    host["Tmpfs"] = {"/dev": "ro,dev,mode=755"}
+    for mount in mounts:
+        if options := mount.pop("VolumeOptions", None):
+            driver = options["DriverConfig"]
+            made.append(client.create_volume(None, driver["Name"], driver["Options"], options["Labels"])["Name"])
+            mount["Source"] = made[-1]
+        names = mount["Source"] + mount["Target"]
+        if ":" not in names:
+            flags = "nocopy" if options else "ro,rbind" if mount["ReadOnly"] else "rw,rbind"
+            host["Binds"].append(f"{mount['Source']}:{mount['Target']}:{flags}")
+        elif re.search(r'[,="\n]', names):
+            raise SetupError(
+                f"{visible(mount['Target'])} has to be mounted, but Podman would misread a name with such "
+                "punctuation. Rename it, or use --backend bubblewrap."
+            )
+        else:
+            host["Mounts"].append(mount)
+
+
+def _remove_volumes(client: APIClient, names: list[str]) -> None:
+    for name in names:
+        client.remove_volume(name, force=True)
 
 
 def _attach(client: APIClient, container: str) -> socket.socket:
@@ -414,7 +492,7 @@ def _cgroup_mounts() -> list[str]:
 
 def _check_names(mount: Mount) -> None:
     """The engine's JSON would turn any other name into a different one, and leave the real file uncovered."""
-    for path in (mount.target, mount.source, mount.upper, mount.work):
+    for path in (mount.target, mount.source, mount.upper, mount.work, *mount.lowers):
         try:
             path.encode()
         except UnicodeEncodeError:

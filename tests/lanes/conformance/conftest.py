@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sandbox.lanes.backends import docker
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
@@ -75,9 +76,16 @@ class LaneDriver:
         time.sleep(0.05)  # an ordinary user may look only at the waiting shell, which was not there yet
         return self.runner_pid(lane)
 
+    @property
+    def on_podman(self):
+        return "Podman" in self.lanes.backend.version
+
     @staticmethod
     def docker(*arguments):
-        return subprocess.run(["docker", *arguments], capture_output=True, text=True, check=True).stdout.split()
+        engine = ("--host", f"unix://{docker.find_socket()}")
+        return subprocess.run(
+            ["docker", *engine, *arguments], capture_output=True, text=True, check=True
+        ).stdout.split()
 
 
 @pytest.fixture(scope="session")

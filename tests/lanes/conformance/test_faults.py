@@ -33,11 +33,11 @@ def owners():
     return set(os.listdir(places.state_dir() / "scratch"))
 
 
-def on_engine(driver, owner):
+def on_engine(driver, owner, volumes=True):
     if driver.backend != "docker":
         return []
     theirs = ("-q", "--filter", f"label={OWNER_LABEL}={owner}")
-    return driver.docker("ps", "-a", *theirs) + driver.docker("volume", "ls", *theirs)
+    return driver.docker("ps", "-a", *theirs) + (driver.docker("volume", "ls", *theirs) if volumes else [])
 
 
 def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scratch(new_driver, workspace, backend):
@@ -51,11 +51,11 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
             assert len(on_engine(survivor, dead)) >= (4 if backend == "docker" else 0)
         finally:
             host.kill()
-    until(lambda: not sleepers(marker) and not on_engine(survivor, dead))
+    until(lambda: not sleepers(marker) and not on_engine(survivor, dead, volumes=not survivor.on_podman))
     successor = new_driver()
     successor.say("true")
     successor.door.close()
-    assert owners() == ours
+    assert (owners(), on_engine(survivor, dead)) == (ours, [])
     assert survivor.say("cat /tmp/note") == "mine"
 
 

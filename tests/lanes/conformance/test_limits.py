@@ -29,7 +29,7 @@ def python(driver, code):
 def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
     with small.lanes.lease(Lane.READ) as lease:
         enforcers = lease.lane.enforcers
-    allowed = {"cgroup"} if small.backend == "docker" else {"cgroup", "runner"}
+    allowed = {"cgroup"} if small.backend == "docker" and small.lanes.backend.has_cgroups else {"cgroup", "runner"}
     assert {enforcers["memory"], enforcers["processes"]} <= allowed
 
 

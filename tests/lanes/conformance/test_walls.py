@@ -118,7 +118,8 @@ def test_file_operations_are_served_beside_a_running_command(driver):
 
 
 def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backend, shared_drivers):
-    workspace, upper, work = (tmp_path / name for name in ("a,b:c\\d e", "up,per", "wo:rk"))
+    name = "a,b\\d e" if shared_drivers(backend).on_podman else "a,b:c\\d e"
+    workspace, upper, work = (tmp_path / name for name in (name, "up,per", "wo:rk"))
     for folder in (workspace, upper, work):
         folder.mkdir()
     (workspace / "old").write_text("old")
@@ -126,7 +127,11 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
     assert driver.door.views.why_unavailable() is None
     plan, marker = driver.door.mounts.plan(Lane.PREVIEW), sleep_marker()
     layers = {"upper": str(upper), "work": str(work)}
-    mounts = tuple(replace(mount, **layers) if mount.mode is Mode.VIEW else mount for mount in plan.mounts)
+    mounts = tuple(
+        replace(mount, **layers) if mount.target == str(workspace) else mount
+        for mount in plan.mounts
+        if mount.target == str(workspace) or mount.mode not in (Mode.VIEW, Mode.CACHE)
+    )
     lane = driver.lanes.launch(replace(plan, mounts=mounts))
     finished = lane.run(driver.process(f"cat old; echo new > new; setsid sleep {marker} &", keep_children=True))
     assert not sleepers(marker)
