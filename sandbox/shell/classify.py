@@ -183,6 +183,7 @@ def _apply_traits(traits: dict[str, str], facts: CommandFacts) -> None:
     if "unsure" in traits:
         facts.doubt(f"{traits['unsure']} only reads in ordinary use")
     facts.git_state = "git" in traits or "config" in traits or "hooks" in traits
+    facts.writes_unnamed = "write" in traits
     facts.local = "job" in traits or "peek" in traits
     facts.configured |= "configured" in traits
     if facts.git_state:
@@ -223,6 +224,7 @@ def _apply_values(values: list[tuple[str, Word]], network_user: str | None, fact
         examine("\n".join(scripts), facts)
     if network_user:
         loopback = [host is not None and is_loopback(host) for host in reached]
+        facts.connects = True
         facts.local |= any(loopback)
         facts.network = not (loopback and all(loopback))
         what = "uses the network" if facts.network else "talks to a local service"

@@ -194,6 +194,8 @@ def make_command(
         unplaced=paths.unplaced,
         network=facts.network,
         hosts=tuple(dict.fromkeys(facts.hosts)),
+        connects=facts.connects,
+        writes_unnamed=facts.writes_unnamed,
         git_state=facts.git_state,
         local=facts.local,
         needs=tuple(facts.needs),
