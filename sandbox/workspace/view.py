@@ -27,7 +27,7 @@ from sandbox.errors import SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
 from sandbox.fs.linux import file_time_boundary
-from sandbox.fs.paths import names_in, read_regular, status
+from sandbox.fs.paths import beneath, names_in, read_regular, status
 from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
@@ -160,6 +160,15 @@ class ViewLease:
     def __init__(self, view: View, marks: str, limit: int, release: Callable[[], None]) -> None:
         self.upper = str(view.folder / "upper")
         """What the command wrote. Untrusted, and there until `release`."""
+        self.git_layer = next(
+            (
+                (os.path.relpath(path, view.workspace), str(view.folder / "git"))
+                for path in viewed(view.plan)
+                if path != view.workspace
+            ),
+            None,
+        )
+        """Where the git folder lies outside the workspace: its path from there, and what the command wrote in it."""
         self.marks = marks
         """How the names of the overlay's own extended attributes begin."""
         self.root_mode = view.root_mode
@@ -257,13 +266,20 @@ def remove_abandoned_layers(lanes: LanePool, mounts: MountSupervisor, root: Path
                     _remove_layers(lanes, mounts, folder)
 
 
+def viewed(plan: Plan) -> list[str]:
+    """The host's folders that a plan has overlays on: the workspace, and its git folder if that lies outside."""
+    return [mount.target for mount in plan.mounts if mount.mode is Mode.VIEW and mount.source == mount.target]
+
+
 def _with_layers(lanes: LanePool, mounts: MountSupervisor, plan: Plan, folder: Path, root_mode: int) -> Plan:
     """The plan, with new upper and work folders for each overlay. That of /tmp is where `limits.scratch` counts it."""
     layered = []
     for mount in plan.mounts:
         if mount.mode is Mode.VIEW:
             upper, work, mode = folder / "upper", folder / "work", root_mode
-            if mount.target != lanes.workspace:
+            if mount.source == mount.target != lanes.workspace:
+                upper, work, mode = folder / "git", folder / "git-work", 0o755
+            elif mount.target != lanes.workspace:
                 way = os.path.basename(mount.source)
                 upper, work, mode = mounts.tmp.layer(folder.name) / way, folder / f"work-{way}", 0o755
             upper.mkdir(parents=True)
@@ -276,6 +292,7 @@ def _with_layers(lanes: LanePool, mounts: MountSupervisor, plan: Plan, folder: P
 
 def _remove_layers(lanes: LanePool, mounts: MountSupervisor, folder: Path) -> None:
     nofollow.remove(folder / "upper")
+    nofollow.remove(folder / "git")
     mounts.tmp.drop(folder.name)
     try:
         nofollow.remove(folder)
@@ -288,9 +305,10 @@ def _remove_layers(lanes: LanePool, mounts: MountSupervisor, folder: Path) -> No
 
 def _looked_up_at_start(plan: Plan, workspace: str) -> list[str]:
     named = [mount.target for mount in plan.mounts] + [part for _, value in plan.env for part in value.split(":")]
-    found = {workspace}
+    roots = {workspace, *viewed(plan)}
+    found = set(roots)
     for path in named:
-        while path.startswith(workspace + "/") and path not in found:
+        while beneath(path, roots) and path not in found:
             found.add(path)
             path = os.path.dirname(path)
     return sorted(found)

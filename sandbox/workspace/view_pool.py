@@ -22,12 +22,12 @@ from threading import Condition, Thread
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs.linux import can_mark, file_time_boundary, mount_types
-from sandbox.fs.paths import within
+from sandbox.fs.paths import covered, within
 from sandbox.lanes.pool import LanePool
 from sandbox.lanes.scratch import CLOSED
 from sandbox.model import NO_ACCESS, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers
+from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers, viewed
 
 MAX_RENEWALS = 8
 """Spares started between two leases, so that a busy workspace does not keep the engine busy."""
@@ -77,6 +77,10 @@ class Views:
             return self._why_not_on_this_machine
         except SetupError as error:  # There is no backend yet, but there may be one at the next call.
             return str(error)
+
+    def cover(self, path: str) -> bool:
+        """Whether a command on a view can write at an absolute path."""
+        return within(path, self._lanes.workspace) or covered(path, viewed(self._mounts().plan(Lane.PREVIEW)))
 
     @cached_property
     def _why_not_on_this_machine(self) -> str | None:
