@@ -108,6 +108,7 @@ def open_lane(
     A plan that has caches needs their layers, which the lane ends when it closes.
     """
     mounted = replace(plan, mounts=caches.mounts(backend)) if caches else plan
+    on_this_kernel = backend.on_this_kernel and not plan.runtime  # gVisor, for one, is a kernel of its own.
     settings = {
         "env": dict(plan.env),
         "image": bool(plan.image),
@@ -116,7 +117,7 @@ def open_lane(
         "processes": limits.processes,
         "cpus": limits.cpus,
         "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),
-        "confined_to": _confinement(mounted) if backend.on_this_kernel and linux.has_landlock() else None,
+        "confined_to": _confinement(mounted) if on_this_kernel and linux.has_landlock() else None,
         "spares": not plan.has_view,  # bash's start would touch the view
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,

@@ -98,7 +98,8 @@ class LanePool:
         """The backend in use. Raises `SetupError` if there is none."""
         if self._chosen is None:
             with self._lock:
-                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace)
+                image, runtime = self.policy.image, self.policy.runtime
+                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace, image, runtime)
         return self._chosen
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
