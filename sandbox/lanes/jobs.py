@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import os
 import shlex
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.errors import LaneError, ToolError
 from sandbox.lanes.lane import GRACE, LiveLane
 from sandbox.lanes.stream import Exchange, skip_unstarted, split_unfinished
-from sandbox.model import Captured, Ending, Job, Note
+from sandbox.model import Access, Captured, Ending, Job, Note, Process
 from sandbox.text import visible
 
+if TYPE_CHECKING:
+    from sandbox.lanes.terminal_screen import TerminalScreen
+
 MAX_FINISHED_JOBS = 50
+MAX_EMULATED = 128 << 10
+"""Bytes of a terminal's output that one reading puts on its screen. The middle of more is left out."""
 _LIMITS = (Ending.MEMORY, Ending.PROCESSES, Ending.SCRATCH)
 
 
@@ -28,6 +35,23 @@ class _JobRecord:
     last_output: Captured = field(default_factory=Captured)
     unfinished: bytes = b""
     """The start of a character whose end the job has not yet written."""
+    cwd: str = ""
+    screen: TerminalScreen | None = None
+    """Only a job with a terminal has one."""
+    unsent: str = ""
+
+
+class TerminalFacts(NamedTuple):
+    """A running job's terminal."""
+
+    command: str
+    cwd: str
+    """Where the job started."""
+    access: Access
+    unsent: str
+    """What has been typed, and not yet acted on."""
+    readers: list[tuple[str, list[str]]]
+    """The directory and the first words of each process that reads it, as the lane tells them."""
 
 
 class JobTable:
@@ -55,8 +79,46 @@ class JobTable:
     def running_in(self, lane: LiveLane) -> list[str]:
         return [record.job.id for record in list(self._running.values()) if record.lane is lane]
 
+    def lanes(self) -> set[LiveLane]:
+        """Those in which a job runs."""
+        return {record.lane for record in list(self._running.values())}
+
     def output(self, job: str, wait: float, keep: int) -> tuple[Job, Captured]:
-        record, output = self._record(job), None
+        record = self._record(job)
+        if record.screen is None:
+            return self._raw_output(record, wait, keep)
+        state, raw = self._raw_output(record, wait, MAX_EMULATED)
+        head, tail = (record.screen.read(part).encode() if part else b"" for part in (raw.head, raw.tail))
+        missing = raw.size - len(raw.head) - len(raw.tail)
+        return state, _shorten(replace(raw, head=head, tail=tail, size=len(head) + missing + len(tail)), keep)
+
+    def terminal(self, job: str) -> TerminalFacts:
+        record = self._with_terminal(job)
+        readers = record.lane.terminal_readers(record.exchange)
+        return TerminalFacts(record.job.command, record.cwd, record.lane.access, record.unsent, readers)
+
+    def type(self, job: str, text: str, unsent: str, then_unsent: str) -> None:
+        record = self._with_terminal(job)
+        with self._lock:
+            if record.unsent != unsent:
+                raise ToolError("Nothing was typed, since another call has typed into the job meanwhile. Try again.")
+            record.unsent = then_unsent
+        record.exchange.send({"input": True}, os.fsencode(text))
+
+    def _with_terminal(self, job: str) -> _JobRecord:
+        record = self._record(job)
+        if not record.job.running:
+            raise ToolError(
+                f"Job {job} is over, so nothing can be typed into it. Read its last output with job_output."
+            )
+        if record.screen is None:
+            raise ToolError(
+                f"Job {job} has no terminal to type into. Start it with bash, background=true and tty=true."
+            )
+        return record
+
+    def _raw_output(self, record: _JobRecord, wait: float, keep: int) -> tuple[Job, Captured]:
+        output = None
         if record.job.running:
             with suppress(LaneError):
                 output = record.lane.read_job(record.exchange, wait, keep)
@@ -83,10 +145,14 @@ class JobTable:
                 record.lane.close()
                 record.over.wait(GRACE)
 
-    def adopt(self, lane: LiveLane, exchange: Exchange, command: str | tuple[str, ...]) -> str:
+    def adopt(self, lane: LiveLane, exchange: Exchange, process: Process) -> str:
         """Take over a command that lives on after its call, and give it an id."""
-        text = command if isinstance(command, str) else shlex.join(command)
-        record = _JobRecord(Job(str(next(self._numbers)), text, True, None), lane, exchange)
+        text = process.command if isinstance(process.command, str) else shlex.join(process.command)
+        record = _JobRecord(Job(str(next(self._numbers)), text, True, None), lane, exchange, cwd=process.cwd)
+        if process.tty:
+            from sandbox.lanes.terminal_screen import TerminalScreen  # pyte is slow to load.
+
+            record.screen = TerminalScreen()
         with self._lock:
             for old in [job for job in self._records if job not in self._running][:-MAX_FINISHED_JOBS]:
                 del self._records[old]

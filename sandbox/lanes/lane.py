@@ -43,10 +43,11 @@ from sandbox.lanes.stream import (
     optional_field,
     parse_captures,
     parse_finished,
+    parse_readers,
     raise_error,
     required_field,
 )
-from sandbox.model import Captured, Ending, Finished, Job, Limits, OnOutput, Process, Remedy
+from sandbox.model import NO_ACCESS, Captured, Ending, Finished, Job, Limits, OnOutput, Process, Remedy
 from sandbox.runner.protocol import WINDOW
 from sandbox.text import size, visible
 
@@ -73,7 +74,7 @@ boot(tag, modules, settings)
 class JobKeeper(Protocol):
     """Takes over the commands that outlive their calls. See `JobTable`."""
 
-    def adopt(self, lane: LiveLane, exchange: Exchange, command: str | tuple[str, ...]) -> str: ...
+    def adopt(self, lane: LiveLane, exchange: Exchange, process: Process) -> str: ...
 
     def get(self, job: str) -> Job: ...
 
@@ -150,6 +151,8 @@ class LiveLane:
         caches: CacheLayers | None,
     ) -> None:
         self.plan, self.limits, self.caches = plan, limits, caches
+        self.access = NO_ACCESS
+        """What the call that it was started for was given."""
         self.enforcers: dict[str, str] = {}
         """What enforces `memory`, `processes` and `cpus`: a `cgroup`, the `runner`, or CPU `affinity`."""
         self.exposed: str | None = None
@@ -256,6 +259,19 @@ class LiveLane:
             reply = self._expect(exchange, wait + _REPLY_TIMEOUT)
             return None if "over" in reply[0] else (*parse_captures(reply, keep), Captured())[0]
 
+    def terminal_readers(self, job: Exchange) -> list[tuple[str, list[str]]]:
+        """The directory and the first words of each of a job's processes whose stdin is a terminal."""
+        with self._ending_on_failure(), self._stream.open() as exchange:
+            exchange.send({"op": "readers", "job": job.number})
+            return parse_readers(self._expect(exchange, _REPLY_TIMEOUT)[0])
+
+    def watched_inodes(self) -> set[int]:
+        """Those on which a process in the lane has an inotify watch."""
+        with self._ending_on_failure(), self._stream.open() as exchange:
+            exchange.send({"op": "watched"})
+            inodes = required_field(self._expect(exchange, _REPLY_TIMEOUT)[0], "inodes", list)
+            return {inode for inode in inodes if isinstance(inode, int)}
+
     def _launch(self, process: Process, background: bool) -> Finished:
         cancel = process.cancel
         if cancel and cancel.cancelled:
@@ -271,7 +287,7 @@ class LiveLane:
                 finished = parse_finished(reply, fields["keep"])
                 overfilled = scratch.overfilled()
             if reply[0].get("job") and self._jobs:
-                job = self._jobs.adopt(self, exchange, process.command)
+                job = self._jobs.adopt(self, exchange, process)
                 return replace(finished, job=job)
             if overfilled and finished.ending is Ending.EXIT:
                 return replace(finished, ending=Ending.SCRATCH)
@@ -422,7 +438,7 @@ def _run_request(process: Process, background: bool, keep_children: bool) -> tup
     script, argv = (process.command, ()) if isinstance(process.command, str) else ("", process.command)
     try:
         text = os.fsencode(script)
-        rest = os.fsencode("".join((process.cwd, *argv, *process.env, *process.env.values())))
+        rest = os.fsencode("".join((process.cwd, process.prelude, *argv, *process.env, *process.env.values())))
     except UnicodeEncodeError:
         raise ToolError("The command is not valid Unicode. Write odd bytes as escapes, such as $'\\xff'.") from None
     if b"\0" in text or b"\0" in rest:
@@ -438,6 +454,8 @@ def _run_request(process: Process, background: bool, keep_children: bool) -> tup
         "stdin": process.stdin is not None,
         "cwd": process.cwd,
         "env": process.env,
+        "prelude": process.prelude,
+        "tty": process.tty,
         "timeout": process.timeout,
         "keep": min(process.keep, MAX_KEEP),
         "spill": process.spill,

@@ -209,7 +209,7 @@ class LanePool:
                 if plan == (plan := self._mounts.plan(kind, access)):
                     raise
                 continue
-            kept = False
+            kept, lane.access = False, access
             try:
                 base = self._mounts.plan(kind)
                 if plan == (plan := base if access is NO_ACCESS else self._mounts.plan(kind, access)):

@@ -278,6 +278,9 @@ def parse_finished(reply: Reply, keep: int) -> Finished:
         raise ValueError("the exit code is out of range")
     if cwd is not None and (not cwd.startswith("/") or "\0" in cwd or len(cwd) > 4096):
         cwd = None  # the command itself can write this
+    variables = optional_field(fields, "variables", dict)
+    if variables and not all(isinstance(value, str | None) for value in variables.values()):
+        raise ValueError("a variable's value is not text")
     return Finished(
         Ending(required_field(fields, "result", str)),
         exit_code,
@@ -286,6 +289,7 @@ def parse_finished(reply: Reply, keep: int) -> Finished:
         cwd,
         None,
         required_field(fields, "killed", int),
+        variables,
     )
 
 
@@ -310,6 +314,17 @@ def parse_captures(reply: Reply, keep: int) -> list[Captured]:
         if size > first:
             head, tail = split_unfinished(head)[0], skip_unstarted(tail)
         found.append(Captured(head, tail, size, file, required_field(stream, "saved", int)))
+    return found
+
+
+def parse_readers(fields: dict[str, Any]) -> list[tuple[str, list[str]]]:
+    found = []
+    for reader in required_field(fields, "readers", list):
+        match reader:
+            case [str(cwd), list(words)] if "\0" not in cwd and all(isinstance(word, str) for word in words):
+                found.append((cwd, words))
+            case _:
+                raise ValueError("a process is described wrongly")
     return found
 
 

@@ -13,8 +13,13 @@ import _signal  # type: ignore[import-not-found]
 import os
 import resource
 
+from sandbox.runner import shell_report, terminal
 from sandbox.runner.hardening import TAG_LIMIT, LandlockDomains
 from sandbox.runner.loop import Loop, Outbox
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.runner.protocol import Fields
 
 _PAGE = resource.getpagesize()
 _UNTAGGED = resource.getrlimit(TAG_LIMIT)[1]
@@ -91,6 +96,27 @@ def written(pids: list[int]) -> int:
     return sum(counter(read_kernel_file(f"/proc/{pid}/io"), b"write_bytes:") for pid in pids)
 
 
+def watched_inodes() -> list[int]:
+    """The inodes on which any process has an inotify watch."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            for fd in os.scandir(f"/proc/{pid}/fd"):
+                if _link_text(fd.path) == "anon_inode:inotify":
+                    with open(f"/proc/{pid}/fdinfo/{fd.name}", "rb") as file:
+                        found += [int(part.split()[0], 16) for part in file.read().split(b" ino:")[1:]]
+        except OSError:
+            continue
+    return found
+
+
+def _link_text(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
 def read_kernel_file(path: str) -> bytes:
     """A small file of the kernel's, or nothing if it is gone."""
     try:
@@ -107,15 +133,18 @@ def counter(text: bytes, name: bytes) -> int:
 
 
 # One line, so that the command's own lines count from 1. Descriptor 3 brings the command as an assignment, and ends in
-# failure if the command's last directory is wanted. That is reported twice over: the trap covers `exit`, and the last
-# step covers a trap of the command's own.
-_REPORT = "[[ ${OLDPWD-} ]] && builtin pwd -P >|CWD_FILE"
+# failure if the command's last directory and variables are wanted. They are reported twice over: the trap covers
+# `exit`, and the last step covers a trap of the command's own.
+_REPORT = shell_report.COMMAND
 _RUN = 'exec 3<&-; SECONDS=0; eval "$BASH_EXECUTION_STRING"'
 _WAIT = (
     f"BASH_EXECUTION_STRING=; if . /dev/fd/3; then {_RUN}; else trap '{{ {_REPORT} || :; }} 2>/dev/null' EXIT; {_RUN}; "
     f"{{ __status=$?; builtin set +ex; builtin trap - DEBUG ERR; {_REPORT}; }} &>/dev/null; builtin exit $__status; fi"
 )
-_MAY_CHANGE_DIRECTORY = (b"cd", b"pushd", b"popd", b"source", b". ", b".\t", b"$", b"`", b"\\")
+_MAY_CHANGE_STATE = (
+    *(b"cd", b"pushd", b"popd", b"source", b". ", b".\t", b"$", b"`", b"\\"),
+    *(b"=", b"export", b"unset", b"declare", b"typeset", b"deactivate"),
+)
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 _PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
 _IGNORED_SIGNALS = [number for number in range(1, 32) if _signal.getsignal(number) == _signal.SIG_IGN]
@@ -131,9 +160,10 @@ def quote(word: str) -> str:
 
 
 class Child:
-    """A program in a process group of its own, with a tag. Whoever takes `stdout` and `stderr` closes them.
+    """A program in a process group of its own, with a tag. Whoever takes its `outputs` closes them.
 
-    `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null.
+    `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null. With `tty`, 0 must
+    be among them, and its three streams are one terminal.
     """
 
     def __init__(
@@ -145,21 +175,29 @@ class Child:
         env: dict[str, str],
         tag: int,
         inputs: list[int],
+        tty: bool = False,
     ) -> None:
         self.tag = tag
         ours: dict[int, int] = {}
         theirs: dict[int, int] = {}
+        # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
+        group: Fields = {} if tty else {"setpgroup": 0}
         try:
-            for fd in (1, 2):
+            if tty:
+                ours[1], theirs[0] = terminal.open_terminal()
+                ours[0], theirs[1], theirs[2] = os.dup(ours[1]), os.dup(theirs[0]), os.dup(theirs[0])
+                argv = terminal.taking_control([path, *argv[1:]])
+                path = argv[0]
+            for fd in () if tty else (1, 2):
                 ours[fd], theirs[fd] = os.pipe()
             for fd in inputs:
-                theirs[fd], ours[fd] = os.pipe()
+                if fd not in ours:
+                    theirs[fd], ours[fd] = os.pipe()
             actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in theirs.items()]
             if 0 not in inputs:
                 actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
-            # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
             self.pid = domains.spawn(
-                lambda: os.posix_spawn(path, argv, env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_SIGNALS)
+                lambda: os.posix_spawn(path, argv, env, file_actions=actions, setsigdef=_IGNORED_SIGNALS, **group)
             )
         except BaseException:
             for end in ours.values():
@@ -170,46 +208,44 @@ class Child:
         finally:
             for end in theirs.values():
                 os.close(end)
-        self.stdout, self.stderr = ours[1], ours[2]
-        os.set_blocking(self.stdout, False)
-        os.set_blocking(self.stderr, False)
+        self.outputs = {ours[fd]: name for fd, name in ((1, "stdout"), (2, "stderr")) if fd in ours}
+        for fd in self.outputs:
+            os.set_blocking(fd, False)
         self.inputs = {fd: Outbox(loop, ours[fd]) for fd in inputs}
 
-    def end(self) -> str | None:
-        """Call once it is dead. Gives the directory that it said it ended in."""
+    def end(self) -> tuple[str | None, dict[str, str | None] | None]:
+        """Call once it is dead. Gives the directory and the variables that it said it ended with."""
         for box in self.inputs.values():
             box.close()
-        return None
+        return None, None
 
 
 class WaitingShell(Child):
     """A bash that has started up, and waits until `begin` gives it a command."""
 
     def __init__(
-        self, loop: Loop, domains: LandlockDomains, bash: str, env: dict[str, str], tag: int, inputs: list[int]
+        self,
+        loop: Loop,
+        domains: LandlockDomains,
+        bash: str,
+        env: dict[str, str],
+        tag: int,
+        inputs: list[int],
+        tty: bool,
     ) -> None:
-        self._cwd_file = f"/dev/shm/.cwd-{os.urandom(8).hex()}"
-        script = _WAIT.replace("CWD_FILE", self._cwd_file)
+        self._report, self._env = f"/dev/shm/.report-{os.urandom(8).hex()}", env
+        script = _WAIT.replace("FILE", self._report)
         # Started by its path, bash need not search PATH for itself. The last word is `$0`.
-        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3])
+        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3], tty)
 
-    def begin(self, command: bytes, cwd: str) -> None:
-        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; BASH_EXECUTION_STRING='"
-        last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_CHANGE_DIRECTORY) else b"")
+    def begin(self, command: bytes, cwd: str, prelude: str) -> None:
+        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; {prelude}BASH_EXECUTION_STRING='"
+        last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_CHANGE_STATE) else b"")
         self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + last)
 
-    def end(self) -> str | None:
+    def end(self) -> tuple[str | None, dict[str, str | None] | None]:
         super().end()
-        try:
-            fd = os.open(self._cwd_file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            try:
-                os.unlink(self._cwd_file)
-                line = os.read(fd, 4097)
-            finally:
-                os.close(fd)
-        except OSError:
-            return None
-        return os.fsdecode(line[:-1]) if line.startswith(b"/") and line.endswith(b"\n") else None
+        return shell_report.read(self._report, self._env)
 
 
 def _without_fork(command: bytes) -> bytes:

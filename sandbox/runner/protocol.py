@@ -5,7 +5,10 @@ number belong to the same exchange, so any number of calls, jobs and byte channe
 
     op        the host sends                                 the runner answers
     run       a command; then `ack`, `end`, `end_if_writing` `stream` frames, then a `result` (`supervisor`)
+              or `input` for a job's terminal
     output    a job's exchange, and how long to wait         the job's new output, or `over`
+    readers   a job's exchange                               its processes that read a terminal (`terminal`)
+    watched   nothing                                        the inodes that processes watch with inotify
     file      the `name` of an operation, and its `fields`   an `answer` (`file_operations`)
     mounts    paths to guard besides the plan's              which mounts have fallen off (`monitor`)
     listen, accept, connect                                  see `sockets`
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 MAX_FRAME = 256 << 20
 WINDOW = 256 << 10
 """Bytes that one exchange may stream before the other side acknowledges them."""
+TERMINAL_ROWS, TERMINAL_COLUMNS = 40, 160
 
 # The file in which a write lane's runner records for the host when its commands write.
 RECORD = "/sandbox/activity/record"

@@ -15,7 +15,7 @@ import os
 import select
 from time import monotonic
 
-from sandbox.runner import processes
+from sandbox.runner import processes, terminal
 from sandbox.runner.capture import Capture
 from sandbox.runner.hardening import LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
@@ -73,16 +73,17 @@ class Supervisor:
     def run(self, exchange: int, fields: Fields, payload: bytes) -> None:
         """The payload is the command's text, then its stdin."""
         os.stat(fields["cwd"] + "/.")
-        argv, env, inputs = fields["argv"], fields["env"], [0] if fields["stdin"] else []
+        argv, tty, inputs = fields["argv"], fields["tty"], [0] if fields["stdin"] or fields["tty"] else []
+        env = {**terminal.ENV, **fields["env"]} if tty else fields["env"]
         if argv or env or inputs:
             self._drop_spare(kill=True)
         child = self._start_program(argv, fields["cwd"], env, inputs) if argv else None
         self._spare_delay = _SPARE_DELAY_AFTER_PROGRAM if child else 0
         if child is None:
-            child, self._spare = self._spare or self._start_shell(env, inputs), None
+            child, self._spare = self._spare or self._start_shell(env, inputs, tty), None
             text = os.fsencode("exec -- " + " ".join(map(quote, argv))) if argv else payload[: fields["text"]]
-            child.begin(text, fields["cwd"])
-        if inputs:
+            child.begin(text, fields["cwd"], fields["prelude"])
+        if inputs and not tty:
             child.inputs[0].finish(payload[fields["text"] :])
         self.commands[exchange] = RunningCommand(self, exchange, child, fields)
         self.loop.cancel(self.start_spare)
@@ -170,9 +171,9 @@ class Supervisor:
             self.limits.prefer_as_victim(child.pid)
         return child
 
-    def _start_shell(self, env: dict[str, str], inputs: list[int]) -> WaitingShell:
+    def _start_shell(self, env: dict[str, str], inputs: list[int], tty: bool = False) -> WaitingShell:
         self._tag += 1
-        shell = WaitingShell(self.loop, self._domains, self._bash, {**self._env, **env}, self._tag, inputs)
+        shell = WaitingShell(self.loop, self._domains, self._bash, {**self._env, **env}, self._tag, inputs, tty)
         self.limits.prefer_as_victim(shell.pid)
         return shell
 
@@ -183,8 +184,8 @@ class Supervisor:
                 os.kill(spare.pid, _SIGKILL)
             os.waitpid(spare.pid, 0)
             spare.end()
-            os.close(spare.stdout)
-            os.close(spare.stderr)
+            for fd in spare.outputs:
+                os.close(fd)
 
     def _owner(self, pid: int) -> RunningCommand | None:
         for command in self.commands.values():
@@ -225,14 +226,15 @@ class RunningCommand:
         self._supervisor, self._loop, self._shell = supervisor, supervisor.loop, shell
         self._keep, self._keep_children = fields["keep"], fields["keep_children"]
         self._max_saved = supervisor.max_saved if fields["spill"] else 0
-        self._pipes = {shell.stdout: "stdout", shell.stderr: "stderr"}
-        self._captures = {name: Capture(name, self._keep, self._max_saved) for name in self._pipes.values()}
+        self._pipes = dict(shell.outputs)
+        self._captures = {name: Capture(name, self._keep, self._max_saved) for name in ("stdout", "stderr")}
         self._read_size = _CHUNK
         self._window: int | None = WINDOW if fields["stream"] else None
         self._readers: dict[int, int] = {}
         self._shell_ended = False
         self._exit_code: int | None = None
         self._cwd: str = fields["cwd"]
+        self._variables: dict[str, str | None] | None = None
         self._ending = "exit"
         self._killed = 0
         self._killing = False
@@ -247,6 +249,9 @@ class RunningCommand:
         if "ack" in fields and self._window is not None:
             self._window += fields["ack"]
             self._watch_pipes()
+        elif "input" in fields:
+            if not self._shell_ended:
+                self._shell.inputs[0].write(payload)
         elif "end" in fields:
             self.end(fields["end"])
         elif "end_if_writing" in fields and self._supervisor.writes_most(self, fields["least"]):
@@ -266,7 +271,8 @@ class RunningCommand:
         """One of its processes ended as a child of the runner."""
         if pid == self.pid and not self._shell_ended:
             self._shell_ended = True
-            self._exit_code, self._cwd = exit_code, self._shell.end() or self._cwd
+            cwd, self._variables = self._shell.end()
+            self._exit_code, self._cwd = exit_code, cwd or self._cwd
             self._loop.cancel(self._time_out)
             if not self.is_job:
                 self._loop.call_later(_LINGER, self._handle_survivors)
@@ -338,6 +344,7 @@ class RunningCommand:
             "exit_code": self._exit_code if self._ending == "exit" else None,
             "streams": [description for description, _ in taken],
             "cwd": self._cwd if self._ending == "exit" else None,
+            "variables": self._variables if self._ending == "exit" else None,
             "killed": self._killed,
             "job": job,
             "exposed": self._supervisor.mounts.exposed,
@@ -357,6 +364,8 @@ class RunningCommand:
             data = os.read(fd, self._read_size)
         except BlockingIOError:
             return 0
+        except OSError:  # how a terminal says that nobody has it open any more
+            data = b""
         if not data:
             self._close(fd)
             return 0

@@ -1,0 +1,55 @@
+"""A job's terminal: a pseudo-terminal that is its three streams and controls its session."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import sys
+
+from sandbox.runner.protocol import TERMINAL_COLUMNS, TERMINAL_ROWS
+
+ENV = {
+    "TERM": "xterm",
+    # Python's newer prompt indents pasted blocks again, and prompt_toolkit would wait to hear where the cursor is.
+    "PYTHON_BASIC_REPL": "1",
+    "PROMPT_TOOLKIT_NO_CPR": "1",
+}
+
+# `posix_spawn` cannot start a session in every build of Python, so a second interpreter does, and becomes the program.
+_TAKE_CONTROL = """
+import _signal, fcntl, os, sys, termios
+os.setsid()
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+    _signal.signal(number, _signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+MAX_DESCRIBED = 200
+
+
+def open_terminal() -> tuple[int, int]:
+    """Our end and the job's."""
+    import termios
+
+    ours, theirs = os.openpty()
+    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", TERMINAL_ROWS, TERMINAL_COLUMNS, 0, 0))
+    return ours, theirs
+
+
+def taking_control(argv: list[str]) -> list[str]:
+    """A command line that runs this one in a session of its own, with its stdin as the controlling terminal."""
+    return [sys.executable, "-I", "-S", "-c", _TAKE_CONTROL, *argv]
+
+
+def readers(pids: list[int]) -> list[tuple[str, list[str]]]:
+    """The directory and the first words of each of these processes whose stdin is a terminal."""
+    found = []
+    for pid in pids:
+        try:
+            if os.readlink(f"/proc/{pid}/fd/0").startswith(("/dev/pts/", "/dev/tty")):
+                with open(f"/proc/{pid}/cmdline", "rb") as file:
+                    found.append((os.readlink(f"/proc/{pid}/cwd"), os.fsdecode(file.read(256)).split("\0")))
+        except OSError:
+            continue
+    return found[:MAX_DESCRIBED]
