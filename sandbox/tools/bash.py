@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic.json_schema import SkipJsonSchema
 
 from sandbox.errors import ToolError
 from sandbox.model import Captured, Effect, Ending, Finished, Lane, Limits, Note, Process, Remedy, Status
 from sandbox.policy import Intent, PolicyContext
+from sandbox.shell import exports
 from sandbox.text import plural, size
 from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 
 MAX_STREAM = 30_000
 """Bytes of each stream that a result holds."""
+_IN_FORMAT_1 = ("command", "timeout", "cwd", "background", "direct", "network")
 
 
 class BashArguments(ToolArguments):
@@ -23,10 +27,25 @@ class BashArguments(ToolArguments):
     )
     cwd: str | None = Field(None, description="The folder to run in, for this call only.")
     background: bool = Field(False, description="Start it as a job, such as a server, and return at once.")
+    tty: bool = Field(False, description="Give the job a terminal, to drive a REPL or a debugger with job_input.")
     direct: bool = Field(
         False, description="Run on the real workspace, beside the jobs, and not on a preview. Needs approval."
     )
     network: bool = Field(False, description="Run directly, and with the network. Needs approval.")
+    variables: SkipJsonSchema[dict[str, str | None]] = {}  # noqa: RUF012
+    """What earlier calls exported or unset. The pipeline fills it in."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A pending request's binding is a digest of this, and must fit those of earlier releases too."""
+        return {name: value for name, value in dump(self).items() if value or name in _IN_FORMAT_1}
+
+    @field_validator("variables")
+    @classmethod
+    def _refuse_odd_variables(cls, variables: dict[str, str | None]) -> dict[str, str | None]:
+        if exports.is_too_much(variables) or not all(exports.can_carry_over(*each) for each in variables.items()):
+            raise ValueError("leave it out, and use `export` in the command")
+        return variables
 
     @field_validator("command", "cwd")
     @classmethod
@@ -39,8 +58,8 @@ class BashArguments(ToolArguments):
 class Bash(Tool[BashArguments]):
     name = "bash"
     description = (
-        "Run a bash command in the sandbox. The working directory carries over to the next call; shell variables "
-        "do not. Read-only commands run at once. Most others run offline on a preview of the workspace, and "
+        "Run a bash command in the sandbox. The working directory and exported variables carry over to the next "
+        "call. Read-only commands run at once. Most others run offline on a preview of the workspace, and "
         "their changes are kept if the policy or the user accepts them. /tmp is free scratch space. Stdin is "
         "empty. To read, search or edit files, prefer the tools made for that."
     )
@@ -50,6 +69,8 @@ class Bash(Tool[BashArguments]):
     def intent(self, args: BashArguments, policy_context: PolicyContext) -> Intent:
         if not args.command.strip():
             raise ToolError("command is empty. Send the bash command line to run.")
+        if args.tty and not args.background:
+            raise ToolError("Only a job can have a terminal. Set background=true too, and type with job_input.")
         return Intent(
             self.name,
             self.effect,
@@ -60,6 +81,7 @@ class Bash(Tool[BashArguments]):
             direct=args.direct,
             network=args.network,
             background=args.background,
+            prelude=exports.prelude(args.variables),
         )
 
     def run(self, args: BashArguments, context: ToolContext) -> Outcome:
@@ -73,14 +95,19 @@ class Bash(Tool[BashArguments]):
             on_output=context.on_output,
             exact_output=context.exact_output,
             cancel=context.cancel,
+            prelude=exports.prelude_to_run(args.variables),
+            tty=args.tty,
         )
         if args.background:
             job = context.runner.start(process)
-            return Outcome(_job_started(job.id).worded(), data={"job": job.id}, job=job.id)
-        return _outcome(context.runner.run(process), process, limits, carry_cwd=args.cwd is None)
+            typing = " Type into it with job_input." if args.tty else ""
+            return Outcome(_job_started(job.id).worded() + typing, data={"job": job.id}, job=job.id)
+        return _outcome(context.runner.run(process), process, limits, args.variables, carry_cwd=args.cwd is None)
 
 
-def _outcome(finished: Finished, process: Process, limits: Limits, *, carry_cwd: bool) -> Outcome:
+def _outcome(
+    finished: Finished, process: Process, limits: Limits, before: exports.Variables, *, carry_cwd: bool
+) -> Outcome:
     stdout, stderr = stream_text(finished.stdout), stream_text(finished.stderr)
     notes = []
     if finished.ending is not Ending.EXIT:
@@ -101,6 +128,7 @@ def _outcome(finished: Finished, process: Process, limits: Limits, *, carry_cwd:
     output = "".join(section.removesuffix("\n") + "\n" for section in sections[:-1]) + sections[-1]
 
     status = Status.OK if finished.exit_code == 0 and finished.ending is Ending.EXIT else Status.ERROR
+    variables = finished.variables and {n: v for n, v in finished.variables.items() if exports.can_carry_over(n, v)}
     return Outcome(
         output,
         Status.TIMEOUT if finished.ending is Ending.TIMEOUT else status,
@@ -111,6 +139,7 @@ def _outcome(finished: Finished, process: Process, limits: Limits, *, carry_cwd:
             "stderr_bytes": finished.stderr.size,
             "stdout_file": finished.stdout.file,
             "stderr_file": finished.stderr.file,
+            **({} if variables is None or variables == before else {"variables": variables}),
         },
         exit_code=finished.exit_code,
         stdout=stdout,
