@@ -96,7 +96,9 @@ class RulePrefilter:
             above, name = os.path.split(folder)
             if name in _GIT_DATA and os.path.lexists(above + "/HEAD") and not os.path.lexists(folder + "/config"):
                 return False
-        if not self.policy.book.guarded_reads.is_foreign(folder + "/") or _needs_search_for_sockets(folder):
+        if not self.policy.book.guarded_reads.is_foreign(folder + "/") or _needs_search_for_sockets(
+            folder, self.policy
+        ):
             return True
         subject = composed(folder)
         return any(_tells_apart(pattern, subject, bool(m.spared)) for m in self._own_rules for pattern in m.patterns)
@@ -119,12 +121,12 @@ def is_watched_git_dir(folder: str) -> bool:
     return bool(inside) and _GIT_DATA.isdisjoint(rest.split("/"))
 
 
-def _needs_search_for_sockets(folder: str) -> bool:
+def _needs_search_for_sockets(folder: str, policy: Policy) -> bool:
     """Landlock keeps a lane from sockets and FIFOs without a search, but for those beneath a folder that it may write.
 
-    On other systems lanes run in a virtual machine, where the host's lead nowhere.
+    Another runtime may have no Landlock. In a virtual machine, as on other systems, the host's lead nowhere.
     """
-    return sys.platform == "linux" and (not linux.has_landlock() or within(folder, SCRATCH))
+    return sys.platform == "linux" and (bool(policy.runtime) or not linux.has_landlock() or within(folder, SCRATCH))
 
 
 def _tells_apart(pattern: PathPattern, folder: str, has_exceptions: bool) -> bool:
