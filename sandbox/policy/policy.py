@@ -12,6 +12,7 @@ from sandbox.places import host_home
 from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.judge_bash import judge_bash
+from sandbox.policy.judge_typing import judge_typing
 from sandbox.policy.layers import Layer
 from sandbox.policy.managed import ManagedPolicy
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
@@ -61,6 +62,8 @@ class Policy:
     def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
             verdict = judge_bash(self.book, intent.command, intent, context)
+        elif intent.typed:
+            verdict = judge_typing(self.book, intent, context)
         else:
             verdict = judge_paths.judge_tool(self.book, intent, context)
         if self.managed and (parts := list(self.managed.objections(verdict.access, self.book, context))):

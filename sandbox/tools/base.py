@@ -7,7 +7,7 @@ is `run`. An `EditingTool` works in two steps, `draft` and `commit`, so that its
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -57,6 +57,8 @@ class ToolContext:
     """The caller's event loop, where a user's async tool runs."""
     exact_output: bool = False
     """As in `Process`."""
+    type_into: Callable[[str, str, str, str], None] | None = None
+    """`JobTable.type`."""
 
     @property
     def workspace(self) -> str:
