@@ -27,6 +27,7 @@ from sandbox.errors import AuditError, SandboxError, ToolError, explained
 from sandbox.external import ExternalCall, ExternalInstructions, ExternalReport
 from sandbox.model import Action, Call, Lane, Note, Result, Status, Verdict
 from sandbox.pipeline import messages
+from sandbox.pipeline.call_state import with_state
 from sandbox.pipeline.decide import Decision, decide, decide_again, judge_preview
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool
@@ -69,6 +70,8 @@ class CallExecution:
         call_id = resumes.id if resumes else os.urandom(6).hex()
         cwd = resumes.cwd if resumes else caller.cwd or services.working_directory()
         name = tool if isinstance(tool, str) else tool.name
+        if isinstance(tool, str) and not resumes:
+            args = with_state(services, caller, name, args)
         self.call = Call(call_id, name, args, cwd, caller.run, caller.agent, caller.via, caller.user)
 
     # The path of the diagram
