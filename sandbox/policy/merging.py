@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sandbox import places
+from sandbox.fs import cgroups
 from sandbox.fs.linux import usable_cpus
 from sandbox.fs.paths import outermost, within
 from sandbox.model import STRICTNESS, Action, Effect, Limits, Origin, Part
@@ -154,11 +155,11 @@ class AuditTarget:
 
 
 def machine_limits() -> Limits:
-    """Half the memory, within reason, and every processor."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    cpus = usable_cpus()
-    gibibytes = min(max(round(memory / 2 / _GIB), 1), 32)
-    return Limits(memory=gibibytes * _GIB, cpus=float(cpus), processes=max(1024, 256 * cpus))
+    """Half the memory, within reason, and every processor. Inside a container, that is of what the container has."""
+    ours, cpus = cgroups.own_limits(), usable_cpus()
+    gibibytes = min(max(round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 / _GIB), 1), 32)
+    memory, processes = min(gibibytes * _GIB, ours.memory / 2), min(max(1024, 256 * cpus), ours.processes / 2)
+    return Limits(memory=int(memory) >> 20 << 20, cpus=min(float(cpus), ours.cpus), processes=int(processes))
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from sandbox.errors import SetupError
-from sandbox.fs import linux
+from sandbox.fs import cgroups, linux
 from sandbox.fs.paths import within
 from sandbox.lanes.backends.backend import HOSTNAME, OVERLAYS, PYTHON_ARGUMENTS, Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
@@ -36,7 +36,6 @@ _ISOLATION = (
 )
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"}
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = {"memory", "pids"}
 _CPU_PERIOD = 100_000
 _MOUNT_VIEWS, _APPARMOR_PROFILE = (Path(__file__).with_name(name) for name in ("mount_views.py", "bwrap.apparmor"))
@@ -330,6 +329,6 @@ def delegated_cgroup(root: Path, membership: str) -> Path | None:
 @cache
 def _parent_cgroup() -> Path | None:
     try:
-        return delegated_cgroup(_CGROUP_ROOT, linux.own_cgroups())
+        return delegated_cgroup(cgroups.ROOT, linux.own_cgroups())
     except OSError:
         return None
