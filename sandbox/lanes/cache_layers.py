@@ -1,4 +1,4 @@
-"""One lane's layers for its `Mode.CACHE` mounts, and the way from there into the workspace's `CacheStore`.
+"""One lane's layers for the mounts that have a `Cache`, and the way from there into the workspace's `CacheStore`.
 
 Each such mount is an overlay. From the top down, it has:
 
@@ -96,7 +96,7 @@ class CacheLayers:
     def prune(self) -> None:
         """Call it only before anything has run in the lane."""
         if self._store and self._side:
-            self._store.prune((c.name, m.source if _is_the_users(m) else None) for m, c in self._caches.items())
+            self._store.prune((c.name, m.source if c.of_user else None) for m, c in self._caches.items())
 
     def after_command(self, failed: bool) -> None:
         """Keep what the lane has written so far. A cache that cannot be kept costs a download, so it never raises."""
@@ -125,7 +125,8 @@ class CacheLayers:
             return True
         if (began := time.monotonic()) < self._next_check:
             return False
-        if any(_changed_since(mount.source, self._started) for mount in self._caches if _is_the_users(mount)):
+        users = (mount.source for mount, cache in self._caches.items() if cache.of_user)
+        if any(_changed_since(folder, self._started) for folder in users):
             return True
         self._next_check = began + (time.monotonic() - began) / MAX_PRUNING_SHARE
         return False
@@ -141,7 +142,7 @@ class CacheLayers:
         for number, (mount, cache) in enumerate(self._caches.items()):
             sides = (PREVIEWS, TRUSTED) if cache.lane is Lane.PREVIEW else (TRUSTED,)
             layers = [str(CacheStore(cache.store).folder(side, cache.name)) for side in sides]
-            if not _is_the_users(mount):
+            if not cache.of_user:
                 layers.insert(0, mount.source)
             elif os.path.isdir(mount.source):
                 layers.append(mount.source)
@@ -157,7 +158,7 @@ class CacheLayers:
         """
         mounts = {}
         for mount, cache in self._caches.items():
-            kept, users = CacheStore(cache.store).folder(TRUSTED, cache.name), _is_the_users(mount)
+            kept, users = CacheStore(cache.store).folder(TRUSTED, cache.name), cache.of_user
             has_own = bool(os.listdir(kept))
             if users and cache.usable_read_only and not (has_own or self._network) and os.path.isdir(mount.source):
                 mounts[mount] = Mount(mount.source, mount.target)
@@ -262,11 +263,6 @@ def _link(source: NoFollowDir, target: NoFollowDir, path: str, inode: int) -> in
     else:
         os.link(source.at(path), target.at(path), follow_symlinks=False)
     return max(found.st_blocks * 512, 4096)
-
-
-def _is_the_users(mount: Mount) -> bool:
-    """The other kind of source is a folder that we made, which lies over the store's layers."""
-    return mount.source == mount.target
 
 
 def _changed_since(top: str, since: int) -> bool:

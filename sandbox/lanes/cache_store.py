@@ -119,18 +119,20 @@ class CacheStore:
 
 def remove_superseded(layer: str | Path, below: str | Path, path: str = "") -> bool:
     """Remove the files at `path` in a layer that are newer in the folder below it. Returns whether there were any."""
-    removed, pending = False, [path]
+    removed, (top, _, name) = False, path.rpartition("/")
+    pending = [top]
     with suppress(OSError), NoFollowDir(layer) as ours, NoFollowDir(below) as theirs:
         while pending:
-            path = pending.pop()
+            folder = pending.pop()
             with suppress(OSError):
-                own, other = (os.lstat(tree.at(path or ".")) for tree in (ours, theirs))
-                if stat.S_ISDIR(own.st_mode) and stat.S_ISDIR(other.st_mode):
-                    if path.count("/") < MAX_DEPTH and (names := ours.names(path)):
-                        pending += (join(path, name) for name in set(names).intersection(theirs.names(path)))
-                elif other.st_mtime_ns > own.st_mtime_ns:
-                    nofollow.remove(ours.at(path))
-                    removed = True
+                names = [name] if name and folder == top else set(ours.names(folder)) & set(theirs.names(folder))
+                for each in names:
+                    own, other = (os.lstat(each, dir_fd=tree.folder(folder)) for tree in (ours, theirs))
+                    if stat.S_ISDIR(own.st_mode) and stat.S_ISDIR(other.st_mode):
+                        pending += [join(folder, each)] if folder.count("/") < MAX_DEPTH else []
+                    elif other.st_mtime_ns > own.st_mtime_ns:
+                        nofollow.remove(ours.at(join(folder, each)))
+                        removed = True
     return removed
 
 

@@ -12,19 +12,21 @@ class Mode(StrEnum):
     VIEW = "view"
     """A copy-on-write view of the source, whose changes land in `Mount.upper`."""
     CACHE = "cache"
-    """Copy-on-write too, and what is written may outlast the lane. `Mount.cache` says how."""
+    """Copy-on-write too. When a lane starts, `CacheLayers` makes these of the read-only mounts that have a `cache`."""
     LINK = "link"
     """A symlink whose text is the source. Only at the top of the root file system."""
 
 
 @dataclass(frozen=True, slots=True)
 class Cache:
-    """What a `Mode.CACHE` mount shows of a workspace's `CacheStore`, and adds to it."""
+    """What a mount shows of a workspace's `CacheStore`, and adds to it."""
 
     store: str
     name: str
     """Of its folder in the store."""
     lane: Lane
+    of_user: bool
+    """Whether the source is the user's own cache, which lies under the store's layers. One of ours lies over them."""
     kept: tuple[str, ...] = ("",)
     """The folders in the mount whose new files are kept, where "" is all of it."""
     usable_read_only: bool = False

@@ -3,8 +3,8 @@
 Commands see one /tmp, but there are two folders, and a layer for each preview:
 
 - The read lane has the **shared** folder, which any call can write unasked.
-- The write lane, and every lane that is given a secret, has the **trusted** folder. All that is written there is copied
-  to the shared one, before a call that could read it and, while jobs run, during that call.
+- The write lane, and every lane that is given the network or a secret, has the **trusted** folder. All that is written
+  there is copied to the shared one, before a call that could read it and, while jobs run, during that call.
 - The other way, an entry at the top of /tmp is copied only for a command whose text names it. The person who is asked
   sees those files, and the command is refused if they have changed since.
 - A preview has an overlay on the shared folder. Its **layer** is merged into that folder, or dropped with its changes.
@@ -57,8 +57,12 @@ _TRUSTED, _SHARED = 0, 1
 
 
 def is_trusted(lane: Lane, access: Access) -> bool:
-    """Whether a call gets the trusted folder, because it has the real workspace or a secret."""
-    return lane is Lane.WRITE or bool(access.env or access.files or access.ssh_agent)
+    """Whether a call gets the trusted folder, because it has the real workspace, the network or a secret."""
+    return lane is Lane.WRITE or access.network or bool(access.ports) or has_secret(access)
+
+
+def has_secret(access: Access) -> bool:
+    return bool(access.env or access.files or access.ssh_agent or access.signing)
 
 
 class Named(NamedTuple):
@@ -225,6 +229,10 @@ class Tmp:
         """The folder for a view's or a call's layer, which has the shared folder's numbered folders."""
         return self._layers / owner
 
+    def held_caches(self, owner: str) -> Path:
+        """A folder that is dropped with a call's layer. It must be gone before `keep`."""
+        return self.layer(owner) / "caches"
+
     def keep(self, owner: str, marks: str) -> None:
         """Merge a layer into the shared folder. `marks` begins the names of the overlay's extended attributes."""
         layer = self.layer(owner)
@@ -257,7 +265,7 @@ class Tmp:
     def drop(self, owner: str) -> bool:
         """Remove a layer, and say whether anything was written in it."""
         layer = self.layer(owner)
-        written = any(path.name != os.path.basename(capture.FOLDER) for path in layer.glob("*/*"))
+        written = any(path.name != os.path.basename(capture.FOLDER) for path in layer.glob("[0-9]*/*"))
         nofollow.remove(layer)
         return written
 

@@ -27,7 +27,7 @@ from sandbox.errors import SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
 from sandbox.fs.linux import file_time_boundary
-from sandbox.fs.paths import beneath, names_in, read_regular, status
+from sandbox.fs.paths import beneath, covered, names_in, read_regular, status, within
 from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
@@ -35,9 +35,10 @@ from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
 from sandbox.model import Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
+from sandbox.workspace.mounts.bytecode import drop_racy_bytecode
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.mounts.rootfs import HOME
-from sandbox.workspace.mounts.toolchain import drop_racy_bytecode
+from sandbox.workspace.view_caches import ViewCaches
 
 MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
 
@@ -97,7 +98,8 @@ class View:
 
     def is_current(self) -> bool:
         """Whether a view that nothing has run in is still as good as a new one."""
-        return self.has_current_plan() and self.is_undisturbed() and self.lane.alive
+        outdated = self.lane.caches and self.lane.caches.is_outdated()
+        return self.has_current_plan() and self.is_undisturbed() and self.lane.alive and not outdated
 
     def prove(self) -> bool:
         """See a write come back from the view, and read a real file through it. Raises `SetupError` if either fails.
@@ -157,7 +159,7 @@ class View:
 class ViewLease:
     """One call's use of a view. It is a `Runner`, and afterwards tells `changes/` where to find what was written."""
 
-    def __init__(self, view: View, marks: str, limit: int, release: Callable[[], None]) -> None:
+    def __init__(self, view: View, marks: str, limit: int, kept: ViewCaches, retire: Callable[[], None]) -> None:
         self.upper = str(view.folder / "upper")
         """What the command wrote. Untrusted, and there until `release`."""
         self.git_layer = next(
@@ -181,13 +183,38 @@ class ViewLease:
         self.overflowed = False
         """Whether the command wrote more than `limits.view`."""
         self.notes: tuple[Note, ...] = ()
-        self.release = release
+        self.caches: tuple[str, ...] = ()
+        """The paths in `upper` that the scan left out as caches. Later views get them."""
+        self._kept, self._retire = kept, retire
+        self._call_id: str | None = None
         self._lane, self._limit = view.lane, limit
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
         self._workspace, self._tmp, self._name = view.workspace, view.tmp, view.folder.name
 
+    def restore_caches(self) -> None:
+        """Call it before the command runs."""
+
+        def is_shown(path: str) -> bool:
+            whole = f"{self._workspace}/{path}"
+            return not covered(whole, self.masked) and not any(within(mask, whole) for mask in self.masked)
+
+        def copy_up(folders: list[str]) -> None:
+            self._lane.run(Process(("touch", "-ac", "--", *folders), self._workspace, 30, spill=False))
+
+        self._kept.restore(self.upper, is_shown, copy_up)
+
+    def release(self) -> None:
+        """End the view. The caches that it changed share the fate of what `hold_tmp` holds."""
+        try:
+            if self._call_id:
+                self._kept.collect(self.upper, self.caches, self.started, self._tmp.held_caches(self._call_id))
+        finally:
+            self._call_id = None
+            self._retire()
+
     def hold_tmp(self, call_id: str) -> None:
         """Leave what was written in /tmp with `Tmp`, to keep or drop for this call. Otherwise it ends with the view."""
+        self._call_id = call_id
         self._tmp.drop(call_id)
         with suppress(FileNotFoundError):  # There is no layer where the workspace is /tmp itself.
             self._tmp.layer(self._name).rename(self._tmp.layer(call_id))

@@ -10,7 +10,6 @@ One condition guards all state. No view is started or ended with it held.
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,13 +20,15 @@ from threading import Condition, Thread
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs.linux import can_mark, file_time_boundary, mount_types
+from sandbox.fs.linux import file_time_boundary, mount_types
 from sandbox.fs.paths import covered, within
+from sandbox.lanes.cache_layers import why_no_overlay
 from sandbox.lanes.pool import LanePool
 from sandbox.lanes.scratch import CLOSED
 from sandbox.model import NO_ACCESS, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers, viewed
+from sandbox.workspace.view_caches import ViewCaches
 
 MAX_RENEWALS = 8
 """Spares started between two leases, so that a busy workspace does not keep the engine busy."""
@@ -38,8 +39,6 @@ just one call has closed."""
 _POLL, _IDLE_POLL, _IDLE_AFTER = 0.05, 1.0, 30.0
 """Seconds between checks of the spare, the same once the sandbox is idle, and after how many seconds it is."""
 _TRY_AGAIN_AFTER = 60.0
-_OLDEST_KERNEL = (5, 11)
-_CANNOT_HOLD_LAYERS = ("overlay", "nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "ecryptfs")
 
 
 class NoView(SetupError):
@@ -84,8 +83,7 @@ class Views:
 
     @cached_property
     def _why_not_on_this_machine(self) -> str | None:
-        backend = self._lanes.backend
-        return backend.why_no_view() or _why_no_overlay(self._lanes.workspace, backend.view_marks)
+        return why_no_overlay(self._lanes.backend) or _why_not_over(self._lanes.workspace)
 
     @cached_property
     def _root(self) -> Path:
@@ -97,13 +95,18 @@ class Views:
         lanes = self._lanes
         self._start_once(self._cleaner)
         view = self._take()
-        lease = ViewLease(view, lanes.backend.view_marks, lanes.policy.limits.view, partial(self._retire, view))
+        lease = ViewLease(
+            view, lanes.backend.view_marks, lanes.policy.limits.view, self._caches(), partial(self._retire, view)
+        )
         try:
             with self._mounts().recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
+                if view.lane.caches:
+                    view.lane.caches.prune()
                 lease.started = file_time_boundary(view.folder)
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
                         self._proved = view.prove()
+                lease.restore_caches()
                 yield lease
             lease.touched = seen.touched
             lease.notes += lanes.take_notes()
@@ -113,6 +116,12 @@ class Views:
         # An interpreter in the workspace may look anywhere in it while it starts.
         if not view.plan.python.startswith(lanes.workspace + "/"):
             self._start_once(self._keeper)
+
+    def keep(self, call_id: str) -> None:
+        """Let what a preview wrote in /tmp and in the workspace's caches stand. `Tmp.drop` drops both."""
+        tmp = self._mounts().tmp
+        self._caches().keep(tmp.held_caches(call_id))
+        tmp.keep(call_id, self._lanes.backend.view_marks)
 
     def release_idle(self) -> None:
         """End the spare, and start no other before the next preview."""
@@ -138,6 +147,9 @@ class Views:
         if self._cleaner.is_alive():
             self._cleanups.put(None)
             self._cleaner.join()
+
+    def _caches(self) -> ViewCaches:
+        return ViewCaches(self._lanes.workspace, self._lanes.backend.view_marks, self._lanes.policy)
 
     def _take(self) -> View:
         while view := self._next_spare():
@@ -250,20 +262,14 @@ class Views:
             _quietly(cleanup)
 
 
-def _why_no_overlay(workspace: str, marks: str) -> str | None:
-    """Why no backend can make a copy-on-write view of the workspace on this machine, or None if one may."""
-    release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
-        return f"Linux {release} is older than 5.11."
-    state = os.path.realpath(places.state_dir())
-    move = "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
-    if within(state, workspace):
-        return f"the state folder {state} is inside the workspace. {move}"
-    types = mount_types()
-    holder = max((point for point in types if within(state, point)), key=len, default="")
-    if types.get(holder, "").startswith(_CANNOT_HOLD_LAYERS) or not can_mark(marks):
-        return f"the file system of the state folder {state} cannot hold one. {move}"
-    if below := next((point for point in types if point.startswith(f"{workspace}/")), None):
+def _why_not_over(workspace: str) -> str | None:
+    """Why no overlay can be laid over this workspace, or None if one may."""
+    if within(state := os.path.realpath(places.state_dir()), workspace):
+        return (
+            f"the state folder {state} is inside the workspace. "
+            "Set XDG_STATE_HOME to a folder on a local disk, outside the workspace."
+        )
+    if below := next((point for point in mount_types() if point.startswith(f"{workspace}/")), None):
         return f"another file system is mounted at {below}, and a view would show it empty."
     return None
 

@@ -3,13 +3,13 @@
 A lane has nothing of the host but what its plan mounts. `MountPlanner.plan` builds that up in steps, and a later step
 replaces an earlier one's mount on the same path:
 
-1. The system: the toolchain or an image, /etc, and git's settings.
+1. The system: the toolchain or an image, /etc, git's settings, and the packages of the user and the workspace.
 2. The areas. The workspace is read-only, copy-on-write or writable, by the kind of lane.
 3. In the write lane, a read-only mount on each protected path that the call was not granted.
 4. A mask on each hidden path.
 5. In the write lane, a **pin** on each folder above those mounts. Otherwise a command could rename the folder, and put
    its own files at the guarded path.
-6. The lane's own /tmp, HOME and TMPDIR.
+6. The lane's own /tmp, HOME and /var/tmp.
 
 The same inputs give an equal plan. The pool relies on that to tell whether a running lane is still right.
 """
@@ -26,8 +26,9 @@ from sandbox.fs.paths import beneath, covered, is_folder, outermost, parents, wi
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Access, Action, Effect, Lane
 from sandbox.policy import Policy
-from sandbox.workspace.mounts import rootfs, toolchain
+from sandbox.workspace.mounts import bytecode, rootfs
 from sandbox.workspace.mounts.areas import RESERVED, Areas
+from sandbox.workspace.mounts.dependencies import Dependencies, DependencyMounts
 from sandbox.workspace.mounts.gitfiles import GitFiles
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.lane_links import links_to_show, with_links
@@ -35,7 +36,7 @@ from sandbox.workspace.mounts.masks import Masks, make_mount_point
 from sandbox.workspace.mounts.protecting_mounts import protecting_mounts
 from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
 from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
-from sandbox.workspace.tmp import Tmp
+from sandbox.workspace.tmp import Tmp, has_secret, is_trusted
 
 MAX_MOUNTS = 2000
 
@@ -49,6 +50,7 @@ class MountPlanner:
     def __init__(self, workspace: str, home: str, scratch: Path, private: frozenset[str], tmp: Tmp) -> None:
         self._workspace, self._home, self._scratch, self._private = workspace, home, scratch, private
         self._homes, self.tmp = Homes(scratch), tmp
+        self._dependencies = DependencyMounts(workspace, scratch)
         self._masks = Masks(scratch / "masks")
         self.git = GitFiles(scratch / "git")
         self._etcs: dict[object, list[Mount]] = {}
@@ -70,11 +72,16 @@ class MountPlanner:
             found.discover(path, os.environ)
             self.toolchain, self._path = found, path
         self.toolchain.add_virtualenvs(virtualenvs(self._workspace, self.toolchain.path))
+        self.toolchain.find_dependencies(policy, os.environ)
         self._tool_mounts = self.toolchain.mounts(self._masks.empty_file())
         if (root := self.toolchain.env.get("PYENV_ROOT")) and not within(root, self._workspace):
             if root not in self._shims:
                 self._shims[root] = quick_pyenv_shims(root, self._scratch / f"shims-{len(self._shims)}")
             self._tool_mounts += self._shims[root]
+
+    def is_outdated(self) -> bool:
+        """Whether `use` would find other packages or settings in the user's home folder."""
+        return self.toolchain is not None and self.toolchain.dependencies.is_outdated()
 
     def plan(self, lane: Lane, areas: Areas, guarded: GuardedPaths, access: Access, outside: GuardedPaths) -> Plan:
         """`access` holds only paths that may be shown. `outside` is what to hide in those beyond the areas."""
@@ -83,8 +90,15 @@ class MountPlanner:
         working |= {path: Mode.READ for path in areas.readable if not covered(path, areas.writable)}
         extra = [path for path in outermost((*access.readable, *access.files)) if not covered(path, working)]
         shown = working | dict.fromkeys(extra, Mode.READ)
+        # Tools keep tokens in their home folder, so a call that can read a secret gets its own.
+        private = has_secret(access) or any(within(path, self._home) for path in access.readable)
+        found = self.toolchain.dependencies if self.toolchain else Dependencies()
+        programs = [mount.target for mount in self._tool_mounts]
+        in_home = self._home_links(areas, access, shown)
+        packages = self._dependencies.plan(found, lane, private, shown, programs, in_home)
+        system = (*self._system_mounts(shown), *packages.mounts)
         # What lies in a folder of the host's that is shown anyway needs no mount, and may have no mount point.
-        mounts = {mount.target: mount for mount in self._system_mounts(lane, shown) if not covered(mount.target, shown)}
+        mounts = {mount.target: mount for mount in system if not covered(mount.target, shown)}
         mounts |= {path: Mount(path, path, mode) for path, mode in shown.items()}
         if lane is Lane.WRITE:
             mounts |= protecting_mounts(guarded, frozenset(access.writable))
@@ -105,19 +119,22 @@ class MountPlanner:
             *self.tmp.mounts(lane, access, mounts.values()),
             *self._masks.pins(sorted(pinned)),
         ]
-        home, tmp = self._private_folders(lane, access, [*working, *extra, *links])
+        home, tmp = self._private_folders(lane, _home_key(lane, access, private), packages.links)
         everything += [home, tmp]
         if not any(within(path, _VAR_TMP) or within(_VAR_TMP, path) for path in (*mounts, *shown)):
             everything.append(replace(tmp, target=_VAR_TMP))
         if len(everything) > MAX_MOUNTS:
             raise _too_many_mounts(guarded)
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
-        env = self._environment(lane, mounts) | ({"HOME": self._home} if covered(self._home, extra) else {})
+        # What a call with a secret leaves in /tmp is shared with all others, so its temporary files go elsewhere.
+        own_tmp = {"TMPDIR": rootfs.TMPDIR} if has_secret(access) or "/tmp" in mounts else {}
+        env = self._environment(lane, mounts, packages.env | own_tmp)
+        env |= {"HOME": self._home} if covered(self._home, extra) else {}
         env |= self.git.variables(lane)
         python = self.toolchain.python if self.toolchain else "python3"
         return Plan(tuple(everything), tuple(env.items()), python, self._policy.image, runtime=self._policy.runtime)
 
-    def _system_mounts(self, lane: Lane, shown: Iterable[str]) -> list[Mount]:
+    def _system_mounts(self, shown: Iterable[str]) -> list[Mount]:
         image = bool(self._policy.image)
         points = tuple((path, is_folder(path)) for path in shown if within(path, "/etc") and not image)
         if (image, points) not in self._etcs:
@@ -125,9 +142,7 @@ class MountPlanner:
             self._etcs[image, points] = rootfs.etc_mounts(folder, image)
             for path, is_a_folder in points:
                 make_mount_point(str(folder) + path.removeprefix("/etc"), is_a_folder)
-        others = (*shown, *(mount.target for mount in self._tool_mounts))
-        crates = self._crates.mounts(lane, others) if lane is not Lane.READ and self._crates else []
-        return [*self._tool_mounts, *self._etcs[image, points], self.git.mount, *crates]
+        return [*self._tool_mounts, *self._etcs[image, points], self.git.mount]
 
     def _worktree_stand_ins(self, guarded: GuardedPaths, mounts: dict[str, Mount]) -> dict[str, Mount]:
         """Masks for the worktrees that a lane cannot see. git would take them for deleted, and prune their index."""
@@ -177,41 +192,33 @@ class MountPlanner:
             elif not os.path.islink(path):
                 mounts.setdefault(path, Mount(path, path, mode))
 
-    def _private_folders(self, lane: Lane, access: Access, shown: list[str]) -> list[Mount]:
-        """HOME and TMPDIR. A call that is given a secret gets its own pair, because tools keep tokens there."""
-        more = access.env or access.files or access.ssh_agent or any(within(p, self._home) for p in access.readable)
-        key = replace(access, network=False, writable=()) if more else None
+    def _home_links(self, areas: Areas, access: Access, shown: Iterable[str]) -> dict[str, str]:
         named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home if self.toolchain else ()))
-        links = home_links(self._home, (*shown, *access.files, *named))
-        links = {path: os.path.realpath(target) for path, target in links.items()}
-        if lane is not Lane.READ and self._crates:
-            links.setdefault(".cargo/registry", toolchain.CRATES)
+        hosts = links_to_show(areas.spelled, {path: Mount(path, path) for path in shown})
+        links = home_links(self._home, (*shown, *hosts, *access.files, *named))
+        return {path: os.path.realpath(target) for path, target in links.items()}
+
+    def _private_folders(self, lane: Lane, key: Access | None, links: dict[str, str]) -> list[Mount]:
+        """HOME, and a folder for temporary files. Each `key` has its own pair."""
 
         def seed(home: Path) -> None:
-            if lane is not Lane.READ and self._crates:
-                (home / ".cargo/git").mkdir(parents=True)
             if lane is Lane.PREVIEW and self._is_python and self.toolchain:
-                base = toolchain.python_prefix(self.toolchain.which("python3"))
-                toolchain.seed_bytecode(
-                    home / toolchain.BYTECODE, (base, *virtualenvs(self._workspace, self.toolchain.path))
-                )
+                base = bytecode.python_prefix(self.toolchain.which("python3"))
+                prefixes = (base, *virtualenvs(self._workspace, self.toolchain.path))
+                bytecode.seed_bytecode(home / bytecode.BYTECODE, prefixes)
 
         return self._homes.mounts(lane, key, links, seed)
 
-    def _environment(self, lane: Lane, mounts: dict[str, Mount]) -> dict[str, str]:
-        env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts))
+    def _environment(self, lane: Lane, mounts: dict[str, Mount], more: dict[str, str]) -> dict[str, str]:
+        env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts)) | more
         if lane is Lane.PREVIEW and self._is_python:
-            env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{toolchain.BYTECODE}"
-        if self._crates and self._crates.has_hosts_path(mounts):
-            env |= {"CARGO_HOME": self._crates.home, "CARGO_INSTALL_ROOT": toolchain.CARGO}
+            env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{bytecode.BYTECODE}"
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
         return env | {"PATH": IMAGE_PATH} | self._policy.env
 
     def shows(self, path: str, mounts: dict[str, Mount]) -> bool:
         """Whether a lane with these mounts finds the host's own at this path."""
-        if self._crates and within(path, self._crates.registry) and self._crates.has_hosts_path(mounts):
-            return True
         mount = _mount_holding(path, mounts)
         if mount and mount.target == "/etc" != mount.source:
             return rootfs.is_copied_to_etc(path)
@@ -219,19 +226,14 @@ class MountPlanner:
 
     @cached_property
     def _is_python(self) -> bool:
-        return toolchain.is_python_project(self._workspace)
+        return bytecode.is_python_project(self._workspace)
 
-    @cached_property
-    def _crates(self) -> toolchain.Crates | None:
-        home = os.path.realpath(os.environ.get("CARGO_HOME") or self._home + "/.cargo")
-        registry = home + "/registry"
-        if not os.path.exists(self._workspace + "/Cargo.toml") or not is_folder(registry):
-            return None
-        if within(registry, self._workspace):
-            return None
-        crates = toolchain.Crates(home, self._scratch / "crates")
-        crates.seed()
-        return crates
+
+def _home_key(lane: Lane, access: Access, private: bool) -> Access | None:
+    """Calls in one kind of lane share a HOME if their keys are equal. A reader that connects gets its own."""
+    if private:
+        return replace(access, network=False, writable=())
+    return Access(network=True) if lane is not Lane.WRITE and is_trusted(lane, access) else None
 
 
 def _mount_holding(path: str, mounts: dict[str, Mount]) -> Mount | None:

@@ -20,23 +20,31 @@ from sandbox.places import user_name
 HOME = "/sandbox/home"
 GIT = "/sandbox/git"
 TMPDIR = "/sandbox/tmp"
+"""For temporary files that no other kind of lane sees. It is /var/tmp too."""
 IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _ETC_COPIED = """
     ld.so.cache ld.so.conf localtime timezone os-release lsb-release debian_version alpine-release redhat-release
     protocols services mime.types magic locale.alias shells papersize ssl/openssl.cnf ssl/cert.pem maven/m2.conf
     maven/logging/simplelogger.properties python3/debian_config python3.*/sitecustomize.py
+    manpath.config inputrc magic.mime netconfig rpc networks gai.conf libaudit.conf sensors3.conf drirc vconsole.conf
+    postgresql-common/user_clusters postgresql-common/supported_versions gdb/gdbinit vim/vimrc vim/vimrc.tiny
+    gnutls/config gtk-[234].0/settings.ini chromium/master_preferences perl/Net/libnet.cfg perl/XML/SAX/*.ini
 """
 """Files of the host's /etc that are copied."""
 _ETC_MOUNTED = """
     alternatives ssl/certs pki/tls/certs pki/ca-trust/extracted ca-certificates/extracted crypto-policies fonts java
-    java-* R php mono texmf ImageMagick-* groff
+    java-* R php mono texmf ImageMagick-* groff chromium.d firefox firefox-esr libreoffice ghostscript xml sgml terminfo
+    ld.so.conf.d libpaper.d emacs groovy ant asciidoc lynx w3m OpenCL vulkan glvnd openmpi octave* ocaml
 """
 """Folders of the host's /etc that are mounted read-only."""
 
 _ENV_FIXED = {
     "HOME": HOME,
-    "TMPDIR": TMPDIR,
+    "TMPDIR": "/tmp",
+    # pytest clears its old folders by renaming them, which a preview's /tmp refuses.
+    "PYTEST_DEBUG_TEMPROOT": TMPDIR,
+    "CARGO_INSTALL_ROOT": HOME + "/.cargo",
     "SHELL": "/bin/bash",
     "LANG": "C.UTF-8",
     "TERM": "dumb",
@@ -128,6 +136,7 @@ class Homes:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._numbers: dict[object, int] = {}
+        self._linked: dict[str, dict[str, str]] = {}
 
     def mounts(self, lane: str, key: object, links: dict[str, str], seed: Callable[[Path], None]) -> list[Mount]:
         """The mounts for HOME and TMPDIR. Each `key` but None gets its own pair, and `seed` fills a new HOME.
@@ -140,9 +149,14 @@ class Homes:
             tmp.mkdir(parents=True, exist_ok=True)
             home.mkdir()
             seed(home)
-        for path, target in links.items():
+        linked = self._linked.setdefault(name, {})
+        for path, target in links.items() - linked.items():
             with suppress(OSError), opened_folder(str((home / path).parent), create=True) as folder:
+                with suppress(FileNotFoundError):
+                    if os.readlink(os.path.basename(path), dir_fd=folder) != target:
+                        os.unlink(os.path.basename(path), dir_fd=folder)
                 os.symlink(target, os.path.basename(path), dir_fd=folder)
+        linked |= links
         return [Mount(str(home), HOME, Mode.WRITE), Mount(str(tmp), TMPDIR, Mode.WRITE)]
 
 

@@ -4,8 +4,7 @@
 their programs, so only the known parts of each are shown. Nothing that the workspace holds can widen that set, but for
 a virtualenv's link to a real Python installation.
 
-The rest of this module makes those programs as quick in a lane as on the host: shims for pyenv, and caches of Python's
-bytecode and Cargo's crates. Each cache is filled with links to what the host already has, before any lane can write it.
+It also finds the packages that the user has, which `dependencies` mounts.
 """
 
 import glob
@@ -13,20 +12,20 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import beneath, covered, link_text, names_in, outermost, read_regular, route, within
 from sandbox.lanes.plan import Mode, Mount
-from sandbox.model import Lane
 from sandbox.places import host_home
 from sandbox.policy import Policy
 from sandbox.policy.merging import own_folders
-from sandbox.workspace.mounts.rootfs import HOME
+from sandbox.workspace.mounts.dependencies import Dependencies
+from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
+_SYSTEM_DATA = ("/var/lib/gems/*/*", "/var/lib/ghostscript", "/var/lib/texmf", "/var/cache/fontconfig")
+"""Patterns for what the system's programs keep outside /usr."""
 _NEVER_SHOWN = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
 _FALLBACK_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
@@ -42,20 +41,6 @@ _LAYOUTS = {
 }
 _SETTINGS_FILES = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
 """Files inside an installation that may hold tokens. They are shown empty, since tools stop at an unreadable one."""
-
-_VERSION_MANAGER = ("bin", "libexec", "shims", "versions", "version", "plugins")
-_MANAGERS: tuple[tuple[str, str, str, tuple[str, ...]], ...] = (
-    # A program on PATH that shows it to be in use, the variable that names its folder, the usual folder, what is shown.
-    ("pyenv", "PYENV_ROOT", ".pyenv", (*_VERSION_MANAGER, "pyenv.d")),
-    ("rbenv", "RBENV_ROOT", ".rbenv", (*_VERSION_MANAGER, "rbenv.d")),
-    ("nodenv", "NODENV_ROOT", ".nodenv", (*_VERSION_MANAGER, "nodenv.d")),
-    ("asdf", "ASDF_DATA_DIR", ".asdf", ("bin", "lib", "shims", "installs", "plugins")),
-    ("mise", "MISE_DATA_DIR", ".local/share/mise", ("shims", "installs", "plugins")),
-    ("volta", "VOLTA_HOME", ".volta", ("bin", "tools", "layout.v3", "layout.v4")),
-    ("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
-    ("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python", ("",)),
-    ("node", "NVM_DIR", ".nvm", ("versions", "alias", "nvm.sh", "nvm-exec")),
-)
 
 _SHIM = """\
 #!/bin/sh
@@ -87,22 +72,6 @@ fi
 {fallback}
 """
 
-CRATES = "/sandbox/crates"
-CARGO = HOME + "/.cargo"
-BYTECODE = ".cache/bytecode"
-"""In the previews' HOME. A view forgets its `__pycache__` folders after each command."""
-
-_HOST_CRATES = "/sandbox/host-crates"
-_CARGO_WRITES = (
-    *("registry", "git", "config.toml", "credentials.toml"),
-    *(".package-cache", ".package-cache-mutate", ".global-cache"),
-)
-MAX_BYTECODE_LINKS = 3000
-"""Whatever lies beyond is compiled when it is first imported."""
-_PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
-_OFTEN_IMPORTED = frozenset({"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pip"})
-_RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip"})
-
 
 class Toolchain:
     """The folders of the host that every lane is shown. Empty until `discover`."""
@@ -112,6 +81,7 @@ class Toolchain:
         self._shown: set[str] = set()
         self._prefixes: set[str] = {"/usr", "/usr/local"}
         self._system: frozenset[str] = frozenset()
+        self._packages: frozenset[str] = frozenset()
         self.path: list[str] = []
         """The lanes' PATH."""
         self.programs: list[str] = []
@@ -119,13 +89,16 @@ class Toolchain:
         self.env: dict[str, str] = {}
         """The variables that tell version managers where their folders are."""
         self.in_home: list[str] = []
-        """Files that tools look for in HOME."""
+        """What is shown of version managers, which they and their users look for in HOME."""
+        self.dependencies = Dependencies()
         self.python = ""
         """The interpreter for the runner."""
 
     def discover(self, path: str, environ: Mapping[str, str]) -> None:
         """Find what the programs on this PATH need. Call it once."""
-        self._system = frozenset(filter(os.path.lexists, _SYSTEM))
+        self._system = frozenset(
+            (*filter(os.path.lexists, _SYSTEM), *(p for each in _SYSTEM_DATA for p in glob.glob(each)))
+        )
         folders = (os.path.normpath(entry) if entry.startswith("/") else entry for entry in path.split(":"))
         self.path = [folder for folder in dict.fromkeys((*folders, *_FALLBACK_PATH)) if folder]
         self.programs = [f for f in self.path if f.startswith("/") and not self._leads_through_workspace(f)]
@@ -138,6 +111,18 @@ class Toolchain:
             if environ.get(variable, "").startswith("/"):
                 self._add_installation(os.path.normpath(environ[variable]) + "/bin")
         self.python = self._add_runner_python()
+
+    def find_dependencies(self, policy: Policy, environ: Mapping[str, str]) -> None:
+        """Find the user's packages and settings as they are now, but for those that a rule hides."""
+
+        def may_show(path: str) -> bool:
+            spellings, folder = {path, os.path.realpath(path)}, os.path.isdir(path)
+            if any(policy.book.guarded_reads.find(each, folder, whole=True) for each in spellings):
+                return False
+            return self._may_show(path) and not any(beneath(own, spellings) for own in self._private)
+
+        self.dependencies = Dependencies.find(self._home, environ, may_show)
+        self._packages = frozenset(folder.path for folder in self.dependencies.packages.values())
 
     def add_virtualenvs(self, folders: Iterable[str]) -> None:
         """Show the interpreters that virtualenvs in the workspace were made from."""
@@ -161,26 +146,25 @@ class Toolchain:
 
     def tops(self) -> list[str]:
         """The folders that are shown beyond the system's own, and those of them that are on PATH."""
-        folders = {*self._shown, *(folder for folder in self.programs if covered(folder, self._shown))}
+        folders = {*self._shown, *self._packages, *(folder for folder in self.programs if covered(folder, self._shown))}
         return [folder for folder in folders if os.path.realpath(folder) == folder]
 
     def shows(self, path: str) -> bool:
-        return covered(path, self._system) or covered(path, self._shown)
+        return self._shows_read_only(path) or covered(path, self._packages)
 
     def which(self, program: str) -> str | None:
         candidates = (f"{folder}/{program}" for folder in self.programs)
         return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
     def _add_managers(self, environ: Mapping[str, str]) -> None:
-        for program, variable, usual, parts in _MANAGERS:
-            root = os.path.normpath(environ.get(variable) or f"{self._home}/{usual}")
-            if os.path.isdir(root) and (self.which(program) or any(within(folder, root) for folder in self.path)):
-                self.env[variable] = root
+        for row in TOOL_FOLDERS:
+            root = row.find(self._home, environ)
+            parts = list(filter(os.path.exists, (f"{root}/{part}" for part in row.programs)))
+            if parts and (self.which(row.tool) or any(covered(folder, parts) for folder in self.path)):
+                self.env |= {row.variable: root} if row.variable else {}
                 for part in parts:
-                    self._show(os.path.normpath(f"{root}/{part}"))
-        if {"ASDF_DATA_DIR", "MISE_DATA_DIR"} & self.env.keys():
-            self.in_home.append(self._home + "/.tool-versions")
-            self._show(self.in_home[-1])
+                    self._show(part)
+                self.in_home += filter(self._shows_read_only, parts)
 
     def _add_link_targets(self, folder: str) -> None:
         """pipx, uv, npm and the alternatives system put links on PATH, and the programs elsewhere."""
@@ -256,15 +240,20 @@ class Toolchain:
         links, end = route(path)
         return any(within(step, self._workspace) for step in (*links, end))
 
+    def _shows_read_only(self, path: str) -> bool:
+        return covered(path, self._system) or covered(path, self._shown)
+
     def _show(self, path: str) -> None:
+        if not self._shows_read_only(path) and os.path.exists(path) and self._may_show(path):
+            self._shown.update((path, os.path.realpath(path)))
+
+    def _may_show(self, path: str) -> bool:
         """Every path that is shown passes these checks."""
-        if self.shows(path) or not os.path.exists(path) or self._leads_through_workspace(path):
-            return
         for spelling in {path, os.path.realpath(path)}:
             too_wide = spelling in ("/", "/tmp", "/run", "/var") or within(self._home, spelling)
             if too_wide or covered(spelling, _NEVER_SHOWN) or covered(spelling, self._private):
-                return
-        self._shown.update((path, os.path.realpath(path)))
+                return False
+        return not self._leads_through_workspace(path)
 
 
 def mounted_under(policy: Policy) -> Callable[[str], bool]:
@@ -275,6 +264,7 @@ def mounted_under(policy: Policy) -> Callable[[str], bool]:
         found = Toolchain(policy.workspace, host_home(), own_folders())
         found.discover(policy.env.get("PATH") or os.environ.get("PATH", ""), os.environ)
         found.add_virtualenvs(virtualenvs(policy.workspace, found.path))
+        found.find_dependencies(policy, os.environ)
         return found
 
     return lambda path: not policy.image and toolchain().shows(path)
@@ -309,110 +299,3 @@ def quick_pyenv_shims(root: str, folder: Path) -> list[Mount]:
         if name != "python3" and not name.startswith("."):
             os.link(script, f"{folder}/{name}")
     return [Mount(str(folder), shims)]
-
-
-def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
-    """Link the host's compiled modules into `cache`. `prefixes` are the base installation, and then its virtualenvs.
-
-    Python looks only under PYTHONPYCACHEPREFIX once that is set, and would compile its own library again.
-    """
-    links_left = MAX_BYTECODE_LINKS
-    libraries = [found for prefix in prefixes for found in glob.glob(glob.escape(prefix) + "/lib/python3.*")]
-    # A virtualenv has no use for its base's packages.
-    work = [*(library + "/site-packages" for library in libraries[1:] or libraries), *libraries[:1]]
-    while work and links_left > 0:
-        folder = work.pop()
-        links_left -= 1
-        names = names_in(folder)
-        if "__pycache__" not in names and not folder.endswith("/site-packages"):
-            continue
-        inner = [f"{folder}/{name}" for name in names if name.isidentifier()]
-        inner = [path for path in inner if not path.endswith("/__pycache__") and os.path.isdir(path)]
-        mirror, compiled = f"{cache}{folder}", folder + "/__pycache__"
-        with suppress(FileExistsError):
-            os.makedirs(os.path.dirname(mirror), exist_ok=True)
-            if not inner:
-                os.symlink(compiled, mirror)
-                continue
-            os.mkdir(mirror)
-            for name in names_in(compiled):
-                if ".opt-" not in name:
-                    os.symlink(f"{compiled}/{name}", f"{mirror}/{name}")
-                    links_left -= 1
-        wanted = (path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED)
-        work += sorted(wanted, key=lambda path: os.path.basename(path) in _OFTEN_IMPORTED)
-
-
-def drop_racy_bytecode(home: str, workspace: str, since: float) -> None:
-    """Remove what a preview that began at `since` compiled from files written in that second or later.
-
-    Python knows a source by its size and its time in whole seconds. It would take such a file's next version for the
-    same, or the real file for the version in a declined preview.
-    """
-    pending = [BYTECODE + workspace]
-    with NoFollowDir(home) as tree:
-        while pending:
-            folder = pending.pop()
-            with suppress(OSError), os.scandir(tree.inside(folder)) as listing:
-                written_to = os.stat(tree.inside(folder)).st_mtime >= since
-                for entry in listing:
-                    path = f"{folder}/{entry.name}"
-                    if entry.is_dir(follow_symlinks=False):
-                        if entry.name != "site-packages":
-                            pending.append(path)
-                    elif written_to and entry.is_file(follow_symlinks=False):
-                        with open(tree.open(path), "rb", buffering=0) as file:
-                            source_time = int.from_bytes(file.read(12)[8:], "little")
-                        if source_time >= int(since):
-                            os.unlink(tree.at(path))
-
-
-def is_python_project(workspace: str) -> bool:
-    return any(name.endswith(".py") or name in _PYTHON_MARKS for name in names_in(workspace))
-
-
-def python_prefix(program: str | None) -> str:
-    """The installation behind a `python3`. Behind a shim, ours is the best guess."""
-    if program is None or "/shims/" in program:
-        return sys.base_prefix
-    return os.path.dirname(os.path.dirname(os.path.realpath(program)))
-
-
-class Crates:
-    """Cargo's registry for a Rust project: the host's crates, and room for more.
-
-    The write lane adds to it, and previews, which are offline, only read it.
-    """
-
-    def __init__(self, cargo_home: str, folder: Path) -> None:
-        self.home, self.registry = cargo_home, cargo_home + "/registry"
-        self._mirror, self._home_stand_in = str(folder / "registry"), folder / "home"
-
-    def seed(self) -> None:
-        """Link each of the host's crates into our registry, and make the folder that stands for CARGO_HOME."""
-        for here, folders, files in os.walk(self.registry):
-            inner = here[len(self.registry) :]
-            os.makedirs(self._mirror + inner, exist_ok=True)
-            if os.path.dirname(inner) == "/src":
-                files, folders[:] = files + folders, []
-            folders[:] = [name for name in folders if name != ".git"]
-            for name in files:
-                os.symlink(f"{_HOST_CRATES}{inner}/{name}", f"{self._mirror}{inner}/{name}")
-        (self._home_stand_in / "bin").mkdir(parents=True)
-        for name in _CARGO_WRITES:
-            (self._home_stand_in / name).symlink_to(f"{CARGO}/{name}")
-
-    def mounts(self, lane: Lane, others: Iterable[str]) -> list[Mount]:
-        """Cargo rebuilds a crate whose path has changed, so its home has the host's path.
-
-        That folder is read-only, and holds links into the lane's own HOME. It is left out if `others` are in the way.
-        """
-        mode = Mode.WRITE if lane is Lane.WRITE else Mode.READ
-        mounts = [Mount(self.registry, _HOST_CRATES), Mount(self._mirror, CRATES, mode)]
-        if not any(within(self.home, path) or within(path, self.home) for path in {*others} - {self.home + "/bin"}):
-            mounts.append(Mount(str(self._home_stand_in), self.home))
-        return mounts
-
-    def has_hosts_path(self, mounts: Mapping[str, Mount]) -> bool:
-        """Whether a lane with these mounts finds Cargo's home at the same path as the host does."""
-        return self.home in mounts and mounts[self.home].source == str(self._home_stand_in)

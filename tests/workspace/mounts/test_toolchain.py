@@ -181,15 +181,6 @@ def test_bytecode_never_outlives_a_quick_edit_or_a_declined_one(backend, workspa
         assert box.call("bash", {"command": run}).stdout == "2\n"
 
 
-def test_a_rust_project_has_the_hosts_crates_and_room_for_more(open_lanes, home, host, workspace):
-    host("mkdir -p .cargo/registry/src/index/dep-1.0; echo code > .cargo/registry/src/index/dep-1.0/lib.rs", home)
-    (workspace / "Cargo.toml").touch()
-    ran = open_lanes().write(
-        "cd ~/.cargo/registry/src/index; cat dep-1.0/lib.rs; mkdir new-1.0 && ! touch dep-1.0/x 2>&-"
-    )
-    assert ran[:2] == (0, "code\n") and os.listdir(home / ".cargo/registry/src/index") == ["dep-1.0"]
-
-
 @on_each_backend
 def test_cargo_finds_crates_at_the_hosts_path_so_neither_side_rebuilds_them(
     open_lanes, home, host, workspace, put_on_path

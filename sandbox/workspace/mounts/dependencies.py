@@ -1,0 +1,189 @@
+"""The packages that the user already has, and those that lanes download: the mounts, links and variables for both.
+
+Each package folder of `TOOL_FOLDERS` that the user has is a copy-on-write mount at its own path, because environments
+and indexes hold absolute paths. One more such mount, at `OWN`, stands for the others, and for the rest of `~/.cache`. A
+lane's HOME has links to all of them. `lanes.cache_layers` keeps what is written there.
+"""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from sandbox.fs.paths import beneath, covered, outermost, read_regular, within
+from sandbox.lanes.cache_store import CacheStore
+from sandbox.lanes.plan import Cache, Mount
+from sandbox.model import Lane
+from sandbox.workspace.mounts.rootfs import HOME
+from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS, ToolFolder, variables_for_finding
+
+OWN = "/sandbox/cache"
+
+_GENERAL = ".cache"
+_LOGIN_IN_URL = re.compile(r"://[^/\s]*@|://\S*\?")
+
+
+class UsersFolder(NamedTuple):
+    """A part of a tool's folder that the user has."""
+
+    path: str
+    row: ToolFolder
+
+
+class Dependencies:
+    """What the user's home folder has for lanes. With none of it, as for an image, lanes still keep their downloads."""
+
+    def __init__(self) -> None:
+        self.packages: dict[str, UsersFolder] = {}
+        """By their usual path in a home folder, like `settings`."""
+        self.settings: dict[str, bytes] = {}
+        self.roots: dict[str, ToolFolder] = {}
+        """The folders that their tools must find at the user's path."""
+        self._looked_at: dict[str, object] = {}
+
+    @classmethod
+    def find(cls, home: str, environ: Mapping[str, str], may_show: Callable[[str], bool]) -> "Dependencies":
+        found, environ = cls(), variables_for_finding(home, environ)
+        for row in TOOL_FOLDERS:
+            root = row.find(home, environ)
+            for part in (*row.packages, *row.settings):
+                path, usual = os.path.normpath(f"{root}/{part}"), os.path.normpath(f"{row.usual}/{part}")
+                found._looked_at[path] = _state(path)
+                if not found._looked_at[path] or not may_show(path):
+                    continue
+                if part in row.settings:
+                    found.settings[usual] = chosen_settings(path, row.settings[part])
+                elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
+                    found.packages[usual] = UsersFolder(os.path.realpath(path), row)
+            if row.own_files and os.path.isdir(root) and may_show(root):
+                found.roots[os.path.realpath(root)] = row
+        return found
+
+    def is_outdated(self) -> bool:
+        """Whether a package folder has come or gone, or settings have changed."""
+        return any(_state(path) != state for path, state in self._looked_at.items())
+
+
+class DependencyPlan(NamedTuple):
+    """What one lane gets."""
+
+    mounts: list[Mount]
+    links: dict[str, str]
+    """All links for its HOME."""
+    env: dict[str, str]
+
+
+class DependencyMounts:
+    """Makes the small folders in scratch that these mounts need. Not thread-safe."""
+
+    def __init__(self, workspace: str, scratch: Path) -> None:
+        self._store, self._scratch = CacheStore.of(workspace), scratch
+        self._store.mark_used(workspace)
+        self._made: dict[str, str] = {}
+
+    def plan(
+        self,
+        found: Dependencies,
+        lane: Lane,
+        has_secret: bool,
+        shown: Collection[str],
+        programs: Collection[str],
+        links: dict[str, str],
+    ) -> DependencyPlan:
+        """`shown` are the host's paths that the lane has anyway, and `links` lead to those from its HOME.
+
+        A call that has a secret adds only to the folders of known tools: others keep tokens in `~/.cache`.
+        """
+        store, taken = str(self._store.path), {*shown, *programs}
+        users = {usual: each for usual, each in found.packages.items() if not covered(each.path, shown)}
+        mounts = [
+            Mount(path, path, cache=Cache(store, quote(usual, ""), lane, True, ("",), row.usable_read_only))
+            for usual, (path, row) in users.items()
+            if not covered(path, programs)
+        ]
+        env = {row.variable: path for path, row in users.values() if row.variable and row.packages == ("",)}
+        own = [usual for usual in _OWN_PACKAGES if usual not in users]
+        every = {usual: f"{OWN}/{usual}" for usual in (_GENERAL, *own, *found.settings)}
+        every |= {usual: each.path for usual, each in users.items()} | links
+        in_cache = {path: every[path] for path in outermost(p for p in every if beneath(p, {_GENERAL}))}
+        in_cache = {path: target for path, target in in_cache.items() if not within(target, OWN)}
+        folders = [_GENERAL, *(usual for usual in own if not within(usual, _GENERAL))]
+        top = self._folder(folders, in_cache, found.settings)
+        kept = tuple(own if has_secret else folders)
+        mounts.append(Mount(top, OWN, cache=Cache(store, "own", lane, False, kept)))
+        for root, row in found.roots.items():
+            if not covered(root, taken):
+                mounts.append(self._stand_in(root, row, {*taken, *(mount.target for mount in mounts)}))
+                env[row.variable] = root
+        return DependencyPlan(mounts, {path: every[path] for path in outermost(every)}, env)
+
+    def _stand_in(self, root: str, row: ToolFolder, others: Collection[str]) -> Mount:
+        """A read-only folder at the user's path. It holds the mounts that lie in it, and links into the lane's HOME."""
+        inside = {path[len(root) + 1 :]: os.path.isdir(path) for path in outermost(others) if beneath(path, {root})}
+        names = (name for name in (*row.packages, *row.own_files) if not any(within(path, name) for path in inside))
+        links = {name: f"{HOME}/{row.usual}/{name}" for name in names}
+        files = {name: b"" for name, is_folder in inside.items() if not is_folder}
+        return Mount(self._folder([name for name in inside if name not in files], links, files), root)
+
+    def _folder(self, folders: list[str], links: dict[str, str], files: dict[str, bytes]) -> str:
+        """A folder with this content. The same content gives the same folder, so that plans are equal."""
+        if (key := repr((folders, links, files))) not in self._made:
+            top = self._scratch / f"dependencies-{len(self._made)}"
+            for path in folders:
+                (top / path).mkdir(parents=True, exist_ok=True)
+            for path, content in files.items():
+                (top / path).parent.mkdir(parents=True, exist_ok=True)
+                (top / path).write_bytes(content)
+            for path, target in links.items():
+                (top / path).parent.mkdir(parents=True, exist_ok=True)
+                (top / path).symlink_to(target)
+            self._made[key] = str(top)
+        return self._made[key]
+
+
+_OWN_PACKAGES = [
+    os.path.normpath(f"{row.usual}/{part}") for row in TOOL_FOLDERS if not row.only_if_there for part in row.packages
+]
+
+
+def chosen_settings(path: str, keys: tuple[str, ...]) -> bytes:
+    """A file of TOML or of `key=value` lines, with only these keys, and no URL that may hold a login."""
+    text = (read_regular(path) or b"").decode("utf-8-sig", errors="replace")
+    lines: list[tuple[str, str]] = []
+    if not path.endswith(".toml"):
+        lines = [(line.partition("=")[0].strip(), line) for line in text.splitlines()]
+    else:
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            for names, value in _leaves(tomllib.loads(text), ()):
+                lines.append((".".join(names), f"{'.'.join(map(_toml, names))} = {_toml(value)}"))
+    chosen = (line for key, line in lines if any(fnmatchcase(key, pattern) for pattern in keys))
+    return "".join(f"{line}\n" for line in chosen if not _LOGIN_IN_URL.search(line)).encode()
+
+
+def _leaves(table: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, (*above, name))
+        else:
+            yield (*above, name), value
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(name)} = {_toml(inner)}" for name, inner in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _state(path: str) -> object:
+    """What changes when a folder comes or goes, or a file is written."""
+    if not os.access(path, os.F_OK):  # Most are absent, and this is the quickest way to see that.
+        return None
+    return os.path.isdir(path) or read_regular(path)

@@ -1,0 +1,167 @@
+"""Where package managers, version managers and other tools keep things in the home folder, and what lanes get of that.
+
+Each keeps credentials beside its packages, so a row names the parts to show, and all else is absent. Knowing one more
+tool is one more row.
+
+The user's build caches, such as Go's and ccache's, have no row. They hold what was compiled from any project's files,
+hidden ones included. Lanes fill their own, which last like everything else in `~/.cache`.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sandbox.fs.paths import read_regular
+
+ALL = ("",)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFolder:
+    """One folder of a tool. Its parts are paths in it, where "" is all of it."""
+
+    tool: str
+    usual: str
+    """Its usual place in the home folder."""
+    variable: str = ""
+    """The variable that moves it."""
+    programs: tuple[str, ...] = ()
+    """The parts that are shown read-only, if `tool` or one of their folders is on PATH."""
+    packages: tuple[str, ...] = ()
+    """The parts that are shown copy-on-write. What lanes add to them is kept for the workspace."""
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Files that lanes get a copy of, each with patterns for the keys that the copy has."""
+    usable_read_only: bool = False
+    """Whether the tool can use the packages without writing there."""
+    only_if_there: bool = False
+    """Whether lanes must lack the folder if the user does, because the tool would otherwise prefer it to another."""
+    own_files: tuple[str, ...] = ()
+    """For a tool that must find the folder at the user's path, the files that it writes there, one set a lane."""
+
+    def find(self, home: str, environ: Mapping[str, str]) -> str:
+        """Where the user has it, or would have it."""
+        if (named := environ.get(self.variable, "").partition(":")[0]).startswith("/"):
+            return os.path.normpath(named)
+        for usual, variable in _XDG.items():
+            if self.usual.startswith(usual) and environ.get(variable, "").startswith("/"):
+                moved = os.path.normpath(f"{environ[variable]}/{self.usual.removeprefix(usual)}")
+                if os.path.exists(moved):  # Some tools ignore these variables.
+                    return moved
+        return os.path.normpath(f"{home}/{self.usual}")
+
+
+_XDG = {
+    ".cache/": "XDG_CACHE_HOME",
+    ".config/": "XDG_CONFIG_HOME",
+    ".local/share/": "XDG_DATA_HOME",
+    ".local/state/": "XDG_STATE_HOME",
+}
+_SHIMS = ("bin", "libexec", "shims", "versions", "version", "plugins")
+_MISE_KEYS = (
+    "tools.*",
+    "alias.*",
+    "tool_alias.*",
+    "settings.experimental",
+    "settings.trusted_config_paths",
+    "settings.idiomatic_version_file*",
+    "settings.legacy_version_file*",
+    "settings.*_tools",
+)
+_CARGO_KEYS = (
+    "alias.*",
+    "profile.*",
+    "source.*",
+    "registries.*.index",
+    "build.jobs",
+    "build.rustflags",
+    "build.incremental",
+    "target.*.rustflags",
+    "target.*.linker",
+    "net.git-fetch-with-cli",
+)
+_GO_KEYS = ("GOFLAGS", "GOTOOLCHAIN", "GOEXPERIMENT", "GO111MODULE", "GOPRIVATE", "GONO*", "GOSUMDB", "CGO_ENABLED")
+_CARGO_FILES = ("config.toml", "credentials.toml", ".package-cache", ".package-cache-mutate", ".global-cache")
+_GO_SETTINGS = ToolFolder("go", ".config/go", settings={"env": _GO_KEYS})
+
+TOOL_FOLDERS = (
+    # Version managers
+    ToolFolder("pyenv", ".pyenv", "PYENV_ROOT", programs=(*_SHIMS, "pyenv.d")),
+    ToolFolder("rbenv", ".rbenv", "RBENV_ROOT", programs=(*_SHIMS, "rbenv.d")),
+    ToolFolder("nodenv", ".nodenv", "NODENV_ROOT", programs=(*_SHIMS, "nodenv.d")),
+    ToolFolder("node", ".nvm", "NVM_DIR", programs=("versions", "alias", "nvm.sh", "nvm-exec")),
+    ToolFolder("volta", ".volta", "VOLTA_HOME", programs=("bin", "tools", "layout.v3", "layout.v4")),
+    ToolFolder("rustup", ".rustup", "RUSTUP_HOME", programs=("toolchains", "settings.toml")),
+    ToolFolder("asdf", ".asdf", "ASDF_DATA_DIR", programs=("bin", "lib", "libexec", "shims", "installs", "plugins")),
+    ToolFolder("asdf", "", programs=(".tool-versions", ".asdfrc")),
+    ToolFolder("mise", ".local/share/mise", "MISE_DATA_DIR", programs=("shims", "installs", "plugins")),
+    ToolFolder("mise", "", programs=(".tool-versions",)),
+    ToolFolder("mise", ".config/mise", "MISE_CONFIG_DIR", settings={"config.toml": _MISE_KEYS}),
+    ToolFolder("mise", ".local/state/mise", "MISE_STATE_DIR", packages=("trusted-configs",), usable_read_only=True),
+    # Python
+    ToolFolder("pip", ".cache/pip", "PIP_CACHE_DIR", packages=ALL),
+    ToolFolder("uv", ".cache/uv", "UV_CACHE_DIR", packages=ALL),
+    ToolFolder("uv", ".local/share/uv/python", "UV_PYTHON_INSTALL_DIR", packages=ALL, usable_read_only=True),
+    ToolFolder("uv", ".config/uv", programs=(".python-version",)),
+    ToolFolder("poetry", ".cache/pypoetry", "POETRY_CACHE_DIR", packages=ALL, usable_read_only=True),
+    ToolFolder("pipenv", ".local/share/virtualenvs", packages=ALL, usable_read_only=True),
+    ToolFolder("pdm", ".cache/pdm", "PDM_CACHE_DIR", packages=ALL),
+    ToolFolder("hatch", ".local/share/hatch", "HATCH_DATA_DIR", packages=("env", "pythons")),
+    ToolFolder("conda", ".conda", packages=("envs",), usable_read_only=True),
+    ToolFolder("pixi", ".cache/rattler/cache", "RATTLER_CACHE_DIR", packages=("pkgs",)),
+    ToolFolder("pre-commit", ".cache/pre-commit", "PRE_COMMIT_HOME", packages=ALL, usable_read_only=True),
+    # Node
+    ToolFolder("npm", ".npm", "npm_config_cache", packages=("_cacache", "_npx", "_prebuilds")),
+    ToolFolder("pnpm", ".local/share/pnpm/store", "npm_config_store_dir", packages=ALL),
+    ToolFolder("pnpm", ".cache/pnpm", packages=ALL),
+    ToolFolder("yarn", ".cache/yarn", packages=ALL),
+    ToolFolder("yarn", ".yarn/berry", "YARN_GLOBAL_FOLDER", packages=ALL, usable_read_only=True),
+    ToolFolder("bun", ".bun/install/cache", "BUN_INSTALL_CACHE_DIR", packages=ALL),
+    ToolFolder("deno", ".cache/deno", "DENO_DIR", packages=("remote", "deps", "npm")),
+    ToolFolder("corepack", ".cache/node/corepack", "COREPACK_HOME", packages=ALL, usable_read_only=True),
+    ToolFolder("node-gyp", ".cache/node-gyp", packages=ALL, usable_read_only=True),
+    # Rust. Cargo rebuilds a crate whose path has changed.
+    ToolFolder(
+        "cargo",
+        ".cargo",
+        "CARGO_HOME",
+        packages=("registry", "git"),
+        settings={"config.toml": _CARGO_KEYS},
+        usable_read_only=True,
+        own_files=_CARGO_FILES,
+    ),
+    # Go
+    ToolFolder("go", "go/pkg/mod", "GOMODCACHE", packages=ALL, usable_read_only=True),
+    ToolFolder("go", "go", "GOPATH", packages=("pkg/sumdb",)),
+    _GO_SETTINGS,
+    # Java
+    ToolFolder("mvn", ".m2", packages=("repository", "wrapper"), usable_read_only=True),
+    ToolFolder("gradle", ".gradle", "GRADLE_USER_HOME", packages=("caches/modules-2", "wrapper", "jdks")),
+    ToolFolder("sbt", ".ivy2", packages=("cache", "local")),
+    ToolFolder("sbt", ".sbt", packages=("boot",)),
+    ToolFolder("sbt", ".cache/coursier", "COURSIER_CACHE", packages=ALL),
+    # Ruby
+    ToolFolder("gem", ".local/share/gem", packages=("ruby",), usable_read_only=True),
+    ToolFolder("gem", ".gem", packages=("ruby",), usable_read_only=True, only_if_there=True),
+    ToolFolder("gem", "gems", "GEM_HOME", packages=ALL, usable_read_only=True, only_if_there=True),
+    ToolFolder("bundle", ".bundle/cache", "BUNDLE_USER_CACHE", packages=ALL),
+    # Browsers for tests
+    ToolFolder("playwright", ".cache/ms-playwright", "PLAYWRIGHT_BROWSERS_PATH", packages=ALL, usable_read_only=True),
+    ToolFolder("puppeteer", ".cache/puppeteer", "PUPPETEER_CACHE_DIR", packages=ALL, usable_read_only=True),
+    ToolFolder("cypress", ".cache/Cypress", "CYPRESS_CACHE_FOLDER", packages=ALL, usable_read_only=True),
+    ToolFolder("selenium", ".cache/selenium", "SE_CACHE_PATH", packages=ALL, usable_read_only=True),
+    ToolFolder("electron", ".cache/electron", packages=ALL, usable_read_only=True),
+    # Others
+    ToolFolder("dotnet", ".nuget/packages", "NUGET_PACKAGES", packages=ALL, usable_read_only=True),
+    ToolFolder("composer", ".cache/composer", "COMPOSER_CACHE_DIR", packages=("files", "repo")),
+)
+
+
+def variables_for_finding(home: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment, with what tools derive from it or read from their own files."""
+    saved = os.fsdecode(read_regular(_GO_SETTINGS.find(home, environ) + "/env") or b"")
+    found = dict(line.partition("=")[::2] for line in saved.splitlines() if line.startswith("GO")) | dict(environ)
+    if found.get("GOPATH") and not found.get("GOMODCACHE"):
+        found["GOMODCACHE"] = found["GOPATH"].partition(":")[0] + "/pkg/mod"
+    if "NPM_CONFIG_CACHE" in found:
+        found.setdefault("npm_config_cache", found["NPM_CONFIG_CACHE"])
+    return found
