@@ -13,18 +13,22 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, approver_failed
-from sandbox.approval.grants import Grants, as_rules, propose
+from sandbox.approval.grants import Grants, as_rules, closed_addresses, host_grant, propose
 from sandbox.approval.pending import Pending
-from sandbox.approval.request import Answer, Choice, Request
+from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import PolicyError
 from sandbox.places import host_home
 from sandbox.policy import Policy, PolicySource
+from sandbox.policy.asked_access import FILES, PORTS
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 NO_APPROVER = "It needs a person's approval, and this sandbox has no approver."
+MANAGED = "The managed policy needs a person for this; --yes cannot answer it."
+BY_NAME = "Only a person or a rule's `with` can give a hidden file or a port of this machine; --yes cannot."
+_ALL_EDITS = (Grant("edit", "**"),)
 
 
 class Approvals:
@@ -34,13 +38,33 @@ class Approvals:
         self._would_allow = would_allow
 
     def with_grants(self, request: Request) -> Request:
-        """Attach the rules that `session` and `always` would add, if the policy would then allow the request."""
-        grants = propose(request, host_home())
+        """Attach the rules that `session` and `always` would add, and take away the answers that cannot work."""
+        policy, grants, futile = self._source.current(), propose(request, host_home()), []
+        if not self._settled_by(grants, request, policy):
+            grants = ()
+        if Choice.ACCEPT_EDITS in request.choices and not self._settled_by(_ALL_EDITS, request, policy):
+            futile.append(Choice.ACCEPT_EDITS)
+        if closed := closed_addresses(request, policy):
+            futile.append(Choice.ONCE)
+            grants = tuple(dict.fromkeys((*grants, *(host_grant(host, request.port) for host in closed))))
+            if closed_addresses(request, policy.granting(as_rules(grants))):  # The managed policy sets them aside.
+                grants = ()
+        return replace(request, grants=grants, futile=tuple(futile))
+
+    def _settled_by(self, grants: Sequence[Grant], request: Request, policy: Policy) -> bool:
         try:
-            enough = bool(grants) and self._would_allow(request, self._source.current().granting(as_rules(grants)))
+            return bool(grants) and self._would_allow(request, policy.granting(as_rules(grants)))
         except ValueError:  # A pattern is too long for a rule.
-            enough = False
-        return replace(request, grants=grants if enough else ())
+            return False
+
+    def _from_a_flag(self, request: Request, answer: Answer) -> Answer:
+        """A yes that was given before anything was asked opens no secret, and does not overrule an administrator."""
+        if not answer.approved:
+            return answer
+        if any(part.text.startswith((FILES, PORTS)) and not part.span for part in request.verdict.parts):
+            return Answer.unanswered(BY_NAME)
+        managed = self._source.current().managed_alone
+        return answer if managed is None or self._would_allow(request, managed) else Answer.unanswered(MANAGED)
 
     def defer(self, request: Request) -> None:
         """Queue a request that was answered with `later`."""
@@ -65,7 +89,7 @@ class Approvals:
                 return [Answer.unanswered(str(error))] * len(requests)
             answers = _ask_with_timeout(asked, requests, timeout, cancel or Cancel())
         else:
-            answers = asked.ask(requests, cancel or Cancel())
+            answers = list(map(self._from_a_flag, requests, asked.ask(requests, cancel or Cancel())))
         answers = [replace(answer, channel=answer.channel or asked.channel) for answer in answers]
         return [self.apply_answer(request, answer) for request, answer in zip(requests, answers, strict=True)]
 

@@ -1,7 +1,8 @@
 """Answers that last: proposing the rules that would spare a person the same question, and saving them.
 
-A rule is proposed only if it is about as narrow as what was asked. Where any rule would allow much more, such as for
-`rm x` or `python -c ...`, none is, and the person can say yes only once.
+A rule grants what was asked about and no more. One for a command lists what that needed, such as the network, and holds
+its exact words if it may write. Where any rule would allow much more, as for `python -c ...`, or the command discards
+work, none is proposed, and the person can say yes only once.
 """
 
 from __future__ import annotations
@@ -11,34 +12,59 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 from sandbox import shell
-from sandbox.approval.request import Grant, Request
+from sandbox.approval.request import Choice, Grant, Request
 from sandbox.fs.files import locked, write_atomically
-from sandbox.model import Action, Change, ChangeKind, Effect, Lane
-from sandbox.policy import Rule, dump_rules, escape_pattern, grants_file, read_rules
+from sandbox.lanes.network.addresses import AddressScope, Target, scope_of
+from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Role
+from sandbox.policy import Policy, Rule, dump_rules, escape_pattern, grants_file, read_directive, read_rules
+from sandbox.policy.asked_access import FILES, PORTS
+from sandbox.policy.command_rules import cannot_use_extras
+from sandbox.policy.judge_bash import needs_of
 from sandbox.shell import Command, Word
 
 _HEADER = "# Answers of `always`. `sandbox grants` lists and revokes them.\n"
 MAX_GRANTS = 6
 """More rules than this would be saved unread."""
-_HOST = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,252})")
+_HOST = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,252})|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*")
 _PLAIN_WORD = re.compile(r"[\w@%+=:,./^~\[\]-]{1,100}", re.ASCII)
 _SUBCOMMAND_NAME = re.compile(r"[A-Za-z][\w:-]*", re.ASCII)
-_DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find", "clean"})
-"""Programs and subcommands whose arguments say what is lost."""
+_DESTRUCTIVE = frozenset({"rm", "rmdir", "unlink", "shred", "truncate", "mv", "dd", "find"})
+"""Programs whose arguments say what is lost."""
 _RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
 """Subcommands that are wrappers unless what they run is named too."""
 _TARGETED = frozenset({"install", "i", "add", "get", "push", "publish", "api"})
 """Subcommands whose arguments say what is fetched, or where something is sent."""
 _DRASTIC = frozenset({"rm", "rmi", "remove", "delete", "destroy", "drop", "prune", "uninstall"})
-_LOSE_WORK = frozenset({"reset", "checkout", "restore", "switch", "stash", "branch", "tag", "update-ref", "reflog"})
-"""git subcommands that one more word can make throw something away."""
+_LOSE_WORK = frozenset(
+    {
+        "reset",
+        "checkout",
+        "restore",
+        "switch",
+        "stash",
+        "branch",
+        "tag",
+        "update-ref",
+        "reflog",
+        "clean",
+        "rebase",
+        "gc",
+    }
+)
+"""git subcommands that can throw something away."""
+_OVERWRITES_A_REMOTE = re.compile(r"--(force|delete|mirror|prune)|-[a-z]*[fd]|[+:]")
 _NEW_BRANCH = (("checkout", "-b"), ("switch", "-c"))
+_KEEP_THE_FILES = (("add",), ("commit",))
+"""git subcommands that leave the work tree as it is, whatever words follow."""
+_BUILT = frozenset({".o", ".obj", ".lo", ".d", ".a", ".so", ".gcno", ".gcda", ".class", ".pyc", ".beam", ".hi"})
+"""The endings of what compilers write beside the sources, and nobody writes by hand."""
 _FETCHERS = frozenset({"curl", "wget"})
-_TASK_RUNNERS = frozenset({"make", "gmake", "just", "task", "rake", "rails", "gradle", "gradlew", "mvn", "mvnw", "sbt"})
 _RUN_THE_PROJECT = frozenset({"cargo", "dotnet", "swift"})
 
 
@@ -52,28 +78,47 @@ def propose(request: Request, home: str) -> tuple[Grant, ...]:
     open_parts = [part for part in verdict.parts if part.action != Action.ALLOW]
     if verdict.action == Action.DENY or verdict.rule or any(part.rule for part in open_parts):
         return ()
+    if any(change.discards for change in request.changes):
+        return ()
     try:
         if request.host:
-            grants = [_host_grant(request.host, request.port)]
+            grants = [host_grant(request.host, request.port)]
         elif request.changes:
             allowed = {part.text for part in verdict.parts if part.action == Action.ALLOW}
             grants = list(_edit_grants([change for change in request.changes if change.path not in allowed]))
+            grants += _git_grants(request, request.command, home) if request.command is not None else ()
         elif request.command is not None:
             grants = [*_command_grants(request, request.command, home)]
-            grants += [_host_grant(part.text, 0) for part in open_parts if part.text in verdict.hosts and not part.span]
+            grants += [host_grant(part.text, 0) for part in open_parts if part.text in verdict.hosts and not part.span]
         else:
             grants = [Grant("tool", request.tool)] if verdict.lane == Lane.HOST else []
         grants += [Grant("read", "/" + escape_pattern(path)) for path in _paths_outside(request, home)]
     except _TooBroad:
         return ()
-    unique = tuple(dict.fromkeys(grants))
+    unique = tuple(dict.fromkeys(map(_without_amending, grants)))
     return unique if len(unique) <= MAX_GRANTS and all(grant.pattern.isprintable() for grant in unique) else ()
 
 
-def _host_grant(host: str, port: int) -> Grant:
+def _without_amending(grant: Grant) -> Grant:
+    amends = grant.kind == "bash" and not grant.exact and re.fullmatch("git( .*)? commit", grant.pattern)
+    return replace(grant, spared=("git commit --amend",)) if amends else grant
+
+
+def closed_addresses(request: Request, policy: Policy) -> list[str]:
+    """The hosts of a request that only a rule can open, because they are or lead to addresses that are not public."""
+    closed = [request.host] if request.host and Choice.ONCE in request.futile else []
+    for host in () if request.host else request.verdict.hosts:
+        with suppress(ValueError):
+            target = Target.parse(f"[{host}]" if ":" in host else host, 1)
+            if target.address and scope_of(target.address) is not AddressScope.PUBLIC:
+                closed.append(target.host)
+    return [host for host in closed if not policy.names_address(host, request.port or None)]
+
+
+def host_grant(host: str, port: int) -> Grant:
     if not _HOST.fullmatch(host):
         raise _TooBroad
-    return Grant("host", host if port in (0, 80, 443) else f"{host}:{port}")
+    return Grant("host", host if port in (0, 80, 443) else str(Target(host, port)))
 
 
 def _paths_outside(request: Request, home: str) -> Iterator[str]:
@@ -84,12 +129,30 @@ def _paths_outside(request: Request, home: str) -> Iterator[str]:
 
 
 def _edit_grants(changes: Sequence[Change]) -> Iterator[Grant]:
-    """For each top folder: the one file that changed, or the deepest folder that holds all that did."""
+    """A folder of build output or packages whole, and output among the sources by its kind of name.
+
+    Then for each top folder: the one file that changed, or the deepest folder that holds all that did.
+    """
     if any(change.protected or change.points_outside for change in changes):
         raise _TooBroad
     groups = defaultdict(list)
+    replaced = {change.path for change in changes if change.kind != ChangeKind.CREATED or not change.folder}
     for change in changes:
-        groups[change.path.partition("/")[0]].append(change)
+        folder, suffix = os.path.dirname(change.path), os.path.splitext(change.path)[1]
+        if change.role is Role.GIT:
+            continue
+        if change.role is Role.FILE:
+            groups[change.path.partition("/")[0]].append(change)
+        elif change.group:
+            yield (
+                Grant("edit", escape_pattern(change.group) + "/**")
+                if change.group not in replaced
+                else _one(change.group)
+            )
+        elif folder and suffix in _BUILT:
+            yield Grant("edit", f"{escape_pattern(folder.partition('/')[0])}/**/*{suffix}")
+        else:
+            yield Grant("edit", f"/*{suffix}") if suffix in _BUILT else _one(change.path)
     for _, group in sorted(groups.items()):
         if all(change.folder and change.kind == ChangeKind.MODE for change in group):
             raise _TooBroad  # A rule for a folder covers all that it holds.
@@ -100,74 +163,115 @@ def _edit_grants(changes: Sequence[Change]) -> Iterator[Grant]:
         common = os.path.commonpath(paths)
         if len(paths) == 1 and os.path.dirname(common) in made:
             common = os.path.dirname(common)
-        pattern = escape_pattern(common)
-        if common in paths:
-            yield Grant("edit", pattern if "/" in common else f"/{pattern}")
-        else:
-            yield Grant("edit", f"{pattern}/**")
+        yield _one(common) if common in paths else Grant("edit", f"{escape_pattern(common)}/**")
+
+
+def _one(path: str) -> Grant:
+    return Grant("edit", escape_pattern(path) if "/" in path else f"/{escape_pattern(path)}")
+
+
+def _git_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
+    """For the git commands of a previewed line. They stay on their preview, so any that discards work still asks."""
+    asked = {(part.span, part.text) for part in request.verdict.parts if part.action != Action.ALLOW}
+    commands = shell.analyse(text, request.start, home).commands
+    git = [command for command in commands if command.git_state and (command.span, command.text) in asked]
+    changes_files = any(change.role is Role.FILE for change in request.changes)
+    # Rules for the files that `git switch` happened to change would let anything else change them too.
+    if git and changes_files and not all(_verbs(command) in _KEEP_THE_FILES for command in git):
+        raise _TooBroad
+    for command in git:
+        yield Grant("bash", _spelled(command, (command.subcommand or 0) + max(len(_verbs(command)), 1)), only=("git",))
 
 
 def _command_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
-    script = shell.analyse(text, request.start, home)
+    """For a line that gets no preview. Each rule lists what the line needs, and answers for no more."""
+    script, directive = shell.analyse(text, request.start, home), read_directive(text)
     if not script.complete:
         raise _TooBroad
+    needs = needs_of(
+        script.commands,
+        direct=bool(request.args.get("direct")) or directive.direct,
+        network=request.verdict.access.network,
+        background=bool(request.args.get("background")),
+    )
+    named = [part.text for part in request.verdict.parts if not part.span]
+    files = tuple(text.removeprefix(FILES) for text in named if text.startswith(FILES))
+    ports = tuple(int(text.removeprefix(PORTS)) for text in named if text.startswith(PORTS))
     allowed = {(part.span, part.text) for part in request.verdict.parts if part.action == Action.ALLOW}
+    only = tuple(sorted(needs))
     for index, command in enumerate(script.commands):
-        if not (command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed):
-            words, exact = _rule_words(script.commands, index)
-            yield Grant("bash", shlex.join(word.text for word in words), exact)
+        settled = command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed
+        if (files or ports) and not cannot_use_extras(command):
+            settled = False
+        if not settled:
+            count = _words_that_say_what_runs(script.commands, index)
+            # Further words could make a command write elsewhere, unless the workspace is read-only to it.
+            leaves_the_files = _verbs(command) in _KEEP_THE_FILES if "write" in needs else command.connects
+            exact = not leaves_the_files or bool(files or command.escapes) or _rest_matters(command, count)
+            yield Grant("bash", _spelled(command, len(command.words) if exact else count), exact, only, files, ports)
 
 
-def _rule_words(commands: Sequence[Command], index: int) -> tuple[Sequence[Word], bool]:
-    """The words that say what a command does, without those that differ each time, and whether none may follow."""
+def _spelled(command: Command, count: int) -> str:
+    words = command.words[:count]
+    if not all(word.known and _PLAIN_WORD.fullmatch(word.text) for word in words):
+        raise _TooBroad
+    return shlex.join(word.text for word in words)
+
+
+def _verbs(command: Command) -> tuple[str, ...]:
+    """git's subcommand, with the flag that makes it start a branch. Empty for other programs."""
+    if command.program != "git" or command.subcommand is None:
+        return ()
+    words = tuple(word.text for word in command.words[command.subcommand :])
+    return words[:2] if words[:2] in _NEW_BRANCH and len(words) == 3 else words[:1]
+
+
+def _may_discard_work(command: Command) -> bool:
+    """For a command that gets no preview, only its words can tell."""
+    words, verbs = [word.text for word in command.words], _verbs(command)
+    first = command.subcommand or 1
+    if command.program in _DESTRUCTIVE or not _DRASTIC.isdisjoint(verbs or words[first : first + 2]):
+        return True
+    if verbs == ("push",):
+        return any(map(_OVERWRITES_A_REMOTE.match, words[first:]))
+    return (len(verbs) == 1 and verbs[0] in _LOSE_WORK) or (verbs == ("commit",) and "--amend" in words)
+
+
+def _words_that_say_what_runs(commands: Sequence[Command], index: int) -> int:
+    """How many of a command's words say what it does. Raises `_TooBroad` if no number does, or it may discard work."""
     command = commands[index]
     words = command.words
-    # A rule also covers further arguments, so one for `rm x` or `cp a b` would cover any file, with no undo.
     changes_files = command.writes and not (command.network or command.git_state)
-    if not words or command.opaque or command.wrapper or changes_files or command.program in _DESTRUCTIVE:
+    if not words or command.opaque or command.wrapper or changes_files or _may_discard_work(command):
         raise _TooBroad
     first = command.subcommand or 0
-    if first < len(words) and command.git_state and words[first].text in _DESTRUCTIVE:
-        raise _TooBroad
-    plain = list(takewhile(lambda word: word.known and _PLAIN_WORD.fullmatch(word.text), words))
     inner = [number for number, other in enumerate(commands) if other.parent == index]
-    exact = False
     if inner:  # Such as `uv run pytest`.
         tail = commands[inner[0]].words
         if len(inner) > 1 or not tail or words[-len(tail) :] != tail:
             raise _TooBroad
-        start, exact = _rule_words(commands, inner[0])
-        count = len(words) - len(tail) + len(start)
-    elif command.git_state and tuple(word.text for word in words[first : first + 2]) in _NEW_BRANCH:
-        count = first + 2
+        count = len(words) - len(tail) + _words_that_say_what_runs(commands, inner[0])
+    elif verbs := _verbs(command):
+        count = first + len(verbs)
     elif shell.runs_anything(command.program) and not (first or command.local or command.network):
         count = _words_through_script(words)
     else:
         count = first + 1
         while count < min(len(words), first + 3) and _is_name(words[count], command):
             count += 1
-        if exact := bool(command.escapes) or _rest_matters(command, count):
-            count = len(words)
-    if count > len(plain) or _stops_too_early(command.program, plain[:count]):
+    if not command.network and _stops_too_early(command.program, words[:count]):
         raise _TooBroad
-    return plain[:count], exact
+    return count
 
 
 def _rest_matters(command: Command, count: int) -> bool:
-    """Whether the words after the first `count` say what is at stake, so that a rule must not leave them open."""
-    words = [word.text for word in command.words]
-    row = shell.find_row(command.program)
-    if command.program in _FETCHERS:  # Host rules bound where these go.
+    """Whether a client's words after the first `count` say what is sent or where, so that a rule must fix them."""
+    if command.program in _FETCHERS or not command.connects:  # Host rules bound where the fetchers go.
         return False
-    verbs = words[command.subcommand or 1 : count]
-    if command.local or not _DRASTIC.isdisjoint(verbs) or (command.git_state and not _LOSE_WORK.isdisjoint(verbs[:1])):
+    verbs = [word.text for word in command.words[command.subcommand or 1 : count]]
+    if command.local or not command.subcommand or not _TARGETED.isdisjoint(verbs[:2]):
         return True
-    if command.network and (not command.subcommand or not _TARGETED.isdisjoint(verbs[:2])):
-        return True
-    names_more = any(map(_SUBCOMMAND_NAME.fullmatch, words[count:]))
-    if count == 1:
-        return command.program in _TASK_RUNNERS or (names_more if row is None else "write" in row.traits)
-    return command.network and len(verbs) < 2 and names_more
+    return len(verbs) < 2 and any(_SUBCOMMAND_NAME.fullmatch(word.text) for word in command.words[count:])
 
 
 def _stops_too_early(program: str, words: Sequence[Word]) -> bool:
@@ -217,4 +321,9 @@ class Grants:
 
 
 def as_rules(grants: Iterable[Grant]) -> list[Rule]:
-    return [Rule.model_validate({g.kind: g.pattern} | ({"exact": True} if g.exact else {})) for g in grants]
+    rules = []
+    for grant in grants:
+        given = {"files": grant.files, "ports": grant.ports} if grant.files or grant.ports else None
+        limits = {"exact": grant.exact, "only": grant.only, "with": given, "except": grant.spared}
+        rules.append(Rule.model_validate({grant.kind: grant.pattern, **limits}))
+    return rules

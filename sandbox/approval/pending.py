@@ -271,7 +271,7 @@ def _request_from_json(stored: dict[str, Any]) -> Request:
         ),
         changes=lambda changes: [_from_json(Change, change, kind=ChangeKind) for change in changes],
         tmp_files=lambda files: [_from_json(Change, file, kind=ChangeKind) for file in files],
-        grants=lambda grants: [Grant(**grant) for grant in grants],
+        grants=lambda grants: [_from_json(Grant, grant) for grant in grants],
     )
 
 

@@ -70,9 +70,20 @@ class Grant:
     pattern: str
     exact: bool = False
     """Whether a `bash` rule allows no further words."""
+    only: tuple[str, ...] = ()
+    """All that a `bash` rule answers for: network, jobs, write or git."""
+    files: tuple[str, ...] = ()
+    """The hidden files that its command gets."""
+    ports: tuple[int, ...] = ()
+    spared: tuple[str, ...] = ()
+    """The rule's `except`."""
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.pattern}" + (" (exactly)" if self.exact else "")
+        given = [*self.files, *(f"port {port}" for port in self.ports)]
+        limits = ["exactly"] if self.exact else []
+        lists = {"only": self.only, "with": given, "not": self.spared}
+        limits += [f"{word} {', '.join(items)}" for word, items in lists.items() if items]
+        return f"{self.kind}: {self.pattern}" + (f" ({'; '.join(limits)})" if limits else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +113,8 @@ class Request:
     """JSON values that the pipeline needs to resume the call. Never shown."""
     tmp_files: tuple[Change, ...] = ()
     """The files in /tmp that the command names and that unapproved calls wrote. It gets exactly these."""
+    futile: tuple[str, ...] = ()
+    """The choices that would not do what they say here, and so are not offered. `Approvals` fills it in."""
 
     @property
     def command(self) -> str | None:
@@ -160,7 +173,7 @@ class Request:
             Choice.DIRECT: self.previewed,
             Choice.NO: True,
         }
-        return tuple(choice for choice, fits in offered.items() if fits)
+        return tuple(choice for choice, fits in offered.items() if fits and choice not in self.futile)
 
 
 def _with_folders(path: str) -> Iterator[str]:

@@ -276,9 +276,8 @@ class CallExecution:
     def _take(self, step: Step) -> Result:
         if self.answer is None or self.answer.paths is None:
             return step.take()
-        if take_part := getattr(step, "take_part", None):
-            result: Result = take_part(self.answer.paths)
-            return result
+        if isinstance(step, Apply):
+            return step.take_part(self.answer.paths)
         return step.refuse("Only some of the changes were approved, and they cannot be applied apart.")
 
     def _refusal(self, step: Step) -> Result | None:

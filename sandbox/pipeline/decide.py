@@ -10,21 +10,26 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
 from sandbox.approval import Request
-from sandbox.fs.paths import covered
+from sandbox.errors import ToolError
+from sandbox.fs.paths import covered, within
 from sandbox.model import Action, Call, Change, Effect, Lane, Part, Verdict
 from sandbox.pipeline.special_tools import ExternalTool, UndoTool
 from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.policy.command_rules import cannot_use_extras
+from sandbox.policy.judge_bash import judge_previewed
 from sandbox.policy.judge_paths import name_in_workspace
 from sandbox.shell import Command, analyse, host_in
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry, validate
+from sandbox.workspace.changes.change_store import IRREVERSIBLE
 from sandbox.workspace.door import Workspace
+from sandbox.workspace.git import checkout_around
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
 _TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
@@ -90,26 +95,32 @@ def without_reads(workspace: Workspace, decision: Decision, *actions: Action) ->
 
 
 def judge_preview(decision: Decision, changes: Sequence[Change], cut_short: bool = False) -> Verdict:
-    """The verdict on what a preview changed. If its command was `cut_short`, no rule is enough to apply that."""
-    verdict = decision.policy.judge_changes(changes, decision.context)
-    if cut_short and verdict.action is Action.ALLOW:
+    """The verdict on what a preview changed. No rule is enough for what is `cut_short`, or could not be taken back."""
+    verdict = judge_previewed(decision.policy.book, decision.intent, changes, decision.context)
+    if verdict.action is not Action.ALLOW:
+        return verdict
+    if cut_short:
         why = "The command was stopped before it ended, so its changes may be half made."
-        return replace(verdict, action=Action.ASK if decision.policy.prompts else Action.DENY, reason=why, rule=None)
-    return verdict
+    elif lost := next((change for change in changes if IRREVERSIBLE in change.detail), None):
+        why = f"The change to {lost.path} {IRREVERSIBLE}: what it replaces does not fit in the policy's `undo.size`."
+    else:
+        return verdict
+    return replace(verdict, action=Action.ASK if decision.policy.prompts else Action.DENY, reason=why, rule=None)
 
 
 def would_allow(workspace: Workspace, tools: Registry, request: Request, policy: Policy) -> bool:
     """Whether another policy would spare a person this request. The rules offered in a prompt must pass this."""
     if request.host:
-        verdict = policy.judge_host(request.host, request.port or None)
-    elif request.changes:
-        verdict = policy.judge_changes(request.changes, workspace.policy_context(request.cwd))
-    elif request.command is not None:
-        call = Call(request.id, request.tool, request.args, request.cwd)
-        verdict = decide(workspace, policy, call, tools[request.tool]).verdict
-    else:
-        return True  # The rules name the tool, or the very paths that it reads.
-    return verdict.action is Action.ALLOW
+        return policy.judge_host(request.host, request.port or None).action is Action.ALLOW
+    try:
+        decision = decide(
+            workspace, policy, Call(request.id, request.tool, request.args, request.cwd), tools[request.tool]
+        )
+    except ToolError:  # An agent's own tool, whose arguments are not ours. The rules name the very paths that it uses.
+        return policy.judge_changes(request.changes, workspace.policy_context(request.cwd)).action is Action.ALLOW
+    if request.changes and decision.verdict.action is Action.PREVIEW:
+        return judge_preview(decision, request.changes).action is Action.ALLOW
+    return decision.verdict.action is Action.ALLOW
 
 
 def _judge(
@@ -119,6 +130,8 @@ def _judge(
         return _UNDO
     if isinstance(tool, ExternalTool):
         return _judge_external(workspace, policy, tool, intent, context)
+    if intent.command is not None:
+        context = replace(context, can_preview_git=partial(_can_preview_git, workspace), is_folder=workspace.is_folder)
     verdict = policy.judge(intent, context)
     if verdict.access.network and verdict.action is not Action.DENY:
         commands = analyse(intent.command or "", intent.cwd or context.cwd, context.home, context.workspace).commands
@@ -126,6 +139,17 @@ def _judge(
         if verdict.action is Action.ASK:
             verdict = _with_remote_hosts(verdict, commands, workspace, policy)
     return verdict
+
+
+def _can_preview_git(workspace: Workspace, command: Command) -> bool:
+    """A view covers only the workspace, and has git's configuration without its credentials."""
+    if command.cwd is None:
+        return False
+    checkout = checkout_around(workspace.resolve(command.cwd))
+    written = (*(checkout or ()), *command.writes, *(path for path in command.needs if path.startswith("/")))
+    if not all(within(workspace.resolve(path), workspace.path) for path in written):
+        return False
+    return not (command.needs and workspace.secrets.git_credentials())
 
 
 # Commands that reach a git remote

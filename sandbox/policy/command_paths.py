@@ -148,7 +148,8 @@ class CommandPathJudge:
         part = path_part(active, text, Effect.MUTATING)
         reason = f"it needs to write {text}, which {guarded_by(active)}"
         self.protected[path] = part = replace(part, reason=reason, span=command.span)
-        self.parts.append(part)
+        # A preview shows whether the path really changes, and the same rule then judges that.
+        self.parts.append(replace(part, action=Action.PREVIEW) if active.action is Action.ASK else part)
 
 
 def _fixed_folder(path: str) -> str:

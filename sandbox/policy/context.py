@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from sandbox.errors import ToolError
 from sandbox.fs.paths import within
 from sandbox.model import Effect
+from sandbox.shell import Command
 
 SCRATCH = "/tmp"
-_DIRECTIVE = re.compile(r"\s*#[ \t]*sandbox:[ \t]*((?:direct|network|background|timeout)\b[^\n]*)", re.IGNORECASE)
+_DIRECTIVE = re.compile(
+    r"\s*#[ \t]*sandbox:[ \t]*((?:(?:direct|network|background|timeout)\b|(?:file|port)s?=)[^\n]*)", re.IGNORECASE
+)
+_NAMED = re.compile(r"""\b(file|port)s?=((?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])*)""", re.IGNORECASE)
+MAX_NAMED = 16
+"""The most files, and the most ports, that one call can ask for. A person must be able to read the list."""
 _TIMEOUT = re.compile(r"\btimeout[= ]+(\d+)")
 
 
@@ -37,6 +45,9 @@ class PolicyContext:
     """The top of the git work tree that holds a folder."""
     git_aliases: Callable[[Iterable[str]], tuple[tuple[str, str], ...]] = lambda folders: ()
     """The aliases that git has in any of some folders, each with what it stands for."""
+    can_preview_git: Callable[[Command], bool] = lambda command: False
+    """Whether a view holds all of git's state that a command would change."""
+    is_folder: Callable[[str], bool] = lambda path: False
     host_tmp: bool = False
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
 
@@ -84,6 +95,10 @@ class Intent:
     """Bash text that sets the variables of earlier calls. The command is judged as if this stood before it."""
     typed: tuple[str, JobTerminal] | None = field(default=None, repr=False)
     """Text to type, and the terminal of the job that gets it."""
+    files: tuple[str, ...] = field(default=(), repr=False)
+    """The hidden files and the paths outside the workspace that a command asks for, as the call spells them."""
+    ports: tuple[int, ...] = field(default=(), repr=False)
+    """The ports of the host's loopback that it asks for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +112,8 @@ class Directive:
     network: bool = False
     background: bool = False
     timeout: float | None = None
+    files: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
 
 
 NO_DIRECTIVE = Directive()
@@ -107,11 +124,22 @@ def read_directive(command: str) -> Directive:
     found = _DIRECTIVE.match(command)
     if not found:
         return NO_DIRECTIVE
-    line = found[1].lower()
+    named: dict[str, list[str]] = {"file": [], "port": []}
+    for kind, value in _NAMED.findall(found[1]):
+        items = shlex.shlex(value.removeprefix("[").removesuffix("]") if value[:1] == "[" else value, posix=True)
+        items.whitespace, items.whitespace_split, items.commenters = ",", True, ""
+        try:
+            named[kind.lower()] += list(items) or [""]
+        except ValueError:
+            named[kind.lower()].append("")
+    if not all(path and "\0" not in path for path in named["file"]):
+        raise ToolError("In the `# sandbox:` line, files= takes paths with commas between them: files=.env,../lib")
+    if not all(re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536 for port in named["port"]):
+        raise ToolError("In the `# sandbox:` line, ports= takes numbers with commas between them: ports=5432,6379")
+    line = _NAMED.sub("", found[1]).lower()
     words, seconds = re.findall(r"\w+", line), _TIMEOUT.search(line)
-    return Directive(
-        "direct" in words, "network" in words, "background" in words, float(seconds[1]) if seconds else None
-    )
+    flags = ("direct" in words, "network" in words, "background" in words)
+    return Directive(*flags, float(seconds[1]) if seconds else None, (*named["file"],), (*map(int, named["port"]),))
 
 
 def in_sandbox_tmp(path: str, workspace: str, home: str) -> bool:

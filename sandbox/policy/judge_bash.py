@@ -9,6 +9,9 @@ The whole line runs in one lane, which can make a command's own result stricter 
 - What a rule's `with` gives to one command, the others could use too, so a person is asked.
 - If one command writes, the others lose the read lane's read-only mounts, so those that only seem to read are doubted.
 - If one command cannot be previewed, none can, so "preview" becomes "ask".
+
+An allow rule with `only` is what an answer of "always" saves. It never takes a command off its preview. It answers the
+question that would be asked about the line, provided that the line needs nothing beyond what the rule lists.
 """
 
 from __future__ import annotations
@@ -17,7 +20,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sandbox import shell
-from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Part, Verdict
+from sandbox.model import NO_ACCESS, Access, Action, Change, Effect, Lane, Part, Verdict
+from sandbox.policy.asked_access import AskedAccess, extras_of, is_saved, revealed_by
 from sandbox.policy.command_paths import CommandPathJudge
 from sandbox.policy.command_rules import (
     CommandMatcher,
@@ -28,9 +32,9 @@ from sandbox.policy.command_rules import (
     why_not_covered,
     why_reader_needs_mounts,
 )
-from sandbox.policy.context import Intent, PolicyContext, read_directive
-from sandbox.policy.judge_paths import explain_default
-from sandbox.policy.merging import ActiveRule, host_path
+from sandbox.policy.context import NO_DIRECTIVE, Intent, PolicyContext, read_directive
+from sandbox.policy.judge_paths import explain_default, judge_changes
+from sandbox.policy.merging import ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest, worst
 from sandbox.policy.schema import Extras
 from sandbox.shell import Command
@@ -42,13 +46,63 @@ MAX_SHOWN = 200
 
 def judge_bash(book: Rulebook, text: str, intent: Intent, context: PolicyContext) -> Verdict:
     directive = read_directive(text)
-    if directive.direct or directive.network:
-        intent = replace(intent, direct=True, network=intent.network or directive.network)
+    if directive is not NO_DIRECTIVE:
+        intent = replace(
+            intent,
+            direct=intent.direct or directive.direct,
+            network=intent.network or directive.network,
+            files=intent.files + directive.files,
+            ports=intent.ports + directive.ports,
+        )
     script = _analyse(text, intent.cwd or context.cwd, context, intent.prelude)
     if script.too_big:
         reason = f"The command is too big to judge: {script.problem}. Split it, or put it in a script file."
         return book.verdict([Part(shortened(text, MAX_SHOWN), Effect.UNKNOWN, Action.DENY, reason)])
     return _LineJudge(book, text, script, intent, context).verdict()
+
+
+def judge_previewed(book: Rulebook, intent: Intent, changes: Sequence[Change], context: PolicyContext) -> Verdict:
+    """The verdict on what the preview of a call changed."""
+    return judge_changes(book, changes, context, _git_parts(book, intent, changes, context) if changes else ())
+
+
+def _git_parts(book: Rulebook, intent: Intent, changes: Sequence[Change], context: PolicyContext) -> list[Part]:
+    """For a previewed line, a part for each command that changes git's state: `allow` if that needs no approval."""
+    if intent.command is None:
+        return []
+    script = _analyse(intent.command, intent.cwd or context.cwd, context, intent.prelude)
+    if not any(command.git_state for command in script.commands):
+        return []
+    discards = any(change.discards for change in changes)
+    parts = []
+    for judged in _LineJudge(book, intent.command, script, intent, context).judge_each():
+        if judged.command.git_state:
+            if not discards:
+                judged.answer(frozenset({"git"}))
+            if judged.action is Action.PREVIEW:
+                # Where the words of a command cannot be checked, its changes can, and the default decides on those.
+                allowed = book.defaults[Effect.MUTATING] is Action.ALLOW
+                judged.action = Action.ALLOW if allowed else Action.ASK
+            parts.append(judged.part())
+    return parts
+
+
+def needs_of(commands: Sequence[Command], *, direct: bool, network: bool, background: bool) -> frozenset[str]:
+    """What a line that gets no preview needs, in the words of a rule's `only`."""
+    acting = [command for command in commands if command.effect is not Effect.READ_ONLY]
+    needs = {
+        "network": network or any(command.network for command in commands),
+        "jobs": background or any(command.local for command in acting),
+        "write": direct or background or not all(map(_only_connects, acting)),
+    }
+    return frozenset(need for need, needed in needs.items() if needed)
+
+
+def _only_connects(command: Command) -> bool:
+    """Whether it is mutating only because it talks to a server, so that it works on a read-only workspace."""
+    changes_files = command.writes or command.writes_unnamed or command.git_state
+    changes_files = changes_files or any(redirect.writes for redirect in command.redirects)
+    return command.effect is Effect.MUTATING and command.connects and not changes_files
 
 
 def _analyse(text: str, cwd: str, context: PolicyContext, prelude: str) -> shell.Script:
@@ -77,6 +131,13 @@ class _JudgedCommand:
     doubt: str = ""
     """Why it must not run in the write lane unasked, even if it may run in the read lane."""
 
+    def answer(self, needs: frozenset[str]) -> None:
+        """Allow the command, if it would be asked about by default and a rule's `only` lists all these needs."""
+        fitting = [cover.active for cover in self.covers if needs.issubset(cover.active.rule.only)]
+        if fitting and self.active is None and self.action in (Action.PREVIEW, Action.ASK):
+            self.active = max(fitting, key=lambda active: "write" in active.rule.only)
+            self.action, self.reason = Action.ALLOW, self.active.reason
+
     def part(self) -> Part:
         origin = self.active.origin if self.active else None
         return Part(self.command.text, self.effect, self.action, self.reason, origin, self.command.span)
@@ -89,31 +150,42 @@ class _LineJudge:
         self.book, self.text, self.script, self.intent, self.context = book, text, script, intent, context
         self.forced = intent.direct or intent.network or intent.background
         """Whether the call itself asks for the write lane."""
+        self.network = intent.network or any(command.network for command in script.commands)
         self.commands: list[_JudgedCommand] = []
         self.others: list[Part] = []
         """The parts that are about a path, a host or the call as a whole."""
 
-    def verdict(self) -> Verdict:
-        book = self.book
-        commands = self.commands
+    def judge_each(self) -> list[_JudgedCommand]:
         for command in self.script.commands:  # each comes after the one that runs it
-            commands.append(self._judge(command))
+            self.commands.append(self._judge(command))
+        return self.commands
+
+    def verdict(self) -> Verdict:
+        book, intent = self.book, self.intent
+        commands = self.judge_each()
         self._judge_whole_call(commands)
         effect = Effect.READ_ONLY if self.script.complete else Effect.UNKNOWN
-        network = self.intent.network
         extras: list[Extras] = []
         named: list[str] = []
         for judged in commands:
             if judged.effect is not effect:
                 effect = worst(effect, judged.effect)
-            network = network or judged.command.network
             extras += judged.extras
             named += judged.command.hosts
+        ruled = bool(extras)
+        given = [path for extra in extras for path in revealed_by(extra, self.context)]
+        readable: list[str] = []
+        if intent.files or intent.ports:
+            asked = AskedAccess(book, intent, self.context, given, [port for e in extras for port in e.ports])
+            self.others += asked.parts
+            given, readable = given + asked.files, asked.readable
+            extras += [Extras(ports=tuple(asked.ports))] if asked.parts else []
         if effect is Effect.READ_ONLY and (self.forced or (extras and any(e.ports or e.ssh_agent for e in extras))):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
 
-        paths = self._paths(commands, extras)
+        paths = self._paths(commands, tuple(given))
+        paths.readable |= dict.fromkeys(readable)
         if paths.unguarded and not self._will_preview(commands, extras, paths):
             paths.judge_host_code()
         self.others += paths.parts
@@ -121,7 +193,7 @@ class _LineJudge:
         if hosts:
             self.others += [book.host_part(host, None) for host in hosts]
         actions = self._actions(commands)
-        if extras:
+        if ruled:
             self._keep_extras_apart(commands)
             actions = self._actions(commands)
         if writes and actions == {Action.ALLOW}:
@@ -129,24 +201,36 @@ class _LineJudge:
             actions = self._actions(commands)
 
         lane = Lane.WRITE if writes else Lane.READ
-        if Action.PREVIEW in actions:
-            obstacle = self._why_no_preview(commands, extras, actions)
-            if obstacle is None:
-                lane = Lane.PREVIEW
-            else:
-                self._ask_instead(commands, obstacle)
+        obstacle = self._why_no_preview(commands, extras, actions) if Action.PREVIEW in actions else ""
+        if obstacle is None:
+            lane = Lane.PREVIEW
+        elif actions != {Action.ALLOW}:
+            if any(judged.covers and not judged.active for judged in commands):
+                lane = self._answer_by_rules(commands, lane)
+            self._ask_instead(commands, obstacle)
         parts = [judged.part() for judged in commands] + self.others
         if lane is Lane.WRITE and paths.protected:
             parts = paths.for_write_lane(parts)
-        access = _access(network, extras, paths, lane)
+        access = _access(self.network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
 
-    def _paths(self, commands: list[_JudgedCommand], extras: list[Extras]) -> CommandPathJudge:
-        book, context = self.book, self.context
-        given: tuple[str, ...] = ()
-        for extra in extras:
-            given += tuple(context.resolve(host_path(file, context.workspace, book.home)) for file in extra.files)
-        paths = CommandPathJudge(book, context, given, self.forced)
+    def _answer_by_rules(self, commands: list[_JudgedCommand], lane: Lane) -> Lane:
+        """Apply the rules that have `only`. One without `write` is held to that by the read lane's mounts."""
+        intent, open_before = self.intent, [judged for judged in commands if not judged.active]
+        needs = needs_of(
+            self.script.commands, direct=intent.direct, network=intent.network, background=intent.background
+        )
+        for judged in open_before:
+            judged.answer(needs)
+        if self._actions(commands) != {Action.ALLOW}:
+            return lane
+        if any(judged.active and "write" not in judged.active.rule.only for judged in open_before):
+            return Lane.READ
+        self._doubt_readers(commands)
+        return lane
+
+    def _paths(self, commands: list[_JudgedCommand], given: tuple[str, ...]) -> CommandPathJudge:
+        paths = CommandPathJudge(self.book, self.context, given, self.forced)
         writers = None
         for judged in commands:
             command = judged.command
@@ -171,7 +255,7 @@ class _LineJudge:
         if judged.effect is not Effect.READ_ONLY and self._is_declared_read_only(command):
             judged.effect, judged.reason = Effect.READ_ONLY, "the policy declares it read-only"
             judged.doubt = "only the policy says that it writes nothing"
-        default = judged.action = book.defaults[judged.effect]
+        default = judged.action = self._default(judged.effect)
         guards, possible, matchers = book.commands.matching(command)
         own_guards = guards
         if command.may_run:
@@ -190,6 +274,9 @@ class _LineJudge:
             return judged
 
         matchers = [m for m in matchers or self._inherited(command) if m.active.decides(default)]
+        if command.connects and (command.writes or command.writes_unnamed) and not command.git_state:
+            # Earlier releases saved `bash: curl` for a plain request, and that was no yes to `curl -o FILE`.
+            matchers = [m for m in matchers if not is_saved(m.active) or m.active.rule.exact]
         uncovered = ""
         if possible:
             uncovered = judged.doubt = f"at run time it may turn out to match `{possible.origin.text}`"
@@ -202,8 +289,9 @@ class _LineJudge:
             if fitting := [m for m in matchers if not unnamed_escape(m.pattern, command)]:
                 matchers, uncovered = fitting, ""
         if matchers and not uncovered:
-            judged.covers, judged.active, judged.doubt = matchers, matchers[0].active, ""
-            judged.action, judged.reason = Action.ALLOW, judged.active.reason
+            judged.covers = matchers
+            if active := next((m.active for m in matchers if not m.active.rule.only), None):
+                judged.action, judged.reason, judged.active, judged.doubt = Action.ALLOW, active.reason, active, ""
         elif uncovered and judged.effect is not Effect.READ_ONLY:
             # What a rule gives is never given unasked to a command that the rule does not cover.
             least = Action.PREVIEW if any(m.active.extras for m in matchers) else Action.ALLOW
@@ -222,8 +310,14 @@ class _LineJudge:
             named = (active for active in guards if active in own_guards)
             givers = [active for active in named if is_intended_program(active.rule, command, self.context)]
             givers += [m.active for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
-            judged.extras = tuple(active.extras for active in givers if active.extras)
+            judged.extras = tuple(filter(None, (extras_of(book, active, self.context) for active in givers)))
         return judged
+
+    def _default(self, effect: Effect) -> Action:
+        """Every command of a line can use the network if one of them gets it."""
+        default = self.book.defaults[effect]
+        reaches_out = self.network and effect is not Effect.READ_ONLY
+        return strictest(default, self.book.least_if_irreversible) if reaches_out else default
 
     def _is_declared_read_only(self, command: Command) -> bool:
         return (
@@ -265,7 +359,7 @@ class _LineJudge:
             and all(judged.effect is Effect.READ_ONLY for judged in commands)
             and not all(s.active for s in commands)
         ):
-            action = book.defaults[Effect.MUTATING]
+            action = self._default(Effect.MUTATING)
             request = "network" if intent.network else "background" if intent.background else "direct"
             reason = explain_default(self._why_forced(), Effect.MUTATING, action)
             self.others.append(Part(f"{request}=true", Effect.MUTATING, action, reason))
@@ -275,7 +369,7 @@ class _LineJudge:
         defaults = self.book.defaults
         anything_goes = defaults[Effect.MUTATING] is defaults[Effect.UNKNOWN] is Action.ALLOW
         for judged in commands:
-            if judged.effect is Effect.READ_ONLY and judged.action is Action.ALLOW and not judged.covers:
+            if judged.effect is Effect.READ_ONLY and judged.action is Action.ALLOW and not judged.active:
                 doubt = judged.doubt or ("" if anything_goes else why_reader_needs_mounts(judged.command, self.context))
                 if doubt:
                     judged.action = strictest(defaults["unclear"], defaults[Effect.UNKNOWN])
@@ -301,10 +395,10 @@ class _LineJudge:
         if self.forced:
             return self._why_forced()
         for judged in commands:
-            if need := _unpreviewable_need(judged.command):
+            if need := self._unpreviewable_need(judged.command):
                 return f"`{shortened(judged.command.text, MAX_SHOWN)}` {need}" if len(commands) > 1 else f"it {need}"
         if extras:
-            return "a rule gives it more than a preview has"
+            return "it gets more than a preview has"
         if not self.context.can_preview:
             return "this machine cannot preview it"
         return "" if Action.ASK in actions or Action.DENY in actions else None
@@ -322,19 +416,18 @@ class _LineJudge:
                 command = judged.command
                 if command.network and not self.forced:
                     judged.reason += "" if "network" in judged.reason else "; it needs the network"
-                elif obstacle and (self.forced or not _unpreviewable_need(command)):
+                elif obstacle and (self.forced or not self._unpreviewable_need(command)):
                     judged.reason += f"; {obstacle}"
         self.others = [replace(p, action=Action.ASK) if p.action is Action.PREVIEW else p for p in self.others]
 
-
-def _unpreviewable_need(command: Command) -> str:
-    """What a command needs that a preview does not have. Empty if nothing."""
-    if command.network:
-        return "needs the network"
-    if command.git_state:
-        return "changes git's own state"
-    touches_jobs = command.local and command.effect is not Effect.READ_ONLY
-    return "needs the write lane's jobs and services" if touches_jobs else ""
+    def _unpreviewable_need(self, command: Command) -> str:
+        """What a command needs that a preview does not have. Empty if nothing."""
+        if command.network:
+            return "needs the network"
+        if command.git_state and not self.context.can_preview_git(command):
+            return "changes git's own state, which a preview does not hold"
+        touches_jobs = command.local and command.effect is not Effect.READ_ONLY
+        return "needs the write lane's jobs and services" if touches_jobs else ""
 
 
 def _access(network: bool, extras: list[Extras], paths: CommandPathJudge, lane: Lane) -> Access:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from sandbox.fs.paths import parents, within
-from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
+from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Role, Verdict
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest
@@ -20,6 +20,8 @@ def judge_tool(book: Rulebook, intent: Intent, context: PolicyContext) -> Verdic
     scratch = bool(intent.edits) and all(context.in_scratch(path) for path in intent.edits)
     effect = Effect.READ_ONLY if scratch else intent.effect
     default = book.defaults[effect]
+    if intent.on_host and effect is not Effect.READ_ONLY:
+        default = strictest(default, book.least_if_irreversible)
     rule = book.tool_rule(intent.tool, default)
     parts = [rule.part(intent.tool, effect)] if rule else []
     if intent.needs_approval:
@@ -52,9 +54,12 @@ def judge_tool(book: Rulebook, intent: Intent, context: PolicyContext) -> Verdic
     return book.verdict(parts, lane, access, effect=effect, scratch=scratch)
 
 
-def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyContext) -> Verdict:
-    changes = list(changes)
+def judge_changes(
+    book: Rulebook, changes: Iterable[Change], context: PolicyContext, git: Sequence[Part] = ()
+) -> Verdict:
+    """`git` has a part for each command of the line that changes git's state. No `edit` rule answers for those."""
     default = book.defaults[Effect.MUTATING]
+    unanswered = [part for part in git if part.action is not Action.ALLOW]
     parts = []
     undecided = []
     for change in changes:
@@ -70,6 +75,8 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
         elif change.points_outside and default is not Action.DENY:
             reason = f"{change.path} is a link that leads out of the workspace"
             parts.append(Part(change.path, Effect.MUTATING, Action.ASK, reason))
+        elif change.role is Role.GIT and git:
+            continue
         elif active := book.allowed_edits.find(path, change.folder, default=default):
             parts.append(active.part(change.path, Effect.MUTATING))
         else:
@@ -78,12 +85,14 @@ def judge_changes(book: Rulebook, changes: Iterable[Change], context: PolicyCont
     # A new folder needs no rule of its own if it is made to hold something that has one.
     holders = {folder for part in parts for folder in parents(part.text)} if undecided else set()
     undecided = [c for c in undecided if not (c.folder and c.kind is ChangeKind.CREATED and c.path in holders)]
+    parts += unanswered or git
     if not undecided and parts:
         return book.verdict(parts)
     action = Action.ALLOW if not undecided else Action.ASK if default is Action.PREVIEW else default
-    reason = f"no rule allows the change to {undecided[0].path}" if undecided else "nothing changed"
-    if len(undecided) > 1:
-        reason += f", or {len(undecided) - 1:,} more"
+    places = list(dict.fromkeys(f"changes in {c.group}/" if c.group else f"the change to {c.path}" for c in undecided))
+    reason = f"no rule allows {places[0]}" if places else "nothing changed"
+    if len(places) > 1:
+        reason += f", or {len(places) - 1:,} more"
     if undecided and action is Action.ALLOW:
         reason = "`defaults.mutating` allows changes"
     verdict = book.verdict([*parts, Part("", Effect.MUTATING, action, reason)])

@@ -29,6 +29,7 @@ class Rulebook:
         self.home = home
         self.settings = MergedSettings.merged(layers, workspace, home)
         self.defaults = self.settings.defaults
+        self.least_if_irreversible = self.defaults.get("irreversible", Action.ALLOW)
         self.rules = active_rules(layers, workspace)
         self.own_folders = own_folders()
         self.by_kind: dict[str, list[ActiveRule]] = {kind: [] for kind in KINDS}
@@ -73,6 +74,10 @@ class Rulebook:
         if not self.guarded_reads.may_match(path):
             return None
         return self.hiding(path, context) or self.hiding(path, context, folder=True)
+
+    def hiding_by_choice(self, path: str) -> ActiveRule | None:
+        """The rule that hides a file, leaving out the shipped ones, which only guess at what is secret."""
+        return self.guarded_reads.find(path, spared=lambda _: True)
 
     def guarding(
         self, path: str, context: PolicyContext, folder: bool = False, default: Action = Action.ASK

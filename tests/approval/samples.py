@@ -1,7 +1,7 @@
 """Requests to show and to answer."""
 
 from sandbox.approval import Request
-from sandbox.model import Action, Change, ChangeKind, Effect, Part, Verdict
+from sandbox.model import Action, Change, ChangeKind, Effect, Part, Role, Verdict
 
 
 def asking(command="git push", *, marked=None, id="c1", workspace="/ws", verdict=None, **fields):
@@ -12,5 +12,5 @@ def asking(command="git push", *, marked=None, id="c1", workspace="/ws", verdict
     return Request(id, str(workspace), "bash", {"command": command}, str(workspace), judged, **fields)
 
 
-def change(path, kind="modified", **fields):
-    return Change(path, ChangeKind(kind), **fields)
+def change(path, kind="modified", role="file", **fields):
+    return Change(path, ChangeKind(kind), role=Role(role), **fields)

@@ -126,7 +126,7 @@ def test_a_session_rule_ends_with_the_sandbox_and_a_saved_one_does_not(approvals
 
 
 def test_a_deferred_request_keeps_its_rules_and_the_policys_expiry(hasty, workspace):
-    hasty.defer(asking(workspace=workspace, changes=(change("a.txt"),)))
+    hasty.defer(asking("make", workspace=workspace, changes=(change("a.txt"),)))
     entry = Pending(str(workspace)).entry("c1")
     assert [str(grant) for grant in entry.request.grants] == ["edit: /a.txt"]
     assert entry.expires - entry.created == pytest.approx(120)

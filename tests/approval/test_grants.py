@@ -17,6 +17,7 @@ POLICY = """
 allow: [{bash: make check}, {edit: docs/**}]
 ask: [{bash: npm publish}, {edit: migrations/**}, {host: asked.example.com}]
 """
+DIRECT = {"direct": True}
 
 
 @pytest.fixture
@@ -26,16 +27,16 @@ def offered(workspace, tmp_path):
     context = PolicyContext(root, root, os.path.expanduser("~"), True, resolver(root), lambda path: False)
     approvals = Services(source, "bubblewrap", ()).approvals
 
-    def rules(command="make", changes=(), host="", port=0):
+    def rules(command="make", changes=(), host="", port=0, arguments=DIRECT):
         policy = source.current()
         if host:
             verdict = policy.judge_host(host, port)
         elif changes:
             verdict = policy.judge_changes(changes, context)
         else:
-            verdict = policy.judge(Intent("bash", Effect.UNKNOWN, command, direct=True), context)
+            verdict = policy.judge(Intent("bash", Effect.UNKNOWN, command, **arguments), context)
         assert verdict.action == "ask"
-        args = {"command": command, "direct": not changes}
+        args = {"command": command} | ({} if changes else arguments)
         request = Request("c1", root, "bash", args, root, verdict, tuple(changes), host=host, port=port)
         return [str(grant) for grant in approvals.with_grants(request).grants]
 
@@ -43,39 +44,59 @@ def offered(workspace, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "rules"),
+    ("command", "arguments", "rules"),
     [
-        ("npm run lint", ["bash: npm run lint"]),
-        ("npm run lint -- --fix | tail -5", ["bash: npm run lint"]),
-        ("CI=1 timeout 60 npm test", ["bash: npm test"]),
-        ("bash -c 'cargo build --release'", ["bash: cargo build"]),
-        ("git add -A && git commit -m 'Fix it'", ["bash: git add", "bash: git commit"]),
-        ("make check && git commit -m x", ["bash: git commit"]),
-        ("git push origin main", ["bash: git push origin main (exactly)"]),
-        ("pip install -r requirements.txt", ["bash: pip install -r requirements.txt (exactly)"]),
-        ("python3 -m pytest -x tests/", ["bash: pytest"]),
-        ("python manage.py migrate --noinput", ["bash: python manage.py migrate"]),
-        ("bash scripts/build.sh", ["bash: bash scripts/build.sh"]),
-        ("gh pr view 12 --json title", ["bash: gh pr view"]),
-        ("git checkout -b topic", ["bash: git checkout -b"]),
-        ("./gradlew test", ["bash: ./gradlew test"]),
-        ("curl -s https://example.com/a", ["bash: curl", "host: example.com"]),
+        ("npm run lint -- --fix | tail -5", DIRECT, ["bash: npm run lint -- --fix (exactly; only write)"]),
+        ("CI=1 timeout 60 npm test", DIRECT, ["bash: npm test (exactly; only write)"]),
+        ("bash -c 'cargo build --release'", DIRECT, ["bash: cargo build --release (exactly; only write)"]),
+        ("python3 -m pytest -x tests/", DIRECT, ["bash: pytest -x tests/ (exactly; only write)"]),
+        ("bash scripts/build.sh", DIRECT, ["bash: bash scripts/build.sh (exactly; only write)"]),
+        (
+            "git add -A && git commit -m 'Fix it'",
+            DIRECT,
+            ["bash: git add (only write)", "bash: git commit (only write; not git commit --amend)"],
+        ),
+        ("make check && git commit -m x", DIRECT, ["bash: git commit (only write; not git commit --amend)"]),
+        ("git checkout -b topic", DIRECT, ["bash: git checkout -b topic (exactly; only write)"]),
+        ("npm run dev", {"background": True}, ["bash: npm run dev (exactly; only jobs, write)"]),
+        ("./gradlew test", {"network": True}, ["bash: ./gradlew test (exactly; only network, write)"]),
+        ("git push origin main", {}, ["bash: git push origin main (exactly; only network, write)"]),
+        ("pip install -r r.txt", {}, ["bash: pip install -r r.txt (exactly; only network, write)"]),
+        ("gh api repos/a/b", {}, ["bash: gh api repos/a/b (exactly; only network)"]),
+        ("gh pr -R a/b view", {}, ["bash: gh pr -R a/b view (exactly; only network)"]),
+        ("gh pr view 12 --json title", {}, ["bash: gh pr view (only network)"]),
+        ("curl -s https://example.com/a", {}, ["bash: curl (only network)", "host: example.com"]),
+        (
+            "curl -O example.com/a",
+            {},
+            ["bash: curl -O example.com/a (exactly; only network, write)", "host: example.com"],
+        ),
+        ("# sandbox: files=.env ports=5432\npytest", {}, ["bash: pytest (exactly; only write; with .env, port 5432)"]),
     ],
 )
-def test_a_command_gets_the_narrowest_useful_rule(offered, command, rules):
-    assert offered(command) == rules
+def test_a_rule_lists_what_the_command_needed_and_fixes_the_words_of_one_that_may_write(
+    offered, command, arguments, rules
+):
+    assert offered(command, arguments=arguments) == rules
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        *("git push", "git reset --soft HEAD", "git restore --staged a", "git stash", "git checkout main"),
-        *("npm install", "gh api repos/a/b", "gh pr -R a/b view", "gh repo delete a/b", "aws --region r s3 ls s3://b"),
-        *("make", "make -j4 test", "deploy --env test status", "kill 12", "docker compose -f a.yml up", "patch -p1"),
+        *(
+            "git reset --hard",
+            "git restore a",
+            "git stash drop",
+            "git checkout main",
+            "git branch -D x",
+            "git clean -f",
+        ),
+        *("git push -f", "git push origin +main", "git push origin :old", "git push --force-with-lease"),
+        *("git commit --amend", "gh repo delete a/b", "docker volume prune"),
     ],
 )
-def test_where_more_words_would_do_something_else_the_rule_allows_none(offered, command):
-    assert offered(command) == [f"bash: {command} (exactly)"]
+def test_no_rule_is_offered_for_a_command_that_may_discard_work(offered, command):
+    assert offered(command) == []
 
 
 @pytest.mark.parametrize(
@@ -112,6 +133,10 @@ def made(path):
         ([change("a\nb")], []),
         ([change(".", "mode", folder=True)], []),
         ([change("src", "mode", folder=True), change("src/app", "mode", folder=True)], []),
+        ([change("a.py", discards=True)], []),
+        ([change("build/a/x.o", role="output", group="build")], ["edit: build/**"]),
+        ([change("build", "deleted", folder=True, role="output", group="build")], ["edit: /build"]),
+        ([change(path, role="output") for path in ("src/a.o", "src/b/c.o", "app")], ["edit: src/**/*.o", "edit: /app"]),
         ([change(f"f{n}.txt") for n in range(30)], []),
     ],
 )

@@ -146,6 +146,8 @@ class Agent(ABC):
     phrases: ClassVar[Mapping[Remedy, str]] = {
         Remedy.DIRECT: "use `# sandbox: direct` as the first line",
         Remedy.NETWORK: "use `# sandbox: network` as the first line",
+        Remedy.FILES: "use `# sandbox: files=PATH` as the first line",
+        Remedy.PORTS: "use `# sandbox: ports=PORT` as the first line",
         Remedy.BACKGROUND: "use `# sandbox: background` as the first line",
         Remedy.LONGER_TIMEOUT: "make `# sandbox: timeout=SECONDS` the first line, or `# sandbox: background`",
         Remedy.FOLLOW_JOB: "to read its output, send that to a file in /tmp. End it with kill",

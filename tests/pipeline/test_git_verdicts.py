@@ -1,0 +1,76 @@
+"""An offline git command is previewed, and judged by what it changed."""
+
+import pytest
+
+from sandbox import Choice
+from tests.support import Person, bash, git, on_each_backend, on_host
+
+
+@pytest.fixture(autouse=True)
+def repository(workspace):
+    identity = "git config user.name test; git config user.email test@example.com"
+    on_host(workspace, f"git init -qb main; {identity}; echo one > a; git add a; git commit -qm first")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["git add -A", "git stash", "git checkout main", "git reset --hard", "git commit -m x", "git branch -d no"],
+)
+def test_a_git_command_that_changes_nothing_asks_nothing(open_box, command):
+    person = Person(False)
+    assert (bash(open_box(person), command).lane, person.asked) == ("preview", [])
+
+
+@on_each_backend
+def test_a_mixed_line_shows_the_file_and_the_commit_before_either_is_made(open_box, workspace, backend):
+    person = Person(False, True)
+    box, command = open_box(person, backend=backend), "sed -i s/one/two/ a && git commit -qam second"
+    assert bash(box, command).status == "denied"
+    assert {change.role for change in person.asked[0].changes} == {"file", "git"}
+    assert git(workspace, "log", "--format=%s") == "first"
+    assert bash(box, command).applied
+    assert (git(workspace, "log", "-1", "--format=%s"), git(workspace, "status", "--short")) == ("second", "")
+
+
+@pytest.mark.parametrize("command", ["git checkout -- a", "git reset --hard", "git commit -qam x", "git stash"])
+def test_accepting_edits_does_not_accept_what_git_does(open_box, workspace, command):
+    (workspace / "a").write_text("mine\n")
+    person = Person(False)
+    assert bash(open_box(person, "extends: accept-edits"), command).status == "denied"
+    assert Choice.ACCEPT_EDITS not in person.asked[0].choices
+    assert git(workspace, "status", "--short") == "M a"
+
+
+def test_always_covers_later_commits_but_not_one_that_discards_work(open_box, workspace):
+    person = Person("always", False)
+    box = open_box(person)
+    for text in ("two", "three"):
+        (workspace / "a").write_text(text)
+        assert bash(box, f"git add -A && git commit -qm '{text} more'").applied
+    assert len(person.asked) == 1
+    for command in ("git commit -q --amend -m other", "git tag v1", "echo x > a && git commit -qam x"):
+        assert bash(box, command).status == "denied"
+    assert git(workspace, "log", "-1", "--format=%s") == "three more"
+
+
+def test_no_rule_is_offered_for_discarding_work(open_box, workspace):
+    (workspace / "a").write_text("mine\n")
+    (workspace / "new").write_text("mine\n")
+    person = Person(False)
+    for command in ("git reset --hard", "git clean -fd", "git restore a"):
+        bash(open_box(person), command)
+    assert [request.grants for request in person.asked] == [(), (), ()]
+
+
+def test_a_change_to_gits_configuration_is_shown_as_protected(open_box):
+    person = Person(False)
+    assert bash(open_box(person, "extends: auto"), "git config core.pager cat").status == "denied"
+    assert [(change.path, change.protected) for change in person.asked[0].changes] == [(".git/config", True)]
+
+
+def test_git_state_outside_the_workspace_is_asked_about_before_the_command_runs(open_box, workspace, tmp_path):
+    workspace.rename(tmp_path / "main")
+    git(tmp_path / "main", "worktree", "add", "-q", str(workspace))
+    person = Person(True)
+    result = bash(open_box(person), "git commit -q --allow-empty -m second")
+    assert (result.lane, len(person.asked), git(workspace, "log", "-1", "--format=%s")) == ("write", 1, "second")
