@@ -6,9 +6,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
@@ -25,6 +24,8 @@ from sandbox.pipeline.special_tools import RewindTool, UndoTool
 from sandbox.pipeline.timeline import HistoryEntry as HistoryEntry
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
+from sandbox.tools.registry import Registry
+from sandbox.worker_threads import in_worker_thread
 from sandbox.workspace.changes.history import Checkpoint as Checkpoint
 from sandbox.workspace.external_access import HostFolder as HostFolder
 from sandbox.workspace.git import checkout_around
@@ -38,9 +39,6 @@ if TYPE_CHECKING:
     from sandbox.policy.source import LayerSource
     from sandbox.tools.base import BaseTool
     from sandbox.workspace.door import Workspace
-from concurrent.futures import Executor, ThreadPoolExecutor
-
-from sandbox.tools.registry import Registry
 
 T = TypeVar("T")
 ToolT = TypeVar("ToolT", bound="BaseTool[Any]")
@@ -52,7 +50,6 @@ Arguments = Mapping[str, Any] | str | None
 """A call's arguments: a mapping, or the JSON text that a model wrote."""
 
 
-_CANCEL_GRACE = 5.0
 _FOLLOW_EVERY, _FOLLOW_BYTES = 0.25, 1 << 20
 
 
@@ -374,22 +371,5 @@ class AsyncSandbox(_Box):
     async def _in_thread(self, work: Callable[[Caller], T], options: Options) -> T:
         import asyncio
 
-        loop = asyncio.get_running_loop()
-        caller = self._caller(options, loop)
-        future = loop.run_in_executor(_threads(), copy_context().run, as_sandbox_errors()(work), caller)
-        try:
-            return await asyncio.shield(future)
-        except asyncio.CancelledError:
-            # Leave only when the command has stopped and its record is closed.
-            caller.cancel.cancel()
-            await asyncio.wait([future], timeout=_CANCEL_GRACE)
-            raise
-
-
-@cache
-def _threads() -> Executor:
-    """Not the loop's own few threads, which a handful of open prompts would use up."""
-    return ThreadPoolExecutor(1024, "sandbox-call")
-
-
-os.register_at_fork(after_in_child=_threads.cache_clear)  # the child has none of them, and would wait for one for ever
+        caller = self._caller(options, asyncio.get_running_loop())
+        return await in_worker_thread(partial(as_sandbox_errors()(work), caller), caller.cancel)
