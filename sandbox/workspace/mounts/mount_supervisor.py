@@ -131,10 +131,13 @@ class MountSupervisor:
         """What the lane must see now. It is the same object as last time unless the lane must be replaced."""
         with self._lock:
             watcher = self._sync()
+            if lane is not Lane.READ and self._planner and self._planner.is_outdated():
+                self._update_planner()
             issued = self._issued.get(lane)
             if issued is None or issued.guarded is not watcher.guarded or issued.fallen:
                 issued = self._issue(lane, watcher)
-            if access is NO_ACCESS or replace(access, network=False, ports=()) == NO_ACCESS:
+            # A reader that connects does not share /tmp and HOME with unapproved calls, so its plan differs.
+            if access is NO_ACCESS or (lane is Lane.WRITE and replace(access, network=False, ports=()) == NO_ACCESS):
                 return issued.plan
             asked, access = access, usable(access, self._private)
             outside = watcher.find_outside(access.readable)
