@@ -126,7 +126,7 @@ def repository_folder(change: Change) -> str:
 
 def git_text(change: Change) -> str:
     """What happens to git's state, and in which repository if that is not the workspace's own."""
-    if change.group == ".git":
+    if change.group == ".git" or change.group.startswith("../"):
         return change.detail
     place = change.group.removeprefix(".git/modules/").removeprefix(".git/").removesuffix("/.git")
     return f"in {place}: {change.detail}"

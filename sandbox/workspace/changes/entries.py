@@ -145,8 +145,12 @@ class ChangeRules:
         self.workspace, self.policy, self._repository = repository.workspace, policy, repository
         self._context = policy_context(repository)
 
+    def absolute(self, path: str) -> str:
+        whole = f"{self.workspace}/{path}"
+        return os.path.normpath(whole) if path.startswith("..") else whole
+
     def hidden(self, path: str, folder: bool = False) -> bool:
-        return self.policy.hidden(f"{self.workspace}/{path}", self._context, folder) is not None
+        return self.policy.hidden(self.absolute(path), self._context, folder) is not None
 
     def hidden_on_host(self, absolute: str) -> bool:
         return self.policy.hidden(absolute, self._context, False) is not None
@@ -158,18 +162,18 @@ class ChangeRules:
         return checkout if checkout and self._repository.owns(checkout) else None
 
     def protected(self, path: str, folder: bool = False) -> bool:
-        return bool(path) and self.policy.protects(f"{self.workspace}/{path}", self._context, folder)
+        return bool(path) and self.policy.protects(self.absolute(path), self._context, folder)
 
     def is_cache(self, path: str, folder: bool) -> bool:
         """Whether a path is named like a cache. Nothing of git's own is."""
         return self.policy.is_cache(path, folder) and not in_git_folder(path)
 
     def tracked(self, path: str) -> bool:
-        return self._repository.tracked(f"{self.workspace}/{path}")
+        return self._repository.tracked(self.absolute(path))
 
     def note_written(self, path: str, read: Callable[[], bytes | None]) -> None:
         """Keep a file that is named like a secret, and was spared, from being hidden for what a lane wrote in it."""
-        whole = f"{self.workspace}/{path}"
+        whole = self.absolute(path)
         if self.policy.book.guarded_reads.find(whole):
             self._repository.note_written(whole, read() or b"")
 

@@ -17,7 +17,7 @@ from functools import cache, cached_property
 from itertools import islice
 
 from sandbox.fs import diffs
-from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.fs.nofollow import join
 from sandbox.fs.paths import within
 from sandbox.model import Change, ChangeKind, Role
 from sandbox.text import first_few, plural, visible
@@ -26,6 +26,7 @@ from sandbox.workspace.changes.entries import ChangeRules, NodeType, PathChange,
 from sandbox.workspace.changes.git_objects import MAX_OBJECT, MAX_WALK, UNREADABLE, Commit, ObjectGraph
 from sandbox.workspace.changes.git_state import HEAD, OPERATIONS, STASH, SYMBOLIC, GitState
 from sandbox.workspace.changes.versions import TreeVersion
+from sandbox.workspace.changes.workspace_tree import is_outside
 
 MAX_COMMITS = 50
 """Commits that are listed for one ref."""
@@ -61,6 +62,18 @@ def is_trace(entry: PathChange) -> bool:
     if before and after and before.mode != after.mode:
         return False
     return not found[1] or bool(before and after and after.size > before.size)
+
+
+def is_state(entry: PathChange, git_folder: str) -> bool:
+    """Whether an entry in a git folder is part of what git keeps there for itself."""
+    return bool(_STATE_FILES.fullmatch(entry.path[len(git_folder) + 1 :])) and _is_plain(entry)
+
+
+def _is_plain(entry: PathChange) -> bool:
+    """A link, or a new mode alone, is nothing that git would write."""
+    _, before, after = entry
+    only_mode = entry.in_place or (before and after and before.content == after.content != "")
+    return not only_mode and all(node.kind in (NodeType.FILE, NodeType.FOLDER) for node in (before, after) if node)
 
 
 class GitEffects:
@@ -134,8 +147,8 @@ class GitEffects:
     def _open_repository(self, folder: str) -> _RepositoryChange:
         pointers = (tree.read(join(folder, "commondir")) for tree in (self.old, self.new))
         common = self._pointed_to(folder, next(filter(None, pointers), b"."))
-        if common is None:
-            raise ValueError("its objects lie outside the workspace")
+        if not any(tree.node(join(common, "objects")) for tree in (self.old, self.new)):
+            raise ValueError("its objects are out of reach")
         old, new = (GitState(tree, folder, common, self._opened) for tree in (self.old, self.new))
         return _RepositoryChange(self, old, new)
 
@@ -152,20 +165,30 @@ class GitEffects:
         checkout = self.rules.checkout
         if checkout is None or within(checkout.git_dir, self.rules.workspace):
             return None
-        outside = TreeVersion.unchanged(self._opened.enter_context(NoFollowDir("/")))
-        state = GitState(outside, checkout.git_dir[1:], checkout.common_dir[1:], self._opened)
-        return _RepositoryChange(self, state, state), self.rules.workspace[len(checkout.root) + 1 :]
+        return self._repository(self._own_folder), self.rules.workspace[len(checkout.root) + 1 :]
 
-    def _pointed_to(self, folder: str, pointer: bytes) -> str | None:
-        """The path in the workspace that one of git's one-line files names, as seen from a folder."""
-        workspace = self.rules.workspace
-        path = os.path.normpath(os.path.join(workspace, folder, os.fsdecode(pointer).strip()))
-        return path[len(workspace) + 1 :] if within(path, workspace) else None
+    @cached_property
+    def _own_folder(self) -> str:
+        """The git folder of the workspace itself."""
+        return os.path.relpath(checkout.git_dir, self.rules.workspace) if (checkout := self.rules.checkout) else ".git"
+
+    def _pointed_to(self, folder: str, pointer: bytes) -> str:
+        """The path that one of git's one-line files names, as seen from a folder."""
+        return self.path_of(folder, os.fsdecode(pointer).strip())
+
+    def path_of(self, folder: str, name: str) -> str:
+        """The two joined, as entries spell a path."""
+        path = os.path.relpath(os.path.join(self.rules.workspace, folder, name), self.rules.workspace)
+        return "" if path == "." else path
+
+    def is_anothers(self, folder: str, name: str) -> bool:
+        """Whether this part of a git folder outside the workspace belongs to another work tree."""
+        return is_outside(folder) and folder != self._own_folder and name.partition("/")[0] not in ("", "refs", "logs")
 
     def work_tree(self, state: GitState) -> str | None:
         if named := _WORK_TREE.search(state.read("config")):
             return self._pointed_to(state.path, named[1])
-        entry = self._pointed_to(state.path, state.read("gitdir") or b".") or ""
+        entry = self._pointed_to(state.path, state.read("gitdir") or b".")
         return entry.rpartition("/")[0] if entry.rpartition("/")[2] == ".git" else None
 
 
@@ -283,7 +306,7 @@ class _RepositoryChange:
         if self._root is None or SYMBOLIC + name != self.new.ref(HEAD):
             return False
         differing = self._graph.differences(old.tree, new.tree)
-        return not any(join(self._root, path) in self._effects.entries for path, _, _ in differing)
+        return not any(self._effects.path_of(self._root, path) in self._effects.entries for path, _, _ in differing)
 
     def _stash(self) -> Iterator[Change]:
         if self.new.path != self.new.common:
@@ -314,7 +337,7 @@ class _RepositoryChange:
         """Whether the work tree has a stashed file, as it was or merged with what is there."""
         if self._root is None:
             return False
-        path = join(self._root, name)
+        path = self._effects.path_of(self._root, name)
         ids = self.ids(self._effects.new, path)
         merged = path in self._effects.entries and not any(map(self.old.objects.has, ids))
         return blob in ids or merged or not (blob or ids)
@@ -345,7 +368,9 @@ class _RepositoryChange:
             elif now != (self.committed(name, self.new) or ""):
                 said["staged" if now else "staged the removal of"].append(name)
             elif was and was != base and (not now or self.old.objects.has(now)) and not self.keeps(name, {was}):
-                on_disk = self._root is not None and was in self.ids(self._effects.old, join(self._root, name))
+                on_disk = self._root is not None and was in self.ids(
+                    self._effects.old, self._effects.path_of(self._root, name)
+                )
                 if not on_disk:  # Otherwise the file keeps it, or is itself shown to lose it.
                     lost.append((name, base, was))
                 said["unstaged" if on_disk else "lost what was staged for"].append(name)
@@ -411,16 +436,12 @@ class _RepositoryChange:
     # Facts
 
     def _is_state(self, name: str, entry: PathChange) -> bool:
-        _, before, after = entry
-        if any(node.kind not in (NodeType.FILE, NodeType.FOLDER) for node in (before, after) if node):
-            return False
-        if entry.in_place or (before and after and before.content == after.content != ""):  # Only its mode changes.
-            return False
-        return bool(_STATE_FILES.fullmatch(name) or (not self.old.exists and _TEMPLATES.fullmatch(name)))
+        known = _STATE_FILES.fullmatch(name) or (not self.old.exists and _TEMPLATES.fullmatch(name))
+        return bool(known) and _is_plain(entry)
 
     @cached_property
     def _root(self) -> str | None:
-        """The work tree, if it is in the workspace."""
+        """The work tree, if there is one."""
         return self._effects.work_tree(self.new)
 
     @property
@@ -471,6 +492,7 @@ class _RepositoryChange:
 
     def _change(self, name: str, kind: ChangeKind, text: str, diff: str = "", discards: bool = False) -> Change:
         folder = self.new.path
+        text = f"in {folder}: {text}" if self._effects.is_anothers(folder, name) else text
         change = Change(join(folder, name) if name else folder, kind, diff, text, folder=not name)
         protected = self._effects.rules.protected(change.path, change.folder)
         return replace(change, protected=protected, role=Role.GIT, group=folder, discards=discards)
@@ -492,7 +514,9 @@ class _RepositoryChange:
         for name, base, work in islice(files, MAX_LOST_FILES):
             diff = ""
             with suppress(*UNREADABLE):
-                if len(text) < diffs.MAX_DIFF and not self._effects.rules.hidden(join(self._root or "", name)):
+                if len(text) < diffs.MAX_DIFF and not self._effects.rules.hidden(
+                    self._effects.path_of(self._root or "", name)
+                ):
                     before, after = (self._graph.read(blob)[1] if blob else None for blob in (work, base))
                     diff = diffs.describe(name, before, after, self._effects.excerpt).diff
             text += f"@@ {visible(name, one_line=True)}{'' if diff else ' (not shown)'}\n{diff}"

@@ -39,8 +39,10 @@ from sandbox.workspace.changes.entries import (
     named,
     node_at,
 )
-from sandbox.workspace.changes.git_effects import is_trace
+from sandbox.workspace.changes.git_effects import is_state, is_trace
+from sandbox.workspace.changes.index_refresh import remember_index
 from sandbox.workspace.changes.versions import MAX_DEPTH
+from sandbox.workspace.changes.workspace_tree import is_outside
 from sandbox.workspace.view import ViewLease
 
 MAX_ENTRIES = 500_000
@@ -108,6 +110,10 @@ class OverlayScan:
         if before and after and after.mode not in (self._view.root_mode, before.mode):
             self.entries.append(PathChange("", before, after))
         self._scan_folder("", in_upper=True, lower="", on_host=True)
+        if self._view.git_layer:
+            git_folder = self._view.git_layer[0]
+            self._scan_folder(git_folder, in_upper=True, lower=git_folder, on_host=True)
+            self._refuse_more_than_state(git_folder)
         self._judge_caches()
         self._drop_database_reads()
         if all(map(is_trace, self.entries)):
@@ -163,6 +169,24 @@ class OverlayScan:
             stays = is_folder(after)
             in_upper = stays and source[0] is self._upper
             self._scan_folder(path, in_upper=in_upper, lower=below if stays else None, on_host=is_folder(before))
+
+    def _refuse_more_than_state(self, git_folder: str) -> None:
+        """Outside the workspace, a preview may change only what git keeps for itself."""
+
+        def holder(path: str) -> str:
+            """The innermost git folder: a worktree and a submodule have their own."""
+            marked = (
+                above
+                for above in parents(path)
+                for name in ("commondir", "objects/pack")
+                if self._host.stat(join(above, name))
+            )
+            return next(marked, git_folder)
+
+        outside = (entry for entry in self.entries if is_outside(entry.path))
+        others = [e.path for e in outside if not is_state(e, holder(e.path)) or self._rules.protected(e.path)]
+        if others:
+            raise ChangeError(f"The command would change {named(others)}, outside the workspace.", Remedy.DIRECT)
 
     def _is_git_bookkeeping(self, found: _ScannedPath) -> bool:
         """Whether a path is git's own housekeeping. Names are sorted, so `index` is seen before `sharedindex.*`."""
@@ -293,6 +317,8 @@ class OverlayScan:
         redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == TRUSTED_MARKS else None
         if redirect is not None:
             origin = os.fsdecode(redirect)
+            if is_outside(path):
+                raise ChangeError(f"The command would move {named([path])}, outside the workspace.", Remedy.DIRECT)
             lower = origin[1:] if origin.startswith("/") else None if parent is None else join(parent, origin)
         return lower if lower and is_folder(node_at(self._host, lower)) else None
 
@@ -335,6 +361,8 @@ class OverlayScan:
             raise ChangeError(f"A preview can hold {MAX_ENTRIES:,} changes, and this has more.", Remedy.DIRECT)
         if after and after.kind is NodeType.FILE:
             after = self._copy(path, after, source)
+            if is_file(before) and git.is_index(path):
+                remember_index(self._host, self._copies, path)
         return self.entries.append(PathChange(path, before, after))
 
     def _unchanged(self, path: str, before: Node, after: Node) -> None:
@@ -369,7 +397,7 @@ class OverlayScan:
         return folder in self._refreshed
 
     def _refuse_hidden(self, path: str, node: Node, verb: str) -> None:
-        masked = f"{self._rules.workspace}/{path}" in self._view.masked
+        masked = self._rules.absolute(path) in self._view.masked
         if masked or (node.kind is not NodeType.LINK and self._rules.hidden(path, is_folder(node))):
             raise ChangeError(f"The command would {verb} {named([path])}, which is hidden and must stay as it is.")
 

@@ -55,6 +55,7 @@ class OverlayProject:
         subprocess.run([*command, "bash", "-ec", script], check=True, umask=0o022)
         return SimpleNamespace(
             upper=str(layers / "upper"),
+            git_layer=None,
             marks="user.overlay.",
             root_mode=mode,
             masked=frozenset(),
