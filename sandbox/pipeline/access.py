@@ -14,6 +14,7 @@ from typing import Any
 
 from sandbox.errors import LaneError, SandboxError
 from sandbox.fs.paths import covered
+from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.network import clients, proxy
 from sandbox.lanes.network.addresses import Target
 from sandbox.lanes.network.relay import Acceptor, End, SocketEnd, dial
@@ -92,6 +93,10 @@ class RunnerWithAccess:
         with self._lock:
             self._over = True
             return tuple(map(Note, self._notes))
+
+    @property
+    def lane(self) -> LiveLane:
+        return self._lease.lane
 
     @property
     def host_ports(self) -> tuple[int, ...]:

@@ -1,13 +1,24 @@
-"""list_jobs, job_output and stop_job: the tools for the background jobs that bash starts."""
+"""list_jobs, job_output, job_input and stop_job: the tools for the background jobs that bash starts."""
 
+import os
 from dataclasses import asdict
+from time import monotonic
 
-from pydantic import Field
+from pydantic import Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from sandbox.errors import ToolError
 from sandbox.model import Effect, Job
 from sandbox.policy import Intent, PolicyContext
+from sandbox.policy.context import JobTerminal
+from sandbox.shell.keystrokes import unsent_after
 from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 from sandbox.tools.bash import MAX_STREAM, stream_text
+
+MAX_TYPED = 32_000
+"""Characters that one call types, with those of the same command that earlier calls typed."""
+_QUIET = 0.25
+"""Seconds without output after which a program is taken to have answered."""
 
 
 def _describe(job: Job) -> str:
@@ -49,8 +60,66 @@ class JobOutput(Tool[JobOutputArguments]):
 
     def run(self, args: JobOutputArguments, context: ToolContext) -> Outcome:
         job, captured = context.jobs.output(args.job, args.wait, MAX_STREAM)
-        text = stream_text(captured)
-        return Outcome(f"{_describe(job)}\n{text or '(no new output)'}", data=asdict(job), stdout=text, job=job.id)
+        return _with_output(job, stream_text(captured))
+
+
+class JobInputArguments(JobArguments):
+    text: str = Field(
+        min_length=1,
+        max_length=MAX_TYPED,
+        description="The keys to type. \\n is Enter, \\u0003 Ctrl-C, \\u0004 Ctrl-D.",
+    )
+    wait: float = Field(2, ge=0, le=60, description="The most seconds to wait for the answer.")
+    terminal: SkipJsonSchema[JobTerminal | str] = "There is no such job."
+    """The job's terminal, or why it has none. The pipeline fills it in."""
+
+    @field_validator("text")
+    @classmethod
+    def _refuse_broken_text(cls, text: str) -> str:
+        os.fsencode(text)
+        return text
+
+
+class JobInput(Tool[JobInputArguments]):
+    name = "job_input"
+    description = (
+        "Type into a job that bash started with tty=true, and read what it has written since you last read it. "
+        "Send whole lines where you can."
+    )
+    arguments = JobInputArguments
+    effect = Effect.UNKNOWN
+    concurrent = False
+
+    def intent(self, args: JobInputArguments, policy_context: PolicyContext) -> Intent:
+        if isinstance(args.terminal, str):
+            raise ToolError(args.terminal)
+        if len(unsent_after(args.terminal.unsent, args.text, args.terminal.shell)) > MAX_TYPED:
+            raise ToolError(f"One command can have at most {MAX_TYPED:,} characters. Type Ctrl-C to drop it.")
+        return Intent(self.name, self.effect, typed=(args.text, args.terminal))
+
+    def run(self, args: JobInputArguments, context: ToolContext) -> Outcome:
+        terminal = args.terminal
+        assert isinstance(terminal, JobTerminal)
+        assert context.type_into
+        if not any(job.id == args.job and job.command == terminal.command for job in context.jobs.all()):
+            raise ToolError(f"Nothing was typed: job {args.job} belonged to a sandbox that has closed.")
+        job, captured = context.jobs.output(args.job, 0, MAX_STREAM // 2)
+        earlier, text, deadline = stream_text(captured), "", monotonic() + args.wait
+        context.type_into(
+            args.job, args.text, terminal.unsent, unsent_after(terminal.unsent, args.text, terminal.shell)
+        )
+        while job.running and len(earlier + text) < MAX_STREAM and (left := deadline - monotonic()) > 0:
+            job, captured = context.jobs.output(args.job, min(left, _QUIET), MAX_STREAM)
+            text += stream_text(captured)
+            # A program that waits for more has its cursor after a prompt, or somewhere on a full screen.
+            at_a_prompt = text and not text.endswith("\n")
+            if (at_a_prompt and not captured.size) or (context.cancel and context.cancel.cancelled):
+                break
+        return _with_output(job, earlier + text)
+
+
+def _with_output(job: Job, text: str) -> Outcome:
+    return Outcome(f"{_describe(job)}\n{text or '(no new output)'}", data=asdict(job), stdout=text, job=job.id)
 
 
 class StopJob(Tool[JobArguments]):

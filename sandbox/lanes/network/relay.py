@@ -152,8 +152,8 @@ class HostListener:
     """A port on the host's loopback."""
 
     def __init__(self, port: int) -> None:
-        self.address = port
         self._socket = socket.create_server(("127.0.0.1", port))
+        self.address: int = self._socket.getsockname()[1]
         self._waker, self._woken = socket.socketpair()
         self._gone = threading.Event()
 
