@@ -25,7 +25,7 @@ from sandbox.fs.paths import within
 from sandbox.places import host_home, user_name
 from sandbox.server.app import create_app
 from sandbox.server.review import routers
-from sandbox.server.tokens import Principal, Role
+from sandbox.server.tokens import Principal, TokenRole
 from sandbox.server.workspaces import ServedWorkspace, Workspaces
 
 _WATCH_POLL = 0.25
@@ -84,7 +84,7 @@ class OwnWorkspaces(Workspaces):
 
 def personal_app(workspaces: OwnWorkspaces) -> tuple[FastAPI, str]:
     """The application, and the one token that opens it. That token can make no calls."""
-    token, person = secrets.token_urlsafe(32), Principal(user_name(), Role.APPROVER)
+    token, person = secrets.token_urlsafe(32), Principal(user_name(), TokenRole.APPROVER)
 
     def authenticate(given: str) -> Principal | None:
         return person if hmac.compare_digest(given.encode(), token.encode()) else None
