@@ -359,7 +359,7 @@ def _git_rows(width: int, changes: Sequence[Change], everything: bool, commits: 
     """Each statement, with the commits or the lost work that it is about. Those that lose work come first."""
     ranked = sorted(changes, key=lambda change: not (change.discards or change.protected))
     for change in ranked[: None if everything else MAX_LISTED]:
-        flags = _flags(change)
+        flags = change_flags(change)
         label = f"{'git':<9}", Style.ALERT if flags else Style.PLAIN
         yield from rows(width, "! " if flags else "  ", label, *flags, git_text(change))
         if commits and change.diff:
@@ -406,7 +406,7 @@ def _not_in_bulk(some: list[Change], changes: Sequence[Change]) -> list[Change]:
 def _change_row(width: int, change: Change, note: str = "") -> Iterator[Row]:
     alert = _is_notable(change)
     spans: list[Span] = [(f"{change.kind:<9}", Style.ALERT if alert else Style.PLAIN)]
-    spans += _flags(change)  # They come before the name, which therefore cannot push them away.
+    spans += change_flags(change)  # They come before the name, which therefore cannot push them away.
     spans.append((f"{change.path}/" if change.folder else change.path, Style.BOLD if alert else Style.PLAIN))
     extras = (
         (f"+{change.added:,}" if change.added else "", Style.ADDED),
@@ -418,7 +418,7 @@ def _change_row(width: int, change: Change, note: str = "") -> Iterator[Row]:
     return rows(width, "! " if alert else "  ", *spans)
 
 
-def _flags(change: Change) -> list[Span]:
+def change_flags(change: Change) -> list[Span]:
     flags = {"PROTECTED ": change.protected, "POINTS OUTSIDE ": change.points_outside, "LOSES WORK ": change.discards}
     return [(text, Style.ALERT) for text, applies in flags.items() if applies]
 
