@@ -58,6 +58,7 @@ class Options(TypedDict, total=False):
 
     approver: AnyApprover | None
     cwd: str | os.PathLike[str] | None
+    shell: str | None
     on_output: OnOutput | None
     exact_output: bool
     cancel: Cancel
@@ -230,6 +231,7 @@ class _Box:
     def _caller(self, options: Options, loop: AbstractEventLoop | None = None) -> Caller:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}
         if given.get("cwd") is not None:
+            given.setdefault("shell", None)
             given["cwd"] = self._services.workspace.resolve(os.path.join(self.workspace, given["cwd"]))
         return Caller(**given)
 
