@@ -248,5 +248,5 @@ class Workspace:
         return (Note("What it wrote in /tmp was dropped too."),) if self.tmp.drop(held.id) else ()
 
     def keep_tmp(self, call_id: str) -> None:
-        """Let what a preview wrote in /tmp stand."""
-        self.tmp.keep(call_id, self.lanes.backend.view_marks)
+        """Let what a preview wrote in /tmp and in caches stand."""
+        self.views.keep(call_id)
