@@ -125,6 +125,7 @@ class HookHandler:
         options: Options = {
             "approver": _WatchApprover(),
             "cwd": os.path.join(cwd, translated.cwd) if isinstance(translated, ShellCall) else cwd,
+            "shell": f"{hook.session}/{event.text('agent_id', default='')}",
             "cancel": Cancel(),  # The call outlives this hook, so the hook's own cancels it only until the reply.
             "environ": hook.environ,
             "run": hook.environ.get("SANDBOX_RUN") or hook.session,
