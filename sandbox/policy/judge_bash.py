@@ -426,7 +426,7 @@ class _LineJudge:
             return "needs the network"
         if command.git_state and not self.context.can_preview_git(command):
             return "changes git's own state, which a preview does not hold"
-        touches_jobs = command.local and command.effect is not Effect.READ_ONLY
+        touches_jobs = command.local and not command.client and command.effect is not Effect.READ_ONLY
         return "needs the write lane's jobs and services" if touches_jobs else ""
 
 

@@ -109,6 +109,8 @@ class Command(NamedTuple):
     """Hosts that its words name, in lower case and without a port."""
     connects: bool = False
     """Whether it is a client of some server, on the network or on the loopback."""
+    client: bool = False
+    """Whether it is `local` only in that it connects to a port on the loopback, as it can in any lane."""
     writes_unnamed: bool = False
     """Whether it is known to change files that `writes` lacks, as `curl -O` and `tar -x` do."""
     git_state: bool = False
@@ -176,6 +178,7 @@ class CommandFacts:
     subcommand: int | None = None
     network = False
     connects = False
+    client = False
     writes_unnamed = False
     git_state = False
     local = False

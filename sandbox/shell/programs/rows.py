@@ -57,6 +57,7 @@ TRAITS = {
     "config": "writes .git/config",
     "hooks": "writes .git/hooks",
     "job": "starts or touches a job, a process or a local service",
+    "client": "beside `job`: it only connects to a TCP port, which it can do in any lane",
     "peek": "lists jobs, processes or local services",
     "unsure": "read-only in ordinary use, but there may be ways to make it more",
     "configured": "obeys settings that it finds from its directory, and those can name programs",
