@@ -19,9 +19,10 @@ from sandbox.audit import database
 from sandbox.audit.query.audited_call import AuditedCall
 from sandbox.audit.redact import MARK
 from sandbox.errors import ToolError
-from sandbox.model import STRICTNESS, Action, Call, Change, ChangeKind, Effect, Lane, Status, Verdict
+from sandbox.model import STRICTNESS, Action, Call, Change, ChangeKind, Effect, Lane, Role, Status, Verdict
 from sandbox.pipeline.decide import decide
 from sandbox.policy import Intent, Policy, PolicyContext
+from sandbox.policy.judge_bash import judge_previewed
 from sandbox.tools.registry import Registry
 from sandbox.workspace.door import Workspace
 from sandbox.workspace.mounts.toolchain import mounted_under
@@ -83,7 +84,12 @@ class _Rejudge:
             return None
 
     def changes(self, entry: AuditedCall, policy: Policy) -> Verdict:
-        return policy.judge_changes(_changes_of(entry), self.context(entry))
+        context, args = self.context(entry), self.args(entry)
+        command = args.get("command") if entry.command is not None else None
+        intent = Intent(
+            entry.tool, Effect.UNKNOWN, command, context.resolve(os.path.join(context.cwd, args.get("cwd") or "."))
+        )
+        return judge_previewed(policy.book, intent, _changes_of(entry), context)
 
     def is_incomplete(self, entry: AuditedCall) -> bool:
         """Whether something that the policy would have read was redacted or cut."""
@@ -127,7 +133,8 @@ class _Rejudge:
 
 
 def _changes_of(entry: AuditedCall) -> list[Change]:
-    return [replace(Change(**change), kind=ChangeKind(change["kind"])) for change in entry.changes]
+    changes = (Change(**change) for change in entry.changes)
+    return [replace(change, kind=ChangeKind(change.kind), role=Role(change.role)) for change in changes]
 
 
 @dataclass(frozen=True, slots=True)
