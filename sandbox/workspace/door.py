@@ -18,6 +18,7 @@ from sandbox.errors import ChangeError, ConflictError, SandboxError, ToolError
 from sandbox.external import ExternalCall
 from sandbox.fs import open_files
 from sandbox.lanes.network.forwarder import PortForwarder
+from sandbox.lanes.network.port_offers import PortOffers
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.lanes.scratch import CLOSED, Scratch
 from sandbox.model import NO_ACCESS, Access, Lane, Note, Remedy, Runner, Verdict
@@ -34,6 +35,7 @@ from sandbox.workspace.secrets.known import Secrets
 from sandbox.workspace.tmp import Tmp
 from sandbox.workspace.tmp_sync import TmpSync
 from sandbox.workspace.view_pool import Views
+from sandbox.workspace.watched_files import WatchedFiles
 
 T = TypeVar("T")
 
@@ -70,7 +72,8 @@ class Workspace:
         self.lanes = LanePool(path, policy, backend, self._scratch, lambda: self.mounts)
         self.views = Views(self.lanes, lambda: self.mounts)
         self.secrets = Secrets(self.lanes, self.repository, self.guarded_paths, lambda: self.policy_context(path))
-        self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note)
+        self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note, PortOffers(path))
+        self._watched_files = WatchedFiles(path, self.lanes.jobs)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
         self.lock = ReadWriteLock()
         """Every call but a preview holds it while it runs. Whatever writes takes it through `writing`."""

@@ -48,6 +48,7 @@ from sandbox.workspace.changes.entries import (
 )
 from sandbox.workspace.changes.history import AFTER, BEFORE, RECORD, VERSION, check_version
 from sandbox.workspace.mounts.quarantine import permit
+from sandbox.workspace.watched_files import about_to_replace
 
 _CLOCK_SLACK = 2_000_000_000
 _NOT_APPLIED = "Nothing was applied: {} changed in the workspace after the command started. Run it again."
@@ -113,6 +114,7 @@ class Transaction:
         self._entries, self._retimes = tuple(entries), list(retimes)
         groups = replacements(entries)
         self._ensure_permit()
+        about_to_replace(self._workspace, (entry.path for entry in entries if is_file(entry.before)))
         self._inodes = self._stage(groups, conflicts.undo)
         _append(self._journal, {"staged": True, "inodes": self._inodes}, durable=True)
         self._staged = True
