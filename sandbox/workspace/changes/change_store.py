@@ -56,10 +56,12 @@ from sandbox.workspace.changes.history import (
     journal_path,
     still_standing,
 )
+from sandbox.workspace.changes.index_refresh import with_refreshed_indexes
 from sandbox.workspace.changes.reversal import Reversal, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
 from sandbox.workspace.changes.versions import Versions
+from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.view import ViewLease
 
@@ -182,7 +184,8 @@ class ChangeStore:
                 with self._transaction(folder, past, notes) as transaction:
                     _keep_indexes(folder, record.entries)
                     conflicts = ConflictChecker(transaction.tree, self._rules, record.started, undo=undo)
-                    transaction.run(record.entries, record.retimes, conflicts, unsaved)
+                    entries = with_refreshed_indexes(record.entries, transaction.tree, str(folder / AFTER))
+                    transaction.run(entries, record.retimes, conflicts, unsaved)
             except ChangeError:
                 nofollow.remove(folder)
                 raise
@@ -295,7 +298,10 @@ class ChangeStore:
 
     def _scan(self, view: ViewLease, folder: Path) -> ChangeRecord | None:
         rules, copies = self._rules, str(folder / AFTER)
-        with NoFollowDir(view.upper, lambda *_: None) as upper, NoFollowDir(self._workspace) as host:
+        with (
+            WorkspaceTree(view.upper, lambda *_: None, view.git_layer) as upper,
+            WorkspaceTree(self._workspace) as host,
+        ):
             scan = OverlayScan(view, upper, host, rules, copies)
             scan.run()
             view.notes += scan.notes()

@@ -107,10 +107,13 @@ class Reversal:
         entries, shared = [], set()
         for path in _in_order(self._chains):
             chain, found = self._chains[path], self._found(path)
-            if not self._is_lasting_git_object(path) and not self._is_back(path, found, chain[0]):
+            if not self._is_back(path, found, chain[0]):
                 entries.append(PathChange(path, chain[0].before, found))
                 if self._last_start(path) or not self._is_as_left(path, found):
                     shared.add(path)
+        # New objects tell a commit that was made from one that was only checked out. Alone, they are no change.
+        state = [path for path, _, _ in entries if _is_git_state(path) and not self._is_lasting_git_object(path)]
+        entries = [entry for entry in entries if state or not self._is_lasting_git_object(entry.path)]
         versions = Versions(
             self._host,
             lambda entry: content.open_saved(self._chains[entry.path][0].copy(entry.path)),

@@ -47,6 +47,7 @@ from sandbox.workspace.changes.entries import (
     same_content,
 )
 from sandbox.workspace.changes.history import AFTER, BEFORE, RECORD, VERSION, check_version
+from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.watched_files import about_to_replace
 
@@ -79,7 +80,7 @@ class Transaction:
         self._notes: list[Note] = []
         self.unlocked: dict[str, int] = state.get("unlocked", {})
         """The real modes of the folders that had to be opened up."""
-        self.tree = NoFollowDir(workspace, self._unlock)
+        self.tree = WorkspaceTree(workspace, self._unlock)
 
     @classmethod
     def begin(cls, workspace: str, journal: Path, record: Path, committed: Path) -> Transaction:
