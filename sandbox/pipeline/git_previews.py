@@ -10,7 +10,7 @@ from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.model import Change, Process
 from sandbox.pipeline.decide import Decision
 from sandbox.shell import Command, Word, analyse
-from sandbox.workspace.changes.git_effects import ONLY_OBJECTS
+from sandbox.workspace.changes.git_statements import ONLY_OBJECTS
 from sandbox.workspace.view import ViewLease
 
 _RENAME_FOLDERS = (("mv",), ("worktree", "move"))

@@ -15,8 +15,9 @@ from sandbox.text import size
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import ChangeRules, Node, NodeType, PathChange, is_file, is_folder
 from sandbox.workspace.changes.generated import GeneratedFiles
-from sandbox.workspace.changes.git_effects import GitEffects, is_trace
-from sandbox.workspace.changes.versions import TreeVersion, Versions
+from sandbox.workspace.changes.git_effects import GitEffects
+from sandbox.workspace.changes.git_state import is_trace
+from sandbox.workspace.changes.versions import ChangedTrees, Versions
 
 MAX_DIFFS = 8_000_000
 """Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
@@ -30,10 +31,10 @@ def describe_changes(
     entries: Sequence[PathChange], versions: Versions, rules: ChangeRules, excerpt: diffs.Excerpt, protected: Set[str]
 ) -> tuple[Change, ...]:
     """The changes in the order of the entries, and then those to git's state. `protected` has the paths that are."""
-    old, new = versions.trees(entries)
+    trees = versions.trees(entries, rules, excerpt)
     with ExitStack() as opened:
-        git = GitEffects(entries, old, new, rules, excerpt, opened)
-        describer = _Describer(entries, old, new, rules, git, excerpt)
+        git = GitEffects(trees, opened)
+        describer = _Describer(trees, git)
         # A rule must see every protected path, so one that no statement names is listed by itself.
         stated = {change.path for change in git.changes if change.protected}
         unstated = {path for path in protected if path not in stated and not _SAMPLE_HOOK.search(path)}
@@ -57,17 +58,9 @@ def is_protected(entry: PathChange, rules: ChangeRules) -> bool:
 
 
 class _Describer:
-    def __init__(
-        self,
-        entries: Sequence[PathChange],
-        old: TreeVersion,
-        new: TreeVersion,
-        rules: ChangeRules,
-        git: GitEffects,
-        excerpt: diffs.Excerpt,
-    ):
-        self._old, self._new, self._rules, self._git, self._excerpt = old, new, rules, git, excerpt
-        self._generated = GeneratedFiles(entries, old, new, rules)
+    def __init__(self, trees: ChangedTrees, git: GitEffects) -> None:
+        _, self._old, self._new, self._rules, self._excerpt = trees
+        self._git, self._generated, entries = git, GeneratedFiles(trees), trees.entries.values()
         self._after = {entry.path: entry.after for entry in entries}
         self._parents = {entry.path.rpartition("/")[0] for entry in entries}
         self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}

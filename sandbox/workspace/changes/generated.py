@@ -20,8 +20,8 @@ from sandbox.fs.paths import read_regular, within
 from sandbox.model import Role
 from sandbox.workspace import git
 from sandbox.workspace.changes import content
-from sandbox.workspace.changes.entries import ChangeRules, PathChange, is_file, is_folder
-from sandbox.workspace.changes.versions import TreeVersion
+from sandbox.workspace.changes.entries import PathChange, is_file, is_folder
+from sandbox.workspace.changes.versions import ChangedTrees, TreeVersion
 
 DEPENDENCY_FOLDERS = ("node_modules", "bower_components", "site-packages", "__pypackages__")
 DEPENDENCY_MARKERS = ("pyvenv.cfg", "conda-meta")
@@ -64,14 +64,15 @@ _INTERPRETER_LINK = re.compile(r"bin/((python|pypy)[\d.]*t?|\U0001d70bthon)")
 class GeneratedFiles:
     """Answers for one list of entries."""
 
-    def __init__(self, entries: Sequence[PathChange], old: TreeVersion, new: TreeVersion, rules: ChangeRules) -> None:
+    def __init__(self, trees: ChangedTrees) -> None:
+        entries, old, new, rules, _ = trees
         self._old, self._new, self._rules, self._workspace = old, new, rules, rules.workspace
         self._checkout = rules.checkout
         top = self._checkout.root if self._checkout else self._workspace
         self._gitignore = Gitignore(top, self._ignore_rules, self._is_repository)
         self._group, self._tracked = cache(self._find_group), cache(rules.tracked)
         groups: dict[tuple[Role, str], list[PathChange]] = defaultdict(list)
-        for entry in entries:
+        for entry in entries.values():
             if entry.path and not git.in_git_folder(entry.path) and (group := self._group_of(entry)):
                 groups[group].append(entry)
         self.groups = {

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from sandbox.fs.nofollow import join
 from sandbox.workspace import git
+from sandbox.workspace.changes.entries import NodeType, PathChange, is_file
 from sandbox.workspace.changes.git_objects import OBJECT_ID, ObjectFolder, offset_varint
 from sandbox.workspace.changes.versions import TreeVersion
 
@@ -31,6 +32,43 @@ _MAX_SYMBOLIC_STEPS = 5
 _PACKED_REF = re.compile(rb"(?m)^([0-9a-f]+) (refs/.+)$")
 _LOG_ENTRY = re.compile(rb"(?m)^[0-9a-f]+ ([0-9a-f]+) ")
 _SHA_256 = re.compile(rb"(?im)^\s*objectformat\s*=\s*sha256")
+_STATE_FILES = re.compile(
+    r"objects(/(?!info/(http-)?alternates).*)?|(refs|logs|reftable|lfs|rr-cache|rebase-merge|rebase-apply|sequencer)(/.*)?"
+    r"|packed-refs|index|sharedindex\.\w+|(\w+_)?HEAD|\w+_(EDIT)?MSG|MERGE_\w+|AUTO_MERGE|BISECT_\w+|info(/refs)?"
+    r"|gc\.(log|pid)|modules|worktrees|branches|"
+)
+"""What git keeps for itself, from the git folder on. Of these, only a rebase's to-do list can name a program."""
+_TEMPLATES = re.compile(r"description|info/exclude|hooks/[^/]+\.sample")
+"""What `git init` copies into a new repository."""
+_TRACES = re.compile(
+    r"(?:^|/)\.git/(?:(?:modules|worktrees)/.+?/)?(?:ORIG_HEAD|AUTO_MERGE|\w+_EDITMSG|(logs/(?!refs/stash).+))\Z"
+)
+
+
+def is_trace(entry: PathChange) -> bool:
+    """Whether an entry is only a trace that git leaves even where it does nothing, such as a longer reflog."""
+    path, before, after = entry
+    if not (found := _TRACES.search(path)) or not all(is_file(node) for node in (before, after) if node):
+        return False
+    if before and after and before.mode != after.mode:
+        return False
+    return not found[1] or bool(before and after and after.size > before.size)
+
+
+def is_template(entry: PathChange, git_folder: str) -> bool:
+    return bool(_TEMPLATES.fullmatch(entry.path[len(git_folder) + 1 :])) and _is_plain(entry)
+
+
+def is_state(entry: PathChange, git_folder: str) -> bool:
+    """Whether an entry in a git folder is part of what git keeps there for itself."""
+    return bool(_STATE_FILES.fullmatch(entry.path[len(git_folder) + 1 :])) and _is_plain(entry)
+
+
+def _is_plain(entry: PathChange) -> bool:
+    """A link, or a new mode alone, is nothing that git would write."""
+    _, before, after = entry
+    only_mode = entry.in_place or (before and after and before.content == after.content != "")
+    return not only_mode and all(node.kind in (NodeType.FILE, NodeType.FOLDER) for node in (before, after) if node)
 
 
 class GitState:
@@ -66,10 +104,13 @@ class GitState:
             path[len(folder) + 1 :]
             for folder in dict.fromkeys((self.common, self.path))
             for path in self.tree.files(join(folder, "refs"))
-            if not (self._tabled and path == join(folder, "refs/heads"))  # It keeps older versions of git out.
         )
         names = {HEAD, *loose, *self._packed, *(name for name in self._tabled if name.startswith("refs/"))}
-        return {name: value for name in names if (value := self.ref(name))}
+        refs = {}
+        for name in names:
+            with suppress(ValueError):  # git passes over a stray file too.
+                refs[name] = self.ref(name)
+        return {name: value for name, value in refs.items() if value}
 
     def ref(self, name: str) -> str:
         """One ref's value, or "" if it has none. Raises `ValueError` for one that git would call broken."""
@@ -97,6 +138,11 @@ class GitState:
         log = self.tree.read(join(self.common, "logs/" + STASH), _MAX_REFS_FILE) or b""
         top = self.ref(STASH)
         return list(dict.fromkeys((top, *(id.decode() for id in reversed(_LOG_ENTRY.findall(log)))))) if top else []
+
+    @cached_property
+    def tips(self) -> set[str]:
+        """The commits from which all that git keeps can be reached."""
+        return {value for value in (*self.refs.values(), *self.stash) if not value.startswith(SYMBOLIC)}
 
     @cached_property
     def staged(self) -> dict[str, str | None]:

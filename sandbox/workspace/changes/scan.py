@@ -39,7 +39,7 @@ from sandbox.workspace.changes.entries import (
     named,
     node_at,
 )
-from sandbox.workspace.changes.git_effects import is_state, is_trace
+from sandbox.workspace.changes.git_state import is_state, is_trace
 from sandbox.workspace.changes.index_refresh import remember_index
 from sandbox.workspace.changes.versions import MAX_DEPTH
 from sandbox.workspace.changes.workspace_tree import is_outside

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
+from sandbox.fs.diffs import Excerpt
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.workspace.changes import content
-from sandbox.workspace.changes.entries import Node, PathChange, is_file, is_folder, node_at
+from sandbox.workspace.changes.entries import ChangeRules, Node, PathChange, is_file, is_folder, node_at
 
 MAX_DEPTH = 200
 
@@ -29,13 +31,31 @@ class Versions(NamedTuple):
             host, lambda old: host.open(old.path), lambda new: content.open_saved(content.saved(copies, new.path))
         )
 
-    def trees(self, entries: Sequence[PathChange]) -> tuple[TreeVersion, TreeVersion]:
+    def trees(self, entries: Sequence[PathChange], rules: ChangeRules, excerpt: Excerpt) -> ChangedTrees:
         by_path = {entry.path: entry for entry in entries}
         old, new = {e.path: e.before for e in entries}, {e.path: e.after for e in entries}
-        return (
+        return ChangedTrees(
+            by_path,
             TreeVersion(self.host, old, lambda path: self.open_old(by_path[path])),
             TreeVersion(self.host, new, lambda path: self.open_new(by_path[path])),
+            rules,
+            excerpt,
         )
+
+
+class ChangedTrees(NamedTuple):
+    """All that it takes to describe a list of entries."""
+
+    entries: Mapping[str, PathChange]
+    old: TreeVersion
+    new: TreeVersion
+    rules: ChangeRules
+    excerpt: Excerpt
+
+    def path_of(self, folder: str, name: str) -> str:
+        """The two joined, as entries spell a path."""
+        path = os.path.relpath(os.path.join(self.rules.workspace, folder, name), self.rules.workspace)
+        return "" if path == "." else path
 
 
 class TreeVersion:
