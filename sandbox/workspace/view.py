@@ -187,7 +187,7 @@ class ViewLease:
         """The paths in `upper` that the scan left out as caches. Later views get them."""
         self._kept, self._retire = kept, retire
         self._call_id: str | None = None
-        self._lane, self._limit = view.lane, limit
+        self.lane, self._limit = view.lane, limit
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
         self._workspace, self._tmp, self._name = view.workspace, view.tmp, view.folder.name
 
@@ -199,7 +199,7 @@ class ViewLease:
             return not covered(whole, self.masked) and not any(within(mask, whole) for mask in self.masked)
 
         def copy_up(folders: list[str]) -> None:
-            self._lane.run(Process(("touch", "-ac", "--", *folders), self._workspace, 30, spill=False))
+            self.lane.run(Process(("touch", "-ac", "--", *folders), self._workspace, 30, spill=False))
 
         self._kept.restore(self.upper, is_shown, copy_up)
 
@@ -229,7 +229,7 @@ class ViewLease:
         ).start()
         try:
             with (process.cancel or Cancel()).calling(stop.cancel):
-                finished = self._lane.run(replace(process, cancel=stop, keep_children=False))
+                finished = self.lane.run(replace(process, cancel=stop, keep_children=False))
         finally:
             done.set()
             drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
@@ -252,7 +252,7 @@ class ViewLease:
         raise ToolError("A job cannot outlive a preview.", remedy=Remedy.DIRECT)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        return self._lane.request(op, fields, payload)
+        return self.lane.request(op, fields, payload)
 
     def _stop_when_too_large(self, stop: Cancel, done: Event, free_at_first: int) -> None:
         pause = _MEASURE_EVERY
