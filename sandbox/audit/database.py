@@ -1,7 +1,7 @@
 """The audit log's SQLite file: its format, and opening it for writing or for reading.
 
 `records` is the source of truth: append-only JSON bodies, each hashed together with the hash before it. A call's first
-record has the kind `call`. Its later ones (`approval`, `connection`, `outcome`) name the first in their field `of`.
+record has the kind `call`. Its later ones (`approval`, `connection`, `outcome`, `changes`) name the first in `of`.
 
 `calls` is an index with one narrow row a call, for filtering. It follows from the records by `call_row` and
 `row_update` alone, so that `verify` can rebuild it. `policies` holds each policy's text once, under the hash by which
@@ -122,6 +122,8 @@ def row_update(record: Record) -> tuple[str | None, int, str]:
         case "outcome":
             paths = [change["path"] for change in record["changes"]] + (record["touched"] or [])
             return record["status"], int(record["status"] == "pending"), _path_lines(paths) if paths else ""
+        case "changes":
+            return None, 0, _path_lines([change["path"] for change in record["changes"]])
         case "approval":
             return None if record["late"] else OPEN, 1, ""
     return None, 0, ""

@@ -11,7 +11,7 @@ import os
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
@@ -122,6 +122,12 @@ class AuditLog:
                 state.finished, state.verdict = True, None
             self._running.pop(result.id, None)
             self._remember(result.id, state)
+
+    def changed(self, call_id: str, changes: Sequence[Change]) -> None:
+        """Record changes that no outcome has: those of a job, or of a call whose process was killed."""
+        state = self._state_of(call_id)
+        cut = max(0, len(changes) - MAX_PATHS)
+        self._append({"kind": "changes", "changes": _changes(changes, state.redactor), "paths_cut": cut}, state)
 
     def sync(self) -> None:
         """Put all that is written on disk, with one fsync, or none if it is there already."""
@@ -336,7 +342,7 @@ def _rule(rule: Origin | None, redactor: Redactor) -> Record | None:
     return None if rule is None else {"text": redactor.text(rule.text), "file": rule.file, "line": rule.line}
 
 
-def _changes(changes: tuple[Change, ...], redactor: Redactor) -> list[Record]:
+def _changes(changes: Sequence[Change], redactor: Redactor) -> list[Record]:
     room, kept = MAX_ALL_DIFFS, []
     for change in changes[:MAX_PATHS]:
         diff = redactor.text(change.diff, min(MAX_DIFF, room)) if room >= 256 else change.diff and "[diff cut]"

@@ -316,3 +316,18 @@ if os.fork():
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         assert [entry.status for entry in recorder.entries()] == ["running"]
+
+
+def test_changes_that_come_after_the_outcome_or_without_one_belong_to_their_call(recorder, recorders):
+    job, killed = recorder.call("serve", {"lane": Lane.WRITE}, action="ask"), recorder.begin("make", action="ask")
+    recorder.log.changed(job, [Change("log/a", ChangeKind.CREATED, "+PASSWORD=hunter2hunter2\n")])
+    recorder.log.close()
+    later = recorders(recorder.workspace)
+    later.log.changed(job, [Change("log/b", ChangeKind.CREATED)])
+    later.log.changed(killed, [Change("out", ChangeKind.CREATED)])
+    assert [(each.status, each.changed_paths, each.applied) for each in later.entries()] == [
+        ("ok", ["log/a", "log/b"], True),
+        ("interrupted", ["out"], True),
+    ]
+    assert [each.id for each in later.entries(path="log")] == [job]
+    assert (later.problems(), b"hunter2" in later.stored()) == ([], False)

@@ -81,6 +81,8 @@ class AuditedCall:
         """The arguments in brief."""
         if self.command is not None:
             return self.command
+        if self.tool in ("undo", "rewind") and self.status == Status.OK:  # Its argument may be a prefix, or nothing.
+            return (self.output_excerpt or "").partition(". ")[0]
         named = [value for key in ("pattern", "path") if isinstance(value := self.args.get(key), str)]
         return " in ".join(named) or (encode(self.args).decode() if self.args else "")
 
@@ -96,9 +98,9 @@ _FIELDS = tuple(field.name for field in fields(AuditedCall))
 def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
     """One call from its records. `unfinished` is the status to show if it has no outcome yet."""
     call, verdict = records[0], records[0]["verdict"]
-    approvals, connections, outcomes = (
+    approvals, connections, outcomes, afterwards = (
         [_for_readers(record) for record in records if record["kind"] == kind]
-        for kind in ("approval", "connection", "outcome")
+        for kind in ("approval", "connection", "outcome", "changes")
     )
     outcome = outcomes[-1] if outcomes and not unfinished else {}
     output = outcome.get("output", {})
@@ -107,6 +109,10 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
     answers = [approval for approval in approvals if approval["choice"] != "later"]
     approval = next((answer for answer in answers if answer["approved"]), {})
     changes: list[Record] = next((each["changes"] for each in reversed(outcomes) if each["changes"]), [])
+    changed_paths = _changed_paths(outcome, changes, verdict)
+    if late := [change for each in afterwards for change in each["changes"]]:
+        changes = [*changes, *late] if outcome.get("applied") else late
+        changed_paths = list(dict.fromkeys([*(changed_paths or ()), *(change["path"] for change in late)]))
     named = verdict.get("hosts", []) if verdict else []
     return AuditedCall(
         id=call["id"],
@@ -126,10 +132,10 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
         approved_by=approval.get("by"),
         approval_channel=approval.get("channel"),
         approval_seconds=sum(each["waited"] for each in approvals) if approvals else None,
-        changed_paths=_changed_paths(outcome, changes, verdict),
+        changed_paths=changed_paths,
         changes=changes,
-        applied=outcome.get("applied", False),
-        paths_cut=outcome.get("paths_cut", 0),
+        applied=bool(late) or outcome.get("applied", False),
+        paths_cut=sum(each.get("paths_cut", 0) for each in (outcome, *afterwards)),
         hosts=list(dict.fromkeys([*named, *(each["host"] for each in connections)])),
         output_bytes=output.get("bytes"),
         output_sha256=output.get("sha256"),
