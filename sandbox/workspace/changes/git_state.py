@@ -81,6 +81,10 @@ class GitState:
     def exists(self) -> bool:
         return self.has(HEAD)
 
+    def linked_worktrees(self) -> Iterator[GitState]:
+        folder = join(self.common, "worktrees")
+        return (GitState(self.tree, join(folder, name), self.common, self._opened) for name in self.tree.names(folder))
+
     def has(self, name: str) -> bool:
         return self.tree.node(join(self.path, name)) is not None
 

@@ -154,10 +154,11 @@ class RepositoryChange:
             return False
         if old.tree == new.tree:
             return True
-        if self._root is None or SYMBOLIC + name != self.new.ref(HEAD):
+        root = next((root for root, head in self._checked_out.items() if head == SYMBOLIC + name), None)
+        if root is None:
             return False
         differing = self._graph.differences(old.tree, new.tree)
-        return not any(self._trees.path_of(self._root, path) in self._trees.entries for path, _, _ in differing)
+        return not any(self._trees.path_of(root, path) in self._trees.entries for path, _, _ in differing)
 
     def _stash(self) -> Iterator[Change]:
         if self.new.path != self.new.common:
@@ -170,7 +171,7 @@ class RepositoryChange:
             what = f"{self._subject(commit)} ({first_few(path for path, _, _ in files)})"
             if id in new:
                 yield self._change(STASH, ChangeKind.CREATED, f"the stash gains an entry: {what}")
-            elif all(self._is_applied(path, blob) for path, _, blob in files):
+            elif any(all(self._is_applied(root, path, blob) for path, _, blob in files) for root in self._checked_out):
                 yield self._change(
                     STASH, ChangeKind.DELETED, f"stash@{{{old.index(id)}}} is applied and removed: {what}"
                 )
@@ -184,11 +185,9 @@ class RepositoryChange:
         yield base.tree if base else None, stash.tree
         yield from ((None, untracked.tree) for untracked in others[1:] if untracked)
 
-    def _is_applied(self, name: str, blob: str) -> bool:
+    def _is_applied(self, root: str, name: str, blob: str) -> bool:
         """Whether the work tree has a stashed file, as it was or merged with what is there."""
-        if self._root is None:
-            return False
-        path = self._trees.path_of(self._root, name)
+        path = self._trees.path_of(root, name)
         ids = self.ids(self._trees.new, path)
         merged = path in self._trees.entries and not any(map(self.old.objects.has, ids))
         return blob in ids or merged or not (blob or ids)
@@ -296,8 +295,15 @@ class RepositoryChange:
 
     @cached_property
     def _root(self) -> str | None:
-        """The work tree, if there is one."""
-        state = self.new
+        return self._work_tree(self.new)
+
+    @cached_property
+    def _checked_out(self) -> dict[str, str]:
+        """The HEAD of each work tree, by its root. They share the branches and the stash."""
+        states = (self.new, *self.new.linked_worktrees())
+        return {root: state.ref(HEAD) for state in states if (root := self._work_tree(state)) is not None}
+
+    def _work_tree(self, state: GitState) -> str | None:
         if named := _WORK_TREE.search(state.read("config")):
             return self._trees.path_of(state.path, os.fsdecode(named[1]))
         folder, _, name = self._trees.path_of(state.path, os.fsdecode(state.read("gitdir")).strip()).rpartition("/")
