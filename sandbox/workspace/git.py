@@ -106,6 +106,10 @@ def blob_ids(content: bytes, digits: int) -> set[str]:
     return {object_id(b"blob", form, digits) for form in forms}
 
 
+def is_true(value: str) -> bool:
+    return value.lower() not in ("", "false", "no", "off", "0")
+
+
 def config_variables(settings: Sequence[tuple[str, str]]) -> dict[str, str]:
     """The variables that give git these settings, above those of every file."""
     variables = {"GIT_CONFIG_COUNT": str(len(settings))}

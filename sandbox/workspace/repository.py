@@ -13,7 +13,7 @@ import stat
 import sys
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -122,6 +122,11 @@ class Repository:
     def git_dirs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(checkout[1:])) if (checkout := self.checkout) else ()
 
+    def note_entered_by(self, spelled: str, environ: Mapping[str, str]) -> None:
+        """Take in how a caller named the workspace. `PWD` has the links by which their shell got there."""
+        paths = (os.path.abspath(os.path.expanduser(spelled)), environ.get("PWD", ""))
+        self.entered_by = self.entered_by | {path for path in paths if path.startswith("/")}
+
     def head(self) -> Head | None:
         """None outside git. Every call asks, so in a repository this costs one `stat` until HEAD changes."""
         if (cached := self._head) and cached[1] == stamp(cached[0]):
@@ -228,6 +233,12 @@ class Repository:
         """Remember that a lane wrote this content for this path, which is then no secret from it."""
         if content and (self.signs_of_a_package_manager(path) or self.tracked(path)):
             self._mark(self._marker(path, content))
+
+    def note_edited(self, path: str, content: bytes) -> None:
+        """`note_written` for a file that the lane was shown, although it has been withheld since it changed."""
+        with suppress(FileNotFoundError):
+            os.unlink(self._marker(path))
+        self.note_written(path, content)
 
     def withhold(self, paths: Iterable[str]) -> None:
         """Remember, for later processes too, that a lane which can write the index was not shown these paths."""

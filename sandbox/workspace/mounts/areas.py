@@ -139,6 +139,12 @@ def _with_git_counterparts(path: str) -> set[str]:
     paths = {path, os.path.realpath(path)}
     if (tree := checkout_at(path)) and pointer(tree.git_dir + "/gitdir") == path + "/.git":
         paths.add(tree.git_dir)  # A worktree goes with its own git folder.
+    git_dir, _, control = path.rpartition("/")
+    if control == "commondir" and git_dir.rpartition("/")[0].endswith("/worktrees"):
+        paths.add(git_dir)
+        if (entry := pointer(git_dir + "/gitdir")) and pointer(entry, b"gitdir: ") == git_dir:
+            paths.add(os.path.dirname(entry))
+        return paths
     for entry in (path, *parents(path)):
         folder, name = os.path.split(entry)
         if name == ".git":

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import read_regular, within
+from sandbox.lanes.network.clients import FOLDER
 from sandbox.lanes.plan import Mount
 from sandbox.model import Lane
 from sandbox.workspace.git import checkout_around, config_variables
@@ -28,6 +29,9 @@ _GIT_FIXED = (
     ("maintenance.autodetach", "false"),
 )
 _GIT_BY_SIZE_AND_TIME = (("core.checkstat", "minimal"), ("core.trustctime", "false"))
+SIGNING_PROGRAMS = {"openpgp": "gpg", "x509": "gpgsm", "ssh": "ssh-keygen"}
+"""By the signature's format. A call that may sign gets `sign-FORMAT` in their place: see `workspace/signing.py`."""
+_SIGN = f'#!/bin/sh\nexec "$SANDBOX_PYTHON" -I -S {FOLDER}/sign.py {{}} {{}} "$@"\n'
 _LFS_KEY = "filter.lfs.process"
 _LFS_FILTER = b"""\
 repository=$(git rev-parse --git-common-dir) || exit
@@ -68,6 +72,8 @@ class GitFiles:
         pairs = (*lane_settings(repository, self._store), *_GIT_FIXED)
         self._write("config", config_text((*pairs, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))))
         self._write("lfs", _LFS_FILTER)
+        for form, program in SIGNING_PROGRAMS.items():
+            self._write(f"sign-{form}", _SIGN.format(form, program).encode(), 0o755)
         filters = [value for _, key, value in repository.settings(repository.checkout) if key == _LFS_KEY]
         self._lfs = filters[-1].removeprefix("git-lfs") if filters and filters[-1].startswith("git-lfs ") else None
         patterns = sorted({_ignore_pattern(path, repository.workspace) for path in guarded.hidden})
@@ -89,9 +95,9 @@ class GitFiles:
         self._write(name := hashlib.sha256(content).hexdigest()[:16], content)
         return f"{GIT}/{name}"
 
-    def _write(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes, mode: int = 0o644) -> None:
         if self._written.get(name) != content:
-            write_atomically(self._folder / name, content, durable=False, mode=0o644)
+            write_atomically(self._folder / name, content, durable=False, mode=mode)
             self._written[name] = content
 
 
