@@ -18,6 +18,6 @@ Read in this order. Each module feeds the next:
     planner           turns guarded paths into a lane's mounts, with `masks`, `rootfs`, `toolchain`, `gitfiles`,
                       `protecting_mounts` and `lane_links`
     quarantine        moves away new protected paths, unless `activity` shows that no lane made them
-    hints             tells the model how the mounts may have shaped a result, with `named_paths`
+    hints             tells the model how the mounts may have shaped a result, with `named_paths` and `git_hints`
     mount_supervisor  the way in: one lock round all of the above, and the plan that each lane was last given
 """

@@ -1,27 +1,32 @@
 """Says where the sandbox may have shaped a result, and how to ask for more.
 
 The command's text counts as much as its output, since agents throw errors away. A result that the sandbox cannot have
-shaped gets no note.
+shaped gets no note. The way to ask for more is given only for what the command was after, not for what it passed by.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from sandbox import shell
-from sandbox.fs.paths import beneath, covered, outermost, parents, within
+from sandbox.fs.paths import beneath, covered, outermost, parents, route, status, within
 from sandbox.lanes.plan import Plan
-from sandbox.model import Access, Effect, Lane, Note, Remedy
+from sandbox.model import Access, Action, Effect, Lane, Note, Remedy
+from sandbox.policy import Policy
+from sandbox.policy.judge_paths import read_part
 from sandbox.text import first_few, visible
 from sandbox.workspace.git import checkout_around
 from sandbox.workspace.mounts.areas import RESERVED, Areas
+from sandbox.workspace.mounts.git_hints import git_notes
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
-from sandbox.workspace.mounts.named_paths import possibly_opened
+from sandbox.workspace.mounts.named_paths import possibly_opened, walked_into
 from sandbox.workspace.mounts.planner import MountPlanner
-from sandbox.workspace.policy_context import resolver
+from sandbox.workspace.outside_dependencies import outside_dependencies
+from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
 
 MAX_CHECKED_NAMES = 50
@@ -45,7 +50,7 @@ _SERVICES = frozenset(
 )
 _CLIENTS = frozenset({"psql", "pg_isready", "mysql", "mariadb", "redis-cli", "mongosh"})
 _FETCHERS = frozenset({"curl", "wget", "http", "xh", "nc", "telnet", "grpcurl"})
-_MACHINE = frozenset({"ip", "ifconfig", "hostname", "mount", "findmnt", "df", "lsblk", "who", "w", "getent"})
+_MACHINE = frozenset({"ip", "ifconfig", "hostname", "mount", "findmnt", "lsblk", "who", "w", "getent"})
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1\]?")
 _OFFLINE = (
     *("Could not resolve", "name resolution", "Name or service not known", "etwork is unreachable", "EAI_AGAIN"),
@@ -66,30 +71,39 @@ _UNSET = re.compile(
     r"|[Mm]issing\b.{0,30}\b(env(ironment)? var|[A-Z][A-Z\d]*_[A-Z_\d]+)"
 )
 _ABSENT = ("No such file", "ENOENT")
+_NOT_FOUND = re.compile(
+    r"(?i)no such file|ENOENT|no module named|(?:can|could)(?: ?not|n?'t) (?:find|load|locate|resolve|open|read)"
+    r"|not found|does not exist|failed to (?:load|read|resolve)|not a valid editable|non-resolvable"
+)
+"""How programs say that a dependency is missing."""
+_PORT = re.compile(r"(?:localhost|127\.[\d.]+|::1\]?)(?::| port |', |\", )(\d{2,5})\b")
 _PATH = re.compile(r"(?<![\w./])/[\w.@+-]+(?:/[\w.@+-]+)+")
 _VARIABLE = re.compile(r"\$\{?([A-Z][A-Z\d_]*)")
 _ASSIGNS = re.compile(r"\b\w+\+?=|\b(?:for|read|select)\b[^;\n|$]*")
 _READS_ENVIRONMENT = re.compile(r"os\.environ|getenv|process\.env|ENV\[")
 _SHELLS_OWN = re.compile(r"BASH\w*|EPOCH\w+|(OLD)?PWD|SHLVL|_")
-_GIT_LISTS = frozenset({"status", "add", "ls-files", "clean", "stash", "check-ignore"})
-_GIT_COMPARES = _GIT_LISTS | {"diff", "commit", "grep"}
-
-_ASK_FOR_FILE = "Only the user can give it to a command, with a rule's `with: {files: [...]}`."
 _SPECIAL = "it is a socket or a FIFO"
 _NO_NETWORK = Note("The network was off for this command. To ask for it,", Remedy.NETWORK)
-_OWN_PROCESSES = Note("The sandbox has its own processes and ports: those of the user's machine are not visible here.")
-_OWN_LOOPBACK = Note(
-    "localhost is the sandbox's own, so servers on the user's machine do not answer there. "
-    "The user can open a port to one command with a rule's `with: {ports: [...]}`."
-)
+_OWN_PROCESSES = Note("The sandbox has its own processes and ports, not the user's.")
 _JOBS_ELSEWHERE = Note(
-    "Background jobs run in the write lane, which this command could not see. To reach them,", Remedy.DIRECT
+    "Background jobs run in the write lane, whose processes are not seen here. To see them,", Remedy.DIRECT
 )
 _READ_LANE = Note("This command ran with the workspace read-only. To ask to write,", Remedy.DIRECT)
-_CLEAN_ENVIRONMENT = Note(
-    "Each command starts with a clean environment, without the user's variables or an earlier call's. "
-    "The user can add one under `env` in the policy, or with a rule's `with: {env: [...]}`."
-)
+_GIVE_VARIABLE = "The user can add one under `env` in the policy, or with a rule's `with: {env: [...]}`."
+_WITHOUT_DOTENV = Note("If the project runs without that file, `export PYTHON_DOTENV_DISABLED=1` (python-dotenv 1.2+).")
+
+
+@dataclass(frozen=True, slots=True)
+class RanCommand:
+    """A command that has just ended."""
+
+    text: str
+    cwd: str
+    output: str
+    environ: Mapping[str, str]
+    """The user's variables, which the command would have had outside."""
+    prelude: str = ""
+    """Bash text that sets the variables of earlier calls."""
 
 
 class Explainer:
@@ -103,18 +117,22 @@ class Explainer:
         areas: Areas,
         planner: MountPlanner,
         repository: Repository,
-        home: str,
+        policy: Policy,
+        look_for_more: Callable[[Iterable[str]], bool],
     ) -> None:
+        """`look_for_more` is `WorkspaceWatcher.look_for_more`, for what a command lacked and may have unasked."""
         self._lane, self._plan, self._guarded, self._areas = lane, plan, guarded, areas
-        self._planner, self._repository, self._home = planner, repository, home
+        self._planner, self._repository, self._look_for_more = planner, repository, look_for_more
+        self._book, self._context = policy.book, policy_context(repository)
+        self._home, self._resolve = self._context.home, self._context.resolve
         self._mounts = {mount.target: mount for mount in plan.mounts}
         self._env = dict(plan.env)
-        self._resolve = resolver(areas.workspace, home)
         self._masked = dict(guarded.hidden)
         if lane is not Lane.WRITE:
             self._masked |= dict.fromkeys(guarded.special, _SPECIAL)
 
-    def explain(self, text: str, cwd: str, output: str, access: Access, jobs: bool) -> tuple[Note, ...]:
+    def explain(self, ran: RanCommand, access: Access, jobs: bool) -> tuple[Note, ...]:
+        text, cwd, output = ran.text, ran.cwd, ran.output
         script = shell.analyse(text, cwd, self._home, self._areas.workspace)
         if _only_prints(text, script):
             return ()
@@ -123,10 +141,11 @@ class Explainer:
         notes = (
             *self._hidden(script, text, cwd, output, errors, access),
             *self._unmounted(script, text, errors),
+            *git_notes(script, errors, access, self._repository, self._is_lacking),
             *self._read_only(errors, access),
             *self._interrupted(errors),
             *self._network(script, text, errors, access, jobs),
-            *self._variables(script, text, errors, access),
+            *self._variables(script, ran, errors, access),
         )
         return tuple(dict.fromkeys(notes))
 
@@ -137,29 +156,56 @@ class Explainer:
         masked = [path for path in self._masked if not covered(path, access.files)]
         if not masked:
             return
-        met = possibly_opened(script, text, cwd, masked, self._resolve, self._is_ignored)
-        met.update(_mentioned(masked, errors, (*_DENIED, *_WRITE_REFUSED)))
+        passed = walked_into(script, masked, self._resolve, self._is_ignored)
         if any(command.program in ("ls", "find") for command in script.commands):
-            met.update(_mentioned(masked, output, ("---------",)))
+            passed.update(_mentioned(masked, output, ("---------",)))
+        wanted = possibly_opened(script, text, cwd, masked, self._resolve)
+        wanted.update(set(_mentioned(masked, errors, (*_DENIED, *_WRITE_REFUSED))) - passed)
         if script.effect is Effect.UNKNOWN and ("dotenv" in text or _says_unset(errors)):
-            met.update(path for path in masked if ".env" in os.path.basename(path))
-        for why in sorted({self._masked[path] for path in met}):
-            paths = [path for path in met if self._masked[path] == why]
-            said = f"{self._subject(paths)} hidden by the sandbox ({why}), so this result may be incomplete."
-            if self._lane is not Lane.WRITE and paths[0] in self._guarded.special:
-                yield Note(f"{said} To use it,", Remedy.DIRECT)
-            elif paths[0] in self._guarded.secret and paths[0] not in self._guarded.ours:
-                yield Note(f"{said} {_ASK_FOR_FILE}")
-            else:
-                yield Note(said)
-        used = {_git_subcommand(command) for command in script.commands}
-        unmet = [path for path in masked if path in self._guarded.hidden and path not in met]
-        skipped = [path for path in unmet if used & _GIT_COMPARES and path in self._guarded.indexed]
-        skipped += [path for path in unmet if used & _GIT_LISTS and path in self._unignored]
-        if skipped:
-            yield Note(
-                f"{self._subject(set(skipped))} hidden by the sandbox, and left out of git's status, add and diff."
-            )
+            wanted.update(path for path in masked if ".env" in os.path.basename(path))
+        for why, remedy in sorted({(self._masked[path], self._remedy(path)) for path in wanted}, key=str):
+            paths = [path for path in wanted if (self._masked[path], self._remedy(path)) == (why, remedy)]
+            way = {Remedy.DIRECT: " To use it,", Remedy.FILES: " To ask for it,", None: ""}[remedy]
+            yield Note(f"{self._subject(paths)} hidden by the sandbox ({why}).{way}", remedy)
+        if wanted and "/dotenv/main.py" in errors:
+            yield _WITHOUT_DOTENV
+        if passed - wanted:
+            yield Note(f"{self._subject(passed - wanted)} hidden and unreadable.")
+        unmet = [path for path in masked if path in self._guarded.hidden and path not in wanted | passed]
+        if skipped := {path for command in script.commands for path in self._left_out_by_git(command, unmet)}:
+            yield Note(f"{self._subject(skipped)} hidden, so left out by git.")
+
+    def _remedy(self, path: str) -> Remedy | None:
+        """How to get a masked path. There is no asking for a folder, or for what the user has decided to deny."""
+        if path not in self._guarded.hidden:
+            return Remedy.DIRECT
+        if path not in self._guarded.secret or path in self._guarded.ours or os.path.isdir(path):
+            return None
+        chosen = self._book.hiding_by_choice(path)
+        return None if chosen and chosen.action is Action.DENY else Remedy.FILES
+
+    def _left_out_by_git(self, command: shell.Command, hidden: list[str]) -> Iterator[str]:
+        """The hidden files that this command would have listed or taken outside: the changed, and the untracked."""
+        if command.program != "git" or not command.subcommand or command.subcommand >= len(command.words):
+            return
+        subcommand, *words = (word.text for word in command.words[command.subcommand :])
+        untracked = subcommand in ("status", "add", "clean", "check-ignore") or (
+            subcommand in ("stash", "ls-files")
+            and any(re.fullmatch(r"-\w*[uao]\w*|--(inc|all|oth).*", w) for w in words)
+        )
+        if not untracked and subcommand not in ("diff", "commit", "grep", "stash", "ls-files"):
+            return
+        named = [name for name in command.names if subcommand == "add" and not re.search(r"[*?\[:]", name)]
+        for path in hidden:
+            if named and not any(within(path, name) or within(name, path) for name in named):
+                continue
+            if entries := self._guarded.indexed.get(path):
+                now = ((status(entry.path), entry) for entry in entries)
+                changed = any(not at or (at.st_size, int(at.st_mtime)) != (was.size, was.mtime) for at, was in now)
+                if changed or subcommand == "grep" or (untracked and path in self._unignored):
+                    yield path
+            elif untracked and path in self._unignored:
+                yield path
 
     @cached_property
     def _unignored(self) -> set[str]:
@@ -181,17 +227,21 @@ class Explainer:
         if any(phrase in errors for phrase in _ABSENT):
             lines = (line for line in errors.splitlines() if any(phrase in line for phrase in _ABSENT))
             names += [path for line in lines for path in _PATH.findall(line)]
-        paths = {self._resolve(re.sub(r"/[^/]*[*?\[].*", "", name) or "/") for name in names[:MAX_CHECKED_NAMES]}
-        missing = [path for path in paths if self._is_only_on_host(path)]
-        scratch = [path for path in missing if within(path, "/tmp") and not within(path, self._home)]
-        if scratch := [path for path in scratch if path == "/tmp" or not self._planner.tmp.has(path)]:
-            yield Note(f"The sandbox has its own /tmp: {self._subject(scratch)} not the one on the user's machine.")
-        if outside := [path for path in missing if not within(path, "/tmp") or within(path, self._home)]:
-            yield Note(
-                f"{self._subject(outside)} outside the workspace, and the sandbox shows little or nothing of what the "
-                "user's machine has there. Ask for it with a file tool, or have the user add it under `mounts` in the "
-                "policy."
-            )
+        names = [re.sub(r"/[^/]*[*?\[].*", "", name) or "/" for name in names[:MAX_CHECKED_NAMES]]
+        missing = {path for path in map(self._resolve, names) if self._is_only_on_host(path)}
+        needed = self._missing_dependencies(errors)
+        missing = {path for path in missing if not covered(path, needed)} | needed
+        linked = [name for name in names if self._has_lacking_link(name)] if _NOT_FOUND.search(errors) else []
+        if (linked or (needed and self._may_read(needed))) and self._look_for_more(linked):
+            yield Note("The sandbox lacked a link or a folder that this command uses, and has it now. Run it again.")
+            missing = {path for path in missing if path not in needed or not self._may_read([path])}
+        scratch = {path for path in missing - needed if within(path, "/tmp") and not within(path, self._home)}
+        if any(path == "/tmp" or not self._planner.tmp.has(path) for path in scratch):
+            yield Note("The sandbox has its own /tmp, without the user's files.")
+        if outside := missing - scratch:
+            said = f"{self._subject(outside)} outside the workspace, and not shown."
+            can_ask = any(map(self._can_ask_for, outside))
+            yield Note(f"{said} To ask for it,", Remedy.FILES) if can_ask else Note(said)
         if within(self._home, self._areas.workspace) and re.search(r"(^|[\s=])~|\$\{?HOME\b", text):
             yield Note(f"~ is the sandbox's own home folder here. Write the user's as {visible(self._home)}.")
         if self._areas.git_withheld and any(command.program == "git" for command in script.commands):
@@ -201,6 +251,35 @@ class Explainer:
             )
         if self._plan.image and "not found" in errors:
             yield Note(f"Commands run in the image {visible(self._plan.image)}, without the user's own programs.")
+
+    def _missing_dependencies(self, errors: str) -> set[str]:
+        """The project's dependencies in other folders that the lane lacks, and that an error message names."""
+        said = [line for line in errors[-20_000:].splitlines() if _NOT_FOUND.search(line)]
+        if not said:
+            return set()
+        # A build tool may name the path in one line, and give the cause in another.
+        words, workspace = set(re.findall(r"[\w@+-]+(?:\.[\w-]+)*", "\n".join(said))), self._areas.workspace
+        words |= {word.partition(".")[0] for word in words}
+        projects = (workspace, *filter(os.path.isdir, self._areas.only_to_read))
+        found = (dependency for project in projects for dependency in outside_dependencies(project, self._home))
+        lacking = (dependency for dependency in found if self._is_only_on_host(dependency.path))
+        return set(outermost(one.path for one in lacking if one.path in errors or not words.isdisjoint(one.names())))
+
+    def _has_lacking_link(self, name: str) -> bool:
+        """Whether a path leads to what the lane has, but through a link of the host's that it was not given."""
+        links, end = route(name) if not self._context.in_scratch(name) else ([], name)
+        known = {link for path in self._areas.spelled for link in route(path)[0]} if links else set()
+        return any(link not in known and self._is_lacking(link) for link in links) and not self._is_lacking(end)
+
+    def _may_read(self, paths: Iterable[str]) -> bool:
+        return any(read_part(self._book, path, self._context).action is Action.ALLOW for path in paths)
+
+    def _can_ask_for(self, path: str) -> bool:
+        too_wide = within(self._areas.workspace, path) or within(self._home, path)
+        return not too_wide and read_part(self._book, path, self._context).action is not Action.DENY
+
+    def _is_lacking(self, path: str) -> bool:
+        return covered(path, self._masked) or self._is_only_on_host(path)
 
     def _is_only_on_host(self, path: str) -> bool:
         if within(path, self._areas.workspace) or covered(path, RESERVED) or covered(path, self._masked):
@@ -260,10 +339,11 @@ class Explainer:
         if looks:
             yield _OWN_PROCESSES
         started = any(c.local and text[c.span[1] :].lstrip(" ")[:2] in ("& ", "&\n") for c in commands)
-        serves = started or (jobs and self._lane is Lane.WRITE)
-        if not access.ports and (refused or (local and not serves)):
-            yield _OWN_LOOPBACK
-        if jobs and self._lane is not Lane.WRITE and (looks or refused or local):
+        if not access.ports and (refused or (local and not (started or jobs))):
+            ports = sorted(set(_PORT.findall(f"{text}\n{errors[-4000:]}")))
+            which = f"port {first_few(ports)}" if ports else "a port"
+            yield Note(f"localhost is the sandbox's own. To ask for {which} of the user's machine,", Remedy.PORTS)
+        if jobs and self._lane is not Lane.WRITE and looks:
             yield _JOBS_ELSEWHERE
         for program in sorted(programs & _SERVICES - ({"ssh-add"} if access.ssh_agent else set())):
             yield Note(
@@ -272,9 +352,9 @@ class Explainer:
         for program in sorted(programs & _MACHINE):
             yield Note(f"`{program}` describes the sandbox, not the user's machine.")
 
-    def _variables(self, script: shell.Script, text: str, errors: str, access: Access) -> Iterator[Note]:
-        """Variables that the command wanted and the lane does not have."""
-        asked = []
+    def _variables(self, script: shell.Script, ran: RanCommand, errors: str, access: Access) -> Iterator[Note]:
+        """Variables that the command wanted, and that the user has and the lane does not."""
+        text, asked = ran.text, []
         lists = False
         for command in script.commands:
             words = [word.text for word in command.words[1:] if not word.text.startswith("-")]
@@ -286,10 +366,15 @@ class Explainer:
         if unknown and _READS_ENVIRONMENT.search(text):
             named = re.findall(r"(?:environ(?:\.get)?|getenv|process\.env|ENV)[(\[.]\\?['\"]?([A-Z][A-Z\d_]*)", text)
             asked, lists = asked + named, lists or not named
-        lacking = {name for name in asked if ("_" in name or name in os.environ) and not _SHELLS_OWN.fullmatch(name)}
-        lacking -= {*self._env, *access.env}
-        if lists or (lacking and lacking - _assigned(text)) or (unknown and _says_unset(errors)):
-            yield _CLEAN_ENVIRONMENT
+        if unknown and _says_unset(errors):
+            asked += re.findall(r"\b[A-Z][A-Z\d_]{3,}\b", errors[-4000:])
+        lacking = {name for name in asked if name in ran.environ and not _SHELLS_OWN.fullmatch(name)}
+        if lacking and (lacking := lacking - {*self._env, *access.env} - _assigned(f"{ran.prelude}\n{text}")):
+            yield Note(
+                f"Commands get a clean environment, without the user's {first_few(sorted(lacking))}. {_GIVE_VARIABLE}"
+            )
+        elif lists:
+            yield Note("Commands get a clean environment, without most of the user's variables.")
 
     def _subject(self, paths: Iterable[str]) -> str:
         """The subject of a sentence, with its verb."""
@@ -353,8 +438,3 @@ def _mentioned(paths: Iterable[str], output: str, phrases: tuple[str, ...], work
         if name in lines and re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", lines):
             found.append(path)
     return found
-
-
-def _git_subcommand(command: shell.Command) -> str | None:
-    index = command.subcommand
-    return command.words[index].text if command.program == "git" and index and index < len(command.words) else None

@@ -20,17 +20,17 @@ import select
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from sandbox import places
+from sandbox import places, shell
 from sandbox.errors import SetupError
 from sandbox.fs.linux import Identity
-from sandbox.fs.paths import beneath, covered, parents, status, within
-from sandbox.lanes.plan import Mode, Plan
+from sandbox.fs.paths import covered, read_regular, status, within
+from sandbox.lanes.plan import Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
 from sandbox.policy import Policy
@@ -38,14 +38,14 @@ from sandbox.text import visible
 from sandbox.workspace.mounts.activity import Activity, ActivityRecord
 from sandbox.workspace.mounts.areas import check_workspace, own_places, usable
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
-from sandbox.workspace.mounts.hints import Explainer, access_not_given
+from sandbox.workspace.mounts.hints import Explainer, RanCommand, access_not_given
 from sandbox.workspace.mounts.index import FileEvents, Observation
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.prefilter import guarding
 from sandbox.workspace.mounts.quarantine import Quarantine, permit
 from sandbox.workspace.mounts.watcher import WorkspaceWatcher
-from sandbox.workspace.repository import Repository
-from sandbox.workspace.tmp import Tmp
+from sandbox.workspace.repository import MAX_COMPARED, Repository
+from sandbox.workspace.tmp import Tmp, has_secret
 
 _T = TypeVar("_T")
 _NOTHING = GuardedPaths()
@@ -111,6 +111,8 @@ class MountSupervisor:
         self._observations: list[Observation] = []
         self._grants: list[frozenset[str]] = []
         """For each write-lane call that is running, the protected paths that it may write."""
+        self._hidden_by_call: set[str] = set()
+        """Files that the last write-lane call was shown, and that became hidden while it ran."""
         self._notes: dict[Note, None] = {}
         self._had_jobs = False
         self._closed = False
@@ -145,25 +147,6 @@ class MountSupervisor:
             plan = replace(self._make_plan(lane, watcher, access, outside), generation=issued.plan.generation)
             self._one_off = (access, plan, outside)
             return issued.plan if plan == issued.plan else plan
-
-    def newly_protected(self, old: Plan) -> list[str] | None:
-        """What the jobs in a write lane with an older plan must be kept from writing, in order to go on.
-
-        None if they must stop, because that lane shows something which a new one would not.
-        """
-        new = self.plan(Lane.WRITE)
-        was, now = ({mount.target: mount for mount in plan.mounts} for plan in (old, new))
-        shown, still = ({path: m.mode for path, m in side.items() if m.source == path} for side in (was, now))
-        for path, mount in now.items():
-            if beneath(path, shown) and mount.source != path and (path not in was or path in shown):
-                return None
-        for path, mode in shown.items():
-            holder = next((still[step] for step in (path, *parents(path)) if step in still), None)
-            if os.path.lexists(path) and (holder is None or (mode is Mode.WRITE and holder is not Mode.WRITE)):
-                return None
-        writable = {path for path, mode in shown.items() if mode is Mode.WRITE}
-        locked = (path for path, mode in still.items() if mode is Mode.READ and beneath(path, writable))
-        return [path for path in locked if path not in shown] if old.image == new.image else None
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now."""
@@ -221,6 +204,7 @@ class MountSupervisor:
                 if not self._grants:
                     self._quarantine.accept(guarded)
                     self._activity.forget_ended()
+                    self._hidden_by_call = set()
                 beside = self._quarantine.entries_beside(granted, guarded)
                 if granted:
                     self._quarantine.own_permits.add(stack.enter_context(permit(self._workspace, granted)))
@@ -243,12 +227,22 @@ class MountSupervisor:
             notes, self._notes = self._notes, {}
             return (*notes, *(self._watcher.take_notes() if self._watcher else ()), *self._quarantine.take_notes())
 
-    def explain(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
+    def explain(
+        self,
+        verdict: Verdict,
+        command: str,
+        cwd: str,
+        output: str,
+        environ: Mapping[str, str] = os.environ,
+        prelude: str = "",
+    ) -> tuple[Note, ...]:
         """How the sandbox may have shaped what a command that has just run printed."""
         with self._lock:
             issued, watcher, planner = self._issued.get(verdict.lane), self._watcher, self._planner
             if not issued or not watcher or not planner:
                 return ()
+            if self._hidden_by_call and verdict.lane is Lane.WRITE and not has_secret(verdict.access):
+                self._spare_edited(shell.analyse(command, cwd, self._home, self._workspace), watcher)
             plan, guarded, access = issued.plan, watcher.guarded, verdict.access
             widened = access.readable or access.files or access.writable
             if widened and self._one_off and self._one_off[0] == usable(access, self._private):
@@ -257,9 +251,9 @@ class MountSupervisor:
                 guarded = replace(guarded, hidden=hidden, secret=secret)
             kept = self._explainers.get(verdict.lane)
             if not kept or kept[0] is not plan or kept[1] is not guarded:
-                explainer = Explainer(verdict.lane, plan, guarded, watcher.areas, planner, self._repository, self._home)
-                kept = self._explainers[verdict.lane] = (plan, guarded, explainer)
-        return kept[2].explain(command, cwd, output, access, self._jobs_running())
+                facts = (verdict.lane, plan, guarded, watcher.areas, planner, self._repository, self._policy)
+                kept = self._explainers[verdict.lane] = (plan, guarded, Explainer(*facts, self._look_for_more))
+        return kept[2].explain(RanCommand(command, cwd, output, environ, prelude), access, self._jobs_running())
 
     def close(self) -> None:
         """Call it after the lanes have ended: it inspects what they left."""
@@ -270,6 +264,25 @@ class MountSupervisor:
             self._closed = True
             self._activity.close()
             self._stop_watching()
+
+    def _spare_edited(self, script: shell.Script, watcher: WorkspaceWatcher) -> None:
+        """Go on showing a tracked fixture, such as a `.env` for tests, that a command with no secret edited by name.
+
+        Its name in the command is needed because times alone cannot tell a build's write from the user's beside it.
+        """
+        named = {os.path.realpath(path) for command in script.commands for path in command.writes}
+        edited, self._hidden_by_call = self._hidden_by_call & named, set()
+        for path in edited:
+            content, found = read_regular(path, MAX_COMPARED), status(path)
+            if content and found and not self._activity.rules_out(path, found.st_ctime_ns - _CLOCK_TICK):
+                self._repository.note_edited(path, content)
+        if edited:
+            watcher.find_again()
+
+    def _look_for_more(self, spelled: Iterable[str]) -> bool:
+        with self._lock, suppress(SetupError, OSError):
+            return not self._closed and self._sync().look_for_more(spelled)
+        return False
 
     def _sync(self) -> WorkspaceWatcher:
         """Take in all that has happened in the workspace. The caller holds the lock."""
@@ -319,7 +332,10 @@ class MountSupervisor:
             return changed > since - _CLOCK_TICK and self._activity.rules_out(path, changed - _CLOCK_TICK)
 
         granted = frozenset().union(*self._grants)
-        hidden = list(filter(has_foreign_content, guarded.hidden.keys() - before.hidden.keys()))
+        newly_hidden = guarded.hidden.keys() - before.hidden.keys()
+        hidden = list(filter(has_foreign_content, newly_hidden))
+        if self._grants:
+            self._hidden_by_call |= newly_hidden.difference(hidden)
         moved, protected = self._quarantine.inspect(guarded, granted, is_foreign)
         if hidden or protected:
             self._tell_lanes(hidden, protected)

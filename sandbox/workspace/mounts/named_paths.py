@@ -23,6 +23,7 @@ _TESTS = frozenset({"test", "[", "[["})
 _GREPS = frozenset({"grep", "egrep", "fgrep", "rgrep"})
 _SEARCHERS = frozenset({"rg", "ag", "ack"})
 _ALWAYS_RECURSIVE = frozenset({"tar", "rsync", "7z", "rgrep"})
+_RECURSING = _GREPS | _SEARCHERS | _ALWAYS_RECURSIVE | {"cp", "zip", "diff", "find", "tree", "du", "ls"}
 _RECURSIVE_BY_FLAG = re.compile(r"-[a-zA-Z]*[rRa][a-zA-Z]*|--(dereference-)?recursive|--archive")
 _GREP_RECURSIVE = re.compile(r"-[a-zA-Z]*[rR][a-zA-Z]*|--(dereference-)?recursive")
 _TOKEN = re.compile(r"[\w.*?\[\]/@+-]+")
@@ -30,30 +31,40 @@ _GLOB = re.compile(r"[*?\[]")
 
 
 def possibly_opened(
-    script: shell.Script,
-    text: str,
-    cwd: str,
-    paths: Collection[str],
-    resolve: Callable[[str], str],
-    ignored: Callable[[str], bool],
+    script: shell.Script, text: str, cwd: str, paths: Collection[str], resolve: Callable[[str], str]
 ) -> set[str]:
-    """Those of `paths` that the script names or walks into. `ignored` tells whether .gitignore covers a path."""
+    """Those of `paths` that the script names."""
     found: set[str] = set()
     commands = [command for command in script.commands if not command.wrapper or command.redirects]
     for command in commands:
-        names = [name if _GLOB.search(name) else resolve(name) for name in command.names]
+        names = _resolved_names(command, resolve)
         if command.program in _TESTS and command.cwd:
             names = [os.path.normpath(os.path.join(command.cwd, word.text)) for word in command.words]
         if _opens_what_it_names(command):
             found.update(_named_among(names, paths))
         elif command.program in ("ls", "find", "tree", "cd"):
             found.update(filter(os.path.isdir, _named_among(names, paths)))
-        found.update(_met_by_recursion(command, script, names, paths, ignored))
     if not script.complete or any(_opens_unknown_paths(command) for command in commands):
         tokens = {token for token in _TOKEN.findall(text) if "." in token or "/" in token or "_" in token}
         names = [os.path.normpath(os.path.join(cwd, token)) for token in tokens]
         found.update(_named_among(names, paths), (path for path in paths if os.path.basename(path) in tokens))
     return found
+
+
+def walked_into(
+    script: shell.Script, paths: Collection[str], resolve: Callable[[str], str], ignored: Callable[[str], bool]
+) -> set[str]:
+    """Those of `paths` that the script comes to in a folder. `ignored` tells whether .gitignore covers a path."""
+    return {
+        path
+        for command in script.commands
+        if command.program in _RECURSING
+        for path in _met_by_recursion(command, script, _resolved_names(command, resolve), paths, ignored)
+    }
+
+
+def _resolved_names(command: shell.Command, resolve: Callable[[str], str]) -> list[str]:
+    return [name if _GLOB.search(name) else resolve(name) for name in command.names]
 
 
 def _opens_what_it_names(command: shell.Command) -> bool:

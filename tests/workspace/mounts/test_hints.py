@@ -4,6 +4,8 @@ from sandbox import Sandbox
 from sandbox.model import NO_ACCESS, Access, Action, Effect, Lane, Verdict
 from tests.support import on_each_backend
 
+USERS = {"API_TOKEN": "marker", "MY_VAR(": "marker", "DATABASE_URL": "marker", "MY_DIR": "x", "A_B": "x"}
+
 
 @pytest.fixture
 def explain(open_supervisor, repo, host, home):
@@ -16,7 +18,7 @@ def explain(open_supervisor, repo, host, home):
         one = open_supervisor(jobs_running=lambda: jobs)
         one.plan(lane, access)
         verdict = Verdict(Effect.UNKNOWN, Action.ALLOW, "", lane=lane, access=access)
-        return "\n".join(note.worded() for note in one.explain(verdict, command, str(repo), output))
+        return "\n".join(note.worded() for note in one.explain(verdict, command, str(repo), output, USERS))
 
     return run
 
@@ -31,16 +33,24 @@ SHAPED = [
     ("python3 app.py", "PermissionError: [Errno 13] Permission denied: '.env'", ".env is hidden"),
     ("node app.js", "Error: DATABASE_URL is not set", ".env is hidden"),
     ("ls -la", "---------- 1 u u 22 Jan 1 00:00 .env", ".env is hidden"),
-    ("grep -rs PORT .", "", "conf/server.key is hidden"),
+    ("grep -rs PORT .", "", "conf/server.key, pipe are hidden"),
     ("rg BEGIN conf 2>/dev/null", "", "conf/server.key is hidden"),
-    ("find . -name '*.key' | xargs cat 2>/dev/null", "", "conf/server.key is hidden"),
+    ("find . -name '*.key' | xargs cat 2>/dev/null", "", "conf/server.key are hidden"),
     ("find . -not -name '*.py' | xargs cat 2>/dev/null", "", "conf/server.key"),
-    ("tar cf /tmp/a.tar conf 2>/dev/null", "", "conf/server.key is hidden"),
+    ("tar cf /tmp/a.tar conf 2>/dev/null", "", "conf/.ssh, conf/server.key are hidden"),
     ("ls conf/.ssh 2>/dev/null", "", "conf/.ssh is hidden"),
     ("git status -s", "", "conf/server.key are hidden"),
-    ("cat pipe", "", "FIFO), so this result may be incomplete. To use it, run bash with direct=true"),
-    ("cat .env", "", "incomplete. Only the user can give it to a command"),
-    ("cat ~/diary 2>/dev/null", "", "diary is outside the workspace"),
+    ("cat pipe", "", "FIFO). To use it, run bash with direct=true"),
+    ("cat .env", "", "(the rule `read: .env`). To ask for it, run bash with files=[PATH]"),
+    ("python3 app.py", "File \"lib/dotenv/main.py\"\nPermission denied: '/x/.env'", "PYTHON_DOTENV_DISABLED=1"),
+    ("python3 app.py", "KeyError: 'DATABASE_URL'", "without the user's DATABASE_URL"),
+    ("git add .", "", "conf/server.key are hidden, so left out by git"),
+    ("sh release.sh", "error: gpg failed to sign the data", "# sandbox: signing"),
+    (
+        "cat ~/diary 2>/dev/null",
+        "",
+        "diary is outside the workspace, and not shown. To ask for it, run bash with files",
+    ),
     ("cat link 2>/dev/null", "", "diary is outside the workspace"),
     ("ls /var 2>/dev/null | wc -l", "0", "/var is outside the workspace"),
     ("cat /etc/hosts", "", "/etc/hosts is outside the workspace"),
@@ -48,7 +58,7 @@ SHAPED = [
     ("lsof -i :3000 | head", "", "own processes and ports"),
     ("timeout 5 ps aux | grep node", "", "own processes and ports"),
     ("docker ps | head", "", "`docker` in the sandbox cannot see"),
-    ("curl -s localhost:3000 | head", "", "localhost is the sandbox's own"),
+    ("curl -s localhost:3000 | head", "", "To ask for port 3000 of the user's machine, run bash with ports"),
     ("curl -s https://example.com || true", "", "network was off"),
     ("python3 fetch.py | tail -1", "[Errno -3] Temporary failure in name resolution", "network was off"),
     ("echo ${API_TOKEN:-none}", "none", "clean environment"),
@@ -77,6 +87,9 @@ UNSHAPED = [
     ("for A_B in 1; do read -r C_D E_F; G_H+=1; echo $A_B $E_F $G_H; done", ""),
     ("printenv '*' '['", ""),
     ("docker --version", ""),
+    ("echo $NOT_SET_OUTSIDE; df -h .", ""),
+    ("git add src/a.py; git stash; git commit -am x", ""),
+    ("python3 src/a.py", "ModuleNotFoundError: No module named 'flask'"),
     ("env CI=1 python3 src/a.py", ""),
 ]
 
@@ -89,6 +102,28 @@ def test_a_result_that_the_sandbox_may_have_shaped_says_so(explain, command, out
 @pytest.mark.parametrize(("command", "output"), UNSHAPED)
 def test_a_result_that_it_cannot_have_shaped_has_no_note(explain, command, output):
     assert explain(command, output) == ""
+
+
+def test_files_that_a_command_only_passed_by_share_one_short_note(explain):
+    assert explain("grep -r PORT . --exclude=pipe", "grep: ./.env: Permission denied") == (
+        ".env, conf/.ssh, conf/server.key are hidden and unreadable."
+    )
+
+
+@pytest.mark.parametrize(("rules", "command"), [("deny: [{read: .env}]", "cat .env"), ("", "cat .ssh/k"), ("", "ls /")])
+def test_no_way_to_ask_is_offered_where_asking_cannot_work(open_supervisor, workspace, host, rules, command):
+    host("mkdir .ssh; touch .env .ssh/k")
+    one = open_supervisor(rules)
+    one.plan(Lane.READ)
+    notes = one.explain(Verdict(Effect.READ_ONLY, Action.ALLOW, "", lane=Lane.READ), command, str(workspace), "")
+    assert [note.remedy for note in notes] == [None]
+
+
+def test_a_variable_that_an_earlier_call_set_is_not_missed(open_supervisor, workspace):
+    one, verdict = open_supervisor(), Verdict(Effect.READ_ONLY, Action.ALLOW, "", lane=Lane.READ)
+    one.plan(Lane.READ)
+    assert one.explain(verdict, "echo $API_TOKEN", str(workspace), "", USERS)
+    assert not one.explain(verdict, "echo $API_TOKEN", str(workspace), "", USERS, "export API_TOKEN=own")
 
 
 def test_a_find_that_leaves_out_a_folder_still_goes_by_its_names(explain):
