@@ -185,6 +185,8 @@ class ChangeStore:
                     _keep_indexes(folder, record.entries)
                     conflicts = ConflictChecker(transaction.tree, self._rules, record.started, undo=undo)
                     entries = with_refreshed_indexes(record.entries, transaction.tree, str(folder / AFTER))
+                    if entries != record.entries:
+                        replace(record, entries=entries).save(folder)
                     transaction.run(entries, record.retimes, conflicts, unsaved)
             except ChangeError:
                 nofollow.remove(folder)
