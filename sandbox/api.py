@@ -116,6 +116,7 @@ class _Box:
         if rules:
             source.include(rules)
         self._services = Services(source, backend, tools)
+        self._services.workspace.repository.note_entered_by(os.fspath(workspace), environ)
         self._warming: list[Thread] = []
         self._close = weakref.finalize(self, _close, self._services, self._warming)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}

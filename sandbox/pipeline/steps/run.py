@@ -26,7 +26,9 @@ from sandbox.workspace.git import in_git_folder
 from sandbox.workspace.tmp import is_trusted, named_in
 from sandbox.workspace.view_pool import NoView
 
-_NEEDED_A_WRITE = re.compile(r"(?i)read-only file system|unable to open database file|write a readonly database")
+_NEEDED_A_WRITE = re.compile(
+    r"(?i)read-only file system|unable to open database file|write a readonly database|to run `git update-index`"
+)
 
 
 class Run(Step):
@@ -99,7 +101,7 @@ class Run(Step):
             if outcome.job and ports.busy:
                 ports.update()  # If the job is over, its ports are free by the time that the model hears of it.
             return outcome
-        if access.network or access.env or access.files or access.ports or access.ssh_agent:
+        if access.network or access.env or access.files or access.ports or access.ssh_agent or access.signing:
             runner = RunnerWithAccess(self._services, self._caller, self.decision, lease)
             try:
                 outcome = self._run_tool(runner, lane, runner.give_secrets())
