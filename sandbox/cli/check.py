@@ -119,6 +119,8 @@ def _decided_by(rule: Origin | None) -> str:
 
 def _given(access: Access) -> str:
     given = ["the network, through the proxy"] if access.network else []
+    if access.signing:
+        given.append("the user's signing key")
     if access.ssh_agent:
         given.append("the SSH agent")
     given += (f"the variable {name}" for name in access.env)
