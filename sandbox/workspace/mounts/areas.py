@@ -17,7 +17,7 @@ from sandbox.model import Access, Action
 from sandbox.policy import Policy
 from sandbox.policy.judge_paths import read_part
 from sandbox.policy.path_rules import in_toolchain
-from sandbox.workspace.git import CONTROLS, checkout_around, checkout_at, pointer, submodule_dirs
+from sandbox.workspace.git import CONTROLS, checkout_around, checkout_at, in_git_folder, pointer, submodule_dirs
 from sandbox.workspace.mounts.git_settings import paths_for_git
 from sandbox.workspace.outside_dependencies import outside_dependencies
 from sandbox.workspace.policy_context import policy_context
@@ -44,6 +44,8 @@ class Areas(NamedTuple):
     """Those of `readable` that the policy does not mount by name. No lane may use a socket in them."""
     spelled: tuple[str, ...] = ()
     """The areas as people and settings spell them, with the links on the way."""
+    git_folder: str | None = None
+    """The one of `writable` that is the repository's own, which a view covers as it does the workspace."""
 
     @property
     def roots(self) -> tuple[str, ...]:
@@ -87,9 +89,12 @@ def find_areas(
     # An added folder gives way to what the policy mounts in it, which may be a socket.
     only_to_read = beyond([path for path in added if not any(within(other, path) for other in shown)])
     readable += only_to_read
-    return Areas(
+    areas = Areas(
         workspace, beyond(writable), beyond(readable), tuple(levels), withheld, only_to_read, tuple(sorted(spelled))
     )
+    common = checkout.common_dir if checkout and repository.owns(checkout) else ""
+    viewable = common in areas.writable and in_git_folder(os.path.relpath(common, workspace))
+    return areas._replace(git_folder=common) if viewable else areas
 
 
 def allowed_dependencies(repository: Repository, policy: Policy, home: str) -> list[str]:
