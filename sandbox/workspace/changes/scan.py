@@ -55,7 +55,8 @@ _EMPTY_CACHES = (".benchmarks",)
 class Omitted(Enum):
     """What a command did that is never applied, and the text of the note that says so."""
 
-    CACHE = "Caches that the command wrote were thrown away: {}."
+    CACHE = ""
+    """It needs no note, since later previews have it."""
     CACHE_REMOVAL = "Removing caches counts as no change, so these are still there: {}. To remove them,"
     SPECIAL = "Sockets, FIFOs and devices are not kept from a preview: {}. If they are needed,"
     SET_ID = "Setuid and setgid bits are not kept from a preview: {}."
@@ -65,7 +66,7 @@ class Omitted(Enum):
     CHECKPOINT = "The data in {} is the same, so its files were left as they are. To checkpoint it,"
 
     def note(self, paths: list[str]) -> Note:
-        remedy = None if self in (Omitted.CACHE, Omitted.SET_ID) else Remedy.DIRECT
+        remedy = None if self is Omitted.SET_ID else Remedy.DIRECT
         return Note(self.value.format(named(paths)), remedy)
 
 
@@ -115,6 +116,7 @@ class OverlayScan:
             self._scan_folder(git_folder, in_upper=True, lower=git_folder, on_host=True)
             self._refuse_more_than_state(git_folder)
         self._judge_caches()
+        self._view.caches = tuple(self._omitted[Omitted.CACHE])
         self._drop_database_reads()
         if all(map(is_trace, self.entries)):
             self.entries.clear()
@@ -124,7 +126,7 @@ class OverlayScan:
             self._omitted[Omitted.TIME] += [retime.path for retime in self.retimes]
 
     def notes(self) -> tuple[Note, ...]:
-        return tuple(kind.note(paths) for kind, paths in self._omitted.items() if paths)
+        return tuple(kind.note(paths) for kind, paths in self._omitted.items() if paths and kind.value)
 
     def _scan_folder(self, path: str, *, in_upper: bool, lower: str | None, on_host: bool) -> None:
         """`lower` is the workspace folder that shows through in the view: the same, a renamed one, or none."""

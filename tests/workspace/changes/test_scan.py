@@ -72,11 +72,11 @@ def test_links_are_followed_as_they_will_be_to_see_if_they_lead_outside(project,
     assert {change.path for change in held.changes if change.points_outside} == {"sly", "through", "d/out"}
 
 
-def test_caches_are_thrown_away_and_said_to_be(project):
+def test_caches_are_no_change(project):
     project.sh("mkdir -p p/__pycache__; echo old > p/__pycache__/m.pyc")
     caches = "mkdir -p .pytest_cache/v; touch .pytest_cache/v/x; echo new > p/__pycache__/m.pyc"
     assert project.hold(caches) is None
-    assert project.notes == ("Caches that the command wrote were thrown away: .pytest_cache, p/__pycache__.",)
+    assert project.notes == ()
     assert project.hold("rm -r p/__pycache__") is None
     assert "still there: p/__pycache__" in project.notes[0]
     assert summary(project.apply(caches + "; touch p/real").changes) == ["created p/real"]
@@ -129,7 +129,7 @@ def test_what_is_tracked_or_only_moved_is_no_cache(project, tmp_path, script):
         for root in (project.workspace, tmp_path / "twin")
     )
     assert found == wanted
-    assert project.notes == ("Caches that the command wrote were thrown away: __pycache__.",)
+    assert project.notes == ()
     project.store.undo()
     assert snapshot(project.workspace / "pkg") == before
 
