@@ -142,13 +142,16 @@ def _judge(
 
 
 def _can_preview_git(workspace: Workspace, command: Command) -> bool:
-    """A view covers only the workspace, and has git's configuration without its credentials."""
+    """A view covers the workspace and its git folder, and has git's configuration without its credentials."""
     if command.cwd is None:
         return False
     checkout = checkout_around(workspace.resolve(command.cwd))
-    written = (*(checkout or ()), *command.writes, *(path for path in command.needs if path.startswith("/")))
+    written = (*command.writes, *(path for path in command.needs if path.startswith("/")))
     if not all(within(workspace.resolve(path), workspace.path) for path in written):
         return False
+    if checkout and not all(within(path, workspace.path) for path in checkout):
+        # Outside the workspace, a preview may change only git's state, and so not the configuration.
+        return not command.needs and workspace.views.cover(checkout.common_dir)
     return not (command.needs and workspace.secrets.git_credentials())
 
 
