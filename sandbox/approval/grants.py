@@ -25,6 +25,7 @@ from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Role
 from sandbox.policy import Policy, Rule, dump_rules, escape_pattern, grants_file, read_directive, read_rules
 from sandbox.policy.asked_access import FILES, PORTS
 from sandbox.policy.command_rules import cannot_use_extras
+from sandbox.policy.git_parts import SIGNS
 from sandbox.policy.judge_bash import needs_of
 from sandbox.shell import Command, Word
 
@@ -201,14 +202,16 @@ def _command_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
     only = tuple(sorted(needs))
     for index, command in enumerate(script.commands):
         settled = command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed
-        if (files or ports) and not cannot_use_extras(command):
+        signs = SIGNS in named and command.effect != Effect.READ_ONLY and _verbs(command) != ("add",)
+        if signs or ((files or ports) and not cannot_use_extras(command)):
             settled = False
         if not settled:
             count = _words_that_say_what_runs(script.commands, index)
             # Further words could make a command write elsewhere, unless the workspace is read-only to it.
             leaves_the_files = _verbs(command) in _KEEP_THE_FILES if "write" in needs else command.connects
             exact = not leaves_the_files or bool(files or command.escapes) or _rest_matters(command, count)
-            yield Grant("bash", _spelled(command, len(command.words) if exact else count), exact, only, files, ports)
+            pattern = _spelled(command, len(command.words) if exact else count)
+            yield Grant("bash", pattern, exact, only, files, ports, signing=signs)
 
 
 def _spelled(command: Command, count: int) -> str:
@@ -323,7 +326,8 @@ class Grants:
 def as_rules(grants: Iterable[Grant]) -> list[Rule]:
     rules = []
     for grant in grants:
-        given = {"files": grant.files, "ports": grant.ports} if grant.files or grant.ports else None
+        extras = {"files": grant.files, "ports": grant.ports, "signing": grant.signing}
+        given = extras if any(extras.values()) else None
         limits = {"exact": grant.exact, "only": grant.only, "with": given, "except": grant.spared}
         rules.append(Rule.model_validate({grant.kind: grant.pattern, **limits}))
     return rules

@@ -77,9 +77,10 @@ class Grant:
     ports: tuple[int, ...] = ()
     spared: tuple[str, ...] = ()
     """The rule's `except`."""
+    signing: bool = False
 
     def __str__(self) -> str:
-        given = [*self.files, *(f"port {port}" for port in self.ports)]
+        given = [*self.files, *(f"port {port}" for port in self.ports), *["signing"] * self.signing]
         limits = ["exactly"] if self.exact else []
         lists = {"only": self.only, "with": given, "not": self.spared}
         limits += [f"{word} {', '.join(items)}" for word, items in lists.items() if items]

@@ -14,7 +14,8 @@ from sandbox.shell import Command
 
 SCRATCH = "/tmp"
 _DIRECTIVE = re.compile(
-    r"\s*#[ \t]*sandbox:[ \t]*((?:(?:direct|network|background|timeout)\b|(?:file|port)s?=)[^\n]*)", re.IGNORECASE
+    r"\s*#[ \t]*sandbox:[ \t]*((?:(?:direct|network|background|timeout|signing)\b|(?:file|port)s?=)[^\n]*)",
+    re.IGNORECASE,
 )
 _NAMED = re.compile(r"""\b(file|port)s?=((?:"[^"]*"|'[^']*'|\\.|[^\s"'\\])*)""", re.IGNORECASE)
 MAX_NAMED = 16
@@ -47,6 +48,10 @@ class PolicyContext:
     """The aliases that git has in any of some folders, each with what it stands for."""
     can_preview_git: Callable[[Command], bool] = lambda command: False
     """Whether a view holds all of git's state that a command would change."""
+    signing_key: Callable[[Command], str] = lambda command: ""
+    """The key with which a git command will sign, if it will."""
+    unnamed_writes: Callable[[Command, bool], tuple[str, ...]] = lambda command, optional: ()
+    """Protected paths that a command writes without naming them. See `workspace/git_needs.py`."""
     is_folder: Callable[[str], bool] = lambda path: False
     host_tmp: bool = False
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
@@ -114,6 +119,7 @@ class Directive:
     timeout: float | None = None
     files: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()
+    signing: bool = False
 
 
 NO_DIRECTIVE = Directive()
@@ -139,7 +145,8 @@ def read_directive(command: str) -> Directive:
     line = _NAMED.sub("", found[1]).lower()
     words, seconds = re.findall(r"\w+", line), _TIMEOUT.search(line)
     flags = ("direct" in words, "network" in words, "background" in words)
-    return Directive(*flags, float(seconds[1]) if seconds else None, (*named["file"],), (*map(int, named["port"]),))
+    asked = ((*named["file"],), (*map(int, named["port"]),), "signing" in words)
+    return Directive(*flags, float(seconds[1]) if seconds else None, *asked)
 
 
 def in_sandbox_tmp(path: str, workspace: str, home: str) -> bool:

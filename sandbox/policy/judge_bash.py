@@ -33,6 +33,14 @@ from sandbox.policy.command_rules import (
     why_reader_needs_mounts,
 )
 from sandbox.policy.context import NO_DIRECTIVE, Intent, PolicyContext, read_directive
+from sandbox.policy.git_parts import (
+    SIGNING,
+    key_to_ask_for,
+    may_share_signing,
+    signing_part,
+    with_unnamed_writes,
+    worktree_parts,
+)
 from sandbox.policy.judge_paths import explain_default, judge_changes
 from sandbox.policy.merging import ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest, worst
@@ -180,6 +188,9 @@ class _LineJudge:
             self.others += asked.parts
             given, readable = given + asked.files, asked.readable
             extras += [Extras(ports=tuple(asked.ports))] if asked.parts else []
+        if signing := self._signing(commands, extras):
+            self.others.append(signing)
+            extras.append(SIGNING)
         if effect is Effect.READ_ONLY and (self.forced or (extras and any(e.ports or e.ssh_agent for e in extras))):
             effect = Effect.MUTATING
         writes = effect is not Effect.READ_ONLY
@@ -214,6 +225,12 @@ class _LineJudge:
         access = _access(self.network, extras, paths, lane)
         return book.verdict(parts, lane, access, hosts, effect=effect, scratch=paths.scratch and not writes)
 
+    def _signing(self, commands: list[_JudgedCommand], extras: list[Extras]) -> Part | None:
+        """The part that asks for the user's signing key, if the line needs it and no rule gives it."""
+        keys = (key_to_ask_for(judged.command, judged.action is Action.ALLOW, self.context) for judged in commands)
+        key = next(filter(None, keys), "their key" if read_directive(self.text).signing else "")
+        return signing_part(self.book, key) if key and not any(extra.signing for extra in extras) else None
+
     def _answer_by_rules(self, commands: list[_JudgedCommand], lane: Lane) -> Lane:
         """Apply the rules that have `only`. One without `write` is held to that by the read lane's mounts."""
         intent, open_before = self.intent, [judged for judged in commands if not judged.active]
@@ -233,7 +250,8 @@ class _LineJudge:
         paths = CommandPathJudge(self.book, self.context, given, self.forced)
         writers = None
         for judged in commands:
-            command = judged.command
+            command = with_unnamed_writes(self.book, judged.command, judged.action is Action.ALLOW, self.context)
+            paths.parts += worktree_parts(self.book, command, self.context)
             if command.names:
                 paths.judge_names(command, judged.effect)
             if (command.git_state or command.needs) and judged.action is not Action.DENY:
@@ -384,6 +402,7 @@ class _LineJudge:
         reason = f"it would also get what the policy gives only to `{text}`. Run that by itself"
         for judged in commands:
             shares = set(judged.extras) != everything and not cannot_use_extras(judged.command)
+            shares = shares and not (everything == {SIGNING} and may_share_signing(judged.command))
             if shares and judged.action is not Action.DENY:
                 judged.action, judged.reason, judged.active = Action.ASK, reason, giver.active
         if self.script.expands_elsewhere and giver.action is Action.ALLOW and any(extra.env for extra in everything):
@@ -440,6 +459,7 @@ def _access(network: bool, extras: list[Extras], paths: CommandPathJudge, lane: 
         files=tuple(paths.revealed),
         ports=tuple(dict.fromkeys(port for extra in extras for port in extra.ports)),
         ssh_agent=any(extra.ssh_agent for extra in extras),
+        signing=any(extra.signing for extra in extras),
         writable=writable,
         readable=tuple(paths.readable),
     )
