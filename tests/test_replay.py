@@ -75,20 +75,22 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
         for number in range(3):
             bash(box, f"mkdir -p dist && touch dist/{round}{number}.js dist/{round}{number}.css")
             bash(box, "git add .")
-            bash(box, "git stash")
+            bash(box, f"git commit -m {round}{number}")
             bash(box, f"touch notes/{round}{number} notes/{round}{number}b")
         bash(box, f"touch notes/{round}-declined")
         bash(box, f"touch once-{round}")
 
     (workspace / "notes").mkdir()
+    git(workspace, "config", "user.name", "test")
+    git(workspace, "config", "user.email", "test@example.com")
     with Sandbox(workspace, approver=approve, backend="bubblewrap") as box:
         work(box, "a")
     assert len(asked) == 14
     found = [(each["rules"], each["prompts_saved"]) for each in audit("suggest", "--json").objects]
     assert found == [
         ([{"edit": "dist/**"}], 3),
-        ([{"bash": "git add"}], 3),
-        ([{"bash": "git stash", "exact": True}], 3),
+        ([{"bash": "git add", "only": ["git"]}], 3),
+        ([{"bash": "git commit", "only": ["git"], "except": ["git commit --amend"]}], 3),
     ]
 
     adopted = policy(audit("suggest").out)
@@ -100,11 +102,13 @@ def test_suggested_rules_save_the_prompts_that_they_claim(audit, workspace, poli
 
 
 def test_no_rule_is_suggested_that_allows_a_declined_call_which_held_a_secret(audit, workspace):
+    git(workspace, "config", "user.name", "test")
+    git(workspace, "config", "user.email", "test@example.com")
     with Sandbox(workspace, approver=lambda request: "PASSWORD" not in request.command, backend="bubblewrap") as box:
         for message in ("one", "two"):
-            bash(box, f"git commit -m {message}")
+            bash(box, f"git commit --allow-empty -m {message}")
         assert len(audit("suggest", "--json").objects) == 1
-        bash(box, "git commit -m PASSWORD=opensesame")
+        bash(box, "git commit --allow-empty -m PASSWORD=opensesame")
     assert audit("suggest", "--json").objects == []
 
 

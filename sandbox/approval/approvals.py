@@ -13,14 +13,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sandbox.approval.approvers import AnyApprover, Approver, Callback, approver_failed
-from sandbox.approval.grants import Grants, as_rules, closed_addresses, host_grant, propose
+from sandbox.approval.grants import Grants, as_rules, asked_by_name, closed_addresses, host_grant, propose
 from sandbox.approval.pending import Pending
 from sandbox.approval.request import Answer, Choice, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import PolicyError
 from sandbox.places import host_home
 from sandbox.policy import Policy, PolicySource
-from sandbox.policy.asked_access import FILES, PORTS
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -61,7 +60,7 @@ class Approvals:
         """A yes that was given before anything was asked opens no secret, and does not overrule an administrator."""
         if not answer.approved:
             return answer
-        if any(part.text.startswith((FILES, PORTS)) and not part.span for part in request.verdict.parts):
+        if any(asked_by_name(request)):
             return Answer.unanswered(BY_NAME)
         managed = self._source.current().managed_alone
         return answer if managed is None or self._would_allow(request, managed) else Answer.unanswered(MANAGED)

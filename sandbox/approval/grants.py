@@ -105,6 +105,14 @@ def _without_amending(grant: Grant) -> Grant:
     return replace(grant, spared=("git commit --amend",)) if amends else grant
 
 
+def asked_by_name(request: Request) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The hidden files and the ports that a command asks for, and that no rule gives it."""
+    parts = request.verdict.parts if request.command is not None and not request.changes else ()
+    named = [part.text for part in parts if not part.span]  # A command can start with the same text, but has a span.
+    files = tuple(text.removeprefix(FILES) for text in named if text.startswith(FILES))
+    return files, tuple(int(text.removeprefix(PORTS)) for text in named if re.fullmatch(rf"{PORTS}\d+", text))
+
+
 def closed_addresses(request: Request, policy: Policy) -> list[str]:
     """The hosts of a request that only a rule can open, because they are or lead to addresses that are not public."""
     closed = [request.host] if request.host and Choice.ONCE in request.futile else []
@@ -195,14 +203,13 @@ def _command_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
         network=request.verdict.access.network,
         background=bool(request.args.get("background")),
     )
-    named = [part.text for part in request.verdict.parts if not part.span]
-    files = tuple(text.removeprefix(FILES) for text in named if text.startswith(FILES))
-    ports = tuple(int(text.removeprefix(PORTS)) for text in named if text.startswith(PORTS))
+    files, ports = asked_by_name(request)
+    signing = any(part.text == SIGNS and not part.span for part in request.verdict.parts)
     allowed = {(part.span, part.text) for part in request.verdict.parts if part.action == Action.ALLOW}
     only = tuple(sorted(needs))
     for index, command in enumerate(script.commands):
         settled = command.effect == Effect.READ_ONLY or (command.span, command.text) in allowed
-        signs = SIGNS in named and command.effect != Effect.READ_ONLY and _verbs(command) != ("add",)
+        signs = signing and command.effect != Effect.READ_ONLY and _verbs(command) != ("add",)
         if signs or ((files or ports) and not cannot_use_extras(command)):
             settled = False
         if not settled:

@@ -5,7 +5,7 @@ an answer fits nothing but the request that it was given to. Each file appears b
 are atomic, so only one answer counts and only one caller takes it.
 
 Locks show who is alive. A caller that waits holds one on its request, which is void without it, and each
-`sandbox watch` holds a shared one on the folder.
+`sandbox watch` or open web page holds a shared one on the folder.
 """
 
 from __future__ import annotations
@@ -180,7 +180,7 @@ class Pending:
             if answer := self.wait(id, 0 if unwatched else 0.5, cancel):
                 return answer
             if unwatched or cancel.cancelled or not self._request_file(id).exists():
-                why = "`sandbox watch` ended without answering." if unwatched else "The request was withdrawn."
+                why = "The prompt was closed without an answer." if unwatched else "The request was withdrawn."
                 return Answer.unanswered(why)
 
     def _add(self, request: Request, expiry: float, awaited: bool) -> FileLock:

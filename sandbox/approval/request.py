@@ -153,7 +153,7 @@ class Request:
         if not answer.paths:
             raise ValueError("The answer approves none of the changes.")
         named = {os.path.relpath(os.path.join(self.workspace, path), self.workspace) for path in answer.paths}
-        covering = {change.path: named.intersection(_with_folders(change.path)) for change in self.changes}
+        covering = {change.path: named.intersection(with_folders(change.path)) for change in self.changes}
         if unknown := sorted(named.difference(*covering.values())):
             raise ValueError(f"The request changes nothing at {unknown[0]!r:.200}.")
         chosen = tuple(path for path, names in covering.items() if names)
@@ -177,7 +177,8 @@ class Request:
         return tuple(choice for choice, fits in offered.items() if fits and choice not in self.futile)
 
 
-def _with_folders(path: str) -> Iterator[str]:
+def with_folders(path: str) -> Iterator[str]:
+    """A change's path, then each folder above it."""
     while path:
         yield path
         path = path.rpartition("/")[0]

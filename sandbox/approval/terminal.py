@@ -32,12 +32,13 @@ from sandbox.approval.rendering import (
     recap,
     rows,
 )
-from sandbox.approval.request import Answer, Choice, Request
+from sandbox.approval.request import Answer, Choice, Request, with_folders
 from sandbox.cancel import Cancel
 from sandbox.fs.files import FileLock, locked
 from sandbox.fs.linux import session_folder
-from sandbox.model import Change
+from sandbox.model import Change, Role
 from sandbox.places import user_name, wants_colour
+from sandbox.summary import git_text, summarise
 from sandbox.text import plural
 
 NO_TERMINAL = "There is no terminal to ask on. A person can run the call in one, or pass --yes or --defer."
@@ -260,7 +261,9 @@ class _Dialogue:
         paths, lines = list(groups), [BLANK]
         for number, (path, changes) in enumerate(groups.items(), 1):
             name = path if [path] == [change.path for change in changes if not change.folder] else f"{path}/"
-            lines += rows(self._width, f"{number:>3}  ", *change_totals(changes), "  ", (name, Style.BOLD))
+            git = "; ".join(git_text(change) for change in changes if change.role == Role.GIT)
+            totals = [git] if git else change_totals(changes)
+            lines += rows(self._width, f"{number:>3}  ", *totals, "  ", (name, Style.BOLD))
         lines += rows(self._width, "", "Type numbers, as 1 3 or 2-4, or paths. Enter alone goes back.")
         while typed := self._read(lines, "Apply only: ", False):
             try:
@@ -321,19 +324,22 @@ def _answer(choice: Choice, message: str = "") -> Answer:
 
 
 def _groups_to_pick(changes: Sequence[Change]) -> dict[str, list[Change]]:
-    """One entry for each file. While that makes too many, the largest top folder becomes one entry."""
-    parents = {os.path.dirname(change.path) for change in changes}
-    by_top: dict[str, list[Change]] = {}
+    """An entry for each file, folder of output and repository. While those are too many, a top folder becomes one."""
+    choices = summarise(changes).choices
+    parents = set(map(os.path.dirname, choices))  # Picking one of these would pick all that is in it.
+    by_top: dict[str, list[str]] = {}
+    for path in choices:
+        if path not in parents:
+            by_top.setdefault(path.partition("/")[0], []).append(path)
+    count = sum(map(len, by_top.values()))
+    groups: dict[str, list[Change]] = {}
+    for top, paths in sorted(by_top.items(), key=lambda item: -len(item[1])):
+        together = count > MAX_TO_PICK and len(paths) > 1
+        groups |= {path: [] for path in ([top] if together else paths)}
+        count -= len(paths) - 1 if together else 0
     for change in changes:
-        if change.path not in parents:  # Picking a folder would pick all that is in it.
-            by_top.setdefault(change.path.partition("/")[0], []).append(change)
-    count, groups = sum(map(len, by_top.values())), {}
-    for top, group in sorted(by_top.items(), key=lambda item: -len(item[1])):
-        if count > MAX_TO_PICK and len(group) > 1:
-            groups[top] = group
-            count -= len(group) - 1
-        else:
-            groups |= {change.path: [change] for change in group}
+        if owner := next((path for path in with_folders(change.path) if path in groups), None):
+            groups[owner].append(change)
     return dict(sorted(groups.items()))
 
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 MAX_DECLINED = 10
-_NOT_LISTENING = "Nothing in the sandbox listens there. The user can open a port of theirs with `with: {ports: [...]}`."
+_NOT_LISTENING = "Nothing in the sandbox listens there. To ask for the user's port, start with `# sandbox: ports={}`."
 _CALL_IS_OVER = "Its call had ended, so nobody could be asked."
 
 
@@ -101,7 +101,11 @@ class EgressAuthorizer:
             here = any(scope_of(address) is AddressScope.LOOPBACK for address in addresses)
             upstream = None if here else Upstream.choose(self._environ, target, tunnel)
             # Only now is the name looked up, for a look-up carries data too.
-            addresses = addresses or self._guarded(policy, target, _resolve(target, needed=upstream is None))
+            if not addresses:
+                found = _resolve(target, needed=upstream is None)
+                if outcome == "approved":
+                    self._ask_for_a_rule(target, verdict, found)
+                addresses = self._guarded(self._services.source.current(), target, found)
             self._record(target, outcome, verdict.rule)
             self._services.audit.sync()
             if upstream is None:
@@ -131,7 +135,7 @@ class EgressAuthorizer:
         if name_opens(target, scope) and policy.names_address(*target):
             return None
         if target.is_localhost:
-            return None, _NOT_LISTENING
+            return None, _NOT_LISTENING.format(target.port)
         needed = Target(target.host if name_opens(target, scope) else str(address), target.port)
         return None, f"{address} is a {scope} address, which only a rule can open. The user can allow `host: {needed}`."
 
@@ -155,10 +159,21 @@ class EgressAuthorizer:
             self._tell(target, HTTPStatus.FORBIDDEN, why)
             raise self._refusal(target, "declined", verdict.rule, why)
 
+    def _ask_for_a_rule(self, target: Target, verdict: Verdict, addresses: list[Address]) -> None:
+        """A yes to a name does not open the private network that it turns out to lead to. Offer the rule that does."""
+        if not addresses or any(scope_of(address) is not AddressScope.PRIVATE for address in addresses):
+            return
+        with self._asking:
+            policy, key = self._services.source.current(), (str(target), None)
+            refusals = [self._against(policy, target, address) for address in addresses]
+            if key not in self._answers and all(refusal and refusal[0] is None for refusal in refusals):
+                why = f"{target.host} is at {addresses[0]}, a private address, which only a rule can open"
+                self._answers[key] = self._answer(target, replace(verdict, reason=why, parts=()), Choice.ONCE)
+
     def _rules_shown(self) -> set[Origin | None]:
         return {part.rule for part in self._decision.verdict.parts}
 
-    def _answer(self, target: Target, verdict: Verdict) -> Answer:
+    def _answer(self, target: Target, verdict: Verdict, *futile: Choice) -> Answer:
         services, caller, call = self._services, self._caller, self._decision.call
         if self._over.cancelled:
             return Answer(Choice.NO, _CALL_IS_OVER)
@@ -173,6 +188,7 @@ class EgressAuthorizer:
             verdict,
             host=target.host,
             port=target.port,
+            futile=futile,
         )
         asked = time.monotonic()
         with self.timeout.paused():

@@ -15,6 +15,7 @@ Judging:
     rulebook.py         the rules by kind, and how the parts of a verdict combine
     judge_paths.py      verdicts for file tools and for a preview's changes, with path_patterns.py and path_rules.py
     judge_bash.py       verdicts for bash, with command_match.py, command_rules.py and command_paths.py
+    asked_access.py     the hidden files, folders and ports that a command asks for by name
 
 Deny beats ask, and ask beats allow. Where no rule matches, `defaults` decides.
 """

@@ -58,14 +58,14 @@ def test_a_broken_policy_is_one_message_and_exit_125(sandbox, workspace):
 
 def test_trust_lets_the_workspaces_file_loosen_and_says_how(sandbox, workspace):
     assert "sandbox init" in sandbox("trust", code=125).err
-    write(workspace / ".sandbox/policy.yaml", "allow: [{bash: git commit}]")
-    untrusted = sandbox("check", "git commit")
+    write(workspace / ".sandbox/policy.yaml", "allow: [{bash: git push}]")
+    untrusted = sandbox("check", "git push")
     assert untrusted.out.startswith("ask")
     assert "sandbox trust" in untrusted.err
-    assert "allow {bash: git commit}" in sandbox("trust").out
-    assert verdict(sandbox, "git commit")["action"] == "allow"
+    assert "allow {bash: git push}" in sandbox("trust").out
+    assert verdict(sandbox, "git push")["action"] == "allow"
     sandbox("trust", "--revoke")
-    assert verdict(sandbox, "git commit")["action"] == "ask"
+    assert verdict(sandbox, "git push")["action"] == "ask"
 
 
 def test_show_prints_the_merged_policy_with_what_was_ignored(sandbox, workspace):

@@ -1,8 +1,10 @@
 """Asking for a hidden file, a port or a folder by name, and what an answer of "always" then covers."""
 
+import os
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 
 import pytest
 
@@ -141,3 +143,20 @@ def test_once_is_not_offered_for_an_address_that_only_a_rule_opens(open_box):
     (request,) = person.asked
     assert request.choices == (Choice.SESSION, Choice.ALWAYS, Choice.NO)
     assert list(map(str, request.grants)) == ["host: 10.1.2.3"]
+
+
+def test_a_name_that_leads_to_a_private_address_gets_a_second_question_without_once(open_box, monkeypatch):
+    monkeypatch.setattr("sandbox.pipeline.egress._resolve", lambda target, needed: [ip_address("10.1.2.3")])
+    person = Person(True, False)
+    assert "private address" in bash(open_box(person), "curl -s http://nas.example.com:8080/").output
+    assert person.asked[1].choices == (Choice.SESSION, Choice.ALWAYS, Choice.NO)
+    assert list(map(str, person.asked[1].grants)) == ["host: nas.example.com:8080"]
+
+
+def test_the_yes_flag_does_not_answer_what_the_managed_policy_asks(open_box, monkeypatch):
+    monkeypatch.setattr("sandbox.policy.layers._ADMINISTRATORS", (0, os.getuid()))
+    write(places.MANAGED_POLICY, "ask: [{bash: make}, {edit: main.py}, {read: load.py}]")
+    box = open_box(yes)
+    refused = [bash(box, "make"), bash(box, "echo > main.py"), box.call("read_file", {"path": "load.py"})]
+    assert all("managed policy needs a person" in result.output for result in refused)
+    assert bash(box, "echo > other.py").applied

@@ -48,7 +48,7 @@ class EventKind(Enum):
     BATCH_ENDED = auto()
     """The calls that the event lists are over, whether or not they ran."""
     PROMPTED = auto()
-    """The user has sent a message, so a question that is still open was dismissed."""
+    """The user has sent a message. That is a checkpoint, and a question that is still open was dismissed."""
     TURN_ENDED = auto()
     """All of the session's calls are over."""
 

@@ -18,7 +18,7 @@ CWD = 3
 """The descriptor on which a collected command says where it ended."""
 
 _PROJECT = {"claude-code": "CLAUDE_PROJECT_DIR", GEMINI: "GEMINI_PROJECT_DIR"}
-_EVENTS_AFTER = ("Post", "After", "Stop", "UserPromptSubmit", "SessionEnd")
+_EVENTS_AFTER = ("Post", "After", "Stop", "UserPromptSubmit", "BeforeAgent", "SessionEnd")
 _EXIT_BLOCK = 2
 """The exit code that every agent takes for a refusal."""
 _EXIT_FAULT = 125
@@ -57,7 +57,7 @@ def main(words: list[str]) -> int:
         finally:
             _signal.setitimer(_signal.ITIMER_REAL, 0)
     except _DeadlinePassed:
-        problem = "The hook ran out of time, or was stopped. A call that needs approval is answered in `sandbox watch`."
+        problem = "The hook ran out of time, or was stopped. Questions are answered in `sandbox ui` or `sandbox watch`."
     except Exception as error:
         problem = str(error) or repr(error)
     if problem:

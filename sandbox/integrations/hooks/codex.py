@@ -47,13 +47,18 @@ _SPACE = " \t\r\x0b\x0c\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(m
 class Codex(Agent):
     name = "codex"
     title = "Codex"
-    events: ClassVar = {"PreToolUse": EventKind.BEFORE, "PostToolUse": EventKind.AFTER, "Stop": EventKind.TURN_ENDED}
+    events: ClassVar = {
+        "PreToolUse": EventKind.BEFORE,
+        "PostToolUse": EventKind.AFTER,
+        "UserPromptSubmit": EventKind.PROMPTED,
+        "Stop": EventKind.TURN_ENDED,
+    }
     folder = ".codex"
     file = "hooks.json"
     takes_bom = False
     advice = (
         "Codex skips hooks until you trust them: start it, and do that under /hooks. Until then nothing is checked.\n"
-        "Keep `sandbox watch` open in the folder where you start it. That is where you will be asked."
+        "Keep `sandbox ui` open, or `sandbox watch` in the folder where you start it. You will be asked there."
     )
 
     def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:
@@ -75,6 +80,7 @@ class Codex(Agent):
         return pre_tool_use(permissionDecision="allow", updatedInput=reply.arguments) if reply.arguments else None
 
     def hook_entry(self, command: str, seconds: int, gate: bool) -> Json:
+        # Codex stops trusting, and so running, a hook whose entry changes. Rewording this would switch the gate off.
         more = {"onFailure": "block", "statusMessage": "sandbox: checking (questions appear in `sandbox watch`)"}
         return {"type": "command", "command": command, "timeout": seconds} | (more if gate else {})
 

@@ -1,7 +1,7 @@
 """Gemini CLI. New arguments replace the old ones whole, and its tools guess at paths, so those are pinned.
 
 It ignores a hook's `allow`. It honours `ask`, but that also turns a denial by its own rules, or by Plan Mode, into a
-question. So we send neither: a person answers in `sandbox watch`, and its own permissions have their say afterwards.
+question. So we send neither: a person answers from the queue, and its own permissions have their say afterwards.
 """
 
 from __future__ import annotations
@@ -51,6 +51,7 @@ class Gemini(Agent):
     events: ClassVar = {
         "BeforeTool": EventKind.BEFORE,
         "AfterTool": EventKind.AFTER,
+        "BeforeAgent": EventKind.PROMPTED,
         "AfterAgent": EventKind.TURN_ENDED,
     }
     phrases: ClassVar = {**Agent.phrases, Remedy.BACKGROUND: "use is_background=true"}
@@ -59,7 +60,7 @@ class Gemini(Agent):
     advice = (
         "Gemini CLI runs no hooks in a folder that you have not trusted, not even your own. Start it again, and trust\n"
         "the folder. Until then nothing is checked.\n"
-        "Keep `sandbox watch` open in the folder where you start it. That is where you will be asked."
+        "Keep `sandbox ui` open, or `sandbox watch` in the folder where you start it. You will be asked there."
     )
 
     def translate(self, tool: str, arguments: Fields, cwd: HostFolder, environ: Environ) -> Translation:

@@ -19,7 +19,8 @@ Any other tool is the agent's to run, on the host:
     the agent      asks its user if we said so, and runs its tool.
     hook, after    `finish` records the agent's report, which counts as the user's yes.
 
-Where the agent cannot ask its user, the first hook waits for an answer from `sandbox watch` before it replies.
+Where the agent cannot ask its user, the first hook waits for an answer from the pending queue, which `sandbox ui` and
+`sandbox watch` show, before it replies.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ from dataclasses import dataclass, replace
 
 from sandbox.api import Options, Sandbox
 from sandbox.approval import NO_CHANNEL, Answer, Approver, Choice, Pending, Request
+from sandbox.approval.grants import asked_by_name, closed_addresses
+from sandbox.audit.redact import Redactor
 from sandbox.cancel import Cancel
 from sandbox.errors import FAILED, SandboxError, ToolError
 from sandbox.external import ExternalCall, ExternalOther, ExternalReport, ExternalUse
@@ -46,7 +49,7 @@ from sandbox.integrations.hooks.tickets import Ticket, published
 from sandbox.model import Lane, Result, Status
 from sandbox.pipeline.call import CallExecution
 from sandbox.places import user_name
-from sandbox.policy import read_directive
+from sandbox.policy import Directive, read_directive
 from sandbox.service.exits import KILLED, exit_code
 from sandbox.text import visible
 
@@ -55,7 +58,7 @@ AGENTS: dict[str, Agent] = {agent.name: agent for agent in (ClaudeCode(), Codex(
 _NOT_RUN = "The agent did not go on with this call: its user or its own rules said no."
 _NO_REPORT = "The agent's turn ended without a report on this call. It failed, or was refused."
 _BYPASSED = "The agent ran something else than the rewritten command, outside the sandbox. Another hook may rewrite it."
-_WHERE_TO_ANSWER = " The user answers in another terminal, with `sandbox watch` or `sandbox approve`."
+_WHERE_TO_ANSWER = " The user answers with `sandbox ui`, `sandbox watch` or `sandbox approve`."
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +75,10 @@ class Hook:
     @property
     def session(self) -> str:
         return self.event.text("session_id", default="")
+
+    @property
+    def run(self) -> str:
+        return self.environ.get("SANDBOX_RUN") or self.session
 
     @property
     def arguments(self) -> Json:
@@ -108,6 +115,8 @@ class HookHandler:
                     calls.abandon(calls.find(hook.session, keys), Status.DENIED, _NOT_RUN)
             case EventKind.PROMPTED:
                 calls.abandon([call for call in calls.find(hook.session) if call.asked], Status.DENIED, _NOT_RUN)
+                with sandbox() as box:
+                    box.checkpoint(_checkpoint_name(event), run=hook.run)
             case EventKind.TURN_ENDED:
                 calls.abandon(calls.find(hook.session), Status.ERROR, _NO_REPORT)
             case None:
@@ -128,7 +137,7 @@ class HookHandler:
             "shell": f"{hook.session}/{event.text('agent_id', default='')}",
             "cancel": Cancel(),  # The call outlives this hook, so the hook's own cancels it only until the reply.
             "environ": hook.environ,
-            "run": hook.environ.get("SANDBOX_RUN") or hook.session,
+            "run": hook.run,
             "agent": hook.environ.get("SANDBOX_AGENT") or event.text("agent_id", default="") or agent.name,
             "via": agent.name,
             "phrases": agent.phrases,
@@ -142,7 +151,7 @@ class HookHandler:
         ticket, arguments = Ticket(options["cancel"]), _bash_arguments(shell)
         options |= {"on_output": ticket, "exact_output": True}
         call = box.prepare("bash", arguments, **options)
-        if refusal := _hand_over(call, hook.agent):
+        if refusal := _hand_over(call, hook.agent, box):
             return refusal
         request = call.request
 
@@ -190,7 +199,7 @@ class HookHandler:
         # The log's queries look for a file under `path`, as our own tools name it.
         recorded = hook.arguments if isinstance(use, ExternalOther) else {"path": use.path, **hook.arguments}
         call = box.prepare(external, recorded, **options)
-        if refusal := _hand_over(call, agent):
+        if refusal := _hand_over(call, agent, box):
             return refusal
         request, instructions = call.request, call.instructions
 
@@ -230,10 +239,24 @@ class HookHandler:
         return call
 
 
-def _hand_over(call: CallExecution, agent: Agent) -> Reply | None:
-    """The refusal, if the call ends here. For an agent that cannot ask its user, a person answers first."""
-    if call.needs_answer and not agent.prompts:
-        call.ask()
+def _checkpoint_name(event: Fields) -> str | None:
+    """The user's message on one line, less whatever looks like a credential."""
+    message = event.values.get("prompt")
+    return " ".join(Redactor().text(message).split()) if isinstance(message, str) else None
+
+
+def _hand_over(call: CallExecution, agent: Agent, box: Sandbox) -> Reply | None:
+    """The refusal, if the call ends here. For an agent that cannot ask its user, a person answers first.
+
+    An agent's own prompt can only say "once". So a request for access goes to the queue too, while that is watched.
+    """
+    if request := call.request:
+        closed = closed_addresses(request, box.policy) if request.command is not None else []
+        if not agent.prompts or ((closed or any(asked_by_name(request))) and Pending(request.workspace).watched()):
+            call.ask()
+        elif closed:
+            why = f"Only a rule can open an address that is not public. The user can allow `host: {closed[0]}`."
+            return Reply("deny", box.finish(call, Answer.unanswered(why)).output + _WHERE_TO_ANSWER)
     result = call.hand_over()
     if result is None:
         return None
@@ -242,21 +265,24 @@ def _hand_over(call: CallExecution, agent: Agent) -> Reply | None:
 
 
 class _WatchApprover(Approver):
-    """Waits for `sandbox watch` or `sandbox approve`. A running command waits only while somebody is watching."""
+    """Waits for an answer from the pending queue. A running command waits only while somebody watches that."""
 
     channel = "queue"
 
     def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
         pending, connecting = Pending(requests[0].workspace), bool(requests[0].host)
         if connecting and not pending.watched():
-            why = "Only `sandbox watch` can ask while a command runs, and it is not open. Name the host in the command."
+            why = "A running command can ask only while `sandbox ui` or `sandbox watch` is open. Name the host in it."
             return [Answer.unanswered(why)] * len(requests)
         return pending.ask(requests, cancel, while_watched=connecting)
 
 
 def _bash_arguments(shell: ShellCall) -> Json:
     """A first line such as `# sandbox: network timeout=300` gives what the agent's tool has no argument for."""
-    directive = read_directive(shell.command)
+    try:
+        directive = read_directive(shell.command)
+    except ToolError:  # The pipeline reads the line too, and puts what is wrong with it on record.
+        directive = Directive()
     flags = {
         "direct": directive.direct,
         "network": directive.network,
