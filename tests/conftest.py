@@ -15,6 +15,7 @@ from sandbox.fs import nofollow
 from sandbox.lanes import backends
 from sandbox.service.launch import stop as stop_services
 from tests.installed import InstalledCommand
+from tests.support import PLATFORM, write
 
 
 def pytest_addoption(parser):
@@ -34,6 +35,8 @@ def private_state(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(variable, str(root / name))
     monkeypatch.setattr("sandbox.places.SYSTEM_CONFIG_DIR", root / "etc" / "sandbox")
     monkeypatch.setattr("sandbox.places.MANAGED_POLICY", root / "etc" / "managed" / "managed.yaml")
+    if PLATFORM == "gvisor":
+        write(root / "etc/sandbox/policy.yaml", "runtime: runsc")
     yield root
     stop_services()
 

@@ -18,6 +18,12 @@ from sandbox.workspace.door import Workspace
 on_each_backend = pytest.mark.parametrize("backend", backends.NAMES)
 """For a test in a folder whose others run on bubblewrap alone, since they check what no backend sees."""
 
+PLATFORM = os.environ.get("PLATFORM", "")
+"""Set by `scripts/platform`."""
+OWN_KERNEL = PLATFORM == "gvisor"
+"""Whether lanes run on another kernel than the tests, which then cannot see their processes."""
+on_this_kernel = pytest.mark.skipif(OWN_KERNEL, reason="it reaches into a process of the lane from outside")
+
 _GIT_IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.com")
 
 
@@ -83,8 +89,21 @@ def sleep_marker():
     return f"600.{int.from_bytes(os.urandom(4))}"
 
 
+def in_every_lane(command):
+    """The words that a command prints in each container of the platform's own engine, by container."""
+    while True:
+        found = {}
+        for container in subprocess.check_output(["docker", "ps", "--quiet"], text=True).split():
+            script = ["docker", "exec", container, "sh", "-c", f"{command}; echo end"]
+            found[container] = subprocess.run(script, capture_output=True, text=True).stdout.split()
+        if all(words[-1:] == ["end"] for words in found.values()):  # Or one has gone, or its runner ended the stranger.
+            return {container: words[:-1] for container, words in found.items()}
+
+
 def sleepers(marker):
-    """The host's ids of the processes that run `sleep <marker>`."""
+    """The ids of the processes that run `sleep <marker>`: the host's, unless lanes have their own kernel."""
+    if OWN_KERNEL:
+        return [pid for pids in in_every_lane(f"pgrep -xf 'sleep {marker}'").values() for pid in pids]
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):

@@ -90,7 +90,7 @@ def remove_leftovers(scratch: Path) -> None:
     link = scratch / _ENGINE_LINK
     if not link.exists():
         return
-    theirs: dict[str, Any] = {"label": [LABEL, f"{OWNER_LABEL}={scratch.name}"]}
+    theirs: dict[str, Any] = {"label": f"{OWNER_LABEL}={scratch.name}"}  # Of two labels, Podman would take either.
     with client_of(describe_engine(os.readlink(link)), "remove what a dead sandbox left") as client:
         for container in client.containers(all=True, quiet=True, filters=theirs):
             _remove(client, container["Id"])
@@ -234,13 +234,15 @@ class Docker(Backend):
 
     def configure(self, plan: Plan, limits: Limits, owner: str) -> dict[str, Any]:
         """The request that creates a lane's container."""
-        labels, rootless = {LABEL: "lane", OWNER_LABEL: owner}, self._engine.rootless
+        engine, labels = self._engine, {LABEL: "lane", OWNER_LABEL: owner}
+        # A rootless engine's root is the user. Podman ignores `ReadonlyPaths`, so there root would own a writable /dev.
+        keep_id = engine.rootless and engine.podman
         mounts = [mount for mount in plan.mounts if mount.mode is not Mode.LINK]
         return {
             "Image": plan.image or f"{_HOST_IMAGE}:{hashlib.sha256(repr(_links(plan)).encode()).hexdigest()[:12]}",
             "Entrypoint": [plan.python],
             "Cmd": list(PYTHON_ARGUMENTS),
-            "User": "0:0" if rootless else f"{os.getuid()}:{os.getgid()}",  # a rootless engine's root is the user
+            "User": "0:0" if engine.rootless and not keep_id else f"{os.getuid()}:{os.getgid()}",
             "Hostname": HOSTNAME,
             "WorkingDir": "/",
             "Labels": labels,
@@ -254,8 +256,8 @@ class Docker(Backend):
                 "ReadonlyPaths": [*_READ_ONLY, *(_cgroup_mounts() if self._engine.remaps_users else ())],
                 "NetworkMode": "none",
                 "IpcMode": "private",
-                "UsernsMode": "host" if self._engine.remaps_users else "",
-                "GroupAdd": [] if rootless else [str(group) for group in os.getgroups()],
+                "UsernsMode": "keep-id" if keep_id else "host" if engine.remaps_users else "",
+                "GroupAdd": [] if engine.rootless else [str(group) for group in os.getgroups()],
                 "CapDrop": ["ALL"],
                 "SecurityOpt": ["no-new-privileges", "label=disable"],
                 "LogConfig": {"Type": "none"},
@@ -408,11 +410,10 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
 def _adapt_to_podman(client: APIClient, host: dict[str, Any], made: list[str]) -> None:
     """Say in other ways what Podman would ignore or misread. The names of the volumes that this makes go to `made`.
 
-    It ignores `ReadonlyPaths`, and the options of an anonymous volume, which it mounts empty. It joins the fields of
-    one of `Mounts` with commas, and those of one of `Binds` with colons, and escapes neither.
+    It ignores the options of an anonymous volume, which it mounts empty. It joins the fields of one of `Mounts` with
+    commas, and those of one of `Binds` with colons, and escapes neither.
     """
     mounts, host["Mounts"], host["Binds"] = host["Mounts"], [], []
-    host["Tmpfs"] = {"/dev": "ro,dev,mode=755"}
     for mount in mounts:
         if options := mount.pop("VolumeOptions", None):
             driver = options["DriverConfig"]

@@ -12,7 +12,7 @@ from sandbox.lanes.backends import docker
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
-from tests.support import until
+from tests.support import OWN_KERNEL, in_every_lane, until
 
 
 class LaneDriver:
@@ -63,7 +63,11 @@ class LaneDriver:
         return bytes(seen)
 
     def runner_pid(self, lane=Lane.READ):
-        """The host's number for the lane's first process."""
+        """The host's number for the lane's first process, or for the lane's own kernel."""
+        if OWN_KERNEL:
+            mark = self.say("mktemp -p /dev/shm", lane)
+            (container,) = (name for name, words in in_every_lane(f"rm -v {mark}").items() if words)
+            return int(self.docker("inspect", "--format", "{{.State.Pid}}", container)[0])
         namespace = self.say("readlink /proc/self/ns/pid", lane)
         for pid in filter(str.isdigit, os.listdir("/proc")):
             try:

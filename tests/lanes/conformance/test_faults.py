@@ -17,7 +17,7 @@ from sandbox.lanes import lane as live
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
-from tests.support import sleep_marker, sleepers, until
+from tests.support import on_this_kernel, sleep_marker, sleepers, until
 
 HOST = """
 import sys
@@ -64,7 +64,8 @@ def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_
     driver = new_driver()
     driver.say("true")
     (living,) = owners()
-    image = driver.docker("inspect", "--format", "{{.Image}}", on_engine(driver, living)[0])[0]
+    ours = on_engine(driver, living)
+    image = driver.docker("inspect", "--format", "{{.Image}}", ours[0])[0]
     dead, stranger = os.urandom(6).hex(), os.urandom(6).hex()
     for owner in (dead, stranger):
         labels = ("--label", LABEL, "--label", f"{OWNER_LABEL}={owner}")
@@ -79,7 +80,7 @@ def test_a_sweep_removes_what_a_dead_sandbox_never_started_and_nothing_else(new_
     left = {owner: on_engine(driver, owner) for owner in (dead, stranger, living)}
     driver.docker("rm", left[stranger][0])
     driver.docker("volume", "rm", left[stranger][1])
-    assert ([len(each) for each in left.values()], owners()) == ([0, 2, 1], {living})
+    assert (left[dead], len(left[stranger]), set(left[living]), owners()) == ([], 2, set(ours), {living})
 
 
 def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(new_driver):
@@ -106,6 +107,7 @@ def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_driver):
     assert driver.say("echo back") == "back"
 
 
+@on_this_kernel
 def test_the_host_keeps_its_own_deadline_when_the_runner_hangs(new_driver, monkeypatch):
     monkeypatch.setattr(live, "GRACE", 0.3)
     driver = new_driver()
@@ -270,6 +272,7 @@ def test_two_sandboxes_share_a_workspace_and_nothing_else(new_driver):
     assert two.say("cat file") == "shared"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_fifty_sandboxes_are_open_at_once(new_driver):
     drivers = [new_driver() for _ in range(50)]
@@ -280,6 +283,8 @@ def test_fifty_sandboxes_are_open_at_once(new_driver):
     assert owners() == set()
 
 
+@on_this_kernel
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_calls(new_driver):
     driver = new_driver()

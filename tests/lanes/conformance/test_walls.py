@@ -12,7 +12,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import linux
 from sandbox.lanes.plan import Mode
 from sandbox.model import Lane
-from tests.support import sleep_marker, sleepers, until
+from tests.support import OWN_KERNEL, on_this_kernel, sleep_marker, sleepers, until
 
 both_lanes = pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 
@@ -84,6 +84,7 @@ def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
     assert [command for command in tries if driver.run(command).exit_code in (0, 127)] == []
 
 
+@on_this_kernel
 def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(driver):
     assert driver.say("sleep 0.1; set -- /proc/[0-9]*; echo $#") == "2"  # the runner and this shell
     marker, cancel = sleep_marker(), Cancel()
@@ -141,7 +142,7 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
     assert (os.listdir(workspace), os.listdir(upper)) == (["old"], ["new"])
 
 
-@pytest.mark.skipif(not linux.has_landlock(), reason="this kernel's Landlock is too old")
+@pytest.mark.skipif(OWN_KERNEL or not linux.has_landlock(), reason="the lanes' kernel has no Landlock that can")
 def test_calls_in_the_read_lane_are_kept_from_each_other_and_not_from_their_own_children(driver):
     stop, pids = Cancel(), SimpleQueue()
     with ThreadPoolExecutor() as pool:
