@@ -3,10 +3,10 @@
 The kernel takes a mount off a file that the host deletes or replaces, and moves it along with a file that the host
 renames. Whatever has the name afterwards is uncovered. `FallenMounts` notices that.
 
-`WriteMonitor` records when commands make names or open files for writing, so that the host can tell the user's changes
-from theirs. Seccomp holds each such system call until the monitor's thread lets it go on. Only times are recorded. A
-path that we read from the caller's memory can differ from the one that the kernel then uses, but no call can run before
-we have let it. Paths serve only to refuse writes to a protected path that has lost its mount.
+Seccomp holds each system call that can change a path (`system_calls`) until the thread of the `WriteMonitor` lets it go
+on. That thread does three things first. It refuses writes to a protected path that has lost its mount. It has what
+stands at the path saved for undo (`undo_log`). And it records when commands make names or open files for writing, so
+that the host can tell the user's new files from theirs. That record has only times, which no command can falsify.
 
 The record is a ring of intervals in a file that only the runner has open. An interval lasts from the first call until
 every caller has been seen to leave its call. The file's own time says when a command was last known to be running.
@@ -22,53 +22,17 @@ import select
 import struct
 import time
 
-from sandbox.runner import hardening, processes
-from sandbox.runner.hardening import ALLOW, AND, ARCHITECTURE, ARGUMENTS, JUMP_IF_EQUAL, LOAD, NUMBER, RETURN
+from sandbox.runner import processes
 from sandbox.runner.protocol import BOOT_ID, INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+from sandbox.runner.system_calls import ALTER, LINK, OPEN, REMOVE, RENAME, RETIME, HeldCall, followed, hold_calls
+from sandbox.runner.undo_log import CallLog, UndoLogs, walk
 
-TYPE_CHECKING = False
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    Signature = tuple[int | None, Sequence[tuple[int | None, int]]]
-    """Which argument of a system call holds its open flags, and which hold each folder and path."""
-
-
-_X86_64, _X86, _ARM64, _ARM, _RISCV64 = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028, 0xC00000F3
-_COLUMNS = {_X86_64: 0, _X86: 1, _ARM: 2, _ARM64: 3, _RISCV64: 3}
-# A call's number in each of those columns, the argument with its open flags, and those with each folder and path.
-_CREATING = (
-    ((83, 39, 39, None), None, [(None, 0)]),  # mkdir
-    ((258, 296, 323, 34), None, [(0, 1)]),  # mkdirat
-    ((133, 14, 14, None), None, [(None, 0)]),  # mknod
-    ((259, 297, 324, 33), None, [(0, 1)]),  # mknodat
-    ((88, 83, 83, None), None, [(None, 1)]),  # symlink
-    ((266, 304, 331, 36), None, [(1, 2)]),  # symlinkat
-    ((86, 9, 9, None), None, [(None, 0), (None, 1)]),  # link
-    ((265, 303, 330, 37), None, [(0, 1), (2, 3)]),  # linkat
-)
-_CALLS = (
-    *_CREATING,
-    ((2, 5, 5, None), 1, [(None, 0)]),  # open
-    ((257, 295, 322, 56), 2, [(0, 1)]),  # openat
-    ((437, 437, 437, 437), None, [(0, 1)]),  # openat2, whose flags a filter cannot read
-    ((85, 8, 8, None), None, [(None, 0)]),  # creat
-    ((82, 38, 38, None), None, [(None, 0), (None, 1)]),  # rename
-    ((264, 302, 329, 38), None, [(0, 1), (2, 3)]),  # renameat
-    ((316, 353, 382, 276), None, [(0, 1), (2, 3)]),  # renameat2
-)
-_SIGNATURES = {(arch, call[0][column]): call[1:] for arch, column in _COLUMNS.items() for call in _CALLS}
-_NEVER_REPLACING = {(arch, call[0][column]) for arch, column in _COLUMNS.items() for call in _CREATING}
-"""Like an open with O_EXCL, these fail if the name exists, so they cannot change a mounted file."""
-_IO_URING_SETUP = 425
-_SECCOMP = {"x86_64": 317, "aarch64": 277, "riscv64": 277}
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_JUMP_IF_ANY_BIT, _NOTIFY = 0x45, 0x7FC00000
-_NEW_LISTENER, _UNINTERRUPTED = 8, 32
-_RECEIVE, _SEND, _SET_FLAGS, _SAME_CORE, _CONTINUE = 0xC0502100, 0xC0182101, 0x40082104, 1, 1
+_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _REQUEST, _RESPONSE = struct.Struct("QI4xiI8x6Q"), struct.Struct("QqiI")
-_AT_CWD, _COARSE_CLOCK = -100, 5
+_COARSE_CLOCK = 5
+_MAKING_NO_NAME = (REMOVE, ALTER, RETIME)
+_CLOSE_EVERY = 0.05
+"""Seconds after which the paths that commands have finished with are logged, even if calls keep coming."""
 _FIRST_WAIT, MAX_WAIT = 2, 256
 """Milliseconds until we look whether the callers have left their calls. The wait doubles while one has not."""
 MAX_CALLERS = 4096
@@ -133,31 +97,45 @@ class WriteMonitor:
         self._record = os.open(RECORD, os.O_WRONLY)
         self._callers: dict[int, int] = {}
         """The number of the call that each thread may still be in."""
+        self._changing: dict[int, tuple[int, list[str]]] = {}
+        """For each thread, the number of the last call that had paths saved, and those paths."""
         self._file_names = {os.path.basename(path) for path in mounts.files}
         self._count = self._start = 0
-        self._listener = _listen() if processes.read_kernel_file(BOOT_ID) == hosts_boot_id else -1
-        self.listening = self._listener >= 0
+        self.undo_logs = UndoLogs()
+        # The thread starts before the filter, which would hold its own writes for ever.
+        filtered = _thread.allocate_lock()
+        with filtered:
+            _thread.start_new_thread(self._serve, (filtered,))
+            self._listener = hold_calls() if processes.read_kernel_file(BOOT_ID) == hosts_boot_id else -1
+            self.listening = self._listener >= 0
         if self.listening:
             self._write(0)
-            _thread.start_new_thread(self._serve, (open_mount_table(),))
+            self.undo_logs.announce()
 
     def note_running(self) -> None:
-        os.utime(self._record)
+        """Renew the file's time. `utime` would be held, and might have to wait for a large copy."""
+        os.ftruncate(self._record, MAX_INTERVALS * INTERVAL.size)
 
-    def _serve(self, mount_table: int) -> None:
+    def _serve(self, filtered: _thread.LockType) -> None:
+        with filtered:
+            if not self.listening:
+                return
         try:
-            waiting, wait = select.poll(), _FIRST_WAIT
+            waiting, wait, mount_table, close_at = select.poll(), _FIRST_WAIT, open_mount_table(), 0.0
             waiting.register(mount_table, select.POLLPRI)
             waiting.register(self._listener, select.POLLIN)
             while True:
-                ready = dict(waiting.poll(wait if self._callers else None))
+                ready = dict(waiting.poll(wait if self._callers or self.undo_logs.has_open_paths else None))
                 if mount_table in ready:
                     self._mounts.check_hidden()
                     self._mounts.check_protected()
                 if self._listener in ready:
                     self._answer()
-                if not ready or len(self._callers) > MAX_CALLERS:
+                if self._callers and (not ready or len(self._callers) > MAX_CALLERS):
                     self._end_interval_if_idle()
+                if not ready or time.monotonic() > close_at:
+                    self._close_finished_paths()
+                    close_at = time.monotonic() + _CLOSE_EVERY
                 wait = _FIRST_WAIT if ready else min(2 * wait, MAX_WAIT)
         finally:
             os._exit(1)  # every command would hang without this thread
@@ -169,40 +147,65 @@ class WriteMonitor:
         except (FileNotFoundError, InterruptedError):
             return
         cookie, thread, number, architecture, *arguments = _REQUEST.unpack(request)
-        if not self._callers:
-            self._start = time.clock_gettime_ns(_COARSE_CLOCK)
-            self._write(UNFINISHED)
-        self._callers[thread] = number
-        refused = self._refuses(thread, (architecture, number & hardening.WITHOUT_X32), arguments)
-        response = _RESPONSE.pack(cookie, 0, -errno.EROFS, 0) if refused else _RESPONSE.pack(cookie, 0, 0, _CONTINUE)
+        call = HeldCall(thread, architecture, number, arguments)
+        if call.kind not in _MAKING_NO_NAME:
+            if not self._callers:
+                self._start = time.clock_gettime_ns(_COARSE_CLOCK)
+                self._write(UNFINISHED)
+            self._callers[thread] = number
+        # The runner's own file operations have been judged by the policy, and the host saves what they replace.
+        if _is_runner_thread(thread):
+            error = 0
+        else:
+            error = errno.EROFS if self._refuses(call) else 0 if self._saves(call, number) else errno.EDQUOT
         try:
-            fcntl.ioctl(self._listener, _SEND, response)
+            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(cookie, 0, -error, 0 if error else _CONTINUE))
         except FileNotFoundError:
             return  # the caller has died, or is handling a signal
 
-    def _refuses(self, thread: int, call: tuple[int, int], arguments: list[int]) -> bool:
+    def _refuses(self, call: HeldCall) -> bool:
         """Whether the call names a protected path that has no mount, or moves a folder above one.
 
         A protected file is refused even while it has its mount, which could fall off before the call runs.
         """
-        (flags, places), unmounted = _SIGNATURES.get(call, (None, [])), self._mounts.writable
+        unmounted = self._mounts.writable
         if self._mounts.exposed:
-            return not _is_runner_thread(thread)
-        if not unmounted and (call in _NEVER_REPLACING or (flags is not None and arguments[flags] & os.O_EXCL)):
-            return False
-        for index, (folder, address) in enumerate(places):
-            try:
-                path = _read_path(thread, arguments[address])
-            except (OSError, OverflowError):
-                return bool(unmounted) and not _is_runner_thread(thread)
-            if unmounted or path.rpartition("/")[2] in self._file_names:
-                is_source = index < len(places) - 1
-                for named in _resolve(thread, _AT_CWD if folder is None else _as_int(arguments[folder]), path):
-                    if named in self._mounts.files and not is_source:
-                        return True
-                    if any(_within(named, other) or (is_source and _within(other, named)) for other in unmounted):
-                        return True
+            return True
+        try:
+            if not unmounted and (call.kind in _MAKING_NO_NAME or call.only_creates):
+                return False
+            for index in range(len(call.places)):
+                if (unmounted or call.text(index).rpartition("/")[2] in self._file_names) and (
+                    entry := call.entry(index)
+                ):
+                    is_source = index < len(call.places) - 1
+                    for named in {entry, entry if call.kind == REMOVE else followed(entry)}:
+                        if named in self._mounts.files and not is_source:
+                            return True
+                        if any(_within(named, other) or (is_source and _within(other, named)) for other in unmounted):
+                            return True
+        except OSError:
+            return bool(unmounted)
         return False
+
+    def _saves(self, call: HeldCall, number: int) -> bool:
+        """Have all that the call may change saved. Returns whether it may go on."""
+        log = self.undo_logs.of(processes.tag_of(call.thread))
+        if log is None:
+            return True
+        try:
+            paths = _changed_by(call, log)
+        except OSError as error:
+            # With a wrong address or a loop of links, or if the caller has died, the call fails in any case.
+            unseen = error.errno == errno.ENAMETOOLONG or str(error.filename).endswith("/mem")
+            return not unseen or isinstance(error, (FileNotFoundError, ProcessLookupError)) or log.cannot_see()
+        self._changing[call.thread] = number, paths
+        return not paths or log.before(paths)
+
+    def _close_finished_paths(self) -> None:
+        changing = self._changing.items()
+        self._changing = {thread: call for thread, call in changing if call[1] and _may_be_in(thread, call[0])}
+        self.undo_logs.close_finished({path for _, paths in self._changing.values() for path in paths})
 
     def _end_interval_if_idle(self) -> None:
         self._callers = {thread: number for thread, number in self._callers.items() if _may_be_in(thread, number)}
@@ -214,9 +217,36 @@ class WriteMonitor:
         os.pwrite(self._record, INTERVAL.pack(self._start, end), self._count % MAX_INTERVALS * INTERVAL.size)
 
 
+def _changed_by(call: HeldCall, log: CallLog) -> list[str]:
+    """The paths that a call may change, of those that the log looks after."""
+    if not call.places or (entry := call.entry(len(call.places) - 1)) is None:
+        return []
+    if call.kind == RENAME:
+        sides = [call.entry(0) or "", entry]
+        if not all(map(log.covers, sides)):  # Each root is a mount, and nothing is renamed from one to another.
+            return []
+        # What is in a folder moves with it, and the two sides may be exchanged.
+        inside = [found.path[len(side) :] for side in sides if not os.path.islink(side) for found in walk(side)]
+        log.forget_names()
+        return [side + name for side in sides for name in ("", *inside)]
+    if call.kind == RETIME:  # A new time alone is not worth a copy.
+        return list(filter(log.knows, {entry, followed(entry)}))
+    path = followed(entry) if call.kind in (OPEN, ALTER) else entry
+    if not log.covers(path):
+        return []
+    if call.kind == LINK:
+        log.forget_names()
+    if not os.path.lexists(path):
+        return (
+            [] if call.kind in (REMOVE, ALTER) or (call.kind == OPEN and not call.open_flags & os.O_CREAT) else [path]
+        )
+    if call.kind == REMOVE:
+        return [path]
+    return [] if call.only_creates else [path, *log.other_names(path)]
+
+
 def _is_runner_thread(thread: int) -> bool:
-    """The runner's own file operations have been judged by the policy."""
-    return os.path.exists(f"/proc/1/task/{thread}")
+    return os.access(f"/proc/1/task/{thread}", os.F_OK)
 
 
 def _may_be_in(thread: int, number: int) -> bool:
@@ -231,60 +261,5 @@ def _may_be_in(thread: int, number: int) -> bool:
     return not is_zombie and os.path.exists(f"/proc/{thread}") and not _is_runner_thread(thread)
 
 
-def _as_int(argument: int) -> int:
-    return (argument + (1 << 31)) % (1 << 32) - (1 << 31)
-
-
 def _within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
-
-
-def _read_path(thread: int, address: int) -> str:
-    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
-    try:
-        return os.fsdecode(os.pread(memory, 4096, address).partition(b"\0")[0])
-    finally:
-        os.close(memory)
-
-
-def _resolve(thread: int, folder: int, path: str) -> tuple[str, ...]:
-    """Where a caller's path leads, without and with following a link at its end."""
-    for alias, meaning in (("/proc/self/", ""), ("/proc/thread-self/", ""), ("/dev/fd/", "fd/")):
-        if path.startswith(alias):
-            path = f"/proc/{thread}/{meaning}{path.removeprefix(alias)}"
-    path = os.path.join(f"/proc/{thread}/cwd" if folder == _AT_CWD else f"/proc/{thread}/fd/{folder}", path)
-    above, name = os.path.split(path)
-    try:
-        entry = os.path.normpath(os.path.join(os.path.realpath(above), name))
-        return entry, os.path.realpath(entry)
-    except (OSError, RecursionError):  # the caller has died, or its links are too many for the kernel too
-        return ()
-
-
-def _listen() -> int:
-    """Install the filter, and give its listener. -1 before Linux 5.5, or inside a container that has a listener."""
-    call = _SECCOMP.get(os.uname().machine)
-    if call is None or hardening.kernel_version() < (5, 5):
-        return -1
-    flags = _NEW_LISTENER | (_UNINTERRUPTED if hardening.kernel_version() >= (5, 19) else 0)
-    listener = hardening.with_filter(_filter(), lambda program: hardening.LIBC.syscall(call, 1, flags, program))
-    if listener >= 0 and hardening.kernel_version() >= (6, 6):
-        fcntl.ioctl(listener, _SET_FLAGS, _SAME_CORE)
-    return listener
-
-
-def _filter() -> hardening.Steps:
-    """io_uring is refused, because its operations make no system calls."""
-    steps = [(LOAD, 0, 0, ARCHITECTURE)]
-    for architecture, column in _COLUMNS.items():
-        block = [(LOAD, 0, 0, NUMBER), (AND, 0, 0, hardening.WITHOUT_X32)]
-        block += [(JUMP_IF_EQUAL, 0, 1, _IO_URING_SETUP), (RETURN, 0, 0, hardening.REFUSE)]
-        for numbers, flags, _ in _CALLS:
-            then = [(RETURN, 0, 0, _NOTIFY)]
-            if flags is not None:
-                test = [(LOAD, 0, 0, ARGUMENTS + 8 * flags), (_JUMP_IF_ANY_BIT, 0, 1, _WRITING)]
-                then = [*test, *then, (RETURN, 0, 0, ALLOW)]
-            if (number := numbers[column]) is not None:
-                block += [(JUMP_IF_EQUAL, 0, len(then), number), *then]
-        steps += [(JUMP_IF_EQUAL, 0, len(block) + 1, architecture), *block, (RETURN, 0, 0, ALLOW)]
-    return [*steps, (RETURN, 0, 0, _NOTIFY)]

@@ -30,6 +30,7 @@ from sandbox.fs.linux import identity
 from sandbox.fs.paths import covered, is_folder, names_in, parents, status, within
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
+from sandbox.runner.undo_log import READY, UNDO_LOGS
 
 MAX_FOLDER_ENTRIES = 1000
 """How much of a new folder is examined. A larger one counts as changed just now."""
@@ -43,25 +44,33 @@ class ActivityRecord:
     """The file in which one write lane's runner records when its commands wrote.
 
     The lane gets it through a second name in a mounted folder. That name is removed before any command runs, so only
-    the runner can write to it.
+    the runner can write to it. The folder in which it saves files for undo is moved out of there in the same way.
     """
 
-    def __init__(self, mounted_folder: Path, boot_id: bytes) -> None:
+    def __init__(self, mounted_folder: Path, boot_id: bytes, undo_logs: Path) -> None:
         self._mounted_folder = mounted_folder
         self.path = mounted_folder.with_suffix(".record")
         self.mount = Mount(str(mounted_folder), os.path.dirname(RECORD), Mode.WRITE)
         self.boot_id = boot_id
         """Tells the runner whether it has our kernel, and so our clock."""
         self.ended: int | None = None
+        self._offered_logs, self._logs = mounted_folder / os.path.basename(UNDO_LOGS), undo_logs
+        self.undo_logs: Path | None = None
+        """Where the runner saves files for undo, once it has started. None if it cannot."""
 
     def create(self) -> None:
         """A new record says that the lane is writing all the time, until the runner knows better."""
         offered = self._mounted_folder / os.path.basename(RECORD)
         offered.write_bytes(INTERVAL.pack(time.time_ns(), UNFINISHED).ljust(MAX_INTERVALS * INTERVAL.size, b"\0"))
         os.link(offered, self.path)
+        self._offered_logs.mkdir()
+        self._unlock = weakref.finalize(self, locked(self._offered_logs).release)
 
     def withdraw(self) -> None:
         """Remove the lane's name for the file. Call once the runner has opened it, and before any command runs."""
+        if (self._offered_logs / READY).exists():
+            self._logs.parent.mkdir(parents=True, exist_ok=True)
+            self.undo_logs = self._offered_logs.rename(self._logs)
         nofollow.remove(str(self._mounted_folder))
 
     def end(self) -> None:
@@ -70,6 +79,7 @@ class ActivityRecord:
         with suppress(OSError):
             os.utime(self.path)
             self.withdraw()
+        self._unlock()
 
 
 class Activity:
@@ -83,7 +93,10 @@ class Activity:
         """What the lanes did before this time is not on record."""
 
     def new_record(self) -> ActivityRecord:
-        record = ActivityRecord(Path(tempfile.mkdtemp(dir=self._made_folder())), linux.boot_id() or b"unknown")
+        undo_logs = places.workspace_state_dir(self._workspace) / "changes" / "logs" / os.urandom(8).hex()
+        record = ActivityRecord(
+            Path(tempfile.mkdtemp(dir=self._made_folder())), linux.boot_id() or b"unknown", undo_logs
+        )
         record.create()
         self._records = {**self._records, record.path: record}
         return record
