@@ -87,6 +87,8 @@ class MountPlanner:
         """`access` holds only paths that may be shown. `outside` is what to hide in those beyond the areas."""
         working = {self._workspace: _WORKSPACE_MODE[lane]}
         working |= dict.fromkeys(areas.writable, Mode.WRITE if lane is Lane.WRITE else Mode.READ)
+        if lane is Lane.PREVIEW and areas.git_folder:
+            working[areas.git_folder] = Mode.VIEW
         working |= {path: Mode.READ for path in areas.readable if not covered(path, areas.writable)}
         extra = [path for path in outermost((*access.readable, *access.files)) if not covered(path, working)]
         shown = working | dict.fromkeys(extra, Mode.READ)
@@ -131,6 +133,8 @@ class MountPlanner:
         env = self._environment(lane, mounts, packages.env | own_tmp)
         env |= {"HOME": self._home} if covered(self._home, extra) else {}
         env |= self.git.variables(lane)
+        if lane is Lane.PREVIEW and areas.levels:  # A view is a file system of its own, at whose edge git would stop.
+            env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         python = self.toolchain.python if self.toolchain else "python3"
         return Plan(tuple(everything), tuple(env.items()), python, self._policy.image, runtime=self._policy.runtime)
 
