@@ -49,7 +49,9 @@ def worktree_parts(book: Rulebook, command: Command, context: PolicyContext) -> 
         return
     writable = [context.resolve(path) for path, mount in book.settings.mounts.items() if mount.writable]
     for path in map(context.resolve, command.writes):
-        if not (context.in_workspace(path) or context.in_scratch(path) or covered(path, writable)):
+        # Beside a workspace that lies in /tmp, the user expects it on their machine and not in the sandbox's /tmp.
+        is_scratch = context.in_scratch(path) and not any(word.text.startswith("../") for word in command.words)
+        if not (context.in_workspace(path) or is_scratch or covered(path, writable)):
             name = path.rpartition("/")[2]
             reason = (
                 f"{path} is outside the workspace, where nothing can be written, so nothing was run. "

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from sandbox.fs.paths import within
 from sandbox.places import host_home
 from sandbox.policy import PolicyContext
 from sandbox.policy.context import in_sandbox_tmp
+from sandbox.workspace.git_needs import signing_key, unnamed_writes
 from sandbox.workspace.repository import Repository
 
 _DESCRIPTOR = re.compile(r"/dev/std(in|out|err)|/(dev|proc/self)/fd/\d+")
@@ -30,24 +32,34 @@ def policy_context(
         cwd or workspace,
         home,
         can_preview,
-        resolve=resolver(workspace, home),
+        resolve=resolver(workspace, home, lambda: repository.entered_by),
         spared=repository.spared,
         host_runs=repository.host_runs,
         rewrites=repository.rewrites,
         mounted=mounted,
         git_root=repository.root_of,
         git_aliases=repository.aliases,
+        signing_key=partial(signing_key, repository),
+        unnamed_writes=partial(unnamed_writes, repository),
     )
 
 
-def resolver(workspace: str, home: str | None = None) -> Callable[[str], str]:
-    """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors."""
+def resolver(
+    workspace: str, home: str | None = None, entered_by: Callable[[], Iterable[str]] = tuple
+) -> Callable[[str], str]:
+    """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors.
+
+    A path in /tmp by which a caller `entered_by` the workspace leads there all the same.
+    """
     users_home = home or host_home()
 
     def resolve(path: str) -> str:
         plain = "/" + os.path.normpath(path).lstrip("/")
-        if "\0" in path or in_sandbox_tmp(plain, workspace, users_home) or _DESCRIPTOR.fullmatch(plain):
+        if "\0" in path or _DESCRIPTOR.fullmatch(plain):
             return plain
+        if in_sandbox_tmp(plain, workspace, users_home):
+            ways = (way for way in entered_by() if within(plain, way) and os.path.realpath(way) == workspace)
+            return next((resolve(workspace + plain[len(way) :]) for way in ways), plain)
         if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
             return path
         return os.path.realpath(path)

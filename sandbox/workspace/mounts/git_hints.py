@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from sandbox import shell
 from sandbox.fs.paths import names_in, within
-from sandbox.model import Access, Note
+from sandbox.model import Access, Effect, Note
 from sandbox.text import first_few
 from sandbox.workspace.git import HOOKS, checkout_around
 from sandbox.workspace.git_needs import signing_key
@@ -23,12 +23,12 @@ _UNSIGNED_IN_TMP = Note("In a repository in /tmp, git does not sign as the user'
 
 
 def git_notes(
-    script: shell.Script, errors: str, access: Access, repository: Repository, lacks: Callable[[str], bool]
+    script: shell.Script, output: str, access: Access, repository: Repository, lacks: Callable[[str], bool]
 ) -> Iterator[Note]:
     """`lacks` tells whether the lane is without a file of the host's."""
-    if not access.signing and _NOT_SIGNED.search(errors):
+    if not access.signing and script.effect is not Effect.READ_ONLY and _NOT_SIGNED.search(output):
         yield _ASK_TO_SIGN
-    if "check signature: No public key" in errors:
+    if "\ngpg: Can't check signature: No public key" in output:
         yield _NO_PUBLIC_KEYS
     for command in script.commands:
         if command.program != "git" or not command.cwd:

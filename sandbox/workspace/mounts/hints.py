@@ -141,7 +141,7 @@ class Explainer:
         notes = (
             *self._hidden(script, text, cwd, output, errors, access),
             *self._unmounted(script, text, errors),
-            *git_notes(script, errors, access, self._repository, self._is_lacking),
+            *git_notes(script, output, access, self._repository, self._is_lacking),
             *self._read_only(errors, access),
             *self._interrupted(errors),
             *self._network(script, text, errors, access, jobs),
@@ -327,9 +327,11 @@ class Explainer:
         asks = (word.text for command in commands if command.local for word in command.words)
         local = not programs.isdisjoint(_CLIENTS) or (programs & _FETCHERS and any(map(_LOOPBACK.search, asks)))
         remote = any(c.network and not (c.hosts and all(map(_LOOPBACK.fullmatch, c.hosts))) for c in commands)
-        if not access.network and (remote or any(phrase in errors for phrase in _OFFLINE)):
+        unwrapped = " ".join(errors.split())
+        offline = any(phrase in unwrapped for phrase in _OFFLINE)
+        if not access.network and (remote or offline):
             yield _NO_NETWORK
-        elif access.network and any(phrase in errors for phrase in _OFFLINE):
+        elif offline:
             yield Note(
                 "The network is reached only through the proxy in $HTTPS_PROXY, and this program may not use one."
             )

@@ -161,8 +161,10 @@ class MountSupervisor:
         return sorted(path for path in found if path != folder and within(path, folder) and os.path.lexists(path))
 
     def shows(self, path: str) -> bool:
-        """Whether the path is part of the host's toolchain, which every lane has. Scans nothing."""
+        """Whether every lane has the path, as part of the host's toolchain or as a dependency. Scans nothing."""
         with self._lock:
+            if self._watcher and covered(path, self._watcher.areas.only_to_read):
+                return True
             toolchain = (self._planner if self._planner and self._watcher else self._update_planner()).toolchain
             return toolchain is not None and toolchain.shows(path)
 

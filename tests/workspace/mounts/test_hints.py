@@ -61,6 +61,7 @@ SHAPED = [
     ("curl -s localhost:3000 | head", "", "To ask for port 3000 of the user's machine, run bash with ports"),
     ("curl -s https://example.com || true", "", "network was off"),
     ("python3 fetch.py | tail -1", "[Errno -3] Temporary failure in name resolution", "network was off"),
+    ("python3 -m build", "[Errno -2] Name or\n  service not known", "network was off"),
     ("echo ${API_TOKEN:-none}", "none", "clean environment"),
     ("printenv 'MY_VAR('", "", "clean environment"),
     ("env | grep -i proxy", "", "clean environment"),
