@@ -54,8 +54,7 @@ class FolderSummary:
         what = "dependencies" if self.role == Role.DEPENDENCY else "build output"
         if self.deleted:
             return f"{what}: deleted, with all {plural(len(self.changes) - 1, 'entry', 'entries')} in it"
-        kinds = Counter(change.kind for change in self.changes)
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+        counts = ", ".join(kind_counts(self.changes).values())
         return f"{what}: {package_text(self.changes) or counts}"
 
 
@@ -130,6 +129,12 @@ def git_text(change: Change) -> str:
         return change.detail
     place = change.group.removeprefix(".git/modules/").removeprefix(".git/").removesuffix("/.git")
     return f"in {place}: {change.detail}"
+
+
+def kind_counts(changes: Iterable[Change]) -> dict[ChangeKind, str]:
+    """For each kind of change among them, how many there are: `3 created`, `2 links`."""
+    kinds = Counter(change.kind for change in changes)
+    return {kind: plural(count, kind, "links" if kind == ChangeKind.LINK else kind) for kind, count in kinds.items()}
 
 
 def package_text(changes: Iterable[Change], most: int = MAX_PACKAGES) -> str:

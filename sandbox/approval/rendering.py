@@ -19,7 +19,7 @@ from unicodedata import east_asian_width
 from sandbox.approval.request import Choice, Request
 from sandbox.model import Action, Change, ChangeKind, Lane, Part, Role
 from sandbox.places import shipped_dir
-from sandbox.summary import FolderSummary, git_text, summarise
+from sandbox.summary import FolderSummary, git_text, kind_counts, summarise
 from sandbox.text import plural, visible
 
 
@@ -305,8 +305,8 @@ def _is_notable(change: Change) -> bool:
 
 
 def change_totals(changes: Sequence[Change]) -> list[Span]:
-    kinds = Counter(change.kind for change in changes if change.role != Role.GIT)
-    spans = [(f"{kinds[kind]:,} {kind}", Style.ALERT if kind == "deleted" else Style.PLAIN) for kind in kinds]
+    kinds = kind_counts(change for change in changes if change.role != Role.GIT)
+    spans = [(kinds[kind], Style.ALERT if kind == "deleted" else Style.PLAIN) for kind in kinds]
     if any(change.role == Role.GIT for change in changes):
         spans.append(("git's state", Style.PLAIN))
     if any(change.discards for change in changes):

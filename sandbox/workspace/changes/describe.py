@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cached_property
 
 from sandbox.fs import diffs
 from sandbox.fs.paths import link_text, route, within
@@ -18,6 +19,7 @@ from sandbox.workspace.changes.generated import GeneratedFiles
 from sandbox.workspace.changes.git_effects import GitEffects
 from sandbox.workspace.changes.git_state import is_trace
 from sandbox.workspace.changes.versions import ChangedTrees, Versions
+from sandbox.workspace.git import is_index
 
 MAX_DIFFS = 8_000_000
 """Characters of diff for one call. Protected files come first, then edited, new and deleted ones, small to large."""
@@ -40,7 +42,7 @@ def describe_changes(
         unstated = {path for path in protected if path not in stated and not _SAMPLE_HOOK.search(path)}
         listed = [entry for entry in entries if entry.path not in git.explained or entry.path in unstated]
         if not (listed or git.changes):
-            listed = [entry for entry in entries if not is_trace(entry)]
+            listed = [entry for entry in entries if not (is_trace(entry) or is_index(entry.path))]
 
         def diff_priority(entry: PathChange) -> tuple[bool, bool, bool, int]:
             weight = sum(node.size for node in (entry.before, entry.after) if node)
@@ -61,6 +63,7 @@ class _Describer:
     def __init__(self, trees: ChangedTrees, git: GitEffects) -> None:
         _, self._old, self._new, self._rules, self._excerpt = trees
         self._git, self._generated, entries = git, GeneratedFiles(trees), trees.entries.values()
+        self._entries = entries
         self._after = {entry.path: entry.after for entry in entries}
         self._parents = {entry.path.rpartition("/")[0] for entry in entries}
         self._made = {path for path, before, after in entries if is_folder(after) and not is_folder(before)}
@@ -83,10 +86,35 @@ class _Describer:
                 yield replace(self._other(path, old, new), protected=protected, role=role, group=group)
             elif role is not Role.FILE:
                 yield Change(path, _kind(old, new), role=role, group=group, packages=self._generated.packages(path))
+            elif moved := not protected and self._moves.get(path):
+                details = (moved, _modes(None, new, _USUAL_FILE))
+                yield Change(path, _kind(old, new), detail="; ".join(filter(None, details)))
             else:
                 lost = old is not None and self._is_work(path) and self._git.discards(entry)
                 packages = self._generated.packages(path)
                 yield replace(self._file(path, old, new), protected=protected, discards=lost, packages=packages)
+
+    @cached_property
+    def _moves(self) -> dict[str, str]:
+        """The `detail` of both ends of each file that only moves. Its content is no news, and so needs no diff."""
+        gone: dict[int, list[str]] = defaultdict(list)
+        made: dict[int, list[str]] = defaultdict(list)
+        for path, before, after in self._entries:
+            node = before or after
+            plain = path not in self._generated.groups and node and is_file(node) and 0 < node.size <= diffs.MAX_FILE
+            if node and plain and not (before and after) and not self._rules.hidden(path):
+                (gone if before else made)[node.size].append(path)
+        details: dict[str, str] = {}
+        for length in gone.keys() & made.keys():
+            with suppress(OSError):
+                origins: dict[str, deque[str]] = defaultdict(deque)
+                for path in gone[length]:
+                    origins[content.digest(self._old.open(path))].append(path)
+                for path in made[length]:
+                    if same := origins[content.digest(self._new.open(path))]:
+                        origin = same.popleft()
+                        details |= {origin: f"moved to {path}", path: f"moved from {origin}"}
+        return details
 
     def _is_work(self, path: str) -> bool:
         """Whether a file is one that its owner would commit."""

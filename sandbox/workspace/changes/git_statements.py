@@ -68,7 +68,7 @@ class RepositoryChange:
             changes += self._index(alone=not (changes or committed))
         changes += [*self._reflogs(state), *self._lost_objects(state)]
         rest = [name for name, entry in state.items() if is_file(entry.after or entry.before) and not is_trace(entry)]
-        if rest and not (changes or committed):
+        if set(rest) - {"index"} and not (changes or committed):
             changes.append(self._change("", ChangeKind.MODIFIED, self._housekeeping(rest, state)))
         return changes, list(state.values())
 
@@ -227,17 +227,15 @@ class RepositoryChange:
             elif was != base and now == base and alone:
                 said["unstaged"].append(name)
         text = "; ".join(f"{verb} {first_few(paths)}" for verb, paths in said.items())
-        if text or alone:
-            text = text or self._index_flags()
+        if text := text or (self._index_flags() if alone else ""):
             yield self._change("index", ChangeKind.MODIFIED, text, self._lost_diff(lost), bool(lost))
 
     def _index_flags(self) -> str:
         if not self.new.has("index"):
             return "the index is deleted"
         names = git.staged_difference(self.old.read if self.old.has("index") else None, self.new.read) or ()
-        return (
-            f"staged a new mode or flag for {first_few(sorted(map(os.fsdecode, filter(None, names)))) or 'the index'}"
-        )
+        shown = first_few(sorted(map(os.fsdecode, filter(None, names)))) or "the index"
+        return f"staged a new mode or flag for {shown}" if names else ""
 
     def _reflogs(self, state: dict[str, PathChange]) -> Iterator[Change]:
         forgotten = 0

@@ -118,8 +118,10 @@ class OverlayScan:
         self._judge_caches()
         self._view.caches = tuple(self._omitted[Omitted.CACHE])
         self._drop_database_reads()
-        if all(map(is_trace, self.entries)):
-            self.entries.clear()
+        if self.entries and all(
+            map(is_trace, self.entries)
+        ):  # git may also have written files anew, just as they were.
+            self.entries, self.retimes = [], []
         if all(not entry.after and self._is_cache(*entry) for entry in self.entries):
             self._omitted[Omitted.CACHE_REMOVAL] += [entry.path for entry in self.entries[:1]]
             self.entries.clear()
