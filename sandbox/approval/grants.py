@@ -21,7 +21,7 @@ from sandbox import shell
 from sandbox.approval.request import Choice, Grant, Request
 from sandbox.fs.files import locked, write_atomically
 from sandbox.lanes.network.addresses import AddressScope, Target, scope_of
-from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Role
+from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Role
 from sandbox.policy import Policy, Rule, dump_rules, escape_pattern, grants_file, read_directive, read_rules
 from sandbox.policy.asked_access import FILES, PORTS
 from sandbox.policy.command_rules import cannot_use_extras
@@ -88,6 +88,8 @@ def propose(request: Request, home: str) -> tuple[Grant, ...]:
             allowed = {part.text for part in verdict.parts if part.action == Action.ALLOW}
             grants = list(_edit_grants([change for change in request.changes if change.path not in allowed]))
             grants += _git_grants(request, request.command, home) if request.command is not None else ()
+        elif request.command is not None and _needs_only_folders(request):
+            grants = []
         elif request.command is not None:
             grants = [*_command_grants(request, request.command, home)]
             grants += [host_grant(part.text, 0) for part in open_parts if part.text in verdict.hosts and not part.span]
@@ -98,6 +100,14 @@ def propose(request: Request, home: str) -> tuple[Grant, ...]:
         return ()
     unique = tuple(dict.fromkeys(map(_without_amending, grants)))
     return unique if len(unique) <= MAX_GRANTS and all(grant.pattern.isprintable() for grant in unique) else ()
+
+
+def _needs_only_folders(request: Request) -> bool:
+    """Whether a command would get its preview, or simply run, once every lane had the folders that it asks for."""
+    access, directive = request.verdict.access, read_directive(request.command or "")
+    forced = directive.direct or request.args.get("direct") or request.args.get("background")
+    only = access == Access(readable=access.readable) and not forced
+    return only and bool(access.readable) and all(map(os.path.isdir, access.readable))
 
 
 def _without_amending(grant: Grant) -> Grant:

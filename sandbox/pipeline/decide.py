@@ -120,6 +120,8 @@ def would_allow(workspace: Workspace, tools: Registry, request: Request, policy:
         return policy.judge_changes(request.changes, workspace.policy_context(request.cwd)).action is Action.ALLOW
     if request.changes and decision.verdict.action is Action.PREVIEW:
         return judge_preview(decision, request.changes).action is Action.ALLOW
+    if request.verdict.access.readable and decision.verdict.lane is Lane.PREVIEW:
+        return not decision.verdict.access.readable  # The folders were the question. Its changes are another.
     return decision.verdict.action is Action.ALLOW
 
 

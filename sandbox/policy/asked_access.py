@@ -15,7 +15,7 @@ from sandbox.model import Action, Effect, Part
 from sandbox.policy.context import MAX_NAMED, Intent, PolicyContext
 from sandbox.policy.judge_paths import explain_default, name_in_workspace, path_part, read_part
 from sandbox.policy.merging import ActiveRule, host_path
-from sandbox.policy.rulebook import Rulebook
+from sandbox.policy.rulebook import Rulebook, is_saved
 from sandbox.policy.schema import Extras
 
 FILES, PORTS = "files=", "ports="
@@ -53,8 +53,10 @@ class AskedAccess:
             if within(context.workspace, path) or within(context.home, path):
                 why = f"{path} holds the workspace or the home folder. Ask for the folder that the command needs"
                 self.parts.append(Part(path, Effect.READ_ONLY, Action.DENY, why))
-            else:
-                self.parts.append(read_part(book, path, context))
+                return
+            part = read_part(book, path, context)
+            if part.action is not Action.ALLOW or not covered(path, tuple(filter(context.is_folder, book.given_paths))):
+                self.parts.append(part)
                 self.readable.append(path)
 
     def _hidden_part(self, path: str, hidden: ActiveRule) -> Part:
@@ -83,11 +85,6 @@ def _asking(book: Rulebook, text: str, fact: str, keys: tuple[str, ...], rule: A
     if key := next((key for key in keys if book.defaults[key] is Action.DENY), None):
         return Part(text, Effect.MUTATING, Action.DENY, explain_default(fact, key, Action.DENY))
     return Part(text, Effect.MUTATING, Action.ASK, fact, rule.origin if rule else None)
-
-
-def is_saved(active: ActiveRule) -> bool:
-    """Whether an allow rule comes from an answer to a prompt."""
-    return active.action is Action.ALLOW and not active.shipped and not active.lifts_denial
 
 
 def extras_of(book: Rulebook, active: ActiveRule, context: PolicyContext) -> Extras | None:

@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 
 from sandbox import shell
 from sandbox.model import NO_ACCESS, Access, Action, Change, Effect, Lane, Part, Verdict
-from sandbox.policy.asked_access import AskedAccess, extras_of, is_saved, revealed_by
+from sandbox.policy.asked_access import AskedAccess, extras_of, revealed_by
 from sandbox.policy.command_paths import CommandPathJudge
 from sandbox.policy.command_rules import (
     CommandMatcher,
@@ -43,7 +43,7 @@ from sandbox.policy.git_parts import (
 )
 from sandbox.policy.judge_paths import explain_default, judge_changes
 from sandbox.policy.merging import ActiveRule
-from sandbox.policy.rulebook import Rulebook, strictest, worst
+from sandbox.policy.rulebook import Rulebook, is_saved, strictest, worst
 from sandbox.policy.schema import Extras
 from sandbox.shell import Command
 from sandbox.text import shortened

@@ -62,6 +62,12 @@ class Rulebook:
     def commands(self) -> CommandRules:
         return CommandRules(self.by_kind["bash"], self.settings.read_only, self.home)
 
+    @cached_property
+    def given_paths(self) -> tuple[str, ...]:
+        """The paths outside that a person's answers allow to be read. Every lane is shown the folders among them."""
+        saved = (matcher for matcher in self.allowed_reads.matchers if is_saved(matcher.active))
+        return tuple(pattern.base for matcher in saved for pattern in matcher.patterns if not pattern.glob.strip("/"))
+
     def hiding(self, path: str, context: PolicyContext, folder: bool = False) -> ActiveRule | None:
         """The rule that keeps a path from being read freely. The sandbox's own /tmp holds nothing of the host's."""
         active = self.guarded_reads.find(path, folder, whole=True, spared=context.spared)
@@ -151,6 +157,11 @@ class Rulebook:
             access = NO_ACCESS
         effect = effect or worst(*(part.effect for part in parts))
         return Verdict(effect, top.action, top.reason, top.rule, tuple(parts), lane, access, hosts, scratch)
+
+
+def is_saved(active: ActiveRule) -> bool:
+    """Whether an allow rule comes from an answer to a prompt."""
+    return active.action is Action.ALLOW and not active.shipped and not active.lifts_denial
 
 
 def names_tool(active: ActiveRule, name: str) -> bool:

@@ -102,6 +102,18 @@ def test_a_folder_outside_is_given_read_only(open_box, tmp_path, monkeypatch):
     assert person.asked[0].verdict.access.readable == (str(tmp_path / "shared lib"),)
 
 
+def test_always_to_a_folder_shows_it_to_later_commands_and_leaves_them_their_preview(open_box, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / "lib/dep.py", "print(7)")
+    write(tmp_path / "lib/.env", "API_TOKEN=other-0123456789")
+    person, code = Person("always", False), "python3 -c \"exec(open('../lib/dep.py').read())\""
+    box = open_box(person)
+    results = [bash(box, command) for command in (f"# sandbox: files=../lib\n{code}",) * 2 + (code,)]
+    assert [(result.stdout, result.lane) for result in results] == [("7\n", "write"), *[("7\n", "preview")] * 2]
+    assert [[grant.kind for grant in request.grants] for request in person.asked] == [["read"]]
+    assert "PermissionError" in bash(box, "python3 -c \"open('../lib/.env')\"").stderr
+
+
 @on_each_backend
 @pytest.mark.parametrize("by", ["ports", "host rule"])
 def test_a_yes_to_curl_does_not_let_curl_overwrite_source(open_box, workspace, port, backend, by):

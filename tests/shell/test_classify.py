@@ -339,6 +339,7 @@ def test_code_that_the_text_does_not_show_is_unknown(text):
         ("pip list --outdated", ()),
         ("uv run --with a b", ()),
         ("go mod tidy", ()),
+        ("python3 -m build", ()),
         ("cargo add a", ()),
     ],
 )

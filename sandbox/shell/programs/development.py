@@ -199,6 +199,7 @@ DEVELOPMENT_ROWS = {
     "conda|mamba|micromamba env list": _LOOK,
     "conda|mamba|micromamba env create|update": _FETCH,
     "poetry|pdm|conda|mamba|micromamba show|list|info": f"{_LOOK} -o,--outdated,-l,--latest:net",
+    "pyproject-build": "net run -n,--no-isolation:offline -o,--outdir=out -C,--config-setting=text --installer=text",
     "pytest|py.test": "run -k=text -m=text -p=text -n=text -o=text -W=text --tb=text",
     "ruff|mypy|pyright|ty|flake8|pylint|black|isort|bandit|coverage|tox|nox|sphinx-build|mkdocs|alembic": "run",
     "uvicorn|gunicorn|flask|django-admin|celery|jupyter|streamlit": "run",

@@ -26,7 +26,12 @@ _FIND_VALUED = re.compile(
 )
 _BASH_ONLY = re.compile(r"""\$['"\[]|\[\[|\(\(|&>|\{[^\s}]|\b(?:function|time|select)\b|\w\+=|\w\[|\d\d>""")
 _SHELL_FLAGS = re.compile(r"[-+][celuxvfCsp]*o?|--(?:login|noprofile|norc|verbose)")
-_PYTHON_MODULES = frozenset({"pip", "uv", "pytest", "json.tool", "http.server", "pre_commit", "poetry", "twine"})
+_PYTHON_MODULES = {
+    **{name: name for name in ("pip", "uv", "pytest", "json.tool", "http.server", "poetry", "twine")},
+    "pre_commit": "pre-commit",
+    "build": "pyproject-build",
+}
+"""The modules that `python -m` is seen through to, each with the name of its row."""
 
 _SQL_QUERY = re.compile(
     r"\s*+(?:(?:select|explain|with\b(?!.*\b(?:insert|update|delete|replace)\b))\b"
@@ -254,7 +259,7 @@ def python(arguments: ParsedArguments, facts: CommandFacts) -> None:
         facts.paths += [("path", word_from(word, word.text.index("=") + 1)) for word in words if "=/" in word.text]
         return
     facts.wrapper = True
-    facts.inner = [InnerCommand((Word(modules[0].text.replace("_", "-")), *words))]
+    facts.inner = [InnerCommand((Word(_PYTHON_MODULES[modules[0].text]), *words))]
     if modules[0].text != "pytest":  # which runs the directory's code in any case
         facts.doubt("python -m prefers a module in the directory")
 
