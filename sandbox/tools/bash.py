@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer
 from pydantic.json_schema import SkipJsonSchema
@@ -32,6 +32,10 @@ class BashArguments(ToolArguments):
         False, description="Run on the real workspace, beside the jobs, and not on a preview. Needs approval."
     )
     network: bool = Field(False, description="Run directly, and with the network. Needs approval.")
+    files: list[str] = Field([], description="Hidden files, or folders outside, that it needs. Needs approval.")
+    ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(
+        [], description="Ports on the user's machine that it needs. Needs approval."
+    )
     variables: SkipJsonSchema[dict[str, str | None]] = {}  # noqa: RUF012
     """What earlier calls exported or unset. The pipeline fills it in."""
 
@@ -46,6 +50,13 @@ class BashArguments(ToolArguments):
         if exports.is_too_much(variables) or not all(exports.can_carry_over(*each) for each in variables.items()):
             raise ValueError("leave it out, and use `export` in the command")
         return variables
+
+    @field_validator("files")
+    @classmethod
+    def _refuse_odd_paths(cls, paths: list[str]) -> list[str]:
+        if not all(path and b"\0" not in os.fsencode(path) for path in paths):
+            raise ValueError("each must be a path, such as .env or ../library")
+        return paths
 
     @field_validator("command", "cwd")
     @classmethod
@@ -80,6 +91,8 @@ class Bash(Tool[BashArguments]):
             else policy_context.resolve(os.path.join(policy_context.cwd, args.cwd)),
             direct=args.direct,
             network=args.network,
+            files=tuple(args.files),
+            ports=tuple(args.ports),
             background=args.background,
             prelude=exports.prelude(args.variables),
         )
