@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from sandbox.lanes.backends.backend import Backend
 from sandbox.lanes.cache_layers import CacheLayers
 from sandbox.lanes.jobs import JobTable
 from sandbox.lanes.lane import LiveLane, WriteLog, open_lane
+from sandbox.lanes.outdated_plans import newly_protected
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import CLOSED, Scratch
 from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Note, Process
@@ -174,7 +175,7 @@ class LanePool:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
         if self.jobs.any_running():
             self._stop_jobs_under_old_plans()
-        private = bool(access.env or access.files or access.ports or access.ssh_agent)
+        private = bool(access.env or access.files or access.ports or access.ssh_agent or access.signing)
         with self._starting[kind]:
             base = self._mounts.plan(kind)
             if access is NO_ACCESS or not (private or access.network or self._mounts.plan(kind, access) != base):
@@ -253,15 +254,20 @@ class LanePool:
     def _stop_jobs(self, lane: LiveLane) -> None:
         """Stop the jobs of an outdated lane, and note why.
 
-        They go on if only a protected path was replaced, as `git config` does: their runner then refuses writes to it.
+        They go on unless their lane shows what a new one would hide. Their runner refuses writes to the protected paths
+        that are new, or that lost their mounts, as `.git/config` does in every `git config`.
         """
         new_limits = _enforced(lane.limits) != _enforced(self.policy.limits)
         with self._stopping:
             jobs, was_alive, use = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
-            if jobs and lane.check_mounts() and not new_limits and use:
+            if jobs and not new_limits and use:
                 plan = self._mounts.plan(Lane.WRITE)
-                if replace(use.base, generation=plan.generation) == plan:
-                    return
+                if (protected := newly_protected(use.base, plan)) is not None:
+                    lane.tell_of_paths([], protected)
+                    lane.check_mounts()
+                    if lane.alive and not lane.exposed:
+                        use.base = plan
+                        return
             self.jobs.stop_all(jobs)
         if jobs and was_alive and not lane.exposed:
             why = "the policy's limits changed" if new_limits else self._mounts.why(Lane.WRITE)

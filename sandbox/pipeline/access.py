@@ -27,6 +27,7 @@ from sandbox.pipeline.services import Caller, Services
 from sandbox.policy.judge_paths import read_part
 from sandbox.text import visible
 from sandbox.workspace.secrets.masking import Masking
+from sandbox.workspace.signing import Signer
 
 MAX_NOTES = 10
 _AGENT = f"{clients.FOLDER}/agent"
@@ -125,6 +126,9 @@ class RunnerWithAccess:
         try:
             if self._access.ssh_agent:
                 env |= self._open_agent()
+            if self._access.signing:
+                signer = Signer(self._workspace.repository, self._decision.verdict, process, self._caller.environ)
+                env |= signer.connect(self._lease.lane)
             if self._access.network:
                 env |= self._open_proxy()
         except OSError as error:

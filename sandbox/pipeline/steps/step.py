@@ -113,7 +113,8 @@ class Step(ABC):
                 access = replace(verdict.access, ports=outcome.host_ports or verdict.access.ports)
                 verdict = replace(verdict, lane=lane, access=access)
             cwd = intent.cwd or self.decision.call.cwd
-            notes += self._workspace.hints(verdict, intent.command, cwd, outcome.stdout + outcome.stderr)
+            output, environ = outcome.stdout + outcome.stderr, self._caller.environ
+            notes += self._workspace.mounts.explain(verdict, intent.command, cwd, output, environ, intent.prelude)
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
 
     def _result(
