@@ -39,6 +39,8 @@ class _JobRecord:
     screen: TerminalScreen | None = None
     """Only a job with a terminal has one."""
     unsent: str = ""
+    at_end: list[Callable[[], object]] | None = field(default_factory=list)
+    """None once its last process has ended."""
 
 
 class TerminalFacts(NamedTuple):
@@ -130,6 +132,14 @@ class JobTable:
                 return record.job, _join(record, output, last=True)
             return replace(record.job, running=True, exit_code=None), _join(record, output, last=False)
 
+    def when_over(self, job: str, callback: Callable[[], object]) -> None:
+        """Call back once the job's last process has ended, and before anyone is told so. That may be at once."""
+        with self._lock:
+            if (waiting := self._record(job).at_end) is not None:
+                waiting.append(callback)
+                return
+        callback()
+
     def stop(self, job: str) -> Job:
         self.stop_all([job])
         return self.get(job)
@@ -178,6 +188,10 @@ class JobTable:
         except LaneError:
             self._note(Note(f"Job {job} ended because its lane failed. Start it again if you need it."))
         finally:
+            with self._lock:
+                callbacks, record.at_end = record.at_end, None
+            for callback in callbacks or ():
+                callback()
             with self._lock:
                 record.job = replace(record.job, running=False, exit_code=exit_code)
                 del self._running[job]

@@ -160,7 +160,7 @@ class LiveLane:
         self.told_of_paths = False
         """Whether `tell_of_paths` was called. The lane then guards more than its plan says, and takes no calls."""
         self._connection, self._stream = connection, LaneStream(connection)
-        self._jobs, self._quota, self._write_log = jobs, quota, write_log
+        self._jobs, self._quota, self.write_log = jobs, quota, write_log
         self._requests: set[Exchange] = set()
         self._closing, self._closed = threading.Lock(), False
 
@@ -172,8 +172,8 @@ class LiveLane:
             self._stream.write(marshal.dumps(_BOOTSTRAP, _MARSHAL_VERSION) + marshal.dumps(bundle, _MARSHAL_VERSION))
             fields, _ = self._expect(exchange, _START_TIMEOUT)
         self.enforcers = required_field(fields, "ready", dict)
-        if self._write_log:
-            self._write_log.withdraw()
+        if self.write_log:
+            self.write_log.withdraw()
         direct = bool(self._connection.direct_address and fields.get("direct_socket"))
         self._connection.runner_started(direct)
         if direct:
@@ -242,8 +242,8 @@ class LiveLane:
                 self.hang_up()
                 self._stream.close()
                 self._connection.dispose(timeout=3 if self._stream.failure == _CLOSED else 0)
-                if self._write_log:
-                    self._write_log.end()
+                if self.write_log:
+                    self.write_log.end()
                 if self.caches:
                     self.caches.end()
 

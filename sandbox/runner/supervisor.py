@@ -77,6 +77,8 @@ class Supervisor:
         env = {**terminal.ENV, **fields["env"]} if tty else fields["env"]
         if argv or env or inputs:
             self._drop_spare(kill=True)
+        if self._monitor:
+            self._monitor.undo_logs.expect()
         child = self._start_program(argv, fields["cwd"], env, inputs) if argv else None
         self._spare_delay = _SPARE_DELAY_AFTER_PROGRAM if child else 0
         if child is None:
@@ -85,6 +87,8 @@ class Supervisor:
             child.begin(text, fields["cwd"], fields["prelude"])
         if inputs and not tty:
             child.inputs[0].finish(payload[fields["text"] :])
+        if self._monitor:
+            self._monitor.undo_logs.started(child.tag, [command.tag for command in self.commands.values()])
         self.commands[exchange] = RunningCommand(self, exchange, child, fields)
         self.loop.cancel(self.start_spare)
         self.loop.call_later(_CALL_TICK, self._measure)
