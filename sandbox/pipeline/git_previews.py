@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from sandbox.fs.paths import within
@@ -29,6 +30,7 @@ _LEAVE_OBJECTS = (
     "stash",
 )
 """The subcommands that store objects only for a ref or the index. If neither changed in the end, nothing needs them."""
+_VIEW_ERRORS = re.compile(r"(?m)^fatal: (hardlink different from source|.*: Invalid cross-device link$)")
 _REPLACE_BY_COPY = """
 copy=$1; shift
 for folder; do
@@ -58,6 +60,11 @@ def make_folders_renamable(view: ViewLease, decision: Decision) -> None:
         copy = f"{context.workspace}/.sandbox-{os.urandom(8).hex()}"
         command = ("sh", "-c", _REPLACE_BY_COPY, "sh", copy, *folders)
         view.run(Process(command, context.workspace, decision.policy.limits.timeout, spill=False))
+
+
+def failed_for_the_view(decision: Decision, output: str) -> bool:
+    """Whether git failed at what no view can do: a local clone, or moving a folder that is named only at run time."""
+    return bool(_VIEW_ERRORS.search(output)) and any(command.git_state for command, _ in _git_commands(decision))
 
 
 def left_only_objects(decision: Decision, changes: Sequence[Change]) -> bool:

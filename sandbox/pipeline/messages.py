@@ -18,6 +18,7 @@ NEVER_ASKS = "It needs approval, and this policy never asks."
 NOT_ANSWERED = "It needs approval, and got no answer."
 NOT_WHAT_WAS_APPROVED = "Not run: the call would no longer do exactly what was approved. Make it again."
 NO_PART = "The user approved only some of them, and those cannot be applied without the others."
+GIT_NEEDS_THE_WORKSPACE = "git could not do this in a preview, so it would run on the real workspace"
 MASKED = Note("[masked: NAME] stands for a secret. Files and commands have the real value, so never write the mask.")
 RAN_AGAIN = Note("Another call changed the same files first, so the command was run again on top of that.")
 RAN_DIRECTLY = Note("The user dropped the preview, and had the command run again on the real workspace.")

@@ -9,6 +9,7 @@ from typing import Any
 from sandbox.approval import Request
 from sandbox.errors import ChangeError, ToolError
 from sandbox.model import (
+    Action,
     Ending,
     Lane,
     Note,
@@ -18,7 +19,7 @@ from sandbox.model import (
 )
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import decide_again, judge_preview
-from sandbox.pipeline.git_previews import left_only_objects, make_folders_renamable
+from sandbox.pipeline.git_previews import failed_for_the_view, left_only_objects, make_folders_renamable
 from sandbox.pipeline.services import Caller
 from sandbox.pipeline.steps.run import Run
 from sandbox.pipeline.steps.step import Step
@@ -54,6 +55,13 @@ class Apply(Step):
         except NoView:
             return self.directly()
         outcome = preview.outcome
+        if failed_for_the_view(self.decision, outcome.stdout + outcome.stderr):
+            if preview.held:
+                self._workspace.drop(preview.held)
+            step = self.directly()
+            if step.verdict.action is Action.ASK:
+                step.verdict = replace(step.verdict, reason=messages.GIT_NEEDS_THE_WORKSPACE)
+            return step
         if preview.held and left_only_objects(self.decision, preview.held.changes):
             preview.held.drop()
             self._workspace.keep_tmp(preview.held.id)
