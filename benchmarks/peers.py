@@ -98,7 +98,18 @@ class Docker:
         self._image = self._client.images.list("agent-tool-sandbox-host")[0].id
 
     def cold_run(self, command):
-        return process("docker", "run", "--rm", "--network=none", "-v/usr:/usr:ro", self._image, "bash", "-c", command)
+        return process(
+            "docker",
+            "run",
+            "--rm",
+            "--pull=never",
+            "--network=none",
+            "-v/usr:/usr:ro",
+            self._image,
+            "bash",
+            "-c",
+            command,
+        )
 
     def exec_run(self):
         container = self._container()

@@ -243,13 +243,18 @@ def base64_text(data: bytes) -> str:
 
 
 def _plain(value: object) -> object:
-    if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if names := _field_names(value.__class__):
+        return {name: getattr(value, name) for name in names}
     if isinstance(value, BaseModel | Mapping):
         return dict(value)
     if isinstance(value, bytes):
         return base64_text(value)
     raise TypeError(f"{type(value).__name__} is not a JSON value")
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()
 
 
 _ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"))

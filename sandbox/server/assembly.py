@@ -16,6 +16,8 @@ from sandbox.server.operations import OpenQuestions
 from sandbox.server.sandboxes import HostedSandboxes
 from sandbox.server.tokens import TokenStore
 
+ROUTERS = (call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router, *review.routers)
+
 
 def service_app(sandboxes: HostedSandboxes, limits: RequestLimits) -> FastAPI:
     log = RequestLog(sandboxes.root / "requests.sqlite")
@@ -26,9 +28,8 @@ def service_app(sandboxes: HostedSandboxes, limits: RequestLimits) -> FastAPI:
             async with app.state.mcp.run():
                 yield
 
-    routers = [call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router, *review.routers]
     middleware = [Middleware(IdempotencyMiddleware, log=log)]
-    app = create_app(sandboxes, TokenStore().authenticate, routers, limits, lifespan, middleware)
+    app = create_app(sandboxes, TokenStore().authenticate, ROUTERS, limits, lifespan, middleware)
     app.state.request_log, app.state.questions = log, OpenQuestions()
     app.state.mcp, app.state.metrics = mcp_endpoint.session_manager(limits.body), metrics.Metrics(sandboxes)
     app.add_middleware(metrics.MetricsMiddleware, metrics=app.state.metrics)

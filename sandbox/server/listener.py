@@ -13,11 +13,14 @@ from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sandbox.errors import SetupError
 from sandbox.lanes.network.addresses import Target
 from sandbox.lanes.network.reserved_ports import reserved
+from sandbox.text import size
 
+MAX_HEADERS = 64 << 10
 _KEEP_ALIVE = 75
 """Seconds for which an unused connection stays open. A proxy's own time is mostly 60, and must be the shorter."""
 _SHUTDOWN_GRACE = 2
@@ -31,6 +34,26 @@ class Tls:
     certificate: str | None = None
     key: str | None = None
     proxy_url: str | None = None
+
+
+class _BoundedHeaders(HttpToolsProtocol):
+    """The parser would keep headers of any size, before any token has been seen. h11 does not, but is slower."""
+
+    _unparsed = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > MAX_HEADERS and not self.transport.is_closing():
+            self.send_400_response(f"A request's headers can have at most {size(MAX_HEADERS)}.")
+
+    def on_headers_complete(self) -> None:
+        self._unparsed = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
 
 
 class HttpListener:
@@ -77,6 +100,7 @@ class HttpListener:
             ssl_certfile=self._tls.certificate,
             ssl_keyfile=self._tls.key,
             loop="asyncio",
+            http=_BoundedHeaders,
             ws="none",
             lifespan="on",
             log_level="warning",

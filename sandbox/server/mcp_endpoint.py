@@ -93,12 +93,12 @@ class _HttpHandlers:
 async def _run(context: Context, name: str, arguments: dict[str, Any], call_task: CallTask) -> Result:
     assert context.request is not None
     scope, client = context.request.scope, context.session.client_params
-    operation = Operation(scope, None)
+    sandbox: Hosted = scope["hosted"]
+    operation = Operation(scope, sandbox, None)
     options = operation.options(CallOptions(via="mcp"))
     options["on_output"] = call_task.on_output
     if client:
         options["agent"] = client.client_info.name
-    sandbox: Hosted = scope["hosted"]
 
     def work() -> Result:
         with sandbox.using(operation.cancel) as box:

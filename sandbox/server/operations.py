@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -21,6 +22,7 @@ from sandbox.api import Options
 from sandbox.approval import Answer, Approver, Choice, Pending, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, ToolError
+from sandbox.fs.paths import covered
 from sandbox.model import PHRASES
 from sandbox.remote.wire import STREAM, CallOptions, StreamedQuestion, dumps, shown
 from sandbox.server.app import as_problem
@@ -84,16 +86,19 @@ class Operation(Approver):
 
     channel = CHANNEL
 
-    def __init__(self, scope: Scope, send: Send | None) -> None:
+    def __init__(self, scope: Scope, hosted: Hosted, send: Send | None) -> None:
         """`send` is given if the response is a stream."""
         self.principal: Principal = scope["principal"]
         self.cancel: Cancel = scope.get("cancel") or Cancel()
         self.client_gone = Cancel()
         self._questions: OpenQuestions = scope["app"].state.questions
+        self._workspace = hosted.info.workspace
         self._send, self._loop = send, asyncio.get_running_loop()
 
     def options(self, asked: CallOptions) -> Options:
-        name = self.principal.name
+        name, start = self.principal.name, os.path.normpath(os.path.join(self._workspace, asked.cwd or ""))
+        if not covered(start, (self._workspace, "/tmp")):
+            raise Problem(422, "`cwd` must be a folder in the workspace, or in the sandbox's /tmp.")
         options: Options = {
             "approver": self if asked.questions and self._send else LeavePending(),
             "cwd": asked.cwd,
@@ -145,7 +150,7 @@ class OperationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         accepted = next((value for name, value in scope["headers"] if name == b"accept"), b"")
         streamed = self._streams and STREAM.encode() in accepted
-        operation = Operation(scope, send if streamed else None)
+        operation = Operation(scope, self._hosted, send if streamed else None)
         if streamed:
             headers = [(b"content-type", STREAM.encode()), (b"x-accel-buffering", b"no")]
             await send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -116,6 +116,3 @@ def _read(path: str) -> StoredToken | None:
         return None
     except (ValueError, KeyError, TypeError):
         raise SandboxError(f"{path} is damaged. Delete it, and create that token again.") from None
-
-
-Role = TokenRole

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping
+import re
+from collections.abc import Mapping
 
 from sandbox.errors import ToolError
 from sandbox.fs import nofollow
@@ -11,6 +12,18 @@ from sandbox.fs.paths import parents
 from sandbox.places import workspace_state_dir
 
 MAX_PATH, MAX_NAME, MAX_DEPTH = 2048, 255, 64
+
+# A sandbox takes a repository that it finds for the user's own, and mounts the folders that it names. So only those of
+# git's files are taken that name no path and no program.
+_IN_GIT = re.compile(r"(?:^|/)\.git(?:/(.*))?\Z", re.IGNORECASE | re.DOTALL)
+_GIT_DATA = re.compile(
+    r"([A-Z]+_)?HEAD|COMMIT_EDITMSG|index|packed-refs|shallow|description|info/(exclude|refs)|hooks/[\w-]+\.sample"
+    r"|(refs|logs)(/[^./][^/]*)+|objects/([0-9a-f]{2}|pack)/\w[\w.-]*|objects/info/(packs|commit-graph)"
+)
+_PLAIN_CONFIG = re.compile(
+    rb"""\s*(\[(core|user|remote|branch|extensions)( "[\w./-]*")?\]|(repositoryformatversion|filemode|bare|symlinks"""
+    rb"|logallrefupdates|ignorecase|precomposeunicode|objectformat|name|email|url|fetch|tagOpt|remote|merge) = [^\\]*)?"
+)
 
 
 def check_first_files(files: Mapping[str, bytes]) -> None:
@@ -20,7 +33,7 @@ def check_first_files(files: Mapping[str, bytes]) -> None:
             raise ToolError(f"A sandbox cannot start with the file {path[:200]!r}: {why}.")
 
 
-def _fault(path: str, files: Container[str]) -> str | None:
+def _fault(path: str, files: Mapping[str, bytes]) -> str | None:
     try:
         names = os.fsencode(path).split(b"/")
     except UnicodeError:
@@ -29,12 +42,20 @@ def _fault(path: str, files: Container[str]) -> str | None:
         return "give a relative path such as src/main.py, with no `.` or `..` in it"
     if len(names) > MAX_DEPTH or max(map(len, names)) > MAX_NAME or sum(map(len, names)) > MAX_PATH:
         return f"a path has at most {MAX_DEPTH} names, each of {MAX_NAME} bytes, and {MAX_PATH:,} bytes in all"
-    if b".git" in map(bytes.lower, names):
-        # The sandbox takes a repository that it finds as the user's own, and mounts the folders that it names.
-        return "git's own files can name any path of this machine. Send a `git bundle`, and clone that in the sandbox"
+    if (inside := _IN_GIT.search(path)) and not _is_git_data(inside[1] or "", files[path]):
+        return (
+            "it could make git read or run any path of this machine. Of a .git folder, send HEAD, the index, refs and "
+            "objects, and a config with no more than `git clone` writes"
+        )
     if any(folder[1:] in files for folder in parents("/" + path)):
         return "a folder above it is also given as a file"
     return None
+
+
+def _is_git_data(name: str, content: bytes) -> bool:
+    if name == "config":
+        return all(map(_PLAIN_CONFIG.fullmatch, content.splitlines()))
+    return bool(_GIT_DATA.fullmatch(name))
 
 
 def write_first_files(workspace: str, files: Mapping[str, bytes]) -> None:
@@ -49,6 +70,9 @@ def write_first_files(workspace: str, files: Mapping[str, bytes]) -> None:
             descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=above)
         with open(descriptor, "wb") as file:
             file.write(content)
+        if f"/{path}".endswith("/.git/HEAD"):  # git needs these two even when they are empty.
+            for needed in ("objects", "refs"):
+                os.makedirs(f"{folder}/{needed}", exist_ok=True)
 
 
 def remove_workspace(workspace: str, keep: str | None = None) -> None:

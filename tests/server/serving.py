@@ -41,11 +41,13 @@ class Served:
         return self._log.read_text()
 
     def kill(self):
-        with self.process, self._http:
+        self._http.close()
+        with self.process:
             self.process.kill()
 
     def stop(self):
-        with self.process, self._http:
+        self._http.close()
+        with self.process:
             self.process.terminate()
         return self.process.returncode
 
