@@ -242,7 +242,7 @@ def base64_text(data: bytes) -> str:
     return b64encode(data).decode()
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> object:
     if names := _field_names(value.__class__):
         return {name: getattr(value, name) for name in names}
     if isinstance(value, BaseModel | Mapping):

@@ -276,7 +276,7 @@ class HostedSandboxes(Workspaces):
         swept = 0.0
         while not self._closed:
             self._wake.clear()
-            with _logging_faults():
+            with suppress(SandboxError, OSError):  # Whoever creates the next sandbox is told.
                 self._add_spares()
             if time.monotonic() - swept >= _SWEEP_EVERY:
                 swept = time.monotonic()

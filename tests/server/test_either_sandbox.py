@@ -18,10 +18,10 @@ class Blocking:
     """An async sandbox, for a test that is written without `await`."""
 
     def __init__(self, box):
-        self._box = box
+        self.awaited = box
 
     def __getattr__(self, name):
-        found = getattr(self._box, name)
+        found = getattr(self.awaited, name)
         return (
             (lambda *args, **more: asyncio.run(found(*args, **more))) if inspect.iscoroutinefunction(found) else found
         )
@@ -170,6 +170,35 @@ def test_history_diff_rewind_and_undo(make):
     assert (folder / "a.txt").read_text() == "two\n"
     with pytest.raises(SandboxError):
         box.diff("never")
+
+
+@pytest.mark.parametrize("make", ["local", "remote"], indirect=True)
+def test_following_a_job_gives_its_bytes_and_its_exit_code(make):
+    box, written = make(policy="evaluation")[0], []
+    started = bash(box, r"until [ -e go ]; do sleep 0.02; done; printf 'a\xff'; exit 4", background=True)
+    bash(box, "touch go")
+    assert (box.follow(started.job, written.append, Cancel()), b"".join(written)) == (4, b"a\xff")
+
+
+@pytest.mark.parametrize("make", ["local-async", "remote-async"], indirect=True)
+def test_an_async_approver_runs_on_the_callers_loop_and_cancelling_the_task_stops_the_command(make):
+    marker, threads = sleep_marker(), []
+
+    async def approve(request):
+        threads.append(threading.get_ident())
+        return True
+
+    async def main():
+        call = asyncio.create_task(box.call("bash", {"command": f"sleep {marker}", "direct": True, "timeout": 170}))
+        await asyncio.to_thread(until, lambda: sleepers(marker))
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+
+    box = make(approve)[0].awaited
+    asyncio.run(main())
+    until(lambda: not sleepers(marker))
+    assert threads == [threading.get_ident()]
 
 
 def test_closing_ends_jobs_and_keeps_files(make):

@@ -1,5 +1,7 @@
-"""The OpenAPI description is true, and no request made from it gets a server error."""
+"""The OpenAPI description and the manual are true, and no request made from the description gets a server error."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,8 @@ import pytest
 
 from tests.server.serving import Served
 from tests.support import bash, write
+
+ROOT = Path(__file__).parent.parent.parent
 
 
 def test_real_responses_fit_the_description(served, create):
@@ -28,6 +32,14 @@ def test_real_responses_fit_the_description(served, create):
         answer = served.http(method, path.format(id=box.id), json=body).json()
         jsonschema.validate(answer, schema | {"components": described["components"]})
         assert answer and operation["security"] == [{"token": []}]
+
+
+def test_the_manuals_example_runs(served, create):
+    (code,) = re.findall(r"^```py\n(.*?)^```$", (ROOT / "docs/server.md").read_text(), re.MULTILINE | re.DOTALL)
+    env = {"SANDBOX_URL": served.url, "AGENT": served.tokens["agent"], "APPROVER": served.tokens["approver"]}
+    without_extra = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'mcp']))\n"
+    done = subprocess.run([sys.executable, "-c", without_extra + code], env=os.environ | env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 @pytest.mark.slow
