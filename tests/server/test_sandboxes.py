@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from sandbox import RemoteError
 from sandbox.errors import SetupError
+from sandbox.remote.wire import NewSandbox
 from sandbox.server.sandboxes import HostedSandboxes, HostingSettings
 from tests.server.serving import InThread, Served
 from tests.support import Person, bash, git, on_host, sleep_marker, sleepers, until, write
@@ -178,6 +180,14 @@ def test_a_root_is_refused_inside_a_repository_or_in_use(tmp_path, served):
         HostedSandboxes(HostingSettings(tmp_path / "data"))
     with pytest.raises(SetupError, match="Another server"):
         HostedSandboxes(HostingSettings(served.root))
+
+
+def test_an_offered_image_becomes_the_policys_and_takes_docker(tmp_path):
+    with closing(HostedSandboxes(HostingSettings(tmp_path / "root", images=("sandbox-test:none",)))) as sandboxes:
+        with sandboxes.opened(sandboxes.create("agent", NewSandbox(image="sandbox-test:none")).served) as box:
+            assert (box.policy.image, box.backend) == ("sandbox-test:none", "docker")
+        with sandboxes.opened(sandboxes.create("agent", NewSandbox()).served) as box:
+            assert (box.policy.image, box.backend) == (None, "bubblewrap")
 
 
 @pytest.mark.slow
