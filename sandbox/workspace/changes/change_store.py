@@ -56,7 +56,7 @@ from sandbox.workspace.changes.history import (
     journal_path,
     still_standing,
 )
-from sandbox.workspace.changes.index_refresh import with_refreshed_indexes
+from sandbox.workspace.changes.index_refresh import refresh_applied_indexes, with_refreshed_indexes
 from sandbox.workspace.changes.reversal import Reversal, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
@@ -191,6 +191,8 @@ class ChangeStore:
             except ChangeError:
                 nofollow.remove(folder)
                 raise
+            if not undo:
+                refresh_applied_indexes(entries, self._workspace)
         if too_large:
             notes.append(
                 Note(f"The change to {named(too_large)} cannot be undone: it is over the policy's `undo.size`.")
