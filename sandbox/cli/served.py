@@ -66,6 +66,7 @@ def pooled_sandbox(args: Namespace, client: Client, pool: SandboxPool) -> Iterat
         own: Options = {
             "approver": yes if args.yes else defer if args.defer else _TerminalOrWatch(client),
             "cwd": client.cwd if within(client.cwd, workspace) else workspace,
+            "shell": args.run_id or client.environ.get("SANDBOX_RUN", ""),
             "exact_output": True,
             "cancel": client.cancel,
             "environ": client.environ,

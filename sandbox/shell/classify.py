@@ -185,6 +185,7 @@ def _apply_traits(traits: dict[str, str], facts: CommandFacts) -> None:
     facts.git_state = "git" in traits or "config" in traits or "hooks" in traits
     facts.writes_unnamed = "write" in traits
     facts.local = "job" in traits or "peek" in traits
+    facts.client = "client" in traits
     facts.configured |= "configured" in traits
     if facts.git_state:
         facts.needs = [f".git/{name}" for name in ("config", "hooks") if name in traits]
@@ -225,6 +226,7 @@ def _apply_values(values: list[tuple[str, Word]], network_user: str | None, fact
     if network_user:
         loopback = [host is not None and is_loopback(host) for host in reached]
         facts.connects = True
+        facts.client |= any(loopback) and not facts.local
         facts.local |= any(loopback)
         facts.network = not (loopback and all(loopback))
         what = "uses the network" if facts.network else "talks to a local service"

@@ -79,6 +79,7 @@ def make_redirect(descriptor: str, operator: str, target: Word, facts: CommandFa
     if socket := _SOCKET.match(target.likely):
         is_local = is_loopback(socket[1])
         facts.worsen(Effect.MUTATING, f"{target.text} is a network connection")
+        facts.client |= is_local and not facts.local
         facts.local |= is_local
         facts.network |= not is_local
         if target.known and not is_local:
@@ -195,6 +196,7 @@ def make_command(
         network=facts.network,
         hosts=tuple(dict.fromkeys(facts.hosts)),
         connects=facts.connects,
+        client=facts.client,
         writes_unnamed=facts.writes_unnamed,
         git_state=facts.git_state,
         local=facts.local,

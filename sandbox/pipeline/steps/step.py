@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Protocol, cast
 
 from sandbox.approval import Request
 from sandbox.errors import ToolError
+from sandbox.fs.paths import within
+from sandbox.lanes.lane import LiveLane
 from sandbox.model import (
     Change,
     Effect,
@@ -20,9 +24,20 @@ from sandbox.model import (
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import Decision
 from sandbox.pipeline.services import Caller, Services
+from sandbox.pipeline.shell_memory import without_secrets
+from sandbox.shell import analyse
+from sandbox.shell.exports import Variables
 from sandbox.tools.base import Outcome, Tool, ToolContext
 from sandbox.workspace.door import Preview
 from sandbox.workspace.secrets.masking import Masking
+from sandbox.workspace.watched_files import about_to_replace
+
+
+class _InLane(Protocol):
+    """Every runner that a command is given."""
+
+    @property
+    def lane(self) -> LiveLane: ...
 
 
 class Step(ABC):
@@ -70,6 +85,9 @@ class Step(ABC):
     def _tool_context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> ToolContext:
         """`own` is masked in this call's output, beside the secrets that are masked in every call's."""
         decision, caller, secrets = self.decision, self._caller, self._workspace.secrets
+        if decision.intent.edits and lane is Lane.WRITE:
+            top = self._workspace.path
+            about_to_replace(top, (path[len(top) + 1 :] for path in decision.intent.edits if within(path, top)))
         if (command := decision.intent.command) is not None:
             may_run_git = "git" in command or decision.verdict.effect is not Effect.READ_ONLY
             runner = secrets.runner(runner, may_run_git, own)
@@ -87,17 +105,39 @@ class Step(ABC):
             caller.cancel,
             caller.loop,
             caller.exact_output,
+            self._workspace.lanes.jobs.type,
         )
 
     def _run_tool(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:
         tool = self.decision.tool
         assert isinstance(tool, Tool)
         try:
-            outcome = tool.run(self.decision.args, self._tool_context(runner, lane, own))
+            with self._reaching_jobs(runner, lane):
+                outcome = tool.run(self.decision.args, self._tool_context(runner, lane, own))
             self._workspace.secrets.refuse_bytes(outcome.data)
         except ToolError as error:
             return messages.outcome_of(error, self._caller.phrases)
+        if self.decision.intent.command is not None and "variables" in outcome.data:
+            access, mask = self.decision.verdict.access, self._workspace.secrets.text
+            kept, notes = without_secrets(self._variables, outcome.data["variables"], access, mask)
+            notes = () if self._caller.shell is None else notes
+            return replace(outcome, data={**outcome.data, "variables": kept}, notes=outcome.notes + notes)
         return outcome
+
+    def _reaching_jobs(self, runner: Runner, lane: Lane) -> AbstractContextManager[None]:
+        """Let a command in a read lane or a view reach the jobs' ports. A plain reader is spared the cost."""
+        intent, context, ports = self.decision.intent, self.decision.context, self._workspace.ports
+        if intent.command is None or lane is Lane.WRITE or not ports.busy:
+            return nullcontext()
+        script = analyse(intent.command, intent.cwd or context.cwd, context.home, context.workspace)
+        if lane is Lane.READ and script.effect is Effect.READ_ONLY and not any(c.local for c in script.commands):
+            return nullcontext()
+        return ports.joined(cast("_InLane", runner).lane, approved=False)
+
+    @property
+    def _variables(self) -> Variables:
+        """Those that the command starts with."""
+        return getattr(self.decision.args, "variables", {})
 
     def _run_on_a_view(self) -> Preview[Outcome]:
         """Raises `NoView` if nothing could run."""
@@ -115,14 +155,21 @@ class Step(ABC):
             cwd = intent.cwd or self.decision.call.cwd
             output, environ = outcome.stdout + outcome.stderr, self._caller.environ
             notes += self._workspace.mounts.explain(verdict, intent.command, cwd, output, environ, intent.prelude)
+            if lane is not Lane.WRITE and verdict.effect is not Effect.READ_ONLY:
+                notes += self._workspace.ports.why_unreached(f"{intent.command}\n{output}")
+        if outcome.job or outcome.ending:
+            notes += self._workspace.ports.announce()
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
 
     def _result(
         self, outcome: Outcome, lane: Lane, *notes: Note, status: Status | None = None, applied: bool = False
     ) -> Result:
-        """The outcome as a result. The working directory moves unless the call was refused."""
+        """The outcome as a result. The shell's directory and variables carry over unless the call was refused."""
         status = status or outcome.status
-        if outcome.cwd and self._caller.cwd is None and status not in (Status.DENIED, Status.PENDING):
+        stands, shell = status not in (Status.DENIED, Status.PENDING), self._caller.shell
+        if stands and shell is not None and outcome.ending and "variables" in outcome.data:
+            notes += self._services.shells.update(shell, self._variables, outcome.data["variables"])
+        if stands and outcome.cwd and self._caller.cwd is None:
             unmoved = outcome.cwd == self.decision.call.cwd
             self._services.cwd = outcome.cwd if unmoved else self._workspace.resolve(outcome.cwd)
         worded = messages.worded(outcome.notes + notes, self._caller.phrases)
