@@ -98,11 +98,16 @@ def find_areas(
 
 
 def allowed_dependencies(repository: Repository, policy: Policy, home: str) -> list[str]:
-    """The project's dependencies outside the workspace, and theirs, that the policy lets every call read."""
+    """The project's dependencies outside the workspace, and theirs, that the policy lets every call read.
+
+    A folder that a person has given from the prompt counts as one.
+    """
     book, context = policy.book, replace(policy_context(repository), host_tmp=True)
     if not book.allowed_reads.matchers and book.defaults["outside"] is not Action.ALLOW:
         return []
-    projects, found = [repository.workspace], []
+    given = filter(os.path.isdir, book.given_paths)
+    found = [path for path in given if read_part(book, path, context).action is Action.ALLOW]
+    projects = [repository.workspace]
     for project in projects:
         for path, spelled, _ in outside_dependencies(project, home):
             if not in_toolchain(path) and read_part(book, path, context).action is Action.ALLOW:
