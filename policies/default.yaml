@@ -51,7 +51,7 @@ deny:
   - read: .env
     # A virtualenv is sometimes called .env.
     except: ["**/.env/bin/", "**/.env/lib*", "**/.env/include/", "**/.env/share/", "**/.env/pyvenv.cfg"]
-    reason: &secret It may hold secrets. Work without it, or ask the user for a rule that gives it to the one command that needs it.
+    reason: &secret It may hold secrets. Work without it, or ask for it in the first line of the one command that needs it, `# sandbox:` and then `files=PATH`.
   - read: .env[._-]*
     except: ["**/.env*/bin/", "**/.env*/lib*", "**/.env*/pyvenv.cfg", "*[._-]example", "*[._-]sample", "*[._-]template", "*.tmpl", "*.tpl", "*.dist", "*.defaults", "*.schema", "*.d.ts", ".env.example.*", ".env.sample.*"]
     reason: *secret
