@@ -92,7 +92,7 @@ def use_existing(path: str, context: ToolContext, verb: str, use: Callable[[str]
             if context.policy_context.in_scratch(path):
                 advice += " The sandbox has its own /tmp, and cannot see the host's."
             elif path.startswith("/sandbox/"):
-                advice = "Each lane has its own $HOME and $TMPDIR. Have the command write to /tmp, which all share."
+                advice = "Each lane has its own $HOME. Have the command write to /tmp, which all share."
             if context.cwd != context.workspace:
                 advice += f" The working directory is {printable(context.cwd)}."
             raise file_error(verb, display_path(path, context.cwd), missing, advice) from None
