@@ -117,6 +117,7 @@ class _Box:
             source.include(rules)
         self._services = Services(source, backend, tools)
         self._services.workspace.repository.note_entered_by(os.fspath(workspace), environ)
+        self._services.workspace.on_late_changes = self._services.audit.changed
         self._warming: list[Thread] = []
         self._close = weakref.finalize(self, _close, self._services, self._warming)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
@@ -219,10 +220,11 @@ class _Box:
 
     def _history(self) -> list[HistoryEntry]:
         workspace = self._open_history()
+        workspace.store.take_logs()
         return workspace.secrets.masked(timeline.entries(workspace.store.history))
 
     def _open_history(self) -> Workspace:
-        """The workspace, with all that has been written so far on record, and the secrets in it known."""
+        """The workspace, under the policy in force, with the secrets in it known."""
         workspace = self._services.workspace
         self._services.policy()
         workspace.recover()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sandbox.audit import database
 from sandbox.errors import AuditError, SandboxError
@@ -57,13 +58,19 @@ class HistoryEntry:
         return visible(f"{text}  [{shortened(changed, 120)}]" if changed else text.rstrip(), one_line=True)
 
 
+class RecordedCall(NamedTuple):
+    tool: str = ""
+    summary: str = ""
+    run: str = ""
+
+
 def entries(history: ChangeHistory) -> list[HistoryEntry]:
     """Oldest first. A call that ran with no copies kept is listed with no changes."""
-    records = sorted([*history.done(), *(past for past in history.ran_directly() if past.changed)])
-    standing, calls = set(still_standing(records)), _calls(history.workspace, {past.id for past in records})
+    records = sorted(past for past in (*history.done(), *history.ran_directly()) if past.changed)
+    standing, calls = set(still_standing(records)), calls_on_record(history.workspace, {past.id for past in records})
     found = [HistoryEntry(c.id, CHECKPOINT, c.time, "", c.name or "", c.run) for c in history.checkpoints()]
     for past in records:
-        tool, summary, run = calls.get(past.id, ("", "", ""))
+        tool, summary, run = calls.get(past.id, RecordedCall())
         record = None
         if past.state != DIRECT and (record := history.load(past)) is None:
             continue  # It has just been pruned.
@@ -83,12 +90,12 @@ def checkpoint(workspace: Workspace, name: str | None, run: str) -> Checkpoint:
     return workspace.store.checkpoint(name or None, run)
 
 
-def _calls(workspace: str, ids: Collection[str]) -> dict[str, tuple[str, str, str]]:
-    """The tool, the command or path, and the run of each call that the audit log still has."""
+def calls_on_record(workspace: str, ids: Collection[str]) -> dict[str, RecordedCall]:
+    """Those of some calls that the audit log still has."""
     found = {}
     with suppress(AuditError), database.LogFile(database.log_path(workspace)) as log, log.reading():
         for (body,) in log.db.execute(_CALLS, [json.dumps(list(ids))]):
             call = database.decode(body)
             subject = call["args"].get("command") or call["path"] or next(database.strings(call["args"]), "")
-            found[call["id"]] = call["tool"], shortened(str(subject), MAX_NAME), call["run"]
+            found[call["id"]] = RecordedCall(call["tool"], shortened(str(subject), MAX_NAME), call["run"])
     return found

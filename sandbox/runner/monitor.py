@@ -227,7 +227,8 @@ def _changed_by(call: HeldCall, log: CallLog) -> list[str]:
             return []
         # What is in a folder moves with it, and the two sides may be exchanged.
         inside = [found.path[len(side) :] for side in sides if not os.path.islink(side) for found in walk(side)]
-        log.forget_names()
+        for name in ("", *inside):
+            log.note_new_name(sides[0] + name, entry + name)
         return [side + name for side in sides for name in ("", *inside)]
     if call.kind == RETIME:  # A new time alone is not worth a copy.
         return list(filter(log.knows, {entry, followed(entry)}))
@@ -235,7 +236,7 @@ def _changed_by(call: HeldCall, log: CallLog) -> list[str]:
     if not log.covers(path):
         return []
     if call.kind == LINK:
-        log.forget_names()
+        log.note_new_name(call.entry(0) or "", path)
     if not os.path.lexists(path):
         return (
             [] if call.kind in (REMOVE, ALTER) or (call.kind == OPEN and not call.open_flags & os.O_CREAT) else [path]

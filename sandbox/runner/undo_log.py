@@ -138,7 +138,8 @@ class CallLog:
         self._closed: dict[str, Status | None] = {}
         self._events: list[list[Any]] = []
         self._real_folders: dict[str, bool] = {}
-        self._names_by_inode: dict[int, list[str]] | None = None
+        self._names_by_inode: dict[int, set[str]] = {}
+        self._walked = False
         self._locked(lambda: True)
 
     def close(self) -> None:
@@ -172,19 +173,25 @@ class CallLog:
 
         self._locked(close)
 
-    def forget_names(self) -> None:
-        self._names_by_inode = None
+    def note_new_name(self, path: str, new: str) -> None:
+        """A file is about to be linked or renamed."""
+        try:
+            self._names_by_inode.setdefault(os.lstat(path).st_ino, set()).update((path, new))
+        except OSError:
+            return
 
     def other_names(self, path: str) -> list[str]:
-        """The hard links of a file, which all change when it is written. Finding them takes a walk, but is rare."""
+        """The hard links of a file, which all change when it is written. Finding them may take one walk."""
         found = os.lstat(path)
-        if found.st_nlink < 2 or not stat.S_ISREG(found.st_mode) or path in self.open_paths:
+        if found.st_nlink < 2 or not stat.S_ISREG(found.st_mode):
             return []
-        if self._names_by_inode is None:
-            self._names_by_inode = {}
-            for entry in (entry for root in self._roots for entry in walk(root[:-1])):
-                self._names_by_inode.setdefault(entry.inode(), []).append(entry.path)
-        return self._names_by_inode.get(found.st_ino, [])
+        names = [name for name in self._names_by_inode.get(found.st_ino, ()) if _is_name_of(found, name)]
+        if len(names) >= found.st_nlink or self._walked:
+            return list(filter(self.covers, names))
+        self._walked = True
+        for entry in (entry for root in self._roots for entry in walk(root[:-1])):
+            self._names_by_inode.setdefault(entry.inode(), set()).add(entry.path)
+        return self.other_names(path)
 
     def _locked(self, work: Callable[[], bool]) -> bool:
         """Do something with the host kept out, and write its events. A log that has ended refuses nothing."""
@@ -303,6 +310,13 @@ def walk(top: str) -> Iterator[os.DirEntry[str]]:
             continue
         pending += (entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
         yield from entries
+
+
+def _is_name_of(file: os.stat_result, path: str) -> bool:
+    try:
+        return os.path.samestat(file, os.lstat(path))
+    except OSError:
+        return False
 
 
 def _open_to_read(path: str, mode: int) -> int:

@@ -7,6 +7,7 @@ the known secrets, and the locks. It decides nothing. The pipeline says what may
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,12 +22,13 @@ from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.network.port_offers import PortOffers
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.lanes.scratch import CLOSED, Scratch
-from sandbox.model import NO_ACCESS, Access, Lane, Note, Remedy, Runner, Verdict
+from sandbox.model import NO_ACCESS, Access, Change, Lane, Note, Remedy, Runner, Verdict
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
 from sandbox.workspace.external_access import AccessResolver, ExternalAccess, HostFolder
 from sandbox.workspace.locks import ReadWriteLock, WritersLock
+from sandbox.workspace.logged_calls import LoggedCalls
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.policy_context import policy_context
@@ -64,6 +66,7 @@ class Workspace:
         """`path` is resolved. Raises `SetupError` for an unknown backend."""
         self._journal, self._writers = str(journal_path(path)), WritersLock(path)
         self.path, self.policy = path, policy
+        self.opened = time.time()
         self.repository = Repository(path)
         self._context = policy_context(self.repository, mounted=lambda path: self.mounts.shows(path))
         self.resolve = self._context.resolve
@@ -75,6 +78,9 @@ class Workspace:
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note, PortOffers(path))
         self._watched_files = WatchedFiles(path, self.lanes.jobs)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
+        self.logged_calls = LoggedCalls(lambda: self.store, self.add_note)
+        self.on_late_changes: Callable[[str, tuple[Change, ...]], object] = lambda call_id, changes: None
+        """Told of what a call changed after its result: as a job, or before its process was killed."""
         self.lock = ReadWriteLock()
         """Every call but a preview holds it while it runs. Whatever writes takes it through `writing`."""
         self._mutex = RLock()
@@ -107,6 +113,7 @@ class Workspace:
         self.views.close()
         self.ports.close()
         self.lanes.close()
+        self.logged_calls.close()
         if self._mounts:  # Only now, so that its last look sees all that the lanes did.
             self._mounts.close()
         self._scratch.close()
@@ -182,8 +189,14 @@ class Workspace:
     def store(self) -> ChangeStore:
         """The held changes and the copies for undo."""
         with self._mutex:
-            self._store = self._store or ChangeStore(self.repository, self.policy, self.secrets.excerpt)
+            if self._store is None:
+                self._store = ChangeStore(self.repository, self.policy, self.secrets.excerpt)
+                self._store.on_late_changes = self._tell_of_late_changes
             return self._store
+
+    def _tell_of_late_changes(self, call_id: str, changes: tuple[Change, ...]) -> None:
+        self.secrets.refresh()
+        self.on_late_changes(call_id, changes)
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
         """One call's use of the read or the write lane, as a context manager."""

@@ -19,12 +19,13 @@ from sandbox.model import (
 from sandbox.pipeline import messages
 from sandbox.pipeline.special_tools import ExternalTool
 from sandbox.pipeline.steps.step import Step
+from sandbox.workspace.changes.write_log import Touch
 from sandbox.workspace.mounts.quarantine import permit
 from sandbox.workspace.tmp_sync import Stamps
 
 
 class External(Step):
-    """Let an agent's own tool run on the host. What it then changes is not observed.
+    """Let an agent's own tool run on the host. The files that it names are saved first, for undo.
 
     The tool runs between `hand_over` and `take`, so those copy its files in /tmp out to the host and back in.
     """
@@ -35,6 +36,7 @@ class External(Step):
         """Work out what the tool means to change, which can be done only before it runs."""
         self._tool, self._permits = tool, ExitStack()
         self._in_tmp: Stamps = {}
+        self._saved: dict[str, Touch] = {}
         self.instructions = tool.access.instructions
         policy, context = self.decision.policy, self.decision.context
         if self.verdict.action is not Action.DENY:
@@ -49,15 +51,19 @@ class External(Step):
             self._services.audit.sync()
         access, in_scratch = self._tool.access, self.decision.context.in_scratch
         self._in_tmp = self._workspace.tmp_sync.copy_out(access.tmp_contents, filter(in_scratch, access.edits))
+        self._saved = self._workspace.store.before_own_tool(self.decision.call.id, access.edits)
         if protected := self.verdict.access.writable:  # Otherwise the quarantine might take what appears there.
             self._permits.enter_context(permit(self._workspace.path, protected))
         self.already_taken = True
 
     def take(self) -> Result:
         report = self.report
-        if report.status is Status.OK and self.verdict.effect is Effect.MUTATING:
-            self._workspace.store.remember_direct(self.decision.call.id)
         result = self.stopped(report.status, report.output)
+        # With no report, the user may have said no, and whatever the files hold by now may be their own work.
+        ran = self._saved and report is not External.report and report.status is not Status.DENIED
+        if ran and (changes := self._workspace.store.after_own_tool(self.decision.call.id, self._saved)):
+            self.changes, self.touched = changes, ()
+            result = replace(result, changes=changes, applied=True)
         try:
             self._workspace.tmp_sync.copy_in(self._in_tmp)
         except (ToolError, SandboxError, OSError) as error:  # The tool has run all the same, and the record says so.
@@ -77,3 +83,5 @@ class External(Step):
 
     def clean_up(self, result: Result) -> None:
         self._permits.close()
+        if self._saved:
+            self._workspace.store.drop(self.decision.call.id)

@@ -2,15 +2,15 @@
 
 `hold` scans a view into a record, and `apply` runs a record's entries as a transaction. An undo or a rewind is held and
 applied in the same way, with entries that `reversal` works out. A file tool writes for itself, and `remember` makes the
-same kind of record for it beforehand.
+same kind of record for it beforehand. What commands and an agent's own tools write becomes one through `write_log`.
 """
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,13 @@ from pathlib import Path
 from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.fs import nofollow
 from sandbox.fs.diffs import Excerpt
-from sandbox.fs.files import locked
+from sandbox.fs.files import FileLock, locked
 from sandbox.fs.nofollow import NoFollowDir
-from sandbox.fs.paths import parents
+from sandbox.fs.paths import parents, within
 from sandbox.model import Change, ChangeKind, Note, Remedy
 from sandbox.policy import Policy
 from sandbox.workspace import git
-from sandbox.workspace.changes import content
+from sandbox.workspace.changes import content, write_log
 from sandbox.workspace.changes.describe import describe_changes, is_protected
 from sandbox.workspace.changes.entries import (
     ANY_MODE,
@@ -57,11 +57,12 @@ from sandbox.workspace.changes.history import (
     still_standing,
 )
 from sandbox.workspace.changes.index_refresh import refresh_applied_indexes, with_refreshed_indexes
-from sandbox.workspace.changes.reversal import Reversal, with_remark
+from sandbox.workspace.changes.reversal import Reversal, is_secret, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
 from sandbox.workspace.changes.versions import Versions
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
+from sandbox.workspace.changes.write_log import Touch, WriteRecorder
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.view import ViewLease
 
@@ -71,7 +72,6 @@ IRREVERSIBLE = "cannot be undone"
 RUN_START = "start of the run"
 
 _PRUNE_EVERY = 60.0
-_BLOCK = 4096
 _OTHER_PROJECT = "Nothing was changed: call {} was made in another project, which was at this path before."
 
 
@@ -83,6 +83,15 @@ class Undone:
     changes: tuple[Change, ...]
     """What the undo itself changed."""
     notes: tuple[Note, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """What a call wrote straight into the workspace."""
+
+    changes: tuple[Change, ...] = ()
+    unsaved: tuple[str, ...] = ()
+    """The paths of which no copy could be kept. A strict call was refused them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,8 +132,14 @@ class ChangeStore:
         self._rules = ChangeRules(repository, policy)
         self.history = ChangeHistory(self._workspace)
         self._journal = journal_path(self._workspace)
+        self.on_late_changes: Callable[[str, tuple[Change, ...]], object] = lambda call_id, changes: None
+        """Told of what a call changed after its result: as a job, or before its process was killed."""
         self._bytes_left = 0
         self._prune_at = 0.0
+
+    @property
+    def room(self) -> int:
+        return self._rules.policy.undo.size
 
     def use(self, policy: Policy) -> None:
         if policy is not self._rules.policy:
@@ -171,9 +186,9 @@ class ChangeStore:
     def apply(self, held: HeldChanges) -> tuple[Note, ...]:
         record = held.record
         too_large = _too_large(record.entries, self._rules.policy.undo.size)
-        unsaved = too_large | {
-            path for path, old, _ in record.entries if is_file(old) and self._is_hidden(path, record)
-        }
+        # A preview that would replace a hidden file is never held, but an undo removes one that the call made.
+        replaced = (path for path, old, _ in record.entries if is_file(old) and record.state != APPLIED)
+        unsaved = too_large | {path for path in replaced if is_secret(self._rules, path)}
         used = record.size + sum(_room_for(old) for path, old, _ in record.entries if path not in unsaved)
         with self._locked() as notes:
             folder, undo = self._still_held(held.id), record.state != APPLIED
@@ -233,31 +248,89 @@ class ChangeStore:
         with suppress(OSError):
             self.history.add_direct(call_id, changed)
 
-    def checkpoint(self, name: str | None, run: str) -> Checkpoint:
-        """Mark this moment. It copies nothing, since whatever changes a path later saves it first."""
-        with self._locked():
-            checkpoint = Checkpoint(os.urandom(6).hex(), name, time.time(), run)
+    def begin_log(self, lane: Path, call_id: str, strict: bool) -> FileLock:
+        """Have a lane save what its next command replaces. Keep the lock until `end_log` has returned."""
+        checkout, roots = self._rules.checkout, [self._workspace]
+        if checkout and not within(checkout.common_dir, self._workspace):
+            roots.append(checkout.common_dir)
+        return write_log.begin(self.history, lane, call_id, roots, self.room, strict)
+
+    def end_log(self, call_id: str, *, as_job: bool = False) -> Written:
+        """Put on record what a command wrote, once its last process has ended."""
+        with self._locked() as notes:
+            moment = time.time_ns() + write_log.MARGIN
+            recorder = self._record_writes(lambda recorder: recorder.take_log(call_id, moment, goes_on=False), notes)
+            changes = self._net_changes_of(call_id, recorder, notes)
+        if as_job:
+            self._tell_late(call_id, changes)
+        self._count_bytes(0)
+        return Written(changes, tuple(recorder.unsaved))
+
+    def before_own_tool(self, call_id: str, files: Iterable[str]) -> dict[str, Touch]:
+        """Save the files, by their absolute paths, that an agent's own tool is about to write. `drop` frees them."""
+        paths = [file[len(self._workspace) + 1 :] for file in files if file.startswith(self._workspace + "/")]
+        if not paths:
+            return {}
+        (folder := self.history.held(call_id)).mkdir(mode=0o700, exist_ok=True)
+        with WorkspaceTree(self._workspace) as host:
+            recorder = WriteRecorder(self.history, host, {}, self._rules, self._excerpt)
+            return {path: recorder.touch(path, str(folder)) for path in write_log.with_missing_folders(host, paths)}
+
+    def after_own_tool(self, call_id: str, touches: Mapping[str, Touch]) -> tuple[Change, ...]:
+        with self._locked() as notes:
+            at, project = time.time_ns(), ProjectIdentity.at(self._workspace)
+            recorder = self._record_writes(lambda recorder: recorder.save(call_id, touches, at, project), notes)
+            changes = self._net_changes_of(call_id, recorder, notes)
+        self._count_bytes(0)
+        return changes
+
+    def take_logs(self) -> None:
+        """Put on record what running jobs have written so far."""
+        with self._locked() as notes:
+            self._take_logs(notes)
+        self._count_bytes(0)
+
+    def checkpoint(self, name: str | None, run: str, own_id: str = "") -> Checkpoint:
+        """Mark this moment. That copies only what a job has open, since all else is saved when it is changed."""
+        with self._locked() as notes:
+            checkpoint = Checkpoint(own_id or os.urandom(6).hex(), name, self._take_logs(notes) / 1e9, run)
             self.history.add_checkpoint(checkpoint)
+        self._count_bytes(0)
         return checkpoint
 
     def start_run(self, run: str) -> None:
-        """Mark the start of a run, unless another process has. It takes no lock, so that no read waits for it."""
+        """Mark the start of a run, unless another process has. Unless a command is writing, this waits for no lock."""
         own_id = content.digest_bytes(run.encode(errors="backslashreplace"))[:12] if run else os.urandom(6).hex()
         with suppress(OSError):  # A call that changes anything meets the same fault, and reports it.
-            if not self.history.has_checkpoint(own_id):
+            if self.history.has_checkpoint(own_id):
+                return
+            if write_log.logged_calls(self.history):
+                self.checkpoint(RUN_START, run, own_id)
+            else:
                 self.history.add_checkpoint(Checkpoint(own_id, RUN_START, time.time(), run))
 
-    def changes_since(self, point: str) -> tuple[Change, ...]:
-        """The net effect of all calls since a checkpoint, or from a call on."""
+    def changes_since(self, point: str | None, calls: Container[str] | None = None) -> tuple[Change, ...]:
+        """The net effect of all calls, or of `calls`, since a checkpoint or from a call on. None is the very start."""
         with self._locked() as notes:
-            records = self._since(self.history.moment(point)[1])
-            with self._reversal(os.urandom(6).hex(), records, notes) as reversal:
+            self._take_logs(notes)
+            with self._reversal(self._since(self.history.moment(point)[1], calls), notes) as reversal:
                 return reversal.net_changes(self._excerpt)
 
     def undo(self, call_id: str | None = None, own_id: str = "") -> Undone:
         """`own_id` names the record of the undo itself."""
         held = self.hold_undo(own_id or os.urandom(6).hex(), call_id)
         return Undone(held.record.target, held.changes, held.apply())
+
+    def take_back(self, call_id: str) -> bool:
+        """Undo what a call has written so far, and keep no record of either, since it is about to start again."""
+        if any(past.id == call_id for past in self.history.done()):
+            try:
+                self.undo(call_id, own_id := os.urandom(6).hex())
+            except ChangeError:
+                return False
+            self.forget(call_id)
+            self.forget(own_id)
+        return True
 
     def rewind(self, point: str, own_id: str = "") -> Undone:
         held = self.hold_rewind(own_id or os.urandom(6).hex(), point)
@@ -266,18 +339,20 @@ class ChangeStore:
     def hold_undo(self, own_id: str, call_id: str | None = None) -> HeldChanges:
         """Work out how to take a call back: by default, the latest that stands. It refuses to lose later work."""
         with self._locked() as notes:
+            self._take_logs(notes)
             self._prune_locked()
             records = self._undoable(call_id)
-            with self._reversal(own_id, records, notes) as reversal:
+            with self._reversal(records, notes) as reversal:
                 reversal.plan(whole=True)
                 return self._hold_reversal(own_id, reversal, UNDO, records[0].id)
 
-    def hold_rewind(self, own_id: str, point: str) -> HeldChanges:
-        """Work out how to take back all calls since a checkpoint, or from a call on. What others wrote stays."""
+    def hold_rewind(self, own_id: str, point: str | None, calls: Container[str] | None = None) -> HeldChanges:
+        """Work out how to take back what `changes_since` shows. What others wrote stays."""
         with self._locked() as notes:
+            self._take_logs(notes)
             self._prune_locked()
             target, moment = self.history.moment(point)
-            with self._reversal(own_id, self._since(moment), notes) as reversal:
+            with self._reversal(self._since(moment, calls), notes) as reversal:
                 reversal.plan(whole=False)
                 reversal.keep_both_versions(target)
                 if unseen := [past.id for past in self.history.ran_directly() if past.changed and past.time > moment]:
@@ -326,21 +401,54 @@ class ChangeStore:
             raise ChangeError("These changes are no longer held: they were applied or dropped, or they expired.")
         return folder
 
-    def _is_hidden(self, path: str, record: ChangeRecord) -> bool:
-        """A preview that would replace a hidden file is never held, but an undo removes one that the call made."""
-        return record.state != APPLIED and self._rules.hidden(path)
+    def _take_logs(self, notes: list[Note], *, of_the_living: bool = True) -> int:
+        """Put on record what all calls have logged, in any process. Returns the moment up to which that is complete."""
+        moment = time.time_ns()
+        for call_id, alive in write_log.logged_calls(self.history).items():
+            if of_the_living or not alive:
+                take = partial(WriteRecorder.take_log, call_id=call_id, moment=moment, goes_on=alive, died=not alive)
+                recorder = self._record_writes(take, notes)
+                if not alive:
+                    self._tell_late(call_id, self._net_changes_of(call_id, recorder, notes))
+        return moment
 
-    def _since(self, moment: int) -> list[PastCall]:
-        return [past for past in self.history.done() if past.time > moment and past.state != UNDONE]
+    def _record_writes(self, work: Callable[[WriteRecorder], None], notes: list[Note]) -> WriteRecorder:
+        try:
+            with WorkspaceTree(self._workspace) as host:
+                work(recorder := WriteRecorder(self.history, host, {}, self._rules, self._excerpt))
+        except PermissionError:  # Opening up folders takes a journal, and a running command would notice.
+            with self._opened_up(notes) as opened:
+                work(recorder := WriteRecorder(self.history, opened.tree, opened.unlocked, self._rules, self._excerpt))
+        self._bytes_left -= sum(past.size for past, _ in recorder.saved)
+        return recorder
+
+    def _net_changes_of(self, call_id: str, recorder: WriteRecorder, notes: list[Note]) -> tuple[Change, ...]:
+        if len(recorder.saved) < 2 and not recorder.in_parts:
+            return tuple(change for _, record in recorder.saved for change in record.changes)
+        with self._reversal([past for past in self.history.done() if past.id == call_id], notes) as reversal:
+            return reversal.net_changes(self._excerpt)
+
+    def _tell_late(self, call_id: str, changes: tuple[Change, ...]) -> None:
+        if changes:
+            with suppress(SandboxError):  # The call is over, so there is nothing left to refuse.
+                self.on_late_changes(call_id, changes)
+
+    def _opened_up(self, notes: list[Note]) -> AbstractContextManager[Transaction]:
+        """A transaction that is never run. Its tree opens up the folders that shut us out, and its end shuts them."""
+        name = os.urandom(6).hex()
+        return self._transaction(self.history.held(name), PastCall(0, 0, UNDO, name), notes)
+
+    def _since(self, moment: int, calls: Container[str] | None) -> list[PastCall]:
+        later = (past for past in self.history.done() if past.time > moment and past.state != UNDONE)
+        return [past for past in later if calls is None or past.id in calls]
 
     @contextmanager
-    def _reversal(self, own_id: str, records: Sequence[PastCall], notes: list[Note]) -> Iterator[Reversal]:
-        """It looks through a transaction that is never run, which opens up locked folders and shuts them again."""
-        history, folder = self.history, self.history.held(own_id)
+    def _reversal(self, records: Sequence[PastCall], notes: list[Note]) -> Iterator[Reversal]:
+        history = self.history
         loaded = [(past, history.record(past)) for past in records]
         if loaded and not history.is_of_this_project(loaded[0][1], loaded[0][0].time):
             raise ChangeError(_OTHER_PROJECT.format(records[0].id))
-        with self._transaction(folder, PastCall(0, 0, UNDO, own_id), notes) as transaction:
+        with self._opened_up(notes) as transaction:
             reversal = Reversal(transaction.tree, transaction.unlocked, self._rules)
             for past, record in loaded:
                 reversal.add(record, history.folder(past), past.time)
@@ -374,9 +482,10 @@ class ChangeStore:
 
     def _undoable(self, call_id: str | None) -> list[PastCall]:
         """The records of a call whose changes stand."""
-        past, standing = self.history.find(call_id), still_standing(self.history.done())
+        past = self.history.find(call_id, running=write_log.logged_calls(self.history))
+        standing = still_standing(self.history.done())
         if past.state == DIRECT:
-            earlier = [other.id for other in standing if other.state != UNDO and call_id is None]
+            earlier = [other.id for other in standing if other.state in (APPLIED, REWIND) and call_id is None]
             raise ChangeError(
                 f"Call {past.id} ran with no copies kept, so it cannot be undone."
                 + (f" The latest call that can be undone is {earlier[-1]}: give its id." if earlier else "")
@@ -433,7 +542,9 @@ class ChangeStore:
             self._prune()
 
     def _prune(self) -> None:
-        with suppress(OSError), self._locked():
+        with suppress(OSError), self._locked() as notes:
+            self._take_logs(notes, of_the_living=False)
+            write_log.remove_ended_lanes(self.history)
             self._prune_locked()
 
     def _prune_locked(self) -> None:
@@ -445,7 +556,7 @@ class ChangeStore:
 
 
 def _room_for(old: Node | None) -> int:
-    return max(min(old.size, old.used), _BLOCK) if old and is_file(old) else 0
+    return content.room_for(old.size, old.used) if old and is_file(old) else 0
 
 
 def _too_large(entries: Iterable[PathChange], room: int) -> set[str]:

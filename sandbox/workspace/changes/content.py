@@ -17,6 +17,7 @@ MAX_SINGLE_FLUSHES = 64
 """For more files than this, flushing their whole file system is quicker."""
 
 _BLOCK = 1 << 16
+_SMALLEST = 4096
 _ZEROS = bytes(_BLOCK)
 
 
@@ -89,6 +90,11 @@ def _flush_file(fd: int) -> None:
 def read_up_to(source: int, limit: int) -> bytes:
     with open(source, "rb") as file:
         return file.read(min(limit, os.fstat(source).st_size))
+
+
+def room_for(size: int, used: int) -> int:
+    """What the copy of a file counts for, from its length and its bytes on disk."""
+    return max(min(size, used), _SMALLEST)
 
 
 def saved(folder: str, path: str) -> str:

@@ -10,8 +10,8 @@ direct, direct.old             a line for each call that may have written with n
 journal                        exists while the workspace is being changed
 
 Records are only ever added. STATE is `applied` for a call's own changes, `rewind`, or `undo`, whose ID is followed by a
-dot and the call that it took back. A job has several records. Releases up to 0.3 kept no record of an undo, but renamed
-the call's to `undone` and dropped its copies.
+dot and the call that it took back. An `incidental` record has only caches and the like, and matters only to a rewind. A
+job has several records. Releases up to 0.3 kept no record of an undo, but renamed the call's to `undone`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 from sandbox import places
 from sandbox.errors import ChangeError
 from sandbox.fs import nofollow
-from sandbox.fs.files import write_atomically
+from sandbox.fs.files import replacing, write_atomically
 from sandbox.fs.linux import identity
 from sandbox.fs.paths import is_folder
 from sandbox.model import Change, ChangeKind, Note, Remedy, Role
@@ -41,7 +41,7 @@ from sandbox.workspace.changes.entries import PathChange, Retime, load_entries
 VERSION = 1
 BEFORE, AFTER, INDEXES = "before", "after", "indexes"
 HELD, APPLIED, UNDONE, DIRECT = "held", "applied", "undone", "direct"
-UNDO, REWIND = "undo", "rewind"
+UNDO, REWIND, INCIDENTAL = "undo", "rewind", "incidental"
 MAX_RECORDS = 2000
 MAX_CHECKPOINTS = 2000
 MAX_NAME = 200
@@ -49,7 +49,7 @@ MAX_NAME = 200
 RECORD = "record.json"
 _CHECKPOINTS = "checkpoints"
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
-_DONE = re.compile(r"(\d+)-(\d+)-(applied|undone|undo|rewind)-([^.]+)(?:\.(.+))?")
+_DONE = re.compile(r"(\d+)-(\d+)-(applied|undone|undo|rewind|incidental)-([^.]+)(?:\.(.+))?")
 _DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
 _MAX_DIRECT_BYTES = 1 << 19
 _RECORD_FIELDS = ("entries", "retimes", "started", "project", "state", "target", "times")
@@ -176,9 +176,13 @@ class ChangeHistory:
     @cached_property
     def root(self) -> Path:
         root = journal_path(self.workspace).parent
-        for name in (HELD, "done", _CHECKPOINTS):
+        for name in (HELD, "done", "logs", _CHECKPOINTS):
             (root / name).mkdir(parents=True, exist_ok=True)
         return root
+
+    @cached_property
+    def logs(self) -> Path:
+        return self.root / "logs"
 
     @cached_property
     def _direct(self) -> str:
@@ -221,11 +225,15 @@ class ChangeHistory:
         parts = [part for part in self.done() if part.id == past.id] or [past]
         return past.id, tuple(change for part in parts for change in self.record(part).changes)
 
-    def find(self, call_id: str | None, others: Iterable[PastCall] = ()) -> PastCall:
-        """The last record of the call whose id starts with `call_id`. With none, the last one that stands."""
+    def find(self, call_id: str | None, others: Iterable[PastCall] = (), running: Container[str] = ()) -> PastCall:
+        """The last record of the call whose id starts with `call_id`.
+
+        With none, it is the last one that stands, other than of the jobs that are `running`.
+        """
         calls = [*self.done(), *self.ran_directly(), *others]
         if call_id is None:
-            if standing := [past for past in still_standing(calls) if past.changed and past.state != UNDO]:
+            ended = still_standing(past for past in calls if past.id not in running)
+            if standing := [past for past in ended if past.changed and past.state != UNDO]:
                 return max(standing)
             raise ChangeError("No call's changes stand in this workspace, so there is nothing to undo or show.")
         found = [past for past in calls if past.id == call_id] or [p for p in calls if p.id.startswith(call_id)]
@@ -242,11 +250,16 @@ class ChangeHistory:
     def done(self) -> list[PastCall]:
         """The records of changes that were made, oldest first."""
         rows = (match.groups("") for match in map(_DONE.fullmatch, os.listdir(self.root / "done")) if match)
-        return sorted(PastCall(int(at), int(size), state, name, target) for at, size, state, name, target in rows)
+        return sorted(
+            PastCall(int(at), int(size), state, name, target, state != INCIDENTAL)
+            for at, size, state, name, target in rows
+        )
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         data = json.dumps({"version": VERSION} | asdict(checkpoint)).encode()
-        write_atomically(self.root / _CHECKPOINTS / checkpoint.id, data, durable=False)
+        with replacing(self.root / _CHECKPOINTS / checkpoint.id, durable=False) as draft:
+            Path(draft).write_bytes(data)
+            os.utime(draft, (checkpoint.time, checkpoint.time))  # Pruning then need not read it.
 
     def has_checkpoint(self, checkpoint_id: str) -> bool:
         return os.access(self.root / _CHECKPOINTS / checkpoint_id, os.F_OK)
@@ -261,11 +274,14 @@ class ChangeHistory:
                 found.append(Checkpoint(stored["id"], stored["name"], stored["time"], stored["run"]))
         return sorted(found, key=lambda checkpoint: checkpoint.time)
 
-    def moment(self, point: str) -> tuple[str, int]:
+    def moment(self, point: str | None) -> tuple[str, int]:
         """The whole id and the time of a checkpoint, by its id or name, or of the moment before a call's changes."""
-        marks = {mark.id: int(mark.time * 1e9) for mark in self.checkpoints()}
+        if point is None:
+            return "start", 0
+        checkpoints = self.checkpoints()
+        marks = {mark.id: int(mark.time * 1e9) for mark in checkpoints}
         times = {past.id: past.time - 1 for past in reversed(self.done())} | marks
-        by_name = [mark.id for mark in self.checkpoints() if mark.name == point][-1:]
+        by_name = [mark.id for mark in checkpoints if mark.name == point][-1:]
         found = [point] if point in times else by_name or [name for name in times if point and name.startswith(point)]
         shown = visible(point[:MAX_NAME], one_line=True)
         if len(found) > 1:
@@ -300,9 +316,10 @@ class ChangeHistory:
                 expired.append(past)
         # A checkpoint goes first, so that none is left to which only part of the way back is known.
         earliest = max([now - age * 1e9, *(past.time for past in expired)])
-        for rank, checkpoint in enumerate(reversed(self.checkpoints())):
-            if checkpoint.time * 1e9 < earliest or rank >= MAX_CHECKPOINTS:
-                (self.root / _CHECKPOINTS / checkpoint.id).unlink(missing_ok=True)
+        marks = sorted((path.stat().st_mtime_ns, path) for path in (self.root / _CHECKPOINTS).glob("[!.]*"))
+        for rank, (made, path) in enumerate(reversed(marks)):
+            if made < earliest or rank >= MAX_CHECKPOINTS:
+                path.unlink()
         for past in reversed(expired):
             nofollow.remove(self.folder(past))
         return max(size, 0)

@@ -16,7 +16,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -100,12 +100,12 @@ class Reversal:
 
     @property
     def entries(self) -> list[PathChange]:
-        return [self._planned[path] for path in _in_order(self._planned)]
+        return [self._planned[path] for path in in_walk_order(self._planned)]
 
     def net_changes(self, excerpt: Excerpt) -> tuple[Change, ...]:
         """From before the first record to now, for the paths that the records name."""
         entries, shared = [], set()
-        for path in _in_order(self._chains):
+        for path in in_walk_order(self._chains):
             chain, found = self._chains[path], self._found(path)
             if not self._is_back(path, found, chain[0]):
                 entries.append(PathChange(path, chain[0].before, found))
@@ -119,13 +119,13 @@ class Reversal:
             lambda entry: content.open_saved(self._chains[entry.path][0].copy(entry.path)),
             lambda entry: self._host.open(entry.path),
         )
-        changes = self._describe(entries, versions, excerpt)
+        changes = describe_lasting(entries, versions, self._rules, excerpt)
         return tuple(with_remark(c, "also changed outside the sandbox") if c.path in shared else c for c in changes)
 
     def plan(self, *, whole: bool) -> None:
         """Fill in `entries`. With `whole`, it raises `ChangeError` rather than leave any part out."""
         uncopied, special, objects = [], [], False
-        for path in _in_order(self._chains):
+        for path in in_walk_order(self._chains):
             chain, found, start = self._chains[path], self._found(path), self._last_start(path)
             wanted = chain[start].before
             if self._is_lasting_git_object(path):
@@ -133,11 +133,12 @@ class Reversal:
             elif self._is_back(path, found, chain[0]):
                 continue
             elif not self._is_as_left(path, found):
-                self._left.add(path)
+                if not _is_cache(self._rules, PathChange(path, wanted, found)):
+                    self._left.add(path)
             elif wanted and is_file(wanted) and not os.path.lexists(chain[start].copy(path)):
                 uncopied.append(path)
             else:
-                if start:
+                if start and not _is_cache(self._rules, PathChange(path, wanted, found)):
                     self._shared.add(path)
                 if wanted and wanted.kind is NodeType.SPECIAL:
                     special.append(path)
@@ -151,7 +152,7 @@ class Reversal:
     def keep_both_versions(self, label: str) -> None:
         """Beside each of the user's files that stays, plan a copy of what it was before the records, and say so."""
         kept = {}
-        for path in _in_order(self._left | self._shared):
+        for path in in_walk_order(self._left | self._shared):
             first, beside = self._chains[path][0], f"{path}.{label}.kept"
             unwanted = git.in_git_folder(path) or self._rules.is_cache(path, False) or self._rules.in_dependency(path)
             guarded = self._rules.hidden(path) or self._rules.hidden(beside) or self._rules.protected(beside)
@@ -185,11 +186,9 @@ class Reversal:
             lambda entry: content.open_saved(self._copies[entry.path]),
         )
         # All that goes was made by the calls, and is saved again, so no work is thrown away.
-        return tuple(replace(change, discards=False) for change in self._describe(entries, versions, excerpt))
-
-    def _describe(self, entries: list[PathChange], versions: Versions, excerpt: Excerpt) -> tuple[Change, ...]:
-        protected = {entry.path for entry in entries if is_protected(entry, self._rules)}
-        return describe_changes(entries, versions, self._rules, excerpt, protected)
+        return tuple(
+            replace(change, discards=False) for change in describe_lasting(entries, versions, self._rules, excerpt)
+        )
 
     # Comparing
 
@@ -214,14 +213,14 @@ class Reversal:
                     return True
             elif left.mtime == met.mtime:
                 return True
-        return self._stages_the_same(path, earlier.copy(path, INDEXES), later.copy(path))
+        return stages_the_same(self._host, path, earlier.copy(path, INDEXES), later.copy(path))
 
     def _is_as_left(self, path: str, found: Node | None) -> bool:
         """Whether nobody has changed the path since the last record did."""
         last = self._chains[path][-1]
         if is_folder(found) and is_folder(last.after) and not is_folder(last.before):
             return True  # The mode of a folder that is to go does not matter.
-        return self._holds(path, found, last.after) or self._stages_the_same(path, last.copy(path, INDEXES), None)
+        return self._holds(path, found, last.after) or stages_the_same(self._host, path, last.copy(path, INDEXES), None)
 
     def _is_back(self, path: str, found: Node | None, link: _Link) -> bool:
         """Whether the path is as it was before a link, or a program has made its cache anew."""
@@ -239,19 +238,6 @@ class Reversal:
         if found and wanted and is_file(found) and is_file(wanted) and not wanted.content:
             return (found.size, found.mtime) == (wanted.size, wanted.mtime)
         return same_content(self._host, path, found, wanted)
-
-    def _stages_the_same(self, path: str, one: str, other: str | None) -> bool:
-        """Whether two copies of git's index differ only by a refresh, as by `git status`. None is the live one."""
-
-        def reader(copy: str | None) -> git.FileReader:
-            def read(name: str) -> bytes:
-                live = join(path.rpartition("/")[0], name)
-                fd = content.open_saved(copy) if copy and name == "index" else self._host.open(live)
-                return content.read_up_to(fd, git.MAX_INDEX)
-
-            return read
-
-        return git.is_index(path) and git.staged_difference(reader(one), reader(other)) == set()
 
     def _is_lasting_git_object(self, path: str) -> bool:
         """Git stores equal content once, so a later commit, stash or index may rely on an object that a call wrote.
@@ -362,12 +348,43 @@ class Reversal:
                 self.notes.append(Note(f"{risk} If you have built since, touch them. To do so,", Remedy.DIRECT))
 
 
+def describe_lasting(
+    entries: Sequence[PathChange], versions: Versions, rules: ChangeRules, excerpt: Excerpt
+) -> tuple[Change, ...]:
+    """The changes of some entries. Caches come and go with the rest, but as in a preview they count as no change."""
+    lasting = [entry for entry in entries if not _is_cache(rules, entry)]
+    protected = {entry.path for entry in lasting if is_protected(entry, rules)}
+    return describe_changes(lasting, versions, rules, excerpt, protected)
+
+
+def is_secret(rules: ChangeRules, path: str) -> bool:
+    """Whether no copy of a file may be kept. One that git tracks was shown to the call that changed it."""
+    return rules.hidden(path) and not rules.tracked(path)
+
+
+def stages_the_same(host: NoFollowDir, path: str, one: str, other: str | None) -> bool:
+    """Whether two copies of git's index differ only by a refresh, as by `git status`. None is the live one."""
+
+    def reader(copy: str | None) -> git.FileReader:
+        def read(name: str) -> bytes:
+            live = join(path.rpartition("/")[0], name)
+            fd = content.open_saved(copy) if copy and name == "index" else host.open(live)
+            return content.read_up_to(fd, git.MAX_INDEX)
+
+        return read
+
+    return git.is_index(path) and git.staged_difference(reader(one), reader(other)) == set()
+
+
+def _is_cache(rules: ChangeRules, entry: PathChange) -> bool:
+    return rules.is_cache(entry.path, is_folder(entry.after or entry.before)) and not rules.tracked(entry.path)
+
+
 def with_remark(change: Change, remark: str) -> Change:
     return replace(change, detail="; ".join(filter(None, (change.detail, remark))))
 
 
-def _in_order(paths: Iterable[str]) -> list[str]:
-    """The order of a walk."""
+def in_walk_order(paths: Iterable[str]) -> list[str]:
     return sorted(paths, key=lambda path: path.split("/"))
 
 
