@@ -163,6 +163,7 @@ class Explainer:
         wanted.update(set(_mentioned(masked, errors, (*_DENIED, *_WRITE_REFUSED))) - passed)
         if script.effect is Effect.UNKNOWN and ("dotenv" in text or _says_unset(errors)):
             wanted.update(path for path in masked if ".env" in os.path.basename(path))
+        wanted |= passed.intersection(self._guarded.hidden) - self._guarded.secret  # The name does not say why.
         for why, remedy in sorted({(self._masked[path], self._remedy(path)) for path in wanted}, key=str):
             paths = [path for path in wanted if (self._masked[path], self._remedy(path)) == (why, remedy)]
             way = {Remedy.DIRECT: " To use it,", Remedy.FILES: " To ask for it,", None: ""}[remedy]

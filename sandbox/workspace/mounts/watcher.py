@@ -99,6 +99,7 @@ class WorkspaceWatcher:
             self._finder = GuardedPathFinder(self._index, self._prefilter, self._repository, self.areas)
         guarded = self.guarded = self._finder.find(self._ours, self._elsewhere, self._around_source)
         self._around_source = set(guarded.around_source)
+        self._settings = {file: stamp(file) for file in self._repository.outside_settings()} | self._settings
         roots, watches = self._index.roots, self._index.watches
         paths = (*guarded.identities, *(path for path in guarded.triggers if covered(path, roots)))
         unwatched = (path for path in paths if not watches(os.path.dirname(path)))

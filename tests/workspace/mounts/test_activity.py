@@ -151,8 +151,8 @@ def test_a_doubtful_path_is_announced_at_once_and_restored_in_one_step(
 
 
 def test_a_record_proves_nothing_about_times_that_it_has_lost(workspace):
-    activity, path = Activity(str(workspace)), workspace / "made"
     (workspace / "older").touch()
+    activity, path = Activity(str(workspace)), workspace / "made"
     time.sleep(0.02)
     record = activity.new_record()
     time.sleep(0.02)

@@ -137,7 +137,9 @@ def test_a_background_job_is_watched_between_calls_and_stopped_with_a_reason(ope
     assert ".mcp.json is protected" in lanes.read("true").notes
     with permit(str(repo), [".vscode/a"]):
         host("mkdir .vscode && touch .vscode/a")
-    assert "stopped, because .vscode has to be guarded now" in lanes.write("true").notes
+    assert lanes.write("true").notes == "" and lanes.lanes.jobs.any_running()
+    lanes.write("echo A=1 > .env")
+    assert "stopped, because .env has to be guarded now" in lanes.write("true").notes
     host("touch .envrc")
     assert lanes.write("true").notes == "" and (repo / ".envrc").exists()
 
