@@ -77,6 +77,15 @@ class AuditLog:
         self._targets = targets
         push.catch_up(self.workspace, targets)
 
+    def open(self, policy: Policy) -> None:
+        """Make the log, and store the policy's text, ahead of the first call. That takes it about 10 ms otherwise."""
+        with self._lock:
+            try:
+                with database.transaction(db := self._connection()):
+                    _policy_hash(db, policy)
+            except (sqlite3.Error, OSError) as error:
+                raise self._failure(error) from error
+
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy) -> None:
         """Put a call on record before it runs. `sync` puts that on disk. An invalid call has no verdict."""
         redactor, self._targets = Redactor(self._mask), policy.audit
