@@ -38,7 +38,8 @@ class Filter:
         if self.since:
             tests.append(("time >= ?", self.since.timestamp()))
         if self.until:
-            tests.append(("time < ?", self.until.timestamp()))
+            # Times are shown rounded to a microsecond, and a call is not before the time that it is shown with.
+            tests.append(("time < ?", self.until.timestamp() - 1e-6))
         for column, values in (
             ("status", [OPEN if status in (RUNNING, INTERRUPTED) else status for status in self.statuses]),
             ("tool", self.tools),

@@ -108,9 +108,7 @@ def html_report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tup
         ],
         "calls": [page_data(entry) for entry in entries],
     }
-    shell, style, script = (
-        (files("sandbox.audit.query") / "page" / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    shell, style, script = _read("report.html"), _read("calls.css", "report.css"), _read("calls.js", "report.js")
     return Template(shell).substitute(
         style=style,
         script=script,
@@ -118,6 +116,10 @@ def html_report(entries: Sequence[AuditedCall], total: int, chains: Sequence[tup
         script_hash=_csp_hash(script),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def _read(*names: str) -> str:
+    return "".join((files("sandbox.audit.query") / "page" / name).read_text("utf-8") for name in names)
 
 
 def page_data(entry: AuditedCall) -> Record:

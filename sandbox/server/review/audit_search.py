@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import AwareDatetime, BaseModel, Field, StringConstraints
 
+from sandbox.audit.database import storable
 from sandbox.audit.query.audited_call import AuditedCall
 from sandbox.audit.query.filters import Filter
 from sandbox.audit.query.logs import latest_across, log_of
@@ -78,6 +79,8 @@ def show_audit(principal: AsApprover, served: Served, query: Annotated[AuditQuer
     names = {workspace.path: line(workspace.name) for workspace in workspaces}
     calls, problems = query.among(workspaces)
     shown = [
-        page_data(call) | {"source": names.get(call.workspace, ""), "exact": call.time.isoformat()} for call in calls
+        page_data(call)
+        | {"source": names.get(call.workspace, ""), "exact": call.time.isoformat(), "run": storable(call.run)}
+        for call in calls
     ]
     return WireResponse({"calls": shown, "problems": [*map(line, problems)]})

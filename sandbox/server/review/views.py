@@ -89,7 +89,7 @@ def _is_implied(change: Change, filled: set[str]) -> bool:
 
 
 def _flags(changes: Iterable[Change]) -> list[str]:
-    return list(dict.fromkeys(text.strip().lower() for change in changes for text, _ in rendering._flags(change)))
+    return list(dict.fromkeys(text.strip().lower() for change in changes for text, _ in rendering.change_flags(change)))
 
 
 def _file(change: Change) -> dict[str, Any]:

@@ -1,23 +1,21 @@
 """The page, in a real headless Chromium."""
 
-import shutil
 import sqlite3
 from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sandbox.approval import Answer
 from sandbox.model import Change, ChangeKind, Lane
+from tests.browser import chromium
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='run'\"> $data \u202e\udcff"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "These tests need Chromium."
-    with sync_playwright() as playwright, closing(playwright.chromium.launch(executable_path=program)) as launched:
+    with chromium() as launched:
         yield launched
 
 

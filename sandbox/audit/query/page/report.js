@@ -1,29 +1,13 @@
-"use strict";
-// Nothing here parses markup: every string from the log becomes a text node.
+// The report's own part. It follows calls.js in one module, and so uses its names without importing them.
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const calls = data.calls.reverse();
 const form = $("filters").elements;
-const STATUSES = ["ok", "error", "timeout", "denied", "pending", "running", "interrupted"];
 const MENUS = ["tool", "action", "status", "source"];
 const FLAGS = { asked: "asked", changed: "made changes" };
-const DIFF_TONES = { "+": "ok", "-": "denied", "@": "pending" };
-const BARS = 60;
 const PAGE = 200;
 let period = null;
 let matching = [];
-
-function make(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  for (const child of children) node.append(child);
-  return node;
-}
-
-const number = (count) => count.toLocaleString("en");
-const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const when = (seconds) => new Date(seconds * 1000).toLocaleString("sv");
-const tone = (status) => (STATUSES.includes(status) ? status : "");
 
 function drawHeader() {
   const scope = calls.length < data.total ? `The latest ${number(calls.length)} of ` : "";
@@ -72,60 +56,14 @@ function drawCounts() {
   $("counts").replaceChildren(...tiles);
 }
 
-function extent(group) {
-  return group.reduce(([low, high], call) => [Math.min(low, call.time), Math.max(high, call.time)], [Infinity, 0]);
-}
-
 function drawTimeline() {
-  $("timeline").parentNode.hidden = !calls.length;
-  if (!calls.length) return;
-  const [start, end] = period ?? extent(calls);
-  const width = (end - start) / BARS || 1;
-  const groups = Array.from({ length: BARS }, () => []);
-  for (const call of matching) groups[Math.min(BARS - 1, Math.floor((call.time - start) / width))].push(call);
-  const tallest = Math.max(1, ...groups.map((group) => group.length));
-  $("timeline").replaceChildren(...groups.map((group, index) => {
-    const bar = make("button");
-    bar.title = `${when(start + index * width)}: ${plural(group.length, "call")}`;
-    bar.disabled = !group.length;
-    bar.onclick = () => { period = extent(group); update(); };
-    for (const status of STATUSES) {
-      const count = group.filter((call) => call.status === status).length;
-      if (count) bar.appendChild(make("i", status)).style.height = `${(100 * count) / tallest}%`;
-    }
-    return bar;
-  }));
-  const labels = [when(start), `Tallest bar: ${plural(tallest, "call")}. Click a bar to zoom in.`, when(end)];
-  labels.forEach((label, index) => { $("axis").children[index].textContent = label; });
-}
-
-function detail(call) {
-  const facts = make("dl");
-  for (const [label, text] of call.facts) facts.append(make("dt", "", label), make("dd", "", text));
-  const body = make("div");
-  for (const [name, text] of call.args) body.append(make("h2", "", name), make("pre", "", text));
-  for (const [title, diff] of call.diffs) {
-    body.append(make("h2", "", title));
-    const lines = diff.replace(/\n$/, "").split("\n").map((line) => make("span", DIFF_TONES[line[0]], line));
-    if (diff) body.append(make("pre", "diff", ...lines));
-  }
-  if (call.output) body.append(make("h2", "", "output"), make("pre", "", call.output));
-  body.append(make("h2", "", "record"), facts);
-  return body;
-}
-
-function row(call) {
-  const remark = form.source.hidden ? call.remark : `${call.source} · ${call.remark}`;
-  const node = make("details", "", make("summary", tone(call.status),
-    make("time", "", when(call.time)), make("span", "status", call.status), make("span", "action", call.action),
-    make("div", "", make("code", "", make("b", "", call.tool), " ", call.subject), make("small", "", remark))));
-  node.addEventListener("toggle", () => node.append(detail(call)), { once: true });
-  return node;
+  const zoom = (group) => { period = extent(group); update(); };
+  $("timeline").replaceChildren(calls.length ? histogram(matching, period ?? extent(calls), zoom) : "");
 }
 
 function drawMore() {
   const drawn = $("calls").children.length;
-  $("calls").append(...matching.slice(drawn, drawn + PAGE).map(row));
+  $("calls").append(...matching.slice(drawn, drawn + PAGE).map((call) => callRow(call, !form.source.hidden)));
   $("calls").hidden = !matching.length;
   $("more").hidden = drawn + PAGE >= matching.length;
 }
