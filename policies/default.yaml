@@ -167,7 +167,7 @@ ask:
   - {edit: ~/.config/systemd, reason: *host}
   - {edit: ~/.local/bin, reason: *host}
 
-# What a preview writes here is thrown away, and does not count as a change.
+# What a preview writes here does not count as a change. Only later previews see it.
 caches:
   - __pycache__
   - .pytest_cache

@@ -46,6 +46,7 @@ COMMANDS = {
     "uninstall": ("agent_commands", "Take the sandbox's hooks out of an agent's settings."),
     "hook": ("agent_commands", "Answer one event of an agent's hooks, given as JSON on stdin."),
     "doctor": ("machine_commands", "Check this machine, and say how to mend what is missing."),
+    "cache": ("cache_commands", "Show or clear the downloads and build caches that this workspace keeps."),
     "publish": ("job_commands", "Open a background job's server in your browser."),
     "stop": ("call_commands", "End this workspace's resident service, with its background jobs."),
     "completion": ("completion", "Print a completion script for bash, zsh or fish."),
