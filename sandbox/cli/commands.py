@@ -33,6 +33,7 @@ COMMANDS = {
     "reject": ("approval_commands", "Say no to a pending request."),
     "resume": ("call_commands", "Finish a pending call that has been answered."),
     "watch": ("watch", "Show calls as they happen, and answer requests."),
+    "ui": ("ui", "Open a web page to answer requests, and to review and rewind, for all your workspaces."),
     "grants": ("policy_commands", "List or revoke saved approvals."),
     "audit": ("audit_commands", "Query, verify and export the audit log."),
     "init": ("policy_commands", "Write a starter policy for this workspace."),
