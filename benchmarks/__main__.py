@@ -23,6 +23,7 @@ PARTS = {
     "load": "batches, 100 MB of output, a test suite, a build, an idle lane",
     "files": "the file tools, beside SWE-ReX and ripgrep",
     "preview": "what a preview adds; applying and undoing",
+    "platforms": "a warm call and a preview on old bubblewrap, rootless Docker, Podman and gVisor",
     "ways": "every tool through every way in, at three sizes; every other subcommand",
     "classify": "verdicts on a corpus of commands, beside Dippy",
     "rules": "a verdict with 10 rules and with 1,000",

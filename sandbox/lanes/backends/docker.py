@@ -21,6 +21,7 @@ import sys
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -237,6 +238,8 @@ class Docker(Backend):
         engine, labels = self._engine, {LABEL: "lane", OWNER_LABEL: owner}
         # A rootless engine's root is the user. Podman ignores `ReadonlyPaths`, so there root would own a writable /dev.
         keep_id = engine.rootless and engine.podman
+        if plan.runtime:
+            limits = _with_room_for_a_kernel(limits)
         mounts = [mount for mount in plan.mounts if mount.mode is not Mode.LINK]
         return {
             "Image": plan.image or f"{_HOST_IMAGE}:{hashlib.sha256(repr(_links(plan)).encode()).hexdigest()[:12]}",
@@ -364,7 +367,15 @@ class _Container(Connection):
             with suppress(OSError):
                 while data := self._relayed.recv(4096):
                     self._demultiplex(data)
-        return self._stderr.decode(errors="replace").strip()
+        return self._stderr.decode(errors="replace").strip() or self._memory_report()
+
+    def _memory_report(self) -> str:
+        """A runtime with a kernel of its own dies whole, and in silence. The container is gone, but not its events."""
+        with suppress(SetupError), client_of(self._engine, "list events") as client:
+            ours = {"container": self._id, "event": "oom"}
+            if any(client.events(since=1, until=f"{time.time():.9f}", filters=ours, decode=True)):
+                return "it went past `limits.memory`"
+        return ""
 
     def dispose(self, timeout: float) -> None:
         self._relayed.close()
@@ -405,6 +416,14 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
             # Podman 4 drops a tag that is given apart from the name.
             client.import_image_from_data(_archive(_links(plan)), config["Image"], changes=[f"LABEL {LABEL}=host"])
     return str(client.create_container_from_config(config, name)["Id"])
+
+
+def _with_room_for_a_kernel(limits: Limits) -> Limits:
+    """Limits for the cgroup of a runtime such as gVisor, whose own memory and threads count against them.
+
+    Reaching one of these kills the whole lane. So they lie well above the policy's, which the runner then enforces.
+    """
+    return replace(limits, memory=limits.memory * 3 // 2 + (512 << 20), processes=4 * limits.processes + 512)
 
 
 def _adapt_to_podman(client: APIClient, host: dict[str, Any], made: list[str]) -> None:

@@ -177,6 +177,7 @@ def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
     relay.cut()
 
 
+@on_this_kernel
 @pytest.mark.parametrize("backend", ["docker"])
 def test_a_command_finds_no_trace_of_the_runners_socket(driver):
     assert driver.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""

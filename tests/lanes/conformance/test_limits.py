@@ -6,7 +6,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import nofollow
 from sandbox.lanes.scratch import Quota
 from sandbox.model import Lane
-from tests.support import sleep_marker, sleepers, until
+from tests.support import OWN_KERNEL, sleep_marker, sleepers, until
 
 HOG = "head -c 1000000000 /dev/zero | tail"
 SWARM = "for n in {1..200}; do sleep 600 & done; wait"
@@ -29,7 +29,8 @@ def python(driver, code):
 def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
     with small.lanes.lease(Lane.READ) as lease:
         enforcers = lease.lane.enforcers
-    allowed = {"cgroup"} if small.backend == "docker" and small.lanes.backend.has_cgroups else {"cgroup", "runner"}
+    by_engine = small.backend == "docker" and small.lanes.backend.has_cgroups and not OWN_KERNEL
+    allowed = {"cgroup"} if by_engine else {"cgroup", "runner"}
     assert {enforcers["memory"], enforcers["processes"]} <= allowed
 
 
