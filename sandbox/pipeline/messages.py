@@ -74,11 +74,12 @@ def host_declined(host: str, answer: Answer) -> str:
     return f"Not approved. {_sentence(answer.message)} The user can allow `host: {host}` in the policy."
 
 
-def waiting(call_id: str, verdict: Verdict) -> str:
-    return (
-        f"Waiting for approval, and nothing has changed yet: {_sentence(verdict.reason)} "
-        f"The user can answer with `sandbox approve {call_id}` or `sandbox reject {call_id}`."
-    )
+def waiting(call_id: str, verdict: Verdict, served: bool = False) -> str:
+    """The user of a `served` sandbox has no terminal on its machine."""
+    who = f"The user can answer with `sandbox approve {call_id}` or `sandbox reject {call_id}`."
+    if served:
+        who = f"An approver can answer request {call_id} on the server's web page."
+    return f"Waiting for approval, and nothing has changed yet: {_sentence(verdict.reason)} {who}"
 
 
 def not_recorded(error: Exception) -> Note:
