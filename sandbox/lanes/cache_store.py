@@ -56,7 +56,7 @@ class CacheStore:
         return files.stamp(f"{self.path}/version")
 
     def size(self) -> int:
-        return sum(nofollow.usage(self.path / side) for side in (PREVIEWS, TRUSTED))
+        return sum(map(nofollow.usage, self._in_order_of_eviction()))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

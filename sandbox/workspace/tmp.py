@@ -50,6 +50,7 @@ MAX_SCAN_SHARE = 0.1
 
 _TMP = "/tmp"
 _COPY_EVERY = 0.05
+_TMPDIR = re.compile(r"\$TMPDIR\b|\$\{TMPDIR\b[^}]*\}")
 _IN_TEXT = re.compile(r"(/tmp/[^\s'\"`;|&<>(){}$,:=\\]*)([${]?)")
 
 _Version = tuple[int, ...]
@@ -76,7 +77,7 @@ class Named(NamedTuple):
 
 def named_in(intent: Intent, context: PolicyContext) -> Named:
     """Naming too much costs a copy and a longer prompt. Naming too little costs a missing file, and never safety."""
-    text, cwd = intent.command, intent.cwd or context.cwd
+    text, cwd = intent.command and _TMPDIR.sub(_TMP, intent.command), intent.cwd or context.cwd
     paths, scripts = list(intent.reads), []
     if text is not None and (_TMP in text or within(cwd, _TMP)):
         paths += [cwd, *(path + "*" if unknown else path for path, unknown in _IN_TEXT.findall(text))]
@@ -121,7 +122,7 @@ class Tmp:
         Each of those is a mount too. Otherwise a command could rename it, and put its own files where the next one
         expects the workspace.
         """
-        inside = {mount.target: mount.source for mount in others if within(mount.target, _TMP)}
+        inside = {mount.target: mount for mount in others if within(mount.target, _TMP)}
         if _TMP in inside:
             return []
         side = self._trusted if self.separate and is_trusted(lane, access) else self._shared
@@ -129,7 +130,7 @@ class Tmp:
         with self._lock:
             for target in outermost(inside):
                 folders.update(parents(target))
-                self._make_mount_point(side, target, os.path.isdir(inside[target]))
+                self._make_mount_point(side, target, bool(inside[target].cache) or os.path.isdir(inside[target].source))
             for folder in folders - {_TMP}:
                 self._make_mount_point(side, folder, True)
             mode = Mode.VIEW if lane is Lane.PREVIEW else Mode.WRITE

@@ -27,7 +27,7 @@ from sandbox.errors import SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
 from sandbox.fs.linux import file_time_boundary
-from sandbox.fs.paths import beneath, covered, names_in, read_regular, status, within
+from sandbox.fs.paths import beneath, names_in, read_regular, status, within
 from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
@@ -35,7 +35,7 @@ from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
 from sandbox.model import Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
-from sandbox.workspace.mounts.bytecode import drop_racy_bytecode
+from sandbox.workspace.mounts import bytecode
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.mounts.rootfs import HOME
 from sandbox.workspace.view_caches import ViewCaches
@@ -193,10 +193,11 @@ class ViewLease:
 
     def restore_caches(self) -> None:
         """Call it before the command runs."""
+        masks = [mask for mask in self.masked if within(mask, self._workspace)]
 
         def is_shown(path: str) -> bool:
             whole = f"{self._workspace}/{path}"
-            return not covered(whole, self.masked) and not any(within(mask, whole) for mask in self.masked)
+            return not any(within(mask, whole) or within(whole, mask) for mask in masks)
 
         def copy_up(folders: list[str]) -> None:
             self.lane.run(Process(("touch", "-ac", "--", *folders), self._workspace, 30, spill=False))
@@ -221,6 +222,7 @@ class ViewLease:
 
     def run(self, process: Process) -> Finished:
         stop, done = Cancel(), Event()
+        process = replace(process, env={**bytecode.variables_for(str(process.command)), **process.env})
         Thread(
             target=self._stop_when_too_large,
             args=(stop, done, self._free_bytes()),
@@ -232,7 +234,7 @@ class ViewLease:
                 finished = self.lane.run(replace(process, cancel=stop, keep_children=False))
         finally:
             done.set()
-            drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
+            bytecode.drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
         for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
             self._tmp.keep_file(self._name, saved)
         if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:

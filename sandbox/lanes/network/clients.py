@@ -27,6 +27,8 @@ _URLS = (
 )
 _TIMEOUTS = ("PIP_TIMEOUT", "UV_HTTP_TIMEOUT", "CARGO_HTTP_TIMEOUT")
 """These clients would give up after half a minute or less, while a person is still reading the prompt."""
+_RETRIES = {"NPM_CONFIG_FETCH_RETRIES": "2", "PIP_RETRIES": "5", "CARGO_NET_RETRY": "3"}
+"""The clients' own defaults. Lanes without the network have none."""
 _SSH_SETTING = re.compile(r"\s*(host|match|hostname|hostkeyalias|user|port)[\s=]+(\S.*)", re.IGNORECASE)
 _LIST, _SIGN = b"\x0b", b"\x0d"
 _BIND_SESSION = b"\x1b\0\0\0\x18session-bind@openssh.com"
@@ -42,7 +44,7 @@ def variables(port: int, direct: Iterable[str], timeout: float, env: Mapping[str
         **{name: env.get(name, str(max(round(timeout), 30))) for name in _TIMEOUTS},
         **{name: " ".join([*java, env.get(name, "")]).strip() for name in ("MAVEN_OPTS", "GRADLE_OPTS")},
         "NODE_USE_ENV_PROXY": "1",
-        "NPM_CONFIG_FETCH_RETRIES": env.get("NPM_CONFIG_FETCH_RETRIES", "2"),  # npm's own default
+        **{name: env.get(name, usual) for name, usual in _RETRIES.items()},
     }
 
 

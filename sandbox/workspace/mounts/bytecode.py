@@ -6,6 +6,7 @@ links to what the host has compiled already, and is filled before any lane can w
 
 import glob
 import os
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +20,7 @@ BYTECODE = ".bytecode"
 
 MAX_BYTECODE_LINKS = 3000
 """Whatever lies beyond is compiled when it is first imported."""
+_INSTALLS_PACKAGES = re.compile(r"-m\s*(venv|ensurepip)\b|\bpip[\d.]*\s+install\b|\bvirtualenv\s")
 _PYTHON_MARKS = frozenset({"pyproject.toml", "setup.cfg", "requirements.txt", "Pipfile", ".venv", "venv"})
 _OFTEN_IMPORTED = frozenset({"_pytest", "pytest", "pluggy", "iniconfig", "packaging", "pip"})
 _RARELY_IMPORTED = frozenset({"test", "tests", "idlelib", "lib2to3", "turtledemo", "ensurepip"})
@@ -54,6 +56,11 @@ def seed_bytecode(cache: Path, prefixes: Iterable[str]) -> None:
                     links_left -= 1
         wanted = (path for path in inner if os.path.basename(path) not in _RARELY_IMPORTED)
         work += sorted(wanted, key=lambda path: os.path.basename(path) in _OFTEN_IMPORTED)
+
+
+def variables_for(command: str) -> dict[str, str]:
+    """pip records where it compiled each file to, and that record is applied to the workspace."""
+    return {"PYTHONPYCACHEPREFIX": ""} if _INSTALLS_PACKAGES.search(command) else {}
 
 
 def drop_racy_bytecode(home: str, workspace: str, since: float) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from sandbox.fs.paths import beneath, covered, outermost, read_regular, within
+from sandbox.fs.paths import beneath, covered, names_in, outermost, read_regular, within
 from sandbox.lanes.cache_store import CacheStore
 from sandbox.lanes.plan import Cache, Mount
 from sandbox.model import Lane
@@ -51,6 +51,8 @@ class Dependencies:
     def find(cls, home: str, environ: Mapping[str, str], may_show: Callable[[str], bool]) -> "Dependencies":
         found, environ = cls(), variables_for_finding(home, environ)
         for row in TOOL_FOLDERS:
+            if row.only_if_there and row.variable and not environ.get(row.variable):
+                continue
             root = row.find(home, environ)
             for part in (*row.packages, *row.settings):
                 path, usual = os.path.normpath(f"{root}/{part}"), os.path.normpath(f"{row.usual}/{part}")
@@ -77,6 +79,8 @@ class DependencyPlan(NamedTuple):
     links: dict[str, str]
     """All links for its HOME."""
     env: dict[str, str]
+    path: list[str]
+    """For the end of its PATH: its own counterparts of the user's folders for installed programs."""
 
 
 class DependencyMounts:
@@ -108,20 +112,25 @@ class DependencyMounts:
             if not covered(path, programs)
         ]
         env = {row.variable: path for path, row in users.values() if row.variable and row.packages == ("",)}
-        own = [usual for usual in _OWN_PACKAGES if usual not in users]
+        env["CARGO_INSTALL_ROOT"] = OWN + "/.cargo"
+        own = [*(usual for usual in _OWN_PACKAGES if usual not in users), *_INSTALLS]
         every = {usual: f"{OWN}/{usual}" for usual in (_GENERAL, *own, *found.settings)}
         every |= {usual: each.path for usual, each in users.items()} | links
-        in_cache = {path: every[path] for path in outermost(p for p in every if beneath(p, {_GENERAL}))}
-        in_cache = {path: target for path, target in in_cache.items() if not within(target, OWN)}
+        # The lane's own folder for programs takes the place of the user's, and leads on to each of theirs.
+        theirs = {usual: links[usual] for usual in _INSTALLS if usual in links and covered(links[usual], programs)}
+        every |= {usual: f"{OWN}/{usual}" for usual in theirs}
+        inner = {f"{usual}/{name}": f"{path}/{name}" for usual, path in theirs.items() for name in names_in(path)}
+        beneath_own = outermost(path for path in every if beneath(path, {_GENERAL, *own}))
+        inner |= {path: every[path] for path in beneath_own if not within(every[path], OWN)}
         folders = [_GENERAL, *(usual for usual in own if not within(usual, _GENERAL))]
-        top = self._folder(folders, in_cache, found.settings)
-        kept = tuple(own if has_secret else folders)
-        mounts.append(Mount(top, OWN, cache=Cache(store, "own", lane, False, kept)))
+        top = self._folder(folders, dict(sorted(inner.items())), found.settings)
+        mounts.append(Mount(top, OWN, cache=Cache(store, "own", lane, False, tuple(own) if has_secret else ("",))))
         for root, row in found.roots.items():
             if not covered(root, taken):
                 mounts.append(self._stand_in(root, row, {*taken, *(mount.target for mount in mounts)}))
                 env[row.variable] = root
-        return DependencyPlan(mounts, {path: every[path] for path in outermost(every)}, env)
+        on_path = [f"{OWN}/{usual}" for usual in theirs if usual.endswith("/bin")]
+        return DependencyPlan(mounts, {path: every[path] for path in outermost(every)}, env, on_path)
 
     def _stand_in(self, root: str, row: ToolFolder, others: Collection[str]) -> Mount:
         """A read-only folder at the user's path. It holds the mounts that lie in it, and links into the lane's HOME."""
@@ -150,6 +159,7 @@ class DependencyMounts:
 _OWN_PACKAGES = [
     os.path.normpath(f"{row.usual}/{part}") for row in TOOL_FOLDERS if not row.only_if_there for part in row.packages
 ]
+_INSTALLS = list(dict.fromkeys(f"{row.usual}/{part}" for row in TOOL_FOLDERS for part in row.installs))
 
 
 def chosen_settings(path: str, keys: tuple[str, ...]) -> bytes:

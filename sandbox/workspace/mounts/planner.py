@@ -130,7 +130,7 @@ class MountPlanner:
         everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
         # What a call with a secret leaves in /tmp is shared with all others, so its temporary files go elsewhere.
         own_tmp = {"TMPDIR": rootfs.TMPDIR} if has_secret(access) or "/tmp" in mounts else {}
-        env = self._environment(lane, mounts, packages.env | own_tmp)
+        env = self._environment(lane, mounts, packages.env | own_tmp, packages.path)
         env |= {"HOME": self._home} if covered(self._home, extra) else {}
         env |= self.git.variables(lane)
         if lane is Lane.PREVIEW and areas.levels:  # A view is a file system of its own, at whose edge git would stop.
@@ -197,7 +197,7 @@ class MountPlanner:
                 mounts.setdefault(path, Mount(path, path, mode))
 
     def _home_links(self, areas: Areas, access: Access, shown: Iterable[str]) -> dict[str, str]:
-        named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home if self.toolchain else ()))
+        named = (*(mount.path for mount in self._policy.mounts), *(self.toolchain.in_home() if self.toolchain else ()))
         hosts = links_to_show(areas.spelled, {path: Mount(path, path) for path in shown})
         links = home_links(self._home, (*shown, *hosts, *access.files, *named))
         return {path: os.path.realpath(target) for path, target in links.items()}
@@ -213,12 +213,14 @@ class MountPlanner:
 
         return self._homes.mounts(lane, key, links, seed)
 
-    def _environment(self, lane: Lane, mounts: dict[str, Mount], more: dict[str, str]) -> dict[str, str]:
+    def _environment(
+        self, lane: Lane, mounts: dict[str, Mount], more: dict[str, str], path: list[str]
+    ) -> dict[str, str]:
         env = lane_environment(lane, self.toolchain is not None, lambda path: self.shows(path, mounts)) | more
         if lane is Lane.PREVIEW and self._is_python:
             env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{bytecode.BYTECODE}"
         if self.toolchain:
-            return env | self.toolchain.env | self._policy.env | {"PATH": ":".join(self.toolchain.path)}
+            return env | self.toolchain.env | self._policy.env | {"PATH": ":".join((*self.toolchain.path, *path))}
         return env | {"PATH": IMAGE_PATH} | self._policy.env
 
     def shows(self, path: str, mounts: dict[str, Mount]) -> bool:

@@ -44,7 +44,6 @@ _ENV_FIXED = {
     "TMPDIR": "/tmp",
     # pytest clears its old folders by renaming them, which a preview's /tmp refuses.
     "PYTEST_DEBUG_TEMPROOT": TMPDIR,
-    "CARGO_INSTALL_ROOT": HOME + "/.cargo",
     "SHELL": "/bin/bash",
     "LANG": "C.UTF-8",
     "TERM": "dumb",
@@ -63,7 +62,9 @@ _ENV_FIXED = {
     "NPM_CONFIG_UPDATE_NOTIFIER": "false",
     "RUSTUP_AUTO_INSTALL": "0",
     "UV_LINK_MODE": "copy",
-    # Offline, npm would retry in silence for longer than the timeout.
+    # Offline, these would retry for many seconds, and npm for longer than the timeout.
+    "PIP_RETRIES": "0",
+    "CARGO_NET_RETRY": "0",
     "NPM_CONFIG_FETCH_RETRIES": "0",
 }
 _ENV_BY_LANE = {

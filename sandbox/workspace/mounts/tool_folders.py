@@ -29,12 +29,17 @@ class ToolFolder:
     """The parts that are shown read-only, if `tool` or one of their folders is on PATH."""
     packages: tuple[str, ...] = ()
     """The parts that are shown copy-on-write. What lanes add to them is kept for the workspace."""
+    installs: tuple[str, ...] = ()
+    """The parts where the tool puts programs. Lanes have their own, which are kept for the workspace too."""
     settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Files that lanes get a copy of, each with patterns for the keys that the copy has."""
     usable_read_only: bool = False
     """Whether the tool can use the packages without writing there."""
     only_if_there: bool = False
-    """Whether lanes must lack the folder if the user does, because the tool would otherwise prefer it to another."""
+    """Whether lanes must lack the folder if the user does, because the tool would otherwise prefer it to another.
+
+    With a `variable`, it counts only if that is set.
+    """
     own_files: tuple[str, ...] = ()
     """For a tool that must find the folder at the user's path, the files that it writes there, one set a lane."""
 
@@ -101,6 +106,8 @@ TOOL_FOLDERS = (
     ToolFolder("pip", ".cache/pip", "PIP_CACHE_DIR", packages=ALL),
     ToolFolder("uv", ".cache/uv", "UV_CACHE_DIR", packages=ALL),
     ToolFolder("uv", ".local/share/uv/python", "UV_PYTHON_INSTALL_DIR", packages=ALL, usable_read_only=True),
+    ToolFolder("uv", ".local", installs=("bin", "share/uv/tools")),
+    ToolFolder("pipx", ".local", installs=("bin", "share/pipx")),
     ToolFolder("uv", ".config/uv", programs=(".python-version",)),
     ToolFolder("poetry", ".cache/pypoetry", "POETRY_CACHE_DIR", packages=ALL, usable_read_only=True),
     ToolFolder("pipenv", ".local/share/virtualenvs", packages=ALL, usable_read_only=True),
@@ -124,14 +131,16 @@ TOOL_FOLDERS = (
         "cargo",
         ".cargo",
         "CARGO_HOME",
+        programs=("env",),
         packages=("registry", "git"),
+        installs=("bin",),
         settings={"config.toml": _CARGO_KEYS},
         usable_read_only=True,
         own_files=_CARGO_FILES,
     ),
     # Go
     ToolFolder("go", "go/pkg/mod", "GOMODCACHE", packages=ALL, usable_read_only=True),
-    ToolFolder("go", "go", "GOPATH", packages=("pkg/sumdb",)),
+    ToolFolder("go", "go", "GOPATH", packages=("pkg/sumdb",), installs=("bin",)),
     _GO_SETTINGS,
     # Java
     ToolFolder("mvn", ".m2", packages=("repository", "wrapper"), usable_read_only=True),

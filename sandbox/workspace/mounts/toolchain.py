@@ -88,8 +88,6 @@ class Toolchain:
         """The folders on PATH that are the host's own."""
         self.env: dict[str, str] = {}
         """The variables that tell version managers where their folders are."""
-        self.in_home: list[str] = []
-        """What is shown of version managers, which they and their users look for in HOME."""
         self.dependencies = Dependencies()
         self.python = ""
         """The interpreter for the runner."""
@@ -137,12 +135,20 @@ class Toolchain:
             Mount(text, top, Mode.LINK) for top in self._system if (text := link_text(top)) and top.count("/") == 1
         ]
         linked = {mount.target for mount in mounts}
-        shown = outermost((*self._system, *self._shown))
+        # In a folder of packages, only the runner's own Python needs to be read-only.
+        own = os.path.dirname(os.path.dirname(self.python))
+        shown = outermost(
+            (*self._system, *(p for p in self._shown if within(p, own) or not covered(p, self._packages)))
+        )
         mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked]
         settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS_FILES)
         tops = set(shown)
         mounts += [Mount(empty_file, path) for path in settings if beneath(path, tops) and _is_plain_file(path)]
         return sorted(mounts, key=lambda mount: mount.target)
+
+    def in_home(self) -> list[str]:
+        """What is shown of the home folder, which tools and commands look for in HOME."""
+        return [path for path in self._shown if within(path, self._home) and not covered(path, self._packages)]
 
     def tops(self) -> list[str]:
         """The folders that are shown beyond the system's own, and those of them that are on PATH."""
@@ -164,7 +170,6 @@ class Toolchain:
                 self.env |= {row.variable: root} if row.variable else {}
                 for part in parts:
                     self._show(part)
-                self.in_home += filter(self._shows_read_only, parts)
 
     def _add_link_targets(self, folder: str) -> None:
         """pipx, uv, npm and the alternatives system put links on PATH, and the programs elsewhere."""
