@@ -32,6 +32,7 @@ from sandbox.pipeline.decide import Decision, decide, decide_again, judge_previe
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool
 from sandbox.pipeline.steps import Apply, External, Outdated, Step, prepare_step, resumed_step
+from sandbox.pipeline.undoable import CannotKeep
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import decode_arguments
 
@@ -272,6 +273,8 @@ class CallExecution:
                 self.result = self._take(step)
             except Outdated as outdated:
                 self._rerun(step.decision, outdated.result)
+            except CannotKeep as stopped:
+                self._rerun(step.decision, stopped.result, stopped.note)
 
     def _take(self, step: Step) -> Result:
         if self.answer is None or self.answer.paths is None:
@@ -304,10 +307,10 @@ class CallExecution:
                     return step.deny(verdict)
         return None
 
-    def _rerun(self, decision: Decision, conflict: Result) -> None:
-        """Preview the command again on top of the call that got there first. The new changes need a new answer."""
+    def _rerun(self, decision: Decision, conflict: Result, why: Note = messages.RAN_AGAIN) -> None:
+        """Find the step again, as on top of the call that got there first. The new changes need a new answer."""
         with self._services.reruns.write_unless_cancelled(self.cancel):
-            if not self._may_rerun():
+            if not self._may_rerun(why):
                 self.result = conflict
                 return
             self._find_step(decision)
@@ -318,10 +321,10 @@ class CallExecution:
             if self.result is None:
                 self._conclude()
 
-    def _may_rerun(self) -> bool:
+    def _may_rerun(self, why: Note = messages.RAN_AGAIN) -> bool:
         self._reruns += 1
         if self._reruns == 1:
-            self._notes += (messages.RAN_AGAIN,)
+            self._notes += (why,)
         return self._reruns <= MAX_RERUNS
 
     def _close(self) -> Result:
