@@ -145,7 +145,10 @@ def _judge(
 
 def _can_preview_git(workspace: Workspace, command: Command) -> bool:
     """A view covers the workspace and its git folder, and has git's configuration without its credentials."""
-    if command.cwd is None:
+    if command.cwd is None or workspace.guarded_paths().listings:
+        return False
+    # A local clone links the objects, and git refuses a link whose source the view has had to copy.
+    if any(word.text == "clone" for word in command.words[command.subcommand or 0 :][:1]):
         return False
     checkout = checkout_around(workspace.resolve(command.cwd))
     written = (*command.writes, *(path for path in command.needs if path.startswith("/")))
