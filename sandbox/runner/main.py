@@ -11,7 +11,7 @@ import _thread
 import errno
 import os
 
-from sandbox.runner import processes, protocol, terminal
+from sandbox.runner import processes, protocol, pseudo_terminal
 from sandbox.runner.hardening import confine, harden
 from sandbox.runner.loop import Loop, Outbox
 from sandbox.runner.sockets import Channels
@@ -128,7 +128,7 @@ class _LaneServer:
                 self._send(exchange, {"over": True})
         elif op == "readers":
             pids = self._supervisor.processes_of(commands[fields["job"]]) if fields["job"] in commands else []
-            self._send(exchange, {"readers": terminal.readers(pids)})
+            self._send(exchange, {"readers": pseudo_terminal.readers(pids)})
         elif op == "watched":
             self._send(exchange, {"inodes": processes.watched_inodes()})
         elif exchange in commands:

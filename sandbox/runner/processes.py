@@ -13,7 +13,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import resource
 
-from sandbox.runner import shell_report, terminal
+from sandbox.runner import pseudo_terminal, shell_report
 from sandbox.runner.hardening import TAG_LIMIT, LandlockDomains
 from sandbox.runner.loop import Loop, Outbox
 
@@ -184,9 +184,9 @@ class Child:
         group: Fields = {} if tty else {"setpgroup": 0}
         try:
             if tty:
-                ours[1], theirs[0] = terminal.open_terminal()
+                ours[1], theirs[0] = pseudo_terminal.open_terminal()
                 ours[0], theirs[1], theirs[2] = os.dup(ours[1]), os.dup(theirs[0]), os.dup(theirs[0])
-                argv = terminal.taking_control([path, *argv[1:]])
+                argv = pseudo_terminal.taking_control([path, *argv[1:]])
                 path = argv[0]
             for fd in () if tty else (1, 2):
                 ours[fd], theirs[fd] = os.pipe()

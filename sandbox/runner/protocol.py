@@ -7,7 +7,7 @@ number belong to the same exchange, so any number of calls, jobs and byte channe
     run       a command; then `ack`, `end`, `end_if_writing` `stream` frames, then a `result` (`supervisor`)
               or `input` for a job's terminal
     output    a job's exchange, and how long to wait         the job's new output, or `over`
-    readers   a job's exchange                               its processes that read a terminal (`terminal`)
+    readers   a job's exchange                               what reads its terminal (`pseudo_terminal`)
     watched   nothing                                        the inodes that processes watch with inotify
     file      the `name` of an operation, and its `fields`   an `answer` (`file_operations`)
     mounts    paths to guard besides the plan's              which mounts have fallen off (`monitor`)

@@ -15,7 +15,7 @@ import os
 import select
 from time import monotonic
 
-from sandbox.runner import processes, terminal
+from sandbox.runner import processes, pseudo_terminal
 from sandbox.runner.capture import Capture
 from sandbox.runner.hardening import LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
@@ -74,7 +74,7 @@ class Supervisor:
         """The payload is the command's text, then its stdin."""
         os.stat(fields["cwd"] + "/.")
         argv, tty, inputs = fields["argv"], fields["tty"], [0] if fields["stdin"] or fields["tty"] else []
-        env = {**terminal.ENV, **fields["env"]} if tty else fields["env"]
+        env = {**pseudo_terminal.ENV, **fields["env"]} if tty else fields["env"]
         if argv or env or inputs:
             self._drop_spare(kill=True)
         if self._monitor:

@@ -25,16 +25,21 @@ for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
     _signal.signal(number, _signal.SIG_DFL)
 os.execv(sys.argv[1], sys.argv[1:])
 """
+_UNLOCK, _GET_NUMBER, _SET_SIZE = 0x40045431, 0x80045430, 0x5414
 MAX_DESCRIBED = 200
 
 
 def open_terminal() -> tuple[int, int]:
-    """Our end and the job's."""
-    import termios
-
-    ours, theirs = os.openpty()
-    fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", TERMINAL_ROWS, TERMINAL_COLUMNS, 0, 0))
-    return ours, theirs
+    """Our end and the job's. `os.openpty` would keep the GIL from the write monitor, which its opens wait for."""
+    ours = os.open("/dev/ptmx", os.O_RDWR | os.O_NOCTTY)
+    try:
+        fcntl.ioctl(ours, _UNLOCK, bytes(4))
+        fcntl.ioctl(ours, _SET_SIZE, struct.pack("4H", TERMINAL_ROWS, TERMINAL_COLUMNS, 0, 0))
+        (number,) = struct.unpack("I", fcntl.ioctl(ours, _GET_NUMBER, bytes(4)))
+        return ours, os.open(f"/dev/pts/{number}", os.O_RDWR | os.O_NOCTTY)
+    except OSError:
+        os.close(ours)
+        raise
 
 
 def taking_control(argv: list[str]) -> list[str]:
