@@ -16,6 +16,7 @@ from sandbox.model import (
     Effect,
     Lane,
     Note,
+    Remedy,
     Result,
     Runner,
     Status,
@@ -155,8 +156,9 @@ class Step(ABC):
             cwd = intent.cwd or self.decision.call.cwd
             output, environ = outcome.stdout + outcome.stderr, self._caller.environ
             notes += self._workspace.mounts.explain(verdict, intent.command, cwd, output, environ, intent.prelude)
-            if lane is not Lane.WRITE and verdict.effect is not Effect.READ_ONLY:
-                notes += self._workspace.ports.why_unreached(f"{intent.command}\n{output}")
+            may_connect = lane is not Lane.WRITE and verdict.effect is not Effect.READ_ONLY
+            if may_connect and (why := self._workspace.ports.why_unreached(f"{intent.command}\n{output}")):
+                notes = (*(note for note in notes if note.remedy is not Remedy.PORTS), *why)
         if outcome.job or outcome.ending:
             notes += self._workspace.ports.announce()
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
