@@ -59,6 +59,11 @@ ROUTES = [
     ("GET /v1/audit/view", APPROVERS, 200, None),
     ("GET /v1/inbox", APPROVERS, 200, None),
     ("GET /v1/inbox/{call}", APPROVERS, 200, None),
+    ("GET /v1/workspaces", APPROVERS, 200, None),
+    ("GET /v1/workspaces/{id}/timeline", APPROVERS, 200, None),
+    ("GET /v1/workspaces/{id}/diff?since=mark", APPROVERS, 200, None),
+    ("POST /v1/workspaces/{id}/rewind", APPROVERS, 409, {"to": "nowhere"}),
+    ("POST /v1/workspaces/{id}/undo", APPROVERS, 409, {"id": "nothing"}),
 ]
 
 
