@@ -58,10 +58,11 @@ class ServedSandbox(Sandbox):
         if len(self.prepared) > MAX_PREPARED:
             self._abandon(next(iter(self.prepared)), f"{MAX_PREPARED} later calls were prepared, and it was dropped.")
 
-    def start_read_lane(self) -> None:
-        """As `warm`, but it waits, and raises `SandboxError` if the lane does not start."""
+    def get_ready(self) -> None:
+        """Do all that the first call would have to, and raise `SandboxError` if the lane does not start."""
         self.check("bash", {"command": "true"})
         self._services.workspace.start_read_lane()
+        self._services.audit.open(self.policy)
 
     def release_lanes(self) -> None:
         """End the lanes that nothing uses. /tmp, the working directory and the session's approvals stay."""

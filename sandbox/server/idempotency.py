@@ -1,6 +1,6 @@
 """A request that is sent again under the same `Idempotency-Key` runs once, and that key can cancel it.
 
-The key is stored before the request runs, and the response before it is sent. A repeat waits for the first to end, and
+The key is stored before the request runs, and the response as it is sent. A repeat waits for the first to end, and
 gets its response. A key with no response, and no request in flight, was cut off by the end of an earlier server.
 """
 
@@ -168,15 +168,15 @@ class IdempotencyMiddleware:
         """Of a stream only the last line is stored, which has the outcome. Any other response comes in one piece."""
         status, media_type = 0, ""
 
-        async def store_and_send(message: Message) -> None:
+        async def send_and_store(message: Message) -> None:
             nonlocal status, media_type
+            await send(message)
             if message["type"] == "http.response.start":
                 status, media_type = message["status"], Headers(raw=message["headers"]).get("content-type", "")
             elif not message.get("more_body"):
                 self._log.store(key, status, media_type, message.get("body", b""))
-            await send(message)
 
-        return store_and_send
+        return send_and_store
 
 
 def _with_body(body: bytes, receive: Receive) -> Receive:

@@ -159,13 +159,13 @@ class OperationResponse(Response):
                 outcome = await self._watched(operation, receive)
         else:
             outcome = await (self._watched(operation, receive) if streamed else self._outcome(operation))
-        scope["app"].state.metrics.count_results(outcome)
         if streamed:
             last = {"problem": outcome.details} if isinstance(outcome, Problem) else {"outcome": outcome}
             await send({"type": "http.response.body", "body": dumps(last) + b"\n"})
         else:
             response = outcome.response() if isinstance(outcome, Problem) else outcome
             await (response if isinstance(response, Response) else WireResponse(response))(scope, receive, send)
+        scope["app"].state.metrics.count_results(outcome)
 
     async def _watched(self, operation: Operation, receive: Receive) -> object:
         async def watch() -> None:

@@ -42,6 +42,8 @@ from sandbox.workspace.throwaway import check_first_files, remove_workspace, wri
 VERSION = 1
 SPARES = 2
 """Sandboxes of the default policy that wait with their read lane started, so that a first result comes at once."""
+_SPARE_DELAY = 0.02
+"""Seconds before a spare is replaced, in which the new sandbox's first call has the interpreter to itself."""
 _SWEEP_EVERY = 0.5
 _CLOSE_AT_ONCE = 16
 
@@ -264,7 +266,7 @@ class HostedSandboxes(Workspaces):
         for backend in ("bubblewrap", "docker") if self.settings.backend == "auto" else (self.settings.backend,):
             box = self._draft(self._default_policy, None, backend)
             try:
-                box.start_read_lane()
+                box.get_ready()
                 return backend
             except SandboxError as error:
                 faults.append(str(error))
@@ -283,13 +285,14 @@ class HostedSandboxes(Workspaces):
                 for hosted in self.hosted():
                     with _logging_faults():
                         self._sweep(hosted)
-            self._wake.wait(_SWEEP_EVERY)
+            if self._wake.wait(_SWEEP_EVERY):
+                time.sleep(_SPARE_DELAY)
 
     def _add_spares(self) -> None:
         for _ in range(SPARES - len(self._spares)):
             box = self._draft(self._default_policy, None, self._backend)
             with suppress(SandboxError):  # Its first call reports that.
-                box.start_read_lane()
+                box.get_ready()
             self._spares.append(box)
 
     def _sweep(self, hosted: Hosted) -> None:
