@@ -2,7 +2,8 @@
 
 import pytest
 
-from sandbox import Choice
+from sandbox import Answer, Choice, defer
+from sandbox.approval import Pending
 from tests.support import Person, bash, git, on_each_backend, on_host
 
 
@@ -68,9 +69,18 @@ def test_a_change_to_gits_configuration_is_shown_as_protected(open_box):
     assert [(change.path, change.protected) for change in person.asked[0].changes] == [(".git/config", True)]
 
 
-def test_git_state_outside_the_workspace_is_asked_about_before_the_command_runs(open_box, workspace, tmp_path):
+def test_a_commit_in_a_linked_worktree_is_previewed_too(open_box, workspace, tmp_path):
     workspace.rename(tmp_path / "main")
     git(tmp_path / "main", "worktree", "add", "-q", str(workspace))
     person = Person(True)
     result = bash(open_box(person), "git commit -q --allow-empty -m second")
-    assert (result.lane, len(person.asked), git(workspace, "log", "-1", "--format=%s")) == ("write", 1, "second")
+    assert (result.lane, len(person.asked), git(workspace, "log", "-1", "--format=%s")) == ("preview", 1, "second")
+
+
+def test_a_command_that_was_approved_unpreviewed_is_resumed_as_it_was_asked(open_box, workspace, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("sandbox.pipeline.decide._can_preview_git", lambda workspace, command: False)
+        pending = bash(open_box(defer), "git commit -q --allow-empty -m second")
+    Pending(str(workspace)).answer(pending.id, Answer("once"))
+    assert open_box().resume(pending.id).lane == "write"
+    assert git(workspace, "log", "-1", "--format=%s") == "second"

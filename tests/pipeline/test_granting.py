@@ -172,3 +172,11 @@ def test_the_yes_flag_does_not_answer_what_the_managed_policy_asks(open_box, mon
     refused = [bash(box, "make"), bash(box, "echo > main.py"), box.call("read_file", {"path": "load.py"})]
     assert all("managed policy needs a person" in result.output for result in refused)
     assert bash(box, "echo > other.py").applied
+
+
+def test_a_credential_in_the_home_folder_is_given_without_what_lies_beside_it(open_box, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / ".aws/credentials", "aws_secret_access_key = marker-9876543210\n")
+    write(tmp_path / ".aws/other", "beside")
+    result = bash(open_box(Person(True)), "cat ~/.aws/credentials; ls ~/.aws/*", files=["~/.aws/credentials"])
+    assert "[masked" in result.stdout and "other" not in result.stdout

@@ -13,6 +13,8 @@ and only after the record is on disk. Whether a step may be taken is for call.py
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from sandbox.approval import Request
 from sandbox.model import (
     Action,
@@ -20,7 +22,7 @@ from sandbox.model import (
     Lane,
     Result,
 )
-from sandbox.pipeline.decide import Decision
+from sandbox.pipeline.decide import Decision, decide_again
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import ExternalTool, UndoTool
 from sandbox.pipeline.steps.apply import Apply, Outdated
@@ -67,6 +69,11 @@ def resumed_step(services: Services, caller: Caller, decision: Decision, request
         return Apply(services, caller, decision).restore(request)
     if isinstance(decision.tool, EditingTool) and decision.verdict.action is not Action.DENY:
         return Write(services, caller, decision).draft(decision.tool)
-    if decision.verdict.lane is Lane.PREVIEW:  # It was asked about because no view could be made.
-        return Apply(services, caller, decision).directly()
+    if decision.verdict.lane is Lane.PREVIEW:
+        # It was asked about because no view could be made, or before such a command was previewed at all.
+        step = Apply(services, caller, decision).directly()
+        if step.binding() == request.binding:
+            return step
+        unpreviewed = replace(decision, context=replace(decision.context, can_preview=False))
+        decision = decide_again(services.workspace, unpreviewed, decision.intent)
     return Run(services, caller, as_asked(decision, request))
