@@ -24,7 +24,7 @@ def signing_part(book: Rulebook, key: str) -> Part:
 
 def key_to_ask_for(command: Command, allowed: bool, context: PolicyContext) -> str:
     """The key that a command will use, if any. An allowed pull is not asked about on the mere chance of a merge."""
-    if not (command.git_state or command.may_run) or (allowed and _subcommand(command)[:1] == ["pull"]):
+    if command.effect is Effect.READ_ONLY or (allowed and _subcommand(command)[:1] == ["pull"]):
         return ""
     return context.signing_key(command)
 

@@ -18,6 +18,12 @@ from sandbox.workspace.repository import Repository
 _MAKES_COMMITS = frozenset({"commit", "merge", "rebase", "cherry-pick", "revert", "am", "pull"})
 _MAKES_NONE = re.compile(r"--(abort|quit|ff-only|no-commit|edit-todo|show-current-patch|dry-run|no-gpg-sign)")
 _WITH_A_VALUE = re.compile(r"-[a-zA-Z]*[mFCc]|--(message|file|author|date|trailer)")
+_RELEASERS = {
+    **dict.fromkeys(("npm", "pnpm"), re.compile(r"(?!.*--(no-)?git-tag-version)version [^-]")),
+    "cz": re.compile(r"(?!.*--(dry-run|files-only))bump\b"),
+    "cargo": re.compile(r"release .*(--execute|-x)\b"),
+}
+"""Programs that make a commit, each with the arguments with which it does."""
 
 _PACKAGE_MANAGERS = frozenset({"npm", "pnpm", "yarn", "bun"})
 _INSTALLS = frozenset({"install", "i", "ci"})
@@ -35,9 +41,11 @@ MAX_SCRIPTS = 20
 
 def signing_key(repository: Repository, command: Command) -> str:
     """The key with which a git command will sign, as a person would know it. Empty if it signs nothing."""
-    if command.program != "git" or not command.git_state or command.subcommand is None:
-        return next(filter(None, (signing_key(repository, other) for other in command.may_run)), "")
     texts = [word.text for word in command.words]
+    if command.program in _RELEASERS and _RELEASERS[command.program].match(" ".join(texts[1:])):
+        command, texts = command._replace(subcommand=0), ["commit"]
+    elif command.program != "git" or not command.git_state or command.subcommand is None:
+        return next(filter(None, (signing_key(repository, other) for other in command.may_run)), "")
     subcommand, *rest = texts[command.subcommand :] or [""]
     if subcommand not in (*_MAKES_COMMITS, "commit-tree", "tag", "push"):
         return ""

@@ -142,7 +142,9 @@ def test_the_host_runs_the_users_signing_program_and_never_the_repositorys(open_
 
 
 def test_a_test_suites_own_repository_needs_no_key(open_box, ssh_key, repo):
-    (repo / "test.sh").write_text(f"cd $(mktemp -d) && git init -q && {COMMIT}")
+    (repo / "test.sh").write_text(
+        f"for d in /tmp $PYTEST_DEBUG_TEMPROOT; do cd $(mktemp -dp $d); git init -q; {COMMIT} || exit; done"
+    )
     box = open_box()
     assert bash(box, "sh test.sh").exit_code == 0
     assert "does not sign" in bash(box, f"git init -q /tmp/r; cd /tmp/r && {COMMIT}").output
@@ -159,6 +161,8 @@ def test_a_test_suites_own_repository_needs_no_key(open_box, ssh_key, repo):
         ("commit.gpgsign", "git rebase main", True),
         ("commit.gpgsign", "git cherry-pick x", True),
         ("commit.gpgsign", "git ci", True),
+        ("commit.gpgsign", "npm version patch", True),
+        ("commit.gpgsign", "npm version; npm version patch --no-git-tag-version", False),
         ("commit.gpgsign", "git merge --ff-only x", False),
         ("commit.gpgsign", "git rebase --abort", False),
         ("commit.gpgsign", "git commit --no-gpg-sign -m x", False),

@@ -19,6 +19,7 @@ _ASK_TO_SIGN = Note(
     "git signs here, and this command was not given the user's key. To ask, make `# sandbox: signing` the first line."
 )
 _NO_PUBLIC_KEYS = Note("The sandbox has none of the user's GPG keys, so it cannot check that signature.")
+_OWN_GLOBAL = Note("`--global` is the sandbox's own file. Without it, `git config` shows the user's settings too.")
 _UNSIGNED_IN_TMP = Note("In a repository in /tmp, git does not sign as the user's settings say.")
 
 
@@ -33,6 +34,8 @@ def git_notes(
     for command in script.commands:
         if command.program != "git" or not command.cwd:
             continue
+        if {"config", "--global"} <= {word.text for word in command.words}:
+            yield _OWN_GLOBAL
         inside = within(command.cwd, repository.workspace)
         if inside and command.git_state and (skipped := sorted(filter(lacks, _hooks(repository, command.cwd)))):
             yield Note(f"git could not run these hooks, which the sandbox does not show: {first_few(skipped)}.")

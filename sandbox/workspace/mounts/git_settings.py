@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from sandbox.fs.paths import covered, names_in, read_regular, route, within
 from sandbox.workspace.git import HOOKS, Setting, programs_in
+from sandbox.workspace.mounts.rootfs import TMPDIR
 from sandbox.workspace.repository import Repository
 
 Pairs = list[tuple[str, str]]
@@ -64,7 +65,7 @@ def lane_settings(repository: Repository, store: Store) -> Pairs:
     pairs = translated((attributes, *users), _PASSED)
     if signs := translated(users, _SIGNS):
         # Test suites commit in temporary repositories, and would fail without a key.
-        pairs += _included("gitdir:/tmp/", _UNSIGNED, store)
+        pairs += (*_included("gitdir:/tmp/", _UNSIGNED, store), *_included(f"gitdir:{TMPDIR}/", _UNSIGNED, store))
         for folder in (workspace, *repository.git_dirs) if within(workspace, "/tmp") else ():
             pairs += _included_under(folder, signs, store)
     if checkout:  # git passes over a file that the repository includes and the lane lacks.

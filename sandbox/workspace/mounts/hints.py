@@ -25,6 +25,7 @@ from sandbox.workspace.mounts.git_hints import git_notes
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.named_paths import possibly_opened, walked_into
 from sandbox.workspace.mounts.planner import MountPlanner
+from sandbox.workspace.mounts.rootfs import HOME
 from sandbox.workspace.outside_dependencies import outside_dependencies
 from sandbox.workspace.policy_context import policy_context
 from sandbox.workspace.repository import Repository
@@ -227,7 +228,8 @@ class Explainer:
         ]
         if any(phrase in errors for phrase in _ABSENT):
             lines = (line for line in errors.splitlines() if any(phrase in line for phrase in _ABSENT))
-            names += [path for line in lines for path in _PATH.findall(line)]
+            found = (path for line in lines if "load public key" not in line for path in _PATH.findall(line))
+            names += [self._home + path.removeprefix(HOME) if within(path, HOME) else path for path in found]
         names = [re.sub(r"/[^/]*[*?\[].*", "", name) or "/" for name in names[:MAX_CHECKED_NAMES]]
         missing = {path for path in map(self._resolve, names) if self._is_only_on_host(path)}
         needed = self._missing_dependencies(errors)

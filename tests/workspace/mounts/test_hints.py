@@ -54,6 +54,8 @@ SHAPED = [
     ("cat link 2>/dev/null", "", "diary is outside the workspace"),
     ("ls /var 2>/dev/null | wc -l", "0", "/var is outside the workspace"),
     ("cat /etc/hosts", "", "/etc/hosts is outside the workspace"),
+    ("sh hook.sh", "hook.sh: 1: .: cannot open /sandbox/home/diary: No such file", "diary is outside the workspace"),
+    ("git config --global user.name", "", "`--global` is the sandbox's own"),
     ("ls /tmp", "", "its own /tmp"),
     ("lsof -i :3000 | head", "", "own processes and ports"),
     ("timeout 5 ps aux | grep node", "", "own processes and ports"),
