@@ -46,7 +46,6 @@ _SERVICES = frozenset(
         "service",
         "crontab",
         "ssh-add",
-        "tmux",
     }
 )
 _CLIENTS = frozenset({"psql", "pg_isready", "mysql", "mariadb", "redis-cli", "mongosh"})
@@ -354,6 +353,8 @@ class Explainer:
             yield Note(
                 f"`{program}` in the sandbox cannot see the user's machine. For its answer, ask the user to run it."
             )
+        if "tmux" in programs and ("no server running" in errors or "error connecting" in errors):
+            yield Note("tmux in the sandbox has only the sessions that were started there.")
         for program in sorted(programs & _MACHINE):
             yield Note(f"`{program}` describes the sandbox, not the user's machine.")
 
