@@ -6,7 +6,7 @@ It also has the interface through which a tool uses the lane that it runs in.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Protocol
 
@@ -86,6 +86,11 @@ class Access:
     """Paths outside the workspace to mount read-only."""
     signing: bool = field(default=False, repr=False)
     """Whether the host signs commits and tags for it. The digests of stored requests take in the `repr` without it."""
+
+    @property
+    def private(self) -> bool:
+        """Whether a job that has it is out of reach of unapproved calls. Only further folders to read do not count."""
+        return replace(self, readable=()) != NO_ACCESS
 
 
 NO_ACCESS = Access()

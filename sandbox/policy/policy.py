@@ -11,6 +11,7 @@ from sandbox.model import Change, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
+from sandbox.policy.host_variables import pointing_into
 from sandbox.policy.judge_bash import judge_bash
 from sandbox.policy.judge_typing import judge_typing
 from sandbox.policy.layers import Layer
@@ -53,7 +54,9 @@ class Policy:
 
     def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables that every command gets, given the caller's own."""
-        return self.book.settings.variables(self.workspace, environ)
+        settings = self.book.settings
+        own = {} if settings.image else pointing_into(self.workspace, self.book.home, environ)
+        return own | settings.variables(self.workspace, environ)
 
     def granting(self, rules: Iterable[Rule]) -> Policy:
         """This policy as it would be with some more saved approvals."""

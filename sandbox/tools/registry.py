@@ -25,6 +25,7 @@ BUILT_IN_TOOLS = {
     "directory_tree": "directory_tree:DirectoryTree",
     "list_jobs": "job_tools:ListJobs",
     "job_output": "job_tools:JobOutput",
+    "job_input": "job_tools:JobInput",
     "stop_job": "job_tools:StopJob",
 }
 """The module and the class of each built-in tool. The module is imported when the tool is first used."""
