@@ -296,7 +296,7 @@ class CallExecution:
                 return step.refuse(messages.CANCELLED)
             return step.refuse(messages.NOT_ANSWERED if step.decision.policy.prompts else messages.NEVER_ASKS)
         if answer and answer.choice is Choice.LATER:
-            return step.stopped(Status.PENDING, messages.waiting(self.call.id, step.verdict))
+            return step.stopped(Status.PENDING, messages.waiting(self.call.id, step.verdict, bool(self.call.user)))
         if answer and not answer.approved:
             return step.refuse(messages.declined(step.verdict, answer))
         # A call can wait for long. A rule that forbids it by now has the last word.
@@ -376,7 +376,7 @@ def resume(services: Services, caller: Caller, call_id: str, wait: float) -> Res
     entry = pending.entry(call_id)
     if entry and (entry.answer is None or entry.awaited):
         request = entry.request
-        text = messages.waiting(call_id, request.verdict)
+        text = messages.waiting(call_id, request.verdict, bool(caller.user))
         return Result(Status.PENDING, text, request.exit_code, request.changes, id=call_id, verdict=request.verdict)
     taken = pending.take(call_id)
     if taken is None:
