@@ -94,7 +94,7 @@ def propose(request: Request, home: str) -> tuple[Grant, ...]:
             grants = [*_command_grants(request, request.command, home)]
             grants += [host_grant(part.text, 0) for part in open_parts if part.text in verdict.hosts and not part.span]
         else:
-            grants = [Grant("tool", request.tool)] if verdict.lane == Lane.HOST else []
+            grants = [Grant("tool", request.tool)] if verdict.lane == Lane.HOST or request.tool == "job_input" else []
         grants += [Grant("read", "/" + escape_pattern(path)) for path in _paths_outside(request, home)]
     except _TooBroad:
         return ()
