@@ -417,7 +417,7 @@ class _LineJudge:
             if need := self._unpreviewable_need(judged.command):
                 return f"`{shortened(judged.command.text, MAX_SHOWN)}` {need}" if len(commands) > 1 else f"it {need}"
         if extras:
-            return "it gets more than a preview has"
+            return "it signs with the user's key" if SIGNING in extras else "it gets more than a preview has"
         if not self.context.can_preview:
             return "this machine cannot preview it"
         return "" if Action.ASK in actions or Action.DENY in actions else None
