@@ -54,7 +54,7 @@ class DeferredCalls:
     async def approve(self, call_id: str, tool: str, args: Mapping[str, Any]) -> Result | None:
         """Carry out exactly what the request showed. None if no request was made for this tool and these arguments."""
         request = self.request(call_id)
-        if request is None or (request.tool, request.args) != (tool, args):
+        if request is None or not request.is_about(tool, args):
             return None
         return await self._answer_and_resume(call_id, request, Answer(Choice.ONCE, channel=self._via))
 

@@ -63,7 +63,7 @@ class SandboxTools(list[Tool]):
         if _key(call_id, tool, args) in self._done:
             return False
         waiting = self._calls.request(call_id)
-        if waiting and (waiting.tool, waiting.args) == (tool, args):
+        if waiting and waiting.is_about(tool, args):
             return True
         if (await self._box.check(tool, args)).action in (Action.ALLOW, Action.DENY):
             return False
