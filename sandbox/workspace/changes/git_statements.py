@@ -275,7 +275,7 @@ class RepositoryChange:
     def _housekeeping(self, names: Sequence[str], state: dict[str, PathChange]) -> str:
         """What to say of files that changed although no ref, no index and no stash did."""
         tops = sorted({name.partition("/")[0] for name in names})
-        if tops == ["objects"] and not any(state[name].before for name in names):
+        if set(tops) <= {"objects", "lfs"} and not any(state[name].before for name in names):
             return ONLY_OBJECTS
         if {"objects", "packed-refs"} & set(tops):
             return "the repository is repacked, and nothing is lost"
@@ -336,9 +336,14 @@ class RepositoryChange:
 
     @cached_property
     def _keeping_trees(self) -> list[str]:
-        """What is checked out before and after, and what git itself wrote into the files of a conflict."""
-        trees = [commit.tree for commit in map(self._head_commit, (self.old, self.new)) if commit]
-        return trees + [tree for tree in (self.old.ref("AUTO_MERGE"),) if tree]
+        """What is checked out before and after, what stays stashed, and what git itself wrote for an open merge."""
+        commits = (
+            *map(self._head_commit, (self.old, self.new)),
+            *map(self._graph.commit, self.new.stash[:MAX_COMMITS]),
+        )
+        # Popping a stash leaves an AUTO_MERGE too, and that holds the user's own work.
+        merged = self.old.ref("AUTO_MERGE") if any(map(self.old.has, OPERATIONS)) else ""
+        return [commit.tree for commit in commits if commit] + ([merged] if merged else [])
 
     @cached_property
     def _newly_committed(self) -> set[str]:

@@ -50,6 +50,7 @@ KEEP_WORK = [
     (":", "git merge side", ["modified b", MOVES + "1 commit made, 1 commit gained"]),
     (":", "git rebase side", ["modified b", MOVES + "1 commit gained, 1 commit rewritten"]),
     ("echo w >> a", "git mv a c", ["deleted a, created c", "git: staged the removal of a; staged c"]),
+    ("echo w >> a; git stash; git stash apply", "git restore a", ["modified a"]),
     ("echo u > u", "mv u v", ["deleted u, created v"]),
     ("echo w >> a", "echo v >> a", ["modified a"]),
     ("echo x > x.log", "git clean -fx", ["deleted x.log"]),
@@ -85,6 +86,7 @@ def test_a_command_is_told_by_what_it_does(changes_of, before, script, expected)
 LOSE_WORK = [
     ("echo work >> a; echo work > u", "git reset --hard && git clean -fd", ["a", "u"], "-work\n"),
     ("echo work >> a; echo work >> b", "git checkout -- a", ["a"], "-work\n"),
+    ("echo work >> a; git stash; git stash pop", "git restore a", ["a"], "-work\n"),
     ("echo work >> a", "git checkout -f side", ["a"], "-work\n"),
     ("echo work >> a; git add a", "git reset --hard", ["a"], "-work\n"),
     ("echo work >> a; git add a; git show HEAD:a > a", "git reset --hard", [".git/index"], "-work\n"),
