@@ -169,7 +169,8 @@ class Request:
         offered = {
             Choice.ONCE: True,
             Choice.SESSION: bool(self.grants),
-            Choice.ALWAYS: bool(self.grants),
+            # Typing can do anything that the job can, so a yes to it does not outlast the session's jobs.
+            Choice.ALWAYS: bool(self.grants) and self.tool != "job_input",
             Choice.ACCEPT_EDITS: any(not change.protected for change in self.changes),
             Choice.DIRECT: self.previewed,
             Choice.NO: True,

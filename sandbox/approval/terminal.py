@@ -204,7 +204,8 @@ class _Dialogue:
         def screen() -> list[Row]:
             menu = [BLANK, *self._menu(options)]
             if request.grants:
-                menu += rows(self._width, "  [s] and [a] allow  ", (", ".join(map(str, request.grants)), Style.HUNK))
+                keys = "[s] and [a] allow" if Choice.ALWAYS in request.choices else "[s] allows"
+                menu += rows(self._width, f"  {keys}  ", (", ".join(map(str, request.grants)), Style.HUNK))
             return self._fit(body(request, self._width), lambda room: recap(request, self._width, room), menu)
 
         while (key := self._choose(screen, options, [request])) == "p":

@@ -55,7 +55,8 @@ def _show_request(entry: PendingRequest, width: int) -> None:
         return
     print(f"Unanswered, {_time_left(entry)}.")
     if request.grants:
-        print(visible(f"--session and --always allow {', '.join(map(str, request.grants))}", one_line=True))
+        flags = "--session and --always allow" if Choice.ALWAYS in request.choices else "--session allows"
+        print(visible(f"{flags} {', '.join(map(str, request.grants))}", one_line=True))
 
 
 def _time_left(entry: PendingRequest) -> str:

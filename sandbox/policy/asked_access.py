@@ -87,14 +87,18 @@ def _asking(book: Rulebook, text: str, fact: str, keys: tuple[str, ...], rule: A
     return Part(text, Effect.MUTATING, Action.ASK, fact, rule.origin if rule else None)
 
 
-def extras_of(book: Rulebook, active: ActiveRule, context: PolicyContext) -> Extras | None:
-    """What a rule's `with` gives. A saved answer loses whatever a rule that was written since would guard."""
+def extras_of(book: Rulebook, active: ActiveRule, context: PolicyContext, intent: Intent) -> Extras | None:
+    """What a rule's `with` gives. A saved answer loses whatever a rule that was written since would guard.
+
+    One that leaves words open, as for `curl`, gives a port only to a call that names it. Others keep their preview.
+    """
     extras = active.extras
     if extras is None or not is_saved(active):
         return extras
     paths = zip(extras.files, revealed_by(extras, context), strict=True)
     files = tuple(file for file, path in paths if not (book.hiding_by_choice(path) or context.is_folder(path)))
-    parts = ((port, _port_part(book, port)) for port in extras.ports)
+    named = (p for p in extras.ports if active.rule.exact or p in intent.ports or str(p) in (intent.command or ""))
+    parts = ((port, _port_part(book, port)) for port in named)
     ports = tuple(port for port, part in parts if part.action is Action.ASK and not part.rule)
     kept = extras.model_copy(update={"files": files, "ports": ports})
     return None if kept == Extras() else kept

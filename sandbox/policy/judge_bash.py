@@ -328,7 +328,8 @@ class _LineJudge:
             named = (active for active in guards if active in own_guards)
             givers = [active for active in named if is_intended_program(active.rule, command, self.context)]
             givers += [m.active for m in matchers if not uncovered or judged.effect is not Effect.READ_ONLY]
-            judged.extras = tuple(filter(None, (extras_of(book, active, self.context) for active in givers)))
+            given = (extras_of(book, active, self.context, self.intent) for active in givers)
+            judged.extras = tuple(filter(None, given))
         return judged
 
     def _default(self, effect: Effect) -> Action:

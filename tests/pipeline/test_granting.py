@@ -128,6 +128,7 @@ def test_a_yes_to_curl_does_not_let_curl_overwrite_source(open_box, workspace, p
     for words in ("-o main.py", "-O", "> main.py", "-D main.py", "--stderr main.py -v", "--libcurl main.py"):
         curl(f"{url} {words}")
         assert (workspace / "main.py").read_text() == "mine\n", words
+    assert box.check("bash", {"command": "python3 load.py; curl localhost:9"}).lane == "preview"
 
 
 def test_always_to_the_write_lane_gives_no_network_no_job_and_no_further_words(open_box, workspace):

@@ -226,11 +226,13 @@ def test_other_tools_are_recorded_and_bound_only_by_rules_that_name_them(claude)
     assert [record["tool"] for record in claude.records()] == [call[0] for call in calls]
 
 
-def test_undo_does_not_reach_past_an_edit_that_the_agent_made(claude, project):
+def test_undo_takes_back_an_edit_that_the_agent_made(claude, project):
     claude.run("echo first > first.txt")
-    claude.after(writing(claude, "second.txt"))
-    assert subprocess.run([SANDBOX, "undo"], cwd=project, capture_output=True).returncode != 0
-    assert (project / "first.txt").exists()
+    answer = writing(claude, "second.txt")
+    (project / "second.txt").write_text("second\n")
+    claude.after(answer)
+    subprocess.run([SANDBOX, "undo"], cwd=project, capture_output=True, check=True)
+    assert [path.name for path in project.glob("*.txt")] == ["first.txt"]
 
 
 def test_the_log_finds_replays_and_suggests_rules_for_an_agents_own_calls(claude, codex, project, capsys):
