@@ -25,6 +25,7 @@ _RUN_FLAGS = {
     "direct": "run on the real workspace, and not on a preview",
     "network": "run directly, and with the network",
     "background": "start it as a job, and return at once",
+    "tty": "with --background: give the job a terminal, for job_input",
 }
 
 

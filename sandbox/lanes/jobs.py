@@ -31,11 +31,12 @@ class _JobRecord:
     job: Job
     lane: LiveLane
     exchange: Exchange
+    process: Process
     over: threading.Event = field(default_factory=threading.Event)
     last_output: Captured = field(default_factory=Captured)
     unfinished: bytes = b""
     """The start of a character whose end the job has not yet written."""
-    cwd: str = ""
+    told: set[Note] = field(default_factory=set)
     screen: TerminalScreen | None = None
     """Only a job with a terminal has one."""
     unsent: str = ""
@@ -81,6 +82,18 @@ class JobTable:
     def running_in(self, lane: LiveLane) -> list[str]:
         return [record.job.id for record in list(self._running.values()) if record.lane is lane]
 
+    def started_as(self, job: str) -> tuple[Process, Access]:
+        record = self._record(job)
+        return record.process, record.lane.access
+
+    def not_yet_told(self, job: str, notes: tuple[Note, ...]) -> tuple[Note, ...]:
+        """Those of the notes that no result about this job has had. They count as told from now on."""
+        with self._lock:
+            told = self._record(job).told
+            new = tuple(note for note in notes if note not in told)
+            told.update(new)
+        return new
+
     def lanes(self) -> set[LiveLane]:
         """Those in which a job runs."""
         return {record.lane for record in list(self._running.values())}
@@ -97,7 +110,7 @@ class JobTable:
     def terminal(self, job: str) -> TerminalFacts:
         record = self._with_terminal(job)
         readers = record.lane.terminal_readers(record.exchange)
-        return TerminalFacts(record.job.command, record.cwd, record.lane.access, record.unsent, readers)
+        return TerminalFacts(record.job.command, record.process.cwd, record.lane.access, record.unsent, readers)
 
     def type(self, job: str, text: str, unsent: str, then_unsent: str) -> None:
         record = self._with_terminal(job)
@@ -157,8 +170,9 @@ class JobTable:
 
     def adopt(self, lane: LiveLane, exchange: Exchange, process: Process) -> str:
         """Take over a command that lives on after its call, and give it an id."""
+        process = replace(process, env={}, on_output=None, cancel=None)  # The record outlives the call and its secrets.
         text = process.command if isinstance(process.command, str) else shlex.join(process.command)
-        record = _JobRecord(Job(str(next(self._numbers)), text, True, None), lane, exchange, cwd=process.cwd)
+        record = _JobRecord(Job(str(next(self._numbers)), text, True, None), lane, exchange, process)
         if process.tty:
             from sandbox.lanes.terminal_screen import TerminalScreen  # pyte is slow to load.
 

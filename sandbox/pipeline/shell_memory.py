@@ -30,6 +30,9 @@ class ShellMemory:
         self._shells: dict[str, Variables] = {}
         self._lock = Lock()
 
+    def __bool__(self) -> bool:
+        return bool(self._shells)
+
     def variables(self, shell: str | None) -> Variables:
         return {} if shell is None else self._shells.get(shell, {})
 

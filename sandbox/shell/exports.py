@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from sandbox.shell.programs.rows import DEVELOPMENT_PROGRAMS, find_row
 from sandbox.shell.state import is_evaluated_variable
 
 Variables = Mapping[str, str | None]
@@ -59,6 +60,17 @@ def prelude(variables: Variables) -> str:
 def prelude_to_run(variables: Variables) -> str:
     """The prelude, with `deactivate` for an active virtualenv."""
     return prelude(variables) + (_DEACTIVATE if variables.get("VIRTUAL_ENV") else "")
+
+
+def virtualenv_programs(variables: Variables) -> str | None:
+    """The `bin` folder of the active virtualenv, if that is all that PATH has gained."""
+    folder = f"{variables.get('VIRTUAL_ENV')}/bin"
+    return folder if folder.startswith("/") and variables.get("PATH") == f"{folder}:$PATH" else None
+
+
+def replaces_a_plain_tool(programs: Iterable[str]) -> bool:
+    """Whether one has the name of a program such as `cat` or `grep`, which may be taken for a mere reader."""
+    return any(name not in DEVELOPMENT_PROGRAMS and find_row(name) for name in programs)
 
 
 def _quoted(name: str, value: str) -> str:

@@ -24,6 +24,7 @@ from sandbox.model import (
 )
 from sandbox.pipeline import messages
 from sandbox.pipeline.decide import Decision
+from sandbox.pipeline.job_notes import job_notes
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.shell_memory import without_secrets
 from sandbox.shell import analyse
@@ -159,6 +160,9 @@ class Step(ABC):
             may_connect = lane is not Lane.WRITE and verdict.effect is not Effect.READ_ONLY
             if may_connect and (why := self._workspace.ports.why_unreached(f"{intent.command}\n{output}")):
                 notes = (*(note for note in notes if note.remedy is not Remedy.PORTS), *why)
+        if outcome.job:
+            of_the_job = job_notes(self._workspace, outcome.job, outcome.stdout + outcome.stderr, self._caller.environ)
+            notes += tuple(note for note in of_the_job if note not in notes)
         if outcome.job or outcome.ending:
             notes += self._workspace.ports.announce()
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
