@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ RAN_DIRECTLY = Note("The user dropped the preview, and had the command run again
 READ_AGAIN = Note(
     "The first try needed a temporary write. The command ran again on a copy, with the last output above."
 )
+_CACHE = re.compile(r"/(__pycache__|\.cache|\.vite[\w-]*)/")
 _DECLINED = "The user declined. Do not try the same thing another way."
 
 
@@ -95,11 +97,12 @@ def dropped(changes: Sequence[Change], why: str) -> Note:
 
 
 def changed(changes: Sequence[Change]) -> tuple[Note, ...]:
-    """For a command that ran on the real workspace: what it installed, and what work it threw away.
+    """For a command that ran on the real workspace: what it installed, and what else that touched.
 
-    The model knows of its ordinary edits, builds and commits, so those alone need no note.
+    The model knows of its ordinary edits, builds and commits, and programs keep caches among their dependencies.
     """
-    if not any(change.discards or change.packages or change.role == Role.DEPENDENCY for change in changes):
+    installed = (c for c in changes if c.role == Role.DEPENDENCY and not c.folder and not _CACHE.search(c.path))
+    if not (any(change.packages for change in changes) or any(installed)):
         return ()
     return (Note(f"Changed in the workspace: {listing(changes)}."),)
 
