@@ -40,17 +40,18 @@ _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
 _RLIMIT_LOCKS = 10
 
 
-def _tag_limit() -> int:
-    """Linux enforces neither limit. Scripts do set the one on resident memory, so that serves only on gVisor."""
+def _is_gvisor() -> bool:
+    """It shows itself by having no limit on file locks."""
     try:
         resource.setrlimit(_RLIMIT_LOCKS, resource.getrlimit(_RLIMIT_LOCKS))
     except (OSError, ValueError):
-        return resource.RLIMIT_RSS
-    return _RLIMIT_LOCKS
+        return True
+    return False
 
 
-TAG_LIMIT = _tag_limit()
-"""The resource limit that holds a command's tag (see `processes`), which the runner must be able to set."""
+GVISOR = _is_gvisor()
+TAG_LIMIT = resource.RLIMIT_RSS if GVISOR else _RLIMIT_LOCKS
+"""The resource limit that holds a command's tag (see `processes`). Neither is enforced, but scripts set the first."""
 
 # By audit architecture: the numbers of prlimit64, clone and unshare, then those of add_key, request_key and keyctl.
 _SYSTEM_CALLS = {
@@ -77,6 +78,15 @@ def harden(separate: bool) -> None:
     _prctl(_PR_SET_DUMPABLE, 0)
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     with_filter(_seccomp_filter(separate), lambda program: _prctl(_PR_SET_SECCOMP, 2, program))
+
+
+def open_folder(path: str, flags: int, dir_fd: int | None = None) -> int:
+    """Open a folder, and refuse a link to one. gVisor would follow it, since the flags ask for a folder."""
+    fd = os.open(path, flags | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=dir_fd)
+    if GVISOR and not os.path.samestat(os.fstat(fd), os.lstat(path, dir_fd=dir_fd)):
+        os.close(fd)
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
+    return fd
 
 
 def with_filter(steps: Steps, install: Callable[[bytes], int]) -> int:

@@ -9,7 +9,7 @@ import os
 import resource
 
 from sandbox.runner import processes
-from sandbox.runner.hardening import kernel_version
+from sandbox.runner.hardening import GVISOR, kernel_version
 
 _ROOT = "/sys/fs/cgroup"
 # For cgroup v2, then v1: the file that holds the limit, the file that counts its hits, and the counter's name there.
@@ -80,7 +80,11 @@ class LimitEnforcer:
             return "processes"
         if "memory" in self._hits or sum(size for size, _ in usage.values()) <= self._limits["memory"]:
             return None
-        exact = sum(map(processes.exact_memory, commands.values()))
+        if GVISOR:  # It counts shared pages for each process, but its whole machine is this lane.
+            table = processes.read_kernel_file("/proc/meminfo")
+            exact = (processes.counter(table, b"AnonPages:") + processes.counter(table, b"Shmem:")) << 10
+        else:
+            exact = sum(map(processes.exact_memory, commands.values()))
         return "memory" if exact > self._limits["memory"] else None
 
     def last_usage(self, limit: str, tag: int) -> int:

@@ -217,8 +217,9 @@ class Docker(Backend):
             os.symlink(self._engine.path, scratch / _ENGINE_LINK)
         with client_of(self._engine, "start a container") as client, ExitStack() as on_failure:
             offer = None
-            if not plan.has_view:  # A view serves one call, which would not repay it.
+            if plan.runtime or not plan.has_view:  # A view serves one call, which would not repay it.
                 offer = _SocketOffer.open(scratch)
+                offer.required = bool(plan.runtime)
                 on_failure.callback(offer.close)
                 plan = offer.added_to(plan)
             config = self.configure(plan, limits, scratch.name)
@@ -292,6 +293,8 @@ class _SocketOffer:
 
     def __init__(self, folder: str, listener: socket.socket) -> None:
         self.folder, self.listener = folder, listener
+        self.required = False
+        """Under gVisor a command can open the runner's stdin and stdout, and so read or forge what they carry."""
 
     @classmethod
     def open(cls, scratch: Path) -> _SocketOffer:
@@ -334,6 +337,11 @@ class _Container(Connection):
         if self._offer:
             if direct:
                 self.socket = self._offer.listener.accept()[0]
+            elif self._offer.required:
+                raise SetupError(
+                    "The policy's runtime does not let a lane connect to a socket of the host. "
+                    "Add `--host-uds=open` to its `runtimeArgs` in the engine's daemon.json, and restart the engine."
+                )
             self._offer.close()
             self._offer = None
 
@@ -372,8 +380,8 @@ class _Container(Connection):
     def _memory_report(self) -> str:
         """A runtime with a kernel of its own dies whole, and in silence. The container is gone, but not its events."""
         with suppress(SetupError), client_of(self._engine, "list events") as client:
-            ours = {"container": self._id, "event": "oom"}
-            if any(client.events(since=1, until=f"{time.time():.9f}", filters=ours, decode=True)):
+            now: Any = f"{time.time():.9f}"  # The SDK would round a number down, and so miss this second's events.
+            if any(client.events(since=1, until=now, filters={"container": self._id, "event": "oom"}, decode=True)):
                 return "it went past `limits.memory`"
         return ""
 

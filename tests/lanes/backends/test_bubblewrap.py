@@ -17,6 +17,21 @@ def test_a_bwrap_planted_in_the_workspace_is_never_run(workspace, monkeypatch):
     assert not (workspace / "ran").exists()
 
 
+@pytest.mark.parametrize("apparmor", ["0", "1"])
+def test_where_namespaces_are_forbidden_doctor_names_the_cause(workspace, tmp_path, apparmor):
+    """Only Ubuntu's kernel has AppArmor's switch, so a file stands in for it, and the refusal is the kernel's own."""
+    (tmp_path / "switch").write_text(apparmor + "\n")
+    code = (
+        "import sys, pathlib; from sandbox.lanes.backends import bubblewrap; from sandbox.cli import commands;"
+        "bubblewrap._APPARMOR_FORBIDS = pathlib.Path(sys.argv[1]); commands.run(['doctor', '--backend', 'bubblewrap'])"
+    )
+    forbid = 'echo 1 > /proc/sys/user/max_user_namespaces && exec unshare -U --map-user=7 --map-group=7 "$@"'
+    command = ["unshare", "-Ur", "sh", "-c", forbid, "sh", sys.executable, "-c", code, tmp_path / "switch"]
+    said = subprocess.check_output(command, cwd=workspace, text=True)
+    assert "FAIL" in said and ("AppArmor forbids user namespaces" in said) == (apparmor == "1")
+    assert ("bwrap.apparmor /etc/apparmor.d/bwrap" if apparmor == "1" else "Allow them, or use Docker") in said
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="Only root owns the device nodes.")
 @pytest.mark.parametrize("without", ["", "-sys_admin"])
 def test_root_cannot_change_a_device_node_though_the_state_folder_is_nodev(workspace, tmp_path, without):

@@ -9,6 +9,7 @@ import pytest
 
 from sandbox.errors import SetupError
 from sandbox.lanes import backends
+from sandbox.lanes.backends import bubblewrap, docker
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Lane
 from tests.support import door_for
@@ -21,6 +22,30 @@ def no_engine(tmp_path, monkeypatch):
 
 def test_auto_takes_docker_when_it_answers(workspace):
     assert backends.choose("auto", str(workspace)).name == "docker"
+
+
+@pytest.mark.parametrize(
+    ("engine", "namespaces", "needs", "expected"),
+    [
+        ({"on_this_kernel": False}, True, {}, "bubblewrap"),
+        ({"on_this_kernel": False}, True, {"image": "tools"}, "docker"),
+        ({"has_cgroups": False}, True, {}, "bubblewrap"),
+        ({"has_cgroups": False}, False, {}, "docker"),
+        ({"has_cgroups": False, "runtimes": ("runsc",)}, True, {"runtime": "runsc"}, "docker"),
+    ],
+)
+def test_auto_takes_the_backend_that_can_do_most(workspace, monkeypatch, engine, namespaces, needs, expected):
+    real = docker.describe_engine(docker.find_socket())
+    monkeypatch.setattr(docker, "describe_engine", lambda _: replace(real, **engine))
+    monkeypatch.setattr(bubblewrap.Bubblewrap, "has_cgroups", True)
+    if not namespaces:
+        monkeypatch.setattr(bubblewrap, "_ISOLATION", ("--userns", "999"))
+    assert backends.choose("auto", str(workspace), **needs).name == expected
+
+
+def test_nothing_runs_without_the_policys_runtime(open_box, workspace, backend):
+    result = open_box(rules="runtime: absent", backend=backend).call("bash", {"command": "echo ran"})
+    assert (result.fault, result.stdout) == (True, "") and "the runtime absent" in result.output
 
 
 def test_auto_falls_to_bubblewrap_without_importing_the_sdk(workspace, no_engine):

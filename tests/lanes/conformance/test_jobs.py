@@ -92,8 +92,11 @@ def test_a_one_off_lane_lives_as_long_as_its_job(driver):
 
 
 def test_a_call_with_the_network_has_a_loopback_of_its_own(driver):
-    namespace = "readlink /proc/self/ns/net"
-    assert driver.say(namespace, Lane.WRITE) != driver.say(namespace, Lane.WRITE, access=Access(network=True))
+    python = driver.door.mounts.plan(Lane.WRITE).python
+    listen = f'{python} -c \'import socket; s = socket.create_server(("127.0.0.1", 8123)); print("up", flush=True); '
+    driver.read_until(driver.start(listen + "import time; time.sleep(600)'"), b"up")
+    assert driver.run(listen + "'", Lane.WRITE).exit_code == 1
+    assert driver.say(listen + "'", Lane.WRITE, access=Access(network=True)) == "up"
 
 
 def test_closing_the_sandbox_ends_its_jobs(new_driver):

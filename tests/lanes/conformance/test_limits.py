@@ -86,6 +86,7 @@ def test_a_command_is_not_blamed_for_what_filled_the_scratch_space_before_it_beg
     assert small.say("sleep 0.3; echo slow") == "slow"
 
 
+@pytest.mark.xfail(OWN_KERNEL, reason="gVisor does not count what is written to storage apart from all else")
 @pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 @pytest.mark.parametrize("command", ["fallocate -l 32M /tmp/flood", FLOOD.format("/tmp")])
 def test_a_job_is_not_ended_for_the_scratch_space_that_a_command_beside_it_filled(small, command, lane):

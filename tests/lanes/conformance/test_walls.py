@@ -19,16 +19,15 @@ both_lanes = pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 
 @both_lanes
 def test_a_command_has_no_capabilities_and_can_gain_none(driver, lane):
-    status = dict(
-        line.split(":\t") for line in driver.say("grep -E '^(Cap|NoNew)' /proc/self/status", lane).splitlines()
-    )
-    assert {name for name, value in status.items() if int(value, 16)} == {"NoNewPrivs"}
+    assert set(driver.say("grep ^Cap /proc/self/status | cut -f2", lane).split()) == {"0" * 16}
+    no_new_privileges = "import ctypes; print(ctypes.CDLL(None).prctl(39, *[ctypes.c_ulong(0)] * 4))"
+    assert driver.say((driver.door.mounts.plan(lane).python, "-c", no_new_privileges), lane) == "1"
     assert driver.run("unshare --user true", lane).exit_code == 1
 
 
 @both_lanes
 def test_the_root_file_system_is_read_only(driver, lane):
-    places = "/ /usr /etc /dev /proc/sys/kernel/core_pattern /proc/sysrq-trigger"
+    places = "/ /usr /etc" + ("" if OWN_KERNEL else " /dev /proc/sys/kernel/core_pattern /proc/sysrq-trigger")
     command = f"for place in {places}; do [ -w $place ] && echo $place; done; true"
     assert driver.say(command, lane) == ""
 
@@ -65,12 +64,14 @@ def test_the_hosts_variables_stay_outside(new_driver, monkeypatch):
     assert "MARKER_OF_THE_HOST" not in new_driver().say("env; cat /proc/[0-9]*/environ; true")
 
 
+@pytest.mark.xfail(OWN_KERNEL, reason="gVisor lets any process kill the first", strict=True)
 def test_no_signal_disturbs_the_runner(driver):
     before = driver.runner_pid()
     assert driver.say("for n in {1..64}; do kill -$n 1; done 2>/dev/null; kill -KILL -1; echo sent") == "sent"
     assert driver.runner_pid() == before
 
 
+@pytest.mark.xfail(OWN_KERNEL, reason="gVisor shows its descriptors and environment", strict=True)
 def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
     tries = [
         "echo garbage > /proc/1/fd/1",
@@ -82,6 +83,11 @@ def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
         "-c 'import ctypes; exit(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0))'",
     ]
     assert [command for command in tries if driver.run(command).exit_code in (0, 127)] == []
+
+
+def test_what_a_command_writes_to_the_runners_descriptors_is_not_taken_for_a_reply(driver):
+    forge = "for fd in /proc/1/fd/*; do [ -S $fd ] || [ ${fd##*/} = 1 ] && echo garbage > $fd; done 2>&-; echo real"
+    assert [driver.say(forge), driver.say("echo next")] == ["real", "next"]
 
 
 @on_this_kernel
