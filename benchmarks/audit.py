@@ -34,9 +34,9 @@ QUERIES = (
 
 
 class Writer:
-    def __init__(self, workspace):
+    def __init__(self, workspace, policy="default"):
         self.workspace, self.count = workspace, 0
-        self.log, self.policy = AuditLog(Repository(workspace)), PolicySource(workspace).current()
+        self.log, self.policy = AuditLog(Repository(workspace)), PolicySource(workspace, policy).current()
 
     def call(self, args, output, durable=False, status=Status.OK, touched=()):
         self.count += 1
@@ -70,6 +70,18 @@ async def verify(writer):
     figure(label, f"{taken:10.0f} ms   {int(printed[0].split()[-1]) / 1024:.0f} MiB of memory")
 
 
+def pushing_writer(bench):
+    """Its collector is another process on loopback, which accepts whatever it is sent."""
+    code = "import sys, tests.receivers as r; print(r.Receiver().url, flush=True); sys.stdin.read()"
+    collector = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent.parent, stdin=-1, stdout=-1)
+    policy = bench.workspace() / "policy.yaml"
+    url = bench.stack.enter_context(collector).stdout.readline().decode().strip()
+    policy.write_text(f"audit: {{endpoint: '{url}'}}")
+    writer = Writer(str(bench.workspace()), policy)
+    bench.stack.callback(writer.log.close)
+    return writer
+
+
 async def run(bench):
     small, large = Writer(str(bench.workspace())), Writer(str(bench.workspace()))
     small.fill(1000)
@@ -84,6 +96,9 @@ async def run(bench):
         for name, writer in (("a small log", small), ("a large log", large))
     )
     await bench.compare("A call's two records", few, many, at_most(1.25, "a small log"), rounds=20, burst=25)
+    pushed = pushing_writer(bench)
+    with_push = {"pushed to a collector": lambda _: pushed.call(*LOADS["echo hi"])}
+    await bench.compare("The same, pushed", few, with_push, at_most(1.25, "a small log"), rounds=400, burst=25)
     loads = each(LOADS, lambda load, _: small.call(*load))
     loads["echo hi, with fsync"] = lambda _: small.call(*LOADS["echo hi"], durable=True)
     await bench.compare("A call's two records, by what they hold", {}, loads, rounds=1, burst=5)

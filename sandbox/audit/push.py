@@ -166,7 +166,7 @@ class Pusher:
         """Workspaces, in the order of their turns."""
         self._failed: set[str] = set()
         self._current: str | None = None
-        self._hurry = self._running = False
+        self._hurry = self._running = self._down = False
 
     def mark_due(self, workspace: str) -> None:
         """Call it after the record is committed. It never waits for the collector."""
@@ -183,7 +183,8 @@ class Pusher:
         """Push now, and wait a moment for that, unless the collector is known to be down."""
 
         def settled() -> bool:
-            return workspace in self._failed or (workspace not in self._due and workspace != self._current)
+            done = workspace not in self._due and workspace != self._current
+            return done or self._down or workspace in self._failed
 
         with self._changed:
             if self._running and not settled():
@@ -216,14 +217,14 @@ class Pusher:
             if not self._failed:
                 _warn(f"The audit log was not pushed. {error} Nothing is lost, and it will be tried again.")
         with self._changed:
-            self._current = None
+            self._current, self._down = None, isinstance(failure, DeliveryError)
             if failure:
                 self._failed.add(workspace)
                 self._due[workspace] = None
             else:
                 self._failed.discard(workspace)
             self._changed.notify_all()
-        return not isinstance(failure, DeliveryError)
+        return not self._down
 
 
 _pushers: dict[AuditTarget, Pusher] = {}

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import shutil
 import sqlite3
 import ssl
@@ -14,6 +15,7 @@ from sandbox.audit import database, push
 from sandbox.errors import PolicyError
 from sandbox.policy import PolicySource
 from tests.receivers import Collector, Receiver
+from tests.server.serving import Served
 from tests.support import bash, until, write
 
 
@@ -254,3 +256,29 @@ def test_it_uses_tls_and_headers_from_the_policy_and_nothing_from_the_environmen
         unpushed.call()
         printed = audit("push").out
         assert "headers:1 is not a header" in printed and "a-key-alone" not in printed
+
+
+def test_a_managed_collector_is_used_whatever_policy_is_chosen(collector, workspace, monkeypatch, tmp_path):
+    monkeypatch.setattr("sandbox.policy.layers._ADMINISTRATORS", (0, os.getuid()))
+    (places.config_dir() / "policy.yaml").unlink()
+    name_collector(collector.url, places.MANAGED_POLICY)
+    policy = write(tmp_path / "mine.yaml", f"{{extends: evaluation, audit: {{endpoint: '{collector.url}/moved'}}}}")
+    targets = PolicySource(str(workspace), policy).current().audit
+    assert {target.endpoint for target in targets} == {collector.url, f"{collector.url}/moved"}
+
+
+@pytest.mark.slow
+def test_the_service_catches_up_after_an_outage_and_a_kill_with_no_further_call(collector, tmp_path):
+    served = Served(tmp_path, "--backend", "bubblewrap")
+    name_collector(collector.url, tmp_path / "config_home" / "sandbox" / "policy.yaml")
+    collector.status = 503
+    served.start()
+    try:
+        with served.client() as client:
+            bash(client.create(), "echo hi")
+    finally:
+        served.kill()
+    collector.status = 200
+    with served:
+        until(lambda: collector.numbers == [1, 2])
+    assert json.loads(collector.events("record")[0][0])["user"] == "agent"

@@ -24,7 +24,7 @@ from sandbox.server.workspaces import Served, ServedWorkspace
 
 LONG_POLL = 1.5
 """Seconds for which `/v1/inbox` waits for a change. It is short, as a browser has six connections for all its tabs."""
-POLL = 0.15
+POLL = 0.25
 MAX_MESSAGE = 10_000
 
 router = APIRouter(prefix="/v1", tags=["approvals"])

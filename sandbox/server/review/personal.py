@@ -28,7 +28,7 @@ from sandbox.server.review import routers
 from sandbox.server.tokens import Principal, TokenRole
 from sandbox.server.workspaces import ServedWorkspace, Workspaces
 
-_WATCH_POLL = 0.25
+_WATCH_POLL = 0.5
 
 
 class OwnWorkspaces(Workspaces):

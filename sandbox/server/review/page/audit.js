@@ -69,7 +69,7 @@ export class AuditView {
     this.#search([]);
   }
 
-  #search = latestOnly(async (guard, earlier) => {
+  #search = latestOnly(this.node, async (guard, earlier) => {
     const { last, ...values } = this.#values;
     fill(this.#extras, Object.entries(FROM_LINKS).filter(([name]) => values[name]).map(([name, label]) =>
       button("", () => this.#narrow({ [name]: "" }), `${label} ${values[name].replace(/[^ -~]/g, "?")} ×`)));

@@ -5,6 +5,8 @@ import { forgetUndrawn } from "./diff.js";
 import { RequestPane } from "./request.js";
 import { fill, isId, latestOnly, link, markCurrent, narrow, neighbour, notice, problemList, relativeTime, styled } from "./widgets.js";
 
+/** Of a long path, the end says most. */
+const shortName = (name) => (name.length > 24 ? name.replace(/^.+\/(?=.)/, "…/") : name);
 const nothingWaits = () => notice("Nothing waits", "A request appears here as soon as an agent needs an answer.");
 const gone = () => notice("That request no longer waits", "It was answered elsewhere or withdrawn, or it has expired. ",
   link("", "#/inbox", "Back to the inbox"));
@@ -55,7 +57,7 @@ export class InboxView {
     this.#pane?.arm();
   }
 
-  #open = latestOnly(async (guard) => {
+  #open = latestOnly(this.node, async (guard) => {
     this.#wasOpen = Boolean(this.#id) && this.#pane?.request.id === this.#id;
     [this.#pane, this.#isGone] = [null, false];
     forgetUndrawn();
@@ -82,7 +84,7 @@ export class InboxView {
     this.node.classList.toggle("has-choice", Boolean(this.#id));
     if (!this.#requests) return;
     const item = (each) => markCurrent(link("item", `#/inbox/${each.id}`,
-      make("span", "where", make("b", "", each.workspace), each.owner && make("small", "", each.owner), relativeTime(each.created)),
+      make("span", "where", make("b", "", shortName(each.workspace)), each.owner && make("small", "", each.owner), relativeTime(each.created)),
       make("code", "", each.headline),
       make("small", "", each.totals.length ? styled(each.totals) : each.question)), each.id === this.#id);
     const empty = this.#requests.length === 0;

@@ -30,7 +30,7 @@ export class TimelineView {
   /** The last rewind made here, which can be taken back with one click. */
   #rewound;
 
-  show = latestOnly(async (guard, [id], values) => {
+  show = latestOnly(this.node, async (guard, [id], values) => {
     try {
       const workspaces = await guard(get("workspaces"));
       this.node.classList.toggle("is-empty", !workspaces.length);

@@ -3,6 +3,7 @@ import { make, when } from "./calls.js";
 
 const TOAST_MS = 6000;
 const UNITS = [[86400, "d"], [3600, "h"], [60, "min"]];
+const never = () => new Promise(() => {});
 let toastTimer;
 
 export const narrow = matchMedia("(max-width: 56rem)");
@@ -54,12 +55,12 @@ export function toast(text, failed = false) {
   toastTimer = setTimeout(() => fill(place), failed ? 3 * TOAST_MS : TOAST_MS);
 }
 
-/** Wraps a function that fetches, so that only its latest call goes on once the reply has come. */
-export function latestOnly(load) {
+/** Wraps a view's function that fetches. After a reply, only its latest call goes on, and only if the view is still shown. */
+export function latestOnly(viewNode, load) {
   let turn = 0;
   return (...values) => {
     const mine = ++turn;
-    const guard = (promise) => promise.finally(() => mine === turn || new Promise(() => {})); // That one never settles.
+    const guard = (promise) => promise.finally(() => (mine === turn && viewNode.isConnected) || never());
     return load(guard, ...values);
   };
 }
