@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from sandbox.runner.hardening import open_folder
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -59,7 +61,7 @@ class Capture:
         name = f"{os.urandom(4).hex()}.{self._name}"
         try:
             os.makedirs(FOLDER, exist_ok=True)
-            folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            folder = open_folder(FOLDER, os.O_RDONLY)
             try:
                 _prune(folder, 2 * self._max_saved)
                 self._fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)

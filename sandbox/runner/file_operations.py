@@ -22,6 +22,8 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
+from sandbox.runner.hardening import open_folder
+
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
@@ -37,7 +39,6 @@ MAX_READ_WHOLE = 8 << 20
 """A larger file is never read whole just to count its lines or to name its version."""
 _CHUNK = 1 << 18
 _SNIFF = 1 << 16
-_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 _SPECIAL = {stat.S_IFIFO: "a FIFO", stat.S_IFSOCK: "a socket", stat.S_IFCHR: "a device", stat.S_IFBLK: "a device"}
 _SEEK_TIMEOUT = 30.0
 _RENAME_EXCHANGE, _SIGURG = 2, 23
@@ -71,12 +72,12 @@ class _Descriptor:
 
 def _descend(folder: str, made: list[str] | None = None) -> int:
     """An O_PATH descriptor of a folder. Given a list, it makes the folders that are missing and notes them there."""
-    at, path = os.open("/", os.O_PATH | _FOLDER), ""
+    at, path = open_folder("/", os.O_PATH), ""
     for name in filter(None, folder.split("/")):
         path += "/" + name
         with _Descriptor(at) as parent:
             try:
-                at = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+                at = open_folder(name, os.O_PATH, parent)
             except NotADirectoryError:
                 _refuse_link(os.stat(name, dir_fd=parent, follow_symlinks=False))
                 raise
@@ -86,13 +87,13 @@ def _descend(folder: str, made: list[str] | None = None) -> int:
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=parent)
                     made.append(path)
-                at = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+                at = open_folder(name, os.O_PATH, parent)
     return at
 
 
 def _open_folder(path: str, made: list[str] | None = None) -> _Descriptor:
     with _Descriptor(_descend(path, made)) as handle:
-        return _Descriptor(os.open(".", os.O_RDONLY | _FOLDER, dir_fd=handle))
+        return _Descriptor(open_folder(".", os.O_RDONLY, handle))
 
 
 def _open_file(path: str) -> io.BufferedReader:
@@ -264,7 +265,7 @@ def _listing(root: int, folder: str) -> Listing:
             return known[1]
         old_enough = time.time_ns() - max(times) > _COARSEST_CLOCK
         inner, names, has_gitignore, count = [], [], False, 0
-        with _Descriptor(os.open(folder, os.O_RDONLY | _FOLDER, dir_fd=root)) as opened, os.scandir(opened) as found:
+        with _Descriptor(open_folder(folder, os.O_RDONLY, root)) as opened, os.scandir(opened) as found:
             for entry in found:
                 count += 1
                 if entry.is_file(follow_symlinks=False):

@@ -14,7 +14,7 @@ import os
 import resource
 
 from sandbox.runner import pseudo_terminal, shell_report
-from sandbox.runner.hardening import TAG_LIMIT, LandlockDomains
+from sandbox.runner.hardening import GVISOR, TAG_LIMIT, LandlockDomains
 from sandbox.runner.loop import Loop, Outbox
 
 TYPE_CHECKING = False
@@ -92,8 +92,9 @@ def exact_memory(pids: list[int]) -> int:
 
 
 def written(pids: list[int]) -> int:
-    """Bytes that these processes, and the children that they waited for, wrote to storage."""
-    return sum(counter(read_kernel_file(f"/proc/{pid}/io"), b"write_bytes:") for pid in pids)
+    """Bytes that these processes, and the children that they waited for, wrote to storage. On gVisor, anywhere."""
+    name = b"wchar:" if GVISOR else b"write_bytes:"
+    return sum(counter(read_kernel_file(f"/proc/{pid}/io"), name) for pid in pids)
 
 
 def watched_inodes() -> list[int]:
