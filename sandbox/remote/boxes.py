@@ -193,16 +193,15 @@ class _Remote:
         elif approver and event.get("question"):
             question = parsed(StreamedQuestion, event["question"])
             asked = approver if isinstance(approver, Approver) else Callback(approver, asking.loop)
-            for answer in asked.ask([question.request], asking.cancel):
-                self._answer(question, answer, asking)
-
-    def _answer(self, question: StreamedQuestion, answer: Answer, asking: _Asking) -> None:
-        try:
-            self._transport.request("POST", f"/questions/{question.id}/answer", {"answer": answer})
-        except RemoteError as error:
-            if error.status != 404:  # Otherwise it came too late, and the result says so.
-                asking.cancel.cancel()
-                raise
+            answers = asked.ask(question.requests, asking.cancel)
+            if asking.cancel.cancelled:
+                return
+            try:
+                self._transport.request("POST", f"/questions/{question.id}/answer", {"answers": answers})
+            except RemoteError as error:
+                if error.status != 404:  # Otherwise they came too late, and the result says so.
+                    asking.cancel.cancel()
+                    raise
 
     def _send(self, method: str, path: str, body: object = None, **how: Any) -> Any:
         if self._closed:
@@ -356,14 +355,14 @@ def segment(text: str) -> str:
 
 
 def _tool_call(tool: str, args: object) -> dict[str, Any]:
-    """Paths and bytes among the arguments travel as text, which is what the tools make of them."""
     return {"tool": str(tool), "args": json.loads(json.dumps(args, default=_as_json))}
 
 
 def _as_json(value: object) -> object:
+    """Bytes travel as text, which is what a tool makes of them. What is no JSON value fails the tool's own check."""
     if isinstance(value, Mapping):
         return dict(value)
-    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else {"not_json": type(value).__name__}
 
 
 def _cut_off(error: RemoteError) -> Result:

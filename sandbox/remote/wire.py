@@ -170,7 +170,11 @@ class Output(Message):
 
 class StreamedQuestion(Message):
     id: str
-    request: Request
+    requests: tuple[Request, ...] = Field(description="Several where a batch's can be asked together.")
+
+
+class QuestionAnswers(Body):
+    answers: list[Answer] = Field(max_length=MAX_BATCH, description="One for each request, in order.")
 
 
 class Event(Message, Generic[T]):

@@ -13,13 +13,13 @@ from sandbox.integrations.deferred import give_answer
 from sandbox.model import Change, Result, Verdict
 from sandbox.remote.wire import (
     STREAM,
-    AnswerBody,
     BatchBody,
     CallBody,
     CheckpointBody,
     Event,
     FinishBody,
     Prepared,
+    QuestionAnswers,
     ResumeBody,
     RewindBody,
     UndoBody,
@@ -167,9 +167,9 @@ async def follow_job(request: Request, principal: AsAgent, id: str, job: str) ->
 
 
 @router.post("/questions/{question}/answer", status_code=204)
-async def answer_question(request: Request, principal: AsAgent, question: str, body: AnswerBody) -> None:
+async def answer_question(request: Request, principal: AsAgent, question: str, body: QuestionAnswers) -> None:
     """Answer a question in this token's own stream. An agent's token can say `no` or `later`."""
-    request.app.state.questions.answer(principal, question, body.answer)
+    request.app.state.questions.answer(principal, question, body.answers)
 
 
 @router.delete("/operations/{key}", status_code=204)

@@ -58,9 +58,9 @@ class OpenQuestions:
     """The questions that have been put to clients in their streams."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str], Future[Answer]] = {}
+        self._open: dict[tuple[str, str], Future[list[Answer]]] = {}
 
-    def ask(self, name: str, put: Callable[[str], None], cancel: Cancel, client_gone: Cancel) -> Answer | None:
+    def ask(self, name: str, put: Callable[[str], None], cancel: Cancel, client_gone: Cancel) -> list[Answer] | None:
         """`put` sends the question under the id that it is given. None if no answer can come any more."""
         id = secrets.token_hex(8)
         answer = self._open[name, id] = Future()
@@ -73,12 +73,12 @@ class OpenQuestions:
         finally:
             del self._open[name, id]
 
-    def answer(self, principal: Principal, id: str, answer: Answer) -> None:
+    def answer(self, principal: Principal, id: str, answers: list[Answer]) -> None:
         waiting = self._open.get((principal.name, id))
         if waiting is None:
             raise Problem(404, "That question is no longer open.")
         with suppress(InvalidStateError):
-            waiting.set_result(answer_of(principal, answer))
+            waiting.set_result([answer_of(principal, answer) for answer in answers])
 
 
 class Operation(Approver):
@@ -118,14 +118,11 @@ class Operation(Approver):
         self._emit({"output": {"stream": stream, "text": text}})
 
     def ask(self, requests: Sequence[Request], cancel: Cancel) -> list[Answer]:
-        return [self._ask(request, cancel) for request in requests]
-
-    def _ask(self, request: Request, cancel: Cancel) -> Answer:
         def put(id: str) -> None:
-            self._emit({"question": StreamedQuestion(id=id, request=shown(request))})
+            self._emit({"question": StreamedQuestion(id=id, requests=tuple(map(shown, requests)))})
 
-        answer = self._questions.ask(self.principal.name, put, cancel, self.client_gone)
-        return answer or LeavePending().ask([request], cancel)[0]
+        answers = self._questions.ask(self.principal.name, put, cancel, self.client_gone)
+        return LeavePending().ask(requests, cancel) if answers is None else answers
 
     def _emit(self, event: object) -> None:
         """It waits for the client to take the line, so that output never piles up here."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import Answer, AsyncSandbox, Cancel, Choice, Sandbox, SandboxError, defer
-from sandbox.approval import Pending
+from sandbox.approval import Approver, Pending
 from sandbox.remote.boxes import AsyncRemoteSandbox, RemoteSandbox
 from tests.server.serving import InThread
 from tests.support import Person, bash, sleep_marker, sleepers, until, write
@@ -76,7 +76,13 @@ def test_reads_run_at_once_and_mistakes_are_results(make):
     assert (result.status, result.stdout, result.stderr, result.exit_code) == ("error", "HELLO\n", "oops\n", 3)
     assert (result.lane, result.verdict.action) == ("read", "allow")
     assert "hello" in box.call("read_file", '{"path": "a.txt"}').output
-    for tool, args in (("nothing", {}), ("bash", "{"), ("bash", [1]), ("bash", {"comand": "ls"}), ("bash", None)):
+    for tool, args in (
+        ("nothing", {}),
+        ("bash", "{"),
+        ("bash", [1]),
+        ("bash", {"comand": "ls"}),
+        ("bash", {"command": Path("ls")}),
+    ):
         assert box.call(tool, args).status == "error"
     assert bash(box, "sudo ls").status == box.call("read_file", {"path": ".env"}).status == "denied"
     assert "marker" not in bash(box, "grep -r KEY .").output
@@ -143,6 +149,19 @@ def test_a_batch_keeps_its_order_and_later_calls_see_approved_writes(make):
     results = box.call_many(calls)
     assert [result.stdout for result in results] == ["0\n", "1\n", "2\n", "3\n", "4\n", "", "", "new\n"]
     assert (results[6].status, box.call_many([])) == ("error", [])
+
+
+def test_a_batchs_questions_are_put_together(make):
+    class AllAtOnce(Approver):
+        channel = "test"
+
+        def ask(self, requests, cancel):
+            asked.append(len(requests))
+            return [Answer("once"), Answer("no")]
+
+    asked, (box, folder) = [], make(AllAtOnce())
+    box.call_many([("write_file", {"path": name, "content": ""}) for name in "ab"])
+    assert (asked, [path.name for path in folder.iterdir()]) == ([2], ["a"])
 
 
 def test_output_comes_while_the_command_runs_and_cancelling_stops_it(make):

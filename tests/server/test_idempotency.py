@@ -83,6 +83,14 @@ def test_a_call_without_a_key_ends_when_its_client_leaves(served, create):
     until(lambda: not sleepers(marker))
 
 
+def test_a_question_whose_client_is_gone_goes_to_the_inbox(served, create):
+    body = {"tool": "bash", "args": {"command": "touch x"}, "questions": True}
+    headers = {"Accept": "application/x-ndjson", "Idempotency-Key": "asks"}
+    with served.stream("POST", f"/v1/sandboxes/{create().id}/calls", headers=headers, json=body) as response:
+        (asked,) = json.loads(next(response.iter_lines()))["question"]["requests"]
+    assert [request.id for request in until(served.client("approver").pending)] == [asked["id"]]
+
+
 def test_after_a_kill_all_is_there_and_the_call_that_was_cut_off_says_so(tmp_path):
     with Served(tmp_path, "--policy=default", "--policy=evaluation") as served:
         client, marker = served.client(), sleep_marker()

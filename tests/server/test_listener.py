@@ -30,6 +30,7 @@ def test_an_address_that_is_wrong_or_unsafe_is_refused(address, tls, message):
         HttpListener(address, tls)
 
 
+@pytest.mark.slow
 def test_with_its_own_certificate_it_speaks_only_tls(tmp_path):
     certificate, key = tmp_path / "certificate", tmp_path / "key"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"

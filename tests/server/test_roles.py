@@ -47,7 +47,7 @@ ROUTES = [
     ("POST /v1/sandboxes/{id}/jobs/{job}/follow", OWNER, 422, None),
     ("POST /v1/sandboxes/{id}/close", OWNER, 204, None),
     ("DELETE /v1/sandboxes/{id}", OWNER, 204, None),
-    ("POST /v1/questions/{question}/answer", AGENTS, 404, YES),
+    ("POST /v1/questions/{question}/answer", AGENTS, 404, {"answers": []}),
     ("DELETE /v1/operations/{key}", AGENTS, 204, None),
     *((f"{method} /v1/sandboxes/{{id}}/mcp", OWNER, 400, PING) for method in ("GET", "POST", "DELETE")),
     *((f"{method} /mcp", AGENTS, 400, PING) for method in ("GET", "POST", "DELETE")),
@@ -132,6 +132,7 @@ def test_an_agent_cannot_approve_by_any_route(served, create):
 def test_the_record_has_the_tokens_names_whatever_the_client_says(served, create):
     box = create(agent="a model")
     waiting = bash(box, "touch x")
+    assert "An approver can answer" in waiting.output
     served.client("approver").answer(waiting.id, Answer("once", by="somebody else"))
     assert box.resume(waiting.id).applied
     bash(served.client("admin").open(box.id), "true")

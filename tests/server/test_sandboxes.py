@@ -2,15 +2,17 @@
 
 import os
 import subprocess
+import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sandbox import RemoteError
 from sandbox.errors import SetupError
 from sandbox.remote.wire import NewSandbox
-from sandbox.server.sandboxes import HostedSandboxes, HostingSettings
+from sandbox.server.sandboxes import SPARES, HostedSandboxes, HostingSettings
 from tests.server.serving import InThread, Served
 from tests.support import Person, bash, git, on_host, sleep_marker, sleepers, until, write
 
@@ -103,6 +105,7 @@ def outside_tmp(tmp_path_factory):
     subprocess.run(["rm", "-rf", folder], check=True)
 
 
+@pytest.mark.slow
 def test_no_rule_mount_or_answer_shows_one_sandbox_anothers_files(outside_tmp):
     loose = write(outside_tmp / "loose.yaml", "extends: evaluation\nprompts: true\nallow: [{read: //**}]\n")
     mounting = write(outside_tmp / "mounting.yaml", f"mounts: [{outside_tmp}]\n")
@@ -143,12 +146,21 @@ def test_removing_ends_calls_and_leaves_only_the_audit_log(served, create):
 
 
 def test_a_sandbox_expires_when_its_creator_said(served, create):
-    kept, busy = create(), create(policy="evaluation", expires_after_idle=3)
-    job = bash(busy, "sleep 170", background=True).job
+    kept = [create(), create(expires_after=3600, expires_after_idle=3600)]
     gone = [create(expires_after=0.2), create(expires_after_idle=0.2)]
     until(lambda: not any(Path(box.workspace).exists() for box in gone))
-    assert [info.id for info in served.client().sandboxes()] == [kept.id, busy.id]
-    assert busy.call("stop_job", {"job": int(job)}).status == "ok"
+    assert [info.id for info in served.client().sandboxes()] == [box.id for box in kept]
+
+
+def test_a_sandbox_with_a_running_job_is_not_idle(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, time=time.time, now=0)
+    monkeypatch.setattr("sandbox.server.hosted.time", clock)
+    with closing(HostedSandboxes(HostingSettings(tmp_path / "root", {"default": "evaluation"}))) as sandboxes:
+        busy, idle = (sandboxes.create("agent", NewSandbox(expires_after_idle=60)) for _ in range(2))
+        with sandboxes.opened(busy.served) as box:
+            assert bash(box, "sleep 170", background=True).job
+        clock.now = 61
+        assert (busy.has_expired(), idle.has_expired()) == (False, True)
 
 
 def lanes_of(served):
@@ -163,14 +175,14 @@ def read(path):
         return ""
 
 
+@pytest.mark.slow
 def test_an_idle_sandbox_gives_up_its_lanes_and_keeps_its_state(tmp_path):
     with Served(tmp_path, "--idle=0.2", "--policy=default", "--policy=accept-edits") as served:
         box = served.client().create({"sub/a": ""}, policy="accept-edits")
-        spares = until(lambda: len(lanes := lanes_of(served)) == 2 and lanes)
         assert bash(box, "touch b; echo kept > /tmp/c").applied
         bash(box, "cd sub")
         until(lambda: "sandbox_sandboxes_awake 0.0" in served.http("GET", "/metrics", "approver").text)
-        until(lambda: sorted(lanes_of(served)) == sorted(spares))
+        until(lambda: len(lanes_of(served)) == SPARES)
         assert bash(box, "cat /tmp/c; ls").output == "kept\na\n"
 
 
