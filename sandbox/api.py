@@ -19,11 +19,13 @@ from sandbox.model import Action, Effect, Remedy, Verdict
 from sandbox.pipeline import timeline
 from sandbox.pipeline.batch import Batch, ToolCall
 from sandbox.pipeline.call import CallExecution, resume
+from sandbox.pipeline.job_notes import job_notes
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.special_tools import RewindTool, UndoTool
 from sandbox.pipeline.timeline import HistoryEntry as HistoryEntry
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
+from sandbox.text import visible
 from sandbox.tools.registry import Registry
 from sandbox.worker_threads import in_worker_thread
 from sandbox.workspace.changes.history import Checkpoint as Checkpoint
@@ -132,6 +134,11 @@ class _Box:
     def cwd(self) -> str:
         """Where the next call starts."""
         return self._services.cwd
+
+    @property
+    def has_variables(self) -> bool:
+        """Whether any of its shells remembers an exported variable."""
+        return bool(self._services.shells)
 
     @property
     def policy(self) -> Policy:
@@ -308,11 +315,15 @@ class Sandbox(_Box):
 
     def follow(self, job: str, write: Callable[[bytes], None], cancel: Cancel) -> int | None:
         """Pass on a job's output until it ends, and return its exit code. Cancelling stops the job."""
-        jobs = self._services.workspace.secrets.jobs
+        workspace = self._services.workspace
+        jobs = workspace.secrets.jobs
         while not cancel.cancelled:
             state, output = jobs.output(job, _FOLLOW_EVERY, _FOLLOW_BYTES)
             cut = b"\n[sandbox: output was cut here.]\n" if output.size > len(output.head) + len(output.tail) else b""
-            write(output.head + cut + output.tail)
+            write(data := output.head + cut + output.tail)
+            notes = job_notes(workspace, job, data.decode(errors="replace"), self._defaults["environ"]) if data else ()
+            for note in (*notes, *workspace.ports.announce()):
+                write(f"[sandbox: {visible(workspace.secrets.text(note.worded()))}]\n".encode())
             if not state.running:
                 return state.exit_code
         return jobs.stop(job).exit_code
