@@ -69,8 +69,9 @@ def virtualenv_programs(variables: Variables) -> str | None:
 
 
 def replaces_a_plain_tool(programs: Iterable[str]) -> bool:
-    """Whether one has the name of a program such as `cat` or `grep`, which may be taken for a mere reader."""
-    return any(name not in DEVELOPMENT_PROGRAMS and find_row(name) for name in programs)
+    """Whether one has the name of a program such as `cat` or `grep`, which a reader may run in turn."""
+    rows = filter(None, map(find_row, programs))
+    return any(row.name not in DEVELOPMENT_PROGRAMS and "run" not in row.traits for row in rows)
 
 
 def _quoted(name: str, value: str) -> str:

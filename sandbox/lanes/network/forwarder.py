@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from sandbox.errors import LaneError
@@ -19,7 +19,7 @@ from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.port_offers import PortOffers
 from sandbox.lanes.network.relay import Acceptor, End, HostListener, spawn
-from sandbox.model import NO_ACCESS, Access, Note, Remedy
+from sandbox.model import Note, Remedy
 from sandbox.text import first_few
 
 _DURING_A_CALL, _BETWEEN_CALLS = 0.05, 0.5
@@ -98,7 +98,7 @@ class PortForwarder:
             self._served = {port: lane for lane in serving for port in self._listening(lane)}
             for lane, member in self._members.items():
                 others = {port: source for port, source in self._served.items() if source is not lane}
-                self._relay(lane, {port for port in others if member.approved or not is_private(others[port].access)})
+                self._relay(lane, {port for port in others if member.approved or not others[port].access.private})
             self._publish(set(self._wanted() if serving else ()))
             self._answer_offers()
             if not serving:
@@ -129,7 +129,7 @@ class PortForwarder:
 
     def why_unreached(self, text: str) -> tuple[Note, ...]:
         """For an unapproved command, given its text and its output: a note if it may have wanted a private job."""
-        private = [str(port) for port, lane in self._served.items() if is_private(lane.access)]
+        private = [str(port) for port, lane in self._served.items() if lane.access.private]
         named = [port for port in private if re.search(rf"\b{port}\b", text)]
         if not (ports := named or (private if re.search("onnection refused|ECONNREFUSED", text) else [])):
             return ()
@@ -189,7 +189,7 @@ class PortForwarder:
                 self._offers.answer(port, int(acceptor.address))
 
     def _connect(self, port: int, approved: bool) -> End:
-        if (lane := self._served.get(port)) and (approved or not is_private(lane.access)):
+        if (lane := self._served.get(port)) and (approved or not lane.access.private):
             return lane.connect(port)
         raise ConnectionRefusedError(port)
 
@@ -199,11 +199,6 @@ class PortForwarder:
                 with suppress(OSError):
                     return lane.connect(port)
         raise ConnectionRefusedError(port)
-
-
-def is_private(access: Access) -> bool:
-    """Whether a job with this access is kept from unapproved calls. Only further folders to read do not count."""
-    return replace(access, readable=()) != NO_ACCESS
 
 
 def _listen_on_host(port: int) -> HostListener:
