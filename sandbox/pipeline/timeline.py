@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sandbox.audit import database
+from sandbox.audit.redact import Redactor
 from sandbox.errors import AuditError, SandboxError
 from sandbox.model import Change
 from sandbox.summary import summarise
@@ -86,7 +87,9 @@ def checkpoint(workspace: Workspace, name: str | None, run: str) -> Checkpoint:
     if name is not None and not isinstance(name, str):
         raise SandboxError(f"A checkpoint's name must be text, not {type(name).__name__}.")
     if name:
-        name = shortened(workspace.secrets.refresh().text(name), MAX_NAME)
+        # Finding the secrets takes a scan. A name that is kept whole can as well be masked when it is shown.
+        masking = workspace.secrets.refresh() if len(name) > MAX_NAME else workspace.secrets.masking
+        name = shortened(Redactor(masking.text).text(name), MAX_NAME)
     return workspace.store.checkpoint(name or None, run)
 
 

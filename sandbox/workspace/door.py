@@ -22,7 +22,7 @@ from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.network.port_offers import PortOffers
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.lanes.scratch import CLOSED, Scratch
-from sandbox.model import NO_ACCESS, Access, Change, Lane, Note, Remedy, Runner, Verdict
+from sandbox.model import NO_ACCESS, Access, Change, Lane, Note, Remedy, Runner
 from sandbox.policy import Policy, PolicyContext
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
@@ -144,10 +144,6 @@ class Workspace:
             except ToolError as error:
                 return replace(access, obstacle=str(error))
         return access
-
-    def hints(self, verdict: Verdict, command: str, cwd: str, output: str) -> tuple[Note, ...]:
-        """How the sandbox may have shaped what a command that has just run printed."""
-        return self.mounts.explain(verdict, command, cwd, output)
 
     def add_note(self, note: Note) -> None:
         """Keep something that happened between calls, for the next result to tell."""

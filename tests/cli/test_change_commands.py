@@ -21,12 +21,27 @@ def test_diff_shows_a_call_and_undo_takes_it_back_on_record(sandbox, workspace):
     assert sorted(entry["tool"] for entry in log) == ["bash", "undo", "undo"]
 
 
-def test_a_file_tools_write_is_undone_and_a_direct_command_is_not(sandbox, workspace):
-    with Sandbox(workspace, approver=lambda request: True, backend="bubblewrap") as box:
-        write = box.call("write_file", {"path": "new/f", "content": "text\n"})
-        direct = box.call("bash", {"command": "touch g", "direct": True})
-    for words in (["undo"], ["diff", direct.id]):
+def test_history_checkpoint_diff_and_rewind(sandbox, workspace):
+    (workspace / "f").write_text("old\n")
+    mark = sandbox("checkpoint", "before").stdout.strip()
+    with Sandbox(workspace, approver=lambda request: True, backend="bubblewrap", run="one") as box:
+        write = box.call("write_file", {"path": "new/g", "content": "text\n"})
+        direct = box.call("bash", {"command": "echo $'new\\033' > f; rm -r new", "direct": True})
+    entries = [json.loads(line) for line in sandbox("history", "--json").stdout.splitlines()]
+    assert [(entry["kind"], entry["tool"], entry["run"]) for entry in entries] == [
+        ("checkpoint", "", ""),
+        ("checkpoint", "", "one"),
+        ("change", "write_file", "one"),
+        ("change", "bash", "one"),
+    ]
+    assert [entries[0]["id"], entries[2]["id"], entries[3]["id"]] == [mark, write.id, direct.id]
+    assert sandbox("history").stdout.splitlines()[2].endswith("write_file  new/g  [created new/g]")
+    assert sandbox("diff", "--since", "before").stdout == "modified f\n--- a/f\n+++ b/f\n@@ -1 +1 @@\n-old\n+new\\x1b\n"
+
+    assert sandbox("rewind", mark[:8]).stdout == f"Went back to {mark}. The rewind itself: modified f.\n"
+    assert ((workspace / "f").read_text(), sandbox("diff", "--since", mark).stdout) == ("old\n", "")
+    assert sandbox("undo").returncode == 0
+    assert (workspace / "f").read_text() == "new\033\n"
+    for words in (["rewind", "nope"], ["diff", "--since", "nope"]):
         refused = sandbox(*words)
-        assert (refused.returncode, "ran with no copies kept" in refused.stderr) == (1, True)
-    assert json.loads(sandbox("undo", write.id, "--json").stdout)["status"] == "ok"
-    assert os.listdir(workspace) == ["g"]
+        assert (refused.returncode, "There is no checkpoint or call 'nope'" in refused.stderr) == (1, True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from sandbox.approval import Request
 from sandbox.lanes.pool import Lease
@@ -15,20 +16,28 @@ from sandbox.model import (
     Lane,
     Note,
     Result,
+    Status,
 )
 from sandbox.pipeline import messages
 from sandbox.pipeline.access import RunnerWithAccess
 from sandbox.pipeline.decide import Decision, without_reads
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.steps.step import Step
+from sandbox.pipeline.undoable import CannotKeep, is_strict
 from sandbox.tools.base import Outcome
+from sandbox.workspace.changes.change_store import Written
 from sandbox.workspace.git import in_git_folder
+from sandbox.workspace.logged_calls import unsaved_note
+from sandbox.workspace.secrets.masking import Masking
 from sandbox.workspace.tmp import is_trusted, named_in
 from sandbox.workspace.view_pool import NoView
 
 _NEEDED_A_WRITE = re.compile(
     r"(?i)read-only file system|unable to open database file|write a readonly database|to run `git update-index`"
 )
+_CANNOT_LOG = "Not run: this machine's lanes cannot keep copies for undo. Make the same call again."
+_JUDGED_AGAIN = Note("This machine's lanes cannot keep copies for undo, so commands are previewed or asked about.")
+_TRIED_AGAIN = Note("The command replaces more than `undo.size` can hold, so a first run was stopped and taken back.")
 
 
 class Run(Step):
@@ -38,6 +47,7 @@ class Run(Step):
         """`tmp_digest` is the digest of the files in /tmp which a person's answer is for. None until one is asked."""
         super().__init__(services, caller, decision)
         self._tmp_digest = tmp_digest
+        self._own_masking = Masking()
         self._own_tmp = is_trusted(self.verdict.lane, self.verdict.access)
         self._in_tmp = named_in(decision.intent, decision.context)
 
@@ -63,19 +73,22 @@ class Run(Step):
                 self.touched = None
             lease = workspace.lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
             lease.names_tmp = bool(self._in_tmp.paths)
+            is_command = lane is Lane.WRITE and self.decision.intent.command is not None
+            outcome, logged = None, None
             try:
                 with lease:
+                    logged = self._begin_log(lease) if is_command else False
                     outcome = self._run_in(lease, lane)
             finally:
-                if lane is Lane.WRITE:  # A call that touched nothing must not stand in undo's way.
+                if lane is Lane.WRITE:
                     self.touched = lease.touched
-                    workspace.store.remember_direct(self.decision.call.id, changed=self.touched != ())
-        notes: tuple[Note, ...] = lease.notes
+                written = self._end_log(outcome, logged) if is_command else Written()
+            notes = lease.notes + self._on_written(written)
         if self._own_tmp and outcome.exit_code is not None:
             notes += workspace.tmp.explain(self._in_tmp, outcome.output, outcome.exit_code != 0)
         if lane is Lane.READ and self._needed_a_write(outcome) and (again := self._read_on_a_view(notes)):
             return again
-        return self._result(self._with_hints(outcome, lane, notes), lane)
+        return self._result(self._with_hints(outcome, lane, notes), lane, applied=bool(self.changes))
 
     def refuse(self, why: str) -> Result:
         """Of several files to read, those that the policy allows by themselves are still read."""
@@ -83,6 +96,41 @@ class Run(Step):
         if rest is None or self._caller.cancel.cancelled:
             return super().refuse(why)
         return messages.noted(Run(self._services, self._caller, rest).take(), (Note(why),))
+
+    def _begin_log(self, lease: Lease) -> bool:
+        """Have the lane save what the command replaces. Where it cannot, a strict call is judged again."""
+        decision, strict = self.decision, is_strict(self.decision)
+        if self._workspace.logged_calls.begin(lease.lane, decision.call.id, decision.intent.command or "", strict):
+            return True
+        if strict:
+            raise CannotKeep(Result(Status.ERROR, _CANNOT_LOG), _JUDGED_AGAIN)
+        return False
+
+    def _end_log(self, outcome: Outcome | None, logged: bool | None) -> Written:
+        """`logged` is None if the command never started. A job's changes are taken when it ends."""
+        workspace, call_id = self._workspace, self.decision.call.id
+        if logged and outcome and outcome.job:
+            workspace.lanes.jobs.when_over(outcome.job, partial(workspace.logged_calls.end_job, call_id))
+            self.touched = ()
+        elif logged:
+            written = workspace.logged_calls.end(call_id)
+            self.touched = ()
+            return written
+        elif logged is not None:  # A call that touched nothing must not stand in undo's way.
+            workspace.store.remember_direct(call_id, changed=self.touched != ())
+        return Written()
+
+    def _on_written(self, written: Written) -> tuple[Note, ...]:
+        """Raises `CannotKeep` if the lane refused the command something, and the rest could be taken back."""
+        own, strict = self._own_masking, is_strict(self.decision)
+        self.changes = tuple(replace(c, diff=own.text(c.diff)) for c in written.changes) if own else written.changes
+        if not written.unsaved:
+            return messages.changed(self.changes)
+        note = unsaved_note(written.unsaved, strict)
+        if strict and self.verdict.access == NO_ACCESS and self._workspace.store.take_back(self.decision.call.id):
+            self.changes = ()
+            raise CannotKeep(Result(Status.ERROR, f"Nothing was changed. {note.text}"), _TRIED_AGAIN)
+        return (*messages.changed(self.changes), note)
 
     def _lock(self, writes: bool) -> AbstractContextManager[object]:
         """A user's own tool is a program on the host like any other, so it does not hold up other sandboxes."""
@@ -104,7 +152,8 @@ class Run(Step):
         if access.network or access.env or access.files or access.ports or access.ssh_agent or access.signing:
             runner = RunnerWithAccess(self._services, self._caller, self.decision, lease)
             try:
-                outcome = self._run_tool(runner, lane, runner.give_secrets())
+                self._own_masking = runner.give_secrets()
+                outcome = self._run_tool(runner, lane, self._own_masking)
             finally:
                 notes = runner.end()
             return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)

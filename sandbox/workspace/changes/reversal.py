@@ -124,15 +124,13 @@ class Reversal:
 
     def plan(self, *, whole: bool) -> None:
         """Fill in `entries`. With `whole`, it raises `ChangeError` rather than leave any part out."""
-        uncopied, special, objects = [], [], False
+        uncopied, special = [], []
         for path in in_walk_order(self._chains):
             chain, found, start = self._chains[path], self._found(path), self._last_start(path)
             wanted = chain[start].before
-            if self._is_lasting_git_object(path):
-                objects = True
-            elif self._is_back(path, found, chain[0]):
+            if self._is_lasting_git_object(path) or self._is_back(path, found, chain[0]):
                 continue
-            elif not self._is_as_left(path, found):
+            if not self._is_as_left(path, found):
                 if not _is_cache(self._rules, PathChange(path, wanted, found)):
                     self._left.add(path)
             elif wanted and is_file(wanted) and not os.path.lexists(chain[start].copy(path)):
@@ -147,7 +145,7 @@ class Reversal:
         self._leave_units(whole)
         if whole:
             self._refuse_part([path for path in uncopied if not self._rules.hidden(path)])
-        self._explain(uncopied, special, objects)
+        self._explain(uncopied, special)
 
     def keep_both_versions(self, label: str) -> None:
         """Beside each of the user's files that stays, plan a copy of what it was before the records, and say so."""
@@ -185,10 +183,9 @@ class Reversal:
             lambda entry: self._host.open(entry.path),
             lambda entry: content.open_saved(self._copies[entry.path]),
         )
+        changes = describe_lasting(entries, versions, self._rules, excerpt, judged=True)
         # All that goes was made by the calls, and is saved again, so no work is thrown away.
-        return tuple(
-            replace(change, discards=False) for change in describe_lasting(entries, versions, self._rules, excerpt)
-        )
+        return tuple(replace(change, discards=False) for change in changes)
 
     # Comparing
 
@@ -332,12 +329,10 @@ class Reversal:
         outermost = (path for path in later if later.isdisjoint(parents(path)))
         ConflictChecker(self._host, self._rules, self._latest, undo=True).refuse(outermost)
 
-    def _explain(self, uncopied: list[str], special: list[str], objects: bool) -> None:
+    def _explain(self, uncopied: list[str], special: list[str]) -> None:
         if uncopied:
             why = "since they are hidden, or were over the policy's `undo.size`"
             self.notes.append(Note(f"No copy was kept to bring these back, {why}: {named(uncopied)}."))
-        if objects and not self._planned:
-            self.notes.append(Note("The git objects that were written stay, since a commit may need them."))
         if special:
             self.notes.append(Note(f"Sockets, FIFOs and devices cannot be brought back: {named(special)}."))
         # Such a build rereads only what is newer than its output.
@@ -349,11 +344,18 @@ class Reversal:
 
 
 def describe_lasting(
-    entries: Sequence[PathChange], versions: Versions, rules: ChangeRules, excerpt: Excerpt
+    entries: Sequence[PathChange], versions: Versions, rules: ChangeRules, excerpt: Excerpt, *, judged: bool = False
 ) -> tuple[Change, ...]:
-    """The changes of some entries. Caches come and go with the rest, but as in a preview they count as no change."""
+    """The changes of some entries. Caches come and go with the rest, but as in a preview they count as no change.
+
+    Unless they are to be `judged`, only a rule marks one as protected. Asking what git would run is slow.
+    """
     lasting = [entry for entry in entries if not _is_cache(rules, entry)]
-    protected = {entry.path for entry in lasting if is_protected(entry, rules)}
+    if judged:
+        protected = {entry.path for entry in lasting if is_protected(entry, rules)}
+    else:
+        nodes = ((path, after or before) for path, before, after in lasting if path)
+        protected = {path for path, node in nodes if rules.policy.protected(rules.absolute(path), is_folder(node))}
     return describe_changes(lasting, versions, rules, excerpt, protected)
 
 
