@@ -52,6 +52,8 @@ class PolicyContext:
     """The key with which a git command will sign, if it will."""
     unnamed_writes: Callable[[Command, bool], tuple[str, ...]] = lambda command, optional: ()
     """Protected paths that a command writes without naming them. See `workspace/git_needs.py`."""
+    names_in: Callable[[str], list[str] | None] = lambda folder: None
+    """The entries of a folder, or None if they are not known."""
     is_folder: Callable[[str], bool] = lambda path: False
     host_tmp: bool = False
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
