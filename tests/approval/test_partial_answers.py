@@ -50,5 +50,6 @@ def test_the_queue_carries_the_paths_and_stays_open_after_a_slip(open_box, works
         queue.answer(call, Answer("once", paths=["c"]))
     assert command_line("approve", call, "--only", "a").code == 0
     assert queue.entry(call).answer.paths == ("a",)
-    box.resume(call)
-    assert not (workspace / "b").exists()
+    assert box.resume(call).applied
+    assert [path.name for path in workspace.iterdir()] == ["a"]
+    assert "once, only a" in command_line("audit", "show", call).out

@@ -220,3 +220,10 @@ def test_claude_codes_own_rules_still_bind_a_rewritten_command(claude, project):
 def test_a_command_that_was_rewritten_again_by_another_hook_is_on_record(claude):
     claude.after(claude.shell("ls"))
     assert "outside the sandbox" in claude.records()[0]["output_excerpt"]
+
+
+def test_an_answer_from_the_queue_can_pick_files(codex, project):
+    process = codex.start(codex.event("Bash", {"command": "touch kept dropped"}))
+    Pending(str(project)).answer(codex.question().id, Answer("once", paths=["kept"]))
+    assert "dropped" in codex.carry_out(codex.read(process)).stderr
+    assert ((project / "kept").exists(), (project / "dropped").exists()) == (True, False)
