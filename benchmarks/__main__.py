@@ -24,6 +24,7 @@ PARTS = {
     "files": "the file tools, beside SWE-ReX and ripgrep",
     "preview": "what a preview adds; applying and undoing",
     "platforms": "a warm call and a preview on old bubblewrap, rootless Docker, Podman and gVisor",
+    "history": "a checkpoint beside a shadow repository; saving for undo; a rewind; the cap",
     "ways": "every tool through every way in, at three sizes; every other subcommand",
     "classify": "verdicts on a corpus of commands, beside Dippy",
     "rules": "a verdict with 10 rules and with 1,000",

@@ -424,7 +424,13 @@ def test_with_no_backend_every_built_in_tool_is_an_error(open_box, workspace, tm
         "list_directory": {"path": "."},
         "directory_tree": {"path": "."},
     }
-    assert BUILT_IN_TOOLS.keys() - calls.keys() == {"list_jobs", "job_output", "job_input", "stop_job"}  # no lane
+    assert BUILT_IN_TOOLS.keys() - calls.keys() == {
+        "list_jobs",
+        "job_output",
+        "job_input",
+        "stop_job",
+        "changes",
+    }  # no lane
     (workspace / "a").write_text("marker")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
     monkeypatch.setattr(bubblewrap.shutil, "which", lambda *_, **__: None)

@@ -27,6 +27,7 @@ BUILT_IN_TOOLS = {
     "job_output": "job_tools:JobOutput",
     "job_input": "job_tools:JobInput",
     "stop_job": "job_tools:StopJob",
+    "changes": "changes:ChangesTool",
 }
 """The module and the class of each built-in tool. The module is imported when the tool is first used."""
 

@@ -41,6 +41,7 @@ CALLS = [
     ("list_jobs", {}),
     ("job_output", {"job": "1", "wait": 0}),
     ("stop_job", {"job": "1"}),
+    ("changes", {"action": "diff"}),
 ]
 
 SESSION = f"""
