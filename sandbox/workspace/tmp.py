@@ -77,7 +77,8 @@ class Named(NamedTuple):
 
 def named_in(intent: Intent, context: PolicyContext) -> Named:
     """Naming too much costs a copy and a longer prompt. Naming too little costs a missing file, and never safety."""
-    text, cwd = intent.command and _TMPDIR.sub(_TMP, intent.command), intent.cwd or context.cwd
+    own = intent.typed[0] if intent.typed else intent.command
+    text, cwd = own and _TMPDIR.sub(_TMP, intent.prelude + own), intent.cwd or context.cwd
     paths, scripts = list(intent.reads), []
     if text is not None and (_TMP in text or within(cwd, _TMP)):
         paths += [cwd, *(path + "*" if unknown else path for path, unknown in _IN_TEXT.findall(text))]
