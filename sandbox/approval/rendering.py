@@ -17,8 +17,11 @@ from itertools import islice
 from unicodedata import east_asian_width
 
 from sandbox.approval.request import Choice, Request
-from sandbox.model import Action, Change, ChangeKind, Lane, Part, Role
+from sandbox.model import Action, Change, ChangeKind, Effect, Lane, Part, Role
 from sandbox.places import shipped_dir
+from sandbox.shell import analyse
+from sandbox.shell.exports import statements
+from sandbox.shell.state import is_steering_variable
 from sandbox.summary import FolderSummary, git_text, kind_counts, summarise
 from sandbox.text import plural, visible
 
@@ -46,6 +49,7 @@ MAX_COMMAND_ROWS = 120
 MAX_RECAP_ROWS_A_PART = 8
 MAX_REASONS = 8
 MAX_REASON_ROWS = 4
+MAX_VARIABLES = 8
 MAX_OUTPUT_LINES = 5
 _SHIPPED = f"{shipped_dir('policies')}/"
 _LABELS = {
@@ -127,6 +131,8 @@ def recap(request: Request, width: int, height: int) -> list[Row]:
 def question(request: Request) -> str:
     if request.host:
         return f"Let this running command connect to {_address(request)}?"
+    if request.tool == "job_input":
+        return f"Type this into job {request.args.get('job')}?"
     if not request.changes:
         return "Run this command?" if request.command is not None else f"Call {request.tool}?"
     if not request.previewed:
@@ -152,11 +158,33 @@ def _address(request: Request) -> str:
 
 
 def _call_rows(request: Request, width: int, limit: int | None = None) -> list[Row]:
+    if request.tool == "job_input":
+        return _first_rows(width, _typed_rows(request, width), limit)
     if request.command is None:
         # The diff says all that a file tool's arguments do.
         return [] if request.changes else list(_arguments(request, width, limit))
     lines = list(_command(request, width))
     return _cut_command(lines, width, limit) if limit else lines
+
+
+def _typed_rows(request: Request, width: int) -> Iterator[Row]:
+    """The whole line as the job will have it, with this call's keys in bold."""
+    terminal = request.args["terminal"]
+    earlier, keys = (json.dumps(text, ensure_ascii=False)[1:-1] for text in (terminal["unsent"], request.args["text"]))
+    yield from _quoted(width, (earlier, Style.DIM), (keys, Style.BOLD))
+    yield from _field(width, "Job", terminal["command"])
+
+
+def _variable_rows(request: Request, width: int, everything: bool) -> Iterator[Row]:
+    """What earlier calls exported. Each has its own share of rows, and those that can change what runs come first."""
+    variables = request.args.get("variables") or {}
+    names = sorted(variables, key=lambda name: not is_steering_variable(name))
+    shown = names if everything else names[:MAX_VARIABLES]
+    for name, statement in zip(shown, statements({name: variables[name] for name in shown}), strict=True):
+        style = Style.ALERT if is_steering_variable(name) else Style.PLAIN
+        yield from _first_rows(width, _field(width, "After", (statement, style)), None if everything else 3)
+    if rest := names[len(shown) :]:
+        yield from _field(width, "After", f"setting {', '.join(rest)}")
 
 
 def _cut_command(lines: list[Row], width: int, limit: int) -> list[Row]:
@@ -247,6 +275,8 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
     if request.tmp_files:
         more = " and more" if len(request.tmp_files) > 1 else ""
         yield from _field(width, "Gets", f"what earlier calls wrote in {request.tmp_files[0].path}{more}")
+    if request.command is not None:
+        yield from _variable_rows(request, width, everything)
     if request.timed_out:
         yield from _field(width, "Preview", ("was cut short, so its changes may be half done", Style.ALERT))
     elif request.exit_code is not None:
@@ -255,8 +285,19 @@ def _facts(request: Request, width: int, everything: bool) -> Iterator[Row]:
     if request.command is not None and request.start != request.workspace:
         yield from _field(width, "In", _paths(request, (request.start,)))
     if request.command is not None and request.args.get("background"):
-        yield from _field(width, "Runs", "in the background, until it is stopped")
+        terminal = " with a terminal" if request.args.get("tty") else ""
+        yield from _field(width, "Runs", f"in the background{terminal}, until it is stopped")
+    if request.command is not None and verdict.lane == Lane.WRITE and _may_leave_a_job(request):
+        who = "only approved calls reach" if access.private else "any later call, unasked, reaches"
+        yield from _field(width, "Ports", f"{who} what it serves on localhost")
     yield from _reasons(request, width, everything)
+
+
+def _may_leave_a_job(request: Request) -> bool:
+    command = request.command or ""
+    commands = analyse(command, request.start, "/").commands
+    acting = (each for each in commands if each.effect is not Effect.READ_ONLY and "kill" not in each.program)
+    return bool(request.args.get("background")) or any(each.local and not each.client for each in acting)
 
 
 def _reasons(request: Request, width: int, everything: bool) -> Iterator[Row]:
