@@ -42,7 +42,7 @@ async def test_tools_are_listed_honestly_and_give_text_images_and_errors(connect
         assert client.protocol_version == protocol and "preview" in client.instructions
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
         assert list(hints) == [*BUILT_IN_TOOLS, "resume_call"]
-        changing = {"bash", "write_file", "edit_file", "job_input", "stop_job", "resume_call"}
+        changing = {"bash", "write_file", "edit_file", "job_input", "stop_job", "changes", "resume_call"}
         assert {name for name, hint in hints.items() if not hint.read_only_hint} == changing
         assert {name for name, hint in hints.items() if hint.destructive_hint} == changing
         assert {name for name, hint in hints.items() if hint.open_world_hint} == {"bash", "resume_call"}
