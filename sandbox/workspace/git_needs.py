@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from sandbox.fs.paths import names_in, read_regular, within
 from sandbox.shell import Command
@@ -27,6 +28,8 @@ _RELEASERS = {
 
 _PACKAGE_MANAGERS = frozenset({"npm", "pnpm", "yarn", "bun"})
 _INSTALLS = frozenset({"install", "i", "ci"})
+_INSTALL_OPTIONS = frozenset({"--omit", "--include", "--loglevel", "--registry", "--cache", "--reporter"})
+"""Those that take a value, which is then no package's name."""
 _AT_INSTALL = ("preinstall", "install", "postinstall", "prepare")
 _HOOK_INSTALLERS = (
     # What a script holds, and what it then writes.
@@ -55,7 +58,7 @@ def signing_key(repository: Repository, command: Command) -> str:
     given = (text.partition("=") for text in texts[1 : command.subcommand])
     settings |= {key.lower(): value if equals else "true" for key, equals, value in given}
     rest = rest[: rest.index("--")] if "--" in rest else rest
-    words = [word for before, word in zip(["", *rest], rest, strict=False) if not _WITH_A_VALUE.fullmatch(before)]
+    words = [word for before, word in pairwise(["", *rest]) if not _WITH_A_VALUE.fullmatch(before)]
 
     def has(flag: str) -> bool:
         return any(re.fullmatch(flag, word, re.DOTALL) for word in words)
@@ -83,7 +86,8 @@ def unnamed_writes(repository: Repository, command: Command, optional: bool) -> 
     """The protected paths that a command writes without naming them. `optional` takes in hooks that exist already."""
     if command.program not in (*_PACKAGE_MANAGERS, "husky", "git") or not command.cwd:
         return ()
-    words = [word.text for word in command.words[command.subcommand or 1 :] if not word.text.startswith("-")]
+    texts = ["", *(word.text for word in command.words[command.subcommand or 1 :])]
+    words = [word for before, word in pairwise(texts) if not word.startswith("-") and before not in _INSTALL_OPTIONS]
     if command.program == "git" and (len(words) < 2 or words[0] != "worktree"):
         return ()
     folder = os.path.realpath(command.cwd)

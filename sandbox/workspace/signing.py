@@ -34,6 +34,7 @@ TIMEOUT = 300
 """Seconds for the signing program, which may wait for a passphrase or a touch."""
 
 _GIT_OBJECT = re.compile(rb"tree [0-9a-f]{40,64}\n|object [0-9a-f]{40,64}\ntype \w+\ntag |certificate version 0\.1\n")
+_NAMED_KEY = re.compile(r"(?m)^(?:-[a-z]*S|-[a-z]*u\n?|--gpg-sign=|--local-user[=\n]|user\.signing[kK]ey=)(.+)$")
 _SOCKET = f"{clients.FOLDER}/signer"
 _DEFAULT_KEY = "key::default"
 """Stands in lanes for what the user's `gpg.ssh.defaultKeyCommand` prints."""
@@ -48,9 +49,10 @@ class Signer:
 
     def __init__(self, repository: Repository, verdict: Verdict, process: Process, environ: Mapping[str, str]) -> None:
         self._workspace, self._environ, text = repository.workspace, environ, str(process.command)
-        self._approved = text if verdict.action is Action.ASK else ""
-        """What a person has read. A key that is named there may be used too."""
         commands = shell.analyse(text, process.cwd, host_home(), self._workspace).commands
+        words = "\n".join(word.text for command in commands for word in command.words)
+        self._named = _NAMED_KEY.findall(words) if verdict.action is Action.ASK else []
+        """Keys that the command names may be used too, if a person has read it."""
         folders = (command.cwd or process.cwd for command in commands)
         self._users = {key: value for _, key, value in repository.settings(None)}
         inside = (folder for folder in map(os.path.realpath, folders) if within(folder, self._workspace))
@@ -117,7 +119,7 @@ class Signer:
             )
             if not key and any(email and asked.endswith(f" <{email}>") for email in emails):
                 return asked
-        if key := next((key for key in in_lane if len(key) > 1 and key in self._approved), ""):
+        if key := next((key for key in in_lane if key in self._named), ""):
             return os.path.expanduser(key)
         raise _NotSigned("that is not the key in git's settings, nor one that the approved command names")
 

@@ -128,6 +128,13 @@ def test_only_git_objects_are_signed_and_only_with_the_configured_key(open_box, 
     assert (result.stdout, last(host)) == ("", "first N")
 
 
+def test_another_key_is_used_only_if_a_person_has_read_its_name(open_box, ssh_key, host, home):
+    command = f"{COMMIT} -S{home}/.ssh/other"
+    assert "not signed" in bash(open_box(rules=SIGNS), command).stderr
+    assert bash(open_box(Person(True)), command).exit_code == 0
+    assert host("git log -1 --format=%GK").strip() in host("ssh-keygen -lf ~/.ssh/other") and last(host) == "inside U"
+
+
 def test_the_host_runs_the_users_signing_program_and_never_the_repositorys(open_box, ssh_key, repo, host, home):
     host("""
         printf '#!/bin/sh\\ntouch ~/$(basename $0).ran; exec ssh-keygen "$@"\\n' | tee ~/users > planted

@@ -343,7 +343,8 @@ class Explainer:
         if looks:
             yield _OWN_PROCESSES
         started = any(c.local and text[c.span[1] :].lstrip(" ")[:2] in ("& ", "&\n") for c in commands)
-        if not access.ports and (refused or (local and not (started or jobs))):
+        # A line that starts its own server is refused only until that listens.
+        if not access.ports and not started and (refused or (local and not jobs)):
             ports = sorted(set(_PORT.findall(f"{text}\n{errors[-4000:]}")))
             which = f"port {first_few(ports)}" if ports else "a port"
             yield Note(f"localhost is the sandbox's own. To ask for {which} of the user's machine,", Remedy.PORTS)

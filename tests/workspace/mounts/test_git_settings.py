@@ -153,5 +153,6 @@ def test_an_allowed_install_is_asked_about_only_until_its_hooks_are_set_up(open_
         return box.check("bash", {"command": command}).action
 
     assert [action(c) for c in ("npm install", "npm install --ignore-scripts", "npm test")] == ["ask", "allow", "allow"]
+    assert [action(c) for c in ("npm install --omit optional", "npm install left-pad")] == ["ask", "allow"]
     host("tools/husky")
     assert action("npm install") == "allow"

@@ -81,6 +81,7 @@ UNSHAPED = [
     ("rg PORT src", ""),
     ("find src -name '*.py' | xargs wc -l", ""),
     ("python3 -m http.server 8123 >/dev/null 2>&1 & sleep 1; curl -sI localhost:8123", "HTTP/1.0 200 OK"),
+    ("node server.js & until curl localhost:8123; do sleep 1; done", "curl: (7) Failed to connect to localhost\nup"),
     ("git log --oneline | head; git diff", ""),
     ("python3 -c 'print(1)'", "1"),
     ("python3 -m pytest -q", "1 failed: assert 1 == 2"),

@@ -31,6 +31,15 @@ def test_links_to_the_workspace_and_to_a_mount_lead_there(backend, workspace, ho
         assert result.stdout == "" and "Read-only" in result.stderr
 
 
+@on_each_backend
+def test_a_home_folder_behind_a_link_keeps_its_programs_and_its_project(open_lanes, host, home, tmp_path, monkeypatch):
+    host("mkdir ~/bin; echo 'echo ran' > ~/bin/tool; chmod +x ~/bin/tool; echo one > f")
+    (linked := tmp_path / "linked").symlink_to(home)
+    monkeypatch.setenv("HOME", str(linked))
+    monkeypatch.setenv("PATH", f"{linked}/bin:/usr/bin:/bin")
+    assert open_lanes().read(f"tool; cat {linked}/disk/code/app/f ~/disk/code/app/f").out == "ran\none\none\n"
+
+
 def test_file_tools_take_the_path_by_which_the_workspace_was_opened(workspace, tmp_path):
     (alias := tmp_path / "alias").symlink_to(workspace)
     with Sandbox(alias, approver=Person(True), backend="bubblewrap") as box:

@@ -62,6 +62,14 @@ def test_a_worktree_is_added_moved_and_removed(open_box, claude, repo, host, tre
     assert (repo / ".claude/settings.json").exists()
 
 
+@pytest.mark.parametrize("setup", ["rm -r .claude", "true", "mkdir .claude/worktrees"])
+def test_making_a_worktree_there_opens_nothing_else_in_claude(open_box, claude, repo, host, setup):
+    host(setup)
+    write(repo / "plant.sh", "echo planted > .claude/settings.local.json; echo planted >> .claude/settings.json")
+    bash(open_box(Person(True)), f"git worktree add -q {TREE}; sh plant.sh", direct=True)
+    assert (repo / TREE / "a.txt").exists() and "planted" not in host("cat .claude/*.json || true")
+
+
 def test_a_worktree_outside_is_refused_before_git_makes_its_branch(open_box, repo, host, tmp_path):
     result = bash(open_box(Person(True)), "git worktree add ../beside -b side")
     assert result.status == "denied" and ".claude/worktrees/beside" in result.output
