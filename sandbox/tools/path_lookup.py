@@ -106,12 +106,12 @@ def use_existing(path: str, context: ToolContext, verb: str, use: Callable[[str]
 
 
 def use_permitted(path: str, context: ToolContext, use: Callable[[str], T]) -> tuple[T, str]:
-    """Call `use` on a path that the policy allows, following links in /tmp. Returns its value and the real path."""
+    """Call `use` on a permitted path, following links in /tmp and HOME. Returns its value and the real path."""
     require_permitted(path, context)
     try:
         return use(path), path
     except OSError as error:
-        if error.errno != errno.ELOOP or not context.policy_context.in_scratch(path):
+        if error.errno != errno.ELOOP or not (context.policy_context.in_scratch(path) or path.startswith("/sandbox/")):
             raise
     real = context.files.resolve(path)
     require_permitted(real, context)
