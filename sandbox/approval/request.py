@@ -166,12 +166,13 @@ class Request:
     @property
     def choices(self) -> tuple[Choice, ...]:
         """The answers that make sense here, in the order in which to offer them."""
+        discards = any(change.discards for change in self.changes)
         offered = {
             Choice.ONCE: True,
             Choice.SESSION: bool(self.grants),
             # Typing can do anything that the job can, so a yes to it does not outlast the session's jobs.
             Choice.ALWAYS: bool(self.grants) and self.tool != "job_input",
-            Choice.ACCEPT_EDITS: any(not change.protected for change in self.changes),
+            Choice.ACCEPT_EDITS: any(not change.protected for change in self.changes) and not discards,
             Choice.DIRECT: self.previewed,
             Choice.NO: True,
         }

@@ -60,7 +60,7 @@ def test_no_rule_is_offered_for_discarding_work(open_box, workspace):
     person = Person(False)
     for command in ("git reset --hard", "git clean -fd", "git restore a"):
         bash(open_box(person), command)
-    assert [request.grants for request in person.asked] == [(), (), ()]
+    assert [request.choices for request in person.asked] == [(Choice.ONCE, Choice.DIRECT, Choice.NO)] * 3
 
 
 def test_a_change_to_gits_configuration_is_shown_as_protected(open_box):

@@ -14,7 +14,7 @@ def say(agent, message):
 
 def test_a_rewind_to_a_message_takes_back_what_the_agent_did_after_it(agents, project):
     for agent in agents:
-        agent.options += ["--policy", "accept-edits"]
+        agent.options += ["--policy", "auto"]
         for word in ("first", "second"):
             say(agent, f"Write the {word}\nfile, {agent.name}")
             assert agent.run(f"echo x > {agent.name}-{word}").returncode == 0
