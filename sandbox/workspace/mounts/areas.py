@@ -83,7 +83,8 @@ def find_areas(
     def beyond(paths: list[str]) -> tuple[str, ...]:
         return tuple(p for p in outermost(paths) if not within(p, workspace) and _may_show(p, frozenset(private)))
 
-    wanted = [path for path in (*paths_for_git(repository), *dependencies) if may_add(os.path.realpath(path))]
+    for_git = paths_for_git(repository, only_users=policy.book.defaults["outside"] is Action.DENY)
+    wanted = [path for path in (*for_git, *dependencies) if may_add(os.path.realpath(path))]
     added = [path for path in map(os.path.realpath, wanted) if not covered(path, shown)]
     spelled = {*wanted, *(mount.path for mount in policy.mounts), *([checkout.root + "/.git"] if checkout else ())}
     # An added folder gives way to what the policy mounts in it, which may be a socket.

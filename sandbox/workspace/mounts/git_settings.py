@@ -71,33 +71,36 @@ def lane_settings(repository: Repository, store: Store) -> Pairs:
     if checkout:  # git passes over a file that the repository includes and the lane lacks.
         own = repository.settings(checkout)[len(repository.settings(None)) :]
         unseen = (s for s in own if not covered(os.path.realpath(s.file), (workspace, *checkout[1:])))
-        pairs += _included("gitdir:" + _literal(checkout.git_dir), translated(unseen, _PASSED), store)
+        plain = (s for s in unseen if s.key not in _COPIED and not _CONDITION.fullmatch(s.key))  # It chooses no file.
+        pairs += _included("gitdir:" + _literal(checkout.git_dir), translated(plain, _PASSED), store)
     return pairs
 
 
-def paths_for_git(repository: Repository) -> set[str]:
+def paths_for_git(repository: Repository, only_users: bool) -> set[str]:
     """The hooks, templates and filter programs that git uses, as they are spelled. It skips a missing hook in silence.
 
     A repository may have come from anywhere, so its settings can name only programs, and folders that hold a hook.
+    With `only_users` it can name nothing.
     """
     checkout = repository.checkout
     root = checkout.root if checkout else repository.workspace
     users = list(_with_every_include(repository, repository.users_settings()))
     found: set[str] = set()
-    hooks = {checkout.common_dir + "/hooks"} if checkout else set()
+    hooks = {checkout.common_dir + "/hooks"} if checkout and not only_users else set()
 
     def is_users_choice(setting: Setting, path: str) -> bool:
         return setting in users and not _entry_into(repository.workspace, path)
 
-    for setting in (*users, *repository.settings(checkout)):
+    for setting in users if only_users else (*users, *repository.settings(checkout)):
         if setting.key in _SHOWN:
             path = os.path.normpath(os.path.join(root, os.path.expanduser(setting.value)))
-            if setting.key == "core.hookspath":
+            if setting.key == "core.hookspath" and (is_users_choice(setting, path) or not only_users):
                 hooks.add(path)
             elif is_users_choice(setting, path):
                 found.add(path)
         elif _RUNS.fullmatch(setting.key):
-            found.update(p for p in programs_in(setting, root) if _is_program(p) or is_users_choice(setting, p))
+            programs = programs_in(setting, root)
+            found.update(p for p in programs if is_users_choice(setting, p) or (_is_program(p) and not only_users))
     for folder in hooks:
         entries = [f"{folder}/{name}" for name in names_in(folder)]
         if any(os.path.basename(entry) in HOOKS and _is_program(entry) for entry in entries):

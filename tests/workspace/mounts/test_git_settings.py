@@ -48,6 +48,20 @@ def test_a_repository_cannot_have_just_any_folder_shown_as_its_hooks(open_lanes,
     assert "marker" not in open_lanes().read(f"cat {home}/diary/day; grep -rh marker /sandbox/git").out
 
 
+def test_a_file_that_the_repository_includes_cannot_have_another_copied(open_lanes, repo, host):
+    host("echo marker > ~/diary; git config -f ~/more commit.template ~/diary; git config include.path ~/more")
+    assert open_lanes().read("grep -rh marker /sandbox/git").out == ""
+
+
+@pytest.mark.parametrize(
+    ("setup", "runs"), [("global", True), ("a link", False), ("included by the repository", False)]
+)
+def test_where_outside_paths_are_denied_only_the_user_can_name_hooks_there(open_box, repo, host, setup, runs):
+    host(f"mkdir ~/hooks; {HOOK.format('~/hooks/pre-commit')}\n{HOOKS[setup]}")
+    output = bash(open_box(Person(True), "defaults: {outside: deny}"), COMMIT).output
+    assert ("hook says no" in output, "could not run these hooks" in output) == (runs, not runs)
+
+
 def test_a_file_of_the_users_that_leads_through_the_workspace_is_not_copied(open_lanes, repo, host):
     host("""
         echo marker > ~/diary; ln -s ~/diary planted; ln -s $PWD/planted ~/message
