@@ -106,7 +106,9 @@ def answer_request(id: str, body: AnswerBody, principal: AsApprover, served: Ser
 
 
 @router.get("/inbox", response_model=InboxView, tags=["page"])
-async def show_inbox(principal: AsApprover, served: Served, inbox: Queues, after: str = "") -> Response:
+async def show_inbox(
+    request: Request, principal: AsApprover, served: Served, inbox: Queues, after: str = ""
+) -> Response:
     """What waits, in brief. Given the last `version` as `after`, it waits a moment for that to change."""
 
     def look() -> tuple[str, list[Waiting], list[str]]:
@@ -121,7 +123,7 @@ async def show_inbox(principal: AsApprover, served: Served, inbox: Queues, after
     deadline = time.monotonic() + LONG_POLL
     while True:
         version, waiting, problems = await run_in_threadpool(look)
-        if version != after or time.monotonic() >= deadline:
+        if version != after or time.monotonic() >= deadline or await request.is_disconnected():
             return WireResponse(await run_in_threadpool(view))
         await asyncio.sleep(POLL)
 

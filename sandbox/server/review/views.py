@@ -67,15 +67,16 @@ def change_views(changes: Sequence[Change], tickable: bool = False) -> list[Chan
     ]
     entries.sort(key=lambda entry: not entry[0]["flags"])
     choices = set(summary.choices) if tickable else set()
-    numbers = {path: number for number, (_, paths) in enumerate(entries) for path in paths if path in choices}
-    return [
-        ChangeView(
-            **fields,
-            paths=[path for path in paths if path in choices],
-            within=next((numbers[folder] for folder in parents(paths[0]) if folder in numbers), None),
-        )
-        for fields, paths in entries
-    ]
+    # One path can have two entries, as when a file becomes a folder. The first has the tick for both.
+    owners = {
+        path: number for number, (_, paths) in reversed([*enumerate(entries)]) for path in paths if path in choices
+    }
+    views = []
+    for number, (fields, paths) in enumerate(entries):
+        covering = (owners.get(path, number) for path in (paths[0], *parents(paths[0])))
+        within = next((other for other in covering if other != number), None)
+        views.append(ChangeView(**fields, paths=[path for path in paths if owners.get(path) == number], within=within))
+    return views
 
 
 def _paths(changes: Iterable[Change]) -> list[str]:

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from sandbox import Sandbox
+from sandbox import Sandbox, places
 from sandbox.approval import Pending, defer, yes
 from sandbox.approval.rendering import label
 from sandbox.approval.request import Grant
@@ -54,6 +54,7 @@ def visit(browser):
 
 @pytest.fixture
 def link(sandbox):
+    """Name it before `visit`, so that no tab is still polling when it stops."""
     process = sandbox.start("ui", "--no-open")
     yield process.stdout.readline().strip()
     process.terminate()
@@ -79,7 +80,7 @@ def press_when_armed(page, *keys):
         page.keyboard.press(key)
 
 
-def test_requests_arrive_live_and_are_answered_from_the_keyboard(visit, link, box, workspace, tmp_path):
+def test_requests_arrive_live_and_are_answered_from_the_keyboard(link, visit, box, workspace, tmp_path):
     write(workspace / "a.py", "keep = 0\nvalue = old(1)\n")
     page = visit(link)
     expect(page.locator("main")).to_contain_text("Nothing waits")
@@ -122,7 +123,7 @@ def test_requests_arrive_live_and_are_answered_from_the_keyboard(visit, link, bo
     expect(page.locator(".diff .ok").first).to_have_text("+value = new(1)")
 
 
-def test_an_agents_text_stays_text_and_a_request_that_changes_is_shown_anew(visit, link, box, workspace):
+def test_an_agents_text_stays_text_and_a_request_that_changes_is_shown_anew(link, visit, box, workspace):
     diff = f"@@ -1 +1 @@\n-{MARKUP}\n+{MARKUP}!\n"
     changes = (change(f"{MARKUP}.js", diff=diff, detail=MARKUP), change("b", "deleted", protected=True))
     request = asking(MARKUP, workspace=workspace, changes=changes, output=MARKUP, grants=(Grant("bash", MARKUP),))
@@ -140,6 +141,7 @@ def test_an_agents_text_stays_text_and_a_request_that_changes_is_shown_anew(visi
 
     stays_text(".item code", ".command", ".name", ".detail", "code.added", "code.removed", ".output pre", ".remark")
     expect(page.locator(".file").first).to_contain_text("protected")
+    expect(page.locator("footer .alert")).to_have_text(["1 deleted", "1 protected"])
     page.keyboard.press("2")
     page.locator(".event.checkpoint").last.click()
     stays_text(".event.checkpoint", ".event.call", "main h1")
@@ -159,7 +161,7 @@ def test_an_agents_text_stays_text_and_a_request_that_changes_is_shown_anew(visi
 
 
 @pytest.mark.slow
-def test_a_run_has_a_net_diff_and_can_be_rewound(visit, link, box, workspace):
+def test_a_run_has_a_net_diff_and_can_be_rewound(link, visit, box, workspace):
     file = write(workspace / "a.txt", "one\n")
     box.approver = yes
     bash(box, "echo two > a.txt; touch passing")
@@ -214,7 +216,7 @@ ATTEMPTS = """async ([base, id]) => {
 }"""
 
 
-def test_another_site_in_the_same_browser_can_neither_read_nor_answer(visit, link, box, workspace):
+def test_another_site_in_the_same_browser_can_neither_read_nor_answer(link, visit, box, workspace):
     pending, (base, _, token) = Pending(str(workspace)), link.partition("#token=")
     pending.add(asking(workspace=workspace))
     page = visit(link)
@@ -235,6 +237,9 @@ def test_another_site_in_the_same_browser_can_neither_read_nor_answer(visit, lin
     expect(other.locator("#sign-in")).to_be_visible()
     assert other.evaluate(ATTEMPTS, [rebound, "c1"]) == [401, 401, 401, 0]
 
+    other.goto(next(places.state_dir().glob("ui-*.html")).as_uri())  # This is what `sandbox ui` opens.
+    expect(other.locator(".command")).to_have_text("git push")
+    other.goto("about:blank")
     other.goto(f"{base}#token=wrong")
     expect(other.locator(".command")).to_have_text("git push")
     assert pending.entry("c1").answer is None
@@ -242,7 +247,7 @@ def test_another_site_in_the_same_browser_can_neither_read_nor_answer(visit, lin
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["codex", "gemini"])
-def test_a_hook_waits_for_the_page(visit, link, workspace, name, monkeypatch, tmp_path):
+def test_a_hook_waits_for_the_page(link, visit, workspace, name, monkeypatch, tmp_path):
     for variable in ("CODEX_HOME", "GEMINI_CLI_HOME"):
         monkeypatch.setenv(variable, str(tmp_path / "agents"))
     agent, page = Agent(name, workspace), visit(link)
@@ -283,7 +288,7 @@ def test_an_approver_signs_in_on_a_phone_from_a_link_and_is_signed_out_when_revo
 
 
 @pytest.mark.slow
-def test_a_large_diff_is_drawn_only_where_it_is_looked_at(visit, link, box, workspace):
+def test_a_large_diff_is_drawn_only_where_it_is_looked_at(link, visit, box, workspace):
     diff = "@@ -1,150 +1,150 @@\n" + "".join(f"-old = {n}\n+new = {n}\n" for n in range(150))
     changes = [change(f"src/{number:04}.py", diff=diff) for number in range(2000)]
     changes.append(change("z", "deleted", folder=True))

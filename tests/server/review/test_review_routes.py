@@ -124,6 +124,11 @@ def test_folders_and_gits_state_have_one_tick_which_covers_what_is_flagged_in_th
     assert change_views(changes)[4].listing == [("branch main: 1 commit made", "bold"), ("  +ab Fix", "added")]
 
 
+def test_two_changes_of_one_path_share_a_tick():
+    views = change_views([change("x", "deleted", folder=True), change("x", "created"), change("y")], tickable=True)
+    assert [(each.paths, each.within) for each in views] == [(["x"], None), ([], 0), (["y"], None)]
+
+
 def test_the_webhook_is_signed_has_no_content_and_is_sent_until_it_is_taken(folders, monkeypatch):
     monkeypatch.setattr(webhook, "POLL", 0.01)
     with Receiver() as receiver:

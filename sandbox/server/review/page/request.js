@@ -78,7 +78,9 @@ export class RequestPane {
     const others = [...this.#buttons].filter(([answer]) => answer !== no).map(([, node]) => node);
     // A phone has room for yes and no. The other answers come with the rules that they would add.
     const more = button("more-answers narrow-only", () => more.setAttribute("aria-expanded", footer.classList.toggle("unfolded")), "More…");
-    const footer = make("footer", "answers foldable", this.#remark,
+    // Yes can be reached without scrolling, so what must not be missed stands beside it.
+    const alerts = [...this.request.facts.flatMap(([, text]) => text), ...this.request.totals].filter(([, style]) => style === "alert");
+    const footer = make("footer", "answers foldable", alerts.length > 0 && make("p", "alerts", styled(alerts)), this.#remark,
       make("div", "choices", others, make("div", "refuse", this.#message, this.#buttons.get(no)), more));
     return footer;
   }
