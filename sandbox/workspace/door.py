@@ -78,7 +78,7 @@ class Workspace:
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note, PortOffers(path))
         self._watched_files = WatchedFiles(path, self.lanes.jobs)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
-        self.logged_calls = LoggedCalls(lambda: self.store, self.add_note)
+        self.logged_calls = LoggedCalls(self.lanes, lambda: self.store, self.add_note)
         self.on_late_changes: Callable[[str, tuple[Change, ...]], object] = lambda call_id, changes: None
         """Told of what a call changed after its result: as a job, or before its process was killed."""
         self.lock = ReadWriteLock()

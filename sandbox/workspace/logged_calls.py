@@ -11,6 +11,7 @@ from sandbox.errors import SandboxError
 from sandbox.fs import nofollow
 from sandbox.fs.files import FileLock
 from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.pool import LanePool
 from sandbox.model import Note
 from sandbox.text import first_few, size
 from sandbox.workspace.changes.change_store import ChangeStore, Written
@@ -19,14 +20,14 @@ from sandbox.workspace.mounts.activity import ActivityRecord
 
 _MEASURE_EVERY = 600.0
 """Seconds for which the workspace's size counts as known. If it has grown since, a strict call still loses nothing."""
-_CANNOT_LOG = "this machine's lanes cannot save a file before a command changes it"
+_CANNOT_LOG = "What it changes cannot be undone, as the lanes here cannot save a file before a command writes it"
 
 
 class LoggedCalls:
     """Thread-safe. `note` is told of what a job could not save."""
 
-    def __init__(self, store: Callable[[], ChangeStore], note: Callable[[Note], object]) -> None:
-        self._store, self._note = store, note
+    def __init__(self, lanes: LanePool, store: Callable[[], ChangeStore], note: Callable[[Note], object]) -> None:
+        self._lanes, self._store, self._note = lanes, store, note
         self._lock = RLock()
         self._open: dict[str, tuple[FileLock, str, bool]] = {}
         """By call: the lock that shows that we live, the command, and whether it is strict."""
@@ -36,19 +37,19 @@ class LoggedCalls:
         self._measured: tuple[float, int, bool] | None = None
 
     def why_not_undoable(self, command: str, *, measure: bool) -> str | None:
-        """Why a command's changes might not be kept. To `measure` the workspace takes a walk, so it is for prompts."""
-        if not self._lanes_can_log:
+        """A warning, if a command's changes might not be kept. To `measure` takes a walk, so it is for prompts."""
+        if not self._lanes_can_log or self._lanes.policy.runtime or not self._lanes.backend.on_this_kernel:
             return _CANNOT_LOG
         if command in self._too_large or measure:
             store = self._store()
             limit = f"the {size(store.room)} of `undo.size`"
             if command in self._too_large:
-                return f"no copy of {self._too_large[command]} fits into {limit}"
+                return f"Its change to {self._too_large[command]} cannot be undone, as no copy fits into {limit}"
             if not self._measured or self._measured[0] < time.monotonic() or self._measured[1] != store.room:
                 over = nofollow.usage(store.history.workspace, store.room) > store.room
                 self._measured = time.monotonic() + _MEASURE_EVERY, store.room, over
             if self._measured[2]:
-                return f"the workspace holds more than {limit}, and no more than that is kept of what it replaces"
+                return f"If it replaces more than {limit}, the rest cannot be undone"
         return None
 
     def begin(self, lane: LiveLane, call_id: str, command: str, strict: bool) -> bool:

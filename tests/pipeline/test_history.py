@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 
 from sandbox import AsyncSandbox, Cancel, SandboxError
 from sandbox.approval import Answer, Choice, Pending, defer
+from tests.machine import ORDINARY_USER
 from tests.support import Person, bash, git, on_each_backend, on_host, until
 from tests.workspace.changes.overlays import snapshot, summary
 
@@ -77,6 +80,22 @@ def test_a_rewind_gives_back_the_tree_and_the_repository_and_can_be_undone(open_
     assert (files(workspace), repository(workspace)) == before
     assert box.undo().data == {"undone": rewound.id}
     assert files(workspace) == after
+
+
+def test_modes_that_shut_an_ordinary_user_out_are_rewound(workspace):
+    code = """if True:
+        import sys
+        from sandbox import Sandbox
+        from tests.workspace.changes.overlays import sh, snapshot
+        sh(sys.argv[1], "mkdir -p ro/sub d; echo 1 | tee a closed ro/f ro/sub/g d/f; chmod -R a-w ro; chmod 0 closed")
+        with Sandbox(sys.argv[1], approver=lambda request: True, backend="bubblewrap") as box:
+            for script in ("rm -f closed", "chmod -R u+w ro; rm -r ro", "echo 2 > a; echo 2 > d/f; chmod 0 a d"):
+                before, mark = snapshot(sys.argv[1]), box.checkpoint()
+                assert box.call("bash", {"command": script, "direct": True}).applied, script
+                assert (box.rewind(mark.id).notes, snapshot(sys.argv[1])) == ((), before), script
+    """
+    run = subprocess.run([*ORDINARY_USER, sys.executable, "-c", code, workspace], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
 
 
 def test_git_is_rewound_where_its_folder_lies_outside_the_workspace(open_box, workspace):
@@ -221,7 +240,7 @@ def test_a_prompt_says_beforehand_that_not_all_can_be_kept(open_box, workspace):
     box = open_box(person := Person(True), "undo: {size: 1MiB}")
     mark = box.checkpoint()
     assert "No copy of big could be kept" in direct(box, "rm big small").output
-    assert "may not be possible to undo" in person.asked[0].verdict.reason
+    assert "the rest cannot be undone" in person.asked[0].verdict.reason
     assert "No copy of big was kept" in box.undo().output
     assert box.rewind(mark.id).notes[0].endswith(": big.")
     assert os.listdir(workspace) == ["small"]
@@ -231,7 +250,7 @@ def test_a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has(open_bo
     box = open_box(person := Person(True, True, False), "undo: {size: 1MiB}")
     direct(box, "head -c 2M /dev/urandom > big")
     assert bash(box, "rm big", direct=True).status == "denied"
-    assert ["no copy of big fits" in asked.verdict.reason for asked in person.asked] == [False, False, True]
+    assert ["change to big cannot be undone" in asked.verdict.reason for asked in person.asked] == [False, False, True]
     assert os.listdir(workspace) == ["big"]
 
 
@@ -239,7 +258,7 @@ def test_where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of(open
     monkeypatch.setattr("sandbox.workspace.mounts.activity.linux.boot_id", lambda: b"another machine")
     on_host(workspace, "touch a b")
     box = open_box(person := Person(True), "allow: [{bash: rm}]")
-    assert bash(box, "rm a").lane == "preview"
+    assert (bash(box, "rm a").lane, person.asked) == ("preview", [])
     direct(box, "rm b")
     assert "cannot save a file" in person.asked[-1].verdict.reason
     assert "whose changes stay" in box.rewind(box.history()[0].id).output
@@ -257,6 +276,16 @@ def test_the_store_keeps_to_its_cap_and_drops_the_checkpoints_that_it_cannot_ser
     assert box.rewind(marks[0].id).status == "error"
     box.rewind(marks[-1].id)
     assert snapshot(workspace) == before
+
+
+def test_repeated_builds_do_not_push_the_start_of_a_run_out_of_the_history(open_box, workspace):
+    (workspace / "source").write_text("old\n")
+    box = open_box(Person(True), "undo: {size: 1MiB}")
+    before, mark = snapshot(workspace), box.checkpoint()
+    for _ in range(8):
+        direct(box, "echo more >> source; head -c 300K /dev/urandom > output")
+    assert box.undo().status == "ok"
+    assert (box.rewind(mark.id).notes, snapshot(workspace)) == ((), before)
 
 
 def test_a_model_sees_and_takes_back_only_its_own_changes_and_is_asked_as_for_any(open_box, workspace):

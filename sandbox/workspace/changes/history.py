@@ -36,6 +36,7 @@ from sandbox.fs.linux import identity
 from sandbox.fs.paths import is_folder
 from sandbox.model import Change, ChangeKind, Note, Remedy, Role
 from sandbox.text import visible
+from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import PathChange, Retime, load_entries
 
 VERSION = 1
@@ -51,6 +52,7 @@ _CHECKPOINTS = "checkpoints"
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 _DONE = re.compile(r"(\d+)-(\d+)-(applied|undone|undo|rewind|incidental)-([^.]+)(?:\.(.+))?")
 _DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
+_LARGE = 64 << 10
 _MAX_DIRECT_BYTES = 1 << 19
 _RECORD_FIELDS = ("entries", "retimes", "started", "project", "state", "target", "times")
 _CHANGE_FIELDS = ("path", "kind", "diff", "detail", "added", "removed", "folder", "protected", "points_outside",
@@ -309,6 +311,8 @@ class ChangeHistory:
             with suppress(FileNotFoundError):
                 if now - max(place.stat().st_mtime_ns for place in (folder, *folder.iterdir())) > expiry * 1e9:
                     nofollow.remove(folder)
+        if (excess := sum(past.size for past in self.done()) - size) > 0:
+            self._drop_passing_versions(excess)
         expired = []
         for rank, past in enumerate(reversed(self.done())):
             size -= past.size
@@ -323,6 +327,29 @@ class ChangeHistory:
         for past in reversed(expired):
             nofollow.remove(self.folder(past))
         return max(size, 0)
+
+    def _drop_passing_versions(self, excess: int) -> None:
+        """Free some bytes by dropping large copies that no checkpoint needs, oldest first.
+
+        A rewind needs only the first copy of a path after its checkpoint. Without this, a few builds would push a run's
+        own start out of the history.
+        """
+        marks, seen = [checkpoint.time * 1e9 for checkpoint in self.checkpoints()], set[str]()
+        for past in self.done()[:-1]:
+            while marks and marks[0] < past.time:
+                del marks[0]
+                seen.clear()
+            folder, freed = self.folder(past), 0
+            with suppress(ChangeError):  # A damaged record is dropped whole when its turn comes.
+                for path, before, _ in self.record(past).entries:
+                    if path in seen and before and before.size >= _LARGE:
+                        with suppress(FileNotFoundError):
+                            os.unlink(content.saved(str(folder / BEFORE), path))
+                            freed += content.room_for(before.size, before.used)
+                    seen.add(path)
+            folder.rename(self.folder(past._replace(size=max(past.size - freed, 0))))
+            if (excess := excess - freed) <= 0:
+                return
 
     def ran_directly(self) -> list[PastCall]:
         """The calls that may have written with no copies kept."""

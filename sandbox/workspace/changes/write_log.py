@@ -79,7 +79,7 @@ class Touch:
 
 
 @dataclass(slots=True)
-class _Log:
+class _LoggedWrites:
     header: dict[str, Any]
     touches: dict[str, list[Touch]] = field(default_factory=dict)
     unsaved: dict[str, None] = field(default_factory=dict)
@@ -259,10 +259,10 @@ class WriteRecorder:
             status[0] = stat.S_IFDIR | self._real_modes[path]
         return status
 
-    def _read(self, folder: str, roots: Sequence[str]) -> _Log:
+    def _read(self, folder: str, roots: Sequence[str]) -> _LoggedWrites:
         with open(content.open_saved(f"{folder}/{LOG}"), "rb") as file:
             header, *events = undo_log.read_events(file.read())
-        log, name = _Log(header), partial(_name_of, self._history.workspace, roots)
+        log, name = _LoggedWrites(header), partial(_name_of, self._history.workspace, roots)
         for kind, *fields in events:
             with suppress(ValueError, LookupError, TypeError):
                 if kind == UNSAVED:
@@ -279,14 +279,14 @@ class WriteRecorder:
                     log.touches.setdefault(name(path), []).append(Touch(int(at), int(at), _node(status), copy))
         return log
 
-    def _close_what_others_wrote(self, log: _Log, died: int) -> None:
+    def _close_what_others_wrote(self, log: _LoggedWrites, died: int) -> None:
         """What happened to an open path after its lane's death was not the call's doing."""
         for path, (*_, touch) in log.touches.items():
             found = self._host.stat(path) if touch.is_open else None
             if found and not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns > died:
                 touch.is_open, touch.left = False, _UNKNOWN
 
-    def _start_anew(self, folder: str, log: _Log, since: int) -> None:
+    def _start_anew(self, folder: str, log: _LoggedWrites, since: int) -> None:
         events: list[Any] = [log.header | {"since": since}, *([UNSAVED, self._whole(path)] for path in log.unsaved)]
         needed = {LOG}
         for path, (*_, touch) in log.touches.items():

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from sandbox.errors import ChangeError, ConflictError
+from sandbox.pipeline import timeline
 from sandbox.workspace.changes.change_store import ChangeStore
-from sandbox.workspace.changes.history import ChangeHistory
+from sandbox.workspace.changes.history import ChangeHistory, ProjectIdentity
 from sandbox.workspace.repository import Repository
 from sandbox.workspace.secrets.masking import Masking
 from tests.machine import ORDINARY_USER
@@ -368,6 +369,24 @@ def test_format_1_can_be_shown_and_undone_and_a_newer_one_is_refused(project):
     record.write_text("{")
     with pytest.raises(ChangeError, match="cannot be read"):
         project.diff("stored")
+
+
+def test_all_that_release_0_3_stored_can_be_listed_applied_undone_and_rewound(workspace):
+    project = OverlayProject(workspace, "undo: {age: 36500d}")
+    root = project.store.history.root
+    shutil.copytree(Path(__file__).parent / "release_0_3", root, dirs_exist_ok=True, copy_function=shutil.copy)
+    for record in root.glob("*/*/record.json"):  # They were made in a folder that is long gone.
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"project": ProjectIdentity.at(str(workspace))}))
+        record.parent.touch()
+    project.sh("echo new | tee a c; touch direct")
+    listed = [(summary(entry.changes), entry.undone) for entry in timeline.entries(project.store.history)]
+    stored = [["modified a", "deleted b"], ["modified c"], ["created undone"]]
+    assert listed == [([], False), *zip(stored, (False, False, True), strict=True)]
+    project.store.held("1c29bbe7c926").apply()
+    assert project.store.undo("33aea").changes[0].diff == "@@ -1 +1 @@\n-new\n+old\n"
+    project.store.rewind("2bb56")
+    texts = {file.name: file.read_text() for file in workspace.iterdir()}
+    assert texts == {"a": "old\n", "b": "old\n", "c": "old\n", "direct": ""}
 
 
 @pytest.mark.parametrize(
