@@ -30,7 +30,7 @@ MAX_SHOWN = 200
 
 _EDITING_KEY = re.compile(r"[\x00-\x09\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _HISTORY = re.compile(r"![^\s=(]|^\^", re.MULTILINE)
-_SHELL_ESCAPE = re.compile(r"\s*(?::?!+|\\!|\.?(?:shell|system)\s)")
+_SHELL_ESCAPE = re.compile(r"[\s\x1b]*(?::?!+|\\!|\.?(?:shell|system)\s)")
 _CHANGES_READING = frozenset({"bind", "bindkey", "fc", "r", "history", "read", "stty", "trap", "exec"})
 """After these, a later line may not be read as it is typed."""
 _PROMPT_VARIABLE = re.compile(r"\b(?:PROMPT_COMMAND|R?PROMPT|PS\d|histchars)\b")

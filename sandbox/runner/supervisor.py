@@ -38,6 +38,8 @@ MAX_JOB_OUTPUT = 256 << 10
 _CALL_TICK, _JOB_TICK = 0.025, 0.1
 """Seconds between measurements, while a call runs and while only jobs do."""
 _SPARE_DELAY_AFTER_PROGRAM = 0.01  # Searches come in runs, and each would only have to kill the spare again.
+_QUIET = 0.2
+"""Seconds without output after which a program in a terminal is taken to have answered."""
 _TERM_GRACE = 0.3
 _LINGER = 0.1  # for what ends by itself just after the shell, such as the reader in `> >(tee log)`
 _CHUNK, _WIDE_PIPE = 64 << 10, 256 << 10
@@ -235,6 +237,8 @@ class RunningCommand:
         self._read_size = _CHUNK
         self._window: int | None = WINDOW if fields["stream"] else None
         self._readers: dict[int, int] = {}
+        self._has_terminal: bool = fields["tty"]
+        self._answer_by = self._last_active = 0.0
         self._shell_ended = False
         self._exit_code: int | None = None
         self._cwd: str = fields["cwd"]
@@ -256,6 +260,7 @@ class RunningCommand:
         elif "input" in fields:
             if not self._shell_ended:
                 self._shell.inputs[0].write(payload)
+                self._last_active = monotonic()
         elif "end" in fields:
             self.end(fields["end"])
         elif "end_if_writing" in fields and self._supervisor.writes_most(self, fields["least"]):
@@ -297,7 +302,17 @@ class RunningCommand:
     def read_job(self, exchange: int, wait: float, keep: int) -> None:
         """Answer with the job's new output, once there is some or the wait is over."""
         self._readers[exchange] = keep
-        self._loop.call_later(0 if self._captures["stdout"].size else wait, self._answer_readers)
+        self._answer_by = monotonic() + wait
+        self._loop.call_later(wait, self._answer_readers)
+        if self._captures["stdout"].size:
+            self._answer_readers_soon(0)
+
+    def _answer_readers_soon(self, delay: float) -> None:
+        """A terminal is read once it is quiet, so that a reading has a whole answer or a whole screen."""
+        if self._has_terminal:
+            self._loop.cancel(self._answer_readers)
+            delay = min(self._last_active + _QUIET, self._answer_by) - monotonic()
+        self._loop.call_later(delay, self._answer_readers)
 
     def _time_out(self) -> None:
         self.end("timeout")
@@ -386,8 +401,9 @@ class RunningCommand:
             self._window -= len(data)
             if self._window <= 0:
                 self._watch_pipes()
+        self._last_active = monotonic()
         if self._readers:
-            self._loop.call_later(0.02, self._answer_readers)
+            self._answer_readers_soon(0.02)
         return len(data)
 
     def _widen(self, fd: int) -> None:

@@ -13,6 +13,8 @@ from sandbox.policy.source import LayerSource
 
 MAX_UNUSED = 4
 """Unused sandboxes to keep warm."""
+LONGER_WITH_VARIABLES = 32
+"""How many times longer an idle sandbox stays if a shell has variables, so that a break does not end a virtualenv."""
 
 
 class WrongWorkspace(Exception):
@@ -28,6 +30,9 @@ class _Pooled:
     options: tuple[str, str, LayerSource | None]
     users: int = 0
     used: float = 0.0
+
+    def is_idle(self, seconds: float) -> bool:
+        return time.monotonic() - self.used > seconds * (LONGER_WITH_VARIABLES if self.box.has_variables else 1)
 
 
 class SandboxPool:
@@ -75,7 +80,7 @@ class SandboxPool:
                 else:
                     unused.append(entry)
             unused.sort(key=lambda entry: -entry.used)
-            closing = [e for rank, e in enumerate(unused) if rank >= MAX_UNUSED or time.monotonic() - e.used > idle]
+            closing = [e for rank, e in enumerate(unused) if rank >= MAX_UNUSED or e.is_idle(idle)]
             self._open = [entry for entry in self._open if entry not in closing]
         for entry in closing:
             entry.box.close()

@@ -22,7 +22,9 @@ MAX_SIZE = 64 << 10
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SHELLS_OWN = frozenset({"PWD", "OLDPWD", "SHLVL", "_", "PS1", "SHELLOPTS", "BASHOPTS", "UID", "EUID", "PPID"})
-_MAY_CHANGE = re.compile(r"\b(?:export|unset|declare|typeset|source|deactivate)\b|(?:^|[\s;&|(])(?:\.\s|\w+\+?=)")
+_MAY_CHANGE = re.compile(
+    r"(?:^|[;&|{\n]|\bthen |\bdo )[ \t]*+(?:(?:export|unset|declare|typeset|source|deactivate)\b|\.\s|\w++\+?=)"
+)
 
 # A virtualenv's `activate` leaves a function and a plain variable behind, which no later shell inherits.
 _DEACTIVATE = (

@@ -11,7 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 from sandbox.errors import ToolError
 from sandbox.model import Captured, Effect, Ending, Finished, Lane, Limits, Note, Process, Remedy, Status
 from sandbox.policy import Intent, PolicyContext
-from sandbox.shell import exports
+from sandbox.shell import analyse, exports
 from sandbox.text import plural, size
 from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 
@@ -94,7 +94,7 @@ class Bash(Tool[BashArguments]):
             files=tuple(args.files),
             ports=tuple(args.ports),
             background=args.background,
-            prelude=exports.prelude(args.variables),
+            prelude=_judged_prelude(args, policy_context),
         )
 
     def run(self, args: BashArguments, context: ToolContext) -> Outcome:
@@ -116,6 +116,22 @@ class Bash(Tool[BashArguments]):
             typing = " Type into it with job_input." if args.tty else ""
             return Outcome(_job_started(job.id).worded() + typing, data={"job": job.id}, job=job.id)
         return _outcome(context.runner.run(process), process, limits, args.variables, carry_cwd=args.cwd is None)
+
+
+def _judged_prelude(args: BashArguments, context: PolicyContext) -> str:
+    """An active virtualenv's PATH is left out for a line of plain readers, none of which the virtualenv can replace.
+
+    They then keep the read lane, and are spared a preview. VIRTUAL_ENV still keeps any allow rule from covering them.
+    """
+    folder = exports.virtualenv_programs(args.variables)
+    if folder and context.in_workspace(context.resolve(folder)):
+        without = exports.prelude({name: value for name, value in args.variables.items() if name != "PATH"})
+        script = analyse(args.command, context.cwd, context.home, context.workspace, prelude=without)
+        programs = context.names_in(folder) if script.effect is Effect.READ_ONLY else None
+        named = {command.program for command in script.commands}
+        if programs and named.isdisjoint(programs) and not exports.replaces_a_plain_tool(programs):
+            return without
+    return exports.prelude(args.variables)
 
 
 def _outcome(

@@ -17,8 +17,7 @@ from sandbox.tools.bash import MAX_STREAM, stream_text
 
 MAX_TYPED = 32_000
 """Characters that one call types, with those of the same command that earlier calls typed."""
-_QUIET = 0.25
-"""Seconds without output after which a program is taken to have answered."""
+_CHECK_CANCEL_EVERY = 2.0
 
 
 def _describe(job: Job) -> str:
@@ -103,19 +102,17 @@ class JobInput(Tool[JobInputArguments]):
         assert context.type_into
         if not any(job.id == args.job and job.command == terminal.command for job in context.jobs.all()):
             raise ToolError(f"Nothing was typed: job {args.job} belonged to a sandbox that has closed.")
-        job, captured = context.jobs.output(args.job, 0, MAX_STREAM // 2)
-        earlier, text, deadline = stream_text(captured), "", monotonic() + args.wait
-        context.type_into(
-            args.job, args.text, terminal.unsent, unsent_after(terminal.unsent, args.text, terminal.shell)
-        )
-        while job.running and len(earlier + text) < MAX_STREAM and (left := deadline - monotonic()) > 0:
-            job, captured = context.jobs.output(args.job, min(left, _QUIET), MAX_STREAM)
+        then_unsent = unsent_after(terminal.unsent, args.text, terminal.shell)
+        context.type_into(args.job, args.text, terminal.unsent, then_unsent)
+        text, deadline = "", monotonic() + args.wait
+        while True:
+            wait = min(max(deadline - monotonic(), 0), _CHECK_CANCEL_EVERY)
+            job, captured = context.jobs.output(args.job, wait, MAX_STREAM)
             text += stream_text(captured)
             # A program that waits for more has its cursor after a prompt, or somewhere on a full screen.
-            at_a_prompt = text and not text.endswith("\n")
-            if (at_a_prompt and not captured.size) or (context.cancel and context.cancel.cancelled):
-                break
-        return _with_output(job, earlier + text)
+            answered = not job.running or len(text) >= MAX_STREAM or text[-1:] not in ("", "\n")
+            if answered or monotonic() >= deadline or (context.cancel and context.cancel.cancelled):
+                return _with_output(job, text)
 
 
 def _with_output(job: Job, text: str) -> Outcome:

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from sandbox.approval import Answer, Choice, Pending, defer
+from sandbox.approval import Answer, Choice, Pending, defer, render
 from sandbox.model import Lane, Status
+from sandbox.shell.exports import may_change_variables
 from tests.support import Person, bash, on_each_backend, write
 
 ODD_VALUES = ["", "a b", "it's", 'say "x"', "$HOME `id` \\", "\\\\n\\", "one\ntwo\n", "tab\t\x1b[0m'\\E", "é 日本"]
@@ -53,6 +54,50 @@ def test_a_virtualenv_stays_active_until_it_is_deactivated(open_box, virtualenv)
     assert bash(box, "python3 -c 'import only_here'").exit_code == 1
     assert bash(box, "echo $PATH").stdout == path
     assert not person.asked
+
+
+def test_readers_keep_the_read_lane_unless_the_virtualenv_could_replace_one(open_box, virtualenv):
+    box = open_box(rules="allow: [{bash: touch}]")
+    bash(box, "source .venv/bin/activate")
+
+    def lanes():
+        return [box.check("bash", {"command": each}).lane for each in ("ls | grep x", "python3 -V", "touch x")]
+
+    assert lanes() == [Lane.READ, Lane.PREVIEW, Lane.PREVIEW]
+    write(virtualenv / "bin/gzip", "")
+    assert lanes() == [Lane.PREVIEW] * 3
+
+
+def test_the_prompt_shows_the_variables(open_box):
+    box = open_box(person := Person(False))
+    bash(box, "export " + " ".join(f"V{n}=1" for n in range(20)) + " PAD=$(printf %09000d 0) PATH=/tmp/bin:$PATH")
+    bash(box, "make", direct=True)
+    shown = render(person.asked[0])
+    assert 'export PATH=/tmp/bin:"$PATH"' in shown
+    assert all(name in shown for name in ("V0", "V19", "PAD"))
+    assert len(shown.splitlines()) < 30
+
+
+def test_the_users_variables_are_kept_if_they_point_into_the_workspace(open_box, workspace):
+    write(workspace / "src/mylib.py", "")
+    kept = {
+        "PYTHONPATH": "src",
+        "LD_LIBRARY_PATH": f"{workspace}/lib:/opt/lib",
+        "CFLAGS": f"-O2 -I{workspace}/include",
+        "DATABASE_URL": f"sqlite:///{workspace}/dev.db",
+    }
+    left = {
+        "OTHER_DIR": "/opt",
+        "OTHER_PATH": f"{workspace}-old",
+        "OTHER_URL": f"postgres://me:password@db/x?sslrootcert={workspace}/ca.pem",
+        "WORD": "src",
+        "BASH_ENV": f"{workspace}/rc",
+        "GIT_DIR": f"{workspace}/.git",
+    }
+    box = open_box(environ=kept | left)
+    seen = dict(line.partition("=")[::2] for line in bash(box, "env").stdout.splitlines())
+    assert {name: seen[name] for name in seen.keys() & (kept | left).keys()} == kept
+    assert bash(box, "python3 -c 'import mylib'").exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -147,6 +192,11 @@ def test_a_batch_sees_what_its_earlier_calls_exported(open_box):
     assert [result.stdout for result in results] == ["", "1\n", "", "2\n"]
 
 
+def test_readers_that_only_mention_such_words_still_run_side_by_side():
+    assert not any(map(may_change_variables, ["find . -name x", "grep -r export source", "grep a=b f"]))
+    assert all(map(may_change_variables, ["cd a && . env.sh", "A=1", "ls\nunset A", "if x; then export A; fi"]))
+
+
 def test_too_much_is_not_kept_and_the_result_says_so(open_box):
     box = open_box()
     assert "do not carry over" in bash(box, "export BIG=$(printf %070000d 0)").output
@@ -156,3 +206,4 @@ def test_too_much_is_not_kept_and_the_result_says_so(open_box):
 def test_the_command_line_remembers(sandbox):
     sandbox("run", "export A=kept")
     assert sandbox("run", "echo $A").stdout == "kept\n"
+    assert sandbox("run", "--run-id", "other", "echo ${A-no}").stdout == "no\n"

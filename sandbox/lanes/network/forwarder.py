@@ -117,6 +117,8 @@ class PortForwarder:
 
     def announce(self) -> tuple[Note, ...]:
         """A note on the ports that jobs listen on now, and that no result has told of."""
+        if self._served.keys() <= self._announced or len(self._announced) >= MAX_ANNOUNCED:
+            return ()  # Without the lock, which is held while a lane is asked for its ports.
         with self._lock:
             new = sorted(self._served.keys() - self._announced - self._published.keys() - self._asked_for.keys())
             new = new[: MAX_ANNOUNCED - len(self._announced)]
