@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from sandbox.fs.paths import within
+from sandbox.fs.paths import names_in, within
 from sandbox.places import host_home
 from sandbox.policy import PolicyContext
 from sandbox.policy.context import in_sandbox_tmp
@@ -39,6 +39,7 @@ def policy_context(
         mounted=mounted,
         git_root=repository.root_of,
         git_aliases=repository.aliases,
+        names_in=names_in,
         signing_key=partial(signing_key, repository),
         unnamed_writes=partial(unnamed_writes, repository),
     )
