@@ -97,6 +97,10 @@ def without_reads(workspace: Workspace, decision: Decision, *actions: Action) ->
 def judge_preview(decision: Decision, changes: Sequence[Change], cut_short: bool = False) -> Verdict:
     """The verdict on what a preview changed. No rule is enough for what is `cut_short`, or could not be taken back."""
     verdict = judge_previewed(decision.policy.book, decision.intent, changes, decision.context)
+    # A command that is allowed, and ran on a view only for the sake of undo, may do what it could in the write lane.
+    allowed = (decision.verdict.action, decision.verdict.lane) == (Action.ALLOW, Lane.PREVIEW)
+    if allowed and verdict.action is Action.ASK and not verdict.rule and not any(c.protected for c in changes):
+        verdict = decision.verdict
     if verdict.action is not Action.ALLOW:
         return verdict
     if cut_short:
