@@ -41,6 +41,11 @@ class Liar(Backend, Connection):
                     sock.sendall(answer)
                     return
 
+    has_cgroups = False
+
+    def can_run(self, image, runtime):
+        return True
+
     def why_no_view(self):
         return None
 
