@@ -227,7 +227,12 @@ def _command_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
             # Further words could make a command write elsewhere, unless the workspace is read-only to it.
             leaves_the_files = _verbs(command) in _KEEP_THE_FILES if "write" in needs else command.connects
             exact = not leaves_the_files or bool(files or command.escapes) or _rest_matters(command, count)
-            pattern = _spelled(command, len(command.words) if exact else count)
+            # `python -m pip` may run a module of the project's instead, so its rule must name the whole command.
+            outer = None if command.parent is None else script.commands[command.parent]
+            if outer and outer.wrapper and not outer.certain:
+                pattern, exact = _spelled(outer, len(outer.words)), True
+            else:
+                pattern = _spelled(command, len(command.words) if exact else count)
             yield Grant("bash", pattern, exact, only, files, ports, signing=signs)
 
 

@@ -140,9 +140,9 @@ class _JudgedCommand:
     """Why it must not run in the write lane unasked, even if it may run in the read lane."""
 
     def answer(self, needs: frozenset[str]) -> None:
-        """Allow the command, if it would be asked about by default and a rule's `only` lists all these needs."""
+        """Allow the command, if only a default has decided and a rule's `only` lists all these needs."""
         fitting = [cover.active for cover in self.covers if needs.issubset(cover.active.rule.only)]
-        if fitting and self.active is None and self.action in (Action.PREVIEW, Action.ASK):
+        if fitting and self.active is None and self.action is not Action.DENY:
             self.active = max(fitting, key=lambda active: "write" in active.rule.only)
             self.action, self.reason = Action.ALLOW, self.active.reason
 

@@ -36,7 +36,7 @@ def outcome(verdict):
         ("git commit -m done", "ask write"),
         ("pytest && git add -A", "ask write"),
         ("curl https://example.com", "ask write"),
-        ("curl localhost:8000", "ask write"),
+        ("curl localhost:8000", "preview preview"),
         ("python server.py &", "ask write"),
         ("kill 12", "ask write"),
         ("# sandbox: direct\nls", "ask write"),
