@@ -25,7 +25,7 @@ from sandbox.fs.paths import link_text, names_in, read_regular
 TRUSTED, PREVIEWS = "trusted", "previews"
 MAX_DEPTH = 200
 MAX_UNUSED_DAYS = 30
-MAX_PRUNING_SHARE = 0.02
+MAX_PRUNING_SHARE = 0.01
 """Of the time, for looking for kept files that hide newer ones."""
 
 

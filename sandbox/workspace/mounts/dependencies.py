@@ -8,10 +8,12 @@ lane's HOME has links to all of them. `lanes.cache_layers` keeps what is written
 import json
 import os
 import re
+import shutil
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -45,6 +47,8 @@ class Dependencies:
         self.settings: dict[str, bytes] = {}
         self.roots: dict[str, ToolFolder] = {}
         """The folders that their tools must find at the user's path."""
+        self.spelled: list[str] = []
+        """The paths of the package folders that lead through a link, as environments in them may spell their own."""
         self._looked_at: dict[str, object] = {}
 
     @classmethod
@@ -54,21 +58,26 @@ class Dependencies:
             if row.only_if_there and row.variable and not environ.get(row.variable):
                 continue
             root = row.find(home, environ)
+            for place, part in product(row.places(home, environ), (*row.programs, *row.packages, *row.settings)):
+                found._looked_at[f"{place}/{part}"] = _state(f"{place}/{part}")
             for part in (*row.packages, *row.settings):
                 path, usual = os.path.normpath(f"{root}/{part}"), os.path.normpath(f"{row.usual}/{part}")
-                found._looked_at[path] = _state(path)
-                if not found._looked_at[path] or not may_show(path):
+                expected = row.named_in and shutil.which(row.tool, path=environ.get("PATH"))
+                if not (os.path.exists(path) or expected) or not may_show(path):
                     continue
+                if row.named_in:
+                    found.settings[row.named_in[0]] = os.fsencode(f"{row.named_in[1]}={os.path.realpath(path)}\n")
                 if part in row.settings:
                     found.settings[usual] = chosen_settings(path, row.settings[part])
-                elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
+                elif expected or (os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK)):
                     found.packages[usual] = UsersFolder(os.path.realpath(path), row)
+                    found.spelled += [path] if found.packages[usual].path != path else []
             if row.own_files and os.path.isdir(root) and may_show(root):
                 found.roots[os.path.realpath(root)] = row
         return found
 
     def is_outdated(self) -> bool:
-        """Whether a package folder has come or gone, or settings have changed."""
+        """Whether a tool's folder has come or gone, or settings have changed."""
         return any(_state(path) != state for path, state in self._looked_at.items())
 
 

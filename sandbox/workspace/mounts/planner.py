@@ -111,7 +111,7 @@ class MountPlanner:
         self._hide(mounts, lane, guarded, access, outside)
         for root, entries in guarded.listings.items():
             self._copy_listing(mounts, root, entries)
-        links = links_to_show(areas.spelled, mounts)
+        links = links_to_show((*areas.spelled, *found.spelled), mounts)
         mounts = with_links(mounts, links, self._masks, bool(self._policy.image))
         # A protected link can have no mount, but its folder must stay in place too.
         held = [path for path in (*mounts, *guarded.links) if not covered(path, access.writable) or path in mounts]

@@ -42,17 +42,24 @@ class ToolFolder:
     """
     own_files: tuple[str, ...] = ()
     """For a tool that must find the folder at the user's path, the files that it writes there, one set a lane."""
+    named_in: tuple[str, str] | None = None
+    """For a tool that records the folder's path in the project, a settings file and the key that gives it that path."""
+
+    def places(self, home: str, environ: Mapping[str, str]) -> list[str]:
+        """Where the user may have it, the likeliest first. Some tools ignore the XDG variables."""
+        if (named := environ.get(self.variable, "").partition(":")[0]).startswith("/"):
+            return [os.path.normpath(named)]
+        moved = (
+            f"{environ[variable]}/{self.usual.removeprefix(usual)}"
+            for usual, variable in _XDG.items()
+            if self.usual.startswith(usual) and environ.get(variable, "").startswith("/")
+        )
+        return [os.path.normpath(path) for path in (*moved, f"{home}/{self.usual}")]
 
     def find(self, home: str, environ: Mapping[str, str]) -> str:
         """Where the user has it, or would have it."""
-        if (named := environ.get(self.variable, "").partition(":")[0]).startswith("/"):
-            return os.path.normpath(named)
-        for usual, variable in _XDG.items():
-            if self.usual.startswith(usual) and environ.get(variable, "").startswith("/"):
-                moved = os.path.normpath(f"{environ[variable]}/{self.usual.removeprefix(usual)}")
-                if os.path.exists(moved):  # Some tools ignore these variables.
-                    return moved
-        return os.path.normpath(f"{home}/{self.usual}")
+        places = self.places(home, environ)
+        return next(filter(os.path.exists, places), places[0])
 
 
 _XDG = {
@@ -118,7 +125,7 @@ TOOL_FOLDERS = (
     ToolFolder("pre-commit", ".cache/pre-commit", "PRE_COMMIT_HOME", packages=ALL, usable_read_only=True),
     # Node
     ToolFolder("npm", ".npm", "npm_config_cache", packages=("_cacache", "_npx", "_prebuilds")),
-    ToolFolder("pnpm", ".local/share/pnpm/store", "npm_config_store_dir", packages=ALL),
+    ToolFolder("pnpm", ".local/share/pnpm/store", packages=ALL, named_in=(".config/pnpm/rc", "store-dir")),
     ToolFolder("pnpm", ".cache/pnpm", packages=ALL),
     ToolFolder("yarn", ".cache/yarn", packages=ALL),
     ToolFolder("yarn", ".yarn/berry", "YARN_GLOBAL_FOLDER", packages=ALL, usable_read_only=True),

@@ -26,6 +26,8 @@ from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
 _SYSTEM_DATA = ("/var/lib/gems/*/*", "/var/lib/ghostscript", "/var/lib/texmf", "/var/cache/fontconfig")
 """Patterns for what the system's programs keep outside /usr."""
+_DPKG, _DPKG_IN_LANE = "/var/lib/dpkg", "/sandbox/dpkg"
+"""Without its database, dpkg would say that nothing is installed."""
 _NEVER_SHOWN = frozenset({"/proc", "/sys", "/dev", "/etc", "/sandbox"})
 _FALLBACK_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
@@ -87,7 +89,7 @@ class Toolchain:
         self.programs: list[str] = []
         """The folders on PATH that are the host's own."""
         self.env: dict[str, str] = {}
-        """The variables that tell version managers where their folders are."""
+        """The variables that tell tools where their folders are."""
         self.dependencies = Dependencies()
         self.python = ""
         """The interpreter for the runner."""
@@ -100,6 +102,7 @@ class Toolchain:
         folders = (os.path.normpath(entry) if entry.startswith("/") else entry for entry in path.split(":"))
         self.path = [folder for folder in dict.fromkeys((*folders, *_FALLBACK_PATH)) if folder]
         self.programs = [f for f in self.path if f.startswith("/") and not self._leads_through_workspace(f)]
+        self.env |= {"DPKG_ADMINDIR": _DPKG_IN_LANE} if os.path.isdir(_DPKG) else {}
         self._add_managers(environ)
         for folder in dict.fromkeys(map(os.path.realpath, (*self.programs, "/etc/alternatives"))):
             self._add_link_targets(folder)
@@ -111,7 +114,7 @@ class Toolchain:
         self.python = self._add_runner_python()
 
     def find_dependencies(self, policy: Policy, environ: Mapping[str, str]) -> None:
-        """Find the user's packages and settings as they are now, but for those that a rule hides."""
+        """Find the user's versions, packages and settings as they are now, but for those that a rule hides."""
 
         def may_show(path: str) -> bool:
             spellings, folder = {path, os.path.realpath(path)}, os.path.isdir(path)
@@ -119,6 +122,7 @@ class Toolchain:
                 return False
             return self._may_show(path) and not any(beneath(own, spellings) for own in self._private)
 
+        self._add_managers(environ)
         self.dependencies = Dependencies.find(self._home, environ, may_show)
         self._packages = frozenset(folder.path for folder in self.dependencies.packages.values())
 
@@ -140,7 +144,8 @@ class Toolchain:
         shown = outermost(
             (*self._system, *(p for p in self._shown if within(p, own) or not covered(p, self._packages)))
         )
-        mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked]
+        mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked and os.path.exists(path)]
+        mounts += [Mount(_DPKG, _DPKG_IN_LANE)] if "DPKG_ADMINDIR" in self.env else []
         settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS_FILES)
         tops = set(shown)
         mounts += [Mount(empty_file, path) for path in settings if beneath(path, tops) and _is_plain_file(path)]

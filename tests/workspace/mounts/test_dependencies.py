@@ -161,6 +161,15 @@ def test_a_rule_hides_a_cache_or_a_part_of_it(open_lanes, home, jar):
     assert lanes.write("cat ~/.m2/repository/{a.jar,private/b.jar} 2>&-").out == "users\n"
 
 
+def test_a_rule_holds_in_a_cache_that_appears_later(open_lanes, home):
+    lanes = open_lanes("deny: [{read: ~/go/pkg/mod/private}]")
+    lanes.write("true")
+    write(home / "go/pkg/mod/private/a", SECRET)
+    write(home / "go/pkg/mod/public/a", "public\n")
+    for run in (lanes.write, lanes.read):
+        assert run("cat ~/go/pkg/mod/*/a 2>&-").out == "public\n"
+
+
 def test_a_variable_moves_a_cache_but_not_onto_the_home_folder(open_lanes, home, monkeypatch):
     write(home / "work/pkg/mod/a", "moved\n")
     write(home / "diary", SECRET)
@@ -168,6 +177,43 @@ def test_a_variable_moves_a_cache_but_not_onto_the_home_folder(open_lanes, home,
     monkeypatch.setenv("GOPATH", str(home / "work"))
     monkeypatch.setenv("PIP_CACHE_DIR", str(home))
     assert open_lanes().read(f"cat $GOMODCACHE/a {home}/diary {home}/gems/diary 2>&-").out == "moved\n"
+
+
+def test_a_cache_on_another_disk_is_there_by_each_of_its_names(open_lanes, home, tmp_path):
+    real = write(tmp_path / "disk/pypoetry/a", "there\n")
+    (home / ".cache").symlink_to(tmp_path / "disk")
+    assert open_lanes().write(f"cat {real} {home}/.cache/pypoetry/a ~/.cache/pypoetry/a").out == "there\n" * 3
+
+
+def test_a_workspace_that_is_the_home_folder_keeps_its_downloads_apart(open_lanes, home, jar):
+    lanes = open_lanes(folder=home)
+    assert lanes.write(adding("b")).code == 0
+    assert lanes.read(LISTING).out == "b\nb\nb\n" and os.listdir(jar.parent) == ["a.jar"]
+
+
+def test_the_file_tools_read_a_dependency_unasked(open_box, jar):
+    box = open_box(person := Person(True))
+    bash(box, "sh -c 'echo fetched > ${HOME}/.npm/_cacache/b'", direct=True)
+    assert "users" in box.call("grep", {"pattern": "users", "path": str(jar.parent), "output_mode": "content"}).output
+    assert "fetched" in box.call("read_file", {"path": "/sandbox/home/.npm/_cacache/b"}).output
+    assert len(person.asked) == 1
+
+
+def test_pnpm_is_given_the_users_store_even_before_there_is_one(open_lanes, home, monkeypatch):
+    write(home / "bin/pnpm", "").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/bin:{os.environ['PATH']}")
+    store = home / ".local/share/pnpm/store"
+    assert open_lanes().write(f"cat ~/.config/pnpm/rc; echo b > {store}/b").out == f"store-dir={store}\n"
+    assert open_lanes().read(f"cat {store}/b").out == "b\n" and not store.exists()
+
+
+@pytest.mark.slow
+def test_chromium_renders_a_page_and_dpkg_knows_it(open_box, workspace, backend):
+    page = write(workspace / "a.html", "<p id=a></p><script>a.textContent = 6 * 7</script>")
+    offline = "--disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND'"
+    command = f"chromium --headless --no-sandbox {offline} --dump-dom file://{page}; dpkg -s chromium"
+    printed = bash(open_box(backend=backend), command, timeout=300).stdout
+    assert ">42<" in printed and "Status: install ok installed" in printed
 
 
 def test_the_service_is_started_with_every_variable_of_the_table():
