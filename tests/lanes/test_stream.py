@@ -138,7 +138,7 @@ def test_frames_survive_any_splitting_and_dockers_wrapping(seed):
     wrapped = b""
     for piece in pieces(b"".join(protocol.encode(*frame) for frame in frames), chance):
         wrapped += struct.pack(">BxxxI", 1, len(piece)) + piece + struct.pack(">BxxxI", 2, 1) + b"!"
-    container, decoder = _Container(None, "", None, None), protocol.Decoder()
+    container, decoder = _Container(None, "", [], None, None), protocol.Decoder()
     found = [frame[:3] for piece in pieces(wrapped, chance) for frame in decoder.feed(container.unwrap(piece))]
     assert found == frames
     assert set(container.stderr_tail()) == {"!"}
