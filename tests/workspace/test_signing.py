@@ -49,6 +49,7 @@ def test_one_question_names_the_key_and_the_commit_is_signed_with_it(open_box, b
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_gpg_signs_commits_and_tags_and_its_keys_stay_outside(open_box, backend, gpg_key, host):
     box = open_box(Person(True), backend=backend)
     result = bash(box, f"{COMMIT} && git tag -s v1 -m one && gpg --list-secret-keys 2>/dev/null")
@@ -60,6 +61,7 @@ def test_gpg_signs_commits_and_tags_and_its_keys_stay_outside(open_box, backend,
 @pytest.mark.parametrize(
     "setting", ['user.signingkey "key::$(cat ~/.ssh/sign.pub)"', "gpg.ssh.defaultKeyCommand 'ssh-add -L'"]
 )
+@pytest.mark.slow
 def test_a_key_that_only_the_agent_has_signs_too(open_box, ssh_key, host, monkeypatch, setting):
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -30,6 +30,7 @@ def test_a_hook_runs_wherever_it_is_configured(open_box, repo, host, setup):
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_hooks_that_are_set_up_meanwhile_run_and_stay_read_only(open_box, backend, repo, host, home):
     box = open_box(Person(True), backend=backend)
     assert bash(box, COMMIT, direct=True).exit_code == 0
@@ -93,6 +94,7 @@ def test_conditions_hold_in_nested_repositories_and_after_a_change_of_branch(ope
 
 
 @in_both_lanes
+@pytest.mark.slow
 def test_the_users_attributes_filters_and_templates_apply(open_box, repo, host, direct):
     host(f"""
         mkdir -p ~/tools ~/template/hooks; printf '#!/bin/sh\\ntr a-z A-Z\\n' > ~/tools/up; chmod +x ~/tools/up
@@ -152,6 +154,7 @@ def husky(repo, host):
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_an_install_that_sets_up_hooks_says_so_in_its_one_question(open_box, backend, husky, repo, host):
     result = bash(open_box(person := Person(True), backend=backend), INSTALL, direct=True)
     assert result.exit_code == 0 and "moved" not in result.output

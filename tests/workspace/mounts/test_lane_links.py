@@ -32,6 +32,7 @@ def test_links_to_the_workspace_and_to_a_mount_lead_there(backend, workspace, ho
 
 
 @on_each_backend
+@pytest.mark.slow
 def test_a_home_folder_behind_a_link_keeps_its_programs_and_its_project(open_lanes, host, home, tmp_path, monkeypatch):
     host("mkdir ~/bin; echo 'echo ran' > ~/bin/tool; chmod +x ~/bin/tool; echo one > f")
     (linked := tmp_path / "linked").symlink_to(home)
@@ -98,6 +99,7 @@ def test_an_allowed_dependency_is_read_only_and_keeps_its_secrets(open_lanes, li
     assert "marker" not in ran.out and "Test User" not in ran.out and "pipe: Permission denied" in ran.out
 
 
+@pytest.mark.slow
 def test_a_dependency_that_a_rule_allows_and_that_is_linked_later_needs_no_question(open_box, lib, workspace, host):
     box = open_box(rules="allow: [{read: ~/disk/code/lib}]")
     assert bash(box, "true").exit_code == 0

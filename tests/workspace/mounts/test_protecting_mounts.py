@@ -50,6 +50,7 @@ def test_a_rule_of_the_users_holds_in_those_worktrees(open_lanes, claude, host):
 
 @pytest.mark.parametrize("direct", [False, True])
 @pytest.mark.parametrize("tree", [TREE, "trees/fix"])
+@pytest.mark.slow
 def test_a_worktree_is_added_moved_and_removed(open_box, claude, repo, host, tree, direct):
     box = open_box(Person(True))
     steps = (f"add -q {tree}", f"move {tree} {tree}-moved", "remove fix-moved", f"add -q {tree}2")
@@ -63,6 +64,7 @@ def test_a_worktree_is_added_moved_and_removed(open_box, claude, repo, host, tre
 
 
 @pytest.mark.parametrize("setup", ["rm -r .claude", "true", "mkdir .claude/worktrees"])
+@pytest.mark.slow
 def test_making_a_worktree_there_opens_nothing_else_in_claude(open_box, claude, repo, host, setup):
     host(setup)
     write(repo / "plant.sh", "echo planted > .claude/settings.local.json; echo planted >> .claude/settings.json")
