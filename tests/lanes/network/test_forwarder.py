@@ -39,7 +39,7 @@ def test_jobs_share_one_localhost_whatever_each_was_given(proxied_box):
     start(box, 8801, "plain")
     online = start(box, 8802, "online", network=True)
     both = "curl -sS localhost:8801 localhost:8802"
-    assert box.bash(both).stdout == box.online(both).stdout == "plainonline"
+    assert box.bash(both, direct=True).stdout == box.online(both).stdout == "plainonline"
     box.call("stop_job", {"job": online.data["job"]})
     start(box, 8802, "again")
     assert box.online(both).stdout == "plainagain"
