@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterable
 
 _SUSPECT = re.compile(r"[^\x20-\x7e\n\t]")
+_BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0d\uffa0\U000e0100-\U000e01ef]"
+)
+"""Letters and marks that count as printable, and show nothing. The two selectors that emoji need are not among them."""
 
 
 def visible(text: str, *, one_line: bool = False) -> str:
@@ -14,7 +18,8 @@ def visible(text: str, *, one_line: bool = False) -> str:
 
 def _spell(match: re.Match[str]) -> str:
     character = match[0]
-    return character if character.isprintable() else character.encode("unicode_escape").decode()
+    shows = character.isprintable() and not _BLANK.match(character)
+    return character if shows else character.encode("unicode_escape").decode()
 
 
 def size(count: float) -> str:
