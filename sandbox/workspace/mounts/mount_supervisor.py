@@ -389,6 +389,8 @@ class MountSupervisor:
                 places.config_dir().mkdir(parents=True, exist_ok=True)
             self._planner = MountPlanner(self._workspace, self._home, self._scratch, self._private, self.tmp)
         self._planner.use(self._policy)
+        if self._watcher:
+            self._watcher.use_toolchain(self._planner.toolchain)
         for issued in self._issued.values():
             issued.guarded = None
         return self._planner

@@ -74,6 +74,12 @@ class WorkspaceWatcher:
             self.close()
             raise
 
+    def use_toolchain(self, toolchain: Toolchain | None) -> None:
+        """Hide what the rules name in folders that lanes have been given since the start."""
+        before, self._elsewhere = self._elsewhere, self._in_toolchain(toolchain) if toolchain else []
+        if set(before) != set(self._elsewhere):
+            self.find_again()
+
     def refresh(self) -> FileEvents | None:
         """Take in all that has happened. `guarded` is a new object only if it may have changed."""
         events = self._index.refresh()
