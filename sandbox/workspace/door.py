@@ -208,6 +208,7 @@ class Workspace:
     def writing(self, cancel: Cancel) -> Iterator[bytes]:
         """Be the only writer in any process, and the only call in this sandbox. Yields the last writer's token."""
         with self.lock.write(cancel), self._writers.hold(cancel) as token:
+            self.store.take_abandoned_logs()
             yield token
 
     def refuse_open_files(self, paths: Sequence[str]) -> None:

@@ -61,7 +61,7 @@ def state(workspace):
     skipped = (".git/objects/", ".git/index")
     git(workspace, "fsck", "--no-dangling", "--no-progress")
     ours = {path: facts for path, facts in tree.items() if not is_users(path) and not path.startswith(skipped)}
-    return ours, git(workspace, "ls-files", "--stage")
+    return {*ours.items(), *git(workspace, "ls-files", "--stage").splitlines()}
 
 
 class Session:
@@ -136,7 +136,7 @@ class Session:
         subprocess.run(["git", "status"], cwd=self.workspace, capture_output=True, check=True)
         rewound = self.box.rewind(mark)
         assert rewound.status == "ok", rewound.output
-        assert state(self.workspace) == expected, rewound.output
+        assert state(self.workspace) ^ expected == set(), rewound.output
         assert {name: (self.workspace / name).read_text() for name in self.users} == self.users
         if self.random.random() < 0.3:
             assert self.box.undo().data == {"undone": rewound.id}

@@ -271,6 +271,7 @@ class ChangeStore:
         paths = [file[len(self._workspace) + 1 :] for file in files if file.startswith(self._workspace + "/")]
         if not paths:
             return {}
+        self.take_abandoned_logs()
         (folder := self.history.held(call_id)).mkdir(mode=0o700, exist_ok=True)
         with WorkspaceTree(self._workspace) as host:
             recorder = WriteRecorder(self.history, host, {}, self._rules, self._excerpt)
@@ -283,6 +284,11 @@ class ChangeStore:
             changes = self._net_changes_of(call_id, recorder, notes)
         self._count_bytes(0)
         return changes
+
+    def take_abandoned_logs(self) -> None:
+        """Call it before writing. What a killed process's command left can be told only until something changes it."""
+        if not all(write_log.logged_calls(self.history).values()):
+            self._prune()
 
     def take_logs(self) -> None:
         """Put on record what running jobs have written so far."""
