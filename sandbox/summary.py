@@ -11,12 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from sandbox.fs.paths import parents
 from sandbox.model import Change, ChangeKind, Role
 from sandbox.text import first_few, plural, visible
 
 MAX_PATHS = 8
 MAX_PACKAGES = 20
 MAX_GIT_LINES = 6
+MOVED_FROM, MOVED_TO = "moved from ", "moved to "
+"""How the `detail` starts at each end of a file's move."""
+_VERBS = {ChangeKind.LINK: "linked", ChangeKind.MODE: "changed the mode of"}
 LOCK_FILES = frozenset(
     {
         *("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock.toml", "pixi.lock", "conda-lock.yml"),
@@ -53,7 +57,7 @@ class FolderSummary:
         """Such as `build output: 170 created, 3 modified`."""
         what = "dependencies" if self.role == Role.DEPENDENCY else "build output"
         if self.deleted:
-            return f"{what}: deleted, with all {plural(len(self.changes) - 1, 'entry', 'entries')} in it"
+            return f"{what}: deleted, with {plural(len(self.changes) - 1, 'entry', 'entries')} in it"
         counts = ", ".join(kind_counts(self.changes).values())
         return f"{what}: {package_text(self.changes) or counts}"
 
@@ -98,7 +102,7 @@ class Summary:
         if len(ranked) > MAX_GIT_LINES:
             lines.append(f"git: {plural(len(ranked) - MAX_GIT_LINES, 'more change')}")
         if lost := [change.path for change in self.files if change.discards]:
-            lines.append(f"uncommitted work is lost in {first_few(lost)}")
+            lines.append(f"discarding uncommitted work in {first_few(lost)}")
         return lines
 
 
@@ -154,8 +158,29 @@ def package_text(changes: Iterable[Change], most: int = MAX_PACKAGES) -> str:
     return "; ".join(f"{verb} {first_few(map(str.strip, names), most)}" for verb, names in said.items() if names)
 
 
+def with_moves_joined(changes: Sequence[Change]) -> list[Change]:
+    """A move is told where it arrives. So these lack its other end, and the folders that only moves empty or fill."""
+    details = {change.path: change.detail for change in changes}
+    origins = {
+        change.path
+        for change in changes
+        if change.detail.startswith(MOVED_TO)
+        and details.get(change.detail.removeprefix(MOVED_TO), "").startswith(MOVED_FROM + change.path)
+    }
+    ends = origins | {details[path].removeprefix(MOVED_TO) for path in origins}
+    on_the_way = {folder for path in ends for folder in parents(path)}
+    others = (change.path for change in changes if change.path not in ends and change.path not in on_the_way)
+    implied = on_the_way.difference(folder for path in others for folder in parents(path))
+    return [
+        c
+        for c in changes
+        if c.path not in origins and (c.path not in implied or c.protected or c.detail or not c.folder)
+    ]
+
+
 def listing(changes: Sequence[Change]) -> str:
     """Too many to name are summed up by their top folder, so that a build's output hides no edit beside it."""
+    changes = with_moves_joined(changes)
     groups: dict[object, list[Change]] = {}
     for number, change in enumerate(changes):
         groups.setdefault(change.path.partition("/")[0] if len(changes) > MAX_PATHS else number, []).append(change)
@@ -166,6 +191,10 @@ def listing(changes: Sequence[Change]) -> str:
 
 def _summed_up(group: list[Change]) -> str:
     first = group[0]
+    if len(group) == 1 and first.detail.startswith(MOVED_FROM):
+        return visible(f"{first.path} ({first.detail})", one_line=True)
+    if all(change.detail.startswith(MOVED_FROM) for change in group):
+        return f"{len(group):,} files moved to {visible(first.path.partition('/')[0], one_line=True)}/"
     if len(group) == 1:
-        return f"{first.kind} {visible(first.path, one_line=True)}{'/' if first.folder else ''}"
+        return f"{_VERBS.get(first.kind, first.kind)} {visible(first.path, one_line=True)}{'/' if first.folder else ''}"
     return f"{len(group):,} changes in {visible(first.path.partition('/')[0], one_line=True)}/"

@@ -22,7 +22,7 @@ from sandbox.places import shipped_dir
 from sandbox.shell import analyse
 from sandbox.shell.exports import statements
 from sandbox.shell.state import is_steering_variable
-from sandbox.summary import FolderSummary, git_text, kind_counts, summarise
+from sandbox.summary import MOVED_FROM, FolderSummary, git_text, kind_counts, summarise, with_moves_joined
 from sandbox.text import plural, visible
 
 
@@ -98,8 +98,8 @@ def body(request: Request, width: int, everything: bool = False) -> list[Row]:
     if changes := request.changes:
         summary = summarise(changes)
         lines += [BLANK, *_field(width, "Changes", *change_totals(changes))]
-        lines += _notable_rows(width, summary.files, everything)
-        lines += _ordinary_rows(width, summary.files, everything)
+        listed = summary.files if everything else with_moves_joined(summary.files)
+        lines += [*_notable_rows(width, listed, everything), *_ordinary_rows(width, listed, everything)]
         lines += _folder_rows(width, summary.folders, everything)
         lines += _git_rows(width, summary.git, everything)
         lines += diff_rows(width, changes, everything)
@@ -116,7 +116,10 @@ def recap(request: Request, width: int, height: int) -> list[Row]:
     title = list(_title(request, width))[:2]
     command, fields = _call_rows(request, width), list(_facts(request, width, False))
     summary = summarise(request.changes)
-    alerts = [*_git_rows(width, summary.git, False, commits=False), *_notable_rows(width, summary.files, False)]
+    alerts = [
+        *_git_rows(width, summary.git, False, commits=False),
+        *_notable_rows(width, with_moves_joined(summary.files), False),
+    ]
     alerts += _folder_rows(width, [folder for folder in summary.folders if folder.deleted], False)
     for share in range(min(max(height, 1), MAX_RECAP_ROWS_A_PART), 0, -1):
         call = (
@@ -305,6 +308,8 @@ def _reasons(request: Request, width: int, everything: bool) -> Iterator[Row]:
     reasons = dict.fromkeys(
         [(verdict.reason, verdict.rule), *((p.reason, p.rule) for p in _parts_in_question(request))]
     )
+    if any(change.role == Role.GIT or change.discards for change in request.changes):  # Those say it, and better.
+        reasons = {(reason, rule): None for reason, rule in reasons if rule or not reason.endswith("git's state")}
     shown = list(reasons)[: None if everything else MAX_REASONS]
     for index, (reason, rule) in enumerate(shown):
         yield from _first_rows(
@@ -346,8 +351,12 @@ def _is_notable(change: Change) -> bool:
 
 
 def change_totals(changes: Sequence[Change]) -> list[Span]:
-    kinds = kind_counts(change for change in changes if change.role != Role.GIT)
+    listed = with_moves_joined([change for change in changes if change.role != Role.GIT])
+    moved = sum(change.detail.startswith(MOVED_FROM) for change in listed)
+    kinds = kind_counts(change for change in listed if not change.detail.startswith(MOVED_FROM))
     spans = [(kinds[kind], Style.ALERT if kind == "deleted" else Style.PLAIN) for kind in kinds]
+    if moved:
+        spans.append((f"{moved:,} moved", Style.PLAIN))
     if any(change.role == Role.GIT for change in changes):
         spans.append(("git's state", Style.PLAIN))
     if any(change.discards for change in changes):
@@ -372,7 +381,7 @@ def _notable_rows(width: int, changes: Sequence[Change], everything: bool) -> It
     for change, top in zip(deleted, tops, strict=True):
         if top is None:
             count = within[change.path]
-            note = f"with all {plural(count, 'entry', 'entries')} in it" if count else ""
+            note = f"with {'all ' * (count > 1)}{plural(count, 'entry', 'entries')} in it" if count else ""
             yield from _change_row(width, replace(change, discards=change.discards or change.path in losing), note)
 
 

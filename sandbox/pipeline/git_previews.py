@@ -30,7 +30,7 @@ _LEAVE_OBJECTS = (
     "stash",
 )
 """The subcommands that store objects only for a ref or the index. If neither changed in the end, nothing needs them."""
-_VIEW_ERRORS = re.compile(r"(?m)^fatal: (hardlink different from source|.*: Invalid cross-device link$)")
+_RENAME_FAILED = re.compile(r"(?m)^fatal: .*: Invalid cross-device link$")
 _REPLACE_BY_COPY = """
 copy=$1; shift
 for folder; do
@@ -63,8 +63,8 @@ def make_folders_renamable(view: ViewLease, decision: Decision) -> None:
 
 
 def failed_for_the_view(decision: Decision, output: str) -> bool:
-    """Whether git failed at what no view can do: a local clone, or moving a folder that is named only at run time."""
-    return bool(_VIEW_ERRORS.search(output)) and any(command.git_state for command, _ in _git_commands(decision))
+    """Whether git failed to move a folder that is named only at run time, and so could not be made renamable."""
+    return bool(_RENAME_FAILED.search(output)) and any(command.git_state for command, _ in _git_commands(decision))
 
 
 def left_only_objects(decision: Decision, changes: Sequence[Change]) -> bool:

@@ -13,6 +13,7 @@ from sandbox.model import PHRASES, Change, Note, Remedy, Result, Role, Status, V
 from sandbox.summary import summarise
 from sandbox.text import plural
 from sandbox.tools.base import Outcome
+from sandbox.workspace.changes.change_store import IRREVERSIBLE
 
 CANCELLED = "The call was cancelled."
 NEVER_ASKS = "It needs approval, and this policy never asks."
@@ -89,11 +90,13 @@ def not_recorded(error: Exception) -> Note:
 
 
 def applied(changes: Sequence[Change]) -> Note:
-    return Note(f"Applied to the workspace: {listing(changes)}.")
+    lost = [change for change in changes if change.discards]
+    kept = bool(lost) and not any(IRREVERSIBLE in change.detail for change in lost)
+    return Note(f"Applied to the workspace: {listing(changes)}." + " An undo brings back what it discarded." * kept)
 
 
 def dropped(changes: Sequence[Change], why: str) -> Note:
-    return Note(f"The command's changes were dropped, and the workspace is as it was: {listing(changes)}. {why}")
+    return Note(f"The command's changes were dropped, and the workspace is as it was: {_unapplied(changes)}. {why}")
 
 
 def changed(changes: Sequence[Change]) -> tuple[Note, ...]:
@@ -110,12 +113,17 @@ def changed(changes: Sequence[Change]) -> tuple[Note, ...]:
 def partly_applied(taken: Sequence[Change], left: Sequence[Change]) -> Note:
     return Note(
         f"The user approved only part of the changes. Applied to the workspace: {listing(taken)}. "
-        f"Not applied, whatever the output above says: {listing(left)}. Do not make those another way."
+        f"Not applied, whatever the output above says: {_unapplied(left)}. Do not make those another way."
     )
 
 
 def listing(changes: Sequence[Change]) -> str:
     return "; ".join(summarise(changes).lines())
+
+
+def _unapplied(changes: Sequence[Change]) -> str:
+    """They have discarded nothing."""
+    return listing([replace(change, discards=False) for change in changes])
 
 
 def _sentence(text: str) -> str:

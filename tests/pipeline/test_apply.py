@@ -35,7 +35,7 @@ def test_discarding_work_is_shown_with_its_diff_and_can_be_undone(repo, open_box
     prompt = render(*person.asked)
     assert "! modified LOSES WORK a  -1\n! deleted  LOSES WORK new  -1\n" in prompt
     assert "│ -precious\n" in prompt
-    assert "uncommitted work is lost in a, new" in result.output
+    assert "discarding uncommitted work in a, new. An undo brings back" in result.output
     assert git(repo, "status", "--short") == ""
     box.undo()
     assert git(repo, "status", "--short") == "M a\n?? new"
@@ -52,18 +52,22 @@ def test_a_line_that_edits_and_commits_shows_both(repo, open_box, backend):
 
 
 def test_git_moves_a_folder_in_a_preview(repo, open_box, backend):
-    on_host(repo, "echo untracked > src/u; chmod 555 src/deep")
+    on_host(repo, "echo untracked > src/u; chmod 444 src/deep/c")
     before, person = snapshot(repo / "src"), Person(True)
     result = bash(open_box(person, backend=backend), "git mv src/ lib")
     assert (result.status, len(person.asked), result.lane) == ("ok", 1, "preview")
     assert git(repo, "status", "--short") == "R  src/deep/c -> lib/deep/c\n?? lib/u"
     assert snapshot(repo / "lib") == before
-    assert "created  lib/u  moved from src/u\n" in render(*person.asked)
+    prompt = render(*person.asked)
+    assert "Changes  2 moved, git's state\n" in prompt
+    assert "created  lib/u  moved from src/u\n" in prompt
+    assert "deleted" not in prompt
+    assert "Why" not in prompt
     assert not any(change.diff or change.discards for change in result.changes)
 
 
-@pytest.mark.parametrize(("command", "made"), [("git clone -q . copy", "copy/a"), ("git mv s* lib", "lib/deep/c")])
-def test_what_git_cannot_do_on_a_view_is_asked_about_and_run_for_real(repo, open_box, command, made):
+def test_what_git_cannot_do_on_a_view_is_asked_about_and_run_for_real(repo, open_box):
+    command, made = "git mv s* lib", "lib/deep/c"
     person = Person(False, True)
     box = open_box(person)
     assert (bash(box, command).status, (repo / made).exists()) == ("denied", False)
@@ -111,7 +115,7 @@ def test_git_is_previewed_and_undone_where_its_folder_lies_outside(workspace, op
     box = open_box(person, backend=backend)
     unchanged = bash(box, "git status --short && git checkout project")
     assert unchanged.status == "ok", unchanged.output
-    assert "uncommitted work is lost in a" in bash(box, "git reset --hard").output
+    assert [change.discards for change in bash(box, "git reset --hard").changes] == [True]
     assert "git: the stash gains an entry" in bash(box, "git stash").output
     assert "git: stash@{0} is applied and removed" in bash(box, "git stash pop").output
     assert "git: branch project moves from" in bash(box, "git commit -am second").output
@@ -203,7 +207,7 @@ def test_a_pending_preview_keeps_its_git_effects_and_can_be_approved_in_part(rep
     on_host(repo, "echo precious >> a")
     box = open_box(Person(Answer("later")))
     waiting = bash(box, "git checkout -q -- a && git tag v1 && echo new > c")
-    assert "uncommitted work is lost in a" in waiting.output
+    assert "discarding uncommitted work in a" in waiting.output
     shown = command_line("pending", waiting.id).out
     assert "LOSES WORK a" in shown
     assert "tag v1 is created" in shown

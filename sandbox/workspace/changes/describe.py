@@ -12,6 +12,7 @@ from functools import cached_property
 from sandbox.fs import diffs
 from sandbox.fs.paths import link_text, route, within
 from sandbox.model import Change, ChangeKind, Role
+from sandbox.summary import MOVED_FROM, MOVED_TO
 from sandbox.text import size
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import ChangeRules, Node, NodeType, PathChange, is_file, is_folder
@@ -113,7 +114,7 @@ class _Describer:
                 for path in made[length]:
                     if same := origins[content.digest(self._new.open(path))]:
                         origin = same.popleft()
-                        details |= {origin: f"moved to {path}", path: f"moved from {origin}"}
+                        details |= {origin: MOVED_TO + path, path: MOVED_FROM + origin}
         return details
 
     def _is_work(self, path: str) -> bool:

@@ -268,7 +268,7 @@ class RepositoryChange:
         if count := damaged + sum(not self.new.objects.has(id.hex()) for id in gone):
             tips = ((name, self.new.resolved(name)) for name in sorted(self.new.refs))
             broken = [_ref_name(name) for name, id in tips if id and not self.new.objects.has(id)]
-            text = f"{plural(count, 'stored object')} {'overwritten or ' * bool(damaged)}deleted for good"
+            text = f"{plural(count, 'stored object')} {'overwritten or ' * bool(damaged)}deleted"
             text += f", which breaks {first_few(broken)}" if broken else ""
             yield self._change("", ChangeKind.MODIFIED, text, "", True)
 

@@ -29,7 +29,7 @@ def summary_of(project, home):
     [
         (":", "mkdir -p build/x; echo a > build/x/a", "build/ (build output: 2 created)"),
         ("mkdir build; echo 1 > build/log", "echo 22 > build/log", "build/ (build output: 1 modified)"),
-        ("mkdir build; echo 1 > build/log", "rm -r build", "build/ (build output: deleted, with all 1 entry in it)"),
+        ("mkdir build; echo 1 > build/log", "rm -r build", "build/ (build output: deleted, with 1 entry in it)"),
         (":", "echo a > out/a; mkdir out/d; echo b > out/d/b", "out/ (build output: 3 created)"),
         (":", "mkdir gen; echo a > gen/a", "gen/ (build output: 2 created)"),
         (":", "mkdir target; touch target/CACHEDIR.TAG target/a", "target/ (build output: 3 created)"),

@@ -49,9 +49,9 @@ KEEP_WORK = [
     (":", "git tag -a v1 -m v", ["git: tag v1 is created at ID"]),
     (":", "git merge side", ["modified b", MOVES + "1 commit made, 1 commit gained"]),
     (":", "git rebase side", ["modified b", MOVES + "1 commit gained, 1 commit rewritten"]),
-    ("echo w >> a", "git mv a c", ["deleted a, created c", "git: staged the removal of a; staged c"]),
+    ("echo w >> a", "git mv a c", ["c (moved from a)", "git: staged the removal of a; staged c"]),
     ("echo w >> a; git stash; git stash apply", "git restore a", ["modified a"]),
-    ("echo u > u", "mv u v", ["deleted u, created v"]),
+    ("echo u > u", "mv u v", ["v (moved from u)"]),
     ("echo w >> a", "echo v >> a", ["modified a"]),
     ("echo x > x.log", "git clean -fx", ["deleted x.log"]),
     (
@@ -128,7 +128,7 @@ def test_other_formats_of_repository_are_read_too(changes_of, options):
     assert told(changes)[1:] == [
         MOVES + "1 commit dropped",
         "git: tag t399 is deleted (was ID)",
-        "uncommitted work is lost in b",
+        "discarding uncommitted work in b",
     ]
 
 
