@@ -72,13 +72,13 @@ def test_no_rule_applies_a_preview_that_timed_out(open_box, workspace):
     assert (result.status, result.applied, list(workspace.iterdir())) == ("timeout", False, [])
 
 
-def test_the_directory_carries_over_and_variables_do_not(open_box, workspace):
+def test_the_directory_and_exports_carry_over_and_options_do_not(open_box, workspace):
     (workspace / "sub").mkdir()
     box = open_box()
     commands = ("cd sub; export KEEP=1", "set -euo pipefail; false", "exit 7", 'false; echo "alive $KEEP ${PWD##*/}"')
     results = [bash(box, command) for command in commands]
     assert [result.exit_code for result in results] == [0, 1, 7, 0]
-    assert results[-1].stdout == "alive  sub\n"
+    assert results[-1].stdout == "alive 1 sub\n"
 
 
 def test_a_working_directory_that_has_gone_is_named_and_left(open_box, workspace):
