@@ -116,13 +116,17 @@ def would_allow(workspace: Workspace, tools: Registry, request: Request, policy:
     """Whether another policy would spare a person this request. The rules offered in a prompt must pass this."""
     if request.host:
         return policy.judge_host(request.host, request.port or None).action is Action.ALLOW
+    if request.changes and request.command is None:
+        rule = policy.book.tool_rule(request.tool, Action.ASK)
+        on_changes = policy.judge_changes(request.changes, workspace.policy_context(request.cwd))
+        return on_changes.action is Action.ALLOW and (rule is None or rule.action is Action.ALLOW)
     try:
         decision = decide(
             workspace, policy, Call(request.id, request.tool, request.args, request.cwd), tools[request.tool]
         )
     except ToolError:  # An agent's own tool, whose arguments are not ours. The rules name the very paths that it uses.
-        return policy.judge_changes(request.changes, workspace.policy_context(request.cwd)).action is Action.ALLOW
-    if request.changes and decision.verdict.action is Action.PREVIEW:
+        return True
+    if request.changes and decision.verdict.action in (Action.ALLOW, Action.PREVIEW):
         return judge_preview(decision, request.changes).action is Action.ALLOW
     if request.verdict.access.readable and decision.verdict.lane is Lane.PREVIEW:
         return not decision.verdict.access.readable  # The folders were the question. Its changes are another.

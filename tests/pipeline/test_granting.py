@@ -171,6 +171,7 @@ def test_the_yes_flag_does_not_answer_what_the_managed_policy_asks(open_box, mon
     write(places.MANAGED_POLICY, "ask: [{bash: make}, {edit: main.py}, {read: load.py}]")
     box = open_box(yes)
     refused = [bash(box, "make"), bash(box, "echo > main.py"), box.call("read_file", {"path": "load.py"})]
+    refused.append(bash(box, "python3 -c \"open('main.py', 'w')\""))
     assert all("managed policy needs a person" in result.output for result in refused)
     assert bash(box, "echo > other.py").applied
 

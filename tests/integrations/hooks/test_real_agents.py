@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox import Sandbox
 from tests.integrations.hooks.conftest import SANDBOX, Agent
 from tests.machine import same_machine
 
@@ -28,6 +29,8 @@ def session(agent, calls, answers, *options, start=".", code_mode=False):
         **here | {"cwd": agent.workspace / start},
     )
     assert done.returncode == 0, done.stderr
+    with Sandbox(agent.workspace / start, backend="bubblewrap") as box:
+        assert "Go." in [entry.summary for entry in box.history() if entry.kind == "checkpoint"]
     results, prompts = json.loads(done.stdout)
     return dict(zip(calls, results, strict=True)), prompts
 
