@@ -24,7 +24,7 @@ from sandbox.policy import Intent, Policy, PolicyContext
 from sandbox.policy.command_rules import cannot_use_extras
 from sandbox.policy.judge_bash import judge_previewed
 from sandbox.policy.judge_paths import name_in_workspace
-from sandbox.shell import Command, analyse, host_in
+from sandbox.shell import Command, analyse, host_in, is_harmless_variable
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry, validate
 from sandbox.workspace.changes.change_store import IRREVERSIBLE
@@ -144,7 +144,8 @@ def _judge(
         context = replace(context, can_preview_git=partial(_can_preview_git, workspace), is_folder=workspace.is_folder)
     verdict = policy.judge(intent, context)
     if verdict.access.network and verdict.action is not Action.DENY:
-        commands = analyse(intent.command or "", intent.cwd or context.cwd, context.home, context.workspace).commands
+        where = (intent.cwd or context.cwd, context.home, context.workspace)
+        commands = analyse(intent.command or "", *where, prelude=intent.prelude).commands
         verdict = _with_git_credentials(verdict, commands, workspace)
         if verdict.action is Action.ASK:
             verdict = _with_remote_hosts(verdict, commands, workspace, policy)
@@ -178,9 +179,10 @@ def _with_git_credentials(verdict: Verdict, commands: Sequence[Command], workspa
         return verdict
     verdict = replace(verdict, access=replace(verdict.access, files=(*verdict.access.files, *files)))
     other = next((c for c in commands if c.program not in ("git", "gh") and not cannot_use_extras(c)), None)
+    other = other or next((c for c in commands if not all(map(is_harmless_variable, c.variables))), None)
     if other is None or verdict.action is not Action.ALLOW:
         return verdict
-    why = "it would also get the credential in git's configuration. Run the git command by itself"
+    why = "it would also get the credential in git's configuration. Run git by itself, with no variable set"
     parts = (Part(other.text, other.effect, Action.ASK, why), *verdict.parts)
     return replace(verdict, action=Action.ASK, reason=f"`{other.program}`: {why}", rule=None, parts=parts)
 
