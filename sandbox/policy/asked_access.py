@@ -77,7 +77,7 @@ def _port_part(book: Rulebook, port: int) -> Part:
     if denying := next((active for active in ruled if active.action is Action.DENY), None):
         return denying.part(f"localhost:{port}", Effect.MUTATING)
     fact = f"it asks for port {port} of the user's machine"
-    return _asking(book, f"{PORTS}{port}", fact, ("mutating", "host"), next(iter(ruled), None))
+    return _asking(book, f"{PORTS}{port}", fact, ("mutating", "host", "outside"), next(iter(ruled), None))
 
 
 def _asking(book: Rulebook, text: str, fact: str, keys: tuple[str, ...], rule: ActiveRule | None) -> Part:

@@ -65,6 +65,7 @@ def test_always_gives_the_file_to_that_command_alone_until_a_deny_rule_is_writte
         ("defaults: {outside: deny}", "files=/opt/library"),
         ("deny: [{host: 'localhost:5432'}]", "ports=5432"),
         ("defaults: {host: deny}", "ports=5432"),
+        ("defaults: {outside: deny}", "ports=5432"),
         (None, "files=~"),
         (None, "files=/proc/1"),
         (None, "files={state}/x"),
