@@ -42,22 +42,7 @@ _RUNNING = frozenset({"run", "exec", "x", "dlx", "eval", "shell", "run-script"})
 _TARGETED = frozenset({"install", "i", "add", "get", "push", "publish", "api"})
 """Subcommands whose arguments say what is fetched, or where something is sent."""
 _DRASTIC = frozenset({"rm", "rmi", "remove", "delete", "destroy", "drop", "prune", "uninstall"})
-_LOSE_WORK = frozenset(
-    {
-        "reset",
-        "checkout",
-        "restore",
-        "switch",
-        "stash",
-        "branch",
-        "tag",
-        "update-ref",
-        "reflog",
-        "clean",
-        "rebase",
-        "gc",
-    }
-)
+_LOSE_WORK = re.compile("reset|checkout|restore|switch|stash|branch|tag|update-ref|reflog|clean|rebase|gc")
 """git subcommands that can throw something away."""
 _OVERWRITES_A_REMOTE = re.compile(r"--(force|delete|mirror|prune)|-[a-z]*[fd]|[+:]")
 _NEW_BRANCH = (("checkout", "-b"), ("switch", "-c"))
@@ -259,7 +244,7 @@ def _may_discard_work(command: Command) -> bool:
         return True
     if verbs == ("push",):
         return any(map(_OVERWRITES_A_REMOTE.match, words[first:]))
-    return (len(verbs) == 1 and verbs[0] in _LOSE_WORK) or (verbs == ("commit",) and "--amend" in words)
+    return bool(_LOSE_WORK.fullmatch(" ".join(verbs))) or (verbs == ("commit",) and "--amend" in words)
 
 
 def _words_that_say_what_runs(commands: Sequence[Command], index: int) -> int:
