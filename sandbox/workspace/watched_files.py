@@ -44,7 +44,8 @@ class WatchedFiles:
         self._held: dict[int, _OldFile] = {}
         """By inode."""
         self._lock = threading.Lock()
-        _all.add(self)
+        with _all_lock:
+            _all.add(self)
 
     def hold(self, paths: Iterable[str]) -> None:
         if not (watched := self._watched()):
@@ -89,9 +90,10 @@ class WatchedFiles:
 def about_to_replace(workspace: str, paths: Iterable[str]) -> None:
     """Call it before replacing files. The paths are relative to the workspace. It does nothing if no job runs."""
     paths = list(paths)
-    for each in list(_all):
-        if each.workspace == workspace:
-            each.hold(paths)
+    with _all_lock:
+        keepers = [each for each in _all if each.workspace == workspace]
+    for each in keepers:
+        each.hold(paths)
 
 
 def _pass_on_change(old: _OldFile, workspace: str) -> None:
@@ -110,3 +112,5 @@ def _pass_on_change(old: _OldFile, workspace: str) -> None:
 
 
 _all: WeakSet[WatchedFiles] = WeakSet()
+"""Those of every sandbox in this process, since one may edit a file that another's job watches."""
+_all_lock = threading.Lock()

@@ -8,7 +8,7 @@ import pytest
 from sandbox.approval import Answer, Choice, Pending, defer, render
 from sandbox.model import Lane, Status
 from sandbox.shell.exports import may_change_variables
-from tests.support import Person, bash, on_each_backend, write
+from tests.support import Person, bash, on_each_backend, on_host, write
 
 ODD_VALUES = ["", "a b", "it's", 'say "x"', "$HOME `id` \\", "\\\\n\\", "one\ntwo\n", "tab\t\x1b[0m'\\E", "é 日本"]
 
@@ -113,6 +113,14 @@ def test_a_remembered_variable_does_not_bend_an_allow_rule(open_box, workspace, 
     assert bash(box, "touch x").status is Status.DENIED
     assert len(person.asked) == 1
     assert not (workspace / "x").exists()
+
+
+def test_a_remembered_variable_does_not_get_gits_credential_unasked(open_box, workspace):
+    on_host(workspace, "git init -q; git remote add origin https://me:k8Jq2LmZx94TbW@example.com/x")
+    box = open_box(rules="defaults: {mutating: allow, unknown: allow}")
+    assert box.check("bash", {"command": "git fetch"}).action == "allow"
+    bash(box, "export LD_PRELOAD=x.so")
+    assert box.check("bash", {"command": "git fetch"}).action == "ask"
 
 
 def test_a_harmless_variable_leaves_an_allow_rule_in_force(open_box):
