@@ -104,6 +104,8 @@ class UndoLogs:
     def of(self, tag: int | None) -> CallLog | None:
         """The log for a process. One whose tag is not known has only just started, or has changed it."""
         name = self._calls.get(tag, self._latest)
+        if name in self._logs and self._logs[name].is_removed():  # A call that is run again keeps its name.
+            self._logs.pop(name).close()
         if name and name not in self._logs:
             self._drop_ended()
             try:
@@ -145,6 +147,9 @@ class CallLog:
     def close(self) -> None:
         for fd in {self._folder, self._log} - {-1}:
             os.close(fd)
+
+    def is_removed(self) -> bool:
+        return not os.fstat(self._folder).st_nlink
 
     def covers(self, path: str) -> bool:
         return f"{path}/".startswith(self._roots)

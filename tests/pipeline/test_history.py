@@ -247,11 +247,15 @@ def test_a_prompt_says_beforehand_that_not_all_can_be_kept(open_box, workspace):
 
 
 def test_a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has(open_box, workspace):
-    box = open_box(person := Person(True, True, False), "undo: {size: 1MiB}")
-    direct(box, "head -c 2M /dev/urandom > big")
-    assert bash(box, "rm big", direct=True).status == "denied"
+    def once_nothing_is_lost(request):
+        return sorted(os.listdir(workspace)) == ["a", "big"]
+
+    box = open_box(person := Person(True, True, once_nothing_is_lost), "undo: {size: 1MiB}")
+    direct(box, "echo x > a; head -c 2M /dev/urandom > big")
+    removal = direct(box, "rm a big")
     assert ["change to big cannot be undone" in asked.verdict.reason for asked in person.asked] == [False, False, True]
-    assert os.listdir(workspace) == ["big"]
+    box.rewind(removal.id)
+    assert os.listdir(workspace) == ["a"]
 
 
 def test_where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of(open_box, workspace, monkeypatch):

@@ -17,7 +17,7 @@ import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -136,30 +136,30 @@ class WriteRecorder:
     def take_log(self, call_id: str, moment: int, *, goes_on: bool, died: bool = False) -> None:
         """Make records of all that a call has logged. They lie before `moment`, and whatever follows lies after it."""
         call_file = _call_file(self._history, call_id)
-        with suppress(FileNotFoundError, ValueError):  # It has been taken already, or a power cut left nothing of it.
-            known = json.loads(call_file.read_bytes())
-            with NoFollowDir(self._history.logs / known["lane"]) as lane, locked(folder := lane.inside(call_id)):
+        with ExitStack() as opened:
+            try:
+                known = json.loads(call_file.read_bytes())
+                folder = opened.enter_context(NoFollowDir(self._history.logs / known["lane"])).inside(call_id)
+                opened.enter_context(locked(folder))
                 log = self._read(folder, known["roots"])
-                self.unsaved, self.in_parts = list(log.unsaved), bool(log.header["since"])
-                if died:
-                    self._close_what_others_wrote(log, os.lstat(f"{folder}/{LOG}").st_mtime_ns + _HEARTBEAT_SLACK)
-                for path, (*_, touch) in log.touches.items() if goes_on else ():
-                    # A file that is open can be written with no system call that we see, so it is saved again now.
-                    if touch.is_open:
-                        untouched = _is_untouched(touch, _node(self._status(path)))
-                        touch.successor = replace(touch) if untouched else self.touch(path, folder)
-                for number in range(max(map(len, log.touches.values()), default=0)):
-                    touches = {path: every[number] for path, every in log.touches.items() if number < len(every)}
-                    last = max(log.header["since"], *(touch.last for touch in touches.values()))
-                    self.save(call_id, touches, min(last, moment - MARGIN), ProjectIdentity(*known["project"]))
-                if not goes_on:
-                    os.unlink(f"{folder}/{LOG}")
-                elif log.touches:
-                    self._start_anew(folder, log, moment + MARGIN)
+            except (FileNotFoundError, ValueError):  # It has been taken already, or a power cut left nothing of it.
+                call_file.unlink(missing_ok=True)
+                return
+            self.unsaved, self.in_parts = list(log.unsaved), bool(log.header["since"])
+            if died:
+                self._close_what_others_wrote(log, os.lstat(f"{folder}/{LOG}").st_mtime_ns + _HEARTBEAT_SLACK)
+            if goes_on:
+                self._save_open_paths(log, folder)
+            for number in range(max(map(len, log.touches.values()), default=0)):
+                touches = {path: every[number] for path, every in log.touches.items() if number < len(every)}
+                last = max(log.header["since"], *(touch.last for touch in touches.values()))
+                self.save(call_id, touches, min(last, moment - MARGIN), ProjectIdentity(*known["project"]))
             if not goes_on:
+                os.unlink(f"{folder}/{LOG}")
+                call_file.unlink()
                 nofollow.remove(self._history.logs / known["lane"] / call_id)
-        if not goes_on:
-            call_file.unlink(missing_ok=True)
+            elif log.touches:
+                self._start_anew(folder, log, moment + MARGIN)
 
     def touch(self, path: str, copies: str) -> Touch:
         """Save what is at a path now, into the folder `copies`."""
@@ -212,7 +212,8 @@ class WriteRecorder:
                 used += content.room_for(before.size, before.used)
             if git.is_index(path) and is_file(after) and path not in overwritten:
                 os.makedirs(indexes, exist_ok=True)
-                used += content.copy(self._host.open(path), content.saved(indexes, path))[0]
+                with suppress(*nofollow.ABSENT):  # A job's git may be replacing it.
+                    used += content.copy(self._host.open(path), content.saved(indexes, path))[0]
 
         def open_new(entry: PathChange) -> int:
             if entry.path in overwritten:
@@ -285,6 +286,13 @@ class WriteRecorder:
             found = self._host.stat(path) if touch.is_open else None
             if found and not stat.S_ISDIR(found.st_mode) and found.st_ctime_ns > died:
                 touch.is_open, touch.left = False, _UNKNOWN
+
+    def _save_open_paths(self, log: _LoggedWrites, folder: str) -> None:
+        """A file that is open can be written with no system call that we see, so it is saved again now."""
+        for path, (*_, touch) in log.touches.items():
+            if touch.is_open:
+                untouched = _is_untouched(touch, _node(self._status(path)))
+                touch.successor = replace(touch) if untouched else self.touch(path, folder)
 
     def _start_anew(self, folder: str, log: _LoggedWrites, since: int) -> None:
         events: list[Any] = [log.header | {"since": since}, *([UNSAVED, self._whole(path)] for path in log.unsaved)]
