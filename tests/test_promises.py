@@ -132,6 +132,12 @@ PROMISES = {
         git_on_the_host_fetches_nothing_through_a_program_that_the_repository_names
         no_program_from_the_workspace_is_run_on_the_host
     """,
+    "Whatever a call changed in the workspace can be taken back": """
+        every_rewind_gives_back_its_checkpoint
+        an_allowed_command_that_would_lose_something_is_previewed_instead
+        a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has
+        where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of
+    """,
     "Every call is on record": """
         a_call_that_cannot_be_recorded_does_not_run
         no_preview_runs_before_its_call_is_on_record
