@@ -17,7 +17,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "backend": {
         "default": "auto",
         "choices": backends.CHOICES,
-        "help": "auto takes Docker when it answers, and else bubblewrap",
+        "help": "auto takes the one that can do most on this machine",
     },
     "timeout": {"type": float, "metavar": "SECONDS", "help": "stop a bash command after this long"},
     "json": {"action": "store_true", "help": "print JSON"},
