@@ -91,6 +91,8 @@ def _git_parts(book: Rulebook, intent: Intent, changes: Sequence[Change], contex
                 # Where the words of a command cannot be checked, its changes can, and the default decides on those.
                 allowed = book.defaults[Effect.MUTATING] is Action.ALLOW
                 judged.action = Action.ALLOW if allowed else Action.ASK
+                if judged.effect is Effect.UNKNOWN:
+                    judged.reason = f"{judged.command.program} changes git's state, and {judged.reason}"
             parts.append(judged.part())
     return parts
 
