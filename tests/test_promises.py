@@ -77,6 +77,12 @@ PROMISES = {
         an_approved_push_uses_the_credential_and_keeps_it
         a_call_that_may_write_another_protected_path_gets_no_git_credential
     """,
+    "No lane has your signing key": """
+        gpg_signs_commits_and_tags_and_its_keys_stay_outside
+        without_a_yes_nothing_is_committed
+        only_git_objects_are_signed_and_only_with_the_configured_key
+        the_host_runs_the_users_signing_program_and_never_the_repositorys
+    """,
     "An allowed command cannot change a protected path": """
         protected_paths_cannot_be_written_moved_or_replaced
         what_a_deny_rule_protects_stays_so_inside_an_approved_folder
