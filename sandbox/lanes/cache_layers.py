@@ -25,6 +25,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count, islice
+from math import inf
 from pathlib import Path
 
 from sandbox import places
@@ -79,7 +80,7 @@ class CacheLayers:
         self._side = first and _SIDES.get(first.lane)
         self._mirrors: list[_Mirror] = []
         self._lock, self._at_end = threading.Lock(), ExitStack()
-        self._started, self._next_check = time.time_ns(), float("inf")
+        self._started, self._next_check = time.time_ns(), inf
         self._version: files.Stamp | None = None
 
     def mounts(self, backend: Backend) -> tuple[Mount, ...]:
@@ -100,7 +101,8 @@ class CacheLayers:
 
     def after_command(self, failed: bool) -> None:
         """Keep what the lane has written so far. A cache that cannot be kept costs a download, so it never raises."""
-        if failed:
+        # Readers often fail, as grep does with no match, so only their first failure brings the next check forward.
+        if failed and (self._side or self._next_check == inf):
             self._next_check = 0.0
         if not self._store or not self._side:
             return

@@ -1,5 +1,6 @@
 """A mount plan: everything that a lane can see. A backend turns it into a running lane, and adds nothing."""
 
+import os
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -45,6 +46,11 @@ class Mount:
     lowers: tuple[str, ...] = ()
     """An overlay's further read-only layers, from the one just beneath the source downwards."""
     cache: Cache | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        """A cache is one even if the user has none."""
+        return self.cache is not None or os.path.isdir(self.source)
 
 
 @dataclass(frozen=True, slots=True)

@@ -131,7 +131,7 @@ class Tmp:
         with self._lock:
             for target in outermost(inside):
                 folders.update(parents(target))
-                self._make_mount_point(side, target, bool(inside[target].cache) or os.path.isdir(inside[target].source))
+                self._make_mount_point(side, target, inside[target].is_folder)
             for folder in folders - {_TMP}:
                 self._make_mount_point(side, folder, True)
             mode = Mode.VIEW if lane is Lane.PREVIEW else Mode.WRITE

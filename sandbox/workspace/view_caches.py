@@ -3,21 +3,22 @@
 They never reach the workspace itself. Before a view's command starts, each is put into its upper layer, as if the
 command had written it. Afterwards each goes back to the previews' side of the `CacheStore`.
 
-A cache that the command changed stands or falls with the command's changes. Otherwise a compiler's record of what it
-has built would outlive the output that was declined.
+A cache that the command changed stands or falls with the command's changes. Otherwise it could describe files that
+were declined.
 """
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import stat
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from sandbox.fs import nofollow
-from sandbox.fs.nofollow import NoFollowDir
+from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.paths import is_folder, names_in
 from sandbox.lanes.cache_store import MAX_DEPTH, PREVIEWS, CacheStore, remove_superseded
 from sandbox.policy import Policy
@@ -25,6 +26,9 @@ from sandbox.policy import Policy
 MAX_CACHES = 200
 MAX_COPIED = 1 << 20
 """Bytes of a cache that every view gets a copy of. A larger one is moved, so one view has it at a time."""
+_RECORDS_OF_OUTPUT = (".tsbuildinfo",)
+"""Caches that say which files a compiler has written. They would be wrong once the user cleans the workspace, so only
+those of a run that wrote nothing else are kept."""
 
 
 class ViewCaches:
@@ -59,6 +63,12 @@ class ViewCaches:
             return
         with suppress(OSError), self._store.locked(), NoFollowDir(upper) as layer:
             kept = self._store.folder(PREVIEWS, self._name)
+            records = [path for path in paths if path.endswith(_RECORDS_OF_OUTPUT)]
+            if records and (
+                any(os.path.lexists(f"{self._workspace}/{path}") for path in records)
+                or any(not stat.S_ISDIR(found.st_mode) for found in _entries(layer, "", skip=set(paths)))
+            ):
+                paths = [path for path in paths if path not in records]
             for path in set(self._restored).difference(paths):
                 nofollow.remove(kept / _name(path))
             for path in paths[:MAX_CACHES]:
@@ -113,15 +123,18 @@ def _copy_file(source: str, target: str) -> None:
 
 
 def _was_written(layer: NoFollowDir, path: str, since: int) -> bool:
-    if os.lstat(layer.at(path)).st_mtime_ns > since:
-        return True
-    pending = [path] if is_folder(layer.at(path)) else []
+    top = os.lstat(layer.at(path))
+    inside = _entries(layer, path) if stat.S_ISDIR(top.st_mode) else ()
+    return top.st_mtime_ns > since or any(found.st_mtime_ns > since for found in inside)
+
+
+def _entries(layer: NoFollowDir, folder: str, skip: Container[str] = ()) -> Iterator[os.stat_result]:
+    """The status of all that lies beneath a folder."""
+    pending = [folder]
     while pending:
         folder = pending.pop()
-        with os.scandir(layer.inside(folder)) as entries:
-            for entry in entries:
-                if entry.stat(follow_symlinks=False).st_mtime_ns > since:
-                    return True
-                if entry.is_dir(follow_symlinks=False) and folder.count("/") < MAX_DEPTH:
-                    pending.append(f"{folder}/{entry.name}")
-    return False
+        for name in layer.names(folder):
+            if (path := join(folder, name)) not in skip:
+                yield (found := os.lstat(name, dir_fd=layer.folder(folder)))
+                if stat.S_ISDIR(found.st_mode) and path.count("/") < MAX_DEPTH:
+                    pending.append(path)

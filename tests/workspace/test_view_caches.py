@@ -69,6 +69,13 @@ def test_a_cache_that_is_out_of_date_is_dropped(open_box, workspace, how):
     assert (result.stdout, result.changes) == ("theirs\n" if how == "the user's is newer" else "", ())
 
 
+def test_a_compilers_record_stays_only_if_it_names_no_output(open_box):
+    box = open_box(Person(True))
+    previewed(box, "echo checked > a.tsbuildinfo")
+    assert previewed(box, "cat a.tsbuildinfo; echo built > a.tsbuildinfo; echo code > a.js").stdout == "checked\n"
+    assert previewed(box, "ls").stdout == "a.js\n"
+
+
 def test_previews_side_by_side_each_have_the_cache(open_box):
     box = open_box()
     previewed(box, caching("one"))

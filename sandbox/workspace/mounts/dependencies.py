@@ -23,7 +23,7 @@ from sandbox.lanes.cache_store import CacheStore
 from sandbox.lanes.plan import Cache, Mount
 from sandbox.model import Lane
 from sandbox.workspace.mounts.rootfs import HOME
-from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS, ToolFolder, variables_for_finding
+from sandbox.workspace.mounts.tool_folders import ALL, TOOL_FOLDERS, ToolFolder, variables_for_finding
 
 OWN = "/sandbox/cache"
 
@@ -96,8 +96,9 @@ class DependencyMounts:
     """Makes the small folders in scratch that these mounts need. Not thread-safe."""
 
     def __init__(self, workspace: str, scratch: Path) -> None:
-        self._store, self._scratch = CacheStore.of(workspace), scratch
-        self._store.mark_used(workspace)
+        store = CacheStore.of(workspace)
+        store.mark_used(workspace)
+        self._store, self._scratch = str(store.path), scratch
         self._made: dict[str, str] = {}
 
     def plan(
@@ -113,33 +114,43 @@ class DependencyMounts:
 
         A call that has a secret adds only to the folders of known tools: others keep tokens in `~/.cache`.
         """
-        store, taken = str(self._store.path), {*shown, *programs}
         users = {usual: each for usual, each in found.packages.items() if not covered(each.path, shown)}
         mounts = [
-            Mount(path, path, cache=Cache(store, quote(usual, ""), lane, True, ("",), row.usable_read_only))
+            Mount(path, path, cache=Cache(self._store, quote(usual, ""), lane, True, ALL, row.usable_read_only))
             for usual, (path, row) in users.items()
             if not covered(path, programs)
         ]
-        env = {row.variable: path for path, row in users.values() if row.variable and row.packages == ("",)}
+        env = {row.variable: path for path, row in users.values() if row.variable and row.packages == ALL}
         env["CARGO_INSTALL_ROOT"] = OWN + "/.cargo"
-        own = [*(usual for usual in _OWN_PACKAGES if usual not in users), *_INSTALLS]
+
+        own = (*(usual for usual in _PACKAGES if usual not in users), *_INSTALLS)
+        on_path = {usual: links[usual] for usual in _INSTALLS if usual in links and covered(links[usual], programs)}
         every = {usual: f"{OWN}/{usual}" for usual in (_GENERAL, *own, *found.settings)}
-        every |= {usual: each.path for usual, each in users.items()} | links
-        # The lane's own folder for programs takes the place of the user's, and leads on to each of theirs.
-        theirs = {usual: links[usual] for usual in _INSTALLS if usual in links and covered(links[usual], programs)}
-        every |= {usual: f"{OWN}/{usual}" for usual in theirs}
-        inner = {f"{usual}/{name}": f"{path}/{name}" for usual, path in theirs.items() for name in names_in(path)}
-        beneath_own = outermost(path for path in every if beneath(path, {_GENERAL, *own}))
-        inner |= {path: every[path] for path in beneath_own if not within(every[path], OWN)}
-        folders = [_GENERAL, *(usual for usual in own if not within(usual, _GENERAL))]
-        top = self._folder(folders, dict(sorted(inner.items())), found.settings)
-        mounts.append(Mount(top, OWN, cache=Cache(store, "own", lane, False, tuple(own) if has_secret else ("",))))
+        every |= {usual: each.path for usual, each in users.items()}
+        every |= {path: target for path, target in links.items() if path not in on_path}
+        top = self._top_of_own(own, every, on_path, found.settings)
+        mounts.append(Mount(top, OWN, cache=Cache(self._store, "own", lane, False, own if has_secret else ALL)))
+
+        taken = {*shown, *programs}
         for root, row in found.roots.items():
             if not covered(root, taken):
                 mounts.append(self._stand_in(root, row, {*taken, *(mount.target for mount in mounts)}))
                 env[row.variable] = root
-        on_path = [f"{OWN}/{usual}" for usual in theirs if usual.endswith("/bin")]
-        return DependencyPlan(mounts, {path: every[path] for path in outermost(every)}, env, on_path)
+        more_path = [every[usual] for usual in on_path if usual.endswith("/bin")]
+        return DependencyPlan(mounts, {path: every[path] for path in outermost(every)}, env, more_path)
+
+    def _top_of_own(
+        self, own: Collection[str], links: dict[str, str], on_path: dict[str, str], settings: dict[str, bytes]
+    ) -> str:
+        """The top layer of `OWN`. It has the `links` that cannot be in HOME, because a folder above them leads here.
+
+        The lane's own folder for programs takes the place of one `on_path`, and so leads on to each program in that.
+        """
+        inner = {f"{usual}/{name}": f"{path}/{name}" for usual, path in on_path.items() for name in names_in(path)}
+        tops = {_GENERAL, *own}
+        beneath_tops = outermost(path for path in links if beneath(path, tops))
+        inner |= {path: links[path] for path in beneath_tops if not within(links[path], OWN)}
+        return self._folder(outermost(tops), dict(sorted(inner.items())), settings)
 
     def _stand_in(self, root: str, row: ToolFolder, others: Collection[str]) -> Mount:
         """A read-only folder at the user's path. It holds the mounts that lie in it, and links into the lane's HOME."""
@@ -165,7 +176,7 @@ class DependencyMounts:
         return self._made[key]
 
 
-_OWN_PACKAGES = [
+_PACKAGES = [
     os.path.normpath(f"{row.usual}/{part}") for row in TOOL_FOLDERS if not row.only_if_there for part in row.packages
 ]
 _INSTALLS = list(dict.fromkeys(f"{row.usual}/{part}" for row in TOOL_FOLDERS for part in row.installs))
