@@ -59,6 +59,6 @@ def with_links(mounts: dict[str, Mount], links: dict[str, str], masks: Masks, im
     for folder in outermost(os.path.dirname(link) for link in links if link.count("/") > 1):
         points = outermost(target for target in result if within(target, folder))
         inner = {link[len(folder) + 1 :]: end for link, end in links.items() if within(link, folder)}
-        holes = {point[len(folder) + 1 :]: os.path.isdir(result[point].source) for point in points}
+        holes = {point[len(folder) + 1 :]: result[point].is_folder for point in points}
         result[folder] = Mount(masks.links(inner, holes), folder)
     return result | {link: Mount(end, link, Mode.LINK) for link, end in links.items() if link.count("/") == 1}
