@@ -11,6 +11,8 @@ from dataclasses import asdict
 from sandbox.cli import options
 from sandbox.errors import FAILED, SetupError
 from sandbox.lanes import backends
+from sandbox.lanes.backends.backend import DEFAULT_IMAGE
+from sandbox.lanes.backends.docker import client_of, describe_engine, find_socket
 from sandbox.lanes.backends.images import build
 from sandbox.policy import PolicySource
 from sandbox.text import visible
@@ -60,7 +62,7 @@ def configure_image(parser: ArgumentParser) -> None:
     text = "Add what the lanes need to a Debian-like base."
     command = commands.add_parser("build", help=text, description=text)
     command.add_argument("--base", metavar="IMAGE", help="the image to start from (default: debian:stable-slim)")
-    command.add_argument("-t", "--tag", default="sandbox-tools", help="the new image's name (default: %(default)s)")
+    command.add_argument("-t", "--tag", default=DEFAULT_IMAGE, help="the new image's name (default: %(default)s)")
     command.add_argument(
         "--package", action="extend", nargs="+", default=[], metavar="NAME", help="more Debian packages"
     )
@@ -71,8 +73,9 @@ def configure_image(parser: ArgumentParser) -> None:
 
 def _build_image(args: Namespace) -> int:
     packages = " ".join(args.package).replace(",", " ").split()
-    for line in build(args.tag, args.base, packages, os.environ, args.network, args.no_cache):
-        print(visible(line), file=sys.stderr, flush=True)
+    with client_of(describe_engine(find_socket()), "build the image") as client:
+        for line in build(client, args.tag, args.base, packages, os.environ, args.network, args.no_cache):
+            print(visible(line), file=sys.stderr, flush=True)
     print(f"Built {visible(args.tag)}. To use it, add this to your policy:\n\nimage: {json.dumps(args.tag)}\n")
     print("A service that already uses this name keeps the old image until `sandbox stop`.")
     return 0

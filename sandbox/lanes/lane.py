@@ -122,7 +122,7 @@ def open_lane(
         "spares": not plan.has_view,  # bash's start would touch the view
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,
-        **_guarded_paths(mounted),
+        **_guarded_paths(mounted, backend.on_this_kernel),
     }
     mounts = (*mounted.mounts, write_log.mount) if write_log else mounted.mounts
     connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
@@ -420,10 +420,10 @@ def _runner_modules() -> dict[str, tuple[bytes, bytes]]:
     return found
 
 
-def _guarded_paths(plan: Plan) -> dict[str, list[str]]:
-    """The mounts that lie in the host's own folders, where the host can take them off. A view's stay on."""
+def _guarded_paths(plan: Plan, local: bool) -> dict[str, list[str]]:
+    """The mounts that lie in the host's own folders, where the host can take them off. A local view's stay on."""
     shown = {mount.target: mount.mode for mount in plan.mounts if mount.source == mount.target}
-    if Mode.VIEW in shown.values():
+    if local and Mode.VIEW in shown.values():
         return {"hidden": [], "protected": []}
     writable = {path for path, mode in shown.items() if mode is Mode.WRITE}
     masks = (mount.target for mount in plan.mounts if mount.mode is Mode.READ and mount.source != mount.target)

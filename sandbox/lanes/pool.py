@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Protocol
@@ -27,8 +27,10 @@ from sandbox.lanes.lane import LiveLane, WriteLog, open_lane
 from sandbox.lanes.outdated_plans import newly_protected
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import CLOSED, Scratch
-from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Note, Process
+from sandbox.lanes.virtual_machine.share_cache import ShareCache, fallen_mount
+from sandbox.model import NO_ACCESS, Access, Finished, Job, Lane, Limits, Note, OnOutput, Process
 from sandbox.policy import Policy
+from sandbox.text import visible
 
 MAX_STARTS = 5
 """Tries to start a lane whose plan keeps changing meanwhile."""
@@ -92,6 +94,7 @@ class LanePool:
         self._warm: dict[Lane, LiveLane] = {}
         self._open: dict[LiveLane, _LaneUse] = {}
         self._threads: list[threading.Thread] = []
+        self._share = ShareCache()
         self._closed = False
 
     @property
@@ -102,6 +105,33 @@ class LanePool:
                 image, runtime = self.policy.image, self.policy.runtime
                 self._chosen = self._chosen or backends.choose(self._wanted, self.workspace, image, runtime)
         return self._chosen
+
+    def default_image(self) -> str | None:
+        """What lanes use if the policy names no image. Without a backend, the first lane says what is wrong."""
+        with suppress(SetupError):
+            return self.backend.default_image
+        return None
+
+    def prepare_image(self, on_output: OnOutput) -> None:
+        """Build the default image if lanes need it and the engine lacks it, and show that on a caller's stderr."""
+        if self.default_image():
+            self.backend.prepare(self.policy.image, lambda line: on_output("stderr", f"{line}\n"))
+
+    def note_changed(self, paths: Iterable[str] | None) -> None:
+        """Be told of files that have changed on the host, or with None that any may have. It waits for nothing."""
+        if self._chosen and not self._chosen.on_this_kernel:
+            self._share.note_changed(paths)
+
+    def catch_up_for_a_view(self) -> None:
+        """Call it before a view is used. A view keeps what it first sees, so the read lane looks in its place."""
+        if not self.backend.on_this_kernel:
+            if self._share.is_behind(self._mounts.plan(Lane.READ)):
+                lane = self._enter(Lane.READ, NO_ACCESS)
+                try:
+                    self._share.catch_up(lane)
+                finally:
+                    self._leave(lane)
+            self._share.wait_for_unknown_changes()
 
     def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
         """One call's use of the read or the write lane, as a context manager."""
@@ -152,7 +182,19 @@ class LanePool:
             self._found_mounts = self._find_mounts()
         return self._found_mounts
 
-    def _start(
+    def _start(self, plan: Plan, jobs: JobTable | None, private: bool, network: bool = False) -> LiveLane:
+        """In a virtual machine, a mount may be laid on a file that the host has just replaced, and so not hold."""
+        for _ in range(MAX_STARTS):
+            lane = self._start_once(plan, jobs, private, network)
+            with ExitStack() as on_failure:
+                on_failure.callback(lane.close)
+                if self.backend.on_this_kernel or not (fallen := fallen_mount(lane)):
+                    on_failure.pop_all()
+                    return lane
+                path = visible(fallen, one_line=True)
+        raise SetupError(f"The engine's virtual machine keeps no mount on {path}, so nothing ran.")
+
+    def _start_once(
         self, plan: Plan, jobs: JobTable | None, private: bool, network: bool = False, overlays: bool = True
     ) -> LiveLane:
         """An engine or a file system may refuse the overlays for caches, which a lane can do without."""
@@ -169,7 +211,7 @@ class LanePool:
                 record.end()
             if not (isinstance(error, SetupError) and caches.overlays):
                 raise
-        return self._start(plan, jobs, private, network, overlays=False)
+        return self._start_once(plan, jobs, private, network, overlays=False)
 
     def _enter(self, kind: Lane, access: Access) -> LiveLane:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
@@ -316,6 +358,8 @@ class Lease:
                     self._observing = observer, observer.__enter__()
                 self._lane = self._lanes._enter(self._kind, self._access)
                 self._using_tmp.enter_context(self._lanes._mounts.tmp.used_by(self._kind, self._access, self.names_tmp))
+            if not self._lanes.backend.on_this_kernel:
+                self._lanes._share.catch_up(self._lane)
             return self._lane
 
     def run(self, process: Process) -> Finished:

@@ -160,7 +160,11 @@ def _answer(exchange: int, fields: Fields, payload: bytes) -> bytes:
     try:
         from sandbox.runner.file_operations import OPERATIONS  # Most lanes need none, and start sooner without.
 
-        answer, data = OPERATIONS[fields["name"]](fields["fields"], payload)
+        operations = OPERATIONS
+        if fields["name"] not in operations:
+            from sandbox.runner.guest_operations import OPERATIONS as operations
+
+        answer, data = operations[fields["name"]](fields["fields"], payload)
         return protocol.encode(exchange, {"answer": answer}, data)
     except OSError as error:
         return protocol.encode(exchange, _describe(error))

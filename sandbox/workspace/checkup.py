@@ -68,7 +68,7 @@ def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
 def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
     with lanes.lease(Lane.READ) as lease:
         finished = lease.run(Process(_PROBE, lanes.workspace, 30))
-        enforcers = lease.lane.enforcers
+        enforcers, image = lease.lane.enforcers, lease.lane.plan.image
     said = finished.stdout.head.decode(errors="replace").split()
     if finished.exit_code != 0 or finished.stderr.size:
         cause = finished.stderr.head.decode(errors="replace").strip() or f"it ended by {finished.ending}"
@@ -76,7 +76,7 @@ def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
     elif broken := [_BROKEN[word] for word in said if word in _BROKEN]:
         yield BackendFinding("lanes", "broken", " ".join(broken))
     else:
-        root = f"the image {lanes.policy.image}" if lanes.policy.image else "the host's toolchain"
+        root = f"the image {image}" if image else "the host's toolchain"
         root += f", under {lanes.policy.runtime}" if lanes.policy.runtime else ""
         yield BackendFinding("lanes", "ok", f"Commands run on {root}, with no capabilities.")
     limits, advice = lanes.policy.limits, f" {lanes.backend.cgroup_advice}"

@@ -28,7 +28,8 @@ def check_name(name: str) -> None:
 def choose(name: str, workspace: str, image: str | None = None, runtime: str | None = None) -> Backend:
     """The named backend, or for `auto` the one that can do most. Raises `SetupError`, which says how to get one.
 
-    Being able to start the policy's lanes counts most, then previews, then limits that the kernel enforces.
+    Being able to start the policy's lanes counts most, then having the user's toolchain unless an image is named, then
+    previews, then limits that the kernel enforces.
     """
     if name != "auto":
         backend: Backend = import_module(f"{__name__}.{name}").find(workspace)
@@ -43,7 +44,8 @@ def choose(name: str, workspace: str, image: str | None = None, runtime: str | N
             continue
         if not found and candidate == NAMES[-1]:
             return backend  # There is nothing to compare it with, so a trial would only delay the first call.
-        found[backend] = backend.can_run(image, runtime), backend.why_no_view() is None, backend.has_cgroups
+        has_tools, has_view = bool(image) or not backend.default_image, backend.why_no_view() is None
+        found[backend] = backend.can_run(image, runtime), has_tools, has_view, backend.has_cgroups
         if all(found[backend]):
             break
     if not found:

@@ -1,17 +1,34 @@
 """What a backend is: a way to turn a mount plan and limits into a byte stream to the runner."""
 
+import os
 import socket
+import stat
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import Limits
 
 HOSTNAME = "sandbox"
+LABEL = "agent-tool-sandbox"
+"""Marks all that we make in an engine."""
 PYTHON_ARGUMENTS = ("-I", "-S", "-X", "utf8", "-c", "import sys,marshal;exec(marshal.load(sys.stdin.buffer))")
 """What a backend gives the lane's Python, which then reads the runner's code from its stdin."""
 OVERLAYS = (Mode.VIEW, Mode.CACHE)
 USER_MARKS, TRUSTED_MARKS = "user.overlay.", "trusted.overlay."
+DEFAULT_IMAGE = "sandbox-tools"
+GUEST_LAYERS = "/sandbox/layers"
+
+
+def guest_layer(number: int, top: str = GUEST_LAYERS) -> str:
+    """In a virtual machine, the folder with the `upper` and `work` of a plan's view mount, as the lane can read it."""
+    return f"{top}/{number}"
+
+
+def is_deletion(status: os.stat_result) -> bool:
+    """Whether an entry of an upper layer marks a deletion: as the kernel does, or as a copy from a guest does."""
+    return status.st_mode == stat.S_IFIFO or (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0)
 
 
 class Connection(ABC):
@@ -47,7 +64,9 @@ class Backend(ABC):
     name: str
     version: str
     on_this_kernel = True
-    """False where lanes run in a virtual machine."""
+    """False where lanes run in a virtual machine. A view's layers are then at `guest_layer`, and not on the host."""
+    default_image: str | None = None
+    """What lanes use if the policy names no image, where they cannot have the host's toolchain."""
     view_marks = USER_MARKS
     """The prefix of the extended attributes with which a view marks its upper folder."""
     cgroup_advice: str
@@ -65,6 +84,9 @@ class Backend(ABC):
     @abstractmethod
     def why_no_view(self) -> str | None:
         """Why this backend cannot make a copy-on-write view, if it cannot."""
+
+    def prepare(self, image: str | None, show: Callable[[str], object]) -> None:  # noqa: B027
+        """Do whatever is slow and comes before the first lane with the policy's image. `show` gets the progress."""
 
     @abstractmethod
     def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:

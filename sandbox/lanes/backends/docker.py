@@ -6,7 +6,7 @@ without the SDK: judging a call needs that much, and so does falling back to ano
 The engine relays a container's stdin and stdout through two more processes, which slows every call and halves the speed
 of large output. So the runner is offered a Unix socket that leads straight to the host, in a folder that only its own
 lane has. It connects before it runs anything, and the socket's name is then removed, so no command ever finds it. A
-runner that cannot connect, as in a virtual machine, keeps to the relay.
+runner that cannot connect keeps to the relay, and so does one in a virtual machine.
 """
 
 from __future__ import annotations
@@ -22,23 +22,29 @@ import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import SetupError
 from sandbox.fs import linux, nofollow
 from sandbox.lanes.backends.backend import (
+    DEFAULT_IMAGE,
+    GUEST_LAYERS,
     HOSTNAME,
+    LABEL,
     OVERLAYS,
     PYTHON_ARGUMENTS,
     TRUSTED_MARKS,
     USER_MARKS,
     Backend,
     Connection,
+    guest_layer,
 )
+from sandbox.lanes.backends.images import build_if_missing
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Limits
 from sandbox.text import visible
@@ -47,7 +53,7 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 
-LABEL, OWNER_LABEL = "agent-tool-sandbox", "agent-tool-sandbox.owner"
+OWNER_LABEL = f"{LABEL}.owner"
 
 _HOST_IMAGE = "agent-tool-sandbox-host"
 _READ_ONLY = ("/dev", "/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger")
@@ -83,7 +89,8 @@ class DockerEngine:
 
 def find(workspace: str) -> Docker:
     engine = describe_engine(find_socket())
-    return Docker(engine, TRUSTED_MARKS if not engine.rootless and linux.can_mark(TRUSTED_MARKS) else USER_MARKS)
+    trusted = engine.on_this_kernel and not engine.rootless and linux.can_mark(TRUSTED_MARKS)
+    return Docker(engine, TRUSTED_MARKS if trusted else USER_MARKS)
 
 
 def remove_leftovers(scratch: Path) -> None:
@@ -186,7 +193,10 @@ class Docker(Backend):
     def __init__(self, engine: DockerEngine, view_marks: str = USER_MARKS) -> None:
         self._engine, self.view_marks = engine, view_marks
         self.on_this_kernel = engine.on_this_kernel
-        traits = [name for name, given in (("Podman", engine.podman), ("rootless", engine.rootless)) if given]
+        self.default_image = None if engine.on_this_kernel else DEFAULT_IMAGE
+        self._has_default_image = False
+        known = {"Podman": engine.podman, "rootless": engine.rootless, "in a virtual machine": not self.on_this_kernel}
+        traits = [name for name, given in known.items() if given]
         self.version = engine.version + (f" ({', '.join(traits)})" if traits else "")
 
     @property
@@ -194,18 +204,22 @@ class Docker(Backend):
         return self._engine.has_cgroups
 
     def can_run(self, image: str | None, runtime: str | None) -> bool:
-        return bool(image or self._engine.on_this_kernel) and runtime in (None, *self._engine.runtimes)
+        return runtime in (None, *self._engine.runtimes)
 
     def why_no_view(self) -> str | None:
-        if not self._engine.on_this_kernel:
-            return "the Docker engine runs in a virtual machine, which cannot lay one over this machine's files."
         return None
+
+    def prepare(self, image: str | None, show: Callable[[str], object]) -> None:
+        if self.default_image and image in (None, self.default_image) and not self._has_default_image:
+            with client_of(self._engine, "build the default image") as client:
+                build_if_missing(client, self.default_image, show)
+            self._has_default_image = True
 
     def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
         if not plan.image and not self._engine.on_this_kernel:
             raise SetupError(
                 "This Docker engine runs in a virtual machine, which cannot use the host's toolchain. "
-                "Run `sandbox image build`, and name the image under `image:` in the policy."
+                "It was started after this sandbox, so run `sandbox stop`, or make a new sandbox."
             )
         if plan.runtime not in (None, *self._engine.runtimes):
             has = f"It has {', '.join(self._engine.runtimes)}" if self._engine.runtimes else "Use Docker's own engine"
@@ -213,18 +227,23 @@ class Docker(Backend):
                 f"The policy names the runtime {plan.runtime}, which this engine does not offer, so nothing runs. "
                 f"{has}. docs/installing.md#gvisor says how to add gVisor."
             )
+        self.prepare(plan.image, lambda line: print(line, file=sys.stderr))
         with suppress(FileExistsError):
             os.symlink(self._engine.path, scratch / _ENGINE_LINK)
         with client_of(self._engine, "start a container") as client, ExitStack() as on_failure:
             offer = None
-            if plan.runtime or not plan.has_view:  # A view serves one call, which would not repay it.
+            if plan.runtime or (self.on_this_kernel and not plan.has_view):  # A view's one call would not repay it.
                 offer = _SocketOffer.open(scratch)
                 offer.required = bool(plan.runtime)
                 on_failure.callback(offer.close)
                 plan = offer.added_to(plan)
-            config = self.configure(plan, limits, scratch.name)
             volumes: list[str] = []
             on_failure.callback(_remove_volumes, client, volumes)
+            config = self.configure(plan, limits, scratch.name)
+            if plan.has_view and not self.on_this_kernel:
+                config = self.configure(_with_guest_layers(client, config, plan, volumes), limits, scratch.name)
+                layers = {"Type": "volume", "Source": volumes[0], "Target": GUEST_LAYERS, "ReadOnly": True}
+                config["HostConfig"]["Mounts"].append(layers)
             if self._engine.podman:
                 _adapt_to_podman(client, config["HostConfig"], volumes)
             container = _create(client, config, plan)
@@ -424,6 +443,36 @@ def _create(client: Any, config: dict[str, Any], plan: Plan) -> str:
             # Podman 4 drops a tag that is given apart from the name.
             client.import_image_from_data(_archive(_links(plan)), config["Image"], changes=[f"LABEL {LABEL}=host"])
     return str(client.create_container_from_config(config, name)["Id"])
+
+
+def _with_guest_layers(client: Any, config: dict[str, Any], plan: Plan, made: list[str]) -> Plan:
+    """The plan, with the upper and work folders of its views in a new volume, whose name goes to `made`.
+
+    A share cannot hold them. They must belong to the lane's user before it starts, and an engine writes in a volume
+    only through a container, so one is made for that and never started.
+    """
+    volume = client.create_volume(labels=config["Labels"])
+    made.append(volume["Name"])
+    mounts, data, numbers = [], io.BytesIO(), count()
+    with tarfile.open(fileobj=data, mode="w") as archive:
+        for mount in plan.mounts:
+            if mount.mode is Mode.VIEW:
+                number = next(numbers)
+                for name, mode in (("", 0o755), ("upper", os.stat(mount.upper).st_mode), ("work", 0o700)):
+                    entry = tarfile.TarInfo(f"{guest_layer(number, '.')}/{name}")
+                    entry.type, entry.mode, entry.mtime = tarfile.DIRTYPE, mode & 0o7777, int(time.time())
+                    entry.uid, entry.gid = map(int, config["User"].split(":"))
+                    archive.addfile(entry)
+                folder = guest_layer(number, volume["Mountpoint"])
+                mount = replace(mount, upper=f"{folder}/upper", work=f"{folder}/work")
+            mounts.append(mount)
+    host = {"NetworkMode": "none", "Mounts": [{"Type": "volume", "Source": volume["Name"], "Target": GUEST_LAYERS}]}
+    writer = _create(client, {**config, "HostConfig": host}, plan)
+    try:
+        client.put_archive(writer, GUEST_LAYERS, data.getvalue())
+    finally:
+        _remove(client, writer)
+    return replace(plan, mounts=tuple(mounts))
 
 
 def _with_room_for_a_kernel(limits: Limits) -> Limits:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from io import BytesIO
-from typing import Any
+from itertools import chain
+from threading import Lock
+from typing import TYPE_CHECKING, Any
 
 from sandbox import places
 from sandbox.errors import SetupError
-from sandbox.lanes.backends.docker import LABEL, client_of, describe_engine, find_socket
+from sandbox.lanes.backends.backend import LABEL
+from sandbox.text import visible
+
+if TYPE_CHECKING:
+    from docker import APIClient
 
 _PACKAGE = re.compile(r"[a-z0-9][\w.+:=~/-]*", re.ASCII)
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -17,9 +24,35 @@ _PROXIES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY"
 _COLOUR = re.compile(r"\x1b\[\d+m")
 _NO_NETWORK = re.compile(r"Temporary failure resolving|Could not (resolve|connect)|Failed to fetch")
 
+_building = Lock()
+_onlookers: list[Callable[[str], object]] = []
+"""Whoever waits for the default image sees its progress, whichever thread builds it."""
+
+
+def build_if_missing(client: APIClient, tag: str, show: Callable[[str], object]) -> None:
+    _onlookers.append(show)
+    try:
+        with _building:
+            if client.images(f"{tag}:latest", quiet=True):
+                return
+            first = f"Building the image {tag}, once: an engine in a virtual machine cannot use this machine's tools."
+            for line in chain([first], build(client, tag, None, (), os.environ, None, fresh=False)):
+                for onlooker in list(_onlookers):
+                    onlooker(visible(line))
+    except SetupError as error:
+        raise SetupError(f"{error} Run `sandbox image build`, or name an image under `image:` in the policy.") from None
+    finally:
+        _onlookers.remove(show)
+
 
 def build(
-    tag: str, base: str | None, packages: Sequence[str], environ: Mapping[str, str], network: str | None, fresh: bool
+    client: APIClient,
+    tag: str,
+    base: str | None,
+    packages: Sequence[str],
+    environ: Mapping[str, str],
+    network: str | None,
+    fresh: bool,
 ) -> Iterator[str]:
     """Gives lines of progress as they come, and raises `SetupError` if the build fails."""
     if odd := [package for package in packages if not _PACKAGE.fullmatch(package)]:
@@ -27,11 +60,10 @@ def build(
     arguments = {name: environ[name] for name in _PROXIES if name in environ}
     arguments |= {"PACKAGES": " ".join(packages)} | ({"BASE": base} if base else {})
     dockerfile = BytesIO((places.shipped_dir("images") / "Dockerfile").read_bytes())
-    with client_of(describe_engine(find_socket()), "build the image") as client:
-        options: dict[str, Any] = {"buildargs": arguments, "network_mode": network, "labels": {LABEL: "image"}}
-        yield from progress(
-            client.build(fileobj=dockerfile, tag=tag, nocache=fresh, rm=True, forcerm=True, decode=True, **options)
-        )
+    options: dict[str, Any] = {"buildargs": arguments, "network_mode": network, "labels": {LABEL: "image"}}
+    yield from progress(
+        client.build(fileobj=dockerfile, tag=tag, nocache=fresh, rm=True, forcerm=True, decode=True, **options)
+    )
 
 
 def progress(events: Iterator[dict[str, Any]]) -> Iterator[str]:
