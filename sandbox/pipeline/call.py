@@ -195,6 +195,8 @@ class CallExecution:
         services.audit.begin(self.call, decision.verdict if decision else None, policy)
         self._record_open = True
         if decision:
+            if self._caller.on_output and decision.verdict.action is not Action.DENY:
+                services.workspace.lanes.prepare_image(self._caller.on_output)
             self._find_step(decision)
 
     def _find_step(self, decision: Decision) -> None:
