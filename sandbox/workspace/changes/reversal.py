@@ -356,7 +356,9 @@ def describe_lasting(
     else:
         nodes = ((path, after or before) for path, before, after in lasting if path)
         protected = {path for path, node in nodes if rules.policy.protected(rules.absolute(path), is_folder(node))}
-    return describe_changes(lasting, versions, rules, excerpt, protected)
+    changes = describe_changes(lasting, versions, rules, excerpt, protected)
+    # They are stored, and a command may have written a secret that it was given.
+    return tuple(replace(change, diff=_masked(change.diff, excerpt)) if change.diff else change for change in changes)
 
 
 def is_secret(rules: ChangeRules, path: str) -> bool:
@@ -376,6 +378,11 @@ def stages_the_same(host: NoFollowDir, path: str, one: str, other: str | None) -
         return read
 
     return git.is_index(path) and git.staged_difference(reader(one), reader(other)) == set()
+
+
+def _masked(text: str, excerpt: Excerpt) -> str:
+    data = os.fsencode(text)
+    return os.fsdecode(excerpt(data, 0, len(data)))
 
 
 def _is_cache(rules: ChangeRules, entry: PathChange) -> bool:
