@@ -23,7 +23,7 @@ from sandbox.errors import ChangeError
 from sandbox.fs import linux, open_files
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
-from sandbox.lanes.backends.backend import TRUSTED_MARKS, USER_MARKS
+from sandbox.lanes.backends.backend import TRUSTED_MARKS, USER_MARKS, is_deletion
 from sandbox.model import Note, Remedy
 from sandbox.text import size
 from sandbox.workspace import git
@@ -308,7 +308,7 @@ class OverlayScan:
 
     def _node_in_upper(self, path: str) -> Node | None:
         status = self._upper.stat(path)
-        if status is None or (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0):
+        if status is None or is_deletion(status):
             return None
         return Node.of(self._upper, path, status)
 
