@@ -20,7 +20,8 @@ on_each_backend = pytest.mark.parametrize("backend", backends.NAMES)
 
 PLATFORM = os.environ.get("PLATFORM", "")
 """Set by `scripts/platform`."""
-OWN_KERNEL = PLATFORM == "gvisor"
+GVISOR = PLATFORM == "gvisor"
+OWN_KERNEL = GVISOR or PLATFORM == "vm"
 """Whether lanes run on another kernel than the tests, which then cannot see their processes."""
 on_this_kernel = pytest.mark.skipif(OWN_KERNEL, reason="it reaches into a process of the lane from outside")
 

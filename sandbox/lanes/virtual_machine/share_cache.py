@@ -46,9 +46,11 @@ class ShareCache:
     def note_changed(self, paths: Iterable[str] | None) -> None:
         """None stands for paths that are not known. It never waits for a lane."""
         now = time.monotonic()
+        named = dict.fromkeys(paths or (), now)
+        by_git = any("/.git/" in path for path in named)  # Nothing watches the refs that it may have moved too.
         with self._lock:
-            self._changed |= dict.fromkeys(paths or (), now)
-            if paths is None or len(self._changed) > MAX_PATHS:
+            self._changed |= named
+            if paths is None or by_git or len(self._changed) > MAX_PATHS:
                 self._fresh_at = now + CACHE_SECONDS
             if len(self._changed) > MAX_PATHS:  # The latest are still checked, in case this share is slower.
                 self._changed = dict(list(self._changed.items())[-MAX_PATHS // 2 :])

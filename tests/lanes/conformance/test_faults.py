@@ -17,7 +17,7 @@ from sandbox.lanes import lane as live
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
-from tests.support import OWN_KERNEL, on_this_kernel, sleep_marker, sleepers, until
+from tests.support import GVISOR, on_this_kernel, sleep_marker, sleepers, until
 
 HOST = """
 import sys
@@ -187,7 +187,7 @@ def test_a_command_finds_no_trace_of_the_runners_socket(driver):
 @pytest.mark.parametrize("backend", ["docker"])
 def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine_where_that_is_safe(new_driver, monkeypatch):
     monkeypatch.setattr(docker._SocketOffer, "added_to", lambda _, plan: plan)
-    if OWN_KERNEL:
+    if GVISOR:
         with pytest.raises(SetupError, match="--host-uds=open"):
             new_driver().say("true")
     else:

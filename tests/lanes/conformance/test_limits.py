@@ -6,7 +6,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import nofollow
 from sandbox.lanes.scratch import Quota
 from sandbox.model import Lane
-from tests.support import OWN_KERNEL, sleep_marker, sleepers, until
+from tests.support import GVISOR, sleep_marker, sleepers, until
 
 HOG = "head -c 1000000000 /dev/zero | tail"
 SWARM = "for n in {1..200}; do sleep 600 & done; wait"
@@ -29,7 +29,7 @@ def python(driver, code):
 def test_an_engine_really_applies_the_limits_and_elsewhere_the_runner_watches(small):
     with small.lanes.lease(Lane.READ) as lease:
         enforcers = lease.lane.enforcers
-    by_engine = small.backend == "docker" and small.lanes.backend.has_cgroups and not OWN_KERNEL
+    by_engine = small.backend == "docker" and small.lanes.backend.has_cgroups and not GVISOR
     allowed = {"cgroup"} if by_engine else {"cgroup", "runner"}
     assert {enforcers["memory"], enforcers["processes"]} <= allowed
 
@@ -86,7 +86,7 @@ def test_a_command_is_not_blamed_for_what_filled_the_scratch_space_before_it_beg
     assert small.say("sleep 0.3; echo slow") == "slow"
 
 
-@pytest.mark.xfail(OWN_KERNEL, reason="gVisor does not count what is written to storage apart from all else")
+@pytest.mark.xfail(GVISOR, reason="gVisor does not count what is written to storage apart from all else")
 @pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 @pytest.mark.parametrize("command", ["fallocate -l 32M /tmp/flood", FLOOD.format("/tmp")])
 def test_a_job_is_not_ended_for_the_scratch_space_that_a_command_beside_it_filled(small, command, lane):

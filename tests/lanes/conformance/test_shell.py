@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from sandbox.errors import ToolError
-from tests.support import OWN_KERNEL
+from tests.support import GVISOR
 
 SAME_AS_BASH = [
     "echo hi",
@@ -58,7 +58,7 @@ SAME_AS_BASH = [
 
 @pytest.mark.parametrize("command", SAME_AS_BASH)
 def test_a_command_behaves_as_under_bash_c(driver, command):
-    if OWN_KERNEL and "SigBlk" in command.replace("(", ""):
+    if GVISOR and "SigBlk" in command.replace("(", ""):
         pytest.skip("gVisor's /proc does not list signals")
     bare = subprocess.run(
         ["bash", "-c", command],

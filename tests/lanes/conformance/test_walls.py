@@ -12,7 +12,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import linux
 from sandbox.lanes.plan import Mode
 from sandbox.model import Lane
-from tests.support import OWN_KERNEL, on_this_kernel, sleep_marker, sleepers, until
+from tests.support import GVISOR, OWN_KERNEL, on_this_kernel, sleep_marker, sleepers, until
 
 both_lanes = pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 
@@ -27,7 +27,7 @@ def test_a_command_has_no_capabilities_and_can_gain_none(driver, lane):
 
 @both_lanes
 def test_the_root_file_system_is_read_only(driver, lane):
-    places = "/ /usr /etc" + ("" if OWN_KERNEL else " /dev /proc/sys/kernel/core_pattern /proc/sysrq-trigger")
+    places = "/ /usr /etc" + ("" if GVISOR else " /dev /proc/sys/kernel/core_pattern /proc/sysrq-trigger")
     command = f"for place in {places}; do [ -w $place ] && echo $place; done; true"
     assert driver.say(command, lane) == ""
 
@@ -64,14 +64,14 @@ def test_the_hosts_variables_stay_outside(new_driver, monkeypatch):
     assert "MARKER_OF_THE_HOST" not in new_driver().say("env; cat /proc/[0-9]*/environ; true")
 
 
-@pytest.mark.xfail(OWN_KERNEL, reason="gVisor lets any process kill the first", strict=True)
+@pytest.mark.xfail(GVISOR, reason="gVisor lets any process kill the first", strict=True)
 def test_no_signal_disturbs_the_runner(driver):
     before = driver.runner_pid()
     assert driver.say("for n in {1..64}; do kill -$n 1; done 2>/dev/null; kill -KILL -1; echo sent") == "sent"
     assert driver.runner_pid() == before
 
 
-@pytest.mark.xfail(OWN_KERNEL, reason="gVisor shows its descriptors and environment", strict=True)
+@pytest.mark.xfail(GVISOR, reason="gVisor shows its descriptors and environment", strict=True)
 def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
     tries = [
         "echo garbage > /proc/1/fd/1",
