@@ -132,17 +132,18 @@ def test_the_diff_is_net_and_a_rewind_crosses_undos_and_rewinds(open_box, worksp
 
 
 def test_a_rewind_keeps_what_the_user_changed_and_both_versions_of_a_shared_file(open_box, workspace):
-    on_host(workspace, "echo old | tee ours theirs_last ours_last mine")
+    on_host(workspace, "echo old | tee ours theirs_last ours_last mine theirs_first")
     box = open_box(Person(True))
     mark = box.checkpoint()
     direct(box, "echo agent | tee ours theirs_last ours_last; mkdir new; touch new/ours")
-    on_host(workspace, "echo user | tee -a theirs_last ours_last mine new/mine")
-    direct(box, "echo again > ours_last")
+    on_host(workspace, "echo user | tee -a theirs_last ours_last mine new/mine theirs_first")
+    direct(box, "echo again | tee ours_last theirs_first")
     shared = {change.path for change in box.diff(since=mark.id) if "outside the sandbox" in change.detail}
     rewound = box.rewind(mark.id)
     assert {path: facts[2] for path, facts in snapshot(workspace).items() if facts[0] == "file"} == {
         "ours": b"old\n",
         "mine": b"old\nuser\n",
+        "theirs_first": b"old\nuser\n",
         "new/mine": b"user\n",
         "theirs_last": b"agent\nuser\n",
         f"theirs_last.{mark.id}.kept": b"old\n",
@@ -150,7 +151,7 @@ def test_a_rewind_keeps_what_the_user_changed_and_both_versions_of_a_shared_file
         f"ours_last.{mark.id}.kept": b"old\n",
     }
     assert shared == {"theirs_last", "ours_last"}
-    assert rewound.notes[0].endswith(": theirs_last.") and rewound.notes[1].endswith(": ours_last.")
+    assert rewound.notes[0].endswith(": theirs_last.") and rewound.notes[1].endswith(": ours_last, theirs_first.")
 
 
 def test_the_users_commit_stays_and_their_git_status_is_no_obstacle(open_box, workspace):

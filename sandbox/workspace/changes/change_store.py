@@ -360,7 +360,7 @@ class ChangeStore:
             target, moment = self.history.moment(point)
             with self._reversal(self._since(moment, calls), notes) as reversal:
                 reversal.plan(whole=False)
-                reversal.keep_both_versions(target)
+                reversal.keep_both_versions(target, moment)
                 if unseen := [past.id for past in self.history.ran_directly() if past.changed and past.time > moment]:
                     reversal.notes.append(Note(f"No copies were kept for call {named(unseen)}, whose changes stay."))
                 return self._hold_reversal(own_id, reversal, REWIND, target)

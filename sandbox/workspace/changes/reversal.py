@@ -48,6 +48,7 @@ from sandbox.workspace.changes.entries import (
 from sandbox.workspace.changes.history import BEFORE, INDEXES, ChangeRecord
 from sandbox.workspace.changes.transaction import ConflictChecker
 from sandbox.workspace.changes.versions import Versions
+from sandbox.workspace.changes.workspace_tree import is_outside
 
 _BUILT_BY_TIME = ("Cargo.toml", "Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build", "build.ninja")
 _GIT_OBJECTS = re.compile(
@@ -147,23 +148,29 @@ class Reversal:
             self._refuse_part([path for path in uncopied if not self._rules.hidden(path)])
         self._explain(uncopied, special)
 
-    def keep_both_versions(self, label: str) -> None:
-        """Beside each of the user's files that stays, plan a copy of what it was before the records, and say so."""
+    def keep_both_versions(self, label: str, since: int) -> None:
+        """Beside each of the user's files that stays, plan a copy of what it was before the records, and say so.
+
+        A file that others changed after `since`, but before any record did, is only named: no earlier copy exists.
+        """
         kept = {}
         for path in in_walk_order(self._left | self._shared):
             first, beside = self._chains[path][0], f"{path}.{label}.kept"
-            unwanted = git.in_git_folder(path) or self._rules.is_cache(path, False) or self._rules.in_dependency(path)
+            unwanted = _git_folder(path) or self._rules.is_cache(path, False) or self._rules.in_dependency(path)
             guarded = self._rules.hidden(path) or self._rules.hidden(beside) or self._rules.protected(beside)
             if is_file(first.before) and os.path.lexists(first.copy(path)) and not (unwanted or guarded):
                 with suppress(OSError):  # The name may be too long.
                     if self._has_folder(beside) and not self._host.stat(beside):
                         self._plan_path(path, None, first, beside)
                         kept[path] = beside
-        if left := [path for path in self._left if not git.in_git_folder(path)]:
+        if left := [path for path in self._left if not _git_folder(path)]:
             self.notes.append(
                 Note(f"Left as they are, since they were also changed or opened elsewhere: {named(left)}.")
             )
-        if shared := [path for path in self._shared - self._left if not git.in_git_folder(path)]:
+        firsts = ((path, self._chains[path][0]) for path in self._planned if path in self._chains)
+        earlier = {p for p, (at, old, *_) in firsts if old and is_file(old) and 0 < since < old.mtime < at}
+        shared = [p for p in (self._shared | earlier) - self._left if not self._rules.is_cache(p, False)]
+        if shared := [path for path in shared if not _git_folder(path)]:
             self.notes.append(Note(f"Put back only as far as the last change made elsewhere: {named(shared)}."))
         if kept:
             self.notes.append(Note(f"The earlier version of each is beside it: {named(kept.values())}."))
@@ -298,7 +305,7 @@ class Reversal:
                     p for p in inside if p not in self._planned and not self._rules.disposable(self._host, p)
                 ]:
                     del self._planned[path]
-                    if wanted or (git.in_git_folder(path) and any(p not in self._chains for p in staying)):
+                    if wanted or (_git_folder(path) and any(p not in self._chains for p in staying)):
                         self._left.add(path)
         for path, _, wanted in self.entries:
             if wanted and path and not self._has_folder(path):
@@ -338,7 +345,7 @@ class Reversal:
         # Such a build rereads only what is newer than its output.
         if any(self._host.stat(name) for name in _BUILT_BY_TIME):
             rewritten = (path for path, found, old in self._planned.values() if is_file(found) and is_file(old))
-            if stale := [path for path in rewritten if not git.in_git_folder(path)]:
+            if stale := [path for path in rewritten if not _git_folder(path)]:
                 risk = f"The old times are back too, so a build may take {named(stale)} for unchanged."
                 self.notes.append(Note(f"{risk} If you have built since, touch them. To do so,", Remedy.DIRECT))
 
@@ -406,8 +413,10 @@ def _digest_of(copy: str) -> str:
 
 
 def _git_folder(path: str) -> str | None:
+    if is_outside(path):  # Only the repository is reached there, whatever its folder is called.
+        return ".."
     return match[0] if (match := _GIT_FOLDER.match(path)) else None
 
 
 def _is_git_state(path: str) -> bool:
-    return git.in_git_folder(path) and not path.endswith(_GIT_REMARKS)
+    return _git_folder(path) is not None and not path.endswith(_GIT_REMARKS)
