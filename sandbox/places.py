@@ -1,43 +1,60 @@
 """Where our state and settings live, which no lane may see, and facts about the user who runs the sandbox."""
 
+import fcntl
 import hashlib
 import os
 import pwd
+import sys
+from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
+from platformdirs.unix import Unix
 
 from sandbox.errors import SetupError
 
 _APP = "sandbox"
+_FOLDERS = Unix(_APP, multipath=True)
+"""On macOS too, whose own layout has one folder for state and settings, with a long path for a socket."""
 SYSTEM_CONFIG_DIR = Path("/etc/xdg", _APP)
 MANAGED_POLICY = Path("/etc", _APP, "managed.yaml")
 """No variable moves it, and no option leaves it out."""
 
 
 def state_dir() -> Path:
-    return _private(platformdirs.user_state_path(_APP))
+    return _private(_FOLDERS.user_state_path)
 
 
 def config_dir() -> Path:
     """The user's settings. The folder may not exist yet."""
-    return platformdirs.user_config_path(_APP)
+    return _FOLDERS.user_config_path
 
 
 def system_config_dirs() -> list[Path]:
     """The administrator's settings, most important first. XDG_CONFIG_DIRS can add folders, and never removes one."""
-    named = map(Path, platformdirs.site_config_dir(_APP, multipath=True).split(os.pathsep))
+    named = map(Path, _FOLDERS.site_config_dir.split(os.pathsep))
     return [folder for folder in dict.fromkeys([*named, SYSTEM_CONFIG_DIR]) if folder.is_absolute()]
 
 
 def find_workspace(path: str | os.PathLike[str]) -> str:
-    workspace = os.path.realpath(os.path.expanduser(path))
+    workspace = _as_stored(os.path.expanduser(path))
     if not os.path.isdir(workspace):
         what = "is not a folder" if os.path.exists(workspace) else "does not exist"
         raise SetupError(f"The workspace {workspace} {what}. Name the folder that the agent should work in.")
     if workspace == "/":
         raise SetupError("The workspace cannot be /. Name the folder that the agent should work in.")
     return workspace
+
+
+def _as_stored(folder: str) -> str:
+    """`realpath`, and on macOS in the disk's own spelling, as `system.real_path` gives the paths inside it."""
+    if sys.platform == "darwin":
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+            finally:
+                os.close(descriptor)
+    return os.path.realpath(folder)
 
 
 def workspace_key(workspace: str) -> str:
@@ -70,7 +87,7 @@ def user_name(unlisted: str = "") -> str:
 
 
 def host_home() -> str:
-    return os.path.realpath(os.path.expanduser("~"))
+    return _as_stored(os.path.expanduser("~"))
 
 
 def wants_colour() -> bool:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.service import ipc
 
 SANDBOX = str(Path(sys.executable).with_name("sandbox"))
@@ -53,7 +53,7 @@ class InstalledCommand:
         found = []
         for path in self.sockets():
             if connection := ipc.connect(str(path)):
-                found.append(linux.peer_credentials(connection)[0])
+                found.append(system.peer_credentials(connection)[0])
                 connection.close()
         return found
 

@@ -20,6 +20,7 @@ from sandbox.audit import database, push
 from sandbox.audit.database import Record
 from sandbox.audit.redact import Redactor, fingerprint
 from sandbox.errors import AuditError, descriptor_shortage
+from sandbox.fs.system import sync_file
 from sandbox.model import NO_ACCESS, STRICTNESS, Call, Change, Origin, Result, Status, Verdict
 from sandbox.places import user_name
 
@@ -145,7 +146,7 @@ class AuditLog:
                 return
             written, journal = self._written, self._journal
         try:
-            os.fsync(journal)  # outside the lock, so that read-only calls do not wait for the disk
+            sync_file(journal)  # outside the lock, so that read-only calls do not wait for the disk
         except (OSError, ValueError) as error:
             raise self._failure(error) from error
         self._synced = written

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from sandbox.fs.system import sync_file
+
 StrPath = str | os.PathLike[str]
 
 _LOCK_POLL = 0.005
@@ -67,7 +69,7 @@ def sync(path: StrPath) -> None:
     """Put a file's content, or a folder's names, on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 

@@ -1,8 +1,7 @@
-"""Every call on the host that only Linux has, so that a port or an audit has one file to read.
+"""The Linux side of `fs/system.py`: every call on the host that only Linux has.
 
 In order: inotify, Landlock, birth times, mounts, the clock for file times, descriptors as paths, extended
 attributes, renames that never overwrite, flushing, who is writing to a file, and processes.
-Names that other systems lack are looked up when a function is called, so importing this module works anywhere.
 """
 
 import _socket
@@ -12,6 +11,7 @@ import fcntl
 import os
 import re
 import select
+import selectors
 import signal
 import stat
 import struct
@@ -20,26 +20,33 @@ import termios
 import time
 import weakref
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, TYPE_CHECKING
 
 from sandbox import places
-from sandbox.fs.paths import status
+from sandbox.fs.paths import FileId, status
+from sandbox.fs.paths import Identity as Identity
 
-MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
-UNMOUNT, OVERFLOW, IS_FOLDER = 0x2000, 0x4000, 0x4000_0000
-STRUCTURE = MOVED_FROM | MOVED_TO | CREATE | DELETE
+assert sys.platform == "linux" or not TYPE_CHECKING
 
-MAX_INOTIFY_SHARE = 0.5
-"""How much of the user's inotify watches, and of their instances, all their sandboxes together may take."""
+IGNORES_CASE = False
+MAX_FOLDER_PATH = 3500
+"""The longest path of a folder that is scanned. The rest of the kernel's 4,096 is for a name and a backend's root."""
 
+DeviceSelector = selectors.PollSelector
+"""It can wait for a terminal, /dev/null or a regular file, which the default selector cannot."""
+real_path = os.path.realpath
+
+_MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
+_UNMOUNT, _OVERFLOW, _IS_FOLDER = 0x2000, 0x4000, 0x4000_0000
+_STRUCTURE = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 _WATCHES_PER_SLOT = 64
 _LANDLOCK_CREATE_RULESET, _LANDLOCK_WITH_SOCKETS = 444, 9
 _ONLY_FOLDER, _NO_FOLLOW, _NOT_ONCE_UNLINKED = 0x100_0000, 0x200_0000, 0x400_0000
-_WATCHED = STRUCTURE | MODIFY | ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_UNLINKED
+_WATCHED = _STRUCTURE | _MODIFY | _ATTRIB | _ONLY_FOLDER | _NO_FOLLOW | _NOT_ONCE_UNLINKED
 _EVENT = struct.Struct("iIII")
 _FLOCK = struct.Struct("hhqqi4x")
 _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
@@ -86,11 +93,16 @@ class _Slots:
 
 
 def _our_share(limit: str) -> int:
-    return int(int(Path("/proc/sys/fs/inotify", limit).read_text()) * MAX_INOTIFY_SHARE)
+    return int(int(Path("/proc/sys/fs/inotify", limit).read_text()) * Inotify.MAX_SHARE)
 
 
 class Inotify:
     """An inotify instance that takes its watches from the share which all of a user's sandboxes have together."""
+
+    MAX_SHARE = 0.5
+    """How much of the user's inotify watches, and of their instances, all their sandboxes together may take."""
+    STRUCTURE, CREATE, IS_FOLDER, LOST = _STRUCTURE, _CREATE, _IS_FOLDER, _OVERFLOW | _UNMOUNT
+    """Bits of an event's mask."""
 
     def __init__(self, descriptor: int, slots: _Slots, opened: ExitStack) -> None:
         self.descriptor = descriptor
@@ -144,21 +156,14 @@ class Inotify:
             yield watch, mask, os.fsdecode(data[start - length : start].rstrip(b"\0"))
 
 
+FolderWatcher = Inotify
+
+
 @cache
 def has_landlock() -> bool:
     """Whether Landlock can keep a lane from sockets as well as from FIFOs, which takes Linux 7.1."""
-    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, None, 1) if sys.platform == "linux" else 0
+    version: int = _libc.syscall(_LANDLOCK_CREATE_RULESET, None, None, 1)
     return version >= _LANDLOCK_WITH_SOCKETS
-
-
-class Identity(NamedTuple):
-    """Tells a file from one that took its place, although file systems reuse inode numbers at once."""
-
-    device: object
-    inode: int
-    birth: object
-    links: int
-    """Names of a regular file. 0 for anything else."""
 
 
 def identity(path: str) -> Identity | None:
@@ -187,8 +192,6 @@ def remote_mounts() -> frozenset[str]:
 
 def can_mark(prefix: str) -> bool:
     """Whether we may put such extended attributes on files in the state folder."""
-    if sys.platform != "linux":
-        return False
     try:
         os.setxattr(places.state_dir(), f"{prefix.partition('.')[0]}.sandbox", b"")
     except OSError:
@@ -256,6 +259,21 @@ def open_handle(
     return os.open(path, flags, dir_fd=dir_fd)
 
 
+@contextmanager
+def pinned(path: str) -> Iterator[tuple[str, os.stat_result, tuple[int, ...]]]:
+    """A name for what is at `path` that no link can divert, its status, and the descriptors that the name needs."""
+    handle = open_handle(path)
+    try:
+        yield descriptor_path(handle), os.fstat(handle), (handle,)
+    finally:
+        os.close(handle)
+
+
+def reserve_inode(path: str) -> os.stat_result:
+    """The status of a file whose inode number no other will get while this process lives."""
+    return os.fstat(open_handle(path, follow=True))
+
+
 def is_handle(fd: int) -> bool:
     return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH)
 
@@ -317,18 +335,9 @@ def exchange(first: str, second: str) -> bool:
     return _rename_with(_RENAME_EXCHANGE, first, second)
 
 
-def rename_to_free_name(source: str, target: str) -> None:
-    """Rename, but raise `FileExistsError` rather than overwrite."""
-    if _rename_with(_RENAME_NO_REPLACE, source, target):
-        return
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:  # The name is taken, it is a folder, or the file system has no links.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
-        os.rename(source, target)
-    else:
-        os.unlink(source)
+def rename_exclusively(source: str, target: str) -> bool:
+    """Rename, or raise `FileExistsError`. Returns false, having done nothing, if the file system cannot."""
+    return _rename_with(_RENAME_NO_REPLACE, source, target)
 
 
 def _rename_with(flag: int, source: str, target: str) -> bool:
@@ -349,6 +358,21 @@ def sync_file_system(fd: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def sync_file(fd: int | IO[bytes]) -> None:
+    """Put a file, or a folder's names, on disk."""
+    os.fsync(fd)
+
+
+def allocate(fd: int, size: int) -> None:
+    """Reserve room for a file. That changes no byte of it, and inotify reports a write."""
+    os.posix_fallocate(fd, 0, size)
+
+
+def copy_range(source: int, target: int, offset: int, count: int) -> int:
+    """Copy some bytes at an offset to the target's position, and return how many."""
+    return os.sendfile(target, source, offset, count)
+
+
 def sync_data(fd: int) -> None:
     """Put a file's content on disk, without waiting for its times."""
     os.fdatasync(fd)
@@ -357,10 +381,6 @@ def sync_data(fd: int) -> None:
 def start_writeback(fd: int) -> None:
     """Start writing a file to disk, and do not wait. Files that are started together share one wait later."""
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-FileId = tuple[int, int]
-"""A device and an inode."""
 
 
 def is_written_or_locked(fd: int) -> bool | None:
@@ -391,8 +411,11 @@ def _is_on_a_file_server(fd: int) -> bool:
     return any(row[2] == wanted and row[row.index(b"-") + 1].startswith((b"nfs", b"cifs", b"smb")) for row in mounts)
 
 
-def writers_and_lockers(files: Collection[FileId]) -> Iterator[tuple[FileId, str]]:
-    """Those of the files that are locked, or that a process we may look into writes to, each with a process id."""
+def writers_and_lockers(files: Collection[FileId], fresh: bool = True) -> Iterator[tuple[FileId, str]]:
+    """Those of the files that are locked, or that a process we may look into writes to, each with a process id.
+
+    Without `fresh`, a system on which asking is slow may answer from a moment ago.
+    """
     with suppress(OSError):
         for line in Path("/proc/locks").read_text().splitlines():
             *_, pid, place, _, _ = line.split()
@@ -451,7 +474,7 @@ def session_folder() -> str | None:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 def peer_credentials(connection: _socket.socket) -> tuple[int, int]:
@@ -468,3 +491,17 @@ def resize_pipe(fd: int, size: int) -> int:
 def memory_file(name: str) -> int:
     """A new file that is in no folder and on no disk."""
     return os.memfd_create(name)
+
+
+def rename_to_free_name(source: str, target: str) -> None:
+    """Rename, but raise `FileExistsError` rather than overwrite."""
+    if rename_exclusively(source, target):
+        return
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # The name is taken, it is a folder, or the file system has no links.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)

@@ -14,10 +14,11 @@ import tempfile
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import Self
 
-from sandbox.fs.linux import descriptor_path, is_handle, open_descriptors, open_handle
+from sandbox.fs.system import descriptor_path, is_handle, open_descriptors, open_handle, pinned
 
 _BLOCK = 4096
 
@@ -33,10 +34,10 @@ class NoFollowDir:
 
     def __init__(self, root: str | os.PathLike[str], unlock: Callable[[str, int], object] | None = None) -> None:
         self._unlock = unlock
+        self._names: list[str] = []
         self._fds = [open_handle(root, folder=True, follow=True)]
         self.root = os.fstat(self._fds[0])
         """The status of the root before any mode was changed."""
-        self._names: list[str] = []
         self._current: str | None = None
         self._open_here: dict[tuple[int, int], list[int]] = {}
         self._list_again_at = 0.0
@@ -62,7 +63,8 @@ class NoFollowDir:
             self._names.pop()
             os.close(self._fds.pop())
         for name in names[len(self._names) :]:
-            self._fds.append(open_handle(name, folder=True, dir_fd=self._fds[-1]))
+            unlock = self._unlock and partial(self._unlock, "/".join([*self._names, name]))
+            self._fds.append(_open_folder(name, self._fds[-1], unlock))
             self._names.append(name)
             self._open_up(self._fds[-1])
         self._current = path
@@ -97,15 +99,13 @@ class NoFollowDir:
         Closing any descriptor of a file ends all of a process's POSIX locks on it, and the program that imports us may
         rely on some, as SQLite does. So for a file that this process has open, the result is a copy made by a child.
         """
-        handle = self._regular(path)
-        try:
-            if force and not os.access(descriptor_path(handle), os.R_OK):
-                os.chmod(descriptor_path(handle), 0o600)
-            if self.is_open_here(os.fstat(handle)) and os.access(descriptor_path(handle), os.R_OK):
-                return _copied_by_child(handle)
-            return os.open(descriptor_path(handle), os.O_RDONLY | os.O_NONBLOCK)
-        finally:
-            os.close(handle)
+        with pinned(self.at(path)) as (name, status, needed):
+            _check_regular(status, path)
+            if force and not os.access(name, os.R_OK):
+                os.chmod(name, 0o600)
+            if self.is_open_here(status) and os.access(name, os.R_OK):
+                return _copied_by_child(name, needed)
+            return os.open(name, os.O_RDONLY | os.O_NONBLOCK)
 
     def is_open_here(self, status: os.stat_result) -> bool:
         """Whether this process has a file open. Listing its descriptors again takes a tenth of the time at most."""
@@ -120,18 +120,9 @@ class NoFollowDir:
 
     def chmod(self, path: str, mode: int) -> None:
         """Set the mode of a regular file."""
-        handle = self._regular(path)
-        try:
-            os.chmod(descriptor_path(handle), mode)
-        finally:
-            os.close(handle)
-
-    def _regular(self, path: str) -> int:
-        handle = open_handle(self.at(path))
-        if stat.S_ISREG(os.fstat(handle).st_mode):
-            return handle
-        os.close(handle)
-        raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
+        with pinned(self.at(path)) as (name, status, _):
+            _check_regular(status, path)
+            os.chmod(name, mode)
 
     def _open_up(self, fd: int) -> None:
         if self._unlock and (mode := _mode_that_shuts_us_out(fd)) is not None:
@@ -161,7 +152,7 @@ def join(folder: str, name: str) -> str:
 def remove(path: str | os.PathLike[str]) -> None:
     """Remove whatever is there, however deep and whatever its modes."""
     try:
-        top = open_handle(path, folder=True)
+        top = _open_folder(path)
     except ABSENT:
         with suppress(*ABSENT):
             os.unlink(path)
@@ -172,7 +163,7 @@ def remove(path: str | os.PathLike[str]) -> None:
         pending = _empty(top, top, lambda: f"{prefix}{next(numbers)}")
         while pending:
             name = pending.pop()
-            fd = open_handle(name, folder=True, dir_fd=top)
+            fd = _open_folder(name, top)
             try:
                 pending += _empty(fd, top, lambda: f"{prefix}{next(numbers)}")
             finally:
@@ -192,7 +183,9 @@ def _empty(fd: int, top: int, fresh_name: Callable[[], str]) -> list[str]:
             os.unlink(name, dir_fd=fd)
         except FileNotFoundError:
             pass
-        except IsADirectoryError:
+        except (IsADirectoryError, PermissionError):  # POSIX has the second for a folder, and Linux the first.
+            if not stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode):
+                raise
             try:
                 os.rmdir(name, dir_fd=fd)
             except OSError:
@@ -201,7 +194,7 @@ def _empty(fd: int, top: int, fresh_name: Callable[[], str]) -> list[str]:
 
 
 def _move_to_top(name: str, fd: int, new_name: str, top: int) -> str:
-    child = open_handle(name, folder=True, dir_fd=fd)
+    child = _open_folder(name, fd)
     try:
         _make_accessible(child)
     finally:
@@ -243,10 +236,29 @@ def _descriptors_by_file() -> dict[tuple[int, int], list[int]]:
     return found
 
 
-def _copied_by_child(handle: int) -> int:
+def _check_regular(status: os.stat_result, path: str) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise FileNotFoundError(errno.ENOENT, "No longer a regular file", path)
+
+
+def _open_folder(
+    name: str | os.PathLike[str], above: int | None = None, unlock: Callable[[int], object] | None = lambda mode: None
+) -> int:
+    """Where a handle takes the right to enter, a folder of ours is opened up first, once `unlock` has its mode."""
+    try:
+        return open_handle(name, folder=True, dir_fd=above)
+    except PermissionError:
+        status = os.lstat(name, dir_fd=above)
+        if not unlock or not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            raise
+    unlock(stat.S_IMODE(status.st_mode))
+    os.chmod(name, stat.S_IMODE(status.st_mode) | 0o700, dir_fd=above, follow_symlinks=False)
+    return open_handle(name, folder=True, dir_fd=above)
+
+
+def _copied_by_child(name: str, needed: tuple[int, ...]) -> int:
     with tempfile.TemporaryFile() as copy:
-        command = ["/bin/cat", descriptor_path(handle)]
-        if subprocess.run(command, stdout=copy, stderr=subprocess.DEVNULL, pass_fds=[handle]).returncode:
+        if subprocess.run(["/bin/cat", name], stdout=copy, stderr=subprocess.DEVNULL, pass_fds=needed).returncode:
             raise OSError(errno.EIO, "A file that this process has open cannot be copied")
         copy.seek(0)
         return os.dup(copy.fileno())

@@ -6,7 +6,7 @@ a lock that nobody else sees.
 The kernel is asked about each file. It refuses a read lease on one that is open or mapped for writing, whatever the
 user or the container, so the cost does not grow with the number of processes. /proc is searched once, and only to name
 the programs, or where the file cannot be asked: it is another user's, its file system has no leases, or this process
-has it open.
+has it open. macOS has no leases, so there the processes' open files are always listed.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ import os
 import stat
 from collections.abc import Iterable, Mapping
 
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.nofollow import ABSENT, NoFollowDir
+from sandbox.fs.paths import FileId
 from sandbox.text import first_few, visible
 
 _UNKNOWN = "another program"
@@ -30,7 +31,7 @@ def holders(folder: str | NoFollowDir, paths: Iterable[str], *, identify: bool =
     if isinstance(folder, str):
         with NoFollowDir(folder) as tree:
             return holders(tree, paths, identify=identify)
-    suspects: dict[str, linux.FileId] = {}
+    suspects: dict[str, FileId] = {}
     found = {}
     for path in paths:
         status = folder.stat(path)
@@ -40,7 +41,7 @@ def holders(folder: str | NoFollowDir, paths: Iterable[str], *, identify: bool =
                 suspects[path] = status.st_dev, status.st_ino
             if held:
                 found[path] = _UNKNOWN
-    pids = dict(linux.writers_and_lockers(set(suspects.values()))) if suspects else {}
+    pids = dict(system.writers_and_lockers(set(suspects.values()), identify)) if suspects else {}
     return found | {path: _program(pids[file]) for path, file in suspects.items() if file in pids}
 
 
@@ -61,11 +62,11 @@ def _ask_kernel(tree: NoFollowDir, path: str) -> bool | None:
     except PermissionError:
         return None
     try:
-        return linux.is_written_or_locked(fd)
+        return system.is_written_or_locked(fd)
     finally:
         os.close(fd)
 
 
 def _program(pid: str) -> str:
-    name = linux.process_name(pid)
+    name = system.process_name(pid)
     return _UNKNOWN if name is None else f"{visible(name, one_line=True)} (pid {pid})"

@@ -2,15 +2,37 @@
 
 import os
 import stat
+import unicodedata
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import NamedTuple
 
 MAX_LINKS = 40
 """How many symlinks the kernel follows in one path."""
+
+FileId = tuple[int, int]
+"""A device and an inode."""
+
+
+class Identity(NamedTuple):
+    """Tells a file from one that took its place, although file systems reuse inode numbers at once."""
+
+    device: object
+    inode: int
+    birth: object
+    links: int
+    """Names of a regular file. 0 for anything else."""
 
 
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies beneath it."""
     return path.startswith(folder) and (folder == "/" or path[len(folder) : len(folder) + 1] in ("", "/"))
+
+
+def fold_case(path: str) -> str:
+    """One text for all the spellings that a file system takes for the same, if it ignores case and Unicode form."""
+    if path.isascii():
+        return path.lower()
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", path).casefold())
 
 
 def parents(path: str) -> Iterator[str]:

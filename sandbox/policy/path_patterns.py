@@ -2,6 +2,7 @@
 
 `parse_pattern` splits each into an absolute base folder and a glob below it, and `fs/globs.py` compiles the glob.
 Patterns and paths are compared with their accents composed, since a file system may keep a name in either form.
+On macOS, case is ignored too.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from functools import cache
 from typing import NamedTuple
 
 from sandbox.fs.globs import compile_glob, has_broken_brackets
-from sandbox.fs.paths import within
+from sandbox.fs.paths import fold_case, within
+from sandbox.fs.system import IGNORES_CASE, caseless
 
 GLOB_SYNTAX = re.compile(r"[*?\[\]\\]")
 HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/|$)")
@@ -65,8 +67,11 @@ class PathPattern(NamedTuple):
 
     def matches(self, path: str, folder: bool) -> bool:
         """Whether it matches a composed, absolute path, or a folder above that."""
-        if within(path, self.base):
-            rest = path[len(self.base) :].lstrip("/")
+        base = self.base
+        if IGNORES_CASE:
+            path, base = fold_case(path), fold_case(base)
+        if within(path, base):
+            rest = path[len(base) :].lstrip("/")
         elif self.anywhere:
             rest = path[1:]
         else:
@@ -81,13 +86,14 @@ class PathPattern(NamedTuple):
         return bool(rest and regex.match(rest))
 
     def may_match_below(self, folder: str) -> bool:
-        return self.anywhere or within(self.base, folder) or (within(folder, self.base) and bool(self.glob))
+        base, folder = caseless(self.base), caseless(folder)
+        return self.anywhere or within(base, folder) or (within(folder, base) and bool(self.glob))
 
 
 @cache
 def _compiled(glob: str) -> tuple[re.Pattern[str], bool]:
     """The regex for a gitignore pattern, and whether only a folder can match it."""
-    segments = glob.strip("/").split("/")
+    segments = caseless(glob).strip("/").split("/")
     if "/" not in glob.rstrip("/"):
         segments.insert(0, "**")
     folders_only = glob.endswith("/")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sandbox.fs.paths import within
+from sandbox.fs.system import caseless
 from sandbox.model import STRICTNESS, Action
 from sandbox.policy.merging import ActiveRule
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
@@ -104,7 +105,7 @@ class PathRules:
         self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
 
     def may_match(self, path: str) -> bool:
-        return path.endswith(BACKUP_ENDINGS) or bool(self._index.candidates(composed(path)))
+        return caseless(path).endswith(BACKUP_ENDINGS) or bool(self._index.candidates(composed(path)))
 
     def find(
         self,
@@ -121,14 +122,14 @@ class PathRules:
         """
         subject = composed(path)
         matching = (m for m in self._index.candidates(subject) if m.matches(subject, folder, whole))
-        for matcher in (
-            self._with_backups(matching, subject) if not folder and path.endswith(BACKUP_ENDINGS) else matching
-        ):
+        may_be_backup = not folder and caseless(path).endswith(BACKUP_ENDINGS)
+        for matcher in self._with_backups(matching, caseless(subject)) if may_be_backup else matching:
             active = matcher.active
             if not active.decides(default):
                 continue
             if active.action is Action.ALLOW:
-                if "/.git/" in subject[len(self._workspace) :] + "/" and ".git" not in active.rule.pattern.split("/"):
+                in_git = "/.git/" in caseless(subject[len(self._workspace) :]) + "/"
+                if in_git and ".git" not in active.rule.pattern.split("/"):
                     continue
             elif active.shipped:
                 edits = active.rule.kind == "edit"
@@ -144,7 +145,7 @@ class PathRules:
         inside = within(path, self._workspace)
         rest = path[len(self._workspace) :] if inside else path
         found = bool(_IN_DEPENDENCY.search(rest) or (or_vendored and _IN_VENDOR.search(rest)))
-        return found and "/.git/" not in rest if inside else found or in_toolchain(path)
+        return found and "/.git/" not in caseless(rest) if inside else found or in_toolchain(path)
 
     def _with_backups(self, matching: Iterable[PathMatcher], path: str) -> list[PathMatcher]:
         inherited = (

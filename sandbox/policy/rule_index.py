@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from sandbox.fs.paths import covered
+from sandbox.fs.paths import covered, fold_case
+from sandbox.fs.system import IGNORES_CASE, caseless
 from sandbox.policy.path_patterns import GLOB_SYNTAX, PathPattern, composed
 
 MAX_CACHED_FOLDERS = 50_000
@@ -98,16 +99,18 @@ class PathIndex(Generic[T]):
         self._folders = {"": self._bases.get("/", [])}
 
     def _slots(self, pattern: PathPattern) -> list[Slot]:
-        names = reversed(pattern.glob.split("/"))
+        names = reversed(caseless(pattern.glob).split("/"))
         slots = [slot for name in names for slot in self._names.slots(GLOB_SYNTAX.split(name))]
         if pattern.anywhere:
             return slots or [(self._bases, "/")]
-        return [*slots, (self._bases, pattern.base)]
+        return [*slots, (self._bases, caseless(pattern.base))]
 
     def candidates(self, path: str) -> list[T]:
         """The values whose patterns may match a composed path, in the order in which they were given."""
         if len(path) > MAX_INDEXED_PATH:
             return self._values
+        if IGNORES_CASE:
+            path = fold_case(path)
         folder, _, name = path.rpartition("/")
         inherited = self._folders.get(folder)
         numbers = self._names.lookup(name)
@@ -118,16 +121,20 @@ class PathIndex(Generic[T]):
 
     def candidate_names(self, folder: str, names: Iterable[str]) -> list[str]:
         """The names in a folder that may match. Unless `all_are_candidates` holds for the folder, no other name can."""
-        return self._names.select(names, self._bases_in.get(composed(folder), ()))
+        if not IGNORES_CASE:
+            return self._names.select(names, self._bases_in.get(composed(folder), ()))
+        folded = {name: fold_case(name) for name in names}
+        selected = set(self._names.select(folded.values(), self._bases_in.get(fold_case(folder), ())))
+        return [name for name, key in folded.items() if key in selected]
 
     def all_are_candidates(self, folder: str, top: str) -> bool:
         """Whether a folder's own path lets a pattern match any name beneath it.
 
         The names in `top`, which is that folder or one above it, are left out. The caller knows that no glob sees them.
         """
-        if "/" in self._bases or covered(composed(folder), self._bases):
+        if "/" in self._bases or covered(caseless(composed(folder)), self._bases):
             return True
-        return bool(self._names.select(filter(None, folder[len(top) :].split("/"))))
+        return bool(self._names.select(filter(None, caseless(folder[len(top) :]).split("/"))))
 
     def _numbers_for_folder(self, folder: str) -> list[int]:
         """What is filed under this folder or one above it, which every path in the folder inherits."""

@@ -23,7 +23,7 @@ from typing import Any
 
 from sandbox.cancel import Cancel
 from sandbox.errors import FAILED
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.files import locked, stamp
 from sandbox.service import ipc
 from sandbox.service.launch import log_file
@@ -145,9 +145,8 @@ class Daemon:
         self._listener = socket.socket(fileno=listener)
         self._listener.set_inheritable(False)
         self._listener.listen(socket.SOMAXCONN)  # Again, so that clients are told this process's id.
-        # While a descriptor is open, no new folder or socket can get the same inode number.
-        self._workspace = workspace, linux.open_handle(workspace, follow=True)
-        self._socket = linux.open_handle(path, follow=True)
+        self._workspace = workspace, system.reserve_inode(workspace)
+        self._socket = system.reserve_inode(path)
         self._sources = {source: _source_stamp(source) for source in _sources()}
         self._wake, self._waker = os.pipe()
         os.set_blocking(self._wake, False)
@@ -190,7 +189,7 @@ class Daemon:
 
     def _handle_connection(self, connection: socket.socket) -> None:
         with connection:
-            call = ipc.receive(connection) if linux.peer_credentials(connection)[1] == os.getuid() else None
+            call = ipc.receive(connection) if system.peer_credentials(connection)[1] == os.getuid() else None
             if call == ():
                 connection.detach()  # It closes when this process ends, which is what `stop` waits for.
                 self._stop()
@@ -269,7 +268,7 @@ class Daemon:
         with suppress(OSError), locked(os.path.dirname(self._path)):
             if _is_still(self._path, self._socket):
                 os.unlink(self._path)
-            if _is_still(self._log, 2) and not os.path.getsize(self._log):
+            if _is_still(self._log, os.fstat(2)) and not os.path.getsize(self._log):
                 os.unlink(self._log)
 
     def _refuse_connections(self) -> None:
@@ -286,10 +285,10 @@ def _idle_seconds() -> float:
         raise SystemExit(f"{ipc.IDLE_VARIABLE} must be a number of seconds, not {typed!r}.") from None
 
 
-def _is_still(path: str, descriptor: int) -> bool:
-    """Whether a path still leads to the file that was opened there."""
+def _is_still(path: str, known: os.stat_result) -> bool:
+    """Whether a path still leads to the file that was found there."""
     try:
-        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+        return os.path.samestat(os.stat(path), known)
     except OSError:
         return False
 

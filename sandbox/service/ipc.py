@@ -16,6 +16,7 @@ import sys
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, Protocol
 
     class SocketLike(Protocol):
@@ -43,6 +44,8 @@ _VARIABLES = {
     *("ASDF_DATA_DIR", "MISE_DATA_DIR", "VOLTA_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "UV_PYTHON_INSTALL_DIR"),
 }
 """Every variable that the package reads from its own process. A test checks that none is missing."""
+_MAX_ADDRESS = 103
+"""Bytes of a socket's path on macOS. Linux has four more."""
 _PREFIXES = ("LC_", "DOCKER_", "OTEL_")
 
 STOP = b"\0\0\0\0"
@@ -92,17 +95,31 @@ def connect(path: str) -> "_socket.socket | None":
     """None if nothing listens there."""
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     try:
-        # A socket's address holds 107 bytes. Through a descriptor, any path is short enough.
-        # `fs.linux` has these calls too, but is too slow to import here.
-        descriptor = os.open(path, os.O_PATH)
-        try:
-            connection.connect(f"/proc/self/fd/{descriptor}")
-        finally:
-            os.close(descriptor)
+        by_short_address(connection.connect, path)
     except OSError:
         connection.close()
         return None
     return connection
+
+
+def by_short_address(use: "Callable[[str], None]", path: str) -> None:
+    """Bind or connect to a path that may be too long for an address. `fs.system` is too slow to import here."""
+    folder, name = os.path.split(path)
+    if len(os.fsencode(path)) <= _MAX_ADDRESS:
+        use(path)
+    elif sys.platform == "linux":
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            use(f"/proc/self/fd/{descriptor}/{name}")
+        finally:
+            os.close(descriptor)
+    else:
+        link = f"/tmp/sandbox-{os.urandom(12).hex()}"  # Nobody else can guess it, or replace it in a sticky folder.
+        os.symlink(folder, link)
+        try:
+            use(f"{link}/{name}")
+        finally:
+            os.unlink(link)
 
 
 def _digest(value: object) -> str:

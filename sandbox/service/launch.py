@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 
 from sandbox.errors import SandboxError
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.files import locked
 from sandbox.fs.paths import within
 from sandbox.service import ipc
@@ -34,22 +34,22 @@ def start(path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
         os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chmod(folder, 0o700)
-        with locked(folder) as lock:
-            return ipc.connect(path) or _spawn(lock.descriptor, path, workspace, environ)
+        with locked(folder):
+            return ipc.connect(path) or _spawn(path, workspace, environ)
     except OSError as error:
         raise ServiceError(
             f"Cannot start the service in {folder}: {error.strerror}. Set XDG_STATE_HOME to a writable folder."
         ) from None
 
 
-def _spawn(folder: int, path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
+def _spawn(path: str, workspace: str, environ: dict[str, str]) -> _socket.socket:
     for stale in (path, log_file(path)):
         with suppress(FileNotFoundError):
             os.unlink(stale)
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
     log = os.open(log_file(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     try:
-        listener.bind(f"{linux.descriptor_path(folder)}/{os.path.basename(path)}")
+        ipc.by_short_address(listener.bind, path)
         os.chmod(path, 0o600)
         listener.listen(_socket.SOMAXCONN)
         connection = ipc.connect(path)
@@ -129,8 +129,8 @@ def _await_end(connection: _socket.socket) -> None:
         connection.settimeout(STOP_TIMEOUT)
         connection.recv(1)
     except TimeoutError:
-        pid, _ = linux.peer_credentials(connection)
-        if pid and f"\0{_BOOTSTRAP}\0" in linux.command_line(pid):
+        pid, _ = system.peer_credentials(connection)
+        if pid and f"{_BOOTSTRAP}\0" in system.command_line(pid):
             os.kill(pid, signal.SIGKILL)
     except ConnectionError:
         pass

@@ -16,8 +16,8 @@ import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sandbox.fs.linux import real_folder
 from sandbox.fs.paths import is_folder, names_in, parents, read_regular, within
+from sandbox.fs.system import real_folder
 
 CONTROLS = ("config", "config.worktree", "commondir", "hooks")
 """The entries of a git folder that decide what git runs."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from sandbox.fs.paths import names_in, within
+from sandbox.fs.system import IGNORES_CASE, caseless, real_path
 from sandbox.places import host_home
 from sandbox.policy import PolicyContext
 from sandbox.policy.context import in_sandbox_tmp
@@ -34,7 +35,7 @@ def policy_context(
         can_preview,
         resolve=resolver(workspace, home, lambda: repository.entered_by),
         spared=repository.spared,
-        host_runs=repository.host_runs,
+        host_runs=partial(_host_runs_any_spelling, repository) if IGNORES_CASE else repository.host_runs,
         rewrites=repository.rewrites,
         mounted=mounted,
         git_root=repository.root_of,
@@ -61,11 +62,27 @@ def resolver(
         if in_sandbox_tmp(plain, workspace, users_home):
             ways = (way for way in entered_by() if within(plain, way) and os.path.realpath(way) == workspace)
             return next((resolve(workspace + plain[len(way) :]) for way in ways), plain)
+        if IGNORES_CASE:
+            return _as_lanes_have_it(real_path(path), workspace, users_home)
         if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):
             return path
         return os.path.realpath(path)
 
     return resolve
+
+
+def _host_runs_any_spelling(repository: Repository, path: str) -> bool:
+    """A preview's changes are spelled as the command chose. What does not exist yet, git looks for in small letters."""
+    stored = os.path.join(real_path(os.path.dirname(path)), os.path.basename(path))
+    top = repository.workspace if within(stored, repository.workspace) else ""
+    return any(map(repository.host_runs, {path, stored, real_path(path), top + caseless(stored[len(top) :])}))
+
+
+def _as_lanes_have_it(path: str, workspace: str, home: str) -> str:
+    """On macOS, /etc and /tmp lead into /private. A lane has its own of both, and no /private."""
+    own = within(path, "/private/etc") or within(path, "/private/tmp")
+    shown = within(path, workspace) or within(path, home) or within(workspace, path)
+    return path.removeprefix("/private") if own and not shown else path
 
 
 def _has_link(path: str, start: int) -> bool:

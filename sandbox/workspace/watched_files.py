@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from weakref import WeakSet
 
 from sandbox.errors import LaneError
+from sandbox.fs import system
 from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import within
@@ -48,7 +50,7 @@ class WatchedFiles:
             _all.add(self)
 
     def hold(self, paths: Iterable[str]) -> None:
-        if not (watched := self._watched()):
+        if not (watched := self._watched()) or sys.platform != "linux":
             return
         with self._lock, NoFollowDir(self.workspace) as tree:
             idle = not self._held
@@ -59,7 +61,7 @@ class WatchedFiles:
                     if found and wanted and found.st_ino not in self._held and len(self._held) < MAX_HELD:
                         whole, descriptor = (
                             f"{self.workspace}/{path}",
-                            os.open(tree.at(path), os.O_PATH | os.O_NOFOLLOW),
+                            system.open_handle(tree.at(path)),
                         )
                         self._held[found.st_ino] = _OldFile(whole, descriptor, Stamp.of(found))
             if idle and self._held:
@@ -97,7 +99,7 @@ def about_to_replace(workspace: str, paths: Iterable[str]) -> None:
 
 
 def _pass_on_change(old: _OldFile, workspace: str) -> None:
-    now, handle = stamp(old.path, follow=False), f"/proc/self/fd/{old.descriptor}"
+    now, handle = stamp(old.path, follow=False), system.descriptor_path(old.descriptor)
     if now is None or now == old.last_seen:
         return
     with suppress(OSError):
@@ -107,7 +109,7 @@ def _pass_on_change(old: _OldFile, workspace: str) -> None:
         old.last_seen = now
         # It may be a copy for undo by now, so it keeps its content and its time.
         with suppress(OSError), open(handle, "r+b", buffering=0) as file:  # IN_CLOSE_WRITE
-            os.posix_fallocate(file.fileno(), 0, status.st_size)  # IN_MODIFY
+            system.allocate(file.fileno(), status.st_size)  # IN_MODIFY
         os.utime(handle, ns=(status.st_atime_ns, status.st_mtime_ns))  # IN_ATTRIB
 
 

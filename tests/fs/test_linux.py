@@ -13,6 +13,8 @@ import sandbox
 PACKAGE = Path(sandbox.__file__).parent
 MAY_NAME_THEM = (
     "fs/linux.py",
+    "fs/darwin.py",  # It needs ctypes for Apple's own calls.
+    "lanes/backends/mount_views.py",  # It is a program of its own, which only bubblewrap's backend starts.
     "runner/",  # It runs in a lane, where the rest of the package is not.
     "tools/content/outline_worker.py",  # It is a program of its own that confines itself, and imports nothing of ours.
     "service/ipc.py",  # Each command line imports it to reach its service, and fs/linux.py would slow that down.

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from sandbox.fs import linux, open_files
+from sandbox.fs import open_files, system
 from sandbox.fs.nofollow import NoFollowDir
 from tests.support import running
 
@@ -33,7 +33,7 @@ def test_a_writer_or_a_lock_is_found_and_named_and_a_reader_is_not(tmp_path, mon
 
 @pytest.mark.parametrize("hold", HOLDS)
 def test_a_holder_that_proc_does_not_show_is_found(tmp_path, monkeypatch, hold):
-    monkeypatch.setattr(linux, "writers_and_lockers", lambda _: ())
+    monkeypatch.setattr(system, "writers_and_lockers", lambda *_: ())
     (tmp_path / "f").write_text("text")
     with running(tmp_path, HOLDS[hold]):
         assert open_files.holders(str(tmp_path), ["f"]) == {"f": "another program"}

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.fs.system import sync_file
 from sandbox.workspace import git
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import PathChange, is_file, node_at
@@ -61,7 +62,7 @@ def _rewrite(host: NoFollowDir, path: str, facts: Mapping[bytes, bytes]) -> None
             os.fchown(file.fileno(), node.uid, node.gid)
             os.fchmod(file.fileno(), node.mode)
             os.utime(file.fileno(), ns=(node.mtime, node.mtime))
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
             os.rename(host.at(lock), host.at(path))
         except BaseException:
             os.unlink(host.at(lock))

@@ -20,7 +20,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from sandbox.errors import ChangeError
-from sandbox.fs import linux, open_files
+from sandbox.fs import open_files, system
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
 from sandbox.lanes.backends.backend import TRUSTED_MARKS, USER_MARKS, is_deletion
@@ -315,10 +315,10 @@ class OverlayScan:
     def _lower_folder(self, path: str, parent: str | None, same_name: str | None) -> str | None:
         """The workspace folder that a folder of the upper layer is merged with."""
         folder = self._upper.inside(path)
-        if linux.is_opaque(folder, self._marks):
+        if system.is_opaque(folder, self._marks):
             return None
         lower = same_name
-        redirect = linux.attribute(folder, self._marks + "redirect") if self._marks == TRUSTED_MARKS else None
+        redirect = system.attribute(folder, self._marks + "redirect") if self._marks == TRUSTED_MARKS else None
         if redirect is not None:
             origin = os.fsdecode(redirect)
             if is_outside(path):
@@ -331,13 +331,13 @@ class OverlayScan:
         return named_so and not self._rules.tracked(path)
 
     def _has_new_attributes(self, path: str, before: Node | None, source: tuple[NoFollowDir, str]) -> bool:
-        found = linux.user_attributes(source[0].at(source[1]))
+        found = system.user_attributes(source[0].at(source[1]))
         found = {name: value for name, value in found.items() if not name.startswith(USER_MARKS)}
         if found and not before:  # What is new inherits its access lists when it is applied, too.
             above = next(folder for folder in (*parents(path), "") if is_folder(node_at(self._host, folder)))
-            if "system.posix_acl_default" in linux.attribute_names(self._host.inside(above)):
+            if "system.posix_acl_default" in system.attribute_names(self._host.inside(above)):
                 return any(name.startswith("user.") for name in found)
-        return bool(found) and not (before and found.items() <= linux.user_attributes(self._host.at(path)).items())
+        return bool(found) and not (before and found.items() <= system.user_attributes(self._host.at(path)).items())
 
     def _compare(self, path: str, before: Node | None, after: Node | None, source: tuple[NoFollowDir, str]) -> None:
         if after and after.kind is NodeType.SPECIAL:

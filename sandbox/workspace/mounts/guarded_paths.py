@@ -17,8 +17,19 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from sandbox.fs.linux import Identity, identity
-from sandbox.fs.paths import beneath, covered, is_folder, link_text, names_in, outermost, parents, route, within
+from sandbox.fs.paths import (
+    Identity,
+    beneath,
+    covered,
+    is_folder,
+    link_text,
+    names_in,
+    outermost,
+    parents,
+    route,
+    within,
+)
+from sandbox.fs.system import IGNORES_CASE, caseless, identity
 from sandbox.policy.path_rules import SOURCE_IN_PROTECTED
 from sandbox.workspace.git import CONTROLS, Checkout, checkout_around, checkout_at, is_git_dir, pointer
 from sandbox.workspace.mounts.areas import Areas
@@ -84,6 +95,10 @@ class GuardedPaths:
         paths = events.moved | events.written
         if not paths.isdisjoint(self.triggers):
             return True
+        if IGNORES_CASE:  # A path that git or a rule spells one way may appear in another.
+            watched = set(map(caseless, (*self.triggers, *self.trigger_folders)))
+            if any(path in watched or path.rpartition("/")[0] in watched for path in map(caseless, paths)):
+                return True
         return any(path.rpartition("/")[0] in self.trigger_folders for path in events.moved)
 
 
@@ -231,13 +246,13 @@ class GuardedPathFinder:
         entries = []
         for path, kind in self._index.marked.items():
             folder, name = os.path.split(path)
-            if name == ".git":
+            if caseless(name) == ".git":
                 entries.append(path)
-            elif name == "HEAD":
+            elif caseless(name) == caseless("HEAD"):
                 found.triggers.update(f"{folder}/{part}" for part in ("objects", "refs", "commondir"))
                 if is_git_dir(folder):
                     found.git_dirs.add(folder)
-            if kind is EntryType.LINK and "/.git/" in path and beneath(path, self._changeable):
+            if kind is EntryType.LINK and "/.git/" in caseless(path) and beneath(path, self._changeable):
                 self._protect(found, path, _GIT_RUNS)
         checkouts = self._follow_gitlinks(found, entries)
         for git_dir in found.git_dirs:

@@ -10,6 +10,8 @@ The invariant is that whatever happened before `refresh` is in the index after i
 - An event only says where to look. That path is dropped from the index and read again, so their order does not matter.
 - A folder that cannot be watched is polled instead: each refresh lists it again if its stamp has changed.
 - When the kernel has lost events, everything is scanned anew.
+
+On macOS, a `FolderPoller` stands in for inotify.
 """
 
 import errno
@@ -21,17 +23,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.files import Stamp, stamp
-from sandbox.fs.linux import Inotify
 from sandbox.fs.paths import beneath, covered, outermost, status
+from sandbox.fs.system import FolderWatcher
 from sandbox.workspace.mounts.prefilter import RulePrefilter
 
 _COARSEST_CLOCK = 2_000_000_000
 """Nanoseconds. A folder changed more recently than this can change again and keep its times."""
-
-MAX_PATH_BYTES = 3500
-"""The longest path of a folder that is scanned. The rest of the kernel's 4,096 is for a name and a backend's root."""
 
 
 class EntryType(Enum):
@@ -116,7 +115,11 @@ class WatchedIndex:
     """Empty until `rescan`. Roots are resolved folders, and none lies in another. Not thread-safe."""
 
     def __init__(
-        self, roots: Iterable[str], prefilter: RulePrefilter, inotify: Inotify | None, max_entries: float = math.inf
+        self,
+        roots: Iterable[str],
+        prefilter: RulePrefilter,
+        inotify: FolderWatcher | None,
+        max_entries: float = math.inf,
     ) -> None:
         self.roots = tuple(roots)
         self.marked: dict[str, EntryType] = {}
@@ -149,7 +152,7 @@ class WatchedIndex:
     def rescan(self) -> None:
         self.clear()
         if self._inotify:
-            self._remote = linux.remote_mounts()
+            self._remote = system.remote_mounts()
         self.link_changes += 1
         for root in self.roots:
             self._scan(root, True, None)
@@ -198,22 +201,22 @@ class WatchedIndex:
     def _remember_hard_links(self, paths: Iterable[str]) -> None:
         self._linked_inodes.update(filter(None, map(_inode_if_linked, paths)))
 
-    def _read_events(self, inotify: Inotify, events: FileEvents) -> set[str] | None:
+    def _read_events(self, inotify: FolderWatcher, events: FileEvents) -> set[str] | None:
         """The paths to look at again, or None if events were lost."""
         stale, lost = set(), False
         for watch, mask, name in inotify.events():
-            lost |= bool(mask & (linux.OVERFLOW | linux.UNMOUNT))
+            lost |= bool(mask & inotify.LOST)
             if watch not in self._watches:
                 continue
             path = f"{self._watches[watch]}/{name}" if name else self._watches[watch]
-            if mask & linux.STRUCTURE:
-                if mask & linux.CREATE and path not in events.moved:
+            if mask & inotify.STRUCTURE:
+                if mask & inotify.CREATE and path not in events.moved:
                     events.created.add(path)
                 events.moved.add(path)
                 stale.add(path)
             elif name:
                 events.written.add(path)
-                if mask & linux.IS_FOLDER and (
+                if mask & inotify.IS_FOLDER and (
                     self.marked.get(path) is EntryType.UNLISTABLE or not os.access(path, os.R_OK)
                 ):
                     stale.add(path)
@@ -230,7 +233,7 @@ class WatchedIndex:
 
     def _add(self, folder: _IndexedFolder, path: str, kind: EntryType, candidate: bool) -> bool:
         """Mark an entry if it matters, and say whether it is a folder to scan."""
-        if kind is EntryType.FOLDER and len(os.fsencode(path)) > MAX_PATH_BYTES:
+        if kind is EntryType.FOLDER and len(os.fsencode(path)) > system.MAX_FOLDER_PATH:
             kind = EntryType.TOO_DEEP
         marked = kind in (EntryType.SPECIAL, EntryType.TOO_DEEP)
         if folder.hidden:

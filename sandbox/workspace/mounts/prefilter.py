@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.paths import parents, within
 from sandbox.model import Action
 from sandbox.policy import Policy
@@ -18,6 +18,7 @@ from sandbox.workspace.repository import Repository
 
 _ALWAYS_CANDIDATES = (".git", "HEAD", *("*" + ending for ending in BACKUP_ENDINGS))
 """Names that matter whatever the rules spell: those that mark a repository, and backups, which may copy a secret."""
+_REPOSITORY_SIGNS = ("/.git", system.caseless("/HEAD"))
 _GIT_DATA = frozenset({"objects", "refs", "logs", "lfs", "rr-cache", "reftable"})
 
 
@@ -31,7 +32,7 @@ class RulePrefilter:
     def __init__(self, policy: Policy, repository: Repository, skipped: Iterable[str]) -> None:
         workspace = repository.workspace
         self.policy = policy
-        self.context = replace(policy_context(repository, can_preview=False), resolve=os.path.realpath, host_tmp=True)
+        self.context = replace(policy_context(repository, can_preview=False), resolve=system.real_path, host_tmp=True)
         self._unless_spared = replace(self.context, spared=lambda path: False)
         self._even_if_spared = replace(self.context, spared=lambda path: True)
         self._skipped = frozenset(skipped)
@@ -80,7 +81,8 @@ class RulePrefilter:
         rule = edits.find(path, folder, whole=True)
         if rule and not rule.shipped:
             return True
-        if rule or path.endswith(("/.git", "/HEAD")) or (link and "/.git/" in path):
+        key = system.caseless(path)
+        if rule or key.endswith(_REPOSITORY_SIGNS) or (link and "/.git/" in key):
             return not edits.is_foreign(path.partition("/.git/")[0] + ("/" if "/.git/" in path else ""), True)
         return False
 
@@ -126,7 +128,7 @@ def _needs_search_for_sockets(folder: str, policy: Policy) -> bool:
 
     Another runtime may have no Landlock. In a virtual machine, as on other systems, the host's lead nowhere.
     """
-    return sys.platform == "linux" and (bool(policy.runtime) or not linux.has_landlock() or within(folder, SCRATCH))
+    return sys.platform == "linux" and (bool(policy.runtime) or not system.has_landlock() or within(folder, SCRATCH))
 
 
 def _tells_apart(pattern: PathPattern, folder: str, has_exceptions: bool) -> bool:

@@ -7,12 +7,11 @@ The identities of those are compared instead.
 """
 
 import os
-import sys
 from collections.abc import Iterable
 
 from sandbox.fs.files import Stamp, stamp
-from sandbox.fs.linux import MAX_INOTIFY_SHARE, Identity, Inotify, identity
-from sandbox.fs.paths import covered, is_folder, names_in, outermost, within
+from sandbox.fs.paths import Identity, covered, is_folder, names_in, outermost, within
+from sandbox.fs.system import FolderWatcher, identity
 from sandbox.model import Note
 from sandbox.policy import Policy
 from sandbox.text import visible
@@ -30,7 +29,7 @@ MAX_ENTRIES_OUTSIDE = 200_000
 _TOO_LARGE = "its folder is too large to search for hidden files"
 _POLLING = (
     "No inotify watch is left for some of this workspace's folders: a user's sandboxes share at most "
-    f"{MAX_INOTIFY_SHARE:.0%} of the limit. Each call checks those folders instead, which is as safe but slower. "
+    f"{FolderWatcher.MAX_SHARE:.0%} of the limit. Each call checks those folders instead, which is as safe but slower. "
     "The user can close other sandboxes, or raise fs.inotify.max_user_watches and max_user_instances."
 )
 _CROWDED_ROOT = (
@@ -58,7 +57,7 @@ class WorkspaceWatcher:
         self._spelled: set[str] = set()
         self._around_source: set[str] = set()
         self._reported: set[str] = set()
-        self.inotify: Inotify | None = None
+        self.inotify: FolderWatcher | None = None
 
     def start(self, toolchain: Toolchain | None) -> None:
         """Make the first scan."""
@@ -66,7 +65,7 @@ class WorkspaceWatcher:
         self._dependencies = allowed_dependencies(self._repository, self._policy, self._home)
         self._spelled = {os.path.expanduser("~"), *links_near(self._repository.workspace, self._home)}
         self.areas = self._find_areas()
-        self.inotify = Inotify.open()
+        self.inotify = FolderWatcher.open()
         try:
             self._new_index()
             self.find_again()
@@ -131,7 +130,7 @@ class WorkspaceWatcher:
     def take_notes(self) -> tuple[Note, ...]:
         """Says once, of each limit that the workspace has passed, what that means for calls."""
         notes = {_CROWDED_ROOT.format(visible(root, one_line=True)) for root in self.guarded.listings}
-        if self.inotify.ran_out if self.inotify else sys.platform == "linux":
+        if not self.inotify or self.inotify.ran_out:
             notes.add(_POLLING)
         new, self._reported = notes - self._reported, notes
         return tuple(map(Note, sorted(new)))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.approval import Pending
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.service import ipc
 from tests.integrations.hooks.conftest import SANDBOX
 from tests.support import until
@@ -83,7 +83,7 @@ def test_a_death_in_mid_call_is_a_refusal(gemini, project, victim):
     else:
         (socket,) = (path for path in Path(ipc.socket_folder()).iterdir() if path.is_socket())
         connection = ipc.connect(str(socket))
-        os.kill(linux.peer_credentials(connection)[0], signal.SIGKILL)
+        os.kill(system.peer_credentials(connection)[0], signal.SIGKILL)
         connection.close()
     assert "refused" in refusal(gemini, hook)
 

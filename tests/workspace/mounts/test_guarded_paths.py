@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sandbox import Sandbox
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.model import Access
 from tests.support import on_each_backend
 
@@ -266,10 +266,10 @@ def test_sockets_and_fifos_are_hidden_from_the_read_lane_only(open_lanes, worksp
 @pytest.fixture(params=["landlock", "a search", "a search in /tmp"])
 def with_dependencies(request, monkeypatch):
     """A workspace for each way in which a lane is kept from the sockets in its dependencies."""
-    if request.param == "landlock" and not linux.has_landlock():
+    if request.param == "landlock" and not system.has_landlock():
         pytest.skip("Landlock covers sockets from Linux 7.1")
     if request.param == "a search":
-        monkeypatch.setattr(linux, "has_landlock", lambda: False)
+        monkeypatch.setattr(system, "has_landlock", lambda: False)
     with tempfile.TemporaryDirectory(dir="/tmp" if "/tmp" in request.param else "/var/tmp") as folder:
         os.makedirs(folder + "/node_modules/pkg")
         yield Path(folder).resolve()

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.errors import SetupError
-from sandbox.fs import linux
+from sandbox.fs import linux, system
 from sandbox.model import Lane
 
 
@@ -132,7 +132,7 @@ def test_a_new_rule_applies_at_once_wherever_it_reaches(open_supervisor, workspa
 
 
 def test_with_landlock_dependencies_are_not_searched(open_supervisor, monkeypatch):
-    monkeypatch.setattr(linux, "has_landlock", lambda: True)
+    monkeypatch.setattr(system, "has_landlock", lambda: True)
     listed, scandir = [], os.scandir
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, monkeypatch.context() as counting:
         os.makedirs(folder + "/node_modules/pkg/lib")
