@@ -26,6 +26,7 @@ from sandbox.approval.request import Answer, Grant, Request
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError
 from sandbox.fs.files import FileLock, is_held, locked, stamp
+from sandbox.fs.system import sync_file
 from sandbox.model import Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Verdict
 from sandbox.places import workspace_state_dir
 
@@ -201,7 +202,7 @@ class Pending:
         lock = locked(draft, create=True)
         try:
             draft.write_bytes(data)
-            os.fsync(lock.descriptor)
+            sync_file(lock.descriptor)
             os.link(draft, path)
         except BaseException:
             lock.release()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-import select
+import selectors
 import shlex
 import socket
 import termios
@@ -35,7 +35,7 @@ from sandbox.approval.rendering import (
 from sandbox.approval.request import Answer, Choice, Request, with_folders
 from sandbox.cancel import Cancel
 from sandbox.fs.files import FileLock, locked
-from sandbox.fs.linux import session_folder
+from sandbox.fs.system import DeviceSelector, session_folder
 from sandbox.model import Change, Role
 from sandbox.places import user_name, wants_colour
 from sandbox.summary import git_text, summarise
@@ -127,7 +127,7 @@ class Tty:
     def _lock_terminal(self, wake: int) -> None:
         """Wait for other prompts on this terminal, which would take this one's answer. `BlockingIOError` if woken.
 
-        A session has one terminal, so the lock is on the folder of the session's leader in /proc.
+        A session has one terminal, so the lock is on a folder that stands for the session.
         """
         if self._prompt_lock is None:
             self._prompt_lock = locked(session_folder() or "/dev/tty", give_up=lambda: bool(_ready([wake], 0.05)))
@@ -153,10 +153,10 @@ class Tty:
 
 
 def _ready(descriptors: list[int], timeout: float | None) -> list[int]:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll(timeout and timeout * 1000)]
+    with DeviceSelector() as selector:
+        for descriptor in descriptors:
+            selector.register(descriptor, selectors.EVENT_READ)
+        return [key.fd for key, _ in selector.select(timeout)]
 
 
 class Terminal(Approver):

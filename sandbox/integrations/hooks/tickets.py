@@ -24,7 +24,7 @@ from threading import Lock, Thread
 
 from sandbox import places
 from sandbox.cancel import Cancel
-from sandbox.fs.linux import resize_pipe
+from sandbox.fs.system import resize_pipe
 from sandbox.integrations.hooks.client import COLLECT, CWD, Pipe
 from sandbox.service import ipc
 from sandbox.text import shortened
