@@ -40,6 +40,8 @@ LOG, CURRENT, READY = "log", "current", "ready"
 BEFORE, CLOSED, AGAIN, UNSAVED = "before", "closed", "again", "unsaved"
 BLOCK = 4096
 """What a copy counts for at least."""
+MAX_DEPTH = 500
+"""The host needs a descriptor for each folder on the way to a path."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _F_SETSIG, _F_SETLEASE, _SIGURG = 10, 1024, 23
@@ -247,6 +249,8 @@ class CallLog:
                 self._room -= room_for(event[3])
 
     def _save(self, path: str) -> bool:
+        if path.count("/") > MAX_DEPTH:
+            return self._unsaved(path)
         try:
             status = self._status(path)
         except PermissionError:

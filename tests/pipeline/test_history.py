@@ -220,6 +220,11 @@ def test_hidden_files_are_never_copied(open_box, workspace, private_state):
     assert b"marker-of-a-secret" not in stored and b"marker-of-a-key" not in stored
 
 
+def test_what_the_quarantine_took_is_not_listed_as_a_change(open_box):
+    result = direct(open_box(Person(True)), "touch plain; python3 -c \"open('.' + 'envrc', 'w').close()\"")
+    assert summary(result.changes) == ["created plain"]
+
+
 SMALL = "undo: {size: 1MiB}\nallow: [{bash: rm}]"
 
 

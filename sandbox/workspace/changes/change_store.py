@@ -415,7 +415,8 @@ class ChangeStore:
                 take = partial(WriteRecorder.take_log, call_id=call_id, moment=moment, goes_on=alive, died=not alive)
                 recorder = self._record_writes(take, notes)
                 if not alive:
-                    self._tell_late(call_id, self._net_changes_of(call_id, recorder, notes))
+                    with suppress(ChangeError):  # It may have run in a project that has been replaced since.
+                        self._tell_late(call_id, self._net_changes_of(call_id, recorder, notes))
         return moment
 
     def _record_writes(self, work: Callable[[WriteRecorder], None], notes: list[Note]) -> WriteRecorder:

@@ -225,6 +225,8 @@ class WriteRecorder:
         refreshed = len(entries) == 1 and stages_the_same(self._host, path, content.saved(copies, path), None)
         versions = Versions(self._host, lambda entry: content.open_saved(content.saved(copies, entry.path)), open_new)
         in_place = [PathChange(path, *(n and n._replace(links=1) for n in nodes)) for path, *nodes in entries]
+        # What has been removed again, as by the quarantine, is no change to tell of.
+        in_place = [e for e in in_place if e.before or e.path not in overwritten or self._host.stat(e.path)]
         changes = () if refreshed else describe_lasting(in_place, versions, self._rules, self._excerpt)
         times = {entry.path: touches[entry.path].first for entry in entries}
         state = APPLIED if changes else INCIDENTAL
