@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from sandbox.fs import linux
+from sandbox.fs import system
 
 ROOT = Path("/sys/fs/cgroup")
 
@@ -23,7 +23,7 @@ class CgroupLimits(NamedTuple):
 @cache
 def own_limits() -> CgroupLimits:
     try:
-        return limits_of(ROOT, linux.own_cgroups())
+        return limits_of(ROOT, system.own_cgroups())
     except OSError:
         return CgroupLimits()
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from sandbox import places
 from sandbox.fs import cgroups
-from sandbox.fs.linux import usable_cpus
 from sandbox.fs.paths import outermost, within
+from sandbox.fs.system import usable_cpus
 from sandbox.model import STRICTNESS, Action, Effect, Limits, Origin, Part
 from sandbox.policy.layers import Layer
 from sandbox.policy.path_patterns import as_path, escape_pattern

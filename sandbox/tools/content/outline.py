@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sandbox.errors import SetupError, ToolError
 from sandbox.fs.encoding import readable
-from sandbox.fs.linux import memory_file
+from sandbox.fs.system import memory_file
 from sandbox.tools.content import outline_worker as worker
 
 MAX_SOURCE = 4 << 20
@@ -83,8 +83,8 @@ def outline(name: str, source: bytes) -> list[OutlineEntry]:
 
 def _parse(grammar: Grammar, source: bytes) -> bytes:
     """The worker's records. Each file gets a new worker, so that none can affect another's outline."""
-    if os.uname().machine not in worker.SYSTEM_CALLS:
-        raise ToolError("outline cannot confine its parser on this kind of processor. Use search.")
+    if sys.platform != "linux" or os.uname().machine not in worker.SYSTEM_CALLS:
+        raise ToolError("outline cannot confine its parser on this system or processor. Use search.")
     module = f"tree_sitter_{grammar.module}"
     folders = [_installed_in(package) for package in ("tree_sitter", module)]
     with open(memory_file("outline"), "rb") as answer:  # Unlike a pipe, it is held to the worker's MAX_ANSWER.
