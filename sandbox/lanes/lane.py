@@ -25,7 +25,7 @@ from typing import Any, Protocol
 
 from sandbox import runner
 from sandbox.errors import LaneError, SetupError, ToolError
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.fs.paths import beneath, status
 from sandbox.lanes.backends.backend import Backend, Connection
 from sandbox.lanes.cache_layers import CacheLayers
@@ -113,12 +113,12 @@ def open_lane(
     settings = {
         "env": dict(plan.env),
         "image": bool(plan.image),
-        "umask": linux.umask(),
+        "umask": system.umask(),
         "memory": limits.memory,
         "processes": limits.processes,
         "cpus": limits.cpus,
         "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),
-        "confined_to": _confinement(mounted) if on_this_kernel and linux.has_landlock() else None,
+        "confined_to": _confinement(mounted) if on_this_kernel and system.has_landlock() else None,
         "spares": not plan.has_view,  # bash's start would touch the view
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,

@@ -22,7 +22,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from sandbox.errors import SetupError
-from sandbox.fs import cgroups, linux
+from sandbox.fs import cgroups, system
 from sandbox.fs.paths import within
 from sandbox.lanes.backends.backend import HOSTNAME, OVERLAYS, PYTHON_ARGUMENTS, Backend, Connection
 from sandbox.lanes.plan import Mode, Mount, Plan
@@ -190,7 +190,7 @@ class _BubblewrapProcess(Connection):
     def _kill(self) -> None:
         """Kill the runner rather than bubblewrap, whose exit then proves that the whole lane is gone."""
         with suppress(OSError):
-            for child in linux.children_of(self._process.pid):
+            for child in system.children_of(self._process.pid):
                 os.kill(child, signal.SIGKILL)
                 self._parent.join(5)
         self._process.kill()
@@ -243,7 +243,7 @@ def _copy_of_device(node: str, folder: Path) -> str | None:
     """A copy to mount over the host's node, whose mode a command could change. None if no copy would work there."""
     with suppress(OSError):
         folder.mkdir(exist_ok=True)
-        if not os.statvfs(folder).f_flag & os.ST_NODEV:
+        if sys.platform == "linux" and not os.statvfs(folder).f_flag & os.ST_NODEV:
             copy, found = str(folder / os.path.basename(node)), os.stat(node)
             os.mknod(copy, found.st_mode, found.st_rdev)
             return copy
@@ -253,7 +253,7 @@ def _copy_of_device(node: str, folder: Path) -> str | None:
 def _make_read_only(nodes: list[str]) -> None:
     """bubblewrap cannot do this itself: whatever it makes read-only, it also makes `nodev`."""
     try:
-        linux.make_read_only_for_thread(nodes)
+        system.make_read_only_for_thread(nodes)
     except OSError as error:
         raise OSError(
             error.errno,
@@ -329,6 +329,6 @@ def delegated_cgroup(root: Path, membership: str) -> Path | None:
 @cache
 def _parent_cgroup() -> Path | None:
     try:
-        return delegated_cgroup(cgroups.ROOT, linux.own_cgroups())
+        return delegated_cgroup(cgroups.ROOT, system.own_cgroups())
     except OSError:
         return None

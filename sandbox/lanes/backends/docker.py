@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import SetupError
-from sandbox.fs import linux, nofollow
+from sandbox.fs import nofollow, system
 from sandbox.lanes.backends.backend import (
     DEFAULT_IMAGE,
     GUEST_LAYERS,
@@ -89,7 +89,7 @@ class DockerEngine:
 
 def find(workspace: str) -> Docker:
     engine = describe_engine(find_socket())
-    trusted = engine.on_this_kernel and not engine.rootless and linux.can_mark(TRUSTED_MARKS)
+    trusted = engine.on_this_kernel and not engine.rootless and system.can_mark(TRUSTED_MARKS)
     return Docker(engine, TRUSTED_MARKS if trusted else USER_MARKS)
 
 
@@ -321,7 +321,7 @@ class _SocketOffer:
         offer.listener.setblocking(False)
         folder = os.open(offer.folder, os.O_RDONLY)  # Its real path may be too long for a socket's address.
         with suppress(OSError):
-            offer.listener.bind(f"{linux.descriptor_path(folder)}/{os.path.basename(_DIRECT_SOCKET)}")
+            offer.listener.bind(f"{system.descriptor_path(folder)}/{os.path.basename(_DIRECT_SOCKET)}")
             offer.listener.listen(1)
         os.close(folder)
         return offer
@@ -563,7 +563,7 @@ def _cgroup_mounts() -> list[str]:
 
     With cgroup v1 each controller is a mount of its own, which has the same name in a container as on the host.
     """
-    controllers = linux.mount_types() if sys.platform == "linux" else {}
+    controllers = system.mount_types() if sys.platform == "linux" else {}
     return [_CGROUPS, *(point for point in controllers if os.path.dirname(point) == _CGROUPS)]
 
 
@@ -596,7 +596,7 @@ def _archive(links: list[tuple[str, str]]) -> bytes:
 
 def _below_read_only(mounts: list[Mount]) -> list[Mount]:
     """Docker before 25 leaves what is mounted below a read-only folder writable, so each needs a mount of its own."""
-    points = linux.mount_types() if sys.platform == "linux" else {}
+    points = system.mount_types() if sys.platform == "linux" else {}
     targets = {mount.target for mount in mounts}
     added = {}
     for mount in mounts:

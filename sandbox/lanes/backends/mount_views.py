@@ -10,6 +10,8 @@ import ctypes
 import os
 import sys
 
+assert sys.platform == "linux"
+
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _OPTIONS = "lowerdir={},upperdir={},workdir={},userxattr,index=off,metacopy=off"
 

@@ -28,8 +28,7 @@ from typing import TypeVar
 
 from sandbox import places, shell
 from sandbox.errors import SetupError
-from sandbox.fs.linux import Identity
-from sandbox.fs.paths import covered, read_regular, status, within
+from sandbox.fs.paths import Identity, covered, read_regular, status, within
 from sandbox.lanes.plan import Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from sandbox.errors import SetupError
-from sandbox.fs import linux
+from sandbox.fs import system
 from sandbox.lanes.backends import docker
 from sandbox.lanes.plan import Mount, Plan
 from sandbox.model import Lane, Limits, Process
@@ -77,7 +77,7 @@ def test_an_engine_is_not_asked_for_more_cpus_than_it_has():
 
 
 def test_what_is_mounted_below_a_read_only_folder_is_read_only_too(monkeypatch):
-    monkeypatch.setattr(linux, "mount_types", lambda: dict.fromkeys(["/", "/w/disk", "/w/masked/disk", "/w2"], "ext4"))
+    monkeypatch.setattr(system, "mount_types", lambda: dict.fromkeys(["/", "/w/disk", "/w/masked/disk", "/w2"], "ext4"))
     mounts = configured({}, Mount("/w", "/w"), Mount("/mask", "/w/masked"))["HostConfig"]["Mounts"]
     assert [(each["Target"], each["ReadOnly"]) for each in mounts] == [
         ("/w", True),
