@@ -60,7 +60,7 @@ class Policy:
 
     def granting(self, rules: Iterable[Rule]) -> Policy:
         """This policy as it would be with some more saved approvals."""
-        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace)
+        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace, {})
 
     def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
@@ -78,7 +78,7 @@ class Policy:
     @cached_property
     def managed_alone(self) -> Policy | None:
         """The managed policy with nothing else in force, if there is one. What it asks, only a person can answer."""
-        return Policy(self.managed.alone(), self.workspace) if self.managed else None
+        return Policy(self.managed.alone(), self.workspace, {}) if self.managed else None
 
     def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
