@@ -19,13 +19,21 @@ from tests.support import PLATFORM, write
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--slow", action="store_true", help="also run the long tests, and every test on Docker")
+
+
+def is_slow(item):
+    """Beyond the tests of lanes and views, a run on Docker repeats one on bubblewrap, and takes five times as long."""
+    on_docker = hasattr(item, "callspec") and item.callspec.params.get("backend") == "docker"
+    repeats = on_docker and not item.nodeid.startswith(("tests/lanes/", "tests/workspace/changes/test_preview.py"))
+    return repeats or item.get_closest_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name != "test_platforms.py")  # The longest must not start last.
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -44,6 +44,7 @@ def test_the_readmes_first_command_installs_and_runs(clone):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_package_does_the_main_job(source, clone, workspace, tmp_path):
     package = f"git+file://{clone}"
     if source == "wheel":

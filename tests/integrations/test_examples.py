@@ -30,12 +30,14 @@ def run(name, workspace, typed=""):
 
 
 @pytest.mark.parametrize("name", ["with_openai_agents", "with_pydantic_ai", "with_deepagents"])
+@pytest.mark.slow
 def test_an_agent_shows_the_diff_once_and_then_reads_what_was_approved(name, workspace):
     prompt, answer = run(name, workspace, "y\n").split("Approve? [y/N] ")
     assert "+Hello, world" in prompt
     assert answer.startswith("The last tool said:") and "Hello, world" in answer
 
 
+@pytest.mark.slow
 def test_inspect_finds_the_provider_by_its_entry_point_and_scores_each_sample(workspace):
     assert run("inspect_task", workspace) == "accuracy: 1.0\n"
 

@@ -150,6 +150,7 @@ def injected():
 """
 
 
+@pytest.mark.slow
 async def test_inspects_own_injected_tools_work_and_a_sample_can_be_kept(workspace, tmp_path):
     (workspace / "task.py").write_text(TASK)
     (kept := tmp_path / "kept").mkdir()

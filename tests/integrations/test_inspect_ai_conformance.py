@@ -6,7 +6,7 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from sandbox.integrations.inspect_ai import Config, Environment
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 CONFIGS = {
     "in scratch on docker": Config(backend="docker"),

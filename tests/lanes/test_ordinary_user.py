@@ -20,6 +20,7 @@ CHOSEN = {
 
 @pytest.mark.skipif(os.getuid() != 0, reason="the suite is already running as an ordinary user")
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_backend_conforms_for_an_ordinary_user(backend):
     home = tempfile.mkdtemp(prefix="ordinary-")
     os.chown(home, USER, USER)

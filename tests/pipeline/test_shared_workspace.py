@@ -62,6 +62,7 @@ def committer(workspace, number, saved):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_nothing_that_anyone_saved_is_lost(open_box, workspace, backend, seed):
     for name in ("notes", "draft", "tracked"):
         (workspace / name).write_text("")

@@ -21,6 +21,7 @@ TESTS = (
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="the suite is already running as an ordinary user")
+@pytest.mark.slow
 def test_previews_work_for_an_ordinary_user(backend):
     home, socket = tempfile.mkdtemp(prefix="ordinary-"), docker.find_socket()
     os.chown(home, USER, USER)

@@ -24,6 +24,7 @@ KILLED_BEFORE_COMMIT = """if True:
 
 @pytest.mark.parametrize(("what", "layout"), [("apply", "shared"), ("apply", "apart"), ("undo", "shared")])
 @pytest.mark.parametrize("how", ["kill", "fill"])
+@pytest.mark.slow
 def test_a_kill_or_a_full_disk_at_any_step_leaves_all_or_nothing(tmp_path, how, what, layout):
     command = [
         "unshare",
