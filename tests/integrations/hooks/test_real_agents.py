@@ -89,6 +89,7 @@ def test_claude_code_allows_denies_and_asks_in_its_own_prompt(claude, project, s
 
 
 @pytest.mark.parametrize("code_mode", [False, True])
+@pytest.mark.slow
 def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch, code_mode):
     def patch(*lines):
         return "apply_patch", "\n".join(["*** Begin Patch", *lines, "*** End Patch", ""])
@@ -135,6 +136,7 @@ def test_codex_allows_denies_and_waits_for_a_person(codex, project, scratch, cod
 
 
 @pytest.mark.parametrize("name", ["claude-code", "codex"])
+@pytest.mark.slow
 def test_an_agent_that_starts_in_a_subfolder_is_bound_by_the_projects_policy(name, project):
     (project / ".sandbox").mkdir()
     (project / ".sandbox/policy.yaml").write_text("deny: [{read: src/app.py, reason: Said at the top.}]")
