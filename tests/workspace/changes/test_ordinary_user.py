@@ -31,6 +31,7 @@ def test_previews_work_for_an_ordinary_user(backend):
                 *("bwrap", *same_machine(), *reachable([ROOT, sys.prefix, sys.base_prefix]), "--cap-add", "ALL"),
                 *("setpriv", f"--reuid={USER}", f"--regid={USER}", f"--groups={os.stat(socket).st_gid}"),
                 *("--inh-caps=-all", sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"),
+                "--slow",
                 *(f"--basetemp={home}/tests", *(f"{test}[{backend}]" for test in TESTS)),
             ],
             cwd=ROOT,
