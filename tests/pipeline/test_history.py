@@ -265,7 +265,7 @@ def test_a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has(open_bo
 
 
 def test_where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of(open_box, workspace, monkeypatch):
-    monkeypatch.setattr("sandbox.workspace.mounts.activity.linux.boot_id", lambda: b"another machine")
+    monkeypatch.setattr("sandbox.workspace.mounts.activity.system.boot_id", lambda: b"another machine")
     on_host(workspace, "touch a b")
     box = open_box(person := Person(True), "allow: [{bash: rm}]")
     assert (bash(box, "rm a").lane, person.asked) == ("preview", [])

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
-from sandbox.fs import linux
+from sandbox.fs import system
 
 MAX_SINGLE_FLUSHES = 64
 """For more files than this, flushing their whole file system is quicker."""
@@ -57,7 +57,7 @@ def link_copy(copy: str, target: str, owner: tuple[int, int]) -> bool:
     """
     with suppress(OSError):
         status = os.lstat(copy)
-        plain = not (linux.attribute_names(copy) or linux.attribute_names(target.rpartition("/")[0]))
+        plain = not (system.attribute_names(copy) or system.attribute_names(target.rpartition("/")[0]))
         if plain and status.st_nlink == 1 and (status.st_uid, status.st_gid) == owner:
             os.link(copy, target, follow_symlinks=False)
             return True
@@ -67,7 +67,7 @@ def link_copy(copy: str, target: str, owner: tuple[int, int]) -> bool:
 def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) -> None:
     """Return once some files and folders of one file system are on disk. Those that we may not read are passed over."""
     whole = len(paths) > MAX_SINGLE_FLUSHES
-    for step in (linux.sync_file_system,) if whole else (linux.start_writeback, _flush_file):
+    for step in (system.sync_file_system,) if whole else (system.start_writeback, _flush_file):
         for path in paths:
             with suppress(PermissionError):
                 fd = (opener or open_saved)(path)
@@ -81,7 +81,7 @@ def flush(paths: Collection[str], opener: Callable[[str], int] | None = None) ->
 
 def _flush_file(fd: int) -> None:
     try:
-        os.fsync(fd)
+        system.sync_file(fd)
     except OSError as error:
         if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
             raise

@@ -32,8 +32,8 @@ from sandbox import places
 from sandbox.errors import ChangeError
 from sandbox.fs import nofollow
 from sandbox.fs.files import replacing, write_atomically
-from sandbox.fs.linux import identity
 from sandbox.fs.paths import is_folder
+from sandbox.fs.system import identity
 from sandbox.model import Change, ChangeKind, Note, Remedy, Role
 from sandbox.text import visible
 from sandbox.workspace.changes import content

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox.errors import ChangeError, ConflictError
-from sandbox.fs import linux, nofollow, open_files
+from sandbox.fs import nofollow, open_files, system
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 from sandbox.fs.paths import parents
 from sandbox.model import Note, Remedy
@@ -199,7 +199,7 @@ class Transaction:
             fd = content.open_saved(copy)
             if (content.digest(fd) if linked else content.copy(fd, place)[1]) != node.content:
                 raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
-            linux.copy_user_attributes(self.tree.at(path) if replaces else copy, place)
+            system.copy_user_attributes(self.tree.at(path) if replaces else copy, place)
         made = os.lstat(place)
         if (made.st_uid, made.st_gid) != (node.uid, node.gid):
             with suppress(OSError):
@@ -310,7 +310,7 @@ class Transaction:
             fd = self.tree.open(source)
         nofollow.remove(target)
         content.copy(fd, target)
-        return linux.copy_user_attributes(self.tree.at(source), target)
+        return system.copy_user_attributes(self.tree.at(source), target)
 
     def _set_times(self) -> None:
         for path, size, before, after in self._retimes:
@@ -353,11 +353,11 @@ class Transaction:
 
         On a file system that cannot exchange two names, `path` is missing for a moment.
         """
-        if incoming and outgoing and linux.exchange(self.tree.at(incoming), self.tree.at(path)):
+        if incoming and outgoing and system.exchange(self.tree.at(incoming), self.tree.at(path)):
             return self._rename(incoming, outgoing)
         if outgoing:
             self._rename(path, outgoing)
-        return linux.rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
+        return system.rename_to_free_name(self.tree.at(incoming), self.tree.at(path)) if incoming else None
 
     def _link_to(self, first: str, path: str) -> None:
         parent, _, name = first.rpartition("/")
@@ -373,7 +373,7 @@ def _append(journal: Path, step: dict[str, Any], *, durable: bool = False) -> No
         file.write(b"\n" + json.dumps(step).encode())
         if durable:
             file.flush()
-            linux.sync_data(file.fileno())
+            system.sync_data(file.fileno())
 
 
 class ConflictChecker:

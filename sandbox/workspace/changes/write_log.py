@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sandbox.fs import linux, nofollow
+from sandbox.fs import nofollow, system
 from sandbox.fs.diffs import Excerpt
 from sandbox.fs.files import FileLock, is_held, locked, write_atomically
 from sandbox.fs.nofollow import NoFollowDir
@@ -168,7 +168,7 @@ class WriteRecorder:
         if node and is_file(node) and node.size <= self._rules.policy.undo.size and not is_secret(self._rules, path):
             with suppress(OSError):
                 size, digest = content.copy(self._host.open(path), name := f"{copies}/{os.urandom(8).hex()}")
-                linux.copy_user_attributes(self._host.at(path), name)
+                system.copy_user_attributes(self._host.at(path), name)
                 node, copy = node._replace(size=size, content=digest), name
         return Touch(now, now, node, copy)
 

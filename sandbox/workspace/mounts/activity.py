@@ -24,10 +24,10 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import places
-from sandbox.fs import linux, nofollow
+from sandbox.fs import nofollow, system
 from sandbox.fs.files import locked, try_lock, write_atomically
-from sandbox.fs.linux import identity
 from sandbox.fs.paths import covered, is_folder, names_in, parents, status, within
+from sandbox.fs.system import identity
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.runner.protocol import INTERVAL, MAX_INTERVALS, RECORD, UNFINISHED
 from sandbox.runner.undo_log import READY, UNDO_LOGS
@@ -95,7 +95,7 @@ class Activity:
     def new_record(self) -> ActivityRecord:
         undo_logs = places.workspace_state_dir(self._workspace) / "changes" / "logs" / os.urandom(8).hex()
         record = ActivityRecord(
-            Path(tempfile.mkdtemp(dir=self._made_folder())), linux.boot_id() or b"unknown", undo_logs
+            Path(tempfile.mkdtemp(dir=self._made_folder())), system.boot_id() or b"unknown", undo_logs
         )
         record.create()
         self._records = {**self._records, record.path: record}
@@ -122,7 +122,7 @@ class Activity:
     def rules_out(self, path: str, absent_at: int = 0) -> bool:
         """Whether no lane can have made, written or moved this path. `absent_at` is when it was not yet there."""
         born, changes = _birth(path), self._change_times(path)
-        if not changes or covered(path, linux.remote_mounts()):  # a server's clock is not ours
+        if not changes or covered(path, system.remote_mounts()):  # a server's clock is not ours
             return False
         last = max(changes)
         if last % (_SECOND // 100) == 0:  # this file system rounds its times down
