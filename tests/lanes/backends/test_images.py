@@ -44,6 +44,7 @@ def own_tags():
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_an_image_is_built_and_every_kind_of_call_works_in_it(workspace, tmp_path, capsys):
     with own_tags() as (tag, base), Web(Handler, OUTSIDE, None) as web:
         docker("import", "--change", "ENV FROM_IMAGE=yes", base_archive(), base, check=True)
