@@ -52,6 +52,7 @@ _GITLINK_MODE = (0o160000).to_bytes(4)
 _ENTRY = re.compile(rb"(\d+) (\w+) \d\t([^\0]*)\0.*?mtime: (\d+):.*?size: (\d+).*?\n", re.DOTALL)
 _INODE = re.compile(rb"([^\0]*)\0.*?ino: (\d+).*?flags: \w+\n", re.DOTALL)
 _INCLUDE = re.compile(r"include(if\..*)?\.path")
+_KEY = re.compile(r"([\w-]+)(\.(?:.+\.)?)([\w-]+)")
 _VENDORED = re.compile(r"/vendor/[^/]+/")
 _PLAIN_SETTING = re.compile(
     rb"""\s*(\[(core|user|remote|branch|submodule|extensions)( "[^"]*")?\]|(repositoryformatversion|filemode|bare"""
@@ -369,13 +370,16 @@ class Repository:
     def settings(self, checkout: Checkout | None) -> tuple[Setting, ...]:
         """The settings in force in a checkout. For None, the user's and the system's alone."""
         if checkout is None and (around := self.checkout):  # saves running git again
-            return tuple(takewhile(lambda setting: not within(setting.file, around.common_dir), self.settings(around)))
-        return self._read_settings(checkout, None)
+            users = takewhile(lambda each: not within(each.file, around.common_dir), self._read_settings(around, None))
+            return (*users, *self._from_environment())
+        return self._read_settings(checkout, None) + self._from_environment()
 
     def users_settings(self) -> tuple[Setting, ...]:
         """The user's and the system's settings, without what an `includeIf` adds for this workspace."""
         found = self.settings(None)
-        return self._read_settings(None, None) if any(s.key.startswith("includeif.") for s in found) else found
+        if any(setting.key.startswith("includeif.") for setting in found):
+            return self._read_settings(None, None) + self._from_environment()
+        return found
 
     def settings_in(self, file: str) -> tuple[Setting, ...]:
         return self._read_settings(None, file)
@@ -384,6 +388,12 @@ class Repository:
         """The files outside the workspace that settings have been read from, or would be."""
         files = {file for stamps, _ in list(self._settings.values()) for file in stamps}
         return {file for file in files if not within(file, self.workspace) and not file.endswith("/HEAD")}
+
+    def _from_environment(self) -> tuple[Setting, ...]:
+        found: list[Setting] = []
+        for setting in settings_in_variables(os.environ):
+            found += [setting, *(self.settings_in(setting.included) if setting.key == "include.path" else ())]
+        return tuple(found)
 
     def _read_settings(self, checkout: Checkout | None, file: str | None) -> tuple[Setting, ...]:
         cached = self._settings.get((checkout, file))
@@ -565,6 +575,16 @@ class Repository:
 
     def _was_withheld(self, path: str) -> bool:
         return any(os.access(self._marker(step), os.F_OK) for step in (path, *parents(path)))
+
+
+def settings_in_variables(environ: Mapping[str, str]) -> list[Setting]:
+    """Those that `GIT_CONFIG_COUNT` announces, which git puts above every file's."""
+    count, found = environ.get("GIT_CONFIG_COUNT", ""), []
+    for number in range(min(int(count), len(environ)) if count.isdecimal() else 0):
+        if key := _KEY.fullmatch(environ.get(f"GIT_CONFIG_KEY_{number}", "")):
+            value = environ.get(f"GIT_CONFIG_VALUE_{number}", "")
+            found.append(Setting(os.devnull, key[1].lower() + key[2] + key[3].lower(), value))
+    return found
 
 
 def _blob_in(row: bytes) -> str:

@@ -27,7 +27,7 @@ from sandbox.places import host_home
 from sandbox.workspace.git import checkout_around, config_variables
 from sandbox.workspace.mounts.gitfiles import SIGNING_PROGRAMS
 from sandbox.workspace.mounts.rootfs import GIT, HOME
-from sandbox.workspace.repository import Repository
+from sandbox.workspace.repository import Repository, settings_in_variables
 
 MAX_SIGNED = 16 << 20
 TIMEOUT = 300
@@ -65,7 +65,8 @@ class Signer:
         Acceptor(lane.listen(_SOCKET), self._serve)
         programs = [(f"gpg.{form}.program", f"{GIT}/sign-{form}") for form in SIGNING_PROGRAMS]
         default = [("gpg.ssh.defaultkeycommand", f"echo {_DEFAULT_KEY}")] * ("gpg.ssh.defaultkeycommand" in self._users)
-        return config_variables(programs + default) | {"SANDBOX_PYTHON": lane.plan.python}
+        others = [(key, value) for _, key, value in settings_in_variables(dict(lane.plan.env))]
+        return config_variables(others + programs + default) | {"SANDBOX_PYTHON": lane.plan.python}
 
     def _serve(self, near: End, acceptor: Acceptor) -> None:
         request = bytearray()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from sandbox.fs.paths import covered, names_in, read_regular, route, within
 from sandbox.workspace.git import HOOKS, Setting, programs_in
 from sandbox.workspace.mounts.rootfs import TMPDIR
-from sandbox.workspace.repository import Repository
+from sandbox.workspace.repository import Repository, settings_in_variables
 
 Pairs = list[tuple[str, str]]
 Store = Callable[[bytes], str]
@@ -69,11 +69,18 @@ def lane_settings(repository: Repository, store: Store) -> Pairs:
         for folder in (workspace, *repository.git_dirs) if within(workspace, "/tmp") else ():
             pairs += _included_under(folder, signs, store)
     if checkout:  # git passes over a file that the repository includes and the lane lacks.
-        own = repository.settings(checkout)[len(repository.settings(None)) :]
+        not_own = set(repository.settings(None))
+        own = (setting for setting in repository.settings(checkout) if setting not in not_own)
         unseen = (s for s in own if not covered(os.path.realpath(s.file), (workspace, *checkout[1:])))
         plain = (s for s in unseen if s.key not in _COPIED and not _CONDITION.fullmatch(s.key))  # It chooses no file.
         pairs += _included("gitdir:" + _literal(checkout.git_dir), translated(plain, _PASSED), store)
     return pairs
+
+
+def overriding_settings(workspace: str, store: Store) -> Pairs:
+    """Those of the user's environment, which must beat a repository's own. Whether to sign is in `lane_settings`."""
+    passed = (s for s in settings_in_variables(os.environ) if _PASSED.fullmatch(s.key) and not _SIGNS.fullmatch(s.key))
+    return [pair for setting in passed for pair in _for_lanes(setting, workspace, store)]
 
 
 def paths_for_git(repository: Repository, only_users: bool) -> set[str]:

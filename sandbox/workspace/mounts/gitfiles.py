@@ -17,7 +17,7 @@ from sandbox.lanes.network.clients import FOLDER
 from sandbox.lanes.plan import Mount
 from sandbox.model import Lane
 from sandbox.workspace.git import checkout_around, config_variables
-from sandbox.workspace.mounts.git_settings import config_text, lane_settings, users_ignores
+from sandbox.workspace.mounts.git_settings import config_text, lane_settings, overriding_settings, users_ignores
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.rootfs import GIT
 from sandbox.workspace.repository import Repository
@@ -60,6 +60,7 @@ class GitFiles:
         self.mount = Mount(str(folder), GIT)
         self._folder = folder
         self._written: dict[str, bytes] = {}
+        self._overriding: list[tuple[str, str]] = []
         self._lfs: str | None = None
         """The arguments of git-lfs, if it is the filter."""
         self.without_credentials: dict[str, str] = {}
@@ -71,6 +72,7 @@ class GitFiles:
         repository.make_index_trusted(entry for entries in guarded.indexed.values() for entry in entries)
         pairs = (*lane_settings(repository, self._store), *_GIT_FIXED)
         self._write("config", config_text((*pairs, *(_GIT_BY_SIZE_AND_TIME if guarded.indexed else ()))))
+        self._overriding = overriding_settings(repository.workspace, self._store)
         self._write("lfs", _LFS_FILTER)
         for form, program in SIGNING_PROGRAMS.items():
             self._write(f"sign-{form}", _SIGN.format(form, program).encode(), 0o755)
@@ -87,9 +89,8 @@ class GitFiles:
 
     def variables(self, lane: Lane) -> dict[str, str]:
         """What a lane's environment needs beyond the usual. Unlike `config`, it overrides a repository's settings."""
-        if lane is Lane.WRITE or self._lfs is None:
-            return {}
-        return config_variables([(_LFS_KEY, f"sh {GIT}/lfs{self._lfs}")])
+        lfs = [] if lane is Lane.WRITE or self._lfs is None else [(_LFS_KEY, f"sh {GIT}/lfs{self._lfs}")]
+        return config_variables(pairs) if (pairs := self._overriding + lfs) else {}
 
     def _store(self, content: bytes) -> str:
         self._write(name := hashlib.sha256(content).hexdigest()[:16], content)

@@ -30,7 +30,10 @@ class Masks:
         return self._once("file", lambda path: _create_file(path, _NOT_EMPTY, 0))
 
     def empty_file(self) -> str:
-        return self._once("empty", lambda path: _create_file(path, b"", 0o444))
+        return self.readable_file(b"")
+
+    def readable_file(self, content: bytes) -> str:
+        return self._once(("readable", content), lambda path: _create_file(path, content, 0o444))
 
     def folder(self, holes: Mapping[str, bool] | None = None) -> str:
         """A mask for a folder. `holes` are mount points in it, by relative path, each with whether it is a folder."""

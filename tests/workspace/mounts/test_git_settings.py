@@ -2,6 +2,7 @@
 
 import pytest
 
+from sandbox.workspace.git import config_variables
 from tests.support import Person, bash, on_each_backend, write
 
 COMMIT = "git commit -q --allow-empty -m inside"
@@ -27,6 +28,28 @@ def test_a_hook_runs_wherever_it_is_configured(open_box, repo, host, setup):
     for direct in (False, True):
         result = bash(box, COMMIT, direct=direct)
         assert (result.exit_code, result.stderr) == (1, "hook says no\n")
+
+
+def test_a_hook_of_the_systems_settings_runs(open_box, repo, host, home, monkeypatch):
+    host(f"mkdir ~/hooks; {HOOK.format('~/hooks/pre-commit')}; git config -f ~/system core.hooksPath ~/hooks")
+    monkeypatch.setenv("GIT_CONFIG_SYSTEM", str(home / "system"))
+    monkeypatch.delenv("GIT_CONFIG_NOSYSTEM", raising=False)
+    assert bash(open_box(Person(True)), COMMIT).stderr == "hook says no\n"
+
+
+def test_settings_in_the_environment_beat_the_repositorys_and_bring_no_credential(open_box, repo, host, monkeypatch):
+    host(f"mkdir ~/hooks; {HOOK.format('~/hooks/pre-commit')}; git config core.hooksPath none")
+    settings = [
+        ("Core.HooksPath", "~/hooks"),
+        ("http.extraHeader", "marker"),
+        ("url.https://a:marker@b.insteadOf", "c"),
+    ]
+    for name, value in config_variables(settings).items():
+        monkeypatch.setenv(name, value)
+    box = open_box(Person(True))
+    for direct in (False, True):
+        assert bash(box, COMMIT, direct=direct).stderr == "hook says no\n"
+        assert "marker" not in bash(box, "env; git config --list", direct=direct).stdout
 
 
 @on_each_backend
