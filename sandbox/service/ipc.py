@@ -33,7 +33,6 @@ _VARIABLES = {
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"),
     *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"),
-    *("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"),
     *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "JAVA_HOME", "GOROOT", "DOTNET_ROOT", "LOCALE_ARCHIVE"),
     *("PYENV_ROOT", "PYENV_VERSION", "RBENV_ROOT", "RBENV_VERSION", "NODENV_ROOT", "NODENV_VERSION", "NVM_DIR"),
     *("CARGO_HOME", "GOPATH", "GOMODCACHE", "GEM_HOME", "BUNDLE_USER_CACHE", "GRADLE_USER_HOME", "COURSIER_CACHE"),
@@ -46,7 +45,7 @@ _VARIABLES = {
 """Every variable that the package reads from its own process. A test checks that none is missing."""
 _MAX_ADDRESS = 103
 """Bytes of a socket's path on macOS. Linux has four more."""
-_PREFIXES = ("LC_", "DOCKER_", "OTEL_")
+_PREFIXES = ("LC_", "DOCKER_", "OTEL_", "GIT_CONFIG_")
 
 STOP = b"\0\0\0\0"
 """As the first bytes of a connection, ends the service. Every release must understand it."""
