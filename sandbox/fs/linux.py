@@ -27,8 +27,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from sandbox import places
-from sandbox.fs.paths import FileId, status
-from sandbox.fs.paths import Identity as Identity
+from sandbox.fs.paths import FileId, Identity, status
 
 assert sys.platform == "linux" or not TYPE_CHECKING
 
@@ -491,17 +490,3 @@ def resize_pipe(fd: int, size: int) -> int:
 def memory_file(name: str) -> int:
     """A new file that is in no folder and on no disk."""
     return os.memfd_create(name)
-
-
-def rename_to_free_name(source: str, target: str) -> None:
-    """Rename, but raise `FileExistsError` rather than overwrite."""
-    if rename_exclusively(source, target):
-        return
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:  # The name is taken, it is a folder, or the file system has no links.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
-        os.rename(source, target)
-    else:
-        os.unlink(source)

@@ -268,7 +268,7 @@ def test_a_job_that_keeps_trying_never_writes_a_file_as_it_is_replaced(open_lane
 
 
 def test_without_a_listener_all_is_doubtful_and_a_replaced_file_ends_the_job(open_lanes, repo, host, monkeypatch):
-    monkeypatch.setattr("sandbox.fs.linux.boot_id", lambda: b"another kernel")
+    monkeypatch.setattr("sandbox.fs.system.boot_id", lambda: b"another kernel")
     lanes = open_lanes()
     job = start(lanes, "sleep 60")
     host("sleep 0.1; touch .envrc")
