@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from difflib import SequenceMatcher
 from functools import cache, cached_property
 
+from sandbox.fs import diffs
 from sandbox.fs.nofollow import join
 from sandbox.fs.paths import within
 from sandbox.model import Change
@@ -24,6 +27,8 @@ from sandbox.workspace.changes.git_statements import RepositoryChange
 from sandbox.workspace.changes.versions import ChangedTrees
 
 _NESTED = re.compile(r"\.git/(?:modules|worktrees)/")
+_MAX_COMPARED = 2000
+"""Bytes of lines that are compared letter by letter, which takes quadratic time."""
 
 
 class GitEffects:
@@ -53,7 +58,8 @@ class GitEffects:
     def discards(self, entry: PathChange) -> bool:
         """Whether a file held work that git does not have, and is deleted or put back to something that git has.
 
-        An edit builds on what was there, and a file that moves is not lost.
+        An edit builds on what was there, and a file that moves is not lost. A file that is put back and then edited is
+        told from one that is only edited by its lines.
         """
         path, before, after = entry
         if not before or not is_file(before) or not before.size or git.in_git_folder(path):
@@ -61,13 +67,28 @@ class GitEffects:
         with suppress(*UNREADABLE):
             if checkout := self._checkout(path.rpartition("/")[0]):
                 repository, name = checkout[0], join(checkout[1], path.rpartition("/")[2])
-                if is_file(after) and not any(map(repository.old.objects.has, repository.ids(self._new, path))):
+                if is_file(after) and not self._is_put_back(repository, name, path):
                     return False
                 if before.size > MAX_OBJECT:
                     return not repository.committed(name) and before.size not in self._new_files
                 ids = repository.ids(self._old, path)
                 return not repository.keeps(name, ids) and ids.isdisjoint(self._new_ids(repository, before.size))
         return False
+
+    def _is_put_back(self, repository: RepositoryChange, name: str, path: str) -> bool:
+        known = any(map(repository.old.objects.has, repository.ids(self._new, path)))
+        try:
+            old, new = (_lines(tree.read(path, diffs.MAX_FILE)) for tree in (self._old, self._new))
+            committed = repository.committed(name)
+            base = _lines(repository.old.objects.read(committed)[1] if committed else None)
+        except UNREADABLE:
+            return known
+        work, removed = old - base, base - old
+        if known:
+            return not work or not work <= new or bool(removed & new)
+        if not committed or not (work or removed) or not removed <= new or work - new != work:
+            return False
+        return not _resemble(work, new - base)
 
     def _find_new_ids(self, repository: RepositoryChange, size: int) -> set[str]:
         return {id for path in self._new_files.get(size, ()) for id in repository.ids(self._new, path)}
@@ -117,3 +138,15 @@ class GitEffects:
     def _pointed_to(self, folder: str, pointer: bytes) -> str:
         """The path that one of git's one-line files names, as seen from a folder."""
         return self._trees.path_of(folder, os.fsdecode(pointer).strip())
+
+
+def _lines(data: bytes | None) -> Counter[bytes]:
+    """Indentation, line endings and blank lines do not count."""
+    return Counter(filter(None, map(bytes.strip, (data or b"").splitlines())))
+
+
+def _resemble(old: Iterable[bytes], new: Iterable[bytes]) -> bool:
+    """Whether at least half of some lines is found in others, as after a renaming or a reformatting."""
+    one, other = (b"".join(lines)[:_MAX_COMPARED].lower() for lines in (old, new))
+    blocks = SequenceMatcher(None, one, other).get_matching_blocks()
+    return 0 < len(one) <= 2 * sum(block.size for block in blocks if block.size > 2)

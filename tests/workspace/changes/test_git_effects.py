@@ -53,6 +53,8 @@ KEEP_WORK = [
     ("echo w >> a; git stash; git stash apply", "git restore a", ["modified a"]),
     ("echo u > u", "mv u v", ["v (moved from u)"]),
     ("echo w >> a", "echo v >> a", ["modified a"]),
+    ("echo 'total = old_name + 1' >> a", "sed -i s/old_name/new/ a", ["modified a"]),
+    ("echo one > u", "echo more >> u", ["modified u"]),
     ("echo x > x.log", "git clean -fx", ["deleted x.log"]),
     (
         "echo w >> a; echo u > u",
@@ -87,6 +89,8 @@ LOSE_WORK = [
     ("echo work >> a; echo work > u", "git reset --hard && git clean -fd", ["a", "u"], "-work\n"),
     ("echo work >> a; echo work >> b", "git checkout -- a", ["a"], "-work\n"),
     ("echo work >> a; git stash; git stash pop", "git restore a", ["a"], "-work\n"),
+    ("echo work >> a", "git reset --hard; echo next >> a", ["a"], "-work\n"),
+    ("sed -i s/one/work/ a", "git restore a && sed -i s/more/less/ a", ["a"], "-work\n"),
     ("echo work >> a", "git checkout -f side", ["a"], "-work\n"),
     ("echo work >> a; git add a", "git reset --hard", ["a"], "-work\n"),
     ("echo work >> a; git add a; git show HEAD:a > a", "git reset --hard", [".git/index"], "-work\n"),
