@@ -18,6 +18,8 @@ from typing import Any
 from sandbox.errors import ToolError
 from sandbox.fs import nofollow
 from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.fs.paths import fold_case
+from sandbox.fs.system import IGNORES_CASE
 from sandbox.lanes.backends.backend import guest_layer
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.plan import Mode, Mount
@@ -83,6 +85,7 @@ class LayerUnpacker:
     def __init__(self, mounts: list[Mount], limit: int) -> None:
         self._waiting, self._bytes_left, self._records_left = list(mounts), limit, MAX_RECORDS
         self._open: list[_OpenEntry] = []
+        self._stored: dict[tuple[str, str], dict[str, str]] = {}
         self._ended_folders: list[tuple[str, int]] = []
         """With their modes, which are set last: a hard link may still lead into one."""
 
@@ -127,6 +130,7 @@ class LayerUnpacker:
         if len(self._open) > MAX_DEPTH:
             raise ValueError(f"folders are nested more than {MAX_DEPTH} deep")
         above = self._open[-1]
+        name = self._as_stored(above, name) if IGNORES_CASE else name
         folder, path = above.descriptor, join(above.path, name)
         match kind, facts:
             case "folder", [bool(opaque)]:
@@ -147,6 +151,19 @@ class LayerUnpacker:
             case _:
                 raise ValueError("a record is of no known kind")
         self._charge(0 if kind == "file" and facts[0] else LAYER_BLOCK)
+
+    def _as_stored(self, folder: _OpenEntry, name: str) -> str:
+        """The host's own spelling of a name that it has. A guest takes two spellings for two files."""
+        if os.access(name, os.F_OK, dir_fd=folder.descriptor, follow_symlinks=False):
+            raise ValueError(f"{name} is there in two spellings: change the case of a name in two calls")
+        key = self._mount.source, folder.path
+        with suppress(*nofollow.ABSENT), NoFollowDir(self._mount.source) as lower:
+            if lower.stat(join(folder.path, name)):
+                if key not in self._stored:
+                    names = lower.names(folder.path)
+                    self._stored[key] = {fold_case(each): each for each in names} | {each: each for each in names}
+                return self._stored[key].get(name) or self._stored[key].get(fold_case(name), name)
+        return name
 
     def _make_fifo(self, path: str, mode: int) -> None:
         """Each folder on the way is one that we have made, and still have open. Not every host has `mkfifoat`."""
