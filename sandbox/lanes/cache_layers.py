@@ -53,6 +53,8 @@ def why_no_overlay(backend: Backend) -> str | None:
     """Why this backend can mount no overlay whose layers are in the state folder, or None if it may."""
     if why := backend.why_no_view():
         return why
+    if not backend.on_this_kernel:
+        return "the engine runs in a virtual machine."
     release = os.uname().release
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
         return f"Linux {release} is older than 5.11."

@@ -36,6 +36,7 @@ from sandbox.fs import diffs, nofollow
 from sandbox.fs.globs import shell_matches
 from sandbox.fs.linux import file_time_boundary, is_opaque
 from sandbox.fs.paths import names_in, outermost, parents, status, within
+from sandbox.lanes.backends.backend import is_deletion
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.scratch import TMP_SIDES
 from sandbox.model import Access, Change, ChangeKind, Effect, Lane, Note
@@ -98,6 +99,8 @@ class Tmp:
         self._jobs_running = jobs_running
         self.separate = True
         """False under a policy that lets any command into the write lane unasked. Every lane then shares one folder."""
+        self.on_changed: Callable[[Iterable[str]], None] = lambda paths: None
+        """Told of the paths that we have written in either folder."""
         self._root = scratch / "tmp"
         self._shared, self._trusted = (scratch / side for side in TMP_SIDES)
         self._layers = self._root / "layers"
@@ -251,6 +254,7 @@ class Tmp:
                     with suppress(*nofollow.ABSENT):  # A call in the read lane has just removed the folder.
                         if _merge(source, target, name, marks):
                             folders.append(name)
+                        self.on_changed([f"{self._shared}/{name}"])
         nofollow.remove(layer)
 
     def keep_file(self, owner: str, path: str) -> None:
@@ -377,6 +381,7 @@ class Tmp:
                         (_version(copy), _version(found)) if inward else (_version(found), _version(copy))
                     )
         file_time_boundary(self._root)
+        self.on_changed(f"{target}/{name}" for name in entries)
         return failures
 
     def _tops(self) -> list[str]:
@@ -547,6 +552,6 @@ def _merge(layer: nofollow.NoFollowDir, target: nofollow.NoFollowDir, name: str,
             return True
     if not stat.S_ISREG(found.st_mode) or _is_folder(target, name):
         nofollow.remove(target.at(name))
-    if not stat.S_ISCHR(found.st_mode):  # A character device is the overlay's mark for a deletion.
+    if not is_deletion(found):
         os.rename(layer.at(name), target.at(name))
     return False

@@ -23,7 +23,7 @@ from threading import Event, Thread
 from typing import Any
 
 from sandbox.cancel import Cancel
-from sandbox.errors import SetupError, ToolError
+from sandbox.errors import SandboxError, SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
 from sandbox.fs.linux import file_time_boundary
@@ -33,6 +33,7 @@ from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
+from sandbox.lanes.virtual_machine.guest_layers import GuestLayers
 from sandbox.model import Ending, Finished, Job, Lane, Note, Process, Remedy
 from sandbox.text import size
 from sandbox.workspace.mounts import bytecode
@@ -55,6 +56,8 @@ class View:
     """A lane and the folder of its layers, which is locked from `start` to `end`."""
 
     lane: LiveLane
+    in_guest: GuestLayers | None = None
+    """In a virtual machine, the layers that the host's folders are copies of."""
 
     def __init__(self, lanes: LanePool, mounts: MountSupervisor, folder: Path, plan: Plan) -> None:
         self._lanes, self._mounts, self._policy = lanes, mounts, lanes.policy
@@ -81,6 +84,8 @@ class View:
             self.lane = self._lanes.launch(
                 _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
             )
+            if not self._lanes.backend.on_this_kernel:
+                self.in_guest = GuestLayers(self.lane, self._policy.limits.view)
         except BaseException:
             self._lock.release()
             nofollow.remove(self.folder)
@@ -125,11 +130,15 @@ class View:
             run("chmod", "u+w", ".")
         try:
             Files(self.lane).replace(f"{workspace}/{name}", None, name.encode())
+            if self.in_guest:
+                self.in_guest.fetch()
             came_back = read_regular(str(self.folder / "upper" / name)) == name.encode()
             run("rm", name)
         finally:
             if locked:
                 run("chmod", "u-w", ".")
+        if self.in_guest:
+            self.in_guest.fetch()
         if not came_back:
             raise SetupError("the backend mounts one that loses what is written in it.")
 
@@ -137,6 +146,13 @@ class View:
         """The host does not open the file: closing it would drop any lock that this process holds on it."""
         mounted = {mount.target for mount in self.plan.mounts}
         for path, real in _small_files(self._lanes.workspace, mounted):
+            if (
+                self.in_guest
+                and real.st_uid == os.getuid()
+                and real.st_mode & stat.S_IWUSR
+                and not self._may_write(path)
+            ):
+                raise SetupError("the engine's share gives the workspace's files to another user in it.")
             try:
                 if len(Files(self.lane).load(path)[0]) == real.st_size:
                     return True
@@ -147,6 +163,11 @@ class View:
             if files.stamp(path, follow=False) == Stamp.of(real):
                 raise SetupError("the backend mounts one that does not show the workspace's files.")
         return False
+
+    def _may_write(self, path: str) -> bool:
+        """A file that has gone counts as writable."""
+        command = ("test", "-w", path, "-o", "!", "-e", path)
+        return self.lane.run(Process(command, self.workspace, 30, spill=False)).exit_code == 0
 
     def end(self) -> None:
         try:
@@ -187,12 +208,14 @@ class ViewLease:
         """The paths in `upper` that the scan left out as caches. Later views get them."""
         self._kept, self._retire = kept, retire
         self._call_id: str | None = None
-        self.lane, self._limit = view.lane, limit
+        self.lane, self._limit, self._in_guest = view.lane, limit, view.in_guest
         self._home = next(mount.source for mount in view.plan.mounts if mount.target == HOME)
         self._workspace, self._tmp, self._name = view.workspace, view.tmp, view.folder.name
 
     def restore_caches(self) -> None:
-        """Call it before the command runs."""
+        """Call it before the command runs. The host cannot write a layer in a virtual machine, which so gets none."""
+        if self._in_guest:
+            return
         masks = [mask for mask in self.masked if within(mask, self._workspace)]
 
         def is_shown(path: str) -> bool:
@@ -207,7 +230,7 @@ class ViewLease:
     def release(self) -> None:
         """End the view. The caches that it changed share the fate of what `hold_tmp` holds."""
         try:
-            if self._call_id:
+            if self._call_id and not self._in_guest:
                 self._kept.collect(self.upper, self.caches, self.started, self._tmp.held_caches(self._call_id))
         finally:
             self._call_id = None
@@ -225,7 +248,7 @@ class ViewLease:
         process = replace(process, env={**bytecode.variables_for(str(process.command)), **process.env})
         Thread(
             target=self._stop_when_too_large,
-            args=(stop, done, self._free_bytes()),
+            args=(stop, done, self._measure(walk=False)[1]),
             name="sandbox-view-size",
             daemon=True,
         ).start()
@@ -235,6 +258,7 @@ class ViewLease:
         finally:
             done.set()
             bytecode.drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
+        self._fetch()
         for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
             self._tmp.keep_file(self._name, saved)
         if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:
@@ -254,25 +278,35 @@ class ViewLease:
         raise ToolError("A job cannot outlive a preview.", remedy=Remedy.DIRECT)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        return self.lane.request(op, fields, payload)
+        answer = self.lane.request(op, fields, payload)
+        if op == "write":
+            self._fetch()
+        return answer
+
+    def _fetch(self) -> None:
+        if self._in_guest and not self.overflowed:
+            self.overflowed = not self._in_guest.fetch()
 
     def _stop_when_too_large(self, stop: Cancel, done: Event, free_at_first: int) -> None:
         pause = _MEASURE_EVERY
-        with suppress(FileNotFoundError):  # The view has just ended.
+        with suppress(FileNotFoundError, SandboxError):  # The view has just ended.
             while not done.wait(pause):
                 began = time.monotonic()
                 # No walk finds a file that is open but unlinked. The disk's own count includes other programs'
                 # writes, so it is believed only when room is running out.
-                free = self._free_bytes()
-                if free < self._limit < free_at_first - free or nofollow.usage(self.upper, self._limit) > self._limit:
+                used, free = self._measure()
+                if free < self._limit < free_at_first - free or used > self._limit:
                     self.overflowed = True
                     stop.cancel()
                     return
                 pause = max(_MEASURE_EVERY, 10 * (time.monotonic() - began))
 
-    def _free_bytes(self) -> int:
+    def _measure(self, walk: bool = True) -> tuple[int, int]:
+        """The bytes that the command has written, and those that are free on their disk."""
+        if self._in_guest:
+            return self._in_guest.measure()
         disk = os.statvfs(self.upper)
-        return disk.f_bavail * disk.f_frsize
+        return nofollow.usage(self.upper, self._limit) if walk else 0, disk.f_bavail * disk.f_frsize
 
     def _differences(self, process: Process, finished: Finished) -> Iterator[Note]:
         """Notes on what may have failed only because this is a view."""

@@ -83,7 +83,8 @@ class Views:
 
     @cached_property
     def _why_not_on_this_machine(self) -> str | None:
-        return why_no_overlay(self._lanes.backend) or _why_not_over(self._lanes.workspace)
+        backend = self._lanes.backend  # A virtual machine keeps the layers on its own disk.
+        return (why_no_overlay(backend) if backend.on_this_kernel else None) or _why_not_over(self._lanes.workspace)
 
     @cached_property
     def _root(self) -> Path:
@@ -103,6 +104,7 @@ class Views:
                 if view.lane.caches:
                     view.lane.caches.prune()
                 lease.started = file_time_boundary(view.folder)
+                lanes.catch_up_for_a_view()
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
                         self._proved = view.prove()

@@ -12,7 +12,7 @@ happened there. That gives three guarantees:
 From the first write-lane call on, a thread also syncs whenever inotify has events, so that the quarantine acts within
 milliseconds. If a sync fails, the call is refused, and the next one scans anew. Nothing is accepted meanwhile.
 
-One lock guards all state. The two callbacks are called with it held, so they must not wait for the pool's lock.
+One lock guards all state. The callbacks are called with it held, so they must not wait for the pool's lock.
 """
 
 import os
@@ -23,6 +23,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -79,6 +80,7 @@ class MountSupervisor:
 
     `tell_lanes` is given the hidden and the protected paths that others make while a write lane runs. No mount can be
     added to a running lane, so its runner refuses writes to a protected one, and ends the lane for a hidden one.
+    `on_changed` is given the paths that change on the host, or None if they are not all known.
     """
 
     def __init__(
@@ -89,11 +91,14 @@ class MountSupervisor:
         tmp: Tmp,
         jobs_running: Callable[[], bool] = lambda: False,
         tell_lanes: Callable[[list[str], list[str]], None] = lambda hidden, protected: None,
+        on_changed: Callable[[Iterable[str] | None], None] = lambda paths: None,
+        default_image: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._repository, self._workspace = repository, repository.workspace
         self._policy, self._jobs_running = policy, jobs_running
         self._scratch = Path(os.path.realpath(scratch))
-        self.tmp = tmp
+        self.tmp, self._default_image = tmp, default_image
+        self._on_changed = tmp.on_changed = on_changed
         self._home = host_home()
         self._private = frozenset(map(os.path.realpath, own_places(str(self._scratch))))
         self._activity, self._tell_lanes = Activity(self._workspace), tell_lanes
@@ -304,6 +309,9 @@ class MountSupervisor:
             if events is None and watcher.guarded is self._inspected:
                 break
             if events:
+                self._on_changed(chain(events.moved, events.written))
+                if not events.exact:
+                    self._on_changed(None)
                 for seen in self._observations:
                     seen.add(events)
                 for issued in self._issued.values():
@@ -366,6 +374,7 @@ class MountSupervisor:
         watcher = WorkspaceWatcher(self._repository, self._policy, self._home, str(self._scratch))
         watcher.start(toolchain)
         self._watcher = watcher
+        self._on_changed(None)
         if self._inspected is None:  # after a fault, what appeared meanwhile is still to be inspected
             self._quarantine.recover(watcher.guarded)
             self._quarantine.accept(watcher.guarded)
@@ -387,7 +396,7 @@ class MountSupervisor:
             if within(os.path.realpath(places.config_dir()), self._workspace):  # only what exists can be masked
                 places.config_dir().mkdir(parents=True, exist_ok=True)
             self._planner = MountPlanner(self._workspace, self._home, self._scratch, self._private, self.tmp)
-        self._planner.use(self._policy)
+        self._planner.use(self._policy, self._default_image())
         if self._watcher:
             self._watcher.use_toolchain(self._planner.toolchain)
         for issued in self._issued.values():
@@ -403,6 +412,7 @@ class MountSupervisor:
         if lane is not Lane.READ:
             self._repository.withhold(guarded.hidden)
         self._planner.git.update(self._repository, guarded)
+        self._on_changed(f"{self._planner.git.mount.source}/{name}" for name in ("config", "ignore"))
         plan = self._make_plan(lane, watcher, NO_ACCESS, _NOTHING)
         held = {path for mount in plan.mounts for path in (mount.source, mount.target)}
         # A new hard link does not make a mount fall off.

@@ -59,12 +59,12 @@ class MountPlanner:
         self.toolchain: Toolchain | None = None
         self._tool_mounts: list[Mount] = []
 
-    def use(self, policy: Policy) -> None:
+    def use(self, policy: Policy, default_image: str | None = None) -> None:
         """Plan by this policy from now on. Call it again when a virtualenv may have appeared."""
-        self._policy = policy
+        self._policy, self._image = policy, policy.image or default_image
         self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
         path = policy.env.get("PATH") or os.environ.get("PATH", "")
-        if policy.image:
+        if self._image:
             self.toolchain, self._tool_mounts = None, []
             return
         if self.toolchain is None or path != self._path:
@@ -112,7 +112,7 @@ class MountPlanner:
         for root, entries in guarded.listings.items():
             self._copy_listing(mounts, root, entries)
         links = links_to_show((*areas.spelled, *found.spelled), mounts)
-        mounts = with_links(mounts, links, self._masks, bool(self._policy.image))
+        mounts = with_links(mounts, links, self._masks, bool(self._image))
         # A protected link can have no mount, but its folder must stay in place too.
         held = [path for path in (*mounts, *guarded.links) if not covered(path, access.writable) or path in mounts]
         pinned = {parent for path in held for parent in parents(path) if _can_be_renamed(parent, mounts)}
@@ -136,10 +136,10 @@ class MountPlanner:
         if lane is Lane.PREVIEW and areas.levels:  # A view is a file system of its own, at whose edge git would stop.
             env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         python = self.toolchain.python if self.toolchain else "python3"
-        return Plan(tuple(everything), tuple(env.items()), python, self._policy.image, runtime=self._policy.runtime)
+        return Plan(tuple(everything), tuple(env.items()), python, self._image, runtime=self._policy.runtime)
 
     def _system_mounts(self, shown: Iterable[str]) -> list[Mount]:
-        image = bool(self._policy.image)
+        image = bool(self._image)
         points = tuple((path, is_folder(path)) for path in shown if within(path, "/etc") and not image)
         if (image, points) not in self._etcs:
             folder = self._scratch / f"etc-{len(self._etcs)}"
