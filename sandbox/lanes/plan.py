@@ -46,6 +46,8 @@ class Mount:
     lowers: tuple[str, ...] = ()
     """An overlay's further read-only layers, from the one just beneath the source downwards."""
     cache: Cache | None = None
+    cover: str = ""
+    """A view's read-only layer above the source, which holds masks."""
 
     @property
     def is_folder(self) -> bool:
