@@ -31,9 +31,9 @@ from pathlib import Path
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs import files, nofollow
-from sandbox.fs.linux import can_mark, mount_types
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.paths import names_in, within
+from sandbox.fs.system import can_mark, mount_types
 from sandbox.lanes.backends.backend import Backend
 from sandbox.lanes.cache_store import MAX_DEPTH, MAX_PRUNING_SHARE, PREVIEWS, TRUSTED, CacheStore
 from sandbox.lanes.plan import Cache, Mode, Mount, Plan

@@ -34,8 +34,8 @@ from sandbox import shell
 from sandbox.errors import ToolDenied, ToolError
 from sandbox.fs import diffs, nofollow
 from sandbox.fs.globs import shell_matches
-from sandbox.fs.linux import file_time_boundary, is_opaque
 from sandbox.fs.paths import names_in, outermost, parents, status, within
+from sandbox.fs.system import copy_range, file_time_boundary, is_opaque
 from sandbox.lanes.backends.backend import is_deletion
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.lanes.scratch import TMP_SIDES
@@ -528,7 +528,7 @@ def _copy_content(reader: int, writer: int, length: int) -> None:
                     raise
                 break
         os.lseek(writer, at, os.SEEK_SET)
-        if at >= end or not (sent := os.sendfile(writer, reader, at, end - at)):
+        if at >= end or not (sent := copy_range(reader, writer, at, end - at)):
             break
         at += sent
     os.ftruncate(writer, length)

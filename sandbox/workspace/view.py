@@ -26,8 +26,8 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
-from sandbox.fs.linux import file_time_boundary
 from sandbox.fs.paths import beneath, names_in, read_regular, status, within
+from sandbox.fs.system import file_time_boundary
 from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.lane_files import Files

@@ -20,8 +20,8 @@ from threading import Condition, Thread
 
 from sandbox import places
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs.linux import file_time_boundary, mount_types
 from sandbox.fs.paths import covered, within
+from sandbox.fs.system import file_time_boundary, mount_types
 from sandbox.lanes.cache_layers import why_no_overlay
 from sandbox.lanes.pool import LanePool
 from sandbox.lanes.scratch import CLOSED
