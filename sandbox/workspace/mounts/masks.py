@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 
 from sandbox.fs.paths import is_folder, link_text, parents
+from sandbox.fs.system import IGNORES_CASE
 from sandbox.lanes.plan import Mount
 from sandbox.workspace.repository import IndexEntry
 
@@ -81,8 +82,30 @@ class Masks:
                     os.symlink(text, f"{top}/{name}")
                 else:
                     make_mount_point(f"{top}/{name}", is_a_folder)
+                    if IGNORES_CASE:  # Another spelling finds the mount point itself, which must not pass for empty.
+                        os.chmod(f"{top}/{name}", 0)
 
         return self._once(("listing", hashlib.sha256(ascii(entries).encode()).digest()), make)
+
+    def layer(self, top: str, files: Mapping[str, str | None]) -> str:
+        """An overlay's layer to lie above the folder `top`. At each relative path it has a mask, or a file's copy."""
+        modes = {folder: os.stat(f"{top}/{folder}").st_mode & 0o7777 for path in files for folder in parents(path)}
+        contents = {path: source and Path(source).read_bytes() for path, source in files.items()}
+
+        def make(layer: str) -> None:
+            for path, content in contents.items():
+                os.makedirs(os.path.dirname(f"{layer}/{path}"), exist_ok=True)
+                if isinstance(content, bytes):
+                    _create_file(f"{layer}/{path}", content, 0o444)
+                else:
+                    _create_file(f"{layer}/{path}", _NOT_EMPTY, 0)
+            for folder in sorted(modes, reverse=True):  # A view shows a folder as its topmost layer has it.
+                os.chmod(f"{layer}/{folder}", modes[folder])
+
+        return self._once(("layer", *sorted(contents.items()), *sorted(modes.items())), make)
+
+    def holds(self, path: str) -> bool:
+        return os.path.dirname(path) == str(self._folder)
 
     def links(self, links: Mapping[str, str], holes: Mapping[str, bool]) -> str:
         """A folder with only these links and mount points, each by its relative path."""
