@@ -28,7 +28,8 @@ from sandbox.workspace.mounts.tool_folders import ALL, TOOL_FOLDERS, ToolFolder,
 OWN = "/sandbox/cache"
 
 _GENERAL = ".cache"
-_LOGIN_IN_URL = re.compile(r"://[^/\s]*@|://\S*\?")
+_LOGIN = re.compile(r"""(?i)://[^/\s]*@|://\S*\?|(?:token|password|secret|api.?key|_env"\."\w+)"?\s*=""")
+"""In a URL, under a key that says so, or among the variables that a tool is installed with."""
 
 
 class UsersFolder(NamedTuple):
@@ -50,6 +51,7 @@ class Dependencies:
         self.spelled: list[str] = []
         """The paths of the package folders that lead through a link, as environments in them may spell their own."""
         self._looked_at: dict[str, object] = {}
+        self._listed: dict[str, set[str]] = {}
 
     @classmethod
     def find(cls, home: str, environ: Mapping[str, str], may_show: Callable[[str], bool]) -> "Dependencies":
@@ -60,7 +62,11 @@ class Dependencies:
             root = row.find(home, environ)
             for place, part in product(row.places(home, environ), (*row.programs, *row.packages, *row.settings)):
                 found._looked_at[f"{place}/{part}"] = _state(f"{place}/{part}")
-            for part in (*row.packages, *row.settings):
+            entries: list[str] = []
+            if row.entries:
+                names = found._listed[root] = set(names_in(root))
+                entries = sorted(name for name in names if any(fnmatchcase(name, each) for each in row.entries))
+            for part in (*row.packages, *entries, *row.settings):
                 path, usual = os.path.normpath(f"{root}/{part}"), os.path.normpath(f"{row.usual}/{part}")
                 expected = row.named_in and shutil.which(row.tool, path=environ.get("PATH"))
                 if not (os.path.exists(path) or expected) or not may_show(path):
@@ -78,6 +84,8 @@ class Dependencies:
 
     def is_outdated(self) -> bool:
         """Whether a tool's folder has come or gone, or settings have changed."""
+        if any(set(names_in(folder)) != names for folder, names in self._listed.items()):
+            return True
         return any(_state(path) != state for path, state in self._looked_at.items())
 
 
@@ -117,6 +125,8 @@ class DependencyMounts:
         users = {usual: each for usual, each in found.packages.items() if not covered(each.path, shown)}
         mounts = [
             Mount(path, path, cache=Cache(self._store, quote(usual, ""), lane, True, ALL, row.usable_read_only))
+            if row.packages
+            else Mount(path, path)
             for usual, (path, row) in users.items()
             if not covered(path, programs)
         ]
@@ -148,8 +158,8 @@ class DependencyMounts:
         """
         inner = {f"{usual}/{name}": f"{path}/{name}" for usual, path in on_path.items() for name in names_in(path)}
         tops = {_GENERAL, *own}
-        beneath_tops = outermost(path for path in links if beneath(path, tops))
-        inner |= {path: links[path] for path in beneath_tops if not within(links[path], OWN)}
+        to_users = (path for path in links if beneath(path, tops) and not within(links[path], OWN))
+        inner |= {path: links[path] for path in outermost(to_users)}
         return self._folder(outermost(tops), dict(sorted(inner.items())), settings)
 
     def _stand_in(self, root: str, row: ToolFolder, others: Collection[str]) -> Mount:
@@ -178,12 +188,12 @@ class DependencyMounts:
 
 _PACKAGES = [
     os.path.normpath(f"{row.usual}/{part}") for row in TOOL_FOLDERS if not row.only_if_there for part in row.packages
-]
+] + [row.usual for row in TOOL_FOLDERS if row.entries]
 _INSTALLS = list(dict.fromkeys(f"{row.usual}/{part}" for row in TOOL_FOLDERS for part in row.installs))
 
 
 def chosen_settings(path: str, keys: tuple[str, ...]) -> bytes:
-    """A file of TOML or of `key=value` lines, with only these keys, and no URL that may hold a login."""
+    """A file of TOML or of `key=value` lines, with only these keys, and no line that may hold a login."""
     text = (read_regular(path) or b"").decode("utf-8-sig", errors="replace")
     lines: list[tuple[str, str]] = []
     if not path.endswith(".toml"):
@@ -193,7 +203,7 @@ def chosen_settings(path: str, keys: tuple[str, ...]) -> bytes:
             for names, value in _leaves(tomllib.loads(text), ()):
                 lines.append((".".join(names), f"{'.'.join(map(_toml, names))} = {_toml(value)}"))
     chosen = (line for key, line in lines if any(fnmatchcase(key, pattern) for pattern in keys))
-    return "".join(f"{line}\n" for line in chosen if not _LOGIN_IN_URL.search(line)).encode()
+    return "".join(f"{line}\n" for line in chosen if not _LOGIN.search(line)).encode()
 
 
 def _leaves(table: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -73,7 +73,7 @@ class MountPlanner:
             self.toolchain, self._path = found, path
         self.toolchain.add_virtualenvs(virtualenvs(self._workspace, self.toolchain.path))
         self.toolchain.find_dependencies(policy, os.environ)
-        self._tool_mounts = self.toolchain.mounts(self._masks.empty_file())
+        self._tool_mounts = self.toolchain.mounts(self._masks.readable_file)
         if (root := self.toolchain.env.get("PYENV_ROOT")) and not within(root, self._workspace):
             if root not in self._shims:
                 self._shims[root] = quick_pyenv_shims(root, self._scratch / f"shims-{len(self._shims)}")

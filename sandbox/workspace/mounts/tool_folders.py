@@ -29,6 +29,10 @@ class ToolFolder:
     """The parts that are shown read-only, if `tool` or one of their folders is on PATH."""
     packages: tuple[str, ...] = ()
     """The parts that are shown copy-on-write. What lanes add to them is kept for the workspace."""
+    entries: tuple[str, ...] = ()
+    """For a folder that also holds logins, patterns for the entries that are shown read-only in a lane's own."""
+    environments: tuple[str, ...] = ()
+    """Patterns for the installations in the parts. Each may have settings files of its own, with a token."""
     installs: tuple[str, ...] = ()
     """The parts where the tool puts programs. Lanes have their own, which are kept for the workspace too."""
     settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -69,6 +73,8 @@ _XDG = {
     ".local/state/": "XDG_STATE_HOME",
 }
 _SHIMS = ("bin", "libexec", "shims", "versions", "version", "plugins")
+_PYTHONS = ("versions/*", "versions/*/envs/*")
+_BROWSERS = ("chromium*", "firefox*", "webkit*", "ffmpeg*", "winldd*", "android*")
 _MISE_KEYS = (
     "tools.*",
     "alias.*",
@@ -97,15 +103,35 @@ _GO_SETTINGS = ToolFolder("go", ".config/go", settings={"env": _GO_KEYS})
 
 TOOL_FOLDERS = (
     # Version managers
-    ToolFolder("pyenv", ".pyenv", "PYENV_ROOT", programs=(*_SHIMS, "pyenv.d")),
+    ToolFolder("pyenv", ".pyenv", "PYENV_ROOT", programs=(*_SHIMS, "pyenv.d"), environments=_PYTHONS),
     ToolFolder("rbenv", ".rbenv", "RBENV_ROOT", programs=(*_SHIMS, "rbenv.d")),
-    ToolFolder("nodenv", ".nodenv", "NODENV_ROOT", programs=(*_SHIMS, "nodenv.d")),
-    ToolFolder("node", ".nvm", "NVM_DIR", programs=("versions", "alias", "nvm.sh", "nvm-exec")),
-    ToolFolder("volta", ".volta", "VOLTA_HOME", programs=("bin", "tools", "layout.v3", "layout.v4")),
+    ToolFolder("nodenv", ".nodenv", "NODENV_ROOT", programs=(*_SHIMS, "nodenv.d"), environments=("versions/*",)),
+    ToolFolder(
+        "node", ".nvm", "NVM_DIR", programs=("versions", "alias", "nvm.sh", "nvm-exec"), environments=("versions/*/*",)
+    ),
+    ToolFolder(
+        "volta",
+        ".volta",
+        "VOLTA_HOME",
+        programs=("bin", "tools", "layout.v3", "layout.v4"),
+        environments=("tools/image/node/*",),
+    ),
     ToolFolder("rustup", ".rustup", "RUSTUP_HOME", programs=("toolchains", "settings.toml")),
-    ToolFolder("asdf", ".asdf", "ASDF_DATA_DIR", programs=("bin", "lib", "libexec", "shims", "installs", "plugins")),
+    ToolFolder(
+        "asdf",
+        ".asdf",
+        "ASDF_DATA_DIR",
+        programs=("bin", "lib", "libexec", "shims", "installs", "plugins"),
+        environments=("installs/*/*",),
+    ),
     ToolFolder("asdf", "", programs=(".tool-versions", ".asdfrc")),
-    ToolFolder("mise", ".local/share/mise", "MISE_DATA_DIR", programs=("shims", "installs", "plugins")),
+    ToolFolder(
+        "mise",
+        ".local/share/mise",
+        "MISE_DATA_DIR",
+        programs=("shims", "installs", "plugins"),
+        environments=("installs/*/*",),
+    ),
     ToolFolder("mise", "", programs=(".tool-versions",)),
     ToolFolder("mise", ".config/mise", "MISE_CONFIG_DIR", settings={"config.toml": _MISE_KEYS}),
     ToolFolder("mise", ".local/state/mise", "MISE_STATE_DIR", packages=("trusted-configs",), usable_read_only=True),
@@ -116,11 +142,24 @@ TOOL_FOLDERS = (
     ToolFolder("uv", ".local", installs=("bin", "share/uv/tools")),
     ToolFolder("pipx", ".local", installs=("bin", "share/pipx")),
     ToolFolder("uv", ".config/uv", programs=(".python-version",)),
-    ToolFolder("poetry", ".cache/pypoetry", "POETRY_CACHE_DIR", packages=ALL, usable_read_only=True),
-    ToolFolder("pipenv", ".local/share/virtualenvs", packages=ALL, usable_read_only=True),
+    ToolFolder(
+        "poetry",
+        ".cache/pypoetry",
+        "POETRY_CACHE_DIR",
+        packages=ALL,
+        environments=("virtualenvs/*",),
+        usable_read_only=True,
+    ),
+    ToolFolder("pipenv", ".local/share/virtualenvs", packages=ALL, environments=("*",), usable_read_only=True),
     ToolFolder("pdm", ".cache/pdm", "PDM_CACHE_DIR", packages=ALL),
-    ToolFolder("hatch", ".local/share/hatch", "HATCH_DATA_DIR", packages=("env", "pythons")),
-    ToolFolder("conda", ".conda", packages=("envs",), usable_read_only=True),
+    ToolFolder(
+        "hatch",
+        ".local/share/hatch",
+        "HATCH_DATA_DIR",
+        packages=("env", "pythons"),
+        environments=("env/virtual/*/*/*",),
+    ),
+    ToolFolder("conda", ".conda", packages=("envs",), environments=("envs/*",), usable_read_only=True),
     ToolFolder("pixi", ".cache/rattler/cache", "RATTLER_CACHE_DIR", packages=("pkgs",)),
     ToolFolder("pre-commit", ".cache/pre-commit", "PRE_COMMIT_HOME", packages=ALL, usable_read_only=True),
     # Node
@@ -161,7 +200,8 @@ TOOL_FOLDERS = (
     ToolFolder("gem", "gems", "GEM_HOME", packages=ALL, usable_read_only=True, only_if_there=True),
     ToolFolder("bundle", ".bundle/cache", "BUNDLE_USER_CACHE", packages=ALL),
     # Browsers for tests
-    ToolFolder("playwright", ".cache/ms-playwright", "PLAYWRIGHT_BROWSERS_PATH", packages=ALL, usable_read_only=True),
+    # Playwright's MCP server and command line keep their browser profiles, with the user's cookies, beside them.
+    ToolFolder("playwright", ".cache/ms-playwright", "PLAYWRIGHT_BROWSERS_PATH", entries=_BROWSERS),
     ToolFolder("puppeteer", ".cache/puppeteer", "PUPPETEER_CACHE_DIR", packages=ALL, usable_read_only=True),
     ToolFolder("cypress", ".cache/Cypress", "CYPRESS_CACHE_FOLDER", packages=ALL, usable_read_only=True),
     ToolFolder("selenium", ".cache/selenium", "SE_CACHE_PATH", packages=ALL, usable_read_only=True),

@@ -13,6 +13,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from sandbox.fs.paths import beneath, covered, link_text, names_in, outermost, read_regular, route, within
@@ -41,7 +42,10 @@ _LAYOUTS = {
     "bin/m2.conf": ("boot", "conf/logging"),
     "Cellar": ("Cellar", "opt", "etc/ca-certificates", "etc/openssl@3"),
 }
-_SETTINGS_FILES = ("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc")
+_SETTINGS_FILES = {
+    **dict.fromkeys(("etc/npmrc", "etc/gitconfig", "pip.conf", ".condarc", "condarc", ".npmrc"), b""),
+    "conda-meta/state": b"{}",  # from `conda env config vars set`
+}
 """Files inside an installation that may hold tokens. They are shown empty, since tools stop at an unreadable one."""
 
 _SHIM = """\
@@ -84,6 +88,7 @@ class Toolchain:
         self._prefixes: set[str] = {"/usr", "/usr/local"}
         self._system: frozenset[str] = frozenset()
         self._packages: frozenset[str] = frozenset()
+        self._environments: set[str] = set()
         self.path: list[str] = []
         """The lanes' PATH."""
         self.programs: list[str] = []
@@ -125,6 +130,10 @@ class Toolchain:
         self._add_managers(environ)
         self.dependencies = Dependencies.find(self._home, environ, may_show)
         self._packages = frozenset(folder.path for folder in self.dependencies.packages.values())
+        inside = [(row.find(self._home, environ), each) for row in TOOL_FOLDERS for each in row.environments]
+        inside += [(prefix, "envs/*") for prefix in self._prefixes]  # conda's, in its own installation
+        found = (path for root, each in inside for path in glob.glob(f"{glob.escape(root)}/{each}"))
+        self._environments = set(map(os.path.realpath, found))
 
     def add_virtualenvs(self, folders: Iterable[str]) -> None:
         """Show the interpreters that virtualenvs in the workspace were made from."""
@@ -134,7 +143,7 @@ class Toolchain:
             if covered(python, self._system) or glob.glob(glob.escape(prefix) + "/lib/py*/os.py"):
                 self._add_python(links, python)
 
-    def mounts(self, empty_file: str) -> list[Mount]:
+    def mounts(self, file_with: Callable[[bytes], str]) -> list[Mount]:
         mounts = [
             Mount(text, top, Mode.LINK) for top in self._system if (text := link_text(top)) and top.count("/") == 1
         ]
@@ -146,9 +155,10 @@ class Toolchain:
         )
         mounts += [Mount(os.path.realpath(path), path) for path in shown if path not in linked and os.path.exists(path)]
         mounts += [Mount(_DPKG, _DPKG_IN_LANE)] if "DPKG_ADMINDIR" in self.env else []
-        settings = (f"{prefix}/{name}" for prefix in self._prefixes for name in _SETTINGS_FILES)
-        tops = set(shown)
-        mounts += [Mount(empty_file, path) for path in settings if beneath(path, tops) and _is_plain_file(path)]
+        tops = {*shown, *self._packages}
+        for prefix, (name, blank) in product(self._prefixes | self._environments, _SETTINGS_FILES.items()):
+            if _is_plain_file(path := f"{prefix}/{name}") and beneath(path, tops):
+                mounts.append(Mount(file_with(blank), path))
         return sorted(mounts, key=lambda mount: mount.target)
 
     def in_home(self) -> list[str]:

@@ -58,6 +58,42 @@ def test_every_row_is_shown_and_nothing_beside_it(open_lanes, home):
 
 
 @on_each_backend
+def test_a_credential_inside_a_tools_folder_is_not_shown(open_box, backend, home, workspace, monkeypatch):
+    write(home / ".nvm/versions/node/v22/bin/node", "")
+    monkeypatch.setenv("PATH", f"{home}/.nvm/versions/node/v22/bin:{os.environ['PATH']}")
+    beside_a_package = (
+        ".nvm/versions/node/v20/etc/npmrc",
+        ".conda/envs/a/.condarc",
+        ".conda/envs/b/conda-meta/state",
+        ".local/share/virtualenvs/a/pip.conf",
+        ".cache/pypoetry/virtualenvs/a/pip.conf",
+    )
+    for name in beside_a_package:
+        write(write(home / name, SECRET).parent / "package", "shown\n")
+    write(home / ".config/mise/config.toml", f'[tools]\na = {{version = "1", install_env = {{KEY = "{SECRET}"}}}}')
+    box = open_box(Person(True), backend=backend)
+    folders = " ".join(f"~/{os.path.dirname(name)}/" for name in beside_a_package)
+    write(workspace / "list", f"grep -Rh . {folders} ~/.config/mise/")
+    for direct in (False, True):
+        found = bash(box, "sh list", direct=direct).stdout
+        assert '"version" = "1"' in found
+        assert found.count("shown") == len(beside_a_package)
+        assert SECRET not in found
+    assert SECRET not in box.call("read_file", {"path": str(home / beside_a_package[1])}).output
+
+
+def test_playwrights_browsers_are_shown_without_its_profiles(open_lanes, home):
+    folder, lanes = home / ".cache/ms-playwright", open_lanes()
+    listing = f"cat ~/.cache/ms-playwright/*/file {folder}/mcp*/file"
+    write(folder / "chromium-1/file", "users\n")
+    assert lanes.write("cd ~/.cache/ms-playwright; mkdir webkit-1; echo own > webkit-1/file; " + listing).out
+    write(folder / "mcp-chrome/file", SECRET)
+    write(folder / "firefox-1/file", "later\n")
+    for run in (lanes.write, lanes.read):
+        assert run(listing + " 2>&-").out == "users\nlater\nown\n"
+
+
+@on_each_backend
 def test_downloads_reach_every_later_call_and_never_the_users_home(open_box, backend, jar, tmp_path):
     box = open_box(Person(True), "read_only: [sh list]", backend)
     write(tmp_path / "project/list", LISTING)
