@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import sys
 import time
 import weakref
 from collections import deque
@@ -24,7 +25,11 @@ from sandbox.remote.wire import IDEMPOTENCY_KEY, STREAM, RemoteError, dumps
 RETRY_FOR, _CANCEL_FOR = 15.0, 1.5
 """Seconds for which a request is sent again, after its connection has failed or it was told to wait."""
 _CONNECT_TIMEOUT = 10.0
-_PROBES = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+if sys.platform == "darwin":
+    _IDLE = socket.TCP_KEEPALIVE
+else:
+    _IDLE = socket.TCP_KEEPIDLE
+_PROBES = {_IDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 """A call can be silent for an hour, so only the kernel's probes find that its server's machine is gone."""
 _KEPT_CONNECTIONS = 64
 _FROM_A_PROXY = (502, 503, 504)

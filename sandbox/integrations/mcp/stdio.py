@@ -11,7 +11,6 @@ import asyncio
 import json
 import os
 import select
-import selectors
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from mcp_types import INVALID_REQUEST, PARSE_ERROR, ErrorData, JSONRPCError, JSO
 from pydantic import ValidationError
 
 from sandbox.api import AsyncSandbox
+from sandbox.fs.system import DeviceSelector
 from sandbox.integrations.mcp.handlers import make_server
 
 
@@ -69,7 +69,7 @@ def _private_streams() -> Iterator[tuple[int, int]]:
 
 def _new_loop() -> asyncio.AbstractEventLoop:
     """An event loop that can wait for any descriptor. The usual epoll refuses a regular file, and /dev/null."""
-    return asyncio.SelectorEventLoop(selectors.PollSelector())
+    return asyncio.SelectorEventLoop(DeviceSelector())
 
 
 class _MessageWriter(ObjectSendStream[SessionMessage]):
