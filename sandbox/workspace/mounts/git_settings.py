@@ -23,7 +23,9 @@ MAX_INCLUDE_DEPTH = 10
 
 _PASSED = re.compile(
     r"(user|author|committer|alias|am|apply|branch|checkout|clean|commit|fetch|filter|hook|index|init|mailmap|merge"
-    r"|notes|pull|push|rebase|rerere|revert|stash|submodule|tag|trailer|transfer|versionsort|worktree|blame)\..+"
+    r"|notes|pull|push|rebase|rerere|revert|stash|submodule|tag|trailer|transfer|versionsort|worktree|blame"
+    r"|add|clone|fsck|gc|i18n)\..+|maintenance\.auto|lfs\.(push)?url"
+    r"|core\.(filemode|ignorecase|symlinks|sharedrepository|logallrefupdates)"
     r"|core\.(autocrlf|eol|safecrlf|whitespace|hookspath|attributesfile|commentchar|commentstring|abbrev|quotepath)"
     r"|diff\.(algorithm|renames|renamelimit|submodule|ignoresubmodules|.+\.(textconv|xfuncname|binary|wordregex))"
     r"|lfs\.(fetch\w+|skipdownloaderrors|(.+\.)?locksverify|allowincompletepush|concurrenttransfers)"

@@ -30,6 +30,13 @@ def test_a_hook_runs_wherever_it_is_configured(open_box, repo, host, setup):
         assert (result.exit_code, result.stderr) == (1, "hook says no\n")
 
 
+def test_git_keeps_what_the_user_told_it_never_to_expire(open_box, repo, host):
+    host("git config --global gc.reflogExpire never; git config --global gc.reflogExpireUnreachable never")
+    host("GIT_COMMITTER_DATE=2001-01-01T00:00 git commit -q --allow-empty -m precious")
+    host("git commit -q --amend --allow-empty -m amended")
+    assert "precious" in bash(open_box(Person(True)), "git gc -q; git reflog", direct=True).stdout
+
+
 def test_a_hook_of_the_systems_settings_runs(open_box, repo, host, home, monkeypatch):
     host(f"mkdir ~/hooks; {HOOK.format('~/hooks/pre-commit')}; git config -f ~/system core.hooksPath ~/hooks")
     monkeypatch.setenv("GIT_CONFIG_SYSTEM", str(home / "system"))
