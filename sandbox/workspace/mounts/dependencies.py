@@ -62,6 +62,8 @@ class Dependencies:
             root = row.find(home, environ)
             for place, part in product(row.places(home, environ), (*row.programs, *row.packages, *row.settings)):
                 found._looked_at[f"{place}/{part}"] = _state(f"{place}/{part}")
+            for folder in filter(os.path.isdir, (f"{root}/{each.partition('*')[0]}" for each in row.environments)):
+                found._listed[folder] = set(names_in(folder))
             entries: list[str] = []
             if row.entries:
                 names = found._listed[root] = set(names_in(root))
@@ -83,7 +85,7 @@ class Dependencies:
         return found
 
     def is_outdated(self) -> bool:
-        """Whether a tool's folder has come or gone, or settings have changed."""
+        """Whether a tool's folder or an environment has come or gone, or settings have changed."""
         if any(set(names_in(folder)) != names for folder, names in self._listed.items()):
             return True
         return any(_state(path) != state for path, state in self._looked_at.items())

@@ -30,9 +30,6 @@ class Masks:
     def file(self) -> str:
         return self._once("file", lambda path: _create_file(path, _NOT_EMPTY, 0))
 
-    def empty_file(self) -> str:
-        return self.readable_file(b"")
-
     def readable_file(self, content: bytes) -> str:
         return self._once(("readable", content), lambda path: _create_file(path, content, 0o444))
 

@@ -8,8 +8,10 @@ hidden ones included. Lanes fill their own, which last like everything else in `
 """
 
 import os
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from sandbox.fs.paths import read_regular
 
@@ -51,7 +53,7 @@ class ToolFolder:
 
     def places(self, home: str, environ: Mapping[str, str]) -> list[str]:
         """Where the user may have it, the likeliest first. Some tools ignore the XDG variables."""
-        if (named := environ.get(self.variable, "").partition(":")[0]).startswith("/"):
+        if self.variable and (named := environ.get(self.variable, "").partition(":")[0]).startswith("/"):
             return [os.path.normpath(named)]
         moved = (
             f"{environ[variable]}/{self.usual.removeprefix(usual)}"
@@ -212,10 +214,11 @@ TOOL_FOLDERS = (
 )
 
 
-def variables_for_finding(home: str, environ: Mapping[str, str]) -> dict[str, str]:
+def variables_for_finding(home: str, environ: Mapping[str, str]) -> Mapping[str, str]:
     """The environment, with what tools derive from it or read from their own files."""
     saved = os.fsdecode(read_regular(_GO_SETTINGS.find(home, environ) + "/env") or b"")
-    found = dict(line.partition("=")[::2] for line in saved.splitlines() if line.startswith("GO")) | dict(environ)
+    of_go = dict(line.partition("=")[::2] for line in saved.splitlines() if line.startswith("GO"))
+    found = ChainMap({}, cast("dict[str, str]", environ), of_go)  # Only the first is written.
     if found.get("GOPATH") and not found.get("GOMODCACHE"):
         found["GOMODCACHE"] = found["GOPATH"].partition(":")[0] + "/pkg/mod"
     if "NPM_CONFIG_CACHE" in found:

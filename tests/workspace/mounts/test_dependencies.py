@@ -82,6 +82,14 @@ def test_a_credential_inside_a_tools_folder_is_not_shown(open_box, backend, home
     assert SECRET not in box.call("read_file", {"path": str(home / beside_a_package[1])}).output
 
 
+def test_an_environment_that_is_made_meanwhile_shows_no_credential(open_lanes, home):
+    write(home / ".conda/envs/a/pip.conf", SECRET)
+    lanes = open_lanes()
+    assert lanes.write("cat ~/.conda/envs/*/pip.conf").out == ""
+    write(home / ".conda/envs/b/pip.conf", SECRET)
+    assert lanes.write("cat ~/.conda/envs/*/pip.conf; ls ~/.conda/envs").out == "a\nb\n"
+
+
 def test_playwrights_browsers_are_shown_without_its_profiles(open_lanes, home):
     folder, lanes = home / ".cache/ms-playwright", open_lanes()
     listing = f"cat ~/.cache/ms-playwright/*/file {folder}/mcp*/file"
