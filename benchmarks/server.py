@@ -1,30 +1,33 @@
 """`sandbox serve` on loopback, with its default settings: a warm call, a new sandbox, and many live sandboxes."""
 
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.harness import at_most, call, figure, heading, milliseconds, process
+from benchmarks.harness import at_most, call, each, figure, heading, process
 from sandbox import connect, connect_async
 
+SANDBOX = str(Path(sys.executable).with_name("sandbox"))
 MEGABYTES_EACH = 12
 AS_QUICK = 1.25
 """How much slower the last sandboxes may be than the first, since two medians never agree exactly."""
 
 
 async def run(bench):
-    sandbox = str(Path(sys.executable).with_name("sandbox"))
-    token = process(sandbox, "token", "create", "bench", "--role", "agent").strip()
-    words = [sandbox, "serve", "--listen", "127.0.0.1:0", "--root", bench.root / "served"]
-    server = bench.stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
-    bench.stack.callback(server.terminate)
-    url = server.stdout.readline().split()[-1]
+    token = process(SANDBOX, "token", "create", "bench", "--role", "agent").strip()
+    url, pid = serve(bench, "served")
     client = bench.stack.enter_context(connect(url, token))
     await warm_call(bench, client, await bench.stack.enter_async_context(connect_async(url, token)))
     await first_result(bench, client)
-    await many_live(bench, client, server.pid)
+    await many_live(bench, client, pid, token)
+
+
+def serve(bench, root):
+    words = [SANDBOX, "serve", "--listen", "127.0.0.1:0", "--root", bench.root / root]
+    server = bench.stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
+    bench.stack.callback(server.terminate)
+    return server.stdout.readline().split()[-1], server.pid
 
 
 def echo(box, n):
@@ -60,37 +63,27 @@ async def first_result(bench, client):
     await bench.compare(f"{title}, with no spare", others, {"create": ours("read-only")}, rounds=10, pause=0.1)
 
 
-async def many_live(bench, client, pid):
+async def many_live(bench, client, pid, token):
+    """The first sandboxes are those of a second, empty server, so that the first and the last can take turns."""
+
+    def create(on, n):
+        echo(box := on.create({"a.txt": b"one\n"}), n)
+        return box
+
     for info in client.sandboxes():
         client.remove(info.id)
-    count, boxes, before = bench.options.sandboxes, [], megabytes(pid)
-    some = max(5, count // 10)
-
-    def create(n):
-        boxes.append(client.create({"a.txt": b"one\n"}))
-        echo(boxes[-1], n)
-
-    async def warm(sample):
-        return statistics.median([await milliseconds(lambda n, box=box: echo(box, n)) for box in sample * 5])
-
-    created = [await milliseconds(create) for _ in range(some)]
-    warm_at_first = await warm(boxes)
-    created += [await milliseconds(create) for _ in range(count - some)]
-    timings = {
-        "create and first result, back to back": [
-            statistics.median(created[:some]),
-            statistics.median(created[-some:]),
-        ],
-        "a warm echo": [warm_at_first, await warm(boxes[-some:])],
-    }
-    each = (megabytes(pid) - before) / count
+    count, before = bench.options.sandboxes, megabytes(pid)
+    last = [create(client, n) for n in range(count)][-1]
+    megabytes_each = (megabytes(pid) - before) / count
     heading(title := f"{count} live sandboxes, each with its read lane")
-    figure("the server and all lanes (PSS), each", f"{each:10.1f} MB")
-    for label, (first, last) in timings.items():
-        figure(label, f"{first:10.2f} ms for the first {some}, {last:.2f} ms for the last")
-    bench.judge(title, f"{MEGABYTES_EACH} MB each", ["memory"] if each > MEGABYTES_EACH else [])
-    slower = [label for label, (first, last) in timings.items() if last > AS_QUICK * first]
-    bench.judge(title, f"the last within {AS_QUICK}x of the first", slower)
+    figure("the server and all lanes (PSS), each", f"{megabytes_each:10.1f} MB")
+    bench.judge(title, f"{MEGABYTES_EACH} MB each", ["memory"] if megabytes_each > MEGABYTES_EACH else [])
+
+    empty, target = bench.stack.enter_context(connect(serve(bench, "empty")[0], token)), at_most(AS_QUICK, "the first")
+    first, ours = each({"the first": create(empty, 0)}, echo), each({"the last": last}, echo)
+    await bench.compare("A warm echo among them", first, ours, target, rounds=20, burst=10, pause=0.005, warm=20)
+    first, ours = each({"the first": empty}, create), each({"the last": client}, create)
+    await bench.compare("One more, and its first result", first, ours, target, rounds=15, pause=0.1)
 
 
 def megabytes(pid):

@@ -97,16 +97,20 @@ def _offered_policies(given: list[str]) -> dict[str, str]:
 
 def configure_token(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    create = actions.add_parser("create", help="Print a new token. It cannot be shown again.")
+
+    def action(name: str, summary: str) -> ArgumentParser:
+        return actions.add_parser(name, help=summary, description=summary)
+
+    create = action("create", "Print a new token. It cannot be shown again.")
     create.add_argument("name", metavar="NAME", help="what the audit log calls its holder")
-    create.add_argument("--role", required=True, choices=[str(role) for role in TokenRole])
+    create.add_argument("--role", required=True, choices=[str(role) for role in TokenRole], help="what it may do")
     create.add_argument("--expires", type=_argument(parse_duration), metavar="TIME", help="such as 12h or 90d")
     create.set_defaults(run=_create)
-    listing = actions.add_parser("list", help="List the tokens' names, roles and times.")
+    listing = action("list", "List the tokens' names, roles and times.")
     options.add(listing, "json")
     listing.set_defaults(run=_list)
-    revoke = actions.add_parser("revoke", help="End a token at once. Its sandboxes stay.")
-    revoke.add_argument("name", metavar="NAME")
+    revoke = action("revoke", "End a token at once. Its sandboxes stay.")
+    revoke.add_argument("name", metavar="NAME", help="from `sandbox token list`")
     revoke.set_defaults(run=_revoke)
 
 

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SENT = ("run", "agent", "via", "phrases", "exact_output")
+_SENT = ("run", "agent", "via", "phrases", "exact_output", "shell")
 _FOR_THE_CLIENT = ("approver", "cwd", "on_output", "cancel")
 
 
@@ -176,7 +176,7 @@ class _Remote:
 
     def _operate(self, path: str, body: dict[str, Any], asking: _Asking) -> Any:
         options = asking.options
-        body |= {name: value for name, value in options.items() if name in _SENT and value}
+        body |= {name: value for name, value in options.items() if name in _SENT}
         if (cwd := options.get("cwd")) is not None:
             body["cwd"] = os.fspath(cwd)
         # The server leaves a call pending by itself, which is all that `defer` would answer.

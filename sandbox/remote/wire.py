@@ -112,6 +112,7 @@ class SandboxState(Message):
 
 class CallOptions(Body):
     cwd: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")] | None = None
+    shell: Label | None = Field(default="", description="Whose exported variables the call has. With `cwd`, none.")
     run: Label = ""
     agent: Label = ""
     via: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,40}$")] = ""

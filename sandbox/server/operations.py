@@ -110,6 +110,8 @@ class Operation(Approver):
             "via": f"{CHANNEL}:{asked.via}" if asked.via else CHANNEL,
             "phrases": {**PHRASES, **asked.phrases},
         }
+        if "shell" in asked.model_fields_set:
+            options["shell"] = asked.shell
         if asked.output and self._send:
             options["on_output"] = self.output
         return options

@@ -61,7 +61,8 @@ def make(request, workspace, strict_policy):
 
 @pytest.mark.parametrize(("local", "remote"), [(Sandbox, RemoteSandbox), (AsyncSandbox, AsyncRemoteSandbox)])
 def test_a_remote_sandbox_has_every_method_with_the_same_parameters(local, remote):
-    only_here = {"host_folder", "workspace", "tools", "register"}  # The last three are attributes there, or refuse.
+    # The first two serve hooks and the resident service. The others are attributes there, or refuse.
+    only_here = {"host_folder", "has_variables", "workspace", "tools", "register"}
     for name in {name for name in dir(local) if not name.startswith("_")} - only_here:
         ours, theirs = getattr(local, name), getattr(remote, name)
         assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(theirs), name
@@ -183,6 +184,7 @@ def test_history_diff_rewind_and_undo(make):
     edits = [bash(box, command) for command in ("echo two > a.txt", "touch b")]
     assert [(change.path, change.kind) for change in box.diff(mark.id)] == [("a.txt", "modified"), ("b", "created")]
     assert [entry.id for entry in box.history()][-3:] == [mark.id, edits[0].id, edits[1].id]
+    assert "a.txt" in box.call("changes", {"action": "list"}).output
     assert box.rewind(mark.id).status == "ok"
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("a.txt", "one\n")]
     assert box.undo().status == "ok"
@@ -218,6 +220,20 @@ def test_an_async_approver_runs_on_the_callers_loop_and_cancelling_the_task_stop
     asyncio.run(main())
     until(lambda: not sleepers(marker))
     assert threads == [threading.get_ident()]
+
+
+def test_each_shell_has_its_variables_and_a_terminal_takes_input(make):
+    box, _ = make(policy="evaluation")
+
+    def seen(**options):
+        return box.call("bash", {"command": "echo $A"}, **options).stdout
+
+    bash(box, "export A=1")
+    box.call("bash", {"command": "export A=2"}, shell="other")
+    assert [seen(), seen(shell="other"), seen(shell=None), seen(cwd=".")] == ["1\n", "2\n", "\n", "\n"]
+    job = bash(box, "read -r n; echo $((n * 7)) > answer", background=True, tty=True).job
+    assert box.call("job_input", {"job": job, "text": "6\n"}).status == "ok"
+    until(lambda: bash(box, "cat answer").stdout == "42\n")
 
 
 def test_closing_ends_jobs_and_keeps_files(make):

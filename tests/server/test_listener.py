@@ -96,6 +96,8 @@ def test_no_lane_reaches_the_service_whatever_a_rule_or_a_person_allows(tmp_path
                     assert '"ok"' in bash(box, command.format(other_port), network=network).stdout
                     result = bash(box, command.format(served.port), network=network)
                     assert ('"ok"' in result.stdout, "own service" in result.output) == (False, True)
+        for port in (served.port, other_port):  # A served sandbox cannot even ask for a port of the machine.
+            assert bash(served.client().create(), f"# sandbox: ports={port}\ntrue; touch x").status == "denied"
         assert "health" not in served.http("GET", "/metrics", "admin").text
 
 

@@ -112,6 +112,14 @@ def test_lists_show_an_agent_only_its_own(served, create):
     assert ours.resume(calls[theirs.id]).status == "error"
 
 
+def test_an_approver_can_approve_part_of_a_pending_call_or_give_it_a_hidden_file(served, create):
+    box, approver = create({".env": "KEY=marker-1618033988749\n"}), served.client("approver")
+    part, asks = bash(box, "touch a b"), bash(box, "# sandbox: files=.env\nwc -l < .env")
+    approver.answer(part.id, Answer("once", paths=["b"]))
+    approver.answer(asks.id, True)
+    assert ([change.path for change in box.resume(part.id).changes], box.resume(asks.id).stdout) == (["b"], "1\n")
+
+
 def test_an_agent_cannot_approve_by_any_route(served, create):
     box = create()
     waiting, prepared = bash(box, "touch x"), box.prepare("bash", {"command": "touch y"})
