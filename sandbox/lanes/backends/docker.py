@@ -297,7 +297,7 @@ class Docker(Backend):
         _check_names(mount)
         if mount.mode not in OVERLAYS:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
-        layers = (mount.upper, mount.work, mount.source, *mount.lowers)
+        layers = (mount.upper, mount.work, *filter(None, [mount.cover]), mount.source, *mount.lowers)
         upper, work, *lowers = (re.sub(r"([\\,:])", r"\\\1", path) for path in layers)
         redirects = "on" if mount.source == mount.target else "off"  # Only the workspace's scan can follow them.
         marks = f"redirect_dir={redirects}" if self.view_marks == TRUSTED_MARKS else "userxattr"

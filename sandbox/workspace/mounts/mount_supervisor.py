@@ -30,6 +30,7 @@ from typing import TypeVar
 from sandbox import places, shell
 from sandbox.errors import SetupError
 from sandbox.fs.paths import Identity, covered, read_regular, status, within
+from sandbox.fs.system import IGNORES_CASE
 from sandbox.lanes.plan import Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
@@ -43,6 +44,7 @@ from sandbox.workspace.mounts.index import FileEvents, Observation
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.prefilter import guarding
 from sandbox.workspace.mounts.quarantine import Quarantine, permit
+from sandbox.workspace.mounts.spellings import refuse_direct_commands
 from sandbox.workspace.mounts.watcher import WorkspaceWatcher
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.tmp import Tmp, has_secret
@@ -156,6 +158,13 @@ class MountSupervisor:
         """What is hidden and protected now."""
         with self._lock:
             return self._sync().guarded
+
+    def check_direct_commands(self) -> None:
+        """Raise `SetupError` if the write lane's mounts would not hold against a command, as another spelling may."""
+        if IGNORES_CASE:
+            with self._lock:
+                watcher = self._sync()
+                refuse_direct_commands(watcher.guarded, watcher.areas.roots)
 
     def hidden_under(self, folder: str) -> list[str]:
         """What a lane that was shown a folder of the host's could not read in it."""

@@ -23,6 +23,7 @@ from pathlib import Path
 
 from sandbox.errors import SetupError
 from sandbox.fs.paths import beneath, covered, is_folder, outermost, parents, within
+from sandbox.fs.system import IGNORES_CASE
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Access, Action, Effect, Lane
 from sandbox.policy import Policy
@@ -35,6 +36,7 @@ from sandbox.workspace.mounts.lane_links import links_to_show, with_links
 from sandbox.workspace.mounts.masks import Masks, make_mount_point
 from sandbox.workspace.mounts.protecting_mounts import protecting_mounts
 from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
+from sandbox.workspace.mounts.spellings import cover_other_spellings
 from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
 from sandbox.workspace.tmp import Tmp, has_secret, is_trusted
 
@@ -109,7 +111,12 @@ class MountPlanner:
             if covered(path, shown) and not covered(path, (*access.files, *access.writable)):
                 mounts[path] = Mount(copy, path)
         self._hide(mounts, lane, guarded, access, outside)
-        for root, entries in guarded.listings.items():
+        listings = guarded.listings
+        if IGNORES_CASE:
+            ours = [path for path, mount in mounts.items() if self._masks.holds(mount.source)]
+            ours += (path for path in self.git.without_credentials if path in mounts and mounts[path].source != path)
+            listings = cover_other_spellings(mounts, ours, guarded, self._masks) | listings
+        for root, entries in sorted(listings.items()):
             self._copy_listing(mounts, root, entries)
         links = links_to_show((*areas.spelled, *found.spelled), mounts)
         mounts = with_links(mounts, links, self._masks, bool(self._image))
