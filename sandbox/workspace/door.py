@@ -174,6 +174,8 @@ class Workspace:
                         Tmp.create(self._scratch.path, self.lanes.jobs.any_running),
                         self.lanes.jobs.any_running,
                         self.lanes.tell_writers,
+                        self.lanes.note_changed,
+                        self.lanes.default_image,
                     )
         return self._mounts
 
@@ -209,7 +211,10 @@ class Workspace:
         """Be the only writer in any process, and the only call in this sandbox. Yields the last writer's token."""
         with self.lock.write(cancel), self._writers.hold(cancel) as token:
             self.store.take_abandoned_logs()
-            yield token
+            try:
+                yield token
+            finally:
+                self.lanes.note_changed(None)  # It may have written where nothing watches, as in a dependency.
 
     def refuse_open_files(self, paths: Sequence[str]) -> None:
         """Raise `ToolError` if a program has one of these files open for writing, or locked."""
