@@ -281,11 +281,47 @@ def test_the_store_keeps_to_its_cap_and_drops_the_checkpoints_that_it_cannot_ser
     for _ in range(8):
         marks.append(box.checkpoint())
         before = snapshot(workspace)
-        direct(box, "head -c 300K /dev/urandom > data")
+        direct(box, "head -c 300K /dev/urandom | split -b 30K")
         assert sum(path.lstat().st_size for path in private_state.rglob("changes/**/*") if path.is_file()) < 1 << 20
     assert box.rewind(marks[0].id).status == "error"
     box.rewind(marks[-1].id)
     assert snapshot(workspace) == before
+
+
+def test_large_files_do_not_cost_a_run_the_way_back_for_its_small_ones(open_box, workspace):
+    on_host(workspace, "echo work > notes; for n in 1 2 3; do head -c 400K /dev/urandom > data$n; done")
+    box = open_box(Person(False), "extends: auto\nundo: {size: 1MiB}")
+    mark = box.checkpoint()
+    for name in ("notes", "data1", "data2", "data3"):
+        assert bash(box, f"rm {name}").status == "ok"
+    (note,) = box.rewind(mark.id).notes
+    assert "No copy was kept" in note and "data1" in note
+    assert sorted(os.listdir(workspace)) == ["data2", "data3", "notes"]
+
+
+def test_a_commit_whose_branch_the_user_has_packed_since_is_not_half_rewound(open_box, workspace):
+    on_host(workspace, PROJECT + "git pack-refs --all")
+    box = open_box(Person(True))
+    mark = box.checkpoint()
+    direct(box, f"{GIT} commit -qam mine")
+    git(workspace, "pack-refs", "--all")
+    after = repository(workspace)
+    assert ".git/refs/heads/main" in box.rewind(mark.id).notes[0]
+    assert repository(workspace) == after
+
+
+@pytest.mark.parametrize(
+    ("command", "users"), [("git branch new", "git checkout -q new"), ("git stash drop", "git prune")]
+)
+def test_a_rewind_breaks_no_repository_in_which_the_user_went_on(open_box, workspace, command, users):
+    on_host(workspace, PROJECT)
+    box = open_box(Person(True))
+    mark = box.checkpoint()
+    direct(box, command)
+    on_host(workspace, users)
+    after = repository(workspace)
+    assert "git was also used elsewhere" in box.rewind(mark.id).notes[0]
+    assert repository(workspace) == after
 
 
 def test_repeated_builds_do_not_push_the_start_of_a_run_out_of_the_history(open_box, workspace):

@@ -46,6 +46,7 @@ from sandbox.workspace.changes.history import (
     INDEXES,
     RECORD,
     REWIND,
+    RUN_START,
     UNDO,
     UNDONE,
     ChangeHistory,
@@ -59,6 +60,7 @@ from sandbox.workspace.changes.history import (
 from sandbox.workspace.changes.index_refresh import refresh_applied_indexes, with_refreshed_indexes
 from sandbox.workspace.changes.reversal import Reversal, is_secret, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
+from sandbox.workspace.changes.source_times import with_renewed_sources
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
 from sandbox.workspace.changes.versions import Versions
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
@@ -68,8 +70,6 @@ from sandbox.workspace.view import ViewLease
 
 IRREVERSIBLE = "cannot be undone"
 """Stands in the `detail` of a change whose old content does not fit into `undo.size`."""
-
-RUN_START = "start of the run"
 
 _PRUNE_EVERY = 60.0
 _OTHER_PROJECT = "Nothing was changed: call {} was made in another project, which was at this path before."
@@ -200,6 +200,9 @@ class ChangeStore:
                     _keep_indexes(folder, record.entries)
                     conflicts = ConflictChecker(transaction.tree, self._rules, record.started, undo=undo)
                     entries = with_refreshed_indexes(record.entries, transaction.tree, str(folder / AFTER))
+                    entries = with_renewed_sources(
+                        entries, record.changes, transaction.tree, str(folder / AFTER), None if undo else record.started
+                    )
                     if entries != record.entries:
                         replace(record, entries=entries).save(folder)
                     transaction.run(entries, record.retimes, conflicts, unsaved)

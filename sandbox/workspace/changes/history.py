@@ -52,6 +52,7 @@ _CHECKPOINTS = "checkpoints"
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 _DONE = re.compile(r"(\d+)-(\d+)-(applied|undone|undo|rewind|incidental)-([^.]+)(?:\.(.+))?")
 _DIRECT_LINE = re.compile(r"^(\d+) (\S+) ([01])$", re.MULTILINE)
+RUN_START = "start of the run"
 _LARGE = 64 << 10
 _MAX_DIRECT_BYTES = 1 << 19
 _RECORD_FIELDS = ("entries", "retimes", "started", "project", "state", "target", "times")
@@ -312,7 +313,14 @@ class ChangeHistory:
                 if now - max(place.stat().st_mtime_ns for place in (folder, *folder.iterdir())) > expiry * 1e9:
                     nofollow.remove(folder)
         if (excess := sum(past.size for past in self.done()) - size) > 0:
-            self._drop_passing_versions(excess)
+            points = self.checkpoints()
+            self._drop_large_copies(self.done(), excess, [point.time * 1e9 for point in points])
+            # Earlier runs may go whole. In the latest, a few large files must not cost the way back for all the others.
+            starts = [point for point in points if point.name == RUN_START] or points
+            start = max((point.time * 1e9 for point in starts), default=now)
+            latest = [past for past in self.done() if past.time > start]
+            if (excess := sum(past.size for past in latest) - size) > 0:
+                self._drop_large_copies(latest, excess, None)
         expired = []
         for rank, past in enumerate(reversed(self.done())):
             size -= past.size
@@ -328,21 +336,21 @@ class ChangeHistory:
             nofollow.remove(self.folder(past))
         return max(size, 0)
 
-    def _drop_passing_versions(self, excess: int) -> None:
-        """Free some bytes by dropping large copies that no checkpoint needs, oldest first.
+    def _drop_large_copies(self, records: list[PastCall], excess: int, marks: list[float] | None) -> None:
+        """Free some bytes by dropping large copies, oldest first: those that no checkpoint in `marks` needs, or any.
 
         A rewind needs only the first copy of a path after its checkpoint. Without this, a few builds would push a run's
         own start out of the history.
         """
-        marks, seen = [checkpoint.time * 1e9 for checkpoint in self.checkpoints()], set[str]()
-        for past in self.done()[:-1]:
+        seen = set[str]()
+        for past in records[:-1]:
             while marks and marks[0] < past.time:
                 del marks[0]
                 seen.clear()
             folder, freed = self.folder(past), 0
             with suppress(ChangeError):  # A damaged record is dropped whole when its turn comes.
                 for path, before, _ in self.record(past).entries:
-                    if path in seen and before and before.size >= _LARGE:
+                    if (marks is None or path in seen) and before and before.size >= _LARGE:
                         with suppress(FileNotFoundError):
                             os.unlink(content.saved(str(folder / BEFORE), path))
                             freed += content.room_for(before.size, before.used)

@@ -17,8 +17,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from sandbox.fs import open_files
 from sandbox.fs.diffs import Excerpt
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.paths import parents
-from sandbox.model import Change, Note, Remedy
+from sandbox.model import Change, Note
 from sandbox.workspace import git
 from sandbox.workspace.changes import content, sqlite
 from sandbox.workspace.changes.describe import describe_changes, is_protected
@@ -45,18 +46,20 @@ from sandbox.workspace.changes.entries import (
     node_at,
     same_content,
 )
+from sandbox.workspace.changes.git_objects import UNREADABLE
+from sandbox.workspace.changes.git_state import HEAD, SYMBOLIC, GitState
 from sandbox.workspace.changes.history import BEFORE, INDEXES, ChangeRecord
 from sandbox.workspace.changes.transaction import ConflictChecker
-from sandbox.workspace.changes.versions import Versions
+from sandbox.workspace.changes.versions import TreeVersion, Versions
 from sandbox.workspace.changes.workspace_tree import is_outside
 
-_BUILT_BY_TIME = ("Cargo.toml", "Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build", "build.ninja")
 _GIT_OBJECTS = re.compile(
     r"(?:(.*?)/)??(?:objects/(?:[0-9a-f]{2}|pack)(?:/[^/]+)?|lfs(?:/objects(?:/.+)?)?)", re.DOTALL
 )
 """Where git and git-lfs keep objects. The group is the git folder."""
 _GIT_FOLDER = re.compile(r"(?:.*/)?\.git(?=/|\Z)", re.DOTALL)
 _GIT_DATA = re.compile(r"/(objects|refs|logs|lfs)(/|\Z)")
+_ALTERNATES = "objects/info/alternates"
 _GIT_REMARKS = ("/FETCH_HEAD", "/ORIG_HEAD", "/COMMIT_EDITMSG")
 """Files that git rewrites in passing, and on which no other part of its state depends."""
 
@@ -82,7 +85,7 @@ class Reversal:
         self.retimes: tuple[Retime, ...] = ()
         self._host, self._unlocked, self._rules = host, unlocked, rules
         self._chains: dict[str, list[_Link]] = defaultdict(list)
-        self._latest = 0
+        self._latest, self._packed_refs = 0, cache(self._read_packed_refs)
         self._planned: dict[str, PathChange] = {}
         self._copies: dict[str, str] = {}
         """For each file to bring back, the saved copy."""
@@ -129,6 +132,9 @@ class Reversal:
         for path in in_walk_order(self._chains):
             chain, found, start = self._chains[path], self._found(path), self._last_start(path)
             wanted = chain[start].before
+            if not found and self._was_packed(path):
+                self._left.add(path)
+                continue
             if self._is_lasting_git_object(path) or self._is_back(path, found, chain[0]):
                 continue
             if not self._is_as_left(path, found):
@@ -143,6 +149,7 @@ class Reversal:
                     special.append(path)
                 if not (start and self._is_back(path, found, chain[start])):
                     self._plan_path(path, found, chain[start])
+        self._leave_unsound_refs()
         self._leave_units(whole)
         if whole:
             self._refuse_part([path for path in uncopied if not self._rules.hidden(path)])
@@ -185,12 +192,7 @@ class Reversal:
         for path, _, wanted in entries:
             if is_file(wanted):
                 os.link(self._copies[path], content.saved(str(copies), path), follow_symlinks=False)
-        versions = Versions(
-            self._host,
-            lambda entry: self._host.open(entry.path),
-            lambda entry: content.open_saved(self._copies[entry.path]),
-        )
-        changes = describe_lasting(entries, versions, self._rules, excerpt, judged=True)
+        changes = describe_lasting(entries, self._versions(), self._rules, excerpt, judged=True)
         # All that goes was made by the calls, and is saved again, so no work is thrown away.
         return tuple(replace(change, discards=False) for change in changes)
 
@@ -243,6 +245,16 @@ class Reversal:
             return (found.size, found.mtime) == (wanted.size, wanted.mtime)
         return same_content(self._host, path, found, wanted)
 
+    def _was_packed(self, path: str) -> bool:
+        """Whether a ref that the calls left in a file of its own has been moved to `packed-refs`, as by `git gc`."""
+        if not (ref := _git_ref(path)) or not is_file(self._chains[path][-1].after):
+            return False
+        packed = join(ref[0], "packed-refs")
+        return is_file(node_at(self._host, packed)) and os.fsencode(ref[1]) in self._packed_refs(packed)
+
+    def _read_packed_refs(self, path: str) -> set[bytes]:
+        return set(content.read_up_to(self._host.open(path), git.MAX_INDEX).split())
+
     def _is_lasting_git_object(self, path: str) -> bool:
         """Git stores equal content once, so a later commit, stash or index may rely on an object that a call wrote.
 
@@ -277,6 +289,29 @@ class Reversal:
             raise ChangeError(f"The saved copy of {named([path])} is damaged, so nothing was changed.")
         # A cache may have changed before it was set aside. Under release 0.2, so may a file that a program had open.
         return node._replace(size=size, content=content.digest(content.open_saved(copy)))
+
+    def _leave_unsound_refs(self) -> None:
+        """Keep a branch that others have checked out since, and bring back no ref whose commit they have pruned."""
+        planned, versions = dict(self._planned), self._versions()
+        tree = TreeVersion(
+            self._host, {p: e.after for p, e in planned.items()}, lambda p: versions.open_new(planned[p])
+        )
+        with ExitStack() as opened:
+            state_of = cache(lambda folder: GitState(tree, folder, folder, opened))
+            for path, found, wanted in planned.values():
+                if not (ref := _git_ref(path)) or not is_file(wanted or found):
+                    continue
+                state, name = state_of(ref[0]), ref[1]
+                with suppress(*UNREADABLE):
+                    if wanted:
+                        tip, has_own = state.resolved(name), state.has("objects") and not state.has(_ALTERNATES)
+                        unsound = bool(tip) and has_own and not state.objects.has(tip)
+                    else:
+                        head, first = self._host.stat(join(state.path, HEAD)), self._chains[path][0]
+                        moved = head and head.st_mtime_ns > first.time and join(state.path, HEAD) not in self._chains
+                        unsound = bool(moved) and state.ref(HEAD) == SYMBOLIC + name and not state.ref(name)
+                    if unsound:
+                        self._leave({path, f"{state.path}/logs/{name}"} & self._planned.keys())
 
     def _leave_units(self, whole: bool) -> None:
         """Take out of the plan whatever is only valid together with something that stays."""
@@ -342,12 +377,13 @@ class Reversal:
             self.notes.append(Note(f"No copy was kept to bring these back, {why}: {named(uncopied)}."))
         if special:
             self.notes.append(Note(f"Sockets, FIFOs and devices cannot be brought back: {named(special)}."))
-        # Such a build rereads only what is newer than its output.
-        if any(self._host.stat(name) for name in _BUILT_BY_TIME):
-            rewritten = (path for path, found, old in self._planned.values() if is_file(found) and is_file(old))
-            if stale := [path for path in rewritten if not _git_folder(path)]:
-                risk = f"The old times are back too, so a build may take {named(stale)} for unchanged."
-                self.notes.append(Note(f"{risk} If you have built since, touch them. To do so,", Remedy.DIRECT))
+
+    def _versions(self) -> Versions:
+        return Versions(
+            self._host,
+            lambda entry: self._host.open(entry.path),
+            lambda entry: content.open_saved(self._copies[entry.path]),
+        )
 
 
 def describe_lasting(
@@ -416,6 +452,13 @@ def _git_folder(path: str) -> str | None:
     if is_outside(path):  # Only the repository is reached there, whatever its folder is called.
         return ".."
     return match[0] if (match := _GIT_FOLDER.match(path)) else None
+
+
+def _git_ref(path: str) -> tuple[str, str] | None:
+    """The git folder and the name of a ref that has a file of its own."""
+    if (top := _git_folder(path)) is None or (at := path.find("/refs/", len(top))) < 0 or path[:at].endswith("/logs"):
+        return None
+    return path[:at], path[at + 1 :]
 
 
 def _is_git_state(path: str) -> bool:

@@ -213,13 +213,32 @@ def test_undo_passes_over_caches_and_what_was_put_back_by_hand(project):
     assert snapshot(project.workspace) == before
 
 
-def test_undo_warns_that_a_build_may_miss_a_file_whose_old_time_is_back(project):
-    project.sh("echo old > main.c")
-    project.apply("echo new > main.c")
+@pytest.mark.parametrize("folder", [".", "part"])
+def test_a_source_that_an_undo_brought_back_is_newer_than_what_was_built_meanwhile(project, folder):
+    project.sh(f"mkdir -p {folder}/src; cd {folder}; touch Makefile; echo old | tee src/a.c > src/b.c")
+    project.apply(f"cd {folder}; echo new > src/a.c; rm src/b.c")
+    project.sh(f"cp {folder}/src/a.c program")
     assert project.store.undo().notes == ()
-    project.sh("touch Makefile")
-    project.apply("echo new | tee main.c > other.c")
-    assert "may take main.c for unchanged" in project.store.undo().notes[0].text
+    built, *sources = (os.stat(project.workspace / p) for p in ("program", f"{folder}/src/a.c", f"{folder}/src/b.c"))
+    assert all(source.st_mtime_ns > built.st_mtime_ns for source in sources)
+
+
+@pytest.mark.parametrize(("build", "renewed"), [(":", True), ("printf 'a\\0' > a.o", False)])
+def test_a_previewed_edit_is_newer_than_what_was_built_while_it_waited(project, build, renewed):
+    project.sh("touch Makefile; echo old > a.c")
+    held = project.hold(f"sleep 0.05; echo new > a.c; {build}")
+    project.sh("cp a.c program")
+    held.apply()
+    source, built = (os.stat(project.workspace / name).st_mtime_ns for name in ("a.c", "program"))
+    assert (source > built) == renewed
+
+
+def test_build_output_that_an_undo_brought_back_keeps_its_old_time(project):
+    project.sh("touch Makefile; mkdir build; echo old > build/CMakeCache.txt; printf 'old\\0' > program")
+    before = snapshot(project.workspace)
+    project.apply("echo new | tee program > build/CMakeCache.txt")
+    project.store.undo()
+    assert snapshot(project.workspace) == before
 
 
 def test_undo_by_id_leaves_later_calls_and_happens_once(project):
