@@ -12,8 +12,9 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import cache
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 
 from sandbox.fs.paths import beneath, covered, link_text, names_in, outermost, read_regular, route, within
@@ -21,6 +22,7 @@ from sandbox.lanes.plan import Mode, Mount
 from sandbox.places import host_home
 from sandbox.policy import Policy
 from sandbox.policy.merging import own_folders
+from sandbox.policy.path_patterns import PathPattern
 from sandbox.workspace.mounts.dependencies import Dependencies
 from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS
 
@@ -121,8 +123,16 @@ class Toolchain:
     def find_dependencies(self, policy: Policy, environ: Mapping[str, str]) -> None:
         """Find the user's versions, packages and settings as they are now, but for those that a rule hides."""
 
+        # Packages are too many to search, so a folder that a user's wildcard is aimed at is withheld whole.
+        users = (
+            each for rule in policy.book.guarded_reads.matchers if not rule.active.shipped for each in rule.patterns
+        )
+        aimed = [pattern for pattern in users if pattern.glob.strip("/") and not within(self._home, pattern.base)]
+
         def may_show(path: str) -> bool:
             spellings, folder = {path, os.path.realpath(path)}, os.path.isdir(path)
+            if folder and any(_reaches_into(pattern, each) for pattern in aimed for each in spellings):
+                return False
             if any(policy.book.guarded_reads.find(each, folder, whole=True) for each in spellings):
                 return False
             return self._may_show(path) and not any(beneath(own, spellings) for own in self._private)
@@ -295,6 +305,14 @@ def virtualenvs(workspace: str, path: Iterable[str]) -> list[str]:
     on_path = (os.path.dirname(folder) for folder in path if within(folder, workspace))
     at_top = (f"{workspace}/{name}" for name in names_in(workspace) if "env" in name)
     return [folder for folder in {*on_path, *at_top} if os.access(folder + "/pyvenv.cfg", os.F_OK)]
+
+
+def _reaches_into(pattern: PathPattern, folder: str) -> bool:
+    """Whether a wildcard may match something in the folder, going by where it starts."""
+    if not beneath(folder, {pattern.base}):
+        return within(pattern.base, folder)
+    steps = takewhile(lambda step: step != "**", pattern.glob.strip("/").split("/"))
+    return not pattern.anywhere and all(map(fnmatchcase, folder[len(pattern.base) + 1 :].split("/"), steps))
 
 
 def _is_plain_file(path: str) -> bool:

@@ -205,6 +205,14 @@ def test_a_rule_hides_a_cache_or_a_part_of_it(open_lanes, home, jar):
     assert lanes.write("cat ~/.m2/repository/{a.jar,private/b.jar} 2>&-").out == "users\n"
 
 
+@pytest.mark.parametrize("pattern", ["~/.m2/repository/com/corp-*", "~/.m2/**/b.jar"])
+def test_a_wildcard_that_is_aimed_at_a_cache_holds_at_any_depth(open_lanes, home, pattern):
+    write(home / ".m2/repository/com/corp-a/b.jar", SECRET)
+    write(home / ".npm/_cacache/a", "users\n")
+    lanes = open_lanes(f"deny: [{{read: '{pattern}'}}, {{read: '*.other'}}, {{read: '~/.npm/*.log'}}]")
+    assert lanes.write("cat ~/.m2/repository/com/*/* ~/.npm/_cacache/a 2>&-").out == "users\n"
+
+
 def test_a_rule_holds_in_a_cache_that_appears_later(open_lanes, home):
     lanes = open_lanes("deny: [{read: ~/go/pkg/mod/private}]")
     lanes.write("true")
