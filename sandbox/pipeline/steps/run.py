@@ -65,6 +65,8 @@ class Run(Step):
     def take(self) -> Result:
         workspace, lane = self._workspace, self.verdict.lane
         writes = lane is Lane.WRITE or (lane is Lane.HOST and self.verdict.effect is not Effect.READ_ONLY)
+        if lane is Lane.WRITE and not self.decision.call.tool.startswith("job_"):
+            workspace.mounts.check_direct_commands()
         with self._lock(writes):
             if self._own_tmp:
                 workspace.tmp.admit(self._in_tmp, self._tmp_digest)
