@@ -1,24 +1,40 @@
-"""Masks on a volume that ignores case. It takes a private mount namespace and an engine in it, as a platform has."""
+"""Masks on a volume that ignores case. The local engine is taken for one in a virtual machine."""
 
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from sandbox import Sandbox, Status
-from sandbox.fs import system
+from sandbox.lanes.backends import docker
+from tests.lanes.backends.test_images import base_archive
+from tests.machine import ROOT
 from tests.support import PLATFORM, git, until, write
 
 SECRET = "marker-of-the-test"
 SPELLINGS = ".ENV .Env APP/.env app/.ENV Private/a.txt PRIVATE/A.TXT cafe\u0301.txt CAF\u00c9.TXT"
 
-pytestmark = pytest.mark.skipif(not (PLATFORM and system.IGNORES_CASE), reason="tests/lanes/test_platforms.py runs it")
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_in_a_private_mount_namespace():
+    """The engine that is set up for gVisor is in one. Its default runtime is used."""
+    script = """
+        docker import "$0" sandbox-tools
+        PLATFORM=caseless PYTHONPATH=$PWD/tests/macos "$1" -m pytest -q -p no:cacheprovider "$2" -k no_spelling
+    """
+    command = [ROOT / "scripts/platform", "gvisor", "bash", "-ec", script, base_archive(), sys.executable, __file__]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
+    describe = docker.describe_engine
+    monkeypatch.setattr(docker, "describe_engine", lambda path: replace(describe(path), on_this_kernel=False))
     store, point = tmp_path / "store", tmp_path / "volume"
     store.mkdir(), point.mkdir()
     program = [sys.executable, "-I", Path(__file__).with_name("caseless_volume.py"), store, point]
@@ -32,6 +48,7 @@ def project(tmp_path, monkeypatch):
             server.kill()
 
 
+@pytest.mark.skipif(PLATFORM != "caseless", reason="the test above runs it")
 @pytest.mark.timeout(600)
 def test_no_spelling_gets_round_a_guard(project, tmp_path):
     for name in (".env", "app/.env", "private/a.txt", "caf\u00e9.txt"):
