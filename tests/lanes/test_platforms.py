@@ -16,6 +16,40 @@ PLATFORMS = {
 }
 """Each one's backend, and what `sandbox doctor` says there and nowhere else."""
 SUITES = ("tests/lanes/conformance", "tests/workspace/changes/test_preview.py", "tests/test_docs.py")
+IN_THE_GUEST = (
+    "host_edits",
+    "no_capabilities",
+    "root_file_system",
+    "only_the_write_lane",
+    "runner_cannot_be_read",
+    "their_errors_cross",
+    "really_applies_the_limits",
+    "gives_only_its_new_output",
+    "bytes_cross_both_ways",
+    "finds_the_whole",
+    "accepting_equals_running",
+)
+"""An emulated container takes seconds to start. So these are the tests that few lanes serve, and that time nothing."""
+
+
+def run_suites(platform, chosen, first=""):
+    """What `first`, `sandbox doctor` and the chosen tests print, all of which must succeed."""
+    chosen = f"({chosen}) or (snippet_runs and README)"
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--timeout", "600", "-k", chosen]
+    script = f"""
+        work=$(mktemp -d)
+        trap 'rm -rf $work' EXIT
+        export XDG_STATE_HOME=$work/state
+        cp -r examples $work/
+        {first}
+        .venv/bin/sandbox doctor --workspace $work/examples
+        {shlex.join([sys.executable, "-m", "pytest", *options, *SUITES])} --basetemp $work/tests
+    """
+    done = subprocess.run(
+        [ROOT / "scripts/platform", platform, "bash", "-ec", script], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    return done.stdout
 
 
 @pytest.mark.slow
@@ -23,16 +57,15 @@ SUITES = ("tests/lanes/conformance", "tests/workspace/changes/test_preview.py", 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_platform_conforms(platform):
     backend, proof = PLATFORMS[platform]
-    chosen = f"({backend} and not real_project) or (snippet_runs and README)"  # A platform has no network.
-    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", chosen, *SUITES]
-    script = f"""
-        export XDG_STATE_HOME=$(mktemp -d)
-        trap 'rm -rf $XDG_STATE_HOME' EXIT
-        .venv/bin/sandbox doctor --workspace examples
-        {shlex.join(tests)} --basetemp $XDG_STATE_HOME/tests
-    """
-    done = subprocess.run(
-        [ROOT / "scripts/platform", platform, "bash", "-ec", script], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert proof in done.stdout and f"Calls will use {backend}." in done.stdout
+    said = run_suites(platform, f"{backend} and not real_project")  # A platform has no network.
+    assert proof in said and f"Calls will use {backend}." in said
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_an_engine_in_a_virtual_machine_builds_its_image_and_conforms():
+    first = "export ROUNDS=1; .venv/bin/sandbox run --workspace $work/examples true 2>&1; .venv/bin/sandbox stop --all"
+    said = run_suites("vm", f"docker and ({' or '.join(IN_THE_GUEST)})", first)
+    assert said.startswith("Building the image sandbox-tools") and "Step 5/" in said
+    assert "(in a virtual machine)" in said and "run on a copy-on-write view" in said
+    assert said.count("enforced by a cgroup") == 3
