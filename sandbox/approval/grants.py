@@ -48,6 +48,8 @@ _OVERWRITES_A_REMOTE = re.compile(r"--(force|delete|mirror|prune)|-[a-z]*[fd]|[+
 _NEW_BRANCH = (("checkout", "-b"), ("switch", "-c"))
 _KEEP_THE_FILES = (("add",), ("commit",))
 """git subcommands that leave the work tree as it is, whatever words follow."""
+_NAME_A_COMMIT: dict[tuple[str, ...], tuple[str, ...]] = {("branch",): ("-d", "-f", "-m"), ("tag",): ("-d", "-f")}
+"""git subcommands that add a name, each with the flags that make it remove or move one instead."""
 _BUILT = frozenset({".o", ".obj", ".lo", ".d", ".a", ".so", ".gcno", ".gcda", ".class", ".pyc", ".beam", ".hi"})
 """The endings of what compilers write beside the sources, and nobody writes by hand."""
 _FETCHERS = frozenset({"curl", "wget"})
@@ -184,7 +186,14 @@ def _git_grants(request: Request, text: str, home: str) -> Iterator[Grant]:
     if git and changes_files and not all(_verbs(command) in _KEEP_THE_FILES for command in git):
         raise _TooBroad
     for command in git:
-        yield Grant("bash", _spelled(command, (command.subcommand or 0) + max(len(_verbs(command)), 1)), only=("git",))
+        verbs = _verbs(command)
+        count = (command.subcommand or 0) + max(len(verbs), 1)
+        if verbs in _NAME_A_COMMIT and not any(word.could_be_flag for word in command.words[count:]):
+            spared = tuple(f"git {verbs[0]} {flag}" for flag in _NAME_A_COMMIT[verbs])
+            yield Grant("bash", _spelled(command, count), only=("git",), spared=spared)
+        else:
+            exact = verbs not in _KEEP_THE_FILES and verbs not in _NEW_BRANCH
+            yield Grant("bash", _spelled(command, len(command.words) if exact else count), exact, ("git",))
 
 
 def _command_grants(request: Request, text: str, home: str) -> Iterator[Grant]:

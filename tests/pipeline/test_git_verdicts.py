@@ -54,6 +54,17 @@ def test_always_covers_later_commits_but_not_one_that_discards_work(open_box, wo
     assert git(workspace, "log", "-1", "--format=%s") == "three more"
 
 
+@pytest.mark.parametrize(
+    ("verb", "others"), [("branch", ["-D b", "--delete b", "-f b HEAD~", "-M b z"]), ("tag", ["-d b", "b -f HEAD~"])]
+)
+def test_always_to_a_new_name_does_not_cover_removing_or_moving_one(open_box, workspace, verb, others):
+    git(workspace, "commit", "--allow-empty", "-m", "second")
+    person = Person("always", False)
+    box = open_box(person)
+    assert [bash(box, f"git {verb} {name}").applied for name in "bc"] == [True, True]
+    assert {bash(box, f"git {verb} {words}").status for words in others} == {"denied"}
+
+
 def test_no_rule_is_offered_for_discarding_work(open_box, workspace):
     (workspace / "a").write_text("mine\n")
     (workspace / "new").write_text("mine\n")
