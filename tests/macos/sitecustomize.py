@@ -18,6 +18,7 @@ import stat
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 
 LINUX_ONLY = re.compile(
     r"O_PATH|O_TMPFILE|O_NOATIME|(get|set|list|remove)xattr|memfd_create|pipe2|eventfd|pidfd_\w+|splice|unshare"
@@ -112,6 +113,17 @@ class _ApplesSocket:
         return {(0, 1): struct.pack("II68x", 0, self._uid), (0, 2): self._pid}[level, option]
 
 
+def _really_writes(found):
+    """lsof takes a descriptor with O_PATH, which macOS lacks, for one that writes. virtiofsd holds many."""
+    file, pid = found
+    with suppress(OSError):
+        for link in (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
+            with suppress(OSError):
+                if os.lstat(link).st_mode & stat.S_IWUSR and os.stat(link).st_ino == file[1]:
+                    return True
+    return False
+
+
 class _Imports:
     def find_spec(self, name, path, target=None):
         if name != "sandbox.fs.darwin":
@@ -121,7 +133,8 @@ class _Imports:
 
         def run_and_adapt(module):
             run(module)
-            ask = module.peer_credentials
+            ask, writers = module.peer_credentials, module._list_writers
+            module._list_writers = lambda: filter(_really_writes, writers())
             module._libc, module._NO_LINKS, module._LSOF = _ApplesLibc(), "", "/usr/bin/lsof"
             module.peer_credentials = lambda connection: ask(_ApplesSocket(connection))
 
