@@ -14,6 +14,7 @@ import shlex
 import struct
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from sandbox.fs.paths import is_folder, names_in, parents, read_regular, within
@@ -283,11 +284,38 @@ def staged_difference(before: FileReader | None, after: FileReader) -> set[bytes
     """
     for hash_size in (20, 32):
         try:
-            old = _staged_rows(before, hash_size) if before else set()
-            return {path for path, _ in old ^ _staged_rows(after, hash_size)}
+            old, new = without_shared_entries(before, after, hash_size) if before else (None, after)
+            return {path for path, _ in (_staged_rows(old, hash_size) if old else set()) ^ _staged_rows(new, hash_size)}
         except (ValueError, IndexError, struct.error, FileNotFoundError):
             continue
     return None
+
+
+def without_shared_entries(before: FileReader, after: FileReader, hash_size: int) -> tuple[FileReader, FileReader]:
+    """Two indexes less the entries that are the same in both, which in a large repository are nearly all.
+
+    They come back whole if an entry depends on those before it: in version 4, and in a split index.
+    """
+    # An entry is padded with NULs to whole words of eight bytes. Its name starts two bytes later if it is extended.
+    flags = 40 + hash_size
+    plain, extended = ((flags + length) // 8 * 8 for length in (2, 4))
+    head = rb"(?:(?=.{%d}[\x40-\x7f\xc0-\xff]).{%d}|.{%d})" % (flags, extended, plain)
+    entry = re.compile(head + rb"(?:.{7}[^\0])*+.{7}\0|.+", re.DOTALL)  # `.+` keeps a damaged file from being retried
+    sides = []
+    for data in (before("index"), after("index")):
+        entries = entry.findall(data, 12)[: int.from_bytes(data[8:12])]
+        rest = data[12 + sum(map(len, entries)) :]
+        whole = len(entries) == int.from_bytes(data[8:12])
+        if data[:8] not in (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3") or not whole or _may_be_split(rest):
+            return before, after
+        sides.append((data[:8], entries, rest))
+    shared = set(sides[0][1]).intersection(sides[1][1])
+
+    def reader(start: bytes, entries: list[bytes], rest: bytes) -> FileReader:
+        kept = list(filterfalse(shared.__contains__, entries))
+        return lambda _: b"".join([start, len(kept).to_bytes(4), *kept, rest])
+
+    return reader(*sides[0]), reader(*sides[1])
 
 
 def staged_blobs(read: FileReader, digits: int) -> dict[str, str | None]:
@@ -298,6 +326,16 @@ def staged_blobs(read: FileReader, digits: int) -> dict[str, str | None]:
     except (IndexError, struct.error, FileNotFoundError) as error:
         raise ValueError from error
     return {os.fsdecode(name): None if facts[end] & 0x30 else facts[4:end].hex() for name, facts in rows if name}
+
+
+def may_stage(index: bytes, ids: Iterable[str]) -> bool:
+    """False if an index certainly holds none of these blobs, which a search tells far sooner than reading it does."""
+    return _may_be_split(index) or any(bytes.fromhex(id) in index for id in ids)
+
+
+def _may_be_split(data: bytes) -> bool:
+    """The extension's name is followed by its size, which is small."""
+    return b"link\0" in data
 
 
 def _staged_rows(read: FileReader, hash_size: int) -> set[_IndexRow]:

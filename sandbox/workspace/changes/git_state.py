@@ -151,7 +151,17 @@ class GitState:
     @cached_property
     def staged(self) -> dict[str, str | None]:
         """What the index holds for each path, which is None for a conflict."""
-        return git.staged_blobs(lambda name: self.read(name, git.MAX_INDEX), self.digits) if self.has("index") else {}
+        return git.staged_blobs(self.read_index, self.digits) if self.has("index") else {}
+
+    def read_index(self, name: str = "index") -> bytes:
+        return self.read(name, git.MAX_INDEX)
+
+    def staged_apart_from(self, other: GitState) -> tuple[dict[str, str | None], dict[str, str | None]]:
+        """`staged` of both, less most of what they have in common."""
+        if not (self.has("index") and other.has("index")):
+            return self.staged, other.staged
+        ours, theirs = git.without_shared_entries(self.read_index, other.read_index, self.digits // 2)
+        return git.staged_blobs(ours, self.digits), git.staged_blobs(theirs, other.digits)
 
     @cached_property
     def _packed(self) -> dict[str, str]:

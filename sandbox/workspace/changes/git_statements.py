@@ -76,7 +76,9 @@ class RepositoryChange:
         """Whether git has this content for a path: in a commit that was checked out, or anywhere that is new."""
         if any(self._graph.blob_at(tree, name) in ids for tree in self._keeping_trees):
             return True
-        return not ids.isdisjoint(self._newly_committed) or not ids.isdisjoint(self._staged_blobs)
+        if not ids.isdisjoint(self._newly_committed):
+            return True
+        return git.may_stage(self._new_index, ids) and not ids.isdisjoint(self._staged_blobs)
 
     def committed(self, name: str, state: GitState | None = None) -> str | None:
         commit = self._head_commit(state or self.old)
@@ -207,7 +209,7 @@ class RepositoryChange:
 
     def _index(self, alone: bool) -> Iterator[Change]:
         """What is staged or unstaged. An index that only follows HEAD goes without saying."""
-        old, new = self.old.staged, self.new.staged
+        old, new = self.old.staged_apart_from(self.new)
         names = sorted({name for name, _ in old.items() ^ new.items()})
         said: dict[str, list[str]] = defaultdict(list)
         lost = []
@@ -348,6 +350,10 @@ class RepositoryChange:
     @cached_property
     def _newly_committed(self) -> set[str]:
         return {blob for commit in self._made[:MAX_COMMITS] for _, _, blob in self._differences(commit)}
+
+    @cached_property
+    def _new_index(self) -> bytes:
+        return self.new.read_index()
 
     @cached_property
     def _staged_blobs(self) -> set[str | None]:
