@@ -64,7 +64,11 @@ def test_the_platform_conforms(platform):
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_an_engine_in_a_virtual_machine_builds_its_image_and_conforms():
-    first = "export ROUNDS=1; .venv/bin/sandbox run --workspace $work/examples true 2>&1; .venv/bin/sandbox stop --all"
+    first = """
+        export ROUNDS=1 PYTHONPATH=$PWD/tests/macos  # Such an engine is mostly on a Mac, so the host imitates one.
+        .venv/bin/sandbox run --workspace $work/examples true 2>&1
+        .venv/bin/sandbox stop --all
+    """
     said = run_suites("vm", f"docker and ({' or '.join(IN_THE_GUEST)})", first)
     assert said.startswith("Building the image sandbox-tools") and "Step 5/" in said
     assert "(in a virtual machine)" in said and "run on a copy-on-write view" in said
