@@ -108,6 +108,8 @@ class BaseTool(ABC, Generic[A]):
     name: str
     description: str
     arguments: type[A]
+    later_arguments: frozenset[str] = frozenset()
+    """Those that format 1 of a pending request did not have. At their defaults, its binding leaves them out."""
     effect: Effect
     """The strongest effect that a call of it can have."""
     concurrent: bool = True

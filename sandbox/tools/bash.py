@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer
+from pydantic import Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from sandbox.errors import ToolError
@@ -17,7 +17,6 @@ from sandbox.tools.base import Outcome, Tool, ToolArguments, ToolContext
 
 MAX_STREAM = 30_000
 """Bytes of each stream that a result holds."""
-_IN_FORMAT_1 = ("command", "timeout", "cwd", "background", "direct", "network")
 
 
 class BashArguments(ToolArguments):
@@ -38,11 +37,6 @@ class BashArguments(ToolArguments):
     )
     variables: SkipJsonSchema[dict[str, str | None]] = {}  # noqa: RUF012
     """What earlier calls exported or unset. The pipeline fills it in."""
-
-    @model_serializer(mode="wrap")
-    def _without_unused_additions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A pending request's binding is a digest of this, and must fit those of earlier releases too."""
-        return {name: value for name, value in dump(self).items() if value or name in _IN_FORMAT_1}
 
     @field_validator("variables")
     @classmethod
@@ -75,6 +69,7 @@ class Bash(Tool[BashArguments]):
         "empty. To read, search or edit files, prefer the tools made for that."
     )
     arguments = BashArguments
+    later_arguments = frozenset({"tty", "files", "ports", "variables"})
     effect = Effect.UNKNOWN
 
     def intent(self, args: BashArguments, policy_context: PolicyContext) -> Intent:

@@ -87,6 +87,7 @@ class EditFile(FileEditor[EditFileArguments]):
         "In a notebook, quote a cell's source as it is shown."
     )
     arguments = EditFileArguments
+    later_arguments = frozenset({"cell", "cell_edit", "raw"})
 
     def draft(self, args: EditFileArguments, context: ToolContext) -> Draft:
         files = context.files

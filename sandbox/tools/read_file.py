@@ -99,6 +99,7 @@ class ReadFile(Tool[ReadFileArguments]):
         "For a large file, start with outline or search."
     )
     arguments = ReadFileArguments
+    later_arguments = frozenset({"raw"})
     effect = Effect.READ_ONLY
     max_result = 2 * MAX_TEXT
 

@@ -89,6 +89,13 @@ def test_a_resumed_call_moves_the_working_directory_as_it_would_have_at_once(ope
             (None, b"x"),
             "0da65ed0deac684c",
         ),
+        ({"path": "a"}, Intent("read_file", Effect.READ_ONLY, reads=("/w/a",)), (), "9d166e2c5a73c757"),
+        (
+            {"path": "a", "old_string": "b", "new_string": "c"},
+            Intent("edit_file", Effect.MUTATING, edits=("/w/a",)),
+            (),
+            "4f1e28bd2293f2a7",
+        ),
     ],
 )
 def test_a_request_that_was_stored_in_format_1_still_fits_its_call(args, intent, details, stored):
