@@ -53,11 +53,8 @@ class Decision:
 
         Pending requests store it, so what goes into it is part of their format.
         """
-        verdict, unused = (
-            self.verdict,
-            self.tool.later_arguments.difference(self.args.model_dump(exclude_defaults=True)),
-        )
-        arguments = self.args.model_dump(exclude=set(unused))
+        unused = self.tool.later_arguments.difference(self.args.model_dump(exclude_defaults=True))
+        verdict, arguments = self.verdict, self.args.model_dump(exclude=set(unused))
         what = (self.call.tool, arguments, self.intent, verdict.lane, verdict.access, verdict.hosts)
         digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
         return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()

@@ -5,6 +5,7 @@ and indexes hold absolute paths. One more such mount, at `OWN`, stands for the o
 lane's HOME has links to all of them. `lanes.cache_layers` keeps what is written there.
 """
 
+import glob
 import json
 import os
 import re
@@ -30,6 +31,7 @@ OWN = "/sandbox/cache"
 _GENERAL = ".cache"
 _LOGIN = re.compile(r"""(?i)://[^/\s]*@|://\S*\?|(?:token|password|secret|api.?key|_env"\."\w+)"?\s*=""")
 """In a URL, under a key that says so, or among the variables that a tool is installed with."""
+_LOGIN_FOR_HTTP = re.compile(rb"(?i)https?://[^/\s]*@")
 
 
 class UsersFolder(NamedTuple):
@@ -62,8 +64,12 @@ class Dependencies:
             root = row.find(home, environ)
             for place, part in product(row.places(home, environ), (*row.programs, *row.packages, *row.settings)):
                 found._looked_at[f"{place}/{part}"] = _state(f"{place}/{part}")
-            for folder in filter(os.path.isdir, (f"{root}/{each.partition('*')[0]}" for each in row.environments)):
+            holders = (os.path.dirname(f"{root}/{each.partition('*')[0]}") for each in (*row.environments, *row.clones))
+            for folder in filter(os.path.isdir, holders):
                 found._listed[folder] = set(names_in(folder))
+            configs = (path for each in row.clones for path in glob.glob(f"{glob.escape(root)}/{each}"))
+            if any(_LOGIN_FOR_HTTP.search(read_regular(path) or b"") for path in configs):
+                continue
             entries: list[str] = []
             if row.entries:
                 names = found._listed[root] = set(names_in(root))

@@ -35,6 +35,8 @@ class ToolFolder:
     """For a folder that also holds logins, patterns for the entries that are shown read-only in a lane's own."""
     environments: tuple[str, ...] = ()
     """Patterns for the installations in the parts. Each may have settings files of its own, with a token."""
+    clones: tuple[str, ...] = ()
+    """Patterns for the git configuration of its clones. If a URL in one has a login, the packages are withheld."""
     installs: tuple[str, ...] = ()
     """The parts where the tool puts programs. Lanes have their own, which are kept for the workspace too."""
     settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -76,6 +78,8 @@ _XDG = {
 }
 _SHIMS = ("bin", "libexec", "shims", "versions", "version", "plugins")
 _PYTHONS = ("versions/*", "versions/*/envs/*")
+_BUNDLERS_CLONES = "cache/bundler/git/*/config"
+_GEM_CLONES = (f"ruby/*/{_BUNDLERS_CLONES}",)
 _BROWSERS = ("chromium*", "firefox*", "webkit*", "ffmpeg*", "winldd*", "android*")
 _MISE_KEYS = (
     "tools.*",
@@ -163,7 +167,14 @@ TOOL_FOLDERS = (
     ),
     ToolFolder("conda", ".conda", packages=("envs",), environments=("envs/*",), usable_read_only=True),
     ToolFolder("pixi", ".cache/rattler/cache", "RATTLER_CACHE_DIR", packages=("pkgs",)),
-    ToolFolder("pre-commit", ".cache/pre-commit", "PRE_COMMIT_HOME", packages=ALL, usable_read_only=True),
+    ToolFolder(
+        "pre-commit",
+        ".cache/pre-commit",
+        "PRE_COMMIT_HOME",
+        packages=ALL,
+        clones=("repo*/.git/config",),
+        usable_read_only=True,
+    ),
     # Node
     ToolFolder("npm", ".npm", "npm_config_cache", packages=("_cacache", "_npx", "_prebuilds")),
     ToolFolder("pnpm", ".local/share/pnpm/store", packages=ALL, named_in=(".config/pnpm/rc", "store-dir")),
@@ -187,7 +198,7 @@ TOOL_FOLDERS = (
         own_files=_CARGO_FILES,
     ),
     # Go
-    ToolFolder("go", "go/pkg/mod", "GOMODCACHE", packages=ALL, usable_read_only=True),
+    ToolFolder("go", "go/pkg/mod", "GOMODCACHE", packages=ALL, clones=("cache/vcs/*/config",), usable_read_only=True),
     ToolFolder("go", "go", "GOPATH", packages=("pkg/sumdb",), installs=("bin",)),
     _GO_SETTINGS,
     # Java
@@ -197,10 +208,12 @@ TOOL_FOLDERS = (
     ToolFolder("sbt", ".sbt", packages=("boot",)),
     ToolFolder("sbt", ".cache/coursier", "COURSIER_CACHE", packages=ALL),
     # Ruby
-    ToolFolder("gem", ".local/share/gem", packages=("ruby",), usable_read_only=True),
-    ToolFolder("gem", ".gem", packages=("ruby",), usable_read_only=True, only_if_there=True),
-    ToolFolder("gem", "gems", "GEM_HOME", packages=ALL, usable_read_only=True, only_if_there=True),
-    ToolFolder("bundle", ".bundle/cache", "BUNDLE_USER_CACHE", packages=ALL),
+    ToolFolder("gem", ".local/share/gem", packages=("ruby",), clones=_GEM_CLONES, usable_read_only=True),
+    ToolFolder("gem", ".gem", packages=("ruby",), clones=_GEM_CLONES, usable_read_only=True, only_if_there=True),
+    ToolFolder(
+        "gem", "gems", "GEM_HOME", packages=ALL, clones=(_BUNDLERS_CLONES,), usable_read_only=True, only_if_there=True
+    ),
+    ToolFolder("bundle", ".bundle/cache", "BUNDLE_USER_CACHE", packages=ALL, clones=("git/*/config",)),
     # Browsers for tests
     # Playwright's MCP server and command line keep their browser profiles, with the user's cookies, beside them.
     ToolFolder("playwright", ".cache/ms-playwright", "PLAYWRIGHT_BROWSERS_PATH", entries=_BROWSERS),

@@ -222,6 +222,16 @@ def test_a_rule_holds_in_a_cache_that_appears_later(open_lanes, home):
         assert run("cat ~/go/pkg/mod/*/a 2>&-").out == "public\n"
 
 
+@pytest.mark.parametrize("config", [".cache/pre-commit/repo1/.git/config", "go/pkg/mod/cache/vcs/1/config"])
+def test_a_cache_is_withheld_once_a_clone_in_it_has_a_login(open_lanes, home, config):
+    write(home / config, "url = ssh://git@example.com/a\n")
+    lanes = open_lanes()
+    assert lanes.write(f"cat ~/{config}").out == "url = ssh://git@example.com/a\n"
+    later = write(home / config.replace("1", "2"), f"url = https://{SECRET}@example.com/b\n")
+    for run in (lanes.write, lanes.read):
+        assert run(f"cat {later} ~/{later.relative_to(home)} 2>&-").out == ""
+
+
 def test_a_variable_moves_a_cache_but_not_onto_the_home_folder(open_lanes, home, monkeypatch):
     write(home / "work/pkg/mod/a", "moved\n")
     write(home / "diary", SECRET)
