@@ -300,7 +300,7 @@ def without_shared_entries(before: FileReader, after: FileReader, hash_size: int
     flags = 40 + hash_size
     plain, extended = ((flags + length) // 8 * 8 for length in (2, 4))
     head = rb"(?:(?=.{%d}[\x40-\x7f\xc0-\xff]).{%d}|.{%d})" % (flags, extended, plain)
-    entry = re.compile(head + rb"(?:.{7}[^\0])*+.{7}\0|.+", re.DOTALL)  # `.+` keeps a damaged file from being retried
+    entry = re.compile(head + rb"(?:.{7}[^\0]|(?!))*+.{7}\0|.+", re.DOTALL)  # `.+` ends the search in a damaged file
     sides = []
     for data in (before("index"), after("index")):
         entries = entry.findall(data, 12)[: int.from_bytes(data[8:12])]

@@ -22,7 +22,8 @@ def caching(text, size=1, folder=".mypy_cache"):
     return f"mkdir -p {folder}; echo {text} > {folder}/a; head -c {size} /dev/zero > {folder}/fill"
 
 
-def test_pytest_runs_only_the_test_that_failed_last(open_box, workspace, backend):
+def test_pytest_runs_only_the_test_that_failed_last(open_box, workspace, backend, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     write(workspace / "test_a.py", "def test_good(): pass\ndef test_bad(): assert False\n")
     box = open_box(backend=backend)
     first, second = (

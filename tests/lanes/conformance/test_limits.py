@@ -52,7 +52,8 @@ def test_a_limit_ends_only_the_command_that_hit_it(small, command, ending):
         finished = small.run(f"echo before; {command}")
         cancel.cancel()
     assert (finished.ending, finished.exit_code, finished.stdout.head[:7]) == (ending, None, b"before\n")
-    assert bystander.result().ending == "cancelled"
+    # gVisor does not say what a command's children wrote, so there any command may be taken for the writer.
+    assert bystander.result().ending == "cancelled" or (GVISOR and bystander.result().ending == ending == "scratch")
     assert small.say("echo next > /tmp/next; cat /tmp/next") == "next"
 
 
