@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import islice
+from itertools import count, islice
 
 from sandbox.fs import diffs
 from sandbox.fs.nofollow import join
@@ -33,6 +33,8 @@ from sandbox.workspace.changes.workspace_tree import is_outside
 
 MAX_COMMITS = 50
 """Commits that are listed for one ref."""
+MAX_INDEX_SEARCHES = 30
+"""Searches of an index for one blob that take as long as reading all of it once."""
 MAX_REFS = 200
 """Refs whose commits are looked up. Further ones are only named."""
 MAX_LOST_FILES = 50
@@ -49,6 +51,7 @@ class RepositoryChange:
     """One git folder, before and after."""
 
     def __init__(self, trees: ChangedTrees, old: GitState, new: GitState) -> None:
+        self._searches = count()
         self._trees, self.old, self.new = trees, old, new
         self._digits = (old if old.exists else new).digits
         self._graph = ObjectGraph((new.objects, old.objects), self._digits)
@@ -78,7 +81,9 @@ class RepositoryChange:
             return True
         if not ids.isdisjoint(self._newly_committed):
             return True
-        return git.may_stage(self._new_index, ids) and not ids.isdisjoint(self._staged_blobs)
+        if next(self._searches) < MAX_INDEX_SEARCHES and not git.may_stage(self._new_index, ids):
+            return False
+        return not ids.isdisjoint(self._staged_blobs)
 
     def committed(self, name: str, state: GitState | None = None) -> str | None:
         commit = self._head_commit(state or self.old)
