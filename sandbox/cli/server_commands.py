@@ -63,14 +63,14 @@ def _serve(args: Namespace) -> int:
     if args.tls_key and not args.tls_cert:
         raise SetupError("--tls-key needs --tls-cert.")
     settings = HostingSettings(
-        args.root.expanduser(),
-        _offered_policies(args.policy or ["default", "read-only"]),
-        tuple(args.image),
-        args.backend,
-        args.max_sandboxes,
-        args.max_sandboxes_per_token,
-        args.idle,
-        tuple(os.path.realpath(file) for file in (args.tls_cert, args.tls_key) if file),
+        root=args.root.expanduser(),
+        policies=offered_policies(args.policy or ["default", "read-only"]),
+        images=tuple(args.image),
+        max_sandboxes=args.max_sandboxes,
+        max_per_token=args.max_sandboxes_per_token,
+        backend=args.backend,
+        idle=args.idle,
+        private_files=tuple(os.path.realpath(file) for file in (args.tls_cert, args.tls_key) if file),
     )
     webhook = Webhook.configured(os.environ)
     listener = HttpListener(args.listen, Tls(args.tls_cert, args.tls_key, args.tls_proxy))
@@ -83,7 +83,7 @@ def _serve(args: Namespace) -> int:
     return 0
 
 
-def _offered_policies(given: list[str]) -> dict[str, str]:
+def offered_policies(given: list[str]) -> dict[str, str]:
     """A file that is given no name is offered under its own, without the folder or the ending."""
     offered: dict[str, str] = {}
     for text in given:
