@@ -167,6 +167,29 @@ class Pending:
                 self._remove(id)
                 lock.release()
 
+    def file_of(self, entry: PendingRequest) -> bytes | None:
+        """The stored form of a request, for `adopt`. None if it has gone meanwhile."""
+        with suppress(FileNotFoundError):
+            data = self._request_file(entry.request.id).read_bytes()
+            return data if _digest(data) == entry.digest else None
+        return None
+
+    def files(self) -> list[bytes]:
+        """The stored form of every request, whether or not anyone still waits for it."""
+        return [path.read_bytes() for path in self._folder.glob("*.request")]
+
+    def adopt(self, data: bytes, check: Callable[[PendingRequest], None]) -> tuple[PendingRequest, FileLock | None]:
+        """Show a request that waits on another machine, unless `check` raises.
+
+        If its caller waits for it, hold the lock for as long. The first reader after that removes the request.
+        """
+        check(entry := _parse(data, self._folder))
+        path = self._request_file(_checked_id(entry.request.id))
+        lock = locked(path) if path.exists() and path.read_bytes() == data else self._link(path, data)
+        if not entry.awaited:
+            lock.release()
+        return entry, lock if entry.awaited else None
+
     def watching(self) -> FileLock:
         """While this lock is held, callers know that a person is there to answer."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -185,18 +208,18 @@ class Pending:
                 return Answer.unanswered(why)
 
     def _add(self, request: Request, expiry: float, awaited: bool) -> FileLock:
-        if not _ID.fullmatch(request.id):
-            raise PendingError(f"{request.id!r} cannot be the id of a request.")
         now, request = time.time(), replace(request, args=dict(request.args), context=dict(request.context))
         stored = {"created": now, "expires": now + expiry, "awaited": awaited, "request": asdict(request)}
         try:
-            return self._create(self._request_file(request.id), stored)
+            return self._create(self._request_file(_checked_id(request.id)), stored)
         except FileExistsError:
             raise PendingError(f"Request {request.id} is already pending.") from None
 
     def _create(self, path: Path, content: dict[str, Any]) -> FileLock:
+        return self._link(path, json.dumps({"version": VERSION, **content}, default=dict).encode())
+
+    def _link(self, path: Path, data: bytes) -> FileLock:
         """Make the whole file appear at once, already locked. Unlike an atomic write, this never replaces a file."""
-        data = json.dumps({"version": VERSION, **content}, default=dict).encode()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self._folder / f".{os.urandom(6).hex()}"
         lock = locked(draft, create=True)
@@ -243,8 +266,18 @@ def _reading(path: Path) -> Iterator[None]:
         raise PendingError(f"{path} is damaged ({error!r}). Delete it, and make the call again.") from None
 
 
+def _checked_id(id: str) -> str:
+    if not _ID.fullmatch(id):
+        raise PendingError(f"{id!r} cannot be the id of a request.")
+    return id
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
 def _parse(data: bytes, path: Path) -> PendingRequest:
-    digest = hashlib.sha256(data).hexdigest()[:32]
+    digest = _digest(data)
     with _reading(path):
         stored = _load(data, path)
         return PendingRequest(

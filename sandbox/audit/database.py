@@ -8,7 +8,7 @@ record has the kind `call`. Its later ones (`approval`, `connection`, `outcome`,
 records name it.
 
 A call with no outcome is either running or was interrupted. To tell which, each writer holds a lock on a file of its
-own beside the log. An exported bundle has no such files, so its table `running` lists the writers that were alive.
+own beside the log. A bundle or a gateway's copy has no such files, so its table `running` lists the live writers.
 """
 
 import hashlib
@@ -139,13 +139,25 @@ def append(db: sqlite3.Connection, record: Record) -> int:
     seq, previous = head(db)
     record["seq"] = seq = seq + 1
     record["time"] = time.time()
-    body = encode(record)
+    insert(db, record, encode(record), previous)
+    return seq
+
+
+def insert(db: sqlite3.Connection, record: Record, body: bytes, previous: str) -> None:
+    """Store a record that has its number, after the one whose hash is `previous`."""
+    seq = record["seq"]
     db.execute("INSERT INTO records VALUES (?, CAST(? AS TEXT), ?)", (seq, body, chain_hash(previous, body)))
     if record["kind"] == "call":
         db.execute(_INSERT_CALL, call_row(record))
     elif record.get("of"):
         db.execute(_UPDATE_CALL, (seq, *row_update(record), record["of"]))
-    return seq
+
+
+def add_policy(db: sqlite3.Connection, digest: str, text: str) -> str:
+    """Gives the hash by which records name it. A text that is stored is never replaced."""
+    name = chain_hash(digest, text.encode())
+    db.execute("INSERT OR IGNORE INTO policies VALUES (?, ?, ?)", (name, digest, text))
+    return name
 
 
 def head(db: sqlite3.Connection) -> tuple[int, str]:
@@ -219,6 +231,15 @@ def marked_alive(log: Path, writer: str) -> Iterator[None]:
 def has_writers(log: Path) -> bool:
     """Whether some sandbox has the log open, or died with it open."""
     return any(_writers_folder(log).glob("[!.]*"))
+
+
+def replica_marker(log: Path) -> Path:
+    """This file exists while the log is the copy of one that grows elsewhere. Any record of its own would part them."""
+    return log.with_name(log.name + "-replica")
+
+
+def is_replica(log: Path) -> bool:
+    return replica_marker(log).exists()
 
 
 def _writers_folder(log: Path) -> Path:

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from sandbox.audit import database, push
 from sandbox.audit.database import Record
@@ -56,6 +56,20 @@ class _CallState:
     connections: set[tuple[str, int, str]] = field(default_factory=set)
 
 
+class Replication(Protocol):
+    """Keeps a copy of a log on another machine. The copy, and not this log, is then pushed to the collectors."""
+
+    def written(self, seq: int) -> None:
+        """A record was committed. This never waits."""
+
+    def wait_for(self, seq: int) -> None:
+        """Return once the records up to this one are on disk at both ends, or raise `AuditError`."""
+
+
+replications: dict[str, Replication] = {}
+"""By workspace. It binds every sandbox that this process opens there from then on."""
+
+
 class AuditLog:
     """One workspace's log. Any number of threads and processes may write at once. Every failure is an AuditError."""
 
@@ -72,11 +86,12 @@ class AuditLog:
         self._running: dict[str, _CallState] = {}
         self._recent: dict[str, _CallState] = {}
         self._targets: tuple[AuditTarget, ...] = ()
+        self._replication = replications.get(self.workspace)
 
     def push_to(self, targets: tuple[AuditTarget, ...]) -> None:
         """Have the log pushed to these collectors, from where each left off. Each call's policy names them anew."""
-        self._targets = targets
-        push.catch_up(self.workspace, targets)
+        self._targets = () if self._replication else targets
+        push.catch_up(self.workspace, self._targets)
 
     def open(self, policy: Policy) -> None:
         """Make the log, and store the policy's text, ahead of the first call. That takes it about 10 ms otherwise."""
@@ -89,7 +104,7 @@ class AuditLog:
 
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy) -> None:
         """Put a call on record before it runs. `sync` puts that on disk. An invalid call has no verdict."""
-        redactor, self._targets = Redactor(self._mask), policy.audit
+        redactor, self._targets = Redactor(self._mask), () if self._replication else policy.audit
         record = _call_record(call, verdict, self.workspace, redactor)
         root, branch = self._repository.head() or (None, None)
         record |= {**self._origin, "repository": root, "branch": branch, "writer": self._writer}
@@ -105,7 +120,8 @@ class AuditLog:
         """Record an answer, and what it was an answer to. A pending call counts as running again."""
         state = self._state_of(call_id)
         record = _approval_record(answer, waited, verdict, state.redactor)
-        self._append(record | {"late": state.finished, "writer": self._writer}, state)
+        with self._lock:
+            self._append(record | {"late": state.finished, "writer": self._writer}, state)
         if state.trace:
             state.trace.answered(record)
 
@@ -127,7 +143,9 @@ class AuditLog:
             state.trace = None
             trace.end(record)
         with self._lock:
-            self._append(record, state)
+            # Another thread may have resumed the call, and ended it, before it was on record as pending.
+            if not (state.finished and result.status == Status.PENDING):
+                self._append(record, state)
             if result.status != Status.PENDING:
                 state.finished, state.verdict = True, None
             self._running.pop(result.id, None)
@@ -145,8 +163,11 @@ class AuditLog:
             if self._db is None or self._synced == self._written:
                 return
             written, journal = self._written, self._journal
-        try:
-            sync_file(journal)  # outside the lock, so that read-only calls do not wait for the disk
+        try:  # outside the lock, so that read-only calls do not wait for the disk
+            if self._replication:
+                self._replication.wait_for(written)
+            else:
+                sync_file(journal)
         except (OSError, ValueError) as error:
             raise self._failure(error) from error
         self._synced = written
@@ -174,6 +195,8 @@ class AuditLog:
                     self._written = database.append(db, record)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
+            if self._replication:
+                self._replication.written(self._written)
             push.catch_up(self.workspace, self._targets)
             return self._written
 
@@ -240,9 +263,7 @@ def _policy_hash(db: sqlite3.Connection, policy: Policy) -> str:
         return str(row[0])
     ours = all(layer.shipped for layer in policy.layers)  # then nobody can have written a secret into it
     text = database.storable(policy.text() if ours else Redactor().text(policy.text(), MAX_POLICY_TEXT))
-    name = database.chain_hash(policy.digest, text.encode())
-    db.execute("INSERT INTO policies VALUES (?, ?, ?)", (name, policy.digest, text))
-    return name
+    return database.add_policy(db, policy.digest, text)
 
 
 def _call_record(call: Call, verdict: Verdict | None, workspace: str, redactor: Redactor) -> Record:

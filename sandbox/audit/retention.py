@@ -29,7 +29,10 @@ MAX_CALLS_AT_ONCE = 20_000
 class Pruned:
     calls: int
     kept_back: int
-    """Calls as old as those, kept because they overlap one that is running, is pending or that ended later."""
+    """Calls as old as those, kept because they overlap one that is running, is pending or that ended later.
+
+    A gateway keeps all calls of a sandbox that still exists.
+    """
     unpushed: tuple[tuple[str, Path], ...] = ()
     """The collectors that lack some of the old calls, which are kept for them, each with its cursor's file."""
 
@@ -40,7 +43,7 @@ def prune(log: LogFile, before: datetime, dry_run: bool = False) -> Pruned:
         limit = _last_before(log, before.timestamp())
         behind = {file: cursor for file, cursor in push.cursors(log.path).items() if cursor.seq < limit}
         bounds = [limit, *(seq - 1 for seq in _unfinished(log)), *(cursor.seq for cursor in behind.values())]
-        cut = _between_calls(log.db, min(bounds))
+        cut = 0 if database.is_replica(log.path) else _between_calls(log.db, min(bounds))
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:

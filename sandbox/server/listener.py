@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
-from ssl import SSLError
+from ssl import CERT_NONE, CERT_REQUIRED, SSLError
+from threading import Thread
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -34,6 +35,8 @@ class Tls:
     certificate: str | None = None
     key: str | None = None
     proxy_url: str | None = None
+    clients: str | None = None
+    """A file of certificates. If it is given, only a client that has the key of one can connect."""
 
 
 class _BoundedHeaders(HttpToolsProtocol):
@@ -95,10 +98,32 @@ class HttpListener:
                 stopping()
                 await super().shutdown(sockets)
 
+        with self._configured(app) as config, ExitStack() as stack:
+            # uvicorn raises the signal again once it has stopped, which would end the process before its clean-up.
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
+            Server(config).run([self.socket])
+
+    @contextmanager
+    def serving(self, app: ASGIApp) -> Iterator[None]:
+        """Serve in a thread of its own for the length of the block, as for a program's second port."""
+        with self._configured(app) as config:
+            server = uvicorn.Server(config)
+            thread = Thread(target=server.run, args=[[self.socket]], name="sandbox-listener", daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    @contextmanager
+    def _configured(self, app: ASGIApp) -> Iterator[uvicorn.Config]:
         config = uvicorn.Config(
             app,
             ssl_certfile=self._tls.certificate,
             ssl_keyfile=self._tls.key,
+            ssl_ca_certs=self._tls.clients,
+            ssl_cert_reqs=CERT_REQUIRED if self._tls.clients else CERT_NONE,
             loop="asyncio",
             http=_BoundedHeaders,
             ws="none",
@@ -118,9 +143,7 @@ class HttpListener:
                 raise SetupError(f"Cannot use the TLS certificate and key: {error}. Both must be PEM files.") from None
             for target in filter(None, (self._target, self._proxy)):
                 stack.enter_context(reserved(target))
-            # uvicorn raises the signal again once it has stopped, which would end the process before its clean-up.
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: None))
-            Server(config).run([self.socket])
+            yield config
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
