@@ -1,37 +1,16 @@
-"""`sandbox image build` and `image:`, on a real Debian base. Making that takes a minute, so its tar is kept."""
+"""`sandbox image build` and `image:`, on a real Debian base."""
 
-import fcntl
 import os
-import subprocess
 from contextlib import contextmanager
 
-import platformdirs
 import pytest
 
 from sandbox import Sandbox
 from sandbox.cli.commands import run as cli
 from sandbox.lanes.backends.images import progress
+from tests.images import base_archive, docker
 from tests.lanes.network.servers import OUTSIDE, Handler, Web, marker
 from tests.support import git
-
-INCLUDED = "ca-certificates,curl,git,openssh-client,procps,python3"
-"""All but ripgrep, which is left for the build to install."""
-
-
-def docker(*words, **options):
-    return subprocess.run(["docker", *words], capture_output=True, **options)
-
-
-def base_archive():
-    folder = platformdirs.user_cache_path("sandbox-tests", ensure_exists=True)
-    archive = folder / f"bookworm-{INCLUDED}.tar"
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not archive.exists():
-            options = ["--quiet", "--variant=minbase", f"--include={INCLUDED}"]
-            subprocess.run(["mmdebstrap", *options, "bookworm", folder / "unfinished.tar"], check=True)
-            (folder / "unfinished.tar").rename(archive)
-    return archive
 
 
 @contextmanager

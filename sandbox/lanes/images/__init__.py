@@ -1,0 +1,1 @@
+"""Images as folders on the host. Read `store.py`, then `unpack.py`."""
