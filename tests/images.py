@@ -80,7 +80,7 @@ def imported_image(files, changes=(), kind="files"):
 
 
 def derived_image(base, files=None, changes=()):
-    """`base` with more files. Each is unpacked anew, so one from `busybox()` is far quicker than one from `debian()`."""
+    """`base` with more files. Each is unpacked anew, so `busybox()` is a far quicker base than `debian()`."""
     archive = archive_of(files or {})
 
     def build(tag):
