@@ -14,6 +14,7 @@ from sandbox.cli import commands
 from sandbox.fs import nofollow
 from sandbox.lanes import backends
 from sandbox.service.launch import stop as stop_services
+from tests.images import busybox_image, debian_image, shared_image_store  # noqa: F401
 from tests.installed import InstalledCommand
 from tests.support import PLATFORM, write
 
