@@ -36,7 +36,7 @@ IDS = 65536
 _ROOTS_RANGE = 0x7000_0000
 """Above all that useradd, systemd and the kubelet give out by default."""
 _RANGES = {"uid": Path("/etc/subuid"), "gid": Path("/etc/subgid")}
-_SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin:/run/current-system/sw/bin"
+SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin:/run/current-system/sw/bin"
 """Not the user's PATH, which may lead into a workspace."""
 _ENTER, _NEST, _APPARMOR_PROFILE = (
     Path(__file__).with_name(name) for name in ("enter_namespace.py", "nest_namespace.py", "bwrap.apparmor")
@@ -92,7 +92,7 @@ class UserNamespace:
         if self.size == 1 or os.getuid() == 0:
             nofollow.remove(path)
         else:
-            self.run([shutil.which("rm", path=_SYSTEM_PATH) or "rm", "-rf", "--", path], f"remove {path}")
+            self.run([shutil.which("rm", path=SYSTEM_PATH) or "rm", "-rf", "--", path], f"remove {path}")
 
     def for_commands(self) -> int:
         """A descriptor of a namespace inside this one, which has only the image's ids and can have no children."""
@@ -177,7 +177,7 @@ def _write_map(process: Path, kind: str, ranges: Sequence[IdRange]) -> None:
         (process / f"{kind}_map").write_text("\n".join(" ".join(map(str, line)) for line in ranges))
         return
     command = [f"new{kind}map", process.name, *(str(number) for line in ranges for number in line)]
-    mapped = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env={"PATH": _SYSTEM_PATH})
+    mapped = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env={"PATH": SYSTEM_PATH})
     if mapped.returncode:
         raise SetupError(mapped.stderr.decode(errors="replace"))
 

@@ -1,1 +1,4 @@
-"""Images as folders on the host. Read `store.py`, then `unpack.py`."""
+"""Images as folders on the host, and the programs that lanes on any image are given.
+
+Read `store.py`, `entries.py` and `unpack.py`, then `tools.py`. `pack.py` readies an image for a pod.
+"""
