@@ -171,7 +171,7 @@ class Pending:
         """The stored form of a request, for `adopt`. None if it has gone meanwhile."""
         with suppress(FileNotFoundError):
             data = self._request_file(entry.request.id).read_bytes()
-            return data if _digest(data) == entry.digest else None
+            return data if digest_of(data) == entry.digest else None
         return None
 
     def files(self) -> list[bytes]:
@@ -272,12 +272,12 @@ def _checked_id(id: str) -> str:
     return id
 
 
-def _digest(data: bytes) -> str:
+def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
 def _parse(data: bytes, path: Path) -> PendingRequest:
-    digest = _digest(data)
+    digest = digest_of(data)
     with _reading(path):
         stored = _load(data, path)
         return PendingRequest(

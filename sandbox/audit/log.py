@@ -59,6 +59,9 @@ class _CallState:
 class Replication(Protocol):
     """Keeps a copy of a log on another machine. The copy, and not this log, is then pushed to the collectors."""
 
+    def admit(self) -> None:
+        """Raise `AuditError` if no call may begin."""
+
     def written(self, seq: int) -> None:
         """A record was committed. This never waits."""
 
@@ -104,6 +107,8 @@ class AuditLog:
 
     def begin(self, call: Call, verdict: Verdict | None, policy: Policy) -> None:
         """Put a call on record before it runs. `sync` puts that on disk. An invalid call has no verdict."""
+        if self._replication:
+            self._replication.admit()
         redactor, self._targets = Redactor(self._mask), () if self._replication else policy.audit
         record = _call_record(call, verdict, self.workspace, redactor)
         root, branch = self._repository.head() or (None, None)

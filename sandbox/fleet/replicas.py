@@ -8,12 +8,13 @@ append, and the gateway computes the hashes and the index itself.
 from __future__ import annotations
 
 import hmac
+import logging
 import os
 import re
 import sqlite3
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -27,6 +28,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sandbox.approval import Pending, PendingRequest
+from sandbox.approval.pending import digest_of
 from sandbox.audit import database, push
 from sandbox.audit.database import MALFORMED, OPEN, Record
 from sandbox.audit.query.audited_call import fold
@@ -98,7 +100,8 @@ class Replicas:
                 raise Problem(401, "This sandbox has been removed.")
             replica.show_waiting(update.waiting)
             head = replica.append(update, self._max_log)
-            state = ReplicaState(head=head, waiting=frozenset(replica.waiting))
+            sent = (digest for digest, text in update.waiting.items() if text is not None)
+            state = ReplicaState(head=head, waiting=frozenset([*replica.waiting, *sent]))
         if update.records:
             push.catch_up(self.path(id), self._targets(id))
         return state
@@ -160,8 +163,7 @@ class _Replica:
         self.waiting: dict[str, _Waiting] = {}
         """By digest."""
         for data in self._pending.files():
-            with suppress(Problem):
-                self._show(data)
+            self._show(data)
 
     def append(self, update: ReplicaUpdate, max_log: int) -> tuple[int, str]:
         """Gives the head. An update that follows any other adds no record, so a repeat is harmless."""
@@ -182,10 +184,9 @@ class _Replica:
         for digest in self.waiting.keys() - files.keys():
             self._withdraw(digest)
         for digest, text in files.items():
-            if text is not None and digest not in self.waiting:
-                if len(text) + sum(each.size for each in self.waiting.values()) > MAX_WAITING_BYTES:
-                    raise Problem(413, f"A sandbox's waiting requests can have {size(MAX_WAITING_BYTES)} in all.")
-                self._show(text.encode(errors="replace"))
+            data = (text or "").encode()
+            if digest not in self.waiting and digest == digest_of(data):
+                self._show(data)
 
     def interrupt(self) -> None:
         if self._log.exists():
@@ -220,10 +221,14 @@ class _Replica:
         return self._db
 
     def _show(self, data: bytes) -> None:
+        """A request that cannot be shown is passed over, since it must not hold up the log."""
         try:
+            if len(data) + sum(each.size for each in self.waiting.values()) > MAX_WAITING_BYTES:
+                raise ValueError("there is no room for it")
             entry, lock = self._pending.adopt(data, _check_request)
         except (SandboxError, FileExistsError, *MALFORMED):
-            raise Problem(422, "The gateway cannot read one of the waiting requests.") from None
+            logging.getLogger("sandbox").warning("A request from %s cannot be shown.", self._workspace)
+            return
         self.waiting[entry.digest] = _Waiting(entry.request.id, len(data), lock)
 
     def _withdraw(self, digest: str) -> None:

@@ -58,6 +58,12 @@ class _BoundedHeaders(HttpToolsProtocol):
         self._unparsed = 0
         super().on_body(body)
 
+    def shutdown(self) -> None:
+        """Closing TLS waits for a reply, which a client that is not reading never sends."""
+        super().shutdown()
+        if self.transport.is_closing() and not self.transport.get_write_buffer_size():
+            self.transport.abort()
+
 
 class HttpListener:
     """A bound port. It is bound at once, so that `url` is known and a fault shows before anything else starts."""

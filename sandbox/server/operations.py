@@ -57,12 +57,14 @@ class LeavePending(Approver):
 class OpenQuestions:
     """The questions that have been put to clients in their streams."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: Callable[[], str] = str) -> None:
+        """`prefix` starts each question's id, by which a gateway finds the worker that asked."""
+        self._prefix = prefix
         self._open: dict[tuple[str, str], Future[list[Answer]]] = {}
 
     def ask(self, name: str, put: Callable[[str], None], cancel: Cancel, client_gone: Cancel) -> list[Answer] | None:
         """`put` sends the question under the id that it is given. None if no answer can come any more."""
-        id = secrets.token_hex(8)
+        id = self._prefix() + secrets.token_hex(8)
         answer = self._open[name, id] = Future()
         try:
             with cancel.calling(answer.cancel), client_gone.calling(answer.cancel):
@@ -164,7 +166,8 @@ class OperationResponse(Response):
         else:
             response = outcome.response() if isinstance(outcome, Problem) else outcome
             await (response if isinstance(response, Response) else WireResponse(response))(scope, receive, send)
-        scope["app"].state.metrics.count_results(outcome)
+        if metrics := scope["app"].state.metrics:
+            metrics.count_results(outcome)
 
     async def _watched(self, operation: Operation, receive: Receive) -> object:
         async def watch() -> None:

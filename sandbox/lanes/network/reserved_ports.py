@@ -13,10 +13,12 @@ from contextlib import contextmanager, suppress
 from ipaddress import IPv6Address, ip_address
 
 from sandbox.fs.files import is_held, locked
-from sandbox.lanes.network.addresses import Address, Target
+from sandbox.lanes.network.addresses import Address, AddressScope, Target, scope_of
 from sandbox.places import state_dir
 
 RESERVED = "That is the sandbox's own service, which no command may reach. No rule or answer changes that."
+ANY_PRIVATE_HOST = "*"
+"""As a target's host, it reserves the port at every address that is not public."""
 
 
 @contextmanager
@@ -36,6 +38,10 @@ def is_reserved(target: Target, addresses: Iterable[Address]) -> bool:
     if not hosts:
         return False
     reached = set(map(_unmapped, addresses))
+    if ANY_PRIVATE_HOST in hosts:
+        hosts.remove(ANY_PRIVATE_HOST)
+        if any(scope_of(address) is not AddressScope.PUBLIC for address in reached):
+            return True
     return (
         target.host in hosts
         or any(map(_is_this_machine, reached))

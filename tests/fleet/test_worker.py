@@ -1,0 +1,217 @@
+"""Real workers on the loopback, with the real port to which they replicate."""
+
+import json
+import ssl
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from sandbox import Status
+from sandbox.errors import SandboxError
+from sandbox.fleet import protocol, trust
+from sandbox.policy.merging import AuditTarget
+from sandbox.remote.wire import CUT_OFF
+from tests.fleet.workers import ReplicaPort, WorkerProcess, certificate_files, free_port
+from tests.installed import SANDBOX
+from tests.receivers import Collector, Receiver
+from tests.server.serving import InThread
+from tests.support import bash, until
+
+OFFERED = ("--policy=default", "--policy=evaluation")
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    port = ReplicaPort(tmp_path / "gateway").start()
+    yield port
+    port.stop()
+
+
+@pytest.fixture
+def start(tmp_path, gateway):
+    started = []
+
+    def start(*options):
+        started.append(WorkerProcess(tmp_path / f"pod{len(started)}", gateway, *(options or OFFERED)))
+        return started[-1].start()
+
+    yield start
+    for worker in started:
+        if worker.process.returncode is None:
+            code, printed = worker.stop()
+            assert code == 0 and "File " not in printed, printed
+
+
+def policy_file(tmp_path, text):
+    (tmp_path / "own.yaml").write_text(text)
+    return f"--policy={tmp_path / 'own.yaml'}"
+
+
+def test_a_worker_obeys_only_the_gateway_and_is_claimed_once(start, gateway, tmp_path):
+    worker = start()
+    stranger = trust.GatewayIdentity(*certificate_files(tmp_path / "stranger"))
+    itself = trust.GatewayIdentity(str(worker.root / "worker/identity.pem"), None)
+    for tls in (trust.pinning(None), stranger.introducing, itself.introducing):
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            worker.http("GET", "/v1/worker", tls=tls)
+    with pytest.raises(httpx.ConnectError):  # as when another pod has been given a sandbox's address
+        worker.http("GET", "/v1/worker", tls=gateway.identity.context_for(Path(gateway.certificate).read_text()))
+    introduction = protocol.Introduction(**worker.http("GET", "/v1/worker").json())
+    with pytest.raises(SandboxError, match="Another pod"):
+        trust.certificate_of(introduction, "another pod's")
+
+    assert worker.http("GET", f"/v1/sandboxes/{worker.id}").status_code == 404
+    assert worker.try_claim({"../a": ""}).status_code == 422
+    assert worker.try_claim(policy="auto").status_code == 409
+    ids = [worker.id, "second", "third"]
+    claims = [InThread(lambda id=id: worker.try_claim({id: "one\n"}, id=id)) for id in ids]
+    statuses = [claim.outcome().status_code for claim in claims]
+    assert sorted(statuses) == [201, 409, 409]
+    worker.id = ids[statuses.index(201)]
+    assert bash(worker.claim({"ignored": ""}), "ls").output == f"{worker.id}\n"
+    other = {"Authorization": "Bearer other:admin:admin"}
+    for method, path in (("GET", f"/v1/sandboxes/{worker.id}"), ("DELETE", "/v1/operations/key")):
+        assert worker.http(method, path, headers=other).status_code == 404
+
+
+def test_a_sandbox_goes_on_after_its_worker_is_killed(start, gateway):
+    worker = start()
+    box = worker.claim({"a.txt": "one\n"})
+    first, second = (bash(box, f"echo {word} > {word}.txt") for word in ("two", "three"))
+    assert [entry.request.id for entry in gateway.waiting(worker.id)] == [first.id, second.id]
+    worker.client("approver").answer(first.id, True)
+    assert [entry.request.id for entry in gateway.waiting(worker.id)] == [second.id]
+    assert box.resume(first.id).status is Status.OK
+
+    def slow_call():
+        body = json.dumps({"tool": "bash", "args": {"command": "sleep 600"}})
+        return worker.http("POST", f"/v1/sandboxes/{worker.id}/calls", headers={"Idempotency-Key": "k"}, content=body)
+
+    cut_off = InThread(slow_call)
+    until(lambda: gateway.statuses(worker.id) == ["ok", "pending", "running"])
+    worker.kill()
+    assert isinstance(cut_off.outcome(), httpx.TransportError)
+    worker.pod_uid = "a new pod on the same volume"
+    worker.start()
+
+    until(lambda: gateway.statuses(worker.id) == ["ok", "pending", "interrupted"])
+    assert slow_call().json()["type"] == CUT_OFF
+    assert worker.try_claim(id="other").status_code == 409
+    worker.client("approver").answer(second.id, True)
+    resumed = box.resume(second.id)
+    assert resumed.status is Status.OK and "restarted" in resumed.output
+    assert box.undo(first.id).status is Status.OK
+    assert bash(box, "cat *.txt").output == "one\nthree\n"
+    assert worker.stop() == (0, "")
+    assert gateway.statuses(worker.id) == ["ok", "ok", "interrupted", "ok", "ok"]
+
+
+def test_a_change_waits_for_the_gateway_and_a_read_does_not(start, gateway):
+    worker = start()
+    box = worker.claim({"a.txt": "one\n"}, "evaluation")
+    assert bash(box, "touch first").status is Status.OK
+    gateway.stop()
+    assert bash(box, "cat a.txt").output == "one\n"
+    writing = InThread(lambda: bash(box, "touch second"))
+    until(lambda: "cannot be reached" in worker.logged)
+    writing.join(0.5)
+    assert writing.is_alive() and not (worker.root / "workspace/second").exists()
+    gateway.start()
+    assert writing.outcome().status is Status.OK
+    until(lambda: gateway.statuses(worker.id) == ["ok"] * 3)
+
+
+def test_no_call_runs_once_the_gateway_has_been_away_for_too_long(start, gateway):
+    worker = start("--policy=evaluation", "--policy=accept-edits", "--gateway-wait=1s")
+    box = worker.claim(policy="evaluation")
+    gateway.stop()
+    results = [bash(box, "touch made")]
+    until(lambda: bash(box, "true").fault)
+    results += [box.call("write_file", {"path": "made", "content": ""}), bash(box, "ls")]
+    for result in results:
+        assert result.fault and "cannot be put on record outside its pod" in result.output
+    assert not (worker.root / "workspace/made").exists()
+    gateway.start()
+    assert bash(box, "touch made").status is Status.OK
+    assert gateway.statuses(worker.id)[0] == "error"
+
+    gateway.replicas.remove(worker.id)
+    assert "does not know this sandbox" in bash(box, "touch again").output
+    assert not (worker.root / "workspace/again").exists()
+
+
+def test_a_question_in_mid_command_shows_at_the_gateway_across_its_restart(start, gateway, tmp_path):
+    with Receiver() as server:
+        rules = f"allow: [{{bash: sh}}]\nask: [{{host: '127.0.0.1:{server.server_port}'}}]\n"
+        worker = start(policy_file(tmp_path, rules + "defaults: {unknown: allow, unclear: allow}"))
+        box = worker.claim({"post": f"curl -s --noproxy '' -d x {server.url}"}, "own")
+        calling = InThread(lambda: bash(box, "sh post", network=True))
+        (asked,) = until(lambda: gateway.waiting(worker.id), lambda: calling.is_alive() or calling.outcome(), 30)
+        assert asked.awaited and asked.request.host
+        gateway.stop()
+        gateway.start()
+        assert gateway.waiting(worker.id) == [asked]
+        worker.client("approver").answer(asked.request.id, True)
+        assert calling.outcome().stdout == "{}"
+    assert gateway.waiting(worker.id) == []
+
+
+def test_a_lane_reaches_neither_the_worker_nor_the_gateway_nor_their_secrets(start, gateway, tmp_path):
+    port = free_port()
+    worker = start(
+        policy_file(tmp_path, "extends: evaluation\nallow:\n  - host: 127.0.0.1\n"), f"--reserve=127.0.0.1:{port}"
+    )
+    box = worker.claim(policy="own")
+    with Receiver() as server:
+        posts = [
+            f"curl -s -d x http://127.0.0.1:{each}/" for each in (server.server_port, worker.port, gateway.port, port)
+        ]
+        allowed, *refused = (bash(box, post, network=True) for post in posts)
+    assert allowed.stdout == "{}"
+    assert all("the sandbox's own service" in result.output for result in refused)
+    own = worker.root / "worker"
+    script = f"cd ..; cat {own}/* worker/* {gateway.key}; ls -R .; env; cat /proc/*/environ"
+    seen = bash(box, f"echo '{script}' > look.sh; sh look.sh").output
+    seen += box.call("read_file", {"path": str(own / "identity.pem")}).output
+    assert "look.sh" in seen and "HOME=" in seen
+    for secret in ("PRIVATE KEY", gateway.replicas.credential(worker.id), worker.pod_uid, "audit.db"):
+        assert secret not in seen
+
+
+def test_the_gateway_pushes_its_copy_to_the_collector_and_the_pod_pushes_nothing(start, gateway, tmp_path):
+    with Collector(tmp_path / "collected") as collector, Receiver() as unused:
+        gateway.stop()
+        gateway.options["targets"] = lambda id: (AuditTarget(collector.url),)
+        gateway.start()
+        worker = start(policy_file(tmp_path, f"extends: default\naudit:\n  endpoint: {unused.url}\n"))
+        bash(worker.claim(policy="own"), "echo hello")
+        assert worker.stop() == (0, "")
+        until(lambda: collector.numbers == [1, 2])
+        assert unused.arrived == 0
+
+
+def test_a_pods_log_has_where_a_fault_happened_and_none_of_its_text():
+    script = """
+import logging, subprocess, sys, threading
+from sandbox.fleet.quiet_output import silence_output
+silence_output()
+text = sys.argv[1]
+def fail():
+    raise ValueError(text)
+print(text), print(text, file=sys.stderr), subprocess.run(["echo", text])
+logging.getLogger("asyncio").error(text)
+(thread := threading.Thread(target=fail)).start(), thread.join()
+fail()
+"""
+    python = Path(SANDBOX).with_name("python")
+    done = subprocess.run([python, "-c", script, "marker"], capture_output=True, text=True)
+    assert done.stdout == "" and "marker" not in done.stderr
+    assert done.stderr.count("in fail\nValueError") == 2 and "Its text is not shown" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_worker_with_a_broken_policy_never_becomes_ready(start, tmp_path):
+    with pytest.raises(AssertionError, match=r"own\.yaml"):
+        start("--policy=default", policy_file(tmp_path, "allow: 3\n"))
