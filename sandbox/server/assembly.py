@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware import Middleware
@@ -13,24 +14,32 @@ from sandbox.server.app import create_app
 from sandbox.server.authentication import RequestLimits
 from sandbox.server.idempotency import IdempotencyMiddleware, RequestLog
 from sandbox.server.operations import OpenQuestions
-from sandbox.server.sandboxes import HostedSandboxes
+from sandbox.server.registry import SandboxRegistry
 from sandbox.server.tokens import TokenStore
 
 ROUTERS = (call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router, *review.routers)
 
 
-def service_app(sandboxes: HostedSandboxes, limits: RequestLimits) -> FastAPI:
+def service_app(
+    sandboxes: SandboxRegistry[Any],
+    limits: RequestLimits,
+    run_mcp_tool: mcp_endpoint.RunTool = mcp_endpoint.run_here,
+    first: Sequence[Middleware] = (),
+    running: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+) -> FastAPI:
+    """The last three are for sandboxes that run elsewhere. `first` sees a request as soon as it has been let in."""
     log = RequestLog(sandboxes.root / "requests.sqlite")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         with closing(log):
-            async with app.state.mcp.run():
+            async with running(), app.state.mcp.run():
                 yield
 
-    middleware = [Middleware(IdempotencyMiddleware, log=log)]
+    middleware = [*first, Middleware(IdempotencyMiddleware, log=log)]
     app = create_app(sandboxes, TokenStore().authenticate, ROUTERS, limits, lifespan, middleware)
     app.state.request_log, app.state.questions = log, OpenQuestions()
-    app.state.mcp, app.state.metrics = mcp_endpoint.session_manager(limits.body), metrics.Metrics(sandboxes)
+    app.state.mcp = mcp_endpoint.session_manager(limits.body, run_mcp_tool)
+    app.state.metrics = metrics.Metrics(sandboxes)
     app.add_middleware(metrics.MetricsMiddleware, metrics=app.state.metrics)
     return app

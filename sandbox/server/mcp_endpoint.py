@@ -5,7 +5,8 @@ No form is ever sent. Whoever holds an agent's token cannot approve, so a call t
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from threading import Lock
 from typing import Any
@@ -38,11 +39,15 @@ STANDING = "mcp"
 """The name of the sandbox that a token gets at /mcp."""
 _METHODS = ["GET", "POST", "DELETE"]
 _HOW_TO_ANSWER = "Only an approver can answer, on this server's web page. Tell the user."
-_creating = Lock()
+_creating: defaultdict[str, Lock] = defaultdict(Lock)
+"""By a token's name, since a new sandbox may have to wait for a pod."""
+
+RunTool = Callable[[Scope, str, dict[str, Any], str, Callable[[str, str], None]], Awaitable[Result]]
+"""Makes a call on `scope["hosted"]`. It takes the tool, its arguments, the client's name and a receiver of output."""
 
 
-def session_manager(max_body: int) -> StreamableHTTPSessionManager:
-    return StreamableHTTPSessionManager(server_with(_HttpHandlers()), max_request_body_size=max_body)
+def session_manager(max_body: int, run_tool: RunTool) -> StreamableHTTPSessionManager:
+    return StreamableHTTPSessionManager(server_with(_HttpHandlers(run_tool)), max_request_body_size=max_body)
 
 
 @router.api_route("/v1/sandboxes/{id}/mcp", methods=_METHODS)
@@ -56,7 +61,7 @@ async def mcp_on_standing_sandbox(request: Request, principal: AsAgent) -> Respo
     sandboxes = sandboxes_of(request)
 
     def standing() -> Hosted:
-        with _creating:
+        with _creating[principal.name]:
             named = (each for each in sandboxes.hosted() if each.info.name == STANDING)
             own = next((each for each in named if each.info.owner == principal.name), None)
             return own or sandboxes.create(principal.name, NewSandbox(name=STANDING))
@@ -75,6 +80,9 @@ class _McpResponse(Response):
 
 
 class _HttpHandlers:
+    def __init__(self, run_tool: RunTool) -> None:
+        self._run_tool = run_tool
+
     @asynccontextmanager
     async def lifespan(self, server: Server[Any]) -> AsyncIterator[None]:
         yield
@@ -83,22 +91,32 @@ class _HttpHandlers:
         return types.ListToolsResult(tools=tool_list(Registry()))
 
     async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult:
-        call_task = CallTask(lambda task: _run(context, params.name, params.arguments or {}, task))
+        call_task = CallTask(lambda task: self._run(context, params.name, params.arguments or {}, task))
         result = await call_task.wait(lambda seconds, line: context.session.report_progress(seconds, None, line))
         assert isinstance(result, Result) and context.request is not None
         context.request.app.state.metrics.count_results(result)
         return tool_result(result, _HOW_TO_ANSWER)
 
+    async def _run(self, context: Context, name: str, arguments: dict[str, Any], call_task: CallTask) -> Result:
+        assert context.request is not None
+        client = context.session.client_params
+        agent = client.client_info.name if client else ""
+        try:
+            return await self._run_tool(context.request.scope, name, arguments, agent, call_task.on_output)
+        except (ToolError, SandboxError, Problem) as error:
+            return Result(Status.ERROR, str(error))
 
-async def _run(context: Context, name: str, arguments: dict[str, Any], call_task: CallTask) -> Result:
-    assert context.request is not None
-    scope, client = context.request.scope, context.session.client_params
+
+async def run_here(
+    scope: Scope, name: str, arguments: dict[str, Any], agent: str, on_output: Callable[[str, str], None]
+) -> Result:
+    """The `RunTool` for a sandbox of this process."""
     sandbox: Hosted = scope["hosted"]
     operation = Operation(scope, sandbox, None)
     options = operation.options(CallOptions(via="mcp"))
-    options["on_output"] = call_task.on_output
-    if client:
-        options["agent"] = client.client_info.name
+    options["on_output"] = on_output
+    if agent:
+        options["agent"] = agent
 
     def work() -> Result:
         with sandbox.using(operation.cancel) as box:
@@ -108,7 +126,4 @@ async def _run(context: Context, name: str, arguments: dict[str, Any], call_task
             assert isinstance(asked, ResumeArguments)
             return box.resume(asked.id, asked.wait, **options)
 
-    try:
-        return await in_worker_thread(work, operation.cancel)
-    except (ToolError, SandboxError, Problem) as error:
-        return Result(Status.ERROR, str(error))
+    return await in_worker_thread(work, operation.cancel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sandbox.approval import Pending
 from sandbox.model import Result
 from sandbox.server.authentication import AsApprover
-from sandbox.server.sandboxes import HostedSandboxes
+from sandbox.server.registry import SandboxRegistry
 
 router = APIRouter(tags=["operations"])
 
@@ -21,7 +22,7 @@ _SECONDS = (0.002, 0.005, 0.02, 0.05, 0.2, 0.5, 2, 5, 20, 60, 600)
 
 
 class Metrics:
-    def __init__(self, sandboxes: HostedSandboxes) -> None:
+    def __init__(self, sandboxes: SandboxRegistry[Any]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Histogram(

@@ -23,6 +23,7 @@ VERSION = 1
 _NAME = re.compile(r"[A-Za-z0-9][\w.@+-]{0,63}", re.ASCII)
 _PREFIX = "sbx_"
 """It lets a scanner for secrets recognise a token."""
+_ADOPTED = re.compile(_PREFIX + r"[\w-]{32,200}", re.ASCII)
 
 
 class TokenRole(StrEnum):
@@ -67,18 +68,17 @@ class TokenStore:
 
     def create(self, name: str, role: TokenRole, lifetime: float | None = None) -> str:
         """Make a token, which cannot be shown again. `lifetime` is in seconds."""
-        if not _NAME.fullmatch(name):
-            raise SandboxError("A token's name is up to 64 letters, digits and `_.@+-`, and starts with no sign.")
-        self._folder.mkdir(mode=0o700, exist_ok=True)
         token, now = _PREFIX + secrets.token_urlsafe(32), time.time()
-        stored = asdict(StoredToken(name, role, now, None if lifetime is None else now + lifetime))
-        with locked(self._folder):
-            for path, other in self._named(name):
-                if not other.expired:
-                    raise SandboxError(f"There is already a token named {name}. Revoke it, or choose another name.")
-                path.unlink()
-            write_atomically(self._path(token), json.dumps({"version": VERSION, **stored}).encode(), durable=True)
+        self._add(token, StoredToken(name, role, now, None if lifetime is None else now + lifetime), replace=False)
         return token
+
+    def adopt(self, name: str, role: TokenRole, token: str) -> None:
+        """Take a token that an installer made, in place of any of that name. Each is taken once, so revoking lasts."""
+        if not _ADOPTED.fullmatch(token):
+            raise SandboxError(f"The token for {name} must be {_PREFIX} and at least 32 random letters and digits.")
+        if not (taken := Path(self._path(token)).with_suffix(".adopted")).exists():
+            self._add(token, StoredToken(name, role, time.time(), None), replace=True)
+            write_atomically(taken, b"", durable=True)
 
     def all(self) -> list[StoredToken]:
         return sorted((stored for _, stored in self._stored()), key=lambda stored: stored.name)
@@ -94,6 +94,18 @@ class TokenStore:
     def authenticate(self, token: str) -> Principal | None:
         stored = _read(self._path(token))
         return Principal(stored.name, stored.role) if stored and not stored.expired else None
+
+    def _add(self, token: str, stored: StoredToken, replace: bool) -> None:
+        if not _NAME.fullmatch(name := stored.name):
+            raise SandboxError("A token's name is up to 64 letters, digits and `_.@+-`, and starts with no sign.")
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        with locked(self._folder):
+            for path, other in self._named(name):
+                if not (replace or other.expired):
+                    raise SandboxError(f"There is already a token named {name}. Revoke it, or choose another name.")
+                path.unlink()
+            content = json.dumps({"version": VERSION, **asdict(stored)}).encode()
+            write_atomically(self._path(token), content, durable=True)
 
     def _named(self, name: str) -> list[tuple[Path, StoredToken]]:
         return [(path, stored) for path, stored in self._stored() if stored.name == name]

@@ -132,22 +132,24 @@ class Logs:
         return next(filter(None, (log.policy(name) for log in self.logs)), None)
 
 
-def latest_across(paths: Iterable[Path], wanted: Filter, count: int) -> tuple[list[AuditedCall], list[str]]:
-    """The last `count` calls of any number of live logs, newest first, and why any log could not be read.
+def latest_across(
+    paths: Iterable[Path], wanted: Filter, count: int
+) -> tuple[list[tuple[Path, AuditedCall]], list[str]]:
+    """The last `count` calls of any number of live logs, newest first, each with its log, and why any was unreadable.
 
     Only one is open at a time. The busiest come first, so that the others have little left that is late enough.
     """
-    found: list[AuditedCall] = []
+    found: list[tuple[Path, AuditedCall]] = []
     problems = []
     for path in sorted(paths, key=last_written, reverse=True):
         try:
             with Log(path) as log:
-                found += islice(log.entries(wanted, newest_first=True), count)
+                found += ((path, call) for call in islice(log.entries(wanted, newest_first=True), count))
         except AuditError as error:
             problems.append(str(error))
-        found = heapq.nlargest(count, found, key=attrgetter("time"))
+        found = heapq.nlargest(count, found, key=lambda each: each[1].time)
         if len(found) == count:
-            wanted = replace(wanted, since=found[-1].time)
+            wanted = replace(wanted, since=found[-1][1].time)
     return found, problems
 
 

@@ -43,7 +43,8 @@ class AuditQuery(BaseModel):
     asked: bool = False
     limit: int = Field(100, ge=1, le=MAX_CALLS)
 
-    def among(self, workspaces: list[ServedWorkspace]) -> tuple[list[AuditedCall], list[str]]:
+    def among(self, workspaces: list[ServedWorkspace]) -> tuple[list[tuple[ServedWorkspace, AuditedCall]], list[str]]:
+        """A call's workspace is known by the log that has it. In pods, all calls name the same path."""
         chosen = [workspace for workspace in workspaces if self.sandbox in (None, workspace.id)]
         if self.sandbox is not None and not chosen:
             raise no_such_sandbox(self.sandbox)
@@ -51,11 +52,13 @@ class AuditQuery(BaseModel):
         wanted = Filter(
             self.since, self.until, tools, actions, statuses, runs, agents, self.path, self.text, self.id, self.asked
         )
-        return latest_across([path for each in chosen for path in log_of(each.path)], wanted, self.limit)
+        logs = {path: each for each in chosen for path in log_of(each.path)}
+        found, problems = latest_across(logs, wanted, self.limit)
+        return [(logs[path], call) for path, call in found], problems
 
 
 class FoundCalls(Message):
-    calls: list[AuditedCall] = Field(description="Newest first, with the keys of `sandbox audit log --json`.")
+    calls: list[AuditedCall] = Field(description="Newest first, as in `sandbox audit log --json`, with `sandbox`.")
     problems: list[str] = Field(description="Why a log could not be read.")
 
 
@@ -68,19 +71,16 @@ class FoundCallViews(Message):
 def search_audit(principal: Anyone, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
     """The latest calls on record. An agent sees those of its own sandboxes."""
     calls, problems = query.among(served.recorded(principal))
-    exact = [call.json() | {"time": call.time.isoformat()} for call in calls]
+    exact = [call.json() | {"time": call.time.isoformat(), "sandbox": workspace.id} for workspace, call in calls]
     return WireResponse({"calls": exact, "problems": problems})
 
 
 @router.get("/audit/view", response_model=FoundCallViews, tags=["page"])
 def show_audit(principal: AsApprover, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
     """The same calls, as text for the page."""
-    workspaces = served.recorded(principal)
-    names = {workspace.path: line(workspace.name) for workspace in workspaces}
-    calls, problems = query.among(workspaces)
+    calls, problems = query.among(served.recorded(principal))
     shown = [
-        page_data(call)
-        | {"source": names.get(call.workspace, ""), "exact": call.time.isoformat(), "run": storable(call.run)}
-        for call in calls
+        page_data(call) | {"source": line(workspace.name), "exact": call.time.isoformat(), "run": storable(call.run)}
+        for workspace, call in calls
     ]
     return WireResponse({"calls": shown, "problems": [*map(line, problems)]})

@@ -77,14 +77,14 @@ class Inbox:
         return pending if not id or f"{id}.request" in names else None
 
 
-async def _inbox(request: Request) -> Inbox:
+async def inbox_of(request: Request) -> Inbox:
     state = request.app.state
     inbox: Inbox = getattr(state, "inbox", None) or Inbox()
     state.inbox = inbox
     return inbox
 
 
-Queues = Annotated[Inbox, Depends(_inbox)]
+Queues = Annotated[Inbox, Depends(inbox_of)]
 
 
 @router.get("/requests", response_model=list[WaitingRequest])
