@@ -190,7 +190,8 @@ class _Relay:
             kept = {name: response.headers[name] for name in _RESPONSE_HEADERS if name in response.headers}
             kept["X-Content-Type-Options"] = "nosniff"
             if response.content_type == STREAM:
-                return await self._stream(response, kept)
+                await self._stream(response, kept)
+                return None
             content = await body_of(response)
         if response.status == 200 and "Idempotent-Replayed" not in kept:
             self._count(lambda: loads(content))
@@ -218,7 +219,7 @@ async def run_mcp_tool(
 ) -> Result:
     """MCP is spoken here, which saves each pod its libraries. The call has no key, so cancelling this stops it."""
     sandbox: PodSandbox = scope["hosted"]
-    route, body = "calls", {"tool": name, "args": arguments}
+    route, body = "calls", dict[str, object](tool=name, args=arguments)
     if name == RESUME.name:
         asked = validate(RESUME, arguments)
         assert isinstance(asked, ResumeArguments)

@@ -160,7 +160,7 @@ class Kubernetes:
                 if since is None:
                     pods, since = self.pods()
                     listed(pods)
-                for event in watch.Watch().stream(
+                for event in watch.Watch().stream(  # type: ignore[no-untyped-call]
                     self._core.list_namespaced_pod,
                     namespace=self._namespace,
                     label_selector=self._selector,
@@ -263,7 +263,7 @@ class Kubernetes:
         except ApiException as error:
             why = error.reason
             with suppress(ValueError, KeyError, TypeError):
-                why = json.loads(error.body)["message"]
+                why = json.loads(error.body or "")["message"]
             raise KubernetesError(f"Kubernetes refused the gateway: {why}.", error.status) from None
         except (HTTPError, OSError) as error:
             raise KubernetesError(f"The gateway cannot reach Kubernetes: {error}.") from None
@@ -273,9 +273,9 @@ def _configuration() -> Any:
     found = client.Configuration()
     try:
         if path := os.environ.get("KUBECONFIG"):
-            config.load_kube_config(path, client_configuration=found)
+            config.load_kube_config(path, client_configuration=found)  # type: ignore[no-untyped-call]
         else:
-            config.load_incluster_config(found)
+            config.load_incluster_config(found)  # type: ignore[no-untyped-call]
     except config.ConfigException as error:
         raise SetupError(
             f"Found no cluster: {error} Run this in a pod, as the chart does, or set KUBECONFIG."

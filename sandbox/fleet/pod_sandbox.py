@@ -187,14 +187,14 @@ class PodSandbox:
                 cutter.reschedule(0)
 
     def pod_changed(self, before: Pod, now: Pod | None) -> bool:
-        """Cut off the requests in flight if their worker has stopped, and say whether it has."""
+        """Whether its worker has stopped. One that is only not ready may still answer, which its connections show."""
         self._cause = (now or before).trouble or self._cause
-        stopped = now is None or now.uid != before.uid or now.ended or (before.ready and not now.ready)
-        if stopped and not before.ended:
+        if now and now.uid == before.uid and not now.ended:
+            return before.ready and not now.ready
+        if not before.ended:
             self._lost_since = time.monotonic()
             self.cut_requests(self._cut_off())
-            return True
-        return False
+        return not before.ended
 
     @property
     def _pod(self) -> Pod | None:

@@ -180,14 +180,14 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
             credential = await in_worker_thread(partial(self._write_draft, id, asked.volume))
             pod = None if asked.volume else await self.pods.claim(id, kind)
             pod = pod or await self.pods.start(id, kind, asked.volume, self.settings.start_timeout)
-            where = {"pod": pod.name, "certificate": await self._fleet.certificate_of(pod)}
+            certificate = await self._fleet.certificate_of(pod)
             info = new_info(id, owner, "", policy, asked)
-            sandbox = self._sandbox(PodRecord(**dict(info), **where))
+            sandbox = self._sandbox(PodRecord(**dict(info), pod=pod.name, certificate=certificate))
             if parent:
                 await _copy_files(parent, sandbox)
             claim = Claim.model_construct(info=info, credential=credential, files=asked.files)
             sandbox.describe(await _handing_over(sandbox.ask(SandboxInfo, "POST", "/v1/worker/claim", claim)))
-            self._creations.discard(asyncio.current_task())  # type: ignore[arg-type]
+            self._creations.discard(asyncio.current_task())  # From here it is finished, even if the gateway stops.
             await in_worker_thread(partial(self._store, sandbox.record))
             self._hosted[id] = sandbox
             return sandbox

@@ -50,7 +50,8 @@ class Pods:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Keep up with Kubernetes for the length of the block."""
-        stop, in_loop = Event(), asyncio.get_running_loop().call_soon_threadsafe
+        stop = Event()
+        in_loop: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
         arguments = (self._version, partial(in_loop, self._listed), partial(in_loop, self._update), stop)
         Thread(target=self._kubernetes.follow_pods, args=arguments, name="sandbox-pods", daemon=True).start()
         try:
