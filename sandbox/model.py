@@ -61,7 +61,7 @@ class Limits:
     cpus: float = 2.0
     processes: int = 512
     scratch: int = 4 << 30
-    """Bytes in the sandbox's own /tmp and the lanes' home folders."""
+    """Bytes in the sandbox's own /tmp and the lanes' home folders, or that it adds to a private root."""
     view: int = 2 << 30
     """Bytes that one preview may write."""
     cache: int = 10 << 30
@@ -245,6 +245,8 @@ class Call:
     """The way in: api, cli, mcp, or the name of a hook or an adapter."""
     user: str = ""
     """Who made it, where that is not the user of this process: the name of a token."""
+    run_as: str = ""
+    """The user of a private root as whom it acts. Empty for the image's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -308,6 +310,8 @@ class Process:
     """Bash text that runs before the command, in the same shell."""
     tty: bool = False
     """Whether a job's three streams are a terminal."""
+    user: str = ""
+    """As `Call.run_as`."""
 
 
 @dataclass(frozen=True, slots=True)

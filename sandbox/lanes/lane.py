@@ -27,7 +27,7 @@ from sandbox import runner
 from sandbox.errors import LaneError, SetupError, ToolError
 from sandbox.fs import system
 from sandbox.fs.paths import beneath, status
-from sandbox.lanes.backends.backend import Backend, Connection
+from sandbox.lanes.backends.backend import HOSTNAME, Backend, Connection
 from sandbox.lanes.cache_layers import CacheLayers
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.lanes.scratch import Quota, QuotaWatch, Scratch
@@ -123,6 +123,7 @@ def open_lane(
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,
         **_guarded_paths(mounted, backend.on_this_kernel),
+        "root": _root_settings(plan),
     }
     mounts = (*mounted.mounts, write_log.mount) if write_log else mounted.mounts
     connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
@@ -159,6 +160,8 @@ class LiveLane:
         """The guarded path that lost its mount, once the runner has ended a command for it."""
         self.told_of_paths = False
         """Whether `tell_of_paths` was called. The lane then guards more than its plan says, and takes no calls."""
+        self.one_id = False
+        """Whether it is on a private root whose only user is root."""
         self._connection, self._stream = connection, LaneStream(connection)
         self._jobs, self._quota, self.write_log = jobs, quota, write_log
         self._requests: set[Exchange] = set()
@@ -172,6 +175,7 @@ class LiveLane:
             self._stream.write(marshal.dumps(_BOOTSTRAP, _MARSHAL_VERSION) + marshal.dumps(bundle, _MARSHAL_VERSION))
             fields, _ = self._expect(exchange, _START_TIMEOUT)
         self.enforcers = required_field(fields, "ready", dict)
+        self.one_id = bool(fields.get("one_id"))
         if self.write_log:
             self.write_log.withdraw()
         direct = bool(self._connection.direct_address and fields.get("direct_socket"))
@@ -202,7 +206,7 @@ class LiveLane:
                 reply, data = self._expect(exchange, _REPLY_TIMEOUT)
             finally:
                 self._requests.discard(exchange)
-            raise_error(reply)
+            _raise_refusal(reply)
             if "bug" in reply:
                 raise ValueError(visible(str(reply["bug"])[:500]))
             return required_field(reply, "answer", dict), data
@@ -283,7 +287,7 @@ class LiveLane:
                 exchange.send(fields, payload)
                 with cancel.calling(lambda: exchange.send_if_alive({"end": "cancelled"})) if cancel else nullcontext():
                     reply = self._await_result(exchange, process, scratch)
-                raise_error(reply[0])
+                _raise_refusal(reply[0])
                 finished = parse_finished(reply, fields["keep"])
                 overfilled = scratch.overfilled()
             if reply[0].get("job") and self._jobs:
@@ -420,6 +424,21 @@ def _runner_modules() -> dict[str, tuple[bytes, bytes]]:
     return found
 
 
+def _raise_refusal(reply: dict[str, Any]) -> None:
+    if why := optional_field(reply, "no_user", str):
+        raise ToolError(visible(why[:500], one_line=True))
+    raise_error(reply)
+
+
+def _root_settings(plan: Plan) -> dict[str, Any] | None:
+    """What `runner.private_root` needs."""
+    if (root := plan.root) is None:
+        return None
+    additions = [(mount.source, mount.target) for mount in plan.mounts]
+    own = {"path": root.mount.path, "user": root.user, "writable": root.writable, "hostname": HOSTNAME}
+    return {**own, "additions": additions, "hidden": root.hidden, "protected": root.protected}
+
+
 def _guarded_paths(plan: Plan, local: bool) -> dict[str, list[str]]:
     """The mounts that lie in the host's own folders, where the host can take them off. A local view's stay on."""
     shown = {mount.target: mount.mode for mount in plan.mounts if mount.source == mount.target}
@@ -456,6 +475,7 @@ def _run_request(process: Process, background: bool, keep_children: bool) -> tup
         "env": process.env,
         "prelude": process.prelude,
         "tty": process.tty,
+        "user": process.user,
         "timeout": process.timeout,
         "keep": min(process.keep, MAX_KEEP),
         "spill": process.spill,
@@ -469,9 +489,9 @@ def _run_request(process: Process, background: bool, keep_children: bool) -> tup
 def _confinement(plan: Plan) -> list[str] | None:
     """Where a lane may write and connect: its own folders, and a socket that the policy mounts by name.
 
-    None for a lane that may change the host's files, and so use its sockets.
+    None for a lane that may change the host's files, and so use its sockets, and for a private root, which has none.
     """
-    if any(mount.mode is Mode.WRITE and mount.source == mount.target for mount in plan.mounts):
+    if plan.root or any(mount.mode is Mode.WRITE and mount.source == mount.target for mount in plan.mounts):
         return None
     return [
         mount.target

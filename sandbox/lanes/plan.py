@@ -1,8 +1,10 @@
 """A mount plan: everything that a lane can see. A backend turns it into a running lane, and adds nothing."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Protocol
 
 from sandbox.model import Lane
 
@@ -56,6 +58,61 @@ class Mount:
 
 
 @dataclass(frozen=True, slots=True)
+class RootMount:
+    """Where a private root is mounted. The namespaces are descriptors, which stay open while a lane may start on it."""
+
+    user_namespace: int
+    mount_namespace: int
+    path: str
+    generation: int = 0
+    """Tells apart two mounts that happen to have the same descriptors."""
+
+
+class RootImage(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def user(self) -> str: ...
+
+    @property
+    def home(self) -> str: ...
+
+    @property
+    def env(self) -> Mapping[str, str]: ...
+
+    @property
+    def tools(self) -> os.PathLike[str] | str | None: ...
+
+
+class Root(Protocol):
+    """What lanes need of a sandbox's private root."""
+
+    @property
+    def image(self) -> RootImage: ...
+
+    @property
+    def workdir(self) -> str: ...
+
+    def mounted(self) -> RootMount: ...
+
+    def usage(self) -> int:
+        """The bytes that the sandbox has added to its image."""
+
+
+@dataclass(frozen=True, slots=True)
+class RootPlan:
+    """How one lane has a private root. The paths are the root's own, resolved."""
+
+    mount: RootMount
+    user: str
+    """Who runs the calls that name nobody, as the image says it."""
+    writable: bool
+    hidden: tuple[str, ...] = ()
+    protected: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     mounts: tuple[Mount, ...]
     """Parents before children. The backend adds only /proc, /dev and the runner's own code."""
@@ -69,6 +126,8 @@ class Plan:
     """Grows when a mount has fallen off, so that an otherwise equal plan needs a new lane."""
     runtime: str | None = None
     """The engine's name for what runs the container. None is its default."""
+    root: RootPlan | None = None
+    """With a private root, `mounts` are only read-only additions under /sandbox, and the runner is not on `python`."""
 
     @property
     def has_view(self) -> bool:

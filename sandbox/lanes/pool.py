@@ -14,7 +14,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Protocol
 
@@ -55,7 +55,7 @@ class MountSource(Protocol):
 
     def why(self, lane: Lane) -> str: ...
 
-    def new_record(self) -> WriteLog: ...
+    def new_record(self) -> WriteLog | None: ...
 
     def observe(self, access: Access) -> AbstractContextManager[ObservedChanges]: ...
 
@@ -76,16 +76,20 @@ class LanePool:
     """Making one starts nothing. Every method is thread-safe."""
 
     def __init__(
-        self, workspace: str, policy: Policy, backend: str, scratch: Scratch, mounts: Callable[[], MountSource]
+        self,
+        workspace: str,
+        policy: Policy,
+        backend: str | Backend,
+        scratch: Scratch,
+        mounts: Callable[[], MountSource],
     ) -> None:
         """`mounts` is called when a lane is first needed. The owner closes it and `scratch`, after the pool."""
-        backends.check_name(backend)
+        self._wanted, self._chosen = (backend, None) if isinstance(backend, str) else ("auto", backend)
+        backends.check_name(self._wanted)
         self.workspace, self.policy = workspace, policy
         """The owner sets `policy` when it changes. Lanes with other limits are then replaced."""
         self._notes: deque[Note] = deque(maxlen=MAX_NOTES)
         self.jobs = JobTable(self._close_if_unused, self._notes.append)
-        self._wanted = backend
-        self._chosen: Backend | None = None
         self._scratch, self._find_mounts = scratch, mounts
         self._found_mounts: MountSource | None = None
         self._lock = threading.RLock()
@@ -95,6 +99,8 @@ class LanePool:
         self._open: dict[LiveLane, _LaneUse] = {}
         self._threads: list[threading.Thread] = []
         self._share = ShareCache()
+        self.one_id = False
+        """As `LiveLane.one_id`, once a lane has started."""
         self._closed = False
 
     @property
@@ -133,9 +139,11 @@ class LanePool:
                     self._leave(lane)
             self._share.wait_for_unknown_changes()
 
-    def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
-        """One call's use of the read or the write lane, as a context manager."""
-        return Lease(self, lane, access)
+    def lease(self, lane: Lane, access: Access = NO_ACCESS, user: str = "") -> Lease:
+        """One call's use of the read or the write lane, as a context manager. `user` is the call's `run_as`."""
+        if self.policy.book.one_lane:
+            lane, access = Lane.WRITE, replace(access, network=False)
+        return Lease(self, lane, NO_ACCESS if access == NO_ACCESS else access, user)
 
     def launch(self, plan: Plan) -> LiveLane:
         """A lane that the caller must close. No process in it outlives its call."""
@@ -168,6 +176,15 @@ class LanePool:
             if self._closed:
                 return
             self._closed = True
+        self._end_lanes()
+
+    def end_all(self) -> None:
+        """Stop the jobs, and return once every lane is dead. The caller sees to it that no call is running."""
+        self.jobs.stop_all([job.id for job in self.jobs.all() if job.running])
+        self._end_lanes()
+
+    def _end_lanes(self) -> None:
+        with self._lock:
             lanes, self._warm, self._open = list(self._open), {}, {}
         for lane in lanes:
             lane.hang_up()
@@ -190,6 +207,7 @@ class LanePool:
                 on_failure.callback(lane.close)
                 if self.backend.on_this_kernel or not (fallen := fallen_mount(lane)):
                     on_failure.pop_all()
+                    self.one_id = lane.one_id
                     return lane
                 path = visible(fallen, one_line=True)
         raise SetupError(f"The engine's virtual machine keeps no mount on {path}, so nothing ran.")
@@ -304,7 +322,7 @@ class LanePool:
             jobs, was_alive, use = self.jobs.running_in(lane), lane.alive, self._open.get(lane)
             if jobs and not new_limits and use:
                 plan = self._mounts.plan(Lane.WRITE)
-                if (protected := newly_protected(use.base, plan)) is not None:
+                if not plan.root and (protected := newly_protected(use.base, plan)) is not None:
                     lane.tell_of_paths([], protected)
                     lane.check_mounts()
                     if lane.alive and not lane.exposed:
@@ -337,7 +355,8 @@ class LanePool:
 class Lease:
     """A `Runner` that enters its lane when first used. `notes` and `touched` are filled in when the block ends."""
 
-    def __init__(self, lanes: LanePool, kind: Lane, access: Access) -> None:
+    def __init__(self, lanes: LanePool, kind: Lane, access: Access, user: str = "") -> None:
+        self._user = user
         self.notes: tuple[Note, ...] = ()
         self.touched: tuple[str, ...] | None = None
         self._lanes, self._kind, self._access = lanes, kind, access
@@ -363,13 +382,13 @@ class Lease:
             return self._lane
 
     def run(self, process: Process) -> Finished:
-        return self.lane.run(process)
+        return self.lane.run(replace(process, user=self._user) if self._user else process)
 
     def start(self, process: Process) -> Job:
-        return self.lane.start(process)
+        return self.lane.start(replace(process, user=self._user))
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
-        return self.lane.request(op, fields, payload)
+        return self.lane.request(op, {**fields, "user": self._user} if self._user else fields, payload)
 
     def __enter__(self) -> Lease:
         return self

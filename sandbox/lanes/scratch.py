@@ -10,7 +10,7 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
@@ -35,8 +35,9 @@ _NOISE = 1 << 20
 class Scratch:
     """The folder is made when its `path` is first asked for, and removed when this is closed or collected."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, elsewhere: Callable[[], int] = int) -> None:
+        """`elsewhere` gives further bytes that count towards the limit."""
+        self._lock, self._elsewhere = threading.Lock(), elsewhere
         self._quota: Quota | None = None
         self._closed = False
 
@@ -50,7 +51,7 @@ class Scratch:
             if self._quota is None:
                 if self._closed:
                     raise SandboxError(CLOSED)
-                self._quota = Quota(self._create())
+                self._quota = Quota(self._create(), self._elsewhere)
             return self._quota
 
     def close(self) -> None:
@@ -65,7 +66,7 @@ class Scratch:
         try:
             root = Path(os.path.realpath(places.state_dir() / "scratch"))
             root.mkdir(mode=0o700, exist_ok=True)
-            path, lock = _new_locked_folder(root)
+            path, lock = new_locked_folder(root)
         except OSError as error:
             raise SetupError(
                 f"Cannot make a scratch folder ({error}). Set XDG_STATE_HOME to a folder that you can write."
@@ -79,8 +80,8 @@ class Scratch:
 class Quota:
     """The bytes in a folder. It is walked only when the disk's free space has moved by enough to matter."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, elsewhere: Callable[[], int] = int) -> None:
+        self.path, self._elsewhere = path, elsewhere
         self._used = 0
         self._watches: set[QuotaWatch] = set()
         self._lock, self._walking = threading.Lock(), threading.Lock()
@@ -131,7 +132,7 @@ class Quota:
             with self._walking:
                 began, self._moved = monotonic(), 0
                 tmp = max(nofollow.usage(self.path / side) for side in TMP_SIDES)
-                self._used = tmp + nofollow.usage(self.path, skip=TMP_SIDES)
+                self._used = tmp + nofollow.usage(self.path, skip=TMP_SIDES) + self._elsewhere()
                 self._trusted_until = monotonic() + max(1, 50 * (monotonic() - began))
         return self._used
 
@@ -206,7 +207,7 @@ def _remove_dead(folder: Path) -> None:
     nofollow.remove(str(folder))
 
 
-def _new_locked_folder(root: Path) -> tuple[Path, FileLock]:
+def new_locked_folder(root: Path) -> tuple[Path, FileLock]:
     """Tries again if another sandbox's sweep takes the folder for a dead one before it is locked."""
     while True:
         folder = root / os.urandom(6).hex()

@@ -12,7 +12,7 @@ from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
-from sandbox.errors import LaneError, SandboxError
+from sandbox.errors import LaneError, SandboxError, ToolError
 from sandbox.fs.paths import covered
 from sandbox.lanes.lane import LiveLane
 from sandbox.lanes.network import clients, proxy
@@ -41,7 +41,10 @@ _NO_SSH_KEYS = (
 
 
 class RunnerWithAccess:
-    """A `Runner` for one command. What it opens lasts as long as the lane, which is the call's own."""
+    """A `Runner` for one command. What it opens lasts as long as the lane, which is the call's own.
+
+    Only a private root's lane can be shared. There the proxy's port closes with the command's last process.
+    """
 
     def __init__(self, services: Services, caller: Caller, decision: Decision, lease: Lease) -> None:
         self._services, self._caller, self._decision, self._lease = services, caller, decision, lease
@@ -51,13 +54,14 @@ class RunnerWithAccess:
         self._over = False
         self._egress: EgressAuthorizer | None = None
         self._ports: list[int] = []
+        self._proxy: Acceptor | None = None
         self._env = {name: caller.environ[name] for name in self._access.env if name in caller.environ}
         self._has_secrets = False
         self._masking = Masking()
 
     def give_secrets(self) -> Masking:
         """Call it before the command. Returns what is masked in this command's output alone."""
-        files = list(filter(self._is_given, self._access.files))
+        files = [] if self._workspace.root else list(filter(self._is_given, self._access.files))
         if self._env or files:
             self._has_secrets, self._masking = True, self._workspace.secrets.give(self._env, files)
         if unset := [name for name in self._access.env if name not in self._env]:
@@ -66,11 +70,16 @@ class RunnerWithAccess:
 
     def run(self, process: Process) -> Finished:
         process = self._prepared(process)
-        run = partial(self._egress.timeout.run, self._lease.run) if self._egress else self._lease.run
+        may_pause = self._egress if self._decision.policy.prompts else None
+        run = partial(may_pause.timeout.run, self._lease.run) if may_pause else self._lease.run
         with self._joined():
             finished = run(process)
         said = finished.stdout.head + finished.stderr.head
-        if self._egress and not self._has_keys and (b"Host key verification" in said or b"(publickey" in said):
+        if (
+            self._egress
+            and not (self._has_keys or self._workspace.root)
+            and (b"Host key verification" in said or b"(publickey" in said)
+        ):
             self._note(_NO_SSH_KEYS)
         refused = self._egress and re.search(rb"could not read (Username|Password)|Authentication failed", said)
         if refused and not all(covered(path, self._access.files) for path in self._workspace.secrets.git_credentials()):
@@ -87,10 +96,15 @@ class RunnerWithAccess:
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
         return self._lease.request(op, fields, payload)
 
-    def end(self) -> tuple[Note, ...]:
+    def end(self, job: str | None) -> tuple[Note, ...]:
         """The call's notes. Any that its jobs cause from now on go to the next result."""
         if self._egress:
             self._egress.stop_asking()
+        if self._proxy and self._workspace.root:
+            if job:
+                self._workspace.lanes.jobs.when_over(job, self._close_proxy)
+            else:
+                self._close_proxy()
         with self._lock:
             self._over = True
             return tuple(map(Note, self._notes))
@@ -106,6 +120,10 @@ class RunnerWithAccess:
     @property
     def _has_keys(self) -> bool:
         return self._access.ssh_agent or bool(self._access.files)
+
+    def _close_proxy(self) -> None:
+        assert self._proxy
+        self._proxy.close()
 
     def _is_given(self, path: str) -> bool:
         """A hidden file that a person was asked to show to the model is not masked."""
@@ -126,6 +144,8 @@ class RunnerWithAccess:
         try:
             if self._access.ssh_agent:
                 env |= self._open_agent()
+            if self._access.signing and self._workspace.root:
+                raise ToolError("Not run: commits in a private root cannot be signed with the user's key.")
             if self._access.signing:
                 signer = Signer(self._workspace.repository, self._decision.verdict, process, self._caller.environ)
                 env |= signer.connect(self._lease.lane)
@@ -166,9 +186,10 @@ class RunnerWithAccess:
     def _open_proxy(self) -> dict[str, str]:
         lane, policy = self._lease.lane, self._decision.policy
         self._egress = EgressAuthorizer(self._services, self._caller, self._decision, lane, self._note, self._hide)
-        port = int(Acceptor(lane.listen(0), partial(proxy.serve, route=self._egress.route)).address)
-        self._ports.append(port)
-        clients.set_up_ssh(lane, port, self._decision.context.home if self._has_keys else None)
+        self._proxy = Acceptor(lane.listen(0), partial(proxy.serve, route=self._egress.route))
+        self._ports.append(port := int(self._proxy.address))
+        if not self._workspace.root:  # whose /etc/ssh is the image's own
+            clients.set_up_ssh(lane, port, self._decision.context.home if self._has_keys else None)
         # A rule may open the user's own localhost. The proxy then tries the lane's first.
         opened = any(map(policy.names_address, clients.LOCALHOST))
         return clients.variables(port, () if opened else clients.LOCALHOST, policy.approvals.timeout, policy.env)

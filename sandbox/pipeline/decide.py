@@ -33,6 +33,7 @@ from sandbox.workspace.git import checkout_around
 
 _UNDO = Verdict(Effect.MUTATING, Action.ALLOW, "Undo is the user's own action.", lane=Lane.HOST)
 _TO_A_REMOTE = ("push", "fetch", "pull", "ls-remote")
+_USER = re.compile(r"\w[\w.@$-]{0,63}(:\w[\w.@$-]{0,63})?", re.ASCII)
 _HOST_AND_PATH = re.compile(r"([A-Za-z0-9][\w.-]*):(?![/:]{2}|:)", re.ASCII)
 
 
@@ -56,6 +57,7 @@ class Decision:
         unused = self.tool.later_arguments.difference(self.args.model_dump(exclude_defaults=True))
         verdict, arguments = self.verdict, self.args.model_dump(exclude=set(unused))
         what = (self.call.tool, arguments, self.intent, verdict.lane, verdict.access, verdict.hosts)
+        details += (self.call.run_as.encode(),) if self.call.run_as else ()
         digests = [detail and hashlib.sha256(detail).hexdigest() for detail in details]
         return hashlib.sha256(ascii((what, digests)).encode()).hexdigest()
 
@@ -70,10 +72,22 @@ def decide(
     args = validate(tool, call.args)
     context = context or workspace.policy_context(call.cwd)
     intent = tool.intent(args, context)
+    if call.run_as:
+        intent = replace(intent, run_as=_checked_user(call.run_as, intent, context))
     decision = Decision(call, tool, args, policy, context, intent, _judge(workspace, policy, tool, intent, context))
     if decision.verdict.action is Action.DENY:
         return without_reads(workspace, decision, Action.DENY) or decision
     return decision
+
+
+def _checked_user(run_as: str, intent: Intent, context: PolicyContext) -> str:
+    if not _USER.fullmatch(run_as):
+        raise ToolError("run_as takes a user's name or id, with or without a group, such as `www-data` or `1000:1000`.")
+    if not context.private_root:
+        raise ToolError("run_as needs a writable root, as `Sandbox.from_image` gives. Here there is only one user.")
+    if intent.on_host:
+        raise ToolError(f"{intent.tool} runs on the host, so run_as cannot apply to it.")
+    return run_as
 
 
 def decide_again(workspace: Workspace, decision: Decision, intent: Intent, policy: Policy | None = None) -> Decision:
@@ -141,6 +155,8 @@ def _judge(
         return _UNDO
     if isinstance(tool, ExternalTool):
         return _judge_external(workspace, policy, tool, intent, context)
+    if context.private_root:  # What follows asks git on the host.
+        return policy.judge(intent, context)
     if intent.command is not None:
         context = replace(context, can_preview_git=partial(_can_preview_git, workspace), is_folder=workspace.is_folder)
     verdict = policy.judge(intent, context)

@@ -19,7 +19,9 @@ def job_notes(workspace: Workspace, job: str, output: str, environ: Mapping[str,
         process, access = jobs.started_as(job)
         command, failed = jobs.get(job).command, bool(jobs.get(job).exit_code)
         verdict = Verdict(Effect.UNKNOWN, Action.ALLOW, "", lane=Lane.WRITE, access=access)
-        notes = workspace.mounts.explain(verdict, command, process.cwd, output, environ, process.prelude)
+        notes = workspace.explain(verdict, command, process.cwd, output, environ, process.prelude)
+        if workspace.root:
+            return jobs.not_yet_told(job, notes)
         named = named_in(Intent("bash", Effect.UNKNOWN, command, process.cwd), workspace.policy_context(process.cwd))
         return jobs.not_yet_told(job, notes + workspace.tmp.explain(named, output, failed))
     return ()

@@ -49,7 +49,7 @@ class CommandPathJudge:
         reads, writes = frozenset(command.reads), frozenset(command.writes)
         thorough = self._direct or self._book.has_conditional_reads
         for name in command.names:
-            inside = within(name, context.workspace)
+            inside = context.in_workspace(name)
             # Following links is the slowest step of a verdict, so it is left out where it cannot change one.
             matters = thorough or name in writes or (inside and name in reads)
             if (inside and not matters) or len(name) > MAX_PATH_LENGTH:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from sandbox.errors import ToolError
-from sandbox.fs.paths import within
+from sandbox.fs.paths import covered, within
 from sandbox.model import Effect
 from sandbox.shell import Command
 
 SCRATCH = "/tmp"
+KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _DIRECTIVE = re.compile(
     r"\s*#[ \t]*sandbox:[ \t]*((?:(?:direct|network|background|timeout|signing)\b|(?:file|port)s?=)[^\n]*)",
     re.IGNORECASE,
@@ -57,13 +58,17 @@ class PolicyContext:
     is_folder: Callable[[str], bool] = lambda path: False
     host_tmp: bool = False
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
+    private_root: bool = False
+    """Whether paths are those of a writable root. All its files, /tmp's too, then count as the workspace's."""
 
     def in_workspace(self, path: str) -> bool:
+        if self.private_root:
+            return within(path, "/dev/shm") or not covered(path, KERNEL_FOLDERS)
         return within(path, self.workspace)
 
     def in_scratch(self, path: str) -> bool:
         """Whether a path lies in the sandbox's own /tmp."""
-        return not self.host_tmp and in_sandbox_tmp(path, self.workspace, self.home)
+        return not (self.host_tmp or self.private_root) and in_sandbox_tmp(path, self.workspace, self.home)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +111,8 @@ class Intent:
     """The hidden files and the paths outside the workspace that a command asks for, as the call spells them."""
     ports: tuple[int, ...] = field(default=(), repr=False)
     """The ports of the host's loopback that it asks for."""
+    run_as: str = field(default="", repr=False)
+    """The user of a private root as whom the call acts, if its caller names one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from sandbox.fs.paths import parents, within
 from sandbox.model import NO_ACCESS, Access, Action, Change, ChangeKind, Effect, Lane, Origin, Part, Role, Verdict
-from sandbox.policy.context import Intent, PolicyContext
+from sandbox.policy.context import KERNEL_FOLDERS, Intent, PolicyContext
 from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
 from sandbox.policy.rulebook import Rulebook, strictest
 
-_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+_NOT_A_FILE = "is the kernel's, and no file of the root. Use bash"
 _NEEDS_APPROVAL = Origin("needs_approval", BUILT_IN_SOURCE, 0)
 
 
@@ -106,8 +106,9 @@ def read_part(book: Rulebook, path: str, context: PolicyContext) -> Part:
     active = book.hiding_either(path, context)
     if active and active.decides(default):
         return path_part(active, text, Effect.READ_ONLY)
-    if any(within(path, folder) for folder in _KERNEL_FOLDERS):
-        return Part(text, Effect.READ_ONLY, Action.DENY, f"{text} shows the host's processes or devices")
+    if any(within(path, folder) for folder in KERNEL_FOLDERS):
+        why = _NOT_A_FILE if context.private_root else "shows the host's processes or devices"
+        return Part(text, Effect.READ_ONLY, Action.DENY, f"{text} {why}")
     if not active and (allowed := book.allowed_reads.find(path, True, default=default)):
         return allowed.part(text, Effect.READ_ONLY)
     return Part(
@@ -123,7 +124,7 @@ def _edit_part(book: Rulebook, path: str, context: PolicyContext, tool_rule: Act
         return Part(text, Effect.READ_ONLY, Action.ALLOW, f"{text} is in the sandbox's own /tmp")
     if not context.in_workspace(path):
         reason = f"{text} is outside the workspace, where nothing can be written. Use the workspace or /tmp"
-        return Part(text, Effect.MUTATING, Action.DENY, reason)
+        return Part(text, Effect.MUTATING, Action.DENY, f"{text} {_NOT_A_FILE}" if context.private_root else reason)
     default = book.defaults[Effect.MUTATING]
     if active := book.guarding(path, context, default=default):
         return path_part(active, text, Effect.MUTATING)
@@ -154,7 +155,8 @@ def explain_default(fact: str, key: str, action: Action) -> str:
 
 def name_in_workspace(path: str, context: PolicyContext) -> str:
     """A path as people name it: from the top of the workspace where it lies there."""
-    return path[len(context.workspace) :].lstrip("/") or "." if context.in_workspace(path) else path
+    inside = within(path, context.workspace) and context.workspace != "/"
+    return path[len(context.workspace) :].lstrip("/") or "." if inside else path
 
 
 def _describe(intent: Intent, effect: Effect) -> str:

@@ -29,7 +29,7 @@ from sandbox.policy.path_patterns import HOME, escape_pattern, parse_pattern
 from sandbox.policy.policy_file import PolicyFile, error_at, nearest, parse, read_bytes, unquoted_error
 from sandbox.policy.schema import SECTIONS, Rule
 
-SHIPPED = ("default", "auto", "read-only", "accept-edits", "ci", "evaluation")
+SHIPPED = ("default", "auto", "read-only", "accept-edits", "ci", "evaluation", "task")
 MAX_FILES = 64
 _TRUST_VERSION = 1
 _ADMINISTRATORS = (0,)

@@ -18,6 +18,7 @@ from sandbox.model import STRICTNESS, Access, Action, Effect, Origin, Part
 from sandbox.policy.context import PolicyContext
 from sandbox.policy.judge_paths import name_in_workspace, path_part
 from sandbox.policy.layers import Layer
+from sandbox.policy.merging import READ_ONLY
 from sandbox.policy.path_patterns import composed
 from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rulebook import Rulebook, strictest
@@ -41,6 +42,8 @@ class ManagedPolicy:
         self.layers = tuple(layer for layer in layers if layer.managed)
         self.held_back: list[str] = []
         """What `admit` has set aside, each as `file:line: what, by file:line: key`."""
+        self.forbids_root: Origin | None = None
+        """The managed `root: read-only`, once `admit` has set a trusted layer's `root: writable` aside for it."""
         self._settings: dict[Place, tuple[Any, Origin]] = {}
         for layer in self.layers:
             for place, value in _settings_in(layer.file.document):
@@ -54,6 +57,10 @@ class ManagedPolicy:
         start = max((index + 1 for index, layer in enumerate(layers) if layer.managed), default=len(layers))
         return [*layers[:start], *map(self._admitted, layers[start:])]
 
+    def origin_of(self, key: str) -> Origin | None:
+        """Where the managed policy sets a top-level key, if it does."""
+        return self._settings[key,][1] if (key,) in self._settings else None
+
     def alone(self) -> list[Layer]:
         """The layers of a policy that allows everything about which the managed one is silent."""
         document = Document(defaults=Defaults.model_validate(dict.fromkeys(Defaults.model_fields, "allow")))
@@ -63,7 +70,8 @@ class ManagedPolicy:
         """A part for each thing that a call would be given against the managed policy, whichever rule gives it."""
         hiding = [matcher for matcher in book.guarded_reads.matchers if matcher.active.managed]
         for path in access.files:
-            text, subject, folder = name_in_workspace(path, context), composed(path), os.path.isdir(path)
+            text, subject = name_in_workspace(path, context), composed(path)
+            folder = context.private_root or os.path.isdir(path)
             for matcher in hiding:
                 below = folder and any(pattern.may_match_below(subject) for pattern in matcher.patterns)
                 if below or matcher.matches(subject, folder):
@@ -99,6 +107,8 @@ class ManagedPolicy:
             if by and kept != value:
                 hold_back(_name(place), place, by)
                 key = str(place[0])
+                if key == "root" and layer.trusted:
+                    self.forbids_root = by
                 section = changed.get(key, getattr(document, key))
                 changed[key] = section.model_copy(update={place[1]: kept}) if place[1:] else kept
 
@@ -130,6 +140,8 @@ class ManagedPolicy:
             return (strictest(value, bound) if key == "defaults" else min(value, bound)), by
         if key == "prompts":
             return value and bound, by
+        if key == "root":
+            return READ_ONLY, by
         if isinstance(value, tuple):
             return tuple(item for item in value if item in bound), by
         return bound, by

@@ -20,11 +20,13 @@ from sandbox.fs import cgroups
 from sandbox.fs.paths import outermost, within
 from sandbox.fs.system import usable_cpus
 from sandbox.model import STRICTNESS, Action, Effect, Limits, Origin, Part
-from sandbox.policy.layers import Layer
+from sandbox.policy.layers import Layer, find_policy_file
 from sandbox.policy.path_patterns import as_path, escape_pattern
 from sandbox.policy.schema import SECTIONS, Document, Extras, Rule
 
 BUILT_IN_SOURCE = "built in"
+READ_ONLY, WRITABLE = "read-only", "writable"
+"""The values of `root`."""
 
 _GIB = 1 << 30
 _ONLY_IF_TRUSTED = (
@@ -71,11 +73,16 @@ HOST_RUNS = ActiveRule(
 """The rule for paths that only the repository can name: `core.hooksPath`, included configs and `.git` files."""
 
 
-def active_rules(layers: Sequence[Layer], workspace: str) -> list[ActiveRule]:
-    """Deny rules first, then ask, then allow; within each, the later layer first."""
+def active_rules(layers: Sequence[Layer], workspace: str, private_root: bool = False) -> list[ActiveRule]:
+    """Deny rules first, then ask, then allow; within each, the later layer first.
+
+    The built-in rules and the default policy's guard the user's machine. A private root holds nothing of that.
+    """
     seal = max((index for index, layer in enumerate(layers) if layer.file.document.sealed), default=0)
-    found = list(_built_in(layers, workspace))
+    found = [] if private_root else list(_built_in(layers, workspace))
     for position, layer in reversed(list(enumerate(layers))):
+        if private_root and layer.shipped and layer.file.path == find_policy_file("default", ""):
+            continue
         in_force = layer.trusted and position >= seal
         lifts = in_force and not layer.shipped and not layer.granted
         for action in SECTIONS if in_force else (Action.DENY, Action.ASK):
@@ -175,6 +182,7 @@ class MergedSettings:
     prompts: bool = True
     image: str | None = None
     runtime: str | None = None
+    root: str = READ_ONLY
     env: dict[str, str | None] = field(default_factory=dict)
     """As written: None passes the host's value on."""
     mounts: dict[str, ExtraMount] = field(default_factory=dict)
@@ -209,6 +217,7 @@ class MergedSettings:
         self.prompts = self.prompts if document.prompts is None else document.prompts
         self.image = document.image or self.image
         self.runtime = document.runtime or self.runtime
+        self.root = document.root or self.root
         self.env |= document.env
         for mount in document.mounts:
             path = host_path(mount.path, workspace, home)
@@ -232,6 +241,10 @@ class MergedSettings:
         if document.prompts and not self.prompts:
             loosening.append(("prompts",))
         self.prompts &= document.prompts is not False
+        if document.root == READ_ONLY:
+            self.root = READ_ONLY
+        elif document.root and self.root == READ_ONLY:
+            loosening.append(("root",))
         for place in sorted(loosening, key=lambda place: file.line(*place)):
             name = ".".join(step for step in place if isinstance(step, str))
             self.ignored.append(f"{file.path}:{file.line(*place)}: {name}")

@@ -13,9 +13,11 @@ from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
 from sandbox.policy.host_variables import pointing_into
 from sandbox.policy.judge_bash import judge_bash
+from sandbox.policy.judge_root import in_private_root
 from sandbox.policy.judge_typing import judge_typing
 from sandbox.policy.layers import Layer
 from sandbox.policy.managed import ManagedPolicy
+from sandbox.policy.merging import WRITABLE
 from sandbox.policy.path_patterns import PathPattern, composed, parse_pattern
 from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.rule_index import PathIndex
@@ -27,12 +29,15 @@ from sandbox.policy.show import merged_text
 class Policy:
     """A workspace's merged policy. It is immutable, and safe to share between threads."""
 
-    def __init__(self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ, home: str | None = None
+    ) -> None:
+        """`home` is what `~` means in rules, if that is not the user's own home folder."""
         self.layers = tuple(layers)
         self.workspace = workspace
         self.digest = self.digest_of(layers)
         self.managed = ManagedPolicy(layers)
-        self.book = Rulebook(self.managed.admit(layers), workspace, host_home())
+        self.book = Rulebook(self.managed.admit(layers), workspace, home or host_home())
         settings = self.book.settings
         self.limits = settings.limits
         self.approvals = settings.approvals
@@ -41,6 +46,7 @@ class Policy:
         self.prompts = settings.prompts
         self.image = settings.image
         self.runtime = settings.runtime
+        self.root = settings.root
         self.env = self.env_from(environ)
         self.mounts = tuple(settings.mounts.values())
         self.publish = settings.publish
@@ -55,12 +61,16 @@ class Policy:
     def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables that every command gets, given the caller's own."""
         settings = self.book.settings
-        own = {} if settings.image else pointing_into(self.workspace, self.book.home, environ)
+        own = (
+            {}
+            if settings.image or settings.root == WRITABLE
+            else pointing_into(self.workspace, self.book.home, environ)
+        )
         return own | settings.variables(self.workspace, environ)
 
     def granting(self, rules: Iterable[Rule]) -> Policy:
         """This policy as it would be with some more saved approvals."""
-        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace, {})
+        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace, {}, self.book.home)
 
     def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
@@ -69,6 +79,8 @@ class Policy:
             verdict = judge_typing(self.book, intent, context)
         else:
             verdict = judge_paths.judge_tool(self.book, intent, context)
+        if context.private_root:
+            verdict = in_private_root(self.book, verdict, intent, context)
         if self.managed and (parts := list(self.managed.objections(verdict.access, self.book, context))):
             parts += (part for part in verdict.parts if part not in parts)
             lane, access, hosts = verdict.lane, verdict.access, verdict.hosts
@@ -78,7 +90,7 @@ class Policy:
     @cached_property
     def managed_alone(self) -> Policy | None:
         """The managed policy with nothing else in force, if there is one. What it asks, only a person can answer."""
-        return Policy(self.managed.alone(), self.workspace, {}) if self.managed else None
+        return Policy(self.managed.alone(), self.workspace, {}, self.book.home) if self.managed else None
 
     def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""

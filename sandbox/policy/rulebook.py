@@ -14,7 +14,15 @@ from sandbox.policy.command_rules import CommandRules
 from sandbox.policy.context import SCRATCH, PolicyContext
 from sandbox.policy.hosts import HostPattern, canonical
 from sandbox.policy.layers import Layer
-from sandbox.policy.merging import BUILT_IN_SOURCE, HOST_RUNS, ActiveRule, MergedSettings, active_rules, own_folders
+from sandbox.policy.merging import (
+    BUILT_IN_SOURCE,
+    HOST_RUNS,
+    WRITABLE,
+    ActiveRule,
+    MergedSettings,
+    active_rules,
+    own_folders,
+)
 from sandbox.policy.path_rules import PathRules, in_toolchain
 from sandbox.policy.schema import KINDS
 
@@ -30,8 +38,16 @@ class Rulebook:
         self.settings = MergedSettings.merged(layers, workspace, home)
         self.defaults = self.settings.defaults
         self.least_if_irreversible = self.defaults.get("irreversible", Action.ALLOW)
-        self.rules = active_rules(layers, workspace)
-        self.own_folders = own_folders()
+        private_root = self.settings.root == WRITABLE
+        open_defaults = {
+            self.defaults.get(Effect.MUTATING),
+            self.defaults.get(Effect.UNKNOWN),
+            self.least_if_irreversible,
+        }
+        self.one_lane = private_root and open_defaults == {Action.ALLOW}
+        """Whether all calls share the write lane and the proxy. Further lanes would keep nothing from any of them."""
+        self.rules = active_rules(layers, workspace, private_root)
+        self.own_folders = () if private_root else own_folders()
         self.by_kind: dict[str, list[ActiveRule]] = {kind: [] for kind in KINDS}
         for active in self.rules:
             self.by_kind[active.rule.kind].append(active)
@@ -94,6 +110,8 @@ class Rulebook:
 
     def is_visible(self, path: str, context: PolicyContext) -> bool:
         """Whether every lane has this path without being given it."""
+        if context.private_root:
+            return context.in_workspace(path) or path == os.devnull
         return (
             within(path, context.workspace)
             or (within(path, SCRATCH) and context.in_scratch(path))

@@ -283,7 +283,7 @@ class Document(Section):
     version: int = Field(default=VERSION, ge=1, description="The version of this format.")
     extends: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many), _either(_STRING, _STRINGS)] = Field(
         default=(),
-        description="default, auto, read-only, accept-edits, ci, evaluation, or a path from this file. One or a list.",
+        description="One or a list of: default, auto, read-only, accept-edits, ci, evaluation, task, a file's path.",
     )
     allow: tuple[Rule, ...] = Field(default=(), description="What runs at once.")
     ask: tuple[Rule, ...] = Field(default=(), description="What a person sees first. Beats `allow`.")
@@ -304,6 +304,9 @@ class Document(Section):
     audit: AuditSettings | None = None
     image: Text | None = Field(default=None, description="A Docker image to use in place of the host's toolchain.")
     runtime: Text | None = Field(default=None, description="A runtime of the Docker engine, such as gVisor's runsc.")
+    root: Literal["read-only", "writable"] | None = Field(
+        default=None, description="`writable` gives a sandbox on an image a private root file system to change."
+    )
     env: Annotated[
         dict[Variable, Annotated[str, AfterValidator(_printable)] | None],
         BeforeValidator(_variables),

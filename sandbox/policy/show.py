@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from sandbox.policy import schema
 from sandbox.policy.layers import Layer
-from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, WRITABLE, ActiveRule
 from sandbox.policy.policy_file import dump, inline
 from sandbox.policy.rulebook import Rulebook
 from sandbox.policy.schema import KINDS, SECTIONS, VERSION, Document
@@ -51,6 +51,7 @@ def merged_text(book: Rulebook, layers: Sequence[Layer], held_back: Sequence[str
         "audit": settings.audit and {key: value for key, value in asdict(settings.audit[0]).items() if value},
         "image": settings.image,
         "runtime": settings.runtime,
+        "root": WRITABLE if settings.root == WRITABLE else None,
         "env": settings.env,
         "mounts": [asdict(mount) for mount in settings.mounts.values()],
         **{key: list(getattr(settings, key)) for key in ("publish", "read_only", "exempt", "caches")},

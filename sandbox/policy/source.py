@@ -31,8 +31,12 @@ class PolicySource:
         workspace: str | os.PathLike[str],
         policy: str | os.PathLike[str] = "default",
         environ: Mapping[str, str] = os.environ,
+        workdir: str | None = None,
+        home: str | None = None,
     ) -> None:
+        """On an image, rules take its `workdir` for the workspace and its user's `home` for `~`."""
         self.workspace = os.path.realpath(workspace)
+        self._workdir, self._home = workdir or self.workspace, home
         self.name = os.fspath(policy)
         self._chosen = find_policy_file(self.name, "")
         self._environ = environ
@@ -78,7 +82,7 @@ class PolicySource:
             layers.append(session_layer(self._session))
         if self._policy is None or self._policy.digest != Policy.digest_of(layers):
             require_examples(layers, self.workspace)
-            self._policy = Policy(layers, self.workspace, self._environ)
+            self._policy = Policy(layers, self._workdir, self._environ, self._home)
         # A file written within this tick of the file system's clock could change again and keep its stamp.
         if not any(seen and abs(started - seen.ctime_ns) < _CLOCK_TICK_NS for seen in loader.stamps.values()):
             self._stamps = tuple(loader.stamps.items())

@@ -20,8 +20,9 @@ class Capture:
     All saved streams together take at most three times `max_saved`, because the oldest are deleted.
     """
 
-    def __init__(self, name: str, keep: int, max_saved: int) -> None:
-        self._name, self._keep, self._max_saved = name, keep, max_saved
+    def __init__(self, name: str, keep: int, max_saved: int, owner: int = 0) -> None:
+        """In a private root, `owner` is the user who can read the saved stream."""
+        self._name, self._keep, self._max_saved, self._owner = name, keep, max_saved, owner
         self._head, self._tail = bytearray(), b""
         self._file: str | None = None
         self._fd = -1
@@ -65,6 +66,8 @@ class Capture:
             try:
                 _prune(folder, 2 * self._max_saved)
                 self._fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+                if self._owner:
+                    os.fchown(self._fd, self._owner, -1)
             finally:
                 os.close(folder)
         except OSError:

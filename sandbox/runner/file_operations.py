@@ -96,18 +96,23 @@ def _open_folder(path: str, made: list[str] | None = None) -> _Descriptor:
         return _Descriptor(open_folder(".", os.O_RDONLY, handle))
 
 
+def open_parent(folder: str, make: bool = False) -> _Descriptor:
+    """A folder in which to open or make a name, which takes no right to list it."""
+    return _Descriptor(_descend(folder, [] if make else None))
+
+
 def _open_file(path: str) -> io.BufferedReader:
     folder, name = os.path.split(path)
-    with _Descriptor(_descend(folder)) as parent:
+    with open_parent(folder) as parent:
         return _open_in(parent, name or ".")
 
 
 def _open_in(parent: int, name: str) -> io.BufferedReader:
     """A regular file. Nothing else is opened, since merely opening a FIFO wakes whoever waits at its other end."""
-    _refuse_irregular(os.stat(name, dir_fd=parent, follow_symlinks=False))
+    refuse_irregular(os.stat(name, dir_fd=parent, follow_symlinks=False))
     descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=parent)
     try:
-        _refuse_irregular(os.fstat(descriptor))
+        refuse_irregular(os.fstat(descriptor))
     except OSError:
         os.close(descriptor)
         raise
@@ -119,7 +124,7 @@ def _refuse_link(status: os.stat_result) -> None:
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
 
 
-def _refuse_irregular(status: os.stat_result) -> None:
+def refuse_irregular(status: os.stat_result) -> None:
     _refuse_link(status)
     if stat.S_ISDIR(status.st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -394,10 +399,10 @@ def _create(parent: int, draft: str, name: str, new: int) -> None:
     try:
         os.link(f"/proc/self/fd/{new}", name, dst_dir_fd=parent)
     except FileExistsError:
-        raise _stale() from None
+        raise stale() from None
     except PermissionError:  # This file system has no hard links, so the new file is called `draft`.
         if os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
-            raise _stale() from None
+            raise stale() from None
         os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
 
 
@@ -405,7 +410,7 @@ def _open_old(parent: int, name: str) -> io.BufferedReader:
     try:
         return _open_in(parent, name)
     except FileNotFoundError:
-        raise _stale() from None
+        raise stale() from None
 
 
 def _lock(folder: int) -> None:
@@ -452,7 +457,7 @@ def _compare(old: int, expect: str, new: int) -> os.stat_result:
                 os.setxattr(new, attribute, os.getxattr(old, attribute))
     os.fchmod(new, stat.S_IMODE(status.st_mode))
     if sha256(iter(lambda: os.read(old, _CHUNK), b"")) != expect:
-        raise _stale()
+        raise stale()
     return status
 
 
@@ -475,7 +480,7 @@ class _Version:
 def _swap(parent: int, draft: str, name: str, old: _Version, new: _Version) -> None:
     """Exchange the two files, and check the old one afterwards. If anyone got to it first, it goes back."""
     if not old.is_at(parent, name):
-        raise _stale()
+        raise stale()
     if not _exchange(parent, draft, name):
         os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
         return
@@ -488,7 +493,7 @@ def _swap(parent: int, draft: str, name: str, old: _Version, new: _Version) -> N
         kept = draft + ".kept"
         os.rename(draft, kept, src_dir_fd=parent, dst_dir_fd=parent)
         raise OSError(errno.EBUSY, f"other programs wrote to it meanwhile, and one's version is beside it as {kept}")
-    raise _stale()
+    raise stale()
 
 
 def _exchange(parent: int, one: str, other: str) -> bool:
@@ -501,7 +506,7 @@ def _exchange(parent: int, one: str, other: str) -> bool:
     cause = ctypes.get_errno()
     if cause in (errno.EINVAL, errno.ENOSYS):
         return False
-    raise _stale() if cause == errno.ENOENT else OSError(cause, os.strerror(cause))
+    raise stale() if cause == errno.ENOENT else OSError(cause, os.strerror(cause))
 
 
 def _remove(parent: int, name: str) -> None:
@@ -509,7 +514,7 @@ def _remove(parent: int, name: str) -> None:
         os.unlink(name, dir_fd=parent)
 
 
-def _stale() -> OSError:
+def stale() -> OSError:
     return OSError(errno.ESTALE, "it changed in the meantime")
 
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 LOAD, AND, JUMP_IF_EQUAL, JUMP_IF_SET, RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
-ALLOW, REFUSE, NO_SUCH_CALL = 0x7FFF0000, 0x00050001, 0x00050026
+ALLOW, PRETEND, REFUSE, NO_SUCH_CALL = 0x7FFF0000, 0x00050000, 0x00050001, 0x00050026
 NUMBER, ARCHITECTURE, ARGUMENTS = 0, 4, 16
 WITHOUT_X32 = 0xBFFFFFFF
 """The x32 ABI makes the calls of x86-64 with one more bit set in their numbers."""
@@ -61,6 +61,17 @@ _SYSTEM_CALLS = {
     0x40000028: (369, 120, 337, 309, 310, 311),  # arm
     0xC00000F3: (261, 220, 97, 217, 218, 219),  # riscv64
 }
+# The same for the calls that change a file's owner, and setgroups. With one id they can only fail.
+_CHOWN_32 = (16, 95, 182, 198, 207, 212, 81, 206)
+_NEEDING_MANY_IDS = {
+    0xC000003E: (92, 93, 94, 260, 116),
+    0x40000003: (*_CHOWN_32, 298),
+    0xC00000B7: (54, 55, 159),
+    0x40000028: (*_CHOWN_32, 325),
+    0xC00000F3: (54, 55, 159),
+}
+_OWN_CALLS = {"pivot_root": (155, 41), "setgroups": (116, 159), "setresuid": (117, 147), "setresgid": (119, 149)}
+"""Their numbers on x86-64, and on arm64 and riscv64. The C library would change the ids of every thread."""
 _CLONE3, _CLONE_NEWUSER = 435, 0x10000000
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture that we run on
@@ -70,14 +81,19 @@ _ON_FILES = _WRITE_FILE | _RESOLVE_UNIX
 _ON_FOLDERS = _ON_FILES | _REFER  # Unless it is granted, every ruleset forbids moving a file to another folder.
 
 
-def harden(separate: bool) -> None:
-    """Call before any command starts. With `separate`, commands cannot change each other's resource limits."""
+def harden(separate: bool, setuid: bool = False, one_id: bool = False) -> None:
+    """Call before any command starts. With `separate`, commands cannot change each other's resource limits.
+
+    The others are for a private root. With `setuid`, programs such as sudo work. With `one_id`, chown succeeds and does
+    nothing, which dpkg and tar need. setuid still fails, so that no command takes itself for another user.
+    """
     if os.getpid() != 1:
         raise OSError("the runner must be the first process of its lane")
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    _prctl(_PR_SET_DUMPABLE, 0)
-    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    with_filter(_seccomp_filter(separate), lambda program: _prctl(_PR_SET_SECCOMP, 2, program))
+    prctl(_PR_SET_DUMPABLE, 0)
+    if not setuid:
+        prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    with_filter(_seccomp_filter(separate, one_id), lambda program: prctl(_PR_SET_SECCOMP, 2, program))
 
 
 def open_folder(path: str, flags: int, dir_fd: int | None = None) -> int:
@@ -99,13 +115,27 @@ def kernel_version() -> tuple[int, ...]:
     return tuple(int(part) for part in os.uname().release.replace("-", ".").split(".")[:2])
 
 
-def _prctl(option: int, value: int, pointer: bytes | None = None) -> int:
+def prctl(option: int, value: int, pointer: bytes | None = None) -> int:
     if LIBC.prctl(option, ctypes.c_ulong(value), pointer, None, None):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
     return 0
 
 
-def _seccomp_filter(separate: bool) -> Steps:
+def system_call(name: str, *arguments: int | bytes) -> None:
+    """One of `_OWN_CALLS`, for the calling thread alone."""
+    column = {"x86_64": 0, "aarch64": 1, "riscv64": 1}.get(os.uname().machine)
+    if column is None or struct.calcsize("P") != 8:
+        raise OSError(errno.ENOSYS, "a writable root needs a 64-bit Python on x86-64, arm64 or riscv64")
+    if _syscall(_OWN_CALLS[name][column], *arguments) < 0:
+        raise OSError(ctypes.get_errno(), f"{name} failed ({os.strerror(ctypes.get_errno())})")
+
+
+def _syscall(*arguments: int | bytes) -> int:
+    result: int = LIBC.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    return result
+
+
+def _seccomp_filter(separate: bool, one_id: bool) -> Steps:
     prlimit_rule = [(LOAD, 0, 0, ARGUMENTS), (JUMP_IF_EQUAL, 0, 1, 1), (RETURN, 0, 0, REFUSE)]
     if separate:  # no limit of any other process, whose id is never 0
         prlimit_rule += [(JUMP_IF_EQUAL, 3, 0, 0), (LOAD, 0, 0, ARGUMENTS + 8), (JUMP_IF_EQUAL, 1, 0, TAG_LIMIT)]
@@ -115,6 +145,8 @@ def _seccomp_filter(separate: bool) -> Steps:
         block = [(LOAD, 0, 0, NUMBER), (AND, 0, 0, WITHOUT_X32)]
         for number in keyring:
             block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, REFUSE)]
+        for number in _NEEDING_MANY_IDS[architecture] if one_id else ():
+            block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, PRETEND)]
         # A filter cannot read the flags of clone3. Told that there is no such call, the C library uses clone.
         block += [(JUMP_IF_EQUAL, 0, 1, _CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]
         block += [(JUMP_IF_EQUAL, 1, 0, clone), (JUMP_IF_EQUAL, 0, 4, unshare), (LOAD, 0, 0, ARGUMENTS)]
@@ -175,8 +207,7 @@ class LandlockDomains:
 
 
 def _landlock(*arguments: int | bytes) -> int:
-    result: int = LIBC.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
-    if result < 0:
+    if (result := _syscall(*arguments)) < 0:
         error = ctypes.get_errno()
         raise OSError(error, f"Landlock is refused here ({os.strerror(error)}). Use a newer engine, or bubblewrap")
     return result

@@ -38,7 +38,8 @@ class _HitCounter:
 class LimitEnforcer:
     """`enforcers` says what enforces each limit: a `cgroup`, the `runner`, or CPU `affinity`."""
 
-    def __init__(self, memory: int, count: int, cpus: float) -> None:
+    def __init__(self, memory: int, count: int, cpus: float, own_users: bool) -> None:
+        """`own_users` says that the lane is known to have a user namespace of its own."""
         self._limits = {"memory": memory, "processes": count}
         self._hits: dict[str, _HitCounter] = {}
         self._peaks: dict[int, tuple[int, int]] = {}
@@ -50,7 +51,7 @@ class LimitEnforcer:
         self.enforcers = {limit: "cgroup" if limit in self._hits else "runner" for limit in _LIMITS}
         self.enforcers["cpus"] = _limit_cpus(cpus)
         if "processes" not in self._hits:
-            _limit_forks(count)
+            _limit_forks(count, own_users)
 
     def prefer_as_victim(self, pid: int) -> None:
         """Have the kernel kill even the smallest process of a command before the runner."""
@@ -106,13 +107,14 @@ def _limit_cpus(cpus: float) -> str:
     return "affinity"
 
 
-def _limit_forks(count: int) -> None:
+def _limit_forks(count: int, own_users: bool) -> None:
     """Stop a fork bomb between two measurements.
 
-    That takes a user namespace of the lane's own, which maps one user. Before Linux 5.14, or in the namespace of a
-    rootless engine, the limit would count other processes too.
+    That takes a user namespace of the lane's own, as one that maps one user is. Before Linux 5.14, or in the
+    namespace of a rootless engine, the limit would count other processes too.
     """
-    if kernel_version() >= (5, 14) and processes.read_kernel_file("/proc/self/uid_map").split()[2:] == [b"1"]:
+    own_users = own_users or processes.read_kernel_file("/proc/self/uid_map").split()[2:] == [b"1"]
+    if own_users and kernel_version() >= (5, 14):
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         most = 2 * count + 16 if hard < 0 else min(2 * count + 16, hard)
         resource.setrlimit(resource.RLIMIT_NPROC, (most, most))

@@ -16,6 +16,7 @@ from sandbox.runner.hardening import confine, harden
 from sandbox.runner.loop import Loop, Outbox
 from sandbox.runner.sockets import Channels
 from sandbox.runner.supervisor import Supervisor
+from sandbox.runner.users import NoSuchUser, User, Users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,14 +27,28 @@ _CHANNEL_OPS = ("listen", "accept", "connect")
 
 def serve(settings: Fields) -> None:
     try:
-        harden(settings["separate"])
-        os.umask(settings["umask"])
-        server = _LaneServer({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
+        if settings["root"]:
+            server = _in_private_root(settings, settings["root"])
+        else:
+            harden(settings["separate"])
+            os.umask(settings["umask"])
+            server = _LaneServer({**settings, "env": _over_image(settings["env"])} if settings["image"] else settings)
         if settings["confined_to"] is not None:  # Only now: the server has connected to a socket of the host's.
             confine(settings["confined_to"])
     except OSError as error:
         raise SystemExit(f"The runner cannot start: {error.strerror or error}") from None
     server.run()
+
+
+def _in_private_root(settings: Fields, root: Fields) -> _LaneServer:
+    from sandbox.runner import private_root
+
+    private_root.enter(root, settings["memory"])
+    users = Users(root["user"])
+    harden(settings["separate"], setuid=not settings["separate"], one_id=users.ids == 1)
+    private_root.drop_capabilities()
+    own = {"APT_CONFIG": private_root.APT_SETTINGS} if users.ids == 1 else {}
+    return _LaneServer({**settings, "env": {**own, **settings["env"]}}, users)
 
 
 def _over_image(env: dict[str, str]) -> dict[str, str]:
@@ -52,13 +67,13 @@ def _connect(address: str) -> int | None:
 
 
 class _LaneServer:
-    def __init__(self, settings: Fields) -> None:
-        self._loop = Loop()
+    def __init__(self, settings: Fields, users: Users | None = None) -> None:
+        self._loop, self._users = Loop(), users
         self._direct = _connect(settings["direct_socket"]) if settings["direct_socket"] else None
         # The loop has one watcher for each descriptor, so reading and writing need one each.
         self._outbox = Outbox(self._loop, os.dup(self._direct) if self._direct else 1)
         self._decoder = protocol.Decoder()
-        self._supervisor = Supervisor(self._loop, self._send, settings)
+        self._supervisor = Supervisor(self._loop, self._send, settings, users)
         self._channels: Channels | None = None
         self._answers: list[bytes] = []
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -73,9 +88,8 @@ class _LaneServer:
             os.set_blocking(fd, False)
             self._loop.watch(fd, lambda fd=fd: self._read(fd))  # type: ignore[misc]
         self._loop.watch(self._woken, self._wake)
-        os.write(
-            1, protocol.encode(0, {"ready": self._supervisor.limits.enforcers, "direct_socket": bool(self._direct)})
-        )
+        ready = {"ready": self._supervisor.limits.enforcers, "direct_socket": bool(self._direct)}
+        os.write(1, protocol.encode(0, {**ready, "one_id": bool(self._users and self._users.ids == 1)}))
         self._supervisor.start_spare()
         self._loop.run()
 
@@ -107,6 +121,8 @@ class _LaneServer:
                 self._dispatch(exchange, fields, payload)
             except OSError as error:
                 self._send(exchange, _describe(error))
+            except NoSuchUser as error:
+                self._send(exchange, {"no_user": str(error)})
 
     def _dispatch(self, exchange: int, fields: Fields, payload: bytes) -> None:
         op, commands = fields.get("op"), self._supervisor.commands
@@ -139,9 +155,10 @@ class _LaneServer:
 
     def _operate(self, exchange: int, fields: Fields, payload: bytes) -> None:
         """A file operation may be slow, so it gets a thread while any command runs."""
+        user = self._users.find(fields["fields"].get("user", "")) if self._users else None
 
         def in_thread() -> None:
-            self._answers.append(_answer(exchange, fields, payload))
+            self._answers.append(_answer(exchange, fields, payload, user))
             try:
                 os.write(self._waker, b"\0")
             except BlockingIOError:
@@ -153,18 +170,23 @@ class _LaneServer:
                 return
             except RuntimeError:
                 pass  # the lane is out of processes
-        self._outbox.write(_answer(exchange, fields, payload))
+        self._outbox.write(_answer(exchange, fields, payload, user))
 
 
-def _answer(exchange: int, fields: Fields, payload: bytes) -> bytes:
+def _answer(exchange: int, fields: Fields, payload: bytes, user: User | None) -> bytes:
     try:
-        from sandbox.runner.file_operations import OPERATIONS  # Most lanes need none, and start sooner without.
+        if user:
+            from sandbox.runner.root_files import OPERATIONS as operations
 
-        operations = OPERATIONS
-        if fields["name"] not in operations:
-            from sandbox.runner.guest_operations import OPERATIONS as operations
+            with user:
+                answer, data = operations[fields["name"]](fields["fields"], payload)
+        else:  # Most lanes need no operation, and start sooner without these imports.
+            from sandbox.runner.file_operations import OPERATIONS as operations
 
-        answer, data = operations[fields["name"]](fields["fields"], payload)
+            if fields["name"] not in operations:
+                from sandbox.runner.guest_operations import OPERATIONS as operations
+
+            answer, data = operations[fields["name"]](fields["fields"], payload)
         return protocol.encode(exchange, {"answer": answer}, data)
     except OSError as error:
         return protocol.encode(exchange, _describe(error))

@@ -20,6 +20,7 @@ from sandbox.runner.loop import Loop, Outbox
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandbox.runner.protocol import Fields
+    from sandbox.runner.users import User
 
 _PAGE = resource.getpagesize()
 _UNTAGGED = resource.getrlimit(TAG_LIMIT)[1]
@@ -164,7 +165,7 @@ class Child:
     """A program in a process group of its own, with a tag. Whoever takes its `outputs` closes them.
 
     `inputs` are the descriptors that it reads from us. Without 0 among them, its stdin is /dev/null. With `tty`, 0 must
-    be among them, and its three streams are one terminal.
+    be among them, and its three streams are one terminal. In a private root it runs as `user`.
     """
 
     def __init__(
@@ -177,16 +178,20 @@ class Child:
         tag: int,
         inputs: list[int],
         tty: bool = False,
+        user: User | None = None,
     ) -> None:
-        self.tag = tag
+        self.tag, self.user = tag, user
         ours: dict[int, int] = {}
         theirs: dict[int, int] = {}
         # Not `setsid`, which Pythons built against an old C library, such as conda's, refuse.
         group: Fields = {} if tty else {"setpgroup": 0}
+        if user:  # The pipes must be the user's too, or the program could not open /dev/stdout.
+            user.__enter__()
         try:
             if tty:
                 ours[1], theirs[0] = pseudo_terminal.open_terminal()
                 ours[0], theirs[1], theirs[2] = os.dup(ours[1]), os.dup(theirs[0]), os.dup(theirs[0])
+            if tty and not user:
                 argv = pseudo_terminal.taking_control([path, *argv[1:]])
                 path = argv[0]
             for fd in () if tty else (1, 2):
@@ -197,18 +202,22 @@ class Child:
             actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, end, fd) for fd, end in theirs.items()]
             if 0 not in inputs:
                 actions.append((os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDONLY, 0))
-            self.pid = domains.spawn(
-                lambda: os.posix_spawn(path, argv, env, file_actions=actions, setsigdef=_IGNORED_SIGNALS, **group)
-            )
+            if tty and user:
+                self.pid = pseudo_terminal.fork_taking_control(path, argv, env, theirs)
+            else:
+                self.pid = domains.spawn(
+                    lambda: os.posix_spawn(path, argv, env, file_actions=actions, setsigdef=_IGNORED_SIGNALS, **group)
+                )
         except BaseException:
             for end in ours.values():
                 os.close(end)
             raise
-        else:
-            set_tag(self.pid, tag)
         finally:
+            if user:
+                user.__exit__()
             for end in theirs.values():
                 os.close(end)
+        set_tag(self.pid, tag)
         self.outputs = {ours[fd]: name for fd, name in ((1, "stdout"), (2, "stderr")) if fd in ours}
         for fd in self.outputs:
             os.set_blocking(fd, False)
@@ -233,11 +242,17 @@ class WaitingShell(Child):
         tag: int,
         inputs: list[int],
         tty: bool,
+        user: User | None,
     ) -> None:
         self._report, self._env = f"/dev/shm/.report-{os.urandom(8).hex()}", env
         script = _WAIT.replace("FILE", self._report)
         # Started by its path, bash need not search PATH for itself. The last word is `$0`.
-        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3], tty)
+        super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3], tty, user)
+
+    def exporting(self, env: dict[str, str]) -> str:
+        """A prelude that gives the command these variables too, as if the shell had started with them."""
+        self._env = {**self._env, **env}
+        return "".join(f"export {quote(f'{name}={value}')}; " for name, value in env.items())
 
     def begin(self, command: bytes, cwd: str, prelude: str) -> None:
         enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; {prelude}BASH_EXECUTION_STRING='"

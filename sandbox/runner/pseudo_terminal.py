@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import struct
@@ -25,7 +26,7 @@ for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
     _signal.signal(number, _signal.SIG_DFL)
 os.execv(sys.argv[1], sys.argv[1:])
 """
-_UNLOCK, _GET_NUMBER, _SET_SIZE = 0x40045431, 0x80045430, 0x5414
+_UNLOCK, _GET_NUMBER, _SET_SIZE, _CONTROL = 0x40045431, 0x80045430, 0x5414, 0x540E
 MAX_DESCRIBED = 200
 
 
@@ -45,6 +46,22 @@ def open_terminal() -> tuple[int, int]:
 def taking_control(argv: list[str]) -> list[str]:
     """A command line that runs this one in a session of its own, with its stdin as the controlling terminal."""
     return [sys.executable, "-I", "-S", "-c", _TAKE_CONTROL, *argv]
+
+
+def fork_taking_control(path: str, argv: list[str], env: dict[str, str], descriptors: dict[int, int]) -> int:
+    """Do the same by a fork, in a private root, which has no interpreter of ours. Gives the new process's id."""
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        for number, descriptor in descriptors.items():
+            os.dup2(descriptor, number)
+        fcntl.ioctl(0, _CONTROL, 0)
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+            _signal.signal(number, _signal.SIG_DFL)
+        os.execve(path, argv, env)
+    finally:
+        os._exit(127)
 
 
 def readers(pids: list[int]) -> list[tuple[str, list[str]]]:

@@ -22,6 +22,7 @@ from sandbox.runner.limits import LimitEnforcer
 from sandbox.runner.monitor import FallenMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
 from sandbox.runner.protocol import WINDOW
+from sandbox.runner.users import NoSuchUser, User, Users
 
 TYPE_CHECKING = False
 
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
 MAX_JOB_OUTPUT = 256 << 10
 """Bytes of a job's unread output that stay in memory."""
 
+_OUR_PROGRAMS = "/sandbox/tools/bin"
+"""What a lane on an image is given: the search programs, and a bash for an image that has none."""
 _CALL_TICK, _JOB_TICK = 0.025, 0.1
 """Seconds between measurements, while a call runs and while only jobs do."""
 _SPARE_DELAY_AFTER_PROGRAM = 0.01  # Searches come in runs, and each would only have to kill the spare again.
@@ -49,19 +52,16 @@ _SIGKILL, _SIGTERM, _F_SETPIPE_SZ = 9, 15, 1031
 class Supervisor:
     """All the commands of the lane."""
 
-    def __init__(self, loop: Loop, send: Callable[..., None], settings: Fields) -> None:
-        self.loop, self.send = loop, send
+    def __init__(self, loop: Loop, send: Callable[..., None], settings: Fields, users: Users | None) -> None:
+        """Only a private root has `users`."""
+        self.loop, self.send, self._users = loop, send, users
         self.max_saved: int = settings["max_saved"]
-        self.limits = LimitEnforcer(settings["memory"], settings["processes"], settings["cpus"])
+        self.limits = LimitEnforcer(settings["memory"], settings["processes"], settings["cpus"], bool(users))
         self.commands: dict[int, RunningCommand] = {}
         """By exchange."""
         self._env: dict[str, str] = settings["env"]
         self._spares: bool = settings["spares"]
-        system_first = ["/usr/bin", "/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
-        bash = find_program("bash", system_first)
-        if bash is None:
-            raise OSError(errno.ENOENT, "bash is not installed")
-        self._bash = bash
+        self._bash = None if users else self._find_bash()  # In a private root, commands can move or remove it.
         self._spare_delay = 0.0
         self._tag = processes.FIRST_TAG
         self._spare: WaitingShell | None = None
@@ -77,16 +77,19 @@ class Supervisor:
         os.stat(fields["cwd"] + "/.")
         argv, tty, inputs = fields["argv"], fields["tty"], [0] if fields["stdin"] or fields["tty"] else []
         env = {**pseudo_terminal.ENV, **fields["env"]} if tty else fields["env"]
-        if argv or env or inputs:
+        user = self._users.find(fields["user"]) if self._users else None
+        # A private root's commands all get the proxy's variables, which need not be there when bash starts.
+        if argv or inputs or fields["user"] or (env and not user):
             self._drop_spare(kill=True)
+        prelude = (self._spare.exporting(env) if self._spare else "") + fields["prelude"]
         if self._monitor:
             self._monitor.undo_logs.expect()
-        child = self._start_program(argv, fields["cwd"], env, inputs) if argv else None
+        child = self._start_program(argv, fields["cwd"], env, inputs, user) if argv else None
         self._spare_delay = _SPARE_DELAY_AFTER_PROGRAM if child else 0
         if child is None:
-            child, self._spare = self._spare or self._start_shell(env, inputs, tty), None
+            child, self._spare = self._spare or self._start_shell(env, inputs, user, tty), None
             text = os.fsencode("exec -- " + " ".join(map(quote, argv))) if argv else payload[: fields["text"]]
-            child.begin(text, fields["cwd"], fields["prelude"])
+            child.begin(text, fields["cwd"], prelude)
         if inputs and not tty:
             child.inputs[0].finish(payload[fields["text"] :])
         if self._monitor:
@@ -109,8 +112,8 @@ class Supervisor:
         """Start the next call's shell, if the runner is alone."""
         if self._spares and not self.commands and processes.none_left():
             try:
-                self._spare = self._start_shell({}, [])
-            except OSError:
+                self._spare = self._start_shell({}, [], self._users.find("") if self._users else None)
+            except (OSError, NoSuchUser):
                 return  # the call that needs one will report why
 
     def reap(self) -> None:
@@ -161,14 +164,26 @@ class Supervisor:
             self.loop.cancel(self._measure)
             self.loop.call_later(self._spare_delay, self.start_spare)
 
-    def _start_program(self, argv: list[str], cwd: str, env: dict[str, str], inputs: list[int]) -> Child | None:
+    def _find_bash(self) -> str:
+        system_first = ["/usr/bin", "/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
+        bash = find_program("bash", [*system_first, _OUR_PROGRAMS])
+        if bash is None:
+            raise OSError(errno.ENOENT, "bash is not installed")
+        return bash
+
+    def _environment(self, more: dict[str, str], user: User | None) -> dict[str, str]:
+        return {"HOME": user.home, **self._env, **more} if user else {**self._env, **more}
+
+    def _start_program(
+        self, argv: list[str], cwd: str, env: dict[str, str], inputs: list[int], user: User | None
+    ) -> Child | None:
         """None if it cannot be started, which a shell will then say in the usual words and exit code."""
-        env = {**self._env, **env}
+        env = self._environment(env, user)
         self._tag += 1
         try:
             os.chdir(cwd)
-            path = find_program(argv[0], env.get("PATH", "").split(":"))
-            child = Child(self.loop, self._domains, path, argv, env, self._tag, inputs) if path else None
+            path = find_program(argv[0], [_OUR_PROGRAMS, *env.get("PATH", "").split(":")])
+            child = Child(self.loop, self._domains, path, argv, env, self._tag, inputs, user=user) if path else None
         except OSError:
             return None
         finally:
@@ -177,9 +192,12 @@ class Supervisor:
             self.limits.prefer_as_victim(child.pid)
         return child
 
-    def _start_shell(self, env: dict[str, str], inputs: list[int], tty: bool = False) -> WaitingShell:
+    def _start_shell(
+        self, env: dict[str, str], inputs: list[int], user: User | None, tty: bool = False
+    ) -> WaitingShell:
         self._tag += 1
-        shell = WaitingShell(self.loop, self._domains, self._bash, {**self._env, **env}, self._tag, inputs, tty)
+        bash, env = self._bash or self._find_bash(), self._environment(env, user)
+        shell = WaitingShell(self.loop, self._domains, bash, env, self._tag, inputs, tty, user)
         self.limits.prefer_as_victim(shell.pid)
         return shell
 
@@ -233,7 +251,8 @@ class RunningCommand:
         self._keep, self._keep_children = fields["keep"], fields["keep_children"]
         self._max_saved = supervisor.max_saved if fields["spill"] else 0
         self._pipes = dict(shell.outputs)
-        self._captures = {name: Capture(name, self._keep, self._max_saved) for name in ("stdout", "stderr")}
+        self._uid = shell.user.uid if shell.user else 0
+        self._captures = {name: Capture(name, self._keep, self._max_saved, self._uid) for name in ("stdout", "stderr")}
         self._read_size = _CHUNK
         self._window: int | None = WINDOW if fields["stream"] else None
         self._readers: dict[int, int] = {}
@@ -342,7 +361,8 @@ class RunningCommand:
 
     def _start_job_capture(self) -> None:
         """A job has one stream, in the order written."""
-        self._captures = dict.fromkeys(("stdout", "stderr"), Capture("job", MAX_JOB_OUTPUT, self._max_saved // 4))
+        capture = Capture("job", MAX_JOB_OUTPUT, self._max_saved // 4, self._uid)
+        self._captures = dict.fromkeys(("stdout", "stderr"), capture)
 
     def _answer_readers(self, everyone: bool = False) -> None:
         self._loop.cancel(self._answer_readers)

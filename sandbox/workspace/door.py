@@ -18,12 +18,16 @@ from sandbox.cancel import Cancel
 from sandbox.errors import ChangeError, ConflictError, SandboxError, ToolError
 from sandbox.external import ExternalCall
 from sandbox.fs import open_files
+from sandbox.lanes.backends.private_root import PrivateRootBackend
+from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.network.port_offers import PortOffers
+from sandbox.lanes.plan import Root
 from sandbox.lanes.pool import LanePool, Lease
 from sandbox.lanes.scratch import CLOSED, Scratch
-from sandbox.model import NO_ACCESS, Access, Change, Lane, Note, Remedy, Runner
+from sandbox.model import NO_ACCESS, Access, Change, Lane, Note, Remedy, Runner, Verdict
 from sandbox.policy import Policy, PolicyContext
+from sandbox.text import size
 from sandbox.workspace.changes.change_store import ChangeStore, HeldChanges
 from sandbox.workspace.changes.history import journal_path
 from sandbox.workspace.external_access import AccessResolver, ExternalAccess, HostFolder
@@ -31,7 +35,8 @@ from sandbox.workspace.locks import ReadWriteLock, WritersLock
 from sandbox.workspace.logged_calls import LoggedCalls
 from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.policy_context import policy_context
+from sandbox.workspace.mounts.root_mounts import RootMounts, check_root
+from sandbox.workspace.policy_context import policy_context, root_context
 from sandbox.workspace.repository import Repository
 from sandbox.workspace.secrets.known import Secrets
 from sandbox.workspace.tmp import Tmp
@@ -40,6 +45,7 @@ from sandbox.workspace.view_pool import Views
 from sandbox.workspace.watched_files import WatchedFiles
 
 T = TypeVar("T")
+_NOTHING_GUARDED = GuardedPaths()
 
 
 class OwnConflict(ConflictError):
@@ -62,17 +68,29 @@ class Preview(Generic[T]):
 class Workspace:
     """Thread-safe. Making one scans nothing and starts nothing."""
 
-    def __init__(self, path: str, policy: Policy, backend: str) -> None:
-        """`path` is resolved. Raises `SetupError` for an unknown backend."""
+    def __init__(self, path: str, policy: Policy, backend: str, root: Root | None = None) -> None:
+        """`path` is resolved. Raises `SetupError` for an unknown backend, or a policy that does not fit `root`.
+
+        With a private root, `path` is an empty folder that only names the sandbox's state. The owner closes the root.
+        """
+        check_root(policy, root)
+        self.root, self.workdir = root, root.workdir if root else path
+        """`workdir` is where calls start, and what rules call the workspace."""
         self._journal, self._writers = str(journal_path(path)), WritersLock(path)
         self.path, self.policy = path, policy
         self.opened = time.time()
         self.repository = Repository(path)
-        self._context = policy_context(self.repository, mounted=lambda path: self.mounts.shows(path))
-        self.resolve = self._context.resolve
-        self._scratch = Scratch()
         self._mounts: MountSupervisor | None = None
-        self.lanes = LanePool(path, policy, backend, self._scratch, lambda: self.mounts)
+        self._root_mounts = root and RootMounts(root, lambda: self.policy, lambda plan: self.lanes.launch(plan))
+        if root:
+            self._context = root_context(root, self._root_files)
+            self._scratch = Scratch(root.usage)
+        else:
+            self._context = policy_context(self.repository, mounted=lambda path: self.mounts.shows(path))
+            self._scratch = Scratch()
+        self.resolve = self._context.resolve
+        runs_on = PrivateRootBackend() if root else backend
+        self.lanes: LanePool = LanePool(path, policy, runs_on, self._scratch, lambda: self._root_mounts or self.mounts)
         self.views = Views(self.lanes, lambda: self.mounts)
         self.secrets = Secrets(self.lanes, self.repository, self.guarded_paths, lambda: self.policy_context(path))
         self.ports = PortForwarder(self.lanes.jobs, lambda: self.policy.publish, self.add_note, PortOffers(path))
@@ -89,6 +107,7 @@ class Workspace:
         self._closed = False
 
     def use(self, policy: Policy) -> None:
+        check_root(policy, self.root)
         with self._mutex:
             self.lanes.policy = policy
             if self._mounts:
@@ -121,10 +140,18 @@ class Workspace:
     # Facts
 
     def policy_context(self, cwd: str) -> PolicyContext:
-        return replace(self._context, cwd=cwd, can_preview=self.views.why_unavailable() is None)
+        return replace(self._context, cwd=cwd, can_preview=not self.root and self.views.why_unavailable() is None)
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        return self._context.is_folder(path) if self.root else os.path.isdir(path)
+
+    @contextmanager
+    def _root_files(self) -> Iterator[Files]:
+        """For the facts that a verdict needs of a private root. No layer is switched meanwhile."""
+        with self.lock.read(Cancel()), self.lease(Lane.READ, user="0") as lease:
+            yield Files(lease)
+        for note in lease.notes:
+            self.add_note(note)
 
     def host_folder(self, path: str) -> HostFolder:
         """The folder that a path leads to from the top of the workspace. It need not exist."""
@@ -132,10 +159,20 @@ class Workspace:
 
     def guarded_paths(self) -> GuardedPaths:
         """What is hidden and protected now, for a tool that runs with no mounts before it."""
-        return self.mounts.guarded_paths()
+        return _NOTHING_GUARDED if self.root else self.mounts.guarded_paths()
+
+    def explain(
+        self, verdict: Verdict, command: str, cwd: str, output: str, environ: Mapping[str, str], prelude: str
+    ) -> tuple[Note, ...]:
+        """How the sandbox may have shaped what a command that has just run printed."""
+        if self._root_mounts:
+            return self._root_mounts.explain(verdict, command, output, self.lanes.one_id)
+        return self.mounts.explain(verdict, command, cwd, output, environ, prelude)
 
     def external_access(self, call: ExternalCall, arguments: Mapping[str, Any], cwd: str) -> ExternalAccess:
         """What an agent's own tool would touch on the host. Writing a secret's mask into a file is an obstacle too."""
+        if self.root:
+            raise ToolError("An agent's own tools run on the host, and cannot work on a private root.")
         context, hidden_under, excerpt = self.policy_context(cwd), self.mounts.hidden_under, self.secrets.excerpt
         access = AccessResolver(call, arguments, self.policy, context, self.tmp_sync, hidden_under, excerpt).access()
         if access.edits:
@@ -196,9 +233,9 @@ class Workspace:
         self.secrets.refresh()
         self.on_late_changes(call_id, changes)
 
-    def lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
+    def lease(self, lane: Lane, access: Access = NO_ACCESS, user: str = "") -> Lease:
         """One call's use of the read or the write lane, as a context manager."""
-        return self.lanes.lease(lane, access)
+        return self.lanes.lease(lane, access, user)
 
     def start_read_lane(self) -> None:
         with self.lease(Lane.READ) as lease:
@@ -215,6 +252,15 @@ class Workspace:
                 yield token
             finally:
                 self.lanes.note_changed(None)  # It may have written where nothing watches, as in a dependency.
+
+    def refuse_overfilling(self, growth: int) -> None:
+        """Raise `ToolError` if a file tool would take a private root past its limit."""
+        limit = self.policy.limits.scratch
+        if growth > 0 and self._scratch.quota.used(limit) + growth > limit:
+            raise ToolError(
+                f"Nothing was written: that would pass the sandbox's limit of {size(limit)} of scratch space. "
+                "The user can raise limits.scratch in the policy."
+            )
 
     def refuse_open_files(self, paths: Sequence[str]) -> None:
         """Raise `ToolError` if a program has one of these files open for writing, or locked."""

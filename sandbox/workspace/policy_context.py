@@ -6,10 +6,13 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from sandbox.fs.paths import names_in, within
 from sandbox.fs.system import IGNORES_CASE, caseless, real_path
+from sandbox.lanes.lane_files import FileKind, Files
+from sandbox.lanes.plan import Root
 from sandbox.places import host_home
 from sandbox.policy import PolicyContext
 from sandbox.policy.context import in_sandbox_tmp
@@ -44,6 +47,24 @@ def policy_context(
         signing_key=partial(signing_key, repository),
         unnamed_writes=partial(unnamed_writes, repository),
     )
+
+
+def root_context(root: Root, files: Callable[[], AbstractContextManager[Files]]) -> PolicyContext:
+    """The context of a call on a private root. All its facts come from a lane, and none from the host's own paths."""
+
+    def resolve(path: str) -> str:
+        plain = "/" + os.path.normpath(path).lstrip("/")
+        if "\0" in path or _DESCRIPTOR.fullmatch(plain):
+            return plain
+        with files() as found:
+            return found.resolve(path)
+
+    def is_folder(path: str) -> bool:
+        with files() as found:
+            return found.probe([found.resolve(path)])[0].kind is FileKind.FOLDER
+
+    top, home = root.workdir, root.image.home
+    return PolicyContext(top, top, home, False, resolve, lambda path: False, is_folder=is_folder, private_root=True)
 
 
 def resolver(

@@ -48,7 +48,7 @@ class Run(Step):
         super().__init__(services, caller, decision)
         self._tmp_digest = tmp_digest
         self._own_masking = Masking()
-        self._own_tmp = is_trusted(self.verdict.lane, self.verdict.access)
+        self._own_tmp = not self._workspace.root and is_trusted(self.verdict.lane, self.verdict.access)
         self._in_tmp = named_in(decision.intent, decision.context)
 
     def binding(self) -> str:
@@ -65,6 +65,8 @@ class Run(Step):
     def take(self) -> Result:
         workspace, lane = self._workspace, self.verdict.lane
         writes = lane is Lane.WRITE or (lane is Lane.HOST and self.verdict.effect is not Effect.READ_ONLY)
+        if workspace.root:
+            return self._take_in_root(lane, writes)
         if lane is Lane.WRITE and not self.decision.call.tool.startswith("job_"):
             workspace.mounts.check_direct_commands()
         with self._lock(writes):
@@ -98,6 +100,17 @@ class Run(Step):
         if rest is None or self._caller.cancel.cancelled:
             return super().refuse(why)
         return messages.noted(Run(self._services, self._caller, rest).take(), (Note(why),))
+
+    def _take_in_root(self, lane: Lane, writes: bool) -> Result:
+        """A private root's history is its layers. With no log for undo to keep apart, commands run side by side."""
+        lock, alone = self._workspace.lock, writes and lane is Lane.HOST
+        with (lock.write if alone or not self.decision.tool.concurrent else lock.read)(self._caller.cancel):
+            if writes:
+                self._services.audit.sync()
+                self.touched = None
+            with self._lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access) as lease:
+                outcome = self._run_in(lease, lane)
+        return self._result(self._with_hints(outcome, lane, lease.notes), lane)
 
     def _begin_log(self, lease: Lease) -> bool:
         """Have the lane save what the command replaces. Where it cannot, a strict call is judged again."""
@@ -153,11 +166,12 @@ class Run(Step):
             return outcome
         if access.network or access.env or access.files or access.ports or access.ssh_agent or access.signing:
             runner = RunnerWithAccess(self._services, self._caller, self.decision, lease)
+            outcome = None
             try:
                 self._own_masking = runner.give_secrets()
                 outcome = self._run_tool(runner, lane, self._own_masking)
             finally:
-                notes = runner.end()
+                notes = runner.end(outcome.job if outcome else None)
             return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)
         if lane is Lane.WRITE and ports.busy:
             with ports.joined(lease.lane):

@@ -11,7 +11,10 @@ from sandbox.approval import Request
 from sandbox.errors import ToolError
 from sandbox.fs.paths import within
 from sandbox.lanes.lane import LiveLane
+from sandbox.lanes.pool import Lease
 from sandbox.model import (
+    NO_ACCESS,
+    Access,
     Change,
     Effect,
     Lane,
@@ -84,10 +87,13 @@ class Step(ABC):
     def clean_up(self, result: Result) -> None:  # noqa: B027
         """Free what the step holds, however the call has ended."""
 
+    def _lease(self, lane: Lane, access: Access = NO_ACCESS) -> Lease:
+        return self._workspace.lease(lane, access, self.decision.call.run_as)
+
     def _tool_context(self, runner: Runner, lane: Lane, own: Masking | None = None) -> ToolContext:
         """`own` is masked in this call's output, beside the secrets that are masked in every call's."""
         decision, caller, secrets = self.decision, self._caller, self._workspace.secrets
-        if decision.intent.edits and lane is Lane.WRITE:
+        if decision.intent.edits and lane is Lane.WRITE and not self._workspace.root:
             top = self._workspace.path
             about_to_replace(top, (path[len(top) + 1 :] for path in decision.intent.edits if within(path, top)))
         if (command := decision.intent.command) is not None:
@@ -156,7 +162,7 @@ class Step(ABC):
                 verdict = replace(verdict, lane=lane, access=access)
             cwd = intent.cwd or self.decision.call.cwd
             output, environ = outcome.stdout + outcome.stderr, self._caller.environ
-            notes += self._workspace.mounts.explain(verdict, intent.command, cwd, output, environ, intent.prelude)
+            notes += self._workspace.explain(verdict, intent.command, cwd, output, environ, intent.prelude)
             may_connect = lane is not Lane.WRITE and verdict.effect is not Effect.READ_ONLY
             if may_connect and (why := self._workspace.ports.why_unreached(f"{intent.command}\n{output}")):
                 notes = (*(note for note in notes if note.remedy is not Remedy.PORTS), *why)
@@ -176,8 +182,8 @@ class Step(ABC):
         if stands and shell is not None and outcome.ending and "variables" in outcome.data:
             notes += self._services.shells.update(shell, self._variables, outcome.data["variables"])
         if stands and outcome.cwd and self._caller.cwd is None:
-            unmoved = outcome.cwd == self.decision.call.cwd
-            self._services.cwd = outcome.cwd if unmoved else self._workspace.resolve(outcome.cwd)
+            is_resolved = outcome.cwd == self.decision.call.cwd or self._workspace.root
+            self._services.cwd = outcome.cwd if is_resolved else self._workspace.resolve(outcome.cwd)
         worded = messages.worded(outcome.notes + notes, self._caller.phrases)
         output, most = outcome.output, self.decision.tool.max_result
         if len(output) > most:

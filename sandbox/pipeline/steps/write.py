@@ -21,7 +21,7 @@ class Write(Step):
     def draft(self, tool: EditingTool[Any]) -> Write:
         """Work the change out in the read lane. Raises `ToolError`."""
         decision, workspace = self.decision, self._workspace
-        with workspace.lock.read(self._caller.cancel), workspace.lease(Lane.READ) as lease:
+        with workspace.lock.read(self._caller.cancel), self._lease(Lane.READ) as lease:
             draft = tool.draft(decision.args, self._tool_context(lease, Lane.READ))
         self._tool, self._notes = tool, tuple(lease.notes)
         self._draft: Draft = draft
@@ -39,16 +39,22 @@ class Write(Step):
         if draft.before == draft.after:
             return self._result(draft.outcome, Lane.READ, *self._notes)
         cancel = self._caller.cancel
-        # A draft with no `changes` is of a file in the sandbox's own /tmp, which no other sandbox writes.
-        with workspace.writing(cancel) if self.changes else workspace.lock.write(cancel):
-            if self.changes:
+        # A draft with no `changes` is of a file in the sandbox's own /tmp, which no other sandbox writes. On a private
+        # root a command may be waiting for this very file.
+        lock = workspace.lock.read if workspace.root else workspace.writing if self.changes else workspace.lock.write
+        with lock(cancel):
+            if workspace.root:
+                workspace.refuse_overfilling(len(draft.after or b"") - len(draft.before or b""))
+                self._services.audit.sync()
+            elif self.changes:
                 workspace.refuse_open_files([change.path for change in self.changes])
                 self._services.audit.sync()
                 workspace.store.remember(call_id, draft.path, draft.before, draft.after, draft.change)
             try:
-                with workspace.lease(lane, self.verdict.access) as lease:
+                with self._lease(lane, self.verdict.access) as lease:
                     self._tool.commit(draft, self._tool_context(lease, lane))
             except ToolError:
-                workspace.store.forget(call_id)
+                if not workspace.root:
+                    workspace.store.forget(call_id)
                 raise
         return self._result(draft.outcome, lane, *self._notes, *lease.notes, applied=bool(self.changes))
