@@ -143,7 +143,8 @@ class Loader:
             for path in sorted({path for one in spellings for path in (one, *parents(one))}):
                 found = os.lstat(path)
                 shared = found.st_mode & 0o022 and not stat.S_ISLNK(found.st_mode) and not _is_shared(path)
-                if found.st_uid not in _ADMINISTRATORS or shared:
+                # Kubernetes gives a ConfigMap's folder the mode 777, and mounts it read-only.
+                if found.st_uid not in _ADMINISTRATORS or (shared and not os.statvfs(path).f_flag & os.ST_RDONLY):
                     remedy = f"Run `chown root {path}` and `chmod go-w {path}`"
                     raise error_at(file, None, f"only root may be able to change a managed policy. {remedy}")
         return [replace(layer, managed=True) for layer in chain]
