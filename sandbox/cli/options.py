@@ -12,7 +12,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "policy": {
         "default": "default",
         "metavar": "NAME|FILE",
-        "help": "default, auto, read-only, accept-edits, ci, evaluation, or a YAML file",
+        "help": "default, auto, read-only, accept-edits, ci, evaluation, task, or a YAML file",
     },
     "backend": {
         "default": "auto",

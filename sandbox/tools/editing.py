@@ -12,6 +12,7 @@ from sandbox.fs import diffs
 from sandbox.fs.encoding import encoding_of
 from sandbox.model import MAX_FILE_BYTES, Change
 from sandbox.policy import Intent, PolicyContext
+from sandbox.policy.judge_paths import name_in_workspace
 from sandbox.text import size
 from sandbox.tools.base import Draft, EditingTool, ToolArguments, ToolContext
 from sandbox.tools.file_messages import FileError, display_path, file_error, printable
@@ -65,7 +66,7 @@ def change_of(path: str, before: bytes | None, after: bytes, context: ToolContex
     """The change as people should see it, which for UTF-16 is its text and not its bytes."""
     if len(after) > MAX_FILE_BYTES:
         raise FileError(f"That would be {size(len(after))}, and the limit is {size(MAX_FILE_BYTES)}.", errno.EFBIG)
-    name = os.path.relpath(path, context.workspace) if context.policy_context.in_workspace(path) else path
+    name = name_in_workspace(path, context.policy_context)
     encoding = encoding_of(after)
     if encoding.wide and before is not None and encoding_of(before) == encoding:
         with suppress(ToolError):

@@ -71,7 +71,8 @@ def locate(text: str, policy_context: PolicyContext) -> FoundPath[None]:
     There that must happen before the verdict, because the lane mounts only the path that was judged.
     """
     path = resolve_path(text, policy_context)
-    if policy_context.in_workspace(path) or policy_context.in_scratch(path) or os.path.lexists(path):
+    in_lanes = policy_context.private_root or policy_context.in_workspace(path) or policy_context.in_scratch(path)
+    if in_lanes or os.path.lexists(path):
         return FoundPath(path, None)
     twin, _ = look_alike(path, os.listdir)
     if twin is None:
@@ -91,7 +92,7 @@ def use_existing(path: str, context: ToolContext, verb: str, use: Callable[[str]
             advice = f"Did you mean {' or '.join(names)}?" if names else "Use glob to find it by name."
             if context.policy_context.in_scratch(path):
                 advice += " The sandbox has its own /tmp, and cannot see the host's."
-            elif path.startswith("/sandbox/"):
+            elif path.startswith("/sandbox/") and not context.policy_context.private_root:
                 advice = "Each lane has its own $HOME. Have the command write to /tmp, which all share."
             if context.cwd != context.workspace:
                 advice += f" The working directory is {printable(context.cwd)}."

@@ -15,7 +15,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -89,6 +89,19 @@ class TrackedPaths(NamedTuple):
     """The folders above the tracked files that a search would otherwise skip."""
     generated: tuple[str, ...] = ()
     """Those of `folders` whose name would have them skipped."""
+
+    @classmethod
+    def of(cls, ignored: Sequence[str], notable: Sequence[str], generated: Sequence[str], *more: str) -> TrackedPaths:
+        """`notable` are further files that a search must find, and `more` further folders."""
+        holders = {os.path.dirname(path) for path in (*notable, *ignored)}.union(more)
+        folders = frozenset(holders.union(*map(parents, holders)))
+        return cls(frozenset(ignored), folders, tuple(path for path in folders if os.path.basename(path) in generated))
+
+
+def tracked_matching(folder: str, run: RunInLane, *rules: str) -> list[str]:
+    """The tracked files in a folder that these `--exclude` options match."""
+    git = ("git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", *rules)
+    return [os.path.join(folder, name) for name in run(git, folder).split("\0")[:-1]]
 
 
 class _TrackedInCheckout(NamedTuple):
@@ -491,10 +504,7 @@ class Repository:
         if known and checkout.index_file in known.stamps and known.stamps == _stamps(known.stamps):
             return known
 
-        def listed(*rules: str) -> list[str]:
-            git = ("git", "-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", *rules)
-            return [f"{folder}/{name}" for name in run(git, folder).split("\0")[:-1]]
-
+        listed = partial(tracked_matching, folder, run)
         above = [f"{path}/.gitignore" for path in parents(folder) if within(path, self.workspace)]
         stamps = _stamps([checkout.index_file, f"{folder}/.gitignore", *above])
         notable = listed("--exclude=.gitignore", *(f"--exclude={name}/" for name in generated))
@@ -503,12 +513,9 @@ class Repository:
         outer = [f"--exclude-from={file}" for file in above if stamps[file]]
         ignored = listed("--exclude=*") if all_ignored else listed("--exclude-per-directory=.gitignore", *outer)
         submodules = tuple(path for path in self.gitlinks(checkout) if path.startswith(folder + "/"))
-        holders = {os.path.dirname(path) for path in (*notable, *ignored)}.union(submodules)
-        folders = frozenset(holders.union(*map(parents, holders)))
-        skipped = tuple(path for path in folders if os.path.basename(path) in generated)
         if len(self._tracked) >= _MAX_CACHED_CHECKOUTS:
             self._tracked.clear()
-        known = _TrackedInCheckout(TrackedPaths(frozenset(ignored), folders, skipped), submodules, stamps)
+        known = _TrackedInCheckout(TrackedPaths.of(ignored, notable, generated, *submodules), submodules, stamps)
         self._tracked[folder, all_ignored] = known
         return known
 

@@ -25,6 +25,7 @@ LOOSENING = {
     "audit": {"endpoint": "https://collector.example.com"},
     "image": "theirs",
     "runtime": "theirs",
+    "root": "writable",
     "env": {"LD_PRELOAD": "x.so"},
     "mounts": [{"path": "~", "writable": True}],
     "publish": [22],
@@ -49,7 +50,7 @@ def observed(project):
             policy.is_cache("src"),
         ),
         *(policy.limits, policy.approvals, policy.undo, policy.image, policy.env, policy.mounts, policy.publish),
-        *(policy.audit, policy.runtime),
+        *(policy.audit, policy.runtime, policy.root),
     ]
 
 

@@ -12,10 +12,11 @@ from functools import partial
 
 from sandbox.fs.gitignore import Gitignore
 from sandbox.fs.globs import with_names
-from sandbox.fs.paths import within
+from sandbox.fs.paths import parents, within
+from sandbox.lanes.lane_files import FileKind
 from sandbox.tools.base import ToolContext
 from sandbox.tools.search.programs import Programs
-from sandbox.workspace.repository import TrackedPaths
+from sandbox.workspace.repository import RunInLane, TrackedPaths, tracked_matching
 
 GENERATED_FOLDERS = (
     "node_modules",
@@ -56,10 +57,11 @@ class Scope:
         """The highest folder whose `.gitignore` counts."""
         self.gitignored: Collection[str] | None = None
         """If a caller knows them: the only folders below the root that have a `.gitignore`."""
+        # The repository's facts are the host's, where a private root's paths mean other files.
+        in_root = context.policy_context.private_root
+        has_dot_git = self._has_dot_git if in_root else context.repository.has_dot_git
         self._gitignore = Gitignore(
-            self.top,
-            self._gitignore_in,
-            lambda folder: self.top == workspace and context.repository.has_dot_git(folder),
+            self.top, self._gitignore_in, lambda folder: self.top == workspace and has_dot_git(folder)
         )
         self._tracked = TrackedPaths()
         self._entered = {"": True}
@@ -67,10 +69,9 @@ class Scope:
         self.obeys_gitignore = False
         if include_ignored:
             return
-        if self.top == workspace:
-            self._tracked = context.repository.tracked_under(
-                root, GENERATED_FOLDERS, lambda git, cwd: programs.run(git, cwd).text
-            )
+        if in_root or self.top == workspace:
+            tracked_under = self._tracked_in_root if in_root else context.repository.tracked_under
+            self._tracked = tracked_under(root, GENERATED_FOLDERS, lambda git, cwd: programs.run(git, cwd).text)
         self.skipped_names = () if ".git" in named else (".git",)
         if root != self.top and self._is_skipped_whole(root):
             return
@@ -125,6 +126,16 @@ class Scope:
         if rules.decode("utf-8-sig", "ignore").encode() == rules:
             return set()
         return {path for path in paths if self._gitignore.ignores(self.prefix + path, False)}
+
+    def _has_dot_git(self, *folders: str) -> bool:
+        found = self.files.probe([os.path.join(folder, ".git") for folder in folders])
+        return any(facts.kind in (FileKind.FOLDER, FileKind.FILE) for facts in found)
+
+    def _tracked_in_root(self, root: str, generated: Sequence[str], run: RunInLane) -> TrackedPaths:
+        if not self._has_dot_git(root, *parents(root)):
+            return TrackedPaths()
+        notable = tracked_matching(root, run, *(f"--exclude={name}/" for name in generated))
+        return TrackedPaths.of(tracked_matching(root, run, "--exclude-per-directory=.gitignore"), notable, generated)
 
     def _is_skipped_whole(self, folder: str) -> bool:
         """Whether a search that did not name this folder would find nothing in it."""
