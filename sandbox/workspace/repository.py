@@ -6,6 +6,8 @@ path. A lane can write the index, so `spared` never takes the index's word for a
 lane: marker files in the state folder remember those paths, and what lanes wrote, across processes.
 """
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
