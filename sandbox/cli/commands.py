@@ -42,6 +42,7 @@ COMMANDS = {
     "mcp": ("agent_commands", "Serve the tools to an MCP client, on stdin and stdout."),
     "serve": ("server_commands", "Serve many sandboxes over HTTP, with a web page for approvals."),
     "gateway": ("server_commands", "Serve the same on Kubernetes, with each sandbox in a pod."),
+    "worker": ("worker_command", "Serve one sandbox in a pod. The Helm chart runs it."),
     "token": ("server_commands", "Create, list or revoke the tokens of `sandbox serve`."),
     "image": ("machine_commands", "Build a Docker image to use in place of the host's toolchain."),
     "install": ("agent_commands", "Put Claude Code, Codex or Gemini CLI behind the sandbox."),
