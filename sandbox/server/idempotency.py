@@ -89,7 +89,7 @@ class RequestLog:
         return running
 
     def store(self, key: Key, status: int, media_type: str, body: bytes) -> None:
-        if 400 <= status < 500:  # It was refused, so nothing ran, and it may be tried again.
+        if 400 <= status < 500:  # Nothing ran, so it may be tried again.
             self._db.execute("DELETE FROM requests WHERE owner = ? AND key = ?", key)
         else:
             row = (time.time(), status, media_type, body if len(body) <= MAX_STORED else None, *key)
