@@ -19,6 +19,20 @@ OVERLAYS = (Mode.VIEW, Mode.CACHE)
 USER_MARKS, TRUSTED_MARKS = "user.overlay.", "trusted.overlay."
 DEFAULT_IMAGE = "sandbox-tools"
 GUEST_LAYERS = "/sandbox/layers"
+TOOLS = "/sandbox/tools"
+"""Where a lane on an image has its copies of this machine's programs."""
+PYTHON = f"{TOOLS}/bin/python"
+
+
+def tool_command(name: str) -> list[str]:
+    """Starts one of `TOOLS` through its own loader, which is named for it so that the process is too."""
+    own, called = f"{TOOLS}/libexec/{name}", PYTHON if name == "python" else name
+    return [f"{own}/{name}", "--library-path", own, "--argv0", called, f"{own}/program"]
+
+
+def python_command(plan: Plan) -> list[str]:
+    """`PYTHON` is a script, whose shell would drop some of an image's variables and add others."""
+    return tool_command("python") if plan.python == PYTHON else [plan.python]
 
 
 def guest_layer(number: int, top: str = GUEST_LAYERS) -> str:

@@ -92,7 +92,7 @@ class UserNamespace:
         if self.size == 1 or os.getuid() == 0:
             nofollow.remove(path)
         else:
-            self.run([shutil.which("rm", path=SYSTEM_PATH) or "rm", "-rf", "--", path], f"remove {path}")
+            self.run([system_program("rm"), "-rf", "--", path], f"remove {path}")
 
     def for_commands(self) -> int:
         """A descriptor of a namespace inside this one, which has only the image's ids and can have no children."""
@@ -105,6 +105,12 @@ class UserNamespace:
                         raise SetupError(with_remedy(f"Cannot set up a user namespace: {cause}"))
                     self._for_commands = os.open(f"/proc/{int(process)}/ns/user", os.O_RDONLY)
             return self._for_commands
+
+
+def system_program(name: str) -> str:
+    if found := shutil.which(name, path=SYSTEM_PATH):
+        return found
+    raise SetupError(f"This machine has no {name} in {SYSTEM_PATH}. Install it.")
 
 
 def output_of(helper: subprocess.Popen[bytes], purpose: str) -> bytes:

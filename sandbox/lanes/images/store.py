@@ -27,6 +27,8 @@ from sandbox.lanes.images.tools import tools_folder
 from sandbox.text import visible
 
 PACKED = Path("/opt/sandbox-image")
+PACKED_NAME = "name"
+"""A file there, beside the description."""
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 """As an engine gives it to an image that sets none."""
 TRANSFER_TIMEOUT = 3600
@@ -88,18 +90,19 @@ def open_image(name: str, many_ids: bool = True) -> UnpackedImage:
 
     Without `many_ids`, all of its files are this user's.
     """
-    packed = _packed()
-    if name in (packed.get("name"), packed.get("id")):
+    if packed := packed_image_name():
         if (owner := PACKED.stat().st_uid) != os.getuid():
-            raise SetupError(f"The image {name} was packed for the user {owner}. Run as that user, or pack it again.")
+            raise SetupError(f"The image {packed} was packed for the user {owner}. Run as that user, or pack it again.")
+        if name not in (packed, _description(PACKED)["id"]):
+            raise SetupError(f"This pod has the image {packed}, and not {visible(name)}. Ask for that one by its name.")
         entry, namespace, lock = PACKED, entries.namespace(many_ids=False), locked(PACKED, shared=True)
     else:
         namespace = entries.namespace(many_ids)
         stored = entries.is_finished(entries.entry_for(name, namespace.uids, namespace.gids))
-        image = name if stored else _inspect(name)["Id"]
+        image = name if stored else inspect_image(name)["Id"]
         entry = entries.entry_for(image, namespace.uids, namespace.gids)
         lock = entries.hold(entry, partial(_copy_from_engine, name, image, namespace))
-    description = json.loads((entry / DESCRIPTION).read_bytes())
+    description = _description(entry)
     config = description["config"]
     variables = (line.split("=", 1) for line in config.get("Env") or () if line.find("=") > 0 and "\0" not in line)
     env = {"PATH": DEFAULT_PATH} | dict(variables)
@@ -111,18 +114,21 @@ def open_image(name: str, many_ids: bool = True) -> UnpackedImage:
 
 def packed_image_name() -> str | None:
     """The name of the task image that `sandbox image pack` put into the image that we run in."""
-    return _packed().get("name")
+    try:
+        return (PACKED / PACKED_NAME).read_text()
+    except FileNotFoundError:
+        return None
 
 
 def local_engine() -> docker.DockerEngine:
     return docker.describe_engine(docker.find_socket())
 
 
-def _packed() -> dict[str, Any]:
-    return dict(json.loads(read_regular(str(PACKED / DESCRIPTION)) or "{}"))
+def _description(entry: Path) -> dict[str, Any]:
+    return dict(json.loads((entry / DESCRIPTION).read_bytes()))
 
 
-def _inspect(name: str) -> dict[str, Any]:
+def inspect_image(name: str) -> dict[str, Any]:
     from docker.errors import NotFound
 
     with docker.client_of(local_engine(), f"look up the image {visible(name)}") as client:
@@ -140,7 +146,7 @@ def _inspect(name: str) -> dict[str, Any]:
 
 
 def _copy_from_engine(name: str, image: str, namespace: UserNamespace, folder: Path) -> dict[str, Any]:
-    found = _inspect(image)
+    found = inspect_image(image)
     room = entries.make_room((found.get("Size") or 0) * 5 // 4)
     with namespace.start([_UNPACK, folder, str(namespace.size), str(room)]) as helper:
         assert helper.stdin

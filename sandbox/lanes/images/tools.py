@@ -18,11 +18,11 @@ from pathlib import Path
 
 from sandbox.errors import SetupError
 from sandbox.fs.files import FileLock, stamp, sync
+from sandbox.lanes.backends.backend import PYTHON, TOOLS, tool_command
 from sandbox.lanes.backends.user_namespace import SYSTEM_PATH
 from sandbox.lanes.images import entries
 
-TOOLS = "/sandbox/tools"
-PYTHON = f"{TOOLS}/bin/python"
+__all__ = ["PYTHON", "TOOLS", "tools_folder"]
 
 _SYSTEM_PROGRAMS = ("bash", "rg", "grep", "find")
 _LANES = Path(__file__).parents[1]
@@ -135,6 +135,8 @@ def _copy_program(name: str, program: str, extensions: list[str], folder: Path) 
     (folder / "bin").mkdir(exist_ok=True)
     listing = _run("ldd", program).stdout
     if not (loader := re.search(r"^\s*(/\S*/ld-\S+) ", listing, re.MULTILINE)):
+        if name == "python":
+            raise _CannotCopy(f"{program} has no dynamic loader")
         shutil.copy(program, folder / "bin" / name)  # It is linked statically.
         return
     if _run(loader[1], "--argv0", name, program, "--version").returncode:
@@ -145,10 +147,8 @@ def _copy_program(name: str, program: str, extensions: list[str], folder: Path) 
     for library, path in set(re.findall(r"^\s*([^\s/]+) => (/.*) \(0x", listing, re.MULTILINE)):
         shutil.copy(path, own / library)
     shutil.copy(program, own / "program")
-    shutil.copy(loader[1], own / name)  # A process is named for the file that was started.
-    inside = f"{TOOLS}/libexec/{name}"
-    called = PYTHON if name == "python" else name
-    start = f'exec {inside}/{name} --library-path {inside} --argv0 {called} {inside}/program "$@"\n'
+    shutil.copy(loader[1], own / name)
+    start = f'exec {" ".join(tool_command(name))} "$@"\n'
     (folder / "bin" / name).write_text("#!/bin/sh\n" + _PREAMBLES.get(name, "") + start)
 
 

@@ -74,11 +74,10 @@ def ssh_names(config: str) -> str:
 
 
 def place(lane: LiveLane, contents: Mapping[str, bytes]) -> None:
-    """Make `FOLDER`, with these files in it."""
-    steps = [f"umask 077 && mkdir -p {FOLDER}", *(f"head -c {len(d)} >{FOLDER}/{n}" for n, d in contents.items())]
-    finished = lane.run(
-        Process("PATH=/usr/bin:/bin:$PATH; " + " && ".join(steps), "/", 60, stdin=b"".join(contents.values()))
-    )
+    """Make `FOLDER`, with these text files in it."""
+    texts = {name: shlex.quote(os.fsdecode(data.replace(b"\0", b""))) for name, data in contents.items()}
+    steps = [f"umask 077 && mkdir -p {FOLDER}", *(f"printf %s {text} >{FOLDER}/{name}" for name, text in texts.items())]
+    finished = lane.run(Process("PATH=/usr/bin:/bin:$PATH; " + " && ".join(steps), "/", 60))
     if finished.exit_code != 0:
         cause = finished.stderr.head.decode(errors="replace").strip() or finished.ending
         raise LaneError(f"The lane could not be prepared for the network ({cause}). The command did not run.")

@@ -34,3 +34,4 @@ def main(proxy_port: str, host: str, port: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # To end the other thread in the usual way, glibc would load a library that an image may lack.

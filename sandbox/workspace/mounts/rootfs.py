@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sandbox.fs.nofollow import opened_folder
 from sandbox.fs.paths import outermost, read_regular, within
+from sandbox.lanes.backends.backend import TOOLS
 from sandbox.lanes.plan import Mode, Mount
 from sandbox.model import Lane
 from sandbox.places import user_name
@@ -121,6 +122,13 @@ def etc_mounts(folder: Path, image: bool) -> list[Mount]:
     for inner in bound:
         (folder / inner).mkdir(parents=True, exist_ok=True)
     return [Mount(str(folder), "/etc"), *(Mount(os.path.realpath("/etc/" + inner), "/etc/" + inner) for inner in bound)]
+
+
+def image_tools() -> list[Mount]:
+    """The mount of the programs that a lane on an image is given, if this machine's can be."""
+    from sandbox.lanes.images.tools import tools_folder  # A sandbox with no image starts sooner without.
+
+    return [Mount(str(folder), TOOLS)] if (folder := tools_folder()) else []
 
 
 def _in_hosts_etc(patterns: str) -> list[str]:

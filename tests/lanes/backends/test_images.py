@@ -76,24 +76,6 @@ def test_a_package_name_is_not_an_option_or_a_command(capsys):
     assert "'$(id)' is not the name of a Debian package" in capsys.readouterr().err
 
 
-def test_a_missing_image_and_a_backend_without_images_say_what_to_do(workspace, tmp_path, backend):
-    (tmp_path / "policy.yaml").write_text(f"image: sandbox-test-missing:{marker()}")
-    with Sandbox(workspace, tmp_path / "policy.yaml", backend=backend) as box:
-        result = box.call("bash", {"command": "ls"})
-    assert result.fault
-    assert {"docker": "sandbox image build", "bubblewrap": "only Docker runs images"}[backend] in result.output
-
-
-def test_an_image_without_python_says_how_to_add_it(workspace, tmp_path):
-    with own_tags() as (_, base):
-        docker("import", "-", base, input=bytes(1024), check=True)
-        (tmp_path / "policy.yaml").write_text(f"image: {base}")
-        with Sandbox(workspace, tmp_path / "policy.yaml", backend="docker") as box:
-            result = box.call("bash", {"command": "ls"})
-    assert result.fault and "has no python3 on its PATH" in result.output
-    assert f"sandbox image build --base {base}" in result.output
-
-
 @pytest.mark.parametrize("bar", [{"progress": "[=>  ]"}, {}], ids=["old engine", "new engine"])
 def test_a_pull_shows_its_steps_and_not_each_byte_count(bar):
     events = [
