@@ -286,6 +286,7 @@ def _call_record(call: Call, verdict: Verdict | None, workspace: str, redactor: 
         "run": call.run and redactor.text(call.run, 256),
         "agent": call.agent and redactor.text(call.agent, 256),
         "via": call.via,
+        **({"run_as": redactor.text(call.run_as, 256)} if call.run_as else {}),
         "verdict": _verdict(verdict, redactor),
     }
 
