@@ -1,4 +1,4 @@
-"""`doctor` and `image`: trying the backends on this machine, and building a Docker image for the lanes."""
+"""`doctor` and `image`: trying the backends on this machine, and building Docker images for lanes and tasks."""
 
 import json
 import os
@@ -7,9 +7,11 @@ from argparse import ArgumentParser, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 from sandbox.cli import options
 from sandbox.errors import FAILED, SetupError
+from sandbox.integrations.evaluation import compose
 from sandbox.lanes import backends
 from sandbox.lanes.backends.backend import DEFAULT_IMAGE
 from sandbox.lanes.backends.docker import client_of, describe_engine, find_socket
@@ -68,7 +70,23 @@ def configure_image(parser: ArgumentParser) -> None:
     )
     command.add_argument("--network", metavar="NAME", help="the Docker network to build in, such as host")
     command.add_argument("--no-cache", action="store_true", help="install afresh, even if nothing has changed")
-    parser.set_defaults(run=_build_image)
+    command.set_defaults(run=_build_image)
+    text = "Build the images of Inspect or Harbor tasks, and print the names under which a server must offer them."
+    command = commands.add_parser("task", help=text, description=text)
+    command.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a task's folder, Dockerfile or compose file"
+    )
+    command.add_argument("--no-build", action="store_true", help="only print the names")
+    command.set_defaults(run=_build_task_images)
+
+
+def _build_task_images(args: Namespace) -> int:
+    for path in args.paths:
+        container = compose.from_path(path)
+        if container.build and not args.no_build:
+            container.build.run()
+        print(visible(container.build.image if container.build else str(container.image)), flush=True)
+    return 0
 
 
 def _build_image(args: Namespace) -> int:
