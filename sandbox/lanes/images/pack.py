@@ -22,17 +22,13 @@ from sandbox.text import visible
 _OWNER = re.compile(r"([1-9]\d*):([1-9]\d*)")
 
 
-def packed_tag(name: str, prefix: str = "") -> str:
-    """What the chart calls a task image once it is packed. It has the version, since it holds a worker."""
-    return f"{prefix}{name}-sandbox-{__version__}"
-
-
-def pack(name: str, base: str, tag: str) -> None:
-    """`base` is the workers' image. Both must be in the local engine."""
+def pack(name: str, base: str, prefix: str = "") -> str:
+    """`base` is the workers' image. The new image's name is as the chart spells it, with its worker's version."""
     from docker.utils import parse_repository_tag
 
     if "@" in name or name.startswith("sha256:"):
         raise SetupError(f"A pod finds its image by a tag, and {visible(name)} is a digest. Give it a tag first.")
+    tag = f"{prefix}{name}-sandbox-{__version__}"
     config = inspect_image(base)["Config"] or {}
     if not (owner := _OWNER.fullmatch(config.get("User") or "")):
         raise SetupError(f"{base} is not the workers' image: its USER is not a UID:GID other than root's.")
@@ -62,6 +58,7 @@ def pack(name: str, base: str, tag: str) -> None:
             client.commit(container, *parse_repository_tag(tag))
         finally:
             client.remove_container(container, v=True, force=True)
+    return tag
 
 
 def _archive_of(file: str, text: str) -> bytes:

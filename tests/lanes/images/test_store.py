@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox import __version__
 from sandbox.errors import SetupError
 from sandbox.lanes.backends import docker as engine
 from sandbox.lanes.backends.user_namespace import IDS
@@ -165,10 +166,11 @@ def test_links_in_a_loop_lead_nowhere():
 
 
 def test_a_packed_image_has_every_file_for_the_pods_user_and_needs_no_engine(tmp_path, monkeypatch):
-    task, tag = imported_image(FILES, CHANGES), f"sandbox-test-packed:{marker()}"
+    task, prefix = imported_image(FILES, CHANGES), f"localhost/{marker()}/"
     with pytest.raises(SetupError, match="is not the workers' image"):
-        pack(task, busybox(), tag)
-    pack(task, imported_image({"worker": "x"}, ("USER 1000:1000", 'ENTRYPOINT ["/worker"]')), tag)
+        pack(task, busybox())
+    tag = pack(task, imported_image({"worker": "x"}, ("USER 1000:1000", 'ENTRYPOINT ["/worker"]')), prefix)
+    assert tag == f"{prefix}{task}-sandbox-{__version__}"
     try:
         container = docker("create", "--pull=never", tag, check=True, text=True).stdout.strip()
         archive = docker("export", container, check=True).stdout
