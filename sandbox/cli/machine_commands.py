@@ -16,6 +16,7 @@ from sandbox.lanes import backends
 from sandbox.lanes.backends.backend import DEFAULT_IMAGE
 from sandbox.lanes.backends.docker import client_of, describe_engine, find_socket
 from sandbox.lanes.backends.images import build
+from sandbox.lanes.images.pack import pack
 from sandbox.policy import PolicySource
 from sandbox.text import visible
 from sandbox.workspace.checkup import BackendFinding, examine
@@ -78,6 +79,18 @@ def configure_image(parser: ArgumentParser) -> None:
     )
     command.add_argument("--no-build", action="store_true", help="only print the names")
     command.set_defaults(run=_build_task_images)
+    text = "For Kubernetes, put each task image into a copy of the workers' image, and print that one's name."
+    command = commands.add_parser("pack", help=text, description=text)
+    command.add_argument("images", nargs="+", metavar="IMAGE", help="a task image, by the name that clients ask for")
+    command.add_argument("--base", metavar="IMAGE", required=True, help="the workers' image")
+    command.add_argument("--prefix", default="", help="what goes before each name, such as registry.example.com/")
+    command.set_defaults(run=_pack_images)
+
+
+def _pack_images(args: Namespace) -> int:
+    for name in args.images:
+        print(visible(pack(name, args.base, args.prefix)), flush=True)
+    return 0
 
 
 def _build_task_images(args: Namespace) -> int:
