@@ -59,6 +59,8 @@ class AuditedCall:
     run: str
     agent: str
     via: str
+    run_as: str
+    """The user of a private root that the call named, if any."""
     policy: str
     args_cut: dict[str, Record]
     verdict: Record | None
@@ -151,6 +153,7 @@ def fold(records: Sequence[Record], unfinished: str | None) -> AuditedCall:
         run=call["run"],
         agent=call["agent"],
         via=call["via"],
+        run_as=call.get("run_as", ""),
         policy=call["policy"],
         args_cut=call["args_cut"],
         verdict=verdict,

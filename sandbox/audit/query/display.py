@@ -91,6 +91,7 @@ def facts(entry: AuditedCall) -> list[tuple[str, str]]:
         ("id", entry.id),
         ("time", entry.time.astimezone().isoformat(" ", "milliseconds")),
         ("by", f"{entry.user}@{entry.machine}, via {entry.via}"),
+        ("run as", entry.run_as),
         ("run", entry.run),
         ("agent", entry.agent),
         ("workspace", entry.workspace),
