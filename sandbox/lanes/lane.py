@@ -271,10 +271,17 @@ class LiveLane:
 
     def watched_inodes(self) -> set[int]:
         """Those on which a process in the lane has an inotify watch."""
+        return self._numbers("watched", "inodes")
+
+    def served_ports(self) -> set[int]:
+        """The TCP ports on which commands listen. Those from `listen` are not among them."""
+        return {port for port in self._numbers("ports", "ports") if 0 < port < 65536}
+
+    def _numbers(self, op: str, key: str) -> set[int]:
         with self._ending_on_failure(), self._stream.open() as exchange:
-            exchange.send({"op": "watched"})
-            inodes = required_field(self._expect(exchange, _REPLY_TIMEOUT)[0], "inodes", list)
-            return {inode for inode in inodes if isinstance(inode, int)}
+            exchange.send({"op": op})
+            found = required_field(self._expect(exchange, _REPLY_TIMEOUT)[0], key, list)
+            return {number for number in found if isinstance(number, int)}
 
     def _launch(self, process: Process, background: bool) -> Finished:
         cancel = process.cancel

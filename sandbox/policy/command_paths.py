@@ -46,6 +46,8 @@ class CommandPathJudge:
 
     def judge_names(self, command: Command, effect: Effect) -> None:
         context = self._context
+        if context.private_root and not (self._book.by_kind["read"] or self._book.by_kind["edit"]):
+            return  # Each link would be a question to a lane.
         reads, writes = frozenset(command.reads), frozenset(command.writes)
         thorough = self._direct or self._book.has_conditional_reads
         for name in command.names:

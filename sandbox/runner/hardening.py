@@ -70,6 +70,8 @@ _NEEDING_MANY_IDS = {
     0x40000028: (*_CHOWN_32, 325),
     0xC00000F3: (54, 55, 159),
 }
+# And for setresuid and setresgid, with which sudo takes another effective id for a moment.
+_SET_IDS = {0xC000003E: (117, 119), 0xC00000B7: (147, 149), 0xC00000F3: (147, 149)}
 _OWN_CALLS = {"pivot_root": (155, 41), "setgroups": (116, 159), "setresuid": (117, 147), "setresgid": (119, 149)}
 """Their numbers on x86-64, and on arm64 and riscv64. The C library would change the ids of every thread."""
 _CLONE3, _CLONE_NEWUSER = 435, 0x10000000
@@ -85,7 +87,7 @@ def harden(separate: bool, setuid: bool = False, one_id: bool = False) -> None:
     """Call before any command starts. With `separate`, commands cannot change each other's resource limits.
 
     The others are for a private root. With `setuid`, programs such as sudo work. With `one_id`, chown succeeds and does
-    nothing, which dpkg and tar need. setuid still fails, so that no command takes itself for another user.
+    nothing, which dpkg and tar need. A new real id is still refused, so no command passes for another user.
     """
     if os.getpid() != 1:
         raise OSError("the runner must be the first process of its lane")
@@ -147,6 +149,9 @@ def _seccomp_filter(separate: bool, one_id: bool) -> Steps:
             block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, REFUSE)]
         for number in _NEEDING_MANY_IDS[architecture] if one_id else ():
             block += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, PRETEND)]
+        for number in _SET_IDS.get(architecture, ()) if one_id else ():  # if the real id stays as it is
+            block += [(JUMP_IF_EQUAL, 0, 5, number), (LOAD, 0, 0, ARGUMENTS), (JUMP_IF_EQUAL, 1, 0, 0)]
+            block += [(JUMP_IF_EQUAL, 0, 1, 0xFFFFFFFF), (RETURN, 0, 0, PRETEND), (RETURN, 0, 0, ALLOW)]
         # A filter cannot read the flags of clone3. Told that there is no such call, the C library uses clone.
         block += [(JUMP_IF_EQUAL, 0, 1, _CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]
         block += [(JUMP_IF_EQUAL, 1, 0, clone), (JUMP_IF_EQUAL, 0, 4, unshare), (LOAD, 0, 0, ARGUMENTS)]

@@ -22,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandbox.runner.protocol import Fields
 
-_CHANNEL_OPS = ("listen", "accept", "connect")
+_CHANNEL_OPS = ("listen", "accept", "connect", "ports")
 
 
 def serve(settings: Fields) -> None:

@@ -11,7 +11,7 @@ number belong to the same exchange, so any number of calls, jobs and byte channe
     watched   nothing                                        the inodes that processes watch with inotify
     file      the `name` of an operation, and its `fields`   an `answer` (`file_operations`)
     mounts    paths to guard besides the plan's              which mounts have fallen off (`monitor`)
-    listen, accept, connect                                  see `sockets`
+    listen, accept, connect, ports                           see `sockets`
     ping      nothing                                        nothing, which wakes the host's reader
 
 A request that fails is answered with `errno`, `message` and `filename`. Exchange 0 carries the runner's `ready`.

@@ -1,8 +1,8 @@
 """Byte channels between the host and sockets in the lane.
 
 `listen` sends an `arrived` frame for each connection, and `accept` opens a channel for the oldest. `connect` opens one
-to a socket in the lane. A channel's frames are `data`, `ack` and `eof` in both directions, `close` from the host,
-and `broken` from the lane when nothing reads there any more.
+to a socket in the lane, and `ports` lists the servers there. A channel's frames are `data`, `ack` and `eof` in both
+directions, `close` from the host, and `broken` from the lane when nothing reads there any more.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sandbox.runner.protocol import Fields
 
 _BACKLOG = 128
+_LISTENING = b"0A"
 MAX_CHANNELS = 256  # each takes two descriptors, and commands need the rest
 
 
@@ -35,6 +36,9 @@ class Channels:
             if exchange in self.open:
                 self.open[exchange].receive(fields, payload)
             return
+        if op == "ports":
+            self.send(exchange, {"ports": self.ports_of_commands()})
+            return
         if op == "listen":
             listener = self.open[exchange] = _ListeningSocket(self, exchange, fields["address"])
             self.send(exchange, {"opened": listener.address})
@@ -45,6 +49,19 @@ class Channels:
             raise OSError(errno.EMFILE, "Too many connections at once")
         self.open[exchange] = _ConnectedSocket(self, exchange, sock)
         self.send(exchange, {"opened": True})
+
+    def ports_of_commands(self) -> list[int]:
+        """The TCP ports on which anything but the runner listens."""
+        own = {each.address for each in self.open.values() if isinstance(each, _ListeningSocket)}
+        ports = set()
+        for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+            try:
+                with open(table, "rb") as file:
+                    rows = [line.split() for line in file.readlines(1 << 16)]  # listeners come first
+            except OSError:
+                continue
+            ports |= {int(row[1].rpartition(b":")[2], 16) for row in rows if row[3:4] == [_LISTENING]}
+        return sorted(ports - own)
 
     def _accept(self, exchange: int) -> _socket.socket:
         listener = self.open.get(exchange)

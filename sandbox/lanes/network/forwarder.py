@@ -16,7 +16,6 @@ from functools import partial
 from sandbox.errors import LaneError
 from sandbox.lanes.jobs import JobTable
 from sandbox.lanes.lane import LiveLane
-from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.port_offers import PortOffers
 from sandbox.lanes.network.relay import Acceptor, End, HostListener, spawn
 from sandbox.model import Note, Remedy
@@ -27,7 +26,6 @@ _DURING_A_CALL, _BETWEEN_CALLS = 0.05, 0.5
 MAX_PORTS = 64
 MAX_ANNOUNCED = 5
 """Ports that results tell of while jobs run. A test suite may open hundreds."""
-_LISTENING = b"0A"
 
 
 @dataclass(slots=True)
@@ -151,12 +149,9 @@ class PortForwarder:
 
     def _listening(self, lane: LiveLane) -> list[int]:
         """The ports of the lane's own servers."""
-        ports: set[int] = set()
-        for table in ("/proc/1/net/tcp", "/proc/1/net/tcp6"):  # the runner follows no link, and /proc/net is one
-            with suppress(OSError, LaneError, ValueError):
-                ports |= listening_ports(Files(lane).window(table, 1 << 16).data)  # listeners come first
-        member = self._members[lane]
-        return sorted(ports - member.private - member.relays.keys())[:MAX_PORTS]
+        with suppress(LaneError):
+            return sorted(lane.served_ports() - self._members[lane].private)[:MAX_PORTS]
+        return []
 
     def _relay(self, lane: LiveLane, ports: set[int]) -> None:
         relays, approved = self._members[lane].relays, self._members[lane].approved
@@ -209,9 +204,3 @@ def _listen_on_host(port: int) -> HostListener:
         return HostListener(port)
     except OSError:
         return HostListener(0)
-
-
-def listening_ports(table: bytes) -> set[int]:
-    """From the kernel's table of TCP sockets."""
-    rows = (line.split() for line in table.splitlines())
-    return {int(row[1].rpartition(b":")[2], 16) for row in rows if row[3:4] == [_LISTENING]}

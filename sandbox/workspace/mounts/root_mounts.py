@@ -145,7 +145,7 @@ class RootMounts:
         if _NO_ROUTE.search(output):
             if verdict.access.network or self._policy().book.one_lane:
                 why = "The only way out of the sandbox is the proxy in $http_proxy and $https_proxy. There is no DNS."
-                notes.append(Note(f"{why} `su -`, sudo and `env -i` drop those variables."))
+                notes.append(Note(f"{why} `su -`, `env -i` and sudo without -E drop those variables."))
             else:
                 notes.append(Note("The command had no network.", Remedy.NETWORK))
         if one_id and (_NO_SUCH_ID.search(output) or _CHANGES_OWNERS.search(command)):
