@@ -126,7 +126,12 @@ def open_lane(
         "root": _root_settings(plan),
     }
     mounts = (*mounted.mounts, write_log.mount) if write_log else mounted.mounts
-    connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
+    if plan.image:
+        from sandbox.lanes.images import read_only  # Most sandboxes have no image, and start sooner without.
+
+        connection = read_only.connect(backend, replace(plan, mounts=mounts), limits, scratch.path)
+    else:
+        connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
     lane = LiveLane(connection, plan, limits, scratch.quota, jobs, write_log, caches)
     try:
         lane._boot(settings)

@@ -55,7 +55,8 @@ def _over_image(env: dict[str, str]) -> dict[str, str]:
     """An image's own variables stay, and its PATH keeps its order, after the folders that the plan adds."""
     theirs = os.environ.get("PATH", os.defpath).split(":")
     added = [folder for folder in env.get("PATH", "").split(":") if folder and folder not in theirs]
-    return {**os.environ, **env, "PATH": ":".join(added + theirs)}
+    merged = {"LANG": "C.UTF-8", **os.environ, **env, "PATH": ":".join(added + theirs)}
+    return merged if os.path.exists(merged.get("SHELL", "")) else {**merged, "SHELL": "/bin/sh"}
 
 
 def _connect(address: str) -> int | None:

@@ -169,6 +169,8 @@ class Supervisor:
         bash = find_program("bash", [*system_first, _OUR_PROGRAMS])
         if bash is None:
             raise OSError(errno.ENOENT, "bash is not installed")
+        if bash.startswith(_OUR_PROGRAMS) and not os.path.exists("/bin/sh"):  # Ours is started by a script.
+            raise OSError(errno.ENOENT, "the image has no /bin/sh, and a sandbox needs a shell")
         return bash
 
     def _environment(self, more: dict[str, str], user: User | None) -> dict[str, str]:

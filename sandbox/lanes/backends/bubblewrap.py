@@ -6,7 +6,6 @@ Nothing relies on that having worked: the runner reads its limits back, and itse
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -22,9 +21,11 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from sandbox.errors import SetupError
-from sandbox.fs import cgroups, system
+from sandbox.fs import cgroups, nofollow, system
 from sandbox.fs.paths import within
-from sandbox.lanes.backends.backend import HOSTNAME, OVERLAYS, PYTHON_ARGUMENTS, Backend, Connection
+from sandbox.lanes.backends.backend import HOSTNAME, OVERLAYS, PYTHON_ARGUMENTS, Backend, Connection, python_command
+from sandbox.lanes.backends.image_root import ImageFiles, root_mount
+from sandbox.lanes.backends.user_namespace import IdRange, make_namespace, with_remedy
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Limits
 
@@ -38,8 +39,8 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 _OPTIONS = {Mode.READ: "--ro-bind", Mode.WRITE: "--bind", Mode.LINK: "--symlink"}
 _CONTROLLERS = {"memory", "pids"}
 _CPU_PERIOD = 100_000
-_MOUNT_VIEWS, _APPARMOR_PROFILE = (Path(__file__).with_name(name) for name in ("mount_views.py", "bwrap.apparmor"))
-_APPARMOR_FORBIDS = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_MOUNT_VIEWS = Path(__file__).with_name("mount_views.py")
+_CGROUP = "/sys/fs/cgroup"
 
 
 def find(workspace: str) -> Bubblewrap:
@@ -81,7 +82,7 @@ class Bubblewrap(Backend):
 
     def can_run(self, image: str | None, runtime: str | None) -> bool:
         """The trial has an empty root, so that not finding its program means that all else has worked."""
-        if image or runtime:
+        if runtime or (image and self.why_no_view()):
             return False
         trial = [self._program, *_ISOLATION, "--proc", "/proc", "--", "/nonexistent"]
         return b"execvp" in subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={}).stderr
@@ -90,54 +91,59 @@ class Bubblewrap(Backend):
     def has_cgroups(self) -> bool:
         return _parent_cgroup() is not None
 
-    def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
-        for key, value in (("image", plan.image), ("runtime", plan.runtime)):
-            if value:
-                raise SetupError(
-                    f"The policy names the {key} {value}, and only Docker runs {key}s. "
-                    f"Start a Docker engine, or remove `{key}:` from the policy."
-                )
+    def connect(self, plan: Plan, limits: Limits, scratch: Path, image: ImageFiles | None = None) -> Connection:
+        """A plan that names an image needs its files, which the connection closes."""
+        if plan.runtime:
+            raise SetupError(
+                f"The policy names the runtime {plan.runtime}, and only Docker runs runtimes. "
+                "Start a Docker engine, or remove `runtime:` from the policy."
+            )
+        assert image or not plan.image
+        folder, mounts = scratch / f"lane-{os.urandom(4).hex()}", plan.mounts
+        if image:
+            mounts = (root_mount(image, (*mounts, Mount("/", _CGROUP)), folder), *mounts)
         launcher, inherited = [self._program], []
-        if views := [mount for mount in plan.mounts if mount.mode in OVERLAYS]:
+        if views := [mount for mount in mounts if mount.mode in OVERLAYS]:
             inherited.append(_user_namespace(self._program))
             layers = (path for view in views for path in (view.upper, view.work, view.source, *view.lowers, ","))
             launcher = [sys.executable, "-I", "-S", str(_MOUNT_VIEWS), str(inherited[0]), *layers, "--", *launcher]
         options = list(_ISOLATION)
         if self._version >= _WITH_NO_USERNS:
             options.append("--disable-userns")
-        for mount in plan.mounts:
+        for mount in mounts:
             options += _options_for(mount)
+        for name, value in image.env.items() if image else ():
+            options += ["--setenv", name, value]
         size = ("--size", str(limits.memory // 2)) if self._version >= _WITH_SIZES else ()
         options += ["--proc", "/proc", "--dev", "/dev", *size, "--tmpfs", "/dev/shm"]
-        devices = scratch / f"dev-{os.urandom(4).hex()}"
         host_nodes: list[str] = []
         if os.getuid() == 0:  # even with no capabilities, root owns the kernel's settings and the host's device nodes
             options += ["--remount-ro", "/proc"]
             for node in (node for node in _DEVICES if os.stat(node).st_uid == 0):
-                if copy := _copy_of_device(node, devices):
+                if copy := _copy_of_device(node, folder):
                     options += ["--dev-bind", copy, node]
                 else:
                     host_nodes.append(node)
         cgroup = _create_cgroup(limits, scratch.name)
         if cgroup:
-            options += ["--ro-bind", cgroup, "/sys/fs/cgroup"]
+            options += ["--ro-bind", cgroup, _CGROUP]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        process = _BubblewrapProcess(cgroup, devices)
-        process.start(launcher, inherited, options, [plan.python, *PYTHON_ARGUMENTS], host_nodes)
+        process = _BubblewrapProcess(cgroup, folder, image)
+        process.start(launcher, inherited, options, [*python_command(plan), *PYTHON_ARGUMENTS], host_nodes)
         return process
 
 
 class _BubblewrapProcess(Connection):
     """`--die-with-parent` means the thread that forked, so each lane has a thread that lives as long as it does."""
 
-    def __init__(self, cgroup: str | None, devices: Path) -> None:
-        self._cgroup, self._devices = cgroup, devices
+    def __init__(self, cgroup: str | None, folder: Path, image: ImageFiles | None = None) -> None:
+        self._cgroup, self._folder, self._image = cgroup, folder, image
 
     def start(
         self, launcher: list[str], inherited: list[int], options: list[str], command: list[str], host_nodes: list[str]
     ) -> None:
         """`host_nodes` are the host's own device nodes that the lane gets, and must not be able to change."""
-        self._stderr = tempfile.TemporaryFile(buffering=0, dir=self._devices.parent)  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile(buffering=0, dir=self._folder.parent)  # noqa: SIM115
         self.socket, theirs = socket.socketpair()
         reader, writer = os.pipe()
         started: SimpleQueue[subprocess.Popen[bytes] | OSError] = SimpleQueue()
@@ -176,14 +182,17 @@ class _BubblewrapProcess(Connection):
 
     def stderr_tail(self) -> str:
         text = os.pread(self._stderr.fileno(), 4000, 0).decode(errors="replace").strip()
-        return _with_remedy(text) if re.search("namespace|uid map|RTM_NEWADDR", text) else text
+        return with_remedy(text) if re.search("namespace|uid map|RTM_NEWADDR", text) else text
 
     def dispose(self, timeout: float) -> None:
         self._parent.join(timeout)
         if self._parent.is_alive():
             self._kill()
         self._stderr.close()
-        shutil.rmtree(self._devices, ignore_errors=True)
+        with suppress(OSError):
+            nofollow.remove(self._folder)
+        if self._image:
+            self._image.close()
         if self._cgroup:
             _remove_cgroup(self._cgroup)
 
@@ -205,38 +214,8 @@ def _options_for(mount: Mount) -> list[str]:
 
 @cache
 def _user_namespace(program: str) -> int:
-    """A descriptor of a user namespace in which this user may mount. Raises `SetupError` if the machine forbids that.
-
-    bubblewrap makes it, so that where AppArmor allows that only to named programs, the one profile is enough. It is
-    kept waiting for its map of users, and so never gets as far as running anything.
-    """
-    command = [program, "--unshare-user", "--info-fd", "1", "--userns-block-fd", "0", "--", "/nonexistent"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env={}, start_new_session=True) as maker:
-        assert maker.stdout and maker.stderr
-        if not (info := maker.stdout.read()):
-            raise SetupError(_with_remedy(maker.stderr.read().decode(errors="replace").strip()))
-        try:
-            child = Path("/proc", str(json.loads(info)["child-pid"]))
-            (child / "setgroups").write_text("deny")
-            (child / "uid_map").write_text(f"{os.getuid()} {os.getuid()} 1")
-            (child / "gid_map").write_text(f"{os.getgid()} {os.getgid()} 1")
-            return os.open(child / "ns/user", os.O_RDONLY)
-        except OSError as error:
-            raise SetupError(_with_remedy(f"Cannot set up a user namespace: {error.strerror}")) from None
-        finally:
-            os.killpg(maker.pid, signal.SIGKILL)
-
-
-def _with_remedy(failure: str) -> str:
-    """What to do about a user namespace that could not be made, or was made with no rights in it."""
-    with suppress(OSError):
-        if _APPARMOR_FORBIDS.read_text().strip() == "1":
-            return (
-                f"{failure} (AppArmor forbids user namespaces here. To allow them for bubblewrap, run `sudo cp "
-                f"{_APPARMOR_PROFILE} /etc/apparmor.d/bwrap && sudo apparmor_parser -r /etc/apparmor.d/bwrap`.)"
-            )
-    return f"{failure} (This machine may not let ordinary programs make user namespaces. Allow them, or use Docker.)"
+    """In which this user may mount, and keeps the ids that it has outside."""
+    return make_namespace(program, [IdRange(os.getuid(), os.getuid(), 1)], [IdRange(os.getgid(), os.getgid(), 1)])
 
 
 def _copy_of_device(node: str, folder: Path) -> str | None:

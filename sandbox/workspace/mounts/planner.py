@@ -24,6 +24,7 @@ from pathlib import Path
 from sandbox.errors import SetupError
 from sandbox.fs.paths import beneath, covered, is_folder, outermost, parents, within
 from sandbox.fs.system import IGNORES_CASE
+from sandbox.lanes.backends.backend import PYTHON
 from sandbox.lanes.plan import Mode, Mount, Plan
 from sandbox.model import Access, Action, Effect, Lane
 from sandbox.policy import Policy
@@ -35,7 +36,7 @@ from sandbox.workspace.mounts.guarded_paths import GuardedPaths
 from sandbox.workspace.mounts.lane_links import links_to_show, with_links
 from sandbox.workspace.mounts.masks import Masks, make_mount_point
 from sandbox.workspace.mounts.protecting_mounts import protecting_mounts
-from sandbox.workspace.mounts.rootfs import IMAGE_PATH, Homes, home_links, lane_environment
+from sandbox.workspace.mounts.rootfs import Homes, home_links, lane_environment
 from sandbox.workspace.mounts.spellings import cover_other_spellings
 from sandbox.workspace.mounts.toolchain import Toolchain, quick_pyenv_shims, virtualenvs
 from sandbox.workspace.tmp import Tmp, has_secret, is_trusted
@@ -67,7 +68,8 @@ class MountPlanner:
         self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
         path = policy.env.get("PATH") or os.environ.get("PATH", "")
         if self._image:
-            self.toolchain, self._tool_mounts = None, []
+            # An engine in a virtual machine cannot run this machine's programs, so there the image needs its own.
+            self.toolchain, self._tool_mounts = None, [] if default_image else rootfs.image_tools()
             return
         if self.toolchain is None or path != self._path:
             found = Toolchain(self._workspace, self._home, self._private)
@@ -142,7 +144,7 @@ class MountPlanner:
         env |= self.git.variables(lane)
         if lane is Lane.PREVIEW and areas.levels:  # A view is a file system of its own, at whose edge git would stop.
             env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
-        python = self.toolchain.python if self.toolchain else "python3"
+        python = self.toolchain.python if self.toolchain else PYTHON if self._tool_mounts else "python3"
         return Plan(tuple(everything), tuple(env.items()), python, self._image, runtime=self._policy.runtime)
 
     def _system_mounts(self, shown: Iterable[str]) -> list[Mount]:
@@ -228,7 +230,8 @@ class MountPlanner:
             env["PYTHONPYCACHEPREFIX"] = f"{rootfs.HOME}/{bytecode.BYTECODE}"
         if self.toolchain:
             return env | self.toolchain.env | self._policy.env | {"PATH": ":".join((*self.toolchain.path, *path))}
-        return env | {"PATH": IMAGE_PATH} | self._policy.env
+        del env["LANG"]  # The runner takes this and PATH from the image.
+        return env | self._policy.env
 
     def shows(self, path: str, mounts: dict[str, Mount]) -> bool:
         """Whether a lane with these mounts finds the host's own at this path."""
