@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -301,8 +302,8 @@ def _filled(value: Any, words: Mapping[str, str]) -> Any:
     if isinstance(value, list):
         return [_filled(each, words) for each in value]
     if isinstance(value, str):
-        for word, text in words.items():
-            value = value.replace(word, text.replace("$", "$$"))  # Kubernetes would expand $(NAME).
+        # Kubernetes would expand $(NAME).
+        return re.sub("|".join(words), lambda word: words[word[0]].replace("$", "$$"), value)
     return value
 
 

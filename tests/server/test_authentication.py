@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sandbox import Cancel, RemoteError, SetupError, connect
+from sandbox import Cancel, RemoteError, SandboxError, SetupError, connect
 from sandbox.places import state_dir
-from sandbox.server.tokens import TokenStore
+from sandbox.server.tokens import TokenRole, TokenStore
 from tests.server.serving import InThread, Served
 from tests.support import bash, sleep_marker, sleepers, until
 
@@ -26,6 +26,18 @@ def test_a_token_is_printed_alone_stored_hashed_listed_and_revoked(command_line)
         assert command_line("token", "create", *words)[:2] == (125, "")
     assert [command_line("token", "revoke", "ci").code for _ in range(2)] == [0, 125]
     assert TokenStore().authenticate(token) is None
+
+
+def test_an_installers_token_is_taken_once_and_a_new_one_replaces_it():
+    store, first, second = TokenStore(), "sbx_" + "a" * 43, "sbx_" + "b" * 43
+    store.adopt("agent", TokenRole.AGENT, first)
+    store.adopt("agent", TokenRole.AGENT, second)
+    assert (store.authenticate(first), store.authenticate(second).name) == (None, "agent")
+    store.revoke("agent")
+    store.adopt("agent", TokenRole.AGENT, second)
+    assert store.all() == []
+    with pytest.raises(SandboxError, match="at least 32"):
+        store.adopt("agent", TokenRole.AGENT, "sbx_short")
 
 
 def test_a_token_stops_at_once_when_it_is_revoked_or_expires(served, create):
