@@ -58,7 +58,7 @@ def find(workspace: str) -> Bubblewrap:
 
 def remove_leftovers(scratch: Path) -> None:
     """Remove the cgroups of a dead sandbox."""
-    if parent := _parent_cgroup():
+    if parent := parent_cgroup():
         for folder in parent.glob(f"sandbox-{scratch.name}-*"):
             _remove_cgroup(str(folder))
 
@@ -72,24 +72,24 @@ class Bubblewrap(Backend):
     )
 
     def __init__(self, program: str, version: tuple[int, ...]) -> None:
-        self._program, self._version = program, version
+        self.program, self._version = program, version
         self.version = ".".join(map(str, version))
 
     def why_no_view(self) -> str | None:
-        if os.stat(self._program).st_mode & 0o4000:
-            return f"{self._program} is setuid, and so refuses to make one. Install an ordinary build, or use Docker."
+        if os.stat(self.program).st_mode & 0o4000:
+            return f"{self.program} is setuid, and so refuses to make one. Install an ordinary build, or use Docker."
         return None
 
     def can_run(self, image: str | None, runtime: str | None) -> bool:
         """The trial has an empty root, so that not finding its program means that all else has worked."""
         if runtime or (image and self.why_no_view()):
             return False
-        trial = [self._program, *_ISOLATION, "--proc", "/proc", "--", "/nonexistent"]
+        trial = [self.program, *_ISOLATION, "--proc", "/proc", "--", "/nonexistent"]
         return b"execvp" in subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={}).stderr
 
     @property
     def has_cgroups(self) -> bool:
-        return _parent_cgroup() is not None
+        return parent_cgroup() is not None
 
     def connect(self, plan: Plan, limits: Limits, scratch: Path, image: ImageFiles | None = None) -> Connection:
         """A plan that names an image needs its files, which the connection closes."""
@@ -102,9 +102,9 @@ class Bubblewrap(Backend):
         folder, mounts = scratch / f"lane-{os.urandom(4).hex()}", plan.mounts
         if image:
             mounts = (root_mount(image, (*mounts, Mount("/", _CGROUP)), folder), *mounts)
-        launcher, inherited = [self._program], []
+        launcher, inherited = [self.program], []
         if views := [mount for mount in mounts if mount.mode in OVERLAYS]:
-            inherited.append(_user_namespace(self._program))
+            inherited.append(_user_namespace(self.program))
             layers = (path for view in views for path in (view.upper, view.work, view.source, *view.lowers, ","))
             launcher = [sys.executable, "-I", "-S", str(_MOUNT_VIEWS), str(inherited[0]), *layers, "--", *launcher]
         options = list(_ISOLATION)
@@ -124,16 +124,16 @@ class Bubblewrap(Backend):
                     options += ["--dev-bind", copy, node]
                 else:
                     host_nodes.append(node)
-        cgroup = _create_cgroup(limits, scratch.name)
+        cgroup = create_cgroup(limits, scratch.name)
         if cgroup:
             options += ["--ro-bind", cgroup, _CGROUP]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        process = _BubblewrapProcess(cgroup, folder, image)
+        process = BubblewrapProcess(cgroup, folder, image)
         process.start(launcher, inherited, options, [*python_command(plan), *PYTHON_ARGUMENTS], host_nodes)
         return process
 
 
-class _BubblewrapProcess(Connection):
+class BubblewrapProcess(Connection):
     """`--die-with-parent` means the thread that forked, so each lane has a thread that lives as long as it does."""
 
     def __init__(self, cgroup: str | None, folder: Path, image: ImageFiles | None = None) -> None:
@@ -253,8 +253,8 @@ def _version_of(program: str) -> tuple[int, ...]:
     return version
 
 
-def _create_cgroup(limits: Limits, owner: str) -> str | None:
-    parent = _parent_cgroup()
+def create_cgroup(limits: Limits, owner: str) -> str | None:
+    parent = parent_cgroup()
     if parent is None:
         return None
     folder = parent / f"sandbox-{owner}-{os.urandom(4).hex()}"
@@ -306,7 +306,7 @@ def delegated_cgroup(root: Path, membership: str) -> Path | None:
 
 
 @cache
-def _parent_cgroup() -> Path | None:
+def parent_cgroup() -> Path | None:
     try:
         return delegated_cgroup(cgroups.ROOT, system.own_cgroups())
     except OSError:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sandbox.lanes.backends.backend import PYTHON_ARGUMENTS, Backend, Connection
-from sandbox.lanes.backends.bubblewrap import Bubblewrap, _BubblewrapProcess, _create_cgroup, _parent_cgroup
+from sandbox.lanes.backends.bubblewrap import Bubblewrap, BubblewrapProcess, create_cgroup, parent_cgroup
 from sandbox.lanes.plan import Plan
 from sandbox.model import Limits
 
@@ -22,7 +22,7 @@ class PrivateRootBackend(Backend):
 
     @property
     def has_cgroups(self) -> bool:
-        return _parent_cgroup() is not None
+        return parent_cgroup() is not None
 
     def can_run(self, image: str | None, runtime: str | None) -> bool:
         return not runtime
@@ -33,8 +33,8 @@ class PrivateRootBackend(Backend):
     def connect(self, plan: Plan, limits: Limits, scratch: Path) -> Connection:
         assert plan.root
         namespaces = [plan.root.mount.user_namespace, plan.root.mount.mount_namespace]
-        cgroup = _create_cgroup(limits, scratch.name)
-        process = _BubblewrapProcess(cgroup, scratch / "no-devices")
+        cgroup = create_cgroup(limits, scratch.name)
+        process = BubblewrapProcess(cgroup, scratch / "no-devices")
         command = [sys.executable, *PYTHON_ARGUMENTS, cgroup or ""]
         process.start([sys.executable, "-I", "-S", _LAUNCHER], namespaces, list(map(str, namespaces)), command, [])
         return process

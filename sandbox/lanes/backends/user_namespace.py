@@ -7,7 +7,7 @@
 | anyone else, as in a pod | that user | not there |
 
 In the first case the host's root is mapped too, just past the image's ids, or a helper could reach neither our state
-nor our Python. So commands never run in this namespace, but in the one from `for_commands`, which leaves that id out.
+nor our Python. So commands never run in this namespace: each lane makes one inside it, which leaves that id out.
 """
 
 from __future__ import annotations
@@ -38,9 +38,7 @@ _ROOTS_RANGE = 0x7000_0000
 _RANGES = {"uid": Path("/etc/subuid"), "gid": Path("/etc/subgid")}
 SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin:/run/current-system/sw/bin"
 """Not the user's PATH, which may lead into a workspace."""
-_ENTER, _NEST, _APPARMOR_PROFILE = (
-    Path(__file__).with_name(name) for name in ("enter_namespace.py", "nest_namespace.py", "bwrap.apparmor")
-)
+_ENTER, _APPARMOR_PROFILE = (Path(__file__).with_name(name) for name in ("enter_namespace.py", "bwrap.apparmor"))
 _APPARMOR_FORBIDS = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 
 _lock = threading.Lock()
@@ -64,7 +62,6 @@ class UserNamespace:
         self.size = IDS if len(uids) > 1 else 1
         self.root = uids[0].outside, gids[0].outside
         """The user and the group that the image's root is on the host."""
-        self._for_commands: int | None = None
 
     def command(self, words: Sequence[StrPath]) -> list[str]:
         """A command line that runs `words` as the namespace's root. The process must inherit `descriptor`."""
@@ -93,18 +90,6 @@ class UserNamespace:
             nofollow.remove(path)
         else:
             self.run([system_program("rm"), "-rf", "--", path], f"remove {path}")
-
-    def for_commands(self) -> int:
-        """A descriptor of a namespace inside this one, which has only the image's ids and can have no children."""
-        with _lock:
-            if self._for_commands is None:
-                with self.start([_NEST, str(self.size)]) as helper:
-                    assert helper.stdout
-                    if not (process := helper.stdout.readline().strip()):
-                        cause = helper.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
-                        raise SetupError(with_remedy(f"Cannot set up a user namespace: {cause}"))
-                    self._for_commands = os.open(f"/proc/{int(process)}/ns/user", os.O_RDONLY)
-            return self._for_commands
 
 
 def system_program(name: str) -> str:

@@ -48,7 +48,7 @@ def is_finished(entry: Path) -> bool:
 
 
 def namespace(many_ids: bool) -> UserNamespace:
-    return user_namespace(bubblewrap.find(str(store_dir()))._program, many_ids)
+    return user_namespace(bubblewrap.find(str(store_dir())).program, many_ids)
 
 
 def hold(entry: Path, fill: Callable[[Path], object]) -> FileLock:

@@ -32,6 +32,8 @@ PACKED_NAME = "name"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 """As an engine gives it to an image that sets none."""
 TRANSFER_TIMEOUT = 3600
+_FORMAT = 1
+"""Of an entry. Raise it when unpacking makes other files."""
 _UNPACK = Path(__file__).with_name("unpack.py")
 
 
@@ -98,9 +100,9 @@ def open_image(name: str, many_ids: bool = True) -> UnpackedImage:
         entry, namespace, lock = PACKED, entries.namespace(many_ids=False), locked(PACKED, shared=True)
     else:
         namespace = entries.namespace(many_ids)
-        stored = entries.is_finished(entries.entry_for(name, namespace.uids, namespace.gids))
+        stored = entries.is_finished(_entry(name, namespace))
         image = name if stored else inspect_image(name)["Id"]
-        entry = entries.entry_for(image, namespace.uids, namespace.gids)
+        entry = _entry(image, namespace)
         lock = entries.hold(entry, partial(_copy_from_engine, name, image, namespace))
     description = _description(entry)
     config = description["config"]
@@ -122,6 +124,10 @@ def packed_image_name() -> str | None:
 
 def local_engine() -> docker.DockerEngine:
     return docker.describe_engine(docker.find_socket())
+
+
+def _entry(image: str, namespace: UserNamespace) -> Path:
+    return entries.entry_for(_FORMAT, image, namespace.uids, namespace.gids)
 
 
 def _description(entry: Path) -> dict[str, Any]:

@@ -17,7 +17,12 @@ MOST_ENTRIES = 5_000_000
 _BLOCK = 4096
 _END = bytes(tarfile.BLOCKSIZE)
 _MOUNT_POINTS = ("./proc", "./dev", "./sys", "./sandbox")
-_HOST_NAMES = {"./etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "./etc/hostname": "sandbox\n"}
+_KEPT_BY_SUDO = "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY APT_CONFIG"
+_ADDED_FILES = {
+    "etc/hosts": ("127.0.0.1 localhost sandbox\n::1 localhost\n", 0o644),
+    "etc/hostname": ("sandbox\n", 0o644),
+    "etc/sudoers.d/sandbox": (f'Defaults env_keep += "{_KEPT_BY_SUDO}"\n', 0o440),
+}
 
 
 class Refused(Exception):
@@ -92,16 +97,17 @@ class Unpacker:
                 with suppress(FileNotFoundError):
                     os.unlink(path)
                 os.mkdir(path)
-        for path, mode in (("./tmp", 0o1777), ("./etc", 0o755)):
-            if not os.path.lexists(path):
-                os.mkdir(path)
-                os.chmod(path, mode)
-        if not os.path.islink("./etc"):
-            for path, text in _HOST_NAMES.items():
+        if not os.path.lexists("./tmp"):
+            os.mkdir("./tmp")
+            os.chmod("./tmp", 0o1777)
+        for name, (text, mode) in _ADDED_FILES.items():
+            with suppress(FileExistsError, IsADirectoryError):  # The image has something else there, or on the way.
+                path = self._place(name)
                 with suppress(FileNotFoundError):
                     os.unlink(path)
                 with open(path, "x") as file:
                     file.write(text)
+                os.chmod(path, mode)
 
     def _place(self, name: str) -> str:
         """The path for a name in the archive. All above it are then folders of our own making."""

@@ -22,7 +22,6 @@ HOME = "/sandbox/home"
 GIT = "/sandbox/git"
 TMPDIR = "/sandbox/tmp"
 """For temporary files that no other kind of lane sees. It is /var/tmp too."""
-IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _ETC_COPIED = """
     ld.so.cache ld.so.conf localtime timezone os-release lsb-release debian_version alpine-release redhat-release

@@ -22,8 +22,8 @@ def test_where_namespaces_are_forbidden_doctor_names_the_cause(workspace, tmp_pa
     """Only Ubuntu's kernel has AppArmor's switch, so a file stands in for it, and the refusal is the kernel's own."""
     (tmp_path / "switch").write_text(apparmor + "\n")
     code = (
-        "import sys, pathlib; from sandbox.lanes.backends import bubblewrap; from sandbox.cli import commands;"
-        "bubblewrap._APPARMOR_FORBIDS = pathlib.Path(sys.argv[1]); commands.run(['doctor', '--backend', 'bubblewrap'])"
+        "import sys, pathlib; from sandbox.cli import commands; import sandbox.lanes.backends.user_namespace as ns;"
+        "ns._APPARMOR_FORBIDS = pathlib.Path(sys.argv[1]); commands.run(['doctor', '--backend', 'bubblewrap'])"
     )
     forbid = 'echo 1 > /proc/sys/user/max_user_namespaces && exec unshare -U --map-user=7 --map-group=7 "$@"'
     command = ["unshare", "-Ur", "sh", "-c", forbid, "sh", sys.executable, "-c", code, tmp_path / "switch"]

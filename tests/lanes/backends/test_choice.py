@@ -74,7 +74,7 @@ def test_a_lane_that_cannot_start_says_why(workspace, backend):
             door.lanes.launch(replace(plan, mounts=(*plan.mounts, Mount("/no/such/source", "/extra", Mode.READ))))
         with pytest.raises(SetupError, match="/no/such/python"):
             door.lanes.launch(replace(plan, python="/no/such/python"))
-        with pytest.raises(SetupError, match=r"no image called no-such-image|only Docker runs images"):
+        with pytest.raises(SetupError, match="no image called no-such-image"):
             door.lanes.launch(replace(plan, image="no-such-image"))
 
 

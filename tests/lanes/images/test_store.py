@@ -61,14 +61,9 @@ def test_an_image_keeps_its_owners_modes_links_and_settings(many_ids):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root has ids to spare without asking")
-def test_the_images_root_is_not_the_hosts_and_commands_cannot_become_it():
+def test_the_images_root_is_not_the_hosts():
     with open_image(imported_image(FILES, CHANGES)) as image:
         assert image.namespace.size == IDS and image.root.stat().st_uid == image.namespace.root[0] > IDS
-        descriptor = image.namespace.for_commands()
-        script = "cat /proc/self/uid_map; unshare -U true || echo refused"
-        command = ["nsenter", f"--user=/proc/self/fd/{descriptor}", "sh", "-c", script]
-        said = subprocess.run(command, pass_fds=[descriptor], capture_output=True, text=True)
-        assert said.stdout.split() == ["0", "0", str(IDS), "refused"]
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes root to give a user ids")
@@ -152,6 +147,14 @@ def test_a_hostile_or_broken_archive_is_refused_and_leaves_nothing(tmp_path, mon
             open_image(busybox())
         assert stored() == set()
     assert (untouched.stat(), untouched.parent.stat()) == before and os.listdir(untouched.parent) == ["marker"]
+
+
+def test_what_a_container_has_is_never_added_through_an_images_link(tmp_path, monkeypatch):
+    archive = archive_of({name: link(str(tmp_path)) for name in ("etc", "proc", "sandbox", "tmp")})
+    monkeypatch.setattr(store, "_export", lambda image: (piece for piece in [archive]))
+    with open_image(busybox()) as image:
+        assert [(image.root / name).is_symlink() for name in ("etc", "proc", "sandbox")] == [True, False, False]
+    assert os.listdir(tmp_path) == []
 
 
 def test_an_image_that_would_fill_the_disk_is_refused(monkeypatch):
