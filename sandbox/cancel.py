@@ -16,6 +16,8 @@ class Cancel:
 
     def __init__(self) -> None:
         self.cancelled = False
+        self.fault = ""
+        """Set before `cancel` if it is not the caller who gives up. A call that is cut short ends as this fault."""
         self._lock = Lock()
         self._stoppers: list[Callable[[], object]] = []
 

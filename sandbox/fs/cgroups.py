@@ -28,11 +28,33 @@ def own_limits() -> CgroupLimits:
         return CgroupLimits()
 
 
+def own_memory_use() -> int:
+    """Bytes that count against the tightest limit on memory, and that the kernel cannot simply drop."""
+    return memory_use(_own_memory_folder())
+
+
+def memory_use(folder: Path) -> int:
+    words = (folder / "memory.stat").read_text().split()
+    counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+    in_v1, in_v2 = ("total_rss", "total_shmem"), ("anon", "shmem", "slab_unreclaimable", "pagetables")
+    names = in_v1 if "total_rss" in counts else in_v2
+    return sum(counts.get(name, 0) for name in names)
+
+
+@cache
+def _own_memory_folder() -> Path:
+    return min(_folders(ROOT, system.own_cgroups()), key=_memory_limit)
+
+
+def _memory_limit(folder: Path) -> float:
+    return min([*_numbers(folder, "memory.max"), *_numbers(folder, "memory.limit_in_bytes"), inf])
+
+
 def limits_of(root: Path, membership: str) -> CgroupLimits:
     """The tightest limits of a process's cgroups and of all above them, given its /proc/PID/cgroup."""
     memory = cpus = processes = inf
     for folder in _folders(root, membership):
-        memory = min(memory, *_numbers(folder, "memory.max"), *_numbers(folder, "memory.limit_in_bytes"), inf)
+        memory = min(memory, _memory_limit(folder))
         processes = min(processes, *_numbers(folder, "pids.max"), inf)
         match _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota > 0:
