@@ -25,11 +25,8 @@ RUN set -eu; \
     echo 'sandbox:x:1000:' >>/etc/group; \
     install -d -o 1000 -g 1000 /home/sandbox
 
-# The root is read-only in a pod, so Python could never keep its bytecode there later.
-COPY pyproject.toml requirements.lock README.md LICENSE /usr/src/sandbox/
-COPY policies /usr/src/sandbox/policies
-COPY images /usr/src/sandbox/images
-COPY sandbox /usr/src/sandbox/sandbox
+# .dockerignore names what is copied. A pod's root is read-only, so the bytecode must be made now.
+COPY . /usr/src/sandbox
 RUN set -eu; \
     cd /usr/src/sandbox; \
     python3 -m venv /tmp/installer; \

@@ -29,6 +29,9 @@ worker:
   runtimeClassName: ""
   # A profile that you have put on every node, relative to the kubelet's seccomp folder. The worker filters itself in any case.
   seccompProfile: ""
+  # On nodes with AppArmor, the runtime's default profile refuses every mount, and so every lane.
+  appArmorProfile: {type: Unconfined}
+  seLinuxOptions: {}
   # A pod is given up this long after its node was found to be lost.
   lostNodeSeconds: 60
   annotations: {}

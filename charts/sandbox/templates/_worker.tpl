@@ -34,7 +34,7 @@ spec:
       imagePullPolicy: {{ $values.image.pullPolicy }}
       args:
         - worker
-        - --root=/sandbox
+        - --root=/work
         - --listen=0.0.0.0:8400
         - --gateway=https://{{ $release.Name }}-records.{{ $release.Namespace }}.svc:8401
         - --gateway-cert=/etc/sandbox/gateway.crt
@@ -55,14 +55,19 @@ spec:
       securityContext:
         {{- include "sandbox.unprivileged" . | nindent 8 }}
         procMount: Unmasked
-        # The runtime's default profile refuses the namespaces that lanes are made of.
+        # The runtime's default profile refuses the namespaces that lanes are made of. The worker sets a filter of its own.
         {{- with $values.worker.seccompProfile }}
         seccompProfile: {type: Localhost, localhostProfile: {{ quote . }}}
         {{- else }}
         seccompProfile: {type: Unconfined}
         {{- end }}
+        {{- range $key := list "appArmorProfile" "seLinuxOptions" }}
+        {{- with get $values.worker $key }}
+        {{ $key }}: {{ toJson . }}
+        {{- end }}
+        {{- end }}
       volumeMounts:
-        - {name: data, mountPath: /sandbox}
+        - {name: data, mountPath: /work}
         - {name: tmp, mountPath: /tmp}
         - {name: policies, mountPath: /etc/sandbox, readOnly: true}
   volumes:

@@ -33,6 +33,7 @@ spec:
         {{- end }}
     spec:
       {{- include "sandbox.placement" (list . $gateway) | nindent 6 }}
+      terminationGracePeriodSeconds: 10
       serviceAccountName: {{ $name }}-gateway
       containers:
         - name: gateway
@@ -121,6 +122,7 @@ apiVersion: v1
 kind: Service
 metadata: {{- include "sandbox.metadata" (list . "-records" "gateway") | nindent 2 }}
 spec:
+  publishNotReadyAddresses: true
   selector: {{- include "sandbox.selector" (list . "gateway") | nindent 4 }}
   ports:
     - {name: records, port: 8401, targetPort: records}
