@@ -217,6 +217,8 @@ class MergedSettings:
         self.prompts = self.prompts if document.prompts is None else document.prompts
         self.image = document.image or self.image
         self.runtime = document.runtime or self.runtime
+        if document.root == WRITABLE and self.root == READ_ONLY:
+            self.mounts = {}  # Those of earlier layers are for the user's own projects.
         self.root = document.root or self.root
         self.env |= document.env
         for mount in document.mounts:
