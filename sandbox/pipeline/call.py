@@ -337,6 +337,8 @@ class CallExecution:
         assert result
         if step:
             step.clean_up(result)
+        if self.cancel.fault and result.status not in (Status.OK, Status.PENDING) and result.exit_code is None:
+            result = messages.noted(replace(result, status=Status.ERROR, fault=True), (Note(self.cancel.fault),))
         notes = self._notes if step and step.already_taken else self._notes + workspace.take_notes()
         verdict, duration = self.decision.verdict if self.decision else None, time.monotonic() - self._started
         result = messages.noted(

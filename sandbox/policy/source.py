@@ -58,6 +58,11 @@ class PolicySource:
                     return self._policy
             return self._load()
 
+    def choose(self, policy: str) -> None:
+        """Follow another shipped policy or file from now on."""
+        with self._lock:
+            self.name, self._chosen, self._stamps = policy, find_policy_file(policy, ""), None
+
     def include(self, more: LayerSource) -> None:
         """Follow rules that are kept elsewhere too, such as in an agent's own settings."""
         with self._lock:
