@@ -166,7 +166,9 @@ class Supervisor:
 
     def _find_bash(self) -> str:
         system_first = ["/usr/bin", "/bin", *self._env.get("PATH", "").split(":")]  # PATH may lead into the workspace
-        bash = find_program("bash", [*system_first, _OUR_PROGRAMS])
+        bash = find_program("bash", system_first)
+        if not bash or os.path.basename(os.path.realpath(bash)) in ("busybox", "dash", "sh"):  # Some images link it.
+            bash = find_program("bash", [_OUR_PROGRAMS])
         if bash is None:
             raise OSError(errno.ENOENT, "bash is not installed")
         if bash.startswith(_OUR_PROGRAMS) and not os.path.exists("/bin/sh"):  # Ours is started by a script.
