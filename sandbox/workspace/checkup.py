@@ -19,7 +19,7 @@ from sandbox.workspace.door import Workspace
 _PROBE = """
 [ -w . ] && echo writable
 grep -q '^CapEff:\\s*0*$' /proc/self/status || echo capable
-for program in git rg; do type -P $program >/dev/null || echo no-$program; done
+for program in git rg; do PATH=$PATH:/sandbox/tools/bin type -P $program >/dev/null || echo no-$program; done
 """
 _BROKEN = {
     "writable": "The read lane can write in the workspace. Use the other backend.",

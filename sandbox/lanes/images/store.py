@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs.files import FileLock, locked
 from sandbox.fs.paths import link_text, read_regular, route
@@ -156,18 +157,26 @@ def _copy_from_engine(name: str, image: str, namespace: UserNamespace, folder: P
     room = entries.make_room((found.get("Size") or 0) * 5 // 4)
     with namespace.start([_UNPACK, folder, str(namespace.size), str(room)]) as helper:
         assert helper.stdin
-        with suppress(BrokenPipeError), closing(_export(image)) as archive:
+        with suppress(BrokenPipeError), closing(_export(image, folder)) as archive:
             helper.stdin.writelines(archive)
         output_of(helper, f"unpack the image {name}")
     return {"id": image, "config": found.get("Config") or {}}
 
 
-def _export(image: str) -> Generator[bytes]:
-    """The engine merges the layers of a container only, so one is made for that, and never started."""
+def _export(image: str, folder: Path) -> Generator[bytes]:
+    """The engine merges the layers of a container only, so one is made for that, and never started.
+
+    It is named for the folder that it fills, so the next attempt removes one that a killed process left.
+    """
+    from docker.errors import NotFound
+
+    name = f"sandbox-export-{places.workspace_key(str(folder))}"
     config = {"Image": image, "Entrypoint": ["none"], "Labels": {LABEL: "export"}}
     with docker.client_of(local_engine(), "export an image") as client:
         client.timeout = TRANSFER_TIMEOUT
-        container = client.create_container_from_config(config)["Id"]
+        with suppress(NotFound):
+            client.remove_container(name, v=True, force=True)
+        container = client.create_container_from_config(config, name)["Id"]
         try:
             yield from client.export(container)
         finally:

@@ -67,7 +67,7 @@ def tools_folder() -> Path | None:
     if sys.platform != "linux":
         return None
     entry = entries.entry_for(_identity())
-    if entry not in _held:
+    if entry not in _held or not entries.is_finished(entry):
         _held[entry] = entries.hold(entry, _copy_tools)
     return folder if (folder := entry / entries.FILES).exists() else None
 

@@ -94,7 +94,7 @@ def test_an_ordinary_user_gets_the_ids_of_subuid_or_else_one(tmp_path, ranges, e
 
 def test_an_image_is_unpacked_once_for_all_who_ask_at_once(monkeypatch):
     exported, export = [], store._export
-    monkeypatch.setattr(store, "_export", lambda image: exported.append(image) or export(image))
+    monkeypatch.setattr(store, "_export", lambda image, folder: exported.append(image) or export(image, folder))
     with ThreadPoolExecutor(8) as pool:
         images = list(pool.map(open_image, [busybox()] * 8))
     assert exported == [images[0].id] and {image.root for image in images} == {images[0].root}
@@ -142,7 +142,7 @@ def test_a_hostile_or_broken_archive_is_refused_and_leaves_nothing(tmp_path, mon
     untouched = write(tmp_path / "outside/marker", "marker")
     before = untouched.stat(), untouched.parent.stat()
     for archive in hostile_archives(untouched.parent).values():
-        monkeypatch.setattr(store, "_export", lambda image, archive=archive: (piece for piece in [archive]))
+        monkeypatch.setattr(store, "_export", lambda *_, archive=archive: (piece for piece in [archive]))
         with pytest.raises(SetupError, match="Cannot unpack the image"):
             open_image(busybox())
         assert stored() == set()
@@ -151,7 +151,7 @@ def test_a_hostile_or_broken_archive_is_refused_and_leaves_nothing(tmp_path, mon
 
 def test_what_a_container_has_is_never_added_through_an_images_link(tmp_path, monkeypatch):
     archive = archive_of({name: link(str(tmp_path)) for name in ("etc", "proc", "sandbox", "tmp")})
-    monkeypatch.setattr(store, "_export", lambda image: (piece for piece in [archive]))
+    monkeypatch.setattr(store, "_export", lambda *_: (piece for piece in [archive]))
     with open_image(busybox()) as image:
         assert [(image.root / name).is_symlink() for name in ("etc", "proc", "sandbox")] == [True, False, False]
     assert os.listdir(tmp_path) == []
