@@ -77,6 +77,10 @@ class Pod:
     trouble: str
     """What Kubernetes says is wrong with it, if anything."""
 
+    @property
+    def is_warm(self) -> bool:
+        return bool(self.ready and self.address and not self.sandbox and not self.ended)
+
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})

@@ -14,14 +14,13 @@ import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
 from ssl import SSLContext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from yarl import URL
 
+from sandbox.errors import SandboxError
 from sandbox.fleet.kubernetes_api import Pod
 from sandbox.fleet.pods import PodLost, Pods
 from sandbox.fleet.protocol import Introduction, authorization
@@ -79,35 +78,60 @@ def worker_session(silence: float) -> aiohttp.ClientSession:
     return session
 
 
-@dataclass(frozen=True, slots=True)
+class Pinned(NamedTuple):
+    """A worker's certificate, and the context for connections that accept no other."""
+
+    certificate: str
+    tls: SSLContext
+
+
 class Fleet:
-    """What all of a gateway's sandboxes share."""
+    """What all of a gateway's sandboxes share, and its first words with a pod that has no sandbox yet."""
 
-    pods: Pods
-    replicas: Replicas
-    identity: GatewayIdentity
-    session: aiohttp.ClientSession
+    def __init__(
+        self, pods: Pods, replicas: Replicas, identity: GatewayIdentity, session: aiohttp.ClientSession
+    ) -> None:
+        self.pods, self.replicas, self.identity, self.session = pods, replicas, identity, session
+        self._pinned: dict[str, Pinned] = {}
+        """By the UID of a warm pod."""
 
-    async def certificate_of(self, pod: Pod) -> str:
+    async def pin_ahead(self, pod: Pod) -> None:
+        """Two handshakes are a third of a claim, so a warm pod has them while it waits."""
+        with suppress(PodLost):
+            pinned = await self.pin(pod)
+            await self._introduction(pod, pinned.tls)
+            if pod.name in self.pods.by_name:
+                self._pinned[pod.uid] = pinned
+
+    async def pin(self, pod: Pod) -> Pinned:
         """Raises `PodLost` if the pod does not answer, or another does."""
+        if pinned := self._pinned.pop(pod.uid, None):
+            return pinned
+        certificate = await self._introduction(pod, self.identity.introducing)
+        return Pinned(certificate, self.identity.context_for(certificate))
+
+    def forget(self, pod: Pod) -> None:
+        self._pinned.pop(pod.uid, None)
+
+    async def _introduction(self, pod: Pod, tls: SSLContext) -> str:
         try:
             async with self.session.get(
                 _url(pod, "/v1/worker"),
                 headers={"Authorization": authorization("0", GATEWAY)},
-                ssl=self.identity.introducing,
+                ssl=tls,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(_INTRODUCED_WITHIN),
             ) as response:
                 return certificate_of(Introduction.model_validate_json(await body_of(response)), pod.uid)
-        except Exception as error:
-            raise PodLost(f"Its worker did not introduce itself: {error or type(error).__name__}") from None
+        except (aiohttp.ClientError, OSError, ValueError, SandboxError, Problem) as error:
+            raise PodLost(f"Its worker did not introduce itself: {str(error) or type(error).__name__}") from None
 
 
 class PodSandbox:
     """Only the event loop's thread uses it, but for reading `info`, `served` and `awake`."""
 
-    def __init__(self, record: PodRecord, served: ServedWorkspace, fleet: Fleet) -> None:
-        self.record, self.served, self._fleet = record, served, fleet
+    def __init__(self, record: PodRecord, served: ServedWorkspace, fleet: Fleet, tls: SSLContext | None) -> None:
+        self.record, self.served, self._fleet, self._tls = record, served, fleet, tls
         self.info = SandboxInfo(**{name: getattr(record, name) for name in SandboxInfo.model_fields})
         self.last_use: float | None = None
         """The last that this process knows of."""
@@ -200,12 +224,9 @@ class PodSandbox:
     def _pod(self) -> Pod | None:
         return self._fleet.pods.by_name.get(self.record.pod)
 
-    @cached_property
-    def _tls(self) -> SSLContext:
-        return self._fleet.identity.context_for(self.record.certificate)
-
     async def _send(self, method: str, target: str, headers: Mapping[str, str], body: Any) -> aiohttp.ClientResponse:
         deadline = time.monotonic() + _RESTARTS_WITHIN
+        self._tls = self._tls or self._fleet.identity.context_for(self.record.certificate)
         while not self.lost:
             pod, why = self._pod, "Kubernetes has yet to start it again"
             if pod and pod.address and not pod.ended:

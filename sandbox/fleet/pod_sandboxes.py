@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from ssl import SSLContext
 from typing import Any, NoReturn, TypeVar
 
 from sandbox.errors import SandboxError
@@ -81,7 +82,7 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
             self.replicas.remove(removed.stem)
         self.replicas.catch_up()
         self._by_pod: dict[str, PodSandbox] = {}
-        self.pods = Pods(kubernetes, self._pod_changed)
+        self.pods = Pods(kubernetes)
         self._drafts: set[str] = set()
         """The ids of the sandboxes that this process is making."""
         self._idle_checks: dict[str, _IdleCheck] = {}
@@ -97,7 +98,7 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
             self._fleet = Fleet(self.pods, self.replicas, self._identity, session)
             for record in self._found:
                 self._hosted[record.id] = self._sandbox(record)
-            with self.pods.following():
+            with self.pods.following(self._pod_changed):
                 self._in_background(self._keep_sweeping())
                 self._in_background(self._keep_tidying())
                 try:
@@ -139,8 +140,8 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         source = self._policies.get(self._policy_of.get(id, "")) or self._policies[self._default_policy]
         return source.current().audit
 
-    def _sandbox(self, record: PodRecord) -> PodSandbox:
-        sandbox = self._by_pod[record.pod] = PodSandbox(record, self._as_served(record), self._fleet)
+    def _sandbox(self, record: PodRecord, tls: SSLContext | None = None) -> PodSandbox:
+        sandbox = self._by_pod[record.pod] = PodSandbox(record, self._as_served(record), self._fleet, tls)
         return sandbox
 
     # Creating
@@ -180,9 +181,9 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
             credential = await in_worker_thread(partial(self._write_draft, id, asked.volume))
             pod = None if asked.volume else await self.pods.claim(id, kind)
             pod = pod or await self.pods.start(id, kind, asked.volume, self.settings.start_timeout)
-            certificate = await self._fleet.certificate_of(pod)
+            certificate, tls = await self._fleet.pin(pod)
             info = new_info(id, owner, "", policy, asked)
-            sandbox = self._sandbox(PodRecord(**dict(info), pod=pod.name, certificate=certificate))
+            sandbox = self._sandbox(PodRecord(**dict(info), pod=pod.name, certificate=certificate), tls)
             if parent:
                 await _copy_files(parent, sandbox)
             claim = Claim.model_construct(info=info, credential=credential, files=asked.files)
@@ -261,8 +262,12 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
     def _draft_kept(self) -> float:
         return self.settings.start_timeout + 60
 
-    def _pod_changed(self, before: Pod, now: Pod | None) -> None:
-        if (sandbox := self._by_pod.get(before.name)) and sandbox.pod_changed(before, now):
+    def _pod_changed(self, before: Pod | None, now: Pod | None) -> None:
+        if now and now.is_warm and not (before and before.is_warm):
+            self._in_background(self._fleet.pin_ahead(now))
+        if before and not now:
+            self._fleet.forget(before)
+        if before and (sandbox := self._by_pod.get(before.name)) and sandbox.pod_changed(before, now):
             self._in_background(in_worker_thread(partial(self.replicas.interrupted, sandbox.info.id)))
 
     # Expiry

@@ -35,21 +35,22 @@ class PodLost(Exception):
 class Pods:
     """Only the event loop's thread uses it."""
 
-    def __init__(self, kubernetes: Kubernetes, changed: Callable[[Pod, Pod | None], None]) -> None:
-        """`changed` gets a pod as it was, and as it is, if it still exists."""
-        self._kubernetes, self._changed = kubernetes, changed
+    def __init__(self, kubernetes: Kubernetes) -> None:
+        """Raises `KubernetesError` if the pods cannot be listed."""
+        self._kubernetes = kubernetes
+        self._first, self._version = kubernetes.pods()
         self.by_name: dict[str, Pod] = {}
         self._warm: defaultdict[PodKind, dict[str, Pod]] = defaultdict(dict)
         self._taken: set[str] = set()
         """Those that were taken from `_warm`, and that Kubernetes has yet to report as claimed."""
         self._silent: dict[str, float] = {}
         """By node, when it was last found so."""
-        pods, self._version = kubernetes.pods()
-        self._listed(pods)
 
     @contextmanager
-    def following(self) -> Iterator[None]:
-        """Keep up with Kubernetes for the length of the block."""
+    def following(self, changed: Callable[[Pod | None, Pod | None], None]) -> Iterator[None]:
+        """Keep up with Kubernetes for the length of the block. `changed` gets a pod as it was, and as it is."""
+        self._changed = changed
+        self._listed(self._first)
         stop = Event()
         in_loop: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
         arguments = (self._version, partial(in_loop, self._listed), partial(in_loop, self._update), stop)
@@ -149,9 +150,8 @@ class Pods:
             self._taken.discard(pod.name)
         if exists:
             self.by_name[pod.name] = pod
-            if pod.ready and pod.address and not (pod.sandbox or pod.ended or pod.name in self._taken):
+            if pod.is_warm and pod.name not in self._taken:
                 self._warm[pod.kind][pod.name] = pod
             if pod.ready and not (before and before.ready):
                 self.note_answer(pod)
-        if before:
-            self._changed(before, pod if exists else None)
+        self._changed(before, pod if exists else None)
