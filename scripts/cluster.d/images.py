@@ -2,8 +2,9 @@
 
 images.py pause NAME PROGRAM        the image that holds a pod's namespaces
 images.py source NAME IMAGE_TAR     the product's image, with this checkout's package in place of the one that it has
+images.py source NAME IMAGE_TAR PACKED_TAR      the same, under the top layer of what `sandbox image pack` made
 
-The second holds only its own top layer, so it loads in a moment on a node that has the rest.
+The second holds only its own top layers, so it loads in a moment on a node that has the rest.
 """
 
 import compileall
@@ -30,7 +31,7 @@ def describe(kind: str, digest: str, size: int) -> dict:
     return {"mediaType": MEDIA_TYPE + kind, "digest": digest, "size": size}
 
 
-def write_image(name: str, config: dict, lower_layers: list[dict], top_layer: bytes) -> None:
+def write_image(name: str, config: dict, lower_layers: list[dict], *top_layers: bytes) -> None:
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|") as archive:
 
         def blob(kind: str, content: bytes) -> dict:
@@ -38,7 +39,7 @@ def write_image(name: str, config: dict, lower_layers: list[dict], top_layer: by
             add_file(archive, f"blobs/sha256/{digest}", content)
             return describe(kind, f"sha256:{digest}", len(content))
 
-        layers = [*lower_layers, blob("layer.v1.tar", top_layer)]
+        layers = [*lower_layers, *(blob("layer.v1.tar", layer) for layer in top_layers)]
         config = config | {"history": [], "rootfs": {"type": "layers", "diff_ids": [each["digest"] for each in layers]}}
         manifest = {"schemaVersion": 2, "config": blob("config.v1+json", json.dumps(config).encode()), "layers": layers}
         named = blob("manifest.v1+json", json.dumps(manifest).encode())
@@ -55,7 +56,13 @@ def pause(name: str, program: str) -> None:
     write_image(name, config, [], layer.getvalue())
 
 
-def source(name: str, image: str) -> None:
+def top_layer(image: str) -> bytes:
+    with tarfile.open(image) as saved:
+        [manifest] = json.load(saved.extractfile("manifest.json"))
+        return saved.extractfile(manifest["Layers"][-1]).read()
+
+
+def source(name: str, image: str, *packed: str) -> None:
     with tarfile.open(image) as saved:
         [manifest] = json.load(saved.extractfile("manifest.json"))
         config = json.load(saved.extractfile(manifest["Config"]))
@@ -70,7 +77,7 @@ def source(name: str, image: str) -> None:
         add_file(archive, f"{PACKAGE}/.wh..wh..opq", b"")  # This hides all that the lower layers have in the folder.
         for folder, place in {"sandbox": "", "policies": "/shipped/policies", "images": "/shipped/images"}.items():
             archive.add(ROOT / folder, PACKAGE + place, filter=owned_by_root)
-    write_image(name, config, lower_layers, layer.getvalue())
+    write_image(name, config, lower_layers, layer.getvalue(), *map(top_layer, packed))
 
 
 if __name__ == "__main__":
