@@ -3,6 +3,7 @@
 import os
 import subprocess
 import threading
+from pathlib import Path
 from unittest import mock
 
 import httpx
@@ -15,7 +16,27 @@ ROLES = {"agent": "agent", "other": "agent", "approver": "approver", "admin": "a
 """By a token's name."""
 
 
-class Served:
+class Service:
+    """The ways to talk to a server or a gateway. A subclass gives `url`, `tokens` by name, and `_http`."""
+
+    def client(self, name="agent"):
+        return connect(self.url, self.tokens[name])
+
+    def async_client(self, name="agent"):
+        return connect_async(self.url, self.tokens[name])
+
+    def headers(self, name="agent", **more):
+        named = {key.replace("_", "-"): value for key, value in more.items()}
+        return ({"Authorization": f"Bearer {self.tokens[name]}"} if name else {}) | named
+
+    def http(self, method, path, name="agent", headers=(), **options):
+        return self._http.request(method, path, headers=self.headers(name, **dict(headers)), **options)
+
+    def stream(self, method, path, name="agent", headers=(), **options):
+        return self._http.stream(method, path, headers=self.headers(name, **dict(headers)), **options)
+
+
+class Served(Service):
     def __init__(self, folder, *options):
         self.folder, self.root, self.options = folder, folder / "root", options
         self.env = {f"XDG_{kind}": str(folder / kind.lower()) for kind in ("STATE_HOME", "CONFIG_HOME", "CONFIG_DIRS")}
@@ -58,21 +79,8 @@ class Served:
         assert self.stop() == 0, self.logged
         assert "Traceback" not in self.logged, self.logged
 
-    def client(self, name="agent"):
-        return connect(self.url, self.tokens[name])
-
-    def async_client(self, name="agent"):
-        return connect_async(self.url, self.tokens[name])
-
-    def headers(self, name="agent", **more):
-        named = {key.replace("_", "-"): value for key, value in more.items()}
-        return ({"Authorization": f"Bearer {self.tokens[name]}"} if name else {}) | named
-
-    def http(self, method, path, name="agent", headers=(), **options):
-        return self._http.request(method, path, headers=self.headers(name, **dict(headers)), **options)
-
-    def stream(self, method, path, name="agent", headers=(), **options):
-        return self._http.stream(method, path, headers=self.headers(name, **dict(headers)), **options)
+    def folder_of(self, box):
+        return Path(box.workspace)
 
     def new_token(self, name, role="agent", lifetime=None):
         self.tokens[name] = self.store.create(name, TokenRole(role), lifetime)

@@ -45,7 +45,8 @@ def make(request, workspace, strict_policy):
 
     def make(approver=None, files=None, policy="default"):
         opened.append(Blocking((local if kind.startswith("local") else remote)(approver, files or {}, policy)))
-        return opened[-1], Path(opened[-1].workspace)
+        here = kind.startswith("local")
+        return opened[-1], workspace if here else request.getfixturevalue("served").folder_of(opened[-1])
 
     def answer(id, answer):
         if kind.startswith("local"):
@@ -72,7 +73,7 @@ def test_a_remote_sandbox_has_every_method_with_the_same_parameters(local, remot
 
 
 def test_reads_run_at_once_and_mistakes_are_results(make):
-    box, folder = make(you := Person(False), {"a.txt": "hello\n", "sub/b.txt": "", ".env": "KEY=marker-3141592653\n"})
+    box, _ = make(you := Person(False), {"a.txt": "hello\n", "sub/b.txt": "", ".env": "KEY=marker-3141592653\n"})
     result = bash(box, "cat a.txt | tr a-z A-Z; echo oops >&2; exit 3")
     assert (result.status, result.stdout, result.stderr, result.exit_code) == ("error", "HELLO\n", "oops\n", 3)
     assert (result.lane, result.verdict.action) == ("read", "allow")
@@ -93,7 +94,7 @@ def test_reads_run_at_once_and_mistakes_are_results(make):
         "deny",
     ]
     bash(box, "cd sub")
-    assert box.cwd == f"{folder}/sub"
+    assert box.cwd == f"{box.workspace}/sub"
     assert box.call("bash", {"command": "ls"}, cwd=".").stdout == "a.txt\nsub\n"
     assert (you.asked, box.backend, box.policy.limits.timeout) == ([], "bubblewrap", 60)
 

@@ -1,7 +1,6 @@
 """Every route, with every role and with another agent's sandbox."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -134,7 +133,7 @@ def test_an_agent_cannot_approve_by_any_route(served, create):
         assert refused.value.status == 403
     assert served.http("POST", f"/v1/sandboxes/{box.id}/pending/{waiting.id}/resume", json=YES).status_code == 403
     assert box.call("bash", {"command": "touch z"}, approver=Person(False)).status == "denied"
-    assert (box.resume(waiting.id).status, list(Path(box.workspace).iterdir())) == ("pending", [])
+    assert (box.resume(waiting.id).status, list(served.folder_of(box).iterdir())) == ("pending", [])
 
 
 def test_the_record_has_the_tokens_names_whatever_the_client_says(served, create):

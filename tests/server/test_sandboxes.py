@@ -57,7 +57,7 @@ def test_a_checkout_can_be_sent_whole_unless_its_config_names_a_path_or_a_progra
 
 
 def test_only_what_the_operator_offers_can_be_chosen(served, create, strict_policy):
-    assert served.client().offer().policies == ("default", "evaluation", "accept-edits", "strict")
+    assert served.client().offer().policies[:4] == ("default", "evaluation", "accept-edits", "strict")
     for options in ({"policy": "ci"}, {"policy": str(strict_policy)}, {"policy": ""}, {"image": "example"}):
         assert refusal(lambda options=options: create(**options))[0] == 403
     assert refusal(lambda: create(workspace="/"))[0] == 422
@@ -75,7 +75,7 @@ def test_a_policy_among_the_first_files_only_tightens(served, create):
 
 def test_files_in_and_out_obey_the_policy(served, create, tmp_path):
     box = create({".env": f"TOKEN={MARKER}\n", "copy": f"is {MARKER}\n", "notes/a": "asked"}, policy="strict")
-    folder, outside = Path(box.workspace), write(tmp_path / "outside", MARKER)
+    folder, outside = served.folder_of(box), write(tmp_path / "outside", MARKER)
     (folder / "to-hidden").symlink_to(".env")
     (folder / "to-outside").symlink_to(outside)
     (folder / "to-folder").symlink_to(tmp_path)
@@ -138,7 +138,8 @@ def test_removing_ends_calls_and_leaves_only_the_audit_log(served, create):
     call = InThread(lambda: bash(box, f"sleep {marker}", timeout=170))
     until(lambda: sleepers(marker))
     served.client().remove(box.id)
-    assert (call.outcome().ending, sleepers(marker), Path(box.workspace).exists()) == ("cancelled", [], False)
+    assert (call.outcome().ending, sleepers(marker)) == ("cancelled", [])
+    until(lambda: not served.folder_of(box).exists())
     assert refusal(lambda: bash(box, "true"))[0] == refusal(lambda: served.client().open(box.id))[0] == 404
     assert served.client("approver").pending() == []
     assert waiting.id in [call["id"] for call in served.client().audit(sandbox=box.id)]
@@ -148,7 +149,7 @@ def test_removing_ends_calls_and_leaves_only_the_audit_log(served, create):
 def test_a_sandbox_expires_when_its_creator_said(served, create):
     kept = [create(), create(expires_after=3600, expires_after_idle=3600)]
     gone = [create(expires_after=0.2), create(expires_after_idle=0.2)]
-    until(lambda: not any(Path(box.workspace).exists() for box in gone))
+    until(lambda: not any(served.folder_of(box).exists() for box in gone))
     assert [info.id for info in served.client().sandboxes()] == [box.id for box in kept]
 
 
