@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from sandbox import __version__
 from sandbox.cli import options
 from sandbox.errors import FAILED, SetupError
 from sandbox.integrations.evaluation import compose
@@ -89,7 +90,9 @@ def configure_image(parser: ArgumentParser) -> None:
 
 def _pack_images(args: Namespace) -> int:
     for name in args.images:
-        print(visible(pack(name, args.base, args.prefix)), flush=True)
+        tag = f"{args.prefix}{name}-sandbox-{__version__}"  # As the chart spells it: the image holds a worker.
+        pack(name, args.base, tag)
+        print(visible(tag), flush=True)
     return 0
 
 

@@ -65,7 +65,7 @@ class UserNamespace:
 
     def command(self, words: Sequence[StrPath]) -> list[str]:
         """A command line that runs `words` as the namespace's root. The process must inherit `descriptor`."""
-        return [sys.executable, "-I", "-S", str(_ENTER), str(self.descriptor), *map(os.fspath, words)]
+        return [sys.executable, "-I", "-S", str(_ENTER), str(self.descriptor), *map(str, words)]
 
     def start(self, words: Sequence[StrPath], stdin: IO[bytes] | int = subprocess.PIPE) -> subprocess.Popen[bytes]:
         """Start a helper, with pipes for its output."""

@@ -11,24 +11,30 @@ import re
 import tarfile
 from functools import partial
 
-from sandbox import __version__
 from sandbox.errors import SetupError
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.backend import LABEL
 from sandbox.lanes.backends.user_namespace import output_of, system_program
-from sandbox.lanes.images.store import PACKED, PACKED_NAME, TRANSFER_TIMEOUT, inspect_image, local_engine, open_image
+from sandbox.lanes.images.store import (
+    PACKED,
+    PACKED_NAME,
+    TRANSFER_TIMEOUT,
+    create_container,
+    inspect_image,
+    local_engine,
+    open_image,
+)
 from sandbox.text import visible
 
 _OWNER = re.compile(r"([1-9]\d*):([1-9]\d*)")
 
 
-def pack(name: str, base: str, prefix: str = "") -> str:
-    """`base` is the workers' image. The new image's name is as the chart spells it, with its worker's version."""
+def pack(name: str, base: str, tag: str) -> None:
+    """`base` is the workers' image. Both must be in the local engine."""
     from docker.utils import parse_repository_tag
 
     if "@" in name or name.startswith("sha256:"):
         raise SetupError(f"A pod finds its image by a tag, and {visible(name)} is a digest. Give it a tag first.")
-    tag = f"{prefix}{name}-sandbox-{__version__}"
     config = inspect_image(base)["Config"] or {}
     if not (owner := _OWNER.fullmatch(config.get("User") or "")):
         raise SetupError(f"{base} is not the workers' image: its USER is not a UID:GID other than root's.")
@@ -37,7 +43,7 @@ def pack(name: str, base: str, prefix: str = "") -> str:
     with open_image(name, many_ids=False) as image, docker.client_of(local_engine(), "pack the image") as client:
         client.timeout = TRANSFER_TIMEOUT
         settings = {"Image": base, "Labels": labels | {LABEL: "packed"}}
-        container = client.create_container_from_config(settings)["Id"]
+        container = create_container(client, settings)
         try:
             # In the namespace, tar reads even what its owner may not. It gives a link's text the new prefix only if
             # the link is a hard one.
@@ -47,7 +53,7 @@ def pack(name: str, base: str, prefix: str = "") -> str:
                 "--create",
                 "--file=-",
                 "--directory",
-                image.root.parent,
+                str(image.root.parent),
                 ".",
             ]
             with image.namespace.start([system_program("tar"), *options]) as tar:
@@ -58,7 +64,6 @@ def pack(name: str, base: str, prefix: str = "") -> str:
             client.commit(container, *parse_repository_tag(tag))
         finally:
             client.remove_container(container, v=True, force=True)
-    return tag
 
 
 def _archive_of(file: str, text: str) -> bytes:

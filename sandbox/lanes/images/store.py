@@ -127,6 +127,10 @@ def local_engine() -> docker.DockerEngine:
     return docker.describe_engine(docker.find_socket())
 
 
+def create_container(client: Any, config: dict[str, Any], name: str | None = None) -> str:
+    return str(client.create_container_from_config(config, name)["Id"])
+
+
 def _entry(image: str, namespace: UserNamespace) -> Path:
     return entries.entry_for(_FORMAT, image, namespace.uids, namespace.gids)
 
@@ -140,7 +144,7 @@ def inspect_image(name: str) -> dict[str, Any]:
 
     with docker.client_of(local_engine(), f"look up the image {visible(name)}") as client:
         try:
-            found = client.inspect_image(name)
+            found: dict[str, Any] = client.inspect_image(name)  # type: ignore[no-untyped-call]
         except NotFound:
             raise SetupError(
                 f"Docker has no image called {visible(name)}. Pull it, or make it with `sandbox image build`."
@@ -176,7 +180,7 @@ def _export(image: str, folder: Path) -> Generator[bytes]:
         client.timeout = TRANSFER_TIMEOUT
         with suppress(NotFound):
             client.remove_container(name, v=True, force=True)
-        container = client.create_container_from_config(config, name)["Id"]
+        container = create_container(client, config, name)
         try:
             yield from client.export(container)
         finally:

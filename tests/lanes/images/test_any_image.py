@@ -65,6 +65,11 @@ def test_commands_get_the_images_variables_and_programs_and_none_of_ours(box_on)
     assert (result.stdout, result.stderr) == ("too old\nits own\n/bin/grep\n/bin/find\n", "")
 
 
+def test_a_bash_that_is_only_a_link_to_sh_runs_no_command(box_on):
+    box = box_on(derived_image(busybox(), {"bin/bash": link("sh")}))
+    assert bash(box, "echo {1..3}").stdout == "1 2 3\n"
+
+
 def test_the_policys_variables_win_over_the_images(box_on):
     found = variables(box_on(busybox(), "env: {FROM_IMAGE: policy, PATH: /first}"))
     assert (found["FROM_IMAGE"], found["LANG"]) == ("policy", "C.UTF-8")

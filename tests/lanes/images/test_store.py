@@ -20,7 +20,6 @@ from sandbox.errors import SetupError
 from sandbox.lanes.backends import docker as engine
 from sandbox.lanes.backends.user_namespace import IDS
 from sandbox.lanes.images import entries, store
-from sandbox.lanes.images.pack import pack
 from sandbox.lanes.images.store import open_image
 from tests.images import archive_of, busybox, docker, imported_image, link
 from tests.lanes.network.servers import marker
@@ -168,11 +167,11 @@ def test_links_in_a_loop_lead_nowhere():
         image.resolve("/a/x")
 
 
-def test_a_packed_image_has_every_file_for_the_pods_user_and_needs_no_engine(tmp_path, monkeypatch):
+def test_a_packed_image_has_every_file_for_the_pods_user_and_needs_no_engine(command_line, tmp_path, monkeypatch):
     task, prefix = imported_image(FILES, CHANGES), f"localhost/{marker()}/"
-    with pytest.raises(SetupError, match="is not the workers' image"):
-        pack(task, busybox())
-    tag = pack(task, imported_image({"worker": "x"}, ("USER 1000:1000", 'ENTRYPOINT ["/worker"]')), prefix)
+    assert "is not the workers' image" in command_line("image", "pack", task, "--base", busybox()).err
+    base = imported_image({"worker": "x"}, ("USER 1000:1000", 'ENTRYPOINT ["/worker"]'))
+    tag = command_line("image", "pack", task, "--base", base, "--prefix", prefix).out.strip()
     assert tag == f"{prefix}{task}-sandbox-{__version__}"
     try:
         container = docker("create", "--pull=never", tag, check=True, text=True).stdout.strip()
