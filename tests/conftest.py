@@ -18,6 +18,8 @@ from tests.images import busybox_image, debian_image, shared_image_store  # noqa
 from tests.installed import InstalledCommand
 from tests.support import PLATFORM, write
 
+ON_CLUSTER = "tests/fleet/cluster/"
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long tests, and every test on Docker")
@@ -30,8 +32,21 @@ def is_slow(item):
     return repeats or item.get_closest_marker("slow")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """As `--dist loadscope`, but one worker gets all the tests that need the cluster, so that only one is started."""
+    from xdist.scheduler import LoadScopeScheduling
+
+    class Scheduling(LoadScopeScheduling):
+        def _split_scope(self, nodeid):
+            return ON_CLUSTER if nodeid.startswith(ON_CLUSTER) else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getvalue("dist") == "loadscope" else None
+
+
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.name != "test_platforms.py")  # The longest must not start last.
+    # The longest must not start last.
+    items.sort(key=lambda item: (not item.nodeid.startswith(ON_CLUSTER), item.path.name != "test_platforms.py"))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=list(filter(is_slow, items)))
         items[:] = [item for item in items if not is_slow(item)]
