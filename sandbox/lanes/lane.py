@@ -438,7 +438,9 @@ def _runner_modules() -> dict[str, tuple[bytes, bytes]]:
 
 def _raise_refusal(reply: dict[str, Any]) -> None:
     if why := optional_field(reply, "no_user", str):
-        raise ToolError(visible(why[:500], one_line=True))
+        error = ToolError(visible(why[:500], one_line=True))
+        error.data = {"no_such_user": True}
+        raise error
     raise_error(reply)
 
 
