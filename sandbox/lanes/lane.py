@@ -119,7 +119,8 @@ def open_lane(
         "cpus": limits.cpus,
         "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),
         "confined_to": _confinement(mounted) if on_this_kernel and system.has_landlock() else None,
-        "spares": not plan.has_view,  # bash's start would touch the view
+        # bash's start would touch a view. In a private root it may be a command's own program, run outside any call.
+        "spares": not (plan.has_view or plan.root),
         "separate": jobs is None and not plan.has_view,  # a job may be signalled, and a view serves one call
         "boot_id": write_log and write_log.boot_id,
         **_guarded_paths(mounted, backend.on_this_kernel),

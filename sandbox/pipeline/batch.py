@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -67,7 +68,7 @@ class Batch:
     def _later_questions(self, first: int, asking: CallExecution) -> list[CallExecution]:
         """Prepare the later calls whose question does not depend on what the calls before them will do."""
         assert asking.step is not None
-        written = {f"{self._services.workspace.path}/{change.path}" for change in asking.step.changes}
+        written = {os.path.join(self._services.workspace.workdir, change.path) for change in asking.step.changes}
         writes_are_known = bool(asking.step.changes) or _writes_nothing(asking)
         questions, intents = [], [asking.step.decision.intent]
         for index in range(first + 1, len(self._calls)):

@@ -18,7 +18,10 @@ def in_private_root(book: Rulebook, verdict: Verdict, intent: Intent, context: P
         lane, access = Lane.WRITE, replace(access, network=intent.command is not None)
     if intent.run_as:
         parts += (_run_as_part(book, verdict, intent.run_as, context),)
-    return book.verdict(parts, lane, access, verdict.hosts, effect=verdict.effect, scratch=verdict.scratch)
+    verdict = book.verdict(parts, lane, access, verdict.hosts, effect=verdict.effect, scratch=verdict.scratch)
+    if intent.run_as and verdict.action is Action.ASK:  # The call's arguments, which a prompt shows, do not say so.
+        return replace(verdict, reason=f"As the user {intent.run_as}: {verdict.reason}")
+    return verdict
 
 
 def _run_as_part(book: Rulebook, verdict: Verdict, run_as: str, context: PolicyContext) -> Part:

@@ -36,7 +36,7 @@ NUMBER, ARCHITECTURE, ARGUMENTS = 0, 4, 16
 WITHOUT_X32 = 0xBFFFFFFF
 """The x32 ABI makes the calls of x86-64 with one more bit set in their numbers."""
 
-_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 4, 22, 38
 _RLIMIT_LOCKS = 10
 
 
@@ -96,6 +96,11 @@ def harden(separate: bool, setuid: bool = False, one_id: bool = False) -> None:
     if not setuid:
         prctl(_PR_SET_NO_NEW_PRIVS, 1)
     with_filter(_seccomp_filter(separate, one_id), lambda program: prctl(_PR_SET_SECCOMP, 2, program))
+
+
+def die_with_parent() -> None:
+    """The kernel forgets this whenever the thread's ids change."""
+    prctl(_PR_SET_PDEATHSIG, 9)
 
 
 def open_folder(path: str, flags: int, dir_fd: int | None = None) -> int:

@@ -23,7 +23,7 @@ import struct
 import sys
 from contextlib import suppress
 
-from sandbox.runner.hardening import LIBC, open_folder, prctl, system_call
+from sandbox.runner.hardening import LIBC, die_with_parent, open_folder, prctl, system_call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _NEW_CGROUP, _NEW_UTS, _NEW_IPC, _NEW_USERS, _NEW_NET = 0x2000000, 0x4000000, 0x
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND, _RECURSIVE = 1, 2, 4, 8, 0x20, 0x1000, 0x4000
 _INERT = _NO_SUID | _NO_DEVICES | _NO_EXEC
 _DETACH = 2
-_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _DROP_FROM_BOUNDING_SET, _SIGKILL = 1, 4, 24, 9
+_SET_DUMPABLE, _DROP_FROM_BOUNDING_SET = 4, 24
 _SET_INTERFACE_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41
 _CAPABILITIES_VERSION = 0x20080522
 # chown, dac_override, fowner, fsetid, kill, setgid, setuid, setpcap, net_bind_service, net_raw, sys_chroot,
@@ -80,7 +80,7 @@ def enter(root: Fields, memory: int) -> None:
     loopback = _socket.socket()
     fcntl.ioctl(loopback, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
     loopback.close()
-    prctl(_SET_PARENT_DEATH_SIGNAL, _SIGKILL)
+    die_with_parent()
 
 
 def drop_capabilities() -> None:

@@ -249,11 +249,6 @@ class WaitingShell(Child):
         # Started by its path, bash need not search PATH for itself. The last word is `$0`.
         super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3], tty, user)
 
-    def exporting(self, env: dict[str, str]) -> str:
-        """A prelude that gives the command these variables too, as if the shell had started with them."""
-        self._env = {**self._env, **env}
-        return "".join(f"export {quote(f'{name}={value}')}; " for name, value in env.items())
-
     def begin(self, command: bytes, cwd: str, prelude: str) -> None:
         enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; {prelude}BASH_EXECUTION_STRING='"
         last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_CHANGE_STATE) else b"")

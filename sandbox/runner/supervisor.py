@@ -22,7 +22,7 @@ from sandbox.runner.limits import LimitEnforcer
 from sandbox.runner.monitor import FallenMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
 from sandbox.runner.protocol import WINDOW
-from sandbox.runner.users import NoSuchUser, User, Users
+from sandbox.runner.users import User, Users
 
 TYPE_CHECKING = False
 
@@ -78,10 +78,8 @@ class Supervisor:
         argv, tty, inputs = fields["argv"], fields["tty"], [0] if fields["stdin"] or fields["tty"] else []
         env = {**pseudo_terminal.ENV, **fields["env"]} if tty else fields["env"]
         user = self._users.find(fields["user"]) if self._users else None
-        # A private root's commands all get the proxy's variables, which need not be there when bash starts.
-        if argv or inputs or fields["user"] or (env and not user):
+        if argv or env or inputs:
             self._drop_spare(kill=True)
-        prelude = (self._spare.exporting(env) if self._spare else "") + fields["prelude"]
         if self._monitor:
             self._monitor.undo_logs.expect()
         child = self._start_program(argv, fields["cwd"], env, inputs, user) if argv else None
@@ -89,7 +87,7 @@ class Supervisor:
         if child is None:
             child, self._spare = self._spare or self._start_shell(env, inputs, user, tty), None
             text = os.fsencode("exec -- " + " ".join(map(quote, argv))) if argv else payload[: fields["text"]]
-            child.begin(text, fields["cwd"], prelude)
+            child.begin(text, fields["cwd"], fields["prelude"])
         if inputs and not tty:
             child.inputs[0].finish(payload[fields["text"] :])
         if self._monitor:
@@ -112,8 +110,8 @@ class Supervisor:
         """Start the next call's shell, if the runner is alone."""
         if self._spares and not self.commands and processes.none_left():
             try:
-                self._spare = self._start_shell({}, [], self._users.find("") if self._users else None)
-            except (OSError, NoSuchUser):
+                self._spare = self._start_shell({}, [], None)
+            except OSError:
                 return  # the call that needs one will report why
 
     def reap(self) -> None:

@@ -7,7 +7,7 @@ import os
 import stat
 import struct
 
-from sandbox.runner.hardening import system_call
+from sandbox.runner.hardening import die_with_parent, system_call
 
 MAX_TABLE = 4 << 20
 _UNCHANGED = -1
@@ -40,6 +40,7 @@ class User:
         system_call("setresuid", 0, 0, _UNCHANGED)
         system_call("setresgid", 0, 0, _UNCHANGED)
         system_call("setgroups", 0, 0)
+        die_with_parent()
 
 
 class Users:

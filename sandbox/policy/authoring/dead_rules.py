@@ -16,7 +16,7 @@ from sandbox.policy.command_match import CommandPattern, unmatchable_words
 from sandbox.policy.command_rules import CommandMatcher
 from sandbox.policy.examples import RuleProblem
 from sandbox.policy.hosts import HostPattern
-from sandbox.policy.merging import BUILT_IN_SOURCE, ActiveRule
+from sandbox.policy.merging import BUILT_IN_SOURCE, WRITABLE, ActiveRule
 from sandbox.policy.path_rules import PathMatcher
 from sandbox.policy.rulebook import Rulebook
 from sandbox.shell import Command, Word
@@ -56,7 +56,7 @@ def _malformed(active: ActiveRule, book: Rulebook, tools: Collection[str]) -> st
         hiding = book.guarded_reads.find(os.path.join(book.workspace, rule.read))
         if hiding and hiding.shipped and not rule.read.startswith("~"):
             return f"`{hiding.origin.text}` hides it, and deny beats allow. List it under `exempt`"
-    if rule.edit and active.action is not Action.DENY:
+    if rule.edit and active.action is not Action.DENY and book.settings.root != WRITABLE:
         bases = [pattern.base for pattern in PathMatcher.of(active, book.workspace, book.home).patterns]
         if not any(within(base, book.workspace) or within(book.workspace, base) for base in bases):
             return "it lies outside the workspace, where nothing can be changed"

@@ -143,6 +143,7 @@ class Ripgrep:
 def _walk_options(scope: Scope, names: Sequence[str]) -> list[str]:
     # `.git` may also be a file. Every other name is skipped only as a folder.
     options = [*_WALK, *("--glob=!.git" if name == ".git" else f"--glob=!{name}/" for name in scope.always_skipped())]
+    options += (f"--glob=!{path}/" for path in scope.never_entered)
     if _ignore_file(scope):
         options.append("--ignore-file=/dev/stdin")
     if not scope.obeys_gitignore:
@@ -213,6 +214,8 @@ class GnuTools:
         command = ["find", ".", "-mindepth", "1", *(["-maxdepth", str(depth)] if depth else [])]
         for name in scope.always_skipped():
             command += ["-name", name, "-type", "d", "-prune", "-o"]
+        for path in scope.never_entered:
+            command += ["-path", f".{path}", "-prune", "-o"]
         ran = self._run([*command, "-type", "f", "-printf", r"%P\0"], scope.root, locale="C")
         paths = ran.all_text().split("\0")[:-1]
         scope.gitignored = {scope.prefix + path[:-11] for path in paths if path.endswith("/.gitignore")}

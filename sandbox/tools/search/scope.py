@@ -14,6 +14,7 @@ from sandbox.fs.gitignore import Gitignore
 from sandbox.fs.globs import with_names
 from sandbox.fs.paths import parents, within
 from sandbox.lanes.lane_files import FileKind
+from sandbox.policy.context import OUTSIDE_THE_ROOT
 from sandbox.tools.base import ToolContext
 from sandbox.tools.search.programs import Programs
 from sandbox.workspace.repository import RunInLane, TrackedPaths, tracked_matching
@@ -63,6 +64,7 @@ class Scope:
         self._gitignore = Gitignore(
             self.top, self._gitignore_in, lambda folder: self.top == workspace and has_dot_git(folder)
         )
+        self.never_entered = OUTSIDE_THE_ROOT if in_root and root == "/" else ()
         self._tracked = TrackedPaths()
         self._entered = {"": True}
         self.skipped_names: tuple[str, ...] = ()
@@ -82,6 +84,8 @@ class Scope:
         """Whether an absolute path is skipped, given that its parent is not."""
         if path in (self._tracked.folders if folder else self._tracked.ignored_files):
             return False
+        if path in self.never_entered:
+            return True
         name = path.rpartition("/")[2]
         if name in self.skipped_names and (folder or name == ".git"):
             return True

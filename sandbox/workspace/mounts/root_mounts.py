@@ -23,7 +23,7 @@ from sandbox.lanes.lane_files import FileKind, Files
 from sandbox.lanes.plan import Mount, Plan, Root, RootPlan
 from sandbox.model import NO_ACCESS, Access, Action, Lane, Note, Remedy, Verdict
 from sandbox.policy import Policy
-from sandbox.policy.context import KERNEL_FOLDERS
+from sandbox.policy.context import OUTSIDE_THE_ROOT
 from sandbox.policy.merging import WRITABLE
 from sandbox.policy.path_rules import PathRules
 from sandbox.text import first_few
@@ -32,7 +32,6 @@ from sandbox.workspace.mounts.planner import MAX_MOUNTS
 MAX_FOLDERS = 200_000
 """That are searched for the paths which rules guard."""
 
-_NOT_THE_ROOTS = (*KERNEL_FOLDERS, "/sandbox")
 _NO_ROUTE = re.compile(
     r"Temporary failure (in name resolution|resolving)|Could not resolve|Network is unreachable|EAI_AGAIN|ENETUNREACH"
 )
@@ -200,7 +199,7 @@ def _matching(files: Files, rules: PathRules, given: tuple[str, ...]) -> Iterato
         if kind is FileKind.LINK:
             real = files.resolve(real)
             kind = files.probe([real])[0].kind
-        if kind in (FileKind.MISSING, FileKind.LINK) or covered(real, _NOT_THE_ROOTS) or real in given:
+        if kind in (FileKind.MISSING, FileKind.LINK) or covered(real, OUTSIDE_THE_ROOT) or real in given:
             continue
         is_folder = kind is FileKind.FOLDER
         active = rules.find(spelled, is_folder, whole=True)
