@@ -12,7 +12,7 @@ from threading import Condition
 from sandbox.api import Sandbox
 from sandbox.cancel import Cancel
 from sandbox.fs.paths import within
-from sandbox.model import Action, Note, Status
+from sandbox.model import Action, Lane, Note, Status
 from sandbox.pipeline.call import CallExecution
 from sandbox.policy.layers import Layer, absolute_pattern
 from sandbox.policy.policy_file import Place, PolicyFile
@@ -23,6 +23,10 @@ from sandbox.server.workspaces import ServedWorkspace, no_such_sandbox
 MAX_PREPARED = 256
 _CALLS_END_WITHIN = 10.0
 _RESTARTED = Note("The server was restarted since the last call. Jobs, /tmp and the working directory did not last.")
+_STOPPING = (
+    "The sandbox's server or pod is being stopped, so this call was cut off, and may have done part of its work. "
+    "It will not be run again."
+)
 
 
 def confinement(workspace: str, private: Sequence[str], image: str | None) -> Layer:
@@ -60,9 +64,16 @@ class ServedSandbox(Sandbox):
 
     def get_ready(self) -> None:
         """Do all that the first call would have to, and raise `SandboxError` if the lane does not start."""
+        list(self.tools)  # Each is loaded when it is first used.
         self.check("bash", {"command": "true"})
         self._services.workspace.start_read_lane()
         self._services.audit.open(self.policy)
+
+    def start_write_lane(self) -> None:
+        """If commands that write run at once under its policy. Otherwise that lane is seldom needed."""
+        if self.check("bash", {"command": "touch a"}).action is Action.ALLOW:
+            with self._services.workspace.lease(Lane.WRITE) as lease:
+                _ = lease.lane
 
     def release_lanes(self) -> None:
         """End the lanes that nothing uses. /tmp, the working directory and the session's approvals stay."""
@@ -75,8 +86,14 @@ class ServedSandbox(Sandbox):
         resolved = self.resolve(path)
         return resolved if within(resolved, self.workspace) else os.path.normpath(path)
 
-    def tell_of_restart(self) -> None:
-        self._services.workspace.add_note(_RESTARTED)
+    def add_note(self, note: Note) -> None:
+        self._services.workspace.add_note(note)
+
+    def choose_policy(self, policy: str) -> bool:
+        """Before the first call, change the policy and keep the lanes that still fit. False if it must be reopened."""
+        before = self.policy
+        self._services.source.choose(policy)
+        return self._services.source.current().root == before.root
 
     def close(self) -> None:
         for id in list(self.prepared):
@@ -111,7 +128,7 @@ class Hosted:
                 raise no_such_sandbox(self.info.id)
             box = self._box = self._box or self._open_box()
             if self._restarted:
-                box.tell_of_restart()
+                box.add_note(_RESTARTED)
             self._restarted, self.awake = False, True
             self._uses.append(cancel)
         try:
@@ -142,8 +159,15 @@ class Hosted:
                 self.awake = False
 
     def cancel_calls(self) -> None:
+        """For a server that is stopping."""
         for cancel in self._uses.copy():
+            cancel.fault = _STOPPING
             cancel.cancel()
+
+    def add_note(self, note: Note) -> None:
+        """For the next result, which may be that of a call in flight."""
+        if box := self._box:
+            box.add_note(note)
 
     def close(self, for_good: bool = False) -> None:
         """Cancel the calls in flight, and end the lanes and jobs. Unless it is for good, the next use opens it anew."""
