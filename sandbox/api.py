@@ -5,23 +5,24 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from threading import Thread, current_thread
 from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
+from sandbox.audit.database import FILE_NAME
 from sandbox.cancel import Cancel
-from sandbox.errors import SandboxError, as_sandbox_errors
+from sandbox.errors import SandboxError, SetupError, as_sandbox_errors
 from sandbox.external import ExternalCall, ExternalReport
 from sandbox.lanes import backends
-from sandbox.model import Action, Effect, Remedy, Verdict
+from sandbox.model import Action, Effect, Remedy, Status, Verdict
 from sandbox.pipeline import timeline
 from sandbox.pipeline.batch import Batch, ToolCall
 from sandbox.pipeline.call import CallExecution, resume
 from sandbox.pipeline.job_notes import job_notes
 from sandbox.pipeline.services import Caller, Services
-from sandbox.pipeline.special_tools import RewindTool, UndoTool
+from sandbox.pipeline.special_tools import ForkTool, RewindTool, UndoTool
 from sandbox.pipeline.timeline import HistoryEntry as HistoryEntry
 from sandbox.places import find_workspace
 from sandbox.policy import PolicySource
@@ -30,7 +31,10 @@ from sandbox.tools.registry import Registry
 from sandbox.worker_threads import in_worker_thread
 from sandbox.workspace.changes.history import Checkpoint as Checkpoint
 from sandbox.workspace.external_access import HostFolder as HostFolder
+from sandbox.workspace.forking import Handover
 from sandbox.workspace.git import checkout_around
+from sandbox.workspace.origin import WorkspaceOrigin, start_from_image
+from sandbox.workspace.throwaway import Throwaway, remove_abandoned
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,6 +55,8 @@ BACKENDS = backends.CHOICES
 Arguments = Mapping[str, Any] | str | None
 """A call's arguments: a mapping, or the JSON text that a model wrote."""
 
+LOG_FILES = os.path.splitext(FILE_NAME)[0]
+"""How the names of a workspace's audit files start. They outlast it."""
 
 _FOLLOW_EVERY, _FOLLOW_BYTES = 0.25, 1 << 20
 
@@ -65,6 +71,7 @@ class Options(TypedDict, total=False):
     exact_output: bool
     cancel: Cancel
     environ: Mapping[str, str]
+    run_as: str
     run: str
     agent: str
     via: str
@@ -78,11 +85,22 @@ def work_trees(folder: str) -> tuple[str, ...]:
     return (checkout.root, checkout.common_dir.removesuffix("/.git")) if checkout else ()
 
 
-def _close(services: Services, warming: list[Thread]) -> None:
-    for thread in warming:
-        if thread is not current_thread():
-            thread.join()
-    services.close()
+class SandboxOptions(TypedDict, total=False):
+    """What `Sandbox` takes by name only."""
+
+    tools: Iterable[BaseTool[Any]]
+    run: str
+    agent: str
+    environ: Mapping[str, str]
+    rules: LayerSource | None
+
+
+def _close(services: Services, threads: list[Thread], afterwards: ExitStack) -> None:
+    with afterwards:
+        for thread in threads:
+            if thread is not current_thread():
+                thread.join()
+        services.close()
 
 
 def _warm(services: Services) -> None:
@@ -90,7 +108,8 @@ def _warm(services: Services) -> None:
     with suppress(SandboxError, OSError):
         services.workspace.recover()
         CallExecution(services, Caller(), "bash", {"command": "true"}).decide()
-        services.workspace.start_read_lane()
+        with services.workspace.lock.read(Cancel()):  # A private root's layers must not be switched meanwhile.
+            services.workspace.start_read_lane()
 
 
 class _Box:
@@ -114,26 +133,73 @@ class _Box:
 
         Raises `SandboxError` for a missing workspace, a broken policy or an unknown backend.
         """
-        source = PolicySource(find_workspace(workspace), policy, environ)
-        if rules:
-            source.include(rules)
-        self._services = Services(source, backend, tools)
+        path = find_workspace(workspace)
+        origin = WorkspaceOrigin.of(path)
+        with ExitStack() as on_failure:
+            if root := origin.open_root(path):
+                on_failure.callback(root.close)
+            source = PolicySource(path, policy, environ, root and root.workdir, root and root.image.home)
+            added = origin.layers()
+            source.include(lambda stamps: [*(rules(stamps) if rules else ()), *added])
+            self._services = Services(source, backend, tools, origin, root)
+            on_failure.pop_all()
+        self._backend_asked, self._rules = backend, rules
         self._services.workspace.repository.note_entered_by(os.fspath(workspace), environ)
         self._services.workspace.on_late_changes = self._services.audit.changed
-        self._warming: list[Thread] = []
-        self._close = weakref.finalize(self, _close, self._services, self._warming)
+        self._threads, self._after_close = list(filter(None, [remove_abandoned(LOG_FILES)])), ExitStack()
+        self._close = weakref.finalize(self, _close, self._services, self._threads, self._after_close)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
         self.approver = approver
         self._runs: set[str] = set()
 
+    @classmethod
+    def from_image(
+        cls,
+        image: str,
+        workdir: str | None = None,
+        policy: str | os.PathLike[str] = "task",
+        approver: AnyApprover | None = None,
+        backend: str = "auto",
+        *,
+        restrict: Mapping[str, Any] | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> Self:
+        """A throwaway sandbox on an image that Docker has. `close` removes its files, and leaves its audit log.
+
+        Under a policy with `root: writable` it has a private root. Under any other, its workspace is a copy of
+        `workdir`, which by default is the image's own. `restrict` is a policy document that can only tighten.
+        It blocks while an image is unpacked, which happens once.
+        """
+
+        def start(workspace: str) -> Self:
+            start_from_image(workspace, policy, WorkspaceOrigin(image, workdir=workdir, restrict=restrict))
+            return cls(workspace, policy, approver, backend, **options)
+
+        return cls._on_throwaway("workspace", "", start)
+
+    @classmethod
+    def _on_throwaway(cls, name: str, subfolder: str, start: Callable[[str], Self]) -> Self:
+        with as_sandbox_errors(), ExitStack() as removal:
+            folder = Throwaway(name, subfolder, keep=LOG_FILES)
+            removal.callback(folder.remove)
+            box = start(folder.workspace)
+            box._after_close.push(removal.pop_all())
+            return box
+
     @property
     def workspace(self) -> str:
+        """Its folder on the host, which also names its audit log. A private root's is empty."""
         return self._services.workspace.path
+
+    @property
+    def workdir(self) -> str:
+        """The workspace as commands know it. That differs on an image, and in a fork."""
+        return self._services.origin.workdir or self.workspace
 
     @property
     def cwd(self) -> str:
         """Where the next call starts."""
-        return self._services.cwd
+        return self._services.in_lane(self._services.cwd)
 
     @property
     def has_variables(self) -> bool:
@@ -158,7 +224,7 @@ class _Box:
 
     def resolve(self, path: str) -> str:
         """Where an absolute path leads for a call, once links are followed."""
-        return self._services.workspace.resolve(path)
+        return self._services.in_lane(self._services.workspace.resolve(path))
 
     def register(self, tool: ToolT) -> ToolT:
         """Add a tool that `@tool` made."""
@@ -167,8 +233,8 @@ class _Box:
 
     def warm(self) -> None:
         """Get ready for the first call in the background, and return at once."""
-        self._warming.append(Thread(target=_warm, args=[self._services], name="sandbox-warm", daemon=True))
-        self._warming[-1].start()
+        self._threads.append(Thread(target=_warm, args=[self._services], name="sandbox-warm", daemon=True))
+        self._threads[-1].start()
 
     def _check(self, tool: str, args: Arguments, caller: Caller) -> Verdict:
         execution = CallExecution(self._services, caller, str(tool), args)
@@ -206,29 +272,81 @@ class _Box:
         return resume(self._services, caller, id, wait)
 
     def _take_back(self, tool: UndoTool, id: str | None, caller: Caller) -> Result:
-        return self._execution(tool, {"id": id}, replace(caller, cwd=self.workspace)).execute()
+        return self._execution(tool, {"id": id}, replace(caller, cwd=self._services.workspace.workdir)).execute()
 
     def _start_run(self, caller: Caller) -> None:
         """A run starts with a checkpoint. Calls that name no run belong to the sandbox's own."""
         if caller.run not in self._runs:
             self._runs.add(caller.run)
-            self._services.workspace.store.start_run(caller.run)
+            (self._services.root_history or self._services.workspace.store).start_run(caller.run)
 
     def _checkpoint(self, name: str | None, caller: Caller) -> Checkpoint:
         self._services.workspace.recover()
         if not caller.run:
             self._runs.add(caller.run)
         self._start_run(caller)
-        return timeline.checkpoint(self._services.workspace, name, caller.run)
+        name = timeline.checkpoint_name(self._services.workspace, name)
+        return (self._services.root_history or self._services.workspace.store).checkpoint(name, caller.run)
 
     def _diff(self, since: str) -> list[Change]:
         workspace = self._open_history()
-        return list(workspace.secrets.masked(workspace.store.changes_since(str(since))))
+        return list(
+            workspace.secrets.masked((self._services.root_history or workspace.store).changes_since(str(since)))
+        )
 
     def _history(self) -> list[HistoryEntry]:
         workspace = self._open_history()
+        if history := self._services.root_history:
+            return workspace.secrets.masked(timeline.root_entries(history, workspace.path))
         workspace.store.take_logs()
         return workspace.secrets.masked(timeline.entries(workspace.store.history))
+
+    def _fork(self, caller: Caller) -> Self:
+        self._services.policy()
+        source, forks = self._services.source, self._services.forks
+
+        def start(workspace: str) -> Self:
+            copy = partial(forks.copy_to, workspace, of_a_user=True)
+            handover = self._hand_over(self.workspace, workspace, lambda _, cancel: copy(cancel), caller)
+            twin = type(self)(
+                workspace,
+                source._chosen,
+                self.approver,
+                self._backend_asked,
+                tools=self.tools.added(),
+                run=self._defaults["run"],
+                agent=self._defaults["agent"],
+                environ=self._defaults["environ"],
+                rules=self._rules,
+            )
+            try:
+                twin._services.source.allow_for_session(source._session)
+                twin._continue_from(handover, caller)
+            except BaseException:
+                twin._close()
+                raise
+            return twin
+
+        subfolder = forks.subfolder()
+        return self._on_throwaway(os.path.basename(self.workspace.removesuffix(subfolder)), subfolder, start)
+
+    def _hand_over(self, parent: str, twin: str, copy: Callable[[Handover, Cancel], None], caller: Caller) -> Handover:
+        """The parent's half of a fork. `parent` and `twin` are what the audit logs call the two."""
+        handover = Handover(parent, twin, self._services.shell_state())
+        self._record_fork(handover, caller, lambda: copy(handover, caller.cancel))
+        return handover
+
+    def _continue_from(self, handover: Handover, caller: Caller) -> None:
+        """The twin's half, once it has been opened on the copy."""
+        self._services.take_up(handover.shells)
+        self._record_fork(handover, caller, lambda: None)
+
+    def _record_fork(self, handover: Handover, caller: Caller, work: Callable[[], object]) -> None:
+        """Do some work as a call of its own. Raises `SandboxError` if that fails, or cannot be recorded."""
+        caller = replace(caller, cwd=self._services.workspace.workdir)
+        result = self._execution(ForkTool(work), {"parent": handover.parent, "twin": handover.twin}, caller).execute()
+        if result.status is not Status.OK:
+            raise SetupError(f"No fork was made. {result.output}")
 
     def _open_history(self) -> Workspace:
         """The workspace, under the policy in force, with the secrets in it known."""
@@ -242,7 +360,7 @@ class _Box:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}
         if given.get("cwd") is not None:
             given.setdefault("shell", None)
-            given["cwd"] = self._services.workspace.resolve(os.path.join(self.workspace, given["cwd"]))
+            given["cwd"] = self._services.workspace.resolve(os.path.join(self.workdir, given["cwd"]))
         return Caller(**given)
 
 
@@ -309,6 +427,14 @@ class Sandbox(_Box):
         """The workspace's checkpoints and changes, oldest first, whichever sandbox made them."""
         return self._history()
 
+    @as_sandbox_errors()
+    def fork(self, **options: Unpack[Options]) -> Self:
+        """An independent sandbox with the same files, which `close` removes. It waits for the calls that are running.
+
+        No process is copied, and this sandbox's jobs go on. Either of the two can be closed first.
+        """
+        return self._fork(self._caller(options))
+
     def host_folder(self, path: str) -> HostFolder:
         """For hooks: the folder on the host that a path leads to from the top of the workspace."""
         return self._services.workspace.host_folder(path)
@@ -329,7 +455,7 @@ class Sandbox(_Box):
         return jobs.stop(job).exit_code
 
     def close(self) -> None:
-        """End the lanes and their jobs, and remove the sandbox's /tmp."""
+        """End the lanes and their jobs, and remove the sandbox's /tmp. A throwaway sandbox's files go too."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -375,6 +501,9 @@ class AsyncSandbox(_Box):
     async def history(self) -> list[HistoryEntry]:
         return await self._in_thread(lambda _: self._history(), {})
 
+    async def fork(self, **options: Unpack[Options]) -> Self:
+        return await self._in_thread(self._fork, options)
+
     async def close(self) -> None:
         await self._in_thread(lambda _: self._close(), {})
 
@@ -387,5 +516,7 @@ class AsyncSandbox(_Box):
     async def _in_thread(self, work: Callable[[Caller], T], options: Options) -> T:
         import asyncio
 
-        caller = self._caller(options, asyncio.get_running_loop())
-        return await in_worker_thread(partial(as_sandbox_errors()(work), caller), caller.cancel)
+        loop, cancel = asyncio.get_running_loop(), options.get("cancel") or Cancel()
+        # On a private root, finding the caller's folder takes a lane, so that too is done in the thread.
+        in_thread = as_sandbox_errors()(lambda: work(self._caller({**options, "cancel": cancel}, loop)))
+        return await in_worker_thread(in_thread, cancel)

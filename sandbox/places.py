@@ -24,6 +24,11 @@ def state_dir() -> Path:
     return _private(_FOLDERS.user_state_path)
 
 
+def throwaway_dir() -> Path:
+    """For the workspaces of forks and images. It may not exist. It is beside the state, which can hold none."""
+    return Path(os.path.realpath(f"{_FOLDERS.user_state_path}-workspaces"))
+
+
 def config_dir() -> Path:
     """The user's settings. The folder may not exist yet."""
     return _FOLDERS.user_config_path

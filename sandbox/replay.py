@@ -57,7 +57,7 @@ class _Rejudge:
 
     def call(self, entry: AuditedCall, policy: Policy) -> Verdict | None:
         """None for what no policy judges: an invalid call, an undo, or one that a hook could not hold to the rules."""
-        if entry.verdict is None or entry.tool in ("undo", "rewind"):
+        if entry.verdict is None or entry.tool in ("undo", "rewind", "fork"):
             return None
         if entry.via in _HOOKS and entry.command is None:
             return self._agents_own(entry, entry.verdict, policy, self.context(entry))

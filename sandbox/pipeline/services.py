@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Lock
@@ -14,20 +15,23 @@ from sandbox.approval import AnyApprover
 from sandbox.approval.approvals import Approvals
 from sandbox.audit import AuditLog
 from sandbox.cancel import Cancel
-from sandbox.errors import SetupError
 from sandbox.model import PHRASES, Note, OnOutput, Remedy
 from sandbox.pipeline.decide import would_allow
 from sandbox.pipeline.shell_memory import ShellMemory
-from sandbox.places import workspace_state_dir
 from sandbox.policy import Policy, PolicySource
 from sandbox.tools.base import BaseTool
 from sandbox.tools.registry import Registry
 from sandbox.workspace.door import Workspace
+from sandbox.workspace.forking import Forks
 from sandbox.workspace.imports import never_import_from
 from sandbox.workspace.locks import ReadWriteLock
+from sandbox.workspace.origin import NO_ORIGIN, WorkspaceOrigin
+from sandbox.workspace.root_history import RootHistory, ShellState
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from sandbox.lanes.roots.private_root import PrivateRoot
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,8 @@ class Caller:
     cancel: Cancel = field(default_factory=Cancel)
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
     """Where a rule's `with` finds its variables and the SSH agent."""
+    run_as: str = ""
+    """On a private root, the image's user who runs the call."""
     run: str = ""
     agent: str = ""
     via: str = "api"
@@ -57,20 +63,25 @@ class Caller:
 class Services:
     """The parts of one sandbox that outlive a call. Thread-safe."""
 
-    def __init__(self, source: PolicySource, backend: str, tools: Iterable[BaseTool[Any]]) -> None:
-        try:
-            workspace_state_dir(source.workspace)
-        except OSError as error:
-            remedy = "Set XDG_STATE_HOME to a folder that you can write."
-            raise SetupError(f"Cannot make the state folder {error.filename}: {error.strerror}. {remedy}") from error
-        self.source = source
+    def __init__(
+        self,
+        source: PolicySource,
+        backend: str,
+        tools: Iterable[BaseTool[Any]],
+        origin: WorkspaceOrigin = NO_ORIGIN,
+        root: PrivateRoot | None = None,
+    ) -> None:
+        """It closes `root`."""
+        self.source, self.origin, self._alias = source, origin, origin.alias(source.workspace)
         self.registry = Registry(tools)
-        self.workspace = Workspace(source.workspace, source.current(), backend)
+        self.workspace = Workspace(source.workspace, source.current(), backend, root)
+        self.root_history = root and RootHistory(self.workspace, root, self)
+        self.forks = Forks(self.workspace, origin, self.root_history)
         never_import_from(source.workspace, self.workspace.repository.own_code)
         self.audit = AuditLog(self.workspace.repository, self.workspace.secrets.text)
         self.audit.push_to(source.current().audit)
         self.approvals = Approvals(source, partial(would_allow, self.workspace, self.registry))
-        self.cwd = source.workspace
+        self.cwd = self.workspace.workdir
         """Where the next call starts."""
         self.shells = ShellMemory()
         self.seen: dict[str, str] = {}
@@ -89,11 +100,23 @@ class Services:
 
     def working_directory(self) -> str:
         """`cwd`, which goes back to the top of the workspace if its folder has been deleted."""
-        cwd, top = self.cwd, self.workspace.path
-        if cwd.startswith(top + "/") and not self.workspace.is_folder(cwd):
+        cwd, top = self.cwd, self.workspace.workdir
+        if cwd != top and (self.root_history or cwd.startswith(top + "/")) and not self.workspace.is_folder(cwd):
             self.workspace.add_note(Note(f"The working directory {cwd} is gone. It is now {top}."))
             self.cwd = cwd = top
         return cwd
+
+    def in_lane(self, path: str) -> str:
+        """A resolved path as commands know it."""
+        return self._alias.in_lane(path) if self._alias else path
+
+    def shell_state(self) -> ShellState:
+        return ShellState(self.in_lane(self.cwd), self.shells.all())
+
+    def take_up(self, state: ShellState) -> None:
+        """Go on from where a parent was, or from where this sandbox was at a checkpoint."""
+        self.cwd = self._alias.on_host(state.cwd) if self._alias else state.cwd
+        self.shells, self.seen = ShellMemory(state.variables), {}
 
     def file_lock(self, path: str) -> ReadWriteLock:
         """Edits of one file hold it from draft to write, so that each builds on the last."""
@@ -101,7 +124,8 @@ class Services:
             return self._file_locks.setdefault(path, ReadWriteLock())
 
     def close(self) -> None:
-        try:
+        with ExitStack() as closing:
+            closing.callback(self.audit.close)
+            if self.root_history:
+                closing.callback(self.root_history.root.close)
             self.workspace.close()
-        finally:
-            self.audit.close()

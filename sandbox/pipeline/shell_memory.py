@@ -6,7 +6,7 @@ verdict, the prompt, the record and a pending request's binding all have them. S
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import Lock
 
 from sandbox.model import Access, Note
@@ -26,12 +26,15 @@ _TOO_MUCH = Note(
 class ShellMemory:
     """Thread-safe. A shell's name is the caller's choice, such as an agent's session."""
 
-    def __init__(self) -> None:
-        self._shells: dict[str, Variables] = {}
+    def __init__(self, shells: Mapping[str, Variables] = {}) -> None:
+        self._shells = dict(shells)
         self._lock = Lock()
 
     def __bool__(self) -> bool:
         return bool(self._shells)
+
+    def all(self) -> dict[str, Variables]:
+        return self._shells.copy()
 
     def variables(self, shell: str | None) -> Variables:
         return {} if shell is None else self._shells.get(shell, {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pydantic import BaseModel, ConfigDict
 
 from sandbox.model import Action, Effect, Part
@@ -29,6 +31,22 @@ class RewindTool(UndoTool):
     """The user's own request to go back to a checkpoint."""
 
     name = "rewind"
+
+
+class ForkArguments(ToolArguments):
+    parent: str
+    twin: str
+    """Each is a workspace, or in a service a sandbox's id."""
+
+
+class ForkTool(UndoTool):
+    """The user's own request for a fork, which is on record in the logs of both sandboxes."""
+
+    name = "fork"
+    arguments = ForkArguments  # type: ignore[assignment]
+
+    def __init__(self, work: Callable[[], object] = lambda: None) -> None:
+        self.work = work
 
 
 class ExternalArguments(BaseModel):

@@ -6,31 +6,38 @@ The change store knows a call only by its id. What the call was comes from the a
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sandbox.audit import database
 from sandbox.audit.redact import Redactor
 from sandbox.errors import AuditError, SandboxError
-from sandbox.model import Change
+from sandbox.model import Change, Effect
 from sandbox.summary import summarise
 from sandbox.text import shortened, visible
 from sandbox.workspace.changes.history import (
     APPLIED,
     DIRECT,
     MAX_NAME,
+    MAX_RECORDS,
     REWIND,
     UNDO,
     ChangeHistory,
-    Checkpoint,
     still_standing,
 )
 from sandbox.workspace.door import Workspace
+from sandbox.workspace.root_history import CHECKPOINT as CHECKPOINT
+from sandbox.workspace.root_history import RootHistory
 
-CHANGE, CHECKPOINT = "change", "checkpoint"
+CHANGE = "change"
+_LATEST_CALLS = (
+    "SELECT time, body FROM calls JOIN records USING (seq) WHERE status NOT IN ('denied', 'pending')"
+    " AND tool NOT IN ('undo', 'rewind', 'fork') ORDER BY seq DESC LIMIT ?"
+)
 _CALLS = "SELECT body FROM calls JOIN records USING (seq) WHERE id IN (SELECT value FROM json_each(?))"
 
 
@@ -82,7 +89,28 @@ def entries(history: ChangeHistory) -> list[HistoryEntry]:
     return sorted(found, key=lambda entry: entry.time)
 
 
-def checkpoint(workspace: Workspace, name: str | None, run: str) -> Checkpoint:
+def root_entries(history: RootHistory, workspace: str) -> list[HistoryEntry]:
+    """For a private root, oldest first. Its calls are those that may have written, and are listed with no changes."""
+    points = {point.id: point for point in history.points()}
+    found = [
+        HistoryEntry(p.id, p.kind, p.time, "" if p.kind == CHECKPOINT else p.kind, p.summary, p.run, p.changes)
+        for p in points.values()
+    ]
+    with suppress(AuditError), database.LogFile(database.log_path(workspace)) as log, log.reading():
+        for began, body in log.db.execute(_LATEST_CALLS, [MAX_RECORDS]):
+            call = database.decode(body)
+            if call["verdict"] and call["verdict"]["effect"] != Effect.READ_ONLY:
+                found.append(HistoryEntry(call["id"], CHANGE, began, *_recorded(call)))
+    newest_first, back_to = sorted(found, key=lambda entry: -entry.time), math.inf
+    for index, entry in enumerate(newest_first):
+        if entry.time >= back_to:
+            newest_first[index] = replace(entry, undone=entry.kind != CHECKPOINT)
+        elif entry.kind in (UNDO, REWIND):
+            back_to = points[entry.id].moment
+    return newest_first[::-1]
+
+
+def checkpoint_name(workspace: Workspace, name: str | None) -> str | None:
     """Raises `SandboxError` for a name that is no text. A long one is cut, since it may be a user's whole message."""
     if name is not None and not isinstance(name, str):
         raise SandboxError(f"A checkpoint's name must be text, not {type(name).__name__}.")
@@ -90,7 +118,7 @@ def checkpoint(workspace: Workspace, name: str | None, run: str) -> Checkpoint:
         # Finding the secrets takes a scan. A name that is kept whole can as well be masked when it is shown.
         masking = workspace.secrets.refresh() if len(name) > MAX_NAME else workspace.secrets.masking
         name = shortened(Redactor(masking.text).text(name), MAX_NAME)
-    return workspace.store.checkpoint(name or None, run)
+    return name or None
 
 
 def calls_on_record(workspace: str, ids: Collection[str]) -> dict[str, RecordedCall]:
@@ -99,6 +127,10 @@ def calls_on_record(workspace: str, ids: Collection[str]) -> dict[str, RecordedC
     with suppress(AuditError), database.LogFile(database.log_path(workspace)) as log, log.reading():
         for (body,) in log.db.execute(_CALLS, [json.dumps(list(ids))]):
             call = database.decode(body)
-            subject = call["args"].get("command") or call["path"] or next(database.strings(call["args"]), "")
-            found[call["id"]] = RecordedCall(call["tool"], shortened(str(subject), MAX_NAME), call["run"])
+            found[call["id"]] = _recorded(call)
     return found
+
+
+def _recorded(call: database.Record) -> RecordedCall:
+    subject = call["args"].get("command") or call["path"] or next(database.strings(call["args"]), "")
+    return RecordedCall(call["tool"], shortened(str(subject), MAX_NAME), call["run"])

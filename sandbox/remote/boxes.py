@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 from sandbox.api import Arguments, AsyncSandbox, Checkpoint, HistoryEntry, Options, Sandbox
@@ -38,8 +38,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SENT = ("run", "agent", "via", "phrases", "exact_output", "shell")
+_SENT = ("run", "agent", "via", "phrases", "exact_output", "shell", "run_as")
 _FOR_THE_CLIENT = ("approver", "cwd", "on_output", "cancel")
+
+
+class ForkOptions(TypedDict, total=False):
+    name: str
+    expires_after: float | None
+    """Seconds until it is removed."""
+    expires_after_idle: float | None
+    """Seconds without use until it is removed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +66,8 @@ class _Remote:
         self, transport: Transport, info: SandboxInfo, approver: AnyApprover | None, run: str, agent: str
     ) -> None:
         self.info, self.id, self.workspace, self.approver = info, info.id, info.workspace, approver
+        self.workdir = info.workdir or info.workspace
+        """The workspace as commands know it."""
         self.tools = Registry()
         self._transport, self._path, self._closed = transport, f"/sandboxes/{info.id}", False
         self._defaults: Options = {"run": run, "agent": agent}
@@ -140,6 +150,10 @@ class _Remote:
 
     def _history(self) -> list[HistoryEntry]:
         return parsed(list[HistoryEntry], self._send("GET", "/history"))
+
+    def _fork(self, options: ForkOptions) -> Self:
+        info = parsed(SandboxInfo, self._send("POST", "/fork", dict(options)))
+        return type(self)(self._transport, info, self.approver, self._defaults["run"], self._defaults["agent"])
 
     def _upload(self, path: str, content: bytes, asking: _Asking) -> Result:
         return self._call("write_file", {"path": path, "content": base64_text(content), "encoding": "base64"}, asking)
@@ -245,6 +259,10 @@ class RemoteSandbox(_Remote):
     def history(self) -> list[HistoryEntry]:
         return self._history()
 
+    def fork(self, **options: Unpack[ForkOptions]) -> Self:
+        """Another sandbox on the server, with the same files. Like any, it stays until it is removed or expires."""
+        return self._fork(options)
+
     def follow(self, job: str, write: Callable[[bytes], None], cancel: Cancel) -> int | None:
         def on_event(event: Mapping[str, Any]) -> None:
             write(event["output"]["text"].encode(errors="surrogateescape"))
@@ -254,7 +272,7 @@ class RemoteSandbox(_Remote):
 
     def upload(self, path: str, content: bytes, **options: Unpack[Options]) -> Result:
         """Write a file, as `write_file` does. The path is from the top of the workspace."""
-        return self._upload(path, content, self._asking({"cwd": self.workspace, **options}))
+        return self._upload(path, content, self._asking({"cwd": self.workdir, **options}))
 
     def download(self, path: str) -> bytes:
         """A file's bytes, as `read_file` gives them. Raises `RemoteError` if it is missing or hidden."""
@@ -320,8 +338,11 @@ class AsyncRemoteSandbox(_Remote):
     async def history(self) -> list[HistoryEntry]:
         return await self._in_thread(lambda _: self._history(), {})
 
+    async def fork(self, **options: Unpack[ForkOptions]) -> Self:
+        return await self._in_thread(lambda _: self._fork(options), {})
+
     async def upload(self, path: str, content: bytes, **options: Unpack[Options]) -> Result:
-        return await self._in_thread(partial(self._upload, path, content), {"cwd": self.workspace, **options})
+        return await self._in_thread(partial(self._upload, path, content), {"cwd": self.workdir, **options})
 
     async def download(self, path: str) -> bytes:
         return await self._in_thread(lambda _: self._download(path), {})

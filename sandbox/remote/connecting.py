@@ -8,7 +8,7 @@ from ssl import SSLContext
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from sandbox.approval import Answer, AnyApprover, Choice, Request
-from sandbox.remote.boxes import AsyncRemoteSandbox, RemoteSandbox, segment
+from sandbox.remote.boxes import AsyncRemoteSandbox, ForkOptions, RemoteSandbox, segment
 from sandbox.remote.transport import Transport
 from sandbox.remote.wire import Offer, SandboxInfo, WaitingRequest, parsed
 from sandbox.remote.wire import RemoteError as RemoteError
@@ -26,14 +26,15 @@ class OpenOptions(TypedDict, total=False):
     agent: str
 
 
-class CreateOptions(OpenOptions, total=False):
+class CreateOptions(OpenOptions, ForkOptions, total=False):
     policy: str | None
     image: str | None
-    name: str
-    expires_after: float | None
-    """Seconds until it is removed."""
-    expires_after_idle: float | None
-    """Seconds without use until it is removed."""
+    workdir: str | None
+    restrict: Mapping[str, Any] | None
+    """A policy document, which can only tighten."""
+    volume: bool
+    """In a cluster, whether its files survive its pod."""
+    jobs_count_as_use: bool
 
 
 class _Connected(Generic[Remote]):

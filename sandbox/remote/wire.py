@@ -73,25 +73,39 @@ class Offer(Message):
     images: tuple[str, ...]
 
 
-class NewSandbox(Body):
-    files: dict[str, bytes] = Field(default={}, max_length=MAX_FILES, description="By relative path, in base64.")
-    policy: Label | None = None
-    image: Label | None = None
+class NewFork(Body):
     name: Label = Field(default="", description="What approvers see it called.")
     expires_after: Lifetime | None = Field(default=None, description="Seconds from now until it is removed.")
     expires_after_idle: Lifetime | None = Field(default=None, description="Seconds without use until it is removed.")
+
+
+class NewSandbox(NewFork):
+    files: dict[str, bytes] = Field(default={}, max_length=MAX_FILES, description="By relative path, in base64.")
+    policy: Label | None = None
+    image: Label | None = None
+    workdir: Annotated[str, Field(max_length=2000, pattern=r"^/[^\x00]*$")] | None = Field(
+        default=None, description="The image's folder to work in. On a private root, the default is its WORKDIR."
+    )
+    restrict: dict[str, Any] | None = Field(default=None, description="A policy document, which can only tighten.")
+    volume: bool = Field(default=False, description="In a cluster, whether its files survive its pod.")
+    jobs_count_as_use: bool = Field(default=True, description="Whether a running job puts off `expires_after_idle`.")
 
 
 class SandboxInfo(Message):
     id: str
     name: str
     owner: str = Field(description="The name of the token that created it.")
-    workspace: str = Field(description="Where its commands see its files.")
+    workspace: str = Field(description="Where its files are on the server, which also names its audit log.")
     policy: str
     image: str | None
     created: float
     expires: float | None
     expires_after_idle: float | None
+    workdir: str | None = Field(default=None, description="Where its commands see its files, if not at `workspace`.")
+    restrict: dict[str, Any] | None = None
+    volume: bool = False
+    jobs_count_as_use: bool = True
+    forked_from: str | None = Field(default=None, description="The id of its parent.")
 
 
 class PolicyInfo(Message):
@@ -113,6 +127,7 @@ class SandboxState(Message):
 class CallOptions(Body):
     cwd: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")] | None = None
     shell: Label | None = Field(default="", description="Whose exported variables the call has. With `cwd`, none.")
+    run_as: Label = Field(default="", description="On a private root, the image's user who runs the call.")
     run: Label = ""
     agent: Label = ""
     via: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,40}$")] = ""

@@ -5,20 +5,28 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from threading import Condition
+from typing import IO, Any, Unpack
 
-from sandbox.api import Sandbox
+from sandbox.api import Options, Sandbox
 from sandbox.cancel import Cancel
 from sandbox.fs.paths import within
 from sandbox.model import Action, Lane, Note, Status
 from sandbox.pipeline.call import CallExecution
+from sandbox.policy import PolicySource
 from sandbox.policy.layers import Layer, absolute_pattern
+from sandbox.policy.merging import WRITABLE
 from sandbox.policy.policy_file import Place, PolicyFile
 from sandbox.policy.schema import Defaults, Document, Rule
 from sandbox.remote.wire import SandboxInfo
+from sandbox.server.responses import Problem
 from sandbox.server.workspaces import ServedWorkspace, no_such_sandbox
+from sandbox.workspace.forking import Handover
+from sandbox.workspace.origin import WorkspaceOrigin, start_from_image
+from sandbox.workspace.throwaway import write_first_files, write_in_lane
 
 MAX_PREPARED = 256
 _CALLS_END_WITHIN = 10.0
@@ -45,6 +53,23 @@ def confinement(workspace: str, private: Sequence[str], image: str | None) -> La
     return Layer(PolicyFile("sandbox serve", document, lines), hashlib.sha256(ascii(document).encode()).hexdigest())
 
 
+def start_workspace(
+    workspace: str, policy: str, image: str | None, workdir: str | None, restrict: Mapping[str, Any] | None = None
+) -> None:
+    """Make an empty folder what a new sandbox asks for. Each `ServedSandbox` on that folder then finds it so.
+
+    Under a policy with a read-only root, an image's files are copied only from a `workdir` that is named.
+    """
+    chosen = PolicySource(workspace, policy).current()
+    origin = WorkspaceOrigin(image or chosen.image, durable=True, workdir=workdir, restrict=restrict)
+    if chosen.root == WRITABLE and not origin.image:
+        raise Problem(422, "This policy has a writable root, and so needs an `image`.")
+    if workdir or chosen.root == WRITABLE:
+        start_from_image(workspace, policy, origin)
+    elif restrict:
+        WorkspaceOrigin(durable=True, restrict=restrict).save(workspace)
+
+
 def as_served(info: SandboxInfo) -> ServedWorkspace:
     return ServedWorkspace(info.id, info.workspace, info.name or info.id, info.owner)
 
@@ -55,6 +80,27 @@ class ServedSandbox(Sandbox):
     def __init__(self, workspace: str, policy: str, backend: str, confined_by: Layer) -> None:
         super().__init__(workspace, policy, backend=backend, rules=lambda _: [confined_by])
         self.prepared: dict[str, CallExecution] = {}
+
+    def write_first_files(self, files: Mapping[str, bytes]) -> None:
+        """Before any call: add files that `check_first_files` has passed, over any that the image has."""
+        workspace = self._services.workspace
+        if not workspace.root:
+            write_first_files(workspace.path, files)
+        elif files:
+            with workspace.lease(Lane.WRITE) as lease:
+                write_in_lane(lease, workspace.workdir, files)
+
+    def copy_to(self, workspace: str, parent: str, twin: str, **options: Unpack[Options]) -> Handover:
+        """Fork into an empty folder. The audit logs name the two by these ids. The twin must `continue_from` it."""
+        copy = partial(self._services.forks.copy_to, workspace, of_a_user=False)
+        return self._hand_over(parent, twin, lambda _, cancel: copy(cancel), self._caller(options))
+
+    def export_files(self, stream: IO[bytes], parent: str, twin: str, **options: Unpack[Options]) -> None:
+        """As `copy_to`, for `forking.receive` on another machine."""
+        self._hand_over(parent, twin, partial(self._services.forks.send, stream), self._caller(options))
+
+    def continue_from(self, handover: Handover, **options: Unpack[Options]) -> None:
+        self._continue_from(handover, self._caller(options))
 
     def hold(self, prepared: CallExecution) -> None:
         """Keep a prepared call until a later request finishes it."""
@@ -82,9 +128,13 @@ class ServedSandbox(Sandbox):
 
     def resolve_inside(self, path: str) -> str:
         """As `resolve`, but it tells nothing of the links that the server has outside the workspace."""
-        path = os.path.join(self.workspace, path)
+        path = os.path.join(self.workdir, path)
         resolved = self.resolve(path)
-        return resolved if within(resolved, self.workspace) else os.path.normpath(path)
+        return resolved if self.has_private_root or within(resolved, self.workdir) else os.path.normpath(path)
+
+    @property
+    def has_private_root(self) -> bool:
+        return self._services.workspace.root is not None
 
     def add_note(self, note: Note) -> None:
         self._services.workspace.add_note(note)
@@ -139,10 +189,16 @@ class Hosted:
                 self._last_use = time.monotonic()
                 self._changed.notify_all()
 
+    @property
+    def has_private_root(self) -> bool:
+        """Known while it is in use."""
+        return bool(self._box and self._box.has_private_root)
+
     def idle_for(self) -> float:
-        """Seconds since it was last used. A running job is a use."""
+        """Seconds since it was last used. A running job is a use, unless the sandbox was created otherwise."""
         with self._changed:
-            if self._uses or (self._box and any(job.running for job in self._box.jobs)):
+            jobs = self._box.jobs if self._box and self.info.jobs_count_as_use else ()
+            if self._uses or any(job.running for job in jobs):
                 self._last_use = time.monotonic()
             return time.monotonic() - self._last_use
 

@@ -21,12 +21,13 @@ from pathlib import Path
 from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
-from sandbox.errors import SetupError, explained
+from sandbox.errors import PolicyError, SetupError, explained
 from sandbox.fs.files import sync, try_lock, write_atomically
-from sandbox.remote.wire import NewSandbox, SandboxInfo, dumps
+from sandbox.remote.wire import NewFork, NewSandbox, SandboxInfo, dumps
 from sandbox.server.responses import Problem
 from sandbox.server.tokens import Principal
 from sandbox.server.workspaces import ServedWorkspace, Workspaces, no_such_sandbox
+from sandbox.workspace.origin import restriction
 from sandbox.workspace.throwaway import check_first_files
 
 VERSION = 1
@@ -80,6 +81,10 @@ class SandboxRegistry(Workspaces, Generic[H]):
     def create(self, owner: str, asked: NewSandbox) -> H:
         """It blocks, so use it in a thread."""
 
+    def fork(self, parent: H, owner: str, asked: NewFork) -> H:
+        """As `create`, with the parent's files, policy and image."""
+        raise Problem(501, "This server cannot fork a sandbox.")
+
     @abstractmethod
     def remove(self, hosted: H) -> None:
         """End its calls, and delete its files, its history and its waiting requests. Its audit log stays."""
@@ -112,6 +117,13 @@ class SandboxRegistry(Workspaces, Generic[H]):
         """Refuse a new sandbox, or count it for the length of the block. Gives the name of its policy."""
         settings, policy = self.settings, self._default_policy if asked.policy is None else asked.policy
         self._require_offered(policy, asked.image, 403)
+        if asked.workdir and not asked.image:
+            raise Problem(422, "`workdir` is a folder of an image. Name the `image` too.")
+        if asked.restrict:
+            try:
+                restriction(asked.restrict)
+            except PolicyError as error:
+                raise Problem(422, str(error)) from None
         check_first_files(asked.files)
         with self._lock:
             owners = [*self._creating, *(hosted.info.owner for hosted in self.hosted())]
@@ -169,7 +181,19 @@ def new_info(id: str, owner: str, workspace: str, policy: str, asked: NewSandbox
         created=now,
         expires=asked.expires_after and now + asked.expires_after,
         expires_after_idle=asked.expires_after_idle,
+        workdir=asked.workdir,
+        restrict=asked.restrict,
+        volume=asked.volume,
+        jobs_count_as_use=asked.jobs_count_as_use,
     )
+
+
+def as_twin(parent: SandboxInfo, asked: NewFork) -> NewSandbox:
+    """What to create for a fork. Unless it is given a lifetime, it expires when idle as its parent does."""
+    inherited = parent.model_dump(include={"policy", "image", "restrict", "volume", "jobs_count_as_use"})
+    if asked.expires_after is None and asked.expires_after_idle is None:
+        asked = asked.model_copy(update={"expires_after_idle": parent.expires_after_idle})
+    return NewSandbox(**dict(asked), **inherited, workdir=parent.workdir if parent.image else None)
 
 
 @contextmanager

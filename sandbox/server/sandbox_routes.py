@@ -8,7 +8,16 @@ from fastapi import APIRouter, Query, Request, Response
 
 from sandbox.integrations.results import file_bytes, is_look_alike
 from sandbox.model import Result, Status
-from sandbox.remote.wire import CallOptions, NewSandbox, Offer, PolicyInfo, SandboxInfo, SandboxState, base64_text
+from sandbox.remote.wire import (
+    CallOptions,
+    NewFork,
+    NewSandbox,
+    Offer,
+    PolicyInfo,
+    SandboxInfo,
+    SandboxState,
+    base64_text,
+)
 from sandbox.server.authentication import Anyone, AsAgent
 from sandbox.server.hosted import Hosted, ServedSandbox
 from sandbox.server.operations import Operation, OperationResponse
@@ -45,6 +54,14 @@ async def offer(request: Request, principal: Anyone) -> Offer:
 async def create_sandbox(request: Request, principal: AsAgent, body: NewSandbox) -> Response:
     """Make a sandbox on a new workspace. It belongs to the token's name."""
     created = await in_worker_thread(lambda: sandboxes_of(request).create(principal.name, body))
+    return WireResponse(created.info, 201)
+
+
+@router.post("/sandboxes/{id}/fork", status_code=201, response_model=SandboxInfo)
+async def fork_sandbox(request: Request, principal: AsAgent, id: str, body: NewFork) -> Response:
+    """Make an independent sandbox with the same files, policy and image. It counts as one of the token's own."""
+    parent = hosted(request, id, principal)
+    created = await in_worker_thread(lambda: sandboxes_of(request).fork(parent, principal.name, body))
     return WireResponse(created.info, 201)
 
 
@@ -108,7 +125,7 @@ async def upload_file(request: Request, principal: AsAgent, id: str, path: FileP
 
     def write(box: ServedSandbox, operation: Operation) -> Result:
         args = {"path": path, "content": base64_text(content), "encoding": "base64"}
-        return box.call("write_file", args, **operation.options(CallOptions(cwd=box.workspace)))
+        return box.call("write_file", args, **operation.options(CallOptions(cwd=box.workdir)))
 
     return OperationResponse(found, write, streams=False)
 
@@ -122,7 +139,7 @@ async def download_file(request: Request, principal: AsAgent, id: str, path: Fil
     """A file's bytes. It is a call of `read_file`: what a rule hides or asks about is 403, and a missing file 404."""
 
     def read(box: ServedSandbox, operation: Operation) -> Response:
-        options = operation.options(CallOptions(cwd=box.workspace))
+        options = operation.options(CallOptions(cwd=box.workdir))
         options["approver"] = None
         result = box.call("read_file", {"path": path, "encoding": "base64"}, **options)
         if result.status is not Status.OK:

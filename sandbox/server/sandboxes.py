@@ -10,6 +10,7 @@ import os
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -17,17 +18,19 @@ from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 
-from sandbox.audit.database import FILE_NAME
+from sandbox.api import LOG_FILES, Options
 from sandbox.audit.push import catch_up
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError
 from sandbox.policy import PolicySource
-from sandbox.remote.wire import NewSandbox, SandboxInfo
-from sandbox.server.hosted import Hosted, ServedSandbox, as_served, confinement
-from sandbox.server.registry import RegistrySettings, SandboxRegistry, logging_faults, new_info
+from sandbox.policy.merging import WRITABLE
+from sandbox.remote.wire import NewFork, NewSandbox, SandboxInfo
+from sandbox.server.hosted import Hosted, ServedSandbox, as_served, confinement, start_workspace
+from sandbox.server.operations import CHANNEL
+from sandbox.server.registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
 from sandbox.server.workspaces import ServedWorkspace, no_such_sandbox
 from sandbox.workspace.git import checkout_around
-from sandbox.workspace.throwaway import remove_workspace, write_first_files
+from sandbox.workspace.throwaway import remove_workspace
 
 SPARES = 2
 """Sandboxes of the default policy that wait with their read lane started, so that a first result comes at once."""
@@ -66,7 +69,8 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
         self._closed, self._wake = False, Event()
         self._hosted = {info.id: self._host(info, None) for info in self._recover()}
         self._push_what_is_left()
-        self._backend = self._working_backend()
+        self._plain_policy = next((name for name in settings.policies if not self._needs_an_image(name)), None)
+        self._backend = self._working_backend() if self._plain_policy else settings.backend
         self._sweeper = Thread(target=self._keep_sweeping, name="sandbox-expiry", daemon=True)
         self._sweeper.start()
 
@@ -78,22 +82,53 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
     def create(self, owner: str, asked: NewSandbox) -> Hosted:
         with self._admitted(owner, asked) as policy:
             box = None
-            try:
-                with suppress(IndexError):
-                    box = self._spares.popleft() if (policy, asked.image) == (self._default_policy, None) else None
-                box = box or self._draft(policy, asked.image, self._backend)
-                write_first_files(box.workspace, asked.files)
-                _ = box.policy  # The files may include a broken policy.
-                info = new_info(os.path.basename(box.workspace), owner, box.workspace, policy, asked)
-                self._store(info)
-                hosted = self._hosted[info.id] = self._host(info, box)
-                return hosted
-            except BaseException:
-                if box:
-                    self._discard(box)
-                raise
-            finally:
-                self._wake.set()
+            with suppress(IndexError):
+                is_plain = (policy, asked.image, asked.restrict) == (self._default_policy, None, None)
+                box = self._spares.popleft() if is_plain else None
+            if box is None:
+                file = self.settings.policies[policy]
+                fill = partial(
+                    start_workspace, policy=file, image=asked.image, workdir=asked.workdir, restrict=asked.restrict
+                )
+                box = self._draft(policy, asked.image, self._backend, fill)
+            return self._add(box, owner, policy, asked, lambda: box.write_first_files(asked.files))
+
+    def fork(self, parent: Hosted, owner: str, asked: NewFork) -> Hosted:
+        twin, cancel, handovers = as_twin(parent.info, asked), Cancel(), []
+        options: Options = {"user": owner, "agent": owner, "via": CHANNEL}
+
+        def fill(workspace: str) -> None:
+            with parent.using(cancel) as box:
+                ids = parent.info.id, os.path.basename(workspace)
+                handovers.append(box.copy_to(workspace, *ids, **options | {"cancel": cancel}))
+
+        with self._admitted(owner, twin) as policy:
+            box = self._draft(policy, twin.image, self._backend, fill)
+            return self._add(box, owner, policy, twin, lambda: box.continue_from(*handovers, **options), parent.info.id)
+
+    def _add(
+        self,
+        box: ServedSandbox,
+        owner: str,
+        policy: str,
+        asked: NewSandbox,
+        finish: Callable[[], None],
+        parent: str | None = None,
+    ) -> Hosted:
+        """Finish a draft and make it a sandbox, or else discard it."""
+        try:
+            finish()
+            _ = box.policy  # The files may include a broken policy.
+            info = new_info(os.path.basename(box.workspace), owner, box.workspace, policy, asked)
+            info = info.model_copy(update={"workdir": box.workdir, "forked_from": parent})
+            self._store(info)
+            hosted = self._hosted[info.id] = self._host(info, box)
+            return hosted
+        except BaseException:
+            self._discard(box)
+            raise
+        finally:
+            self._wake.set()
 
     def remove(self, hosted: Hosted) -> None:
         if self._store_removal(hosted.info.id):
@@ -129,17 +164,20 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
         workspace = str(self._folders / id)
         layer = confinement(workspace, (str(self.root), *self.settings.private_files), image)
         box = ServedSandbox(workspace, self.settings.policies[policy], backend, layer)
-        if self.settings.backend == "auto" and box.policy.image and backend != "docker":
+        if self.settings.backend == "auto" and box.policy.image and not box.has_private_root and backend != "docker":
             box.close()
             return self._open(id, policy, image, "docker")
         return box
 
-    def _draft(self, policy: str, image: str | None, backend: str) -> ServedSandbox:
-        """A sandbox on a new, empty folder."""
+    def _draft(
+        self, policy: str, image: str | None, backend: str, fill: Callable[[str], None] = lambda _: None
+    ) -> ServedSandbox:
+        """A sandbox on a new folder, which `fill` is given while it is empty."""
         id = secrets.token_hex(8)
         self._record(id, "draft").touch()
         try:
             (self._folders / id).mkdir()
+            fill(str(self._folders / id))
             return self._open(id, policy, image, backend)
         except BaseException:
             self._delete_draft(id)
@@ -155,7 +193,7 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
         self._record(id, "draft").unlink()
 
     def _delete_files(self, id: str) -> None:
-        remove_workspace(str(self._folders / id), keep=Path(FILE_NAME).stem)
+        remove_workspace(str(self._folders / id), keep=LOG_FILES)
 
     def _recover(self) -> list[SandboxInfo]:
         """Finish what a killed server was creating or removing, and give the sandboxes that exist, oldest first."""
@@ -178,11 +216,15 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
             for info in (*(hosted.info for hosted in self.hosted()), *self._removed()):
                 catch_up(info.workspace, targets.get(info.policy, targets[self._default_policy]))
 
+    def _needs_an_image(self, policy: str) -> bool:
+        return PolicySource(self._folders, self.settings.policies[policy]).current().root == WRITABLE
+
     def _working_backend(self) -> str:
         """`auto` prefers bubblewrap here, whose lanes start ten times faster than Docker's."""
         faults = []
         for backend in ("bubblewrap", "docker") if self.settings.backend == "auto" else (self.settings.backend,):
-            box = self._draft(self._default_policy, None, backend)
+            assert self._plain_policy
+            box = self._draft(self._plain_policy, None, backend)
             try:
                 box.get_ready()
                 return backend
@@ -207,7 +249,7 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
                 time.sleep(_SPARE_DELAY)
 
     def _add_spares(self) -> None:
-        for _ in range(SPARES - len(self._spares)):
+        for _ in range(SPARES - len(self._spares) if self._plain_policy == self._default_policy else 0):
             box = self._draft(self._default_policy, None, self._backend)
             with suppress(SandboxError):  # Its first call reports that.
                 box.get_ready()

@@ -53,6 +53,10 @@ class Registry:
     def __iter__(self) -> Iterator[BaseTool[Any]]:
         return (self[name] for name in list(self._tools))
 
+    def added(self) -> list[BaseTool[Any]]:
+        """The user's own."""
+        return [self[name] for name in self._tools if name not in BUILT_IN_TOOLS]
+
     def __contains__(self, name: str) -> bool:
         return name in self._tools
 

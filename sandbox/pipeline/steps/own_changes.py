@@ -32,6 +32,8 @@ class OwnChanges(Step):
     def plan(self, resumes: Request | None = None) -> OwnChanges:
         """Work out what would be taken back, or take up what a deferred request showed. Raises `ToolError`."""
         args, store, call_id = self._args, self._workspace.store, self.decision.call.id
+        if self._services.root_history:
+            raise ToolError("This sandbox keeps no changes call by call. Use git to see them or to go back.")
         if not args.takes_back or self.verdict.action is Action.DENY:
             return self
         try:

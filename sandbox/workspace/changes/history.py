@@ -21,7 +21,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -284,17 +284,8 @@ class ChangeHistory:
         checkpoints = self.checkpoints()
         marks = {mark.id: int(mark.time * 1e9) for mark in checkpoints}
         times = {past.id: past.time - 1 for past in reversed(self.done())} | marks
-        by_name = [mark.id for mark in checkpoints if mark.name == point][-1:]
-        found = [point] if point in times else by_name or [name for name in times if point and name.startswith(point)]
-        shown = visible(point[:MAX_NAME], one_line=True)
-        if len(found) > 1:
-            raise ChangeError(f"More than one id starts with {shown}. Give more of it.")
-        if not found:
-            raise ChangeError(
-                f"There is no checkpoint or call {shown!r} in this workspace's history, "
-                "or it is past the policy's `undo` limits. `sandbox history` lists them."
-            )
-        return found[0], times[found[0]]
+        found = named_point(point, times, [mark.id for mark in checkpoints if mark.name == point])
+        return found, times[found]
 
     def add_direct(self, call_id: str, changed: bool) -> None:
         fd = os.open(self._direct, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -377,3 +368,17 @@ def still_standing(records: Iterable[PastCall]) -> list[PastCall]:
             standing.append(past)
             taken_back.add(past.target)
     return standing[::-1]
+
+
+def named_point(point: str, ids: Collection[str], of_that_name: Sequence[str]) -> str:
+    """The id that a caller means: that very one, the latest checkpoint of that name, or the one that starts so."""
+    found = [point] if point in ids else of_that_name[-1:] or [id for id in ids if point and id.startswith(point)]
+    shown = visible(point[:MAX_NAME], one_line=True)
+    if len(found) > 1:
+        raise ChangeError(f"More than one id starts with {shown}. Give more of it.")
+    if not found:
+        raise ChangeError(
+            f"There is no checkpoint or call {shown!r} in this workspace's history, "
+            "or it is past the policy's `undo` limits. `sandbox history` lists them."
+        )
+    return found[0]

@@ -1,0 +1,162 @@
+"""Gives a new workspace the files of another: on this machine, or through a stream on another.
+
+A private root shares its layers with its twin. Any other workspace is copied, with what the copy needs in order to be a
+project of its own: the whole repository if it is a subfolder, its git folder if that lies elsewhere, and what the
+parent knew to hide. The twin's lanes have the copy at the parent's path, and never the parent's own files.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import IO
+
+from pydantic import TypeAdapter
+
+from sandbox.cancel import Cancel
+from sandbox.errors import SetupError
+from sandbox.fs import nofollow
+from sandbox.fs.alias import Alias
+from sandbox.fs.paths import within
+from sandbox.fs.tree_copy import copy_tree, pack_tree, unpack_tree
+from sandbox.places import throwaway_dir
+from sandbox.policy.layers import grants_file
+from sandbox.workspace.door import Workspace
+from sandbox.workspace.git_copies import make_self_contained
+from sandbox.workspace.origin import WorkspaceOrigin, checked_workdir
+from sandbox.workspace.root_history import RootHistory, ShellState
+
+VERSION = 1
+_MAX_HEADER = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """What a twin gets beside the files. The two are named as their audit logs will have them."""
+
+    parent: str
+    twin: str
+    shells: ShellState
+
+
+class Forks:
+    """Each method waits for the parent's calls that are running, and lets its jobs go on."""
+
+    def __init__(self, workspace: Workspace, origin: WorkspaceOrigin, history: RootHistory | None) -> None:
+        self._workspace, self._origin, self._history = workspace, origin, history
+
+    def subfolder(self) -> str:
+        """Where the workspace lies in what a fork copies."""
+        levels = () if self._history else self._workspace.mounts.areas().levels
+        return self._workspace.path.removeprefix(levels[-1]) if levels else ""
+
+    def copy_to(self, twin: str, cancel: Cancel, *, of_a_user: bool) -> None:
+        """`twin` ends in `subfolder()`, before which is an empty folder. A user's own project goes on governing it."""
+        parent, origin = self._workspace, self._origin
+        if self._history:
+            with self._snapshot(cancel) as name:
+                root = origin.open_root(twin)
+                assert root
+                try:
+                    root.start_from(self._history.root, name)
+                finally:
+                    root.close()
+        else:
+            with parent.writing(cancel):
+                origin = self._origin_of_copy()
+                if of_a_user and self._origin.workdir is None:
+                    origin = replace(origin, project=parent.path)
+                self._copy_files(Alias(twin.removesuffix(origin.subfolder), parent.path.removesuffix(origin.subfolder)))
+        origin.save(twin)
+        with suppress(FileNotFoundError):
+            shutil.copyfile(grants_file(parent.path), grants_file(twin))
+
+    def send(self, stream: IO[bytes], handover: Handover, cancel: Cancel) -> None:
+        """Write a line of JSON with `handover`, and then the files. Of a private root, only what the image lacks."""
+
+        def begin(origin: WorkspaceOrigin) -> None:
+            stream.write(
+                json.dumps({"version": VERSION, "origin": asdict(origin), "handover": asdict(handover)}).encode()
+                + b"\n"
+            )
+
+        if self._history:
+            with self._snapshot(cancel) as name:
+                begin(self._origin)
+                self._history.root.send(name, stream)
+        else:
+            with self._workspace.writing(cancel):
+                begin(self._origin_of_copy())
+                pack_tree(self._workspace.path, stream)
+
+    @contextmanager
+    def _snapshot(self, cancel: Cancel) -> Iterator[str]:
+        assert self._history
+        name = f"fork-{os.urandom(6).hex()}"
+        with self._workspace.writing(cancel):
+            self._history.take_snapshot(name)
+        try:
+            yield name
+        finally:
+            self._history.root.drop_snapshots([name])
+
+    def _copy_files(self, copy: Alias) -> None:
+        parent, guarded = self._workspace, self._workspace.guarded_paths()
+        beside = (path for path in guarded.hidden if not within(path, parent.path))
+        unseen = {*beside, *guarded.ours, *guarded.unlistable, str(throwaway_dir())}
+        copy_tree(copy.lane, copy.host, {os.path.relpath(path, copy.lane) for path in unseen})
+        checkout = parent.repository.checkout
+        if checkout and checkout.root == copy.lane:
+            make_self_contained(checkout, copy, parent.repository.git, parent.mounts.areas().writable)
+        parent.repository.withhold(copy.on_host(path) for path in guarded.hidden if within(path, parent.path))
+
+    def _origin_of_copy(self) -> WorkspaceOrigin:
+        parent, origin = self._workspace, self._origin
+        alias, context = origin.alias(parent.path), parent.policy_context(parent.path)
+        in_lane: Callable[[str], str] = alias.in_lane if alias else str
+        hidden = (path for path in parent.guarded_paths().secret if within(path, parent.path))
+        unruled = (path for path in hidden if not parent.policy.book.hiding_either(path, context))
+        return replace(
+            origin,
+            workdir=in_lane(parent.path),
+            subfolder=self.subfolder(),
+            hidden=tuple(sorted({*origin.hidden, *map(in_lane, unruled)})),
+        )
+
+
+def receive(stream: IO[bytes], workspace: str, room: int) -> Handover:
+    """Replace the files of a workspace that is not open by those that `send` wrote.
+
+    It keeps its own image and restriction: the stream has no say in those. The files may take `room` bytes.
+    """
+    own = WorkspaceOrigin.of(workspace)
+    try:
+        header = json.loads(stream.readline(_MAX_HEADER))
+        theirs, handover = header["origin"], TypeAdapter(Handover).validate_python(header["handover"])
+        if header["version"] > VERSION:
+            raise SetupError("These files are from a newer release. Upgrade sandbox to take them in.")
+        fits = theirs["private_root"] == own.private_root and (
+            not own.private_root or theirs["image_id"] == own.image_id
+        )
+        origin = replace(
+            own, workdir=checked_workdir(theirs["workdir"]), hidden=tuple(map(os.fspath, theirs["hidden"]))
+        )
+    except (ValueError, KeyError, TypeError):
+        raise SetupError("That is no stream of a sandbox's files.") from None
+    if not fits:
+        raise SetupError("These files are from a sandbox on another image, or on another version of this one.")
+    if root := origin.open_root(workspace):
+        try:
+            root.receive(stream, room)
+        finally:
+            root.close()
+    else:
+        for name in os.listdir(workspace):
+            nofollow.remove(f"{workspace}/{name}")
+        unpack_tree(stream, workspace, room)
+    origin.save(workspace)
+    return handover
