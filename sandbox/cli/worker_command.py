@@ -51,12 +51,15 @@ def _work(args: Namespace) -> int:
     gc.disable()  # What the start makes stays for good, so searching it for garbage would only slow the start.
     try:
         from sandbox.fleet import trust
+        from sandbox.fleet.memory_guard import guarding_memory
+        from sandbox.fleet.pod_filter import filter_system_calls
         from sandbox.fleet.quiet_output import silence_output
         from sandbox.fleet.worker import Worker, WorkerSettings
-        from sandbox.fleet.worker_routes import worker_app
+        from sandbox.fleet.worker_routes import rehearse, worker_app
         from sandbox.server.listener import HttpListener, Tls
     except ImportError as error:
         raise SetupError(f"This needs the kubernetes extra ({error}): pip install '.[kubernetes]'") from None
+    filter_system_calls()
     certificate = args.gateway_cert.read_text(errors="replace")
     try:
         gateway_tls = trust.pinning(certificate)
@@ -64,8 +67,8 @@ def _work(args: Namespace) -> int:
         raise SetupError(f"{args.gateway_cert} has no certificate in PEM.") from None
     policies = offered_policies(args.policy or ["default", "read-only"])
     settings = WorkerSettings(root, pod_uid, args.gateway, gateway_tls, policies, args.gateway_wait)
-    with closing(Worker(settings)) as worker, ExitStack() as stack:
-        app = worker_app(worker)
+    with closing(Worker(settings)) as worker, guarding_memory(worker.add_note), ExitStack() as stack:
+        rehearse(app := worker_app(worker))
         gc.freeze()
         gc.enable()
         listener = HttpListener(args.listen, Tls(str(worker.identity), clients=str(args.gateway_cert)))

@@ -15,16 +15,16 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from sandbox.audit.database import GENESIS
-from sandbox.remote.wire import MAX_FILES, Message, SandboxInfo
+from sandbox.remote.wire import MAX_FILES, Label, Message, SandboxInfo
 from sandbox.server.tokens import Principal, TokenRole
 
 SANDBOX_ID = r"[0-9a-z]{1,40}"
 REPLICA_PATH = "/v1/replica"
 
-MAX_UPDATE = 256 << 20
+MAX_UPDATE = 128 << 20
 """Bytes of one `ReplicaUpdate`. It has room for the largest record, and for all waiting requests."""
 MAX_WAITING, MAX_WAITING_BYTES = 1000, 32 << 20
 """How many of one sandbox's requests the gateway shows at a time. The others follow as those are answered."""
@@ -37,6 +37,8 @@ class Introduction(Message):
 
 
 class Claim(Message):
+    model_config = ConfigDict(defer_build=False)
+
     info: SandboxInfo = Field(description="The worker fills in where the files are.")
     credential: str = Field(description="What the worker shows with each `ReplicaUpdate`.")
     files: dict[str, bytes] = Field(default={}, max_length=MAX_FILES)
@@ -53,7 +55,7 @@ class ReplicaUpdate(Message):
     after: tuple[int, str] = Field(description="The head that `records` follow. At any other, none is taken.")
     records: list[str] = Field(default=[], description="Their bodies, exactly as they were hashed.")
     policies: dict[str, str] = Field(default={}, description="By digest, the texts that the records may name.")
-    writers: Annotated[list[str], Field(max_length=100)] = Field(default=[], description="Those that are alive.")
+    writers: Annotated[list[Label], Field(max_length=100)] = Field(default=[], description="Those that are alive.")
     waiting: Annotated[dict[str, str | None], Field(max_length=MAX_WAITING)] = Field(
         default={}, description="By digest, the file of each unanswered request, or null if the gateway has it."
     )

@@ -64,7 +64,7 @@ class Replicator:
         self._hurry = self._stopped = False
         self._failure: SandboxError | None = None
         self._failing_since = inf
-        self._queue_sent: object = None
+        self._queue_sent: object = ()
         self._inode = 0
         # Only the thread uses the rest.
         self._log: LogFile | None = None
@@ -72,7 +72,9 @@ class Replicator:
         self._policies_sent = 0
         self._remind_at = inf
 
-    def start(self, credential: str) -> None:
+    def start(self, credential: str, is_new: bool) -> None:
+        """The gateway is known to have nothing of a sandbox that `is_new`, which saves asking."""
+        self._state = ReplicaState() if is_new else None
         self._headers = {"Authorization": f"Bearer {credential}", "Content-Type": "application/json"}
         self._thread.start()
 
@@ -140,7 +142,7 @@ class Replicator:
         return AuditError(f"The call was stopped, since it cannot be put on record outside its pod. {why}{remedy}")
 
     def _keep_sending(self) -> None:
-        pause = 0.0
+        pause = _FIRST_PAUSE  # The first result of a new sandbox should not compete with a handshake.
         while asked := self._next_round(pause):
             failure = None
             try:

@@ -30,6 +30,7 @@ from sandbox.fleet.protocol import Claim, Introduction
 from sandbox.fleet.replicator import Replicator
 from sandbox.fs.files import try_lock, write_atomically
 from sandbox.lanes.network.addresses import Target
+from sandbox.model import Note
 from sandbox.policy import PolicySource
 from sandbox.remote.wire import SandboxInfo, dumps
 from sandbox.server.hosted import Hosted, ServedSandbox, confinement
@@ -103,7 +104,7 @@ class Worker(Workspaces):
             self._draft.touch()
             info = claim.info.model_copy(update={"workspace": self._workspace})
             try:
-                if info.policy != next(iter(self._settings.policies)):
+                if not box.choose_policy(self._settings.policies[info.policy]):
                     box.close()
                     box = self._open(info.policy)
                 write_first_files(self._workspace, claim.files)
@@ -133,6 +134,10 @@ class Worker(Workspaces):
         hosted.close(for_good=True)
         self.replicator.drain(_LAST_WORDS)
 
+    def add_note(self, note: Note) -> None:
+        if self.hosted:
+            self.hosted.add_note(note)
+
     def cancel_calls(self) -> None:
         self.replicator.stop_waiting()
         if self.hosted:
@@ -154,6 +159,7 @@ class Worker(Workspaces):
         self._spare = self._open(first)
         try:
             self._spare.get_ready()
+            self._spare.start_write_lane()
         except SandboxError as error:
             self._spare.close()
             raise SetupError(f"No lane can be started, so nothing could run. {error}") from None
@@ -165,7 +171,7 @@ class Worker(Workspaces):
             box.get_ready()
 
     def _host(self, info: SandboxInfo, credential: str, box: ServedSandbox | None) -> Hosted:
-        self.replicator.start(credential)
+        self.replicator.start(credential, is_new=box is not None)
         self.hosted = Hosted(info, partial(self._open, info.policy), box)
         return self.hosted
 

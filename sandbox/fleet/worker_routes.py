@@ -5,6 +5,9 @@ Only the gateway can connect, which the listener sees to. So a request's word fo
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import suppress
+from importlib import import_module
 from math import inf
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -13,8 +16,9 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sandbox.fleet.protocol import Claim, parse_authorization
+from sandbox.fleet.protocol import Claim, Introduction, ReplicaState, ReplicaUpdate, parse_authorization
 from sandbox.fleet.worker import Worker
+from sandbox.remote.wire import SandboxInfo
 from sandbox.server import call_routes, sandbox_routes
 from sandbox.server.app import create_app
 from sandbox.server.authentication import RequestLimits
@@ -43,6 +47,29 @@ def worker_app(worker: Worker) -> FastAPI:
     app.state.request_log, app.state.metrics = worker.request_log, None
     app.state.questions = OpenQuestions(lambda: f"{worker.all()[0].id}-")
     return app
+
+
+def rehearse(app: FastAPI) -> None:
+    """Do what libraries put off until their first use, so that the claim and the first call do not wait for it."""
+    for model in (Introduction, ReplicaState, ReplicaUpdate, SandboxInfo):
+        model.model_rebuild()
+    for module in ("encodings.idna", "sandbox.audit.telemetry"):
+        with suppress(ImportError):
+            import_module(module)
+
+    async def refused_claim() -> None:
+        async def receive() -> Message:
+            return {"type": "http.request", "body": b"{}"}
+
+        async def send(message: Message) -> None:
+            pass
+
+        headers = [(b"authorization", b"Bearer :admin:"), (b"content-type", b"application/json")]
+        scope = {"type": "http", "method": "POST", "path": "/v1/worker/claim", "query_string": b"", "headers": headers}
+        await app(scope, receive, send)
+        await in_worker_thread(tuple)
+
+    asyncio.run(refused_claim())
 
 
 def _is_ours(route: APIRoute) -> bool:

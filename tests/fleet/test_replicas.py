@@ -125,5 +125,5 @@ def test_a_worker_whose_log_is_behind_the_gateways_runs_nothing(gateway, first_u
         db.execute("DELETE FROM records WHERE seq = 3")
     replicator = Replicator(str(workspace), Target("127.0.0.1", gateway.port), trust.pinning(None), 60)
     with closing(replicator), pytest.raises(AuditError, match="Was its volume restored"):
-        replicator.start(gateway.replicas.credential("a"))
+        replicator.start(gateway.replicas.credential("a"), is_new=False)
         replicator.wait_for(3)

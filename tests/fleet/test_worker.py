@@ -108,6 +108,28 @@ def test_a_sandbox_goes_on_after_its_worker_is_killed(start, gateway):
     assert gateway.statuses(worker.id) == ["ok", "ok", "interrupted", "ok", "ok"]
 
 
+def test_lanes_that_were_started_ahead_follow_the_claims_policy_and_files(start, tmp_path):
+    worker = start("--policy=evaluation", policy_file(tmp_path, "extends: evaluation\ndeny: [{read: notes.txt}]\n"))
+    files = {"notes.txt": "marker", ".env": "KEY=marker", ".git/HEAD": "ref: refs/heads/main\n", ".git/config": ""}
+    box = worker.claim(files | {"try.sh": "cat notes.txt .env; echo x >> .git/config; touch made"}, "own")
+    for command in ("sh try.sh", "cat note* .en*"):
+        assert "marker" not in bash(box, command).output
+    workspace = worker.root / "workspace"
+    assert (workspace / "made").exists()
+    assert {path: (workspace / path).read_text() for path in files} == files
+
+
+def test_a_call_in_a_pod_that_is_being_stopped_ends_as_a_fault(start, gateway):
+    worker = start("--policy=evaluation")
+    box = worker.claim(policy="evaluation")
+    calling = InThread(lambda: bash(box, "touch begun; sleep 600"))
+    until((worker.root / "workspace/begun").exists)
+    assert worker.stop() == (0, "")
+    result, (recorded,) = calling.outcome(), gateway.calls(worker.id)
+    assert result.fault and "is being stopped" in result.output
+    assert (recorded.status, recorded.fault) == ("error", True)
+
+
 def test_a_change_waits_for_the_gateway_and_a_read_does_not(start, gateway):
     worker = start()
     box = worker.claim({"a.txt": "one\n"}, "evaluation")
