@@ -94,18 +94,20 @@ class Operation(Approver):
         self.cancel: Cancel = scope.get("cancel") or Cancel()
         self.client_gone = Cancel()
         self._questions: OpenQuestions = scope["app"].state.questions
-        self._workspace = hosted.info.workspace
+        self._hosted = hosted
         self._send, self._loop = send, asyncio.get_running_loop()
 
     def options(self, asked: CallOptions) -> Options:
-        name, start = self.principal.name, os.path.normpath(os.path.join(self._workspace, asked.cwd or ""))
-        if not covered(start, (self._workspace, "/tmp")):
+        name, info = self.principal.name, self._hosted.info
+        start = os.path.normpath(os.path.join(workdir := info.workdir or info.workspace, asked.cwd or ""))
+        if not (self._hosted.has_private_root or covered(start, (workdir, info.workspace, "/tmp"))):
             raise Problem(422, "`cwd` must be a folder in the workspace, or in the sandbox's /tmp.")
         options: Options = {
             "approver": self if asked.questions and self._send else LeavePending(),
             "cwd": asked.cwd,
             "cancel": self.cancel,
             "exact_output": asked.exact_output,
+            "run_as": asked.run_as,
             "run": asked.run,
             "agent": asked.agent or name,
             "user": name,
