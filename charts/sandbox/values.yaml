@@ -107,6 +107,10 @@ networkPolicy:
   # More rules for workers, such as for a package mirror inside the cluster.
   egress: []
 
+# It holds the gateway to unprivileged pods. Installing it takes rights over the whole cluster.
+admissionPolicy:
+  enabled: true
+
 # Before an install or an upgrade, a trial pod proves that lanes work and that the policies load.
 check:
   enabled: true

@@ -104,8 +104,9 @@ def watch(pod_file: str, seconds: str) -> None:
                 call(core.delete_namespaced_pod, name=name)
     except SetupError as error:
         remedy = next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, str(error))), _OTHERWISE)
-        remedy = remedy.replace("NAMESPACE", namespace)
-        raise SetupError(f"Sandboxes would not work in this cluster.\nCause: {error}\nRemedy: {remedy}") from None
+        # Helm would show a line break or a double quote as an escape.
+        cause, remedy = " ".join(str(error).replace('"', "'").split()), remedy.replace("NAMESPACE", namespace)
+        raise SetupError(f"Sandboxes would not work here. Cause: {cause.rstrip('.')}. Remedy: {remedy}") from None
 
 
 def _require_fields_kept(spec: dict[str, Any]) -> None:

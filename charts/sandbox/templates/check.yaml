@@ -1,10 +1,11 @@
-{{- /* sandbox/fleet/install_check.py explains this. Its rights last only while it runs. */}}
+{{- /* sandbox/fleet/install_check.py explains this. Its rights last only while it runs.
+A pod that failed stays, since an old Helm does not print its log. */}}
 {{- define "sandbox.checkMetadata" -}}
 {{ include "sandbox.metadata" (list (first .) "-check" "check") }}
 annotations:
   helm.sh/hook: pre-install,pre-upgrade
   helm.sh/hook-weight: {{ last . | quote }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
   helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
 {{- if .Values.check.enabled }}
