@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from sandbox.fs.paths import within
-from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.model import Change, Process
 from sandbox.pipeline.decide import Decision
 from sandbox.shell import Command, Word, analyse
@@ -47,7 +46,7 @@ def make_folders_renamable(view: ViewLease, decision: Decision) -> None:
 
     The copy holds the same, and so is no change. A folder with a hidden file in it cannot move in any case.
     """
-    if view.marks != USER_MARKS:
+    if view.renames_folders:
         return
     context = decision.context
     named = (path for command, words in _git_commands(decision) for path in _renamed(command, words))

@@ -26,7 +26,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError, ToolError
 from sandbox.fs import files, nofollow
 from sandbox.fs.files import Stamp
-from sandbox.fs.paths import beneath, names_in, read_regular, status, within
+from sandbox.fs.paths import beneath, covered, names_in, read_regular, status, within
 from sandbox.fs.system import file_time_boundary
 from sandbox.lanes.backends.backend import USER_MARKS
 from sandbox.lanes.lane import LiveLane
@@ -34,7 +34,8 @@ from sandbox.lanes.lane_files import Files
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.lanes.pool import LanePool
 from sandbox.lanes.virtual_machine.guest_layers import GuestLayers
-from sandbox.model import Ending, Finished, Job, Lane, Note, Process, Remedy
+from sandbox.model import Access, Ending, Finished, Job, Lane, Note, Process, Remedy
+from sandbox.runner import guest_operations
 from sandbox.text import size
 from sandbox.workspace.mounts import bytecode
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
@@ -59,7 +60,9 @@ class View:
     in_guest: GuestLayers | None = None
     """In a virtual machine, the layers that the host's folders are copies of."""
 
-    def __init__(self, lanes: LanePool, mounts: MountSupervisor, folder: Path, plan: Plan) -> None:
+    def __init__(self, lanes: LanePool, mounts: MountSupervisor, folder: Path, access: Access | None) -> None:
+        """With `access` it stands in for the write lane of a call that was given that. Otherwise it is a preview's."""
+        self.access, plan = access, _plan(mounts, access)
         self._lanes, self._mounts, self._policy = lanes, mounts, lanes.policy
         self.folder, self.plan = folder, plan
         self.workspace, self.tmp = lanes.workspace, mounts.tmp
@@ -69,9 +72,9 @@ class View:
         self._stamps: list[Stamp | None] = []
 
     @classmethod
-    def planned(cls, lanes: LanePool, mounts: MountSupervisor, root: Path) -> View:
+    def planned(cls, lanes: LanePool, mounts: MountSupervisor, root: Path, access: Access | None = None) -> View:
         """A view of the workspace as it is now, which has yet to be started. Its layers will lie beneath `root`."""
-        view = cls(lanes, mounts, root / os.urandom(8).hex(), mounts.plan(Lane.PREVIEW))
+        view = cls(lanes, mounts, root / os.urandom(8).hex(), access)
         view._stamps = view.stamps()
         view.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
         return view
@@ -85,7 +88,7 @@ class View:
                 _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
             )
             if not self._lanes.backend.on_this_kernel:
-                self.in_guest = GuestLayers(self.lane, self._policy.limits.view)
+                self.in_guest = GuestLayers(self.lane, self.workspace, self._policy.limits.view)
         except BaseException:
             self._lock.release()
             nofollow.remove(self.folder)
@@ -99,7 +102,7 @@ class View:
         return self._lanes.policy is self._policy and self.stamps() == self._stamps
 
     def has_current_plan(self) -> bool:
-        return self._mounts.plan(Lane.PREVIEW) == self.plan
+        return _plan(self._mounts, self.access) == self.plan
 
     def is_current(self) -> bool:
         """Whether a view that nothing has run in is still as good as a new one."""
@@ -181,7 +184,7 @@ class ViewLease:
     """One call's use of a view. It is a `Runner`, and afterwards tells `changes/` where to find what was written."""
 
     def __init__(self, view: View, marks: str, limit: int, kept: ViewCaches, retire: Callable[[], None]) -> None:
-        self.upper = str(view.folder / "upper")
+        self.folder, self.upper = view.folder, str(view.folder / "upper")
         """What the command wrote. Untrusted, and there until `release`."""
         self.git_layer = next(
             (
@@ -194,6 +197,10 @@ class ViewLease:
         """Where the git folder lies outside the workspace: its path from there, and what the command wrote in it."""
         self.marks = marks
         """How the names of the overlay's own extended attributes begin."""
+        self.is_preview = view.access is None
+        self.renames_folders = self.is_preview and marks != USER_MARKS
+        """Whether rename() works on a folder that was there before."""
+        self.guest_facts = view.in_guest.facts if view.in_guest else {}
         self.root_mode = view.root_mode
         self.masked = frozenset(mount.target for mount in view.plan.mounts if mount.source != mount.target)
         """The absolute paths at which the command saw something other than what is there."""
@@ -214,7 +221,7 @@ class ViewLease:
 
     def restore_caches(self) -> None:
         """Call it before the command runs. The host cannot write a layer in a virtual machine, which so gets none."""
-        if self._in_guest:
+        if self._in_guest or not self.is_preview:
             return
         masks = [mask for mask in self.masked if within(mask, self._workspace)]
 
@@ -245,7 +252,9 @@ class ViewLease:
 
     def run(self, process: Process) -> Finished:
         stop, done = Cancel(), Event()
-        process = replace(process, env={**bytecode.variables_for(str(process.command)), **process.env})
+        if self.is_preview:
+            env = {**bytecode.variables_for(str(process.command)), **process.env}
+            process = replace(process, env=env, keep_children=False)
         Thread(
             target=self._stop_when_too_large,
             args=(stop, done, self._measure(walk=False)[1]),
@@ -254,11 +263,14 @@ class ViewLease:
         ).start()
         try:
             with (process.cancel or Cancel()).calling(stop.cancel):
-                finished = self.lane.run(replace(process, cancel=stop, keep_children=False))
+                finished = self.lane.run(replace(process, cancel=stop))
         finally:
             done.set()
-            bytecode.drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
-        self._fetch()
+            if self.is_preview:
+                bytecode.drop_racy_bytecode(self._home, self._workspace, self.started / 1e9)
+        if finished.job:
+            return finished
+        self.fetch()
         for saved in filter(None, (finished.stdout.file, finished.stderr.file)):  # The result names it in any case.
             self._tmp.keep_file(self._name, saved)
         if self.overflowed or nofollow.usage(self.upper, self._limit) > self._limit:
@@ -280,12 +292,21 @@ class ViewLease:
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
         answer = self.lane.request(op, fields, payload)
         if op == "write":
-            self._fetch()
+            self.fetch()
         return answer
 
-    def _fetch(self) -> None:
+    def fetch(self, unwanted: Mapping[str, object] | None = None) -> None:
+        """Bring `upper` up to date. It may lack the data of the files that have their version in `unwanted`."""
         if self._in_guest and not self.overflowed:
-            self.overflowed = not self._in_guest.fetch()
+            self.overflowed = not self._in_guest.fetch(unwanted)
+
+    def fingerprint(self) -> object:
+        """It differs once anything has been written. It also finds out whether the view has `overflowed`."""
+        uppers = [self.upper, *(self.git_layer[1:] if self.git_layer else ())]
+        fields = {"folders": uppers, "limit": self._limit}
+        usage = self._in_guest.usage() if self._in_guest else guest_operations.usage(fields, b"")[0]
+        self.overflowed |= usage["used"] > self._limit
+        return usage.get("fingerprint")
 
     def _stop_when_too_large(self, stop: Cancel, done: Event, free_at_first: int) -> None:
         pause = _MEASURE_EVERY
@@ -304,7 +325,8 @@ class ViewLease:
     def _measure(self, walk: bool = True) -> tuple[int, int]:
         """The bytes that the command has written, and those that are free on their disk."""
         if self._in_guest:
-            return self._in_guest.measure()
+            usage = self._in_guest.usage()
+            return usage["used"], usage["free"]
         disk = os.statvfs(self.upper)
         return nofollow.usage(self.upper, self._limit) if walk else 0, disk.f_bavail * disk.f_frsize
 
@@ -313,8 +335,11 @@ class ViewLease:
         streams, command = (finished.stdout, finished.stderr), str(process.command)
         output = b"\n".join(part for stream in streams for part in (stream.head, stream.tail))
         silenced = _HIDES_ERRORS.search(command) and _RENAMES.search(command)
-        if (self.marks == USER_MARKS or b"/tmp/" in output) and (silenced or _RENAME_FAILED.search(output)):
-            yield Note("In a preview, rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
+        if (not self.renames_folders or (self.is_preview and b"/tmp/" in output)) and (
+            silenced or _RENAME_FAILED.search(output)
+        ):
+            where = "In a preview," if self.is_preview else "On this machine a command runs on a view, where"
+            yield Note(f"{where} rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
         if _OWNER_UNMAPPED in output:
             yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)
 
@@ -332,6 +357,20 @@ def remove_abandoned_layers(lanes: LanePool, mounts: MountSupervisor, root: Path
 def viewed(plan: Plan) -> list[str]:
     """The host's folders that a plan has overlays on: the workspace, and its git folder if that lies outside."""
     return [mount.target for mount in plan.mounts if mount.mode is Mode.VIEW and mount.source == mount.target]
+
+
+def _plan(mounts: MountSupervisor, access: Access | None) -> Plan:
+    """A write view has the project as a preview does, with no mount that protects, and all else as the write lane."""
+    if access is None:
+        return mounts.plan(Lane.PREVIEW)
+    preview, write = mounts.plan(Lane.PREVIEW, access), mounts.plan(Lane.WRITE, access)
+    roots = viewed(preview)
+    both = [mount for mount in write.mounts if not covered(mount.target, roots)]
+    # A renamed folder would refer to the host's, which goes when a job's changes are applied.
+    both += (replace(mount, renames=False) for mount in preview.mounts if covered(mount.target, roots))
+    both.sort(key=lambda mount: (mount.target.count("/"), mount.target))
+    for_git = ((name, value) for name, value in preview.env if name == "GIT_DISCOVERY_ACROSS_FILESYSTEM")
+    return replace(write, mounts=tuple(both), env=(*write.env, *for_git))
 
 
 def _with_layers(lanes: LanePool, mounts: MountSupervisor, plan: Plan, folder: Path, root_mode: int) -> Plan:

@@ -3,6 +3,7 @@
 Starting a view takes some hundred milliseconds under Docker, and a used one cannot be used again. So from the first
 preview on, one thread keeps a **spare** view ready, and replaces it when the workspace changes under it. A call takes
 the spare only if it is still as good as a new view, and otherwise starts its own. A second thread ends used views.
+The spare is of the kind that was last asked for: a preview's, or a write view for a call that was given nothing more.
 
 One condition guards all state. No view is started or ended with it held.
 """
@@ -25,7 +26,7 @@ from sandbox.fs.system import file_time_boundary, mount_types
 from sandbox.lanes.cache_layers import why_no_overlay
 from sandbox.lanes.pool import LanePool
 from sandbox.lanes.scratch import CLOSED
-from sandbox.model import NO_ACCESS, Lane
+from sandbox.model import NO_ACCESS, Access, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers, viewed
 from sandbox.workspace.view_caches import ViewCaches
@@ -54,6 +55,7 @@ class Views:
         self._state = Condition()
         self._starting: View | None = None
         self._spare: View | None = None
+        self._spare_access: Access | None = None
         self._in_use: set[View] = set()
         self._renewals_left = 0
         self._last_lease = 0.0
@@ -91,16 +93,19 @@ class Views:
         return places.workspace_state_dir(self._lanes.workspace) / "views"
 
     @contextmanager
-    def lease(self) -> Iterator[ViewLease]:
-        """The caller must `release` the lease after the block. The view then ends in the background."""
-        lanes = self._lanes
+    def lease(self, access: Access | None = None) -> Iterator[ViewLease]:
+        """The caller must `release` the lease after the block. The view then ends in the background.
+
+        With `access`, it stands in for the write lane of a call that was given that.
+        """
+        lanes, kind = self._lanes, Lane.PREVIEW if access is None else Lane.WRITE
         self._start_once(self._cleaner)
-        view = self._take()
+        view = self._take(access)
         lease = ViewLease(
             view, lanes.backend.view_marks, lanes.policy.limits.view, self._caches(), partial(self._retire, view)
         )
         try:
-            with self._mounts().recording_changes() as seen, view.tmp.used_by(Lane.PREVIEW, NO_ACCESS):
+            with self._mounts().recording_changes() as seen, view.tmp.used_by(kind, access or NO_ACCESS):
                 if view.lane.caches:
                     view.lane.caches.prune()
                 lease.started = file_time_boundary(view.folder)
@@ -153,32 +158,35 @@ class Views:
     def _caches(self) -> ViewCaches:
         return ViewCaches(self._lanes.workspace, self._lanes.backend.view_marks, self._lanes.policy)
 
-    def _take(self) -> View:
-        while view := self._next_spare():
-            if view.is_current():
+    def _take(self, access: Access | None) -> View:
+        while view := self._next_spare(access):
+            if view.access == access and view.is_current():
                 break
             self._retire(view)
-        view = view or self._start_now()
+        view = view or self._start_now(access)
         with self._state:
             self._in_use.add(view)
             self._failure = None
             self._state.notify_all()
         return view
 
-    def _next_spare(self) -> View | None:
+    def _next_spare(self, access: Access | None) -> View | None:
         """Take the spare. One that is starting is waited for, unless the workspace has already changed under it."""
         with self._state:
-            self._state.wait_for(lambda: not (self._starting and self._starting.is_undisturbed()))
+            self._state.wait_for(lambda: not ((v := self._starting) and v.access == access and v.is_undisturbed()))
             if self._closed:
                 raise SandboxError(CLOSED)
-            self._renewals_left, self._last_lease = MAX_RENEWALS, time.monotonic()
+            self._last_lease = time.monotonic()
+            if access not in (None, NO_ACCESS):
+                return None
+            self._renewals_left, self._spare_access = MAX_RENEWALS, access
             view, self._spare = self._spare, None
             if view:
                 self._in_use.add(view)
             return view
 
-    def _start_now(self) -> View:
-        view = View.planned(self._lanes, self._mounts(), self._root)
+    def _start_now(self, access: Access | None) -> View:
+        view = View.planned(self._lanes, self._mounts(), self._root, access)
         with self._failing_as_no_view():
             try:
                 view.start()
@@ -186,7 +194,7 @@ class Views:
                 if view.has_current_plan():
                     raise
                 # The host removed something that the plan mounts.
-                view = View.planned(self._lanes, self._mounts(), self._root)
+                view = View.planned(self._lanes, self._mounts(), self._root, access)
                 view.start()
         return view
 
@@ -223,7 +231,7 @@ class Views:
                 self._renewals_left = 0  # The next lease starts its own view, and hears why it cannot.
 
     def _start_spare(self) -> View:
-        view, started = View.planned(self._lanes, self._mounts(), self._root), False
+        view, started = View.planned(self._lanes, self._mounts(), self._root, self._spare_access), False
         with self._state:
             self._starting = view
         try:

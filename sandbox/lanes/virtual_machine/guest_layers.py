@@ -10,12 +10,14 @@ replace anything, and each counts against the limit on size, which so bounds the
 from __future__ import annotations
 
 import errno
+import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sandbox.errors import ToolError
+from sandbox.errors import LaneError, ToolError
 from sandbox.fs import nofollow
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.paths import fold_case
@@ -38,34 +40,53 @@ class LayersTooLarge(Exception):
 class GuestLayers:
     """The upper layers of one view. `limit` is in bytes, for all of them together."""
 
-    def __init__(self, lane: LiveLane, limit: int) -> None:
-        self._lane, self._limit = lane, limit
+    def __init__(self, lane: LiveLane, workspace: str, limit: int) -> None:
+        self._lane, self._workspace, self._limit = lane, workspace, limit
         self._mounts = [mount for mount in lane.plan.mounts if mount.mode is Mode.VIEW]
         self._uppers = [f"{guest_layer(number)}/upper" for number in range(len(self._mounts))]
+        self._modes = {mount.upper: os.stat(mount.upper).st_mode for mount in self._mounts}
+        self.facts: dict[str, tuple[int, int]] = {}
+        """By absolute path, the ctime and the inode that each fetched file or link has in the view."""
 
-    def measure(self) -> tuple[int, int]:
-        """The bytes that they take, and those that are free on the guest's disk."""
+    def usage(self) -> dict[str, Any]:
+        """The bytes that they have `used`, those that are `free` on the guest's disk, and their `fingerprint`."""
         answer = self._lane.request("usage", {"folders": self._uppers, "limit": self._limit})[0]
-        used, free = answer.get("used"), answer.get("free")
-        return (used, free) if isinstance(used, int) and isinstance(free, int) else (self._limit + 1, 0)
+        valid = isinstance(answer.get("used"), int) and isinstance(answer.get("free"), int)
+        return answer if valid else {"used": self._limit + 1, "free": 0}
 
-    def fetch(self) -> bool:
-        """Replace the host's copies, while no command runs. False if they are too large. May raise `ToolError`."""
+    def fetch(self, unwanted: Mapping[str, object] | None = None) -> bool:
+        """Replace the host's copies. False if they are too large. After an error they are empty.
+
+        `unwanted` has versions by their paths from the workspace. A file that has that version comes without its data.
+        """
         fields = {"layers": [[upper, mount.target] for upper, mount in zip(self._uppers, self._mounts, strict=True)]}
+        whole = {os.path.normpath(f"{self._workspace}/{path}"): version for path, version in (unwanted or {}).items()}
+        payload = json.dumps(whole).encode()
         try:
-            with LayerUnpacker(self._mounts, self._limit) as unpacker:
-                while (batch := self._lane.request("pack", fields))[0].get("records"):
+            with LayerUnpacker(self._mounts, self._limit, self.facts) as unpacker:
+                while (batch := self._lane.request("pack", fields, payload))[0].get("records"):
                     unpacker.add(batch[0]["records"], batch[1])
-                    fields = {}
+                    fields, payload = {}, b""
         except LayersTooLarge:
             return False
+        except LaneError:
+            self._empty_copies()
+            raise
         except (OSError, ValueError) as error:
+            self._empty_copies()
             cause = visible(str(getattr(error, "strerror", None) or error)[:200], one_line=True)
             raise ToolError(
                 f"The changes cannot be read from the engine's virtual machine ({cause}), and were dropped.",
                 remedy=Remedy.DIRECT,
             ) from error
         return True
+
+    def _empty_copies(self) -> None:
+        """A part of the changes must not pass for the whole."""
+        for upper, mode in self._modes.items():
+            nofollow.remove(upper)
+            os.mkdir(upper)
+            os.chmod(upper, mode)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +103,8 @@ class _OpenEntry:
 class LayerUnpacker:
     """Writes the runner's records into the mounts' upper folders. Raises `ValueError` for any that make no sense."""
 
-    def __init__(self, mounts: list[Mount], limit: int) -> None:
+    def __init__(self, mounts: list[Mount], limit: int, facts: dict[str, tuple[int, int]] | None = None) -> None:
+        self._facts, self._made_last = {} if facts is None else facts, ""
         self._waiting, self._bytes_left, self._records_left = list(mounts), limit, MAX_RECORDS
         self._open: list[_OpenEntry] = []
         self._stored: dict[tuple[str, str], dict[str, str]] = {}
@@ -107,6 +129,8 @@ class LayerUnpacker:
                     case ["data", int(at), int(length)] if 0 < length <= len(left):
                         self._write(at, left[:length])
                         left = left[length:]
+                    case ["known as", int(ctime), int(inode)] if self._open and min(ctime, inode) >= 0:
+                        self._facts[f"{self._mount.target}/{self._made_last}"] = ctime, inode
                     case ["end", int(mode), int(mtime), int(group)] if self._open:
                         self._end(mode & 0o7777, mtime, group)
                     case ["folder", "", _] if self._waiting and not self._open:
@@ -131,7 +155,8 @@ class LayerUnpacker:
             raise ValueError(f"folders are nested more than {MAX_DEPTH} deep")
         above = self._open[-1]
         name = self._as_stored(above, name) if IGNORES_CASE else name
-        folder, path = above.descriptor, join(above.path, name)
+        folder = above.descriptor
+        path = self._made_last = join(above.path, name)
         match kind, facts:
             case "folder", [bool(opaque)]:
                 os.mkdir(name, 0o700, dir_fd=folder)
@@ -144,8 +169,9 @@ class LayerUnpacker:
             case "same", [str(first)]:
                 with NoFollowDir(self._mount.upper) as layer:
                     os.link(layer.at(first), name, dst_dir_fd=folder, follow_symlinks=False)
-            case "link", [str(text)]:
+            case "link", [str(text), int(mtime)]:
                 os.symlink(text, name, dir_fd=folder)
+                os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
             case "deleted" | "special", []:
                 self._make_fifo(path, 0 if kind == "deleted" else 0o600)
             case _:

@@ -14,11 +14,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from sandbox.errors import ChangeError, ConflictError, SandboxError
 from sandbox.fs import nofollow
 from sandbox.fs.diffs import Excerpt
-from sandbox.fs.files import FileLock, locked
+from sandbox.fs.files import FileLock, is_held, locked
 from sandbox.fs.nofollow import NoFollowDir
 from sandbox.fs.paths import parents, within
 from sandbox.model import Change, ChangeKind, Note, Remedy
@@ -43,6 +44,7 @@ from sandbox.workspace.changes.history import (
     APPLIED,
     BEFORE,
     DIRECT,
+    INCIDENTAL,
     INDEXES,
     RECORD,
     REWIND,
@@ -58,20 +60,24 @@ from sandbox.workspace.changes.history import (
     still_standing,
 )
 from sandbox.workspace.changes.index_refresh import refresh_applied_indexes, with_refreshed_indexes
-from sandbox.workspace.changes.reversal import Reversal, is_secret, with_remark
+from sandbox.workspace.changes.reversal import Reversal, describe_lasting, is_secret, with_remark
 from sandbox.workspace.changes.scan import OverlayScan
 from sandbox.workspace.changes.source_times import with_renewed_sources
 from sandbox.workspace.changes.transaction import ConflictChecker, Transaction
 from sandbox.workspace.changes.versions import Versions
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 from sandbox.workspace.changes.write_log import Touch, WriteRecorder
+from sandbox.workspace.changes.write_scan import SyncState, WriteScan
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.view import ViewLease
 
 IRREVERSIBLE = "cannot be undone"
 """Stands in the `detail` of a change whose old content does not fit into `undo.size`."""
 
+_Scan = TypeVar("_Scan", bound=OverlayScan)
+
 _PRUNE_EVERY = 60.0
+_ON_A_VIEW = ".view"
 _OTHER_PROJECT = "Nothing was changed: call {} was made in another project, which was at this path before."
 
 
@@ -92,6 +98,9 @@ class Written:
     changes: tuple[Change, ...] = ()
     unsaved: tuple[str, ...] = ()
     """The paths of which no copy could be kept. A strict call was refused them."""
+    notes: tuple[Note, ...] = ()
+    dropped: bool = False
+    """Whether it ran on a view whose changes could not be applied."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +143,8 @@ class ChangeStore:
         self._journal = journal_path(self._workspace)
         self.on_late_changes: Callable[[str, tuple[Change, ...]], object] = lambda call_id, changes: None
         """Told of what a call changed after its result: as a job, or before its process was killed."""
+        self.on_applied: Callable[[Iterable[str]], object] = lambda paths: None
+        """Told of the absolute paths that an apply has written. No watcher reports those in a dependency."""
         self._bytes_left = 0
         self._prune_at = 0.0
 
@@ -150,12 +161,59 @@ class ChangeStore:
 
         It was `overtaken` if another call has written to the workspace since it started.
         """
-        folder = self.history.held(call_id)
+        try:
+            return self._hold(call_id, view, OverlayScan, overtaken)[0]
+        finally:
+            view.release()
+
+    def apply_writes(
+        self, call_id: str, view: ViewLease, state: SyncState | None, strict: bool
+    ) -> tuple[Written, WriteScan]:
+        """Apply what was written in a view that stands in for the write lane. A job's has a `state`.
+
+        If `strict`, nothing is applied unless all that it replaces can be saved.
+        """
+        held, scan = self._hold(call_id, view, partial(WriteScan, state=state))
+        notes, view.notes = view.notes, ()
+        if held and strict and (lost := _too_large(held.record.entries, self.room)):
+            held.drop()
+            why = f"Its changes were dropped, as no copy of {named(lost)} fits into `undo.size`."
+            raise ChangeError(why, Remedy.DIRECT)
+        return Written(held.changes, notes=notes + held.apply()) if held else Written(notes=notes), scan
+
+    @contextmanager
+    def marked_as_running(self, call_id: str) -> Iterator[None]:
+        """While a job runs on a view, an undo that names no call passes it over, in any process."""
+        with locked(mark := self.history.logs / f"{call_id}{_ON_A_VIEW}", create=True):
+            try:
+                yield
+            finally:
+                mark.unlink(missing_ok=True)
+
+    def tell_of_job(self, call_id: str) -> None:
+        """Report the net changes of a job that has ended on a view."""
+        with suppress(SandboxError, OSError):
+            with self._locked() as notes, self._reversal(self._since(0, {call_id}), notes) as reversal:
+                changes = reversal.net_changes(self._excerpt)
+            self._tell_late(call_id, changes)
+
+    def is_hidden(self, path: str) -> bool:
+        return self._rules.hidden(path)
+
+    def _hold(
+        self, call_id: str, view: ViewLease, scanner: Callable[..., _Scan], overtaken: bool = False
+    ) -> tuple[HeldChanges | None, _Scan]:
+        folder, rules = self.history.held(call_id), self._rules
         record = None
         try:
             if overtaken:
                 self._refuse_overlap(view)
-            record = None if view.overflowed else self._scan(view, folder)
+            with (
+                WorkspaceTree(view.upper, lambda *_: None, view.git_layer) as upper,
+                WorkspaceTree(self._workspace) as host,
+            ):
+                scan = scanner(view, upper, host, rules, str(folder / AFTER))
+                record = None if view.overflowed else self._scan(scan, view, host, folder)
         except OSError as error:
             dropped = f"The changes cannot be held ({_cause(error)}), and were dropped."
             raise ChangeError(dropped, Remedy.DIRECT) from error
@@ -164,10 +222,9 @@ class ChangeStore:
         except ChangeError as error:
             raise ChangeError(f"{error} All its changes were dropped.", error.remedy) from None
         finally:
-            view.release()
             if record is None:
                 nofollow.remove(folder)
-        return HeldChanges(call_id, record, self) if record else None
+        return HeldChanges(call_id, record, self) if record else None, scan
 
     def held(self, call_id: str) -> HeldChanges | None:
         """The changes that a call left waiting, or None once they are applied, dropped or expired."""
@@ -186,13 +243,15 @@ class ChangeStore:
     def apply(self, held: HeldChanges) -> tuple[Note, ...]:
         record = held.record
         too_large = _too_large(record.entries, self._rules.policy.undo.size)
-        # A preview that would replace a hidden file is never held, but an undo removes one that the call made.
-        replaced = (path for path, old, _ in record.entries if is_file(old) and record.state != APPLIED)
+        # An undo removes a hidden file that its call made, and a write view may replace one that it was granted.
+        replaced = (path for path, old, _ in record.entries if is_file(old))
         unsaved = too_large | {path for path in replaced if is_secret(self._rules, path)}
         used = record.size + sum(_room_for(old) for path, old, _ in record.entries if path not in unsaved)
         with self._locked() as notes:
             folder, undo = self._still_held(held.id), record.state != APPLIED
             past = PastCall(time.time_ns(), used, record.state, held.id, record.target if record.state == UNDO else "")
+            if not (undo or record.changes):  # Only caches or times.
+                past = past._replace(state=INCIDENTAL, changed=False)
             try:
                 if not self.history.is_of_this_project(record, record.started):
                     raise ChangeError(_OTHER_PROJECT.format(held.id))
@@ -211,6 +270,7 @@ class ChangeStore:
                 raise
             if not undo:
                 refresh_applied_indexes(entries, self._workspace)
+        self.on_applied(self._rules.absolute(entry.path) for entry in entries)
         if too_large:
             notes.append(
                 Note(f"The change to {named(too_large)} cannot be undone: it is over the policy's `undo.size`.")
@@ -384,21 +444,19 @@ class ChangeStore:
             lost = [path for path in both if not self._rules.is_cache(path, False) and not git.in_git_folder(path)]
             ConflictChecker(upper, self._rules, view.started).refuse(lost)
 
-    def _scan(self, view: ViewLease, folder: Path) -> ChangeRecord | None:
+    def _scan(self, scan: OverlayScan, view: ViewLease, host: NoFollowDir, folder: Path) -> ChangeRecord | None:
         rules, copies = self._rules, str(folder / AFTER)
-        with (
-            WorkspaceTree(view.upper, lambda *_: None, view.git_layer) as upper,
-            WorkspaceTree(self._workspace) as host,
-        ):
-            scan = OverlayScan(view, upper, host, rules, copies)
-            scan.run()
-            view.notes += scan.notes()
-            if not scan.entries:
-                return None
-            ConflictChecker(host, rules, view.started).check_run(scan.entries, view.touched)
-            for entry in scan.entries:
-                if is_file(entry.after):
-                    rules.note_written(entry.path, partial(_read_saved, copies, entry.path))
+        scan.run()
+        view.notes += scan.notes()
+        if scan.is_empty:
+            return None
+        ConflictChecker(host, rules, view.started).check_run(scan.entries, view.touched)
+        for entry in scan.entries:
+            if is_file(entry.after):
+                rules.note_written(entry.path, partial(_read_saved, copies, entry.path))
+        if isinstance(scan, WriteScan):
+            changes = describe_lasting(scan.entries, Versions.held(host, copies), rules, self._excerpt)
+        else:
             protected = {entry.path for entry in scan.entries if is_protected(entry, rules)}
             changes = describe_changes(scan.entries, Versions.held(host, copies), rules, self._excerpt, protected)
         changes = _marked_irreversible(changes, _too_large(scan.entries, rules.policy.undo.size))
@@ -492,7 +550,8 @@ class ChangeStore:
 
     def _undoable(self, call_id: str | None) -> list[PastCall]:
         """The records of a call whose changes stand."""
-        past = self.history.find(call_id, running=write_log.logged_calls(self.history))
+        on_views = (mark.stem for mark in self.history.logs.glob(f"*{_ON_A_VIEW}") if is_held(mark))
+        past = self.history.find(call_id, running={*write_log.logged_calls(self.history), *on_views})
         standing = still_standing(self.history.done())
         if past.state == DIRECT:
             earlier = [other.id for other in standing if other.state in (APPLIED, REWIND) and call_id is None]

@@ -12,6 +12,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from sandbox.fs.nofollow import NoFollowDir, join
+from sandbox.model import Action
 from sandbox.policy import Policy
 from sandbox.text import first_few
 from sandbox.workspace.changes import content
@@ -163,6 +164,11 @@ class ChangeRules:
 
     def protected(self, path: str, folder: bool = False) -> bool:
         return bool(path) and self.policy.protects(self.absolute(path), self._context, folder)
+
+    def forbidden(self, path: str, folder: bool) -> bool:
+        """Whether a rule denies changing it, so that no call can be granted that."""
+        active = self.policy.book.guarding(self.absolute(path), self._context, folder)
+        return active is not None and active.action is Action.DENY
 
     def is_cache(self, path: str, folder: bool) -> bool:
         """Whether a path is named like a cache. Nothing of git's own is."""

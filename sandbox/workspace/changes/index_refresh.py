@@ -16,7 +16,7 @@ from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.system import sync_file
 from sandbox.workspace import git
 from sandbox.workspace.changes import content
-from sandbox.workspace.changes.entries import PathChange, is_file, node_at
+from sandbox.workspace.changes.entries import Node, PathChange, is_file, is_folder, node_at
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 
 _CHECKSUMS = {"sha1": 20, "sha256": 32}
@@ -40,13 +40,20 @@ def refresh_applied_indexes(entries: Sequence[PathChange], workspace: str) -> No
     # It may fail, as when git holds the index's lock. That costs only the refresh, which the next `git status` makes.
     with suppress(OSError), WorkspaceTree(workspace) as host:
         facts = {}
-        for path, _, after in entries:
-            found = host.stat(path) if is_file(after) and not git.in_git_folder(path) else None
-            if after and found and (found.st_mtime_ns, found.st_size) == (after.mtime, after.size):
-                old = _times(after.ctime, after.mtime) + _words(after.inode)
-                facts[old] = _times(found.st_ctime_ns, after.mtime) + _words(found.st_dev, found.st_ino)
+        for path, before, after in entries:
+            found = node_at(host, path) if after and not is_folder(after) and not git.in_git_folder(path) else None
+            if after and found and _is_as_applied(found, after):
+                new = _times(found.ctime, found.mtime) + _words(os.lstat(host.at(path)).st_dev, found.inode)
+                # A view may go on showing the inode of the file that it copied up.
+                facts |= {
+                    _times(after.ctime, after.mtime) + _words(node.inode): new for node in (before, after) if node
+                }
         for path in indexes if facts else ():
             _rewrite(host, path, facts)
+
+
+def _is_as_applied(found: Node, after: Node) -> bool:
+    return (found.mtime, found.size) == (after.mtime, after.size) if is_file(after) else found.content == after.content
 
 
 def _rewrite(host: NoFollowDir, path: str, facts: Mapping[bytes, bytes]) -> None:

@@ -115,6 +115,13 @@ class OverlayScan:
             git_folder = self._view.git_layer[0]
             self._scan_folder(git_folder, in_upper=True, lower=git_folder, on_host=True)
             self._refuse_more_than_state(git_folder)
+        self._drop_incidental()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.entries
+
+    def _drop_incidental(self) -> None:
         self._judge_caches()
         self._view.caches = tuple(self._omitted[Omitted.CACHE])
         self._drop_database_reads()
@@ -134,7 +141,7 @@ class OverlayScan:
         """`lower` is the workspace folder that shows through in the view: the same, a renamed one, or none."""
         if path.count("/") >= MAX_DEPTH:
             raise ChangeError(f"Folders are nested more than {MAX_DEPTH} deep in {named([path[:60]])}.", Remedy.DIRECT)
-        upper_names = set(self._upper.names(path) if in_upper else ())
+        upper_names = self._names_in_upper(path) if in_upper else set()
         names = set(upper_names)
         if lower != path:
             names.update(self._host.names(path) if on_host else (), self._host.names(lower) if lower else ())
@@ -163,6 +170,9 @@ class OverlayScan:
                 self._written_caches.append(found)
             else:
                 self._omit_cache(found)
+
+    def _names_in_upper(self, path: str) -> set[str]:
+        return set(self._upper.names(path))
 
     def _scan_path(self, found: _ScannedPath) -> None:
         path, before, after, source, below, _ = found
@@ -367,6 +377,8 @@ class OverlayScan:
             after = self._copy(path, after, source)
             if is_file(before) and git.is_index(path):
                 remember_index(self._host, self._copies, path)
+        if after and (facts := self._view.guest_facts.get(self._rules.absolute(path))):
+            after = after._replace(ctime=facts[0], inode=facts[1])  # as git's index knows it
         return self.entries.append(PathChange(path, before, after))
 
     def _unchanged(self, path: str, before: Node, after: Node) -> None:

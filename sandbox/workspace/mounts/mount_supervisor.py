@@ -44,7 +44,7 @@ from sandbox.workspace.mounts.index import FileEvents, Observation
 from sandbox.workspace.mounts.planner import MountPlanner
 from sandbox.workspace.mounts.prefilter import guarding
 from sandbox.workspace.mounts.quarantine import Quarantine, permit
-from sandbox.workspace.mounts.spellings import refuse_direct_commands
+from sandbox.workspace.mounts.spellings import why_unguarded
 from sandbox.workspace.mounts.watcher import WorkspaceWatcher
 from sandbox.workspace.repository import MAX_COMPARED, Repository
 from sandbox.workspace.tmp import Tmp, has_secret
@@ -159,12 +159,19 @@ class MountSupervisor:
         with self._lock:
             return self._sync().guarded
 
-    def check_direct_commands(self) -> None:
-        """Raise `SetupError` if the write lane's mounts would not hold against a command, as another spelling may."""
-        if IGNORES_CASE:
-            with self._lock:
-                watcher = self._sync()
-                refuse_direct_commands(watcher.guarded, watcher.areas.roots)
+    def why_unguarded(self, on_a_view: bool = False) -> str | None:
+        """Why the write lane's mounts would not hold against a command, as with another spelling. None if they do."""
+        if not IGNORES_CASE:
+            return None
+        with self._lock:
+            watcher = self._sync()
+            viewed = (self._workspace, watcher.areas.git_folder) if on_a_view else ()
+            writable = (top for top in (self._workspace, *watcher.areas.writable) if top not in viewed)
+            return why_unguarded(watcher.guarded, writable)
+
+    def check_direct_commands(self, on_a_view: bool = False) -> None:
+        if why := self.why_unguarded(on_a_view):
+            raise SetupError(f"Nothing ran. {why}")
 
     def hidden_under(self, folder: str) -> list[str]:
         """What a lane that was shown a folder of the host's could not read in it."""

@@ -475,10 +475,10 @@ def is_harmless_to_git(path: str, workspace: str) -> bool:
         return not content or (known and not re.search(rb"[^./]/\.\./", content))
     if name == "commondir":
         return os.path.dirname(folder).endswith("/worktrees") and content in (b"", b"../..\n")
-    return _is_harmless_config(content, folder, workspace)
+    return is_harmless_config(content, folder, workspace)
 
 
-def _is_harmless_config(content: bytes, git_dir: str, workspace: str) -> bool:
+def is_harmless_config(content: bytes, git_dir: str, workspace: str) -> bool:
     section = b""
     for line in filter(None, map(bytes.strip, content.split(b"\n"))):
         if header := _SECTION.fullmatch(line):

@@ -5,7 +5,8 @@ with the real file. So the mask has to be what the share itself finds, which tak
 
 - In the read lane, each folder on the way to a mask is a copy of its listing, with the real entries mounted on it.
 - A view gets a further layer above the workspace, with a mask for each hidden path.
-- Neither leaves the workspace writable, so no command runs in the write lane. File tools do: their paths are resolved.
+- Neither leaves the workspace writable, so the write lane's commands get a view. File tools need none, since their
+  paths are resolved.
 """
 
 import os
@@ -33,16 +34,14 @@ def other_spelling(path: str, top: str) -> str | None:
     return next((other for other in sorted(others) if os.path.lexists(top + other)), None)
 
 
-def refuse_direct_commands(guarded: GuardedPaths, tops: Iterable[str]) -> None:
-    """Raise `SetupError` if a command in the write lane could get round a mount in one of these folders."""
+def why_unguarded(guarded: GuardedPaths, tops: Iterable[str]) -> str | None:
+    """How a command that may write in one of these folders could get round a mount there, or None."""
     for top in tops:
         for path in (*guarded.hidden, *guarded.protected):
             if within(path, top) and (other := other_spelling(path, top)):
-                shown = visible(f"{path[len(top) + 1 :]} as {other[1:]}", one_line=True)
-                raise SetupError(
-                    f"Nothing ran. On this volume a direct command could open the guarded {shown}. Commands that "
-                    f"only read, previews and the file tools work. {_REMEDY}"
-                )
+                shown = visible(f"{path} as {other[1:]}", one_line=True)
+                return f"On this volume a command could open the guarded {shown}, unless it has a view. {_REMEDY}"
+    return None
 
 
 def cover_other_spellings(

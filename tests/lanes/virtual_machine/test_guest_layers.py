@@ -61,11 +61,24 @@ def test_closed_sparse_linked_and_large_files_come_back(as_if_in_a_guest, open_b
 
 def test_an_allowed_command_can_be_undone_and_tmp_keeps_its_deletions(as_if_in_a_guest, open_box, workspace):
     box = open_box(rules="allow: [{bash: 'touch *'}]", backend="docker")
-    assert (bash(box, "touch f").lane, os.listdir(workspace)) == ("preview", ["f"])
+    assert (bash(box, "touch f").applied, os.listdir(workspace)) == (True, ["f"])
     assert (box.undo().status, os.listdir(workspace)) == ("ok", [])
     bash(box, "mkdir -p /tmp/d/e; echo | tee /tmp/d/e/old /tmp/gone")
     bash(box, "python3 -c pass; rm -r /tmp/d /tmp/gone; mkdir -p /tmp/d/e; echo > /tmp/d/new")
     assert bash(box, "find /tmp/d /tmp/gone | sort").stdout.split() == ["/tmp/d", "/tmp/d/e", "/tmp/d/new"]
+
+
+def test_gits_index_is_fresh_after_an_apply(as_if_in_a_guest, open_box, workspace):
+    on_host(workspace, "git init -q; echo 1 >old; git add .; git commit -qm one")
+    commit = "git -c user.name=test -c user.email=test@example.com commit -qm two"
+    box = open_box(Person(True), backend="docker")
+    assert bash(box, f"echo 2 | tee -a old new; ln -s old link; git add .; {commit}").applied
+    assert on_host(workspace, "git diff-index --name-only HEAD") == ""
+
+
+def test_changes_that_cannot_all_be_fetched_are_dropped_whole(as_if_in_a_guest, open_box, workspace):
+    result = bash(open_box(Person(True), backend="docker"), f"echo >a; mkdir -p {'d/' * (MAX_DEPTH + 1)}")
+    assert ("were dropped" in result.output, os.listdir(workspace)) == (True, [])
 
 
 @pytest.mark.parametrize("rest", ["", "; sleep 600"])
@@ -93,9 +106,9 @@ def test_a_folder_made_anew_hides_each_old_name_and_follows_no_link(unpack, work
         [["file", "../outside/new", 0], END],
         [["folder", "..", False], END],
         [["file", "nul\0", 0], END],
-        [["link", "out", "../outside"], ["folder", "out", False], ["file", "new", 0], END, END],
-        [["link", "out", "../outside/marker"], ["file", "out", 1], ["data", 0, 1], END],
-        [["link", "out", "../outside"], ["same", "copy", "out/marker"]],
+        [["link", "out", "../outside", 0], ["folder", "out", False], ["file", "new", 0], END, END],
+        [["link", "out", "../outside/marker", 0], ["file", "out", 1], ["data", 0, 1], END],
+        [["link", "out", "../outside", 0], ["same", "copy", "out/marker"]],
         [["same", "copy", "../outside/marker"]],
         [["data", 0, 1]],
         [["file", "f", 1], ["data", 5, 1], END],
