@@ -1,9 +1,10 @@
-"""The last step of a call, in its six forms.
+"""The last step of a call, in its seven forms.
 
     Run         run a tool in its lane
     Write       write the change that a file tool has drafted
     Apply       apply the changes that a preview has made
     Undo        take an earlier call back, or all since a checkpoint
+    Fork        copy the files for another sandbox
     OwnChanges  show a model its own changes, or take them back
     External    let an agent's own tool run
 
@@ -24,13 +25,13 @@ from sandbox.model import (
 )
 from sandbox.pipeline.decide import Decision, decide_again
 from sandbox.pipeline.services import Caller, Services
-from sandbox.pipeline.special_tools import ExternalTool, UndoTool
+from sandbox.pipeline.special_tools import ExternalTool, ForkTool, UndoTool
 from sandbox.pipeline.steps.apply import Apply, Outdated
 from sandbox.pipeline.steps.own_changes import OwnChanges
 from sandbox.pipeline.steps.own_tool import External
 from sandbox.pipeline.steps.run import Run
 from sandbox.pipeline.steps.step import Step
-from sandbox.pipeline.steps.undo import Undo
+from sandbox.pipeline.steps.undo import Fork, Undo
 from sandbox.pipeline.steps.write import Write
 from sandbox.pipeline.undoable import as_asked, with_undo_in_mind
 from sandbox.tools.base import EditingTool
@@ -42,6 +43,8 @@ __all__ = ["Apply", "External", "Outdated", "Step", "prepare_step", "resumed_ste
 def prepare_step(services: Services, caller: Caller, decision: Decision) -> Step | Result:
     """Do all that needs no approval. A preview that changed nothing is already the result."""
     tool, verdict, secrets = decision.tool, decision.verdict, services.workspace.secrets
+    if isinstance(tool, ForkTool):
+        return Fork(services, caller, decision)
     if isinstance(tool, UndoTool):
         return Undo(services, caller, decision)
     if isinstance(tool, ExternalTool):
