@@ -43,6 +43,7 @@ from sandbox.lanes.backends.backend import (
     Backend,
     Connection,
     guest_layer,
+    python_command,
 )
 from sandbox.lanes.backends.images import build_if_missing
 from sandbox.lanes.plan import Mode, Mount, Plan
@@ -263,7 +264,7 @@ class Docker(Backend):
         mounts = [mount for mount in plan.mounts if mount.mode is not Mode.LINK]
         return {
             "Image": plan.image or f"{_HOST_IMAGE}:{hashlib.sha256(repr(_links(plan)).encode()).hexdigest()[:12]}",
-            "Entrypoint": [plan.python],
+            "Entrypoint": python_command(plan),
             "Cmd": list(PYTHON_ARGUMENTS),
             "User": "0:0" if engine.rootless and not keep_id else f"{os.getuid()}:{os.getgid()}",
             "Hostname": HOSTNAME,
