@@ -84,7 +84,8 @@ class LanePool:
         mounts: Callable[[], MountSource],
     ) -> None:
         """`mounts` is called when a lane is first needed. The owner closes it and `scratch`, after the pool."""
-        self._wanted, self._chosen = (backend, None) if isinstance(backend, str) else ("auto", backend)
+        self._wanted = backend if isinstance(backend, str) else "auto"
+        self._chosen = None if isinstance(backend, str) else backend
         backends.check_name(self._wanted)
         self.workspace, self.policy = workspace, policy
         """The owner sets `policy` when it changes. Lanes with other limits are then replaced."""

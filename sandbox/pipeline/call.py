@@ -73,7 +73,7 @@ class CallExecution:
         name = tool if isinstance(tool, str) else tool.name
         if isinstance(tool, str) and not resumes:
             args = with_state(services, caller, name, args)
-        run_as = str(resumes.context.get("run_as", "") if resumes else getattr(caller, "run_as", "") or "")
+        run_as = str(resumes.context.get("run_as", "") if resumes else caller.run_as or "")
         self.call = Call(call_id, name, args, cwd, caller.run, caller.agent, caller.via, caller.user, run_as)
 
     # The path of the diagram
@@ -250,7 +250,7 @@ class CallExecution:
     def _record_answer(self, request: Request, answer: Answer, waited: float) -> None:
         self.answer = answer
         if answer.choice is Choice.LATER:
-            facts = {"asked": time.time(), "moves_cwd": self._caller.cwd is None}
+            facts: dict[str, Any] = {"asked": time.time(), "moves_cwd": self._caller.cwd is None}
             facts |= {"run_as": self.call.run_as} if self.call.run_as else {}
             self._services.approvals.defer(replace(request, context={**request.context, **facts}))
         else:

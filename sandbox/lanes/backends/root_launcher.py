@@ -51,7 +51,7 @@ def main(source: int, command: list[str]) -> int:
     _call("mount", None, python, None, ctypes.c_ulong(flags), None)
     if (runner := os.fork()) == 0:
         _keep_capabilities()
-        os.execve(python, [python, *command[1:]], {})
+        os.execve(python, [os.fsdecode(python), *command[1:]], {})
     os.closerange(0, 2)
     return os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
 

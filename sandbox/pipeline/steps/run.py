@@ -166,12 +166,13 @@ class Run(Step):
             return outcome
         if access.network or access.env or access.files or access.ports or access.ssh_agent or access.signing:
             runner = RunnerWithAccess(self._services, self._caller, self.decision, lease)
-            outcome = None
+            job = None
             try:
                 self._own_masking = runner.give_secrets()
                 outcome = self._run_tool(runner, lane, self._own_masking)
+                job = outcome.job
             finally:
-                notes = runner.end(outcome.job if outcome else None)
+                notes = runner.end(job)
             return replace(outcome, notes=outcome.notes + notes, host_ports=runner.host_ports)
         if lane is Lane.WRITE and ports.busy:
             with ports.joined(lease.lane):

@@ -182,7 +182,7 @@ class RootMounts:
         if len(hidden) + len(protected) > MAX_MOUNTS:
             raise SetupError(
                 f"The policy's rules guard more than {MAX_MOUNTS:,} paths in this image, such as "
-                f"{first_few(max(hidden, protected, key=len))}. Let a rule name a whole folder instead of its files."
+                f"{first_few(hidden + protected)}. Let a rule name a whole folder instead of its files."
             )
         return _Guarded(tuple(hidden), tuple(protected))
 
