@@ -47,7 +47,7 @@ class KubernetesError(SandboxError):
 
 
 class PodKind(NamedTuple):
-    """What a pod is made for, and so what a warm one must match. Both are empty for the product's own image."""
+    """What a pod is made for. Both are empty for the product's own image."""
 
     image: str = ""
     workdir: str = ""

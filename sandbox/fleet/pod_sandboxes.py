@@ -27,9 +27,10 @@ from sandbox.fleet.trust import GatewayIdentity
 from sandbox.fs.files import sync
 from sandbox.policy import PolicySource
 from sandbox.policy.merging import AuditTarget
-from sandbox.remote.wire import CUT_OFF, NewSandbox, SandboxInfo
-from sandbox.server.registry import RegistrySettings, SandboxRegistry, logging_faults, new_info
+from sandbox.remote.wire import CUT_OFF, NewFork, NewSandbox, SandboxInfo
+from sandbox.server.registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
 from sandbox.server.responses import Problem
+from sandbox.server.tokens import Principal, TokenRole
 from sandbox.server.workspaces import ServedWorkspace
 from sandbox.worker_threads import in_worker_thread
 
@@ -111,6 +112,9 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
     def create(self, owner: str, asked: NewSandbox) -> PodSandbox:
         return self._in_loop(self._create(owner, asked, None))
 
+    def fork(self, parent: PodSandbox, owner: str, asked: NewFork) -> PodSandbox:
+        return self._in_loop(self._create(owner, as_twin(parent.info, asked), parent))
+
     def remove(self, hosted: PodSandbox) -> None:
         self._in_loop(self._remove(hosted))
 
@@ -182,7 +186,7 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
             pod = None if asked.volume else await self.pods.claim(id, kind)
             pod = pod or await self.pods.start(id, kind, asked.volume, self.settings.start_timeout)
             certificate, tls = await self._fleet.pin(pod)
-            info = new_info(id, owner, "", policy, asked)
+            info = new_info(id, owner, "", policy, asked).model_copy(update={"forked_from": parent and parent.info.id})
             sandbox = self._sandbox(PodRecord(**dict(info), pod=pod.name, certificate=certificate), tls)
             if parent:
                 await _copy_files(parent, sandbox)
@@ -344,10 +348,16 @@ async def _handing_over(step: Coroutine[Any, Any, T]) -> T:
 
 async def _copy_files(parent: PodSandbox, twin: PodSandbox) -> None:
     """The bytes pass through the gateway, so that no pod has to trust or reach another."""
-    async with parent.request("GET", "/v1/worker/archive") as archive:
-        await require_success(archive)
-        async with twin.request("PUT", "/v1/worker/archive", body=archive.content.iter_any()) as response:
-            await require_success(response)
+    forking = Principal(twin.info.owner, TokenRole.ADMIN)  # The route has checked that it may use the parent.
+    try:
+        async with parent.request("GET", f"/v1/worker/archive?twin={twin.info.id}", forking) as archive:
+            await require_success(archive)
+            async with twin.request("PUT", "/v1/worker/archive", body=archive.content.iter_any()) as response:
+                await require_success(response)
+    except Problem as problem:
+        if problem.details.type != CUT_OFF:
+            raise
+        raise Problem(503, "One of the two pods failed while the files were copied, so no fork was made.") from None
 
 
 def _is_past_its_time(info: SandboxInfo) -> bool:

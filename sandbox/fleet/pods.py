@@ -40,7 +40,8 @@ class Pods:
         self._kubernetes = kubernetes
         self._first, self._version = kubernetes.pods()
         self.by_name: dict[str, Pod] = {}
-        self._warm: defaultdict[PodKind, dict[str, Pod]] = defaultdict(dict)
+        self._warm: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        """By image, and then by name."""
         self._taken: set[str] = set()
         """Those that were taken from `_warm`, and that Kubernetes has yet to report as claimed."""
         self._silent: dict[str, float] = {}
@@ -75,13 +76,8 @@ class Pods:
 
     async def claim(self, sandbox: str, kind: PodKind) -> Pod | None:
         """A warm pod, which now belongs to the sandbox. None if the pool has none."""
-        while True:
-            silent = self.silent_nodes()
-            if (
-                pod := next((each for each in self._warm.get(kind, {}).values() if each.node not in silent), None)
-            ) is None:
-                return None
-            del self._warm[kind][pod.name]
+        while pod := self._best_warm(kind):
+            del self._warm[kind.image][pod.name]
             self._taken.add(pod.name)
             claimed = False
             try:
@@ -92,6 +88,7 @@ class Pods:
             finally:
                 if not claimed:
                     asyncio.get_running_loop().call_later(_CONNECTS_WITHIN * 2, self._put_back, pod.name)
+        return None
 
     async def start(self, sandbox: str, kind: PodKind, volume: bool, timeout: float) -> Pod:
         """A new pod, once its worker listens."""
@@ -119,6 +116,12 @@ class Pods:
         why = f"Kubernetes says: {pod.trouble}" if pod and pod.trouble else "The namespace's events may say why."
         raise Problem(503, f"The sandbox's pod did not start within {timeout:g} seconds. {why}")
 
+    def _best_warm(self, kind: PodKind) -> Pod | None:
+        """One that waits in another folder of the image has to start its lanes again, which still beats a new pod."""
+        silent = self.silent_nodes()
+        usable = (pod for pod in self._warm.get(kind.image, {}).values() if pod.node not in silent)
+        return min(usable, key=lambda pod: pod.kind != kind, default=None)
+
     async def _listens(self, pod: Pod) -> bool:
         assert pod.address
         try:
@@ -145,13 +148,13 @@ class Pods:
 
     def _update(self, pod: Pod, exists: bool) -> None:
         before = self.by_name.pop(pod.name, None)
-        self._warm.get((before or pod).kind, {}).pop(pod.name, None)
+        self._warm.get((before or pod).kind.image, {}).pop(pod.name, None)
         if pod.sandbox or not exists:
             self._taken.discard(pod.name)
         if exists:
             self.by_name[pod.name] = pod
             if pod.is_warm and pod.name not in self._taken:
-                self._warm[pod.kind][pod.name] = pod
+                self._warm[pod.kind.image][pod.name] = pod
             if pod.ready and not (before and before.ready):
                 self.note_answer(pod)
         self._changed(before, pod if exists else None)
