@@ -50,6 +50,8 @@ class Mount:
     cache: Cache | None = None
     cover: str = ""
     """A view's read-only layer above the source, which holds masks."""
+    renames: bool = True
+    """Whether a view may record a renamed folder as a reference to the host's, where the engine can."""
 
     @property
     def is_folder(self) -> bool:

@@ -146,9 +146,13 @@ class LanePool:
             lane, access = Lane.WRITE, replace(access, network=False)
         return Lease(self, lane, NO_ACCESS if access == NO_ACCESS else access, user)
 
-    def launch(self, plan: Plan) -> LiveLane:
-        """A lane that the caller must close. No process in it outlives its call."""
-        return self._start(plan, None, private=False)
+    def launch(self, plan: Plan, access: Access | None = None) -> LiveLane:
+        """A lane that the caller must close. Only one that stands in for a write lane with `access` keeps jobs."""
+        if access is None:
+            return self._start(plan, None, private=False)
+        lane = self._start(plan, self.jobs, _is_private(access), access.network)
+        lane.access = access
+        return lane
 
     def tell_writers(self, hidden: list[str], protected: list[str]) -> None:
         """Have the write lanes guard paths that have just appeared. It takes no lock, for its caller holds one."""
@@ -221,7 +225,7 @@ class LanePool:
         if self._closed:
             raise SandboxError(CLOSED)
         caches = CacheLayers(plan, self._scratch.path, self.policy.limits.cache, network, overlays)
-        record = mounts.new_record() if jobs else None
+        record = mounts.new_record() if not plan.has_view and jobs else None
         try:
             return open_lane(backend, plan, self.policy.limits, self._scratch, jobs, private, record, caches)
         except BaseException as error:
@@ -236,7 +240,7 @@ class LanePool:
         """The lane for one call, checked against the plan as it is now. It stays open until `_leave`."""
         if self.jobs.any_running():
             self._stop_jobs_under_old_plans()
-        private = bool(access.env or access.files or access.ports or access.ssh_agent or access.signing)
+        private = _is_private(access)
         with self._starting[kind]:
             base = self._mounts.plan(kind)
             if access is NO_ACCESS or not (private or access.network or self._mounts.plan(kind, access) != base):
@@ -404,6 +408,10 @@ class Lease:
             self.touched = seen.touched
         if error is None:  # otherwise no result carries them, and they wait for the next
             self.notes = self._lanes.take_notes()
+
+
+def _is_private(access: Access) -> bool:
+    return bool(access.env or access.files or access.ports or access.ssh_agent or access.signing)
 
 
 def _enforced(limits: Limits) -> tuple[float, ...]:

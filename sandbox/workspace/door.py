@@ -43,6 +43,7 @@ from sandbox.workspace.tmp import Tmp
 from sandbox.workspace.tmp_sync import TmpSync
 from sandbox.workspace.view_pool import Views
 from sandbox.workspace.watched_files import WatchedFiles
+from sandbox.workspace.write_views import WriteViews
 
 T = TypeVar("T")
 _NOTHING_GUARDED = GuardedPaths()
@@ -97,6 +98,7 @@ class Workspace:
         self._watched_files = WatchedFiles(path, self.lanes.jobs)
         self.tmp_sync = TmpSync(lambda: self.lease(Lane.READ), lambda: self.policy)
         self.logged_calls = LoggedCalls(self.lanes, lambda: self.store, self.add_note)
+        self.write_views = WriteViews(self.lanes, self.views, lambda: self.mounts, lambda: self.store, self.add_note)
         self.on_late_changes: Callable[[str, tuple[Change, ...]], object] = lambda call_id, changes: None
         """Told of what a call changed after its result: as a job, or before its process was killed."""
         self.lock = ReadWriteLock()
@@ -123,8 +125,10 @@ class Workspace:
         if self._store or os.access(self._journal, os.F_OK):
             for note in self.store.recover():
                 self.add_note(note)
+        self.write_views.catch_up()
 
     def close(self) -> None:
+        self.write_views.close()
         with self._mutex:
             if self._closed:
                 return
@@ -209,9 +213,9 @@ class Workspace:
                         self.policy,
                         self._scratch.path,
                         Tmp.create(self._scratch.path, self.lanes.jobs.any_running),
-                        self.lanes.jobs.any_running,
+                        self.write_views.any_job_has_the_workspace,
                         self.lanes.tell_writers,
-                        self.lanes.note_changed,
+                        self.write_views.note_changed,
                         self.lanes.default_image,
                     )
         return self._mounts
@@ -226,6 +230,7 @@ class Workspace:
         with self._mutex:
             if self._store is None:
                 self._store = ChangeStore(self.repository, self.policy, self.secrets.excerpt)
+                self._store.on_applied = self.write_views.note_changed
                 self._store.on_late_changes = self._tell_of_late_changes
             return self._store
 

@@ -36,7 +36,7 @@ _NEEDED_A_WRITE = re.compile(
     r"(?i)read-only file system|unable to open database file|write a readonly database|to run `git update-index`"
 )
 _CANNOT_LOG = "Not run: this machine's lanes cannot keep copies for undo. Make the same call again."
-_JUDGED_AGAIN = Note("This machine's lanes cannot keep copies for undo, so commands are previewed or asked about.")
+_JUDGED_AGAIN = Note("This machine's lanes cannot keep copies for undo, so commands run on a view or are asked about.")
 _TRIED_AGAIN = Note("The command replaces more than `undo.size` can hold, so a first run was stopped and taken back.")
 
 
@@ -67,15 +67,13 @@ class Run(Step):
         writes = lane is Lane.WRITE or (lane is Lane.HOST and self.verdict.effect is not Effect.READ_ONLY)
         if workspace.root:
             return self._take_in_root(lane, writes)
-        if lane is Lane.WRITE and not self.decision.call.tool.startswith("job_"):
-            workspace.mounts.check_direct_commands()
         with self._lock(writes):
             if self._own_tmp:
                 workspace.tmp.admit(self._in_tmp, self._tmp_digest)
             if writes:
                 self._services.audit.sync()
                 self.touched = None
-            lease = workspace.lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
+            lease = self._lease_on_workspace(lane)
             lease.names_tmp = bool(self._in_tmp.paths)
             is_command = lane is Lane.WRITE and self.decision.intent.command is not None
             outcome, logged = None, None
@@ -111,6 +109,11 @@ class Run(Step):
             with self._lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access) as lease:
                 outcome = self._run_in(lease, lane)
         return self._result(self._with_hints(outcome, lane, lease.notes), lane)
+
+    def _lease_on_workspace(self, lane: Lane) -> Lease:
+        if lane is Lane.WRITE and not self.decision.call.tool.startswith("job_"):
+            self._workspace.mounts.check_direct_commands()
+        return self._lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access)
 
     def _begin_log(self, lease: Lease) -> bool:
         """Have the lane save what the command replaces. Where it cannot, a strict call is judged again."""
