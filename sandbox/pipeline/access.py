@@ -24,6 +24,7 @@ from sandbox.model import Action, Finished, Job, Lane, Note, Process
 from sandbox.pipeline.decide import Decision
 from sandbox.pipeline.egress import EgressAuthorizer
 from sandbox.pipeline.services import Caller, Services
+from sandbox.policy.context import OWN_HOST
 from sandbox.policy.judge_paths import read_part
 from sandbox.text import visible
 from sandbox.workspace.secrets.masking import Masking
@@ -192,7 +193,8 @@ class RunnerWithAccess:
             clients.set_up_ssh(lane, port, self._decision.context.home if self._has_keys else None)
         # A rule may open the user's own localhost. The proxy then tries the lane's first.
         opened = any(map(policy.names_address, clients.LOCALHOST))
-        return clients.variables(port, () if opened else clients.LOCALHOST, policy.approvals.timeout, policy.env)
+        direct = (*(() if opened else clients.LOCALHOST), *([OWN_HOST] if self._workspace.root else ()))
+        return clients.variables(port, direct, policy.approvals.timeout, policy.env)
 
     def _hide(self, text: str) -> str:
         return self._masking.text(self._workspace.secrets.text(text))

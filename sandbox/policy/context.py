@@ -14,6 +14,8 @@ from sandbox.shell import Command
 
 SCRATCH = "/tmp"
 KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+OWN_HOST = "sandbox"
+"""A lane's host name, which leads to its own loopback."""
 OUTSIDE_THE_ROOT = (*KERNEL_FOLDERS, "/sandbox")
 """What a lane mounts on a private root, and so is no part of it."""
 _DIRECTIVE = re.compile(

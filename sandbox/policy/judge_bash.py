@@ -32,7 +32,7 @@ from sandbox.policy.command_rules import (
     why_not_covered,
     why_reader_needs_mounts,
 )
-from sandbox.policy.context import NO_DIRECTIVE, Intent, PolicyContext, read_directive
+from sandbox.policy.context import NO_DIRECTIVE, OWN_HOST, Intent, PolicyContext, read_directive
 from sandbox.policy.git_parts import (
     SIGNING,
     key_to_ask_for,
@@ -202,7 +202,7 @@ class _LineJudge:
         if paths.unguarded and not self._will_preview(commands, extras, paths):
             paths.judge_host_code()
         self.others += paths.parts
-        hosts = tuple(dict.fromkeys(named))
+        hosts = tuple(host for host in dict.fromkeys(named) if host != OWN_HOST or not self.context.private_root)
         if hosts:
             self.others += [book.host_part(host, None) for host in hosts]
         actions = self._actions(commands)

@@ -94,6 +94,18 @@ def test_a_server_that_one_call_leaves_is_there_for_the_next(task):
     until(lambda: not box.jobs[0].running)
 
 
+def test_a_server_answers_under_the_sandboxs_host_name(task, debian_image):
+    box = task(image=debian_image)
+    bash(box, "python3 -m http.server -d /etc -b 127.0.0.1 80", background=True)
+    until(lambda: bash(box, "curl -sf http://sandbox/hostname").stdout == "sandbox\n")
+
+
+def test_a_result_says_why_a_folder_of_the_image_cannot_be_renamed(task, debian_image):
+    box = task(image=debian_image)
+    assert "`mv` copes" in bash(box, """python3 -c 'import os; os.rename("/etc/apt", "/etc/moved")'""").output
+    assert out(box, "mv /etc/apt /etc/moved; ls -d /etc/moved") == "/etc/moved\n"
+
+
 def test_a_job_can_have_a_terminal(task):
     box = task()
     job = bash(box, "sh -i", background=True, tty=True).job

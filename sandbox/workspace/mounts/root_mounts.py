@@ -141,10 +141,13 @@ class RootMounts:
             notes.append(
                 Note(f"Rules guard {first_few(held)}, which cannot be moved or removed, nor can a folder above.")
             )
+        if "Invalid cross-device link" in output:
+            why = "A folder that came with the image, or is older than a checkpoint, cannot be renamed in one step."
+            notes.append(Note(f"{why} Nor can a file out of a folder in which a rule guards a path. `mv` copes."))
         if _NO_ROUTE.search(output):
             if verdict.access.network or self._policy().book.one_lane:
                 why = "The only way out of the sandbox is the proxy in $http_proxy and $https_proxy. There is no DNS."
-                notes.append(Note(f"{why} `su -`, `env -i` and sudo without -E drop those variables."))
+                notes.append(Note(f"{why} `su -` and `env -i` drop those variables."))
             else:
                 notes.append(Note("The command had no network.", Remedy.NETWORK))
         if one_id and (_NO_SUCH_ID.search(output) or _CHANGES_OWNERS.search(command)):
