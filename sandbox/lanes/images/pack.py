@@ -31,7 +31,7 @@ _OWNER = re.compile(r"([1-9]\d*):([1-9]\d*)")
 
 def pack(name: str, base: str, tag: str) -> None:
     """`base` is the workers' image. Both must be in the local engine."""
-    from docker.utils import parse_repository_tag
+    from docker import utils
 
     if "@" in name or name.startswith("sha256:"):
         raise SetupError(f"A pod finds its image by a tag, and {visible(name)} is a digest. Give it a tag first.")
@@ -61,7 +61,7 @@ def pack(name: str, base: str, tag: str) -> None:
                 client.put_archive(container, "/", iter(partial(tar.stdout.read, 1 << 20), b""))
                 output_of(tar, f"read the image {name}")
             client.put_archive(container, str(PACKED), _archive_of(PACKED_NAME, name))
-            client.commit(container, *parse_repository_tag(tag))
+            client.commit(container, *utils.parse_repository_tag(tag))
         finally:
             client.remove_container(container, v=True, force=True)
 

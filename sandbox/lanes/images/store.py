@@ -140,12 +140,12 @@ def _description(entry: Path) -> dict[str, Any]:
 
 
 def inspect_image(name: str) -> dict[str, Any]:
-    from docker.errors import NotFound
+    from docker import errors  # Importing a submodule first can deadlock with a thread that imports the package.
 
     with docker.client_of(local_engine(), f"look up the image {visible(name)}") as client:
         try:
             found: dict[str, Any] = client.inspect_image(name)  # type: ignore[no-untyped-call]
-        except NotFound:
+        except errors.NotFound:
             raise SetupError(
                 f"Docker has no image called {visible(name)}. Pull it, or make it with `sandbox image build`."
             ) from None
@@ -172,13 +172,13 @@ def _export(image: str, folder: Path) -> Generator[bytes]:
 
     It is named for the folder that it fills, so the next attempt removes one that a killed process left.
     """
-    from docker.errors import NotFound
+    from docker import errors
 
     name = f"sandbox-export-{places.workspace_key(str(folder))}"
     config = {"Image": image, "Entrypoint": ["none"], "Labels": {LABEL: "export"}}
     with docker.client_of(local_engine(), "export an image") as client:
         client.timeout = TRANSFER_TIMEOUT
-        with suppress(NotFound):
+        with suppress(errors.NotFound):
             client.remove_container(name, v=True, force=True)
         container = create_container(client, config, name)
         try:
