@@ -198,27 +198,17 @@ def _entry(upper: str, view: str, path: str, first_names: dict[int, str], unwant
                 yield from _entry(upper, view, os.path.join(path, inner), first_names, unwanted)
         yield ["end", *facts], b""
     elif stat.S_ISLNK(found.st_mode):
-        yield ["link", name, os.readlink(place), found.st_mtime_ns], b""
-        yield from _known_as(f"{view}/{path}")
+        yield ["link", name, os.readlink(place)], b""
     elif not stat.S_ISREG(found.st_mode):
         yield ["deleted" if stat.S_ISCHR(found.st_mode) and not found.st_rdev else "special", name], b""
     elif found.st_nlink > 1 and first_names.setdefault(found.st_ino, path) != path:
         yield ["same", name, first_names[found.st_ino]], b""
-        yield from _known_as(f"{view}/{path}")
     else:
         yield ["file", name, found.st_size], b""
         if found.st_nlink > 1 or unwanted.get(f"{view}/{path}") != ["file", facts[0], found.st_size, facts[1]]:
             with _readable(place, f"{view}/{path}", found, os.R_OK), open(place, "rb", buffering=0) as file:
                 yield from _data(file.fileno(), found.st_size)
-            yield from _known_as(f"{view}/{path}")
         yield ["end", *facts], b""
-
-
-def _known_as(in_view: str) -> Records:
-    """What git's index remembers of a file, and the host's copy cannot have."""
-    with suppress(OSError):
-        shown = os.lstat(in_view)
-        yield ["known as", shown.st_ctime_ns, shown.st_ino], b""
 
 
 @contextmanager

@@ -374,13 +374,27 @@ def _bitmaps(data: bytes, limit: int) -> Iterator[list[int]]:
         yield bits
 
 
-def _parse_index(data: bytes, hash_size: int) -> tuple[list[_IndexRow], dict[bytes, bytes]]:
+def row_offsets(data: bytes, hash_size: int) -> Iterator[tuple[bytes, int]]:
+    """The name of each row of an index file, and where the row starts. Raises `ValueError` if it is unreadable."""
+    offsets: list[int] = []
+    try:
+        rows = _parse_index(data, hash_size, offsets)[0]
+    except (IndexError, struct.error) as error:
+        raise ValueError from error
+    return zip((name for name, _ in rows), offsets, strict=True)
+
+
+def _parse_index(
+    data: bytes, hash_size: int, offsets: list[int] | None = None
+) -> tuple[list[_IndexRow], dict[bytes, bytes]]:
     """The rows of one file in order, and the extensions that git may not ignore."""
     signature, version, count = struct.unpack_from(">4sII", data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError
     found, at, name = [], 12, b""
     for _ in range(count):
+        if offsets is not None:
+            offsets.append(at)
         start = at + 42 + hash_size
         flags = int.from_bytes(data[start - 2 : start])
         facts = data[at + 24 : at + 28] + data[at + 40 : start - 2] + (flags & ~_NAME_LENGTH).to_bytes(2)

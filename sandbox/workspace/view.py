@@ -200,7 +200,6 @@ class ViewLease:
         self.is_preview = view.access is None
         self.renames_folders = self.is_preview and marks != USER_MARKS
         """Whether rename() works on a folder that was there before."""
-        self.guest_facts = view.in_guest.facts if view.in_guest else {}
         self.root_mode = view.root_mode
         self.masked = frozenset(mount.target for mount in view.plan.mounts if mount.source != mount.target)
         """The absolute paths at which the command saw something other than what is there."""

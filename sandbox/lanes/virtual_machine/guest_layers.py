@@ -45,8 +45,6 @@ class GuestLayers:
         self._mounts = [mount for mount in lane.plan.mounts if mount.mode is Mode.VIEW]
         self._uppers = [f"{guest_layer(number)}/upper" for number in range(len(self._mounts))]
         self._modes = {mount.upper: os.stat(mount.upper).st_mode for mount in self._mounts}
-        self.facts: dict[str, tuple[int, int]] = {}
-        """By absolute path, the ctime and the inode that each fetched file or link has in the view."""
 
     def usage(self) -> dict[str, Any]:
         """The bytes that they have `used`, those that are `free` on the guest's disk, and their `fingerprint`."""
@@ -63,7 +61,7 @@ class GuestLayers:
         whole = {os.path.normpath(f"{self._workspace}/{path}"): version for path, version in (unwanted or {}).items()}
         payload = json.dumps(whole).encode()
         try:
-            with LayerUnpacker(self._mounts, self._limit, self.facts) as unpacker:
+            with LayerUnpacker(self._mounts, self._limit) as unpacker:
                 while (batch := self._lane.request("pack", fields, payload))[0].get("records"):
                     unpacker.add(batch[0]["records"], batch[1])
                     fields, payload = {}, b""
@@ -103,8 +101,7 @@ class _OpenEntry:
 class LayerUnpacker:
     """Writes the runner's records into the mounts' upper folders. Raises `ValueError` for any that make no sense."""
 
-    def __init__(self, mounts: list[Mount], limit: int, facts: dict[str, tuple[int, int]] | None = None) -> None:
-        self._facts, self._made_last = {} if facts is None else facts, ""
+    def __init__(self, mounts: list[Mount], limit: int) -> None:
         self._waiting, self._bytes_left, self._records_left = list(mounts), limit, MAX_RECORDS
         self._open: list[_OpenEntry] = []
         self._stored: dict[tuple[str, str], dict[str, str]] = {}
@@ -129,8 +126,6 @@ class LayerUnpacker:
                     case ["data", int(at), int(length)] if 0 < length <= len(left):
                         self._write(at, left[:length])
                         left = left[length:]
-                    case ["known as", int(ctime), int(inode)] if self._open and min(ctime, inode) >= 0:
-                        self._facts[f"{self._mount.target}/{self._made_last}"] = ctime, inode
                     case ["end", int(mode), int(mtime), int(group)] if self._open:
                         self._end(mode & 0o7777, mtime, group)
                     case ["folder", "", _] if self._waiting and not self._open:
@@ -155,8 +150,7 @@ class LayerUnpacker:
             raise ValueError(f"folders are nested more than {MAX_DEPTH} deep")
         above = self._open[-1]
         name = self._as_stored(above, name) if IGNORES_CASE else name
-        folder = above.descriptor
-        path = self._made_last = join(above.path, name)
+        folder, path = above.descriptor, join(above.path, name)
         match kind, facts:
             case "folder", [bool(opaque)]:
                 os.mkdir(name, 0o700, dir_fd=folder)
@@ -169,9 +163,8 @@ class LayerUnpacker:
             case "same", [str(first)]:
                 with NoFollowDir(self._mount.upper) as layer:
                     os.link(layer.at(first), name, dst_dir_fd=folder, follow_symlinks=False)
-            case "link", [str(text), int(mtime)]:
+            case "link", [str(text)]:
                 os.symlink(text, name, dir_fd=folder)
-                os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
             case "deleted" | "special", []:
                 self._make_fifo(path, 0 if kind == "deleted" else 0o600)
             case _:

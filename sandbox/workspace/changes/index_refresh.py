@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from sandbox.fs.nofollow import NoFollowDir, join
 from sandbox.fs.system import sync_file
@@ -19,6 +22,11 @@ from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import Node, PathChange, is_file, is_folder, node_at
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 
+MAX_HASHED = 64 << 20
+"""A larger file's row is left for git to refresh."""
+
+_Applied = dict[bytes, list[tuple[str, Node]]]
+"""By their last name, the paths of the applied files and links, and what the view had there."""
 _CHECKSUMS = {"sha1": 20, "sha256": 32}
 
 
@@ -38,25 +46,16 @@ def refresh_applied_indexes(entries: Sequence[PathChange], workspace: str) -> No
     if not (indexes := [path for path, _, after in entries if is_file(after) and git.is_index(path)]):
         return
     # It may fail, as when git holds the index's lock. That costs only the refresh, which the next `git status` makes.
-    with suppress(OSError), WorkspaceTree(workspace) as host:
-        facts = {}
-        for path, before, after in entries:
-            found = node_at(host, path) if after and not is_folder(after) and not git.in_git_folder(path) else None
-            if after and found and _is_as_applied(found, after):
-                new = _times(found.ctime, found.mtime) + _words(os.lstat(host.at(path)).st_dev, found.inode)
-                # A view may go on showing the inode of the file that it copied up.
-                facts |= {
-                    _times(after.ctime, after.mtime) + _words(node.inode): new for node in (before, after) if node
-                }
-        for path in indexes if facts else ():
-            _rewrite(host, path, facts)
+    with suppress(OSError, ValueError), WorkspaceTree(workspace) as host:
+        applied: _Applied = defaultdict(list)
+        for path, _, after in entries:
+            if after and not is_folder(after) and not git.in_git_folder(path):
+                applied[os.fsencode(os.path.basename(path))].append((path, after))
+        for path in indexes if applied else ():
+            _rewrite(host, path, partial(_with_facts, host=host, workspace=workspace, applied=applied))
 
 
-def _is_as_applied(found: Node, after: Node) -> bool:
-    return (found.mtime, found.size) == (after.mtime, after.size) if is_file(after) else found.content == after.content
-
-
-def _rewrite(host: NoFollowDir, path: str, facts: Mapping[bytes, bytes]) -> None:
+def _rewrite(host: NoFollowDir, path: str, refreshed: Callable[[bytes], bytes]) -> None:
     """Replace an index as git does, through its lock file. It keeps its time, by which git knows what to distrust."""
     lock = path + ".lock"
     with open(host.at(lock), "xb") as file:
@@ -64,7 +63,7 @@ def _rewrite(host: NoFollowDir, path: str, facts: Mapping[bytes, bytes]) -> None
             node, data = node_at(host, path), content.read_up_to(host.open(path), git.MAX_INDEX)
             if node is None or node.size != len(data):
                 raise FileNotFoundError(path)
-            file.write(_with_facts(data, facts))
+            file.write(refreshed(data))
             file.flush()
             os.fchown(file.fileno(), node.uid, node.gid)
             os.fchmod(file.fileno(), node.mode)
@@ -76,16 +75,31 @@ def _rewrite(host: NoFollowDir, path: str, facts: Mapping[bytes, bytes]) -> None
             raise
 
 
-def _with_facts(index: bytes, facts: Mapping[bytes, bytes]) -> bytes:
+def _with_facts(index: bytes, host: NoFollowDir, workspace: str, applied: _Applied) -> bytes:
     """In every version of the format, a row starts with the ctime, the mtime, the device and the inode."""
     name = next((n for n, size in _CHECKSUMS.items() if hashlib.new(n, index[:-size]).digest() == index[-size:]), None)
-    body = bytearray(index[: -_CHECKSUMS[name]] if name else index)  # With `index.skipHash`, it has no checksum.
-    for second in {key[:4] for key in facts}:
-        at = -1
-        while (at := index.find(second, at + 1)) >= 0:
-            if new := facts.get(index[at : at + 16] + index[at + 20 : at + 24]):
-                body[at : at + 24] = new
+    hash_size = _CHECKSUMS[name or "sha1"]
+    body = bytearray(index[:-hash_size] if name else index)  # With `index.skipHash`, it has no checksum.
+    for row, at in git.row_offsets(index, hash_size):
+        for path, after in applied.get(row.rpartition(b"/")[2], ()):
+            is_its_file = os.fsencode(os.path.normpath(f"{workspace}/{path}")).endswith(b"/" + row)
+            found = host.stat(path) if is_its_file else None
+            if found and _is_what_was_staged(index[at : at + 40 + hash_size], host, path, after, found):
+                body[at : at + 24] = _times(found.st_ctime_ns, found.st_mtime_ns) + _words(found.st_dev, found.st_ino)
     return bytes(body) + (hashlib.new(name, body).digest() if name else b"")
+
+
+def _is_what_was_staged(row: bytes, host: NoFollowDir, path: str, after: Node, found: os.stat_result) -> bool:
+    """The times prove it without reading the file, unless the layer that we scanned was a copy of a guest's."""
+    if row[36:40] != _words(found.st_size):
+        return False
+    if row[:16] == _times(after.ctime, after.mtime) and (found.st_mtime_ns, found.st_size) == (after.mtime, after.size):
+        return True
+    with suppress(OSError):
+        is_link = stat.S_ISLNK(found.st_mode)
+        data = os.fsencode(os.readlink(host.at(path))) if is_link else content.read_up_to(host.open(path), MAX_HASHED)
+        return git.object_id(b"blob", data, 2 * len(row[40:])) == row[40:].hex()
+    return False
 
 
 def _times(*nanoseconds: int) -> bytes:

@@ -377,8 +377,6 @@ class OverlayScan:
             after = self._copy(path, after, source)
             if is_file(before) and git.is_index(path):
                 remember_index(self._host, self._copies, path)
-        if after and (facts := self._view.guest_facts.get(self._rules.absolute(path))):
-            after = after._replace(ctime=facts[0], inode=facts[1])  # as git's index knows it
         return self.entries.append(PathChange(path, before, after))
 
     def _unchanged(self, path: str, before: Node, after: Node) -> None:

@@ -56,7 +56,6 @@ class OverlayProject:
         return SimpleNamespace(
             upper=str(layers / "upper"),
             git_layer=None,
-            guest_facts={},
             marks="user.overlay.",
             root_mode=mode,
             masked=frozenset(),
