@@ -10,9 +10,11 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.globs import compile_glob, has_broken_brackets
 from sandbox.fs.paths import fold_case, within
 from sandbox.fs.system import IGNORES_CASE, caseless
@@ -105,8 +107,17 @@ def _compiled(glob: str) -> tuple[re.Pattern[str], bool]:
     return compile_glob(segments), folders_only
 
 
-def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tuple[PathPattern, ...]:
-    """Each meaning of a pattern. `/a` starts at the top of the workspace, and also at that of the file system."""
+def parse_pattern(
+    text: str, workspace: str, home: str, *, anywhere: bool, alias: Alias = NO_ALIAS
+) -> tuple[PathPattern, ...]:
+    """Each meaning of a pattern. `/a` starts at the top of the workspace, and also at that of the file system.
+
+    With an alias, it is read as in a lane, and matches the host's names for what it would match there.
+    """
+    if alias:
+        as_in_lane = parse_pattern(text, alias.in_lane(workspace), home, anywhere=anywhere)
+        in_copy = Alias(composed(alias.host), composed(alias.lane))
+        return tuple(dict.fromkeys(moved for pattern in as_in_lane for moved in _in_copy(pattern, in_copy)))
     text = composed(as_path(text))
     text = re.sub(r"(\\\\)|\\(/)", r"\1\2", text)  # To git, an escaped slash is a slash.
     if found := HOME.match(text):
@@ -120,6 +131,28 @@ def parse_pattern(text: str, workspace: str, home: str, *, anywhere: bool) -> tu
     if text.startswith("**/") or ("/" not in text.rstrip("/") and text not in (".", "./", "/")):
         return (PathPattern(composed(workspace), text, anywhere and bool(text.strip("*/"))),)
     return (_anchored(workspace, text),)
+
+
+def _in_copy(pattern: PathPattern, alias: Alias) -> Iterator[PathPattern]:
+    yield pattern._replace(base=alias.on_host(pattern.base))
+    if pattern.base == alias.lane or not within(alias.lane, pattern.base):
+        return
+    # It starts above the copy. What is left of it after the folders on the way there starts at the copy.
+    segments = [segment for segment in pattern.glob.split("/") if segment]
+    if segments and "/" not in pattern.glob.rstrip("/"):
+        segments.insert(0, "**")
+    matched = {0}
+    for name in alias.lane[len(pattern.base) :].strip("/").split("/"):
+        before, matched = matched, set()
+        for count in range(len(segments) + 1):
+            if count in before and (count == len(segments) or segments[count] == "**"):
+                matched.add(count)
+                before.add(count + 1)
+            elif count in before and compile_glob([caseless(segments[count])]).fullmatch(caseless(name)):
+                matched.add(count + 1)
+    for count in sorted(matched):
+        rest = "".join("/" + segment for segment in segments[count:])
+        yield PathPattern(alias.host, rest + "/" * pattern.glob.endswith("/"))
 
 
 def _anchored(root: str, text: str) -> PathPattern:

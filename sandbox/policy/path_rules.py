@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.paths import within
 from sandbox.fs.system import caseless
 from sandbox.model import STRICTNESS, Action
@@ -74,15 +75,21 @@ class PathMatcher(NamedTuple):
     spared: tuple[PathPattern, ...]
 
     @classmethod
-    def of(cls, active: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = ()) -> PathMatcher:
+    def of(
+        cls, active: ActiveRule, workspace: str, home: str, exempt: tuple[str, ...] = (), alias: Alias = NO_ALIAS
+    ) -> PathMatcher:
         tightens = active.action is not Action.ALLOW
-        patterns = parse_pattern(active.rule.pattern, workspace, home, anywhere=tightens)
+        patterns = parse_pattern(active.rule.pattern, workspace, home, anywhere=tightens, alias=alias)
         spared = active.rule.except_
         if active.shipped and tightens:
             spared += exempt
             # A workspace inside a folder such as ~/.claude is not thereby hidden or protected whole.
             patterns = tuple(p for p in patterns if p.glob.strip("/") or not within(workspace, p.base))
-        return cls(active, patterns, tuple(p for t in spared for p in parse_pattern(t, workspace, home, anywhere=True)))
+        return cls(
+            active,
+            patterns,
+            tuple(p for t in spared for p in parse_pattern(t, workspace, home, anywhere=True, alias=alias)),
+        )
 
     def matches(self, path: str, folder: bool, whole: bool = False) -> bool:
         """With `whole`, a folder matches only if nothing below it may be spared."""
@@ -99,9 +106,16 @@ class PathMatcher(NamedTuple):
 class PathRules:
     """The rules of one kind, strictest first."""
 
-    def __init__(self, rules: Iterable[ActiveRule], workspace: str, home: str, exempt: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        rules: Iterable[ActiveRule],
+        workspace: str,
+        home: str,
+        exempt: tuple[str, ...] = (),
+        alias: Alias = NO_ALIAS,
+    ) -> None:
         self._workspace = composed(workspace)
-        self.matchers = tuple(PathMatcher.of(active, workspace, home, exempt) for active in rules)
+        self.matchers = tuple(PathMatcher.of(active, workspace, home, exempt, alias) for active in rules)
         self._index = PathIndex((matcher.patterns, matcher) for matcher in self.matchers)
 
     def may_match(self, path: str) -> bool:

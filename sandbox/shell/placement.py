@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.paths import within
 from sandbox.model import Effect
 from sandbox.shell.classify import is_loopback
@@ -39,6 +40,16 @@ class Directories(NamedTuple):
     workspace: str
     root: str | None = None
     """The top of the git work tree round `cwd`."""
+    alias: Alias = NO_ALIAS
+
+    def absolute(self, text: str, cwd: str | None) -> str | None:
+        """`absolute_path`, with the workspace under one name however the script spells it."""
+        path = absolute_path(text, cwd and self.alias.in_lane(cwd))
+        return path and self.alias.on_host(path)
+
+    def moved(self, state: ShellState, directory: Word) -> ShellState:
+        state = state.moved(directory)
+        return state._replace(cwd=self.alias.on_host(state.cwd)) if self.alias and state.cwd else state
 
     def known_expansions(self, state: ShellState) -> dict[str, str]:
         """The values of `$PWD`, `$(pwd)` and the like, if nothing in the state can have changed what they give."""
@@ -124,7 +135,7 @@ class _CommandPaths:
             return
         if role == "path" and (len(text) > MAX_PATH or "\n" in text):
             return
-        path = absolute_path(text, state.cwd) if word.known or word.glob else None
+        path = self.directories.absolute(text, state.cwd) if word.known or word.glob else None
         if path is None or climbs_back(text) or (state.other_cwds and self._may_stray(text, state)):
             self.unplaced = True
         if role == "need":
@@ -135,7 +146,7 @@ class _CommandPaths:
             if role != "path":
                 (self.reads if role == "in" else self.writes).append(path)
         if role == "out":
-            likely = path or absolute_path(word.guess, state.cwd)
+            likely = path or self.directories.absolute(word.guess, state.cwd)
             if likely and self.directories.is_scratch(likely):
                 self.facts.doubt(f"{who} writes only in /tmp")
             else:
@@ -161,7 +172,7 @@ def make_command(
         paths.add(role, word, state, _REDIRECT)
     for directory in facts.directories:
         paths.add("path", directory, state, program)
-        state = state.moved(directory)
+        state = directories.moved(state, directory)
     for role, word in facts.paths:
         paths.add(role, word, state, program)
     cwd = directories.directory(state) if state.other_cwds else state.cwd

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.model import SEVERITY, Effect
 from sandbox.shell.classify import classify
 from sandbox.shell.parse.expansion import Expander
@@ -83,6 +84,7 @@ def analyse(
     root: str | None = None,
     git_aliases: GitAliases = (),
     prelude: str = "",
+    alias: Alias = NO_ALIAS,
 ) -> Script:
     """What a script does, as far as its text shows. Never raises.
 
@@ -91,15 +93,13 @@ def analyse(
     `prelude` only sets variables. Its own commands are not listed, but the script's have the state that it leaves.
     """
     run = _cached if len(text) <= MAX_CACHED_TEXT else _analyse
-    return run(text, cwd, home, workspace or cwd, root, git_aliases, prelude)
+    return run(text, Directories(cwd, home, workspace or cwd, root, alias), git_aliases, prelude)
 
 
-def _analyse(
-    text: str, cwd: str, home: str, workspace: str, root: str | None, git_aliases: GitAliases, prelude: str
-) -> Script:
+def _analyse(text: str, directories: Directories, git_aliases: GitAliases, prelude: str) -> Script:
     if len(text) > MAX_TEXT:
         return Script((), Effect.UNKNOWN, False, f"it is longer than {size(MAX_TEXT)}", too_big=True)
-    walk = Walker(text, Directories(cwd, home, workspace, root), ShellState(cwd), Budget())
+    walk = Walker(text, directories, ShellState(directories.cwd), Budget())
     walk.git_aliases = git_aliases
     problems = walk.budget.problems
     try:
@@ -414,7 +414,7 @@ class Walker:
         for word in facts.assigned:
             state = assign_word(word, state, facts, self.expander)
         if name in CHANGES_DIRECTORY:
-            moved = state.moved(cd_destination(words, own, self.expander.home))
+            moved = self.directories.moved(state, cd_destination(words, own, self.expander.home))
             self.after_cd = None if name in state.functions else moved
             return moved.or_else(state.other_cwds | {state.cwd})
         if name == "wait" and len(words) == 1:
@@ -437,7 +437,7 @@ class Walker:
         for inner in facts.inner:
             state, self.span = self.state, span
             for directory in (*facts.directories, *([inner.directory] if inner.directory else [])):
-                self.state = self.state.moved(directory)
+                self.state = self.directories.moved(self.state, directory)
             self.state = self.state.exporting(*inner.variables)
             if isinstance(inner.what, Word):
                 self.budget.spend(len(inner.what.text) // 256)
