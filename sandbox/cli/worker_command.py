@@ -32,6 +32,7 @@ def configure_worker(parser: ArgumentParser) -> None:
         help="how long a call waits for the gateway to have its record (default: %(default)s)",
     )
     add("--policy", action="append", metavar="[NAME=]POLICY", help="as for `sandbox serve`; the first is kept warm")
+    add("--workdir", metavar="DIR", help="the folder of the pod's task image to wait in (default: its WORKDIR)")
     add(
         "--reserve",
         action="append",
@@ -66,7 +67,9 @@ def _work(args: Namespace) -> int:
     except (OSError, ValueError, TypeError):
         raise SetupError(f"{args.gateway_cert} has no certificate in PEM.") from None
     policies = offered_policies(args.policy or ["default", "read-only"])
-    settings = WorkerSettings(root, pod_uid, args.gateway, gateway_tls, policies, args.gateway_wait)
+    settings = WorkerSettings(
+        root, pod_uid, args.gateway, gateway_tls, policies, args.workdir or None, args.gateway_wait
+    )
     with closing(Worker(settings)) as worker, guarding_memory(worker.add_note), ExitStack() as stack:
         rehearse(app := worker_app(worker))
         gc.freeze()

@@ -3,7 +3,7 @@
     gateway -> worker   GET  /v1/worker           `Introduction`
                         PUT  /v1/worker/archive   the files of a fork's parent, ahead of the claim
                         POST /v1/worker/claim     `Claim`, which gives the worker its one sandbox
-                        GET  /v1/worker/archive   its files, for a fork
+                        GET  /v1/worker/archive   its files, for the fork that `twin` names
                         GET  /v1/worker/idle      seconds since the sandbox was last used
                         POST /v1/worker/flush     returns once the gateway has every record
     worker -> gateway   POST /v1/replica          `ReplicaUpdate`, answered by `ReplicaState`

@@ -6,9 +6,12 @@ Only the gateway can connect, which the listener sees to. So a request's word fo
 from __future__ import annotations
 
 import asyncio
+import io
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from math import inf
+from typing import IO, TYPE_CHECKING, cast
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.routing import APIRoute
@@ -16,24 +19,29 @@ from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sandbox.cancel import Cancel
 from sandbox.fleet.protocol import Claim, Introduction, ReplicaState, ReplicaUpdate, parse_authorization
 from sandbox.fleet.worker import Worker
 from sandbox.remote.wire import SandboxInfo
 from sandbox.server import call_routes, sandbox_routes
 from sandbox.server.app import create_app
-from sandbox.server.authentication import RequestLimits
+from sandbox.server.authentication import AsAgent, RequestLimits
 from sandbox.server.idempotency import IdempotencyMiddleware
-from sandbox.server.operations import OpenQuestions
+from sandbox.server.operations import CHANNEL, OpenQuestions
 from sandbox.server.responses import Problem, WireResponse
 from sandbox.server.review import inbox, timeline_routes
 from sandbox.server.tokens import Principal
 from sandbox.server.workspaces import no_such_sandbox
 from sandbox.worker_threads import in_worker_thread
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
 router = APIRouter(prefix="/v1/worker")
 
 _BEFORE_THE_CLAIM = {("GET", "/v1/worker"), ("POST", "/v1/worker/claim"), ("PUT", "/v1/worker/archive")}
 _FLUSH_WITHIN = 2.0
+_CHUNK, _READ_WITHIN = 256 << 10, 60.0
 _NO_LIMITS = RequestLimits(body=1 << 62, rate=inf, open=1 << 62)
 """The gateway has applied them."""
 
@@ -136,3 +144,58 @@ async def flush(request: Request) -> Response:
     if not await in_worker_thread(lambda: _worker(request).replicator.flush(_FLUSH_WITHIN)):
         raise Problem(503, "The sandbox's pod cannot get its latest records to the gateway.")
     return Response(status_code=204)
+
+
+@router.put("/archive")
+async def take_archive(request: Request) -> Response:
+    with _worker(request).keep_archive() as path, open(path, "wb") as file:
+        async for chunk in request.stream():
+            file.write(chunk)
+    return Response(status_code=204)
+
+
+@router.get("/archive")
+async def give_archive(request: Request, principal: AsAgent, twin: str) -> Response:
+    hosted = _worker(request).hosted
+    assert hosted
+
+    def export(stream: IO[bytes]) -> None:
+        with hosted.using(cancel := Cancel()) as box:
+            name = principal.name
+            box.export_files(stream, hosted.info.id, twin, user=name, agent=name, via=CHANNEL, cancel=cancel)
+
+    return _WrittenResponse(export)
+
+
+class _WrittenResponse(Response):
+    """Sends what a blocking function writes, as it is written: a copy on disk could fill the pod's storage.
+
+    A failure before the first bytes is an ordinary refusal. A later one breaks the response off.
+    """
+
+    def __init__(self, write_all: Callable[[IO[bytes]], None]) -> None:
+        self._write_all, self.background = write_all, None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, held, started = asyncio.get_running_loop(), bytearray(), False
+
+        async def send_held(more: bool) -> None:
+            nonlocal started
+            if not started:
+                started = True
+                await send({"type": "http.response.start", "status": 200})
+            await send({"type": "http.response.body", "body": bytes(held), "more_body": more})
+            held.clear()
+
+        class Stream(io.RawIOBase):
+            def writable(self) -> bool:
+                return True
+
+            def write(self, data: Buffer) -> int:
+                held.extend(view := memoryview(data))
+                if len(held) >= _CHUNK:
+                    asyncio.run_coroutine_threadsafe(asyncio.wait_for(send_held(True), _READ_WITHIN), loop).result()
+                return view.nbytes
+
+        await in_worker_thread(lambda: self._write_all(cast("IO[bytes]", Stream())))
+        await send_held(False)

@@ -17,7 +17,7 @@ from tests.fleet.workers import ReplicaPort, WorkerProcess, certificate_files, f
 from tests.installed import SANDBOX
 from tests.receivers import Collector, Receiver
 from tests.server.serving import InThread
-from tests.support import bash, until
+from tests.support import bash, until, write
 
 OFFERED = ("--policy=default", "--policy=evaluation")
 
@@ -117,6 +117,36 @@ def test_lanes_that_were_started_ahead_follow_the_claims_policy_and_files(start,
     workspace = worker.root / "workspace"
     assert (workspace / "made").exists()
     assert {path: (workspace / path).read_text() for path in files} == files
+
+
+def hand_over(parent, twin):
+    archive = parent.http("GET", "/v1/worker/archive", params={"twin": twin.id})
+    assert archive.status_code == 200, archive.text
+    assert twin.http("PUT", "/v1/worker/archive", content=archive.content).status_code == 204
+
+
+def test_a_fork_gets_its_parents_files_or_is_refused(start, gateway):
+    parent, twin = start("--policy=evaluation"), start("--policy=evaluation")
+    box = parent.claim({"a.txt": "one\n"}, "evaluation")
+    digest = bash(box, "head -c 2M /dev/urandom > big; export KEPT=yes; sha256sum big").stdout
+    assert twin.try_claim(policy="evaluation", forked_from=parent.id).status_code == 409
+    hand_over(parent, twin)
+    assert twin.try_claim(policy="evaluation").status_code == 409
+    copy = twin.claim(policy="evaluation", forked_from=parent.id, restrict={"deny": [{"read": "a.txt"}]})
+    assert bash(copy, "echo $KEPT; sha256sum big; echo two > b.txt").stdout == f"yes\n{digest}"
+    assert bash(copy, "cat a.txt").status is Status.DENIED
+    assert bash(box, "ls").stdout == "a.txt\nbig\n"
+    assert twin.http("PUT", "/v1/worker/archive", content=b"").status_code == 409
+    for worker in (parent, twin):
+        forks = [call.args for call in gateway.calls(worker.id) if call.tool == "fork"]
+        assert forks == [{"parent": parent.id, "twin": twin.id}]
+
+
+def test_a_volume_whose_files_are_nobodys_is_left_alone(start, tmp_path):
+    kept = write(tmp_path / "pod0/root/workspace/a.txt", "one")
+    with pytest.raises(AssertionError, match="nobody's sandbox"):
+        start()
+    assert kept.read_text() == "one"
 
 
 def test_a_call_in_a_pod_that_is_being_stopped_ends_as_a_fault(start, gateway):

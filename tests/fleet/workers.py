@@ -87,7 +87,9 @@ class WorkerProcess:
             environ = os.environ | {"SANDBOX_POD_UID": self.pod_uid}
             self.process = subprocess.Popen(words, env=environ, stdout=subprocess.PIPE, stderr=log, text=True)
         line = self.process.stdout.readline()
-        assert line.startswith("Listening on "), self.logged
+        if not line.startswith("Listening on "):
+            self.stop()
+            raise AssertionError(self.logged)
         self.url = line.split()[-1]
         self.port = int(self.url.rpartition(":")[2])
         return self
@@ -122,15 +124,17 @@ class WorkerProcess:
         with httpx.Client(base_url=self.url, verify=tls or self.pinned, trust_env=False, timeout=120) as client:
             return client.request(method, path, headers=headers, **options)
 
-    def try_claim(self, files=(), policy="default", id=None):
-        info = new_info(id or self.id, "agent", "", policy, NewSandbox())
+    def try_claim(self, files=(), policy="default", **asked):
+        info = new_info(self.id, "agent", "", policy, NewSandbox()).model_copy(update=asked)
         files = {path: text.encode() for path, text in dict(files).items()}
-        claim = protocol.Claim(info=info, credential=self.gateway.replicas.credential(info.id), files={})
-        return self.http("POST", "/v1/worker/claim", content=dumps(claim.model_copy(update={"files": files})))
+        credential = self.gateway.replicas.credential(info.id)
+        return self.http(
+            "POST", "/v1/worker/claim", content=dumps({"info": info, "credential": credential, "files": files})
+        )
 
-    def claim(self, files=(), policy="default"):
-        """Gives the sandbox, as the gateway would pass it on to an agent."""
-        answer = self.try_claim(files, policy)
+    def claim(self, files=(), policy="default", **asked):
+        """Gives the sandbox, as the gateway would pass it on to an agent. `asked` are fields of `SandboxInfo`."""
+        answer = self.try_claim(files, policy, **asked)
         assert answer.status_code == 201, answer.text
         return self.client().open(self.id)
 
