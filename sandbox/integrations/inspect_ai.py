@@ -1,7 +1,6 @@
-"""A sandbox provider for Inspect AI: its `SandboxEnvironment`, as calls of `bash`, `read_file` and `write_file`.
+"""A sandbox provider for Inspect AI: its `SandboxEnvironment`, on a `TaskSandbox` for each sample.
 
-Inspect loads this module through an entry point, so `sandbox="sandbox"` in a task is enough. Each sample gets a
-sandbox of its own, on a throwaway workspace.
+Inspect loads this module through an entry point, so `sandbox="sandbox"` in a task is enough.
 """
 
 from __future__ import annotations
@@ -11,31 +10,43 @@ import os
 import re
 import shlex
 import tempfile
-from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from logging import getLogger
-from threading import Lock
-from typing import Any, ClassVar, Literal, NamedTuple, overload
+from pathlib import Path
+from typing import Any, ClassVar, Literal, overload
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from sandbox.api import BACKENDS, AsyncSandbox
-from sandbox.audit.database import log_path
+from sandbox.api import BACKENDS
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs import nofollow
+from sandbox.integrations.evaluation import compose
+from sandbox.integrations.evaluation.compose import Container
+from sandbox.integrations.evaluation.placement import (
+    EXPIRES_AFTER_IDLE,
+    POLICY,
+    SERVER,
+    Placement,
+    SandboxOrder,
+    Server,
+    ThisMachine,
+)
+from sandbox.integrations.evaluation.task_sandbox import CallFailedError, NoSuchUserError, TaskSandbox, temporary_path
 from sandbox.integrations.extras import extra
-from sandbox.integrations.results import OutputStream, file_bytes, followed_by_notes, is_look_alike, output_streams
-from sandbox.model import MAX_FILE_BYTES, Action, Result, Status
+from sandbox.integrations.results import followed_by_notes
+from sandbox.model import MAX_FILE_BYTES, Status
 from sandbox.places import user_name
 from sandbox.policy.layers import SHIPPED
-from sandbox.service.exits import KILLED
+from sandbox.remote.boxes import AsyncRemoteSandbox
 from sandbox.text import size
+from sandbox.worker_threads import in_worker_thread
 
 with extra("inspect"):
     import anyio
-    from anyio.to_thread import run_sync
     from inspect_ai.log._samples import sample_active
     from inspect_ai.util import (
+        ComposeConfig,
         ExecResult,
         OutputLimitExceededError,
         SandboxEnvironment,
@@ -44,59 +55,28 @@ with extra("inspect"):
         SandboxTimeoutError,
         SandboxUnavailableError,
         SandboxUserUnsupportedError,
+        is_compose_yaml,
+        is_dockerfile,
         sandboxenv,
     )
+    from inspect_ai.util._sandbox.environment import sandbox_prebuilt
 
-MAX_INLINE_STDIN = 64 << 10
-"""Characters of input that are written into the command line. More goes through a file."""
-
-_VIA = "inspect"
-_SCRATCH = "/tmp/sample"
 _CANNOT_EXECUTE = 126
-
-
-class _WorkspacePool:
-    """Throwaway workspaces. Their paths are used again, so that a million samples fill only a few audit logs."""
-
-    def __init__(self) -> None:
-        self._lock = Lock()
-        self._root = ""
-        self._made = 0
-        self._free: list[str] = []
-
-    def acquire(self) -> str:
-        """An empty folder, of which the sandbox remembers nothing but the log."""
-        with self._lock:
-            self._root = self._root or os.path.realpath(tempfile.mkdtemp(prefix="sandbox-samples-"))
-            if not self._free:
-                self._made += 1
-                self._free.append(os.path.join(self._root, str(self._made)))
-            workspace = self._free.pop()
-        os.mkdir(workspace)
-        return workspace
-
-    def release(self, workspace: str) -> None:
-        """Remove a workspace whose sandbox is closed, and all of its state but the audit log."""
-        nofollow.remove(workspace)
-        log = log_path(workspace)
-        for kept in log.parent.iterdir():
-            if not kept.name.startswith(log.stem):
-                nofollow.remove(kept)
-        with self._lock:
-            self._free.append(workspace)
-
-    def remove_if_unused(self) -> None:
-        """Remove the folder that holds the workspaces, unless one is in use or was kept."""
-        with self._lock:
-            if self._root and len(self._free) == self._made:
-                nofollow.remove(self._root)
-                self._root, self._made, self._free = "", 0, []
+_SAMPLES_ON_A_SERVER = 32
+_METADATA = "SAMPLE_METADATA_"
 
 
 class Config(BaseModel, frozen=True, extra="forbid"):
-    """A task's settings. A string in its place is the policy."""
+    """A task's settings. A string in its place is the Dockerfile, the compose file or the policy."""
 
-    policy: str = "evaluation"
+    policy: str | None = None
+    """By default $SANDBOX_TASK_POLICY, or else `task` with a container and `evaluation` without."""
+    container: str | None = None
+    """A Dockerfile, or a compose file with one service."""
+    server: str | None = None
+    """By default $SANDBOX_SERVER, or else this machine."""
+    expires_after_idle: float = Field(default=EXPIRES_AFTER_IDLE, gt=0)
+    """Seconds for which a server keeps a sample's sandbox after this process has died."""
     backend: Literal[BACKENDS] = "auto"  # type: ignore[valid-type]
     network: bool = False
     """Whether every command gets the proxy, and not only those whose text shows a need. The policy names the hosts."""
@@ -109,21 +89,23 @@ class Config(BaseModel, frozen=True, extra="forbid"):
 
 @sandboxenv(name="sandbox")
 class Environment(SandboxEnvironment):
-    """One sample's sandbox, on a workspace of its own."""
+    """One sample's sandbox."""
 
-    _workspaces = _WorkspacePool()
+    _placements: ClassVar[dict[object, Placement[Any]]] = {}
     _open: ClassVar[dict[Environment, str]] = {}
     """The environments that have not ended yet, each with its task's name."""
 
-    def __init__(
-        self, box: AsyncSandbox, *, scratch: bool = False, direct: bool = False, network: bool = False
-    ) -> None:
+    def __init__(self, sample: TaskSandbox) -> None:
         super().__init__()
-        self.box = box
-        self.folder = _SCRATCH if scratch else box.workspace
-        """Where commands start, and relative paths with them."""
-        self._folder_made = not scratch
-        self._lane_arguments = {"direct": direct, "network": network}
+        self._sample, self.box, self.folder = sample, sample.box, sample.folder
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return [*compose.COMPOSE_FILES, "Dockerfile"]
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
 
     @classmethod
     def config_deserialize(cls, config: dict[str, Any]) -> Config:
@@ -131,34 +113,45 @@ class Environment(SandboxEnvironment):
 
     @classmethod
     def default_concurrency(cls) -> int:
-        return 2 * (os.cpu_count() or 1)
+        return _SAMPLES_ON_A_SERVER if os.environ.get(SERVER) else 2 * (os.cpu_count() or 1)
 
     def default_polling_interval(self) -> float:
         return 0.2
 
     @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        """Find or build the image before any sample starts, unless it may depend on the sample."""
+        settings = _settings(config)
+        if not (settings.container and _METADATA in _text_of(settings.container)):
+            await cls._placement(settings).image(_container(config, settings, {}))
+
+    @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        settings, sample = _settings(config), sample_active()
-        run = f"{sample.eval_id}/{sample.sample.id}/{sample.epoch}" if sample else ""
-
-        def open_box() -> AsyncSandbox:
-            workspace = cls._workspaces.acquire()
-            try:
-                return AsyncSandbox(workspace, settings.policy, backend=settings.backend, run=run, agent=task_name)
-            except SandboxError:
-                cls._workspaces.release(workspace)
-                raise
-
+        settings, active = _settings(config), sample_active()
+        container = _container(config, settings, metadata)
+        policy = settings.policy or os.environ.get(POLICY) or ("task" if container.source else "evaluation")
+        scratch = policy == "evaluation" and not container.source if settings.scratch is None else settings.scratch
+        run = f"{active.eval_id}/{active.sample.id}/{active.epoch}" if active else ""
+        placement, order = cls._placement(settings), SandboxOrder(container, policy, task_name, run)
+        await placement.image(container)  # A build can be interrupted, and what follows cannot.
         with anyio.CancelScope(shield=True):
-            box = await run_sync(open_box)
-            # Where the policy lets any command have the write lane, all share it, as the processes of one machine do.
-            verdict = await box.check("bash", {"command": "true", "direct": True})
-            scratch = settings.policy == "evaluation" if settings.scratch is None else settings.scratch
-            environment = cls(box, scratch=scratch, direct=verdict.action is Action.ALLOW, network=settings.network)
-            cls._open[environment] = task_name
-        return {"default": environment}
+            sample = await TaskSandbox.start(placement, order, "inspect", scratch=scratch, network=settings.network)
+            cls._open[environment := cls(sample)] = task_name
+        return {"default": environment} | ({container.service: environment} if container.service else {})
+
+    @classmethod
+    def _placement(cls, settings: Config) -> Placement[Any]:
+        url = settings.server or os.environ.get(SERVER)
+        key = (url, settings.expires_after_idle) if url else settings.backend
+        if key not in cls._placements:
+            cls._placements[key] = (
+                Server(url, settings.expires_after_idle)
+                if url
+                else ThisMachine(settings.backend, build=not sandbox_prebuilt())
+            )
+        return cls._placements[key]
 
     @classmethod
     async def sample_cleanup(
@@ -176,19 +169,37 @@ class Environment(SandboxEnvironment):
         """Inspect calls this once, when all of a run's tasks have ended."""
         for environment in list(cls._open):
             await environment._end(keep=not cleanup)
-        cls._workspaces.remove_if_unused()
+        while cls._placements:
+            await cls._placements.popitem()[1].close()
 
     async def _end(self, *, keep: bool) -> None:
         if (task := self._open.pop(self, None)) is None:
             return
         with anyio.CancelScope(shield=True):
-            if keep and self.folder != self.box.workspace:
-                await self.box.call("bash", {"command": f"cp -a {self.folder}/. ."}, via=_VIA)
-            await self.box.close()
             if keep:
-                getLogger(__name__).warning("A sample of %s is kept in %s", task, self.box.workspace)
+                getLogger(__name__).warning("A sample of %s is %s", task, await self._keep())
             else:
-                await run_sync(self._workspaces.release, self.box.workspace)
+                await self._sample.remove()
+
+    async def _keep(self) -> str:
+        """End it, and say where its files are."""
+        sample, box = self._sample, self.box
+        if not (sample.container.source or isinstance(box, AsyncRemoteSandbox)):
+            if self.folder != box.workspace:
+                await box.call("bash", {"command": f"cp -a {self.folder}/. ."}, via="inspect")
+            await box.close()
+            return f"kept in {box.workspace}"
+        try:
+            archive = temporary_path("kept")
+            await sample.shell(f"tar -czf {archive} -C {shlex.quote(self.folder)} .")
+            data = await sample.read(archive)
+        except (OSError, SandboxError) as error:
+            return f"not kept: {error}"
+        finally:
+            await sample.remove()
+        with tempfile.NamedTemporaryFile(prefix="sandbox-sample-", suffix=".tar.gz", delete=False) as file:
+            await in_worker_thread(lambda: file.write(data))
+        return f"kept in {file.name}"
 
     async def exec(
         self,
@@ -201,130 +212,103 @@ class Environment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _check_user(user)
-        line = _bash_line(cmd, env or {}, input)
-        if not self._folder_made:
-            await self._call("bash", command=f"mkdir -p {self.folder}", **self._lane_arguments)
-            self._folder_made = True
-        if line.upload:
-            await self.write_file(*line.upload)
-        seconds = timeout or self.box.policy.limits.max_timeout
-        folder = self._path(cwd or "")
-        result = await self._call("bash", command=line.text, cwd=folder, timeout=seconds, **self._lane_arguments)
+        max_size = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        with _inspects_errors():
+            done = await self._sample.run(
+                cmd, stdin=input, cwd=cwd, env=env, user=self._user(user), timeout=timeout, max_output=max_size
+            )
+        result = done.result
         if result.status is Status.TIMEOUT:
             raise SandboxTimeoutError(" ".join(result.notes), result.stdout + result.stderr, reason="command")
         if result.ending is None:
-            return ExecResult(False, 1, "", result.output)
+            return ExecResult(False, done.exit_code, "", result.output)
         if result.exit_code == _CANNOT_EXECUTE and _cannot_start(cmd[0], result.stderr):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
-        stdout, stderr = [await self._whole(stream) for stream in output_streams(result)]
-        ok = result.status is Status.OK
-        code = KILLED if result.exit_code is None else result.exit_code or int(not ok)
-        return ExecResult(ok, code, stdout, followed_by_notes(stderr, result))
+        for stream, name in ((done.stdout, "stdout_bytes"), (done.stderr, "stderr_bytes")):
+            if result.data.get(name, 0) > max_size:
+                raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stream.text)
+            if not stream.whole:
+                raise OutputLimitExceededError("what the sandbox could save", stream.text)
+        stderr = followed_by_notes(done.stderr.text, result)
+        return ExecResult(done.exit_code == 0, done.exit_code, done.stdout.text, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _check_user(user)
-        data = contents.encode() if isinstance(contents, str) else contents
-        await self._file_call("write_file", file, content=b64encode(data).decode())
+        with _inspects_errors():
+            await self._sample.write(
+                file, contents.encode() if isinstance(contents, str) else contents, self._user(user)
+            )
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
     @overload
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _check_user(user)
         try:
-            result = await self._file_call("read_file", file)
+            with _inspects_errors():
+                data = await self._sample.read(file, self._user(user))
         except PermissionError:
             # Outside the workspace, read_file means the host's path. Inspect means the lane's, which has its own /etc.
-            if (await self.exec(["test", "-d", self._path(file)])).success:
+            if (await self.exec(["test", "-d", self._sample.path(file)])).success:
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), file) from None
             raise
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise OutputLimitExceededError(size(MAX_FILE_BYTES), None) from None
             raise
-        if is_look_alike(result):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
-        if result.data["size"] > SandboxEnvironmentLimits.MAX_READ_FILE_SIZE:
+        if len(data) > SandboxEnvironmentLimits.MAX_READ_FILE_SIZE:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
-        return file_bytes(result).decode() if text else file_bytes(result)
+        return data.decode() if text else data
 
-    def _path(self, path: str) -> str:
-        return os.path.join(self.folder, path)
+    def _user(self, user: str | None) -> str | None:
+        """Only a container has users to choose from."""
+        if user is None or self._sample.container.source:
+            return user
+        if user in ("root", "0") or user not in (user_name(), str(os.getuid())):
+            raise SandboxUserUnsupportedError(f"Nothing can become {user!r} here. That needs a task with an image.")
+        return None
 
-    async def _whole(self, stream: OutputStream) -> str:
-        max_size = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        if stream.size > max_size:
-            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR, stream.text)
-        if arguments := stream.read_arguments(max_size):
-            stream = stream.completed(await self._call("read_file", **arguments))
-        if not stream.whole:
-            raise OutputLimitExceededError("what the sandbox could save", stream.text)
-        return stream.text
 
-    async def _file_call(self, tool: str, file: str, **args: str) -> Result:
-        result = await self._call(tool, path=self._path(file), encoding="base64", **args)
-        if result.status is not Status.OK:
-            raise OSError(getattr(errno, result.data.get("errno") or "EIO"), result.output, file)
-        return result
-
-    async def _call(self, tool: str, **args: object) -> Result:
-        try:
-            result = await self.box.call(tool, args, cwd=self.box.workspace, via=_VIA)
-        except SandboxError as error:
-            raise SandboxUnavailableError(str(error)) from error
-        if result.fault:
-            raise SandboxUnavailableError(result.output)
-        if result.status in (Status.DENIED, Status.PENDING):
-            raise PermissionError(errno.EACCES, result.output)
-        return result
+@contextmanager
+def _inspects_errors() -> Iterator[None]:
+    """After these, Inspect lets a sample go on. The error of a lost sandbox is left as it is, and so ends it."""
+    try:
+        yield
+    except CallFailedError as error:
+        raise SandboxUnavailableError(str(error)) from error
+    except NoSuchUserError as error:
+        raise SandboxUserUnsupportedError(str(error)) from error
 
 
 def _settings(config: SandboxEnvironmentConfigType | None) -> Config:
     if isinstance(config, str):
+        if is_dockerfile(config) or is_compose_yaml(config) or re.search(r"(?m)^services:", _text_of(config)):
+            return Config(container=config)
         # Inspect takes a string for a path from the task's folder, so a shipped name arrives as the end of one.
         name = os.path.basename(config)
         return Config(policy=name if name in SHIPPED and not os.path.isfile(config) else config)
-    if config is None or isinstance(config, Config):
-        return config or Config()
-    raise SetupError(f"The sandbox's config is a policy or a {Config.__module__}.Config, not {type(config).__name__}.")
+    if config is None or isinstance(config, Config | ComposeConfig):
+        return config if isinstance(config, Config) else Config()
+    raise SetupError(f"The sandbox's config is a file or a {Config.__module__}.Config, not {type(config).__name__}.")
 
 
-def _check_user(user: str | None) -> None:
-    if user is not None and (user in ("root", "0") or user not in (user_name(), str(os.getuid()))):
-        raise SandboxUserUnsupportedError(f"Nothing in the sandbox can become {user!r}: it has no capabilities.")
+def _container(config: object, settings: Config, metadata: Mapping[str, object]) -> Container:
+    if isinstance(config, ComposeConfig):
+        data = config.model_dump(by_alias=True, exclude_none=True)
+        return compose.from_compose(data, Path.cwd(), os.environ, "The ComposeConfig")
+    if not settings.container:
+        return Container()
+    if is_dockerfile(settings.container):
+        # As in Inspect's Docker provider, a Dockerfile alone has no network.
+        return replace(compose.from_dockerfile(Path(settings.container)), hosts=None if settings.network else ())
+    variables = {_METADATA + key.replace(" ", "_").upper(): str(value) for key, value in metadata.items()}
+    return compose.from_compose_file(Path(settings.container), variables)
+
+
+def _text_of(path: str) -> str:
+    return Path(path).read_text(errors="replace") if os.path.isfile(path) else ""
 
 
 def _cannot_start(program: str, stderr: str) -> bool:
     """Whether bash or env was refused this very program, and not one that the program went on to run."""
     name = re.escape(os.path.basename(program))
     return re.match(f"(bash|/usr/bin/env): .*{name}[’']?: Permission denied", stderr.replace("\\", "")) is not None
-
-
-class _BashLine(NamedTuple):
-    text: str
-    upload: tuple[str, bytes] | None = None
-    """A file that must first be written to the sandbox's /tmp. The line removes it."""
-
-
-def _bash_line(argv: Sequence[str], env: Mapping[str, str], stdin: str | bytes | None) -> _BashLine:
-    """A program's arguments, variables and input as one bash line, so that all of it is judged and recorded.
-
-    With `exec`, bash runs the program of that name, and never a builtin or a keyword.
-    """
-    if not argv:
-        raise ValueError("cmd is empty. Give the program and its arguments.")
-    if isinstance(argv, str):
-        raise ValueError(f'cmd is a list of words, such as ["bash", "-c", {argv[:60]!r}].')
-    if any(not name or "=" in name for name in env) or (env and "=" in argv[0]):
-        raise ValueError("With env, neither a variable's name nor the program's may be empty or hold `=`.")
-    settings = ["/usr/bin/env", "--", *(f"{name}={value}" for name, value in env.items())] if env else []
-    program = f"exec -- {shlex.join([*settings, *argv])}"
-    if not stdin:
-        return _BashLine(program)
-    if isinstance(stdin, str) and len(stdin) <= MAX_INLINE_STDIN and "\0" not in stdin:
-        return _BashLine(f"printf %s {shlex.quote(stdin)} | {program}")
-    path = f"/tmp/.stdin-{os.urandom(8).hex()}"
-    data = stdin.encode() if isinstance(stdin, str) else stdin
-    return _BashLine(f"{{ /bin/rm {path}; {program}; }} < {path}", (path, data))

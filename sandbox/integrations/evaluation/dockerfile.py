@@ -19,6 +19,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+# Not on first use: samples start in many threads, which can deadlock over the SDK's circular imports.
+from docker.utils.build import exclude_paths
+
 from sandbox.errors import SetupError
 from sandbox.text import visible
 
@@ -123,8 +126,6 @@ class Build:
         return ["."] if any("$" in source or "**" in source for source in sources) else sources
 
     def _copied_files(self) -> list[str]:
-        from docker.utils.build import exclude_paths  # Inspect loads this module for every run, and that is slow.
-
         if not self.context.is_dir():
             raise SetupError(f"The build context {self.context} is not a folder.")
         ignore_files = Path(f"{self.dockerfile}.dockerignore"), self.context / ".dockerignore"
