@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sandbox.errors import SandboxError
-from sandbox.fleet.pod_sandbox import PodSandbox, body_of, lines_of, loads, refusal, require_success
+from sandbox.fleet.pod_sandbox import PodSandbox, Restarting, body_of, lines_of, loads, refusal, require_success
 from sandbox.fleet.pod_sandboxes import PodSandboxes, answer_in_time
 from sandbox.integrations.mcp.translation import RESUME, ResumeArguments
 from sandbox.model import Result, Status
@@ -176,7 +176,7 @@ class _Relay:
             self.request.app.state.metrics.count_results(Result(Status.ERROR, "", fault=True))
         if not self._streaming:
             await self.respond(problem.response())
-        elif "Retry-After" in problem.response().headers:  # A client asks again if a stream has no last line.
+        elif isinstance(problem, Restarting):  # A client asks again if a stream has no last line.
             await self._send({"type": "http.response.body"})
         else:
             await self._send({"type": "http.response.body", "body": dumps({"problem": problem.details}) + b"\n"})

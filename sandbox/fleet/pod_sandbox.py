@@ -10,7 +10,6 @@ import asyncio
 import errno
 import json
 import socket
-import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -22,11 +21,11 @@ from yarl import URL
 
 from sandbox.errors import SandboxError
 from sandbox.fleet.kubernetes_api import Pod
-from sandbox.fleet.pods import PodLost, Pods
+from sandbox.fleet.pods import PodLost, Pods, probing_socket
 from sandbox.fleet.protocol import Introduction, authorization
 from sandbox.fleet.replicas import Replicas
 from sandbox.fleet.trust import GatewayIdentity, certificate_of
-from sandbox.remote.wire import CUT_OFF, ProblemDetails, SandboxInfo, dumps, parsed
+from sandbox.remote.wire import CUT_OFF, IDEMPOTENCY_KEY, ProblemDetails, SandboxInfo, dumps, parsed
 from sandbox.server.responses import Problem
 from sandbox.server.tokens import Principal, TokenRole
 from sandbox.server.workspaces import ServedWorkspace
@@ -47,6 +46,13 @@ _KEEP_ALIVE = 60
 _NOT_AGAIN = "It was cut off, may have done part of its work, and was not run again."
 
 
+class Restarting(Problem):
+    """The gateway is stopping, and the same request to the next one is safe."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The gateway is restarting. Send this again.", {"Retry-After": "1"})
+
+
 class PodRecord(SandboxInfo):
     """What the gateway stores of a sandbox."""
 
@@ -58,17 +64,11 @@ class PodRecord(SandboxInfo):
 def worker_session(silence: float) -> aiohttp.ClientSession:
     """Its connections fail once a pod's kernel has not answered for `silence` seconds."""
 
-    def probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-        made = socket.socket(*address[:3])
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if sys.platform == "linux":
-            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-                made.setsockopt(socket.IPPROTO_TCP, option, max(1, int(silence / 4)))
-            made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(silence * 1000))
-        return made
+    def new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+        return probing_socket(address[0], silence)
 
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=probing_socket),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=new_socket),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -153,7 +153,7 @@ class PodSandbox:
 
     @property
     def silent(self) -> bool:
-        return bool(self._pod and self._pod.node in self._fleet.pods.silent_nodes())
+        return bool(self._pod and self._fleet.pods.is_silent(self._pod))
 
     def unused_for(self) -> float:
         return 0 if self._uses else time.monotonic() - (self.last_use or self._known_since)
@@ -185,7 +185,12 @@ class PodSandbox:
                 response = await self._send(method, target, headers, body)
                 yield response
         except (aiohttp.ClientError, OSError) as error:
-            if why := self._in_flight[cutter]:
+            why = self._in_flight[cutter]
+            if isinstance(why, Restarting) and method != "GET" and IDEMPOTENCY_KEY not in headers:
+                raise Problem(
+                    503, f"The gateway restarted while this was running. {_NOT_AGAIN}", kind=CUT_OFF
+                ) from None
+            if why:
                 raise why from None
             await self._note_failure(error)
             raise self._cut_off() from None

@@ -19,7 +19,7 @@ from typing import Any, NoReturn, TypeVar
 
 from sandbox.errors import SandboxError
 from sandbox.fleet.kubernetes_api import Kubernetes, Pod, PodKind
-from sandbox.fleet.pod_sandbox import Fleet, PodRecord, PodSandbox, require_success, worker_session
+from sandbox.fleet.pod_sandbox import Fleet, PodRecord, PodSandbox, Restarting, require_success, worker_session
 from sandbox.fleet.pods import PodLost, Pods
 from sandbox.fleet.protocol import Claim
 from sandbox.fleet.replicas import Replicas
@@ -75,13 +75,12 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         self._kubernetes, self._identity = kubernetes, identity
         self._found = self._stored(PodRecord)
         self._policies = {name: PolicySource(self._records, policy) for name, policy in settings.policies.items()}
-        for source in self._policies.values():
-            source.current()
-        self._policy_of = {info.id: info.policy for info in (*self._removed(), *self._found)}
+        self._policy_of = {info.id: info.policy for info in self._found}
         self.replicas = Replicas(self.root, self._collectors)
         for removed in self._records.glob("*.removed"):
             self.replicas.remove(removed.stem)
-        self.replicas.catch_up()
+        if [source for source in self._policies.values() if source.current().audit]:
+            self.replicas.catch_up()
         self._by_pod: dict[str, PodSandbox] = {}
         self.pods = Pods(kubernetes)
         self._drafts: set[str] = set()
@@ -110,10 +109,10 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
                     await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def create(self, owner: str, asked: NewSandbox) -> PodSandbox:
-        return self._in_loop(self._create(owner, asked, None))
+        return self._create(owner, asked, None)
 
     def fork(self, parent: PodSandbox, owner: str, asked: NewFork) -> PodSandbox:
-        return self._in_loop(self._create(owner, as_twin(parent.info, asked), parent))
+        return self._create(owner, as_twin(parent.info, asked), parent)
 
     def remove(self, hosted: PodSandbox) -> None:
         self._in_loop(self._remove(hosted))
@@ -125,13 +124,13 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         """Send the clients of all requests in flight to the next gateway. Their calls go on in the pods."""
         self._stopping = True
         for sandbox in self.hosted():
-            sandbox.cut_requests(_restarting())
+            sandbox.cut_requests(Restarting())
         for task in self._creations:
             task.cancel()
 
     def require_running(self) -> None:
         if self._stopping:
-            raise _restarting()
+            raise Restarting()
 
     def close(self) -> None:
         self.replicas.close()
@@ -141,7 +140,8 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         return ServedWorkspace(info.id, self.replicas.path(info.id), info.name or info.id, info.owner)
 
     def _collectors(self, id: str) -> tuple[AuditTarget, ...]:
-        source = self._policies.get(self._policy_of.get(id, "")) or self._policies[self._default_policy]
+        name = self._policy_of.get(id) or next((info.policy for info in self._removed(id)), "")
+        source = self._policies.get(name) or self._policies[self._default_policy]
         return source.current().audit
 
     def _sandbox(self, record: PodRecord, tls: SSLContext | None = None) -> PodSandbox:
@@ -150,8 +150,7 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
 
     # Creating
 
-    async def _create(self, owner: str, asked: NewSandbox, parent: PodSandbox | None) -> PodSandbox:
-        self.require_running()
+    def _create(self, owner: str, asked: NewSandbox, parent: PodSandbox | None) -> PodSandbox:
         if asked.volume and not self._kubernetes.templates.has_volumes:
             raise Problem(403, "This gateway does not offer volumes.")
         if "@" in (asked.image or ""):
@@ -159,19 +158,25 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         if asked.expires_after is None and asked.expires_after_idle is None:
             default = self.settings.expire_idle_volumes if asked.volume else self.settings.expire_idle
             asked = asked.model_copy(update={"expires_after_idle": default})
+        with self._admitted(owner, asked) as policy:
+            return self._in_loop(self._create_on_any_pod(owner, asked, policy, parent))
+
+    async def _create_on_any_pod(
+        self, owner: str, asked: NewSandbox, policy: str, parent: PodSandbox | None
+    ) -> PodSandbox:
+        self.require_running()
         task = asyncio.current_task()
         assert task
         self._creations.add(task)
         try:
-            with self._admitted(owner, asked) as policy:
-                for _ in range(_ATTEMPTS):
-                    try:
-                        return await self._create_on_one_pod(owner, asked, policy, parent)
-                    except PodLost as error:
-                        why = str(error)
-                raise Problem(503, f"{_ATTEMPTS} pods in a row were lost before the sandbox was ready. The last: {why}")
+            for _ in range(_ATTEMPTS):
+                try:
+                    return await self._create_on_one_pod(owner, asked, policy, parent)
+                except PodLost as error:
+                    why = str(error)
+            raise Problem(503, f"{_ATTEMPTS} pods in a row were lost before the sandbox was ready. The last: {why}")
         except asyncio.CancelledError:
-            raise _restarting() from None
+            raise Restarting() from None
         finally:
             self._creations.discard(task)
 
@@ -221,6 +226,7 @@ class PodSandboxes(SandboxRegistry[PodSandbox]):
         sandbox.cut_requests(Problem(404, "The sandbox was removed while this was running."))
         self._by_pod.pop(sandbox.record.pod, None)
         self._idle_checks.pop(id, None)
+        self._policy_of.pop(id, None)
         await in_worker_thread(partial(self.replicas.remove, id))
         with logging_faults():  # It is tried again as an orphan.
             if sandbox.info.volume:
@@ -362,7 +368,3 @@ async def _copy_files(parent: PodSandbox, twin: PodSandbox) -> None:
 
 def _is_past_its_time(info: SandboxInfo) -> bool:
     return info.expires is not None and time.time() >= info.expires
-
-
-def _restarting() -> Problem:
-    return Problem(503, "The gateway is restarting. Send this again, with the same key.", {"Retry-After": "1"})

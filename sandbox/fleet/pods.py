@@ -7,10 +7,13 @@ So the gateway remembers which nodes it found silent, and keeps new sandboxes aw
 from __future__ import annotations
 
 import asyncio
+import socket
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 from threading import Event, Thread
 
@@ -20,12 +23,18 @@ from sandbox.worker_threads import in_worker_thread
 
 _AVOID_FOR = 60.0
 _CONNECTS_WITHIN = 1.5
-"""The pod's kernel accepts a connection, however busy the worker is. This allows for one lost packet."""
-_ACCEPTED_WITHIN = 15.0
+"""A pod's kernel answers a connection, however busy the worker is. This allows for one lost packet."""
+_SIGN_WITHIN = 15.0
+"""Seconds for which a new pod's node may give no sign, before another pod is tried."""
 _PULL_RETRIED_FOR = 30.0
 _PACK = "A task's image must first be packed with `sandbox image pack`, and pushed. "
-_POLL = 0.025
-"""A starting pod is asked directly, since Kubernetes reports it ready up to a second later."""
+_BLOCKED = "Either the node is down, or a network policy keeps the gateway from its workers."
+
+
+class _Answer(Enum):
+    LISTENS = auto()
+    REFUSES = auto()
+    NONE = auto()
 
 
 class PodLost(Exception):
@@ -46,6 +55,7 @@ class Pods:
         """Those that were taken from `_warm`, and that Kubernetes has yet to report as claimed."""
         self._silent: dict[str, float] = {}
         """By node, when it was last found so."""
+        self._answered: dict[str, float] = {}
 
     @contextmanager
     def following(self, changed: Callable[[Pod | None, Pod | None], None]) -> Iterator[None]:
@@ -69,9 +79,16 @@ class Pods:
             self._silent[pod.node] = time.monotonic()
 
     def note_answer(self, pod: Pod) -> None:
-        self._silent.pop(pod.node or "", None)
+        if pod.node:
+            self._answered[pod.node] = time.monotonic()
+            self._silent.pop(pod.node, None)
 
-    def silent_nodes(self) -> set[str]:
+    def is_silent(self, pod: Pod) -> bool:
+        """Whether its node was found so, and has given no sign since."""
+        return pod.node in self._silent
+
+    def avoided_nodes(self) -> set[str]:
+        """Those found silent lately. After that Kubernetes knows too, or else they are worth another try."""
         return {node for node, when in self._silent.items() if time.monotonic() - when < _AVOID_FOR}
 
     async def claim(self, sandbox: str, kind: PodKind) -> Pod | None:
@@ -81,8 +98,12 @@ class Pods:
             self._taken.add(pod.name)
             claimed = False
             try:
-                listens = await self._listens(pod)
-                claimed = listens and await in_worker_thread(partial(self._kubernetes.claim, pod, sandbox))
+                assert pod.address
+                if (answer := await _probe(pod.address)) is _Answer.NONE and pod.name in self.by_name:
+                    self.note_silence(self.by_name[pod.name])
+                elif answer is _Answer.LISTENS:
+                    self.note_answer(pod)
+                    claimed = await in_worker_thread(partial(self._kubernetes.claim, pod, sandbox))
                 if claimed:
                     return pod
             finally:
@@ -91,49 +112,41 @@ class Pods:
         return None
 
     async def start(self, sandbox: str, kind: PodKind, volume: bool, timeout: float) -> Pod:
-        """A new pod, once its worker listens."""
+        """A new pod, once its worker listens. It is asked directly, since Kubernetes can take a second to say so."""
         create = self._kubernetes.create_stateful_set if volume else self._kubernetes.create_pod
-        avoided = self.silent_nodes()
+        avoided = self.avoided_nodes()
         name = await in_worker_thread(partial(create, sandbox, kind, avoided))
-        began = time.monotonic()
-        pod, last_well, pulling = None, began, began
+        began = last_sign = had_image = time.monotonic()
+        pod = None
         while (now := time.monotonic()) - began < timeout:
-            if (found := self.by_name.get(name)) is None and pod is not None:
-                raise PodLost("It was deleted as it started.")
-            if pod := found:
-                last_well = now if pod.accepted or not pod.node else last_well
-                pulling = now if pod.has_image else pulling
-                if pod.failed or now - pulling > _PULL_RETRIED_FOR:
+            earlier, pod = pod, self.by_name.get(name)
+            if earlier and (pod is None or pod.ended):
+                raise PodLost((pod or earlier).trouble or "It was deleted.")
+            if pod is None or pod.node is None:
+                last_sign = had_image = now
+            else:
+                had_image = now if pod.has_image else had_image
+                if pod.failed or now - had_image > _PULL_RETRIED_FOR:
                     remedy = _PACK if kind.image and not pod.has_image else ""
                     raise Problem(503, f"The sandbox's pod cannot start. {remedy}Kubernetes says: {pod.trouble}")
-                if now - last_well > _ACCEPTED_WITHIN:
-                    self.note_silence(pod)
-                if pod.ended or now - last_well > _ACCEPTED_WITHIN or pod.node in self.silent_nodes() - avoided:
-                    raise PodLost(pod.trouble or f"It was lost on the node {pod.node} as it started.")
-                if pod.address and await self._listens(pod):
+                if (answer := await _probe(pod.address) if pod.address else None) is _Answer.LISTENS:
                     return pod
-            await asyncio.sleep(_POLL if pod and pod.address else 2 * _POLL)
+                if answer is _Answer.REFUSES or (pod.accepted and not pod.address):
+                    last_sign = now
+                if now - max(last_sign, self._answered.get(pod.node, 0)) > _SIGN_WITHIN:
+                    self.note_silence(pod)
+                    raise PodLost(f"Nothing came from it, or from its node {pod.node}. {_BLOCKED}")
+                if pod.node in self.avoided_nodes() - avoided:
+                    raise PodLost(f"Its node {pod.node} stopped answering.")
+            await asyncio.sleep(min(1, 0.02 + (now - began) / 50))  # Many that start slowly must not keep us busy.
         why = f"Kubernetes says: {pod.trouble}" if pod and pod.trouble else "The namespace's events may say why."
         raise Problem(503, f"The sandbox's pod did not start within {timeout:g} seconds. {why}")
 
     def _best_warm(self, kind: PodKind) -> Pod | None:
         """One that waits in another folder of the image has to start its lanes again, which still beats a new pod."""
-        silent = self.silent_nodes()
-        usable = (pod for pod in self._warm.get(kind.image, {}).values() if pod.node not in silent)
+        avoided = self.avoided_nodes()
+        usable = (pod for pod in self._warm.get(kind.image, {}).values() if pod.node not in avoided)
         return min(usable, key=lambda pod: pod.kind != kind, default=None)
-
-    async def _listens(self, pod: Pod) -> bool:
-        assert pod.address
-        try:
-            async with asyncio.timeout(_CONNECTS_WITHIN):
-                _, connection = await asyncio.open_connection(*pod.address)
-        except ConnectionRefusedError:
-            return False
-        except OSError:
-            self.note_silence(self.by_name.get(pod.name, pod))
-            return False
-        connection.close()
-        return True
 
     def _put_back(self, name: str) -> None:
         self._taken.discard(name)
@@ -155,6 +168,27 @@ class Pods:
             self.by_name[pod.name] = pod
             if pod.is_warm and pod.name not in self._taken:
                 self._warm[pod.kind.image][pod.name] = pod
-            if pod.ready and not (before and before.ready):
+            if before and (pod.accepted > before.accepted or pod.ready > before.ready):  # Only its node says so.
                 self.note_answer(pod)
         self._changed(before, pod if exists else None)
+
+
+def probing_socket(family: int, silence: float) -> socket.socket:
+    """It fails once its peer's kernel has not answered for `silence` seconds. Our own being busy does not count."""
+    made = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            made.setsockopt(socket.IPPROTO_TCP, option, max(1, int(silence / 4)))
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(silence * 1000))
+    return made
+
+
+async def _probe(address: tuple[str, int]) -> _Answer:
+    with probing_socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, _CONNECTS_WITHIN) as probe:
+        probe.setblocking(False)
+        try:
+            await asyncio.get_running_loop().sock_connect(probe, address)
+        except OSError as error:
+            return _Answer.REFUSES if isinstance(error, ConnectionRefusedError) else _Answer.NONE
+    return _Answer.LISTENS

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -99,9 +100,9 @@ class SandboxRegistry(Workspaces, Generic[H]):
         hosted = self._hosted.get(id)
         return hosted.served if hosted else None
 
-    def recorded(self, principal: Principal) -> list[ServedWorkspace]:
-        removed = map(self._as_served, self._removed())
-        return [workspace for workspace in (*self.all(), *removed) if principal.sees(workspace.owner)]
+    def recorded(self, principal: Principal, only: str | None = None) -> list[ServedWorkspace]:
+        found = {each.id: each for each in (*self.all(), *map(self._as_served, self._removed(only)))}
+        return [each for each in found.values() if principal.sees(each.owner) and only in (None, each.id)]
 
     def hosted(self) -> list[H]:
         return list(self._hosted.values())
@@ -165,8 +166,12 @@ class SandboxRegistry(Workspaces, Generic[H]):
         """The sandboxes that exist, oldest first."""
         return sorted((_read(path, kind) for path in self._records.glob("*.json")), key=lambda info: info.created)
 
-    def _removed(self) -> list[SandboxInfo]:
-        return [_read(path, SandboxInfo) for path in self._records.glob("*.removed")]
+    def _removed(self, only: str | None = None) -> list[SandboxInfo]:
+        """There is a record of every sandbox that ever was, so one that is named is read alone."""
+        if only is None:
+            return [_read(path, SandboxInfo) for path in self._records.glob("*.removed")]
+        path = self._record(only, "removed")
+        return [_read(path, SandboxInfo)] if only.isalnum() and os.path.exists(path) else []
 
 
 def new_info(id: str, owner: str, workspace: str, policy: str, asked: NewSandbox) -> SandboxInfo:

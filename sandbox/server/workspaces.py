@@ -42,9 +42,9 @@ class Workspaces(ABC):
     def visible_to(self, principal: Principal) -> list[ServedWorkspace]:
         return [workspace for workspace in self.all() if principal.sees(workspace.owner)]
 
-    def recorded(self, principal: Principal) -> list[ServedWorkspace]:
-        """Those whose audit logs the principal may read. A log outlives its sandbox."""
-        return self.visible_to(principal)
+    def recorded(self, principal: Principal, only: str | None = None) -> list[ServedWorkspace]:
+        """Those whose audit logs the principal may read, or `only` that with this id. A log outlives its sandbox."""
+        return [workspace for workspace in self.visible_to(principal) if only in (None, workspace.id)]
 
     def find(self, id: str, principal: Principal) -> ServedWorkspace:
         """Another agent's workspace looks exactly like one that does not exist."""

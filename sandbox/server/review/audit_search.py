@@ -16,7 +16,8 @@ from sandbox.remote.wire import Message
 from sandbox.server.authentication import Anyone, AsApprover
 from sandbox.server.responses import WireResponse
 from sandbox.server.review.views import line
-from sandbox.server.workspaces import Served, ServedWorkspace, no_such_sandbox
+from sandbox.server.tokens import Principal
+from sandbox.server.workspaces import Served, ServedWorkspace, Workspaces, no_such_sandbox
 
 MAX_CALLS = 1000
 
@@ -43,9 +44,9 @@ class AuditQuery(BaseModel):
     asked: bool = False
     limit: int = Field(100, ge=1, le=MAX_CALLS)
 
-    def among(self, workspaces: list[ServedWorkspace]) -> tuple[list[tuple[ServedWorkspace, AuditedCall]], list[str]]:
+    def among(self, served: Workspaces, by: Principal) -> tuple[list[tuple[ServedWorkspace, AuditedCall]], list[str]]:
         """A call's workspace is known by the log that has it. In pods, all calls name the same path."""
-        chosen = [workspace for workspace in workspaces if self.sandbox in (None, workspace.id)]
+        chosen = served.recorded(by, self.sandbox)
         if self.sandbox is not None and not chosen:
             raise no_such_sandbox(self.sandbox)
         tools, actions, statuses, runs, agents = map(tuple, (self.tool, self.action, self.status, self.run, self.agent))
@@ -70,7 +71,7 @@ class FoundCallViews(Message):
 @router.get("/audit", response_model=FoundCalls)
 def search_audit(principal: Anyone, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
     """The latest calls on record. An agent sees those of its own sandboxes."""
-    calls, problems = query.among(served.recorded(principal))
+    calls, problems = query.among(served, principal)
     exact = [call.json() | {"time": call.time.isoformat(), "sandbox": workspace.id} for workspace, call in calls]
     return WireResponse({"calls": exact, "problems": problems})
 
@@ -78,7 +79,7 @@ def search_audit(principal: Anyone, served: Served, query: Annotated[AuditQuery,
 @router.get("/audit/view", response_model=FoundCallViews, tags=["page"])
 def show_audit(principal: AsApprover, served: Served, query: Annotated[AuditQuery, Query()]) -> Response:
     """The same calls, as text for the page."""
-    calls, problems = query.among(served.recorded(principal))
+    calls, problems = query.among(served, principal)
     shown = [
         page_data(call) | {"source": line(workspace.name), "exact": call.time.isoformat(), "run": storable(call.run)}
         for workspace, call in calls

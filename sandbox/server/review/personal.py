@@ -41,8 +41,8 @@ class OwnWorkspaces(Workspaces):
     def all(self) -> list[ServedWorkspace]:
         return [workspace for workspace in self._on_record().values() if os.path.isdir(workspace.path)]
 
-    def recorded(self, principal: Principal) -> list[ServedWorkspace]:
-        return list(self._on_record().values())
+    def recorded(self, principal: Principal, only: str | None = None) -> list[ServedWorkspace]:
+        return [workspace for workspace in self._on_record().values() if only in (None, workspace.id)]
 
     def opened(self, workspace: ServedWorkspace) -> AbstractContextManager[Sandbox]:
         return Sandbox(workspace.path)
