@@ -20,7 +20,6 @@ from sandbox.workspace.mounts.activity import ActivityRecord
 
 _MEASURE_EVERY = 600.0
 """Seconds for which the workspace's size counts as known. If it has grown since, a strict call still loses nothing."""
-_CANNOT_LOG = "What it changes cannot be undone, as the lanes here cannot save a file before a command writes it"
 
 
 class LoggedCalls:
@@ -36,10 +35,13 @@ class LoggedCalls:
         self._lanes_can_log, self._used = True, False
         self._measured: tuple[float, int, bool] | None = None
 
-    def why_not_undoable(self, command: str, *, measure: bool) -> str | None:
+    @property
+    def lanes_can_log(self) -> bool:
+        """A kernel that cannot hold system calls shows only once a write lane has started."""
+        return self._lanes_can_log and not self._lanes.policy.runtime and self._lanes.backend.on_this_kernel
+
+    def why_too_large(self, command: str, *, measure: bool) -> str | None:
         """A warning, if a command's changes might not be kept. To `measure` takes a walk, so it is for prompts."""
-        if not self._lanes_can_log or self._lanes.policy.runtime or not self._lanes.backend.on_this_kernel:
-            return _CANNOT_LOG
         if command in self._too_large or measure:
             store = self._store()
             limit = f"the {size(store.room)} of `undo.size`"

@@ -85,7 +85,7 @@ class View:
         try:
             file_time_boundary(self.folder)  # Any later change to the workspace then gives a new stamp.
             self.lane = self._lanes.launch(
-                _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
+                _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode), self.access
             )
             if not self._lanes.backend.on_this_kernel:
                 self.in_guest = GuestLayers(self.lane, self.workspace, self._policy.limits.view)

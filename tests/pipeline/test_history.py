@@ -264,11 +264,12 @@ def test_a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has(open_bo
     assert os.listdir(workspace) == ["a"]
 
 
-def test_where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of(open_box, workspace, monkeypatch):
+def test_where_a_lane_cannot_save_files_commands_run_on_a_view_or_are_warned_of(open_box, workspace, monkeypatch):
     monkeypatch.setattr("sandbox.workspace.mounts.activity.system.boot_id", lambda: b"another machine")
     on_host(workspace, "touch a b")
     box = open_box(person := Person(True), "allow: [{bash: rm}]")
-    assert (bash(box, "rm a").lane, person.asked) == ("preview", [])
+    assert (bash(box, "rm a").applied, person.asked) == (True, [])
+    monkeypatch.setattr("sandbox.workspace.view_pool.Views.why_unavailable", lambda _: "there are no overlays")
     direct(box, "rm b")
     assert "cannot save a file" in person.asked[-1].verdict.reason
     assert "whose changes stay" in box.rewind(box.history()[0].id).output

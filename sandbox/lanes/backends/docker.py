@@ -300,7 +300,7 @@ class Docker(Backend):
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
         layers = (mount.upper, mount.work, *filter(None, [mount.cover]), mount.source, *mount.lowers)
         upper, work, *lowers = (re.sub(r"([\\,:])", r"\\\1", path) for path in layers)
-        redirects = "on" if mount.source == mount.target else "off"  # Only the workspace's scan can follow them.
+        redirects = "on" if mount.renames and mount.source == mount.target else "off"  # Only a scan follows them.
         marks = f"redirect_dir={redirects}" if self.view_marks == TRUSTED_MARKS else "userxattr"
         options = f"lowerdir={':'.join(lowers)},upperdir={upper},workdir={work},{marks},index=off,metacopy=off"
         driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": options}}

@@ -1,6 +1,7 @@
-"""The last step of a call, in its seven forms.
+"""The last step of a call, in its eight forms.
 
     Run         run a tool in its lane
+    RunOnView   run a command of the write lane on a view, and apply what it wrote
     Write       write the change that a file tool has drafted
     Apply       apply the changes that a preview has made
     Undo        take an earlier call back, or all since a checkpoint
@@ -30,6 +31,7 @@ from sandbox.pipeline.steps.apply import Apply, Outdated
 from sandbox.pipeline.steps.own_changes import OwnChanges
 from sandbox.pipeline.steps.own_tool import External
 from sandbox.pipeline.steps.run import Run
+from sandbox.pipeline.steps.run_on_view import run_step
 from sandbox.pipeline.steps.step import Step
 from sandbox.pipeline.steps.undo import Fork, Undo
 from sandbox.pipeline.steps.write import Write
@@ -61,7 +63,7 @@ def prepare_step(services: Services, caller: Caller, decision: Decision) -> Step
     decision = with_undo_in_mind(services.workspace, decision)
     if decision.verdict.lane is Lane.PREVIEW:
         return Apply(services, caller, decision).run_preview()
-    return Run(services, caller, decision)
+    return run_step(services, caller, decision)
 
 
 def resumed_step(services: Services, caller: Caller, decision: Decision, request: Request) -> Step:
@@ -79,4 +81,4 @@ def resumed_step(services: Services, caller: Caller, decision: Decision, request
             return step
         unpreviewed = replace(decision, context=replace(decision.context, can_preview=False))
         decision = decide_again(services.workspace, unpreviewed, decision.intent)
-    return Run(services, caller, as_asked(decision, request))
+    return run_step(services, caller, as_asked(decision, request))

@@ -22,6 +22,7 @@ from sandbox.pipeline.decide import decide_again, judge_preview
 from sandbox.pipeline.git_previews import failed_for_the_view, left_only_objects, make_folders_renamable
 from sandbox.pipeline.services import Caller
 from sandbox.pipeline.steps.run import Run
+from sandbox.pipeline.steps.run_on_view import run_step
 from sandbox.pipeline.steps.step import Step
 from sandbox.tools.base import Outcome
 from sandbox.workspace.changes.change_store import HeldChanges
@@ -83,7 +84,7 @@ class Apply(Step):
     def directly(self) -> Run:
         """The same call, for real, in the write lane."""
         decision = decide_again(self._workspace, self.decision, replace(self.decision.intent, direct=True))
-        return Run(self._services, self._caller, decision, self._tmp_digest)
+        return run_step(self._services, self._caller, decision, self._tmp_digest)
 
     def run_directly(self) -> Run:
         """Drop the preview in favour of `directly`."""
