@@ -30,7 +30,8 @@ PARTS = {
     "rules": "a verdict with 10 rules and with 1,000",
     "mounts": "the check before each call",
     "network": "the proxy, and masking secrets",
-    "frameworks": "the Inspect provider",
+    "frameworks": "the Inspect provider, beside Inspect's own",
+    "samples": "200 Inspect samples on the test cluster, while a node is killed",
     "server": "a remote call beside SWE-ReX, a new sandbox beside docker run, many live sandboxes",
     "audit": "writing, querying and verifying a large log",
 }
