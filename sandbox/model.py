@@ -53,6 +53,15 @@ class Lane(StrEnum):
     HOST = "host"
 
 
+class Commands(StrEnum):
+    """How a policy runs the commands that may change something, where no rule decides."""
+
+    PREVIEWED = "previewed"
+    DIRECT = "direct"
+    READ_ONLY = "read_only"
+    IN_ROOT = "in_root"
+
+
 @dataclass(frozen=True, slots=True)
 class Limits:
     timeout: float = 60.0

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from sandbox.model import Change, Origin, Verdict
+from sandbox.model import Action, Change, Commands, Effect, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
 from sandbox.policy.context import Intent, PolicyContext
@@ -57,6 +57,16 @@ class Policy:
     def digest_of(layers: Sequence[Layer]) -> str:
         facts = [(layer.file.path, layer.digest, layer.trusted) for layer in layers]
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    @property
+    def commands(self) -> Commands:
+        """For telling a model what to expect."""
+        if self.root == WRITABLE:
+            return Commands.IN_ROOT
+        mutating, unknown = self.book.defaults[Effect.MUTATING], self.book.defaults[Effect.UNKNOWN]
+        if mutating is Action.DENY:
+            return Commands.READ_ONLY
+        return Commands.DIRECT if mutating is unknown is Action.ALLOW else Commands.PREVIEWED
 
     def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables that every command gets, given the caller's own."""

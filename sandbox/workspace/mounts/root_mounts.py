@@ -227,5 +227,5 @@ def _matching(files: Files, rules: PathRules, given: tuple[str, ...]) -> Iterato
 
 
 def _mentioned(paths: Iterable[str], text: str) -> str:
-    named = (path for path in paths if re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", text))
-    return first_few(named)
+    found = ((path, name) for path in paths if (name := os.path.basename(path)) in text)
+    return first_few(path for path, name in found if re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", text))
