@@ -111,7 +111,7 @@ def open_lane(
     mounted = replace(plan, mounts=caches.mounts(backend)) if caches else plan
     on_this_kernel = backend.on_this_kernel and not plan.runtime  # gVisor, for one, is a kernel of its own.
     settings = {
-        "env": dict(plan.env),
+        "env": dict(plan.in_lane().env),
         "image": bool(plan.image),
         "umask": system.umask(),
         "memory": limits.memory,
@@ -130,9 +130,9 @@ def open_lane(
     if plan.image:
         from sandbox.lanes.images import read_only  # Most sandboxes have no image, and start sooner without.
 
-        connection = read_only.connect(backend, replace(plan, mounts=mounts), limits, scratch.path)
+        connection = read_only.connect(backend, replace(plan, mounts=mounts).in_lane(), limits, scratch.path)
     else:
-        connection = backend.connect(replace(plan, mounts=mounts), limits, scratch.path)
+        connection = backend.connect(replace(plan, mounts=mounts).in_lane(), limits, scratch.path)
     lane = LiveLane(connection, plan, limits, scratch.quota, jobs, write_log, caches)
     try:
         lane._boot(settings)
@@ -205,6 +205,16 @@ class LiveLane:
         return self._jobs.get(job)
 
     def request(self, op: str, fields: Mapping[str, Any], payload: bytes = b"") -> tuple[dict[str, Any], bytes]:
+        if not (alias := self.plan.alias):
+            return self._request(op, fields, payload)
+        moved = {"path": alias.in_lane(fields["path"])} if "path" in fields else {}
+        paths = {"paths": list(map(alias.in_lane, fields["paths"]))} if "paths" in fields else {}
+        if op == "probe":
+            payload = os.fsencode("\0".join(map(alias.in_lane, os.fsdecode(payload).split("\0"))))
+        answer, data = self._request(op, {**fields, **moved, **paths}, payload)
+        return answer, os.fsencode(alias.on_host(os.fsdecode(data))) if op == "resolve" else data
+
+    def _request(self, op: str, fields: Mapping[str, Any], payload: bytes) -> tuple[dict[str, Any], bytes]:
         with self._ending_on_failure(), self._stream.open() as exchange:
             self._requests.add(exchange)
             try:
@@ -220,6 +230,7 @@ class LiveLane:
     def tell_of_paths(self, hidden: list[str], protected: list[str]) -> None:
         """Tell the runner of paths that have appeared on the host. It does not wait for an answer."""
         self.told_of_paths = True
+        hidden, protected = (list(map(self.plan.alias.in_lane, paths)) for paths in (hidden, protected))
         with self._stream.open() as exchange:
             exchange.send_if_alive({"op": "mounts", "hidden": hidden, "protected": protected})
 
@@ -273,7 +284,8 @@ class LiveLane:
         """The directory and the first words of each of a job's processes whose stdin is a terminal."""
         with self._ending_on_failure(), self._stream.open() as exchange:
             exchange.send({"op": "readers", "job": job.number})
-            return parse_readers(self._expect(exchange, _REPLY_TIMEOUT)[0])
+            readers = parse_readers(self._expect(exchange, _REPLY_TIMEOUT)[0])
+            return [(self.plan.alias.on_host(cwd), words) for cwd, words in readers]
 
     def watched_inodes(self) -> set[int]:
         """Those on which a process in the lane has an inotify watch."""
@@ -294,6 +306,9 @@ class LiveLane:
         if cancel and cancel.cancelled:
             return Finished(Ending.CANCELLED, None, Captured(), Captured())
         fields, payload = _run_request(process, background, keep_children=self._jobs is not None)
+        cwd = fields["cwd"] = self.plan.alias.in_lane(process.cwd)
+        if self.plan.alias:
+            fields["argv"] = list(map(self.plan.alias.in_lane, fields["argv"]))
         exchange, job = self._stream.open(), None
         try:
             with self._ending_on_failure(), self._quota.watch(self.limits.scratch) as scratch:
@@ -310,8 +325,8 @@ class LiveLane:
                 return replace(finished, ending=Ending.SCRATCH)
             return finished
         except OSError as error:
-            if error.filename == f"{process.cwd}/.":
-                raise ToolError(f"Cannot work in {process.cwd}: {error.strerror}. Give another cwd.") from None
+            if error.filename == f"{cwd}/.":
+                raise ToolError(f"Cannot work in {cwd}: {error.strerror}. Give another cwd.") from None
             if error.errno == errno.EAGAIN:
                 return Finished(Ending.PROCESSES, None, Captured(), Captured())
             raise ToolError(f"Cannot start the command: {error.strerror}.") from None
@@ -462,8 +477,8 @@ def _guarded_paths(plan: Plan, local: bool) -> dict[str, list[str]]:
     writable = {path for path, mode in shown.items() if mode is Mode.WRITE}
     masks = (mount.target for mount in plan.mounts if mount.mode is Mode.READ and mount.source != mount.target)
     return {
-        "hidden": [path for path in masks if beneath(path, shown)],
-        "protected": [path for path in shown if path not in writable and beneath(path, writable)],
+        "hidden": [plan.alias.in_lane(path) for path in masks if beneath(path, shown)],
+        "protected": [plan.alias.in_lane(path) for path in shown if path not in writable and beneath(path, writable)],
     }
 
 
@@ -509,7 +524,7 @@ def _confinement(plan: Plan) -> list[str] | None:
     if plan.root or any(mount.mode is Mode.WRITE and mount.source == mount.target for mount in plan.mounts):
         return None
     return [
-        mount.target
+        plan.alias.in_lane(mount.target)
         for mount in plan.mounts
         if mount.mode in (Mode.WRITE, Mode.VIEW, Mode.CACHE) or (mount.mode is Mode.READ and _is_special(mount.source))
     ]

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Protocol
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.model import Lane
 
 
@@ -130,6 +131,17 @@ class Plan:
     """The engine's name for what runs the container. None is its default."""
     root: RootPlan | None = None
     """With a private root, `mounts` are only read-only additions under /sandbox, and the runner is not on `python`."""
+
+    alias: Alias = NO_ALIAS
+
+    def in_lane(self) -> "Plan":
+        """For a backend: with the workspace at its alias."""
+        if not (alias := self.alias):
+            return self
+        moved = (replace(mount, target=alias.in_lane(mount.target)) for mount in self.mounts)
+        links = (replace(m, source=alias.in_lane(m.source)) if m.mode is Mode.LINK else m for m in moved)
+        env = tuple((name, alias.text_in_lane(value)) for name, value in self.env)
+        return replace(self, mounts=tuple(sorted(links, key=lambda mount: mount.target.count("/"))), env=env)
 
     @property
     def has_view(self) -> bool:

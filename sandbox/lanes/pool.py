@@ -110,7 +110,8 @@ class LanePool:
         if self._chosen is None:
             with self._lock:
                 image, runtime = self.policy.image, self.policy.runtime
-                self._chosen = self._chosen or backends.choose(self._wanted, self.workspace, image, runtime)
+                untrusted = self.policy.alias.lane or self.workspace  # PATH may lead into a fork's parent.
+                self._chosen = self._chosen or backends.choose(self._wanted, untrusted, image, runtime)
         return self._chosen
 
     def default_image(self) -> str | None:

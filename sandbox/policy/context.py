@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from sandbox.errors import ToolError
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.paths import covered, within
 from sandbox.model import Effect
 from sandbox.shell import Command
@@ -64,15 +65,18 @@ class PolicyContext:
     """Whether /tmp is the host's own, and so a folder like any other, rather than the sandbox's."""
     private_root: bool = False
     """Whether paths are those of a writable root. All its files, /tmp's too, then count as the workspace's."""
+    alias: Alias = NO_ALIAS
 
     def in_workspace(self, path: str) -> bool:
         if self.private_root:
             return within(path, "/dev/shm") or not covered(path, KERNEL_FOLDERS)
-        return within(path, self.workspace)
+        return within(self.alias.on_host(path), self.workspace)
 
     def in_scratch(self, path: str) -> bool:
         """Whether a path lies in the sandbox's own /tmp."""
-        return not (self.host_tmp or self.private_root) and in_sandbox_tmp(path, self.workspace, self.home)
+        return not (self.host_tmp or self.private_root) and in_sandbox_tmp(
+            self.alias.on_host(path), self.workspace, self.home
+        )
 
 
 @dataclass(frozen=True, slots=True)

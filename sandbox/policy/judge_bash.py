@@ -119,11 +119,11 @@ def _analyse(text: str, cwd: str, context: PolicyContext, prelude: str) -> shell
     """Analyse the line. Asking git for its top folder or its aliases is slow, so that is done only where needed."""
     root = context.git_root(cwd) if shell.TOP_OF_REPOSITORY in text else None
     facts = (text, cwd, context.home, context.workspace, root if root and context.in_workspace(root) else None)
-    script = shell.analyse(*facts, prelude=prelude)
+    script = shell.analyse(*facts, prelude=prelude, alias=context.alias)
     commands = (each for command in script.commands for each in (command, *command.may_run))
     folders = {command.cwd or cwd for command in commands if shell.unknown_git_subcommand(command)}
     aliases = context.git_aliases(folders) if folders else ()
-    return shell.analyse(*facts, aliases, prelude) if aliases else script
+    return shell.analyse(*facts, aliases, prelude, context.alias) if aliases else script
 
 
 @dataclass(slots=True)

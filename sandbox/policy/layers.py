@@ -100,7 +100,8 @@ def trust_record(layers: list[Layer]) -> TrustRecord:
 class Loader:
     """Reads the layers once. `stamps` then holds every file that it looked for, found or not, to notice changes."""
 
-    def __init__(self, workspace: str) -> None:
+    def __init__(self, workspace: str, grants_of: str | None = None) -> None:
+        self._grants_of = grants_of or workspace
         self.stamps: dict[str, Stamp | None] = {}
         self._workspace = workspace
         self._workspace_file = str(workspace_file(workspace))
@@ -127,7 +128,7 @@ class Loader:
             if layer.file.path != base[0].file.path
             and (layer is last[layer.file.path, layer.root] or layer is trusted.get((layer.file.path, layer.root)))
         ]
-        saved = [replace(layer, granted=True) for layer in self._with_extended(str(grants_file(self._workspace)))]
+        saved = [replace(layer, granted=True) for layer in self._with_extended(str(grants_file(self._grants_of)))]
         managed = [layer for layer in self._managed_layers() if layer.file.path != base[0].file.path]
         return [*base, *managed, *kept, *saved]
 

@@ -20,7 +20,7 @@ from sandbox.fs import cgroups
 from sandbox.fs.paths import outermost, within
 from sandbox.fs.system import usable_cpus
 from sandbox.model import STRICTNESS, Action, Effect, Limits, Origin, Part
-from sandbox.policy.layers import Layer, find_policy_file
+from sandbox.policy.layers import Layer, absolute_pattern, find_policy_file
 from sandbox.policy.path_patterns import as_path, escape_pattern
 from sandbox.policy.schema import SECTIONS, Document, Extras, Rule
 
@@ -107,6 +107,12 @@ def _built_in(layers: Sequence[Layer], workspace: str) -> Iterator[ActiveRule]:
         yield _built_in_rule(
             Action.DENY, "read", folder, "The sandbox's own state and settings are out of every tool's reach."
         )
+    copies = str(places.throwaway_dir())
+    hidden = _built_in_rule(Action.DENY, "read", copies, "It is another sandbox's copy of a project.")
+    if within(workspace, copies):
+        own = absolute_pattern(f"{copies}/{workspace[len(copies) + 1 :].partition('/')[0]}")
+        hidden = replace(hidden, rule=hidden.rule.model_copy(update={"except_": (own,)}))
+    yield hidden
     code = [os.path.dirname(places.__file__)]
     for prefix in {os.path.realpath(sys.prefix), os.path.realpath(sys.base_prefix)}:
         parts = ("bin", "lib", "lib64", "pyvenv.cfg") if prefix == workspace else ("",)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.model import Action, Change, Commands, Effect, Origin, Verdict
 from sandbox.places import host_home
 from sandbox.policy import judge_paths
@@ -30,14 +31,19 @@ class Policy:
     """A workspace's merged policy. It is immutable, and safe to share between threads."""
 
     def __init__(
-        self, layers: Sequence[Layer], workspace: str, environ: Mapping[str, str] = os.environ, home: str | None = None
+        self,
+        layers: Sequence[Layer],
+        workspace: str,
+        environ: Mapping[str, str] = os.environ,
+        home: str | None = None,
+        alias: Alias = NO_ALIAS,
     ) -> None:
         """`home` is what `~` means in rules, if that is not the user's own home folder."""
         self.layers = tuple(layers)
-        self.workspace = workspace
+        self.workspace, self.alias = workspace, alias
         self.digest = self.digest_of(layers)
         self.managed = ManagedPolicy(layers)
-        self.book = Rulebook(self.managed.admit(layers), workspace, home or host_home())
+        self.book = Rulebook(self.managed.admit(layers), workspace, home or host_home(), alias)
         settings = self.book.settings
         self.limits = settings.limits
         self.approvals = settings.approvals
@@ -70,17 +76,13 @@ class Policy:
 
     def env_from(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The variables that every command gets, given the caller's own."""
-        settings = self.book.settings
-        own = (
-            {}
-            if settings.image or settings.root == WRITABLE
-            else pointing_into(self.workspace, self.book.home, environ)
-        )
-        return own | settings.variables(self.workspace, environ)
+        settings, workspace = self.book.settings, self.alias.in_lane(self.workspace)
+        own = {} if settings.image or settings.root == WRITABLE else pointing_into(workspace, self.book.home, environ)
+        return own | settings.variables(workspace, environ)
 
     def granting(self, rules: Iterable[Rule]) -> Policy:
         """This policy as it would be with some more saved approvals."""
-        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace, {}, self.book.home)
+        return Policy([*self.layers, session_layer(tuple(rules))], self.workspace, {}, self.book.home, self.alias)
 
     def judge(self, intent: Intent, context: PolicyContext) -> Verdict:
         if intent.command is not None:
@@ -100,7 +102,7 @@ class Policy:
     @cached_property
     def managed_alone(self) -> Policy | None:
         """The managed policy with nothing else in force, if there is one. What it asks, only a person can answer."""
-        return Policy(self.managed.alone(), self.workspace, {}, self.book.home) if self.managed else None
+        return Policy(self.managed.alone(), self.workspace, {}, self.book.home, self.alias) if self.managed else None
 
     def judge_changes(self, changes: Iterable[Change], context: PolicyContext) -> Verdict:
         """Allow, ask or deny for what a preview changed, with a part for each change that a rule decided."""
@@ -133,7 +135,10 @@ class Policy:
 
     @cached_property
     def _caches(self) -> PathIndex[tuple[PathPattern, ...]]:
-        found = (parse_pattern(t, self.workspace, self.book.home, anywhere=False) for t in self.book.settings.caches)
+        found = (
+            parse_pattern(t, self.workspace, self.book.home, anywhere=False, alias=self.alias)
+            for t in self.book.settings.caches
+        )
         return PathIndex((patterns, patterns) for patterns in found)
 
     def text(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.paths import within
 from sandbox.model import NO_ACCESS, SEVERITY, STRICTNESS, Access, Action, Effect, Lane, Part, Verdict
 from sandbox.policy.command_rules import CommandRules
@@ -32,10 +33,10 @@ _LANE_FOLDERS = "/sandbox"
 class Rulebook:
     """Here "guarded" stands for deny and ask rules together, which hide what is read and protect what is edited."""
 
-    def __init__(self, layers: Sequence[Layer], workspace: str, home: str) -> None:
-        self.workspace = workspace
+    def __init__(self, layers: Sequence[Layer], workspace: str, home: str, alias: Alias = NO_ALIAS) -> None:
+        self.workspace, self._alias = workspace, alias
         self.home = home
-        self.settings = MergedSettings.merged(layers, workspace, home)
+        self.settings = MergedSettings.merged(layers, alias.in_lane(workspace), home)
         self.defaults = self.settings.defaults
         self.least_if_irreversible = self.defaults.get("irreversible", Action.ALLOW)
         private_root = self.settings.root == WRITABLE
@@ -70,8 +71,8 @@ class Rulebook:
     def _path_rules(self, kind: str) -> tuple[PathRules, PathRules]:
         found, places = self.by_kind[kind], (self.workspace, self.home)
         return (
-            PathRules((e for e in found if e.action is not Action.ALLOW), *places, self.settings.exempt),
-            PathRules((e for e in found if e.action is Action.ALLOW), *places),
+            PathRules((e for e in found if e.action is not Action.ALLOW), *places, self.settings.exempt, self._alias),
+            PathRules((e for e in found if e.action is Action.ALLOW), *places, (), self._alias),
         )
 
     @cached_property

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.files import Stamp, stamp
 from sandbox.policy.examples import require_examples
 from sandbox.policy.layers import Layer, Loader, find_policy_file
@@ -33,8 +34,14 @@ class PolicySource:
         environ: Mapping[str, str] = os.environ,
         workdir: str | None = None,
         home: str | None = None,
+        alias: Alias = NO_ALIAS,
+        project: str | None = None,
     ) -> None:
-        """On an image, rules take its `workdir` for the workspace and its user's `home` for `~`."""
+        """On an image, rules take its `workdir` for the workspace and its user's `home` for `~`.
+
+        A fork of a user's `project` follows that one's policy files for as long as it exists.
+        """
+        self._alias, self._project = alias, project
         self.workspace = os.path.realpath(workspace)
         self._workdir, self._home = workdir or self.workspace, home
         self.name = os.fspath(policy)
@@ -58,6 +65,15 @@ class PolicySource:
                     return self._policy
             return self._load()
 
+    @property
+    def chosen(self) -> str:
+        """The file of the policy that was named, which stays the same if this process changes its directory."""
+        return self._chosen
+
+    @property
+    def session(self) -> tuple[Rule, ...]:
+        return self._session
+
     def choose(self, policy: str) -> None:
         """Follow another shipped policy or file from now on."""
         with self._lock:
@@ -79,15 +95,16 @@ class PolicySource:
     def _load(self) -> Policy:
         self._stamps = None
         started = time.time_ns()
-        loader = Loader(self.workspace)
+        governing = self._project if self._project and os.path.isdir(self._project) else self.workspace
+        loader = Loader(governing, self.workspace)
         layers: list[Layer] = loader.layers(self._chosen)
         if self._more:
             layers += self._more(loader.stamps)
         if self._session:
             layers.append(session_layer(self._session))
         if self._policy is None or self._policy.digest != Policy.digest_of(layers):
-            require_examples(layers, self.workspace)
-            self._policy = Policy(layers, self._workdir, self._environ, self._home)
+            require_examples(layers, governing)
+            self._policy = Policy(layers, self._workdir, self._environ, self._home, self._alias)
         # A file written within this tick of the file system's clock could change again and keep its stamp.
         if not any(seen and abs(started - seen.ctime_ns) < _CLOCK_TICK_NS for seen in loader.stamps.values()):
             self._stamps = tuple(loader.stamps.items())

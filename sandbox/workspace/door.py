@@ -80,7 +80,7 @@ class Workspace:
         self._journal, self._writers = str(journal_path(path)), WritersLock(path)
         self.path, self.policy = path, policy
         self.opened = time.time()
-        self.repository = Repository(path)
+        self.repository = Repository(path, policy.alias)
         self._mounts: MountSupervisor | None = None
         self._root_mounts = root and RootMounts(root, lambda: self.policy, lambda plan: self.lanes.launch(plan))
         if root:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.paths import names_in, within
 from sandbox.fs.system import IGNORES_CASE, caseless, real_path
 from sandbox.lanes.lane_files import FileKind, Files
@@ -36,7 +37,7 @@ def policy_context(
         cwd or workspace,
         home,
         can_preview,
-        resolve=resolver(workspace, home, lambda: repository.entered_by),
+        resolve=resolver(workspace, home, lambda: repository.entered_by, repository.alias),
         spared=repository.spared,
         host_runs=partial(_host_runs_any_spelling, repository) if IGNORES_CASE else repository.host_runs,
         rewrites=repository.rewrites,
@@ -44,6 +45,7 @@ def policy_context(
         git_root=repository.root_of,
         git_aliases=repository.aliases,
         names_in=names_in,
+        alias=repository.alias,
         signing_key=partial(signing_key, repository),
         unnamed_writes=partial(unnamed_writes, repository),
     )
@@ -68,7 +70,7 @@ def root_context(root: Root, files: Callable[[], AbstractContextManager[Files]])
 
 
 def resolver(
-    workspace: str, home: str | None = None, entered_by: Callable[[], Iterable[str]] = tuple
+    workspace: str, home: str | None = None, entered_by: Callable[[], Iterable[str]] = tuple, alias: Alias = NO_ALIAS
 ) -> Callable[[str], str]:
     """A `PolicyContext.resolve` that follows links on the host. A command has its own /tmp, and its own descriptors.
 
@@ -80,9 +82,15 @@ def resolver(
         plain = "/" + os.path.normpath(path).lstrip("/")
         if "\0" in path or _DESCRIPTOR.fullmatch(plain):
             return plain
+        if alias:
+            plain = alias.on_host(alias.unfolded(plain))
         if in_sandbox_tmp(plain, workspace, users_home):
             ways = (way for way in entered_by() if within(plain, way) and os.path.realpath(way) == workspace)
             return next((resolve(workspace + plain[len(way) :]) for way in ways), plain)
+        if alias:
+            path = plain = alias.resolve(path)
+            if not IGNORES_CASE:
+                return path
         if IGNORES_CASE:
             return _as_lanes_have_it(real_path(path), workspace, users_home)
         if plain == path and not _has_link(path, len(workspace) if within(path, workspace) else 0):

@@ -23,6 +23,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from sandbox import places
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.files import Stamp, stamp
 from sandbox.fs.paths import covered, is_folder, names_in, parents, read_regular, route, status, within
 from sandbox.workspace.git import (
@@ -120,11 +121,11 @@ RunInLane = Callable[[tuple[str, ...], str], str]
 class Repository:
     """A sandbox has one. Each answer is cached until a file that it came from changes."""
 
-    def __init__(self, workspace: str) -> None:
-        self.workspace = workspace
+    def __init__(self, workspace: str, alias: Alias = NO_ALIAS) -> None:
+        self.workspace, self.alias = workspace, alias
         self.entered_by: set[str] = set()
         """The paths by which callers came to the workspace, with their links unresolved."""
-        self.git = Git(workspace)
+        self.git = Git(alias.lane or workspace)  # PATH may lead into a fork's parent.
         self._cache: dict[tuple[str, Checkout | None], tuple[object, Any]] = {}
         self._settings: dict[object, tuple[dict[str, Stamp | None], tuple[Setting, ...]]] = {}
         self._tracked: dict[tuple[str, bool], _TrackedInCheckout] = {}
