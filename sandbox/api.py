@@ -138,7 +138,8 @@ class _Box:
         with ExitStack() as on_failure:
             if root := origin.open_root(path):
                 on_failure.callback(root.close)
-            source = PolicySource(path, policy, environ, root and root.workdir, root and root.image.home)
+            workdir, home = (root.workdir, root.image.home) if root else (None, None)
+            source = PolicySource(path, policy, environ, workdir, home, origin.alias(path), origin.project)
             added = origin.layers()
             source.include(lambda stamps: [*(rules(stamps) if rules else ()), *added])
             self._services = Services(source, backend, tools, origin, root)
@@ -175,12 +176,12 @@ class _Box:
             start_from_image(workspace, policy, WorkspaceOrigin(image, workdir=workdir, restrict=restrict))
             return cls(workspace, policy, approver, backend, **options)
 
-        return cls._on_throwaway("workspace", "", start)
+        return cls._on_throwaway("/workspace", "", start)
 
     @classmethod
-    def _on_throwaway(cls, name: str, subfolder: str, start: Callable[[str], Self]) -> Self:
+    def _on_throwaway(cls, top: str, subfolder: str, start: Callable[[str], Self]) -> Self:
         with as_sandbox_errors(), ExitStack() as removal:
-            folder = Throwaway(name, subfolder, keep=LOG_FILES)
+            folder = Throwaway(top, subfolder, keep=LOG_FILES)
             removal.callback(folder.remove)
             box = start(folder.workspace)
             box._after_close.push(removal.pop_all())
@@ -199,7 +200,7 @@ class _Box:
     @property
     def cwd(self) -> str:
         """Where the next call starts."""
-        return self._services.in_lane(self._services.cwd)
+        return self._services.alias.in_lane(self._services.cwd)
 
     @property
     def has_variables(self) -> bool:
@@ -224,7 +225,7 @@ class _Box:
 
     def resolve(self, path: str) -> str:
         """Where an absolute path leads for a call, once links are followed."""
-        return self._services.in_lane(self._services.workspace.resolve(path))
+        return self._services.alias.in_lane(self._services.workspace.resolve(path))
 
     def register(self, tool: ToolT) -> ToolT:
         """Add a tool that `@tool` made."""
@@ -310,7 +311,7 @@ class _Box:
             handover = self._hand_over(self.workspace, workspace, lambda _, cancel: copy(cancel), caller)
             twin = type(self)(
                 workspace,
-                source._chosen,
+                source.chosen,
                 self.approver,
                 self._backend_asked,
                 tools=self.tools.added(),
@@ -320,7 +321,7 @@ class _Box:
                 rules=self._rules,
             )
             try:
-                twin._services.source.allow_for_session(source._session)
+                twin._services.source.allow_for_session(source.session)
                 twin._continue_from(handover, caller)
             except BaseException:
                 twin._close()
@@ -328,7 +329,8 @@ class _Box:
             return twin
 
         subfolder = forks.subfolder()
-        return self._on_throwaway(os.path.basename(self.workspace.removesuffix(subfolder)), subfolder, start)
+        top = "/workspace" if self._services.root_history else self.workdir.removesuffix(subfolder)
+        return self._on_throwaway(top, subfolder, start)
 
     def _hand_over(self, parent: str, twin: str, copy: Callable[[Handover, Cancel], None], caller: Caller) -> Handover:
         """The parent's half of a fork. `parent` and `twin` are what the audit logs call the two."""

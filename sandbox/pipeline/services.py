@@ -72,7 +72,7 @@ class Services:
         root: PrivateRoot | None = None,
     ) -> None:
         """It closes `root`."""
-        self.source, self.origin, self._alias = source, origin, origin.alias(source.workspace)
+        self.source, self.origin, self.alias = source, origin, origin.alias(source.workspace)
         self.registry = Registry(tools)
         self.workspace = Workspace(source.workspace, source.current(), backend, root)
         self.root_history = root and RootHistory(self.workspace, root, self)
@@ -106,16 +106,12 @@ class Services:
             self.cwd = cwd = top
         return cwd
 
-    def in_lane(self, path: str) -> str:
-        """A resolved path as commands know it."""
-        return self._alias.in_lane(path) if self._alias else path
-
     def shell_state(self) -> ShellState:
-        return ShellState(self.in_lane(self.cwd), self.shells.all())
+        return ShellState(self.alias.in_lane(self.cwd), self.shells.all())
 
     def take_up(self, state: ShellState) -> None:
         """Go on from where a parent was, or from where this sandbox was at a checkpoint."""
-        self.cwd = self._alias.on_host(state.cwd) if self._alias else state.cwd
+        self.cwd = self.alias.on_host(state.cwd)
         self.shells, self.seen = ShellMemory(state.variables), {}
 
     def file_lock(self, path: str) -> ReadWriteLock:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import IO
@@ -23,10 +23,11 @@ from sandbox.fs import nofollow
 from sandbox.fs.alias import Alias
 from sandbox.fs.paths import within
 from sandbox.fs.tree_copy import copy_tree, pack_tree, unpack_tree
-from sandbox.places import throwaway_dir
+from sandbox.places import host_home, throwaway_dir
 from sandbox.policy.layers import grants_file
 from sandbox.workspace.door import Workspace
 from sandbox.workspace.git_copies import make_self_contained
+from sandbox.workspace.mounts.areas import Areas, find_areas
 from sandbox.workspace.origin import WorkspaceOrigin, checked_workdir
 from sandbox.workspace.root_history import RootHistory, ShellState
 
@@ -51,7 +52,7 @@ class Forks:
 
     def subfolder(self) -> str:
         """Where the workspace lies in what a fork copies."""
-        levels = () if self._history else self._workspace.mounts.areas().levels
+        levels = () if self._history else self._areas().levels
         return self._workspace.path.removeprefix(levels[-1]) if levels else ""
 
     def copy_to(self, twin: str, cancel: Cancel, *, of_a_user: bool) -> None:
@@ -104,6 +105,9 @@ class Forks:
         finally:
             self._history.root.drop_snapshots([name])
 
+    def _areas(self) -> Areas:
+        return find_areas(self._workspace.repository, self._workspace.policy, host_home(), ())
+
     def _copy_files(self, copy: Alias) -> None:
         parent, guarded = self._workspace, self._workspace.guarded_paths()
         beside = (path for path in guarded.hidden if not within(path, parent.path))
@@ -111,20 +115,19 @@ class Forks:
         copy_tree(copy.lane, copy.host, {os.path.relpath(path, copy.lane) for path in unseen})
         checkout = parent.repository.checkout
         if checkout and checkout.root == copy.lane:
-            make_self_contained(checkout, copy, parent.repository.git, parent.mounts.areas().writable)
+            make_self_contained(checkout, copy, parent.repository, self._areas().writable)
         parent.repository.withhold(copy.on_host(path) for path in guarded.hidden if within(path, parent.path))
 
     def _origin_of_copy(self) -> WorkspaceOrigin:
         parent, origin = self._workspace, self._origin
         alias, context = origin.alias(parent.path), parent.policy_context(parent.path)
-        in_lane: Callable[[str], str] = alias.in_lane if alias else str
         hidden = (path for path in parent.guarded_paths().secret if within(path, parent.path))
         unruled = (path for path in hidden if not parent.policy.book.hiding_either(path, context))
         return replace(
             origin,
-            workdir=in_lane(parent.path),
+            workdir=alias.in_lane(parent.path),
             subfolder=self.subfolder(),
-            hidden=tuple(sorted({*origin.hidden, *map(in_lane, unruled)})),
+            hidden=tuple(sorted({*origin.hidden, *map(alias.in_lane, unruled)})),
         )
 
 

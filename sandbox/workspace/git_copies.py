@@ -16,6 +16,7 @@ from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import covered, is_folder, names_in, within
 from sandbox.fs.tree_copy import copy_tree
 from sandbox.workspace.git import Checkout, Git, pointer, submodule_dirs
+from sandbox.workspace.repository import Repository
 
 _SHARED = frozenset(
     {"objects", "refs", "packed-refs", "logs", "config", "hooks", "info", "shallow", "description", "lfs", "rr-cache"}
@@ -25,9 +26,9 @@ _OF_THE_MAIN_WORKTREE = ("logs/HEAD", "refs/bisect", "refs/worktree", "refs/rewr
 _OF_A_LINKED_WORKTREE = ("commondir", "gitdir", "locked")
 
 
-def make_self_contained(original: Checkout, copy: Alias, git: Git, writable: Container[str]) -> None:
+def make_self_contained(original: Checkout, copy: Alias, repository: Repository, writable: Container[str]) -> None:
     """`copy.lane` is the original's top. `writable` are the folders outside it that its lanes may write."""
-    git_dir = copy.host + "/.git"
+    git_dir, git = copy.host + "/.git", repository.git
     if not within(original.common_dir, original.root) and covered(original.git_dir, writable):
         _bring_in(original, git_dir)
         for config in (git_dir + "/config", git_dir + "/config.worktree"):
@@ -42,6 +43,7 @@ def make_self_contained(original: Checkout, copy: Alias, git: Git, writable: Con
     if _has_no_link(worktrees := git_dir + "/worktrees"):
         for name in names_in(worktrees):
             entry = pointer(f"{original.git_dir}/worktrees/{name}/gitdir")
+            entry = entry and repository.alias.on_host(entry)
             if entry and within(entry, original.root):
                 _point(copy.on_host(entry), f"{worktrees}/{name}")
             elif entry and os.path.lexists(entry):  # It stays the original's.

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import PolicyError, SetupError
-from sandbox.fs.alias import Alias
+from sandbox.fs.alias import NO_ALIAS, Alias
 from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import covered
 from sandbox.fs.tree_copy import copy_tree
@@ -77,9 +77,9 @@ class WorkspaceOrigin:
         stored = json.dumps({"version": VERSION, **asdict(self)}).encode()
         write_atomically(workspace_state_dir(workspace) / _FILE, stored, durable=self.durable)
 
-    def alias(self, workspace: str) -> Alias | None:
+    def alias(self, workspace: str) -> Alias:
         if self.private_root or self.workdir in (None, workspace):
-            return None
+            return NO_ALIAS
         assert self.workdir
         return Alias(workspace.removesuffix(self.subfolder), self.workdir.removesuffix(self.subfolder))
 

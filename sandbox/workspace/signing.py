@@ -49,6 +49,7 @@ class Signer:
 
     def __init__(self, repository: Repository, verdict: Verdict, process: Process, environ: Mapping[str, str]) -> None:
         self._workspace, self._environ, text = repository.workspace, environ, str(process.command)
+        self._alias = repository.alias
         commands = shell.analyse(text, process.cwd, host_home(), self._workspace).commands
         words = "\n".join(word.text for command in commands for word in command.words)
         self._named = _NAMED_KEY.findall(words) if verdict.action is Action.ASK else []
@@ -145,4 +146,5 @@ class Signer:
 
     def _is_outside(self, path: str) -> bool:
         links, end = route(path)
-        return path.startswith("/") and not any(within(step, self._workspace) for step in (*links, end))
+        steps = map(self._alias.on_host, (*links, end))  # A fork's parent has an agent too.
+        return path.startswith("/") and not any(within(step, self._workspace) for step in steps)

@@ -122,14 +122,14 @@ def _remove_state(workspace: str, keep: str | None) -> None:
 class Throwaway:
     """A folder for one workspace. It is locked while its process lives, so that others can tell when to remove it."""
 
-    def __init__(self, name: str, subfolder: str, keep: str) -> None:
-        """The workspace is to be at `name` and `subfolder` in it. State files that start with `keep` stay."""
+    def __init__(self, top: str, subfolder: str, keep: str) -> None:
+        """The workspace is to be at `top` and then `subfolder`. State files that start with `keep` stay."""
         throwaway_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder, self._lock = new_locked_folder(throwaway_dir())
         self._keep, self._pid = keep, os.getpid()
-        self.workspace = f"{self._folder}/{name}{subfolder}"
+        self.workspace = f"{self._folder}{top}{subfolder}"
         (self._folder / _WORKSPACE_LINK).symlink_to(self.workspace)
-        (self._folder / name).mkdir(0o700)
+        os.makedirs(f"{self._folder}{top}")
 
     def remove(self) -> None:
         """Call it once its sandbox is closed. A forked child leaves its parent's folder alone."""

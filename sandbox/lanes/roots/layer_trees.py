@@ -35,6 +35,10 @@ class Shown(NamedTuple):
     opaque: bool = False
     """Whether a folder would hide one in a further layer."""
 
+    @property
+    def is_deletion(self) -> bool:
+        return stat.S_ISCHR(self.status.st_mode) and self.status.st_rdev == 0
+
 
 class Listing:
     """The names in one folder of a stack."""
@@ -56,25 +60,30 @@ class Listing:
 
     def find_existing(self, name: str) -> Shown | None:
         found = self.find(name)
-        return None if found and stat.S_ISCHR(found.status.st_mode) and found.status.st_rdev == 0 else found
+        return None if found and found.is_deletion else found
 
 
-def merge(target: str, *stack: str) -> None:
-    """Make one layer that does what the stack does. Files are linked, so this costs their number and not their size."""
-    pending, made = [(target, _top(stack))], []
+def merge(target: str, count: str, *stack: str) -> None:
+    """Make one layer that does what the first `count` of a stack do. Files are linked, and not copied.
+
+    The mark of a deletion is left out where nothing below has that name: in a folder that joins no other, the kernel
+    would list it as a file that cannot be opened.
+    """
+    pending, made = [(target, _top(stack[: int(count)]), stack[int(count) :])], []
     while pending:
-        folder, shown = pending.pop()
+        folder, shown, below = pending.pop()
         os.mkdir(folder)
         made.append((folder, entry := folder_entry(shown.path)))
         if shown.opaque:
             entry.attributes[_MARKS + "opaque"] = b"y".hex()
-        listing = Listing(shown.stack)
+        listing, beneath = Listing(shown.stack), Listing(() if shown.opaque else below)
         for name in set().union(*listing.names.values()):
             found = listing.find(name)
             assert found
             if found.stack:
-                pending.append((f"{folder}/{name}", found))
-            else:
+                joined = beneath.find(name)
+                pending.append((f"{folder}/{name}", found, joined.stack if joined else ()))
+            elif not found.is_deletion or beneath.find_existing(name):
                 os.link(found.path, f"{folder}/{name}", follow_symlinks=False)
     for folder, entry in reversed(made):
         set_status(folder, entry, owners=True)

@@ -142,7 +142,7 @@ class PrivateRoot:
                 state.sizes[state.upper] = None
                 state.layers, state.upper = self._shortened([state.upper, *state.layers]), self._held.new()
             elif written:
-                copy = [self._new_layer("copy", [state.upper], "copy the root's changes")]
+                copy = [self._new_layer("copy", [self._held.path(state.upper)])]
             state.snapshots[name] = [*copy, *state.layers]
             self._save()
 
@@ -180,7 +180,7 @@ class PrivateRoot:
         """Write a snapshot for `receive`: all that differs from the image. Calls may run meanwhile."""
         with self._lock:
             if len(layers := self.snapshots[name]) > 1:
-                self.snapshots[name] = layers = [self._new_layer("merge", layers, "merge the root's layers")]
+                self.snapshots[name] = layers = [self._merged(layers, len(layers))]
         stream.write(b"changed\n" if layers else b"unchanged\n")
         if layers:
             with self.image.namespace.start([*_LAYERS, "pack", self._held.path(layers[0])]) as helper:
@@ -266,14 +266,19 @@ class PrivateRoot:
     def _shortened(self, layers: Snapshot) -> Snapshot:
         with suppress(SetupError):  # They are as good apart, and the next snapshot tries again.
             while len(alike := _alike_on_top(layers)) >= MERGED_AT_ONCE:
-                merged = self._new_layer("merge", alike, "merge the root's layers", level_of(alike[0]) + 1)
+                merged = self._merged(layers, len(alike))
                 self._state.sizes[merged] = self.size_of(alike)
                 layers = [merged, *layers[len(alike) :]]
         return layers
 
-    def _new_layer(self, operation: str, sources: Snapshot, purpose: str, level: int = 0) -> str:
+    def _merged(self, layers: Snapshot, count: int) -> str:
+        return self._new_layer("merge", [str(count), *self._paths(layers)], level_of(layers[0]) + 1)
+
+    def _new_layer(self, operation: str, arguments: list[str], level: int = 0) -> str:
         layer = self._held.new(level)
-        self.image.namespace.run([*_LAYERS, operation, *map(self._held.path, [layer, *sources])], purpose)
+        self.image.namespace.run(
+            [*_LAYERS, operation, self._held.path(layer), *arguments], f"{operation} the root's layers"
+        )
         self._state.sizes[layer] = None
         return layer
 

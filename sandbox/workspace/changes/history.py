@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 from sandbox import places
 from sandbox.errors import ChangeError
 from sandbox.fs import nofollow
+from sandbox.fs.alias import Alias
 from sandbox.fs.files import replacing, write_atomically
 from sandbox.fs.paths import is_folder
 from sandbox.fs.system import identity
@@ -38,6 +39,7 @@ from sandbox.model import Change, ChangeKind, Note, Remedy, Role
 from sandbox.text import visible
 from sandbox.workspace.changes import content
 from sandbox.workspace.changes.entries import PathChange, Retime, load_entries
+from sandbox.workspace.origin import WorkspaceOrigin
 
 VERSION = 1
 BEFORE, AFTER, INDEXES = "before", "after", "indexes"
@@ -182,6 +184,11 @@ class ChangeHistory:
         for name in (HELD, "done", "logs", _CHECKPOINTS):
             (root / name).mkdir(parents=True, exist_ok=True)
         return root
+
+    @cached_property
+    def alias(self) -> Alias:
+        """A lane's log has the paths as that lane knows them."""
+        return WorkspaceOrigin.of(self.workspace).alias(self.workspace)
 
     @cached_property
     def logs(self) -> Path:

@@ -87,6 +87,7 @@ class _LoggedWrites:
 
 def begin(history: ChangeHistory, lane: Path, call_id: str, roots: Sequence[str], room: int, strict: bool) -> FileLock:
     """Have the next command in a lane logged. The caller keeps the lock for as long as it will take the log itself."""
+    roots = list(map(history.alias.in_lane, roots))
     header = {"roots": roots, "room": room, "strict": strict, "since": 0}
     (lane / call_id).mkdir()
     (lane / call_id / LOG).write_text(json.dumps(header))
@@ -265,7 +266,7 @@ class WriteRecorder:
     def _read(self, folder: str, roots: Sequence[str]) -> _LoggedWrites:
         with open(content.open_saved(f"{folder}/{LOG}"), "rb") as file:
             header, *events = undo_log.read_events(file.read())
-        log, name = _LoggedWrites(header), partial(_name_of, self._history.workspace, roots)
+        log, name = _LoggedWrites(header), partial(_name_of, self._whole(""), roots)
         for kind, *fields in events:
             with suppress(ValueError, LookupError, TypeError):
                 if kind == UNSAVED:
@@ -308,7 +309,8 @@ class WriteRecorder:
             os.unlink(f"{folder}/{name}")
 
     def _whole(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._history.workspace, path))
+        """A path as the lane has it."""
+        return self._history.alias.in_lane(os.path.normpath(os.path.join(self._history.workspace, path)))
 
 
 def with_missing_folders(host: NoFollowDir, paths: Iterable[str]) -> Iterator[str]:

@@ -109,6 +109,8 @@ def allowed_dependencies(repository: Repository, policy: Policy, home: str) -> l
     given = filter(os.path.isdir, book.given_paths)
     found = [path for path in given if read_part(book, path, context).action is Action.ALLOW]
     projects = [repository.workspace]
+    if repository.alias and not policy.image:  # A fork's `../lib` is beside its parent.
+        projects.append(repository.alias.lane)
     for project in projects:
         for path, spelled, _ in outside_dependencies(project, home):
             if not in_toolchain(path) and read_part(book, path, context).action is Action.ALLOW:

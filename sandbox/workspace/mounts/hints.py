@@ -132,8 +132,9 @@ class Explainer:
             self._masked |= dict.fromkeys(guarded.special, _SPECIAL)
 
     def explain(self, ran: RanCommand, access: Access, jobs: bool) -> tuple[Note, ...]:
-        text, cwd, output = ran.text, ran.cwd, ran.output
-        script = shell.analyse(text, cwd, self._home, self._areas.workspace)
+        alias = self._repository.alias
+        text, cwd, output = ran.text, ran.cwd, alias.text_on_host(ran.output)
+        script = shell.analyse(text, cwd, self._home, self._areas.workspace, alias=alias)
         if _only_prints(text, script):
             return ()
         # A reader's output is the content of files, and says nothing about what happened to the reader.

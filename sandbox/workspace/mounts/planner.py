@@ -11,6 +11,8 @@ replaces an earlier one's mount on the same path:
    its own files at the guarded path.
 6. The lane's own /tmp, HOME and /var/tmp.
 
+A plan has the workspace at the host's path even if it has an alias, which `Plan.in_lane` puts in at the last moment.
+
 The same inputs give an equal plan. The pool relies on that to tell whether a running lane is still right.
 """
 
@@ -66,17 +68,19 @@ class MountPlanner:
         """Plan by this policy from now on. Call it again when a virtualenv may have appeared."""
         self._policy, self._image = policy, policy.image or default_image
         self.tmp.separate = policy.book.defaults[Effect.UNKNOWN] is not Action.ALLOW
-        path = policy.env.get("PATH") or os.environ.get("PATH", "")
+        self._alias = alias = policy.alias
+        environ = {name: alias.text_on_host(value) for name, value in os.environ.items()} if alias else os.environ
+        path = alias.text_on_host(policy.env.get("PATH", "")) or environ.get("PATH", "")
         if self._image:
             # An engine in a virtual machine cannot run this machine's programs, so there the image needs its own.
             self.toolchain, self._tool_mounts = None, [] if default_image else rootfs.image_tools()
             return
         if self.toolchain is None or path != self._path:
             found = Toolchain(self._workspace, self._home, self._private)
-            found.discover(path, os.environ)
+            found.discover(path, environ)
             self.toolchain, self._path = found, path
         self.toolchain.add_virtualenvs(virtualenvs(self._workspace, self.toolchain.path))
-        self.toolchain.find_dependencies(policy, os.environ)
+        self.toolchain.find_dependencies(policy, environ)
         self._tool_mounts = self.toolchain.mounts(self._masks.readable_file)
         if (root := self.toolchain.env.get("PYENV_ROOT")) and not within(root, self._workspace):
             if root not in self._shims:
@@ -120,6 +124,9 @@ class MountPlanner:
             listings = cover_other_spellings(mounts, ours, guarded, self._masks) | listings
         for root, entries in sorted(listings.items()):
             self._copy_listing(mounts, root, entries)
+        alias = self._alias
+        if alias:
+            mounts = self._with_alias(mounts)
         links = links_to_show((*areas.spelled, *found.spelled), mounts)
         mounts = with_links(mounts, links, self._masks, bool(self._image))
         # A protected link can have no mount, but its folder must stay in place too.
@@ -136,7 +143,9 @@ class MountPlanner:
             everything.append(replace(tmp, target=_VAR_TMP))
         if len(everything) > MAX_MOUNTS:
             raise _too_many_mounts(guarded)
-        everything.sort(key=lambda mount: (mount.target.count("/"), mount.target))
+        if alias:
+            everything.remove(mounts[alias.lane])
+        everything.sort(key=lambda mount: ((target := alias.in_lane(mount.target)).count("/"), target))
         # What a call with a secret leaves in /tmp is shared with all others, so its temporary files go elsewhere.
         own_tmp = {"TMPDIR": rootfs.TMPDIR} if has_secret(access) or "/tmp" in mounts else {}
         env = self._environment(lane, mounts, packages.env | own_tmp, packages.path)
@@ -145,7 +154,24 @@ class MountPlanner:
         if lane is Lane.PREVIEW and areas.levels:  # A view is a file system of its own, at whose edge git would stop.
             env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         python = self.toolchain.python if self.toolchain else PYTHON if self._tool_mounts else "python3"
-        return Plan(tuple(everything), tuple(env.items()), python, self._image, runtime=self._policy.runtime)
+        return Plan(
+            tuple(everything), tuple(env.items()), python, self._image, runtime=self._policy.runtime, alias=alias
+        )
+
+    def _with_alias(self, mounts: dict[str, Mount]) -> dict[str, Mount]:
+        """The mounts without any of the original's, and with a stand-in that has room made for the copy at its path.
+
+        A message may name the host's path, so lanes get a link there, where that covers nothing else.
+        """
+        host, lane = self._alias
+        kept = {path: mount for path, mount in mounts.items() if not self._alias.is_lanes(path)}
+        folder, name = os.path.split(host)
+        kept[lane] = Mount(host, lane)
+        if folder.count("/") > 1 and not covered(folder, (*kept, *RESERVED)):
+            others = outermost(path for path in kept if within(path, folder) and not within(path, host))
+            holes = {path[len(folder) + 1 :]: kept[path].is_folder for path in others}
+            kept[folder] = Mount(self._masks.links({name: lane}, holes), folder)
+        return kept
 
     def _system_mounts(self, shown: Iterable[str]) -> list[Mount]:
         image = bool(self._image)
