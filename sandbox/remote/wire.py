@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from sandbox.approval import Answer, Choice, PendingRequest, Request
 from sandbox.errors import SandboxError
-from sandbox.model import Job, Limits, Remedy, Result
+from sandbox.model import Commands, Job, Limits, Remedy, Result
 
 T = TypeVar("T")
 
@@ -112,6 +112,7 @@ class PolicyInfo(Message):
     name: str
     limits: Limits
     prompts: bool
+    commands: Commands = Commands.PREVIEWED
 
 
 class SandboxState(Message):

@@ -106,7 +106,8 @@ async def sandbox_state(request: Request, principal: AsAgent, id: str) -> Respon
     found = hosted(request, id, principal)
 
     def state(box: ServedSandbox, _: Operation) -> SandboxState:
-        policy = PolicyInfo(name=found.info.policy, limits=box.policy.limits, prompts=box.policy.prompts)
+        now = box.policy
+        policy = PolicyInfo(name=found.info.policy, limits=now.limits, prompts=now.prompts, commands=now.commands)
         return SandboxState(cwd=box.cwd, backend=box.backend, policy=policy, jobs=box.jobs)
 
     return OperationResponse(found, state, streams=False)
