@@ -19,12 +19,14 @@ from sandbox.model import Note
 from sandbox.runner import processes
 from sandbox.text import size
 
-_LEAST_MARGIN = 64 << 20
+_MARGINS = 64 << 20, 512 << 20
+"""The least and the most that is kept free. Between those it is a fifth."""
 _FASTEST_GROWTH = 4 << 30
 """Bytes a second. The next look comes before the room that is left could be taken at this rate."""
 _PAUSES = 0.01, 1.0
 _SMALL = 16 << 20
-"""Ending a command that has less would not help. It may be the one that deletes what fills the memory."""
+"""A command that has less is ended only while the pod goes on filling, as by files in /dev/shm. It may be the one that
+deletes them."""
 
 
 @contextmanager
@@ -41,16 +43,16 @@ def guarding_memory(tell: Callable[[Note], object]) -> Iterator[None]:
 
 
 def guard(limit: int, in_use: Callable[[], int], tell: Callable[[Note], object], stop: Event) -> None:
-    most, pause = limit - max(_LEAST_MARGIN, limit // 10), 0.0
+    most, pause, room = limit - min(max(limit // 5, _MARGINS[0]), _MARGINS[1]), 0.0, 0
     ending: set[int] = set()
     while not stop.wait(pause):
-        room = most - in_use()
+        before, room = room, most - in_use()
         pause = min(max(room / _FASTEST_GROWTH, _PAUSES[0]), _PAUSES[1])
         # Memory comes back only as the last command that was ended goes, and no second one should pay for that.
         if room > 0 or processes.memory_and_threads(list(ending))[0] >= _SMALL:
             continue
         used, pids = max(((processes.memory_and_threads(pids)[0], pids) for pids in _commands()), default=(0, []))
-        if used >= _SMALL:
+        if used >= _SMALL or (pids and room < before - _SMALL // 4):
             had = f"all commands together came close to the {size(limit)} of memory that the sandbox's pod has"
             tell(Note(f"A command that used {size(used)} was stopped, because {had}. Run less at a time."))
             processes.signal_each(signal.SIGKILL, pids)

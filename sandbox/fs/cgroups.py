@@ -47,7 +47,9 @@ def _own_memory_folder() -> Path:
 
 
 def _memory_limit(folder: Path) -> float:
-    return min([*_numbers(folder, "memory.max"), *_numbers(folder, "memory.limit_in_bytes"), inf])
+    """Version 1 has no word for none, and gives the largest number of whole pages."""
+    limits = (*_numbers(folder, "memory.max"), *_numbers(folder, "memory.limit_in_bytes"))
+    return min((limit for limit in limits if limit < 1 << 62), default=inf)
 
 
 def limits_of(root: Path, membership: str) -> CgroupLimits:
