@@ -1,19 +1,16 @@
 """200 Inspect samples on the test cluster, one of whose two nodes is killed half way."""
 
 from benchmarks.harness import figure, heading
-from tests.fleet.clusters import ON_NODE_1, running_cluster
-from tests.fleet.samples import check, run_samples
-from tests.images import busybox
+from tests.fleet.clusters import running_cluster
+from tests.fleet.samples import check, release_for_samples, run_samples
 
 SAMPLES, AT_ONCE, WARM = 200, 8, 4
 
 
 async def run(bench):
     cluster = bench.stack.enter_context(running_cluster())
-    image = cluster.pack(busybox())
-    values = {"policies": ["task"], "warm": 0, "images": [{"name": image, "warm": WARM}], "gateway": ON_NODE_1}
-    release = bench.stack.enter_context(cluster.release(**values))
-    done = await run_samples(release, image, bench.root, SAMPLES, AT_ONCE, kill_after=SAMPLES // 2)
+    release = bench.stack.enter_context(release_for_samples(cluster, WARM))
+    done = await run_samples(release, bench.root, SAMPLES, AT_ONCE, kill_after=SAMPLES // 2)
     heading(f"{SAMPLES} Inspect samples, {AT_ONCE} at once, each in a pod of its own")
     figure("in all", f"{done.seconds:10.0f} s")
     for node, count in sorted(done.scored_by_node.items()):

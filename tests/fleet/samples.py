@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -20,6 +20,9 @@ from inspect_ai.util import sandbox
 
 from sandbox.integrations.evaluation.placement import SERVER, TOKEN
 from sandbox.integrations.inspect_ai import Environment
+from tests.fleet.clusters import ON_NODE_1
+from tests.images import busybox
+from tests.support import until
 
 IN_FLIGHT = "touch /began && sleep 600"
 
@@ -74,7 +77,7 @@ def answer_file():
 
 @solver
 def power_cut(release, run, after, until_the_end):
-    """Notes each sample's node. The first on node 2 past the sample `after` has that node killed under a command."""
+    """Notes each sample's node. Once `after` have begun, the next on node 2 has that node killed under a command."""
 
     async def kill_when_it_has_begun(box):
         while (await box.call("bash", {"command": "test -e /began"})).status != "ok":
@@ -84,7 +87,7 @@ def power_cut(release, run, after, until_the_end):
     async def solve(state, generate):
         id, box = state.sample_id, sandbox().as_type(Environment).box
         run.sandboxes[id], run.nodes[id] = box.id, await asyncio.to_thread(release.node_of, box)
-        if id > after and run.nodes[id] == 2 and run.cut_off is None:
+        if len(run.nodes) > after and run.nodes[id] == 2 and run.cut_off is None:
             run.cut_off, state.user_prompt.text = id, IN_FLIGHT
             killing = asyncio.create_task(kill_when_it_has_begun(box))
             try:
@@ -101,8 +104,18 @@ def only_loopback(host, *more, look_up=socket.getaddrinfo, **options):
     return look_up(host, *more, **options)
 
 
-async def run_samples(release, image, folder, count, at_once, kill_after):
+@contextmanager
+def release_for_samples(cluster, warm):
+    """One of its own, since a gateway that has seen node 2 die keeps sandboxes away from it for a while."""
+    until(lambda: not cluster.kubectl("get", "node/node2", "--output=jsonpath={.spec.taints}"), timeout=150)
+    images = [{"name": cluster.pack(busybox()), "warm": warm}]
+    with cluster.release(policies=["task"], warm=0, images=images, gateway=ON_NODE_1) as release:
+        yield release
+
+
+async def run_samples(release, folder, count, at_once, kill_after):
     """The task has only a compose file, and the environment the release's address and a token."""
+    image = release.values["images"][0]["name"]
     (compose := folder / "compose.yaml").write_text(json.dumps({"services": {"default": {"image": image}}}))
     environ = {SERVER: release.url, TOKEN: release.tokens["agent"], "XDG_DATA_HOME": str(folder)}
     run, began = Run(), time.monotonic()

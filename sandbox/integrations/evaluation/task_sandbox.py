@@ -180,8 +180,8 @@ class TaskSandbox:
         if isinstance(self.box, AsyncRemoteSandbox):
             try:
                 await self.box.check("bash", {"command": "true"})
-            except SandboxError as error:
-                self._lost = f"The sample's sandbox {self.box.id} was lost. {error}"
+            except SandboxError:
+                self._lost = f"The sample's sandbox {self.box.id} was lost. {cause}"
                 return SandboxLostError(self._lost)
         return CallFailedError(cause)
 
