@@ -164,7 +164,7 @@ class HostedSandboxes(SandboxRegistry[Hosted]):
         workspace = str(self._folders / id)
         layer = confinement(workspace, (str(self.root), *self.settings.private_files), image)
         box = ServedSandbox(workspace, self.settings.policies[policy], backend, layer)
-        if self.settings.backend == "auto" and box.policy.image and not box.has_private_root and backend != "docker":
+        if self.settings.backend == "auto" and box.policy.runtime and backend != "docker":
             box.close()
             return self._open(id, policy, image, "docker")
         return box

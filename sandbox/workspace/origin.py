@@ -11,12 +11,12 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import PolicyError, SetupError
+from sandbox.fs import stored
 from sandbox.fs.alias import NO_ALIAS, Alias
-from sandbox.fs.files import write_atomically
 from sandbox.fs.paths import covered
 from sandbox.fs.tree_copy import copy_tree
 from sandbox.places import workspace_state_dir
@@ -63,19 +63,10 @@ class WorkspaceOrigin:
         except OSError as error:
             remedy = "Set XDG_STATE_HOME to a folder that you can write."
             raise SetupError(f"Cannot make the state folder {error.filename}: {error.strerror}. {remedy}") from error
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored.pop("version") > VERSION:
-                raise SetupError(f"{path} is from a newer release. Upgrade sandbox to use it.")
-            return cls(**stored | {"hidden": tuple(stored["hidden"])})
-        except FileNotFoundError:
-            return cls()
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise SetupError(f"{path} is damaged. Restore it, or give up that sandbox.") from None
+        return stored.load(path, cls, VERSION) or cls()
 
     def save(self, workspace: str) -> None:
-        stored = json.dumps({"version": VERSION, **asdict(self)}).encode()
-        write_atomically(workspace_state_dir(workspace) / _FILE, stored, durable=self.durable)
+        stored.save(workspace_state_dir(workspace) / _FILE, self, VERSION, durable=self.durable)
 
     def alias(self, workspace: str) -> Alias:
         if self.private_root or self.workdir in (None, workspace):
@@ -85,7 +76,7 @@ class WorkspaceOrigin:
 
     def layers(self) -> list[Layer]:
         """What it adds to the policy."""
-        own: dict[str, Any] = {"image": self.image} if self.image and not self.private_root else {}
+        own: dict[str, Any] = {"image": self.image_id} if self.image_id and not self.private_root else {}
         if self.hidden:
             own["deny"] = [{"read": absolute_pattern(path), "reason": _WAS_HIDDEN} for path in self.hidden]
         added = [_layer("the sandbox's origin", own)] if own else []

@@ -7,23 +7,18 @@ kept call by call, so only a rewind can be undone.
 
 from __future__ import annotations
 
-import json
 import os
 import stat
 import time
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from threading import Lock
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from pydantic import TypeAdapter
-
 from sandbox.cancel import Cancel
 from sandbox.errors import ChangeError, SetupError
-from sandbox.fs import diffs
-from sandbox.fs.files import write_atomically
+from sandbox.fs import diffs, stored
 from sandbox.fs.paths import within
 from sandbox.model import Change, ChangeKind, Note
 from sandbox.places import workspace_state_dir
@@ -44,6 +39,7 @@ if TYPE_CHECKING:
     from sandbox.lanes.roots.private_root import PrivateRoot
     from sandbox.workspace.door import Workspace
 
+VERSION = 1
 CHECKPOINT = "checkpoint"
 UNDOABLE_REWINDS = 10
 MAX_IN_DIFF, MAX_IN_REWIND = 100_000, 200
@@ -82,6 +78,11 @@ class Point:
         return f"{'took back' if self.kind == UNDO else 'went back to'} {self.target}"
 
 
+@dataclass(frozen=True, slots=True)
+class _History:
+    points: list[Point]
+
+
 class Shells(Protocol):
     def shell_state(self) -> ShellState: ...
 
@@ -104,10 +105,8 @@ class RootHistory:
     def __init__(self, workspace: Workspace, root: PrivateRoot, shells: Shells) -> None:
         self._workspace, self.root, self._shells = workspace, root, shells
         self._file = workspace_state_dir(workspace.path) / ROOT_FOLDER / "history.json"
-        self._points: list[Point] = []
+        self._points = (stored.load(self._file, _History, VERSION) or _History([])).points
         self._starting = Lock()
-        with suppress(FileNotFoundError):
-            self._points = TypeAdapter(list[Point]).validate_python(json.loads(self._file.read_bytes()))
 
     def points(self) -> list[Point]:
         """Oldest first."""
@@ -191,7 +190,7 @@ class RootHistory:
             kept = self._within_limit(kept, point)
         listed, whole = {*kept, *rewinds}, set(kept)
         self._points = [p if p.id in whole else replace(p, changes=()) for p in points if p.id in listed]
-        write_atomically(self._file, json.dumps(self._points, default=asdict).encode(), durable=root.durable)
+        stored.save(self._file, _History(self._points), VERSION, durable=root.durable)
         root.drop_snapshots(each.id for each in points if each.id in root.snapshots and each.id not in whole)
 
     def _within_limit(self, names: list[str], latest: Point) -> list[str]:

@@ -19,7 +19,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
@@ -27,8 +27,8 @@ from typing import IO, Any
 import platformdirs
 
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fs import nofollow
-from sandbox.fs.files import try_lock, write_atomically
+from sandbox.fs import nofollow, stored
+from sandbox.fs.files import try_lock
 from sandbox.lanes.backends.user_namespace import output_of
 from sandbox.lanes.images.store import UnpackedImage
 from sandbox.lanes.plan import RootMount
@@ -78,7 +78,7 @@ class PrivateRoot:
                 raise SetupError("This private root is open in another sandbox. Close that one, or fork it.")
             self._open_lock = on_failure.enter_context(lock)
             self._held = HeldLayers(folder / "layers")
-            self._state = self._load() or _State(self._held.new())
+            self._state = stored.load(folder / _STATE, _State, VERSION) or _State(self._held.new())
             self._save()
             on_failure.pop_all()
 
@@ -212,23 +212,13 @@ class PrivateRoot:
                 for thread in self._removals:
                     thread.join()
 
-    def _load(self) -> _State | None:
-        try:
-            stored = json.loads((self._folder / _STATE).read_bytes())
-        except FileNotFoundError:
-            return None
-        if stored.pop("version") > VERSION:
-            raise SetupError(f"{self._folder / _STATE} is from a newer release. Upgrade sandbox to use it.")
-        return _State(**stored)
-
     def _save(self) -> None:
         """Store the state, and in the background remove the layers that no root needs any more."""
         if self._closed:
             raise SandboxError(CLOSED)
         state, needed = self._state, self._needed()
         state.sizes = {layer: size for layer, size in state.sizes.items() if layer in needed}
-        stored = json.dumps({"version": VERSION, **asdict(state)}).encode()
-        write_atomically(self._folder / _STATE, stored, durable=self.durable)
+        stored.save(self._folder / _STATE, state, VERSION, durable=self.durable)
         if released := self._held.keep_only(needed):
             thread = threading.Thread(target=remove_unheld, args=[released], name="sandbox-sweep", daemon=True)
             thread.start()
