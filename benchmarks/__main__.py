@@ -25,6 +25,7 @@ PARTS = {
     "preview": "what a preview adds; applying and undoing",
     "platforms": "a warm call and a preview on old bubblewrap, rootless Docker, Podman and gVisor",
     "history": "a checkpoint beside a shadow repository; saving for undo; a rewind; the cap",
+    "fork": "a fork and its first result, beside docker commit and docker run; a checkpoint and a rewind",
     "ways": "every tool through every way in, at three sizes; every other subcommand",
     "classify": "verdicts on a corpus of commands, beside Dippy",
     "rules": "a verdict with 10 rules and with 1,000",
