@@ -10,6 +10,7 @@ from __future__ import annotations
 import codecs
 import errno
 import marshal
+import math
 import os
 import pkgutil
 import stat
@@ -25,7 +26,7 @@ from typing import Any, Protocol
 
 from sandbox import runner
 from sandbox.errors import LaneError, SetupError, ToolError
-from sandbox.fs import system
+from sandbox.fs import cgroups, system
 from sandbox.fs.paths import beneath, status
 from sandbox.lanes.backends.backend import HOSTNAME, Backend, Connection
 from sandbox.lanes.cache_layers import CacheLayers
@@ -115,6 +116,7 @@ def open_lane(
         "image": bool(plan.image),
         "umask": system.umask(),
         "memory": limits.memory,
+        "shares_memory": backend.name != "docker" and math.isfinite(cgroups.own_limits().memory),
         "processes": limits.processes,
         "cpus": limits.cpus,
         "max_saved": 0 if private else min(MAX_SAVED, limits.scratch // 8),

@@ -21,6 +21,7 @@ _CGROUP_FILES = {
     "processes": (("pids.max", "pids.events", b"max"), ("pids/pids.max", "pids/pids.events", b"max")),
 }
 _LIMITS = ("memory", "processes")
+_NICER = 15
 
 
 class _HitCounter:
@@ -38,8 +39,12 @@ class _HitCounter:
 class LimitEnforcer:
     """`enforcers` says what enforces each limit: a `cgroup`, the `runner`, or CPU `affinity`."""
 
-    def __init__(self, memory: int, count: int, cpus: float, own_users: bool) -> None:
-        """`own_users` says that the lane is known to have a user namespace of its own."""
+    def __init__(self, memory: int, count: int, cpus: float, own_users: bool, shares_memory: bool) -> None:
+        """`own_users` says that the lane is known to have a user namespace of its own.
+
+        `shares_memory` says that it is under one limit with the host's process, as in a pod.
+        """
+        self._shares_memory = shares_memory
         self._limits = {"memory": memory, "processes": count}
         self._hits: dict[str, _HitCounter] = {}
         self._peaks: dict[int, tuple[int, int]] = {}
@@ -54,11 +59,13 @@ class LimitEnforcer:
             _limit_forks(count, own_users)
 
     def prefer_as_victim(self, pid: int) -> None:
-        """Have the kernel kill even the smallest process of a command before the runner."""
-        if "memory" in self._hits:
+        """Have the kernel kill even the smallest process of a command before the runner, as far as it can be told."""
+        if "memory" in self._hits or self._shares_memory:
             try:
                 with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
                     file.write(b"1000")
+                if self._shares_memory:  # Many busy processes must not keep those that measure them from running.
+                    os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICER)
             except OSError:
                 return
 

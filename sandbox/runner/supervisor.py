@@ -56,7 +56,9 @@ class Supervisor:
         """Only a private root has `users`."""
         self.loop, self.send, self._users = loop, send, users
         self.max_saved: int = settings["max_saved"]
-        self.limits = LimitEnforcer(settings["memory"], settings["processes"], settings["cpus"], bool(users))
+        self.limits = LimitEnforcer(
+            settings["memory"], settings["processes"], settings["cpus"], bool(users), settings["shares_memory"]
+        )
         self.commands: dict[int, RunningCommand] = {}
         """By exchange."""
         self._env: dict[str, str] = settings["env"]
