@@ -99,12 +99,12 @@ class AnthropicMessages(ModelApi[Box]):
 
     def _restart(self, call: ModelCall) -> Plan:
         """Go back to the workspace's top. Each command has a new shell, so there is nothing else to reset."""
-        [result] = yield [("bash", {"command": f"cd {shlex.quote(self.box.workspace)}"})]
+        [result] = yield [("bash", {"command": f"cd {shlex.quote(self.box.workdir)}"})]
         if result.status is not Status.OK:
             return [result]
         if field(call.arguments, "command"):
             return (yield [("bash", _without_restart(call))])
-        return [replace(result, output=f"The shell was restarted in {self.box.workspace}. Background jobs go on.")]
+        return [replace(result, output=f"The shell was restarted in {self.box.workdir}. Background jobs go on.")]
 
     def _messages(self, answered: Sequence[tuple[ModelCall, Result]]) -> Iterator[Json]:
         yield {"role": "user", "content": [_tool_result(call, result) for call, result in answered]}

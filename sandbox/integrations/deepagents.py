@@ -17,8 +17,9 @@ from sandbox.errors import SetupError
 from sandbox.fs.encoding import encoding_of, spelled
 from sandbox.fs.paths import within
 from sandbox.integrations.extras import extra
+from sandbox.integrations.prompt import HOW_COMMANDS_RUN
 from sandbox.integrations.results import file_bytes, followed_by_notes, is_look_alike, output_streams
-from sandbox.model import Result, Status
+from sandbox.model import Commands, Result, Status
 from sandbox.places import workspace_key
 from sandbox.remote.boxes import AnySandbox
 from sandbox.service.exits import exit_code
@@ -61,10 +62,9 @@ _ERRORS = {
 _PROMPT = """\
 Your tools run in a sandbox, under the user's policy. The project is in {workspace}, where each command starts.
 
-- Read-only commands run at once. Most others run offline on a preview, and the policy or the user accepts or drops \
-their changes. /tmp is free scratch space.
-- If a command needs the network, make `# sandbox: network` its first line. If it must run on the real workspace or \
-reach a background job, use `# sandbox: direct`. Either may interrupt the user.
+- {commands}
+- Where a result tells you to, make `# sandbox: network` or `# sandbox: direct` a command's first line. That asks for \
+the network, or for the real workspace and its background jobs, and may interrupt the user.
 - glob and grep skip hidden secrets, ignored files and dependency folders. To search such a folder, give it as the path.
 - Lines like [sandbox: ...] say how the sandbox may have shaped a result. A denied call changed nothing: follow the \
 reason given, and never seek the same effect by another route.
@@ -78,7 +78,8 @@ class SandboxBackend(SandboxBackendProtocol):
         if not isinstance(box, AnySandbox):
             raise SetupError(f"SandboxBackend takes a Sandbox, for async agents too, not {type(box).__name__}.")
         self.box = box
-        self.system_prompt = _PROMPT.format(workspace=box.workspace)
+        self._commands = box.policy.commands
+        self.system_prompt = _PROMPT.format(workspace=box.workdir, commands=HOW_COMMANDS_RUN[self._commands])
 
     @property
     def id(self) -> str:
@@ -227,11 +228,11 @@ class SandboxBackend(SandboxBackendProtocol):
             for path, args in files
             if os.path.isabs(path)
         ]
-        results = iter(self.box.call_many(calls, cwd=self.box.workspace, via=_VIA))
+        results = iter(self.box.call_many(calls, cwd=self.box.workdir, via=_VIA))
         return [next(results) if os.path.isabs(path) else Result(Status.ERROR, "invalid_path") for path, _ in files]
 
     def _call(self, tool: str, cancel: Cancel | None = None, /, **args: Any) -> Result:
-        return self.box.call(tool, args, cwd=self.box.workspace, via=_VIA, cancel=cancel or Cancel())
+        return self.box.call(tool, args, cwd=self.box.workdir, via=_VIA, cancel=cancel or Cancel())
 
     def _pages(self, tool: str, **args: Any) -> Iterator[Result]:
         """The result of a call, and then of each call that the one before names as its next page."""
@@ -246,20 +247,21 @@ class SandboxBackend(SandboxBackendProtocol):
         It puts a slash before every path, so a path is taken to be in the workspace unless it is plainly the host's.
         """
         top = path.lstrip("/").partition("/")[0]
-        if not os.path.isabs(path) or (top and self._is_host_path(path, top)):
-            return os.path.join(self.box.workspace, path).removesuffix("/.")
-        base = _ARTIFACTS_ROOT if top in _ARTIFACTS else self.box.workspace
+        is_plain = self._commands is Commands.IN_ROOT or within(path, self.box.workdir)
+        if is_plain or not os.path.isabs(path) or (top and self._is_host_path(path, top)):
+            return os.path.join(self.box.workdir, path).removesuffix("/.")
+        base = _ARTIFACTS_ROOT if top in _ARTIFACTS else self.box.workdir
         return base + path.rstrip("/")
 
     def _is_host_path(self, path: str, top: str) -> bool:
         """Whether a path, whose first folder is `top`, is the host's. A project's own `lib` or `bin` comes first."""
         workspace = self.box.workspace
-        if top == "tmp" or within(path, workspace) or not os.path.lexists(f"{workspace}/{top}"):
+        if top == "tmp" or not os.path.lexists(f"{workspace}/{top}"):
             return os.path.lexists(f"/{top}")
         return os.path.lexists(path) and not os.path.lexists(workspace + path)
 
     def _absolute(self, *names: str) -> str:
-        return os.path.normpath(os.path.join(self.box.workspace, *names))
+        return os.path.normpath(os.path.join(self.box.workdir, *names))
 
 
 def _lines(data: bytes, first: int, last: int) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack, overload
 
 from sandbox.api import Arguments, Options
-from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.prompt import SYSTEM_PROMPT, system_prompt
 from sandbox.model import Result, Status
 from sandbox.remote.boxes import AnyAsyncSandbox, AnySandbox
 
@@ -54,6 +54,7 @@ class ModelApi(ABC, Generic[Box]):
 
     def __init__(self, box: Box) -> None:
         self.box: Box = box
+        self.system_prompt = system_prompt(box.policy)
 
     @property
     @abstractmethod

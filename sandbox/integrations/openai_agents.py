@@ -10,7 +10,7 @@ from sandbox.approval import Request, render, yes
 from sandbox.errors import ToolError
 from sandbox.integrations.deferred import DeferredCalls
 from sandbox.integrations.extras import extra
-from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.prompt import SYSTEM_PROMPT, system_prompt
 from sandbox.integrations.results import with_status
 from sandbox.integrations.schemas import definition
 from sandbox.model import Action, Result
@@ -34,6 +34,7 @@ class SandboxTools(list[Tool]):
 
     def __init__(self, box: AnyAsyncSandbox) -> None:
         self._box, self._calls = box, DeferredCalls(box, _VIA)
+        self.instructions = system_prompt(box.policy)
         self._done: dict[tuple[str, str], Result] = {}
         """Calls that turned out to need no approval only once they had been previewed."""
         super().__init__(

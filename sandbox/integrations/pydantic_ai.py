@@ -9,7 +9,7 @@ from typing import Any, Self
 from sandbox.approval import Request, render
 from sandbox.integrations.deferred import DeferredCalls
 from sandbox.integrations.extras import extra
-from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.prompt import system_prompt
 from sandbox.integrations.results import encodable, for_model
 from sandbox.integrations.schemas import definition
 from sandbox.model import Effect, Status
@@ -31,6 +31,7 @@ class SandboxToolset(AbstractToolset[Any]):
 
     def __init__(self, box: AnyAsyncSandbox, *, id: str = "sandbox") -> None:
         self._calls, self._id = DeferredCalls(box, "pydantic-ai"), id
+        self._instructions = system_prompt(box.policy)
         self._messages: list[ModelMessage] = []
         self._definitions = [
             ToolDefinition(
@@ -57,7 +58,7 @@ class SandboxToolset(AbstractToolset[Any]):
         await self._calls.record_refusals(self._refusal)
 
     async def get_instructions(self, ctx: RunContext[Any]) -> str:
-        return SYSTEM_PROMPT
+        return self._instructions
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         self._messages = ctx.messages

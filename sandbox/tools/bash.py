@@ -28,12 +28,12 @@ class BashArguments(ToolArguments):
     background: bool = Field(False, description="Start it as a job, such as a server, and return at once.")
     tty: bool = Field(False, description="Give the job a terminal, to drive a REPL or a debugger with job_input.")
     direct: bool = Field(
-        False, description="Run on the real workspace, beside the jobs, and not on a preview. Needs approval."
+        False, description="Run on the real workspace, beside the jobs, and not on a preview. May need approval."
     )
-    network: bool = Field(False, description="Run directly, and with the network. Needs approval.")
-    files: list[str] = Field([], description="Hidden files, or folders outside, that it needs. Needs approval.")
+    network: bool = Field(False, description="Run directly, and with the network. May need approval.")
+    files: list[str] = Field([], description="Hidden files, or folders outside, that it needs. May need approval.")
     ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(
-        [], description="Ports on the user's machine that it needs. Needs approval."
+        [], description="Ports on the user's machine that it needs. May need approval."
     )
     variables: SkipJsonSchema[dict[str, str | None]] = {}  # noqa: RUF012
     """What earlier calls exported or unset. The pipeline fills it in."""
@@ -64,8 +64,8 @@ class Bash(Tool[BashArguments]):
     name = "bash"
     description = (
         "Run a bash command in the sandbox. The working directory and exported variables carry over to the next "
-        "call. Read-only commands run at once. Most others run offline on a preview of the workspace, and "
-        "their changes are kept if the policy or the user accepts them. /tmp is free scratch space. Stdin is "
+        "call. Read-only commands run at once. The policy may run others offline on a preview of the "
+        "workspace, and the result then says whether their changes were kept. /tmp is free scratch space. Stdin is "
         "empty. To read, search or edit files, prefer the tools made for that."
     )
     arguments = BashArguments

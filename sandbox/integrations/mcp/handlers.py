@@ -46,7 +46,7 @@ from sandbox.integrations.mcp.translation import (
     tool_list,
     tool_result,
 )
-from sandbox.integrations.prompt import SYSTEM_PROMPT
+from sandbox.integrations.prompt import SYSTEM_PROMPT, system_prompt
 from sandbox.model import Result, Status
 from sandbox.text import visible
 from sandbox.tools.registry import validate
@@ -81,7 +81,7 @@ def make_server(box: AsyncSandbox, *, elicit: bool = True) -> Server[Any]:
     """
     if RESUME.name in box.tools:
         raise SetupError(f"The MCP server has its own tool named {RESUME.name}. Choose another with @tool(name=...).")
-    return server_with(_Handlers(box, elicit))
+    return server_with(_Handlers(box, elicit), system_prompt(box.policy))
 
 
 class ToolHandlers(Protocol):
@@ -92,11 +92,11 @@ class ToolHandlers(Protocol):
     async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> HandlerResult: ...
 
 
-def server_with(handlers: ToolHandlers) -> Server[Any]:
+def server_with(handlers: ToolHandlers, instructions: str = SYSTEM_PROMPT) -> Server[Any]:
     server = Server(
         "sandbox",
         version=__version__,
-        instructions=SYSTEM_PROMPT,
+        instructions=instructions,
         lifespan=handlers.lifespan,
         on_list_tools=handlers.list_tools,
     )
