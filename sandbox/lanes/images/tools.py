@@ -17,7 +17,8 @@ from functools import cache
 from pathlib import Path
 
 from sandbox.errors import SetupError
-from sandbox.fs.files import FileLock, stamp, sync
+from sandbox.fs import system
+from sandbox.fs.files import FileLock, stamp
 from sandbox.lanes.backends.backend import PYTHON, TOOLS, tool_command
 from sandbox.lanes.backends.user_namespace import SYSTEM_PATH
 from sandbox.lanes.images import entries
@@ -74,8 +75,9 @@ def tools_folder() -> Path | None:
 
 @cache
 def _identity() -> object:
-    """Changes whenever the copy would."""
-    return _modules(), [(path, stamp(path)) for path in _programs().values()], Path(__file__).read_bytes()
+    """Changes whenever the copy would. It serves one boot only, so that nothing waits for it to reach the disk."""
+    programs = [(path, stamp(path)) for path in _programs().values()]
+    return system.boot_id(), _modules(), programs, tool_command("python"), Path(__file__).read_bytes()
 
 
 def _programs() -> dict[str, str]:
@@ -110,7 +112,6 @@ def _copy_tools(folder: Path) -> dict[str, str]:
         shutil.copytree(locale, folder / "locale/C.utf8", dirs_exist_ok=True)
     for path in (folder, *folder.rglob("*")):  # Any user of an image may run them, whatever our umask.
         path.chmod(0o755)
-        sync(path)
     return programs
 
 
