@@ -233,13 +233,14 @@ def has_writers(log: Path) -> bool:
     return any(_writers_folder(log).glob("[!.]*"))
 
 
-def replica_marker(log: Path) -> Path:
-    """This file exists while the log is the copy of one that grows elsewhere. Any record of its own would part them."""
+def replica_file(log: Path) -> Path:
+    """Beside a gateway's copy, this file holds the workspace that it is kept under. The records name the pod's."""
     return log.with_name(log.name + "-replica")
 
 
-def is_replica(log: Path) -> bool:
-    return replica_marker(log).exists()
+def following_file(log: Path) -> Path:
+    """This file exists while a copy's original still grows. Any record of the copy's own would part the two."""
+    return log.with_name(log.name + "-following")
 
 
 def _writers_folder(log: Path) -> Path:

@@ -32,6 +32,8 @@ from sandbox.places import user_name
 if TYPE_CHECKING:
     from sandbox.policy.merging import AuditTarget
 
+GATEWAY = "sandbox gateway"
+"""The machine from which a gateway's copies are pushed. Its pod has another name after each restart."""
 DELAY = 1.0
 """Seconds for which records gather before a push. It doubles after each failure."""
 MAX_DELAY = 60.0
@@ -71,7 +73,8 @@ def push(workspace: str, target: AuditTarget) -> PushCursor:
         if cursor is None or (cursor.seq and log.hash_at(cursor.seq) != cursor.hash):
             cursor = PushCursor(target.endpoint)  # A log that was cut or replaced is sent from its start.
             _write_cursor(file, cursor)
-        source = LogSource(user_name(), os.uname().nodename, workspace)
+        machine = GATEWAY if database.replica_file(path).exists() else os.uname().nodename
+        source = LogSource(user_name(), machine, workspace)
         for events, head in _batches(log, cursor.seq):
             with suppress(FileNotFoundError):
                 sync(f"{path}-wal")  # Or a power cut could lose a record that was pushed, which would look like a cut.

@@ -43,7 +43,7 @@ def prune(log: LogFile, before: datetime, dry_run: bool = False) -> Pruned:
         limit = _last_before(log, before.timestamp())
         behind = {file: cursor for file, cursor in push.cursors(log.path).items() if cursor.seq < limit}
         bounds = [limit, *(seq - 1 for seq in _unfinished(log)), *(cursor.seq for cursor in behind.values())]
-        cut = 0 if database.is_replica(log.path) else _between_calls(log.db, min(bounds))
+        cut = 0 if database.following_file(log.path).exists() else _between_calls(log.db, min(bounds))
         calls, old = (_calls_through(log.db, seq) for seq in (cut, limit))
     if not dry_run and cut >= log.first():
         try:

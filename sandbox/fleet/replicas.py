@@ -69,8 +69,8 @@ class Replicas:
             write_atomically(key, os.urandom(32), durable=True)
         self._key, self._lock = key.read_bytes(), Lock()
         self._recent: OrderedDict[str, _Replica] = OrderedDict()
-        live = (folder for folder in self._folders.iterdir() if database.is_replica(database.log_path(str(folder))))
-        self._live = {folder.name: _Replica(str(folder)) for folder in live}
+        logs = {id: database.log_path(self.path(id)) for id in os.listdir(self._folders)}
+        self._live = {id: _Replica(self.path(id)) for id, log in logs.items() if database.following_file(log).exists()}
         self.app = _application(self)
 
     def path(self, id: str) -> str:
@@ -83,7 +83,9 @@ class Replicas:
             raise SandboxError(f"{id!r} cannot be the id of a sandbox.")
         if id not in self._live:
             (self._folders / id).mkdir(mode=0o700, exist_ok=True)
-            database.replica_marker(database.log_path(self.path(id))).touch()
+            log = database.log_path(self.path(id))
+            database.replica_file(log).write_bytes(os.fsencode(self.path(id)))
+            database.following_file(log).touch()
             self._live.setdefault(id, _Replica(self.path(id)))
         return self._credential(id)
 
@@ -197,7 +199,7 @@ class _Replica:
         self.interrupt()
         self.close()
         nofollow.remove(self._log.with_name("pending"))
-        database.replica_marker(self._log).unlink()
+        database.following_file(self._log).unlink()
 
     def close(self) -> None:
         self.close_log()
