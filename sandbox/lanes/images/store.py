@@ -74,6 +74,12 @@ class UnpackedImage:
             raise SetupError(f"In the image {self.name}, {visible(path)} leads through too many links.")
         return Path(found)
 
+    @property
+    def startup(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Its ENTRYPOINT and its CMD. No lane runs them by itself."""
+        config = _description(self.root.parent)["config"]
+        return tuple(config.get("Entrypoint") or ()), tuple(config.get("Cmd") or ())
+
     def hold(self) -> UnpackedImage:
         """Another hold on the same files, which is closed by itself."""
         return replace(self, _lock=locked(self.root.parent, shared=True))
