@@ -6,6 +6,7 @@ Calls are read a page at a time. No transaction stays open between pages, so a s
 from __future__ import annotations
 
 import heapq
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -169,6 +170,8 @@ def every_log() -> list[Path]:
 
 def workspace_of(path: Path) -> str | None:
     """The workspace whose live log this is. None if the log has no call to tell by, or cannot be read."""
+    with suppress(FileNotFoundError):
+        return os.fsdecode(database.replica_file(path).read_bytes())
     with suppress(AuditError), Log(path) as log:
         latest = log.latest_call()
         if latest and workspace_key(latest.workspace) == path.parent.name:
