@@ -42,7 +42,11 @@ def test_every_kind_of_call_works_with_no_python_bash_or_libc(box_on, workspace)
             assert "made.txt" in found and "sub/new.txt" in found
 
         assert bash(box, f"wget -qO- http://{OUTSIDE}:{web.port}/", network=True).stdout == "hello"
-        assert "connect.py" in bash(box, "cat /dev/shm/.sandbox/ssh_config", network=True).stdout
+        as_ssh_would = "$(sed -n 's/^ProxyCommand \\(.*\\) %h %p/\\1/p' /dev/shm/.sandbox/ssh_config)"
+        tunnelled = bash(
+            box, f"printf 'GET / HTTP/1.0\\r\\n\\r\\n' | {as_ssh_would} {OUTSIDE} {web.port}", network=True
+        )
+        assert tunnelled.stdout.endswith("hello") and tunnelled.stderr == ""
         said = [bash(box, "test -t 0 && echo on a $((1 + 1))nd terminal", background=True, tty=True).output]
         until(
             lambda: said.append(box.call("job_output", {"job": 1}).output) or "2nd terminal" in "".join(said), said.copy
