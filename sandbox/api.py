@@ -216,6 +216,11 @@ class _Box:
         return self._services.workspace.lanes.backend.name
 
     @property
+    def startup(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The ENTRYPOINT and the CMD of the image that it was started from. The sandbox runs neither by itself."""
+        return self._services.origin.startup()
+
+    @property
     def tools(self) -> Registry:
         return self._services.registry
 

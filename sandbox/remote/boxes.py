@@ -87,6 +87,11 @@ class _Remote:
         return self._state().backend
 
     @property
+    def startup(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The ENTRYPOINT and the CMD of its image."""
+        return self._state().startup
+
+    @property
     def jobs(self) -> tuple[Job, ...]:
         return self._state().jobs
 

@@ -120,6 +120,9 @@ class SandboxState(Message):
     backend: str
     policy: PolicyInfo
     jobs: tuple[Job, ...]
+    startup: tuple[tuple[str, ...], tuple[str, ...]] = Field(
+        default=((), ()), description="The ENTRYPOINT and the CMD of its image."
+    )
 
 
 # Calls

@@ -108,7 +108,7 @@ async def sandbox_state(request: Request, principal: AsAgent, id: str) -> Respon
     def state(box: ServedSandbox, _: Operation) -> SandboxState:
         now = box.policy
         policy = PolicyInfo(name=found.info.policy, limits=now.limits, prompts=now.prompts, commands=now.commands)
-        return SandboxState(cwd=box.cwd, backend=box.backend, policy=policy, jobs=box.jobs)
+        return SandboxState(cwd=box.cwd, backend=box.backend, policy=policy, jobs=box.jobs, startup=box.startup)
 
     return OperationResponse(found, state, streams=False)
 

@@ -82,6 +82,14 @@ class WorkspaceOrigin:
         added = [_layer("the sandbox's origin", own)] if own else []
         return [*added, restriction(self.restrict)] if self.restrict else added
 
+    def startup(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        if not self.image_id:
+            return (), ()
+        from sandbox.lanes.images.store import open_image
+
+        with open_image(self.image_id, many_ids=self.private_root) as image:
+            return image.startup
+
     def open_root(self, workspace: str) -> PrivateRoot | None:
         if not self.private_root:
             return None
