@@ -3,14 +3,20 @@
 import json
 import ssl
 import subprocess
+from ipaddress import ip_address
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
 
 from sandbox import Status
+from sandbox.audit.database import log_path
+from sandbox.audit.query.logs import Log, workspace_of
 from sandbox.errors import SandboxError
 from sandbox.fleet import protocol, trust
+from sandbox.lanes.network.addresses import Target
+from sandbox.lanes.network.reserved_ports import ANY_PRIVATE_HOST, is_reserved, reserved
 from sandbox.policy.merging import AuditTarget
 from sandbox.remote.wire import CUT_OFF
 from tests.fleet.workers import ReplicaPort, WorkerProcess, certificate_files, free_port
@@ -33,8 +39,8 @@ def gateway(tmp_path):
 def start(tmp_path, gateway):
     started = []
 
-    def start(*options):
-        started.append(WorkerProcess(tmp_path / f"pod{len(started)}", gateway, *(options or OFFERED)))
+    def start(*options, folder=tmp_path):
+        started.append(WorkerProcess(folder / f"pod{len(started)}", gateway, *(options or OFFERED)))
         return started[-1].start()
 
     yield start
@@ -108,6 +114,7 @@ def test_a_sandbox_goes_on_after_its_worker_is_killed(start, gateway):
     assert gateway.statuses(worker.id) == ["ok", "ok", "interrupted", "ok", "ok"]
 
 
+@pytest.mark.slow
 def test_lanes_that_were_started_ahead_follow_the_claims_policy_and_files(start, tmp_path):
     worker = start("--policy=evaluation", policy_file(tmp_path, "extends: evaluation\ndeny: [{read: notes.txt}]\n"))
     files = {"notes.txt": "marker", ".env": "KEY=marker", ".git/HEAD": "ref: refs/heads/main\n", ".git/config": ""}
@@ -125,6 +132,7 @@ def hand_over(parent, twin):
     assert twin.http("PUT", "/v1/worker/archive", content=archive.content).status_code == 204
 
 
+@pytest.mark.slow
 def test_a_fork_gets_its_parents_files_or_is_refused(start, gateway):
     parent, twin = start("--policy=evaluation"), start("--policy=evaluation")
     box = parent.claim({"a.txt": "one\n"}, "evaluation")
@@ -142,6 +150,53 @@ def test_a_fork_gets_its_parents_files_or_is_refused(start, gateway):
         assert forks == [{"parent": parent.id, "twin": twin.id}]
 
 
+@pytest.mark.slow
+def test_a_private_root_outlasts_its_worker_and_is_forked(start, busybox_image):
+    parent, twin = start("--policy=default", "--policy=task"), start("--policy=default", "--policy=task")
+    asked = {"policy": "task", "image": busybox_image, "workdir": "/app"}
+    box = parent.claim({"a.txt": "one\n"}, **asked)
+    assert bash(box, "echo two > /etc/made; pwd").stdout == f"{box.workdir}\n" == "/app\n"
+    parent.kill()
+    parent.start()
+    hand_over(parent, twin)
+    copy = twin.claim(forked_from=parent.id, **asked)
+    assert bash(copy, "cat a.txt /etc/made; rm /etc/made").stdout == "one\ntwo\n"
+    assert bash(box, "cat /etc/made").stdout == "two\n"
+
+
+@pytest.mark.slow
+def test_the_gateway_takes_every_kind_of_record_that_a_worker_writes(start, gateway):
+    worker = start("--policy=auto")
+    box = worker.claim(policy="auto")
+    mark = box.checkpoint()
+    box.call("no\0such\udcfftool", {"\udcff": [1e308, None]})
+    box.call("bash", "not JSON")
+    bash(box, "printf '\\377\\0' | tee $'\\377\\n'; mkdir many; cd many; seq 300 | xargs touch")
+    job = box.call("bash", {"command": "touch late", "background": True, "direct": True})
+    if job.status is Status.PENDING:
+        worker.client("approver").answer(job.id, True)
+        job = box.resume(job.id)
+    box.call("job_output", {"job": job.job, "wait": 30})
+    box.call_many([("bash", {"command": "sudo ls"}), ("read_file", {"path": "missing"})])
+    assert box.rewind(mark.id).status is Status.OK
+    assert worker.http("POST", "/v1/worker/flush").status_code == 204
+    (own,) = worker.root.glob("state/sandbox/workspaces/*/audit.db")
+    with Log(own) as log:
+        assert gateway.calls(worker.id) == list(log.entries())
+        kinds = {kind for (kind,) in log.db.execute("SELECT json_extract(body, '$.kind') FROM records")}
+    assert kinds >= {"call", "outcome", "changes"}
+
+
+def test_a_port_can_be_reserved_at_every_private_address():
+    def is_refused(address, port):
+        return is_reserved(Target(address, port), [ip_address(address)])
+
+    with reserved(Target(ANY_PRIVATE_HOST, 8400)):
+        assert all(is_refused(address, 8400) for address in ("10.244.1.5", "100.64.0.9", "fd00::5"))
+        assert not is_refused("10.244.1.5", 8402) and not is_refused("93.184.215.14", 8400)
+
+
+@pytest.mark.slow
 def test_a_volume_whose_files_are_nobodys_is_left_alone(start, tmp_path):
     kept = write(tmp_path / "pod0/root/workspace/a.txt", "one")
     with pytest.raises(AssertionError, match="nobody's sandbox"):
@@ -149,6 +204,7 @@ def test_a_volume_whose_files_are_nobodys_is_left_alone(start, tmp_path):
     assert kept.read_text() == "one"
 
 
+@pytest.mark.slow
 def test_a_call_in_a_pod_that_is_being_stopped_ends_as_a_fault(start, gateway):
     worker = start("--policy=evaluation")
     box = worker.claim(policy="evaluation")
@@ -175,6 +231,7 @@ def test_a_change_waits_for_the_gateway_and_a_read_does_not(start, gateway):
     until(lambda: gateway.statuses(worker.id) == ["ok"] * 3)
 
 
+@pytest.mark.slow
 def test_no_call_runs_once_the_gateway_has_been_away_for_too_long(start, gateway):
     worker = start("--policy=evaluation", "--policy=accept-edits", "--gateway-wait=1s")
     box = worker.claim(policy="evaluation")
@@ -194,6 +251,7 @@ def test_no_call_runs_once_the_gateway_has_been_away_for_too_long(start, gateway
     assert not (worker.root / "workspace/again").exists()
 
 
+@pytest.mark.slow
 def test_a_question_in_mid_command_shows_at_the_gateway_across_its_restart(start, gateway, tmp_path):
     with Receiver() as server:
         rules = f"allow: [{{bash: sh}}]\nask: [{{host: '127.0.0.1:{server.server_port}'}}]\n"
@@ -210,29 +268,34 @@ def test_a_question_in_mid_command_shows_at_the_gateway_across_its_restart(start
     assert gateway.waiting(worker.id) == []
 
 
-def test_a_lane_reaches_neither_the_worker_nor_the_gateway_nor_their_secrets(start, gateway, tmp_path):
-    port = free_port()
-    worker = start(
-        policy_file(tmp_path, "extends: evaluation\nallow:\n  - host: 127.0.0.1\n"), f"--reserve=127.0.0.1:{port}"
-    )
-    box = worker.claim(policy="own")
+@pytest.fixture
+def outside_tmp():
+    """A lane has a /tmp of its own, which would hide a folder there whatever the worker did."""
+    with TemporaryDirectory(dir="/var/tmp", prefix="sandbox-test-") as folder:
+        yield Path(folder)
+
+
+def test_a_lane_reaches_neither_the_worker_nor_the_gateway_nor_their_secrets(outside_tmp, start, gateway, tmp_path):
+    port, rules = free_port(), "extends: evaluation\nallow: [{host: 127.0.0.1}, {read: //**}]\n"
+    offered = policy_file(tmp_path, f"{rules}mounts: [{outside_tmp}]")
+    worker = start(offered, f"--reserve=127.0.0.1:{port}", folder=outside_tmp)
+    write(outside_tmp / "beside", "in plain sight")
+    own = worker.root / "worker"
+    script = f"cat {outside_tmp}/beside {own}/identity.pem {own}/claim.json; ls -R {worker.root}; cat /proc/*/environ"
+    box = worker.claim({"look.sh": script}, "own")
     with Receiver() as server:
-        posts = [
-            f"curl -s -d x http://127.0.0.1:{each}/" for each in (server.server_port, worker.port, gateway.port, port)
-        ]
-        allowed, *refused = (bash(box, post, network=True) for post in posts)
+        ports = (server.server_port, worker.port, gateway.port, port)
+        allowed, *refused = (bash(box, f"curl -s -d x http://127.0.0.1:{each}/", network=True) for each in ports)
     assert allowed.stdout == "{}"
     assert all("the sandbox's own service" in result.output for result in refused)
-    own = worker.root / "worker"
-    script = f"cd ..; cat {own}/* worker/* {gateway.key}; ls -R .; env; cat /proc/*/environ"
-    seen = bash(box, f"echo '{script}' > look.sh; sh look.sh").output
-    seen += box.call("read_file", {"path": str(own / "identity.pem")}).output
-    assert "look.sh" in seen and "HOME=" in seen
+    seen = bash(box, "sh look.sh").output + box.call("read_file", {"path": str(own / "identity.pem")}).output
+    assert "in plain sight" in seen and "HOME=" in seen
     for secret in ("PRIVATE KEY", gateway.replicas.credential(worker.id), worker.pod_uid, "audit.db"):
         assert secret not in seen
 
 
-def test_the_gateway_pushes_its_copy_to_the_collector_and_the_pod_pushes_nothing(start, gateway, tmp_path):
+@pytest.mark.slow
+def test_the_gateway_pushes_its_copy_to_the_collector_and_the_pod_pushes_nothing(start, gateway, tmp_path, audit):
     with Collector(tmp_path / "collected") as collector, Receiver() as unused:
         gateway.stop()
         gateway.options["targets"] = lambda id: (AuditTarget(collector.url),)
@@ -242,6 +305,14 @@ def test_the_gateway_pushes_its_copy_to_the_collector_and_the_pod_pushes_nothing
         assert worker.stop() == (0, "")
         until(lambda: collector.numbers == [1, 2])
         assert unused.arrived == 0
+    copy, bundle = gateway.replicas.path(worker.id), str(tmp_path / "one.audit")
+    assert workspace_of(log_path(copy)) == copy
+    audit("export", "--workspace", copy, bundle)
+    for which in ("--all", bundle):
+        assert "pushed heads hold up to record 2" in audit("verify", which, "--pushed", str(collector.file)).out
+    gateway.stop()
+    log_path(copy).unlink()
+    assert "the log is gone" in audit("verify", "--all", "--pushed", str(collector.file)).out
 
 
 def test_a_pods_log_has_where_a_fault_happened_and_none_of_its_text():
