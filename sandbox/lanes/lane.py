@@ -463,7 +463,7 @@ def _raise_refusal(reply: dict[str, Any]) -> None:
 
 
 def _root_settings(plan: Plan) -> dict[str, Any] | None:
-    """What `runner.private_root` needs."""
+    """What `runner.root_entry` needs."""
     if (root := plan.root) is None:
         return None
     additions = [(mount.source, mount.target) for mount in plan.mounts]

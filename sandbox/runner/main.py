@@ -41,13 +41,13 @@ def serve(settings: Fields) -> None:
 
 
 def _in_private_root(settings: Fields, root: Fields) -> _LaneServer:
-    from sandbox.runner import private_root
+    from sandbox.runner import root_entry
 
-    private_root.enter(root, settings["memory"])
+    root_entry.enter(root, settings["memory"])
     users = Users(root["user"])
     harden(settings["separate"], setuid=not settings["separate"], one_id=users.ids == 1)
-    private_root.drop_capabilities()
-    own = {"APT_CONFIG": private_root.APT_SETTINGS} if users.ids == 1 else {}
+    root_entry.drop_capabilities()
+    own = {"APT_CONFIG": root_entry.APT_SETTINGS} if users.ids == 1 else {}
     return _LaneServer({**settings, "env": {**own, **settings["env"]}}, users)
 
 

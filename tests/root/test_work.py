@@ -84,12 +84,11 @@ def test_a_mode_binds_a_file_tool_unless_the_call_names_root(task):
 
 def test_a_server_that_one_call_leaves_is_there_for_the_next(task):
     box = task()
-    started = bash(box, "httpd -p 80 -h /app")
-    assert started.job
+    assert bash(box, "httpd -p 80 -h /app").job
     fetched = bash(box, "http_proxy= wget -qO- localhost/hello.txt")
-    assert fetched.stdout == "hello\n"
-    told = [note for result in (started, fetched) for note in result.notes if "listens" in note]
-    assert [note.partition(".")[0] for note in told] == ["A job listens on port 80"]
+    assert fetched.output == "hello\n"
+    [lane] = box._services.workspace.lanes.jobs.lanes()
+    assert lane.served_ports() == {80}  # The job's proxy is not its server.
     out(box, "killall httpd")
     until(lambda: not box.jobs[0].running)
 
@@ -111,6 +110,13 @@ def test_a_job_can_have_a_terminal(task):
     job = bash(box, "sh -i", background=True, tty=True).job
     said = [box.call("job_input", {"job": job, "text": "echo $((6 * 7)) > /dev/tty\n"}).output]
     until(lambda: "42" in said[-1] or said.append(box.call("job_output", {"job": job}).output), lambda: said)
+
+
+def test_calls_go_on_after_the_work_folder_is_removed(task):
+    box = task()
+    out(box, "rm -r /app")
+    assert "It is now /." in bash(box, "pwd").output
+    assert out(box, "pwd") == "/\n"
 
 
 def test_commands_run_side_by_side(task):

@@ -108,6 +108,10 @@ class Run(Step):
                 self.touched = None
             with self._lease(Lane.READ if lane is Lane.HOST else lane, self.verdict.access) as lease:
                 outcome = self._run_in(lease, lane)
+        cwd, never_ran = self.decision.call.cwd, outcome.status is Status.ERROR and not outcome.ending
+        if never_ran and self._caller.cwd is None and not self._workspace.is_folder(cwd):  # Even `workdir` can go.
+            moved = Note(f"The working directory {cwd} is gone. It is now /.")
+            outcome = replace(outcome, cwd="/", notes=(*outcome.notes, moved))
         return self._result(self._with_hints(outcome, lane, lease.notes), lane)
 
     def _lease_on_workspace(self, lane: Lane) -> Lease:

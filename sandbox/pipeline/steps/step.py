@@ -169,7 +169,7 @@ class Step(ABC):
         if outcome.job:
             of_the_job = job_notes(self._workspace, outcome.job, outcome.stdout + outcome.stderr, self._caller.environ)
             notes += tuple(note for note in of_the_job if note not in notes)
-        if outcome.job or outcome.ending:
+        if (outcome.job or outcome.ending) and not self._workspace.root:  # It has no folder in which to publish.
             notes += self._workspace.ports.announce()
         return replace(outcome, notes=outcome.notes + notes) if notes else outcome
 
