@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import json
+import logging
 import socket
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -44,6 +45,7 @@ _INTRODUCED_WITHIN = 30.0
 _KEEP_ALIVE = 60
 """Seconds. A worker closes an unused connection later than this, and so never just as a request is sent."""
 _NOT_AGAIN = "It was cut off, may have done part of its work, and was not run again."
+_NOT_SENT = "Nothing was sent to it this time, though an earlier try of the same request may have run."
 
 
 class Restarting(Problem):
@@ -187,13 +189,12 @@ class PodSandbox:
         except (aiohttp.ClientError, OSError) as error:
             why = self._in_flight[cutter]
             if isinstance(why, Restarting) and method != "GET" and IDEMPOTENCY_KEY not in headers:
-                raise Problem(
-                    503, f"The gateway restarted while this was running. {_NOT_AGAIN}", kind=CUT_OFF
-                ) from None
+                why = Problem(503, f"The gateway restarted while this was running. {_NOT_AGAIN}", kind=CUT_OFF)
             if why:
                 raise why from None
+            logging.getLogger("sandbox").warning("A request to the pod %s was cut off: %r", self.record.pod, error)
             await self._note_failure(error)
-            raise self._cut_off() from None
+            raise self._cut_off(_is_silence(error)) from None
         finally:
             del self._in_flight[cutter]
             if response is not None:
@@ -222,7 +223,7 @@ class PodSandbox:
             return before.ready and not now.ready
         if not before.ended:
             self._lost_since = time.monotonic()
-            self.cut_requests(self._cut_off())
+            self.cut_requests(self._cut_off(self.silent))
         return not before.ended
 
     @property
@@ -248,9 +249,7 @@ class PodSandbox:
             if self.silent:
                 why, deadline = "its node does not answer", 0
             if time.monotonic() >= deadline:
-                raise Problem(
-                    503, f"The sandbox's pod cannot be reached: {why}. Nothing was sent to it. {self._outlook}"
-                )
+                raise Problem(503, f"The sandbox's pod cannot be reached: {why}. {_NOT_SENT} {self._outlook}")
             await asyncio.sleep(0.1)
         raise Problem(410, f"The sandbox's pod was lost{self._because}. {self._outlook}")
 
@@ -259,8 +258,8 @@ class PodSandbox:
             self._fleet.pods.note_silence(self._pod)
         await in_worker_thread(lambda: self._fleet.replicas.interrupted(self.info.id))
 
-    def _cut_off(self) -> Problem:
-        what = "node stopped answering" if self.silent else "pod was lost" if self.lost else "worker stopped"
+    def _cut_off(self, by_silence: bool) -> Problem:
+        what = "node stopped answering" if by_silence else "pod was lost" if self.lost else "worker stopped"
         told = f"The sandbox's {what} while this was running{self._because}. {_NOT_AGAIN} {self._outlook}"
         return Problem(503, told, kind=CUT_OFF)
 

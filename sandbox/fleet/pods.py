@@ -168,9 +168,14 @@ class Pods:
             self.by_name[pod.name] = pod
             if pod.is_warm and pod.name not in self._taken:
                 self._warm[pod.kind.image][pod.name] = pod
-            if before and (pod.accepted > before.accepted or pod.ready > before.ready):  # Only its node says so.
+            if before and before.uid == pod.uid and _has_news_from_its_node(before, pod):
                 self.note_answer(pod)
         self._changed(before, pod if exists else None)
+
+
+def _has_news_from_its_node(before: Pod, now: Pod) -> bool:
+    """Kubernetes also changes the pods of a node that is down, but never in these ways."""
+    return now.accepted > before.accepted or now.ready > before.ready or now.address != before.address
 
 
 def probing_socket(family: int, silence: float) -> socket.socket:
