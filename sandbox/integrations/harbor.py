@@ -31,7 +31,7 @@ from sandbox.integrations.evaluation.placement import (
     Server,
     ThisMachine,
 )
-from sandbox.integrations.evaluation.task_sandbox import NoSuchUserError, Script, TaskSandbox, temporary_path
+from sandbox.integrations.evaluation.task_sandbox import Script, TaskSandbox, temporary_path
 from sandbox.integrations.results import followed_by_notes
 from sandbox.model import MAX_FILE_BYTES, Status
 from sandbox.worker_threads import in_worker_thread
@@ -143,9 +143,11 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
                 timeout=timeout_sec,
                 max_output=MAX_FILE_BYTES,
             )
-        except (PermissionError, NoSuchUserError) as error:
-            return ExecResult(stdout="", stderr=error.args[-1], return_code=_CANNOT_EXECUTE)
+        except PermissionError as error:
+            return ExecResult(stdout="", stderr=error.strerror, return_code=_CANNOT_EXECUTE)
         result = done.result
+        for note in result.notes:  # Harbor drops the stderr of a solution and of its tests.
+            self.logger.debug("sandbox: %s", note)
         if result.status is Status.TIMEOUT:  # Harbor's agents know these words, from its Docker environment.
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds" if timeout_sec else result.output)
         stderr = result.output if result.ending is None else followed_by_notes(done.stderr.text, result)

@@ -19,7 +19,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from sandbox.errors import SetupError
-from sandbox.integrations.evaluation.dockerfile import Build, Startup
+from sandbox.integrations.evaluation.dockerfile import Build
 from sandbox.integrations.extras import extra
 from sandbox.policy.schema import Size, parse_duration
 
@@ -65,10 +65,11 @@ class Container:
     """The only hosts that it may reach, of those that the policy allows. None leaves it to the policy."""
     architecture: str | None = None
 
-    def main_process(self, image: Startup) -> tuple[str, ...]:
-        """What Docker would start, or nothing if that only keeps a container up."""
-        given = image if self.entrypoint is None else Startup(self.entrypoint)
-        words = (*given.entrypoint, *(given.command if self.command is None else self.command))
+    def main_process(self, entrypoint: tuple[str, ...], command: tuple[str, ...]) -> tuple[str, ...]:
+        """What Docker would start, given the image's own two. Nothing, if that only keeps a container up."""
+        if self.entrypoint is not None:
+            entrypoint, command = self.entrypoint, ()
+        words = (*entrypoint, *(command if self.command is None else self.command))
         return () if _IDLE.fullmatch(" ".join(words)) else words
 
 
@@ -101,7 +102,9 @@ def _size(value: object) -> object:
 _Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 _Variables = Annotated[dict[str, str | None], BeforeValidator(_variables)]
 _Seconds = Annotated[float, BeforeValidator(_seconds)]
-_Size = Annotated[Size, BeforeValidator(_size)]
+# A limit of 0, or of a variable that is not set, is no limit.
+_Size = Annotated[Size | None, BeforeValidator(lambda value: _size(value) or None)]
+_Cpus = Annotated[float | None, BeforeValidator(lambda value: value or None)]
 
 
 class _Section(BaseModel):
@@ -143,8 +146,8 @@ class _HealthcheckSection(_Section):
 
 
 class _LimitsSection(_Section):
-    memory: _Size | None = None
-    cpus: float | None = None
+    memory: _Size = None
+    cpus: _Cpus = None
     pids: int | None = None
 
 
@@ -172,8 +175,8 @@ class _Service(_Section):
     entrypoint: _Words | None = None
     command: _Words | None = None
     healthcheck: _HealthcheckSection | None = None
-    mem_limit: _Size | None = None
-    cpus: float | None = None
+    mem_limit: _Size = None
+    cpus: _Cpus = None
     pids_limit: int | None = None
     deploy: _DeploySection | None = None
     network_mode: Literal["none", "bridge"] | None = None
@@ -233,7 +236,7 @@ def from_harbor_folder(folder: Path, variables: Mapping[str, str], image: str | 
         data = _yaml(file)
     services = data.get("services") or {}
     data["services"] = {**services, "main": main | (services.get("main") or {})}
-    known = {**_dotenv(folder), **variables, "CONTEXT_DIR": str(folder.absolute())}
+    known = {**_dotenv(folder), **variables, "CONTEXT_DIR": str(folder.absolute()), "PREBUILT_IMAGE_NAME": image or ""}
     container = from_compose(data, folder.absolute(), known, str(file if file.is_file() else folder))
     return replace(container, source=str(folder.parent), prebuilt=image is not None)
 

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 # Not on first use: samples start in many threads, which can deadlock over the SDK's circular imports.
 from docker.utils.build import exclude_paths
@@ -29,13 +28,6 @@ REPOSITORY = "sandbox-task"
 
 _LINES_OF_A_FAILURE = 20
 _HEREDOC = re.compile(r"(?<!<)<<-?[\"']?([A-Za-z_]\w*)")
-
-
-class Startup(NamedTuple):
-    """What an image runs when it starts."""
-
-    entrypoint: tuple[str, ...] = ()
-    command: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,25 +63,6 @@ class Build:
         if done.returncode:
             ending = "\n".join((done.stdout + done.stderr).splitlines()[-_LINES_OF_A_FAILURE:])
             raise SetupError(f"{self.dockerfile} was not built:\n{visible(ending)}")
-
-    def startup(self) -> Startup:
-        """As far as the Dockerfile's own text says. Only the image knows what comes from its base."""
-        stages: dict[str, Startup] = {}
-        stage, found, has_command = "", Startup(), False
-        for keyword, rest in self._instructions:
-            if keyword == "FROM":
-                if stage == self.target:
-                    break
-                stages[stage] = found
-                base, *alias = [word for word in rest.split() if not word.startswith("--")] or [""]
-                stage, found, has_command = alias[-1] if alias else "", stages.get(base, Startup()), False
-            elif keyword in ("CMD", "ENTRYPOINT"):
-                words = tuple(_json_form(rest) if _json_form(rest) or rest == "[]" else ["/bin/sh", "-c", rest])
-                if keyword == "CMD":
-                    found, has_command = found._replace(command=words), True
-                else:
-                    found = Startup(words, found.command if has_command else ())
-        return found
 
     @cached_property
     def _text(self) -> str:
@@ -143,14 +116,10 @@ class Build:
         return sorted(filter(is_copied, exclude_paths(str(self.context), ignored))) if patterns else []
 
 
-def local_startup(image: str) -> Startup | None:
-    """What an image of this machine's Docker runs. None if there is no such image."""
-    done = _docker("image", "inspect", "--format={{json .Config}}", "--", image)
-    if done.returncode == 0:
-        config = json.loads(done.stdout) or {}
-        return Startup(tuple(config.get("Entrypoint") or ()), tuple(config.get("Cmd") or ()))
-    if re.search("no such image|image not known", done.stderr, re.IGNORECASE):
-        return None
+def docker_has(image: str) -> bool:
+    done = _docker("image", "inspect", "--format={{.Id}}", "--", image)
+    if done.returncode == 0 or re.search("no such image|image not known", done.stderr, re.IGNORECASE):
+        return done.returncode == 0
     raise SetupError(f"Docker could not look up the image {image}: {visible(done.stderr.strip())}")
 
 

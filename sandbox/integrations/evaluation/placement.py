@@ -15,14 +15,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from logging import getLogger
 from threading import Lock
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sandbox.api import AsyncSandbox
 from sandbox.audit.database import log_path
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
 from sandbox.integrations.evaluation.compose import Container, this_architecture
-from sandbox.integrations.evaluation.dockerfile import Build, Startup, local_startup
+from sandbox.integrations.evaluation.dockerfile import Build, docker_has
 from sandbox.remote.boxes import AsyncRemoteSandbox
 from sandbox.remote.connecting import RemoteError, connect_async
 from sandbox.worker_threads import in_worker_thread
@@ -35,11 +35,6 @@ SERVER, TOKEN, CA_FILE, POLICY = "SANDBOX_SERVER", "SANDBOX_TOKEN", "SANDBOX_CA_
 EXPIRES_AFTER_IDLE = 600.0
 
 _log = getLogger(__name__)
-
-
-class FoundImage(NamedTuple):
-    name: str | None = None
-    startup: Startup = Startup()
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +65,8 @@ class Placement(ABC, Generic[Box]):
         self._known: dict[Hashable, Any] = {}
 
     @abstractmethod
-    async def image(self, container: Container) -> FoundImage:
-        """Raises `SetupError`, with the remedy, if the container's image cannot be had."""
+    async def image(self, container: Container) -> str | None:
+        """The name that its image has here. Raises `SetupError`, with the remedy, if it cannot be had."""
 
     @abstractmethod
     async def open(self, order: SandboxOrder, image: str | None) -> Box: ...
@@ -109,28 +104,27 @@ class ThisMachine(Placement[AsyncSandbox]):
         self._backend, self._may_build, self._fresh = backend, build, fresh
         self._workspaces = _WorkspacePool()
 
-    async def image(self, container: Container) -> FoundImage:
+    async def image(self, container: Container) -> str | None:
         if container.architecture not in (None, this_architecture()):
             raise SetupError(f"The task's platform is {container.architecture}, and this is {this_architecture()}.")
         return await in_worker_thread(partial(self._image, container))
 
-    def _image(self, container: Container) -> FoundImage:
+    def _image(self, container: Container) -> str | None:
         name, build = container.image, container.build and self._digested(container.build)
-        if name and (container.prebuilt or not build or not self._may_build) and (found := self._found(name)):
-            return found
+        if name and (container.prebuilt or not build or not self._may_build) and self._has(name):
+            return name
         if build:
             if self._may_build:
                 self._once(("build", build.image), partial(build.run, fresh=self._fresh))
-            if found := self._found(build.image):
-                return found
-            raise SetupError(f"There is no image {build.image}. Run `sandbox image task {container.source}`.")
+            elif not self._has(build.image):
+                raise SetupError(f"There is no image {build.image}. Run `sandbox image task {container.source}`.")
+            return build.image
         if name:
             raise SetupError(f"Docker has no image {name}, and the sandbox pulls none. Run `docker pull {name}`.")
-        return FoundImage()
+        return None
 
-    def _found(self, name: str) -> FoundImage | None:
-        startup = self._once(("startup", name), partial(local_startup, name))
-        return None if startup is None else FoundImage(name, startup)
+    def _has(self, name: str) -> bool:
+        return self._once(("has", name), partial(docker_has, name))
 
     async def open(self, order: SandboxOrder, image: str | None) -> AsyncSandbox:
         options: dict[str, Any] = {"backend": self._backend, "run": order.run, "agent": order.agent}
@@ -173,14 +167,14 @@ class Server(Placement[AsyncRemoteSandbox]):
         self._offered: tuple[str, ...] = ()
         self._keep_alive: dict[str, asyncio.Task[None]] = {}
 
-    async def image(self, container: Container) -> FoundImage:
+    async def image(self, container: Container) -> str | None:
         build = container.build and await in_worker_thread(partial(self._digested, container.build))
         if not (build or container.image):
-            return FoundImage()
+            return None
         if not self._among_offered(container, build):
             self._offered = (await self._client.offer()).images
         if name := self._among_offered(container, build):
-            return FoundImage(name, build.startup() if build else Startup())
+            return name
         if not build:
             raise SetupError(f"{self.url} does not offer the image {container.image}. Ask its operator to.")
         raise SetupError(

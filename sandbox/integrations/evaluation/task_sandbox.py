@@ -20,8 +20,9 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.integrations.evaluation.compose import Container, Healthcheck
 from sandbox.integrations.evaluation.placement import Placement, SandboxOrder
 from sandbox.integrations.results import OutputStream, file_bytes, is_look_alike, output_streams
-from sandbox.model import MAX_FILE_BYTES, Action, Limits, Result, Status
+from sandbox.model import MAX_FILE_BYTES, PHRASES, Action, Limits, Remedy, Result, Status
 from sandbox.remote.boxes import AnyAsyncSandbox, AsyncRemoteSandbox
+from sandbox.remote.wire import RemoteError
 from sandbox.service.exits import KILLED
 from sandbox.text import size
 from sandbox.worker_threads import in_worker_thread
@@ -32,6 +33,15 @@ REMOTE_PIECE = 16 << 20
 """Bytes of a file in one request, well within what a server takes by default."""
 SCRATCH = "/tmp/sample"
 
+_ATTEMPTS = 3
+_MANUAL = "docs/evaluations.md"
+_PHRASES = {
+    **dict.fromkeys(PHRASES, "the evaluation's settings would have to allow it"),
+    Remedy.BACKGROUND: "start it with `&`",
+    Remedy.LONGER_TIMEOUT: "start longer work with `&`",
+    Remedy.FOLLOW_JOB: "it ends with the sandbox at the latest",
+}
+"""The framework's model has none of our tools or their arguments."""
 _HEAD_START = 1.0
 """Seconds that a main process with no health check has to itself. Tasks count on Docker's own start taking as long."""
 
@@ -83,23 +93,32 @@ class TaskSandbox:
         cls, placement: Placement[Any], order: SandboxOrder, via: str, *, scratch: bool = False, network: bool = False
     ) -> Self:
         """With `scratch`, it works in the sandbox's /tmp. With `network`, every command gets the proxy."""
-        image = await placement.image(order.container)
-        self = cls(placement, await placement.open(order, image.name), order.container, via)
-        try:
-            # Where the policy lets any command have the write lane, all share it, as the processes of one machine do.
-            verdict = await self.box.check("bash", {"command": "true", "direct": True})
-            self._lane_arguments = {"direct": verdict.action is Action.ALLOW, "network": network}
-            self._limits = await in_worker_thread(lambda: self.box.policy.limits)
-            self._warn_of_lower_limits()
-            if scratch:
-                self.folder, self._folder_made = SCRATCH, False
-            if order.container.user:
-                await self.shell(":")  # If nothing can run as that user, say so before the sample starts.
-            await self._start_main_process(order.container.main_process(image.startup))
-        except BaseException:
-            await self.remove()
-            raise
-        return self
+        image, attempts = await placement.image(order.container), _ATTEMPTS
+        if order.policy == "task" and order.container.hosts != ():
+            placement.warn_once(f"A task expects a network, and the policy `task` allows no host. See {_MANUAL}.")
+        while True:
+            self = cls(placement, await placement.open(order, image), order.container, via)
+            try:
+                await self._get_ready(scratch, network)
+                return self
+            except BaseException as error:
+                await self.remove()
+                # The sample has yet to begin, so another sandbox is as good as one that was lost.
+                if not isinstance(error, RemoteError | SandboxLostError) or not (attempts := attempts - 1):
+                    raise
+
+    async def _get_ready(self, scratch: bool, network: bool) -> None:
+        box = self.box
+        # Where the policy lets any command have the write lane, all share it, as the processes of one machine do.
+        verdict = await box.check("bash", {"command": "true", "direct": True})
+        self._lane_arguments = {"direct": verdict.action is Action.ALLOW, "network": network}
+        self._limits, startup = await in_worker_thread(lambda: (box.policy.limits, box.startup))
+        self._warn_of_lower_limits()
+        if scratch:
+            self.folder, self._folder_made = SCRATCH, False
+        if self.container.user:
+            await self.shell(":")  # If nothing can run as that user, say so before the sample starts.
+        await self._start_main_process(self.container.main_process(*startup))
 
     async def remove(self) -> None:
         await self.placement.remove(self.box)
@@ -164,7 +183,7 @@ class TaskSandbox:
             raise SandboxLostError(self._lost)
         options: dict[str, Any] = {"run_as": name} if (name := user or self.container.user) else {}
         try:
-            result = await self.box.call(tool, args, cwd=self.box.workdir, via=self._via, **options)
+            result = await self.box.call(tool, args, cwd=self.box.workdir, via=self._via, phrases=_PHRASES, **options)
         except SandboxError as error:
             raise await self._failure(str(error)) from error
         if result.fault:

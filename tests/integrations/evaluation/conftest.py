@@ -9,7 +9,7 @@ import pytest
 from sandbox.integrations.evaluation import compose
 from sandbox.integrations.evaluation.placement import CA_FILE, POLICY, SERVER, TOKEN
 from tests import images
-from tests.integrations.evaluation.examples import example_on
+from tests.integrations.evaluation.examples import example_on, serving_image
 from tests.lanes.network.servers import OUTSIDE, Handler, Web
 from tests.server.serving import Served
 from tests.support import write
@@ -77,7 +77,7 @@ def task_server(tmp_path_factory, repository, greeting_task):
     build = compose.from_path(greeting_task).build
     build.run()
     images.docker("tag", build.image, renamed := f"registry.example.com/tasks:{build.tag}", check=True)
-    offered = [f"--image={image}" for image in (images.busybox(), images.debian(), renamed)]
+    offered = [f"--image={image}" for image in (images.busybox(), images.debian(), serving_image(), renamed)]
     offered += [f"--policy={policy}" for policy in ("task", "evaluation", f"packages={repository.policy}")]
     served = Served(tmp_path_factory.mktemp("served"), *offered)
     (images.CACHE / "images").mkdir(mode=0o700, exist_ok=True)

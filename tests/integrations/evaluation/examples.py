@@ -1,7 +1,12 @@
 import re
 import shutil
 
+from tests.images import busybox, derived_image
 from tests.machine import ROOT
+
+
+def serving_image():
+    return derived_image(busybox(), changes=['CMD ["httpd", "-f", "-p", "8000"]'])
 
 
 def example_on(image, name, folder):

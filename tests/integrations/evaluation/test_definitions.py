@@ -8,7 +8,7 @@ import pytest
 from sandbox import SetupError
 from sandbox.integrations.evaluation import compose
 from sandbox.integrations.evaluation.compose import Container, Healthcheck
-from sandbox.integrations.evaluation.dockerfile import Build, Startup
+from sandbox.integrations.evaluation.dockerfile import Build
 from tests.support import write
 
 
@@ -32,6 +32,7 @@ def build(folder, dockerfile, **options):
         ("command: sh -c 'a b', entrypoint: []", {"command": ("sh", "-c", "a b"), "entrypoint": ()}),
         ("mem_limit: 0.5gb, cpus: '1.5', pids_limit: -1", {"limits": {"memory": 1 << 29, "cpus": 1.5}}),
         ("deploy: {resources: {limits: {memory: 64M, pids: 9}}}", {"limits": {"memory": 64 << 20, "processes": 9}}),
+        ("mem_limit: 0, deploy: {resources: {limits: {cpus: $NOT_SET, memory: $NOT_SET}}}", {}),
         ("network_mode: none", {"hosts": ()}),
         ("network_mode: bridge", {}),
         ("platform: linux/arm64/v8", {"architecture": "arm64"}),
@@ -95,14 +96,7 @@ def test_variables_come_from_the_sample_the_environment_and_dotenv(tmp_path, mon
     ],
 )
 def test_the_main_process_is_dockers_unless_it_only_waits(entrypoint, command, expected):
-    assert Container(entrypoint=entrypoint, command=command).main_process(Startup(("enter",), ("serve",))) == expected
-
-
-def test_a_dockerfiles_startup_follows_its_stages(tmp_path):
-    text = 'FROM a AS one\nCMD ["first"]\nFROM one AS two\nENTRYPOINT run \\\n# a remark\n  it\nFROM b\nCMD last\n'
-    assert build(tmp_path, text).startup() == Startup((), ("/bin/sh", "-c", "last"))
-    assert build(tmp_path, text, target="one").startup() == Startup((), ("first",))
-    assert build(tmp_path, text, target="two").startup() == Startup(("/bin/sh", "-c", "run   it"), ())
+    assert Container(entrypoint=entrypoint, command=command).main_process(("enter",), ("serve",)) == expected
 
 
 @pytest.mark.parametrize(

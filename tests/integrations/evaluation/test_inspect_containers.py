@@ -13,16 +13,17 @@ from inspect_ai.util import ComposeConfig, ComposeService
 
 from sandbox import SetupError
 from sandbox.integrations.evaluation import dockerfile, task_sandbox
-from sandbox.integrations.evaluation.placement import SERVER, TOKEN
+from sandbox.integrations.evaluation.placement import SERVER, TOKEN, Server
 from sandbox.integrations.evaluation.task_sandbox import SandboxLostError
 from sandbox.integrations.inspect_ai import Config, Environment
 from tests.images import busybox, debian
-from tests.integrations.evaluation.examples import example_on
+from tests.integrations.evaluation.examples import example_on, serving_image
 from tests.support import until, write
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 INSPECT = Path(sys.executable).with_name("inspect")
+FETCH = "wget -qO- http://127.0.0.1:8000/hello.txt"
 on_a_server = pytest.mark.parametrize("server", ["on a server"], indirect=True)
 
 
@@ -70,10 +71,10 @@ async def test_a_service_has_its_folder_variables_user_and_limits(server, servic
         assert not hungry.success
 
 
-async def test_a_task_cannot_raise_a_limit_and_is_told_so(service, caplog):
+async def test_a_task_cannot_raise_a_limit_or_open_the_network_and_is_told_so(service, caplog):
     async with sample(service(mem_limit="1t")) as env:
         assert env.box.policy.limits.memory < 1 << 40
-    assert "A task sets limits.memory to 1" in caplog.text
+    assert "A task sets limits.memory to 1" in caplog.text and "`task` allows no host" in caplog.text
 
 
 async def test_network_mode_none_closes_even_the_hosts_that_the_policy_allows(server, service, repository):
@@ -87,10 +88,9 @@ async def test_network_mode_none_closes_even_the_hosts_that_the_policy_allows(se
 
 
 async def test_a_sample_starts_when_its_server_is_healthy(server, service):
-    get = "wget -qO- http://127.0.0.1:8000/hello.txt"
-    config = service(command="sh -c 'sleep 1.5; httpd -f -p 8000'", healthcheck={"test": get}, network_mode="none")
+    config = service(command="sh -c 'sleep 1.5; httpd -f -p 8000'", healthcheck={"test": FETCH}, network_mode="none")
     async with sample(config) as env:
-        assert await sh(env, get) == "hello\n"
+        assert await sh(env, FETCH) == "hello\n"
 
 
 async def test_a_server_that_fails_or_stays_unhealthy_fails_the_sample(server, service):
@@ -152,6 +152,28 @@ async def test_a_task_with_no_image_runs_on_a_server_and_a_large_file_goes_in_pi
         assert await env.read_file("a b", text=False) == data
         assert await sh(env, "pwd; ls -A /tmp | grep -c part || :") == "/tmp/sample\n0\n"
         assert [info.id for info in server.client().sandboxes()] == [env.box.id]
+
+
+async def test_an_images_own_command_starts_unless_the_service_has_another(server, service):
+    async with sample(service(image=serving_image(), healthcheck={"test": FETCH, "interval": "20s"})) as env:
+        assert await sh(env, FETCH) == "hello\n"
+    async with sample(service(image=serving_image(), command="sleep infinity")) as env:
+        assert env.box.jobs == ()
+
+
+@on_a_server
+async def test_a_sandbox_that_is_lost_before_its_sample_begins_is_replaced(server, service, monkeypatch):
+    opened, open_sandbox = [], Server.open
+
+    async def losing_the_first(*arguments):
+        opened.append(await open_sandbox(*arguments))
+        if len(opened) == 1:
+            server.client().remove(opened[0].id)
+        return opened[-1]
+
+    monkeypatch.setattr(Server, "open", losing_the_first)
+    async with sample(service()) as env:
+        assert await sh(env, "cat hello.txt") == "hello\n" and env.box is opened[1]
 
 
 @on_a_server
