@@ -1,6 +1,7 @@
 """An environment for Harbor, which runs Terminal-Bench: its `BaseEnvironment`, on a `TaskSandbox` for each trial.
 
-Harbor loads it for `--env sandbox.integrations.harbor:Environment`, so it is installed beside Harbor and has no extra.
+Harbor loads it for `--env sandbox.integrations.harbor:HarborEnvironment`.
+So the project is installed beside Harbor, and has no extra for it.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from sandbox.integrations.evaluation.placement import (
     Server,
     ThisMachine,
 )
-from sandbox.integrations.evaluation.task_sandbox import Script, TaskSandbox, temporary_path
+from sandbox.integrations.evaluation.task_sandbox import BashScript, TaskSandbox, temporary_path
 from sandbox.integrations.results import followed_by_notes
 from sandbox.model import MAX_FILE_BYTES, Status
 from sandbox.worker_threads import in_worker_thread
@@ -39,7 +40,7 @@ from sandbox.worker_threads import in_worker_thread
 _CANNOT_EXECUTE = 126
 
 
-class Options(EnvironmentOptions):  # type: ignore[misc]
+class HarborOptions(EnvironmentOptions):  # type: ignore[misc]
     """What `--ek NAME=VALUE` sets."""
 
     policy: str | None = Field(default=None, description=f"By default ${POLICY}, or else `task`.")
@@ -57,10 +58,10 @@ def _placement(url: str | None, expires_after_idle: float, force_build: bool) ->
     return Server(url, expires_after_idle) if url else ThisMachine(fresh=force_build)
 
 
-class Environment(BaseEnvironment):  # type: ignore[misc]
+class HarborEnvironment(BaseEnvironment):  # type: ignore[misc]
     """One trial's sandbox. Harbor itself refuses a task that needs more than `capabilities` lists."""
 
-    options_model = Options
+    options_model = HarborOptions
     _started: TaskSandbox | None = None
 
     @staticmethod
@@ -136,7 +137,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         user = self._resolve_user(user)
         try:
             done = await self._sandbox.run(
-                Script(command),
+                BashScript(command),
                 cwd=cwd,
                 env=self._merge_env(env),
                 user=None if user is None else str(user),
@@ -181,7 +182,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
         sandbox, archive = self._sandbox, temporary_path("download")
         pack = tar_transfer.remote_pack_command(sandbox.path(source_dir), archive)
-        done = await sandbox.run(Script(pack), cwd="/", user="root")
+        done = await sandbox.run(BashScript(pack), cwd="/", user="root")
         try:
             if not tar_transfer.tar_pack_succeeded(done.exit_code, stderr=done.stderr.text, logger=self.logger):
                 raise OSError(f"Cannot download {source_dir}: {done.result.output}")

@@ -59,7 +59,7 @@ class NoSuchUserError(SandboxError):
 
 
 @dataclass(frozen=True, slots=True)
-class Script:
+class BashScript:
     """Text for bash, which the sandbox brings if the image has none. It takes no input."""
 
     text: str
@@ -128,7 +128,7 @@ class TaskSandbox:
 
     async def run(
         self,
-        command: Sequence[str] | Script,
+        command: Sequence[str] | BashScript,
         *,
         stdin: str | bytes | None = None,
         cwd: str | None = None,
@@ -139,7 +139,7 @@ class TaskSandbox:
     ) -> Completed:
         """A stream of up to `max_output` bytes comes whole. Of a longer one there may be only the ends."""
         env = {**self.container.environment, **(env or {})}
-        line = _script_line(command, env) if isinstance(command, Script) else _bash_line(command, env, stdin)
+        line = _script_line(command, env) if isinstance(command, BashScript) else _bash_line(command, env, stdin)
         if not self._folder_made:
             await self.call("bash", command=f"mkdir -p {self.folder}", **self._lane_arguments)
             self._folder_made = True
@@ -155,7 +155,7 @@ class TaskSandbox:
 
     async def shell(self, script: str, user: str | None = None) -> None:
         """Run a script of our own, and raise `OSError` if it fails."""
-        done = await self.run(Script(script), cwd="/", user=user)
+        done = await self.run(BashScript(script), cwd="/", user=user)
         if done.exit_code:
             raise OSError(errno.EIO, f"`{script}` failed in the sandbox: {done.result.output}")
 
@@ -254,7 +254,7 @@ class _BashLine(NamedTuple):
     """A file that must first be written to the sandbox's /tmp. The line removes it."""
 
 
-def _script_line(script: Script, env: Mapping[str, str]) -> _BashLine:
+def _script_line(script: BashScript, env: Mapping[str, str]) -> _BashLine:
     exports = shlex.join(f"{name}={value}" for name, value in env.items())
     return _BashLine(f"export {exports}; {script.text}" if env else script.text or ":")
 

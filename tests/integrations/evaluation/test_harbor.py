@@ -55,7 +55,7 @@ def write_tasks(folder, greeting_task, repository):
 
 def harbor(environ, tasks, *options):
     command = [HARBOR, "run", "--path", tasks, "--agent", "oracle", "--jobs-dir", tasks.parent / "jobs", "--yes"]
-    command += ["--env", "sandbox.integrations.harbor:Environment", "--quiet", *options]
+    command += ["--env", "sandbox.integrations.harbor:HarborEnvironment", "--quiet", *options]
     return subprocess.run(command, env=environ, cwd=tasks.parent, capture_output=True, text=True)
 
 
