@@ -15,11 +15,12 @@ MAY_NAME_THEM = (
     "fs/linux.py",
     "fs/darwin.py",  # It needs ctypes for Apple's own calls.
     "lanes/backends/mount_views.py",  # It is a program of its own, which only bubblewrap's backend starts.
+    "lanes/backends/root_launcher.py",  # So is this, which only a lane on a private root starts.
     "runner/",  # It runs in a lane, where the rest of the package is not.
     "tools/content/outline_worker.py",  # It is a program of its own that confines itself, and imports nothing of ours.
     "service/ipc.py",  # Each command line imports it to reach its service, and fs/linux.py would slow that down.
 )
-IN_A_LANE = ("/proc/1/net/", "/proc/self/mounts", "/proc/(net", "/proc/sys", "/proc/bus", "/proc/fs", "/proc/irq")
+IN_A_LANE = ("/proc/self/mounts", "/proc/(net", "/proc/sys", "/proc/bus", "/proc/fs", "/proc/irq")
 """Paths that we only hand to a lane, or look for in a command."""
 
 LINUX_ONLY = re.compile(
