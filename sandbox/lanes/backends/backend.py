@@ -9,8 +9,9 @@ from pathlib import Path
 
 from sandbox.lanes.plan import Mode, Plan
 from sandbox.model import Limits
+from sandbox.policy.context import OWN_HOST
 
-HOSTNAME = "sandbox"
+HOSTNAME = OWN_HOST
 LABEL = "agent-tool-sandbox"
 """Marks all that we make in an engine."""
 PYTHON_ARGUMENTS = ("-I", "-S", "-X", "utf8", "-c", "import sys,marshal;exec(marshal.load(sys.stdin.buffer))")

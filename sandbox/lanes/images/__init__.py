@@ -1,4 +1,8 @@
 """Images as folders on the host, and the programs that lanes on any image are given.
 
-Read `store.py`, `entries.py` and `unpack.py`, then `tools.py`. `pack.py` readies an image for a pod.
+Read `store.py`, `store_entries.py` and `unpack.py`, then `tools.py`. `pack.py` readies an image for a pod.
 """
+
+from sandbox.lanes.images import store_entries as entries
+
+__all__ = ["entries"]

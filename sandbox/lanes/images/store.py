@@ -22,8 +22,8 @@ from sandbox.fs.paths import link_text, read_regular, route
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.backend import LABEL
 from sandbox.lanes.backends.user_namespace import UserNamespace, output_of
-from sandbox.lanes.images import entries
-from sandbox.lanes.images.entries import DESCRIPTION, FILES
+from sandbox.lanes.images import store_entries
+from sandbox.lanes.images.store_entries import DESCRIPTION, FILES
 from sandbox.lanes.images.tools import tools_folder
 from sandbox.text import visible
 
@@ -85,7 +85,7 @@ class UnpackedImage:
         return replace(self, _lock=locked(self.root.parent, shared=True))
 
     def close(self) -> None:
-        entries.release(self._lock)
+        store_entries.release(self._lock)
 
     def __enter__(self) -> UnpackedImage:
         return self
@@ -104,13 +104,13 @@ def open_image(name: str, many_ids: bool = True) -> UnpackedImage:
             raise SetupError(f"The image {packed} was packed for the user {owner}. Run as that user, or pack it again.")
         if name not in (packed, _description(PACKED)["id"]):
             raise SetupError(f"This pod has the image {packed}, and not {visible(name)}. Ask for that one by its name.")
-        entry, namespace, lock = PACKED, entries.namespace(many_ids=False), locked(PACKED, shared=True)
+        entry, namespace, lock = PACKED, store_entries.namespace(many_ids=False), locked(PACKED, shared=True)
     else:
-        namespace = entries.namespace(many_ids)
-        stored = entries.is_finished(_entry(name, namespace))
+        namespace = store_entries.namespace(many_ids)
+        stored = store_entries.is_finished(_entry(name, namespace))
         image = name if stored else inspect_image(name)["Id"]
         entry = _entry(image, namespace)
-        lock = entries.hold(entry, partial(_copy_from_engine, name, image, namespace))
+        lock = store_entries.hold(entry, partial(_copy_from_engine, name, image, namespace))
     description = _description(entry)
     config = description["config"]
     variables = (line.split("=", 1) for line in config.get("Env") or () if line.find("=") > 0 and "\0" not in line)
@@ -138,7 +138,7 @@ def create_container(client: Any, config: dict[str, Any], name: str | None = Non
 
 
 def _entry(image: str, namespace: UserNamespace) -> Path:
-    return entries.entry_for(_FORMAT, image, namespace.uids, namespace.gids)
+    return store_entries.entry_for(_FORMAT, image, namespace.uids, namespace.gids)
 
 
 def _description(entry: Path) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def inspect_image(name: str) -> dict[str, Any]:
 
 def _copy_from_engine(name: str, image: str, namespace: UserNamespace, folder: Path) -> dict[str, Any]:
     found = inspect_image(image)
-    room = entries.make_room((found.get("Size") or 0) * 5 // 4)
+    room = store_entries.make_room((found.get("Size") or 0) * 5 // 4)
     with namespace.start([_UNPACK, folder, str(namespace.size), str(room)]) as helper:
         assert helper.stdin
         with suppress(BrokenPipeError), closing(_export(image, folder)) as archive:

@@ -21,7 +21,7 @@ from sandbox.fs import system
 from sandbox.fs.files import FileLock, stamp
 from sandbox.lanes.backends.backend import PYTHON, TOOLS, tool_command
 from sandbox.lanes.backends.user_namespace import SYSTEM_PATH
-from sandbox.lanes.images import entries
+from sandbox.lanes.images import store_entries
 
 __all__ = ["PYTHON", "TOOLS", "tools_folder"]
 
@@ -67,10 +67,10 @@ def tools_folder() -> Path | None:
     """What to mount at `TOOLS`. None if this machine's programs cannot be run that way, as before glibc 2.33."""
     if sys.platform != "linux":
         return None
-    entry = entries.entry_for(_identity())
-    if entry not in _held or not entries.is_finished(entry):
-        _held[entry] = entries.hold(entry, _copy_tools)
-    return folder if (folder := entry / entries.FILES).exists() else None
+    entry = store_entries.entry_for(_identity())
+    if entry not in _held or not store_entries.is_finished(entry):
+        _held[entry] = store_entries.hold(entry, _copy_tools)
+    return folder if (folder := entry / store_entries.FILES).exists() else None
 
 
 @cache
@@ -97,7 +97,7 @@ def _modules() -> list[str]:
 
 
 def _copy_tools(folder: Path) -> dict[str, str]:
-    entries.make_room(0)
+    store_entries.make_room(0)
     programs = _programs()
     try:
         extensions = _copy_modules(programs["python"], folder)

@@ -25,7 +25,7 @@ _ADDED_FILES = {
 }
 
 
-class Refused(Exception):
+class UnusableImage(Exception):
     pass
 
 
@@ -39,9 +39,9 @@ class _Entry(tarfile.TarInfo):
         except tarfile.HeaderError:
             if buf == _END:
                 raise
-            raise Refused("its archive is damaged or cut short") from None
+            raise UnusableImage("its archive is damaged or cut short") from None
         if entry.size > 1 << 20 and not entry.isreg():  # tarfile reads long names and extended headers into memory.
-            raise Refused("its archive has a header of over a megabyte")
+            raise UnusableImage("its archive has a header of over a megabyte")
         return entry
 
 
@@ -57,13 +57,13 @@ class Unpacker:
             archive.members.clear()  # type: ignore[attr-defined]
             self._bytes_left -= _BLOCK + max(entry.size, 0)
             if number >= MOST_ENTRIES:
-                raise Refused(f"it has more than {MOST_ENTRIES:,} files")
+                raise UnusableImage(f"it has more than {MOST_ENTRIES:,} files")
             if self._bytes_left < 0:
-                raise Refused("it would fill the disk")
+                raise UnusableImage("it would fill the disk")
             try:
                 self._add(archive, entry)
             except (OSError, ValueError, OverflowError) as error:
-                raise Refused(f"{entry.name[:200]!r}: {getattr(error, 'strerror', error)}") from None
+                raise UnusableImage(f"{entry.name[:200]!r}: {getattr(error, 'strerror', error)}") from None
         self._add_what_a_container_has()
         for path, folder in reversed(self._folders.items()):  # Only now, since filling a folder changes its time.
             if folder:
@@ -141,11 +141,11 @@ def main(folder: str, ids: int, most_bytes: int) -> None:
     while sys.stdin.buffer.read(1 << 16):  # The writer may still have padding to send.
         pass
     if ctypes.CDLL(None, use_errno=True).syncfs(os.open(".", os.O_RDONLY)):
-        raise Refused(os.strerror(ctypes.get_errno()))
+        raise UnusableImage(os.strerror(ctypes.get_errno()))
 
 
 if __name__ == "__main__":
     try:
         main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
-    except (Refused, tarfile.TarError, OSError) as error:
+    except (UnusableImage, tarfile.TarError, OSError) as error:
         sys.exit(str(error))

@@ -19,7 +19,7 @@ from sandbox import __version__
 from sandbox.errors import SetupError
 from sandbox.lanes.backends import docker as engine
 from sandbox.lanes.backends.user_namespace import IDS
-from sandbox.lanes.images import entries, store
+from sandbox.lanes.images import store, store_entries
 from sandbox.lanes.images.store import open_image
 from tests.images import archive_of, busybox, docker, imported_image, link
 from tests.lanes.network.servers import marker
@@ -43,7 +43,7 @@ def inside(image, script):
 
 
 def stored():
-    return {entry.name for entry in entries.store_dir().iterdir()}
+    return {entry.name for entry in store_entries.store_dir().iterdir()}
 
 
 @pytest.mark.parametrize("many_ids", [True, False])
@@ -69,9 +69,10 @@ def test_the_images_root_is_not_the_hosts():
 @pytest.mark.parametrize(("ranges", "expected"), [("200000:65536", [IDS, 200999]), ("200000:10", [1, USER])])
 def test_an_ordinary_user_gets_the_ids_of_subuid_or_else_one(tmp_path, ranges, expected):
     code = (
-        "import json, sys; from sandbox.lanes.images import entries, store; image = store.open_image(sys.argv[1]);"
+        "import json, sys; from sandbox.lanes.images import store_entries, store;"
+        "image = store.open_image(sys.argv[1]);"
         "print(json.dumps([image.namespace.size, image.resolve('/work').stat().st_uid]));"
-        "image.close(); entries.make_room(1 << 60); assert not image.root.exists()"
+        "image.close(); store_entries.make_room(1 << 60); assert not image.root.exists()"
     )
     for name in ("subuid", "subgid"):
         write(tmp_path / "etc" / name, f"{USER}:{ranges}\n")
@@ -112,12 +113,12 @@ def test_only_images_that_are_unused_and_old_or_in_the_way_are_removed():
             open_image(name).close()
         (gone := open_image(old)).close()
         for image in (second, gone):
-            os.utime(image.root.parent, (0, time.time() - (entries.KEPT_DAYS + 1) * 86400))
-        (unfinished := entries.entry_for("left by a crash") / "root").mkdir(parents=True)
+            os.utime(image.root.parent, (0, time.time() - (store_entries.KEPT_DAYS + 1) * 86400))
+        (unfinished := store_entries.entry_for("left by a crash") / "root").mkdir(parents=True)
 
         open_image(new).close()
         assert len(stored()) == 3 and not gone.root.exists() and not unfinished.exists()
-        entries.make_room(1 << 60)
+        store_entries.make_room(1 << 60)
         assert stored() == {second.root.parent.name} and (second.root / "name").read_text() == "held"
 
 
@@ -157,7 +158,7 @@ def test_what_a_container_has_is_never_added_through_an_images_link(tmp_path, mo
 
 
 def test_an_image_that_would_fill_the_disk_is_refused(monkeypatch):
-    monkeypatch.setattr(entries, "_SPARE_BYTES", shutil.disk_usage(entries.store_dir()).total)
+    monkeypatch.setattr(store_entries, "_SPARE_BYTES", shutil.disk_usage(store_entries.store_dir()).total)
     with pytest.raises(SetupError, match="it would fill the disk"):
         open_image(busybox())
 
