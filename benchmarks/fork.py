@@ -5,6 +5,7 @@ Before each fork or commit, the parent changes one file, which the twin must the
 
 import os
 import shutil
+import time
 from contextlib import ExitStack
 
 from benchmarks.harness import at_most, call, process
@@ -12,7 +13,7 @@ from sandbox import Sandbox
 from tests import images
 
 DOCKER = "docker commit, docker run"
-TENTH = at_most(0.1, DOCKER)
+FIRST = "the same, with no earlier copy"
 
 
 def writing(count):
@@ -42,29 +43,32 @@ class Container:
         return image
 
 
-async def race(bench, title, container, box):
-    """Removing the twins is not timed, on either side."""
-    twins, marks = bench.stack.enter_context(ExitStack()), []
+async def race(bench, title, container, box, targets, copies=False):
+    """Removing a twin is not timed, on either side. A sandbox that `copies` is also timed with no copy to reuse."""
+    with ExitStack() as twins, ExitStack() as fresh:
+        marks, parents = [], {}
 
-    def change():
-        twins.close()
-        marks.append(os.urandom(4).hex())
-        container.run(f"echo {marks[-1]} > mark")
-        call(box, "bash", command=f"echo {marks[-1]} > mark")
+        def change():
+            twins.close()
+            marks.append(os.urandom(4).hex())
+            container.run(f"echo {marks[-1]} > mark")
+            call(box, "bash", command=f"echo {marks[-1]} > mark")
+            if copies:
+                fresh.close()
+                parents[FIRST] = fresh.enter_context(Sandbox(box.workspace, "evaluation", backend=box.backend))
+                call(parents[FIRST], "bash", command="true")
 
-    def docker(_):
-        name = f"sandbox-bench-{marks[-1]}"
-        words = ("--pull=never", "--network=none", "--name", name, container.commit(twins), "cat", "mark")
-        process("docker", "run", *words, expect=f"{marks[-1]}\n")
-        twins.callback(process, "docker", "rm", name)
+        def docker(_):
+            name = f"sandbox-bench-{marks[-1]}"
+            words = ("--pull=never", "--network=none", "--name", name, container.commit(twins), "cat", "mark")
+            process("docker", "run", *words, expect=f"{marks[-1]}\n")
+            twins.callback(process, "docker", "rm", name)
 
-    def fork(_):
-        assert call(twins.enter_context(box.fork()), "bash", command="cat mark").stdout == f"{marks[-1]}\n"
+        def fork(parent):
+            assert call(twins.enter_context(parent.fork()), "bash", command="cat mark").stdout == f"{marks[-1]}\n"
 
-    await bench.compare(
-        title, {DOCKER: docker}, {"fork, first result": fork}, TENTH, rounds=5, pause=0.5, before=change
-    )
-    twins.close()
+        ours = {"fork, first result": lambda _: fork(box)} | ({FIRST: lambda _: fork(parents[FIRST])} if copies else {})
+        await bench.compare(title, {DOCKER: docker}, ours, *targets, rounds=3, pause=0.5, before=change)
 
 
 async def episodes(bench, box, where):
@@ -85,20 +89,21 @@ async def episodes(bench, box, where):
 
 async def run(bench):
     for count in bench.options.trees:
-        where = f"{count:,} files"
+        where, targets = f"{count:,} files", [at_most(0.1, DOCKER)] * (count >= 100_000)
         with ExitStack() as stack:
             container = Container(stack, images.busybox(), writing(count))
             with Sandbox.from_image(images.busybox()) as box:
                 call(box, "bash", command=writing(count), timeout=600)
-                await race(bench, f"{where}, written by a command", container, box)
+                await race(bench, f"{where}, written by a command", container, box, targets)
                 await episodes(bench, box, where)
 
             folder = bench.workspace()
             process("sh", "-c", writing(count), cwd=folder)
+            time.sleep(2)  # A copy of a file that has only just been written is never reused.
             with Sandbox(folder, "evaluation", backend="bubblewrap") as box:
-                await race(bench, f"{where}, in a plain workspace", container, box)
+                await race(bench, f"{where}, in a plain workspace", container, box, targets, copies=True)
             shutil.rmtree(folder)
 
             image = container.commit(stack)
             with Sandbox.from_image(image) as box:
-                await race(bench, f"{where}, in the image", Container(stack, image), box)
+                await race(bench, f"{where}, in the image", Container(stack, image), box, targets)

@@ -95,8 +95,10 @@ class SandboxOptions(TypedDict, total=False):
     rules: LayerSource | None
 
 
-def _close(services: Services, threads: list[Thread], afterwards: ExitStack) -> None:
-    with afterwards:
+def _close(services: Services, threads: list[Thread], afterwards: list[Callable[[], None]]) -> None:
+    with ExitStack() as closing:
+        for step in reversed(afterwards):
+            closing.callback(step)
         for thread in threads:
             if thread is not current_thread():
                 thread.join()
@@ -147,7 +149,8 @@ class _Box:
         self._backend_asked, self._rules = backend, rules
         self._services.workspace.repository.note_entered_by(os.fspath(workspace), environ)
         self._services.workspace.on_late_changes = self._services.audit.changed
-        self._threads, self._after_close = list(filter(None, [remove_abandoned(LOG_FILES)])), ExitStack()
+        self._threads = list(filter(None, [remove_abandoned(LOG_FILES)]))
+        self._after_close: list[Callable[[], None]] = []
         self._close = weakref.finalize(self, _close, self._services, self._threads, self._after_close)
         self._defaults: Options = {"run": run, "agent": agent, "environ": environ}
         self.approver = approver
@@ -172,19 +175,19 @@ class _Box:
         It blocks while an image is unpacked, which happens once.
         """
 
-        def start(workspace: str) -> Self:
-            start_from_image(workspace, policy, WorkspaceOrigin(image, workdir=workdir, restrict=restrict))
-            return cls(workspace, policy, approver, backend, **options)
+        def start(folder: Throwaway) -> Self:
+            start_from_image(folder.workspace, policy, WorkspaceOrigin(image, workdir=workdir, restrict=restrict))
+            return cls(folder.workspace, policy, approver, backend, **options)
 
         return cls._on_throwaway("/workspace", "", start)
 
     @classmethod
-    def _on_throwaway(cls, top: str, subfolder: str, start: Callable[[str], Self]) -> Self:
+    def _on_throwaway(cls, top: str, subfolder: str, start: Callable[[Throwaway], Self]) -> Self:
         with as_sandbox_errors(), ExitStack() as removal:
             folder = Throwaway(top, subfolder, keep=LOG_FILES)
             removal.callback(folder.remove)
-            box = start(folder.workspace)
-            box._after_close.push(removal.pop_all())
+            box = start(folder)
+            box._after_close.append(removal.pop_all().close)
             return box
 
     @property
@@ -311,11 +314,12 @@ class _Box:
         self._services.policy()
         source, forks = self._services.source, self._services.forks
 
-        def start(workspace: str) -> Self:
-            copy = partial(forks.copy_to, workspace, of_a_user=True)
-            handover = self._hand_over(self.workspace, workspace, lambda _, cancel: copy(cancel), caller)
+        def start(folder: Throwaway) -> Self:
+            copy = forks.spares.move_to(folder.top)
+            fill = partial(forks.copy_to, folder.workspace, copy=copy)
+            handover = self._hand_over(self.workspace, folder.workspace, lambda _, cancel: fill(cancel), caller)
             twin = type(self)(
-                workspace,
+                folder.workspace,
                 source.chosen,
                 self.approver,
                 self._backend_asked,
@@ -331,6 +335,7 @@ class _Box:
             except BaseException:
                 twin._close()
                 raise
+            twin._after_close.append(partial(forks.spares.keep, folder.top, copy))
             return twin
 
         subfolder = forks.subfolder()
@@ -339,7 +344,7 @@ class _Box:
 
     def _hand_over(self, parent: str, twin: str, copy: Callable[[Handover, Cancel], None], caller: Caller) -> Handover:
         """The parent's half of a fork. `parent` and `twin` are what the audit logs call the two."""
-        handover = Handover(parent, twin, self._services.shell_state())
+        handover = Handover(parent, twin, self._services.shell_snapshot())
         self._record_fork(handover, caller, lambda: copy(handover, caller.cancel))
         return handover
 

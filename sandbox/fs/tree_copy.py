@@ -46,8 +46,17 @@ class Entry(NamedTuple):
     """In hexadecimal."""
 
 
-def copy_tree(source: str, target: str, skip: Container[str] = (), *, owners: bool = False) -> None:
-    """`target` is an empty folder, and `skip` has relative paths. `owners` takes root in the files' user namespace."""
+Copied = Callable[[int, os.stat_result, os.stat_result], None]
+"""Is given a descriptor of a file that has been copied, its status before that, and the status of its copy."""
+
+
+def copy_tree(
+    source: str, target: str, skip: Container[str] = (), *, owners: bool = False, copied: Copied | None = None
+) -> None:
+    """`target` has at most some of the folders, and some of `skip`, which are relative paths.
+
+    `owners` keeps users and groups, which takes root in their user namespace.
+    """
     can_clone = sys.platform == "linux"
 
     def fill(writer: int) -> None:
@@ -64,12 +73,13 @@ def copy_tree(source: str, target: str, skip: Container[str] = (), *, owners: bo
                 start += copied
 
     with _TreeWriter(target, owners) as tree:
-        for entry, reader in _entries(source, skip):  # noqa: B007
-            tree.add(entry, fill)
+        for entry, reader, status in _entries(source, skip):
+            if (copy := tree.add(entry, fill)) and copied:
+                copied(reader, status, copy)
 
 
 def pack_tree(source: str, stream: IO[bytes]) -> None:
-    for entry, reader in _entries(source):
+    for entry, reader, _ in _entries(source):
         stream.write(json.dumps(entry).encode() + b"\n")
         if reader >= 0 and entry.size:
             for start, end in _stretches(reader, entry.size):
@@ -106,7 +116,7 @@ def unpack_tree(stream: IO[bytes], target: str, room: int, *, owners: bool = Fal
         raise OSError(errno.EBADMSG, "The stream of files is damaged, or was cut short") from None
 
 
-def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, int]]:
+def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, int, os.stat_result]]:
     """Each folder comes before what is in it. A file has a descriptor that lasts until the next, and others -1."""
     first_names: dict[tuple[int, int], str] = {}
     with NoFollowDir(source) as tree:
@@ -117,9 +127,9 @@ def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, in
                 here, names = tree.folder(folder), tree.names(folder)
             except ABSENT:
                 continue
-            yield _entry(folder, os.fstat(here), "", tree.inside(folder)), -1
+            yield _entry(folder, status := os.fstat(here), "", tree.inside(folder)), -1, status
             for name in names:
-                path, reader, link = join(folder, name), -1, ""
+                path, reader, link, by_child = join(folder, name), -1, "", False
                 if path in skip:
                     continue
                 try:
@@ -132,7 +142,8 @@ def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, in
                     elif stat.S_ISREG(status.st_mode):
                         if not (link := first_names.get((status.st_dev, status.st_ino), "")):
                             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                            reader = tree.open(path) if tree.is_open_here(status) else os.open(name, flags, dir_fd=here)
+                            by_child = tree.is_open_here(status)  # Closing it here would end this process's locks.
+                            reader = tree.open(path) if by_child else os.open(name, flags, dir_fd=here)
                     elif not (stat.S_ISFIFO(status.st_mode) or (stat.S_ISCHR(status.st_mode) and status.st_rdev == 0)):
                         continue
                 except OSError as error:
@@ -140,9 +151,14 @@ def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, in
                         continue
                     raise OSError(error.errno, error.strerror, f"{source}/{path}") from None
                 try:
-                    if reader >= 0 and status.st_nlink > 1:
-                        first_names[status.st_dev, status.st_ino] = path
-                    yield _entry(path, status, link, reader), reader
+                    if reader >= 0:  # An editor may have just put another file in its place.
+                        found = os.fstat(reader)
+                        if not stat.S_ISREG(found.st_mode):
+                            continue
+                        status = status if by_child else found
+                        if status.st_nlink > 1:
+                            first_names[status.st_dev, status.st_ino] = path
+                    yield _entry(path, status, link, reader), reader, status
                 finally:
                     if reader >= 0:
                         os.close(reader)
@@ -186,12 +202,14 @@ class _TreeWriter:
             for entry in () if failure else reversed(self._folders):
                 set_status(tree.inside(entry.path), entry, self._owners)
 
-    def add(self, entry: Entry, fill: Callable[[int], None]) -> None:
+    def add(self, entry: Entry, fill: Callable[[int], None]) -> os.stat_result | None:
+        """Returns the status of a file that it has written."""
         folder, _, name = entry.path.rpartition("/")
         there, kind = self._tree.folder(folder), stat.S_IFMT(entry.mode)
         if kind == stat.S_IFDIR:
             if entry.path:
-                os.mkdir(name, 0o700, dir_fd=there)
+                with suppress(FileExistsError):  # Anything but a folder is refused when it is entered.
+                    os.mkdir(name, 0o700, dir_fd=there)
             self._folders.append(entry)
         elif kind == stat.S_IFREG and entry.link:
             os.link(self._earlier.at(entry.link), name, dst_dir_fd=there, follow_symlinks=False)
@@ -203,6 +221,7 @@ class _TreeWriter:
                 if entry.size > _CHUNK:  # It may end in a hole.
                     os.ftruncate(writer, entry.size)
                 set_status(writer, entry, self._owners)
+                return os.fstat(writer)
             finally:
                 os.close(writer)
         elif kind == stat.S_IFLNK:
@@ -213,6 +232,7 @@ class _TreeWriter:
         elif kind in (stat.S_IFIFO, stat.S_IFCHR):
             os.mknod(name, kind, dir_fd=there)
             set_status(self._tree.at(entry.path), entry, self._owners)
+        return None
 
 
 def folder_entry(path: str) -> Entry:

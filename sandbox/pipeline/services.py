@@ -26,7 +26,7 @@ from sandbox.workspace.forking import Forks
 from sandbox.workspace.imports import never_import_from
 from sandbox.workspace.locks import ReadWriteLock
 from sandbox.workspace.origin import NO_ORIGIN, WorkspaceOrigin
-from sandbox.workspace.root_history import RootHistory, ShellState
+from sandbox.workspace.root_history import RootHistory, ShellSnapshot
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -106,10 +106,10 @@ class Services:
             self.cwd = cwd = top
         return cwd
 
-    def shell_state(self) -> ShellState:
-        return ShellState(self.alias.in_lane(self.cwd), self.shells.all())
+    def shell_snapshot(self) -> ShellSnapshot:
+        return ShellSnapshot(self.alias.in_lane(self.cwd), self.shells.all())
 
-    def take_up(self, state: ShellState) -> None:
+    def take_up(self, state: ShellSnapshot) -> None:
         """Go on from where a parent was, or from where this sandbox was at a checkpoint."""
         self.cwd = self.alias.on_host(state.cwd)
         self.shells, self.seen = ShellMemory(state.variables), {}
@@ -122,6 +122,7 @@ class Services:
     def close(self) -> None:
         with ExitStack() as closing:
             closing.callback(self.audit.close)
+            closing.callback(self.forks.spares.close)
             if self.root_history:
                 closing.callback(self.root_history.root.close)
             self.workspace.close()

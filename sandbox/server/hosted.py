@@ -92,7 +92,7 @@ class ServedSandbox(Sandbox):
 
     def copy_to(self, workspace: str, parent: str, twin: str, **options: Unpack[Options]) -> Handover:
         """Fork into an empty folder. The audit logs name the two by these ids. The twin must `continue_from` it."""
-        copy = partial(self._services.forks.copy_to, workspace, of_a_user=False)
+        copy = partial(self._services.forks.copy_to, workspace)
         return self._hand_over(parent, twin, lambda _, cancel: copy(cancel), self._caller(options))
 
     def export_files(self, stream: IO[bytes], parent: str, twin: str, **options: Unpack[Options]) -> None:

@@ -10,9 +10,10 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from threading import RLock
 from typing import IO
 
 from pydantic import TypeAdapter
@@ -22,6 +23,7 @@ from sandbox.errors import SetupError
 from sandbox.fs import nofollow
 from sandbox.fs.alias import Alias
 from sandbox.fs.paths import within
+from sandbox.fs.reusable_copy import ReusableCopy
 from sandbox.fs.tree_copy import copy_tree, pack_tree, unpack_tree
 from sandbox.places import host_home, throwaway_dir
 from sandbox.policy.layers import grants_file
@@ -29,9 +31,11 @@ from sandbox.workspace.door import Workspace
 from sandbox.workspace.git_copies import make_self_contained
 from sandbox.workspace.mounts.areas import Areas, find_areas
 from sandbox.workspace.origin import WorkspaceOrigin, checked_workdir
-from sandbox.workspace.root_history import RootHistory, ShellState
+from sandbox.workspace.root_history import RootHistory, ShellSnapshot
+from sandbox.workspace.throwaway import Throwaway
 
 VERSION = 1
+MIN_FILES_TO_REUSE = 1000
 _MAX_HEADER = 16 << 20
 
 
@@ -41,7 +45,43 @@ class Handover:
 
     parent: str
     twin: str
-    shells: ShellState
+    shells: ShellSnapshot
+
+
+class SpareCopies:
+    """The files of a sandbox's closed twins, which its next forks bring up to date instead of copying all anew."""
+
+    def __init__(self) -> None:
+        self._lock, self._pid = RLock(), os.getpid()  # Collecting a twin can call `keep` at any moment.
+        self._spares: list[tuple[Throwaway, ReusableCopy]] | None = []
+
+    def move_to(self, folder: str) -> ReusableCopy:
+        """Put a spare in the place of an empty folder, if there is one."""
+        with self._lock:
+            if not self._spares:
+                return ReusableCopy()
+            spare, copy = self._spares.pop()
+        try:
+            os.rename(spare.top, folder)
+        finally:
+            spare.remove()
+        return copy
+
+    def keep(self, folder: str, copy: ReusableCopy) -> None:
+        """Take a closed twin's folder away, if that is worth its disk."""
+        with self._lock, suppress(OSError), ExitStack() as on_failure:
+            if self._spares is not None and len(copy) >= MIN_FILES_TO_REUSE and self._pid == os.getpid():
+                spare = Throwaway("/spare", "")
+                on_failure.callback(spare.remove)
+                os.rename(folder, spare.top)
+                self._spares.append((spare, copy))
+                on_failure.pop_all()
+
+    def close(self) -> None:
+        with self._lock:
+            spares, self._spares = self._spares or [], None
+        for spare, _ in spares:
+            spare.remove()
 
 
 class Forks:
@@ -49,14 +89,15 @@ class Forks:
 
     def __init__(self, workspace: Workspace, origin: WorkspaceOrigin, history: RootHistory | None) -> None:
         self._workspace, self._origin, self._history = workspace, origin, history
+        self.spares = SpareCopies()
 
     def subfolder(self) -> str:
         """Where the workspace lies in what a fork copies."""
         levels = () if self._history else self._areas().levels
         return self._workspace.path.removeprefix(levels[-1]) if levels else ""
 
-    def copy_to(self, twin: str, cancel: Cancel, *, of_a_user: bool) -> None:
-        """`twin` ends in `subfolder()`, before which is an empty folder. A user's own project goes on governing it."""
+    def copy_to(self, twin: str, cancel: Cancel, copy: ReusableCopy | None = None) -> None:
+        """`twin` ends in `subfolder()`. The folder before that is empty, or has `copy`, which a service's never has."""
         parent, origin = self._workspace, self._origin
         if self._history:
             with self._snapshot(cancel) as name:
@@ -69,9 +110,10 @@ class Forks:
         else:
             with parent.writing(cancel):
                 origin = self._origin_of_copy()
-                if of_a_user and self._origin.workdir is None:
+                if copy is not None and self._origin.workdir is None:  # It is the user's own project.
                     origin = replace(origin, project=parent.path)
-                self._copy_files(Alias(twin.removesuffix(origin.subfolder), parent.path.removesuffix(origin.subfolder)))
+                tops = Alias(twin.removesuffix(origin.subfolder), parent.path.removesuffix(origin.subfolder))
+                self._copy_files(tops, copy_tree if copy is None else copy.update)
         origin.save(twin)
         with suppress(FileNotFoundError):
             shutil.copyfile(grants_file(parent.path), grants_file(twin))
@@ -108,11 +150,11 @@ class Forks:
     def _areas(self) -> Areas:
         return find_areas(self._workspace.repository, self._workspace.policy, host_home(), ())
 
-    def _copy_files(self, copy: Alias) -> None:
+    def _copy_files(self, copy: Alias, fill: Callable[[str, str, set[str]], None]) -> None:
         parent, guarded = self._workspace, self._workspace.guarded_paths()
         beside = (path for path in guarded.hidden if not within(path, parent.path))
         unseen = {*beside, *guarded.ours, *guarded.unlistable, str(throwaway_dir())}
-        copy_tree(copy.lane, copy.host, {os.path.relpath(path, copy.lane) for path in unseen})
+        fill(copy.lane, copy.host, {os.path.relpath(path, copy.lane) for path in unseen})
         checkout = parent.repository.checkout
         if checkout and checkout.root == copy.lane:
             make_self_contained(checkout, copy, parent.repository, self._areas().writable)

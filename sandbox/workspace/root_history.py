@@ -49,7 +49,7 @@ _JOBS_STOPPED = Note("The background jobs were stopped, since their files went b
 
 
 @dataclass(frozen=True, slots=True)
-class ShellState:
+class ShellSnapshot:
     """What the next command starts with beside the files: its folder as lanes know it, and each shell's variables."""
 
     cwd: str
@@ -62,7 +62,7 @@ class Point:
     kind: str
     """`checkpoint`, `rewind` or `undo`."""
     time: float
-    shells: ShellState
+    shells: ShellSnapshot
     name: str | None = None
     run: str = ""
     target: str = ""
@@ -84,12 +84,12 @@ class _History:
 
 
 class Shells(Protocol):
-    def shell_state(self) -> ShellState: ...
+    def shell_snapshot(self) -> ShellSnapshot: ...
 
-    def take_up(self, state: ShellState) -> None: ...
+    def take_up(self, state: ShellSnapshot) -> None: ...
 
 
-class _Version(NamedTuple):
+class _ComparedFile(NamedTuple):
     """What stood at a path, as `layer_trees.compare` gives it."""
 
     mode: int
@@ -119,7 +119,7 @@ class RootHistory:
 
     def checkpoint(self, name: str | None, run: str) -> Checkpoint:
         with self._workspace.writing(Cancel()):
-            point = Point(os.urandom(6).hex(), CHECKPOINT, time.time(), self._shells.shell_state(), name, run)
+            point = Point(os.urandom(6).hex(), CHECKPOINT, time.time(), self._shells.shell_snapshot(), name, run)
             self.take_snapshot(point.id)
             self._add(point)
         return Checkpoint(point.id, name, point.time, run)
@@ -171,7 +171,7 @@ class RootHistory:
             changes = tuple(self._described(root.compare(own_id, target.id, MAX_IN_REWIND, content=False)))
         except SetupError as error:  # A command can make a tree too deep to walk. That must not keep it in place.
             changes, notes = (), (*notes, Note(f"It went back, but what that changed is not known. {error}"))
-        shells = self._shells.shell_state()
+        shells = self._shells.shell_snapshot()
         self._shells.take_up(target.shells)
         self._add(Point(own_id, kind, began, shells, None, "", target.id, target.time, changes[:MAX_IN_REWIND]))
         return Undone(target.id, changes, notes)
@@ -209,7 +209,7 @@ class RootHistory:
         workspace, workdir, room = self._workspace, self.root.workdir, MAX_DIFFS
         context = workspace.policy_context(workdir)
         for path, *sides, cut in rows:
-            old, new = (side and _Version(*side) for side in sides)
+            old, new = (side and _ComparedFile(*side) for side in sides)
             name = os.path.relpath(path, workdir) if within(path, workdir) else path
             same_kind = not (old and new) or stat.S_IFMT(old.mode) == stat.S_IFMT(new.mode)
             for before, after in [(old, new)] if same_kind else [(old, None), (None, new)]:
@@ -219,7 +219,9 @@ class RootHistory:
                 yield replace(change, detail="with all that is in it") if cut and change.folder else change
 
 
-def _change(name: str, old: _Version | None, new: _Version | None, withhold: bool, excerpt: diffs.Excerpt) -> Change:
+def _change(
+    name: str, old: _ComparedFile | None, new: _ComparedFile | None, withhold: bool, excerpt: diffs.Excerpt
+) -> Change:
     sides = [side for side in (old, new) if side]
     kind = ChangeKind.MODIFIED if old and new else ChangeKind.CREATED if new else ChangeKind.DELETED
     before, after = (None if side is None or side.content is None else b64decode(side.content) for side in (old, new))

@@ -122,14 +122,14 @@ def _remove_state(workspace: str, keep: str | None) -> None:
 class Throwaway:
     """A folder for one workspace. It is locked while its process lives, so that others can tell when to remove it."""
 
-    def __init__(self, top: str, subfolder: str, keep: str) -> None:
+    def __init__(self, top: str, subfolder: str, keep: str | None = None) -> None:
         """The workspace is to be at `top` and then `subfolder`. State files that start with `keep` stay."""
         throwaway_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder, self._lock = new_locked_folder(throwaway_dir())
         self._keep, self._pid = keep, os.getpid()
-        self.workspace = f"{self._folder}{top}{subfolder}"
+        self.top, self.workspace = f"{self._folder}{top}", f"{self._folder}{top}{subfolder}"
         (self._folder / _WORKSPACE_LINK).symlink_to(self.workspace)
-        os.makedirs(f"{self._folder}{top}")
+        os.makedirs(self.top)
 
     def remove(self) -> None:
         """Call it once its sandbox is closed. A forked child leaves its parent's folder alone."""
@@ -156,7 +156,7 @@ def remove_abandoned(keep: str) -> Thread | None:
     return thread
 
 
-def _remove_throwaway(folder: Path, keep: str) -> None:
+def _remove_throwaway(folder: Path, keep: str | None) -> None:
     """The state goes first, as only the folder says where that is."""
     if (link := folder / _WORKSPACE_LINK).is_symlink():
         _remove_state(os.readlink(link), keep)

@@ -11,7 +11,7 @@ import pytest
 from sandbox import AsyncSandbox, Sandbox, SetupError, places, tool
 from sandbox.audit.query.logs import log_of
 from sandbox.policy.layers import Loader, record_trust, trust_record
-from tests.support import Person, bash, git, on_each_backend, on_host, until, write
+from tests.support import Person, bash, git, on_each_backend, on_host, running, until, write
 
 SECRET = "sk-live-4f9a8c7e6d5b4a3f2e1d"
 
@@ -233,4 +233,29 @@ def test_an_images_work_folder_is_gated_like_any_workspace(busybox_image, backen
 def test_a_folder_that_cannot_be_worked_in_is_refused_and_leaves_nothing(busybox_image, workdir, policy, said):
     with pytest.raises(SetupError, match=said):
         Sandbox.from_image(busybox_image, workdir, policy)
+    assert os.listdir(places.throwaway_dir()) == []
+
+
+def test_a_closed_twins_copy_is_reused_and_shows_nothing_of_that_twin(workspace, monkeypatch):
+    monkeypatch.setattr("sandbox.workspace.forking.MIN_FILES_TO_REUSE", 1)
+    monkeypatch.setattr("sandbox.fs.reusable_copy._COARSEST_CLOCK", 0)
+    for name in ("same", "theirs", "ours", "mode", "linked", "mapped", "gone", "a/x", "b/x", "d/x"):
+        os.utime(write(workspace / name, name.ljust(8)), (1000, 1000))
+    listing = "find . -printf '%p %y %m %n\\n' | sort; grep -r . | sort"
+    disguised = "printf changed. > {0}; touch -d @1000 {0}".format
+    with (
+        running(workspace, "f = open('mapped', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] = 65"),
+        Sandbox(workspace, "evaluation") as box,
+    ):
+        with box.fork() as twin:
+            before = {name: os.stat(f"{twin.workspace}/{name}").st_ctime_ns for name in ("same", "mapped")}
+            bash(twin, f"{disguised('theirs')}; chmod 700 mode; ln linked more; rm -r d; ln -s a d; chmod 0 a")
+            os.setxattr(f"{twin.workspace}/b", "user.note", b"left by the twin")
+        assert not os.path.exists(twin.workspace)
+        on_host(workspace, f"{disguised('ours')}; rm gone; mv a c; mv b a; mv c b; echo > new")
+        with box.fork() as twin:
+            assert bash(twin, listing).output == bash(box, listing).output
+            assert os.listxattr(f"{twin.workspace}/b") == []
+            reused = [name for name, was in before.items() if os.stat(f"{twin.workspace}/{name}").st_ctime_ns == was]
+            assert reused == ["same"]
     assert os.listdir(places.throwaway_dir()) == []

@@ -1,8 +1,10 @@
-"""Reads a stack of layers as an overlay would show it, in order to merge the layers or to compare two stacks.
+"""Reads a stack of layers as an overlay would show it, and compares two stacks.
 
 A **stack** is a list of folders, topmost first. A name in a higher one hides the same name below, except that folders
 join. A 0/0 device marks a deletion, and an opaque folder joins nothing below it. No command may be writing in a stack
 that is read here, so a path that was seen to be a folder stays one.
+
+Each rewind waits for a comparison, so this imports little.
 """
 
 from __future__ import annotations
@@ -14,13 +16,10 @@ import stat
 import sys
 from base64 import b64encode
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from sandbox.fs import nofollow, system
-from sandbox.fs.tree_copy import copy_tree, folder_entry, pack_tree, set_status, unpack_tree
-
-_MARKS = "user.overlay."
+OPAQUE = "user.overlay.opaque"
 _MAX_FILE, _MAX_READ = 4 << 20, 64 << 20
 """Bytes of content that a comparison gives: of one file, and in all."""
 
@@ -54,39 +53,13 @@ class Listing:
             if not stat.S_ISDIR(status.st_mode):
                 return found._replace(opaque=True) if found else Shown(path, status)
             found = found._replace(stack=(*found.stack, path)) if found else Shown(path, status, (path,))
-            if system.is_opaque(path, _MARKS):
+            if sys.platform == "linux" and OPAQUE in os.listxattr(path) and os.getxattr(path, OPAQUE) == b"y":
                 return found._replace(opaque=True)
         return found
 
     def find_existing(self, name: str) -> Shown | None:
         found = self.find(name)
         return None if found and found.is_deletion else found
-
-
-def merge(target: str, count: str, *stack: str) -> None:
-    """Make one layer that does what the first `count` of a stack do. Files are linked, and not copied.
-
-    The mark of a deletion is left out where nothing below has that name: in a folder that joins no other, the kernel
-    would list it as a file that cannot be opened.
-    """
-    pending, made = [(target, _top(stack[: int(count)]), stack[int(count) :])], []
-    while pending:
-        folder, shown, below = pending.pop()
-        os.mkdir(folder)
-        made.append((folder, entry := folder_entry(shown.path)))
-        if shown.opaque:
-            entry.attributes[_MARKS + "opaque"] = b"y".hex()
-        listing, beneath = Listing(shown.stack), Listing(() if shown.opaque else below)
-        for name in set().union(*listing.names.values()):
-            found = listing.find(name)
-            assert found
-            if found.stack:
-                joined = beneath.find(name)
-                pending.append((f"{folder}/{name}", found, joined.stack if joined else ()))
-            elif not found.is_deletion or beneath.find_existing(name):
-                os.link(found.path, f"{folder}/{name}", follow_symlinks=False)
-    for folder, entry in reversed(made):
-        set_status(folder, entry, owners=True)
 
 
 def compare(most: str, with_content: str, old: str, new: str) -> None:
@@ -96,7 +69,9 @@ def compare(most: str, with_content: str, old: str, new: str) -> None:
     is printed without what is in it, and is marked as `cut`.
     """
     room, to_read = int(most), _MAX_READ if with_content else 0
-    pending: deque[tuple[str, Shown | None, Shown | None]] = deque([("", _top(json.loads(old)), _top(json.loads(new)))])
+    pending: deque[tuple[str, Shown | None, Shown | None]] = deque(
+        [("", top_of(json.loads(old)), top_of(json.loads(new)))]
+    )
     while pending:
         path, before, after = pending.popleft()
         cut = False
@@ -112,7 +87,7 @@ def compare(most: str, with_content: str, old: str, new: str) -> None:
             print(json.dumps([path or "/", _describe(before, read), _describe(after, read), cut]))
 
 
-def _top(stack: Sequence[str]) -> Shown:
+def top_of(stack: Sequence[str]) -> Shown:
     return Shown(stack[0], os.lstat(stack[0]), tuple(stack))
 
 
@@ -146,18 +121,3 @@ def _describe(shown: Shown | None, read: bool) -> tuple[int, int, int, int, str 
             content = file.read()
     encoded = None if content is None else b64encode(content).decode()
     return status.st_mode, status.st_uid, status.st_gid, status.st_size, encoded
-
-
-def _made(folder: str) -> str:
-    os.mkdir(folder)
-    return folder
-
-
-OPERATIONS: dict[str, Callable[..., object]] = {
-    "merge": merge,
-    "compare": compare,
-    "copy": lambda target, source: copy_tree(source, _made(target), owners=True),
-    "pack": lambda source: pack_tree(source, sys.stdout.buffer),
-    "unpack": lambda target, room: unpack_tree(sys.stdin.buffer, _made(target), int(room), owners=True),
-    "measure": lambda *folders: print(*map(nofollow.usage, folders)),
-}

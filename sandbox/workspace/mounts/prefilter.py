@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from sandbox.fs import system
 from sandbox.fs.paths import parents, within
@@ -20,6 +21,20 @@ _ALWAYS_CANDIDATES = (".git", "HEAD", *("*" + ending for ending in BACKUP_ENDING
 """Names that matter whatever the rules spell: those that mark a repository, and backups, which may copy a secret."""
 _REPOSITORY_SIGNS = ("/.git", system.caseless("/HEAD"))
 _GIT_DATA = frozenset({"objects", "refs", "logs", "lfs", "rr-cache", "reftable"})
+
+
+class _Indexes(NamedTuple):
+    every: PathIndex[None]
+    own: PathIndex[None]
+    """Of the rules that are not shipped."""
+    strictest: PathIndex[None]
+    """Of those that hide, or forbid an edit."""
+
+    @classmethod
+    def of(cls, matchers: list[PathMatcher], workspace: str) -> "_Indexes":
+        own = (m for m in matchers if not m.active.shipped)
+        strictest = (m for m in matchers if m.active.rule.kind == "read" or m.active.action is Action.DENY)
+        return cls(*(_index_of(some, workspace) for some in (matchers, own, strictest)))
 
 
 class RulePrefilter:
@@ -39,15 +54,15 @@ class RulePrefilter:
         matchers = guarding(policy)
         self._own_rules = [matcher for matcher in matchers if not matcher.active.shipped]
         patterns = [pattern for matcher in matchers for pattern in matcher.patterns]
-        self._index = _index_of(matchers, workspace)
-        self._own = _index_of(self._own_rules, workspace)
-        strictest = (m for m in matchers if m.active.rule.kind == "read" or m.active.action is Action.DENY)
-        self._strictest = _index_of(strictest, workspace)
         top = composed(workspace)
+        # A rule that hides a folder of workspaces, but for this one, must not have each name in this one judged.
+        inside = [m for m in matchers if not any(not p.glob and within(top, p.base) for p in m.spared)]
+        self._outside = _Indexes.of(matchers, workspace)
+        self._inside = self._outside if len(inside) == len(matchers) else _Indexes.of(inside, workspace)
         starts_above = any(p.glob.strip("/") and p.base != top and within(top, p.base) for p in patterns)
         self._top = "/" if starts_above else workspace
         """The names in the workspace's own path count only if a glob starts above it."""
-        self.candidate_names = self._index.candidate_names
+        self.candidate_names = self._outside.every.candidate_names
         self.bases = frozenset(pattern.base for pattern in patterns)
         """The paths that rules spell out. What a rule with a pattern matches lies beneath one."""
         self.approaches = frozenset(
@@ -58,11 +73,12 @@ class RulePrefilter:
     def all_are_candidates(self, folder: str) -> bool:
         """In a folder that is protected whole, only what is hidden or forbidden needs a mount of its own."""
         top = self._top if within(folder, self._top) else "/"
+        indexes = self._inside if within(folder, self.context.workspace) else self._outside
         if self.policy.protected(folder, True):
-            return self._strictest.all_are_candidates(folder, top)
+            return indexes.strictest.all_are_candidates(folder, top)
         plain = as_plain_source(folder, self.context.workspace)
-        return self._index.all_are_candidates(plain, top) or (
-            plain != folder and self._own.all_are_candidates(folder, top)
+        return indexes.every.all_are_candidates(plain, top) or (
+            plain != folder and indexes.own.all_are_candidates(folder, top)
         )
 
     def forbids(self, path: str) -> bool:
