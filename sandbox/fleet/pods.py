@@ -31,10 +31,10 @@ _PACK = "A task's image must first be packed with `sandbox image pack`, and push
 _BLOCKED = "Either the node is down, or a network policy keeps the gateway from its workers."
 
 
-class _Answer(Enum):
+class _PortState(Enum):
     LISTENS = auto()
     REFUSES = auto()
-    NONE = auto()
+    SILENT = auto()
 
 
 class PodLost(Exception):
@@ -99,9 +99,9 @@ class Pods:
             claimed = False
             try:
                 assert pod.address
-                if (answer := await _probe(pod.address)) is _Answer.NONE and pod.name in self.by_name:
+                if (port := await _probe(pod.address)) is _PortState.SILENT and pod.name in self.by_name:
                     self.note_silence(self.by_name[pod.name])
-                elif answer is _Answer.LISTENS:
+                elif port is _PortState.LISTENS:
                     self.note_answer(pod)
                     claimed = await in_worker_thread(partial(self._kubernetes.claim, pod, sandbox))
                 if claimed:
@@ -129,9 +129,9 @@ class Pods:
                 if pod.failed or now - had_image > _PULL_RETRIED_FOR:
                     remedy = _PACK if kind.image and not pod.has_image else ""
                     raise Problem(503, f"The sandbox's pod cannot start. {remedy}Kubernetes says: {pod.trouble}")
-                if (answer := await _probe(pod.address) if pod.address else None) is _Answer.LISTENS:
+                if (port := await _probe(pod.address) if pod.address else None) is _PortState.LISTENS:
                     return pod
-                if answer is _Answer.REFUSES or (pod.accepted and not pod.address):
+                if port is _PortState.REFUSES or (pod.accepted and not pod.address):
                     last_sign = now
                 if now - max(last_sign, self._answered.get(pod.node, 0)) > _SIGN_WITHIN:
                     self.note_silence(pod)
@@ -189,11 +189,11 @@ def probing_socket(family: int, silence: float) -> socket.socket:
     return made
 
 
-async def _probe(address: tuple[str, int]) -> _Answer:
+async def _probe(address: tuple[str, int]) -> _PortState:
     with probing_socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, _CONNECTS_WITHIN) as probe:
         probe.setblocking(False)
         try:
             await asyncio.get_running_loop().sock_connect(probe, address)
         except OSError as error:
-            return _Answer.REFUSES if isinstance(error, ConnectionRefusedError) else _Answer.NONE
-    return _Answer.LISTENS
+            return _PortState.REFUSES if isinstance(error, ConnectionRefusedError) else _PortState.SILENT
+    return _PortState.LISTENS

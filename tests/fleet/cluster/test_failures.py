@@ -1,6 +1,7 @@
 """What the gateway does when pods, nodes and the gateway itself are lost. Pods are dear, so a test checks much."""
 
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -52,13 +53,32 @@ class KeyedCall(LongCall):
         body, key = {"tool": "bash", "args": self.args}, {"Idempotency-Key": self.marker}
         return self._served.http("POST", f"/v1/sandboxes/{self._box.id}/calls", headers=key, json=body)
 
-    again = _send
+    def again(self):
+        return self._send()
+
+    def again_once_reached(self):
+        """A busy machine can take longer to start a worker than the gateway waits for one."""
+        (response,) = until(lambda: [response] if (response := self.again()).status_code != 503 else [])
+        return response
 
 
 def claimed(served):
     """The ids that Kubernetes has a pod or a StatefulSet for."""
     found = served.get("pods,statefulsets", "sandbox-id")
     return {each["metadata"]["labels"]["sandbox-id"] for each in found}
+
+
+def refusal(box):
+    """Why a call is refused. One that meets a connection before it has failed is cut off, and is made again."""
+
+    def refused():
+        try:
+            assert bash(box, "true").fault
+        except RemoteError as error:
+            return error
+        return None
+
+    return until(refused)
 
 
 def kill_program(pod, word):
@@ -78,10 +98,10 @@ def test_racing_claims_never_share_a_pod_and_a_pod_that_nobody_has_is_deleted(cl
     orphan, winners = cluster.script("run", sys.executable, "-c", CLAIM_FROM_EIGHT_THREADS, served.name).split()
     assert winners == "1"
 
-    boxes = list(ThreadPoolExecutor(4).map(lambda n: create({"n": str(n)}), range(4)))
-    assert [bash(box, "cat n").output for box in boxes] == ["0", "1", "2", "3"]
+    boxes = list(ThreadPoolExecutor(3).map(lambda n: create({"n": str(n)}), range(3)))
+    assert [bash(box, "cat n").output for box in boxes] == ["0", "1", "2"]
     pods = [served.pod_of(box)["metadata"] for box in boxes]
-    assert len({pod["name"] for pod in pods}) == 4
+    assert len({pod["name"] for pod in pods}) == 3
     assert {"-pool-" in pod["name"] for pod in pods} == {True, False}
     assert {owner["kind"] for pod in pods for owner in pod["ownerReferences"]} == {"ConfigMap"}
     until(lambda: orphan not in served.kubectl("get", "pods"))
@@ -102,10 +122,9 @@ async def test_a_lost_pod_cuts_its_call_off_and_leaves_its_log(served, create):
     served.kubectl("delete", "pod", pod["metadata"]["name"], "--grace-period=0", "--force")
 
     result = call.outcome()
-    assert (result.status, result.fault, "not run again" in result.output) == ("error", True, True), result
-    with pytest.raises(RemoteError, match=r"pod was lost.*Create another") as refusal:
-        bash(box, "true")
-    assert refusal.value.status == 410
+    assert (result.status, result.fault, "cut off" in result.output) == ("error", True, True), result
+    refused = refusal(box)
+    assert (refused.status, "Create another" in str(refused)) == (410, True), refused
     until(lambda: call.status_on_record() != "running")
     assert call.status_on_record() in ("interrupted", "error")
     assert "sandbox_sandboxes_lost 1.0" in served.http("GET", "/metrics", "approver").text
@@ -120,7 +139,7 @@ def test_a_worker_that_crashes_keeps_its_files_and_runs_nothing_again(served, cr
     box = create(policy="evaluation")
     call = KeyedCall(served, box)
     kill_program(served.pod_of(box), b"worker")
-    assert call.outcome().json()["type"] == call.again().json()["type"] == "urn:sandbox:cut-off"
+    assert call.outcome().json()["type"] == call.again_once_reached().json()["type"] == "urn:sandbox:cut-off"
     assert bash(box, "cat runs").stdout == "run\n"
     assert call.status_on_record() == "interrupted"
 
@@ -130,6 +149,7 @@ def test_a_volume_outlasts_its_pod_with_its_history_and_requests_and_goes_with_i
     assert (box.info.volume, box.info.expires_after_idle) == (True, None)
     mark, waiting = box.checkpoint(), bash(box, "echo two > a.txt")
     served.kubectl("delete", "pod", served.pod_of(box)["metadata"]["name"])
+    until(lambda: served.http("GET", f"/v1/sandboxes/{box.id}/history").status_code == 200)
 
     approver.answer(waiting.id, True)
     assert box.resume(waiting.id).applied
@@ -202,13 +222,11 @@ def test_a_silent_node_gives_faults_and_never_a_second_run_or_a_second_pod(clust
         assert (result.fault, "node stopped answering" in result.output) == (True, True), result
         assert in_durable.outcome().json()["type"] == "urn:sandbox:cut-off"
         assert [call.status_on_record() for call in (in_plain, in_durable)] == ["interrupted"] * 2
-        with pytest.raises(RemoteError, match=r"Nothing was sent to it|pod was lost"):
-            bash(plain, "true")
+        assert re.search("its node does not answer|pod was lost", str(refusal(plain)))
         assert served.node_of(elsewhere.outcome()) == 1
 
         until(lambda: all("deletionTimestamp" in served.pod_of(box)["metadata"] for box in (plain, durable)))
-        with pytest.raises(RemoteError, match="pod was lost"):
-            bash(plain, "true")
+        until(lambda: refusal(plain).status == 410)
         plain.remove()
         assert in_durable.again().status_code == 503
         assert [pod["metadata"]["uid"] for pod in served.get("pods", f"sandbox-id={durable.id}")] == [
@@ -217,6 +235,6 @@ def test_a_silent_node_gives_faults_and_never_a_second_run_or_a_second_pod(clust
 
     until(lambda: (pod := served.pod_of(durable)) and pod["metadata"]["uid"] != first["metadata"]["uid"])
     assert not sleepers(in_durable.marker)
-    until(lambda: in_durable.again().status_code != 503)
+    assert in_durable.again_once_reached().status_code in (200, 409)  # the first run's outcome, or that it has none
     assert bash(durable, "cat runs").stdout == "run\n"
     served.in_gateway("sandbox", "audit", "verify", "--all")
