@@ -22,8 +22,10 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SetupError
 from sandbox.remote.wire import IDEMPOTENCY_KEY, STREAM, RemoteError, dumps
 
-RETRY_FOR, _CANCEL_FOR = 15.0, 1.5
-"""Seconds for which a request is sent again, after its connection has failed or it was told to wait."""
+RETRY_FOR, _CANCEL_FOR = 60.0, 1.5
+"""Seconds for which a request is sent again, after its connection has failed or it was told to wait. An upgrade of a
+gateway takes a good part of that."""
+_BEING_SERVED = 15.0
 _CONNECT_TIMEOUT = 10.0
 if sys.platform == "darwin":
     _IDLE = socket.TCP_KEEPALIVE
@@ -93,7 +95,7 @@ class Transport:
             return self._until_answered(method, target, data, headers, on_event)
         key = headers[IDEMPOTENCY_KEY] = os.urandom(16).hex()
         with self._cancelling(key, cancel):
-            return self._until_answered(method, target, data, headers, on_event)
+            return self._until_answered(method, target, data, headers, on_event, cancel=cancel)
 
     def close(self) -> None:
         _close_all(self._kept)
@@ -124,6 +126,7 @@ class Transport:
         headers: dict[str, str],
         on_event: OnEvent | None,
         patience: float = RETRY_FOR,
+        cancel: Cancel | None = None,
     ) -> Any:
         failing_since, pause = None, 0.0
         while True:
@@ -133,9 +136,9 @@ class Transport:
             except _TryAgain as again:
                 now = time.monotonic()
                 # An attempt that lasted was being served, as when a proxy gives up on a long call.
-                if failing_since is None or (now - began > RETRY_FOR):
+                if failing_since is None or (now - began > _BEING_SERVED):
                     failing_since, pause = now, 0.0
-                if now - failing_since > patience:
+                if now - failing_since > (_CANCEL_FOR if cancel and cancel.cancelled else patience):
                     raise again.error from None
                 time.sleep(max(pause, again.after))
                 pause = min(1.0, 2 * pause + 0.02)

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from sandbox import RemoteError
-from sandbox.remote.transport import Transport
 from tests.server.serving import InThread
 from tests.server.test_mcp_endpoint import mcp_client
 from tests.support import bash, sleep_marker, sleepers, until
@@ -173,8 +172,7 @@ def test_an_unused_sandbox_expires_with_its_pod_unless_a_job_runs(served, create
     until(lambda: not served.client().sandboxes())
 
 
-def test_a_kill_and_an_upgrade_of_the_gateway_lose_no_sandbox_call_or_request(served, create, monkeypatch):
-    monkeypatch.setattr(Transport._until_answered, "__defaults__", (120,))  # A busy machine starts a gateway slowly.
+def test_a_kill_and_an_upgrade_of_the_gateway_lose_no_sandbox_call_or_request(served, create):
     asking, working, approver = create({"a.txt": "one\n"}), create(policy="evaluation"), served.client("approver")
     assert asking.info.expires_after_idle == 24 * 3600  # the chart's default
     waiting = bash(asking, "echo two > a.txt")
