@@ -28,8 +28,8 @@ from sandbox.fs.files import sync
 from sandbox.policy import PolicySource
 from sandbox.policy.merging import AuditTarget
 from sandbox.remote.wire import CUT_OFF, NewFork, NewSandbox, SandboxInfo
-from sandbox.server.registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
 from sandbox.server.responses import Problem
+from sandbox.server.sandbox_registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
 from sandbox.server.tokens import Principal, TokenRole
 from sandbox.server.workspaces import ServedWorkspace
 from sandbox.worker_threads import in_worker_thread

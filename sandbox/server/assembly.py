@@ -14,7 +14,7 @@ from sandbox.server.app import create_app
 from sandbox.server.authentication import RequestLimits
 from sandbox.server.idempotency import IdempotencyMiddleware, RequestLog
 from sandbox.server.operations import OpenQuestions
-from sandbox.server.registry import SandboxRegistry
+from sandbox.server.sandbox_registry import SandboxRegistry
 from sandbox.server.tokens import TokenStore
 
 ROUTERS = (call_routes.router, sandbox_routes.router, mcp_endpoint.router, metrics.router, *review.routers)

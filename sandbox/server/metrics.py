@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sandbox.approval import Pending
 from sandbox.model import Result
 from sandbox.server.authentication import AsApprover
-from sandbox.server.registry import SandboxRegistry
+from sandbox.server.sandbox_registry import SandboxRegistry
 
 router = APIRouter(tags=["operations"])
 
