@@ -18,7 +18,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import ChangeError, ConflictError, SandboxError, ToolError
 from sandbox.external import ExternalCall
 from sandbox.fs import open_files
-from sandbox.lanes.backends.private_root import PrivateRootBackend
+from sandbox.lanes.backends.root_backend import PrivateRootBackend
 from sandbox.lanes.lane_files import Files
 from sandbox.lanes.network.forwarder import PortForwarder
 from sandbox.lanes.network.port_offers import PortOffers

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from sandbox import Sandbox
-from sandbox.lanes.images import entries
+from sandbox.lanes.images import store_entries
 
 
 @pytest.fixture
@@ -24,15 +24,15 @@ def task(busybox_image, tmp_path):
 
 @pytest.fixture
 def many_ids():
-    if entries.namespace(many_ids=True).size == 1:
+    if store_entries.namespace(many_ids=True).size == 1:
         pytest.skip("this user has no subordinate ids")
 
 
 @pytest.fixture
 def one_id(monkeypatch):
     """As in a pod."""
-    only_one = entries.namespace(many_ids=False)
-    monkeypatch.setattr(entries, "namespace", lambda many_ids: only_one)
+    only_one = store_entries.namespace(many_ids=False)
+    monkeypatch.setattr(store_entries, "namespace", lambda many_ids: only_one)
 
 
 @pytest.fixture(params=["many_ids", "one_id"])

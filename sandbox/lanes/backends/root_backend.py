@@ -1,4 +1,4 @@
-"""Lanes on a private root. `root_launcher.py` starts the runner, and `runner/private_root.py` makes the lane."""
+"""Lanes on a private root. `root_launcher.py` starts the runner, and `runner/root_entry.py` makes the lane."""
 
 from __future__ import annotations
 
