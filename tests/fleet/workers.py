@@ -17,7 +17,7 @@ from sandbox.fleet import protocol, trust
 from sandbox.fleet.replicas import Replicas
 from sandbox.remote.wire import NewSandbox, dumps
 from sandbox.server.listener import HttpListener, Tls
-from sandbox.server.registry import new_info
+from sandbox.server.sandbox_registry import new_info
 from sandbox.server.tokens import Principal, TokenRole
 from tests.installed import SANDBOX
 
