@@ -34,7 +34,14 @@ from sandbox.audit.database import MALFORMED, OPEN, Record
 from sandbox.audit.query.audited_call import fold
 from sandbox.audit.query.summaries import page_data
 from sandbox.errors import AuditError, SandboxError
-from sandbox.fleet.protocol import MAX_UPDATE, MAX_WAITING_BYTES, REPLICA_PATH, SANDBOX_ID, ReplicaState, ReplicaUpdate
+from sandbox.fleet.worker_protocol import (
+    MAX_UPDATE,
+    MAX_WAITING_BYTES,
+    REPLICA_PATH,
+    SANDBOX_ID,
+    ReplicaState,
+    ReplicaUpdate,
+)
 from sandbox.fs import nofollow
 from sandbox.fs.files import FileLock, sync, write_atomically
 from sandbox.model import Status

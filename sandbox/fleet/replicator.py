@@ -22,8 +22,8 @@ from sandbox.approval import Pending
 from sandbox.audit import database
 from sandbox.audit.database import LogFile
 from sandbox.errors import AuditError, SandboxError
-from sandbox.fleet.protocol import MAX_WAITING, MAX_WAITING_BYTES, REPLICA_PATH, ReplicaState, ReplicaUpdate
 from sandbox.fleet.quiet_output import OWN_LOGGER
+from sandbox.fleet.worker_protocol import MAX_WAITING, MAX_WAITING_BYTES, REPLICA_PATH, ReplicaState, ReplicaUpdate
 from sandbox.fs.files import stamp, sync
 from sandbox.lanes.network.addresses import Target
 
@@ -39,7 +39,7 @@ _BATCH = 4 << 20
 """Bytes of records in one update, unless a single record has more."""
 
 
-class _Refused(SandboxError):
+class _PermanentFailure(SandboxError):
     """Trying again will not help, so no call waits for that."""
 
 
@@ -80,7 +80,7 @@ class Replicator:
 
     def admit(self) -> None:
         """Raise `AuditError` if records have stopped getting out, so that not even reads go on unrecorded."""
-        stuck = isinstance(self._failure, _Refused) or time.monotonic() - self._failing_since > self._patience
+        stuck = isinstance(self._failure, _PermanentFailure) or time.monotonic() - self._failing_since > self._patience
         if stuck and not self.flush(_TIMEOUT):
             raise self._fault()
 
@@ -92,7 +92,7 @@ class Replicator:
 
     def wait_for(self, seq: int) -> None:
         def settled() -> bool:
-            return self._stored >= seq or not self._patience or isinstance(self._failure, _Refused)
+            return self._stored >= seq or not self._patience or isinstance(self._failure, _PermanentFailure)
 
         with self._changed:
             if self._stored < seq:
@@ -120,7 +120,7 @@ class Replicator:
         """As `flush`, but it waits out a gateway that is restarting."""
         deadline = time.monotonic() + timeout
         while not self.flush(deadline - time.monotonic()):
-            if time.monotonic() >= deadline or self._stopped or isinstance(self._failure, _Refused):
+            if time.monotonic() >= deadline or self._stopped or isinstance(self._failure, _PermanentFailure):
                 return False
             time.sleep(4 * _FIRST_PAUSE)
         return True
@@ -138,7 +138,7 @@ class Replicator:
 
     def _fault(self) -> AuditError:
         why = self._failure or f"The gateway at {self._gateway} did not answer in time."
-        remedy = "" if isinstance(why, _Refused) else " Make it again once the gateway is back."
+        remedy = "" if isinstance(why, _PermanentFailure) else " Make it again once the gateway is back."
         return AuditError(f"The call was stopped, since it cannot be put on record outside its pod. {why}{remedy}")
 
     def _keep_sending(self) -> None:
@@ -184,7 +184,7 @@ class Replicator:
             state = self._post(update)
             seq, stored_hash = state.head
             if seq and (self._log is None or self._log.hash_at(seq) != stored_hash):
-                raise _Refused(f"The gateway has a record {seq} that the pod lacks. Was its volume restored?")
+                raise _PermanentFailure(f"The gateway has a record {seq} that the pod lacks. Was its volume restored?")
             self._policies_sent = policies if known and known.head[0] + len(update.records) == seq else 0
             self._state = state
             with self._changed:
@@ -258,4 +258,4 @@ class Replicator:
         detail = f"The gateway answered {response.status}."
         with suppress(ValueError, KeyError):
             detail = "The gateway does not know this sandbox." if response.status == 401 else json.loads(body)["detail"]
-        raise (_Refused if response.status in (401, 413, 422) else SandboxError)(detail)
+        raise (_PermanentFailure if response.status in (401, 413, 422) else SandboxError)(detail)

@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from sandbox.errors import SandboxError, SetupError
-from sandbox.fleet.protocol import Introduction
+from sandbox.fleet.worker_protocol import Introduction
 from sandbox.fs.files import write_atomically
 
 _END_OF_KEY = "-----END PRIVATE KEY-----\n"

@@ -29,8 +29,8 @@ from sandbox.audit.log import replications
 from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fleet import trust
-from sandbox.fleet.protocol import Claim, Introduction
 from sandbox.fleet.replicator import Replicator
+from sandbox.fleet.worker_protocol import Claim, Introduction
 from sandbox.fs.files import replacing, try_lock, write_atomically
 from sandbox.fs.paths import names_in
 from sandbox.lanes.images.store import packed_image_name

@@ -1,4 +1,4 @@
-"""A worker's application: the routes of `sandbox serve` that concern one sandbox, and those of `protocol.py`.
+"""A worker's application: the routes of `sandbox serve` that concern one sandbox, and those of `worker_protocol.py`.
 
 Only the gateway can connect, which the listener sees to. So a request's word for who is asking is taken as it is.
 """
@@ -20,8 +20,8 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandbox.cancel import Cancel
-from sandbox.fleet.protocol import Claim, Introduction, ReplicaState, ReplicaUpdate, parse_authorization
 from sandbox.fleet.worker import Worker
+from sandbox.fleet.worker_protocol import Claim, Introduction, ReplicaState, ReplicaUpdate, parse_authorization
 from sandbox.remote.wire import SandboxInfo
 from sandbox.server import call_routes, sandbox_routes
 from sandbox.server.app import create_app

@@ -15,8 +15,8 @@ from sandbox.audit.database import LogFile
 from sandbox.audit.retention import prune
 from sandbox.errors import AuditError
 from sandbox.fleet import replicas, trust
-from sandbox.fleet.protocol import REPLICA_PATH, ReplicaState, ReplicaUpdate
 from sandbox.fleet.replicator import Replicator
+from sandbox.fleet.worker_protocol import REPLICA_PATH, ReplicaState, ReplicaUpdate
 from sandbox.lanes.network.addresses import Target
 from sandbox.server.responses import Problem
 from tests.fleet.workers import ReplicaPort

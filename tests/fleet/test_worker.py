@@ -14,7 +14,7 @@ from sandbox import Status
 from sandbox.audit.database import log_path
 from sandbox.audit.query.logs import Log, workspace_of
 from sandbox.errors import SandboxError
-from sandbox.fleet import protocol, trust
+from sandbox.fleet import trust, worker_protocol
 from sandbox.lanes.network.addresses import Target
 from sandbox.lanes.network.reserved_ports import ANY_PRIVATE_HOST, is_reserved, reserved
 from sandbox.policy.merging import AuditTarget
@@ -64,7 +64,7 @@ def test_a_worker_obeys_only_the_gateway_and_is_claimed_once(start, gateway, tmp
             worker.http("GET", "/v1/worker", tls=tls)
     with pytest.raises(httpx.ConnectError):  # as when another pod has been given a sandbox's address
         worker.http("GET", "/v1/worker", tls=gateway.identity.context_for(Path(gateway.certificate).read_text()))
-    introduction = protocol.Introduction(**worker.http("GET", "/v1/worker").json())
+    introduction = worker_protocol.Introduction(**worker.http("GET", "/v1/worker").json())
     with pytest.raises(SandboxError, match="Another pod"):
         trust.certificate_of(introduction, "another pod's")
 

@@ -13,7 +13,7 @@ from sandbox.approval import Pending
 from sandbox.audit.database import LogFile, log_path
 from sandbox.audit.query.logs import Log
 from sandbox.audit.verify import verify
-from sandbox.fleet import protocol, trust
+from sandbox.fleet import trust, worker_protocol
 from sandbox.fleet.replicas import Replicas
 from sandbox.remote.wire import NewSandbox, dumps
 from sandbox.server.listener import HttpListener, Tls
@@ -109,13 +109,13 @@ class WorkerProcess:
         return self.process.returncode, printed + self.logged
 
     def token(self, role="agent"):
-        return protocol.authorization(self.id, Principal(role, TokenRole(role))).removeprefix("Bearer ")
+        return worker_protocol.authorization(self.id, Principal(role, TokenRole(role))).removeprefix("Bearer ")
 
     @property
     def pinned(self):
         if self._pinned is None:
             answer = self.http("GET", "/v1/worker", tls=self.gateway.identity.introducing)
-            certificate = trust.certificate_of(protocol.Introduction(**answer.json()), self.pod_uid)
+            certificate = trust.certificate_of(worker_protocol.Introduction(**answer.json()), self.pod_uid)
             self._pinned = self.gateway.identity.context_for(certificate)
         return self._pinned
 
