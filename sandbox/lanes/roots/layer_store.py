@@ -17,7 +17,7 @@ from pathlib import Path
 from sandbox import places
 from sandbox.errors import SetupError
 from sandbox.fs.files import try_lock
-from sandbox.lanes.images import entries
+from sandbox.lanes.images import store_entries
 
 
 def level_of(layer: str) -> int:
@@ -63,7 +63,7 @@ def remove_unheld(layers: Iterable[str] | None = None) -> None:
         with suppress(OSError, SetupError):
             if count.stat().st_nlink == 1 and (lock := try_lock(count)):
                 with lock:
-                    entries.namespace(many_ids=True).remove(store / layer)
+                    store_entries.namespace(many_ids=True).remove(store / layer)
                     count.unlink()
 
 
