@@ -1,6 +1,6 @@
 """All sandboxes of `sandbox serve`: creating them, finding them after a restart, and ending the idle and the expired.
 
-A sandbox's files are in ROOT/workspaces/ID, and `registry.py` has its record. Approvals, history and audit are in the
+A sandbox's files are in ROOT/workspaces/ID, and `sandbox_registry.py` has its record. Approvals, history and audit are in the
 state folder, as for any workspace.
 """
 
@@ -27,7 +27,7 @@ from sandbox.policy.merging import WRITABLE
 from sandbox.remote.wire import NewFork, NewSandbox, SandboxInfo
 from sandbox.server.hosted import Hosted, ServedSandbox, as_served, confinement, start_workspace
 from sandbox.server.operations import CHANNEL
-from sandbox.server.registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
+from sandbox.server.sandbox_registry import RegistrySettings, SandboxRegistry, as_twin, logging_faults, new_info
 from sandbox.server.workspaces import ServedWorkspace, no_such_sandbox
 from sandbox.workspace.git import checkout_around
 from sandbox.workspace.throwaway import remove_workspace
