@@ -122,10 +122,10 @@ def find_socket() -> str:
     return host.removeprefix("unix://")
 
 
-def describe_engine(path: str) -> DockerEngine:
+def describe_engine(path: str, timeout: float = _INFO_TIMEOUT) -> DockerEngine:
     try:
         with socket.socket(socket.AF_UNIX) as sock:
-            sock.settimeout(_INFO_TIMEOUT)
+            sock.settimeout(timeout)
             sock.connect(path)
             sock.sendall(b"GET /info HTTP/1.0\r\nHost: docker\r\n\r\n")
             with sock.makefile("rb") as reply:

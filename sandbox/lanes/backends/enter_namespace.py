@@ -14,7 +14,8 @@ _CLONE_NEWUSER, _PR_SET_DUMPABLE = 0x10000000, 4
 
 
 def enter(namespace: int) -> None:
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        sys.exit("Only Linux has user namespaces.")
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.setns(namespace, _CLONE_NEWUSER):
         sys.exit(f"Cannot enter a user namespace: {os.strerror(ctypes.get_errno())}")

@@ -32,7 +32,7 @@ PACKED_NAME = "name"
 """A file there, beside the description."""
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 """As an engine gives it to an image that sets none."""
-TRANSFER_TIMEOUT = 3600
+TRANSFER_TIMEOUT, _ENGINE_TIMEOUT = 3600, 120
 _FORMAT = 1
 """Of an entry. Raise it when unpacking makes other files."""
 _UNPACK = Path(__file__).with_name("unpack.py")
@@ -130,7 +130,8 @@ def packed_image_name() -> str | None:
 
 
 def local_engine() -> docker.DockerEngine:
-    return docker.describe_engine(docker.find_socket())
+    """A busy one is waited for, since nothing can stand in for it."""
+    return docker.describe_engine(docker.find_socket(), _ENGINE_TIMEOUT)
 
 
 def create_container(client: Any, config: dict[str, Any], name: str | None = None) -> str:
