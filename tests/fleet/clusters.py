@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -141,6 +142,7 @@ class Release(Service):
         """Until every warm pool is full."""
 
         def full():
+            time.sleep(0.3)  # Each look starts kubectl, which would take a core from the pods.
             warm = self.get("pods", "sandbox-state=warm")
             ready = [pod for pod in warm if "deletionTimestamp" not in pod["metadata"] and _is_ready(pod)]
             return len(ready) >= wanted

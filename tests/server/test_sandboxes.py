@@ -137,9 +137,10 @@ def test_removing_ends_calls_and_leaves_only_the_audit_log(served, create):
     waiting = bash(box, "touch x")
     call = InThread(lambda: bash(box, f"sleep {marker}", timeout=170))
     until(lambda: sleepers(marker))
+    folder = served.folder_of(box)
     served.client().remove(box.id)
     assert (call.outcome().ending, sleepers(marker)) == ("cancelled", [])
-    until(lambda: not served.folder_of(box).exists())
+    until(lambda: not folder.exists())
     assert refusal(lambda: bash(box, "true"))[0] == refusal(lambda: served.client().open(box.id))[0] == 404
     assert served.client("approver").pending() == []
     assert waiting.id in [call["id"] for call in served.client().audit(sandbox=box.id)]
@@ -148,8 +149,8 @@ def test_removing_ends_calls_and_leaves_only_the_audit_log(served, create):
 
 def test_a_sandbox_expires_when_its_creator_said(served, create):
     kept = [create(), create(expires_after=3600, expires_after_idle=3600)]
-    gone = [create(expires_after=0.2), create(expires_after_idle=0.2)]
-    until(lambda: not any(served.folder_of(box).exists() for box in gone))
+    gone = [served.folder_of(create(**{limit: 0.2})) for limit in ("expires_after", "expires_after_idle")]
+    until(lambda: not any(folder.exists() for folder in gone))
     assert [info.id for info in served.client().sandboxes()] == [box.id for box in kept]
 
 

@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+from inspect import getfullargspec
+
 import pytest
 
 from tests.server import test_either_sandbox as either
@@ -35,7 +37,10 @@ from tests.server.test_sandboxes import (
 )
 
 pytestmark = pytest.mark.anyio
-globals().update({name: each for name, each in vars(either).items() if name.startswith("test_") or name == "make"})
+make = either.make
+for name, found in vars(either).items():
+    if name.startswith("test_") and "make" in getfullargspec(found).args:
+        globals()[name] = found
 
 
 @pytest.fixture
