@@ -44,6 +44,7 @@ ROUTES = [
     ("GET /v1/sandboxes/{id}/diff?since=mark", OWNER_OR_APPROVER, 200, None),
     ("POST /v1/sandboxes/{id}/rewind", OWNER_OR_APPROVER, 200, {"id": "mark"}),
     ("POST /v1/sandboxes/{id}/jobs/{job}/follow", OWNER, 422, None),
+    ("POST /v1/sandboxes/{id}/fork", OWNER, 201, {}),
     ("POST /v1/sandboxes/{id}/close", OWNER, 204, None),
     ("DELETE /v1/sandboxes/{id}", OWNER, 204, None),
     ("POST /v1/questions/{question}/answer", AGENTS, 404, {"answers": []}),
