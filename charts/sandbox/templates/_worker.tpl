@@ -43,6 +43,9 @@ spec:
         {{- $host := (urlParse .).host }}
         - --reserve={{ $host }}{{ if not (regexMatch ":[0-9]+$" $host) }}:443{{ end }}
         {{- end }}
+        {{- with .workdir }}
+        - {{ print "--workdir=" . | quote }}
+        {{- end }}
         {{- include "sandbox.policyOptions" $root | indent 8 }}
       env:
         - {name: SANDBOX_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}

@@ -3,6 +3,9 @@
 {{- if not (or .Values.tls.enabled .Values.publicUrl) }}
 {{- fail "Without tls.enabled, tokens would cross the network in the clear. Set publicUrl to the https:// address of the proxy that ends TLS." }}
 {{- end }}
+{{- if and (contains "SANDBOX_WEBHOOK_URL" (toJson $gateway.env)) (not .Values.publicUrl) }}
+{{- fail "The webhook sends links to the web page. Set publicUrl to the address at which people reach it." }}
+{{- end }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -24,6 +24,23 @@ def test_the_chart_has_the_packages_version():
     assert chart["version"] == chart["appVersion"] == __version__
 
 
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("image.repository=", "images/kubernetes.Dockerfile"),
+        ("managedpolicy.prompts=false", "managedpolicy"),
+        ("worker.runtimeClass=kata", "runtimeClass"),
+        ("tls.enabled=false", "in the clear"),
+        ("publicUrl=http://sandbox.example.com", "publicUrl"),
+        ("images[0].name=tasks/*,images[0].warm=1", "is a pattern"),
+        ("identity.secretName=own", "identity.certificate"),
+    ],
+)
+def test_values_that_would_not_do_what_they_seem_to_are_refused(cluster, setting, complaint):
+    with pytest.raises(ClusterError, match=complaint):
+        cluster.script("helm", "template", ROOT / "charts/sandbox", "--set=image.repository=example", "--set", setting)
+
+
 def test_no_pod_has_a_privilege_and_a_worker_has_no_secret(served, create):
     worker = served.pod_of(create())
     for pod in served.get("pods"):
