@@ -175,7 +175,7 @@ class _Box:
         It blocks while an image is unpacked, which happens once.
         """
 
-        def start(folder: Throwaway) -> Self:
+        def start(folder: Throwaway) -> Any:
             start_from_image(folder.workspace, policy, WorkspaceOrigin(image, workdir=workdir, restrict=restrict))
             return cls(folder.workspace, policy, approver, backend, **options)
 
@@ -314,7 +314,7 @@ class _Box:
         self._services.policy()
         source, forks = self._services.source, self._services.forks
 
-        def start(folder: Throwaway) -> Self:
+        def start(folder: Throwaway) -> Any:
             copy = forks.spares.move_to(folder.top)
             fill = partial(forks.copy_to, folder.workspace, copy=copy)
             handover = self._hand_over(self.workspace, folder.workspace, lambda _, cancel: fill(cancel), caller)

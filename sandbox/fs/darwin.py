@@ -199,6 +199,20 @@ def copy_user_attributes(source: str, target: str) -> None:
     _libc.copyfile(os.fsencode(source), os.fsencode(target), None, _COPYFILE_ACL | _COPYFILE_XATTR | _COPYFILE_NOFOLLOW)
 
 
+def all_attributes(file: str | int) -> dict[str, bytes]:
+    """They hold Finder's notes and the quarantine, which no lane sees."""
+    return {}
+
+
+def set_attribute(file: str | int, name: str, value: bytes | None) -> None:
+    raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+
+def share_blocks(source: int, target: int) -> bool:
+    """APFS shares them only with a file that it makes in the same call."""
+    return False
+
+
 def exchange(first: str, second: str) -> bool:
     return _rename_with(_RENAME_SWAP, first, second)
 

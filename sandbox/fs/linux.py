@@ -50,6 +50,7 @@ _EVENT = struct.Struct("iIII")
 _FLOCK = struct.Struct("hhqqi4x")
 _STATX = struct.Struct("I12xI8xH2xQ40xqI4xqI4x24xII")
 _AT_CWD, _AT_NO_FOLLOW, _STATX_BASIC, _STATX_BIRTH = -100, 0x100, 0x7FF, 0x800
+_FICLONE = 0x40049409
 _RENAME_NO_REPLACE, _RENAME_EXCHANGE = 1, 2
 _COARSE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which file times come from.
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "ceph", "lustre", "afs", "fuse")
@@ -327,6 +328,32 @@ def copy_user_attributes(source: str, target: str) -> None:
     with suppress(OSError):
         for name, value in user_attributes(source).items():
             os.setxattr(target, name, value, follow_symlinks=False)
+
+
+def all_attributes(file: str | int) -> dict[str, bytes]:
+    """Every extended attribute that can be read. A path is followed."""
+    found = {}
+    with suppress(OSError):
+        for name in os.listxattr(file):
+            found[name] = os.getxattr(file, name)
+    return found
+
+
+def set_attribute(file: str | int, name: str, value: bytes | None) -> None:
+    """Set one that `all_attributes` gave, or with None remove it."""
+    if value is None:
+        os.removexattr(file, name)
+    else:
+        os.setxattr(file, name, value)
+
+
+def share_blocks(source: int, target: int) -> bool:
+    """Give an empty file another's content without copying it. False if the file system cannot."""
+    try:
+        fcntl.ioctl(target, _FICLONE, source)
+    except OSError:
+        return False
+    return True
 
 
 def exchange(first: str, second: str) -> bool:

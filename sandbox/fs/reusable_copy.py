@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import os
 import stat
-import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from sandbox.fs import nofollow, system
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
-from sandbox.fs.tree_copy import attributes_of, copy_tree
+from sandbox.fs.tree_copy import USERS_ATTRIBUTES, copy_tree
 
 _COARSEST_CLOCK = 2 * 10**9
 _WRITTEN_BACK_WITHIN = 60 * 10**9
@@ -76,6 +75,6 @@ def _pair(original: os.stat_result, copy: os.stat_result) -> int:
 
 
 def _remove_attributes(folder: str) -> None:
-    for name in attributes_of(folder):
-        if sys.platform == "linux" and name.startswith(("user.", "system.posix_acl_")):
-            os.removexattr(folder, name)
+    for name in system.all_attributes(folder):
+        if name.startswith(USERS_ATTRIBUTES):
+            system.set_attribute(folder, name, None)

@@ -4,18 +4,16 @@ The copy goes to another folder, or through a stream to another machine. On both
 descriptor of its folder and no link is followed, so neither a command that swaps a link in nor a forged stream can
 reach outside a tree. A file that is written meanwhile is copied as it is found. Sockets and devices are left out.
 
-A stream has a line of JSON for each `Entry`, and then an empty line. After a file's line come its stretches of data,
+A stream has a line of JSON for each `TreeEntry`, and then an empty line. After a file's line come its stretches of data,
 each a line with the offset and the length and then the bytes, up to one of no length.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import os
 import stat
-import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import IO, NamedTuple
@@ -23,15 +21,16 @@ from typing import IO, NamedTuple
 from sandbox.fs import system
 from sandbox.fs.nofollow import ABSENT, NoFollowDir, join
 
-_FICLONE = 0x40049409
 _CHUNK = 1 << 20
 _MAX_LINE = 1 << 20
 _BLOCK = 4096
 _CHANGED_MEANWHILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
-_OVERLAY, _OPAQUE = "user.overlay.", "user.overlay.opaque"
+_OPAQUE = "user.overlay.opaque"
+_ABOUT_THE_ORIGINAL = ("user.overlay.origin", "user.overlay.impure", "user.overlay.uuid")
+USERS_ATTRIBUTES = ("user.", "system.posix_acl_")
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """One name in a tree. A character device is always the 0/0 with which an overlay marks a deletion."""
 
     path: str
@@ -57,15 +56,12 @@ def copy_tree(
 
     `owners` keeps users and groups, which takes root in their user namespace.
     """
-    can_clone = sys.platform == "linux"
+    can_clone = True
 
     def fill(writer: int) -> None:
         nonlocal can_clone
-        if can_clone:
-            with suppress(OSError):
-                fcntl.ioctl(writer, _FICLONE, reader)
-                return
-            can_clone = False  # One refusal settles it for the whole tree.
+        if can_clone := can_clone and system.share_blocks(reader, writer):  # One refusal settles it for the tree.
+            return
         for start, end in _stretches(reader, entry.size):
             if start:
                 os.lseek(writer, start, os.SEEK_SET)
@@ -111,12 +107,12 @@ def unpack_tree(stream: IO[bytes], target: str, room: int, *, owners: bool = Fal
         with _TreeWriter(target, owners) as tree:
             while (line := stream.readline(_MAX_LINE)) != b"\n":
                 take(_BLOCK)
-                tree.add(Entry(*json.loads(line)), fill)
+                tree.add(TreeEntry(*json.loads(line)), fill)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         raise OSError(errno.EBADMSG, "The stream of files is damaged, or was cut short") from None
 
 
-def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, int, os.stat_result]]:
+def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[TreeEntry, int, os.stat_result]]:
     """Each folder comes before what is in it. A file has a descriptor that lasts until the next, and others -1."""
     first_names: dict[tuple[int, int], str] = {}
     with NoFollowDir(source) as tree:
@@ -164,9 +160,9 @@ def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[Entry, in
                         os.close(reader)
 
 
-def _entry(path: str, status: os.stat_result, link: str, opened: str | int) -> Entry:
-    attributes = attributes_of(opened) if opened != -1 else {}
-    return Entry(
+def _entry(path: str, status: os.stat_result, link: str, opened: str | int) -> TreeEntry:
+    attributes = _attributes_of(opened) if opened != -1 else {}
+    return TreeEntry(
         path, status.st_mode, status.st_uid, status.st_gid, status.st_mtime_ns, status.st_size, link, attributes
     )
 
@@ -192,7 +188,7 @@ class _TreeWriter:
 
     def __init__(self, target: str, owners: bool) -> None:
         self._tree, self._earlier, self._owners = NoFollowDir(target), NoFollowDir(target), owners
-        self._folders: list[Entry] = []
+        self._folders: list[TreeEntry] = []
 
     def __enter__(self) -> _TreeWriter:
         return self
@@ -202,7 +198,7 @@ class _TreeWriter:
             for entry in () if failure else reversed(self._folders):
                 set_status(tree.inside(entry.path), entry, self._owners)
 
-    def add(self, entry: Entry, fill: Callable[[int], None]) -> os.stat_result | None:
+    def add(self, entry: TreeEntry, fill: Callable[[int], None]) -> os.stat_result | None:
         """Returns the status of a file that it has written."""
         folder, _, name = entry.path.rpartition("/")
         there, kind = self._tree.folder(folder), stat.S_IFMT(entry.mode)
@@ -235,18 +231,18 @@ class _TreeWriter:
         return None
 
 
-def folder_entry(path: str) -> Entry:
+def folder_entry(path: str) -> TreeEntry:
     return _entry("", os.lstat(path), "", path)
 
 
-def set_status(target: str | int, entry: Entry, owners: bool) -> None:
+def set_status(target: str | int, entry: TreeEntry, owners: bool) -> None:
     """The owner comes first, since a new one clears set-id bits and capabilities."""
     if owners:
         os.chown(target, entry.uid, entry.gid)
     for name, value in entry.attributes.items():
         try:
-            if sys.platform == "linux" and (owners or name.startswith(("user.", "system.posix_acl_"))):
-                os.setxattr(target, name, bytes.fromhex(value))
+            if owners or name.startswith(USERS_ATTRIBUTES):
+                system.set_attribute(target, name, bytes.fromhex(value))
         except OSError:
             if name == _OPAQUE:  # Without it, deleted files would come back.
                 raise
@@ -254,12 +250,7 @@ def set_status(target: str | int, entry: Entry, owners: bool) -> None:
     os.utime(target, ns=(entry.mtime, entry.mtime))
 
 
-def attributes_of(source: str | int) -> dict[str, str]:
+def _attributes_of(source: str | int) -> dict[str, str]:
     """But for an overlay's notes on where a file came from, which would not be true of a copy."""
-    found = {}
-    if sys.platform == "linux":
-        with suppress(OSError):
-            for name in os.listxattr(source):
-                if name.removeprefix(_OVERLAY) not in ("origin", "impure", "uuid"):
-                    found[name] = os.getxattr(source, name).hex()
-    return found
+    found = system.all_attributes(source)
+    return {name: value.hex() for name, value in found.items() if name not in _ABOUT_THE_ORIGINAL}

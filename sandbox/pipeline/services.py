@@ -75,7 +75,7 @@ class Services:
         self.source, self.origin, self.alias = source, origin, origin.alias(source.workspace)
         self.registry = Registry(tools)
         self.workspace = Workspace(source.workspace, source.current(), backend, root)
-        self.root_history = root and RootHistory(self.workspace, root, self)
+        self.root_history = RootHistory(self.workspace, root, self) if root else None
         self.forks = Forks(self.workspace, origin, self.root_history)
         never_import_from(source.workspace, self.workspace.repository.own_code)
         self.audit = AuditLog(self.workspace.repository, self.workspace.secrets.text)

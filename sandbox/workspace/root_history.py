@@ -163,7 +163,7 @@ class RootHistory:
 
     def _go_back(self, target: Point, kind: str, own_id: str) -> Undone:
         root, lanes, began = self.root, self._workspace.lanes, time.time()
-        notes = (_JOBS_STOPPED,) if lanes.jobs.any_running() else ()
+        notes: tuple[Note, ...] = (_JOBS_STOPPED,) if lanes.jobs.any_running() else ()
         lanes.end_all()
         self.take_snapshot(own_id)
         root.restore(target.id)
