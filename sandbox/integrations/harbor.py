@@ -22,8 +22,8 @@ from pydantic import Field
 
 from sandbox.errors import SetupError
 from sandbox.integrations.evaluation import compose
-from sandbox.integrations.evaluation.compose import Container
-from sandbox.integrations.evaluation.placement import (
+from sandbox.integrations.evaluation.compose import TaskContainer
+from sandbox.integrations.evaluation.sandbox_placement import (
     EXPIRES_AFTER_IDLE,
     POLICY,
     SERVER,
@@ -88,7 +88,7 @@ class HarborEnvironment(BaseEnvironment):  # type: ignore[misc]
             raise SetupError("--mounts is not supported: a task's sandbox shares no folder with the host.")
         self._container()
 
-    def _container(self) -> Container:
+    def _container(self) -> TaskContainer:
         task, variables = self.task_env_config, self._startup_env()
         container = compose.from_harbor_folder(self.environment_dir, {**os.environ, **variables}, task.docker_image)
         megabytes = {"memory": self._effective_memory_mb, "scratch": self._effective_storage_mb}

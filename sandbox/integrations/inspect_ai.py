@@ -22,8 +22,8 @@ from pydantic import BaseModel, Field
 from sandbox.api import BACKENDS
 from sandbox.errors import SandboxError, SetupError
 from sandbox.integrations.evaluation import compose
-from sandbox.integrations.evaluation.compose import Container
-from sandbox.integrations.evaluation.placement import (
+from sandbox.integrations.evaluation.compose import TaskContainer
+from sandbox.integrations.evaluation.sandbox_placement import (
     EXPIRES_AFTER_IDLE,
     POLICY,
     SERVER,
@@ -291,12 +291,12 @@ def _settings(config: SandboxEnvironmentConfigType | None) -> Config:
     raise SetupError(f"The sandbox's config is a file or a {Config.__module__}.Config, not {type(config).__name__}.")
 
 
-def _container(config: object, settings: Config, metadata: Mapping[str, object]) -> Container:
+def _container(config: object, settings: Config, metadata: Mapping[str, object]) -> TaskContainer:
     if isinstance(config, ComposeConfig):
         data = config.model_dump(by_alias=True, exclude_none=True)
         return compose.from_compose(data, Path.cwd(), os.environ, "The ComposeConfig")
     if not settings.container:
-        return Container()
+        return TaskContainer()
     if is_dockerfile(settings.container):
         # As in Inspect's Docker provider, a Dockerfile alone has no network.
         return replace(compose.from_dockerfile(Path(settings.container)), hosts=None if settings.network else ())

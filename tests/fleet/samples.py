@@ -18,7 +18,7 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import tool
 from inspect_ai.util import sandbox
 
-from sandbox.integrations.evaluation.placement import SERVER, TOKEN
+from sandbox.integrations.evaluation.sandbox_placement import SERVER, TOKEN
 from sandbox.integrations.inspect_ai import Environment
 from tests.fleet.clusters import ON_NODE_1
 from tests.images import busybox
@@ -120,7 +120,7 @@ async def run_samples(release, folder, count, at_once, kill_after):
     environ = {SERVER: release.url, TOKEN: release.tokens["agent"], "XDG_DATA_HOME": str(folder)}
     run, began = Run(), time.monotonic()
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, environ | {"INSPECT_DISPLAY": "none"}))
+        stack.enter_context(mock.patch.dict(os.environ, environ))
         stack.enter_context(mock.patch("socket.getaddrinfo", only_loopback))
         # Appending shows a command that ran twice.
         samples = [Sample(f"echo $(({n} * {n})) >>/answer", target=str(n * n), id=n) for n in range(1, count + 1)]

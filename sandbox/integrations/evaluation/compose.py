@@ -42,7 +42,7 @@ class Healthcheck:
 
 
 @dataclass(frozen=True, slots=True)
-class Container:
+class TaskContainer:
     """With neither `image` nor `build`, it has the host's toolchain."""
 
     source: str = ""
@@ -211,7 +211,7 @@ class _File(_Section):
     name: str = ""
 
 
-def from_path(path: Path) -> Container:
+def from_path(path: Path) -> TaskContainer:
     """A Dockerfile, a compose file, or the folder of an Inspect or Harbor task that has one."""
     if not path.is_dir():
         return from_compose_file(path) if path.suffix in (".yaml", ".yml") else from_dockerfile(path)
@@ -227,7 +227,7 @@ def from_path(path: Path) -> Container:
     raise SetupError(f"{path} has no Dockerfile, compose file or task.toml.")
 
 
-def from_harbor_folder(folder: Path, variables: Mapping[str, str], image: str | None = None) -> Container:
+def from_harbor_folder(folder: Path, variables: Mapping[str, str], image: str | None = None) -> TaskContainer:
     """A task's `environment`, whose compose file only adds to a service `main` that Harbor makes itself."""
     main: dict[str, object] = {"command": KEEP_RUNNING, "image": image}
     main |= {"build": "."} if (folder / "Dockerfile").is_file() else {}
@@ -241,12 +241,12 @@ def from_harbor_folder(folder: Path, variables: Mapping[str, str], image: str | 
     return replace(container, source=str(folder.parent), prebuilt=image is not None)
 
 
-def from_dockerfile(path: Path) -> Container:
+def from_dockerfile(path: Path) -> TaskContainer:
     """Its folder is the build's context."""
-    return Container(source=str(path), build=Build(path.absolute(), path.absolute().parent), command=KEEP_RUNNING)
+    return TaskContainer(source=str(path), build=Build(path.absolute(), path.absolute().parent), command=KEEP_RUNNING)
 
 
-def from_compose_file(path: Path, variables: Mapping[str, str] | None = None) -> Container:
+def from_compose_file(path: Path, variables: Mapping[str, str] | None = None) -> TaskContainer:
     """`${NAME}` comes from `variables`, the environment or a `.env` beside the file, in that order."""
     folder = path.absolute().parent
     return from_compose(_yaml(path), folder, {**_dotenv(folder), **os.environ, **(variables or {})}, str(path))
@@ -266,7 +266,7 @@ def _dotenv(folder: Path) -> dict[str, str]:
     return _env_file(folder / ".env") if (folder / ".env").is_file() else {}
 
 
-def from_compose(data: Mapping[str, Any], folder: Path, variables: Mapping[str, str], source: str) -> Container:
+def from_compose(data: Mapping[str, Any], folder: Path, variables: Mapping[str, str], source: str) -> TaskContainer:
     """A compose file's content, whose paths are from `folder`. Errors call it `source`."""
     try:
         if len(services := data.get("services") or {}) != 1:
@@ -287,7 +287,7 @@ def _refusal(error: Mapping[str, Any]) -> str:
     return f"{key}: {error['msg'].removeprefix('Value error, ')}"
 
 
-def _container(file: _File, folder: Path, variables: Mapping[str, str], source: str) -> Container:
+def _container(file: _File, folder: Path, variables: Mapping[str, str], source: str) -> TaskContainer:
     def filled(given: Mapping[str, str | None]) -> dict[str, str]:
         values = {name: variables.get(name) if value is None else value for name, value in given.items()}
         return {name: value for name, value in values.items() if value is not None}
@@ -312,7 +312,7 @@ def _container(file: _File, folder: Path, variables: Mapping[str, str], source: 
     system, architecture, *_ = f"{service.platform or 'linux'}/".split("/")
     if system != "linux":
         raise ValueError(f"platform: {service.platform} is not supported")
-    return Container(
+    return TaskContainer(
         source=source,
         service=service_name,
         image=service.image,

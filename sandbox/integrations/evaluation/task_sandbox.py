@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from sandbox.errors import SandboxError, SetupError
-from sandbox.integrations.evaluation.compose import Container, Healthcheck
-from sandbox.integrations.evaluation.placement import Placement, SandboxOrder
+from sandbox.integrations.evaluation.compose import Healthcheck, TaskContainer
+from sandbox.integrations.evaluation.sandbox_placement import Placement, SandboxOrder
 from sandbox.integrations.results import OutputStream, file_bytes, is_look_alike, output_streams
 from sandbox.model import MAX_FILE_BYTES, PHRASES, Action, Limits, Remedy, Result, Status
 from sandbox.remote.boxes import AnyAsyncSandbox, AsyncRemoteSandbox
@@ -79,7 +79,7 @@ class Completed(NamedTuple):
 
 
 class TaskSandbox:
-    def __init__(self, placement: Placement[Any], box: AnyAsyncSandbox, container: Container, via: str) -> None:
+    def __init__(self, placement: Placement[Any], box: AnyAsyncSandbox, container: TaskContainer, via: str) -> None:
         self.placement, self.box, self.container, self._via = placement, box, container, via
         self.folder = box.workdir
         """Where commands start, and relative paths with them."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from sandbox.integrations.evaluation import compose
-from sandbox.integrations.evaluation.placement import CA_FILE, POLICY, SERVER, TOKEN
+from sandbox.integrations.evaluation.sandbox_placement import CA_FILE, POLICY, SERVER, TOKEN
 from tests import images
 from tests.integrations.evaluation.examples import example_on, serving_image
 from tests.lanes.network.servers import OUTSIDE, Handler, Web

@@ -7,7 +7,7 @@ import pytest
 
 from sandbox import SetupError
 from sandbox.integrations.evaluation import compose
-from sandbox.integrations.evaluation.compose import Container, Healthcheck
+from sandbox.integrations.evaluation.compose import Healthcheck, TaskContainer
 from sandbox.integrations.evaluation.dockerfile import Build
 from tests.support import write
 
@@ -41,7 +41,7 @@ def build(folder, dockerfile, **options):
     ],
 )
 def test_a_services_keys_are_read_as_compose_reads_them(tmp_path, text, expected):
-    plain = Container(source=str(tmp_path / "compose.yaml"), service="default", image="base")
+    plain = TaskContainer(source=str(tmp_path / "compose.yaml"), service="default", image="base")
     assert service(tmp_path, text, {"C": "c"}) == replace(plain, **expected)
 
 
@@ -96,7 +96,7 @@ def test_variables_come_from_the_sample_the_environment_and_dotenv(tmp_path, mon
     ],
 )
 def test_the_main_process_is_dockers_unless_it_only_waits(entrypoint, command, expected):
-    assert Container(entrypoint=entrypoint, command=command).main_process(("enter",), ("serve",)) == expected
+    assert TaskContainer(entrypoint=entrypoint, command=command).main_process(("enter",), ("serve",)) == expected
 
 
 @pytest.mark.parametrize(

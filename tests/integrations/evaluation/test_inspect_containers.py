@@ -13,7 +13,7 @@ from inspect_ai.util import ComposeConfig, ComposeService
 
 from sandbox import SetupError
 from sandbox.integrations.evaluation import dockerfile, task_sandbox
-from sandbox.integrations.evaluation.placement import SERVER, TOKEN, Server
+from sandbox.integrations.evaluation.sandbox_placement import SERVER, TOKEN, Server
 from sandbox.integrations.evaluation.task_sandbox import SandboxLostError
 from sandbox.integrations.inspect_ai import Config, Environment
 from tests.images import busybox, debian

@@ -21,7 +21,7 @@ from sandbox.api import AsyncSandbox
 from sandbox.audit.database import log_path
 from sandbox.errors import SandboxError, SetupError
 from sandbox.fs import nofollow
-from sandbox.integrations.evaluation.compose import Container, this_architecture
+from sandbox.integrations.evaluation.compose import TaskContainer, this_architecture
 from sandbox.integrations.evaluation.dockerfile import Build, docker_has
 from sandbox.remote.boxes import AsyncRemoteSandbox
 from sandbox.remote.connecting import RemoteError, connect_async
@@ -41,7 +41,7 @@ _log = getLogger(__name__)
 class SandboxOrder:
     """One sandbox to open. `agent` and `run` are for the audit log."""
 
-    container: Container
+    container: TaskContainer
     policy: str
     agent: str
     run: str
@@ -65,7 +65,7 @@ class Placement(ABC, Generic[Box]):
         self._known: dict[Hashable, Any] = {}
 
     @abstractmethod
-    async def image(self, container: Container) -> str | None:
+    async def image(self, container: TaskContainer) -> str | None:
         """The name that its image has here. Raises `SetupError`, with the remedy, if it cannot be had."""
 
     @abstractmethod
@@ -104,12 +104,12 @@ class ThisMachine(Placement[AsyncSandbox]):
         self._backend, self._may_build, self._fresh = backend, build, fresh
         self._workspaces = _WorkspacePool()
 
-    async def image(self, container: Container) -> str | None:
+    async def image(self, container: TaskContainer) -> str | None:
         if container.architecture not in (None, this_architecture()):
             raise SetupError(f"The task's platform is {container.architecture}, and this is {this_architecture()}.")
         return await in_worker_thread(partial(self._image, container))
 
-    def _image(self, container: Container) -> str | None:
+    def _image(self, container: TaskContainer) -> str | None:
         name, build = container.image, container.build and self._digested(container.build)
         if name and (container.prebuilt or not build or not self._may_build) and self._has(name):
             return name
@@ -167,7 +167,7 @@ class Server(Placement[AsyncRemoteSandbox]):
         self._offered: tuple[str, ...] = ()
         self._keep_alive: dict[str, asyncio.Task[None]] = {}
 
-    async def image(self, container: Container) -> str | None:
+    async def image(self, container: TaskContainer) -> str | None:
         build = container.build and await in_worker_thread(partial(self._digested, container.build))
         if not (build or container.image):
             return None
@@ -182,7 +182,7 @@ class Server(Placement[AsyncRemoteSandbox]):
             f"Build it with `sandbox image task {container.source}`, and have the operator offer it under that tag."
         )
 
-    def _among_offered(self, container: Container, build: Build | None) -> str | None:
+    def _among_offered(self, container: TaskContainer, build: Build | None) -> str | None:
         """An offer is a name or a glob. Of a glob such as `example.com/sandbox-task:*`, the tag is filled in."""
         names = []
         if build:
