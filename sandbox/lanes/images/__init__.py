@@ -2,7 +2,3 @@
 
 Read `store.py`, `store_entries.py` and `unpack.py`, then `tools.py`. `pack.py` readies an image for a pod.
 """
-
-from sandbox.lanes.images import store_entries as entries
-
-__all__ = ["entries"]

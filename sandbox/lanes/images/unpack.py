@@ -29,11 +29,11 @@ class UnusableImage(Exception):
     pass
 
 
-class _Entry(tarfile.TarInfo):
+class _CheckedHeader(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the end of the archive, and would lose the rest in silence."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Entry":
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_CheckedHeader":
         try:
             entry = super().frombuf(buf, encoding, errors)
         except tarfile.HeaderError:
@@ -136,7 +136,7 @@ def main(folder: str, ids: int, most_bytes: int) -> None:
     os.umask(0o022)
     os.mkdir(folder)
     os.chdir(folder)
-    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", tarinfo=_Entry, bufsize=1 << 15) as archive:
+    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", tarinfo=_CheckedHeader, bufsize=1 << 15) as archive:
         Unpacker(ids, most_bytes).unpack(archive)
     while sys.stdin.buffer.read(1 << 16):  # The writer may still have padding to send.
         pass
