@@ -1,6 +1,8 @@
 """Sandboxes on Kubernetes: `sandbox gateway` serves the API, and each sandbox is a pod that runs `sandbox worker`.
 
-Read `protocol.py` and `trust.py` first: what the two say to each other, and why they believe it. Then the gateway:
+Read `worker_protocol.py` and `trust.py` first: what the two say to each other, and why they believe it.
+
+Then the gateway:
 
     gateway.py         the application of `sandbox serve`, with these parts put in
     forwarding.py      passes a sandbox's requests to its pod

@@ -23,9 +23,9 @@ from yarl import URL
 from sandbox.errors import SandboxError
 from sandbox.fleet.kubernetes_api import Pod
 from sandbox.fleet.pods import PodLost, Pods, probing_socket
-from sandbox.fleet.protocol import Introduction, authorization
 from sandbox.fleet.replicas import Replicas
 from sandbox.fleet.trust import GatewayIdentity, certificate_of
+from sandbox.fleet.worker_protocol import Introduction, authorization
 from sandbox.remote.wire import CUT_OFF, IDEMPOTENCY_KEY, ProblemDetails, SandboxInfo, dumps, parsed
 from sandbox.server.responses import Problem
 from sandbox.server.tokens import Principal, TokenRole

@@ -21,9 +21,9 @@ from sandbox.errors import SandboxError
 from sandbox.fleet.kubernetes_api import Kubernetes, Pod, PodKind
 from sandbox.fleet.pod_sandbox import Fleet, PodRecord, PodSandbox, Restarting, require_success, worker_session
 from sandbox.fleet.pods import PodLost, Pods
-from sandbox.fleet.protocol import Claim
 from sandbox.fleet.replicas import Replicas
 from sandbox.fleet.trust import GatewayIdentity
+from sandbox.fleet.worker_protocol import Claim
 from sandbox.fs.files import sync
 from sandbox.policy import PolicySource
 from sandbox.policy.merging import AuditTarget
