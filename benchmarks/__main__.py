@@ -34,6 +34,7 @@ PARTS = {
     "frameworks": "the Inspect provider, beside Inspect's own",
     "samples": "200 Inspect samples on the test cluster, while a node is killed",
     "server": "a remote call beside SWE-ReX, a new sandbox beside docker run, many live sandboxes",
+    "fleet": "on a two-node cluster: a claim beside a cold pod, a warm call beside kubectl exec",
     "audit": "writing, querying and verifying a large log",
 }
 
