@@ -16,6 +16,8 @@ MAY_NAME_THEM = (
     "fs/darwin.py",  # It needs ctypes for Apple's own calls.
     "lanes/backends/mount_views.py",  # It is a program of its own, which only bubblewrap's backend starts.
     "lanes/backends/root_launcher.py",  # So is this, which only a lane on a private root starts.
+    "lanes/backends/enter_namespace.py",  # So is this, which runs a helper in a user namespace.
+    "lanes/images/unpack.py",  # It is such a helper.
     "lanes/roots/",  # A private root is an overlay in a user namespace, and is loaded only for a sandbox that has one.
     "runner/",  # It runs in a lane, where the rest of the package is not.
     "tools/content/outline_worker.py",  # It is a program of its own that confines itself, and imports nothing of ours.
