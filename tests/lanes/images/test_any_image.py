@@ -12,6 +12,11 @@ from tests.support import bash, until
 pytestmark = pytest.mark.usefixtures("shared_image_store")
 
 
+@pytest.fixture(params=["bubblewrap", pytest.param("docker", marks=pytest.mark.slow)])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture
 def box_on(open_box, backend):
     return lambda image, rules="": open_box(lambda request: not request.host, f"image: {image}\n{rules}", backend)

@@ -67,6 +67,7 @@ def test_the_images_root_is_not_the_hosts():
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes root to give a user ids")
 @pytest.mark.parametrize(("ranges", "expected"), [("200000:65536", [IDS, 200999]), ("200000:10", [1, USER])])
+@pytest.mark.slow
 def test_an_ordinary_user_gets_the_ids_of_subuid_or_else_one(tmp_path, ranges, expected):
     code = (
         "import json, sys; from sandbox.lanes.images import store_entries, store;"
@@ -105,6 +106,7 @@ def test_an_image_is_unpacked_once_for_all_who_ask_at_once(monkeypatch):
         image.close()
 
 
+@pytest.mark.slow
 def test_only_images_that_are_unused_and_old_or_in_the_way_are_removed():
     held, old, recent, new = (imported_image({"name": name}) for name in ("held", "old", "recent", "new"))
     with open_image(held) as first, first.hold() as second:
@@ -168,6 +170,7 @@ def test_links_in_a_loop_lead_nowhere():
         image.resolve("/a/x")
 
 
+@pytest.mark.slow
 def test_a_packed_image_has_every_file_for_the_pods_user_and_needs_no_engine(command_line, tmp_path, monkeypatch):
     task, prefix = imported_image(FILES, CHANGES), f"localhost/{marker()}/"
     assert "is not the workers' image" in command_line("image", "pack", task, "--base", busybox()).err
