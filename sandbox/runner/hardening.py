@@ -1,6 +1,8 @@
 """Protects the runner from the commands, which share its user, and the commands from each other.
 
 - As PID 1 the runner gets only the signals that it handles, and not being dumpable closes /proc/1 and ptrace.
+  Under gVisor neither quite holds, so a filter refuses those signals, and the runner heeds only sockets, which nobody can
+  open by name.
 - A seccomp filter refuses to lower the runner's resource limits, and closes the kernel keyring of the host's session.
   It refuses new user namespaces, which Podman and bubblewrap before 0.8 would allow.
   In a read lane it also keeps commands from changing each other's limits.
@@ -74,6 +76,15 @@ _NEEDING_MANY_IDS = {
 _SET_IDS = {0xC000003E: (117, 119), 0xC00000B7: (147, 149), 0xC00000F3: (147, 149)}
 _OWN_CALLS = {"pivot_root": (155, 41), "setgroups": (116, 159), "setresuid": (117, 147), "setresgid": (119, 149)}
 """Their numbers on x86-64, and on arm64 and riscv64. The C library would change the ids of every thread."""
+# gVisor lets any process signal the first. These are the calls that could, on x86-64 and on arm64, with the arguments
+# that make them do so: by its id, by joining its process group, or by making it the owner of a descriptor.
+_SIGNALLING_THE_RUNNER = (
+    *((numbers, {0: 1}) for numbers in ((62, 129), (200, 130), (234, 131), (129, 138), (297, 240), (434, 434))),
+    ((109, 154), {1: 1}),  # setpgid
+    *(((72, 25), command) for command in ({1: 8, 2: 1}, {1: 8, 2: 0xFFFFFFFF}, {1: 15})),  # F_SETOWN, F_SETOWN_EX
+    *(((16, 29), {1: request}) for request in (0x8901, 0x8902)),  # FIOSETOWN, SIOCSPGRP
+)
+_GVISOR_COLUMNS = {0xC000003E: 0, 0xC00000B7: 1}
 _CLONE3, _CLONE_NEWUSER = 435, 0x10000000
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture that we run on
@@ -95,7 +106,8 @@ def harden(separate: bool, setuid: bool = False, one_id: bool = False) -> None:
     prctl(_PR_SET_DUMPABLE, 0)
     if not setuid:
         prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    with_filter(_seccomp_filter(separate, one_id), lambda program: prctl(_PR_SET_SECCOMP, 2, program))
+    for steps in (_seccomp_filter(separate, one_id), *([_signal_filter()] if GVISOR else [])):
+        with_filter(steps, lambda program: prctl(_PR_SET_SECCOMP, 2, program))
 
 
 def die_with_parent() -> None:
@@ -163,6 +175,18 @@ def _seccomp_filter(separate: bool, one_id: bool) -> Steps:
         block += [(JUMP_IF_SET, 0, 1, _CLONE_NEWUSER), (RETURN, 0, 0, REFUSE), (RETURN, 0, 0, ALLOW)]
         block += [(JUMP_IF_EQUAL, 0, len(prlimit_rule), prlimit), *prlimit_rule, (RETURN, 0, 0, ALLOW)]
         steps += [(JUMP_IF_EQUAL, 0, len(block), architecture), *block]
+    return [*steps, (RETURN, 0, 0, ALLOW)]
+
+
+def _signal_filter() -> Steps:
+    steps: Steps = []
+    for architecture, column in _GVISOR_COLUMNS.items():
+        for numbers, arguments in _SIGNALLING_THE_RUNNER:
+            wanted = [(ARCHITECTURE, architecture), (NUMBER, numbers[column])]
+            wanted += [(ARGUMENTS + 8 * index, value) for index, value in arguments.items()]
+            for done, (place, value) in enumerate(wanted, 1):
+                steps += [(LOAD, 0, 0, place), (JUMP_IF_EQUAL, 0, 2 * (len(wanted) - done) + 1, value)]
+            steps.append((RETURN, 0, 0, REFUSE))
     return [*steps, (RETURN, 0, 0, ALLOW)]
 
 

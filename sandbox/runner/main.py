@@ -12,7 +12,7 @@ import errno
 import os
 
 from sandbox.runner import processes, protocol, pseudo_terminal
-from sandbox.runner.hardening import confine, harden
+from sandbox.runner.hardening import GVISOR, confine, harden
 from sandbox.runner.loop import Loop, Outbox
 from sandbox.runner.sockets import Channels
 from sandbox.runner.supervisor import Supervisor
@@ -22,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandbox.runner.protocol import Fields
 
+_NONBLOCKING = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK
 _CHANNEL_OPS = ("listen", "accept", "connect", "ports")
 
 
@@ -77,7 +78,7 @@ class _LaneServer:
         self._supervisor = Supervisor(self._loop, self._send, settings, users)
         self._channels: Channels | None = None
         self._answers: list[bytes] = []
-        self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._woken, self._waker = (end.detach() for end in _socket.socketpair(_socket.AF_UNIX, _NONBLOCKING))
 
     def run(self) -> None:
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
@@ -117,6 +118,8 @@ class _LaneServer:
             data = b""
         if not data:
             os._exit(0)
+        if self._direct and fd != self._direct:
+            return  # The host sends nothing more on stdin, which a command can open under gVisor.
         for exchange, fields, payload, _ in self._decoder.feed(data):
             try:
                 self._dispatch(exchange, fields, payload)
@@ -165,7 +168,7 @@ class _LaneServer:
             except BlockingIOError:
                 return
 
-        if self._supervisor.commands:
+        if self._supervisor.commands and not GVISOR:  # There a signal to any of our threads would end the lane.
             try:
                 _thread.start_new_thread(in_thread, ())
                 return

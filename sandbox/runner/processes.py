@@ -93,9 +93,15 @@ def exact_memory(pids: list[int]) -> int:
 
 
 def written(pids: list[int]) -> int:
-    """Bytes that these processes, and the children that they waited for, wrote to storage. On gVisor, anywhere."""
-    name = b"wchar:" if GVISOR else b"write_bytes:"
-    return sum(counter(read_kernel_file(f"/proc/{pid}/io"), name) for pid in pids)
+    """Bytes that these processes, and the children that they waited for, wrote to storage.
+
+    gVisor counts what they wrote anywhere, and nothing of those children. So their ticks of the processor are added,
+    which tell a command that may be writing from one that is idle.
+    """
+    total = sum(counter(read_kernel_file(f"/proc/{pid}/io"), b"wchar:" if GVISOR else b"write_bytes:") for pid in pids)
+    for pid in pids if GVISOR else ():
+        total += sum(map(int, read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15]))
+    return total
 
 
 def watched_inodes() -> list[int]:

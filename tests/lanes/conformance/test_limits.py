@@ -52,8 +52,7 @@ def test_a_limit_ends_only_the_command_that_hit_it(small, command, ending):
         finished = small.run(f"echo before; {command}")
         cancel.cancel()
     assert (finished.ending, finished.exit_code, finished.stdout.head[:7]) == (ending, None, b"before\n")
-    # gVisor does not say what a command's children wrote, so there any command may be taken for the writer.
-    assert bystander.result().ending == "cancelled" or (GVISOR and bystander.result().ending == ending == "scratch")
+    assert bystander.result().ending == "cancelled"
     assert small.say("echo next > /tmp/next; cat /tmp/next") == "next"
 
 
@@ -87,7 +86,6 @@ def test_a_command_is_not_blamed_for_what_filled_the_scratch_space_before_it_beg
     assert small.say("sleep 0.3; echo slow") == "slow"
 
 
-@pytest.mark.xfail(GVISOR, reason="gVisor does not count what is written to storage apart from all else")
 @pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 @pytest.mark.parametrize("command", ["fallocate -l 32M /tmp/flood", FLOOD.format("/tmp")])
 def test_a_job_is_not_ended_for_the_scratch_space_that_a_command_beside_it_filled(small, command, lane):

@@ -64,20 +64,28 @@ def test_the_hosts_variables_stay_outside(new_driver, monkeypatch):
     assert "MARKER_OF_THE_HOST" not in new_driver().say("env; cat /proc/[0-9]*/environ; true")
 
 
-@pytest.mark.xfail(GVISOR, reason="gVisor lets any process kill the first", strict=True)
 def test_no_signal_disturbs_the_runner(driver):
     before = driver.runner_pid()
     assert driver.say("for n in {1..64}; do kill -$n 1; done 2>/dev/null; kill -KILL -1; echo sent") == "sent"
+    by_other_ways = """if True:
+        import contextlib, fcntl, os, signal, time
+        with contextlib.suppress(OSError):
+            reader, writer = os.pipe()
+            fcntl.fcntl(reader, fcntl.F_SETOWN, 1), fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
+            os.write(writer, b"x")
+        with contextlib.suppress(OSError):
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN), os.setpgid(0, 1), os.kill(0, signal.SIGUSR1)
+        time.sleep(0.1)
+    """
+    driver.say((driver.door.mounts.plan(Lane.READ).python, "-c", by_other_ways))
     assert driver.runner_pid() == before
 
 
-@pytest.mark.xfail(GVISOR, reason="gVisor shows its descriptors and environment", strict=True)
 def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
+    # gVisor shows the engine's variables, and opens the streams that the runner has done with (see the next test).
     tries = [
-        "echo garbage > /proc/1/fd/1",
-        "echo garbage > /proc/1/fd/0",
+        *([] if GVISOR else ["echo garbage >/proc/1/fd/1", "echo garbage >/proc/1/fd/0", "cat /proc/1/environ"]),
         "exec 5< /proc/1/mem",
-        "cat /proc/1/environ",
         "prlimit --pid 1 --nofile=0:0",
         f"{driver.door.mounts.plan(Lane.READ).python} "
         "-c 'import ctypes; exit(ctypes.CDLL(None).ptrace(0x4206, 1, 0, 0))'",
@@ -86,7 +94,7 @@ def test_the_runner_cannot_be_read_traced_fed_or_starved(driver):
 
 
 def test_what_a_command_writes_to_the_runners_descriptors_is_not_taken_for_a_reply(driver):
-    forge = "for fd in /proc/1/fd/*; do [ -S $fd ] || [ ${fd##*/} = 1 ] && echo garbage > $fd; done 2>&-; echo real"
+    forge = "for fd in /proc/1/fd/*; do [ -S $fd ] || [ ${fd##*/} -le 1 ] && echo garbage > $fd; done 2>&-; echo real"
     assert [driver.say(forge), driver.say("echo next")] == ["real", "next"]
 
 
