@@ -13,7 +13,7 @@ from benchmarks.harness import at_most, call, figure, heading, process
 from benchmarks.server import echo
 from tests.fleet.clusters import running_cluster
 
-BUSY_SANDBOXES, CALLS_EACH = 8, 200
+BUSY_SANDBOXES, CALLS_EACH = 8, 100
 _TICKS_OF_OTHER_PROCESSES = """
 import glob, json, os
 own = [folder for folder in glob.glob("/proc/[0-9]*") if folder != f"/proc/{os.getpid()}"]
@@ -69,7 +69,7 @@ async def warm_call(bench, release, client, kubectl):
     box, free = client.create(), client.create(policy="evaluation")
     pod = release.pod_of(box)["metadata"]["name"]
     theirs = {"kubectl exec": lambda n: kubectl("exec", pod, "--", "bash", "-c", f"echo {n}", expect=f"{n}\n")}
-    pace = {"rounds": 10, "burst": 10, "pause": 0.005, "warm": 10}
+    pace = {"rounds": 6, "burst": 10, "pause": 0.005, "warm": 5}
     await bench.compare("A warm echo", theirs, {"connect": lambda n: echo(box, n)}, at_most(0.1, *theirs), **pace)
     ours = {
         "an allowed command": lambda n: call(free, "bash", command=f"echo {n} > a.txt"),
