@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 
 import pytest
 import yaml
@@ -33,12 +34,21 @@ def test_the_chart_has_the_packages_version():
         ("tls.enabled=false", "in the clear"),
         ("publicUrl=http://sandbox.example.com", "publicUrl"),
         ("images[0].name=tasks/*,images[0].warm=1", "is a pattern"),
+        ("gateway.env[0].name=SANDBOX_WEBHOOK_URL", "Set publicUrl"),
         ("identity.secretName=own", "identity.certificate"),
     ],
 )
 def test_values_that_would_not_do_what_they_seem_to_are_refused(cluster, setting, complaint):
     with pytest.raises(ClusterError, match=complaint):
         cluster.script("helm", "template", ROOT / "charts/sandbox", "--set=image.repository=example", "--set", setting)
+
+
+def test_the_api_server_takes_what_the_manuals_values_give(cluster):
+    (values,) = re.findall(r"^```yml\n(.*?)^```$", (ROOT / "docs/kubernetes.md").read_text(), re.MULTILINE | re.DOTALL)
+    options = ("--set=image.repository=example", "--no-hooks", "--values=-")
+    manifests = cluster.script("helm", "template", ROOT / "charts/sandbox", *options, input=values)
+    assert cluster.kubectl("create", "--dry-run=server", "--filename=-", input=manifests).count("-pool-") == 2
+    assert "image: registry.example.com/tasks/python:3.12-sandbox-" in manifests
 
 
 def test_no_pod_has_a_privilege_and_a_worker_has_no_secret(served, create):
