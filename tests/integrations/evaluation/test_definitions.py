@@ -74,6 +74,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, text, named):
     assert named in str(raised.value)
 
 
+def test_a_harbor_tasks_compose_file_adds_to_its_main_service_and_can_have_no_other(tmp_path):
+    write(tmp_path / "docker-compose.yaml", "services: {main: {user: agent}}")
+    found = compose.from_harbor_folder(tmp_path, {}, "base")
+    assert (found.image, found.user, found.command) == ("base", "agent", compose.KEEP_RUNNING)
+    write(tmp_path / "docker-compose.yaml", "services: {database: {image: other}}")
+    with pytest.raises(SetupError, match="one service, and it has database, main"):
+        compose.from_harbor_folder(tmp_path, {}, "base")
+
+
 def test_variables_come_from_the_sample_the_environment_and_dotenv(tmp_path, monkeypatch):
     write(tmp_path / ".env", "ONE=file\nTWO=file\nTHREE=file\nEMPTY=\n")
     write(tmp_path / "more.env", "A=overridden\nB='from more'\n")

@@ -80,10 +80,3 @@ def test_the_oracle_scores_what_each_solution_deserves(server, guarded_environ, 
     else:
         with Logs(every_log()) as logs:
             assert {(entry.agent, entry.via) for entry in logs.entries()} == {(name, "harbor") for name in rewards}
-
-
-def test_a_second_service_is_refused_by_name(guarded_environ, workspace):
-    task(workspace / "two", busybox(), "true", "true", compose={"database": {"image": busybox()}})
-    done = harbor(guarded_environ, workspace / "two")
-    said = done.stdout + done.stderr + "".join(path.read_text() for path in workspace.glob("jobs/*/*/result.json"))
-    assert "a sandbox runs one service, and it has database, main" in said

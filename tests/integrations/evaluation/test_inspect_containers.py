@@ -196,9 +196,9 @@ import asyncio, sys
 from sandbox.integrations.inspect_ai import Config, Environment
 
 async def main():
-    config = Config(container=sys.argv[1], expires_after_idle=4)
+    config = Config(container=sys.argv[1], expires_after_idle=8)
     env = (await Environment.sample_init("task", config, {}))["default"]
-    await asyncio.sleep(6)
+    await asyncio.sleep(10)
     print((await env.exec(["echo", "alive"])).stdout, flush=True)
     await asyncio.sleep(600)
 
