@@ -4,8 +4,8 @@ The copy goes to another folder, or through a stream to another machine. On both
 descriptor of its folder and no link is followed, so neither a command that swaps a link in nor a forged stream can
 reach outside a tree. A file that is written meanwhile is copied as it is found. Sockets and devices are left out.
 
-A stream has a line of JSON for each `TreeEntry`, and then an empty line. After a file's line come its stretches of data,
-each a line with the offset and the length and then the bytes, up to one of no length.
+A stream has a line of JSON for each `TreeEntry`, and then an empty line. After a file's line come its stretches of
+data, each a line with the offset and the length and then the bytes, up to one of no length.
 """
 
 from __future__ import annotations

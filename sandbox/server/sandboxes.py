@@ -1,7 +1,7 @@
 """All sandboxes of `sandbox serve`: creating them, finding them after a restart, and ending the idle and the expired.
 
-A sandbox's files are in ROOT/workspaces/ID, and `sandbox_registry.py` has its record. Approvals, history and audit are in the
-state folder, as for any workspace.
+A sandbox's files are in ROOT/workspaces/ID, and `sandbox_registry.py` has its record. Approvals, history and audit are
+in the state folder, as for any workspace.
 """
 
 from __future__ import annotations
