@@ -290,17 +290,18 @@ class Docker(Backend):
                 "ShmSize": limits.memory // 2,
                 "PidsLimit": limits.processes,
                 "NanoCpus": round(min(limits.cpus, self._engine.cpus) * 1e9) if self._engine.limits_cpus else 0,
-                "Mounts": [self._mount(mount, labels) for mount in (*mounts, *_below_read_only(mounts))],
+                "Mounts": [self._mount(mount, labels, plan) for mount in (*mounts, *_below_read_only(mounts))],
             },
         }
 
-    def _mount(self, mount: Mount, labels: dict[str, str]) -> dict[str, Any]:
+    def _mount(self, mount: Mount, labels: dict[str, str], plan: Plan) -> dict[str, Any]:
         _check_names(mount)
         if mount.mode not in OVERLAYS:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
         layers = (mount.upper, mount.work, *filter(None, [mount.cover]), mount.source, *mount.lowers)
         upper, work, *lowers = (re.sub(r"([\\,:])", r"\\\1", path) for path in layers)
-        redirects = "on" if mount.renames and mount.source == mount.target else "off"  # Only a scan follows them.
+        is_in_its_place = plan.alias.in_lane(mount.source) == mount.target
+        redirects = "on" if mount.renames and is_in_its_place else "off"  # Only a scan follows them.
         marks = f"redirect_dir={redirects}" if self.view_marks == TRUSTED_MARKS else "userxattr"
         options = f"lowerdir={':'.join(lowers)},upperdir={upper},workdir={work},{marks},index=off,metacopy=off"
         driver = {"Name": "local", "Options": {"type": "overlay", "device": "overlay", "o": options}}
