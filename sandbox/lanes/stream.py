@@ -41,6 +41,7 @@ MAX_UNREAD = 2 * protocol.MAX_FRAME
 
 _FRAME_COST = 256
 _SEND_TIMEOUT, _OPEN_TIMEOUT = 60, 120
+_LAST_READS = 16
 _PIECE = 64 << 10
 _UTF8_CONTINUATION = bytes(range(0x80, 0xC0))
 _T = TypeVar("_T")
@@ -133,7 +134,8 @@ class LaneStream:
                     except BlockingIOError:
                         self._await_writable()
             except OSError:
-                self.alive()  # reading finds the better reason
+                for _ in range(_LAST_READS):  # The better reason is at the end of what the lane has sent.
+                    self.alive()
                 self.fail("it closed its stream")
             except BaseException:
                 self.fail("a request was interrupted half sent")
@@ -234,10 +236,12 @@ class LaneStream:
             return b""
 
     def _await_writable(self) -> None:
-        writable = select.poll()
+        """An engine may keep a dead container's socket open and not read it. Only reading shows that end."""
+        writable, deadline = select.poll(), monotonic() + _SEND_TIMEOUT
         writable.register(self._socket, select.POLLOUT)
-        if not writable.poll(_SEND_TIMEOUT * 1000):
-            self.fail("it stopped reading requests")
+        while not writable.poll(100) and self.alive():
+            if monotonic() > deadline:
+                self.fail("it stopped reading requests")
 
 
 def _disown_all() -> None:

@@ -13,6 +13,7 @@ from sandbox.lanes.backends.docker import _Container
 from sandbox.lanes.lane import open_lane
 from sandbox.lanes.plan import Plan
 from sandbox.lanes.scratch import Scratch
+from sandbox.lanes.stream import LaneStream
 from sandbox.model import Limits, Process
 from sandbox.runner import protocol
 
@@ -142,3 +143,13 @@ def test_frames_survive_any_splitting_and_dockers_wrapping(seed):
     found = [frame[:3] for piece in pieces(wrapped, chance) for frame in decoder.feed(container.unwrap(piece))]
     assert found == frames
     assert set(container.stderr_tail()) == {"!"}
+
+
+@pytest.mark.parametrize("end", [socket.SHUT_WR, socket.SHUT_RDWR], ids=["left unread", "closed"])
+def test_a_write_to_a_container_that_has_died_fails_with_its_last_words(end):
+    ours, engine = socket.socketpair()
+    with ours, engine:
+        engine.sendall(b"\2\0\0\0\0\0\0\4oops")
+        engine.shutdown(end)
+        with pytest.raises(LaneError, match="it ended, saying: oops"):
+            LaneStream(_Container(None, "", [], ours, None)).write(bytes(8 << 20))
