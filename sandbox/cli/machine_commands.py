@@ -20,7 +20,7 @@ from sandbox.lanes.backends.images import build
 from sandbox.lanes.images.pack import pack
 from sandbox.policy import PolicySource
 from sandbox.text import visible
-from sandbox.workspace.checkup import BackendFinding, examine
+from sandbox.workspace.checkup import BackendFinding, examine, examine_task_images
 
 _MARKS = {"ok": "ok", "limited": "note", "broken": "FAIL"}
 
@@ -36,17 +36,20 @@ def _doctor(args: Namespace) -> int:
     policy = PolicySource(workspace, args.policy).current()
     names = backends.NAMES if args.backend == "auto" else (args.backend,)
     with ThreadPoolExecutor() as pool:
-        reports = list(pool.map(lambda name: examine(name, workspace, policy), names))
+        trials = pool.map(lambda name: examine(name, workspace, policy), names)
+        task_images, reports = examine_task_images(), list(trials)
     chosen = None
     with suppress(SetupError):
         chosen = reports[names.index(backends.choose(args.backend, workspace, policy.image, policy.runtime).name)]
     works = chosen is not None and chosen.works
     if args.json:
         found = {report.backend: {"works": report.works, **asdict(report)} for report in reports}
-        print(json.dumps({"works": works, "backend": chosen and chosen.backend, "backends": found}))
+        summary = {"works": works, "backend": chosen and chosen.backend}
+        print(json.dumps({**summary, "backends": found, "task_images": list(map(asdict, task_images))}))
         return 0 if works else FAILED
     for report in reports:
         print(visible(f"{report.backend} {report.version}".strip()), *map(_finding_line, report.findings), "", sep="\n")
+    print("task images", *map(_finding_line, task_images), "", sep="\n")
     spare = next((report for report in reports if report.works), None)
     if chosen and works:
         print(f"Calls will use {chosen.backend}.")

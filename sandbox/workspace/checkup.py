@@ -1,15 +1,22 @@
-"""What one backend really does on this machine, found out by starting lanes that leave the workspace as it is."""
+"""What the backends and task images really do on this machine, found by trials that leave the workspace as it is."""
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from sandbox import places
 from sandbox.errors import SandboxError, ToolError
-from sandbox.lanes import backends
+from sandbox.lanes import backends, roots
+from sandbox.lanes.backends.docker import describe_engine, find_socket
+from sandbox.lanes.backends.user_namespace import UserNamespace
+from sandbox.lanes.images import store, store_entries
 from sandbox.lanes.pool import LanePool
 from sandbox.model import Lane, Process
 from sandbox.policy import Policy
@@ -29,6 +36,10 @@ _MISSING = {
     "no-git": "git is not in the lanes. Install it, on the host or in the image.",
     "no-rg": "ripgrep is not in the lanes. Install it, on the host or in the image, for the search tools.",
 }
+_ONE_ID = (
+    "A root has one id, so `su`, `run_as` and an image's USER do not work. For more, install newuidmap (Debian's "
+    "`uidmap`), and give your user 65,536 ids in /etc/subuid and /etc/subgid."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +74,46 @@ def examine(backend: str, workspace: str, policy: Policy) -> BackendReport:
     except (SandboxError, ToolError) as error:
         findings.append(BackendFinding("lanes", "broken", str(error)))
     return BackendReport(backend, version, tuple(findings))
+
+
+def examine_task_images() -> tuple[BackendFinding, ...]:
+    """Whether an image can be had and given a writable root. Neither depends on the backend or the policy."""
+    return _find_image_source(), *_try_a_root()
+
+
+def _find_image_source() -> BackendFinding:
+    try:
+        if packed := store.packed_image_name():
+            return BackendFinding("images", "ok", f"Only {packed}, which is packed in this container.")
+        return BackendFinding("images", "ok", f"They come from the engine at {describe_engine(find_socket()).path}.")
+    except SandboxError as error:
+        return BackendFinding("images", "limited", f"Nothing supplies them: {error}")
+
+
+def _try_a_root() -> Iterator[BackendFinding]:
+    try:
+        namespace = store_entries.namespace(many_ids=not store.packed_image_name())
+        _mount_empty_root(namespace)
+    except (SandboxError, OSError) as error:
+        yield BackendFinding("root", "limited", f"`root: writable` does not work here: {error}")
+        return
+    yield BackendFinding("root", "ok", "A writable root can be mounted.")
+    if namespace.size > 1:
+        yield BackendFinding("users", "ok", f"A root has {namespace.size:,} ids.")
+    else:
+        yield BackendFinding("users", "limited", _ONE_ID)
+
+
+def _mount_empty_root(namespace: UserNamespace) -> None:
+    """In the state folder, since its file system has to hold the layers."""
+    folder = tempfile.mkdtemp(prefix="trial-root-", dir=places.state_dir())
+    try:
+        upper, work, lower = (f"{folder}/{name}" for name in ("upper", "work", "lower"))
+        os.mkdir(lower)
+        program = Path(roots.__file__).with_name("mount_root.py")
+        namespace.run([program, lower, "", ",volatile", upper, work, lower], "mount a trial root")
+    finally:
+        namespace.remove(folder)
 
 
 def _try_a_lane(lanes: LanePool) -> Iterator[BackendFinding]:
