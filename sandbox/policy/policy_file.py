@@ -280,7 +280,7 @@ def _cause(fault: ErrorDetails) -> str:
         hint = "Write one rule for each" if key in schema.KINDS and isinstance(given, list) else "Put it in quotes"
         return f"`{key}` needs a value here" if given is None else f"`{key}` takes one piece of text. {hint}"
     if kind == "literal_error":
-        choices = re.findall(r"'(\w+)'", fault["ctx"]["expected"])
+        choices = re.findall(r"'([\w-]+)'", fault["ctx"]["expected"])
         guess = nearest(str(given), choices)
         return f"`{key}` must be one of {', '.join(choices)}" + (f". Use `{guess}`" if guess else "")
     message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

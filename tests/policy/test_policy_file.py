@@ -95,6 +95,7 @@ def test_a_file_that_says_nothing_is_the_default_policy(project, text):
         ("deny:\n  - bash: rm\nallow: []\ndeny: []", 4, "`deny` is given twice, first on line 1"),
         ("deny:\n  - bash: rm\n    bash: mv", 3, "`bash` is given twice"),
         ("deny:\n  - bash: rm\n    read: x", 2, "both `bash` and `read`"),
+        ("root: writeable", 1, "one of read-only, writable"),
         ("deny:\n  - reason: x", 2, "needs one of bash"),
         ("deny:\n  - bash:", 2, "needs one of bash"),
         ("deny:\n  - bash: ' '", 2, "blank"),
