@@ -28,8 +28,8 @@ from sandbox.integrations.evaluation.sandbox_placement import (
     POLICY,
     SERVER,
     Placement,
+    RemoteServer,
     SandboxOrder,
-    Server,
     ThisMachine,
 )
 from sandbox.integrations.evaluation.task_sandbox import BashScript, TaskSandbox, temporary_path
@@ -55,7 +55,7 @@ def _placement(url: str | None, expires_after_idle: float, force_build: bool) ->
     """The trials of a job share one, and so build each image once."""
     if url and force_build:
         raise SetupError(f"--force-build is not supported on {url}: its operator builds the images.")
-    return Server(url, expires_after_idle) if url else ThisMachine(fresh=force_build)
+    return RemoteServer(url, expires_after_idle) if url else ThisMachine(fresh=force_build)
 
 
 class HarborEnvironment(BaseEnvironment):  # type: ignore[misc]

@@ -28,8 +28,8 @@ from sandbox.integrations.evaluation.sandbox_placement import (
     POLICY,
     SERVER,
     Placement,
+    RemoteServer,
     SandboxOrder,
-    Server,
     ThisMachine,
 )
 from sandbox.integrations.evaluation.task_sandbox import CallFailedError, NoSuchUserError, TaskSandbox, temporary_path
@@ -147,7 +147,7 @@ class Environment(SandboxEnvironment):
         key = (url, settings.expires_after_idle) if url else settings.backend
         if key not in cls._placements:
             cls._placements[key] = (
-                Server(url, settings.expires_after_idle)
+                RemoteServer(url, settings.expires_after_idle)
                 if url
                 else ThisMachine(settings.backend, build=not sandbox_prebuilt())
             )

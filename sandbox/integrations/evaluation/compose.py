@@ -107,7 +107,7 @@ _Size = Annotated[Size | None, BeforeValidator(lambda value: _size(value) or Non
 _Cpus = Annotated[float | None, BeforeValidator(lambda value: value or None)]
 
 
-class _Section(BaseModel):
+class _ComposeSection(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -118,7 +118,7 @@ class _Section(BaseModel):
         return {key: value for key, value in data.items() if value is not None and not str(key).startswith("x-")}
 
 
-class _BuildSection(_Section):
+class _BuildSection(_ComposeSection):
     context: str = "."
     dockerfile: str = "Dockerfile"
     args: _Variables = {}
@@ -126,7 +126,7 @@ class _BuildSection(_Section):
     network: str | None = None
 
 
-class _HealthcheckSection(_Section):
+class _HealthcheckSection(_ComposeSection):
     test: tuple[str, ...] | str = ()
     interval: _Seconds = 30
     timeout: _Seconds = 30
@@ -145,26 +145,26 @@ class _HealthcheckSection(_Section):
         return Healthcheck(command, self.interval or 30, self.timeout or 30, self.start_period, self.retries)
 
 
-class _LimitsSection(_Section):
+class _LimitsSection(_ComposeSection):
     memory: _Size = None
     cpus: _Cpus = None
     pids: int | None = None
 
 
-class _ResourcesSection(_Section):
+class _ResourcesSection(_ComposeSection):
     limits: _LimitsSection | None = None
 
 
-class _DeploySection(_Section):
+class _DeploySection(_ComposeSection):
     resources: _ResourcesSection | None = None
 
 
-class _NetworkSection(_Section):
+class _NetworkSection(_ComposeSection):
     internal: bool = False
     driver: Literal["bridge"] = "bridge"
 
 
-class _Service(_Section):
+class _Service(_ComposeSection):
     image: str | None = None
     build: _BuildSection | None = None
     platform: str | None = None
@@ -204,7 +204,7 @@ class _Service(_Section):
         return data
 
 
-class _File(_Section):
+class _File(_ComposeSection):
     services: dict[str, _Service]
     networks: dict[str, _NetworkSection | None] = {}
     version: str = ""

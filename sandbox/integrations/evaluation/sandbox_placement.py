@@ -151,7 +151,7 @@ class ThisMachine(Placement[AsyncSandbox]):
         self._workspaces.remove_if_unused()
 
 
-class Server(Placement[AsyncRemoteSandbox]):
+class RemoteServer(Placement[AsyncRemoteSandbox]):
     """`sandbox serve` or a cluster. A sandbox there expires unless this process keeps using it."""
 
     def __init__(self, url: str, expires_after_idle: float = EXPIRES_AFTER_IDLE) -> None:

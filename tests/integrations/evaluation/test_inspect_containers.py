@@ -13,7 +13,7 @@ from inspect_ai.util import ComposeConfig, ComposeService
 
 from sandbox import SetupError
 from sandbox.integrations.evaluation import dockerfile, task_sandbox
-from sandbox.integrations.evaluation.sandbox_placement import SERVER, TOKEN, Server
+from sandbox.integrations.evaluation.sandbox_placement import SERVER, TOKEN, RemoteServer
 from sandbox.integrations.evaluation.task_sandbox import SandboxLostError
 from sandbox.integrations.inspect_ai import Config, Environment
 from tests.images import busybox, debian
@@ -163,7 +163,7 @@ async def test_an_images_own_command_starts_unless_the_service_has_another(serve
 
 @on_a_server
 async def test_a_sandbox_that_is_lost_before_its_sample_begins_is_replaced(server, service, monkeypatch):
-    opened, open_sandbox = [], Server.open
+    opened, open_sandbox = [], RemoteServer.open
 
     async def losing_the_first(*arguments):
         opened.append(await open_sandbox(*arguments))
@@ -171,7 +171,7 @@ async def test_a_sandbox_that_is_lost_before_its_sample_begins_is_replaced(serve
             server.client().remove(opened[0].id)
         return opened[-1]
 
-    monkeypatch.setattr(Server, "open", losing_the_first)
+    monkeypatch.setattr(RemoteServer, "open", losing_the_first)
     async with sample(service()) as env:
         assert await sh(env, "cat hello.txt") == "hello\n" and env.box is opened[1]
 
