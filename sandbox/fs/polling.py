@@ -1,7 +1,9 @@
 """Tells what changed in some folders by listing them again, where the kernel cannot say so in time.
 
-macOS's FSEvents reports late, and nothing tells its reader that all earlier changes have arrived. A call must see what
-was saved before it began, so each call would have to look for itself all the same. That costs one `lstat` an entry.
+The libraries for macOS use FSEvents, and nothing tells its reader that all earlier changes have arrived: Watchman's
+manual ("Query Synchronization") reports events that come after both a marker file's and `FSEventStreamFlushSync`. A
+call must see what was saved before it began, or a new secret would have no mask. So each call would have to look for
+itself all the same, which costs one `lstat` an entry. kqueue is in time, but takes a descriptor for every file.
 """
 
 import os

@@ -1,8 +1,8 @@
 """Protects the runner from the commands, which share its user, and the commands from each other.
 
 - As PID 1 the runner gets only the signals that it handles, and not being dumpable closes /proc/1 and ptrace.
-  Under gVisor neither quite holds, so a filter refuses those signals, and the runner heeds only sockets, which nobody can
-  open by name.
+  Under gVisor neither quite holds, so a filter refuses those signals, and the runner heeds only sockets, which
+  nobody can open by name.
 - A seccomp filter refuses to lower the runner's resource limits, and closes the kernel keyring of the host's session.
   It refuses new user namespaces, which Podman and bubblewrap before 0.8 would allow.
   In a read lane it also keeps commands from changing each other's limits.

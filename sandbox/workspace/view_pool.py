@@ -249,14 +249,16 @@ class Views:
 
     def _wait_until_taken_or_stale(self, view: View) -> None:
         """Return when the spare has been taken, or has gone stale and the workspace is quiet again."""
-        earlier = None
+        earlier, took = None, 0.0
         while True:
             with self._state:
                 pause = _POLL if time.monotonic() - self._last_lease < _IDLE_AFTER else _IDLE_POLL
-                if self._state.wait_for(lambda: view is not self._spare, pause):
+                if self._state.wait_for(lambda: view is not self._spare, max(pause, 10 * took)):
                     return
+            began = time.monotonic()
             with suppress(SandboxError, OSError):
                 if view.is_current():
+                    took = time.monotonic() - began  # Where the watcher polls, that follows the workspace's size.
                     continue
             stamps = view.stamps()
             if stamps == earlier:

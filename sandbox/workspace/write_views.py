@@ -50,7 +50,7 @@ MAX_ANNOUNCED, MAX_ANNOUNCED_SIZE = 100, 1 << 20
 _CHUNK = 8 << 20
 
 
-class OutOfStep(SandboxError):
+class OutOfStep(ChangeError):
     """A job's view can no longer follow the workspace. The text follows `because`."""
 
 

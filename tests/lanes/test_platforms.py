@@ -15,7 +15,13 @@ PLATFORMS = {
     "gvisor": ("docker", "under runsc"),
 }
 """Each one's backend, and what `sandbox doctor` says there and nowhere else."""
-SUITES = ("tests/lanes/conformance", "tests/workspace/changes/test_preview.py", "tests/test_docs.py")
+SUITES = (
+    "tests/lanes/conformance",
+    "tests/workspace/changes/test_preview.py",
+    "tests/workspace/test_write_views.py",
+    "tests/test_docs.py",
+)
+ON_A_WRITE_VIEW = "direct_command_is_asked_about_once"
 IN_THE_GUEST = (
     "host_edits",
     "no_capabilities",
@@ -27,7 +33,6 @@ IN_THE_GUEST = (
     "gives_only_its_new_output",
     "bytes_cross_both_ways",
     "finds_the_whole",
-    "accepting_equals_running",
 )
 """An emulated container takes seconds to start. So these are the tests that few lanes serve, and that time nothing."""
 
@@ -57,7 +62,8 @@ def run_suites(platform, chosen, first=""):
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_platform_conforms(platform):
     backend, proof = PLATFORMS[platform]
-    said = run_suites(platform, f"{backend} and not real_project")  # A platform has no network.
+    chosen = f"{backend} and not real_project"  # A platform has no network.
+    said = run_suites(platform, f"({chosen}) or {ON_A_WRITE_VIEW}" if platform == "gvisor" else chosen)
     assert proof in said and f"Calls will use {backend}." in said
 
 
@@ -69,7 +75,7 @@ def test_an_engine_in_a_virtual_machine_builds_its_image_and_conforms():
         .venv/bin/sandbox run --workspace $work/examples true 2>&1
         .venv/bin/sandbox stop --all
     """
-    said = run_suites("vm", f"docker and ({' or '.join(IN_THE_GUEST)})", first)
+    said = run_suites("vm", f"{ON_A_WRITE_VIEW} or (docker and ({' or '.join(IN_THE_GUEST)}))", first)
     assert said.startswith("Building the image sandbox-tools") and "Step 5/" in said
     assert "(in a virtual machine)" in said and "run on a copy-on-write view" in said
     assert said.count("enforced by a cgroup") == 3

@@ -17,6 +17,8 @@ def key(name):
 
 
 def stored(path):
+    if os.path.lexists(STORE + path):
+        return STORE + path
     place = STORE
     for name in filter(None, path.split("/")):
         if not os.path.lexists(f"{place}/{name}"):

@@ -61,7 +61,7 @@ def _refuse_linux(event, arguments):
 def _as_stored(path):
     """Linux remembers the spelling by which a file was opened, and macOS gives the disk's."""
     above, name = os.path.split(path)
-    if not name:
+    if not name or "/sandbox/scratch/" in path or "/sandbox/caches/" in path:  # Ours have one spelling, and are many.
         return path
     if os.stat(above).st_dev != os.stat("/").st_dev and name not in (names := os.listdir(above)):
         name = next((n for n in names if os.path.samestat(os.lstat(f"{above}/{n}"), os.lstat(path))), name)
@@ -113,15 +113,19 @@ class _ApplesSocket:
         return {(0, 1): struct.pack("II68x", 0, self._uid), (0, 2): self._pid}[level, option]
 
 
-def _really_writes(found):
+def _really_writing(found):
     """lsof takes a descriptor with O_PATH, which macOS lacks, for one that writes. virtiofsd holds many."""
-    file, pid = found
+    found = list(found)
+    written = {pid: set(_inodes_written_by(pid)) for pid in {pid for _, pid in found}}
+    return [(file, pid) for file, pid in found if file[1] in written[pid]]
+
+
+def _inodes_written_by(pid):
     with suppress(OSError):
         for link in (f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")):
             with suppress(OSError):
-                if os.lstat(link).st_mode & stat.S_IWUSR and os.stat(link).st_ino == file[1]:
-                    return True
-    return False
+                if os.lstat(link).st_mode & stat.S_IWUSR:
+                    yield os.stat(link).st_ino
 
 
 class _Imports:
@@ -134,7 +138,7 @@ class _Imports:
         def run_and_adapt(module):
             run(module)
             ask, writers = module.peer_credentials, module._list_writers
-            module._list_writers = lambda: filter(_really_writes, writers())
+            module._list_writers = lambda: _really_writing(writers())
             module._libc, module._NO_LINKS, module._LSOF = _ApplesLibc(), "", "/usr/bin/lsof"
             module.peer_credentials = lambda connection: ask(_ApplesSocket(connection))
 

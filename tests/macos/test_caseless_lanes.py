@@ -1,4 +1,4 @@
-"""Masks on a volume that ignores case. The local engine is taken for one in a virtual machine."""
+"""Lanes on a volume that ignores case, and with /tmp as a link. The local engine is taken for a guest's."""
 
 import os
 import subprocess
@@ -10,31 +10,38 @@ import pytest
 
 from sandbox import Sandbox, Status
 from sandbox.lanes.backends import docker
-from tests.lanes.backends.test_images import base_archive
+from tests.images import base_archive
 from tests.machine import ROOT
 from tests.support import PLATFORM, git, until, write
 
 SECRET = "marker-of-the-test"
 SPELLINGS = ".ENV .Env APP/.env app/.ENV Private/a.txt PRIVATE/A.TXT cafe\u0301.txt CAF\u00c9.TXT"
+on_the_imitation = pytest.mark.skipif(PLATFORM != "macos", reason="the first test runs it")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_in_a_private_mount_namespace():
-    """The engine that is set up for gVisor is in one. Its default runtime is used."""
+def test_on_the_imitation_of_macos():
     script = """
         docker import "$0" sandbox-tools
-        PLATFORM=caseless PYTHONPATH=$PWD/tests/macos "$1" -m pytest -q -p no:cacheprovider "$2" -k no_spelling
+        PYTHONPATH=$PWD/tests/macos "$1" -m pytest -q --tb=short -p no:cacheprovider "$2"
     """
-    command = [ROOT / "scripts/platform", "gvisor", "bash", "-ec", script, base_archive(), sys.executable, __file__]
+    command = [ROOT / "scripts/platform", "macos", "bash", "-ec", script, base_archive(), sys.executable, __file__]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
+    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout[-8000:] + done.stderr[-2000:]
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def as_if_in_a_guest(monkeypatch):
     describe = docker.describe_engine
     monkeypatch.setattr(docker, "describe_engine", lambda path: replace(describe(path), on_this_kernel=False))
+
+
+@pytest.fixture
+def project(as_if_in_a_guest, tmp_path, monkeypatch):
+    # These walk many folders of our own, which takes minutes on this file system, and has nothing to do with case.
+    for walk in ("cache_layers.CacheLayers.after_command", "cache_layers.CacheLayers.prune", "scratch.Quota.used"):
+        monkeypatch.setattr(f"sandbox.lanes.{walk}", lambda *_, **__: 0)
     store, point = tmp_path / "store", tmp_path / "volume"
     store.mkdir(), point.mkdir()
     program = [sys.executable, "-I", Path(__file__).with_name("caseless_volume.py"), store, point]
@@ -48,7 +55,31 @@ def project(tmp_path, monkeypatch):
             server.kill()
 
 
-@pytest.mark.skipif(PLATFORM != "caseless", reason="the test above runs it")
+@on_the_imitation
+@pytest.mark.timeout(600)
+def test_tmp_is_the_sandboxs_own_and_a_project_may_be_named_through_a_link(as_if_in_a_guest, tmp_path, monkeypatch):
+    assert os.readlink("/tmp") == "private/tmp" and str(tmp_path).startswith("/private/")
+    linked = Path(str(tmp_path).removeprefix("/private"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(linked / "state"))
+    write(linked / "project/.env", SECRET), write(linked / "project/a", "one\n")
+    asked = []
+    with Sandbox(
+        linked / "project", "default", lambda request: not asked.append(request.verdict.reason), "docker"
+    ) as box:
+        results = [
+            box.call("write_file", {"path": "/tmp/note", "content": "two\n"}),
+            box.call("bash", {"command": "cat /tmp/note a; echo three >/tmp/other; grep -c ^root: /etc/passwd"}),
+            box.call("read_file", {"path": "/tmp/other"}),
+            box.call("read_file", {"path": f"{linked}/project/a"}),
+            box.call("bash", {"command": f"cat {tmp_path}/project/a"}),
+        ]
+        assert ([result.status for result in results], asked) == ([Status.OK] * 5, []), (asked, results[-1].output)
+        assert results[1].stdout == "two\none\n1\n" and "three" in results[2].output and results[4].stdout == "one\n"
+        assert box.call("read_file", {"path": f"{linked}/project/.env"}).status is Status.DENIED
+    assert not os.path.lexists("/tmp/note")
+
+
+@on_the_imitation
 @pytest.mark.timeout(600)
 def test_no_spelling_gets_round_a_guard(project, tmp_path):
     for name in (".env", "app/.env", "private/a.txt", "caf\u00e9.txt"):
@@ -88,12 +119,17 @@ def test_no_spelling_gets_round_a_guard(project, tmp_path):
 
         refused = bash("python3 -c \"open('.GIT/CONFIG', 'a').write('[core]\\\\nfsmonitor = x')\"")
         assert not refused.applied and "protected" in refused.output, refused.output
-        direct = bash("# sandbox: direct\npython3 -c \"open('.git/CONFIG', 'a').write('x')\"")
-        assert "case-sensitive volume" in direct.output, direct.output
+        direct = bash(f"{read_all}; echo 1 >made; python3 -c \"open('.git/CONFIG', 'a').write('x')\"", direct=True)
+        assert direct.applied and "was not kept" in direct.output and SECRET[::-1] not in direct.output, direct.output
+        assert (project / "made").exists() and box.undo().status is Status.OK and not (project / "made").exists()
         assert (project / ".git/config").read_text() == config
 
         written = box.call("write_file", {"path": "APP/Other.py", "content": "three\n"})
         assert written.status is Status.OK, written.output
+        job = bash(f"until [ -e go ]; do sleep 0.1; done; {read_all} >seen; cat go >>seen", background=True).job
+        write(project / "go", "later\n")
+        until(lambda: "exited" in box.call("job_output", {"job": job, "wait": 1}).output)
+        assert (project / "seen").read_text() == "later\n"
         write(project / ".ENV.local", SECRET)
         late = bash(f"{read_all}; cat app/Other.py")
         assert late.stdout.endswith("three\n") and SECRET[::-1] not in late.output, late.output

@@ -9,7 +9,7 @@ import pytest
 from sandbox import Status
 from sandbox.model import Process
 from sandbox.workspace.logged_calls import LoggedCalls
-from tests.support import OWN_KERNEL, Person, bash, git, on_host, until, write
+from tests.support import OWN_KERNEL, PLATFORM, Person, bash, git, on_host, until, write
 from tests.workspace.changes.overlays import snapshot
 
 AS_SOMEBODY = "git -c user.name=test -c user.email=test@example.com"
@@ -21,7 +21,8 @@ def person():
 
 
 @pytest.fixture
-def open_on_views(open_box, backend, person, monkeypatch):
+def open_on_views(open_box, person, monkeypatch):
+    backend = "docker" if OWN_KERNEL else "bubblewrap"
     if not OWN_KERNEL:
         monkeypatch.setattr(LoggedCalls, "lanes_can_log", False)
     return lambda rules=None, **options: open_box(person, rules, backend, **options)
@@ -159,3 +160,25 @@ def test_a_job_is_stopped_when_a_hidden_file_appears(open_on_views, workspace):
     write(workspace / ".env", "A=1")
     until(lambda: not box.call("list_jobs", {}).data["jobs"][0]["running"])
     assert job and (workspace / "a").exists()
+
+
+def stopped_with(box):
+    """All that the results say until the only job has ended."""
+    said = []
+    until(lambda: said.append(box.call("list_jobs", {}).output) or "running" not in said[-1].partition(":")[0])
+    return "".join(said)
+
+
+def test_a_job_is_stopped_when_it_outgrows_its_view(open_on_views, workspace):
+    box = open_on_views("limits: {view: 1MiB}")
+    started = bash(box, "head -c 2M /dev/zero >large; sleep 600", background=True)
+    assert "`limits.view`" in started.output + stopped_with(box) and os.listdir(workspace) == []
+
+
+@pytest.mark.skipif(PLATFORM == "vm", reason="a share has its entries checked again, so the view follows")
+def test_a_job_is_stopped_when_it_can_no_longer_list_a_folder(open_on_views, workspace):
+    write(workspace / "src/a", "1")
+    box = open_on_views()
+    start_shell(box)[1]("exec 5<src")
+    on_host(workspace, "rm -r src; mkdir src; echo 2 >src/b")
+    assert "removed and made again" in stopped_with(box) and os.listdir(workspace / "src") == ["b"]
