@@ -78,7 +78,9 @@ def _git_commands(decision: Decision) -> Iterator[tuple[Command, Sequence[Word]]
     """Each with its words from the subcommand on."""
     text, context = decision.intent.command or "", decision.context
     if "git" in text:
-        for command in analyse(text, decision.intent.cwd or context.cwd, context.home, context.workspace).commands:
+        for command in analyse(
+            text, decision.intent.cwd or context.cwd, context.home, context.workspace, alias=context.alias
+        ).commands:
             if command.program == "git" and command.subcommand and (words := command.words[command.subcommand :]):
                 yield command, words
 
