@@ -54,6 +54,15 @@ def test_previews_approvals_and_history_work_in_a_twin_at_the_parents_path(works
     assert tree(workspace) == before
 
 
+@on_each_backend
+def test_git_moves_a_folder_in_a_twins_preview(workspace, backend):
+    write(workspace / "old/b.txt", "b\n")
+    repository(workspace)
+    with Sandbox(workspace, approver=Person(True), backend=backend) as box, box.fork() as twin:
+        moved = bash(twin, f"cd {workspace} && git mv old new")
+        assert (moved.status, moved.lane) == ("ok", "preview")
+
+
 def test_no_link_leads_from_a_twin_to_its_parent_or_back(workspace):
     write(workspace / "src/lib.py", "VALUE = 'parent'\n")
     (workspace / "absolute").symlink_to(workspace / "src")
