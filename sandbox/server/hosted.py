@@ -31,6 +31,9 @@ from sandbox.workspace.throwaway import write_first_files, write_in_lane
 MAX_PREPARED = 256
 _CALLS_END_WITHIN = 10.0
 _RESTARTED = Note("The server was restarted since the last call. Jobs, /tmp and the working directory did not last.")
+_RESTARTED_ON_ROOT = Note(
+    "The server was restarted since the last call. Files lasted, but not jobs, the working directory or variables."
+)
 _STOPPING = (
     "The sandbox's server or pod is being stopped, so this call was cut off, and may have done part of its work. "
     "It will not be run again."
@@ -178,7 +181,7 @@ class Hosted:
                 raise no_such_sandbox(self.info.id)
             box = self._box = self._box or self._open_box()
             if self._restarted:
-                box.add_note(_RESTARTED)
+                box.add_note(_RESTARTED_ON_ROOT if box.has_private_root else _RESTARTED)
             self._restarted, self.awake = False, True
             self._uses.append(cancel)
         try:

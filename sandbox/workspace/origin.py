@@ -123,8 +123,10 @@ def _layer(name: str, document: Mapping[str, Any]) -> Layer:
 
 
 def checked_workdir(path: str) -> str:
-    if not (isinstance(path, str) and path.startswith("/") and "\0" not in path and len(path) < 2048):
-        raise SetupError(f"`workdir` must be an absolute path in the image, which {visible(str(path)[:200])!r} is not.")
+    if not isinstance(path, str):
+        raise SetupError(f"`workdir` must be a string, and not a {type(path).__name__}.")
+    if not (path.startswith("/") and "\0" not in path and len(path) < 2048):
+        raise SetupError(f"`workdir` must be an absolute path in the image, which {visible(path[:200])!r} is not.")
     return "/" + os.path.normpath(path).lstrip("/")
 
 

@@ -1,7 +1,9 @@
 """Fork, checkpoint, rewind and diff on a private root."""
 
+import multiprocessing
 import os
 import random
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -135,6 +137,38 @@ def test_a_restriction_can_only_tighten(busybox_image):
     for wrong in ({"limts": {}}, {"extends": "task"}, {"deny": [object()]}):
         with pytest.raises(PolicyError):
             Sandbox.from_image(busybox_image, restrict=wrong)
+
+
+def test_a_work_folder_of_the_wrong_type_is_told_so(busybox_image):
+    with pytest.raises(SandboxError, match="must be a string, and not a PurePosixPath"):
+        Sandbox.from_image(busybox_image, workdir=PurePosixPath("/app"))
+
+
+def test_a_forked_process_cannot_switch_or_remove_its_parents_layers(box):
+    said(box, "echo 1 > score")
+    box.checkpoint("start")
+    said(box, "echo 2 > score")
+    context = multiprocessing.get_context("fork")
+    moved_on = context.Event()
+
+    def in_child():
+        assert moved_on.wait(120)
+        for use in (box.fork, box.checkpoint, lambda: box.diff("start")):
+            with pytest.raises(SandboxError, match="was forked from"):
+                use()
+        assert "was forked from" in bash(box, "echo child > score").output
+        assert not box.rewind("start").applied
+        box.close()
+
+    child = context.Process(target=in_child)
+    child.start()
+    box.checkpoint("later")
+    said(box, "echo 3 >> score")
+    moved_on.set()
+    child.join()
+    assert child.exitcode == 0
+    assert said(box, "echo more >> hello.txt; cat score") == "2\n3\n"
+    assert box.rewind("later").applied and said(box, "cat score") == "2\n"
 
 
 def test_a_missing_work_folder_is_made(busybox_image):

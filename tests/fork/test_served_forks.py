@@ -48,6 +48,7 @@ def test_a_private_root_and_its_fork_outlast_a_kill(served, client):
     bash(twin, "echo twin >> /etc/new")
     served.kill()
     served.start()
+    assert "Files lasted" in bash(twin, "true").output
     assert box.rewind("start").applied and bash(box, "cat hello.txt /etc/new").stdout == "replaced\n"
     box.remove()
     assert twin.download("/etc/new") == b"new\ntwin\n" and twin.policy.limits.processes == 77

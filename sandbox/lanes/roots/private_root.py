@@ -70,7 +70,7 @@ class PrivateRoot:
         self._work: str | None = None
         self._mounts_made = 0
         self._removals: list[threading.Thread] = []
-        self._closed = False
+        self._closed, self._pid = False, os.getpid()
         with ExitStack() as on_failure:
             on_failure.callback(image.close)
             (folder / "mount").mkdir(parents=True, exist_ok=True)
@@ -84,6 +84,7 @@ class PrivateRoot:
 
     def mounted(self) -> RootMount:
         """The same value until the layers are switched."""
+        self._check_usable()
         with self._lock:
             if self._mount is None:
                 self._mount_with("")
@@ -132,6 +133,7 @@ class PrivateRoot:
 
     def take_snapshot(self, name: str, end_lanes: Callable[[], object] | None) -> None:
         """Keep the files as they are now under this name. Without `end_lanes`, the lanes and their jobs go on."""
+        self._check_usable()
         written = self.has_written
         if written and end_lanes:
             end_lanes()
@@ -148,6 +150,7 @@ class PrivateRoot:
 
     def restore(self, name: str) -> None:
         """Become that snapshot, and drop the upper layer. The lanes must have ended."""
+        self._check_usable()
         with self._lock:
             self._unmount()
             self._state.layers, self._state.upper = self.snapshots[name], self._held.new()
@@ -160,6 +163,7 @@ class PrivateRoot:
 
     def compare(self, old: str, new: str | None, most: int, *, content: bool) -> list[Any]:
         """The rows of `layer_trees.compare` for two snapshots. None is the root as it is, in which nothing may run."""
+        self._check_usable()
         now = [*([self._state.upper] if self.has_written else ()), *self.layers]
         stacks = [self.snapshots[old], now if new is None else self.snapshots[new]]
         if stacks[0] == stacks[1]:
@@ -204,6 +208,8 @@ class PrivateRoot:
 
     def close(self) -> None:
         """Call it once the lanes have ended. Its layers stay until its folder is removed."""
+        if os.getpid() != self._pid:
+            return
         with self._lock, self._open_lock, self.image:
             if not self._closed:
                 self._unmount()
@@ -212,10 +218,19 @@ class PrivateRoot:
                 for thread in self._removals:
                     thread.join()
 
-    def _save(self) -> None:
-        """Store the state, and in the background remove the layers that no root needs any more."""
+    def _check_usable(self) -> None:
+        """A forked child has a stale copy of the state. It would freeze or remove layers that its parent writes."""
         if self._closed:
             raise SandboxError(CLOSED)
+        if os.getpid() != self._pid:
+            raise SetupError(
+                "This sandbox's writable root belongs to the process that this one was forked from. Use threads, make "
+                "a sandbox in each process, or share one through `sandbox serve`."
+            )
+
+    def _save(self) -> None:
+        """Store the state, and in the background remove the layers that no root needs any more."""
+        self._check_usable()
         state, needed = self._state, self._needed()
         state.sizes = {layer: size for layer, size in state.sizes.items() if layer in needed}
         stored.save(self._folder / _STATE, state, VERSION, durable=self.durable)
@@ -232,8 +247,7 @@ class PrivateRoot:
         return [*map(self._held.path, layers), str(self.image.root)]
 
     def _mount_with(self, workdir: str) -> None:
-        if self._closed:
-            raise SandboxError(CLOSED)
+        self._check_usable()
         namespace, target = self.image.namespace, os.path.realpath(self._folder / "mount")
         self._work = self._held.new()
         # Otherwise each unmount, and so each fork, would wait until the whole disk is written back.
