@@ -118,6 +118,7 @@ def test_a_diff_withholds_a_hidden_file_and_sums_up_a_large_folder(busybox_image
             assert twin.call("read_file", {"path": "/app/a.key"}).status == "denied"
 
 
+@pytest.mark.slow
 def test_episodes_leave_a_bounded_amount_of_disk(busybox_image, monkeypatch):
     monkeypatch.setattr(root_history, "UNDOABLE_REWINDS", 3)
     with Sandbox.from_image(busybox_image, restrict={"limits": {"scratch": "8MiB"}}) as box:
@@ -176,6 +177,7 @@ def test_a_missing_work_folder_is_made(busybox_image):
         assert box.workdir == "/srv/task" and said(box, "pwd; ls") == "/srv/task\n"
 
 
+@pytest.mark.slow
 def test_layers_are_merged_so_that_forks_of_forks_can_go_on_for_ever(box, monkeypatch):
     monkeypatch.setattr(private_root, "MERGED_AT_ONCE", 2)
     parent = box

@@ -127,6 +127,7 @@ def test_a_path_beside_the_project_means_the_same_in_a_twin(workspace, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["worktree", "subfolder", "separate", "with a worktree"])
+@pytest.mark.slow
 def test_git_in_a_twin_is_its_own(tmp_path, kind):
     main = tmp_path / "main"
     write(main / "sub/b.txt", "b\n")
@@ -152,6 +153,7 @@ def test_git_in_a_twin_is_its_own(tmp_path, kind):
         assert kind != "subfolder" or not os.path.exists(f"{twin.workspace}/../untracked.txt")
 
 
+@pytest.mark.slow
 def test_a_worktrees_submodule_is_the_twins_own(tmp_path):
     for name in ("main", "module"):
         repository(tmp_path / name)
@@ -193,6 +195,7 @@ def test_a_fork_is_in_both_logs_and_either_can_be_closed_first(workspace, audit)
     )
 
 
+@pytest.mark.slow
 def test_the_copies_of_a_killed_process_are_removed_by_the_next_sandbox(workspace, busybox_image):
     code = f"""
 import os, sandbox

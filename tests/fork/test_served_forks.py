@@ -36,6 +36,7 @@ def client(served):
     assert list(Path(served.env["XDG_STATE_HOME"]).glob("sandbox/layers/*")) == []
 
 
+@pytest.mark.slow
 def test_a_private_root_and_its_fork_outlast_a_kill(served, client):
     files = {"hello.txt": "replaced\n", "bin/run": "#!/bin/sh\nid -u\n"}
     box = client.create(files, image=images.busybox(), policy="task", restrict={"limits": {"processes": 77}})
@@ -56,6 +57,7 @@ def test_a_private_root_and_its_fork_outlast_a_kill(served, client):
     assert forks == [("agent", {"parent": box.id, "twin": twin.id})] * 2
 
 
+@pytest.mark.slow
 def test_a_twin_of_an_ordinary_sandbox_asks_as_its_parent_does_and_counts_as_one(served, client):
     box = client.create({"a.txt": "one\n", ".env": "KEY=abc123def456"}, expires_after_idle=600)
     twin = box.fork()
@@ -104,6 +106,7 @@ def machine(tmp_path, busybox_image):
 
 
 @pytest.mark.parametrize("policy", ["task", "evaluation"])
+@pytest.mark.slow
 def test_a_stream_carries_a_sandbox_to_another_machine(machine, policy):
     stream, listing = (
         io.BytesIO(),
