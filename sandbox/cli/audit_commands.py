@@ -24,7 +24,7 @@ from sandbox.audit.query.pushed_heads import PushedHeads
 from sandbox.audit.query.summaries import call_stats, html_report
 from sandbox.audit.verify import MAX_PROBLEMS, Anchor, ChainProblem, Verification, verify
 from sandbox.cli import options
-from sandbox.errors import AuditError, SandboxError
+from sandbox.errors import AuditError, SandboxError, SetupError
 from sandbox.model import Action
 from sandbox.text import plural, visible
 
@@ -131,10 +131,20 @@ def _count(text: str) -> int:
     return min(int(text), sys.maxsize - 1)
 
 
+def _workspace(args: Namespace) -> str:
+    """A log outlasts its workspace, as that of a closed fork or of a removed sandbox does."""
+    try:
+        return options.workspace(args)
+    except SetupError:
+        if log_of(gone := os.path.realpath(os.path.expanduser(str(args.workspace)))):
+            return gone
+        raise
+
+
 def _log_paths(args: Namespace) -> list[Path]:
     if args.sources or args.all:
         return (every_log() if args.all else []) + bundles(args.sources)
-    return log_of(options.workspace(args))
+    return log_of(_workspace(args))
 
 
 def _filter(args: Namespace) -> Filter:
@@ -149,7 +159,7 @@ def _filter(args: Namespace) -> Filter:
         statuses=_among(_several(args.status), STATUSES, "--status"),
         runs=_several(args.runs),
         agents=_several(args.agents),
-        path=args.path and workspace_relative(os.path.expanduser(args.path), options.workspace(args)),
+        path=args.path and workspace_relative(os.path.expanduser(args.path), _workspace(args)),
         text=args.text,
         asked=args.asked,
     )
@@ -318,7 +328,7 @@ def _verified_against_pushed(
             result = replace(result, problems=(*result.problems, unknown))
         results.append((str(path), result))
     if args.all or not args.sources:
-        for source, head in pushed.without_log(None if args.all else options.workspace(args)):
+        for source, head in pushed.without_log(None if args.all else _workspace(args)):
             gone = ChainProblem(head.seq, f"records up to {head.seq:,} were pushed, and the log is gone")
             results.append((str(source), Verification(0, 0, _EMPTY, (gone,))))
     if not results:
@@ -366,7 +376,7 @@ def _head(args: Namespace) -> int:
 def _push(args: Namespace) -> int:
     from sandbox.policy import PolicySource
 
-    workspaces = [*filter(None, map(workspace_of, every_log()))] if args.all else [options.workspace(args)]
+    workspaces = [*filter(None, map(workspace_of, every_log()))] if args.all else [_workspace(args)]
     outcomes = []
     for workspace in workspaces:
         try:
@@ -499,7 +509,7 @@ def _replay(args: Namespace) -> int:
     from sandbox.policy import PolicySource
     from sandbox.replay import ReplayCounts, replay
 
-    policy, counts = PolicySource(options.workspace(args), args.policy).current(), ReplayCounts()
+    policy, counts = PolicySource(_workspace(args), args.policy).current(), ReplayCounts()
     with Logs(_log_paths(args)) as logs:
         for difference, certain in replay(logs.entries(_filter(args)), policy, counts):
             entry, after = difference.entry, difference.after
@@ -532,7 +542,7 @@ def _suggest(args: Namespace) -> int:
     from sandbox.policy import PolicySource, dump_rules
     from sandbox.replay import suggest
 
-    policy = PolicySource(options.workspace(args), args.policy).current()
+    policy = PolicySource(_workspace(args), args.policy).current()
     with Logs(_log_paths(args)) as logs:
         found = suggest(logs.entries(replace(_filter(args), asked=True)), policy, max(args.min, 1))
     if args.json:

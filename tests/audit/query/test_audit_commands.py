@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from sandbox import Sandbox
 from sandbox.approval import Answer
 from sandbox.audit.query import logs
 from sandbox.audit.query.display import CSV_COLUMNS
@@ -266,3 +267,14 @@ def test_bad_input_gets_a_message_and_costs_nothing(audit, ids, workspace, words
 @pytest.mark.parametrize("words", ["log", "stats", "verify", "head", "suggest", "replay --policy ci", "report"])
 def test_a_workspace_without_calls_is_no_error(audit, words):
     assert audit(*words.split()).code == 0
+
+
+def test_a_log_is_found_by_its_workspace_after_that_is_gone(workspace, audit):
+    with Sandbox(workspace, backend="bubblewrap") as box, box.fork() as twin:
+        call = twin.call("bash", {"command": "echo twin"})
+    where = ("--workspace", twin.workspace)
+    assert [each["tool"] for each in audit("log", "--json", *where).objects] == ["fork", "bash"]
+    assert "echo twin" in audit("show", call.id, *where).out
+    assert audit("verify", *where).out.startswith("ok")
+    assert audit("replay", "--policy", "default", *where).code == 0
+    assert "does not exist" in audit("log", "--workspace", workspace / "misspelt").err
