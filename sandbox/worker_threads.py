@@ -29,6 +29,8 @@ async def in_worker_thread(work: Callable[[], T], cancel: Cancel | None = None) 
     except asyncio.CancelledError:
         # In a thread too, since stopping a remote call is a request.
         _threads().submit(cancel.cancel)
+        # Work that is stopped may raise, and asyncio would log an exception that nobody has looked at.
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([future], timeout=_CANCEL_GRACE)
         raise
 
