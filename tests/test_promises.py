@@ -142,7 +142,7 @@ PROMISES = {
         every_rewind_gives_back_its_checkpoint
         an_allowed_command_that_would_lose_something_is_previewed_instead
         a_command_whose_prompt_did_not_warn_loses_nothing_until_one_has
-        where_a_lane_cannot_save_files_commands_are_previewed_or_warned_of
+        where_a_lane_cannot_save_files_commands_run_on_a_view_or_are_warned_of
     """,
     "Every call is on record": """
         a_call_that_cannot_be_recorded_does_not_run
