@@ -19,6 +19,8 @@ MAY_NAME_THEM = (
     "lanes/backends/enter_namespace.py",  # So is this, which runs a helper in a user namespace.
     "lanes/images/unpack.py",  # It is such a helper.
     "lanes/roots/",  # A private root is an overlay in a user namespace, and is loaded only for a sandbox that has one.
+    "fleet/memory_guard.py",  # It runs only in a pod.
+    "fleet/pod_filter.py",  # So does this.
     "runner/",  # It runs in a lane, where the rest of the package is not.
     "tools/content/outline_worker.py",  # It is a program of its own that confines itself, and imports nothing of ours.
     "service/ipc.py",  # Each command line imports it to reach its service, and fs/linux.py would slow that down.
