@@ -29,7 +29,7 @@ READ_ONLY, WRITABLE = "read-only", "writable"
 """The values of `root`."""
 
 _GIB = 1 << 30
-_ONLY_IF_TRUSTED = (
+ONLY_IF_TRUSTED = (
     *("allow", "read_only", "exempt", "caches", "approvals", "undo", "audit"),
     *("image", "runtime", "env", "mounts", "publish"),
 )
@@ -236,7 +236,7 @@ class MergedSettings:
     def _tighten(self, layer: Layer) -> None:
         """Take from an untrusted layer what is stricter, and list the rest in `ignored`."""
         file, document = layer.file, layer.file.document
-        loosening: list[tuple[str | int, ...]] = [(key,) for key in _ONLY_IF_TRUSTED if getattr(document, key)]
+        loosening: list[tuple[str | int, ...]] = [(key,) for key in ONLY_IF_TRUSTED if getattr(document, key)]
         loosening += [("ask", index, "with") for index, rule in enumerate(document.ask) if rule.with_]
         for key, action in _given(document, "defaults").items():
             if STRICTNESS[action] >= STRICTNESS[self.defaults[key]]:

@@ -22,7 +22,7 @@ from sandbox.fs.tree_copy import copy_tree
 from sandbox.places import workspace_state_dir
 from sandbox.policy import PolicySource
 from sandbox.policy.layers import Layer, absolute_pattern
-from sandbox.policy.merging import WRITABLE
+from sandbox.policy.merging import ONLY_IF_TRUSTED, WRITABLE
 from sandbox.policy.policy_file import parse
 from sandbox.text import visible
 from sandbox.workspace.mounts.areas import RESERVED
@@ -106,9 +106,11 @@ NO_ORIGIN = WorkspaceOrigin()
 
 
 def restriction(document: Mapping[str, Any]) -> Layer:
-    """Raises `PolicyError` for what is no policy document."""
+    """Raises `PolicyError` for what is no policy document, and for a key that could never tighten one."""
     if not isinstance(document, Mapping) or "extends" in document:
         raise PolicyError("`restrict` takes a policy as a mapping, without `extends`.")
+    if loosening := [key for key in ONLY_IF_TRUSTED if document.get(key)]:
+        raise PolicyError(f"`restrict` can only tighten, so it cannot have `{loosening[0]}`. Put that in the policy.")
     return replace(_layer("restrict", document), trusted=False)
 
 

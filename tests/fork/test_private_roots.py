@@ -135,7 +135,7 @@ def test_episodes_leave_a_bounded_amount_of_disk(busybox_image, monkeypatch):
 def test_a_restriction_can_only_tighten(busybox_image):
     with Sandbox.from_image(busybox_image, restrict={"limits": {"processes": 50, "memory": "1TiB"}}) as box:
         assert box.policy.limits.processes == 50 and box.policy.limits.memory < 1 << 40
-    for wrong in ({"limts": {}}, {"extends": "task"}, {"deny": [object()]}):
+    for wrong in ({"limts": {}}, {"extends": "task"}, {"deny": [object()]}, {"allow": [{"host": "example.com"}]}):
         with pytest.raises(PolicyError):
             Sandbox.from_image(busybox_image, restrict=wrong)
 

@@ -28,7 +28,7 @@ def test_the_package_imports_and_never_loads_the_side_for_linux(tmp_path):
         import importlib, os, pkgutil, sys, sandbox
         for package in "fs policy workspace lanes pipeline service remote cli tools approval audit".split():
             for found in pkgutil.walk_packages([f"{sandbox.__path__[0]}/{package}"], f"sandbox.{package}."):
-                if not found.name.endswith((".linux", ".mount_views", "__main__")):
+                if not found.name.endswith((".linux", ".mount_views", ".mount_root", "__main__")):
                     importlib.import_module(found.name)
         print(hasattr(os, "O_PATH"), "sandbox.fs.linux" in sys.modules, "sandbox.fs.darwin" in sys.modules)
     """
