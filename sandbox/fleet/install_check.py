@@ -79,7 +79,7 @@ def watch(pod_file: str, seconds: str) -> None:
     """Run the trial pod to its end. Raises `SandboxError` with the cause and the remedy."""
     from kubernetes import client, config
 
-    config.load_incluster_config()
+    config.load_incluster_config()  # type: ignore[no-untyped-call]
     core, wanted = client.CoreV1Api(), json.loads(Path(pod_file).read_bytes())
     namespace = wanted["metadata"]["namespace"]
 
@@ -87,7 +87,7 @@ def watch(pod_file: str, seconds: str) -> None:
         try:
             return json.loads(method(namespace=namespace, _preload_content=False, **arguments).data)
         except client.ApiException as error:
-            raise SetupError(json.loads(error.body)["message"]) from None
+            raise SetupError(json.loads(error.body)["message"] if error.body else error.reason) from None
 
     try:
         pod = call(core.create_namespaced_pod, body=wanted)
