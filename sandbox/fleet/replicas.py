@@ -169,7 +169,7 @@ class _Replica:
         self._workspace, self._log, self._pending = workspace, database.log_path(workspace), Pending(workspace)
         self._db: sqlite3.Connection | None = None
         self._names_on_disk = False
-        self.waiting: dict[str, _Waiting] = {}
+        self.waiting: dict[str, _MirroredRequest] = {}
         """By digest."""
         for data in self._pending.files():
             self._show(data)
@@ -238,7 +238,7 @@ class _Replica:
         except (SandboxError, FileExistsError, *MALFORMED):
             logging.getLogger("sandbox").warning("A request from %s cannot be shown.", self._workspace)
             return
-        self.waiting[entry.digest] = _Waiting(entry.request.id, len(data), lock)
+        self.waiting[entry.digest] = _MirroredRequest(entry.request.id, len(data), lock)
 
     def _withdraw(self, digest: str) -> None:
         gone = self.waiting.pop(digest)
@@ -247,7 +247,7 @@ class _Replica:
             gone.lock.release()
 
 
-class _Waiting(NamedTuple):
+class _MirroredRequest(NamedTuple):
     id: str
     size: int
     lock: FileLock | None
