@@ -127,9 +127,9 @@ def mount_instead(workspace, monkeypatch):
     launch = LanePool.launch
 
     def install(wrong):
-        def launch_wrongly(lanes, plan):
+        def launch_wrongly(lanes, plan, access=None):
             mounts = (wrong(m) if m.mode is Mode.VIEW and m.target == str(workspace) else m for m in plan.mounts)
-            return launch(lanes, replace(plan, mounts=tuple(mounts)))
+            return launch(lanes, replace(plan, mounts=tuple(mounts)), access)
 
         monkeypatch.setattr(LanePool, "launch", launch_wrongly)
 

@@ -153,7 +153,8 @@ def test_a_view_takes_the_changes_and_leaves_the_workspace_alone(tmp_path, backe
     lane.close()
     driver.door.close()
     assert (finished.stdout.head, finished.job, lane.alive) == (b"old", None, False)
-    assert (os.listdir(workspace), os.listdir(upper)) == (["old"], ["new"])
+    on_the_guests_disk = not driver.lanes.backend.on_this_kernel
+    assert (os.listdir(workspace), os.listdir(upper)) == (["old"], [] if on_the_guests_disk else ["new"])
 
 
 @pytest.mark.skipif(OWN_KERNEL or not linux.has_landlock(), reason="the lanes' kernel has no Landlock that can")
