@@ -60,6 +60,8 @@ def needs_a_view(workspace: Workspace, decision: Decision) -> bool:
     if verdict.lane is not Lane.WRITE or verdict.action is Action.DENY or command is None or workspace.root:
         return False
     wants_undo = policy.prompts and policy.undo.size > 0 and command not in workspace.write_views.failed
+    if decision.intent.background and not workspace.lanes.backend.on_this_kernel:
+        wants_undo = False  # On a share, a view may lose a file that the host replaces, and the job then has to stop.
     needed = (wants_undo and not workspace.logged_calls.lanes_can_log) or workspace.mounts.why_unguarded()
     return bool(needed) and decision.context.can_preview and workspace.views.why_unavailable() is None
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from sandbox.runner.protocol import Fields
 
 _NONBLOCKING = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK
+_ADDED_BY_PYTHON = ("LC_CTYPE", "C.UTF-8")
+"""Python sets this when it starts with no locale. It would outrank the LANG of a policy or a command."""
 _CHANNEL_OPS = ("listen", "accept", "connect", "ports")
 
 
@@ -56,7 +58,8 @@ def _over_image(env: dict[str, str]) -> dict[str, str]:
     """An image's own variables stay, and its PATH keeps its order, after the folders that the plan adds."""
     theirs = os.environ.get("PATH", os.defpath).split(":")
     added = [folder for folder in env.get("PATH", "").split(":") if folder and folder not in theirs]
-    merged = {"LANG": "C.UTF-8", **os.environ, **env, "PATH": ":".join(added + theirs)}
+    own = {name: value for name, value in os.environ.items() if (name, value) != _ADDED_BY_PYTHON}
+    merged = {"LANG": "C.UTF-8", **own, **env, "PATH": ":".join(added + theirs)}
     return merged if os.path.exists(merged.get("SHELL", "")) else {**merged, "SHELL": "/bin/sh"}
 
 

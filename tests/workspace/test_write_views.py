@@ -35,6 +35,8 @@ def direct(box, command, **arguments):
 def start_shell(box):
     """A job that runs what it is sent through a file in /tmp, and a function that has it do so."""
     loop = "while sleep 0.05; do [ -e /tmp/next ] && { mv /tmp/next /tmp/now; . /tmp/now 2>&1; echo END; }; done"
+    if PLATFORM == "vm":
+        pytest.skip("in a virtual machine, a job gets a view only on a volume that ignores case")
     job = bash(box, loop, background=True).job
     lane = box._services.workspace.lanes.jobs.lanes().pop()
 
@@ -169,13 +171,13 @@ def stopped_with(box):
     return "".join(said)
 
 
+@pytest.mark.skipif(PLATFORM == "vm", reason="a job has no view there")
 def test_a_job_is_stopped_when_it_outgrows_its_view(open_on_views, workspace):
     box = open_on_views("limits: {view: 1MiB}")
     started = bash(box, "head -c 2M /dev/zero >large; sleep 600", background=True)
     assert "`limits.view`" in started.output + stopped_with(box) and os.listdir(workspace) == []
 
 
-@pytest.mark.skipif(PLATFORM == "vm", reason="a share has its entries checked again, so the view follows")
 def test_a_job_is_stopped_when_it_can_no_longer_list_a_folder(open_on_views, workspace):
     write(workspace / "src/a", "1")
     box = open_on_views()
