@@ -177,11 +177,19 @@ def test_losing_the_engine_in_mid_call_is_an_error_and_its_return_is_a_recovery(
     relay.cut()
 
 
+RUNNERS_OWN_PAIR = 2
+
+
+def unix_sockets(driver):
+    return int(driver.say("tail -n +2 /proc/net/unix | wc -l"))
+
+
 @on_this_kernel
 @pytest.mark.parametrize("backend", ["docker"])
 def test_a_command_finds_no_trace_of_the_runners_socket(driver):
     assert driver.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""
-    assert driver.say("grep -c shortcut- /proc/self/mountinfo; wc -l < /proc/net/unix").split() == ["1", "3"]
+    assert driver.say("grep -c shortcut- /proc/self/mountinfo") == "1"
+    assert unix_sockets(driver) == RUNNERS_OWN_PAIR + 2
 
 
 @pytest.mark.parametrize("backend", ["docker"])
@@ -191,7 +199,7 @@ def test_a_runner_that_cannot_reach_its_socket_serves_through_the_engine_where_t
         with pytest.raises(SetupError, match="--host-uds=open"):
             new_driver().say("true")
     else:
-        assert new_driver().say("wc -l < /proc/net/unix") == "1"
+        assert unix_sockets(new_driver()) == RUNNERS_OWN_PAIR
 
 
 def test_a_lane_outlives_the_thread_that_started_it(new_driver):
