@@ -62,8 +62,8 @@ def make(request, workspace, strict_policy):
 
 @pytest.mark.parametrize(("local", "remote"), [(Sandbox, RemoteSandbox), (AsyncSandbox, AsyncRemoteSandbox)])
 def test_a_remote_sandbox_has_every_method_with_the_same_parameters(local, remote):
-    # The first two serve hooks and the resident service. The others are attributes there, or refuse.
-    only_here = {"host_folder", "has_variables", "workspace", "tools", "register"}
+    # Two serve hooks and the resident service, and one is the client's `create`. The others are attributes, or refuse.
+    only_here = {"host_folder", "has_variables", "from_image", "workspace", "workdir", "tools", "register"}
     for name in {name for name in dir(local) if not name.startswith("_")} - only_here:
         ours, theirs = getattr(local, name), getattr(remote, name)
         assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(theirs), name

@@ -196,10 +196,10 @@ def test_a_root_is_refused_inside_a_repository_or_in_use(tmp_path, served):
         HostedSandboxes(HostingSettings(served.root))
 
 
-def test_an_offered_image_becomes_the_policys_and_takes_docker(tmp_path):
+def test_an_offered_image_becomes_the_policys(tmp_path):
     with closing(HostedSandboxes(HostingSettings(tmp_path / "root", images=("sandbox-test:none",)))) as sandboxes:
         with sandboxes.opened(sandboxes.create("agent", NewSandbox(image="sandbox-test:none")).served) as box:
-            assert (box.policy.image, box.backend) == ("sandbox-test:none", "docker")
+            assert (box.policy.image, box.backend) == ("sandbox-test:none", "bubblewrap")
         with sandboxes.opened(sandboxes.create("agent", NewSandbox()).served) as box:
             assert (box.policy.image, box.backend) == (None, "bubblewrap")
 

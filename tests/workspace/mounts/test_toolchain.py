@@ -153,7 +153,8 @@ def test_an_image_gets_none_of_the_hosts_programs(open_supervisor, workspace, py
     one = open_supervisor("image: example")
     plan = one.plan(Lane.WRITE)
     ours = [mount for mount in plan.mounts if "/state/sandbox/" not in mount.source]
-    assert (plan.image, plan.python, [mount.source for mount in ours]) == ("example", "python3", [str(workspace)])
+    assert (plan.image, [mount.source for mount in ours]) == ("example", [str(workspace)])
+    assert plan.python == "/sandbox/tools/bin/python"
     assert "pyenv" not in str(plan.env)
 
 
