@@ -19,6 +19,17 @@ from tests.installed import InstalledCommand
 from tests.support import PLATFORM, write
 
 ON_CLUSTER = "tests/fleet/cluster/"
+SLOW_MODULES = (
+    "tests/cli/test_completion.py",
+    "tests/fleet/test_worker.py",
+    "tests/integrations/hooks/test_real_agents.py",
+    "tests/integrations/test_examples.py",
+    "tests/lanes/network/test_real_work.py",
+    "tests/server/review/test_page.py",
+    "tests/shell/test_against_bash.py",
+    "tests/test_installing.py",
+)
+"""Their tests start whole programs, such as agents, shells, servers and a browser."""
 
 
 def pytest_addoption(parser):
@@ -29,7 +40,7 @@ def is_slow(item):
     """Beyond the tests of lanes and views, a run on Docker repeats one on bubblewrap, and takes five times as long."""
     on_docker = hasattr(item, "callspec") and item.callspec.params.get("backend") == "docker"
     repeats = on_docker and not item.nodeid.startswith(("tests/lanes/", "tests/workspace/changes/test_preview.py"))
-    return repeats or item.get_closest_marker("slow")
+    return repeats or item.nodeid.startswith(SLOW_MODULES) or item.get_closest_marker("slow")
 
 
 @pytest.hookimpl(optionalhook=True)
