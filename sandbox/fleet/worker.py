@@ -13,7 +13,6 @@ No lane sees any of that but the workspace.
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import ssl
@@ -31,6 +30,7 @@ from sandbox.errors import SandboxError, SetupError
 from sandbox.fleet import trust
 from sandbox.fleet.replicator import Replicator
 from sandbox.fleet.worker_protocol import Claim, Introduction
+from sandbox.fs import stored
 from sandbox.fs.files import replacing, try_lock, write_atomically
 from sandbox.fs.paths import names_in
 from sandbox.lanes.images.store import packed_image_name
@@ -130,8 +130,8 @@ class Worker(Workspaces):
                 self.replicator.start(claim.credential, is_new=True)
                 if handover:
                     box.continue_from(handover, user=info.owner, agent=info.owner, via=CHANNEL)
-                stored = {"version": VERSION, "info": info, "credential": claim.credential}
-                write_atomically(self._record, dumps(stored), durable=True)
+                record = {"version": VERSION, "info": info, "credential": claim.credential}
+                write_atomically(self._record, dumps(record), durable=True)
                 on_failure.pop_all()
             self._draft.unlink()
             self.hosted = Hosted(info, partial(self._open, info.policy, info.image), box)
@@ -241,10 +241,5 @@ class Worker(Workspaces):
 
 
 def _read(path: Path) -> Claim:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] > VERSION:
-            raise SetupError(f"{path} is from a newer release. Upgrade the worker's image.")
-        return Claim.model_validate(stored)
-    except (ValueError, KeyError, TypeError):
-        raise SetupError(f"{path} is damaged, so this volume's sandbox cannot be served.") from None
+    if_damaged = ", so this volume's sandbox cannot be served."
+    return stored.read(path, Claim, VERSION, "Upgrade the worker's image.", if_damaged)

@@ -9,7 +9,6 @@ A sandbox's files are only ever deleted because its record says so.
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import time
@@ -23,6 +22,7 @@ from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
 from sandbox.errors import PolicyError, SetupError, explained
+from sandbox.fs import stored
 from sandbox.fs.files import sync, try_lock, write_atomically
 from sandbox.remote.wire import NewFork, NewSandbox, SandboxInfo, dumps
 from sandbox.server.responses import Problem
@@ -211,10 +211,5 @@ def logging_faults() -> Iterator[None]:
 
 
 def _read(path: Path, kind: type[Info]) -> Info:
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] > VERSION:
-            raise SetupError(f"{path} is from a newer release. Upgrade sandbox to serve this root.")
-        return kind.model_validate(stored)
-    except (ValueError, KeyError, TypeError):
-        raise SetupError(f"{path} is damaged. Restore it, or delete it to give up that sandbox.") from None
+    if_damaged = ". Restore it, or delete it to give up that sandbox."
+    return stored.read(path, kind, VERSION, "Upgrade sandbox to serve this root.", if_damaged)
