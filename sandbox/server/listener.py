@@ -60,7 +60,8 @@ class _BoundedHeaders(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         """Closing TLS waits for a reply, which a client that is not reading never sends."""
-        super().shutdown()
+        if not self.transport.is_closing():  # A TLS transport that is closed twice can no longer be used.
+            super().shutdown()
         if self.transport.is_closing() and not self.transport.get_write_buffer_size():
             self.transport.abort()
 
