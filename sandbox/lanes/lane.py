@@ -114,6 +114,7 @@ def open_lane(
     settings = {
         "env": dict(plan.in_lane().env),
         "image": bool(plan.image),
+        "own_kernel": not on_this_kernel,
         "umask": system.umask(),
         "memory": limits.memory,
         "shares_memory": backend.name != "docker" and math.isfinite(cgroups.own_limits().memory),

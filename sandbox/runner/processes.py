@@ -92,13 +92,14 @@ def exact_memory(pids: list[int]) -> int:
     return total
 
 
-def written(pids: list[int]) -> int:
-    """Bytes that these processes, and the children that they waited for, wrote to storage.
+def written(pids: list[int], anywhere: bool) -> int:
+    """Bytes that these processes, and the children that they waited for, wrote to storage or else `anywhere`.
 
-    gVisor counts what they wrote anywhere, and nothing of those children. So their ticks of the processor are added,
-    which tell a command that may be writing from one that is idle.
+    gVisor counts nothing of those children. So their ticks of the processor are added, which tell a command that may be
+    writing from one that is idle.
     """
-    total = sum(counter(read_kernel_file(f"/proc/{pid}/io"), b"wchar:" if GVISOR else b"write_bytes:") for pid in pids)
+    name = b"wchar:" if anywhere else b"write_bytes:"
+    total = sum(counter(read_kernel_file(f"/proc/{pid}/io"), name) for pid in pids)
     for pid in pids if GVISOR else ():
         total += sum(map(int, read_kernel_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:15]))
     return total
@@ -155,6 +156,7 @@ _MAY_CHANGE_STATE = (
 )
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-."
 _PLAIN_ARGUMENTS = _PLAIN + b" /,:=+@%^~*?'\""
+_QUOTES_IN_A_WORD = 2000
 _IGNORED_SIGNALS = [number for number in range(1, 32) if _signal.getsignal(number) == _signal.SIG_IGN]
 
 
@@ -256,13 +258,20 @@ class WaitingShell(Child):
         super().__init__(loop, domains, bash, [bash, "-c", script, "bash"], env, tag, [*inputs, 3], tty, user)
 
     def begin(self, command: bytes, cwd: str, prelude: str) -> None:
-        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; {prelude}BASH_EXECUTION_STRING='"
+        enter = f"cd -- {quote(cwd)} || exit; unset OLDPWD; export OLDPWD; {prelude}"
         last = _without_fork(command) or (b"; false" if any(sign in command for sign in _MAY_CHANGE_STATE) else b"")
-        self.inputs[3].finish(os.fsencode(enter) + command.replace(b"'", b"'\\''") + b"'" + last)
+        self.inputs[3].finish(os.fsencode(enter) + _assignments(command) + last)
 
     def end(self) -> tuple[str | None, dict[str, str | None] | None]:
         super().end()
         return shell_report.read(self._report, self._env)
+
+
+def _assignments(command: bytes) -> bytes:
+    """Shell code that stores the command. In one word, bash's time would grow with the square of the quotes."""
+    parts = command.split(b"'")
+    words = (b"'\\''".join(parts[at : at + _QUOTES_IN_A_WORD]) for at in range(0, len(parts), _QUOTES_IN_A_WORD))
+    return b"BASH_EXECUTION_STRING='%b'" % b"'\\'; BASH_EXECUTION_STRING+='".join(words)
 
 
 def _without_fork(command: bytes) -> bytes:

@@ -17,7 +17,7 @@ from time import monotonic
 
 from sandbox.runner import processes, pseudo_terminal
 from sandbox.runner.capture import Capture
-from sandbox.runner.hardening import GVISOR, LandlockDomains
+from sandbox.runner.hardening import LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
 from sandbox.runner.monitor import FallenMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
@@ -44,7 +44,8 @@ _SPARE_DELAY_AFTER_PROGRAM = 0.01  # Searches come in runs, and each would only 
 _QUIET = 0.2
 """Seconds without output after which a program in a terminal is taken to have answered."""
 _TERM_GRACE = 0.3
-_LINGER = 0.1  # for what ends by itself just after the shell, such as the reader in `> >(tee log)`
+_LINGER, _LINGER_FOR_A_READER = 0.1, 2.0
+"""Seconds for what ends by itself just after the shell. The reader in `> >(tee log)` would lose output if cut short."""
 _CHUNK, _WIDE_PIPE = 64 << 10, 256 << 10
 _SIGKILL, _SIGTERM, _F_SETPIPE_SZ = 9, 15, 1031
 
@@ -64,6 +65,8 @@ class Supervisor:
         self._env: dict[str, str] = settings["env"]
         self._spares: bool = settings["spares"]
         self._bash = None if users else self._find_bash()  # In a private root, commands can move or remove it.
+        self._own_kernel: bool = settings["own_kernel"]
+        """Such a kernel does not count what is written to the host's folders as written to storage."""
         self._spare_delay = 0.0
         self._tag = processes.FIRST_TAG
         self._spare: WaitingShell | None = None
@@ -94,7 +97,7 @@ class Supervisor:
             child.inputs[0].finish(payload[fields["text"] :])
         if self._monitor:
             self._monitor.undo_logs.started(child.tag, [command.tag for command in self.commands.values()])
-        self.commands[exchange] = RunningCommand(self, exchange, child, fields)
+        self.commands[exchange] = RunningCommand(self, exchange, child, fields, b">(" in payload[: fields["text"]])
         self.loop.cancel(self.start_spare)
         self.loop.call_later(_CALL_TICK, self._measure)
 
@@ -153,10 +156,12 @@ class Supervisor:
 
     def writes_most(self, command: RunningCommand, least: int | None) -> bool:
         """Whether, since this was last asked of it, it has written `least` bytes and no other command wrote more."""
-        before = command.written_when_asked
-        command.written_when_asked = {tag: processes.written(pids) for tag, pids in processes.by_tag().items()}
+        before, anywhere = command.written_when_asked, self._own_kernel
+        command.written_when_asked = {
+            tag: processes.written(pids, anywhere) for tag, pids in processes.by_tag().items()
+        }
         since = {tag: max(0, total - before.get(tag, 0)) for tag, total in command.written_when_asked.items()}
-        return least is not None and since.get(command.tag, 0) >= max([least, int(GVISOR), *since.values()])
+        return least is not None and since.get(command.tag, 0) >= max([least, int(anywhere), *since.values()])
 
     def forget(self, command: RunningCommand) -> None:
         del self.commands[command.exchange]
@@ -247,7 +252,7 @@ class Supervisor:
 class RunningCommand:
     """One command, from its first byte of output to the death of its last process."""
 
-    def __init__(self, supervisor: Supervisor, exchange: int, shell: Child, fields: Fields) -> None:
+    def __init__(self, supervisor: Supervisor, exchange: int, shell: Child, fields: Fields, has_reader: bool) -> None:
         self.tag, self.pid, self.exchange = shell.tag, shell.pid, exchange
         self.is_job = False
         self.written_when_asked: dict[int | None, int] = {}
@@ -261,6 +266,7 @@ class RunningCommand:
         self._window: int | None = WINDOW if fields["stream"] else None
         self._readers: dict[int, int] = {}
         self._has_terminal: bool = fields["tty"]
+        self._linger = _LINGER_FOR_A_READER if has_reader else _LINGER
         self._answer_by = self._last_active = 0.0
         self._shell_ended = False
         self._exit_code: int | None = None
@@ -307,7 +313,7 @@ class RunningCommand:
             self._exit_code, self._cwd = exit_code, cwd or self._cwd
             self._loop.cancel(self._time_out)
             if not self.is_job:
-                self._loop.call_later(_LINGER, self._handle_survivors)
+                self._loop.call_later(self._linger, self._handle_survivors)
         elif self.is_job and self._shell_ended:
             self._exit_code = exit_code
 

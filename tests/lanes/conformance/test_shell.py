@@ -52,6 +52,7 @@ SAME_AS_BASH = [
     "grep -E '^Sig(Blk|Ign)' /proc/self/status | grep -o '.......$'",
     "echo out >/dev/stdout; echo err >/dev/stderr",
     "echo late > >(cat)",
+    "echo later > >(sleep 0.2; cat)",
     "sleep 0.01 & wait; echo waited",
 ]
 
