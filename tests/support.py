@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -20,10 +21,10 @@ on_each_backend = pytest.mark.parametrize("backend", backends.NAMES)
 
 PLATFORM = os.environ.get("PLATFORM", "")
 """Set by `scripts/platform`."""
-GVISOR = PLATFORM == "gvisor"
-OWN_KERNEL = GVISOR or PLATFORM == "vm"
+GVISOR, GUEST = PLATFORM == "gvisor", PLATFORM == "vm"
+OWN_KERNEL = GVISOR or GUEST
 """Whether lanes run on another kernel than the tests, which then cannot see their processes."""
-on_this_kernel = pytest.mark.skipif(OWN_KERNEL, reason="it reaches into a process of the lane from outside")
+not_under_gvisor = pytest.mark.skipif(GVISOR, reason="it reaches into a process of the lane from outside")
 
 _GIT_IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.com")
 
@@ -90,6 +91,15 @@ def sleep_marker():
     return f"600.{int.from_bytes(os.urandom(4))}"
 
 
+def beside_the_engine(script):
+    """The words that a shell script prints on the machine that runs the containers, which may be the guest."""
+    if not GUEST:
+        return subprocess.run(["sh", "-c", script], stdout=subprocess.PIPE, text=True).stdout.split()
+    with socket.create_connection(("127.0.0.1", 2376)) as shell, shell.makefile() as said:
+        shell.sendall(f"{script}\nexit\n".encode())
+        return said.read().split()
+
+
 def in_every_lane(command):
     """The words that a command prints in each container of the platform's own engine, by container."""
     while True:
@@ -103,7 +113,9 @@ def in_every_lane(command):
 
 def sleepers(marker):
     """The ids of the processes that run `sleep <marker>`: the host's, unless lanes have their own kernel."""
-    if OWN_KERNEL:
+    if GUEST:
+        return beside_the_engine(f"pgrep -xf 'sleep {marker}'")
+    if GVISOR:
         return [pid for pids in in_every_lane(f"pgrep -xf 'sleep {marker}'").values() for pid in pids]
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):

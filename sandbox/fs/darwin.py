@@ -208,9 +208,12 @@ def set_attribute(file: str | int, name: str, value: bytes | None) -> None:
     raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
 
 
-def share_blocks(source: int, target: int) -> bool:
-    """APFS shares them only with a file that it makes in the same call."""
-    return False
+def clone_file(source: int, folder: int, name: str) -> int | None:
+    """A clone would also have the flags of a locked file, and could then not be removed."""
+    locked = getattr(os.fstat(source), "st_flags", 0) & (stat.UF_IMMUTABLE | stat.UF_APPEND)
+    if locked or _libc.fclonefileat(source, folder, os.fsencode(name), 0):
+        return None
+    return os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder)
 
 
 def exchange(first: str, second: str) -> bool:

@@ -103,6 +103,8 @@ class Inotify:
     """How much of the user's inotify watches, and of their instances, all their sandboxes together may take."""
     STRUCTURE, CREATE, IS_FOLDER, LOST = _STRUCTURE, _CREATE, _IS_FOLDER, _OVERFLOW | _UNMOUNT
     """Bits of an event's mask."""
+    NAMES_ALL = True
+    """Whether events also name what came and went since the last look."""
 
     def __init__(self, descriptor: int, slots: _Slots, opened: ExitStack) -> None:
         self.descriptor = descriptor
@@ -142,6 +144,10 @@ class Inotify:
         self._watches.discard(watch)
         if len(self._watches) <= (len(self._slots.held) - 2) * _WATCHES_PER_SLOT:
             self._slots.release()
+
+    def is_quiet(self) -> bool:
+        """Whether work between calls had better not ask `pending` now. Here that costs nothing."""
+        return False
 
     def pending(self) -> bool:
         return bool(self._poll.poll(0))
@@ -347,13 +353,16 @@ def set_attribute(file: str | int, name: str, value: bytes | None) -> None:
         os.setxattr(file, name, value)
 
 
-def share_blocks(source: int, target: int) -> bool:
-    """Give an empty file another's content without copying it. False if the file system cannot."""
+def clone_file(source: int, folder: int, name: str) -> int | None:
+    """Make and open a file that shares another's blocks. None, with nothing made, if the file system cannot."""
+    made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
     try:
-        fcntl.ioctl(target, _FICLONE, source)
+        fcntl.ioctl(made, _FICLONE, source)
     except OSError:
-        return False
-    return True
+        os.close(made)
+        os.unlink(name, dir_fd=folder)
+        return None
+    return made
 
 
 def exchange(first: str, second: str) -> bool:

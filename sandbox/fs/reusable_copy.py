@@ -7,6 +7,7 @@ the clock before it was copied, or that a program has mapped for writing. Those 
 
 from __future__ import annotations
 
+import math
 import os
 import stat
 import time
@@ -32,7 +33,7 @@ class ReusableCopy:
         """The files that an update would not have to copy, if nothing has changed."""
         return len(self._pairs)
 
-    def update(self, source: str, target: str, skip: Collection[str]) -> None:
+    def update(self, source: str, target: str, skip: Collection[str], room: float = math.inf) -> None:
         """Make `target`, in which nothing else is writing, what `copy_tree` would make of an empty folder."""
         began, known, self._pairs = time.time_ns(), self._pairs, set()
 
@@ -41,7 +42,8 @@ class ReusableCopy:
             if age > _WRITTEN_BACK_WITHIN or (age > _COARSEST_CLOCK and system.is_written_or_locked(reader) is False):
                 self._pairs.add(_pair(original, copy))
 
-        copy_tree(source, target, {*skip, *self._remove_outdated(source, target, skip, known)}, copied=copied)
+        kept = self._remove_outdated(source, target, skip, known)
+        copy_tree(source, target, {*skip, *kept}, copied=copied, room=room)
 
     def _remove_outdated(self, source: str, target: str, skip: Collection[str], known: set[int]) -> list[str]:
         """Leave only true copies, and the folders that the source has too. Returns the paths of those copies."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import errno
 import json
+import math
 import os
 import stat
 from collections.abc import Callable, Container, Iterator
@@ -50,19 +51,31 @@ Copied = Callable[[int, os.stat_result, os.stat_result], None]
 
 
 def copy_tree(
-    source: str, target: str, skip: Container[str] = (), *, owners: bool = False, copied: Copied | None = None
+    source: str,
+    target: str,
+    skip: Container[str] = (),
+    *,
+    owners: bool = False,
+    copied: Copied | None = None,
+    room: float = math.inf,
 ) -> None:
     """`target` has at most some of the folders, and some of `skip`, which are relative paths.
 
-    `owners` keeps users and groups, which takes root in their user namespace.
+    `owners` keeps users and groups, which takes root in their user namespace. It raises `OSError` rather than write
+    more than `room` bytes, of which a file that shares its blocks takes none.
     """
-    can_clone = True
+    can_clone: bool | None = None
+
+    def clone(folder: int, name: str) -> int | None:
+        nonlocal can_clone
+        made = None if can_clone is False else system.clone_file(reader, folder, name)
+        can_clone = can_clone or made is not None  # The first file settles it for the tree.
+        return made
 
     def fill(writer: int) -> None:
-        nonlocal can_clone
-        if can_clone := can_clone and system.share_blocks(reader, writer):  # One refusal settles it for the tree.
-            return
+        nonlocal room
         for start, end in _stretches(reader, entry.size):
+            room = _less(room, end - start)
             if start:
                 os.lseek(writer, start, os.SEEK_SET)
             while start < end and (copied := system.copy_range(reader, writer, start, end - start)):
@@ -70,7 +83,7 @@ def copy_tree(
 
     with _TreeWriter(target, owners) as tree:
         for entry, reader, status in _entries(source, skip):
-            if (copy := tree.add(entry, fill)) and copied:
+            if (copy := tree.add(entry, fill, clone)) and copied:
                 copied(reader, status, copy)
 
 
@@ -86,30 +99,32 @@ def pack_tree(source: str, stream: IO[bytes]) -> None:
     stream.write(b"\n")
 
 
-def unpack_tree(stream: IO[bytes], target: str, room: int, *, owners: bool = False) -> None:
+def unpack_tree(stream: IO[bytes], target: str, room: float, *, owners: bool = False) -> None:
     """Raises `OSError` for a stream that is damaged, ends early, or needs more than `room` bytes of the disk."""
 
-    def take(size: int) -> None:
-        nonlocal room
-        if (room := room - size) < 0:
-            raise OSError(errno.EDQUOT, "The files are over the limit")
-
     def fill(writer: int) -> None:
+        nonlocal room
         while (stretch := [int(number) for number in stream.readline(_MAX_LINE).split()]) != [0, 0]:
             start, length = stretch
             if not 0 < length <= _CHUNK or len(data := stream.read(length)) < length:
                 raise ValueError
-            take(length)
+            room = _less(room, length)
             if os.pwrite(writer, data, start) < length:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     try:
         with _TreeWriter(target, owners) as tree:
             while (line := stream.readline(_MAX_LINE)) != b"\n":
-                take(_BLOCK)
+                room = _less(room, _BLOCK)
                 tree.add(TreeEntry(*json.loads(line)), fill)
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         raise OSError(errno.EBADMSG, "The stream of files is damaged, or was cut short") from None
+
+
+def _less(room: float, size: int) -> float:
+    if size > room:
+        raise OSError(errno.EDQUOT, "The files are over the limit")
+    return room - size
 
 
 def _entries(source: str, skip: Container[str] = ()) -> Iterator[tuple[TreeEntry, int, os.stat_result]]:
@@ -198,8 +213,10 @@ class _TreeWriter:
             for entry in () if failure else reversed(self._folders):
                 set_status(tree.inside(entry.path), entry, self._owners)
 
-    def add(self, entry: TreeEntry, fill: Callable[[int], None]) -> os.stat_result | None:
-        """Returns the status of a file that it has written."""
+    def add(
+        self, entry: TreeEntry, fill: Callable[[int], None], clone: Callable[[int, str], int | None] = lambda *_: None
+    ) -> os.stat_result | None:
+        """Returns the status of a file that it has written. One that `clone` does not make is given to `fill`."""
         folder, _, name = entry.path.rpartition("/")
         there, kind = self._tree.folder(folder), stat.S_IFMT(entry.mode)
         if kind == stat.S_IFDIR:
@@ -210,11 +227,14 @@ class _TreeWriter:
         elif kind == stat.S_IFREG and entry.link:
             os.link(self._earlier.at(entry.link), name, dst_dir_fd=there, follow_symlinks=False)
         elif kind == stat.S_IFREG:
-            writer = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=there)
+            cloned = clone(there, name) if entry.size else None
+            writer = (
+                os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=there) if cloned is None else cloned
+            )
             try:
-                if entry.size:
+                if cloned is None and entry.size:
                     fill(writer)
-                if entry.size > _CHUNK:  # It may end in a hole.
+                if cloned is None and entry.size > _CHUNK:  # It may end in a hole.
                     os.ftruncate(writer, entry.size)
                 set_status(writer, entry, self._owners)
                 return os.fstat(writer)

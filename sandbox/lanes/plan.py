@@ -51,6 +51,8 @@ class Mount:
     cache: Cache | None = None
     cover: str = ""
     """A view's read-only layer above the source, which holds masks."""
+    base: str = ""
+    """A copy of the source, on which a view lies in the source's place."""
     renames: bool = True
     """Whether a view may record a renamed folder as a reference to the host's, where the engine can."""
 
@@ -142,6 +144,11 @@ class Plan:
         links = (replace(m, source=alias.in_lane(m.source)) if m.mode is Mode.LINK else m for m in moved)
         env = tuple((name, alias.text_in_lane(value)) for name, value in self.env)
         return replace(self, mounts=tuple(sorted(links, key=lambda mount: mount.target.count("/"))), env=env)
+
+    @property
+    def viewed(self) -> list[str]:
+        """The host's folders that it has overlays on: the workspace, and its git folder if that lies outside."""
+        return [mount.target for mount in self.mounts if mount.mode is Mode.VIEW and mount.source == mount.target]
 
     @property
     def has_view(self) -> bool:

@@ -49,6 +49,15 @@ class Decision:
     intent: Intent
     verdict: Verdict
 
+    def commands_if_it_has(self, text: str) -> Sequence[Command]:
+        """The commands of a line that has this text. Any other line is not analysed."""
+        line, context = self.intent.command or "", self.context
+        if text not in line:
+            return ()
+        return analyse(
+            line, self.intent.cwd or context.cwd, context.home, context.workspace, alias=context.alias
+        ).commands
+
     def binding(self, *details: bytes | None) -> str:
         """A digest of the call and of what it would be given, so that an approval fits nothing else.
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from sandbox.fs.paths import within
 from sandbox.model import Change, Process
 from sandbox.pipeline.decide import Decision
-from sandbox.shell import Command, Word, analyse
+from sandbox.shell import Command, Word
 from sandbox.workspace.changes.git_statements import ONLY_OBJECTS
 from sandbox.workspace.view import ViewLease
 
@@ -76,13 +76,9 @@ def left_only_objects(decision: Decision, changes: Sequence[Change]) -> bool:
 
 def _git_commands(decision: Decision) -> Iterator[tuple[Command, Sequence[Word]]]:
     """Each with its words from the subcommand on."""
-    text, context = decision.intent.command or "", decision.context
-    if "git" in text:
-        for command in analyse(
-            text, decision.intent.cwd or context.cwd, context.home, context.workspace, alias=context.alias
-        ).commands:
-            if command.program == "git" and command.subcommand and (words := command.words[command.subcommand :]):
-                yield command, words
+    for command in decision.commands_if_it_has("git"):
+        if command.program == "git" and command.subcommand and (words := command.words[command.subcommand :]):
+            yield command, words
 
 
 def _renamed(command: Command, words: Sequence[Word]) -> Iterator[str]:

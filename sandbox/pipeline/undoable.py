@@ -60,10 +60,19 @@ def needs_a_view(workspace: Workspace, decision: Decision) -> bool:
     if verdict.lane is not Lane.WRITE or verdict.action is Action.DENY or command is None or workspace.root:
         return False
     wants_undo = policy.prompts and policy.undo.size > 0 and command not in workspace.write_views.failed
-    if decision.intent.background and not workspace.lanes.backend.on_this_kernel:
-        wants_undo = False  # On a share, a view may lose a file that the host replaces, and the job then has to stop.
+    if (
+        not workspace.lanes.backend.on_this_kernel
+        and starts_a_job(decision)
+        and workspace.views.bases.why_unavailable()
+    ):
+        wants_undo = False  # With no base, a view loses any file that the host replaces, and the job then has to stop.
     needed = (wants_undo and not workspace.logged_calls.lanes_can_log) or workspace.mounts.why_unguarded()
     return bool(needed) and decision.context.can_preview and workspace.views.why_unavailable() is None
+
+
+def starts_a_job(decision: Decision) -> bool:
+    """As far as the call shows. A program can still leave a process of its own behind."""
+    return decision.intent.background or any(command.background for command in decision.commands_if_it_has("&"))
 
 
 def as_asked(decision: Decision, request: Request) -> Decision:

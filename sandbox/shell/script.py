@@ -118,6 +118,8 @@ class Command(NamedTuple):
     local: bool = False
     """Whether it starts or touches a background job, a process or a service on the loopback: `x &`, `kill`, `ps`,
     `curl localhost`. Only the write lane has those. Merely listing them (`ps`, `lsof`) is read-only."""
+    background: bool = False
+    """Whether its shell leaves it running: `x &` with no `wait`."""
     needs: tuple[str, ...] = ()
     """Usually protected paths that it must write to succeed, such as `.git/config` for `git push -u`. Those of an
     existing repository are given relative to its root; `git init` and `git clone` give an absolute `.git`."""

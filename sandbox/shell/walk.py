@@ -175,7 +175,7 @@ class Walker:
             if command.effect is Effect.READ_ONLY:
                 reason = f"{command.program or 'it'} is left running in the background"
                 command = command._replace(effect=Effect.MUTATING, reason=reason)
-            self.commands[index] = command._replace(local=True, client=False)
+            self.commands[index] = command._replace(local=True, client=False, background=True)
         self.jobs = jobs
         if not keeps_state:
             self.state = state

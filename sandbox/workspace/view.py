@@ -40,6 +40,7 @@ from sandbox.text import size
 from sandbox.workspace.mounts import bytecode
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
 from sandbox.workspace.mounts.rootfs import HOME
+from sandbox.workspace.view_bases import ViewBase
 from sandbox.workspace.view_caches import ViewCaches
 
 MAX_PROOF_FILE, MAX_PROOF_SEARCH = 1 << 20, 1000
@@ -60,9 +61,11 @@ class View:
     in_guest: GuestLayers | None = None
     """In a virtual machine, the layers that the host's folders are copies of."""
 
-    def __init__(self, lanes: LanePool, mounts: MountSupervisor, folder: Path, access: Access | None) -> None:
+    def __init__(
+        self, lanes: LanePool, mounts: MountSupervisor, folder: Path, access: Access | None, base: ViewBase | None
+    ) -> None:
         """With `access` it stands in for the write lane of a call that was given that. Otherwise it is a preview's."""
-        self.access, plan = access, _plan(mounts, access)
+        self.access, self.base, plan = access, base, plan_of_view(mounts, access)
         self._lanes, self._mounts, self._policy = lanes, mounts, lanes.policy
         self.folder, self.plan = folder, plan
         self.workspace, self.tmp = lanes.workspace, mounts.tmp
@@ -72,9 +75,11 @@ class View:
         self._stamps: list[Stamp | None] = []
 
     @classmethod
-    def planned(cls, lanes: LanePool, mounts: MountSupervisor, root: Path, access: Access | None = None) -> View:
+    def planned(
+        cls, lanes: LanePool, mounts: MountSupervisor, root: Path, access: Access | None, base: ViewBase | None = None
+    ) -> View:
         """A view of the workspace as it is now, which has yet to be started. Its layers will lie beneath `root`."""
-        view = cls(lanes, mounts, root / os.urandom(8).hex(), access)
+        view = cls(lanes, mounts, root / os.urandom(8).hex(), access, base)
         view._stamps = view.stamps()
         view.root_mode = stat.S_IMODE(os.stat(lanes.workspace).st_mode)
         return view
@@ -84,9 +89,8 @@ class View:
         self._lock = files.locked(self.folder)
         try:
             file_time_boundary(self.folder)  # Any later change to the workspace then gives a new stamp.
-            self.lane = self._lanes.launch(
-                _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode), self.access
-            )
+            plan = _with_layers(self._lanes, self._mounts, self.plan, self.folder, self.root_mode)
+            self.lane = self._lanes.launch(self.base.under(plan) if self.base else plan, self.access)
             if not self._lanes.backend.on_this_kernel:
                 self.in_guest = GuestLayers(self.lane, self.workspace, self._policy.limits.view)
         except BaseException:
@@ -101,13 +105,13 @@ class View:
     def is_undisturbed(self) -> bool:
         return self._lanes.policy is self._policy and self.stamps() == self._stamps
 
-    def has_current_plan(self) -> bool:
-        return _plan(self._mounts, self.access) == self.plan
+    def has_current_plan(self, between_calls: bool = False) -> bool:
+        return plan_of_view(self._mounts, self.access, between_calls) == self.plan
 
-    def is_current(self) -> bool:
+    def is_current(self, between_calls: bool = False) -> bool:
         """Whether a view that nothing has run in is still as good as a new one."""
         outdated = self.lane.caches and self.lane.caches.is_outdated()
-        return self.has_current_plan() and self.is_undisturbed() and self.lane.alive and not outdated
+        return self.has_current_plan(between_calls) and self.is_undisturbed() and self.lane.alive and not outdated
 
     def prove(self) -> bool:
         """See a write come back from the view, and read a real file through it. Raises `SetupError` if either fails.
@@ -149,6 +153,8 @@ class View:
         """The host does not open the file: closing it would drop any lock that this process holds on it."""
         mounted = {mount.target for mount in self.plan.mounts}
         for path, real in _small_files(self._lanes.workspace, mounted):
+            if self.base and real.st_ctime_ns >= self.base.copied_at:
+                continue
             if (
                 self.in_guest
                 and real.st_uid == os.getuid()
@@ -189,7 +195,7 @@ class ViewLease:
         self.git_layer = next(
             (
                 (os.path.relpath(path, view.workspace), str(view.folder / "git"))
-                for path in viewed(view.plan)
+                for path in view.plan.viewed
                 if path != view.workspace
             ),
             None,
@@ -353,17 +359,12 @@ def remove_abandoned_layers(lanes: LanePool, mounts: MountSupervisor, root: Path
                     _remove_layers(lanes, mounts, folder)
 
 
-def viewed(plan: Plan) -> list[str]:
-    """The host's folders that a plan has overlays on: the workspace, and its git folder if that lies outside."""
-    return [mount.target for mount in plan.mounts if mount.mode is Mode.VIEW and mount.source == mount.target]
-
-
-def _plan(mounts: MountSupervisor, access: Access | None) -> Plan:
+def plan_of_view(mounts: MountSupervisor, access: Access | None, between_calls: bool = False) -> Plan:
     """A write view has the project as a preview does, with no mount that protects, and all else as the write lane."""
     if access is None:
-        return mounts.plan(Lane.PREVIEW)
-    preview, write = mounts.plan(Lane.PREVIEW, access), mounts.plan(Lane.WRITE, access)
-    roots = viewed(preview)
+        return mounts.plan(Lane.PREVIEW, between_calls=between_calls)
+    preview, write = (mounts.plan(lane, access, between_calls=between_calls) for lane in (Lane.PREVIEW, Lane.WRITE))
+    roots = preview.viewed
     both = [mount for mount in write.mounts if not covered(mount.target, roots)]
     # A renamed folder would refer to the host's, which goes when a job's changes are applied.
     both += (replace(mount, renames=False) for mount in preview.mounts if covered(mount.target, roots))
@@ -406,7 +407,7 @@ def _remove_layers(lanes: LanePool, mounts: MountSupervisor, folder: Path) -> No
 
 def _looked_up_at_start(plan: Plan, workspace: str) -> list[str]:
     named = [mount.target for mount in plan.mounts] + [part for _, value in plan.env for part in value.split(":")]
-    roots = {workspace, *viewed(plan)}
+    roots = {workspace, *plan.viewed}
     found = set(roots)
     for path in named:
         while beneath(path, roots) and path not in found:

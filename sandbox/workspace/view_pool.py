@@ -28,7 +28,8 @@ from sandbox.lanes.pool import LanePool
 from sandbox.lanes.scratch import CLOSED
 from sandbox.model import NO_ACCESS, Access, Lane
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers, viewed
+from sandbox.workspace.view import View, ViewLease, remove_abandoned_layers
+from sandbox.workspace.view_bases import ViewBase, ViewBases
 from sandbox.workspace.view_caches import ViewCaches
 
 MAX_RENEWALS = 8
@@ -52,6 +53,7 @@ class Views:
     def __init__(self, lanes: LanePool, mounts: Callable[[], MountSupervisor]) -> None:
         """`mounts` is first called when a view is needed."""
         self._lanes, self._mounts = lanes, mounts
+        self.bases = ViewBases(lanes, lambda: self._root)
         self._state = Condition()
         self._starting: View | None = None
         self._spare: View | None = None
@@ -81,7 +83,7 @@ class Views:
 
     def cover(self, path: str) -> bool:
         """Whether a command on a view can write at an absolute path."""
-        return within(path, self._lanes.workspace) or covered(path, viewed(self._mounts().plan(Lane.PREVIEW)))
+        return within(path, self._lanes.workspace) or covered(path, self._mounts().plan(Lane.PREVIEW).viewed)
 
     @cached_property
     def _why_not_on_this_machine(self) -> str | None:
@@ -93,14 +95,14 @@ class Views:
         return places.workspace_state_dir(self._lanes.workspace) / "views"
 
     @contextmanager
-    def lease(self, access: Access | None = None) -> Iterator[ViewLease]:
+    def lease(self, access: Access | None = None, base: ViewBase | None = None) -> Iterator[ViewLease]:
         """The caller must `release` the lease after the block. The view then ends in the background.
 
-        With `access`, it stands in for the write lane of a call that was given that.
+        With `access`, it stands in for the write lane of a call that was given that. No spare lies on a `base`.
         """
         lanes, kind = self._lanes, Lane.PREVIEW if access is None else Lane.WRITE
         self._start_once(self._cleaner)
-        view = self._take(access)
+        view = self._take(access, base)
         lease = ViewLease(
             view, lanes.backend.view_marks, lanes.policy.limits.view, self._caches(), partial(self._retire, view)
         )
@@ -108,7 +110,7 @@ class Views:
             with self._mounts().recording_changes() as seen, view.tmp.used_by(kind, access or NO_ACCESS):
                 if view.lane.caches:
                     view.lane.caches.prune()
-                lease.started = file_time_boundary(view.folder)
+                lease.started = base.copied_at if base else file_time_boundary(view.folder)
                 lanes.catch_up_for_a_view()
                 if not self._proved:  # Only now, because the view keeps whatever the proof looks up.
                     with self._failing_as_no_view():
@@ -138,6 +140,7 @@ class Views:
                 self._cleanups.put(self._spare.end)
                 self._spare = None
                 self._state.notify_all()
+        self.bases.release_idle()
 
     def close(self) -> None:
         with self._state:
@@ -154,30 +157,31 @@ class Views:
         if self._cleaner.is_alive():
             self._cleanups.put(None)
             self._cleaner.join()
+        self.bases.close()
 
     def _caches(self) -> ViewCaches:
         return ViewCaches(self._lanes.workspace, self._lanes.backend.view_marks, self._lanes.policy)
 
-    def _take(self, access: Access | None) -> View:
-        while view := self._next_spare(access):
+    def _take(self, access: Access | None, base: ViewBase | None) -> View:
+        while view := self._next_spare(access, on_a_base=base is not None):
             if view.access == access and view.is_current():
                 break
             self._retire(view)
-        view = view or self._start_now(access)
+        view = view or self._start_now(access, base)
         with self._state:
             self._in_use.add(view)
             self._failure = None
             self._state.notify_all()
         return view
 
-    def _next_spare(self, access: Access | None) -> View | None:
+    def _next_spare(self, access: Access | None, on_a_base: bool) -> View | None:
         """Take the spare. One that is starting is waited for, unless the workspace has already changed under it."""
         with self._state:
             self._state.wait_for(lambda: not ((v := self._starting) and v.access == access and v.is_undisturbed()))
             if self._closed:
                 raise SandboxError(CLOSED)
             self._last_lease = time.monotonic()
-            if access not in (None, NO_ACCESS):
+            if on_a_base or access not in (None, NO_ACCESS):
                 return None
             self._renewals_left, self._spare_access = MAX_RENEWALS, access
             view, self._spare = self._spare, None
@@ -185,8 +189,8 @@ class Views:
                 self._in_use.add(view)
             return view
 
-    def _start_now(self, access: Access | None) -> View:
-        view = View.planned(self._lanes, self._mounts(), self._root, access)
+    def _start_now(self, access: Access | None, base: ViewBase | None) -> View:
+        view = View.planned(self._lanes, self._mounts(), self._root, access, base)
         with self._failing_as_no_view():
             try:
                 view.start()
@@ -194,7 +198,7 @@ class Views:
                 if view.has_current_plan():
                     raise
                 # The host removed something that the plan mounts.
-                view = View.planned(self._lanes, self._mounts(), self._root, access)
+                view = View.planned(self._lanes, self._mounts(), self._root, access, base)
                 view.start()
         return view
 
@@ -257,7 +261,7 @@ class Views:
                     return
             began = time.monotonic()
             with suppress(SandboxError, OSError):
-                if view.is_current():
+                if view.is_current(between_calls=True):
                     took = time.monotonic() - began  # Where the watcher polls, that follows the workspace's size.
                     continue
             stamps = view.stamps()

@@ -8,7 +8,7 @@ preview's are, with no further question: the call had its answer before it ran.
 A job keeps its view, and a thread keeps the two sides in step:
 
 - An overlay does not notice changes beneath it. So each path that changes on the host is written through the view as
-  well, which also tells the job's file watchers.
+  well, which also tells the job's file watchers. In a virtual machine the view lies on a copy (`view_bases.py`).
 - What the job has written is applied before each call, at its end, and in between. While it keeps writing, the pauses
   grow, since each time makes a record in the history.
 
@@ -38,7 +38,8 @@ from sandbox.workspace.changes.entries import Node, is_file, is_folder, named, n
 from sandbox.workspace.changes.workspace_tree import WorkspaceTree
 from sandbox.workspace.changes.write_scan import SyncState, Version, version_of
 from sandbox.workspace.mounts.mount_supervisor import MountSupervisor
-from sandbox.workspace.view import viewed
+from sandbox.workspace.view import plan_of_view
+from sandbox.workspace.view_bases import ViewBase
 from sandbox.workspace.view_pool import Views
 
 _TICK, _LONGEST_PAUSE = 0.25, 60.0
@@ -70,9 +71,9 @@ class WriteViews:
         self.failed: set[str] = set()
         """The commands that needed more than a view can do."""
 
-    def lease(self, call_id: str, command: str, access: Access, strict: bool) -> WriteView:
+    def lease(self, call_id: str, command: str, access: Access, strict: bool, for_a_job: bool) -> WriteView:
         """A `strict` call's changes are dropped if what they replace does not fit into `undo.size`."""
-        return WriteView(self, call_id, command, access, strict)
+        return WriteView(self, call_id, command, access, strict, for_a_job)
 
     def note_changed(self, paths: Iterable[str] | None) -> None:
         """Be told of files that have changed on the host, for the lanes too. It waits for nothing."""
@@ -98,9 +99,13 @@ class WriteViews:
 class WriteView:
     """One call's view, used as a `Lease` is. After the block, call `finish` or `follow`. Raises `NoView` on entry."""
 
-    def __init__(self, owner: WriteViews, call_id: str, command: str, access: Access, strict: bool) -> None:
+    def __init__(
+        self, owner: WriteViews, call_id: str, command: str, access: Access, strict: bool, for_a_job: bool
+    ) -> None:
         self._owner, self._call_id, self._command, self._access, self._strict = owner, call_id, command, access, strict
         self._mounts, self._store, self._workspace = owner.mounts(), owner.store(), owner.lanes.workspace
+        self._wants_base = for_a_job and not owner.lanes.backend.on_this_kernel
+        self._base: ViewBase | None = None
         self.job: str | None = None
         self.notes: tuple[Note, ...] = ()
         self.touched: tuple[str, ...] | None = ()
@@ -120,7 +125,11 @@ class WriteView:
         with ExitStack() as on_failure:
             self._owner.open.add(self)
             on_failure.callback(self._owner.open.discard, self)
-            self.view = self._entered.enter_context(self._owner.views.lease(self._access))
+            bases = self._owner.views.bases
+            if self._wants_base and (base := bases.take(plan_of_view(self._mounts, self._access), self._hidden())):
+                self._base = base
+                on_failure.callback(bases.give_back, base)
+            self.view = self._entered.enter_context(self._owner.views.lease(self._access, self._base))
             self._lasting = on_failure.pop_all()
         self._lasting.callback(self.view.release)
         self._lasting.callback(self._over.set)
@@ -158,6 +167,11 @@ class WriteView:
         """Keep the view for as long as a job runs in it."""
         self._lasting.enter_context(self._store.marked_as_running(self._call_id))
         self.job = job
+        if self._wants_base and not self._base:
+            why = self._owner.views.bases.why_unavailable()
+            self._tell(
+                Note(f"It has no copy of the workspace, because {why}. Editing a file that it has read may stop it.")
+            )
         self._owner.lanes.jobs.when_over(job, self._end_job)
 
     def note_changed(self, paths: list[str]) -> None:
@@ -173,16 +187,16 @@ class WriteView:
         pause = _TICK
         while not self._over.wait(pause):
             began = time.monotonic()
-            self._step(apply=began > self._applied_at + self._pause)
+            self._step(apply=began > self._applied_at + self._pause, between_calls=True)
             pause = max(_TICK, 5 * (time.monotonic() - began))
 
-    def _step(self, apply: bool) -> None:
+    def _step(self, apply: bool, between_calls: bool = False) -> None:
         """It never raises. What fails is told once, and tried again unless the job has to stop."""
         with self._syncing:
             if self._over.is_set() or self._stopped:
                 return
             try:
-                if (self._state.is_last or self._may_go_on()) and self.job:
+                if (self._state.is_last or self._may_go_on(between_calls)) and self.job:
                     self._give(self._take_changed())
                     if apply:
                         self._apply()
@@ -204,9 +218,9 @@ class WriteView:
             self._step(apply=True)
         self._store.tell_of_job(self._call_id)
 
-    def _may_go_on(self) -> bool:
+    def _may_go_on(self, between_calls: bool) -> bool:
         """End the commands if the view shows what a new one would hide. No mount can be added to it."""
-        plan = self._mounts.plan(Lane.WRITE)
+        plan = self._mounts.plan(Lane.WRITE, between_calls=between_calls)
         if plan is not self._plan and newly_protected(self._plan, plan) is None:
             masks = {m.target for m in plan.mounts if m.source != m.target} - {m.target for m in self._plan.mounts}
             self.lane.tell_of_paths([min(masks, default=self._workspace)], [])
@@ -253,7 +267,7 @@ class WriteView:
         """Nothing watches git's refs and objects, so they are looked through whenever its other files change."""
         with self._noting:
             changed, self._changed = self._changed, set()
-        roots = viewed(self.lane.plan)
+        roots = self.lane.plan.viewed
         changed = {path for path in changed if beneath(path, roots)}
         if git_folders := {path.partition("/.git/")[0] + "/.git" for path in changed if "/.git/" in path}:
             since, self._git_seen = self._git_seen, file_time_boundary(self.view.folder)
@@ -265,8 +279,8 @@ class WriteView:
         if not paths:
             return
         announce, done = len(paths) <= MAX_ANNOUNCED, set[str]()
-        covers = {mount.target for mount in self.lane.plan.mounts if beneath(mount.target, viewed(self.lane.plan))}
-        covers |= {path for path in self._mounts.guarded_paths().hidden if not covered(path, self._access.files)}
+        covers = {mount.target for mount in self.lane.plan.mounts if beneath(mount.target, self.lane.plan.viewed)}
+        covers |= self._hidden()
         try:
             with WorkspaceTree(self._workspace) as host:
                 while paths:
@@ -281,7 +295,10 @@ class WriteView:
     def _give_nodes(self, host: NoFollowDir, nodes: dict[str, Node | None], announce: bool) -> set[str]:
         """Returns the paths in those that are folders."""
         inside: set[str] = set()
-        shown = self.lane.request("versions", {"paths": [self._absolute(path) for path in nodes]})[0].get("versions")
+        paths = [self._absolute(path) for path in nodes]
+        if self._base:
+            self._base.add(paths, self._owner.lanes.policy.limits.view)
+        shown = self.lane.request("versions", {"paths": paths})[0].get("versions")
         for (path, node), in_view in zip(nodes.items(), _checked(shown, len(nodes)), strict=True):
             wanted = version_of(node)
             if in_view != wanted or (announce and node and is_file(node) and node.size <= MAX_ANNOUNCED_SIZE):
@@ -309,6 +326,9 @@ class WriteView:
                 if len(data) < _CHUNK:
                     return _checked([answer.get("version")], 1)[0]
                 fields["at"] = file.tell() if file else 0
+
+    def _hidden(self) -> set[str]:
+        return {path for path in self._mounts.guarded_paths().hidden if not covered(path, self._access.files)}
 
     def _is_shown(self, path: str, covers: set[str]) -> bool:
         whole = self._absolute(path)

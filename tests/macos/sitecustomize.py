@@ -101,6 +101,14 @@ class _ApplesLibc:
     def fsync_volume_np(self, fd, flags):
         return ctypes.get_errno() if _libc.syncfs(fd) else 0
 
+    def fclonefileat(self, source, folder, name, flags):
+        with suppress(OSError), open(name, "xb", opener=lambda *given: _open(*given, 0o600, dir_fd=folder)) as made:
+            while data := os.pread(source, 1 << 20, made.tell()):
+                made.write(data)
+            os.fchmod(made.fileno(), os.fstat(source).st_mode & 0o1777)
+            return 0
+        return -1
+
     def copyfile(self, source, target, state, flags):
         return 0
 

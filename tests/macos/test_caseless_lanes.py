@@ -126,8 +126,11 @@ def test_no_spelling_gets_round_a_guard(project, tmp_path):
 
         written = box.call("write_file", {"path": "APP/Other.py", "content": "three\n"})
         assert written.status is Status.OK, written.output
-        job = bash(f"until [ -e go ]; do sleep 0.1; done; {read_all} >seen; cat go >>seen", background=True).job
-        write(project / "go", "later\n")
+        write(project / "go", "")
+        script = f"cat go; echo up; until [ -s go ]; do sleep 0.1; done; {read_all} >seen; cat go >>seen"
+        job = bash(script, background=True).job
+        until(lambda: "up" in box.call("job_output", {"job": job, "wait": 1}).stdout)
+        os.replace(write(project / "draft", "later\n"), project / "go")
         until(lambda: "exited" in box.call("job_output", {"job": job, "wait": 1}).output)
         assert (project / "seen").read_text() == "later\n"
         write(project / ".ENV.local", SECRET)

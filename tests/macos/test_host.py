@@ -6,9 +6,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+from sandbox.fs import polling
 from sandbox.fs.polling import FolderPoller
 from tests.machine import ORDINARY_USER, ROOT
-from tests.support import git, write
+from tests.support import git, until, write
 
 AS_ON_MACOS = {"PYTHONPATH": str(Path(__file__).parent)}
 
@@ -108,6 +109,7 @@ def test_the_service_starts_and_stops_at_a_path_too_long_for_a_socket(workspace,
 def test_the_poller_names_all_that_changed_and_nothing_else(tmp_path):
     for name in ("same", "edited", "replaced", "removed", "folder/a"):
         write(tmp_path / name, "one")
+    os.utime(tmp_path, (0, 0))
     poller = FolderPoller()
     poller.watch(str(tmp_path))
     assert not poller.pending()
@@ -116,6 +118,22 @@ def test_the_poller_names_all_that_changed_and_nothing_else(tmp_path):
     assert poller.pending()
     moved, made = poller.STRUCTURE, poller.STRUCTURE | poller.CREATE
     assert sorted((name, mask) for _, mask, name in poller.events()) == [
-        *(("edited", 0), ("new", 0), ("new", made), ("removed", moved), ("replaced", 0), ("replaced", moved))
+        *(("", 0), ("edited", 0), ("new", 0), ("new", made), ("removed", moved), ("replaced", 0), ("replaced", moved))
     ]
     assert not poller.pending()
+
+
+def test_between_calls_the_library_says_when_to_look(tmp_path, monkeypatch):
+    write(tmp_path / "src/a", "one"), write(tmp_path / "node_modules/b", "one")
+    monkeypatch.setattr(polling, "_LOOKS_APART", 1e9)
+    poller = FolderPoller()
+    poller.watch(str(tmp_path)), poller.watch(str(tmp_path / "src"))
+    assert not poller.is_quiet() and not poller.pending()
+    until(poller.is_quiet)
+    write(tmp_path / "node_modules/b", "two")
+    assert all(poller.is_quiet() for _ in range(20))
+    until(lambda: write(tmp_path / "src/a", "three") and not poller.is_quiet())
+
+    monkeypatch.setattr(polling, "_LOOKS_APART", 0)  # Events can be lost, so a look comes due without any.
+    assert poller.pending() and not any(poller.is_quiet() for _ in range(20))
+    poller.close()

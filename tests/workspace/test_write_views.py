@@ -9,7 +9,7 @@ import pytest
 from sandbox import Status
 from sandbox.model import Process
 from sandbox.workspace.logged_calls import LoggedCalls
-from tests.support import OWN_KERNEL, PLATFORM, Person, bash, git, on_host, until, write
+from tests.support import GUEST, OWN_KERNEL, Person, bash, git, on_host, until, write
 from tests.workspace.changes.overlays import snapshot
 
 AS_SOMEBODY = "git -c user.name=test -c user.email=test@example.com"
@@ -35,8 +35,6 @@ def direct(box, command, **arguments):
 def start_shell(box):
     """A job that runs what it is sent through a file in /tmp, and a function that has it do so."""
     loop = "while sleep 0.05; do [ -e /tmp/next ] && { mv /tmp/next /tmp/now; . /tmp/now 2>&1; echo END; }; done"
-    if PLATFORM == "vm":
-        pytest.skip("in a virtual machine, a job gets a view only on a volume that ignores case")
     job = bash(box, loop, background=True).job
     lane = box._services.workspace.lanes.jobs.lanes().pop()
 
@@ -149,7 +147,7 @@ def test_a_job_leaves_alone_what_the_user_adds_where_nothing_watches(open_on_vie
     box = open_on_views()
     _, run = start_shell(box)
     run("rm -r node_modules; mkdir -p node_modules/b")
-    until(lambda: os.listdir(workspace / "node_modules") == ["b"])
+    until(lambda: [path.name for path in workspace.glob("node_modules/*")] == ["b"])
     write(workspace / "node_modules/c/index.js", "2")
     run("touch again")
     box.close()
@@ -171,13 +169,14 @@ def stopped_with(box):
     return "".join(said)
 
 
-@pytest.mark.skipif(PLATFORM == "vm", reason="a job has no view there")
 def test_a_job_is_stopped_when_it_outgrows_its_view(open_on_views, workspace):
     box = open_on_views("limits: {view: 1MiB}")
     started = bash(box, "head -c 2M /dev/zero >large; sleep 600", background=True)
-    assert "`limits.view`" in started.output + stopped_with(box) and os.listdir(workspace) == []
+    assert "`limits.view`" in started.output + stopped_with(box)
+    assert all(path.stat().st_size <= 1 << 20 for path in workspace.iterdir())  # Its first part may have been applied.
 
 
+@pytest.mark.skipif(GUEST, reason="the view lies on a copy there, and the job goes on")
 def test_a_job_is_stopped_when_it_can_no_longer_list_a_folder(open_on_views, workspace):
     write(workspace / "src/a", "1")
     box = open_on_views()

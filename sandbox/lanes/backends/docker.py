@@ -298,7 +298,7 @@ class Docker(Backend):
         _check_names(mount)
         if mount.mode not in OVERLAYS:
             return {"Type": "bind", "Source": mount.source, "Target": mount.target, "ReadOnly": mount.mode is Mode.READ}
-        layers = (mount.upper, mount.work, *filter(None, [mount.cover]), mount.source, *mount.lowers)
+        layers = (mount.upper, mount.work, *filter(None, [mount.cover]), mount.base or mount.source, *mount.lowers)
         upper, work, *lowers = (re.sub(r"([\\,:])", r"\\\1", path) for path in layers)
         is_in_its_place = plan.alias.in_lane(mount.source) == mount.target
         redirects = "on" if mount.renames and is_in_its_place else "off"  # Only a scan follows them.

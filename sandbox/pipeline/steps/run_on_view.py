@@ -11,7 +11,7 @@ from sandbox.pipeline.decide import Decision
 from sandbox.pipeline.git_previews import make_folders_renamable
 from sandbox.pipeline.services import Caller, Services
 from sandbox.pipeline.steps.run import Run
-from sandbox.pipeline.undoable import CannotKeep, is_strict, needs_a_view
+from sandbox.pipeline.undoable import CannotKeep, is_strict, needs_a_view, starts_a_job
 from sandbox.tools.base import Outcome
 from sandbox.workspace.changes.change_store import Written
 from sandbox.workspace.secrets.masking import Masking
@@ -38,8 +38,13 @@ class RunOnView(Run):
     def _lease_on_workspace(self, lane: Lane) -> Lease:
         decision, workspace = self.decision, self._workspace
         workspace.mounts.check_direct_commands(on_a_view=True)
-        command = decision.intent.command or ""
-        self._view = workspace.write_views.lease(decision.call.id, command, self.verdict.access, is_strict(decision))
+        self._view = workspace.write_views.lease(
+            decision.call.id,
+            decision.intent.command or "",
+            self.verdict.access,
+            is_strict(decision),
+            starts_a_job(decision),
+        )
         return cast("Lease", self._view)
 
     def _run_tool(self, runner: Runner, lane: Lane, own: Masking | None = None) -> Outcome:

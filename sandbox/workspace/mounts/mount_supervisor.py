@@ -30,7 +30,7 @@ from typing import TypeVar
 from sandbox import places, shell
 from sandbox.errors import SetupError
 from sandbox.fs.paths import Identity, covered, read_regular, status, within
-from sandbox.fs.system import IGNORES_CASE
+from sandbox.fs.system import IGNORES_CASE, FolderWatcher
 from sandbox.lanes.plan import Plan
 from sandbox.model import NO_ACCESS, Access, Effect, Lane, Note, Verdict
 from sandbox.places import host_home
@@ -135,10 +135,13 @@ class MountSupervisor:
                 self._inspected = None
             self._policy = policy
 
-    def plan(self, lane: Lane, access: Access = NO_ACCESS) -> Plan:
-        """What the lane must see now. It is the same object as last time unless the lane must be replaced."""
+    def plan(self, lane: Lane, access: Access = NO_ACCESS, *, between_calls: bool = False) -> Plan:
+        """What the lane must see now. It is the same object as last time unless the lane must be replaced.
+
+        A thread that asks again and again `between_calls` may get a late answer, on which no call may be started.
+        """
         with self._lock:
-            watcher = self._sync()
+            watcher = self._watcher if between_calls and self._watcher and self._watcher.is_quiet() else self._sync()
             if lane is not Lane.READ and self._planner and self._planner.is_outdated():
                 self._update_planner()
             issued = self._issued.get(lane)
@@ -326,7 +329,7 @@ class MountSupervisor:
                 break
             if events:
                 self._on_changed(chain(events.moved, events.written))
-                if not events.exact:
+                if not events.exact or (armed and not FolderWatcher.NAMES_ALL):  # A lane may have made what is gone.
                     self._on_changed(None)
                 for seen in self._observations:
                     seen.add(events)
@@ -464,7 +467,7 @@ class MountSupervisor:
     def _sync_in_background(self, woken: bool) -> int | None:
         """Sync if events woke the thread or a lane can write. Returns the descriptor to wait on, -1, or None to end."""
         with self._lock:
-            if self._watcher and (woken or self._grants or self._had_jobs):
+            if self._watcher and (woken or self._grants or self._had_jobs) and not self._watcher.is_quiet():
                 with suppress(SetupError):  # the next call meets the same fault, and reports it
                     self._sync()
             if self._closed:

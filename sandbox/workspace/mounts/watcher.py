@@ -93,6 +93,10 @@ class WorkspaceWatcher:
             self.find_again()
         return events
 
+    def is_quiet(self) -> bool:
+        """Whether a `refresh` would be slow, and is unlikely to find anything."""
+        return self.inotify is not None and self.inotify.is_quiet()
+
     def find_again(self) -> None:
         """Find the guarded paths whether or not an event calls for it."""
         self._settings = {file: stamp(file) for file in self._repository.outside_settings()}

@@ -17,16 +17,6 @@ ROOT, END = ["folder", "", False], ["end", 0o755, 0, -1]
 
 
 @pytest.fixture
-def as_if_in_a_guest(monkeypatch):
-    def find(_):
-        backend = docker.Docker(docker.describe_engine(docker.find_socket()))
-        backend.on_this_kernel = False
-        return backend
-
-    monkeypatch.setattr(docker, "find", find)
-
-
-@pytest.fixture
 def unpack(tmp_path, workspace):
     def run(*records, data=b"", limit=1 << 30):
         mount = Mount(str(workspace), str(workspace), Mode.VIEW, str(tmp_path / "upper"))

@@ -10,7 +10,7 @@ import pytest
 
 from sandbox import Sandbox
 from sandbox.errors import AuditError
-from tests.support import Person, bash
+from tests.support import GUEST, Person, bash
 from tests.workspace.changes.overlays import policy_file, sh, snapshot, summary
 
 NAMES = ["a", "b", "c", "d", "sp ace", "-dash", "new\nline", "é", "\udcff", ".wh.a", "q'\"$x", "back\\slash", "*"]
@@ -158,7 +158,7 @@ def test_renaming_a_folder_works_or_the_result_says_why_not(workspace, backend):
     script = "import os; os.rename('a', 'z'); os.rename('z/sub', 'b/sub'); os.remove('z/g'); open('b/sub/h', 'w')"
     with Sandbox(workspace, approver=Person(True), backend=backend) as box:
         result = bash(box, f'python3 -c "{script}" 2>/dev/null')
-    if backend == "docker" and os.geteuid() == 0:
+    if backend == "docker" and os.geteuid() == 0 and not GUEST:
         assert snapshot(workspace).keys() == {"", "z", "b", "b/sub", "b/sub/f", "b/sub/h"}
         assert (workspace / "b/sub/f").read_text() == "1\n"
     else:
