@@ -19,22 +19,10 @@ SUITES = (
     "tests/lanes/conformance",
     "tests/workspace/changes/test_preview.py",
     "tests/workspace/test_write_views.py",
+    "tests/lanes/virtual_machine/test_job_views.py",
     "tests/test_docs.py",
 )
 ON_A_WRITE_VIEW = "direct_command_is_asked_about_once"
-IN_THE_GUEST = (
-    "host_edits",
-    "no_capabilities",
-    "root_file_system",
-    "only_the_write_lane",
-    "runner_cannot_be_read",
-    "their_errors_cross",
-    "really_applies_the_limits",
-    "gives_only_its_new_output",
-    "bytes_cross_both_ways",
-    "finds_the_whole",
-)
-"""An emulated container takes seconds to start. So these are the tests that few lanes serve, and that time nothing."""
 
 
 def run_suites(platform, chosen, first=""):
@@ -68,14 +56,14 @@ def test_the_platform_conforms(platform):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(2400)
 def test_an_engine_in_a_virtual_machine_builds_its_image_and_conforms():
     first = """
         export ROUNDS=1 PYTHONPATH=$PWD/tests/macos  # Such an engine is mostly on a Mac, so the host imitates one.
         .venv/bin/sandbox run --workspace $work/examples true 2>&1
         .venv/bin/sandbox stop --all
     """
-    said = run_suites("vm", f"{ON_A_WRITE_VIEW} or (docker and ({' or '.join(IN_THE_GUEST)}))", first)
+    said = run_suites("vm", f"(docker and conformance) or {ON_A_WRITE_VIEW} or test_job_views", first)
     assert said.startswith("Building the image sandbox-tools") and "Step 5/" in said
     assert "(in a virtual machine)" in said and "run on a copy-on-write view" in said
     assert said.count("enforced by a cgroup") == 3

@@ -12,7 +12,7 @@ from sandbox.lanes.backends import docker
 from sandbox.model import NO_ACCESS, Lane, Process
 from sandbox.policy import PolicySource
 from sandbox.workspace.door import Workspace
-from tests.support import OWN_KERNEL, in_every_lane, until
+from tests.support import GUEST, GVISOR, beside_the_engine, in_every_lane, until
 
 
 class LaneDriver:
@@ -63,12 +63,15 @@ class LaneDriver:
         return bytes(seen)
 
     def runner_pid(self, lane=Lane.READ):
-        """The host's number for the lane's first process, or for the lane's own kernel."""
-        if OWN_KERNEL:
+        """The number, beside the engine, of the lane's first process. Under gVisor it is that of the lane's kernel."""
+        if GVISOR:
             mark = self.say("mktemp -p /dev/shm", lane)
             (container,) = (name for name, words in in_every_lane(f"rm -v {mark}").items() if words)
             return int(self.docker("inspect", "--format", "{{.State.Pid}}", container)[0])
         namespace = self.say("readlink /proc/self/ns/pid", lane)
+        if GUEST:
+            is_ours = f"[ $(readlink /proc/$pid/ns/pid) = '{namespace}' ]"
+            return int(*beside_the_engine(f"for pid in $(pgrep python); do {is_ours} && echo $pid; done"))
         for pid in filter(str.isdigit, os.listdir("/proc")):
             try:
                 if os.readlink(f"/proc/{pid}/ns/pid") == namespace:

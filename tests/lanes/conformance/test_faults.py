@@ -1,6 +1,5 @@
 import gc
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from sandbox.lanes import lane as live
 from sandbox.lanes.backends import docker
 from sandbox.lanes.backends.docker import LABEL, OWNER_LABEL
 from sandbox.model import Lane
-from tests.support import GVISOR, on_this_kernel, sleep_marker, sleepers, until
+from tests.support import GUEST, GVISOR, OWN_KERNEL, beside_the_engine, not_under_gvisor, sleep_marker, sleepers, until
 
 HOST = """
 import sys
@@ -51,7 +50,11 @@ def test_a_killed_host_leaves_nothing_running_and_the_next_start_clears_its_scra
             assert len(on_engine(survivor, dead)) >= (4 if backend == "docker" else 0)
         finally:
             host.kill()
-    until(lambda: not sleepers(marker) and not on_engine(survivor, dead, volumes=not survivor.on_podman))
+    until(lambda: not sleepers(marker))
+    if GUEST:  # A spare view may have been made and never started. Only the next start removes that, or a named volume.
+        until(lambda: not survivor.docker("ps", "-q", "--filter", f"label={OWNER_LABEL}={dead}"))
+    else:
+        until(lambda: not on_engine(survivor, dead, volumes=not survivor.on_podman))
     successor = new_driver()
     successor.say("true")
     successor.door.close()
@@ -90,7 +93,7 @@ def test_a_lane_that_dies_in_mid_call_is_an_error_and_the_call_is_not_repeated(n
     with ThreadPoolExecutor() as pool:
         call = pool.submit(driver.write, f"echo ran >> count; sleep {marker}")
         until(lambda: sleepers(marker))
-        os.kill(runner, signal.SIGKILL)
+        beside_the_engine(f"kill -KILL {runner}")
         with pytest.raises(LaneError, match=r"lane failed: it was killed.* not tried again"):
             call.result()
     until(lambda: not driver.jobs.get(job).running)
@@ -102,19 +105,19 @@ def test_a_lane_that_died_while_idle_is_replaced_without_an_error(new_driver):
     driver = new_driver()
     with driver.lanes.lease(Lane.READ) as lease:
         lane = lease.lane
-    os.kill(driver.runner_pid(), signal.SIGKILL)
+    beside_the_engine(f"kill -KILL {driver.runner_pid()}")
     until(lambda: not lane.alive)
     assert driver.say("echo back") == "back"
 
 
-@on_this_kernel
+@not_under_gvisor
 def test_the_host_keeps_its_own_deadline_when_the_runner_hangs(new_driver, monkeypatch):
     monkeypatch.setattr(live, "GRACE", 0.3)
     driver = new_driver()
     runner, marker = driver.runner_pid(), sleep_marker()
 
     def freeze(*_):
-        os.kill(runner, signal.SIGSTOP)
+        beside_the_engine(f"kill -STOP {runner}")
 
     with pytest.raises(LaneError, match="stopped answering"):
         driver.run(f"echo go; sleep {marker}", timeout=1, on_output=freeze)
@@ -184,7 +187,7 @@ def unix_sockets(driver):
     return int(driver.say("tail -n +2 /proc/net/unix | wc -l"))
 
 
-@on_this_kernel
+@pytest.mark.skipif(OWN_KERNEL, reason="a guest's runner has no such socket, and gVisor does not list it")
 @pytest.mark.parametrize("backend", ["docker"])
 def test_a_command_finds_no_trace_of_the_runners_socket(driver):
     assert driver.say("ls -A /sandbox/shortcut; find /proc/self/fd/ -lname 'socket:*'") == ""
@@ -296,7 +299,7 @@ def test_fifty_sandboxes_are_open_at_once(new_driver):
     assert owners() == set()
 
 
-@on_this_kernel
+@pytest.mark.skipif(OWN_KERNEL, reason="it measures the runners through this kernel")
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_memory_descriptors_and_processes_are_flat_after_ten_thousand_mixed_calls(new_driver):

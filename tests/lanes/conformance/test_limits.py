@@ -119,4 +119,6 @@ def test_a_job_that_hits_a_limit_is_ended_and_the_next_result_says_so(small, com
 def test_cpus_are_limited(new_driver):
     driver = new_driver(cpus=1)
     quota = "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us 2>/dev/null || true"
-    assert driver.say("nproc") == "1" or driver.say(quota).split()[0] == "100000"
+    with driver.lanes.lease(Lane.READ) as lease:
+        by_cgroup = lease.lane.enforcers["cpus"] == "cgroup"
+    assert driver.say(quota).split()[0] == "100000" if by_cgroup else driver.say("nproc") == "1"

@@ -12,7 +12,7 @@ from sandbox.cancel import Cancel
 from sandbox.fs import linux
 from sandbox.lanes.plan import Mode
 from sandbox.model import Lane
-from tests.support import GVISOR, OWN_KERNEL, on_this_kernel, sleep_marker, sleepers, until
+from tests.support import GVISOR, OWN_KERNEL, beside_the_engine, not_under_gvisor, sleep_marker, sleepers, until
 
 both_lanes = pytest.mark.parametrize("lane", [Lane.READ, Lane.WRITE])
 
@@ -98,7 +98,7 @@ def test_what_a_command_writes_to_the_runners_descriptors_is_not_taken_for_a_rep
     assert [driver.say(forge), driver.say("echo next")] == ["real", "next"]
 
 
-@on_this_kernel
+@not_under_gvisor
 def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(driver):
     assert driver.say("sleep 0.1; set -- /proc/[0-9]*; echo $#") == "2"  # the runner and this shell
     marker, cancel = sleep_marker(), Cancel()
@@ -106,7 +106,7 @@ def test_no_shell_waits_for_a_call_while_a_command_could_reach_it(driver):
         pool.submit(driver.run, f"exec sleep {marker}", cancel=cancel)
         (sleeper,) = until(lambda: sleepers(marker))
         driver.say("true")
-        alone = os.listdir(f"/proc/{sleeper}/root/proc")
+        alone = beside_the_engine(f"ls /proc/{sleeper}/root/proc")
         cancel.cancel()
     assert len([name for name in alone if name.isdigit()]) == 2
 
