@@ -3,7 +3,7 @@
 The command line's thin client imports this module, so it imports nothing: each name loads when first used.
 """
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

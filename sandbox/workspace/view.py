@@ -51,6 +51,7 @@ _ABANDONED_AFTER = 60.0
 _RENAME_FAILED = re.compile(rb"(?i)cross-device link|\bEXDEV\b")
 _RENAMES = re.compile(r"\.rename\w*\(|\bos\.replace\(|\brename\b")
 _HIDES_ERRORS = re.compile(r"2>|&>")
+_REPLACED_BENEATH = re.compile(rb"(?i)stale (NFS )?file handle|\bESTALE\b")
 _OWNER_UNMAPPED = b"Value too large for defined data type"
 
 
@@ -345,6 +346,8 @@ class ViewLease:
         ):
             where = "In a preview," if self.is_preview else "On this machine a command runs on a view, where"
             yield Note(f"{where} rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
+        if self._in_guest and _REPLACED_BENEATH.search(output):
+            yield Note("A file was replaced on the host while the command ran, and its view lost it. Run it again.")
         if _OWNER_UNMAPPED in output:
             yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)
 

@@ -167,11 +167,9 @@ class WriteView:
         """Keep the view for as long as a job runs in it."""
         self._lasting.enter_context(self._store.marked_as_running(self._call_id))
         self.job = job
-        if self._wants_base and not self._base:
-            why = self._owner.views.bases.why_unavailable()
-            self._tell(
-                Note(f"It has no copy of the workspace, because {why}. Editing a file that it has read may stop it.")
-            )
+        if not (self._base or self._owner.lanes.backend.on_this_kernel):
+            why = self._owner.views.bases.why_unavailable() or "the call did not ask for a background job"
+            self._tell(Note(f"It has no copy of the workspace, because {why}. Editing a file it has read may stop it."))
         self._owner.lanes.jobs.when_over(job, self._end_job)
 
     def note_changed(self, paths: list[str]) -> None:

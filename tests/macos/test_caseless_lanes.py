@@ -133,6 +133,9 @@ def test_no_spelling_gets_round_a_guard(project, tmp_path):
         os.replace(write(project / "draft", "later\n"), project / "go")
         until(lambda: "exited" in box.call("job_output", {"job": job, "wait": 1}).output)
         assert (project / "seen").read_text() == "later\n"
+        script = "cat go; while cat go >/dev/null; do sleep 0.1; done"
+        save = lambda *_: os.replace(write(project / "draft", "again\n"), project / "go")  # noqa: E731
+        assert "its view lost it" in box.call("bash", {"command": script, "direct": True}, on_output=save).output
         write(project / ".ENV.local", SECRET)
         late = bash(f"{read_all}; cat app/Other.py")
         assert late.stdout.endswith("three\n") and SECRET[::-1] not in late.output, late.output

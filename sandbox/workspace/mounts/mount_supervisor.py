@@ -467,9 +467,11 @@ class MountSupervisor:
     def _sync_in_background(self, woken: bool) -> int | None:
         """Sync if events woke the thread or a lane can write. Returns the descriptor to wait on, -1, or None to end."""
         with self._lock:
-            if self._watcher and (woken or self._grants or self._had_jobs) and not self._watcher.is_quiet():
-                with suppress(SetupError):  # the next call meets the same fault, and reports it
-                    self._sync()
+            if self._watcher and (woken or self._grants or self._had_jobs):
+                jobs_ended = self._had_jobs and not self._jobs_running()  # Until a sync, the quarantine stays armed.
+                if jobs_ended or not self._watcher.is_quiet():
+                    with suppress(SetupError):  # the next call meets the same fault, and reports it
+                        self._sync()
             if self._closed:
                 return None
             return self._watcher.inotify.descriptor if self._watcher and self._watcher.inotify else -1
