@@ -1,7 +1,9 @@
 """Every test gets its own state and settings, and a test that takes `backend` runs on each real backend."""
 
+import gc
 import io
 import json
+import logging
 import sys
 import uuid
 from pathlib import Path
@@ -61,6 +63,19 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=list(filter(is_slow, items)))
         items[:] = [item for item in items if not is_slow(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all that the frameworks have imported.
+
+
+@pytest.fixture(autouse=True)
+def no_foreign_log_handler():
+    """Inspect leaves one behind, which prints every later test's warnings on stdout."""
+    yield
+    root = logging.getLogger()
+    for handler in [each for each in root.handlers if type(each).__module__.startswith("inspect_ai")]:
+        root.removeHandler(handler)
 
 
 @pytest.fixture(autouse=True)

@@ -73,7 +73,7 @@ def until(condition, describe=lambda: "", timeout=60):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting\n{describe()}"
-        time.sleep(0.02)
+        time.sleep(0.2 if OWN_KERNEL else 0.02)  # A look into such a lane takes processor time from it.
     return value
 
 

@@ -17,7 +17,7 @@ from time import monotonic
 
 from sandbox.runner import processes, pseudo_terminal
 from sandbox.runner.capture import Capture
-from sandbox.runner.hardening import LandlockDomains
+from sandbox.runner.hardening import GVISOR, LandlockDomains
 from sandbox.runner.limits import LimitEnforcer
 from sandbox.runner.monitor import FallenMounts, WriteMonitor, open_mount_table
 from sandbox.runner.processes import Child, WaitingShell, find_program, quote
@@ -161,7 +161,7 @@ class Supervisor:
             tag: processes.written(pids, anywhere) for tag, pids in processes.by_tag().items()
         }
         since = {tag: max(0, total - before.get(tag, 0)) for tag, total in command.written_when_asked.items()}
-        return least is not None and since.get(command.tag, 0) >= max([least, int(anywhere), *since.values()])
+        return least is not None and since.get(command.tag, 0) >= max([least, int(GVISOR), *since.values()])
 
     def forget(self, command: RunningCommand) -> None:
         del self.commands[command.exchange]

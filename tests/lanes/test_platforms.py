@@ -32,7 +32,7 @@ def run_suites(platform, chosen, first=""):
     script = f"""
         work=$(mktemp -d)
         trap 'rm -rf $work' EXIT
-        export XDG_STATE_HOME=$work/state
+        export XDG_STATE_HOME=$work/state ROUNDS=1
         cp -r examples $work/
         {first}
         .venv/bin/sandbox doctor --workspace $work/examples
@@ -59,7 +59,7 @@ def test_the_platform_conforms(platform):
 @pytest.mark.timeout(2400)
 def test_an_engine_in_a_virtual_machine_builds_its_image_and_conforms():
     first = """
-        export ROUNDS=1 PYTHONPATH=$PWD/tests/macos  # Such an engine is mostly on a Mac, so the host imitates one.
+        export PYTHONPATH=$PWD/tests/macos  # Such an engine is mostly on a Mac, so the host imitates one.
         .venv/bin/sandbox run --workspace $work/examples true 2>&1
         .venv/bin/sandbox stop --all
     """

@@ -12,7 +12,7 @@ import importlib.machinery
 import os
 import re
 import select
-import selectors  # noqa: F401 (it must have chosen its default before epoll goes)
+import selectors
 import socket
 import stat
 import struct
@@ -157,6 +157,8 @@ class _Imports:
 for _module in (fcntl, os, select, socket, _socket):
     for _name in filter(LINUX_ONLY.fullmatch, dir(_module)):
         delattr(_module, _name)
+selectors.DefaultSelector = selectors.PollSelector  # It stands in for kqueue.
+del selectors.EpollSelector
 del os.sendfile  # Apple's writes only to a socket.
 os.__all__ = [name for name in os.__all__ if hasattr(os, name)]
 fcntl.F_GETPATH, fcntl.F_FULLFSYNC, socket.TCP_KEEPALIVE = 50, 51, _KEEPIDLE

@@ -8,22 +8,19 @@ import stat
 import subprocess
 import sys
 import tarfile
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from sandbox import __version__
 from sandbox.errors import SetupError
-from sandbox.lanes.backends import docker as engine
 from sandbox.lanes.backends.user_namespace import IDS
 from sandbox.lanes.images import store, store_entries
 from sandbox.lanes.images.store import open_image
 from tests.images import archive_of, busybox, docker, imported_image, link
 from tests.lanes.network.servers import marker
-from tests.machine import ROOT, USER
+from tests.machine import USER, run_as_user_with_ids
 from tests.support import write
 
 FILES = {
@@ -75,21 +72,7 @@ def test_an_ordinary_user_gets_the_ids_of_subuid_or_else_one(tmp_path, ranges, e
         "print(json.dumps([image.namespace.size, image.resolve('/work').stat().st_uid]));"
         "image.close(); store_entries.make_room(1 << 60); assert not image.root.exists()"
     )
-    for name in ("subuid", "subgid"):
-        write(tmp_path / "etc" / name, f"{USER}:{ranges}\n")
-    write(tmp_path / "etc/passwd", f"user:x:{USER}:{USER}::/:/bin/sh\n")
-    (tmp_path / "open").mkdir()
-    # Not in bubblewrap, where newuidmap would not be setuid. An overlay's folder has the mode of its top layer.
-    closed = {p for path in (ROOT, sys.base_prefix) for p in Path(path).resolve().parents if not p.stat().st_mode & 1}
-    layers = {"/etc": tmp_path / "etc"} | dict.fromkeys(sorted(closed), tmp_path / "open")
-    script = "".join(f"mount -t overlay -o lowerdir={top}:{folder} none {folder} && " for folder, top in layers.items())
-    socket, image = engine.find_socket(), imported_image(FILES, CHANGES)
-    become = ["setpriv", f"--reuid={USER}", f"--regid={USER}", f"--groups={os.stat(socket).st_gid}"]
-    with tempfile.TemporaryDirectory() as home:
-        os.chown(home, USER, USER)
-        command = ["unshare", "-m", "sh", "-c", script + 'exec "$@"', "sh", *become, sys.executable, "-c", code, image]
-        env = {"PATH": os.defpath, "HOME": home, "DOCKER_HOST": f"unix://{socket}"}
-        said = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
+    said = run_as_user_with_ids(tmp_path, ranges, sys.executable, "-c", code, imported_image(FILES, CHANGES))
     assert (said.stderr, json.loads(said.stdout or "null")) == ("", expected)
 
 
