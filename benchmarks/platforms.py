@@ -1,15 +1,18 @@
 """A warm call and a preview on each platform that `scripts/platform` can set up. It needs root on Debian 12."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 from benchmarks.harness import call, figure, heading, private_folder
 from sandbox import Sandbox
+from sandbox.fs.polling import FolderPoller
 
 ROOT = Path(__file__).parents[1]
 PLATFORMS = {"old-bubblewrap": "bubblewrap", "rootless-docker": "docker", "podman": "docker", "gvisor": "docker"}
@@ -38,6 +41,12 @@ async def run(bench):
     for name, (prefix, backend) in (here | elsewhere).items():
         found = json.loads(subprocess.check_output([*prefix, sys.executable, "-m", __name__, backend], cwd=ROOT))
         figure(name, f"{found['read']:10.1f} ms   preview {found['preview']:8.1f} ms")
+    heading("One look through the workspace, as a call on macOS makes them, but on this machine")
+    for count in bench.options.trees:
+        poller = FolderPoller()
+        for folder, _, _ in os.walk(bench.tree(count)):
+            poller.watch(folder)
+        figure(f"{count:,} files", f"{statistics.median(timeit.repeat(poller.pending, number=1)) * 1000:10.1f} ms")
 
 
 if __name__ == "__main__":
