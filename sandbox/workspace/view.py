@@ -347,7 +347,7 @@ class ViewLease:
             where = "In a preview," if self.is_preview else "On this machine a command runs on a view, where"
             yield Note(f"{where} rename() fails on a folder that already existed. Use `mv`, or", Remedy.DIRECT)
         if self._in_guest and _REPLACED_BENEATH.search(output):
-            yield Note("A file was replaced on the host while the command ran, and its view lost it. Run it again.")
+            yield Note("If a file was replaced on the host while the command ran, its view lost it. Run it again.")
         if _OWNER_UNMAPPED in output:
             yield Note("A preview cannot change a file that belongs to another user or group.", Remedy.DIRECT)
 
