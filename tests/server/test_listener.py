@@ -1,11 +1,13 @@
 """TLS, and that no lane reaches the service. All traffic goes to servers that these tests start on the loopback."""
 
 import http.server
+import socket
 import ssl
 import subprocess
 from ipaddress import ip_address
 
 import pytest
+from starlette.applications import Starlette
 
 from sandbox import RemoteError, Sandbox, SetupError, connect
 from sandbox.lanes.network.addresses import Target
@@ -30,14 +32,29 @@ def test_an_address_that_is_wrong_or_unsafe_is_refused(address, tls, message):
         HttpListener(address, tls)
 
 
-@pytest.mark.slow
-def test_with_its_own_certificate_it_speaks_only_tls(tmp_path):
-    certificate, key = tmp_path / "certificate", tmp_path / "key"
+@pytest.fixture
+def tls(tmp_path):
+    certificate, key = f"{tmp_path}/certificate", f"{tmp_path}/key"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
     subprocess.run([*request.split(), *names], check=True, capture_output=True)
-    with Served(tmp_path, f"--tls-cert={certificate}", f"--tls-key={key}") as served:
-        client = connect(served.url, served.tokens["agent"], tls=ssl.create_default_context(cafile=certificate))
+    return Tls(certificate, key)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_it_stops_cleanly_while_a_tls_connection_is_closing(tls):
+    listener, context = HttpListener("127.0.0.1:0", tls), ssl.create_default_context(cafile=tls.certificate)
+    with context.wrap_socket(socket.socket(), server_hostname="127.0.0.1") as client, listener.serving(Starlette()):
+        client.connect(listener.socket.getsockname())
+        client.sendall(b"GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+        with client.makefile("rb") as answer:
+            assert answer.read().startswith(b"HTTP/1.1 404")  # The server now waits for our half of the close.
+
+
+@pytest.mark.slow
+def test_with_its_own_certificate_it_speaks_only_tls(tmp_path, tls):
+    with Served(tmp_path, f"--tls-cert={tls.certificate}", f"--tls-key={tls.key}") as served:
+        client = connect(served.url, served.tokens["agent"], tls=ssl.create_default_context(cafile=tls.certificate))
         assert (served.url[:6], bash(client.create(), "echo hi").stdout) == ("https:", "hi\n")
         with pytest.raises(RemoteError, match="certificate verify failed"):
             served.client().sandboxes()
