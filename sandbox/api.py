@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from threading import Thread, current_thread
@@ -16,6 +16,7 @@ from sandbox.cancel import Cancel
 from sandbox.errors import SandboxError, SetupError, as_sandbox_errors
 from sandbox.external import ExternalCall, ExternalReport
 from sandbox.lanes import backends
+from sandbox.lanes.scratch import CLOSED
 from sandbox.model import Action, Effect, Remedy, Status, Verdict
 from sandbox.pipeline import timeline
 from sandbox.pipeline.batch import Batch, ToolCall
@@ -298,17 +299,16 @@ class _Box:
         return (self._services.root_history or self._services.workspace.store).checkpoint(name, caller.run)
 
     def _diff(self, since: str) -> list[Change]:
-        workspace = self._open_history()
-        return list(
-            workspace.secrets.masked((self._services.root_history or workspace.store).changes_since(str(since)))
-        )
+        with self._open_history() as workspace:
+            changes = (self._services.root_history or workspace.store).changes_since(str(since))
+            return list(workspace.secrets.masked(changes))
 
     def _history(self) -> list[HistoryEntry]:
-        workspace = self._open_history()
-        if history := self._services.root_history:
-            return workspace.secrets.masked(timeline.root_entries(history, workspace.path))
-        workspace.store.take_logs()
-        return workspace.secrets.masked(timeline.entries(workspace.store.history))
+        with self._open_history() as workspace:
+            if history := self._services.root_history:
+                return workspace.secrets.masked(timeline.root_entries(history, workspace.path))
+            workspace.store.take_logs()
+            return workspace.secrets.masked(timeline.entries(workspace.store.history))
 
     def _fork(self, caller: Caller) -> Self:
         self._services.policy()
@@ -345,7 +345,7 @@ class _Box:
     def _hand_over(self, parent: str, twin: str, copy: Callable[[Handover, Cancel], None], caller: Caller) -> Handover:
         """The parent's half of a fork. `parent` and `twin` are what the audit logs call the two."""
         handover = Handover(parent, twin, self._services.shell_snapshot())
-        self._record_fork(handover, caller, lambda: copy(handover, caller.cancel))
+        self._record_fork(handover, caller, self._unless_closed()(lambda: copy(handover, caller.cancel)))
         return handover
 
     def _continue_from(self, handover: Handover, caller: Caller) -> None:
@@ -360,13 +360,24 @@ class _Box:
         if result.status is not Status.OK:
             raise SetupError(f"No fork was made. {result.output}")
 
-    def _open_history(self) -> Workspace:
+    @contextmanager
+    def _open_history(self) -> Iterator[Workspace]:
         """The workspace, under the policy in force, with the secrets in it known."""
         workspace = self._services.workspace
-        self._services.policy()
-        workspace.recover()
-        workspace.secrets.refresh()
-        return workspace
+        with self._unless_closed():
+            self._services.policy()
+            workspace.recover()
+            workspace.secrets.refresh()
+            yield workspace
+
+    @contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """Fail what has read files on the host while the sandbox was closed: a throwaway one's were being removed."""
+        try:
+            yield
+        finally:
+            if not self._close.alive:
+                raise SandboxError(CLOSED)
 
     def _caller(self, options: Options, loop: AbstractEventLoop | None = None) -> Caller:
         given: dict[str, Any] = {"approver": self.approver, **self._defaults, **options, "loop": loop}

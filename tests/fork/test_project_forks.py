@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from sandbox import AsyncSandbox, Sandbox, SetupError, places, tool
+from sandbox import AsyncSandbox, Sandbox, SandboxError, SetupError, places, tool
 from sandbox.audit.query.logs import log_of
+from sandbox.fs import tree_copy
 from sandbox.policy.layers import Loader, record_trust, trust_record
+from sandbox.workspace.changes.change_store import ChangeStore
 from tests.support import Person, bash, git, on_each_backend, on_host, running, until, write
 
 SECRET = "sk-live-4f9a8c7e6d5b4a3f2e1d"
@@ -270,4 +272,22 @@ def test_a_closed_twins_copy_is_reused_and_shows_nothing_of_that_twin(workspace,
             assert os.listxattr(f"{twin.workspace}/b") == []
             reused = [name for name, was in before.items() if os.stat(f"{twin.workspace}/{name}").st_ctime_ns == was]
             assert reused == ["same"]
+    assert os.listdir(places.throwaway_dir()) == []
+
+
+@pytest.mark.parametrize(
+    ("read", "owner", "step"),
+    [(Sandbox.fork, tree_copy, "set_status"), (lambda box: box.diff("start"), ChangeStore, "changes_since")],
+    ids=["fork", "diff"],
+)
+def test_closing_a_twin_fails_whatever_is_reading_its_files(workspace, monkeypatch, read, owner, step):
+    for name in "abc":
+        write(workspace / name / "file", name)
+    with Sandbox(workspace, "auto") as box, box.fork() as twin:
+        twin.checkpoint("start")
+        assert twin.call("write_file", {"path": "new", "content": "x"}).applied
+        real = getattr(owner, step)
+        monkeypatch.setattr(owner, step, lambda *args: twin.close() or real(*args))
+        with pytest.raises(SandboxError, match="This sandbox is closed"):
+            read(twin)
     assert os.listdir(places.throwaway_dir()) == []
