@@ -24,7 +24,10 @@ ON_CLUSTER = "tests/fleet/cluster/"
 SLOW_MODULES = (
     "tests/cli/test_completion.py",
     "tests/fleet/test_worker.py",
+    "tests/integrations/hooks/test_commands.py",
     "tests/integrations/hooks/test_real_agents.py",
+    "tests/integrations/mcp/test_elicitation.py",
+    "tests/integrations/mcp/test_process.py",
     "tests/integrations/test_examples.py",
     "tests/lanes/network/test_real_work.py",
     "tests/server/review/test_page.py",
