@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import logging
+import os
 import sys
 import uuid
 from pathlib import Path
@@ -14,7 +15,8 @@ import pytest
 from sandbox import Sandbox
 from sandbox.cli import commands
 from sandbox.fs import nofollow
-from sandbox.lanes import backends
+from sandbox.fs.paths import within
+from sandbox.lanes import backends, cache_layers
 from sandbox.service.launch import stop as stop_services
 from tests.images import busybox_image, debian_image, shared_image_store  # noqa: F401
 from tests.installed import InstalledCommand
@@ -79,6 +81,17 @@ def no_foreign_log_handler():
     root = logging.getLogger()
     for handler in [each for each in root.handlers if type(each).__module__.startswith("inspect_ai")]:
         root.removeHandler(handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_lane_follows_this_machines_caches():
+    """Some tests install with uv, which would replace the warm lanes of those that run beside them."""
+    changed_since, caches = cache_layers._changed_since, os.path.realpath(Path.home() / ".cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            cache_layers, "_changed_since", lambda path, time: not within(path, caches) and changed_since(path, time)
+        )
+        yield
 
 
 @pytest.fixture(autouse=True)

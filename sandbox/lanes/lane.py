@@ -375,7 +375,7 @@ class LiveLane:
         self.exposed = optional_field(reply[0], "exposed", str) or self.exposed
         scratch.blamed = reply[0].get("result") == Ending.SCRATCH
         if self.caches:
-            self.caches.after_command(failed=reply[0].get("exit_code") != 0)
+            self.caches.after_command(failed=reply[0].get("exit_code") != 0 and not reply[0].get("job"))
         return reply
 
     def _abandon(self, exchange: Exchange) -> None:

@@ -9,11 +9,11 @@ import zipfile
 import pytest
 
 from sandbox.lanes.cache_store import CacheStore
-from sandbox.model import Access, Lane
+from sandbox.model import Access, Lane, Process
 from sandbox.service import ipc
 from sandbox.workspace.mounts.dependencies import chosen_settings
 from sandbox.workspace.mounts.tool_folders import TOOL_FOLDERS
-from tests.support import Person, bash, on_each_backend, until, write
+from tests.support import Person, bash, on_each_backend, sleep_marker, sleepers, until, write
 
 SECRET = "marker-secret"
 NETWORK = Access(network=True)
@@ -174,6 +174,15 @@ def test_a_job_goes_on_when_a_download_replaces_its_lane(open_box):
     bash(box, "sh -c 'echo b > ${HOME}/.npm/_cacache/b'", network=True)
     assert bash(box, "sh -c 'cat ${HOME}/.npm/_cacache/b'", direct=True).stdout == "b\n"
     assert [(each.id, each.running) for each in box.jobs] == [(job, True)]
+
+
+def test_starting_a_job_is_no_failure_for_which_its_lane_is_replaced(open_lanes, home, jar):
+    lanes, marker = open_lanes(), sleep_marker()
+    with lanes.lanes.lease(Lane.WRITE) as lease:
+        lease.start(Process(f"sleep {marker}", lanes.lanes.workspace, 60))
+    until(lambda: sleepers(marker))
+    write(home / ".m2/repository/new/b.jar", "there")
+    assert lanes.write(f"pkill -xf 'sleep {marker}'").code == 0
 
 
 def test_what_the_user_installs_meanwhile_is_found(open_lanes, home, jar):
