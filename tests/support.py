@@ -68,6 +68,13 @@ def on_host(folder, script):
     return subprocess.check_output(["bash", "-ec", with_identity], cwd=folder, text=True)
 
 
+def write_certificate(certificate, key, name="IP:127.0.0.1"):
+    """A server's self-signed certificate, and its key."""
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    options = ["-addext", f"subjectAltName={name}", "-out", certificate, "-keyout", key]
+    subprocess.run([*request.split(), *options], check=True, capture_output=True)
+
+
 def until(condition, describe=lambda: "", timeout=60):
     """The condition's first true value. `describe` gives what to show if it never has one."""
     deadline = time.monotonic() + timeout

@@ -1,7 +1,6 @@
 import gzip
 import json
 import os
-import shutil
 import sqlite3
 import ssl
 import subprocess
@@ -16,7 +15,7 @@ from sandbox.errors import PolicyError
 from sandbox.policy import PolicySource
 from tests.receivers import Collector, Receiver
 from tests.server.serving import Served
-from tests.support import bash, until, write
+from tests.support import bash, until, write, write_certificate
 
 
 def name_collector(url, file=None, **more):
@@ -238,8 +237,7 @@ def test_it_uses_tls_and_headers_from_the_policy_and_nothing_from_the_environmen
     unpushed, audit, tmp_path, monkeypatch
 ):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    words = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([shutil.which("openssl"), *words.split(), "-keyout", key, "-out", certificate], check=True)
+    write_certificate(certificate, key)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     headers = write(tmp_path / "headers", "\ufeff# The key.\r\nAuthorization: Bearer a-key-of-ours\r\n")

@@ -3,7 +3,6 @@
 import http.server
 import socket
 import ssl
-import subprocess
 from ipaddress import ip_address
 
 import pytest
@@ -14,7 +13,7 @@ from sandbox.lanes.network.addresses import Target
 from sandbox.lanes.network.reserved_ports import is_reserved, reserved
 from sandbox.server.listener import HttpListener, Tls
 from tests.server.serving import InThread, Served
-from tests.support import Person, bash, until, write
+from tests.support import Person, bash, until, write, write_certificate
 
 
 @pytest.mark.parametrize(
@@ -35,9 +34,7 @@ def test_an_address_that_is_wrong_or_unsafe_is_refused(address, tls, message):
 @pytest.fixture
 def tls(tmp_path):
     certificate, key = f"{tmp_path}/certificate", f"{tmp_path}/key"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([*request.split(), *names], check=True, capture_output=True)
+    write_certificate(certificate, key)
     return Tls(certificate, key)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from sandbox import Sandbox
 from tests.lanes.network.servers import OUTSIDE, Handler, Web
-from tests.support import until
+from tests.support import until, write_certificate
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +58,7 @@ def web(serve):
 def tls(workspace, tmp_path):
     """For a server called site.test, whose certificate is in the workspace as ca.crt."""
     key, certificate = tmp_path / "site.key", workspace / "ca.crt"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=site.test"
-    options = ["-addext", "subjectAltName=DNS:site.test", "-keyout", key, "-out", certificate]
-    subprocess.run([*request.split(), *options], check=True, capture_output=True)
+    write_certificate(certificate, key, "DNS:site.test")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     return tls
