@@ -133,7 +133,8 @@ def test_no_spelling_gets_round_a_guard(project, tmp_path):
         os.replace(write(project / "draft", "later\n"), project / "go")
         until(lambda: "exited" in box.call("job_output", {"job": job, "wait": 1}).output)
         assert (project / "seen").read_text() == "later\n"
-        script = "cat go; while cat go >/dev/null; do sleep 0.1; done"
+        # A read that the save interrupts gets ENOENT from libfuse. Those after it get ESTALE, as on a real share.
+        script = "cat go; until cat go 2>&1 | grep Stale; do sleep 0.1; done"
         save = lambda *_: os.replace(write(project / "draft", "again\n"), project / "go")  # noqa: E731
         assert "its view lost it" in box.call("bash", {"command": script, "direct": True}, on_output=save).output
         write(project / ".ENV.local", SECRET)
